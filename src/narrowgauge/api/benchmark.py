@@ -10,7 +10,7 @@ from typing import Any, Unpack
 
 from narrowgauge.api.benchmark_cases import Case, Sweep, cases_of_config, cases_of_files, swept
 from narrowgauge.api.benchmark_subject import Subject, latency_of, speedup_of
-from narrowgauge.api.checker import CheckerOptions, split_checker_options
+from narrowgauge.api.checker_options import CheckerOptions, split_checker_options
 from narrowgauge.api.dataset import Data, DataOptions
 from narrowgauge.api.hinting import Hints, context_of
 from narrowgauge.api.keywords import refuse_unknown

@@ -5,17 +5,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from narrowgauge import formats
-from narrowgauge.accuracy_checker.job import Job
 from narrowgauge.api.calibration import device, keeping, workload
 from narrowgauge.api.calibration.bench import Bench
 from narrowgauge.api.calibration.outputs import Destination, format_of, output_for
 from narrowgauge.api.calibration.request import Request, bytes_in, names_in, seconds_in
 from narrowgauge.api.calibration.run import Calibration
 from narrowgauge.api.calibration.sources import open_source
-from narrowgauge.api.checker import CheckerOptions, launched_by, resolve_job, split_checker_options
+from narrowgauge.api.checker_options import CheckerOptions, split_checker_options
 from narrowgauge.api.dataset import Data, DataOptions
 from narrowgauge.api.keywords import refuse_unknown
 from narrowgauge.api.metric_choice import MetricOptions
@@ -34,6 +33,9 @@ from narrowgauge.platforms.cpu import this_cpu
 from narrowgauge.progress import Progress
 from narrowgauge.quantize.plan import sha256_of
 from narrowgauge.results.calibrate import CalibrationResult
+
+if TYPE_CHECKING:
+    from narrowgauge.accuracy_checker.job import Job
 
 
 class _Options(DataOptions, MetricOptions, RuntimeOptions, CheckerOptions, total=False):
@@ -174,7 +176,7 @@ def _first(*choices: Any) -> Any:
 
 def _subject(
     model: Any, data: Data | None, validation: Data | None, given: Mapping[str, Any]
-) -> tuple[Job | None, PathLike, dict[str, Any]]:
+) -> tuple["Job | None", PathLike, dict[str, Any]]:
     """The config's job if there is one, the model, and the options with the config's filled in."""
     for_config, rest = split_checker_options(given)
     if not for_config:
@@ -186,6 +188,8 @@ def _subject(
         return None, model, rest
     if data is not None or validation is not None:
         raise OptionError("The config names the data, so leave out --data and --validation, or -c.")
+    from narrowgauge.api.checker import launched_by, resolve_job  # slow to import
+
     wishes = {key: rest.get(key) for key in ("weights", "runtime", "device")}
     job = resolve_job(model, **wishes, **for_config)
     return job, job.model, launched_by(job, rest)

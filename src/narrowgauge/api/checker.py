@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypedDict, Unpack, cast
+from typing import Any, Unpack
 
 from narrowgauge.accuracy_checker.config import Config, Pipeline
 from narrowgauge.accuracy_checker.datasets import subset_size
@@ -12,37 +12,12 @@ from narrowgauge.accuracy_checker.folders import Folders
 from narrowgauge.accuracy_checker.job import Job
 from narrowgauge.accuracy_checker.launchers import Launcher, OpenVino
 from narrowgauge.accuracy_checker.selection import Wishes, narrow, runtime_for, with_models
+from narrowgauge.api.checker_options import CheckerOptions
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, locate
 from narrowgauge.results.checker import CheckedPipeline, ConfigCheck, ForeignLauncher
 
 _log = logging.getLogger(__name__)
-
-
-class CheckerOptions(TypedDict, total=False):
-    """None is the same as leaving an option out."""
-
-    config: PathLike | None
-    definitions: PathLike | None
-    models: PathLike | None
-    source: PathLike | None
-    annotations: PathLike | None
-    extensions: PathLike | None
-    target_framework: str | None
-    target_tags: Sequence[str] | None
-    metric_name: str | None
-    metric_type: str | None
-    subset_size: int | str | None
-
-
-def split_checker_options(options: Mapping[str, Any]) -> tuple[CheckerOptions, dict[str, Any]]:
-    """The config's options that were given, and all the other options."""
-    keys = CheckerOptions.__annotations__
-    given = {key: options[key] for key in keys if options.get(key) not in (None, [], ())}
-    if given and "config" not in given:
-        flag = next(iter(given)).replace("_", "-")
-        raise OptionError(f"--{flag} goes with an Accuracy Checker config. Name one with -c.")
-    return cast(CheckerOptions, given), {key: options[key] for key in options if key not in keys}
 
 
 def check_config(*, runtime: str | None = None, **options: Unpack[CheckerOptions]) -> ConfigCheck:

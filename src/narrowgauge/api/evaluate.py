@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
 
-from narrowgauge.api.checker import CheckerOptions, launched_by, resolve_jobs, split_checker_options
+from narrowgauge.api.checker import launched_by, resolve_jobs
+from narrowgauge.api.checker_options import CheckerOptions, split_checker_options
 from narrowgauge.api.dataset import Data, DataOptions, data_options, open_samples
 from narrowgauge.api.gallery import Collector
 from narrowgauge.api.keywords import refuse_unknown

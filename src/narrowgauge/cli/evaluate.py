@@ -36,7 +36,8 @@ def evaluate(
 ) -> None:
     """Score a model on labelled data, or as an Accuracy Checker config describes."""
     if check:
-        from narrowgauge.api.checker import check_config, split_checker_options
+        from narrowgauge.api.checker import check_config
+        from narrowgauge.api.checker_options import split_checker_options
         from narrowgauge.report.checker import show_check
 
         checked = check_config(runtime=options["runtime"], **split_checker_options(options)[0])

@@ -48,9 +48,9 @@ class Desk:
         return self._sessions[number].run(inputs)
 
     def profile(
-        self, model: Path, options: LoadOptions, inputs: Mapping[str, Array]
+        self, model: Path, options: LoadOptions, inputs: Mapping[str, Array], runs: int
     ) -> Sequence[Kernel]:
-        kernels = list(self._runtime.profile(model, options, inputs))
+        kernels = list(self._runtime.profile(model, options, inputs, runs))
         return_freed_memory()
         return kernels
 

@@ -60,10 +60,10 @@ class Host:
         self.tidy()
 
     def profile(
-        self, model: Path, options: LoadOptions, inputs: Mapping[str, Array]
+        self, model: Path, options: LoadOptions, inputs: Mapping[str, Array], runs: int
     ) -> Sequence[Kernel]:
         self.tidy()
-        kernels: Sequence[Kernel] = self._call("profile", (model, options, inputs))
+        kernels: Sequence[Kernel] = self._call("profile", (model, options, inputs, runs))
         return kernels
 
     def time(

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
-from scipy import special
+import scipy  # which loads `special` on first use
 
 from narrowgauge.data.geometry import Size
 from narrowgauge.graph.tensor import Array
@@ -56,7 +56,7 @@ def yolox(outputs: Outputs, size: Size) -> Detections:
 def detr(outputs: Outputs, size: Size) -> Detections:
     """Logits [1, queries, classes + 1], the last for no object, and relative centres and sizes."""
     boxes, logits = _boxes_and_classes(outputs)
-    scores = special.softmax(logits, axis=1)[:, :-1]
+    scores = scipy.special.softmax(logits, axis=1)[:, :-1]
     return _best_class(from_centres(boxes) * _extent(size), scores, floor=0)
 
 
@@ -71,7 +71,7 @@ def ssd(outputs: Outputs, size: Size) -> Detections:
         return _listed(outputs, size)
     boxes, scores = _boxes_and_classes(outputs)
     if scores.min() < 0:
-        scores = special.softmax(scores, axis=1)
+        scores = scipy.special.softmax(scores, axis=1)
     box, kind = np.nonzero(scores[:, 1:] > 0.01)
     found = Detections(_in_pixels(boxes, size)[box], scores[box, kind + 1], kind + 1)
     return suppress(found, 0.45, most=200)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy  # which loads `special` on first use
 
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import DataError
@@ -55,6 +55,12 @@ def _class_of(sample: Sample, classes: int) -> int:
     return int(label.item())
 
 
+def _log_softmax(logits: Array) -> Array:
+    """SciPy's takes half a second to import, which every calibration of a classifier would pay."""
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
+
+
 def _answer_doubt(labels: Array, answers: Array, classes: int) -> str | None:
     """Speaks only where the answers are near chance and too many to be bad luck."""
     count, right = len(labels), int(np.sum(labels == answers))
@@ -63,7 +69,7 @@ def _answer_doubt(labels: Array, answers: Array, classes: int) -> str | None:
     shifted = {step: int(np.sum(labels + step == answers)) for step in (1, -1)}
     step = max(shifted, key=shifted.__getitem__)
     off_by_one = classes > 2 and shifted[step] >= max(8, count / 2, 3 * right)
-    if not off_by_one and (right > near * count or special.bdtr(right, count, sound) > 0.002):
+    if not off_by_one and (right > near * count or scipy.special.bdtr(right, count, sound) > 0.002):
         return None
     found = (
         f"The model gets {right} of {count} samples right, where chance gives {100 * chance:.3g}%."
@@ -101,7 +107,7 @@ class TopK(MeanMetric):
         scores = self._decode(sample, outputs)
         label, best = _class_of(sample, len(scores)), _best(scores, self._k)
         logits = _logits(scores if outputs is reference else self._decode(sample, reference))
-        tempered = special.log_softmax(logits / _TEMPERATURES, axis=1)
+        tempered = _log_softmax(logits / _TEMPERATURES)
         fit = np.maximum(tempered[:, label], -12).astype(np.float32)  # a wrong label is no proof
         belief = np.exp(tempered[:, best]).sum(axis=1).astype(np.float32)
         return _Ranked(label, int(best[0]), len(scores), label in best, fit, belief)
@@ -145,7 +151,7 @@ class ExpectedAccuracy(MeanMetric):
         self._decode = decode
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> float:
-        beliefs = special.softmax(_logits(self._decode(sample, reference)))
+        beliefs = np.exp(_log_softmax(_logits(self._decode(sample, reference))))
         return 100 * float(beliefs[np.argmax(self._decode(sample, outputs))])
 
 
@@ -212,7 +218,7 @@ class RocAuc(SetMetric):
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> _Scored:
         logits = _logits(self._decode(sample, outputs))
-        odds = logits - logits[::-1] if len(logits) == 2 else special.log_softmax(logits)
+        odds = logits - logits[::-1] if len(logits) == 2 else _log_softmax(logits)
         return _Scored(_class_of(sample, len(logits)), int(np.argmax(logits)), odds)
 
     def _score(self, records: Records) -> float:

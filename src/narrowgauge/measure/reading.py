@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy  # which loads `special` on first use
 
 from narrowgauge.data.geometry import Size
 from narrowgauge.data.samples import Sample
@@ -103,7 +103,7 @@ def class_scores(preview: Preview, class_map: Mapping[int, int]) -> Decode:
         scores: Array = outputs[name].ravel().astype(np.float64)
         if len(scores) == 1:
             yes = np.clip(scores[0], 1e-12, 1 - 1e-12)
-            scores = np.array([0, special.logit(yes) if probability else scores[0]])
+            scores = np.array([0, scipy.special.logit(yes) if probability else scores[0]])
         elif softmaxed:
             scores = np.log(np.maximum(scores, np.finfo(np.float32).tiny))
         scores -= scores.max()

@@ -16,14 +16,26 @@ MAGNITUDES = (_EDGES[:-1].astype(np.float64) + _EDGES[1:]) / 2
 MAGNITUDES[0] = 0.0
 """The middle of each bin, for either sign. The first holds zero and all below 2^-30."""
 
+_LEADING = np.arange(1 << (32 - _SHIFT))
+_SIGN, _MAGNITUDE = np.divmod(_LEADING, len(_LEADING) // 2)
+_BIN_OF = np.clip(_MAGNITUDE - _FIRST, 0, _PER_SIGN - 1) + _SIGN * _PER_SIGN
+"""By a float's leading bits."""
+
 
 def empty() -> Array:
     return np.zeros((2, _PER_SIGN), np.int64)
 
 
-def count(values: Array) -> Array:
-    """Counts with shape (2, bins of a sign): those of positive values, then of negative ones."""
-    bits = np.ascontiguousarray(values, np.float32).ravel().view(np.int32)
-    bins = np.clip(((bits & 0x7FFFFFFF) >> _SHIFT) - _FIRST, 0, _PER_SIGN - 1)
-    bins += (bits < 0) * np.int32(_PER_SIGN)
-    return np.bincount(bins, minlength=BINS).reshape(2, _PER_SIGN)
+def count(sampled: Array, weight: int, singles: Array) -> Array:
+    """Counts with shape (2, bins of a sign): those of positive values, then of negative ones.
+
+    Each of the `sampled` values stands for `weight`, and each of the `singles` for itself.
+    """
+    counts = np.bincount(_bins(sampled), minlength=BINS)
+    counts *= weight
+    np.add.at(counts, _bins(singles), 1)
+    return counts.reshape(2, _PER_SIGN)
+
+
+def _bins(values: Array) -> Array:
+    return _BIN_OF.take(values.astype(np.float32, copy=False).view(np.uint32) >> _SHIFT)

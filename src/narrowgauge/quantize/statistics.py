@@ -135,7 +135,10 @@ def accumulate(
     """Add one run's tensors."""
     for name, watch in watches.items():
         found = describe(tensors[name], watch, token_mask)
-        statistics.setdefault(name, TensorStatistics()).merge(found)
+        if name in statistics:
+            statistics[name].merge(found)
+        else:
+            statistics[name] = found
 
 
 def describe(
@@ -143,7 +146,7 @@ def describe(
 ) -> TensorStatistics:
     """Padding counts toward the extremes alone: it is often most of a text, and is not read."""
     values = np.atleast_1d(np.asarray(tensor, np.float32))
-    found = TensorStatistics(samples=1, elements=values.size, width=values.shape[-1])
+    found = TensorStatistics(samples=1, elements=values.size, width=max(values.shape[-1], 1))
     if values.size == 0:
         return found
     axis = watch.channel_axis if watch else None
@@ -154,18 +157,16 @@ def describe(
         else:
             found.channels = _describe_channels(values, counted, axis, watch.covariance)
             extremes = np.concatenate([found.channels.low, found.channels.high])
-    if not np.isfinite(extremes).all():
+    found.low, found.high = float(extremes.min()), float(extremes.max())
+    if not found.is_finite:
         found.low, found.high = -math.inf, math.inf
         return found
-    found.low, found.high = float(extremes.min()), float(extremes.max())
     if peak := max(-found.low, found.high):
-        found.log_peaks = math.log(peak) ** np.arange(3)
+        found.log_peaks = np.array([1, math.log(peak), math.log(peak) ** 2])
     stride = _stride(counted.size, _HISTOGRAM_VALUES)
     picked = np.ascontiguousarray(counted.ravel()[stride // 2 :: stride])
     missed = extremes[(extremes < picked.min()) | (extremes > picked.max())]
-    found.counts = histogram.count(picked) * stride
-    if missed.size:
-        found.counts += histogram.count(missed)
+    found.counts = histogram.count(picked, stride, missed)
     return found
 
 

@@ -20,6 +20,8 @@ class LoadOptions:
     """Let the runtime pick the float type (bf16, say) instead of pinning f32."""
     lean: bool = False
     """Keep memory low at some cost in speed, for a model with very many outputs."""
+    fleeting: frozenset[str] = frozenset()
+    """Outputs that are done with before the next run, which may write over them."""
     streams: int | None = None
     """How many requests will run at once. They share the threads."""
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)

@@ -86,8 +86,10 @@ class Bench:
         with self._writing("probe") as path:
             ports = self.source.write_probe(tensors, path)
         _free_own_memory()
+        watched = frozenset(ports.values()) - {port.name for port in self.reference.outputs}
+        options = replace(self._options, weights=None, lean=True, fleeting=watched)
         with closing(Host(self.runtime.name, isolated=False)) as host:
-            yield host.session(path, replace(self._options, weights=None, lean=True)), ports
+            yield host.session(path, options), ports
         shutil.rmtree(path.parent, ignore_errors=True)
 
     def set_reference_aside(self, for_good: bool = False) -> None:
@@ -97,20 +99,20 @@ class Bench:
                 self._host.unload(session)
         self._host.tidy()
 
-    def profile(self, path: Path | None) -> Sequence[Kernel]:
+    def profile(self, path: Path | None, runs: int = 5) -> Sequence[Kernel]:
         """None stands for the float model."""
         self.set_reference_aside()
         _free_own_memory()
         options = self._options if path is None else replace(self._options, weights=None)
-        return self._host.profile(path or self.model, options, self.timed_inputs)
+        return self._host.profile(path or self.model, options, self.timed_inputs, runs)
 
-    def require_loadable(self, path: Path) -> None:
+    def require_runnable(self, path: Path) -> None:
         session = self._host.session(path, replace(self._options, weights=None))
         try:
-            self._host.load(session)
+            session.run(self.timed_inputs)
         except ModelError as cause:
             raise ModelError(
-                "The quantized model does not load, so nothing was written. Leave the layer at "
+                "The quantized model does not run, so nothing was written. Leave the layer at "
                 f"fault in float with --exclude or --exclude-type.\n{cause}"
             ) from cause
         self._host.unload(session)

@@ -23,6 +23,8 @@ GROUP = 16
 _SAME_DB = 25
 """Rewrites are exact, but a float16 model's own rounding is this loud at worst."""
 _SECONDS_BETWEEN_SAVES = 20
+_LARGE_SAMPLE, _FEWEST_LARGE_SAMPLES = 500_000, 2 * GROUP
+"""With this many activations to a sample, ranges and means have settled after this many."""
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Collector:
         """The number of samples that were seen, and their statistics."""
         kept: tuple[int, Statistics] = self.shelf.get("statistics") or (0, {})
         done, total = kept
-        if done == len(indices):
+        if done == len(indices) or self._is_enough(done, total):
             return done, total
         saved_at, remaining = time.monotonic(), indices[done:]
         with (
@@ -51,13 +53,19 @@ class Collector:
                 done = min(done + GROUP, len(indices))
                 for name in list(found):
                     total.setdefault(name, TensorStatistics()).merge(found.pop(name))
-                if done == len(indices) or out_of_time(done):
+                if done == len(indices) or self._is_enough(done, total) or out_of_time(done):
                     break
                 if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
                     self.shelf.put("statistics", (done, total))
                     saved_at = time.monotonic()
         self.shelf.put("statistics", (done, total))
         return done, total
+
+    def _is_enough(self, samples: int, statistics: Statistics) -> bool:
+        """A picture or a text holds many values of each channel; a row of a table holds one."""
+        if self.search_follows or samples < _FEWEST_LARGE_SAMPLES:
+            return False
+        return sum(each.size for each in statistics.values()) >= _LARGE_SAMPLE
 
     def _groups(
         self, indices: Sequence[int], advance: Callable[[], None]

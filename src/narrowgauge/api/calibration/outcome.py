@@ -115,10 +115,10 @@ class Outcome:
 
         def profile(path: Path) -> None:
             try:
-                kernels.extend(bench.profile(path))
+                kernels.extend(bench.profile(path, runs=1))
             except ModelError:  # a model that cannot be profiled may still run
                 if verdict == "unchecked":
-                    bench.require_loadable(path)
+                    bench.require_runnable(path)
 
         if verdict == "keep-float":
             path = bench.build(plan)

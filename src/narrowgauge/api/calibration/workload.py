@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from narrowgauge.accuracy_checker.job import Job
 from narrowgauge.api.dataset import Data, data_options, open_samples
 from narrowgauge.api.metric_choice import MetricOptions, choose_metrics, metric_options
 from narrowgauge.data.dataset import Dataset
@@ -18,6 +17,9 @@ from narrowgauge.measure.metric import Metric, Preview
 from narrowgauge.plugins import is_reference, load_function
 from narrowgauge.quantize import split
 from narrowgauge.quantize.plan import sha256_of
+
+if TYPE_CHECKING:
+    from narrowgauge.accuracy_checker.job import Job
 
 _PREPARING = ("preprocess", "max_length", "pairs")
 
@@ -102,7 +104,7 @@ def _as_content(option: Any) -> Any:
 
 
 def from_config(
-    stack: ExitStack, job: Job, session: Runnable, options: Mapping[str, Any]
+    stack: ExitStack, job: "Job", session: Runnable, options: Mapping[str, Any]
 ) -> Workload:
     for key in (*data_options(options), *MetricOptions.__annotations__):
         if options.get(key):

@@ -22,9 +22,14 @@ NAME = "openvino"
 
 class OpenVinoSession:
     def __init__(
-        self, compiled: Any, inputs: Sequence[Port], outputs: Sequence[Port], share: bool
+        self,
+        compiled: Any,
+        inputs: Sequence[Port],
+        outputs: Sequence[Port],
+        share: bool,
+        fleeting: frozenset[str],
     ) -> None:
-        self._share = share
+        self._share, self._fleeting = share, fleeting
         self.compiled = compiled
         self.request = compiled.create_infer_request()
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
@@ -35,13 +40,19 @@ class OpenVinoSession:
             raise misfit
         try:
             feed = {index: inputs[port.name] for index, port in enumerate(self.inputs)}
-            results = self.request.infer(feed, share_inputs=self._share).values()
-            return {port.name: array for port, array in zip(self.outputs, results, strict=True)}
+            lend = bool(self._fleeting)
+            results = self.request.infer(feed, self._share, lend).values()
+            return {
+                port.name: array.copy() if lend and port.name not in self._fleeting else array
+                for port, array in zip(self.outputs, results, strict=True)
+            }
         except Exception as cause:
             raise run_failure(NAME, self.inputs, inputs, cause) from cause
 
     def fork(self) -> "OpenVinoSession":
-        return OpenVinoSession(self.compiled, self.inputs, self.outputs, self._share)
+        return OpenVinoSession(
+            self.compiled, self.inputs, self.outputs, self._share, self._fleeting
+        )
 
 
 class OpenVino:
@@ -117,7 +128,7 @@ def _open(
     methods.prefer(core, model, labels, options.methods)
     compiled = core.compile_model(model, options.device.upper(), _properties(options, profiling))
     share = not any(map(_is_an_input, model.get_results()))
-    return OpenVinoSession(compiled, inputs, outputs, share), labels
+    return OpenVinoSession(compiled, inputs, outputs, share, options.fleeting), labels
 
 
 def _is_an_input(node: Any) -> bool:
