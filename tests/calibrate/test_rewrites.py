@@ -70,3 +70,15 @@ def test_tokens_that_something_needs_are_kept(tmp_path, at, more):
     names, other = rewritten(path)
     assert "select-token-early" not in names
     assert sqnr(path, other, TOKENS) > 100
+
+
+@pytest.mark.parametrize(("axis", "flattened"), [(3, False), (1, True)])
+def test_an_old_softmax_is_flattened_only_where_that_matters(tmp_path, axis, flattened):
+    text = f"""net (float[N, T, 8] x) => (float[N, T, 2, 4] y) {{
+        s = Shape (x)  lead = Slice (s, zero, two)  sizes = Concat <axis = 0> (lead, heads)
+        a = Reshape (x, sizes)  y = Softmax <axis = {axis}> (a) }}"""
+    weights = {"zero": np.int64([0]), "two": np.int64([2]), "heads": np.int64([2, 4])}
+    path = write(tmp_path, text, weights, opset=11)
+    other = rewritten(path)[1]
+    assert ("Flatten" in [node.op_type for node in onnx.load(other).graph.node]) == flattened
+    assert sqnr(path, other, normal(3, 5, 8)) > 100

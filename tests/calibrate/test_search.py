@@ -188,3 +188,15 @@ def test_size_takes_four_bits_only_where_the_threshold_allows(tmp_path, threshol
     result = calibrated(path, ids, metric="relative-error", threshold=threshold, objective="size")
     assert result.output.stat().st_size < share * path.stat().st_size
     assert sqnr(path, result.output, ids[:20]) > least
+
+
+@pytest.mark.parametrize(("side", "samples"), [(8, 64), (128, 32)])
+def test_without_a_search_large_samples_are_fewer(tmp_path, side, samples):
+    text = "net (float[N, 4, H, W] x) => (float[N, 32, H, W] y) { y = Conv (x, w) }"
+    path = write(tmp_path, text, {"w": kernel(32, 4, 1, 1)})
+    data = normal(70, 4, side, side)
+    for _ in range(2):  # the second time from the run folder
+        result = calibrated(path, data, search=False, run_dir=tmp_path / "runs")
+        assert result.samples.calibration == samples
+    assert result.reused.statistics
+    assert sqnr(path, result.output, data[-2:]) > 30

@@ -14,14 +14,15 @@ import numpy as np
 
 from narrowgauge.data.labels import Boxes
 from narrowgauge.graph.tensor import Array
-from narrowgauge.measure.timing import Timing, WarmUp
+from narrowgauge.measure.timing import Ratio, Timing, WarmUp
 from narrowgauge.quantize.statistics import Channels, TensorStatistics
 from narrowgauge.runtimes.contract import Kernel
 
 FORMAT_VERSION = 1
 
 _RECORDS = {
-    each.__name__: each for each in (Boxes, Channels, Kernel, TensorStatistics, Timing, WarmUp)
+    each.__name__: each
+    for each in (Boxes, Channels, Kernel, Ratio, TensorStatistics, Timing, WarmUp)
 }
 _METRICS = "narrowgauge.measure."
 _NUMERIC = "biuf"

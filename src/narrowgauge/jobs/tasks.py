@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
 
+from threadpoolctl import threadpool_limits
+
 from narrowgauge.data.samples import Sample
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
@@ -38,11 +40,13 @@ class Observation:
 
     def __call__(self, probe: Runnable, samples: Iterable[Sample]) -> Statistics:
         observer = _Observer(probe, self)
-        for _ in infer(observer, samples):
-            pass
-        for seen in observer.statistics.values():
-            if seen.channels is not None:
-                seen.channels.products()  # so that groups add up alike wherever they were run
+        # BLAS threads spin after each product, on the cores that the runtime needs next.
+        with threadpool_limits(limits=1, user_api="blas"):
+            for _ in infer(observer, samples):
+                pass
+            for seen in observer.statistics.values():
+                if seen.channels is not None:
+                    seen.channels.products()  # so that groups add up alike wherever they were run
         return observer.statistics
 
 

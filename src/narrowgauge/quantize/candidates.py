@@ -96,7 +96,7 @@ class Candidates:
         self._limits = limits
         self._costs: dict[Recipe, Cost] = {}
         self._assessments: dict[Recipe, Assessment] = {}
-        self._errors: dict[Recipe, float] = {}
+        self._errors: dict[tuple[Recipe, int], float] = {}
         self._failures: dict[Recipe, str] = {}
 
     def __getitem__(self, recipe: Recipe) -> Candidate:
@@ -133,12 +133,12 @@ class Candidates:
 
     def glance(self, recipe: Recipe, samples: int = GLANCE) -> float:
         """The output error on a few samples."""
-        if recipe not in self._errors:
+        if (key := (recipe, samples)) not in self._errors:
             try:
-                self._errors[recipe] = self._trials.error(self._planner.plan(recipe), samples)
+                self._errors[key] = self._trials.error(self._planner.plan(recipe), samples)
             except TrialFailedError:
-                self._errors[recipe] = math.inf
-        return self._errors[recipe]
+                self._errors[key] = math.inf
+        return self._errors[key]
 
     def within(self, assessment: Assessment | None, share: float, errors: float) -> bool:
         """Whether each drop, plus that many standard errors, is within that share of its limit."""

@@ -64,6 +64,18 @@ def can_multiply(tensor: str, network: Network, placement: Placement) -> bool:
     )
 
 
+def multiplies_for_free(tensor: str, network: Network, placement: Placement) -> bool:
+    """Whether its producer can apply the gain, since nothing needs the tensor without it."""
+    producer = network.producers.get(tensor)
+    return (
+        producer is not None
+        and producer.takes_gain
+        and producer.name not in placement.precisions
+        and tensor not in network.outputs
+        and len(integer_readers(tensor, network, placement)) == len(network.consumers(tensor))
+    )
+
+
 def _is_plain(layer: Layer) -> bool:
     return layer.role is Role.WEIGHTED and layer.kind is not Kind.TRANSPOSED_CONVOLUTION
 

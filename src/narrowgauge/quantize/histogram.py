@@ -38,4 +38,5 @@ def count(sampled: Array, weight: int, singles: Array) -> Array:
 
 
 def _bins(values: Array) -> Array:
-    return _BIN_OF.take(values.astype(np.float32, copy=False).view(np.uint32) >> _SHIFT)
+    bits = values.astype(np.float32, copy=False).view(np.uint32)
+    return np.asarray(_BIN_OF.take(bits >> _SHIFT))

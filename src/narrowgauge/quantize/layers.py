@@ -104,6 +104,8 @@ class Layer:
     """The scale that it dictates in 16 bits."""
     folded: tuple[str, ...] = ()
     """The names of the operators folded into it."""
+    takes_gain: bool = False
+    """Whether its own constants can scale its output's channels, as a normalization's can."""
 
     @property
     def is_heavy(self) -> bool:

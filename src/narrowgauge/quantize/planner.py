@@ -147,7 +147,8 @@ class Planner:
             if not readers or any(self._channels(reader) is None for reader in readers):
                 continue
             folded = recovery.equalize and gains.can_fold(tensor, self.network, placement)
-            if folded or (smooth and gains.can_multiply(tensor, self.network, placement)):
+            free = recovery.equalize and gains.multiplies_for_free(tensor, self.network, placement)
+            if folded or ((smooth or free) and gains.can_multiply(tensor, self.network, placement)):
                 static = all(map(placement.is_static, readers))
                 if evened := self._gain(tensor, readers, static, folded):
                     found[tensor] = Gain(factors=evened.factors, folded=folded), evened.span

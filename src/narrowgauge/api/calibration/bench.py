@@ -122,6 +122,10 @@ class Bench:
         seconds = effort * _SECONDS_EACH * len(everything)
         return self._host.time(everything, self.timed_inputs, seconds, self.iterations)
 
+    def run_off(self, sessions: Mapping[str, HostedSession], seconds: float) -> Timings:
+        """Without the float model, which would take most of the time."""
+        return self._host.time(sessions, self.timed_inputs, seconds, self.iterations)
+
     def timing_shelf(self, *subject: object) -> Shelf:
         return self._timing_shelf.within(*subject)
 

@@ -14,8 +14,6 @@ from narrowgauge.results.device import Footprint, IntegerPort
 
 def device_figures(path: Path, platform: Platform, request: Request) -> dict[str, Any]:
     """The result's fields for the model in `path`."""
-    if not (platform.integers_only or platform.integer_ports):
-        return {}
     graph = formats.load(path)
     footprint = _footprint(graph, path, request) if platform.integers_only else None
     return {

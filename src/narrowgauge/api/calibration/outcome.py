@@ -51,7 +51,8 @@ class Outcome:
         **known: Any,
     ) -> CalibrationResult:
         chosen, platform = checked.candidate if checked else None, planner.platform
-        if chosen and verdict != "keep-float" and platform.runtime == "litert":
+        for_firmware = platform.integers_only or platform.integer_ports
+        if chosen and verdict != "keep-float" and for_firmware:
             built = self.bench.build(planner.plan(chosen.recipe))
             known |= firmware.device_figures(built, platform, self.request)
         too_large = firmware.excess(known.get("footprint"), bool(chosen and chosen.recipe.raised))

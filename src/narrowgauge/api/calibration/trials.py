@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-from narrowgauge.api.calibration.bench import Bench, rival_in
+from narrowgauge.api.calibration.bench import Bench
 from narrowgauge.api.calibration.outputs import size_of
+from narrowgauge.api.calibration.speedups import speedups_of
 from narrowgauge.errors import DataError, ModelError
-from narrowgauge.jobs.host import HostedSession
 from narrowgauge.jobs.process import RuntimeLostError
 from narrowgauge.measure.inference import Runnable
 from narrowgauge.measure.paired import PairedSet, Scores
-from narrowgauge.measure.timing import Ratio, Timings
+from narrowgauge.measure.timing import Ratio
 from narrowgauge.progress import Progress
 from narrowgauge.quantize.candidates import GLANCE, Candidate
 from narrowgauge.quantize.layers import Network
@@ -56,14 +56,12 @@ class BenchTrials:
         self._check_time()
         made = [(plan.digest(), plan) for plan in (make() for make in plans)]
         shelf = self._bench.timing_shelf([name for name, _ in made])
-        timings = Timings(shelf.get("timings") or {})
-        if not timings:
-            timings = self._timed(dict(made))
-            if all(name in timings for name, _ in made):  # a failure may not happen again
-                shelf.put("timings", dict(timings))
-        return [
-            self._failures.get(name) or timings.ratio(name, rival_in(timings)) for name, _ in made
-        ]
+        ratios: dict[str, Ratio] = shelf.get("timings") or {}
+        if not ratios:
+            ratios = self._timed(dict(made))
+            if all(name in ratios for name, _ in made):  # a failure may not happen again
+                shelf.put("timings", ratios)
+        return [self._failures.get(name) or ratios[name] for name, _ in made]
 
     def layer_times(self, plan: Plan | None) -> LayerTimes:
         if plan is None and self._float_times is not None:
@@ -102,7 +100,7 @@ class BenchTrials:
             self._loaded.clear()
             yield finalist
 
-    def _timed(self, plans: Mapping[str, Plan]) -> Timings:
+    def _timed(self, plans: Mapping[str, Plan]) -> dict[str, Ratio]:
         self._loaded.clear()
         bench, sessions = self._bench, {}
         with self._progress.step("Timing candidates", len(plans)) as advance:
@@ -113,26 +111,17 @@ class BenchTrials:
                     sessions[name] = session
                 advance()
             try:
-                return self._together(sessions)
+                return speedups_of(bench, sessions)
             except ModelError as cause:
                 for name, session in sessions.items():  # alone, to find the one at fault
                     with suppress(TrialFailedError), self._trial(name):
                         bench.time({name: session})
                 sound = {name: sessions[name] for name in sessions if name not in self._failures}
                 try:
-                    return self._together(sound)
+                    return speedups_of(bench, sound)
                 except ModelError:  # together they take too much memory, say
                     self._failures |= dict.fromkeys(sound, TrialFailedError(str(cause)))
-                    return Timings()
-
-    def _together(self, sessions: Mapping[str, HostedSession]) -> Timings:
-        if not sessions:
-            return Timings()
-        timings = self._bench.time(sessions)
-        ratios = [timings.ratio(name, rival_in(timings)) for name in sessions]
-        if max(each.value for each in ratios) > 1.04 and not any(each.faster for each in ratios):
-            return self._bench.time(sessions, effort=4)  # float must not win by noise
-        return timings
+                    return {}
 
     def _scored(self, plan: Plan, count: int, advance: Callable[[], None]) -> Scores:
         digest = plan.digest()

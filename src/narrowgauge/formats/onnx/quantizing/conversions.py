@@ -3,8 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from narrowgauge.formats.onnx.quantizing.editor import Editor, is_standard, name_of
+from narrowgauge.formats.onnx.quantizing.editor import Editor, array_of, is_standard, name_of
 from narrowgauge.formats.onnx.quantizing.network import SHAPE_READERS
+from narrowgauge.formats.onnx.quantizing.norms import scale_operands, scaling_slots
 from narrowgauge.quantize.integers import integer_constant
 from narrowgauge.quantize.plan import Plan
 
@@ -84,6 +85,23 @@ class Conversions:
         self._stored[name] = stored
         self._restored[name] = self.dequantize(stored, name, before)
         self._editor.hand_over(value, self._restored[name], spare=[maker])
+
+    def fold_gains(self) -> None:
+        """Spare each multiplication that the tensor's producer can make for all its readers."""
+        for gained in self._gained.values():
+            product = gained.producer()
+            assert product is not None
+            value, factors = product.inputs[0], array_of(product.inputs[1])
+            assert value is not None
+            assert factors is not None
+            readers = {use.node for use in value.uses()} - {product}
+            needed = value.is_graph_output() or not all(
+                is_standard(each, *SHAPE_READERS) for each in readers
+            )
+            if not needed and (slots := scaling_slots(value)):
+                scale_operands(self._editor, slots, factors)
+                gained.replace_all_uses_with(value)
+                self._editor.remove(product)
 
     def _with_gain(self, value: ir.Value, reader: ir.Node) -> ir.Value:
         name = name_of(value)

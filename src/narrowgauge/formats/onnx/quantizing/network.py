@@ -17,6 +17,7 @@ from narrowgauge.formats.onnx.quantizing.editor import (
     sole_reader,
 )
 from narrowgauge.formats.onnx.quantizing.fusion import is_zero_padding
+from narrowgauge.formats.onnx.quantizing.norms import scaling_slots
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
@@ -90,6 +91,7 @@ def _layer_of(node: ir.Node) -> Layer:
         tuple(name_of(each) for each in reads if _may_be_float(each) and not each.is_initializer()),
         tuple(name_of(each) for each in node.outputs if each.name),
         obstacle="control flow is left as it is" if bodies_of(node) else "has no integer form",
+        takes_gain=bool(node.outputs and scaling_slots(node.outputs[0])),
     )
     if is_standard(node, "Conv", "ConvTranspose"):
         return _convolution(node, opaque)

@@ -11,6 +11,7 @@ from narrowgauge.formats.onnx.quantizing.editor import (
     is_standard,
     name_of,
     operand,
+    sole_reader,
 )
 
 # Their results are exact, so a Plan gives the same bytes on every machine.
@@ -86,6 +87,35 @@ def remove_no_ops(model: ir.Model) -> bool:
             model.graph.remove(node, safe=True)
             changed = True
     return changed
+
+
+def unflatten_softmax(model: ir.Model) -> bool:
+    """Raising the opset puts a Softmax between a Flatten and a Reshape, even on the last axis."""
+    changed = False
+    for node in [each for each in model.graph if is_standard(each, "Softmax", "LogSoftmax")]:
+        flatten = node.inputs[0].producer() if node.inputs[0] is not None else None
+        reshape = sole_reader(node.outputs[0])
+        if flatten is None or reshape is None or attribute(node, "axis", -1) not in (1, -1):
+            continue
+        if is_standard(flatten, "Flatten") and (data := _rows_kept_by(flatten, reshape)):
+            node.replace_input_with(0, data)
+            node.attributes.add(ir.AttrInt64("axis", -1))
+            Editor(model).hand_over(reshape.outputs[0], node.outputs[0])
+            model.graph.remove(reshape, safe=True)
+            changed = True
+    return changed
+
+
+def _rows_kept_by(flatten: ir.Node, reshape: ir.Node) -> ir.Value | None:
+    """The Flatten's input, if it keeps its last axis whole and the Reshape restores its shape."""
+    data = flatten.inputs[0]
+    if data is None or data.shape is None or not is_standard(reshape, "Reshape"):
+        return None
+    sizes = reshape.inputs[1].producer() if reshape.inputs[1] is not None else None
+    if sizes is None or not is_standard(sizes, "Shape") or sizes.inputs[0] is not data:
+        return None
+    is_whole = not attribute(sizes, "start", 0) and attribute(sizes, "end") is None
+    return data if is_whole and attribute(flatten, "axis", 1) in (-1, len(data.shape) - 1) else None
 
 
 def _does_nothing(node: ir.Node) -> bool:

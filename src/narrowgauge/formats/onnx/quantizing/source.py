@@ -26,6 +26,7 @@ _REWRITES: dict[str, Callable[[ir.Model], bool]] = {
     "widen-float16": widen_float16,
     "fold-constants": simplify.fold_constants,
     "remove-no-ops": simplify.remove_no_ops,
+    "unflatten-softmax": simplify.unflatten_softmax,
     "fold-padding": fusion.fold_padding,
     "plain-gemm": fusion.plain_gemm,
     "fold-batch-norm": fusion.fold_batch_norm,

@@ -48,6 +48,7 @@ class Writer:
             if layer.name in self._plan.layers:
                 self._write(layer)
         self._editor.graph.remove(list(self._marks.values()))
+        self._conversions.fold_gains()
         for layer in self._network.layers:
             node, chosen = self._nodes[layer.name], self._plan.layers.get(layer.name)
             if is_standard(node, "AveragePool") and not is_dilated(node):

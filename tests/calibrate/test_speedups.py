@@ -1,0 +1,32 @@
+"""The run-off between candidates that a first timing cannot tell apart."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from narrowgauge.api.calibration.speedups import speedups_of
+from narrowgauge.measure.timing import Timing, Timings, WarmUp
+
+
+def timings(**milliseconds):
+    warm = WarmUp(1, True, 0.001)
+    return Timings({name: Timing(((ms,),) * 12, warm) for name, ms in milliseconds.items()})
+
+
+def test_the_run_off_overrules_a_lucky_first_timing():
+    def run_off(sessions, seconds):
+        assert list(sessions) == ["lucky", "quick"]
+        return timings(lucky=5.25, quick=5.0)
+
+    first = timings(float=10.0, lucky=4.9, quick=5.1, slow=7.0)
+    bench = SimpleNamespace(time=lambda sessions: first, run_off=run_off)
+    found = speedups_of(bench, dict.fromkeys(["lucky", "quick", "slow"]))
+    assert found["quick"].value / found["lucky"].value == pytest.approx(1.05)
+    assert found["quick"].value * found["lucky"].value == pytest.approx(10 / 4.9 * 10 / 5.1)
+    assert found["slow"].value == pytest.approx(10 / 7)
+    assert all(each.faster and each.low <= each.value <= each.high for each in found.values())
+
+
+def test_a_clear_winner_needs_no_run_off():
+    bench = SimpleNamespace(time=lambda sessions: timings(float=10.0, quick=5.0, slow=7.0))
+    assert speedups_of(bench, dict.fromkeys(["quick", "slow"]))["quick"].value == 2
