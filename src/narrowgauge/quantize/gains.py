@@ -14,10 +14,10 @@ import numpy as np
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Array
 from narrowgauge.quantize.layers import Layer, Network, Role
-from narrowgauge.quantize.noise import NoiseModel
+from narrowgauge.quantize.noise import ClippingModel, NoiseModel
 from narrowgauge.quantize.placement import Placement
-from narrowgauge.quantize.ranges import STEPS, Range
-from narrowgauge.quantize.statistics import Channels
+from narrowgauge.quantize.ranges import STEPS, Range, min_max
+from narrowgauge.quantize.statistics import Channels, TensorStatistics
 
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
 _HEADROOM = 1.5
@@ -87,13 +87,20 @@ class Evened(NamedTuple):
 
 
 def best_gain(
-    channels: Channels, span: Range, readers: Sequence[NoiseModel], static: bool, folded: bool
+    tensor: TensorStatistics, readers: Sequence[NoiseModel], static: bool, folded: bool
 ) -> Evened | None:
     """The factors with the least modelled noise, or None where they are not worth it."""
+    channels, span = tensor.channels, min_max(tensor)
+    assert channels is not None
+    clipping = ClippingModel(tensor) if static else None
 
     def noise(option: Evened) -> float:
-        step = (option.span[1] - option.span[0]) / STEPS
-        return sum(reader.noise(step, option.factors) for reader in readers)
+        low, high = option.span
+        total = sum(reader.noise((high - low) / STEPS, option.factors) for reader in readers)
+        if clipping is None:
+            return total
+        clipped = clipping.noise(max(-low, high) / option.factors)
+        return total + sum(reader.response(clipped) for reader in readers)
 
     plain = noise(Evened(np.ones_like(channels.high), span))
     if folded and plain < _HARMLESS:
@@ -106,8 +113,7 @@ def best_gain(
 
 def _options(channels: Channels, span: Range, static: bool, folded: bool) -> Iterator[Evened]:
     tiny = np.float32(1e-20)
-    peak = np.maximum(channels.high, -channels.low)
-    crest = peak / np.maximum(np.sqrt(channels.squares / channels.rows), tiny)
+    crest = channels.peak / np.maximum(np.sqrt(channels.squares / channels.rows), tiny)
     headroom = np.maximum(_HEADROOM, crest / _USUAL_CREST) if static else 1.0
     # After a GELU every channel reaches the range's short side, so that side must be free to grow.
     reach = max(-span[0], span[1])

@@ -222,8 +222,7 @@ class Planner:
             channels = self.statistics[tensor].channels
             assert channels is not None
             models = [NoiseModel.of(each.weights, channels) for each in readers if each.weights]
-            span = self._range(tensor, "min-max")
-            self._gains[key] = gains.best_gain(channels, span, models, static, folded)
+            self._gains[key] = gains.best_gain(self.statistics[tensor], models, static, folded)
         return self._gains[key]
 
     def _layer(

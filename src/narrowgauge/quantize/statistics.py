@@ -14,6 +14,8 @@ _HISTOGRAM_VALUES = 4096
 """About how many values of a tensor are counted for each sample; its extremes always are."""
 _MOMENT_ROWS = 256
 """About how many positions of a tensor go into the channel moments for each sample."""
+_EXAMPLES, _EXAMPLES_EACH = 128, 16
+"""How many values of each channel are kept as they are, and how many of them a sample gives."""
 _COVARIANCE_BLOCK = 512
 """Channels are correlated within blocks of at most this many, which bounds time and memory."""
 
@@ -40,6 +42,10 @@ class Channels:
     waiting: list[Array]
     """(channels, positions) not yet in the products: one large product is quicker than many."""
     _products: list[Array] = field(default_factory=list)
+    examples: list[Array] = field(default_factory=list)
+    """(channels, positions) from the first samples."""
+    runner_up: Array = field(default_factory=lambda: np.zeros((), np.float32))
+    """The peak that each channel would have without the sample that gave it."""
 
     def products(self) -> list[Array]:
         """Summed outer products, a matrix for each block of channels; empty unless asked for."""
@@ -55,6 +61,10 @@ class Channels:
         self._products = self._products or more
 
     @property
+    def peak(self) -> Array:
+        return np.asarray(np.maximum(self.high, -self.low))
+
+    @property
     def mean(self) -> Array:
         return np.asarray(self.sums / self.rows)
 
@@ -68,6 +78,8 @@ class Channels:
         return float(np.clip(covariance / max(self.variance.sum(), 1e-30), 0, 0.9))
 
     def merge(self, other: "Channels") -> None:
+        lesser = np.minimum(self.peak, other.peak)
+        self.runner_up = np.maximum(np.maximum(self.runner_up, other.runner_up), lesser)
         np.minimum(self.low, other.low, out=self.low)
         np.maximum(self.high, other.high, out=self.high)
         self.rows += other.rows
@@ -75,6 +87,9 @@ class Channels:
         self.squares += other.squares
         self.neighbours += other.neighbours
         self._add_products(other._products)
+        for more in other.examples:
+            if sum(each.shape[1] for each in self.examples) < _EXAMPLES:
+                self.examples.append(more)
         self.waiting += other.waiting
         if sum(table.shape[1] for table in self.waiting) >= _MOMENT_ROWS:
             self.products()
@@ -192,6 +207,7 @@ def _describe_channels(values: Array, counted: Array, axis: int, covariance: boo
     picked = table[:, stride // 2 :: stride].copy(order="K")
     following = table[:, stride // 2 + 1 :: stride]
     neighbours = np.einsum("cp,cp->c", picked[:, : following.shape[1]], following)
+    spacing = -(-picked.shape[1] // _EXAMPLES_EACH)
     return Channels(
         low=whole.min(axis=1),
         high=whole.max(axis=1),
@@ -200,4 +216,5 @@ def _describe_channels(values: Array, counted: Array, axis: int, covariance: boo
         squares=np.einsum("cp,cp->c", picked, picked).astype(np.float64),
         neighbours=neighbours.astype(np.float64),
         waiting=[picked] if covariance else [],
+        examples=[picked[:, spacing // 2 :: spacing].copy()],
     )

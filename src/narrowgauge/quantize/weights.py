@@ -7,7 +7,7 @@ import numpy as np
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize import integers, saturation
-from narrowgauge.quantize.layers import Layer
+from narrowgauge.quantize.layers import Layer, Weights
 from narrowgauge.quantize.plan import Gain, LayerPlan
 from narrowgauge.quantize.statistics import Channels
 
@@ -58,8 +58,10 @@ def plan_weights(
             rounded = saturation.within_pair_limit(rounded)
     if job.correct_bias and bias is not None and channels is not None:
         mean = channels.mean if before is None else channels.mean * before
-        error = (rounded * steps - matrix).sum(axis=1)
-        bias = bias - (error * layer.weights.spread(mean.astype(np.float32))[:, 0]).sum(axis=1)
+        bias = bias - _response(layer.weights, rounded * steps - matrix, mean)
+        if job.precision is Precision.INT8 and job.input_scale is not None:
+            drift = _rounding_drift(channels, before, job.input_scale)
+            bias = bias - _response(layer.weights, matrix, drift)
     return LayerPlan(
         precision=job.precision,
         float_output=job.float_output,
@@ -67,6 +69,27 @@ def plan_weights(
         nudges=None if rounded is plain else rounded - plain,
         bias=None if bias is None else bias.astype(np.float32),
     )
+
+
+def _response(weights: Weights, matrix: Array, levels: Array) -> Array:
+    """Each output of a layer with this matrix, when each input channel stays at its level."""
+    spread = weights.spread(levels.astype(np.float32))[:, 0]
+    return np.asarray((matrix.sum(axis=1) * spread).sum(axis=1))
+
+
+def _rounding_drift(channels: Channels, gain: Array | None, step: float) -> Array:
+    """How far rounding moves each channel's mean, where the examples show that it does.
+
+    Rounding errors cancel unless the values crowd within a step, as most do after a GELU or SiLU.
+    """
+    values = np.concatenate(channels.examples, axis=1) / np.float32(step)
+    if gain is not None:
+        values *= gain[:, None]
+    errors = np.rint(values) - values
+    mean = errors.mean(axis=1)
+    by_chance = 1 / 12 / errors.shape[1]
+    trust = np.maximum(1 - by_chance / np.maximum(mean**2, 1e-20), 0)
+    return np.asarray(step * trust * mean)
 
 
 def _scales(matrix: Array, job: WeightJob, bias: Array | None, bounded: bool) -> Array:
