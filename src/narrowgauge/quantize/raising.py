@@ -16,6 +16,8 @@ from narrowgauge.quantize.work import weight_bytes, work_shares
 
 _FINE_ENOUGH = 0.02
 """Bisection stops when this share of the saving is all that is left to decide."""
+_CLEAR_OF_FLOAT = 0.97
+"""A cost above this share of the float model's is a tie, which float wins."""
 _SENSITIVITY_SAMPLES = 12
 _UNMISSED, _MOST_LOWERINGS = 1.5, 24
 """The growth in error that 16-bit layers may be lowered for, and how many of them are tried."""
@@ -44,7 +46,7 @@ class Raiser:
         order = self._order(base.recipe)
         lost = [0.0, *accumulate(saving for _, saving in order)]
         # Raising more than this could not beat the rival, or float.
-        ceiling = rival.cost.value if rival else 1.0
+        ceiling = rival.cost.value if rival else _CLEAR_OF_FLOAT
         all_raised = 1.0
         if base.recipe.start.fallback is not Precision.FLOAT:
             everything = replace(base.recipe, raised=base.recipe.raised.union(dict(order)))

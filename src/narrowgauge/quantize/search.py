@@ -162,7 +162,8 @@ class Search:
             return False
         rivals = [each for each in starts if each.cost.value < 1.15 * candidate.cost.value]
         least = min(self.candidates.glance(each.recipe) for each in rivals)
-        return self.candidates.glance(candidate.recipe) > 4 * least
+        is_ruined = not self.candidates.within(candidate.assessment, 8, -2)
+        return self.candidates.glance(candidate.recipe) > (1.5 if is_ruined else 4) * least
 
     def _recovered(self, candidate: Candidate, leader: Candidate | None) -> Candidate:
         """Try each change that costs no latency in turn, and keep those that help."""

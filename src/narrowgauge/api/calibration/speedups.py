@@ -21,8 +21,10 @@ def speedups_of(bench: Bench, sessions: Mapping[str, HostedSession]) -> dict[str
     timings = bench.time(sessions)
     ratios = _against_float(timings, sessions)
     best = max(each.value for each in ratios.values())
+    # Float must not win by noise.
     if best > _SEEMS_FASTER and not any(each.faster for each in ratios.values()):
-        return _against_float(bench.time(sessions, effort=4), sessions)  # noise must not decide
+        hopeful = {name: sessions[name] for name in sessions if ratios[name].value > 1}
+        return ratios | _against_float(bench.time(hopeful, effort=4), hopeful)
     close = [name for name, each in ratios.items() if each.faster and each.value * _CLOSE > best]
     if len(close) < 2:
         return ratios
