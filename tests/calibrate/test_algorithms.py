@@ -117,3 +117,21 @@ def test_limited_pairs_cannot_saturate_16_bits(inputs):
 def test_a_wide_activation_is_not_taken_for_a_mask():
     assert not ranges.is_masked(describe(-np.abs(normal(4000)) * 5000))
     assert ranges.is_masked(describe(np.where(normal(4000) > 0, normal(4000, seed=2), -1e4)))
+
+
+def test_the_runner_up_is_each_channels_second_largest_peak():
+    samples = normal(9, 1, 5, 6)
+    expected = np.sort(np.abs(samples).max(axis=2)[:, 0], axis=0)[-2]
+    np.testing.assert_array_equal(gathered(samples, Watch(-1)).channels.runner_up, expected)
+
+
+def test_bias_correction_removes_the_drift_of_values_that_crowd_within_a_step():
+    inputs, matrix = 0.3 + 0.05 * normal(600, 64), kernel(48, 64)
+    weights = Weights("w", matrix.shape, 0, 1, lambda: matrix)
+    bias = np.zeros(48, np.float32)
+    layer = Layer("fc", "Gemm", Role.WEIGHTED, ("x",), ("y",), weights=weights, bias=bias)
+    channels = gathered(inputs[:400].reshape(20, -1, 64), Watch(-1)).channels
+    job = WeightJob(Precision.INT8, False, 1.0, False, correct_bias=True, compensate=False)
+    error = (np.rint(inputs[400:]) - inputs[400:]) @ matrix.T
+    corrected = error + plan_weights(layer, job, {}, channels).bias
+    assert np.mean(corrected**2) < np.mean(error**2) / 10

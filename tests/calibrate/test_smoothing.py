@@ -1,4 +1,4 @@
-"""A normalization applies a gain itself, unless something else needs its plain output."""
+"""Gains before a matrix product: where they cost nothing, and where they would do harm."""
 
 import numpy as np
 import onnx
@@ -34,3 +34,14 @@ def test_smoothing_after_a_norm_adds_no_operator(tmp_path, norm):
 @pytest.mark.parametrize("norm", NORMS)
 def test_a_residual_keeps_the_plain_values(tmp_path, norm):
     assert len(smoothing_nodes(tmp_path, norm, residual="n")) == 1
+
+
+def test_features_that_seldom_fire_are_not_amplified_into_clipping(tmp_path):
+    """A few rows show most channels only at rest, as they do for a transformer's class token."""
+    text = "net (float[N, 1024] x) => (float[N, 32] y) { y = MatMul (x, w) }"
+    path = write(tmp_path, text, {"w": kernel(32, 1024).T})
+    fires = np.random.default_rng(0).random((400, 1024)) < 0.01
+    rows = np.where(fires, 3 + np.abs(normal(400, 1024)), -0.05 + 0.01 * normal(400, 1024, seed=3))
+    rows = rows.astype(np.float32)
+    result = calibrated(path, rows[:32], search=False, platform="tensorrt")
+    assert sqnr(path, result.output, rows[32:]) > 25

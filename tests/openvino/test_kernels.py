@@ -136,3 +136,20 @@ def test_smoothing_saves_a_product_from_one_loud_channel(tmp_path):
     result = quantize(model, seen)
     assert heavy_steps(result.output)[0] in INTEGERS
     assert decibels(result.output, model, unseen) > 32  # one scale for all channels gives 13
+
+
+@pytest.mark.parametrize("middle", ["swish", "hard swish", "prelu"])
+def test_channels_are_evened_out_past_an_activation_inside_the_kernel(tmp_path, middle):
+    loudness = np.float32([12] + [1] * 15)
+    random = np.random.default_rng(0)
+    first, second = (random.standard_normal((16, 16, 1, 1), np.float32) / 4 for _ in range(2))
+    weights = PAIR | {
+        "first_w": first * loudness[:, None, None, None],
+        "second_w": second / loudness[:, None, None],
+    }
+    model = save(tmp_path / "m.onnx", BETWEEN.format(MIDDLES[middle]), weights)
+    result = quantize(model, pictures(48, (16, 8, 8)))
+    assert [each in INTEGERS for each in heavy_steps(result.output)] == [True, True]
+    alone = [type for type, _ in steps(result.output) if type in ("fakequantize", "eltwise")]
+    assert len(alone) <= 1
+    assert decibels(result.output, model, pictures(1, (16, 8, 8), seed=1)) > 35

@@ -37,5 +37,6 @@ CPU = Platform(
         "size": (_SMALL, EIGHT_BITS, FOUR_BITS),
     },
     activation_type="uint8",
+    scales_channels=_ARITHMETIC - {"AvgPool", "ReduceMean"},
     rewrites=("select-token-early", "fuse-shuffles", "fold-focus"),
 )

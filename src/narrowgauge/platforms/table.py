@@ -68,6 +68,8 @@ class Platform:
     symmetric_activations: bool = False
     saturates: bool = False
     """x86 without VNNI adds neighbouring uint8 × int8 products in 16 bits."""
+    scales_channels: frozenset[str] = frozenset()
+    """Types of operator whose result can be given a gain for free, in the step that rounds it."""
     integers_only: bool = False
     integer_ports: bool = False
     """The model takes and gives integers, so its inputs and outputs need scales."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Array
+from narrowgauge.platforms.table import Platform
 from narrowgauge.quantize.layers import Layer, Network, Role
 from narrowgauge.quantize.noise import ClippingModel, NoiseModel
 from narrowgauge.quantize.placement import Placement
@@ -61,6 +62,22 @@ def can_multiply(tensor: str, network: Network, placement: Placement) -> bool:
     return not placement.gives_integers(network.producers.get(tensor)) and all(
         reader.role is Role.WEIGHTED and reader.kind is Kind.MATMUL
         for reader in integer_readers(tensor, network, placement)
+    )
+
+
+def can_round_by_channel(
+    tensor: str, network: Network, placement: Placement, platform: Platform
+) -> bool:
+    """For the result of an activation function such as SiLU, which no gain folds through."""
+    producer, readers = network.producers.get(tensor), network.consumers(tensor)
+    return (
+        producer is not None
+        and producer.type in platform.scales_channels
+        and tensor not in network.outputs
+        and all(
+            _is_plain(reader) and reader.kind is not Kind.MATMUL and placement.is_static(reader)
+            for reader in readers
+        )
     )
 
 

@@ -60,7 +60,7 @@ class ClippingModel:
     """The error to expect where later samples pass the peaks that a tensor's channels showed.
 
     One sample in n + 1 sets a channel's new peak. How far the peaks stand above their runners-up
-    tells by how much: a little for bell-shaped values, and many times for features that seldom fire.
+    tells by how much: little for bell-shaped values, many times for features that seldom fire.
     """
 
     def __init__(self, tensor: TensorStatistics) -> None:

@@ -148,7 +148,11 @@ class Planner:
                 continue
             folded = recovery.equalize and gains.can_fold(tensor, self.network, placement)
             free = recovery.equalize and gains.multiplies_for_free(tensor, self.network, placement)
-            if folded or ((smooth or free) and gains.can_multiply(tensor, self.network, placement)):
+            multiplied = (smooth or free) and gains.can_multiply(tensor, self.network, placement)
+            rounded = recovery.equalize and gains.can_round_by_channel(
+                tensor, self.network, placement, self.platform
+            )
+            if folded or multiplied or rounded:
                 static = all(map(placement.is_static, readers))
                 if evened := self._gain(tensor, readers, static, folded):
                     found[tensor] = Gain(factors=evened.factors, folded=folded), evened.span
@@ -160,8 +164,12 @@ class Planner:
         helped = self._choose_gains(placement, Recovery(), start.smooth)
         found: set[str] = set()
         for layer in filter(placement.is_static, network.layers):
-            unaided = layer.role is Role.WEIGHTED and layer.inputs[0] not in helped
-            if unaided and self._own_noise(layer) > _RUINOUS:
+            if layer.role is not Role.WEIGHTED:
+                continue
+            # Past an activation function, a gain recovers only part of so large a loss.
+            gain, _ = helped.get(layer.inputs[0], (None, None))
+            saved = gain is not None and (gain.folded or layer.kind is Kind.MATMUL)
+            if not saved and self._own_noise(layer) > _RUINOUS:
                 found |= {layer.name, *feeders(layer, network, placement)}
         # Features in their own units can lie further apart than smoothing or dynamic scales reach.
         for tensor in network.inputs:

@@ -36,7 +36,8 @@ def round_activations(
             or (in_kernel and target[0] not in precisions and editor.type_of(target[0]) != "Result")
         ]
         if gain is not None and not gain.folded:
-            shape = (*(1 for _ in editor.sizes(source)[1:]), -1)
+            shape = [1] * len(editor.sizes(source))
+            shape[_channel_axis(tensor, network)] = -1
             factors = editor.constant(f"{tensor}/gains", gain.factors.reshape(shape))
             source = editor.add("Multiply", f"{tensor}/evened", [source, factors])
         elif in_kernel and producer and producer.folded and _is_clamp(editor, source):
@@ -44,6 +45,10 @@ def round_activations(
         rounded = _fake_quantize(editor, source, tensor, plan)
         for target in targets:
             editor.connect(rounded, target)
+
+
+def _channel_axis(tensor: str, network: Network) -> int:
+    return next(each.channel_axis for each in network.consumers(tensor) if each.weights)
 
 
 def _is_clamp(editor: Editor, end: End) -> bool:
