@@ -45,3 +45,16 @@ def test_features_that_seldom_fire_are_not_amplified_into_clipping(tmp_path):
     rows = rows.astype(np.float32)
     result = calibrated(path, rows[:32], search=False, platform="tensorrt")
     assert sqnr(path, result.output, rows[32:]) > 25
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("rare", [1, 6])
+@pytest.mark.parametrize("idle", [1e-3, 1e-40])
+def test_a_tables_rare_features_leave_the_others_their_gains(tmp_path, idle, rare):
+    units = np.geomspace(0.02, 8, 32, dtype=np.float32)
+    text = "net (float[N, 32] x) => (float[N, 64] y) { y = MatMul (x, w) }"
+    path = write(tmp_path, text, {"w": kernel(64, 32).T / units[:, None]})
+    rows = np.abs(normal(300, 32)) * units
+    rows[1:, 3 : 3 + rare] = idle * units[3 : 3 + rare]
+    result = calibrated(path, rows[:64], search=False, platform="tensorrt")
+    assert sqnr(path, result.output, rows[64:]) > 28

@@ -109,15 +109,12 @@ def best_gain(
     """The factors with the least modelled noise, or None where they are not worth it."""
     channels, span = tensor.channels, min_max(tensor)
     assert channels is not None
-    clipping = ClippingModel(tensor) if static else None
+    clipping = ClippingModel(tensor, readers) if static else None
 
     def noise(option: Evened) -> float:
         low, high = option.span
         total = sum(reader.noise((high - low) / STEPS, option.factors) for reader in readers)
-        if clipping is None:
-            return total
-        clipped = clipping.noise(max(-low, high) / option.factors)
-        return total + sum(reader.response(clipped) for reader in readers)
+        return total + (clipping.noise(max(-low, high) / option.factors) if clipping else 0)
 
     plain = noise(Evened(np.ones_like(channels.high), span))
     if folded and plain < _HARMLESS:

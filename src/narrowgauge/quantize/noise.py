@@ -1,5 +1,6 @@
 """A model of the rounding noise that a weighted layer adds, from statistics alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -47,9 +48,11 @@ class NoiseModel:
         from_weights = weight_steps**2 * self.positions * (variance * factors**2).sum(axis=1)
         return float((from_input + from_weights).sum() / 12 / self._signal)
 
-    def response(self, input_noise: Array) -> float:
-        """The same, for this noise power in each of the input's channels."""
-        return float((self.power * input_noise[self.channel]).sum() / self._signal)
+    def sensitivity(self) -> Array:
+        """The same ratio for a unit of noise power, in each of the input's channels."""
+        channel = np.broadcast_to(self.channel, self.power.shape)
+        summed = np.bincount(channel.ravel(), self.power.ravel(), len(self.variance))
+        return np.asarray(summed / self._signal)
 
     @cached_property
     def _signal(self) -> float:
@@ -63,16 +66,23 @@ class ClippingModel:
     tells by how much: little for bell-shaped values, many times for features that seldom fire.
     """
 
-    def __init__(self, tensor: TensorStatistics) -> None:
-        channels = tensor.channels
-        assert channels is not None
-        peak, second = channels.peak, np.broadcast_to(channels.runner_up, channels.peak.shape)
-        leaps = np.sort(peak[second > 0] / second[second > 0])[::-1] if second.any() else np.ones(1)
+    def __init__(self, tensor: TensorStatistics, readers: Sequence[NoiseModel]) -> None:
+        assert tensor.channels is not None
+        peak = tensor.channels.peak.astype(np.float64)
+        second = np.broadcast_to(tensor.channels.runner_up, peak.shape)
+        self._sensitivity = np.sum([reader.sensitivity() for reader in readers], axis=0)
+        reach = np.sqrt(self._sensitivity) + 1e-30
+        leaps = np.divide(peak, second, out=np.ones_like(peak), where=second > 0)
         # The few largest leaps do the harm, so they are taken singly and the rest in larger bands.
         edges = np.unique(np.geomspace(1, len(leaps) + 1, _LEAPS).astype(int)) - 1
-        self._peaks = np.minimum(peak[:, None] * leaps[edges[:-1]], peak.max())
-        self._chances = np.diff(edges) / len(leaps) * len(peak) / max(tensor.elements, 1)
+        order = np.argsort(-leaps, kind="stable")
+        # Channels have their own units, so a leap moves the output no more than the one seen.
+        effects = np.maximum.reduceat((peak * reach)[order], edges[:-1])
+        ceilings = np.clip(effects / reach[:, None], peak[:, None], peak.max())
+        self._peaks = np.minimum(peak[:, None] * leaps[order[edges[:-1]]], ceilings)
+        self._chances = np.diff(edges) / max(tensor.elements, 1)
 
-    def noise(self, limits: Array) -> Array:
-        """The mean squared error of each channel, when it is clipped at its limit."""
-        return np.asarray(np.maximum(self._peaks - limits[:, None], 0) ** 2 @ self._chances)
+    def noise(self, limits: Array) -> float:
+        """As `NoiseModel.noise` for all the readers, with each channel clipped at its limit."""
+        clipped = np.maximum(self._peaks - limits[:, None], 0) ** 2 @ self._chances
+        return float(clipped @ self._sensitivity)
