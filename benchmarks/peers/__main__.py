@@ -19,6 +19,7 @@ def settings():
     add("--without", action="append", default=[], help="a tool to leave out")
     add("--given", type=int, help="at most this many rows for the tools")
     add("--scored", type=int, help="at most this many rows to score on")
+    add("--short", action="store_true", help="the published run: fewer rows for the large models")
     add("--calibration", type=int, default=300, help="how many of them the peers calibrate on")
     add("--control", action="store_true", help="also race NNCF's accuracy control")
     add("--ai-edge-python", default=ROOT / ".cache/ai-edge/bin/python", help="it pins LiteRT")

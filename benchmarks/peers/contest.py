@@ -21,6 +21,14 @@ FLOAT, DEFAULT = "float", "float, default precision"
 OURS, UNSEARCHED, SMALLEST = "narrowgauge", "narrowgauge --no-search", "narrowgauge, size"
 TIGHT = "narrowgauge, same threshold"
 _FLAGS = {UNSEARCHED: ["--no-search"], SMALLEST: ["--objective", "size"]}
+_SHORT_ROWS = {
+    "ResNet-18": 400,
+    "ResNet-50": 300,
+    "EfficientNet-Lite0": 500,
+    "ViT-B/16": 100,
+    "DistilBERT": 300,
+    "MiniLM": 200,
+}
 _SUFFIXES = {"onnxruntime": ".onnx", "openvino": ".xml", "litert": ".tflite"}
 
 
@@ -53,12 +61,19 @@ class Contest:
         self.folder = folder / f"{_plain(name)}-{runtime}"
         self.folder.mkdir(parents=True, exist_ok=True)
         given, scored = self.workload.halves()
-        self._given, self._scored = given[: settings.given], scored[: settings.scored]
+        most = _SHORT_ROWS.get(name) if settings.short else None
+        self._given, self._scored = (
+            given[: settings.given or most],
+            scored[: settings.scored or most],
+        )
+        self._without = set(settings.without)
+        if settings.short and self.workload.transformer:
+            self._without |= {"ORT default", "NNCF for ONNX"}
 
     def run(self):
         tools = [*quantizers.peers_for(self.runtime, self.workload.transformer), UNSEARCHED, OURS]
         tools += [SMALLEST] * self.workload.transformer
-        entries = {each: self._entry(each) for each in tools if each not in self.settings.without}
+        entries = {each: self._entry(each) for each in tools if each not in self._without}
         if self.settings.control and "NNCF" in entries and (limit := self._tight_threshold()):
             entries |= {tool: self._entry(tool, limit) for tool in (quantizers.CONTROL, TIGHT)}
         loaders = {FLOAT: partial(bare.load, self.runtime, self.workload.model)}
