@@ -8,6 +8,7 @@ from narrowgauge.api.calibration import bench, final
 from narrowgauge.jobs import desk
 from narrowgauge.measure.timing import Timing, Timings, WarmUp
 from narrowgauge.quantize import split
+from narrowgauge.quantize.plan import read_plan
 from tests.calibrate import support
 from tests.calibrate.support import calibrated, kernel, normal, outputs, sqnr, write
 
@@ -176,7 +177,7 @@ def test_an_outlier_channel_is_smoothed_away(tmp_path):
     path, ids = transformer(tmp_path)
     result = calibrated(path, ids, metric="relative-error", threshold=2)
     assert result.verdict == "met"
-    assert "smoothed" in result.recipe
+    assert read_plan(result.plan).gains["n"].factors[1:].min() > 4
     assert result.integer_share == pytest.approx(1)
     assert "MatMul" not in support.executed(result.output)
     assert sqnr(path, result.output, ids[:20]) > 34
