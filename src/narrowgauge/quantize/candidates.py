@@ -16,6 +16,8 @@ GLANCE = 24
 """Samples enough to compare output errors, which vary little from one sample to the next."""
 
 _TIE = 1.02
+_PRICE_OF_SAFETY, _SAFER = 1.04, 0.5
+"""Unless the drop is clearly small, this much more cost is paid for this share of the error."""
 _MATMUL_SHARE = 0.05
 
 
@@ -34,6 +36,8 @@ class Candidate:
     cost: Cost
     assessment: Assessment | None = None
     failure: str | None = None
+    is_safe: bool = False
+    """Whether its drop is clearly small."""
 
     @property
     def error(self) -> float:
@@ -42,9 +46,22 @@ class Candidate:
     def may_beat(self, other: "Candidate | None") -> bool:
         return other is None or self.cost.value <= other.cost.value * _TIE
 
+    def may_replace(self, other: "Candidate | None") -> bool:
+        """By its cost alone, before its error is known."""
+        if other is None or other.is_safe:
+            return self.may_beat(other)
+        return self.cost.value <= other.cost.value * _PRICE_OF_SAFETY
+
+    def _is_safer(self, other: "Candidate") -> bool:
+        return not other.is_safe and self.may_replace(other) and self.error < _SAFER * other.error
+
     def beats(self, other: "Candidate | None") -> bool:
         """By the objective; on a tie by speed, and then by error."""
-        if other is None or not other.may_beat(self):
+        if other is None or self._is_safer(other):
+            return True
+        if other._is_safer(self):
+            return False
+        if not other.may_beat(self):
             return True
         if not self.may_beat(other):
             return False
@@ -102,7 +119,8 @@ class Candidates:
     def __getitem__(self, recipe: Recipe) -> Candidate:
         failure = self._failures.get(recipe)
         cost = _UNUSABLE if failure else self._costs.get(_layout(recipe), _UNUSABLE)
-        return Candidate(recipe, cost, self._assessments.get(recipe), failure)
+        assessment = self._assessments.get(recipe)
+        return Candidate(recipe, cost, assessment, failure, self.within(assessment, 0.5, 2))
 
     def tried(self) -> list[Candidate]:
         return [self[each] for each in {**self._costs, **self._assessments, **self._failures}]

@@ -129,10 +129,10 @@ class Search:
     def _best(self, starts: Sequence[Candidate], goal: Goal) -> Candidate | None:
         best, missed = None, []
         for start in starts:
-            if not start.may_beat(best):
+            if not start.may_replace(best):
                 break
             candidate = self.candidates.assess(start.recipe)
-            clear = goal(candidate) and self.candidates.within(candidate.assessment, 0.5, 2)
+            clear = goal(candidate) and candidate.is_safe
             if not clear and not candidate.failure and not self._is_hopeless(candidate, starts):
                 candidate = self._recovered(candidate, best)
             if goal(candidate):

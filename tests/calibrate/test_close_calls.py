@@ -1,4 +1,4 @@
-"""The run-off between candidates that a first timing cannot tell apart."""
+"""Choosing between candidates that are about as quick."""
 
 from types import SimpleNamespace
 
@@ -6,6 +6,8 @@ import pytest
 
 from narrowgauge.api.calibration.speedups import speedups_of
 from narrowgauge.measure.timing import Timing, Timings, WarmUp
+from narrowgauge.quantize.candidates import Candidate, Cost
+from narrowgauge.quantize.trials import Assessment
 
 
 def timings(**milliseconds):
@@ -30,3 +32,21 @@ def test_the_run_off_overrules_a_lucky_first_timing():
 def test_a_clear_winner_needs_no_run_off():
     bench = SimpleNamespace(time=lambda sessions: timings(float=10.0, quick=5.0, slow=7.0))
     assert speedups_of(bench, dict.fromkeys(["quick", "slow"]))["quick"].value == 2
+
+
+@pytest.mark.parametrize(
+    ("cost", "error", "quick_is_safe", "wins"),
+    [
+        (1.01, 0.9, True, True),
+        (1.03, 0.2, True, False),
+        (1.03, 0.2, False, True),
+        (1.03, 0.7, False, False),
+        (1.06, 0.2, False, False),
+    ],
+)
+def test_less_error_is_worth_a_little_time_only_in_doubt(cost, error, quick_is_safe, wins):
+    def candidate(cost, error, is_safe):
+        return Candidate(None, Cost(cost, True), Assessment(error, (), 24), is_safe=is_safe)
+
+    quick, exact = candidate(1, 1, quick_is_safe), candidate(cost, error, True)
+    assert (exact.beats(quick), quick.beats(exact)) == (wins, not wins)
