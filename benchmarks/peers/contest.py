@@ -25,9 +25,9 @@ _SHORT_ROWS = {
     "ResNet-18": 400,
     "ResNet-50": 300,
     "EfficientNet-Lite0": 500,
-    "ViT-B/16": 100,
+    "ViT-B/16": 60,
     "DistilBERT": 300,
-    "MiniLM": 200,
+    "MiniLM": 150,
 }
 _SUFFIXES = {"onnxruntime": ".onnx", "openvino": ".xml", "litert": ".tflite"}
 
@@ -67,7 +67,7 @@ class Contest:
             scored[: settings.scored or most],
         )
         self._without = set(settings.without)
-        if settings.short and self.workload.transformer:
+        if settings.short and (self.workload.transformer or name == "ResNet-50"):
             self._without |= {"ORT default", "NNCF for ONNX"}
 
     def run(self):
