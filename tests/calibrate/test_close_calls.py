@@ -5,8 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from narrowgauge.api.calibration.speedups import speedups_of
+from narrowgauge.measure.metric import Estimate
 from narrowgauge.measure.timing import Timing, Timings, WarmUp
-from narrowgauge.quantize.candidates import Candidate, Cost
+from narrowgauge.quantize.candidates import Candidate, Candidates, Cost
+from narrowgauge.quantize.planner import Recipe
 from narrowgauge.quantize.trials import Assessment
 
 
@@ -50,3 +52,12 @@ def test_less_error_is_worth_a_little_time_only_in_doubt(cost, error, quick_is_s
 
     quick, exact = candidate(1, 1, quick_is_safe), candidate(cost, error, True)
     assert (exact.beats(quick), quick.beats(exact)) == (wins, not wins)
+
+
+@pytest.mark.parametrize(("samples", "is_safe"), [(120, False), (300, True)])
+def test_a_few_samples_with_no_changed_answer_leave_doubt(samples, is_safe):
+    unchanged = Assessment(0.01, (Estimate(0.0, 0.0),), samples)
+    planner = SimpleNamespace(plan=lambda recipe: None)
+    trials = SimpleNamespace(assess=lambda plan, is_clear: unchanged)
+    candidates = Candidates(planner, trials, "latency", [1.0])
+    assert candidates.assess(Recipe(None)).is_safe is is_safe

@@ -18,6 +18,8 @@ GLANCE = 24
 _TIE = 1.02
 _PRICE_OF_SAFETY, _SAFER = 1.04, 0.5
 """Unless the drop is clearly small, this much more cost is paid for this share of the error."""
+_ENOUGH_TO_BE_SAFE = 300
+"""In fewer samples, a model that changes one answer in a hundred often changes none."""
 _MATMUL_SHARE = 0.05
 
 
@@ -120,7 +122,8 @@ class Candidates:
         failure = self._failures.get(recipe)
         cost = _UNUSABLE if failure else self._costs.get(_layout(recipe), _UNUSABLE)
         assessment = self._assessments.get(recipe)
-        return Candidate(recipe, cost, assessment, failure, self.within(assessment, 0.5, 2))
+        enough = assessment is not None and assessment.samples >= _ENOUGH_TO_BE_SAFE
+        return Candidate(recipe, cost, assessment, failure, enough and self.seems_safe(assessment))
 
     def tried(self) -> list[Candidate]:
         return [self[each] for each in {**self._costs, **self._assessments, **self._failures}]
@@ -164,6 +167,9 @@ class Candidates:
             estimate.value + errors * estimate.standard_error <= share * limit
             for estimate, limit in zip(assessment.estimates, self._limits, strict=True)
         )
+
+    def seems_safe(self, assessment: Assessment | None) -> bool:
+        return self.within(assessment, 0.5, 2)
 
     def _is_clear(self, assessment: Assessment) -> bool:
         # A few samples in which no answer changed say little, so a pass takes more than a failure.

@@ -132,7 +132,7 @@ class Search:
             if not start.may_replace(best):
                 break
             candidate = self.candidates.assess(start.recipe)
-            clear = goal(candidate) and candidate.is_safe
+            clear = goal(candidate) and self.candidates.seems_safe(candidate.assessment)
             if not clear and not candidate.failure and not self._is_hopeless(candidate, starts):
                 candidate = self._recovered(candidate, best)
             if goal(candidate):
