@@ -7,7 +7,7 @@ import numpy as np
 
 THREADS = {"onnxruntime": 2, "openvino": 2, "litert": 1}
 ROUNDS = 5
-_TURNS, _TURN_SECONDS = 3, 0.04
+_TURNS, _TURN_SECONDS = 8, 0.04
 
 
 def load(runtime, path, default_precision=False):

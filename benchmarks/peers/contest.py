@@ -22,12 +22,12 @@ OURS, UNSEARCHED, SMALLEST = "narrowgauge", "narrowgauge --no-search", "narrowga
 TIGHT = "narrowgauge, same threshold"
 _FLAGS = {UNSEARCHED: ["--no-search"], SMALLEST: ["--objective", "size"]}
 _SHORT_ROWS = {
-    "ResNet-18": 400,
-    "ResNet-50": 300,
-    "EfficientNet-Lite0": 500,
-    "ViT-B/16": 60,
-    "DistilBERT": 300,
-    "MiniLM": 150,
+    "ResNet-18": 650,
+    "ResNet-50": 500,
+    "EfficientNet-Lite0": 650,
+    "ViT-B/16": 120,
+    "DistilBERT": 500,
+    "MiniLM": 300,
 }
 _SUFFIXES = {"onnxruntime": ".onnx", "openvino": ".xml", "litert": ".tflite"}
 
