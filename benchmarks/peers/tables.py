@@ -14,6 +14,11 @@ def holds(entry):
     return "milliseconds" in entry and entry["drop"] - entry["error"] <= 1 + 1e-9
 
 
+def is_quantized(entry):
+    """A tool may hand the float model back, which has no noise to compare."""
+    return "size" in entry and entry["sqnr"] < 100
+
+
 def ratios(entry, other):
     """How many times as fast `entry` is, round by round."""
     return np.divide(other["milliseconds"], entry["milliseconds"])
@@ -29,13 +34,16 @@ def standing(contest):
     entries = contest["entries"]
     peers = [tool for tool in QUANTIZERS if tool in entries and tool != CONTROL]
     floats = [FLOAT, DEFAULT]
-    wrote = "milliseconds" in entries[OURS]
-    ours = entries[OURS if wrote else fastest(entries, floats)]
-    rival, integer = fastest(entries, [*peers, *floats]), fastest(entries, peers)
+    # Like a peer's, our model earns nothing unless it holds.
+    counts = holds(entries[OURS])
+    ours = entries[OURS if counts else fastest(entries, floats)]
+    rival = fastest(entries, [*peers, *floats])
+    integer = fastest(entries, [tool for tool in peers if is_quantized(entries[tool])])
     static = [tool for tool in peers if "dynamic" not in tool and holds(entries[tool])]
-    found = {"rival": rival, "rounds": ratios(ours, entries[rival]), "holds": holds(ours)}
+    found = {"rival": rival, "rounds": ratios(ours, entries[rival])}
+    found["holds"] = counts or "milliseconds" not in entries[OURS]
     found["speed"] = median(found["rounds"])
-    if wrote and integer and max(ratios(ours, entries[integer])) >= 1:
+    if counts and integer and max(ratios(ours, entries[integer])) >= 1:
         found["sqnr"] = ours["sqnr"] - entries[integer]["sqnr"]
     if static and "milliseconds" in entries[UNSEARCHED]:
         for key in ("seconds", "memory"):
@@ -150,8 +158,7 @@ def plot(contests, path):
             points = {
                 tool: (median(ratios(entry, entries[FLOAT])), entry["sqnr"])
                 for tool, entry in entries.items()
-                if "size" in entry and (tool == OURS or tool in QUANTIZERS) and tool != CONTROL
-                if entry["sqnr"] < 100  # a tool may hand the float model back
+                if is_quantized(entry) and (tool == OURS or tool in QUANTIZERS) and tool != CONTROL
             }
             if OURS in points:
                 name = contest["workload"]
