@@ -146,13 +146,20 @@ def markdown(contests):
     return "\n\n".join(each(contests) for each in (goals, standings, details)) + "\n"
 
 
+def _name_points(axes, points):
+    for name, (speed, sqnr) in points.items():
+        crowded = any(0 < x - speed < 0.5 and abs(y - sqnr) < 1 for x, y in points.values())
+        offset, side = ((-4, 4), "right") if crowded else ((4, 4), "left")
+        axes.annotate(name, (speed, sqnr), offset, textcoords="offset points", size=7, ha=side)
+
+
 def plot(contests, path):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 4.2), layout="constrained")
     styles = {"ORT": ("s", "#e69f00"), "NNCF": ("^", "#009e73"), "ai-edge": ("D", "#cc79a7")}
     for axes, (runtime, title) in zip(figure.subplots(1, 3), _RUNTIMES.items(), strict=True):
-        labelled = set()
+        labelled, ours = set(), {}
         for contest in (each for each in contests if each["runtime"] == runtime):
             entries = contest["entries"]
             points = {
@@ -161,8 +168,7 @@ def plot(contests, path):
                 if is_quantized(entry) and (tool == OURS or tool in QUANTIZERS) and tool != CONTROL
             }
             if OURS in points:
-                name = contest["workload"]
-                axes.annotate(name, points[OURS], (4, 4), textcoords="offset points", fontsize=7)
+                ours[contest["workload"]] = points[OURS]
                 if rival := fastest(entries, points.keys() - {OURS}):
                     line = zip(points[OURS], points[rival], strict=True)
                     axes.plot(*line, color="0.75", linewidth=0.8, zorder=0)
@@ -173,6 +179,7 @@ def plot(contests, path):
                 label = None if family in labelled or face == "none" else family
                 labelled.add(label)
                 axes.scatter(*point, 30, marker=marker, fc=face, ec=colour, label=label)
+        _name_points(axes, ours)
         axes.axvline(1, color="0.5", linestyle=":")
         axes.margins(x=0.25)
         axes.set(title=title, xlabel="speed ÷ f32", ylabel="output SQNR, dB")
