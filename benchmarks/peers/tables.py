@@ -41,7 +41,6 @@ def standing(contest):
     integer = fastest(entries, [tool for tool in peers if is_quantized(entries[tool])])
     static = [tool for tool in peers if "dynamic" not in tool and holds(entries[tool])]
     found = {"rival": rival, "rounds": ratios(ours, entries[rival])}
-    found["holds"] = counts or "milliseconds" not in entries[OURS]
     found["speed"] = median(found["rounds"])
     if counts and integer and max(ratios(ours, entries[integer])) >= 1:
         found["sqnr"] = ours["sqnr"] - entries[integer]["sqnr"]
@@ -101,15 +100,15 @@ def goals(contests):
 def standings(contests):
     rows = []
     for contest in contests:
-        found = standing(contest)
+        found, ours = standing(contest), contest["entries"][OURS]
+        misses = "milliseconds" in ours and not holds(ours)
         speed = f"{found['speed']:.2f} ({min(found['rounds']):.2f} to {max(found['rounds']):.2f})"
         forms = {"sqnr": "{:+.1f}", "seconds": "{:.2f}", "memory": "{:.2f}", "size": "{:.2f}"}
         rows.append(
             [
                 _title(contest),
                 f"{contest['given']} / {contest['scored']}",
-                contest["entries"][OURS].get("verdict", "failed")
-                + ("" if found["holds"] else ", does not hold"),
+                ours.get("verdict", "failed") + (", does not hold" if misses else ""),
                 found["rival"],
                 speed,
                 *(form.format(found[key]) if key in found else "" for key, form in forms.items()),
