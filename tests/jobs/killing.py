@@ -9,6 +9,7 @@ import random
 import shutil
 import signal
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from narrowgauge.quantize import rounding  # noqa: F401
 from tests.jobs.support import of_candidates, record_runs
 
 folder, kills = Path(sys.argv[1]), int(sys.argv[2])
+tempfile.gettempdir()  # its first call writes a trial file, which a kill could leave
 
 
 def start(place):

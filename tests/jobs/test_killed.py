@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from tests.jobs.support import FLAGS, faulty
+from tests.support import needs
 from tests.support.command import run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs signals and /proc")
@@ -81,3 +82,33 @@ def test_a_hung_runtime_does_not_outlive_a_killed_run(model, run_dir):
         time.sleep(0.05)
     child.kill()
     pytest.fail("the runtime's process is still there")
+
+
+_DYING = """
+import narrowgauge
+import os, signal, sys, {library}
+
+{step} = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+narrowgauge.calibrate("model.onnx", "data.npz", objective="size", isolate=False, output=sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(
+    ("step", "output"),
+    [
+        ("onnxruntime.InferenceSession.end_profiling", "out.onnx"),
+        ("openvino.save_model", "out.xml"),
+    ],
+)
+def test_the_next_run_removes_what_a_kill_left_in_a_runtime_step(model, step, output):
+    library = step.partition(".")[0]
+    needs.module(library)
+    scratch = model.with_name("scratch")
+    scratch.mkdir()
+    options = {"cwd": model.parent, "env": os.environ | {"TMPDIR": str(scratch)}}
+    script = _DYING.format(library=library, step=step)
+    killed = subprocess.run([sys.executable, "-c", script, output], check=False, **options)
+    assert killed.returncode == -signal.SIGKILL
+    assert len(list(scratch.glob("narrowgauge-*"))) == 2
+    assert run("calibrate", model, *FLAGS, "--no-search", **options).returncode == 0
+    assert list(scratch.iterdir()) == []

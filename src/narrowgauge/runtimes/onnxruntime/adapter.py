@@ -1,7 +1,6 @@
 """Loading, running and profiling on ONNX Runtime."""
 
 import json
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 import onnxruntime as ort
 
 from narrowgauge.errors import ModelError
+from narrowgauge.files import scratch_folder
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.cpu import usable_cores
@@ -85,10 +85,10 @@ class OnnxRuntime:
         from narrowgauge.runtimes.onnx_source import read_outline
         from narrowgauge.runtimes.onnxruntime.profile import kernels
 
-        with tempfile.TemporaryDirectory(prefix="narrowgauge-") as scratch, loading(NAME, model):
+        with scratch_folder() as scratch, loading(NAME, model):
             graph, renamed = read_outline(model)
             source = _named(model) if renamed or options.targets or options.shapes else None
-            optimized = Path(scratch, "optimized.onnx")
+            optimized = scratch / "optimized.onnx"
             try:
                 session = _open(model, source, options, _profiling(options, optimized, save=True))
             except Exception:  # a provider that compiles the graph refuses to save it

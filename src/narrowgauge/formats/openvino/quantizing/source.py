@@ -1,12 +1,12 @@
 """An OpenVINO IR as the quantizer's Source."""
 
-import shutil
-import tempfile
 import weakref
 from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from narrowgauge.errors import ModelError
+from narrowgauge.files import scratch_folder
 from narrowgauge.formats.openvino.document import Document, load_document, save_document
 from narrowgauge.formats.openvino.quantizing import writer
 from narrowgauge.formats.openvino.quantizing.editor import Editor
@@ -60,16 +60,13 @@ class IrSource:
         rewrites: Collection[str],
     ) -> "IrSource":
         """Of a model in another format, which `convert` writes as IR at the path that it gets."""
-        folder = Path(tempfile.mkdtemp(prefix="narrowgauge-"))
-        try:
+        with ExitStack() as stack:
+            folder = stack.enter_context(scratch_folder())
             convert(folder / "converted.xml")
             document = load_document(folder / "converted.xml")
             adopt_names(document, original)
             source = cls(Document(document.root, document.constants, files), rewrites)
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-        weakref.finalize(source, shutil.rmtree, folder, ignore_errors=True)
+            weakref.finalize(source, stack.pop_all().close)
         return source
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
