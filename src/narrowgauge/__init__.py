@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from narrowgauge.errors import (
     DataError,
+    InternalError,
     MissingExtraError,
     ModelError,
     NarrowgaugeError,
@@ -52,6 +53,7 @@ __all__ = [
     "Graph",
     "GraphContext",
     "GraphHints",
+    "InternalError",
     "MissingExtraError",
     "ModelError",
     "NarrowgaugeError",

@@ -1,3 +1,12 @@
-from narrowgauge.cli import main
+"""The entry point of the `narrowgauge` command."""
 
-main()
+
+def main() -> None:
+    """Run the command, and exit with its status."""
+    from narrowgauge.cli.app import main as run
+
+    run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,8 +1,8 @@
-"""Errors that the user can fix. Each message names the cause and the fix."""
+"""The errors that narrowgauge raises. Each message names the cause and any fix."""
 
 
 class NarrowgaugeError(Exception):
-    """The base of every error raised for bad input. The command line exits with 2."""
+    """The base of them all. For bad input, the command exits with 2."""
 
 
 class ModelError(NarrowgaugeError):
@@ -19,3 +19,7 @@ class OptionError(NarrowgaugeError):
 
 class MissingExtraError(NarrowgaugeError):
     """The job needs an optional dependency that is not installed."""
+
+
+class InternalError(NarrowgaugeError):
+    """A fault in narrowgauge itself, not in what it was given. The command exits with 3."""

@@ -18,11 +18,11 @@ from narrowgauge.cli import (
     run,
     tune,
 )
-from narrowgauge.errors import NarrowgaugeError
+from narrowgauge.errors import InternalError, NarrowgaugeError
 from narrowgauge.invocation import COMMAND_LINE
 from narrowgauge.terminal import printable
 
-BAD_INPUT = 2
+BAD_INPUT, OUR_FAULT = 2, 3
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -75,7 +75,7 @@ def main() -> None:
         app(prog_name="narrowgauge")
     except NarrowgaugeError as error:
         print("Error:", printable(str(error), keep="\n"), file=sys.stderr)
-        sys.exit(BAD_INPUT)
+        sys.exit(OUR_FAULT if isinstance(error, InternalError) else BAD_INPUT)
     finally:
         COMMAND_LINE.reset(typed)
         logging.getLogger("narrowgauge").removeHandler(warnings)
