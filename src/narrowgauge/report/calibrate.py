@@ -36,7 +36,7 @@ def _rows(result: CalibrationResult) -> dict[str, list[str]]:
     counts = {
         "calibration": samples.calibration,
         "search": samples.search,
-        "held out": samples.holdout,
+        f"held out{samples.in_groups()}": samples.holdout,
         "repeats left out": samples.repeated,
         "skipped": len(samples.unreadable),
     }
@@ -58,6 +58,7 @@ def _rows(result: CalibrationResult) -> dict[str, list[str]]:
         "In 16 bits": _in_16_bits(result.layers),
         "Left in float": _left_in_float(result.layers),
         "Samples": [", ".join(f"{count:,} {what}" for what, count in counts.items() if count)],
+        "Holds for": list(result.holds_for),
         "Run on": [
             f"{setting.runtime} {setting.runtime_version}{threads}, {setting.cpu}, "
             f"in {result.seconds:.0f} s"

@@ -58,6 +58,15 @@ class SampleCounts(Record):
     holdout: int
     repeated: int
     unreadable: tuple[str, ...]
+    holdout_groups: int | None = None
+    """Independent groups among the held-out samples."""
+
+    def in_groups(self) -> str:
+        """What follows the count of held-out samples, where some are not independent."""
+        groups = self.holdout_groups
+        if not groups or groups >= self.holdout:
+            return ""
+        return f", in {groups:,} group{'s' if groups > 1 else ''}"
 
 
 class Setting(Record):
@@ -124,6 +133,8 @@ class CalibrationResult(Reportable):
     finalists: tuple[Path, ...] = ()
     samples: SampleCounts
     setting: Setting
+    holds_for: tuple[str, ...] = ()
+    """What the verdict was checked on, such as "batches of 1 and 16"."""
     reused: Reuse = Reuse()
     holdout_used_before: bool = False
     """By an earlier run on this model and these samples, as far as the run folder knows."""

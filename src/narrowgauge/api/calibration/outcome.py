@@ -41,6 +41,10 @@ class Outcome:
     holdout: HoldoutRecord | None = None
     failures: Mapping[Recipe, str] = field(default_factory=dict)
     """Of finalists that got through the search and then failed."""
+    remarks: list[str] = field(default_factory=list)
+    """Sentences that come first in the result's notes."""
+    holds_for: tuple[str, ...] = ()
+    holdout_groups: int | None = None
 
     def result(
         self,
@@ -76,8 +80,10 @@ class Outcome:
                 holdout=checked.scores.count if checked and checked.scores else 0,
                 repeated=self.split.repeats,
                 unreadable=self.workload.unreadable,
+                holdout_groups=self.holdout_groups if checked and checked.scores else None,
             ),
             setting=self._setting(platform.name),
+            holds_for=self.holds_for,
             reused=self._reused(),
             holdout_used_before=bool(self.holdout and self.holdout.used_before),
             **(self._deliver(verdict, planner, checked) if checked else {}),
@@ -100,6 +106,7 @@ class Outcome:
         out_of_time = bool(search and search.ran_out_of_time)
         noisy = bool(checked and checked.timings and checked.timings.noisy)
         return (
+            *self.remarks,
             *sentences.notes(result, out_of_time, noisy),
             *(sentences.signature_notes(bench.source) if result.output else ()),
             *sentences.losses(bench.losses),

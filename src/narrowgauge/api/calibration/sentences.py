@@ -23,10 +23,9 @@ def summary(result: CalibrationResult, closest: Candidate | None) -> str:
         return f"{measured}: within {limit(metric)}, with 95% confidence."
     more = metric.samples_to_settle
     proof = f"; about {more:,} would settle it" if more else ""
-    return (
-        f"{measured}: within {limit(metric)}. {result.samples.holdout:,} held-out samples are too "
-        f"few to prove it{proof}."
-    )
+    groups = result.samples.in_groups()
+    samples = f"{result.samples.holdout:,} held-out samples{groups and groups + ','}"
+    return f"{measured}: within {limit(metric)}. {samples} are too few to prove it{proof}."
 
 
 def _gain(result: CalibrationResult) -> str:

@@ -85,6 +85,7 @@ def _setting(result: CalibrationResult) -> dict[str, str]:
         "Runtime": f"{setting.runtime} {setting.runtime_version} on {setting.device}{threads}",
         "Target": f"{setting.objective} on the platform {setting.platform}",
         "Samples": f"{samples.calibration:,} calibration, {samples.search:,} search, "
-        f"{samples.holdout:,} held out; seed {setting.seed}",
+        f"{samples.holdout:,} held out{samples.in_groups()}; seed {setting.seed}",
+        **({"Holds for": "; ".join(result.holds_for)} if result.holds_for else {}),
         "Time taken": f"{result.seconds:.0f} s",
     }
