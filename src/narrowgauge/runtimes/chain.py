@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
-from narrowgauge.runtimes.contract import Session, Settings
+from narrowgauge.runtimes.contract import Session, Settings, to_time
 from narrowgauge.runtimes.failures import first_misfit
 
 
@@ -33,16 +33,22 @@ class Chain:
         self.settings = Settings("+".join(devices), threads, settings[0].streams)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        tensors = self.trace(inputs)
+        return self._outputs(self.trace(inputs))
+
+    def step(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self._outputs(self.trace(inputs, reset=False))
+
+    def _outputs(self, tensors: Mapping[int, Array]) -> dict[str, Array]:
         return {port.name: tensors[self._whole.outputs[port.name]] for port in self.outputs}
 
-    def trace(self, inputs: Mapping[str, Array]) -> dict[int, Array]:
+    def trace(self, inputs: Mapping[str, Array], reset: bool = True) -> dict[int, Array]:
         """Every tensor that goes into or comes out of a part."""
         if misfit := first_misfit(self.inputs, inputs):
             raise misfit
         tensors = {self._whole.inputs[port.name]: inputs[port.name] for port in self.inputs}
         for part, wiring in self._parts:
-            for port, array in part.run(wiring.take(tensors)).items():
+            run = part.run if reset else to_time(part)
+            for port, array in run(wiring.take(tensors)).items():
                 tensors[wiring.outputs[port]] = array
         return tensors
 

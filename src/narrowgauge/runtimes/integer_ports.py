@@ -7,7 +7,7 @@ import numpy as np
 
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
-from narrowgauge.runtimes.contract import Session
+from narrowgauge.runtimes.contract import Session, to_time
 
 
 class FloatPorts:
@@ -29,7 +29,12 @@ class FloatPorts:
         self.settings = stored.settings
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        outputs = self._stored.run(as_stored(self.inputs, inputs))
+        return self._as_floats(self._stored.run(as_stored(self.inputs, inputs)))
+
+    def step(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self._as_floats(to_time(self._stored)(as_stored(self.inputs, inputs)))
+
+    def _as_floats(self, outputs: dict[str, Array]) -> dict[str, Array]:
         for name, (scale, zero) in self._scaled_outputs.items():
             outputs[name] = (outputs[name].astype(np.float32) - zero) * scale
         return outputs

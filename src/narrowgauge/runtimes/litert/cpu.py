@@ -1,7 +1,6 @@
 """LiteRT's interpreter, with XNNPACK and any delegates."""
 
 import ctypes
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +19,7 @@ from narrowgauge.runtimes.failures import (
     native_logs_muted,
     run_failure,
 )
+from narrowgauge.runtimes.litert.state import state_of
 
 NAME = "litert"
 
@@ -29,7 +29,6 @@ RESOLVERS = {
     "direct": OpResolverType.BUILTIN_REF,
 }
 _ENTRY_POINT = "tflite_plugin_create_delegate"
-_RECURRENT = re.compile("LSTM|RNN|SVDF")
 
 
 class CpuSession:
@@ -50,16 +49,25 @@ class CpuSession:
         self._output_indices = {name: each["index"] for name, each in outputs.items()}
         self._shapes = {name: tuple(each["shape"]) for name, each in inputs.items()}
         self.file_shapes = dict(self._shapes)
-        self._stateful = any(map(_RECURRENT.search, _node_names(self.native)))
+        self.state = state_of(source)
         self._allocate()
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self._invoke(inputs, reset=True)
+
+    def step(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self._invoke(inputs, reset=False)
+
+    def _invoke(self, inputs: Mapping[str, Array], reset: bool) -> dict[str, Array]:
         wrapper, subgraph = self._wrapper, self.subgraph
         try:
             if any(inputs[name].shape != shape for name, shape in self._shapes.items()):
                 self._resize(inputs)
-            if self._stateful:  # one sample's result must not depend on the one before
+            if reset and self.state.in_tensors:
                 wrapper.ResetVariableTensors()
+            for initializer in self.state.initializers if reset else ():
+                wrapper.AllocateTensors(initializer)  # CALL_ONCE frees its memory
+                wrapper.Invoke(initializer)
             for name, index in self._input_indices.items():
                 wrapper.SetTensor(index, inputs[name], subgraph)
             wrapper.Invoke(subgraph)

@@ -27,6 +27,7 @@ class GpuSession:
         described = CpuSession(source, replace(options, methods={"": "gemm"}))  # packs no weights
         self.inputs, self.outputs = described.inputs, described.outputs
         self._model, device = _compile(source, options)
+        self._is_stateful, self._has_run = bool(described.state), False
         self.settings = Settings(device, None if device == "gpu" else options.threads or 1)
         self._key = described.signature or self._model.get_signature_by_index(0)["key"]
         self._shapes = described.file_shapes
@@ -36,6 +37,12 @@ class GpuSession:
                 self._inputs[port.name].write(np.zeros(self._shapes[port.name], port.dtype))
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        if self._is_stateful and self._has_run:  # a compiled model cannot be reset
+            return self.fork().step(inputs)
+        return self.step(inputs)
+
+    def step(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        self._has_run = True
         if misfit := first_misfit(self.inputs, inputs):
             raise misfit
         try:

@@ -9,6 +9,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from narrowgauge.graph.tensor import Array
+from narrowgauge.runtimes.litert.state import TYPES
 
 
 class Pieces:
@@ -29,7 +30,7 @@ class Pieces:
 
     def type_of(self, operator: Any) -> str:
         code = self._model.operatorCodes[operator.opcodeIndex]
-        return str(_TYPES.get(max(code.builtinCode, code.deprecatedBuiltinCode), "CUSTOM"))
+        return str(TYPES.get(max(code.builtinCode, code.deprecatedBuiltinCode), "CUSTOM"))
 
     def tensor(self, index: int) -> Any:
         return self._graph.tensors[index]
@@ -92,6 +93,3 @@ def _packed(
     builder = flatbuffers.Builder(1024)
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
     return bytes(builder.Output())
-
-
-_TYPES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}

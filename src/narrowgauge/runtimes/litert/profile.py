@@ -11,7 +11,7 @@ from typing import Any
 from ai_edge_litert import schema_py_generated as schema
 
 from narrowgauge.graph.tensor import Array
-from narrowgauge.runtimes.contract import Kernel, LoadOptions, Session
+from narrowgauge.runtimes.contract import Kernel, LoadOptions, Session, to_time
 from narrowgauge.runtimes.failures import native_logs_muted
 from narrowgauge.runtimes.litert.cpu import CpuSession, interpreter, method_of
 from narrowgauge.runtimes.litert.pieces import Pieces
@@ -38,7 +38,7 @@ def as_a_whole(
 ) -> Kernel:
     """The accelerator compiles the graph into one program."""
     device = session.settings.device
-    time = _median_ms(lambda: session.run(inputs), runs)
+    time = _median_ms(lambda: to_time(session)(inputs), runs)
     return Kernel("graph", "DELEGATE", "GPU accelerator", tuple(layers(0)), "float32", device, time)
 
 

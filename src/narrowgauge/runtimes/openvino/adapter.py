@@ -28,14 +28,25 @@ class OpenVinoSession:
         outputs: Sequence[Port],
         share: bool,
         fleeting: frozenset[str],
+        state_grows: bool,
     ) -> None:
-        self._share, self._fleeting = share, fleeting
+        self._share, self._fleeting, self._state_grows = share, fleeting, state_grows
         self.compiled = compiled
         self.request = compiled.create_infer_request()
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self.settings = _settings(compiled)
+        self._is_stateful = bool(self.request.query_state())
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        if self._is_stateful:
+            self.request.reset_state()
+        return self._infer(inputs)
+
+    def step(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """A state that grows, as a key-value cache does, would make each run slower."""
+        return self.run(inputs) if self._state_grows else self._infer(inputs)
+
+    def _infer(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         if misfit := first_misfit(self.inputs, inputs):  # OpenVINO would cast or reshape silently
             raise misfit
         try:
@@ -51,7 +62,7 @@ class OpenVinoSession:
 
     def fork(self) -> "OpenVinoSession":
         return OpenVinoSession(
-            self.compiled, self.inputs, self.outputs, self._share, self._fleeting
+            self.compiled, self.inputs, self.outputs, self._share, self._fleeting, self._state_grows
         )
 
 
@@ -128,7 +139,8 @@ def _open(
     methods.prefer(core, model, labels, options.methods)
     compiled = core.compile_model(model, options.device.upper(), _properties(options, profiling))
     share = not any(map(_is_an_input, model.get_results()))
-    return OpenVinoSession(compiled, inputs, outputs, share, options.fleeting), labels
+    grows = any(each.get_info().data_shape.is_dynamic for each in model.get_variables())
+    return OpenVinoSession(compiled, inputs, outputs, share, options.fleeting, grows), labels
 
 
 def _is_an_input(node: Any) -> bool:
