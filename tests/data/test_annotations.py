@@ -3,7 +3,8 @@ import pytest
 from PIL import Image
 
 from narrowgauge import DataError
-from tests.data.support import labels_of, port, save_pictures
+from narrowgauge.data.labels import Picture
+from tests.data.support import labels_of, noise, port, read_all, save_pictures
 from tests.support import needs
 
 NAMES = ("a.jpg", "b b.jpg", "c.JPEG")
@@ -133,3 +134,59 @@ def test_white_is_a_class_only_in_black_and_white_masks(tmp_path, values, expect
     (save_pictures(tmp_path, "a.jpg") / "masks").mkdir()
     Image.fromarray(np.uint8([values])).save(tmp_path / "masks/a_mask.png")
     assert labels_of(tmp_path, labels=tmp_path / "masks")["a.jpg"].read().tolist() == [expected]
+
+
+@pytest.mark.parametrize("form", ["{}\t{}", "{} {}", "{}|{}", '{},"{}"'])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ("007", "12", "3.50"),
+        ("AB12", "0815", "42"),
+        ("label", "see a.com now", "Total"),
+        ("one, two", "three, four", "5,6"),
+        ("a; b", "c | d; e", "f; g"),
+    ],
+)
+def test_transcriptions_stay_as_written(tmp_path, form, texts):
+    if form == "{}|{}":
+        texts = tuple(text.replace("|", "") for text in texts)
+    lines = [form.format(*each) for each in zip(NAMES, texts, strict=True)]
+    (save_pictures(tmp_path, *NAMES) / "gt.txt").write_text("\n".join(lines))
+    options = {"labels": tmp_path / "gt.txt", "outputs": [port(None, None, 97)]}
+    samples = read_all(tmp_path, preprocess="raw", **options)
+    assert tuple(each.label for each in samples) == texts
+    assert tuple(each.details["label_text"] for each in samples) == texts
+    assert {type(each.label) for each in samples} == {str}
+
+
+@pytest.mark.parametrize(
+    ("texts", "output", "labels"),
+    [
+        (["b", "a", "c", "d"], (None, 4), [1, 0, 2, 3]),
+        (["b", "a", "b", "a"], (None, None, 97), [1, 0, 1, 0]),
+        (["b", "a", "c", "d"], (26, 1, 37), ["b", "a", "c", "d"]),
+    ],
+)
+def test_names_are_numbered_only_as_classes(texts, output, labels):
+    samples = read_all(np.eye(4), [port(None, 4)], labels=texts, outputs=[port(*output)])
+    assert [each.label for each in samples] == labels
+    assert [each.details["label_text"] for each in samples] == texts
+
+
+def test_array_files_get_their_labels_by_name(tmp_path):
+    for name in "ab":
+        np.save(tmp_path / f"{name}.npy", np.zeros(4))
+    (tmp_path / "text").write_text("b.wav|so it ends\na.wav|so it starts\n")
+    options = {"labels": tmp_path / "text", "outputs": [port(1, None, 29)]}
+    samples = read_all(tmp_path, [port(1, 4)], **options)
+    assert [each.label for each in samples] == ["so it starts", "so it ends"]
+
+
+def test_target_pictures_are_no_masks(tmp_path):
+    save_pictures(tmp_path / "low", "a.png")
+    save_pictures(tmp_path / "high", "a.png", height=24, width=40)
+    target = labels_of(tmp_path / "low", labels=tmp_path / "high")["a.png"]
+    assert isinstance(target, Picture)
+    np.testing.assert_array_equal(target.read(), noise(24, 40), strict=True)
+    Image.fromarray(noise()[..., 0] // 16).save(tmp_path / "high/a.png")
+    assert labels_of(tmp_path / "low", labels=tmp_path / "high")["a.png"].path.name == "a.png"

@@ -81,3 +81,50 @@ def test_pairs_are_joined_for_scores_and_separate_for_embeddings(tmp_path):
     assert joined.inputs["token_type_ids"].tolist() == [[0, 0, 0, 0, 1, 1, 1]]
     assert separate.second.inputs["input_ids"].tolist() == [[101, 1037, 3899, 102, 0, 0, 0]]
     assert (joined.second, separate.label) == (None, 4.5)
+
+
+def table(model, name, rows, **options):
+    text = rows if isinstance(rows, str) else "\n".join(map(json.dumps, rows))
+    model.with_name(name).write_text(text, "utf-8")
+    return read_all(model.with_name(name), IDS, model, **options)
+
+
+@pytest.mark.parametrize(
+    ("answers", "label"),
+    [
+        ({"text": ["good", "very good"], "answer_start": [9, 4]}, ("good", "very good")),
+        ({"text": [], "answer_start": []}, ()),
+        ([{"text": "good", "answer_start": 9}], ("good",)),
+        (["007", "bad"], ("007", "bad")),
+        ("1969", ("1969",)),
+    ],
+)
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_a_question_is_joined_with_its_context(model, name, answers, label):
+    row = {"id": "q1", "title": "A film", "context": "bad very  good", "question": "good film"}
+    rows = [row | {"answers": answers}]
+    if name == "a.csv":
+        rows = ",".join(rows[0]) + "\n" + ",".join(f'"{each}"' for each in rows[0].values())
+    [sample] = table(model, name, rows, max_length=6, outputs=[port(None, None, name="output_0")])
+    assert (sample.label, sample.second) == (label, None)
+    assert sample.details["texts"] == ("good film", "bad very  good")
+    offsets = [[-1, -1], [-1, -1], [0, 3], [4, 8], [10, 14], [-1, -1]]
+    assert sample.details["offsets"].tolist() == offsets
+
+
+@pytest.mark.parametrize("tags", [["O", "B-X", "I-X", "O"], [0, 1, 2, 0]])
+def test_tagged_words(model, tags):
+    row = {"tokens": ["very", "good-bad", "odd", "odder"], "pos_tags": [1] * 4, "ner_tags": tags}
+    [sample] = table(model, "a.jsonl", [row], max_length=7, outputs=[port(None, None, 3)])
+    assert sample.label == tuple(tags)
+    assert sample.details["word_ids"].tolist() == [0, 1, 1, 1, 2, 3, -1]
+    with pytest.raises(DataError, match="line 1, has 4 words and 3 tags"):
+        table(model, "a.jsonl", [row | {"ner_tags": tags[1:]}])
+
+
+def test_offsets_pass_over_accents_unknown_words_and_special_tokens():
+    needs.hub("hf://Xenova/all-MiniLM-L6-v2/tokenizer.json")
+    model, second = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx", "Café 🤖 🦊 quantizes it, twice"
+    [sample] = read_all([("it", second)], IDS, model, pairs="joined", max_length=12)
+    found = [second[start:end] for start, end in sample.details["offsets"]]
+    assert found == ["", "", "", "Café", "🤖", "🦊", "quan", "ti", "zes", "it", ",", ""]

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, Unpack, cast
 
@@ -18,10 +19,12 @@ from narrowgauge.data.image_files import IMAGE_SUFFIXES, decode_pillow, find_fil
 from narrowgauge.data.image_steps import Step, UserStep
 from narrowgauge.data.images import ImageSamples, picture_port
 from narrowgauge.data.iterables import gather
-from narrowgauge.data.label_values import plain_labels, settle_labels
+from narrowgauge.data.label_values import Gives, model_gives, plain_labels, settle_labels
 from narrowgauge.data.spool import Spool
-from narrowgauge.data.texts import TEXT_SUFFIXES, Texts, TextSamples, read_texts
-from narrowgauge.data.tokenizing import TextEncoder
+from narrowgauge.data.tables import Table, number
+from narrowgauge.data.text_tables import TEXT_SUFFIXES, read_texts
+from narrowgauge.data.texts import Texts, TextSamples
+from narrowgauge.data.tokenizing import QUESTION_LENGTH, USUAL_LENGTH, TextEncoder
 from narrowgauge.errors import DataError, OptionError
 from narrowgauge.files import HUB_PREFIX, PathLike, locate
 from narrowgauge.graph.tensor import Port
@@ -43,6 +46,8 @@ class DataOptions(TypedDict, total=False):
     text_column: str | int | None
     pair_column: str | int | None
     label_column: str | int | None
+    group_column: str | int | None
+    group_by: str | None
     pairs: str | None
     reader: str | Callable[..., Iterable[Any]] | None
 
@@ -69,20 +74,48 @@ def open_samples(
         raise OptionError(f"Unknown option {', '.join(sorted(unknown))}. For data: {known}.")
     if options.get("pairs") not in (None, "joined", "separate"):
         raise OptionError(f"--pairs is joined or separate, not {options['pairs']!r}.")
+    if options.get("group_by") not in (None, "folder"):
+        raise OptionError(f"--group-by takes only folder, not {options['group_by']!r}.")
     opener = _Opener(ports, outputs, model_path, shapes or {}, options)
     with opener.resources, opener.open(data) as samples:
         report_skipped(samples)
-        named = samples.labels is not None and isinstance(samples.labels[0], str)
-        names = companions.model_class_names(model_path) if named else ()
-        settle_labels(samples, names, _class_count(outputs), options.get("label_offset"))
+        _name_groups(samples, options)
+        gives = model_gives(ports, outputs)
+        if isinstance(samples, TextSamples) and gives is Gives.SEQUENCE:
+            gives = Gives.OTHER  # a number beside a text is its score or its class
+        names = partial(companions.model_class_names, model_path)
+        settle_labels(samples, names, _class_count(outputs), options.get("label_offset"), gives)
         samples.files += opener.files
         samples.load(0)  # whatever does not fit the model shows before any work is done
         yield samples
 
 
+def _name_groups(samples: Dataset, options: DataOptions) -> None:
+    if options.get("group_column") is not None and not samples.named_groups:
+        raise DataError(
+            "--group-column needs a text table, a label list or an .npz file that has it. "
+            "Give one, or use --group-by folder."
+        )
+    if options.get("group_by"):
+        if not samples.sample_files:
+            raise OptionError(
+                "--group-by folder needs a file for each sample. Use --group-column for this data."
+            )
+        samples.named_groups.append([each.parent.resolve() for each in samples.sample_files])
+
+
 def _class_count(outputs: Sequence[Port]) -> int | None:
     sizes = [size for size in (outputs[0].shape or ())[1:] if size != 1] if outputs else []
     return sizes[0] if len(sizes) == 1 else None
+
+
+def _with_listing(samples: Dataset, listing: folders.Listing) -> Dataset:
+    samples.class_names = listing.class_names
+    samples.skipped += listing.skipped
+    samples.files += listing.label_files
+    if listing.groups is not None:
+        samples.named_groups.append([listing.groups.get(file) for file in samples.sample_files])
+    return samples
 
 
 @dataclass
@@ -106,11 +139,13 @@ class _Opener:
         path = self._path(data, "data")
         suffix = "" if path.is_dir() else path.suffix.lower()
         if suffix in NUMPY_SUFFIXES:
-            return self._labelled(numpy_files.open_numpy_file(path, self.ports, self._steps()))
+            group = None if self._label_list else self.options.get("group_column")
+            samples = numpy_files.open_numpy_file(path, self.ports, self._steps(), group)
+            return self._labelled(samples)
         if suffix in TEXT_SUFFIXES:
             return self._from_text_file(path)
         if path.is_dir() and (files := find_files(path, NUMPY_SUFFIXES)) and not find_images(path):
-            return self._labelled(numpy_files.open_numpy_folder(files, self.ports, self._steps()))
+            return self._from_array_files(files)
         if path.is_dir() or suffix in (*IMAGE_SUFFIXES, *folders.YAML_SUFFIXES):
             return self._from_pictures(path)
         raise DataError(
@@ -135,6 +170,31 @@ class _Opener:
         labels = self.options.get("labels")
         return isinstance(labels, str) and labels.lower() == "none"
 
+    @cached_property
+    def _label_list(self) -> Table | None:
+        labels = self.options.get("labels")
+        if self._unlabelled or not isinstance(labels, str | os.PathLike):
+            return None
+        path = self._path(labels, "labels")
+        if path.suffix.lower() in NUMPY_SUFFIXES:
+            return None
+        return lists.read_label_table(path, self._columns)
+
+    @property
+    def _columns(self) -> lists.Columns:
+        return lists.Columns(self.options.get("label_column"), self.options.get("group_column"))
+
+    def _from_array_files(self, files: list[Path]) -> Dataset:
+        table, group = self._label_list, self.options.get("group_column")
+        if table is None or not folders.names_files(table, files):
+            own = None if table else group
+            samples = numpy_files.open_numpy_folder(files, self.ports, self._steps(), own)
+            return self._labelled(samples)
+        listing = folders.with_label_list(files, table, self._columns)
+        samples = numpy_files.open_numpy_folder(listing.pictures, self.ports, self._steps(), None)
+        samples.labels = listing.labels
+        return _with_listing(samples, listing)
+
     def _from_pictures(self, path: Path) -> Dataset:
         labels = None if self._unlabelled else self.options.get("labels")
         file = self._path(labels, "labels") if isinstance(labels, str | os.PathLike) else None
@@ -142,7 +202,7 @@ class _Opener:
         listing = folders.list_pictures(
             path,
             file if by_name else None,
-            self.options.get("label_column"),
+            self._columns,
             find=self.options.get("labels") is None,
         )
         if not by_name:
@@ -157,10 +217,7 @@ class _Opener:
     def _from_listing(self, listing: folders.Listing) -> Dataset:
         steps = self._picture_steps()
         samples = ImageSamples(listing.pictures, listing.labels, decode_pillow, steps, self.ports)
-        samples.class_names = listing.class_names
-        samples.skipped += listing.skipped
-        samples.files += listing.label_files
-        return samples
+        return _with_listing(samples, listing)
 
     def _from_text_file(self, path: Path) -> Dataset:
         if any(len(port.shape or ()) == 4 and picture_layout(port) for port in self.ports):
@@ -170,7 +227,7 @@ class _Opener:
             )
         given = self.options
         columns = given.get("text_column"), given.get("pair_column"), given.get("label_column")
-        texts = read_texts(path, *columns)
+        texts = read_texts(path, *columns, given.get("group_column"))
         return self._marked(self._from_texts(texts))
 
     def _from_texts(self, texts: Texts) -> Dataset:
@@ -183,15 +240,19 @@ class _Opener:
             )
         self.files.append(file)
         ports = [self._deployed(port) for port in self.ports]
-        encoder = TextEncoder(file, ports, self.options.get("max_length"))
+        usual = QUESTION_LENGTH if texts.are_questions else USUAL_LENGTH
+        encoder = TextEncoder(file, ports, self.options.get("max_length"), usual)
         return self._labelled(TextSamples(texts, encoder, self._pairs_run_separately(texts)))
 
     def _pairs_run_separately(self, texts: Texts) -> bool:
         if pairs := self.options.get("pairs"):
             return pairs == "separate"
+        if texts.are_questions or any("start" in port.name.lower() for port in self.outputs):
+            return False
         if self.outputs and (shape := self.outputs[0].shape):
             return len(shape) > 1 and (shape[-1] or EMBEDDING_WIDTH) >= EMBEDDING_WIDTH
-        return not texts.labels or isinstance(texts.labels[0], float)
+        scores = (number(str(label)) for label in texts.labels or ())
+        return not texts.labels or any(score is not None and score % 1 for score in scores)
 
     def _from_objects(self, data: Any) -> Dataset:
         spool = self.resources.enter_context(closing(Spool()))
@@ -214,6 +275,8 @@ class _Opener:
     def _labelled(self, samples: Dataset) -> Dataset:
         self.resources.push(samples)
         samples.labels = self._labels_in_order(len(samples), samples.labels)
+        if self._label_list and not samples.named_groups:
+            samples.named_groups += lists.groups_in_order(self._label_list, self._columns)
         return samples
 
     def _labels_in_order(self, count: int, own: Sequence[Any] | None) -> list[Any] | None:
@@ -223,10 +286,10 @@ class _Opener:
             return None if own is None or self._unlabelled else list(own)
         if not isinstance(given, str | os.PathLike):
             return plain_labels(lists.check_count(list(given), count, "`labels`"))
-        path, column = self._path(given, "labels"), self.options.get("label_column")
-        if path.suffix.lower() in NUMPY_SUFFIXES:
-            return lists.check_count(numpy_files.read_labels(path, self.resources), count, path)
-        return lists.labels_in_order(lists.read_label_table(path, column), column, count)
+        if self._label_list:
+            return lists.labels_in_order(self._label_list, self._columns, count)
+        path = self._path(given, "labels")
+        return lists.check_count(numpy_files.read_labels(path, self.resources), count, path)
 
     def _deployed(self, port: Port) -> Port:
         """With the sizes of `--shape`, but the model's own batch."""

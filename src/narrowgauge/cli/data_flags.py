@@ -12,7 +12,10 @@ def _flag(help: str, metavar: str) -> Any:
 def data_flags(
     labels: Annotated[
         str | None,
-        _flag("A label list, COCO JSON, or a folder of YOLO text, VOC XML or masks.", "PATH"),
+        _flag(
+            "A label list, COCO JSON, or a folder of YOLO text, VOC XML, masks or target pictures.",
+            "PATH",
+        ),
     ] = None,
     label_offset: Annotated[
         int | None, _flag("Add this to each class index: -1 for labels that count from 1.", "N")
@@ -37,6 +40,13 @@ def data_flags(
     ] = None,
     label_column: Annotated[
         str | None, _flag("The column with the label, or none.", "COLUMN")
+    ] = None,
+    group_column: Annotated[
+        str | None,
+        _flag("The column or .npz array that names each sample's patient, clip or such.", "COLUMN"),
+    ] = None,
+    group_by: Annotated[
+        str | None, _flag("Count the files of one folder as one group.", "folder")
     ] = None,
     pairs: Annotated[
         str | None,

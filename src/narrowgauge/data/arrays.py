@@ -38,7 +38,7 @@ class ArraySamples(Dataset):
     def fingerprint(self, index: int) -> bytes:
         return self._fingerprints[index]
 
-    def load(self, index: int) -> Sample:
+    def prepare(self, index: int) -> Sample:
         name, arrays = f"sample {index}", dict(self._fetch(index))
         details: dict[str, Any] = {}
         if self._steps is not None:
@@ -49,7 +49,7 @@ class ArraySamples(Dataset):
                     picture = step(picture)
             arrays[port.name], details["geometry"] = laid_out(picture, port), picture.geometry
         inputs = fit_all(arrays, self._ports, name)
-        return Sample(name, inputs, self.label(index), self._details(inputs) | details)
+        return Sample(name, inputs, details=self._details(inputs) | details)
 
     def _check(self, index: int) -> bytes:
         """Every sample is looked at now, so that a bad one cannot end a long run."""
@@ -77,7 +77,12 @@ class ArraySamples(Dataset):
             array = arrays[port.name]
             if len(port.shape or ()) != 4 or not picture_layout(port) or port.dtype.kind != "f":
                 continue
-            if array.min() >= 0 and 32 < array.max() <= 255 and not (array % 1).any():
+            if (
+                array.size
+                and array.min() >= 0
+                and 32 < array.max() <= 255
+                and not (array % 1).any()
+            ):
                 logging.getLogger(__name__).warning(
                     "The data for %s looks like pixels from 0 to 255, and is fed as it is. If the "
                     "model wants them normalised, give --preprocess; if not, --preprocess raw.",

@@ -4,16 +4,16 @@ import hashlib
 import logging
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from narrowgauge.data.labels import Boxes, Mask
+from narrowgauge.data.labels import Boxes, Mask, Picture
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
@@ -33,8 +33,13 @@ class Dataset(ABC):
 
     def __init__(self) -> None:
         self.labels: Sequence[Any] | None = None
+        self.label_texts: Sequence[str] | None = None
         self.labels_unasked = False
         self.class_names: tuple[str, ...] | None = None
+        self.named_groups: list[Sequence[Hashable]] = []
+        """For each way in which the user groups the samples, a name for each, or None."""
+        self.sample_files: Sequence[Path] = ()
+        """Each sample's own file, if they have one."""
         self.skipped: list[Skipped] = []
         self.files: list[Path] = []
         self.resources = ExitStack()
@@ -47,7 +52,14 @@ class Dataset(ABC):
         """Equal for identical inputs, whatever their names and labels."""
 
     @abstractmethod
-    def load(self, index: int) -> Sample: ...
+    def prepare(self, index: int) -> Sample:
+        """The sample without its label."""
+
+    def load(self, index: int) -> Sample:
+        """The sample with its label."""
+        sample = self.prepare(index)
+        written = {"label_text": self.label_texts[index]} if self.label_texts else {}
+        return replace(sample, label=self.label(index), details={**sample.details, **written})
 
     @property
     def labelled(self) -> bool:
@@ -77,6 +89,8 @@ class Dataset(ABC):
         whole = hashlib.sha256(hash_arrays(first.inputs) + bytes([first.second is None]))
         for index in indices:
             whole.update(self.fingerprint(index) + _hash_label(self.label(index) if labels else 0))
+            if labels and self.label_texts:
+                whole.update(_hash_label(self.label_texts[index]))
         return whole.hexdigest()
 
     def __enter__(self) -> Self:
@@ -95,7 +109,7 @@ def hash_arrays(arrays: Mapping[str, Array]) -> bytes:
 
 
 def _hash_label(label: Any) -> bytes:
-    if isinstance(label, Mask):
+    if isinstance(label, Mask | Picture):
         label = label.read()
     if isinstance(label, Boxes):
         return hash_arrays({k: np.asarray(v) for k, v in vars(label).items() if v is not None})

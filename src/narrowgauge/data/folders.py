@@ -14,14 +14,16 @@ from narrowgauge.data.annotations import coco, lists, voc, yolo
 from narrowgauge.data.annotations.table import Annotations
 from narrowgauge.data.dataset import Skipped
 from narrowgauge.data.image_files import (
-    IMAGE_SUFFIXES,
+    are_photographs,
     find_files,
     find_images,
     mask_reader,
     picture_size,
+    read_target,
 )
-from narrowgauge.data.labels import Boxes, Mask
-from narrowgauge.data.tables import is_numeric, key
+from narrowgauge.data.label_values import ClassName
+from narrowgauge.data.labels import Boxes, Mask, Picture
+from narrowgauge.data.tables import SAMPLE_SUFFIXES, Table, is_numeric, key
 from narrowgauge.data.text_files import numbered_lines, parse_json, read_text
 from narrowgauge.errors import DataError
 from narrowgauge.terminal import some
@@ -42,9 +44,10 @@ class Listing:
     class_names: tuple[str, ...] | None = None
     skipped: list[Skipped] = field(default_factory=list)
     label_files: list[Path] = field(default_factory=list)
+    groups: dict[Path, str] | None = None
 
 
-def list_pictures(data: Path, labels: Path | None, column: str | int | None, find: bool) -> Listing:
+def list_pictures(data: Path, labels: Path | None, columns: lists.Columns, find: bool) -> Listing:
     """`data` is a folder, a picture or a data.yaml. With `find`, labels are looked for."""
     if data.suffix.lower() in YAML_SUFFIXES and data.is_file():
         pictures, labels = yolo.read_data_yaml(data).pictures(), labels or (data if find else None)
@@ -59,12 +62,12 @@ def list_pictures(data: Path, labels: Path | None, column: str | int | None, fin
     if not pictures:
         raise DataError(f"{data} holds no pictures. Name a folder with pictures, or a data file.")
     if labels is not None:
-        return label_pictures(pictures, data, labels, column)
+        return label_pictures(pictures, data, labels, columns)
     return _with_found_labels(pictures, data) if find else Listing(pictures)
 
 
 def label_pictures(
-    pictures: list[Path], root: Path, labels: Path, column: str | int | None
+    pictures: list[Path], root: Path, labels: Path, columns: lists.Columns
 ) -> Listing:
     if labels.is_dir():
         return _from_folder(pictures, labels)
@@ -78,15 +81,33 @@ def label_pictures(
         return _joined(pictures, coco.coco_annotations(parse_json(text, labels), labels), labels)
     if by_folder := _with_class_list(pictures, root, text):
         return by_folder
-    table = lists.read_label_table(labels, column)
+    table = lists.read_label_table(labels, columns)
     if table.width > 1:
-        return _joined(pictures, lists.labels_by_name(table, column), labels)
+        return with_label_list(pictures, table, columns)
     if not is_numeric(table.cells(0)):
         raise DataError(
             f"{labels} has one column, which is neither numbers nor the names of class folders. "
             "Put a picture's name and its label on each line."
         )
-    return Listing(pictures, lists.labels_in_order(table, column, len(pictures)))
+    return Listing(pictures, lists.labels_in_order(table, columns, len(pictures)))
+
+
+def names_files(table: Table, files: list[Path]) -> bool:
+    """Whether the table gives labels by these files' names, rather than in their order."""
+    stems = {_backwards(file.name)[0] for file in files}
+    names = table.cells(lists.name_column(table))
+    return table.width > 1 and any(_backwards(name)[0] in stems for name in names)
+
+
+def with_label_list(files: list[Path], table: Table, columns: lists.Columns) -> Listing:
+    """The files that the table names, with their labels and groups."""
+    annotations = lists.labels_by_name(table, columns)
+    listing = _joined(files, annotations, table.path)
+    if annotations.groups is not None:
+        listing.groups = _match(files, annotations.groups)[0]
+    if all(label is None for label in listing.labels or ()):
+        listing.labels = None
+    return listing
 
 
 def _class_folders(pictures: list[Path], root: Path) -> list[str]:
@@ -113,7 +134,7 @@ def _with_found_labels(pictures: list[Path], root: Path) -> Listing:
         )
     return _by_folder(pictures, [int(f) if f.isdecimal() else None for f in folders]
                       if all(name.isdecimal() for name in names)
-                      else [folder or None for folder in folders])  # fmt: skip
+                      else [ClassName(folder) or None for folder in folders])  # fmt: skip
 
 
 def _by_folder(pictures: list[Path], labels: list[Any]) -> Listing:
@@ -157,14 +178,18 @@ def _from_folder(pictures: list[Path], folder: Path) -> Listing:
         return listing
     own = {picture.resolve() for picture in pictures}
     if files := [file for file in find_images(folder) if file.resolve() not in own]:
-        read = mask_reader(files)
-        masks = {
+        named = {
             re.sub(r"[_-](mask|seg|label|gt)$", "", file.with_suffix("").as_posix()): file
             for file in files
         }
-        labels = {name: Mask(partial(read, file)) for name, file in masks.items()}
+        labels: dict[str, Any]
+        if are_photographs(files):
+            labels = {name: Picture(partial(read_target, file)) for name, file in named.items()}
+        else:
+            read = mask_reader(files)
+            labels = {name: Mask(partial(read, file), file) for name, file in named.items()}
         return _joined(pictures, Annotations(labels, _class_names(folder), files), folder)
-    raise DataError(f"{folder} holds no YOLO text, VOC XML or masks named after the pictures.")
+    raise DataError(f"{folder} holds no YOLO text, VOC XML, masks or target pictures.")
 
 
 def _with_yolo(pictures: list[Path], files: Sequence[Path | None], source: Path) -> Listing:
@@ -207,36 +232,39 @@ def _joined(pictures: list[Path], annotations: Annotations, source: Path) -> Lis
 
 def _match(pictures: list[Path], labels: dict[str, Any]) -> tuple[dict[Path, Any], list[str]]:
     """Each name goes to the picture whose path ends most like it. Also the names left over."""
-    by_stem = defaultdict(list)
+    by_ending: dict[tuple[str, ...], dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for picture in pictures:
-        by_stem[_backwards(picture.name)[0]].append(picture)
+        parts = _backwards(str(picture.absolute()))
+        for depth in range(1, len(parts) + 1):
+            by_ending[parts[:depth]][picture.name].append(picture)
     found: dict[Path, Any] = {}
     best: dict[Path, tuple[int, bool]] = {}
+    names: dict[Path, str] = {}
     absent = []
     for name, label in labels.items():
-        ranked = sorted((_likeness(name, each), each) for each in by_stem[_backwards(name)[0]])
-        if not ranked:
+        parts = _backwards(name)
+        depth = next((n for n in range(len(parts), 0, -1) if parts[:n] in by_ending), 0)
+        if not depth:
             absent.append(name)
             continue
-        likeness, picture = ranked[-1]
-        if (len(ranked) > 1 and ranked[-2][0] == likeness) or best.get(picture) == likeness:
+        alike = by_ending[parts[:depth]]
+        exact = alike.get(re.split(r"[\\/]", name)[-1])
+        options = exact or [each for same in alike.values() for each in same[:2]]
+        likeness, picture = (depth, bool(exact)), options[0]
+        if len(options) > 1 or best.get(picture) == likeness:
             raise DataError(
                 f"The label for {name} could belong to more than one picture, or {picture} has "
                 "two. Put each picture's folder in its name, or name one folder of labels."
             )
         if likeness > best.get(picture, (0, False)):
             found[picture], best[picture] = label, likeness
+            names[picture], name = name, names.get(picture, "")
+        absent += filter(None, [name])  # the one that fits less well
     return found, absent
 
 
-def _backwards(name: str) -> list[str]:
+def _backwards(name: str) -> tuple[str, ...]:
     """The stem, then each folder above it."""
     *folders, last = re.split(r"[\\/]+", unicodedata.normalize("NFKC", name).casefold().strip())
     stem, dot, suffix = last.rpartition(".")
-    return [stem if dot + suffix in IMAGE_SUFFIXES else last, *reversed(folders)]
-
-
-def _likeness(name: str, picture: Path) -> tuple[int, bool]:
-    pairs = list(zip(_backwards(name), _backwards(str(picture.absolute())), strict=False))
-    shared = next((depth for depth, (a, b) in enumerate(pairs) if a != b), len(pairs))
-    return shared, name.endswith(picture.name)
+    return (stem if dot + suffix in SAMPLE_SUFFIXES else last, *reversed(folders))

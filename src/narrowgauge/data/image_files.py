@@ -4,7 +4,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import cv2
@@ -25,6 +25,7 @@ IMAGE_SUFFIXES = frozenset(
 _JPEG_END = b"\xff\xd9"
 _QUARTER_TURNS = (5, 6, 7, 8)
 _MASKS_TO_JUDGE_BY = 32
+_MOST_MASK_COLOURS = 64
 
 
 def find_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
@@ -126,6 +127,26 @@ def decode_opencv(path: Path) -> Array:
     with _opened(path) as image:
         pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR)
         return np.ascontiguousarray(rgb_pixels(image)[..., ::-1]) if pixels is None else pixels
+
+
+def are_photographs(files: Sequence[Path]) -> bool:
+    """Whether they hold more shades than masks hold classes."""
+    for file in files[:: max(1, len(files) // _MASKS_TO_JUDGE_BY)]:
+        with suppress(DataError), _opened(file) as image:  # reading it as a label names the fault
+            if image.mode != "P" and not image.mode.startswith("I"):
+                most = min(_MOST_MASK_COLOURS, max(8, image.width * image.height // 2))
+                if image.getcolors(most) is None:
+                    return True
+    return False
+
+
+def read_target(path: Path) -> Array:
+    """RGB, or one channel if the file is grey."""
+    try:
+        with _opened(path) as image:
+            return rgb_pixels(image)[..., : 1 if Image.getmodebase(image.mode) == "L" else 3]
+    except DataError as error:
+        raise DataError(f"Cannot use the target picture {path}: {error}.") from error
 
 
 def mask_reader(files: Sequence[Path]) -> Callable[[Path], Array]:

@@ -67,7 +67,7 @@ class ImageSamples(Dataset):
         self._ports, self._port = ports, picture_port(ports)
         faults = [why_unreadable(file) for file in files]
         kept = [index for index, fault in enumerate(faults) if fault is None]
-        self._pictures = [files[index] for index in kept]
+        self._pictures = self.sample_files = [files[index] for index in kept]
         self._root = _common_folder(files)
         self.files = list(files)
         self.labels = None if labels is None else [labels[index] for index in kept]
@@ -94,7 +94,7 @@ class ImageSamples(Dataset):
             self._fingerprints[index] = hashlib.sha256(content).digest()
         return self._fingerprints[index]
 
-    def load(self, index: int) -> Sample:
+    def prepare(self, index: int) -> Sample:
         file = self._pictures[index]
         with preparing(str(file)):
             picture, done = self._recall(index) if index in self._cached else self._decode(index)
@@ -102,7 +102,7 @@ class ImageSamples(Dataset):
                 picture = step(picture)
         name = self._name(file)
         inputs = fit_all(self._arrays(picture), self._ports, name)
-        return Sample(name, inputs, self.label(index), {"path": file, "geometry": picture.geometry})
+        return Sample(name, inputs, details={"path": file, "geometry": picture.geometry})
 
     def _name(self, file: Path) -> str:
         return "/".join(file.parts[self._root :])

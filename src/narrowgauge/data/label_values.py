@@ -4,43 +4,89 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from narrowgauge.data.dataset import Dataset
-from narrowgauge.data.labels import IGNORED, Boxes, Mask
+from narrowgauge.data.labels import IGNORED, Boxes, Mask, Picture
 from narrowgauge.data.tables import Table, is_numeric, key, numbers, spelling
 from narrowgauge.errors import DataError
-from narrowgauge.graph.tensor import Array
+from narrowgauge.graph.tensor import Array, Port
 from narrowgauge.terminal import some
 
-LABEL_COLUMNS = (
-    *("label", "labels", "classid", "classindex", "labelid", "class", "target", "score"),
-    *("similarityscore", "similarity", "goldlabel", "sentiment", "category", "classname", "y"),
-)
 _FORMS: tuple[Callable[[str], str], ...] = (str, spelling, key)
 _TRUTH = {"true": 1, "false": 0}
+_HANDFUL = 20
 
 log = logging.getLogger(__name__)
 
 
-def column_labels(table: Table, column: int) -> list[Any]:
-    """Numbers or names; None for an empty cell."""
-    cells = table.cells(column)
-    if all(cell.lower() in _TRUTH for cell in cells if cell):
-        return [_TRUTH.get(cell.lower()) for cell in cells]
-    if not is_numeric(cells):
-        return [cell or None for cell in cells]
-    values = numbers(cells)
-    for row, cell, value in zip(table.rows, cells, values, strict=True):
-        if cell and value is None:
+class Cell(str):
+    """A label as a table holds it. Only the model tells whether 007 is a class or a text."""
+
+    place: str
+
+    @classmethod
+    def at(cls, text: str, place: str) -> Self:
+        """`place` names its file and line."""
+        cell = cls(text)
+        cell.place = place
+        return cell
+
+
+class ClassName(str):
+    """A label that can only be a class, as a folder's name is."""
+
+
+class Gives(Enum):
+    """What a model's first output holds, as far as its shape and name tell."""
+
+    CLASS_SCORES = auto()
+    SEQUENCE = auto()
+    OTHER = auto()
+    UNKNOWN = auto()
+
+
+def model_gives(inputs: Sequence[Port], outputs: Sequence[Port]) -> Gives:
+    """With no outputs to go by, the model is taken for a classifier."""
+    if not outputs:
+        return Gives.CLASS_SCORES
+    shape, name = outputs[0].shape, outputs[0].name.lower()
+    if shape is None:
+        return Gives.UNKNOWN
+    batch = (inputs[0].shape or (None,))[0] if inputs else None
+    time_first = len(shape) == 3 and shape[0] not in (None, 1, batch)
+    axes = [size for size in shape[0 if time_first else 1 :] if size != 1]
+    if len(axes) < 2:
+        token_ids = bool(axes) and outputs[0].dtype in (np.int32, np.int64)
+        return Gives.SEQUENCE if token_ids else Gives.CLASS_SCORES
+    embeds = any(word in name for word in ("hidden", "embed", "feature"))
+    return Gives.SEQUENCE if len(shape) == 3 and not embeds else Gives.OTHER
+
+
+def column_cells(table: Table, column: int) -> list[Cell]:
+    """Each row's label as written; empty where it has none."""
+    return [Cell.at(row.cells[column], f"{table.path}, line {row.line}") for row in table.rows]
+
+
+def cell_values(cells: Sequence[Cell]) -> list[Any]:
+    """Numbers, or else the names as they are."""
+    texts = [str(cell) for cell in cells]
+    if all(text.lower() in _TRUTH for text in texts):
+        return [_TRUTH[text.lower()] for text in texts]
+    if not is_numeric(texts):
+        return texts
+    values = numbers(texts)
+    for cell, value in zip(cells, values, strict=True):
+        if value is None:
             raise DataError(
-                f"{table.path}, line {row.line}: the label {cell!r} is not a plain number like the "
-                "others. Correct or remove that line."
+                f"{cell.place}: the label {cell!r} is not a plain number like the others. "
+                "Correct or remove that line."
             )
-    return values
+    return plain_labels(values)
 
 
 def plain_labels(values: Sequence[Any]) -> list[Any]:
@@ -54,8 +100,10 @@ def plain_labels(values: Sequence[Any]) -> list[Any]:
 
 
 def _plain(value: Any, index: int) -> Any:
-    if isinstance(value, Boxes | Mask | str):
+    if isinstance(value, Boxes | Mask | Picture | str):
         return value
+    if isinstance(value, tuple | list) and len(value) > 1 and isinstance(value[0], str):
+        return tuple(value)
     if isinstance(value, Mapping):
         return _boxes(value, index)
     array = np.asarray(value)
@@ -85,18 +133,42 @@ def _is_one_hot(label: Array) -> bool:
 
 
 def settle_labels(
-    samples: Dataset, model_classes: Sequence[str], class_count: int | None, offset: int | None
+    samples: Dataset,
+    model_classes: Callable[[], Sequence[str]],
+    class_count: int | None,
+    offset: int | None,
+    gives: Gives,
 ) -> None:
-    """Number the classes that have names, and make the numbers the model's."""
+    """Leave transcriptions as text, number the named classes, and make the numbers the model's."""
     if not samples.labels:
         return
     labels = list(samples.labels)
     if all(isinstance(label, str) for label in labels):
-        names = samples.class_names = _class_order(labels, samples, model_classes, class_count)
-        labels = _positions(labels, names)
-    elif offset is None and class_count and all(isinstance(label, int) for label in labels):
+        samples.label_texts = [str(label) for label in labels]
+        if not samples.class_names and _are_transcriptions(labels, gives, model_classes):
+            labels = list(samples.label_texts)
+        else:
+            labels = cell_values(labels) if isinstance(labels[0], Cell) else samples.label_texts
+            if isinstance(labels[0], str):
+                samples.class_names = _class_order(labels, samples, model_classes(), class_count)
+                labels, class_count = _positions(labels, samples.class_names), None
+    if offset is None and class_count and all(isinstance(label, int) for label in labels):
         offset = _needed_offset(min(labels), max(labels), class_count)
     samples.labels = [_shifted(label, offset) for label in labels] if offset else labels
+
+
+def _are_transcriptions(
+    labels: list[str], gives: Gives, model_classes: Callable[[], Sequence[str]]
+) -> bool:
+    if gives is Gives.CLASS_SCORES or isinstance(labels[0], ClassName):
+        return False
+    distinct = {spelling(label) for label in labels}
+    if 2 * len(distinct) <= len(labels) and (len(distinct) <= _HANDFUL or gives is Gives.UNKNOWN):
+        return False
+    if isinstance(labels[0], Cell) and is_numeric(labels):
+        padded = any(label[:1] == "0" and label[1:].isdecimal() for label in labels)
+        return gives is Gives.SEQUENCE or (padded and gives is Gives.UNKNOWN)
+    return not {key(label) for label in labels} <= {*_TRUTH, *map(key, model_classes())}
 
 
 def _positions(labels: list[str], names: Sequence[str]) -> list[int]:
@@ -155,7 +227,9 @@ def _shifted(label: Any, offset: int) -> Any:
     if isinstance(label, Boxes):
         return replace(label, classes=label.classes + offset, category_ids=None)
     if isinstance(label, Mask):
-        return Mask(partial(_shifted_mask, label, offset))
+        return Mask(partial(_shifted_mask, label, offset), label.path)
+    if isinstance(label, str | tuple | Picture):
+        raise DataError("The labels are not class numbers. Leave --label-offset out.")
     return label + offset
 
 

@@ -1,7 +1,11 @@
-"""What a sample's label can be, beside a class index (int), a number (float) or an array."""
+"""What a sample's label can be, beside a class index (int), a number (float) or an array.
+
+A transcription is a `str`. A question's answers, or the tags of a text's words, are a tuple.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -41,5 +45,14 @@ class Boxes:
 @dataclass(frozen=True, eq=False)
 class Mask:
     """A class for each pixel of the original picture. `read()` gives it, height by width."""
+
+    read: Callable[[], Array]
+    path: Path | None = None
+    """Its file, if it has one: a grey target picture can look like a mask."""
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """The picture that the model should give. `read()` is uint8: height, width and channels."""
 
     read: Callable[[], Array]

@@ -37,7 +37,7 @@ _MAPPING = threading.Lock()  # np.memmap moves the position of the file that it 
 class StoredArray:
     """An array in .npy form, of `size` bytes, at the file's present position."""
 
-    def __init__(self, file: IO[bytes], size: int, name: str) -> None:
+    def __init__(self, file: IO[bytes], size: int, name: str, one_sample: bool) -> None:
         start, self._file = file.tell(), file
         old = npy.read_magic(file) == (1, 0)
         header = npy.read_array_header_1_0(file) if old else npy.read_array_header_2_0(file)
@@ -50,11 +50,13 @@ class StoredArray:
             )
         if self._offset - start + math.prod(self.shape) * self._dtype.itemsize > size:
             raise EOFError("it is cut short")
-        if 0 in self.shape:
+        if self.shape[:1] == (0,) and not one_sample:
             raise DataError(f"{name} holds no samples: its shape is {list(self.shape)}.")
 
     def take(self, index: int | slice) -> Array:
         """A scalar is the same for every sample."""
+        if 0 in self.shape:  # as an empty cache is; there is nothing to map
+            return np.empty(self.shape, self._dtype)[index]
         # Mapped afresh each time: a lasting map would keep every page that it had read.
         with _MAPPING:
             order: Any = "F" if self._by_column else "C"
@@ -72,11 +74,13 @@ def _reading(path: Path) -> Iterator[None]:
         ) from cause
 
 
-def open_arrays(path: Path, resources: ExitStack) -> dict[str, StoredArray]:
+def open_arrays(
+    path: Path, resources: ExitStack, one_sample: bool = False
+) -> dict[str, StoredArray]:
     with _reading(path):
         file = resources.enter_context(path.open("rb"))
         if file.peek(len(npy.MAGIC_PREFIX)).startswith(npy.MAGIC_PREFIX):
-            return {path.stem: StoredArray(file, path.stat().st_size, str(path))}
+            return {path.stem: StoredArray(file, path.stat().st_size, str(path), one_sample)}
         with zipfile.ZipFile(file) as archive:
             members = [each for each in archive.infolist() if each.filename.endswith(".npy")]
             packed = sum(each.file_size for each in members if each.compress_type)
@@ -89,6 +93,7 @@ def open_arrays(path: Path, resources: ExitStack) -> dict[str, StoredArray]:
                     else _at_member(file, member),
                     member.file_size,
                     f"{member.filename.removesuffix('.npy')} in {path}",
+                    one_sample,
                 )
                 for member in members
             }
@@ -118,16 +123,42 @@ def _plane(stored: StoredArray, index: int) -> Array:
     return np.squeeze(stored.take(index))
 
 
-def open_numpy_file(path: Path, ports: Sequence[Port], steps: Sequence[Step] | None) -> Dataset:
+def _group_array(stored: dict[str, StoredArray], group: str | int, path: Path) -> Array:
+    if str(group) not in stored:
+        raise DataError(
+            f"{path} has no array {group!r} for --group-column. It has: {', '.join(stored)}."
+        )
+    return stored[str(group)].take(slice(None))
+
+
+def _group_name(value: Array) -> str:
+    return " ".join(np.ravel(value).astype(str))
+
+
+def _inputs(
+    stored: dict[str, StoredArray], ports: Sequence[Port], group: str | int | None, path: Path
+) -> dict[str, str]:
+    """For each input, its array. That of the groups feeds only an input of its own name."""
+    taken = {port.name for port in ports}
+    return match_names([n for n in stored if n != group or n in taken], ports, str(path))
+
+
+def open_numpy_file(
+    path: Path, ports: Sequence[Port], steps: Sequence[Step] | None, group: str | int | None
+) -> Dataset:
+    """All samples in one file. `group` names the array of their groups."""
     with ExitStack() as resources:
         stored = open_arrays(path, resources)
+        groups = None if group is None else np.atleast_1d(_group_array(stored, group, path))
         inputs = {port.name for port in ports}
         label_name = next((n for n in LABEL_NAMES if n in stored and n not in inputs), None)
         labels = stored.pop(label_name) if label_name and len(stored) > 1 else None
-        names = match_names(stored, ports, str(path))
+        names = _inputs(stored, ports, group, path)
         counts = {name: stored[name].shape[0] for name in names.values() if stored[name].shape}
         if labels is not None:
             counts[str(label_name)] = labels.shape[0] if labels.shape else 1
+        if groups is not None:
+            counts[str(group)] = len(groups)
         if len(set(counts.values())) > 1:
             found = ", ".join(f"{name} has {count}" for name, count in counts.items())
             raise DataError(
@@ -141,23 +172,37 @@ def open_numpy_file(path: Path, ports: Sequence[Port], steps: Sequence[Step] | N
             steps,
         )
         samples.labels = None if labels is None else stored_labels(labels)
+        if groups is not None:
+            samples.named_groups.append([_group_name(each) for each in groups])
         samples.files.append(path)
         samples.resources.enter_context(resources.pop_all())
         return samples
 
 
 def open_numpy_folder(
-    files: Sequence[Path], ports: Sequence[Port], steps: Sequence[Step] | None
+    files: Sequence[Path],
+    ports: Sequence[Port],
+    steps: Sequence[Step] | None,
+    group: str | int | None,
 ) -> Dataset:
     """One sample in each file."""
 
     def fetch(index: int) -> dict[str, Array]:
         with ExitStack() as resources:
-            stored = open_arrays(files[index], resources)
-            names = match_names(stored, ports, str(files[index]))
+            stored = open_arrays(files[index], resources, one_sample=True)
+            names = _inputs(stored, ports, group, files[index])
             return {port: stored[name].take(slice(None)) for port, name in names.items()}
 
+    def group_of(file: Path, name: str | int) -> str:
+        with ExitStack() as resources:
+            return _group_name(
+                _group_array(open_arrays(file, resources, one_sample=True), name, file)
+            )
+
+    groups = [] if group is None else [[group_of(file, group) for file in files]]
     samples = ArraySamples(len(files), fetch, ports, steps)
+    samples.named_groups += groups
+    samples.sample_files = files
     samples.files += files
     return samples
 

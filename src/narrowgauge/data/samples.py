@@ -15,7 +15,9 @@ class Sample:
     inputs: Mapping[str, Array]
     label: Any = None
     details: Mapping[str, Any] = field(default_factory=dict)
-    """For metrics and views: `path` and `geometry` of a picture; `text` and `token_mask`."""
+    """For metrics and views. A picture has `path` and `geometry`. Text has `text`, `texts` and
+    `token_mask`; a joined pair, `offsets` into its second text; tagged words, `word_ids`. Those two
+    are -1 for other tokens. `label_text` is the label as written, if it was text."""
     second: "Sample | None" = None
     """The other text of a pair whose two texts run separately."""
 
@@ -33,7 +35,7 @@ class Samples(Protocol):
     def __len__(self) -> int: ...
 
     def fingerprint(self, index: int) -> bytes:
-        """Equal for identical samples, and cheap: it decodes nothing."""
+        """Equal for samples with the same decoded content."""
 
     def read(self, indices: Iterable[int]) -> Iterator[Sample]:
         """The samples in the order asked for, prepared ahead of the caller."""

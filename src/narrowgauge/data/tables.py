@@ -13,13 +13,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from narrowgauge.data.image_files import IMAGE_SUFFIXES
 from narrowgauge.data.text_files import numbered_lines, parse_json, read_text
 from narrowgauge.errors import DataError, OptionError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-SEPARATORS = "\t;,|"
+SEPARATORS = "\t|;,"
+SAMPLE_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz", ".wav", ".flac", ".mp3"}
 
 _HEADER_WITHIN = 12
+_SUFFIX = "(?i:" + "|".join(re.escape(suffix) for suffix in sorted(SAMPLE_SUFFIXES)) + ")"
 
 
 class Row(NamedTuple):
@@ -44,6 +47,10 @@ class Table:
         """The column with the earliest of these names."""
         keys = [key(cell) for cell in self.header or ()]
         return next((keys.index(name) for name in names if name in keys), None)
+
+    def find_all(self, names: Collection[str]) -> list[int]:
+        """The columns with any of these names."""
+        return [column for column, cell in enumerate(self.header or ()) if key(cell) in names]
 
     def chosen(self, choice: str | int, flag: str) -> int | None:
         """The column that the user named, or numbered from 1."""
@@ -87,6 +94,11 @@ def number(cell: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
+def is_file_name(cell: str) -> bool:
+    """Whether it ends as the name of a sample's file does."""
+    return cell[cell.rfind(".") :].lower() in SAMPLE_SUFFIXES
+
+
 def is_numeric(cells: list[str]) -> bool:
     filled = [cell for cell in cells if cell]
     found = sum(number(cell.replace(",", ".")) is not None for cell in filled)
@@ -100,6 +112,8 @@ def read_table(path: Path, names: Collection[str], separators: str = SEPARATORS)
         return _from_json(text, path)
     if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's note of the separator
         text, separators = text[hint.end() - 1 :], hint[1]
+    elif " " in separators:
+        separators = _after_file_names(text, separators) or separators
     rows = _best_split(text, separators, names)
     if not rows:
         raise DataError(f"{path} is empty. Name a file that holds samples.")
@@ -121,6 +135,13 @@ def read_table(path: Path, names: Collection[str], separators: str = SEPARATORS)
             "%s: ignored the total in line %d.", path, body.pop().line
         )
     return _rectangular(path, header, body or rows[start:], width)
+
+
+def _after_file_names(text: str, separators: str) -> str | None:
+    """What follows a file's name is the separator, whatever a transcription holds after it."""
+    found = re.findall(rf'(?m)^.*?{_SUFFIX}"?(?: *([{separators[:-1]}])|( +)(?=\S))', text)
+    after = {mark or " " for mark, _ in found}
+    return after.pop() if len(after) == 1 else None
 
 
 def _ends_with_total(rows: list[Row]) -> bool:
@@ -175,7 +196,7 @@ def _best_split(text: str, separators: str, names: Collection[str]) -> list[Row]
 def _splits(text: str, separator: str) -> list[list[Row]]:
     if separator == " ":
         lines = numbered_lines(text)
-        return [[Row(n, [each.strip('"') for each in _split_once(line)]) for n, line in lines]]
+        return [[Row(n, [_unquoted(each) for each in _split_once(line)]) for n, line in lines]]
     splits = []
     # Tab-separated files often use the quote as an ordinary character.
     for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
@@ -192,14 +213,19 @@ def _splits(text: str, separator: str) -> list[list[Row]]:
             continue
         rows = [row for row in rows if any(row.cells)]
         swallowed = any(separator in c and "\n" in c for row in rows for c in row.cells)
-        if separator != "\t" or not swallowed:
+        if separator not in "\t|" or not swallowed:
             splits.append(rows)
     return splits[:1]
 
 
+def _unquoted(cell: str) -> str:
+    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell)
+    return quoted[1].replace('""', '"') if quoted else cell
+
+
 def _split_once(line: str) -> list[str]:
     """After the file's name, which may hold spaces, as a class's name may."""
-    match = re.fullmatch(r'(.+\.[A-Za-z]\w{2,3}"?)\s+(.+)', line)
+    match = re.fullmatch(rf'(.+?{_SUFFIX}"?)\s+(.+)', line)
     return list(match.groups()) if match else line.split(None, 1)
 
 
@@ -218,14 +244,22 @@ def _first_row(rows: list[Row], width: int, names: Collection[str]) -> tuple[int
     numeric = [c for c in range(width) if is_numeric([cells[c] for cells in full[-200:]])]
 
     def is_data(row: Row) -> bool:
+        if len(row.cells) == width and any(map(is_file_name, row.cells)):
+            return True
         if len(row.cells) < width or _filled_width(row.cells) < min(width, 2):
             return False
         return all(not row.cells[c] or is_numeric([row.cells[c]]) for c in numeric)
 
     top = rows[: _HEADER_WITHIN if width > 1 or numeric else 1]
-    scores = [0 if numeric and is_data(row) else _known(row, names) for row in top]
+    typed = bool(numeric) or any(map(is_file_name, full[-1]))
+    scores = [
+        0
+        if typed and is_data(row) and (numeric or any(map(is_file_name, row.cells)))
+        else _known(row, names)
+        for row in top
+    ]
     best = max(scores)
-    if best > 1 or (best and (numeric or scores[0])):
+    if best > 1 or (best and (typed or scores[0])):
         return scores.index(best) + 1, True
     start = next((index for index, row in enumerate(top) if is_data(row)), 0)
     return start, start > 0 and _filled_width(rows[start - 1].cells) >= _filled_width(full[-1])

@@ -1,18 +1,23 @@
 """Text to the inputs of a transformer."""
 
+import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from narrowgauge.data.fitting import fit_all
 from narrowgauge.data.samples import Sample
-from narrowgauge.data.text_files import read_text
+from narrowgauge.data.text_files import read_json
+from narrowgauge.data.token_offsets import token_offsets
 from narrowgauge.errors import DataError, OptionError
-from narrowgauge.graph.tensor import Port
+from narrowgauge.graph.tensor import Array, Port
 
 USUAL_LENGTH = 128
+QUESTION_LENGTH = 384
+"""The usual length of a question with its context."""
 
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>", "</s>")
 _ROLES = {  # in the order in which they are tried, since `token_type_ids` holds `ids`
@@ -24,29 +29,28 @@ _ROLES = {  # in the order in which they are tried, since `token_type_ids` holds
 
 
 class TextEncoder:
-    def __init__(self, file: Path, ports: Sequence[Port], max_length: int | None) -> None:
-        from tokenizers import Padding, Tokenizer, Truncation
+    """Uses only what tokenizers 0.2x and 1.x share: settings as JSON, and `encode_batch`."""
 
+    def __init__(
+        self, file: Path, ports: Sequence[Port], max_length: int | None, usual: int = USUAL_LENGTH
+    ) -> None:
         self._ports, self._roles = ports, {port.name: _role(port, ports) for port in ports}
-        self.length = _length(ports, max_length)
-        text = read_text(file)
+        self.length = _length(ports, max_length, usual)
+        settings = read_json(file)
         try:
-            tokenizer = Tokenizer.from_str(text)
-            self._tokenizer = tokenizer.compile()
+            self._padding = settings.get("padding") or {}
+            self._subword_prefix = settings["model"].get("continuing_subword_prefix") or ""
+            self._whole = _tokenizer(settings, None)
+            self._cutting = _tokenizer(settings, self.length)
         except Exception as cause:  # the library has no error class of its own
             raise DataError(
                 f"{file} is not a tokenizer.json ({cause}). Name the one saved with the model."
             ) from cause
-        own = tokenizer.padding
-        pad_ids = (self._tokenizer.token_to_id(token) for token in _PAD_TOKENS)
-        self._padding = Padding(
-            direction=own.direction if own else "right",
-            pad_id=own.pad_id if own else next((each for each in pad_ids if each is not None), 0),
-            pad_type_id=own.pad_type_id if own else 0,
-            length=self.length,
-        )
-        self._truncation = Truncation(self.length)
-        if self.length <= len(self._tokenizer.encode("", padding=None, truncation=None)):
+        pad_ids = [self._padding.get("pad_id"), *map(self._whole.token_to_id, _PAD_TOKENS)]
+        self._pad_id = next((each for each in pad_ids if each is not None), 0)
+        unknown = settings["model"].get("unk_token")
+        self._unknown_id = self._whole.token_to_id(unknown) if unknown else None
+        if self.length <= len(_encode(self._whole, [""]).ids):
             raise OptionError(f"A length of {self.length} leaves no room for text. Raise it.")
         if "mask" not in self._roles.values() and not max_length:
             logging.getLogger(__name__).warning(
@@ -54,26 +58,69 @@ class TextEncoder:
                 self.length,
             )
 
-    def sample(self, name: str, texts: Sequence[str]) -> Sample:
-        """One text, or two joined in one sequence."""
+    def sample(self, name: str, texts: Sequence[str], words: Sequence[str] = ()) -> Sample:
+        """One text, or two joined in one sequence. A text with `words` is those, with spaces."""
         try:
-            encoding = self._tokenizer.encode(
-                texts[0] if len(texts) == 1 else tuple(texts),
-                padding=self._padding,
-                truncation=self._truncation,
-            )
+            encoding = _encode(self._cutting, texts)
         except Exception as cause:
             raise DataError(f"The tokenizer cannot encode {name}: {cause}") from cause
-        mask = np.array(encoding.attention_mask)
+        mask = self._padded(encoding.attention_mask, 0)
         values = {
-            "ids": np.array(encoding.ids),
+            "ids": self._padded(encoding.ids, self._pad_id),
             "mask": mask,
-            "types": np.array(encoding.type_ids),
+            "types": self._padded(encoding.type_ids, self._padding.get("pad_type_id", 0)),
             "positions": np.maximum(np.arange(len(mask)) - mask.argmax(), 0),
         }
         arrays = {port: values[role] for port, role in self._roles.items()}
-        details = {"text": " | ".join(texts), "token_mask": mask[None] > 0}
+        details = {"text": " | ".join(texts), "texts": tuple(texts), "token_mask": mask[None] > 0}
+        if len(texts) == 2:
+            details["offsets"] = self._offsets(encoding.ids, texts)
+        elif words:
+            starts = np.cumsum([0, *(len(word) + 1 for word in words[:-1])])
+            firsts = self._offsets(encoding.ids, texts)[:, 0]
+            details["word_ids"] = np.searchsorted(starts, firsts, "right") - 1
         return Sample(name, fit_all(arrays, self._ports, name), details=details)
+
+    def _padded(self, values: Any, fill: int) -> Array:
+        array = np.asarray(values, np.int64)
+        padded = np.full((self.length, *array.shape[1:]), fill, np.int64)
+        left = str(self._padding.get("direction")).lower() == "left"
+        padded[self.length - len(array) if left else 0 :][: len(array)] = array
+        return padded
+
+    def _offsets(self, ids: list[int], texts: Sequence[str]) -> Array:
+        """Into the last text, and -1 for the tokens that are not of it."""
+        own = _encode(self._whole, texts[-1:], special=False).ids[: self.length]
+        end = len(ids) - self._closing_tokens(len(texts))
+        kept = next(n for n in range(min(end, len(own)), -1, -1) if ids[end - n : end] == own[:n])
+        offsets = np.full((len(ids), 2), -1)
+        offsets[end - kept : end] = token_offsets(list(map(self._piece, own)), texts[-1])[:kept]
+        return self._padded(offsets, -1)
+
+    def _piece(self, token: int) -> str:
+        if token == self._unknown_id:
+            return ""
+        piece: str = self._whole.decode([token], skip_special_tokens=False)
+        return "" if piece == "<unk>" else piece.removeprefix(self._subword_prefix) or " "
+
+    def _closing_tokens(self, count: int) -> int:
+        """How many special tokens follow the last of `count` texts."""
+        bare, full = (_encode(self._whole, ["", last][-count:]).ids[::-1] for last in ("", "a"))
+        return next((n for n, token in enumerate(bare) if token != full[n]), len(bare))
+
+
+def _tokenizer(settings: dict[str, Any], length: int | None) -> Any:
+    from tokenizers import Tokenizer
+
+    cut = {"direction": "Right", "max_length": length, "strategy": "LongestFirst", "stride": 0}
+    changed = {**settings, "padding": None, "truncation": cut if length else None}
+    tokenizer: Any = Tokenizer.from_str(json.dumps(changed))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from version 1
+
+
+def _encode(tokenizer: Any, texts: Sequence[str], special: bool = True) -> Any:
+    one = texts[0] if len(texts) == 1 else tuple(texts)
+    return tokenizer.encode_batch([one], add_special_tokens=special)[0]
 
 
 def _role(port: Port, ports: Sequence[Port]) -> str:
@@ -89,10 +136,10 @@ def _role(port: Port, ports: Sequence[Port]) -> str:
     )
 
 
-def _length(ports: Sequence[Port], asked: int | None) -> int:
+def _length(ports: Sequence[Port], asked: int | None, usual: int) -> int:
     fixed = next((port.shape[-1] for port in ports if port.shape and port.shape[-1]), None)
     if asked is None:
-        return fixed or USUAL_LENGTH
+        return fixed or usual
     if asked < 1:
         raise OptionError(f"--max-length must be positive, not {asked}.")
     if fixed and fixed != asked:

@@ -1,25 +1,43 @@
 """Label lists: a picture's name and its label on each line, or labels alone."""
 
-from pathlib import Path, PurePath
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from narrowgauge.data.annotations.table import Annotations
-from narrowgauge.data.image_files import IMAGE_SUFFIXES
-from narrowgauge.data.label_values import LABEL_COLUMNS, column_labels, plain_labels
-from narrowgauge.data.tables import SEPARATORS, Table, is_numeric, key, read_table
+from narrowgauge.data.columns import (
+    LABEL_COLUMNS,
+    Column,
+    asked_names,
+    group_column,
+    is_counter,
+    named_labels,
+    only_label,
+    show_columns,
+)
+from narrowgauge.data.label_values import cell_values, column_cells
+from narrowgauge.data.tables import SEPARATORS, Table, is_file_name, key, number, read_table
 from narrowgauge.data.text_files import numbered_lines
 from narrowgauge.errors import DataError
 
 _CLASS_HEADERS = ("class", "classes", "classname", "classnames", "name", "names", "label", "labels")
+_TEXT_COLUMNS = ("text", "transcription", "transcript", "sentence", "words", "groundtruth")
 _NAME_COLUMNS = (
     *("filename", "file", "filepath", "path", "image", "imagepath", "imagename", "imageid"),
     *("img", "name", "id"),
 )
 
 
-def read_label_table(path: Path, column: str | int | None = None) -> Table:
-    named = [] if column is None or str(column).isdecimal() else [key(str(column))]
-    return read_table(path, {*named, *_NAME_COLUMNS, *LABEL_COLUMNS}, SEPARATORS + " ")
+class Columns(NamedTuple):
+    """The columns that the user chose."""
+
+    label: Column = None
+    group: Column = None
+
+
+def read_label_table(path: Path, columns: Columns) -> Table:
+    """A label list's rows, and its header if it has one."""
+    names = {*asked_names(*columns), *_NAME_COLUMNS, *LABEL_COLUMNS, *_TEXT_COLUMNS}
+    return read_table(path, names, SEPARATORS + " ")
 
 
 def class_list(text: str) -> list[str]:
@@ -29,30 +47,59 @@ def class_list(text: str) -> list[str]:
 
 
 def read_label_list(path: Path) -> Annotations:
-    return labels_by_name(read_label_table(path), None)
+    """With the labels as numbers, if they are."""
+    cells = labels_by_name(read_label_table(path, Columns()), Columns()).labels
+    values = cell_values(list(cells.values()))
+    return Annotations(dict(zip(cells, values, strict=True)), files=[path])
 
 
-def labels_by_name(table: Table, choice: str | int | None) -> Annotations:
-    name_column = _name_column(table)
-    others = [column for column in range(table.width) if column != name_column]
-    values = column_labels(table, _label_column(table, choice, others))
+def labels_by_name(table: Table, columns: Columns) -> Annotations:
+    """From a table that names each sample's file."""
+    named = name_column(table)
+    label, group = _label_column(table, columns, named), group_column(table, columns.group)
+    show_columns(table, file=named, label=label, group=group)
+    names = table.cells(named)
+    groups = None if group is None else dict(zip(names, table.cells(group), strict=True))
+    if label is None:
+        return Annotations(dict.fromkeys(names), files=[table.path], groups=groups)
+    values = column_cells(table, label)
     labels: dict[str, Any] = {}
     for row, value in zip(table.rows, values, strict=True):
-        name = row.cells[name_column]
+        name = row.cells[named]
         if not name:
             raise DataError(f"{table.path}, line {row.line}, names no picture. Add its name.")
-        if value is not None and labels.setdefault(name, value) != value:
+        if (
+            value
+            and (first := labels.setdefault(name, value)) != value
+            and not _equal(first, value)
+        ):
             raise DataError(
                 f"{table.path}, line {row.line}, gives {name} a second, different label. Keep one."
             )
-    plain = plain_labels(list(labels.values()))
-    return Annotations(dict(zip(labels, plain, strict=True)), files=[table.path])
+    return Annotations(labels, files=[table.path], groups=groups)
 
 
-def labels_in_order(table: Table, choice: str | int | None, count: int) -> list[Any]:
-    column = _label_column(table, choice, list(range(table.width)))
-    values = [value for value in column_labels(table, column) if value is not None]
-    return plain_labels(check_count(values, count, table.path))
+def _equal(first: str, second: str) -> bool:
+    return number(first) is not None and number(first) == number(second)
+
+
+def labels_in_order(table: Table, columns: Columns, count: int) -> list[Any] | None:
+    """From a table with a row for each sample."""
+    column = _label_column(table, columns, table.find(_NAME_COLUMNS) if table.width > 1 else None)
+    show_columns(table, label=column, group=group_column(table, columns.group))
+    if column is None:
+        check_count(table.rows, count, table.path)
+        return None
+    cells = column_cells(table, column)
+    if bare := [cell for cell in cells if not cell]:
+        raise DataError(f"{bare[0].place}, has no label. Give one for each sample, in order.")
+    return check_count(cells, count, table.path)
+
+
+def groups_in_order(table: Table, columns: Columns) -> list[list[str]]:
+    """The column of groups, if one was chosen."""
+    column = group_column(table, columns.group)
+    return [] if column is None else [table.cells(column)]
 
 
 def check_count(labels: list[Any], count: int, source: Path | str) -> list[Any]:
@@ -63,23 +110,20 @@ def check_count(labels: list[Any], count: int, source: Path | str) -> list[Any]:
     return labels
 
 
-def _name_column(table: Table) -> int:
-    for column in range(table.width):
-        if any(
-            PurePath(cell).suffix.lower() in IMAGE_SUFFIXES for cell in table.cells(column)[:20]
-        ):
-            return column
-    return table.find(_NAME_COLUMNS) or 0
+def name_column(table: Table) -> int:
+    """The column that names the samples' files."""
+    filed = [c for c in range(table.width) if any(map(is_file_name, table.cells(c)[:20]))]
+    named = table.find(_NAME_COLUMNS)
+    return (named or 0) if named in filed or not filed else filed[0]
 
 
-def _label_column(table: Table, choice: str | int | None, others: list[int]) -> int:
-    column = table.find(LABEL_COLUMNS) if choice is None else table.chosen(choice, "--label-column")
-    if column is not None:
-        return column
-    options = [each for each in others if is_numeric(table.cells(each))] or others
-    if len(options) != 1:
-        raise DataError(
-            f"Cannot tell which column of {table.path} holds the label. Give --label-column. "
-            + table.choices()
-        )
-    return options[0]
+def _label_column(table: Table, columns: Columns, named: int | None) -> int | None:
+    if columns.label is not None:
+        return table.chosen(columns.label, "--label-column")
+    taken = (named, group_column(table, columns.group))
+    free = [column for column in range(table.width) if column not in taken]
+    others = [c for c in free if not is_counter(table, c)] or free
+    if not others:
+        return None
+    options = named_labels(table, free) or table.find_all(_TEXT_COLUMNS) or others
+    return only_label(table, options)

@@ -11,3 +11,5 @@ class Annotations:
     """By the picture's name as written: with or without its folders and its suffix."""
     class_names: tuple[str, ...] | None = None
     files: list[Path] = field(default_factory=list)
+    groups: dict[str, str] | None = None
+    """By the same names as the labels."""

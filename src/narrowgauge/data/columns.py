@@ -1,0 +1,93 @@
+"""Which column of a table holds what. One is taken only where no other would fit."""
+
+import logging
+from collections.abc import Sequence
+from itertools import pairwise
+
+from narrowgauge.data.tables import Table, is_numeric, key
+from narrowgauge.errors import DataError
+
+Column = str | int | None
+"""A column as the user chose it: its name, its number from 1, or `none`."""
+
+LABEL_COLUMNS = (
+    *("label", "labels", "classid", "classindex", "labelid", "class", "target", "score"),
+    *("similarityscore", "similarity", "goldlabel", "sentiment", "category", "classname", "y"),
+)
+_OUTRIGHT = ("label", "labels", "goldlabel")
+_COUNTERS = ("", "id", "idx", "index", "unnamed0")
+
+
+def asked_names(*choices: Column) -> list[str]:
+    """The keys of the columns that were chosen by name."""
+    return [key(str(each)) for each in choices if each and not str(each).isdecimal()]
+
+
+def group_column(table: Table, choice: Column) -> int | None:
+    """Groups are never guessed."""
+    return None if choice is None else table.chosen(choice, "--group-column")
+
+
+def is_counter(table: Table, column: int) -> bool:
+    """Whether the column only numbers the rows."""
+    if table.header:
+        return key(table.header[column]) in _COUNTERS
+    cells = table.cells(column)
+    counts = all(cell.isdecimal() for cell in cells) and cells[0] in ("0", "1")
+    return counts and len(cells) > 3 and all(int(b) - int(a) == 1 for a, b in pairwise(cells))
+
+
+def named_labels(table: Table, among: Sequence[int]) -> list[int]:
+    """The columns whose names are those of labels. One called `label` leaves no doubt."""
+    outright, likely = (
+        [column for column in table.find_all(names) if column in among]
+        for names in (_OUTRIGHT, LABEL_COLUMNS)
+    )
+    return outright or likely
+
+
+def only_label(table: Table, options: Sequence[int]) -> int:
+    """The one column, or the classes' numbers if the other columns only name those classes."""
+    if len(options) == 1:
+        return options[0]
+    numeric = [column for column in options if is_numeric(table.cells(column))]
+    together = len(set(zip(*map(table.cells, options), strict=True)))
+    if len(numeric) == 1 and all(len(set(table.cells(c))) == together for c in options):
+        cells = table.cells(numeric[0])
+        if together < len(cells) and all(cell.isdecimal() for cell in cells if cell):
+            return numeric[0]
+    raise ask_for_label(table, options)
+
+
+def ask_for_label(table: Table, options: Sequence[int]) -> DataError:
+    """The question, to be raised."""
+    return DataError(
+        f"Cannot tell whether the label in {table.path} is "
+        f"{' or '.join(_title(table, column) for column in options)}"
+        f"{'' if len(options) > 1 else ' or is missing'}. "
+        f"Give --label-column, or --label-column none. {table.choices()}"
+    )
+
+
+def show_columns(table: Table, **used: int | None) -> None:
+    """Say which columns were used, and which were not."""
+    if table.width == 1:
+        return
+    parts = [
+        f"the {role.replace('_', ' ')} from {_title(table, column)}"
+        for role, column in used.items()
+        if column is not None
+    ]
+    unused = [_title(table, c) for c in range(table.width) if c not in used.values()]
+    logging.getLogger(__name__).warning(
+        "%s: read %s%s.",
+        table.path.name,
+        ", ".join(parts),
+        f"; left out {', '.join(unused)}" if unused else "",
+        extra={"note": True},
+    )
+
+
+def _title(table: Table, column: int) -> str:
+    named = table.header and table.header[column]
+    return f"`{named}`" if named else f"column {column + 1}"
