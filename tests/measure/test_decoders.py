@@ -31,8 +31,8 @@ def test_the_makers_boxes_are_found(case):
 
 
 def test_every_decoder_has_a_reference():
-    """YOLOX's is its score on real pictures, in test_real_models.py."""
-    assert {case.split(".")[0] for case in CASES} | {"yolox"} == BOX_DECODERS.keys()
+    """YOLOX's is its score on real pictures, in test_real_models.py; see test_mediapipe.py."""
+    assert {case.split(".")[0] for case in CASES} | {"yolox", "mediapipe"} == BOX_DECODERS.keys()
 
 
 @pytest.mark.parametrize(

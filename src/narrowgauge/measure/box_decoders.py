@@ -4,6 +4,7 @@ A decoder takes the outputs and the input's height and width, as a user's own do
 ValueError where the outputs are not of its kind.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -12,7 +13,7 @@ import scipy  # which loads `special` on first use
 
 from narrowgauge.data.geometry import Size
 from narrowgauge.graph.tensor import Array
-from narrowgauge.measure.boxes import Detections, from_centres, suppress
+from narrowgauge.measure.boxes import Detections, from_centres, overlaps, suppress
 from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.outputs import within_unit
 
@@ -20,6 +21,12 @@ BoxDecoder: TypeAlias = Callable[[Outputs, Size], Detections]
 
 SCORE_FLOOR = 0.001
 _MOST_BOXES = 300
+# MediaPipe's detectors: the anchors in a cell, by the grid's stride, and the score cut-off.
+_ANCHOR_GRIDS = (
+    ({8: 2, 16: 6}, 0.5),  # short-range faces, and palms
+    ({4: 1}, 0.6),  # full-range faces
+    ({8: 2, 16: 2, 32: 6}, 0.5),  # poses
+)
 
 
 def yolov5(outputs: Outputs, size: Size) -> Detections:
@@ -77,9 +84,31 @@ def ssd(outputs: Outputs, size: Size) -> Detections:
     return suppress(found, 0.45, most=200)
 
 
+def mediapipe(outputs: Outputs, size: Size) -> Detections:
+    """Offsets [1, anchors, 4 + 2 × keypoints] and logits [1, anchors, 1]; NMS is weighted."""
+    boxes, logits, cut_off = _anchored(outputs, size)
+    scores = scipy.special.expit(logits)
+    found = Detections(from_centres(boxes), scores, np.zeros(len(scores), np.int64))
+    is_box = np.isfinite(boxes).all(axis=1) & (boxes[:, 2:] > 0).all(axis=1)
+    found = found.take(is_box & (scores > SCORE_FLOOR))
+    best = suppress(found, 0.3, most=_MOST_BOXES)
+    if not len(best.scores):
+        return best
+    near = overlaps(best.corners, found.corners) > 0.3
+    merged = near & (near.cumsum(axis=0) == 1)  # each box into the best one that it overlaps
+    # MediaPipe drops boxes below its cut-off first. They stay for AP, but move none above it.
+    weights = merged * found.scores * (found.scores >= np.minimum(best.scores, cut_off)[:, None])
+    totals = weights.sum(axis=1, keepdims=True)
+    corners = np.divide(weights @ found.corners, totals, best.corners.copy(), where=totals > 0)
+    return best._replace(corners=corners)
+
+
 def recognise(outputs: Outputs, size: Size) -> str | None:
     """The decoder whose outputs these plainly are, for when there are no labels to tell by."""
     first = next(iter(outputs.values()))
+    with contextlib.suppress(ValueError):
+        if not within_unit(_anchored(outputs, size)[1]):
+            return "mediapipe"
     if first.ndim == 3 and (name := _yolo_kind(first[0], size)):
         return name
     if len(outputs) == 1:
@@ -153,6 +182,20 @@ def _boxes_and_classes(outputs: Outputs) -> tuple[Array, Array]:
     raise ValueError("there is no pair of outputs with boxes and class scores")
 
 
+def _anchored(outputs: Outputs, size: Size) -> tuple[Array, Array, float]:
+    """Centres and sizes in pixels, logits and cut-off, by the grids that have as many anchors."""
+    tables = sorted((each for each in outputs.values() if each.ndim == 3), key=np.size)
+    if len(tables) != 2 or tables[0].shape != (*tables[1].shape[:2], 1) or tables[1].shape[2] < 4:
+        raise ValueError("there is no pair of outputs with offsets and one logit for each anchor")
+    logits, boxes = (each[0, :, :4].astype(np.float64) for each in tables)
+    for grids, cut_off in _ANCHOR_GRIDS:
+        cells = np.concatenate([_cells(size, step).repeat(n, axis=0) for step, n in grids.items()])
+        if len(cells) == len(boxes):
+            boxes[:, :2] += (cells[:, :2] + 0.5) * cells[:, 2:]
+            return boxes, logits[:, 0], cut_off
+    raise ValueError(f"{len(boxes)} rows are not the anchors of a {size[0]}×{size[1]} input")
+
+
 def _cells(size: Size, stride: int) -> Array:
     down, across = np.indices((size[0] // stride, size[1] // stride)).reshape(2, -1)
     return np.stack([across, down, np.full_like(down, stride)], axis=1)
@@ -183,6 +226,7 @@ BOX_DECODERS: dict[str, BoxDecoder] = {
     "yolox": yolox,
     "detr": detr,
     "ssd": ssd,
+    "mediapipe": mediapipe,
 }
 CLIPPED = ("yolov8", "yolov5", "ssd")
 """The decoders whose makers cut boxes off at the picture's edge before they score them."""
