@@ -11,8 +11,10 @@ from narrowgauge.api.cold_start import cold_start
 from narrowgauge.api.hint_outcomes import insist
 from narrowgauge.api.hinting import deploy
 from narrowgauge.api.timing_inputs import runner_for, shapes_of, timing_feeds
-from narrowgauge.data.shapes import fits, parse_shapes
+from narrowgauge.data.axes import batch_size
+from narrowgauge.data.shapes import Shapes, fits, parse_shapes
 from narrowgauge.errors import DataError, ModelError, OptionError
+from narrowgauge.graph import Port
 from narrowgauge.measure.timing import Ratio, Runner, Timing
 from narrowgauge.measure.timing_parallel import runs_per_second
 from narrowgauge.results.benchmark import Latency, Speedup
@@ -41,7 +43,7 @@ class Subject:
             self.has_real_inputs = False
             self.feeds = timing_feeds(graph.inputs, shapes, case.batch, None)
         self.shapes = shapes_of(self.feeds[0])
-        self.batch = case.batch or _batch_of(self.shapes)
+        self.batch = case.batch or _batch_of(graph.inputs, self.shapes)
         self.hinted = deploy(case.model, graph, context, case.options, scratch, self.shapes)
         self._rebatched = any(not fits(self.shapes[port.name], port) for port in graph.inputs)
         self._load()
@@ -130,5 +132,6 @@ def speedup_of(ratio: Ratio) -> Speedup:
     )
 
 
-def _batch_of(shapes: dict[str, tuple[int, ...]]) -> int:
-    return next((shape[0] for shape in shapes.values() if len(shape) > 1), 1)
+def _batch_of(ports: Sequence[Port], shapes: Shapes) -> int:
+    tables = {name: shape for name, shape in shapes.items() if len(shape) > 1}
+    return batch_size(ports, tables) or next((shape[0] for shape in tables.values()), 1)

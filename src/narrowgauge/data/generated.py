@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from narrowgauge.data.axes import axis_names, batch_axes, batch_size, named_sizes, size_of
 from narrowgauge.data.shapes import Shapes, describe
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
@@ -25,11 +26,14 @@ def complete_shapes(
     ports: Sequence[Port], shapes: Mapping[str, tuple[int, ...]], batch: int | None = None
 ) -> Shapes:
     """A shape for every input. Open sizes that were not given are guessed, with a warning."""
-    complete: Shapes = {}
-    for port in ports:
-        known = shapes.get(port.name) or _borrowed(port, ports, {**complete, **shapes})
-        complete[port.name] = known or _guessed(port)
-    return _batched(complete, batch) if batch else complete
+    complete = dict(shapes)
+    axes, given_batch = batch_axes(ports), batch_size(ports, shapes)
+    # A sum of other axes, as a mask has over a cache and the new tokens, is settled after them.
+    for port in sorted(ports, key=lambda port: any("+" in (n or "") for n in axis_names(port))):
+        if port.name not in complete:
+            complete[port.name] = _made_up(port, ports, complete, axes, given_batch or 1)
+    complete = {port.name: complete[port.name] for port in ports}
+    return _batched(complete, axes, batch) if batch else complete
 
 
 def generate_inputs(
@@ -38,6 +42,28 @@ def generate_inputs(
     """The same values on every call: token ids in range, full masks, floats in 0 to 1."""
     complete = complete_shapes(ports, shapes or {})
     return {port.name: np.asarray(_values(port, complete[port.name])) for port in ports}
+
+
+def _made_up(
+    port: Port, ports: Sequence[Port], known: Shapes, axes: Mapping[str, int], batch: int
+) -> tuple[int, ...]:
+    sizes, twin = named_sizes(ports, known), _borrowed(port, ports, known)
+    if port.shape is None:
+        return twin or ()
+    shape, is_guessed = [], False
+    for axis, (size, name) in enumerate(zip(port.shape, axis_names(port), strict=True)):
+        if size is None:
+            size = size_of(name, sizes) or (twin[axis] if twin else None)
+        if size is None:
+            is_batch = axis == axes.get(port.name)
+            size = batch if is_batch else _usual(port.shape)[axis]
+            is_guessed |= not is_batch or (axis > 0 and name is None)
+        if name:
+            sizes.setdefault(name, size)
+        shape.append(size)
+    if is_guessed:
+        _log.warning("Taking %s as %s. Set it with --shape.", describe(port), shape)
+    return tuple(shape)
 
 
 def _borrowed(
@@ -50,25 +76,22 @@ def _borrowed(
     return next(twins, None)
 
 
-def _guessed(port: Port) -> tuple[int, ...]:
-    declared = port.shape or ()
+def _usual(declared: Sequence[int | None]) -> tuple[int, ...]:
     if len(declared) != 4:
-        usual: tuple[int, ...] = (1, *[_SEQUENCE] * len(declared))
-    elif declared[3] in (1, 3, 4):
-        usual = (1, _PICTURE, _PICTURE, _CHANNELS)
-    else:
-        usual = (1, _CHANNELS, _PICTURE, _PICTURE)
-    shape = tuple(usual[axis] if size is None else size for axis, size in enumerate(declared))
-    if None in declared[1:]:
-        _log.warning("Taking %s as %s. Set it with --shape.", describe(port), list(shape))
-    return shape
+        return (_SEQUENCE,) * len(declared)
+    if declared[3] in (1, 3, 4):
+        return (1, _PICTURE, _PICTURE, _CHANNELS)
+    return (1, _CHANNELS, _PICTURE, _PICTURE)
 
 
-def _batched(shapes: Shapes, batch: int) -> Shapes:
-    """The batch axis is the first input's first, and that of each input that agrees with it."""
-    first = next((shape[:1] for shape in shapes.values() if shape), None)
-    return {
-        name: (batch, *shape[1:]) if shape[:1] == first else shape for name, shape in shapes.items()
+def _batched(shapes: Shapes, axes: Mapping[str, int], batch: int) -> Shapes:
+    """The batch axis is an input's open one or else its first, if that agrees with the others'."""
+    places = {**axes, **{name: 0 for name, shape in shapes.items() if shape and name not in axes}}
+    first = next((shapes[name][axis] for name, axis in places.items()), None)
+    return shapes | {
+        name: (*shapes[name][:axis], batch, *shapes[name][axis + 1 :])
+        for name, axis in places.items()
+        if shapes[name][axis] == first
     }
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
+from narrowgauge.data.axes import axis_names, named_sizes, size_of
 from narrowgauge.errors import OptionError
 from narrowgauge.graph import Port
 
@@ -20,9 +21,22 @@ _FORMS = "Write it as 1,3,224,224 or 1x64, or by input as ids[1,64],mask[1,64]."
 
 
 def parse_shapes(spec: ShapeSpec | None, ports: Sequence[Port]) -> Shapes:
-    """The shapes that `spec` sets, by input. A bare shape goes to every input that it fits."""
+    """The shapes that `spec` sets, by input, and those that follow from its axes' names."""
     if spec is None:
         return {}
+    shapes = _written(spec, ports)
+    sizes = named_sizes(ports, shapes)
+    for port in ports:
+        if port.shape and None in port.shape:
+            pairs = zip(port.shape, axis_names(port), strict=True)
+            found = [size_of(name, sizes) if size is None else size for size, name in pairs]
+            if None not in found:
+                shapes.setdefault(port.name, tuple(size or 0 for size in found))
+    return shapes
+
+
+def _written(spec: ShapeSpec, ports: Sequence[Port]) -> Shapes:
+    """A bare shape goes to every input that it fits."""
     if isinstance(spec, str) and not _BARE.fullmatch(spec.strip()):
         spec = _split(spec)
     if isinstance(spec, Mapping):

@@ -32,6 +32,8 @@ class Port:
     dtype: np.dtype[Any]
     shape: Shape | None
     quantization: Quantization | None = None
+    axis_names: tuple[str | None, ...] = field(default=(), repr=False, compare=False)
+    """Where the format has them. Axes of one name have one size, in every input."""
 
 
 class _LazyArray:
