@@ -5,7 +5,6 @@ The names in `__all__` are the public surface. Every submodule is internal.
 
 import os as _os
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING, Any
 
 from narrowgauge.errors import (
     DataError,
@@ -25,7 +24,10 @@ for _switch in (
 ):
     _os.environ.setdefault(_switch, "1")
 
+TYPE_CHECKING = False  # `typing` is slow to import, and Ctrl-C cannot be caught yet
 if TYPE_CHECKING:
+    from typing import Any
+
     from narrowgauge.api.apply import apply
     from narrowgauge.api.benchmark import benchmark
     from narrowgauge.api.calibrate import calibrate
@@ -100,7 +102,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,12 +1,8 @@
 """The entry point of the `narrowgauge` command."""
 
+from narrowgauge.cli import main
 
-def main() -> None:
-    """Run the command, and exit with its status."""
-    from narrowgauge.cli.app import main as run
-
-    run()
-
+__all__ = ["main"]
 
 if __name__ == "__main__":
     main()

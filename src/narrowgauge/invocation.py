@@ -9,6 +9,8 @@ from typing import Any
 
 COMMAND_LINE: ContextVar[Sequence[str] | None] = ContextVar("command_line", default=None)
 """The arguments after the program's name; None when called from Python."""
+SHOW_RESULT: ContextVar[Callable[[Any], None] | None] = ContextVar("show_result", default=None)
+"""Prints the command's result, once; a report calls it before it is built."""
 
 
 def command_of(function: Callable[..., object], arguments: Mapping[str, object]) -> str:

@@ -62,7 +62,7 @@ def blamed(who: str, error: type[NarrowgaugeError]) -> Iterator[None]:
         yield
     except NarrowgaugeError:
         raise
-    except Exception as cause:
+    except (Exception, SystemExit) as cause:  # their exit status could pass for a verdict
         ours = str(Path(__file__).parent)
         frames = traceback.extract_tb(cause.__traceback__)
         theirs = [

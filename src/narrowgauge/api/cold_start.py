@@ -5,6 +5,7 @@ In the caller's process, an earlier model would have warmed the runtime and grow
 
 import json
 import os
+import pickle
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -15,7 +16,6 @@ from time import perf_counter
 
 import numpy as np
 import psutil
-from pydantic import TypeAdapter
 
 import narrowgauge
 from narrowgauge import runtimes
@@ -24,7 +24,6 @@ from narrowgauge.errors import ModelError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.runtimes.deployment import Deployment
 
-_JOB = TypeAdapter(tuple[Deployment, list[str]])
 _MEGABYTE = 2**20
 
 
@@ -41,7 +40,7 @@ def cold_start(
     search = [str(Path(narrowgauge.__file__).parents[1]), os.environ.get("PYTHONPATH")]
     done = subprocess.run(
         [sys.executable, "-P", "-m", __name__, str(arrays)],
-        input=_JOB.dump_json((replace(deployment, parts=tuple(plain)), list(inputs))),
+        input=pickle.dumps((replace(deployment, parts=tuple(plain)), list(inputs))),
         capture_output=True,
         check=False,
         env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, search))},
@@ -57,7 +56,7 @@ def cold_start(
 
 
 def _measure(arrays: Path) -> None:
-    deployment, names = _JOB.validate_json(sys.stdin.buffer.read())
+    deployment, names = pickle.load(sys.stdin.buffer)
     parts = (replace(p, options=with_readers(p.model, p.options)) for p in deployment.parts)
     deployment = replace(deployment, parts=tuple(parts))
     with np.load(arrays) as stored:

@@ -1,12 +1,14 @@
-"""`report=`: checked before any work is done, and written whole at the end."""
+"""`report=`: checked before any work is done, and written whole once the result is shown."""
 
-from collections.abc import Callable, Iterable, Mapping
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, check_output, staged
-from narrowgauge.invocation import command_of
+from narrowgauge.invocation import SHOW_RESULT, command_of
 from narrowgauge.results.document import Document
 from narrowgauge.results.evidence import Evidence
 
@@ -41,12 +43,26 @@ class Report:
     def is_html(self) -> bool:
         return self.path.suffix.lower() in _HTML
 
+    @contextmanager
+    def following(self, result: Document) -> Iterator[None]:
+        """For work on the report, which must neither delay the verdict nor lose it by failing."""
+        if show := SHOW_RESULT.get():
+            show(result)
+        try:
+            yield
+        except Exception as error:
+            if show or not hasattr(result, "verdict"):
+                raise
+            # From Python, raising would keep the caller from the result.
+            logging.getLogger(__name__).error("%s was not written. %r", self.path, error)
+
     def write(
         self, result: Document, evidence: Evidence | None = None, inputs: Iterable[PathLike] = ()
     ) -> None:
-        from narrowgauge.report.pages import as_html, as_markdown, page_of
+        with self.following(result):
+            from narrowgauge.report.pages import as_html, as_markdown, page_of
 
-        page = page_of(result, evidence or Evidence(), self.command)
-        text = as_html(page) if self.is_html else as_markdown(page)
-        with staged(self.path, inputs) as scratch:
-            scratch.write_text(text, encoding="utf-8", errors="replace")
+            page = page_of(result, evidence or Evidence(), self.command)
+            text = as_html(page) if self.is_html else as_markdown(page)
+            with staged(self.path, inputs) as scratch:
+                scratch.write_text(text, encoding="utf-8", errors="backslashreplace")

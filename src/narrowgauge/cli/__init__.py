@@ -1,5 +1,18 @@
 """The command line: flags in, views out. Internal."""
 
-from narrowgauge.cli.app import main
+import sys
 
 __all__ = ["main"]
+
+GATE_FAILED, BAD_INPUT, OUR_FAULT, INTERRUPTED = 1, 2, 3, 130
+
+
+def main() -> None:
+    """Run the command, and exit with its status."""
+    try:
+        from narrowgauge.cli.exit_status import run_command  # here, where Ctrl-C is caught
+
+        status = run_command()
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+    sys.exit(status)

@@ -1,7 +1,5 @@
-"""The `narrowgauge` command: its subcommands, and how failures become exit statuses."""
+"""The `narrowgauge` command and its subcommands."""
 
-import logging
-import sys
 from typing import Annotated
 
 import typer
@@ -18,32 +16,32 @@ from narrowgauge.cli import (
     run,
     tune,
 )
-from narrowgauge.errors import InternalError, NarrowgaugeError
-from narrowgauge.invocation import COMMAND_LINE
-from narrowgauge.terminal import printable
-
-BAD_INPUT, OUR_FAULT = 2, 3
+from narrowgauge.cli.command import Command
 
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    rich_markup_mode=None,  # its tables cut long flags short
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
-
-app.command()(calibrate.calibrate)
-app.command()(calibrate.apply)
-app.command()(evaluate.evaluate)
-app.command()(compare.compare)
-app.command(cls=inspect.SpacedIds)(inspect.inspect)
-app.command()(extract.extract)
-app.command()(benchmark.benchmark)
-app.command()(tune.tune)
-app.command()(run.run)
-app.command()(doctor.doctor)
-app.command()(calibrate.demo)
-app.command()(calibrate.clear_runs)
+for _function in (
+    calibrate.calibrate,
+    calibrate.apply,
+    evaluate.evaluate,
+    compare.compare,
+    inspect.inspect,
+    extract.extract,
+    benchmark.benchmark,
+    tune.tune,
+    run.run,
+    doctor.doctor,
+    calibrate.demo,
+    calibrate.clear_runs,
+):
+    _kind = inspect.SpacedIds if _function is inspect.inspect else Command
+    app.command(cls=_kind, short_help=_function.__doc__)(_function)
 
 
 def _show_version(wanted: bool) -> None:
@@ -59,23 +57,3 @@ def _top(
     ] = False,
 ) -> None:
     """Make a neural network faster on CPUs and edge devices, and check that it is still right."""
-
-
-class _WarningFormat(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return f"Warning: {printable(record.getMessage())}"
-
-
-def main() -> None:
-    warnings = logging.StreamHandler()
-    warnings.setFormatter(_WarningFormat())
-    logging.getLogger("narrowgauge").addHandler(warnings)
-    typed = COMMAND_LINE.set(sys.argv[1:])
-    try:
-        app(prog_name="narrowgauge")
-    except NarrowgaugeError as error:
-        print("Error:", printable(str(error), keep="\n"), file=sys.stderr)
-        sys.exit(OUR_FAULT if isinstance(error, InternalError) else BAD_INPUT)
-    finally:
-        COMMAND_LINE.reset(typed)
-        logging.getLogger("narrowgauge").removeHandler(warnings)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from narrowgauge.cli.checker_flags import checker_flags, long_only_flags
+from narrowgauge.cli.command import conclude
 from narrowgauge.cli.data_flags import data_flags
 from narrowgauge.cli.groups import Json, with_flags
 from narrowgauge.cli.hint_flags import hint_flags
@@ -104,5 +105,8 @@ def benchmark(
         options["requests"] = 1
     elif api and objective == "latency" and options["requests"] is options["streams"] is None:
         options["requests"] = _ASYNC_REQUESTS
-    result = time_models([*(model or ()), *(files or ())], objective=objective, **options)
-    print(json_text(result) if json else show_benchmark(result))
+    conclude(
+        lambda: time_models([*(model or ()), *(files or ())], objective=objective, **options),
+        lambda result: print(json_text(result) if json else show_benchmark(result)),
+        lambda result: 0,
+    )

@@ -1,11 +1,14 @@
 """`narrowgauge calibrate`, `apply` and `demo`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from narrowgauge.cli import GATE_FAILED, INTERRUPTED
 from narrowgauge.cli.checker_flags import checker_flags
+from narrowgauge.cli.command import conclude
 from narrowgauge.cli.data_flags import data_flags
 from narrowgauge.cli.groups import Json, Model, with_flags
 from narrowgauge.cli.job_flags import RunDir, job_flags
@@ -17,8 +20,6 @@ from narrowgauge.cli.runtime_flags import option, runtime_flags
 
 if TYPE_CHECKING:
     from narrowgauge.results.calibrate import CalibrationResult
-
-GATE_FAILED, INTERRUPTED = 1, 130
 
 
 def _flag(*names: str, help: str, **more: Any) -> Any:
@@ -125,8 +126,8 @@ def calibrate(
     flags = translate_old_flags(flags)
     flags["search"] = not flags.pop("no_search")
     flags["isolate"] = not flags.pop("no_isolation")
-    _show(
-        api.calibrate(
+    _conclude(
+        lambda: api.calibrate(
             model, data, validation=validation, threshold=threshold, output=output, **flags
         ),
         as_json,
@@ -174,19 +175,23 @@ def demo(
     """Download a small sentence encoder and calibrate it, in about two minutes."""
     from narrowgauge.api import demo as api
 
-    _show(api.demo(output_dir, threads=threads, progress=progress), as_json)
+    _conclude(lambda: api.demo(output_dir, threads=threads, progress=progress), as_json)
 
 
-def _show(result: "CalibrationResult", as_json: bool) -> None:
-    if as_json:
-        print(json_text(result))
-    else:
-        from rich.console import Console
+def _conclude(work: Callable[[], "CalibrationResult"], as_json: bool) -> None:
+    def show(result: "CalibrationResult") -> None:
+        if as_json:
+            print(json_text(result))
+        else:
+            from rich.console import Console
 
-        from narrowgauge.report.calibrate import show_calibration
+            from narrowgauge.report.calibrate import show_calibration
 
-        Console().print(show_calibration(result))
-    if result.interrupted:
-        raise typer.Exit(INTERRUPTED)
-    if result.verdict in ("keep-float", "missed"):
-        raise typer.Exit(GATE_FAILED)
+            Console().print(show_calibration(result))
+
+    def status(result: "CalibrationResult") -> int:
+        if result.interrupted:
+            return INTERRUPTED
+        return GATE_FAILED if result.verdict in ("keep-float", "missed") else 0
+
+    conclude(work, show, status)

@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
+from narrowgauge.cli import GATE_FAILED
+from narrowgauge.cli.command import conclude
 from narrowgauge.cli.data_flags import data_flags
 from narrowgauge.cli.groups import Json, with_flags
 from narrowgauge.cli.json_output import json_text
@@ -52,7 +54,8 @@ def compare(
     from narrowgauge.api.compare import compare as run
     from narrowgauge.report.compare import show_comparison
 
-    result = run(float_model, other_model, **options)
-    print(json_text(result) if json else show_comparison(result, every_layer))
-    if result.verdict == "keep-float":
-        raise typer.Exit(1)
+    conclude(
+        lambda: run(float_model, other_model, **options),
+        lambda result: print(json_text(result) if json else show_comparison(result, every_layer)),
+        lambda result: GATE_FAILED if result.verdict == "keep-float" else 0,
+    )

@@ -4,7 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
+from narrowgauge.cli import GATE_FAILED
 from narrowgauge.cli.checker_flags import checker_flags
+from narrowgauge.cli.command import conclude
 from narrowgauge.cli.data_flags import data_flags
 from narrowgauge.cli.groups import Json, with_flags
 from narrowgauge.cli.job_flags import Scheduler
@@ -47,7 +49,8 @@ def evaluate(
     from narrowgauge.api.evaluate import evaluate
     from narrowgauge.report.evaluate import show_evaluation
 
-    result = evaluate(model, data, batch_size=batch_size, scheduler=scheduler, **options)
-    print(json_text(result) if json else show_evaluation(result))
-    if not result.passed:
-        raise typer.Exit(1)
+    conclude(
+        lambda: evaluate(model, data, batch_size=batch_size, scheduler=scheduler, **options),
+        lambda result: print(json_text(result) if json else show_evaluation(result)),
+        lambda result: 0 if result.passed else GATE_FAILED,
+    )

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
+from narrowgauge.cli.command import Command
 from narrowgauge.cli.groups import Json, Model
 from narrowgauge.cli.json_output import json_text
 from narrowgauge.cli.report_flags import ReportFile
@@ -20,7 +20,7 @@ Weights = Annotated[
 _TAKE_IDS = ("-t", "--tensor", "-o", "--operator")
 
 
-class SpacedIds(TyperCommand):
+class SpacedIds(Command):
     """Accepts `-t 1 2 3`, and a bare `-t` for all, as tflitefile_tool does."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """What `--json` prints."""
 
+import json
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -7,5 +8,7 @@ if TYPE_CHECKING:
 
 
 def json_text(result: "Document") -> str:
-    """In ASCII, so that it passes through a stream of any encoding."""
-    return result.model_dump_json(indent=2, ensure_ascii=True)
+    """In ASCII, so that it passes through a stream of any encoding. NaN and infinity are null."""
+    # Not by pydantic's writer, which refuses a file name that is not valid UTF-8.
+    plain = json.loads(json.dumps(result.model_dump(mode="json")), parse_constant=lambda _: None)
+    return json.dumps(plain, indent=2)

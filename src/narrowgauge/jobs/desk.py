@@ -4,10 +4,10 @@ import ctypes
 import os
 import pickle
 import queue
-import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from narrowgauge import runtimes
-from narrowgauge.errors import ModelError, NarrowgaugeError
+from narrowgauge.errors import InternalError, ModelError, NarrowgaugeError
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.timing import Runner, Timings, time_interleaved
@@ -82,7 +82,6 @@ def send(pipe: Any, message: object) -> None:
 
 def serve(runtime: str) -> None:
     """Answer the parent's requests, which arrive on stdin, for as long as it lives."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a runtime prints must not mix with the answers
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -102,12 +101,15 @@ def serve(runtime: str) -> None:
             answer = DONE, getattr(desk, method)(*arguments)
         except NarrowgaugeError as error:
             answer = FAILED, error
-        except Exception as cause:  # MemoryError, above all
-            answer = FAILED, ModelError(f"{runtime} failed: {type(cause).__name__}: {cause}.")
+        except Exception as cause:
+            kind = ModelError if isinstance(cause, MemoryError | OSError) else InternalError
+            failure = kind(f"{runtime} failed: {type(cause).__name__}: {cause}.")
+            failure.add_note(traceback.format_exc())
+            answer = FAILED, failure
         try:
             send(answers, answer)
-        except OSError:
-            os._exit(0)
+        except (OSError, MemoryError):  # the parent is gone, or will say that this process is
+            os._exit(1)
 
 
 def _listen(pipe: BinaryIO, requests: queue.SimpleQueue[Any]) -> None:

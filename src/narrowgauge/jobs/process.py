@@ -18,6 +18,7 @@ from narrowgauge.jobs.desk import ALIVE, FAILED, send
 
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; "
+    "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "  # the parent decides on Ctrl-C
     "from narrowgauge.jobs.desk import serve; serve(sys.argv[1])"
 )
 _TICK = 0.25
@@ -36,6 +37,7 @@ class DeskProcess:
             stdout=subprocess.PIPE,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # it does no algebra in NumPy
             process_group=0 if os.name == "posix" else None,  # out of reach of Ctrl-C
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # and so on Windows
         )
         self._widen_pipes()
         self._seconds_left = math.inf

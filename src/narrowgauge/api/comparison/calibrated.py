@@ -34,13 +34,14 @@ def report_calibration(
     shapes: Mapping[str, tuple[int, ...]],
     progress: Progress,
 ) -> None:
-    evidence = Evidence()
-    if outcome.delivered is not None and not result.interrupted:
-        try:
-            evidence = _evidence(report, result, outcome, reference, shapes, progress)
-        except NarrowgaugeError as error:  # the model is written, and its verdict stands
-            evidence = Evidence(notes=[f"The layers could not be compared. {error}"])
-    report.write(result, evidence, [reference.path, *outcome.workload.files])
+    with report.following(result):
+        evidence = Evidence()
+        if outcome.delivered is not None and not result.interrupted:
+            try:
+                evidence = _evidence(report, result, outcome, reference, shapes, progress)
+            except NarrowgaugeError as error:  # the model is written, and its verdict stands
+                evidence = Evidence(notes=[f"The layers could not be compared. {error}"])
+        report.write(result, evidence, [reference.path, *outcome.workload.files])
 
 
 def _evidence(

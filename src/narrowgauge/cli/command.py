@@ -1,0 +1,68 @@
+"""What every subcommand shares: its help, when it shows its result, and how it fails."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import typer
+from typer.core import TyperCommand
+
+from narrowgauge.cli.exit_status import explain
+from narrowgauge.invocation import SHOW_RESULT
+
+Result = TypeVar("Result")
+
+
+class Command(TyperCommand):
+    """A subcommand."""
+
+    def invoke(self, ctx: Any) -> Any:
+        """Left to typer, an EOFError or a broken pipe would exit with 1, as a failed gate does."""
+        try:
+            return super().invoke(ctx)
+        except typer.Exit:
+            raise
+        except BaseException as error:
+            raise typer.Exit(explain(error)) from error
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """List the flags by section, without the underscore spellings of those with hyphens."""
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in map(copy.copy, self.get_params(ctx)):
+            parameter.opts = [
+                each
+                for each in parameter.opts
+                if "_" not in each
+                or "--" + each.lstrip("-").replace("_", "-") not in parameter.opts
+            ]
+            usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
+            if record := parameter.get_help_record(ctx):
+                section = getattr(parameter, "rich_help_panel", None) or usual
+                sections.setdefault(section, []).append((record[0].lstrip(" /"), record[1]))
+        for section, records in sections.items():
+            if records:
+                with formatter.section(section):
+                    formatter.write_dl(records, col_max=24)
+
+
+def conclude(
+    work: Callable[[], Result], show: Callable[[Result], None], status: Callable[[Result], int]
+) -> None:
+    """Show the result as soon as it is known, before any report, and exit with its status."""
+    statuses: list[int] = []
+
+    def show_once(result: Result) -> None:
+        if not statuses:
+            show(result)
+            statuses.append(status(result))
+
+    showing = SHOW_RESULT.set(show_once)
+    try:
+        show_once(work())
+    except Exception as error:
+        if not any(statuses):
+            raise
+        explain(error)  # a gate that failed matters more than its report
+    finally:
+        SHOW_RESULT.reset(showing)
+    raise typer.Exit(statuses[0])

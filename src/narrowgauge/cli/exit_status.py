@@ -1,0 +1,135 @@
+"""Every way in which a command can end, as one message and an exit status."""
+
+import _thread
+import atexit
+import errno
+import logging
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+
+from narrowgauge import __version__
+from narrowgauge.cli import BAD_INPUT, INTERRUPTED, OUR_FAULT
+from narrowgauge.cli.streams import Stream
+from narrowgauge.errors import InternalError, NarrowgaugeError, OptionError
+from narrowgauge.invocation import COMMAND_LINE
+from narrowgauge.terminal import printable
+
+_DEBUG = "NARROWGAUGE_DEBUG"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_REFUSED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP, errno.EMFILE)
+
+_ctrl_c = threading.Event()
+
+
+def run_command() -> int:
+    """Run the command in `sys.argv`, and give its exit status."""
+    stdout, stderr = Stream(sys.stdout), Stream(sys.stderr)
+    with redirect_stdout(stdout.text), redirect_stderr(stderr.text), _noting_ctrl_c():
+        status = _run()
+        if stdout.failure:
+            lost = f"Cannot write to standard output: {stdout.failure}. Send it to another place."
+            failed = explain(OptionError(lost))
+            status = status or failed
+    return status
+
+
+def explain(error: BaseException) -> int:
+    """Say on stderr what went wrong, and give the exit status for it."""
+    if os.environ.get(_DEBUG):
+        traceback.print_exception(error)
+    # A library that is interrupted, above all while it is imported, may raise anything.
+    if isinstance(error, KeyboardInterrupt) or _ctrl_c.is_set():
+        print("Interrupted.", file=sys.stderr)
+        return INTERRUPTED
+    message = _for_the_user(error)
+    print("Error:", printable(message or _our_fault(error), keep="\n"), file=sys.stderr)
+    return BAD_INPUT if message else OUR_FAULT
+
+
+def _run() -> int:
+    warnings = logging.StreamHandler()
+    warnings.setFormatter(_WarningFormat())
+    logging.getLogger("narrowgauge").addHandler(warnings)
+    typed = COMMAND_LINE.set(sys.argv[1:])
+    try:
+        from narrowgauge.cli.app import app
+
+        app(prog_name="narrowgauge")
+    except SystemExit as ending:
+        return int(ending.code or 0)
+    except BaseException as error:
+        return explain(error)
+    finally:
+        COMMAND_LINE.reset(typed)
+        logging.getLogger("narrowgauge").removeHandler(warnings)
+    return 0
+
+
+def _for_the_user(error: BaseException) -> str | None:
+    """The message for what the user can fix."""
+    if isinstance(error, NarrowgaugeError) and not isinstance(error, InternalError):
+        return str(error)
+    code = error.errno if isinstance(error, OSError) else None
+    if isinstance(error, MemoryError) or code == errno.ENOMEM:
+        detail = f" ({error})" if str(error) else ""
+        return f"Out of memory{detail}. Use a smaller shape or batch, or free some memory."
+    if isinstance(error, OSError) and code in (*_NO_ROOM, *_REFUSED):
+        place = f": {error.filename}" if error.filename else ""
+        fix = "Free some space, or set TMPDIR" if code in _NO_ROOM else "Check the path and access"
+        return f"{error.strerror}{place}. {fix}."
+    return None
+
+
+def _our_fault(error: BaseException) -> str:
+    what = str(error) if isinstance(error, InternalError) else f"{type(error).__name__}: {error}"
+    package = Path(__file__).parents[1]
+    places = [
+        f", at {Path(frame.filename).relative_to(package).as_posix()}:{frame.lineno}"
+        for frame in traceback.extract_tb(error.__traceback__)
+        if Path(frame.filename).is_relative_to(package)
+    ]
+    return (
+        f"{what.rstrip('.: ')}.\n"
+        f"This is a fault in narrowgauge {__version__}{''.join(places[-1:])}. "
+        f"Please report it, with the traceback that {_DEBUG}=1 prints."
+    )
+
+
+@contextmanager
+def _noting_ctrl_c() -> Iterator[None]:
+    """Ctrl-C raises KeyboardInterrupt as ever, and cannot be lost or mistaken for a fault."""
+
+    def interrupt(*_: object) -> None:
+        _ctrl_c.set()
+        raise KeyboardInterrupt
+
+    def unraisable(lost: "sys.UnraisableHookArgs") -> None:
+        if lost.exc_type is KeyboardInterrupt:  # it came during a finalizer, so it is sent again
+            threading.Timer(0.05, _thread.interrupt_main).start()
+        else:
+            hook(lost)
+
+    is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if not is_usual or threading.current_thread() is not threading.main_thread():
+        yield  # a shell's background job ignores it, and must go on doing so
+        return
+    hook, sys.unraisablehook = sys.unraisablehook, unraisable
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        atexit.register(signal.signal, signal.SIGINT, signal.SIG_IGN)  # the status is settled
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.unraisablehook = hook
+        _ctrl_c.clear()
+
+
+class _WarningFormat(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"Warning: {printable(record.getMessage())}"

@@ -1,0 +1,61 @@
+"""Standard output and error that never raise, whatever their encoding and whoever reads them."""
+
+import codecs
+import errno
+import io
+import os
+from typing import Any, TextIO
+
+_READER_LEFT = (errno.EPIPE, errno.EINVAL)  # the second is how Windows says so
+_IN_ASCII = {
+    "×": "x", "−": "-", "–": "-", "—": "-", "±": "+/-", "≤": "<=", "≥": ">=", "≈": "~", "∞": "inf",
+    "→": "->", "←": "<-", "…": "...", "·": "|", "µ": "u", "█": "#", "─": "-",
+}  # fmt: skip
+
+
+def _spelled_out(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    lacking = error.object[error.start : error.end]
+    return "".join(_IN_ASCII.get(each) or ascii(each)[1:-1] for each in lacking), error.end
+
+
+codecs.register_error("narrowgauge", _spelled_out)
+
+
+class Stream(io.RawIOBase):
+    """Write to `text`. After a failure the rest is dropped, so that the work and its gate go on."""
+
+    def __init__(self, original: TextIO | None) -> None:
+        if original is None:  # it was closed; the next file opened must not get its number
+            original = open(os.devnull, "w", encoding="utf-8")  # noqa: PTH123, SIM115
+            os.set_inheritable(original.fileno(), True)
+        self._original = self.text = original
+        self.failure: str | None = None
+        """Why output was lost, unless it was only that its reader had seen enough."""
+        if isinstance(original, io.TextIOWrapper):
+            self.text = io.TextIOWrapper(self, original.encoding, "narrowgauge", write_through=True)
+
+    @property
+    def name(self) -> str:
+        return self._original.name
+
+    def write(self, data: Any) -> int:
+        try:
+            self._original.buffer.write(data)
+            self._original.flush()
+        except OSError as error:
+            if error.errno not in _READER_LEFT:
+                self.failure = error.strerror
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(nowhere, self.fileno())
+            os.close(nowhere)
+        return len(data)
+
+    def writable(self) -> bool:
+        return True
+
+    def isatty(self) -> bool:
+        return self._original.isatty()
+
+    def fileno(self) -> int:
+        return self._original.fileno()
