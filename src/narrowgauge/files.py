@@ -10,38 +10,34 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
-from narrowgauge.errors import ModelError, NarrowgaugeError, OptionError
+from narrowgauge import checkpoints, hub
+from narrowgauge.errors import DataError, ModelError, NarrowgaugeError, OptionError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-HUB_PREFIX = "hf://"
+HUB_PREFIX = hub.PREFIX
 
 
 def locate(source: PathLike, what: str, error: type[NarrowgaugeError] = ModelError) -> Path:
-    """The local file for a path or for `hf://owner/repo/path/to/file`."""
+    """The local file for a path or an `hf://` address.
+
+    From the Hub, a `what` that ends in "model" comes with all that it needs, and data (whose
+    `error` is DataError) may be a folder.
+    """
+    is_model = what.endswith("model")
     if os.fspath(source).startswith(HUB_PREFIX):
-        return _download(os.fspath(source), error)
+        other = hub.fetch_data if error is DataError else hub.fetch_file
+        try:
+            return (hub.fetch_model if is_model else other)(os.fspath(source))
+        except hub.HubError as cause:
+            raise error(str(cause)) from cause
     path = Path(source).expanduser()
     if path.is_dir():
-        raise error(f"The {what} {path} is a folder. Name the file inside it.")
+        steps = checkpoints.folder_export_steps(path) if is_model else None
+        raise error(f"The {what} {path} is a folder. {steps or 'Name the file inside it.'}")
     if not path.exists():
         raise error(f"The {what} {path} does not exist. Check the path.")
     return path
-
-
-def _download(address: str, error: type[NarrowgaugeError]) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    parts = address.removeprefix(HUB_PREFIX).split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise error(f"{address} names no file. Write it as hf://owner/repo/path/to/file.")
-    try:
-        return Path(hf_hub_download("/".join(parts[:2]), parts[2]))
-    except Exception as cause:  # the hub client has no common base for its errors
-        reason = (str(cause).strip().splitlines() or [type(cause).__name__])[0]
-        raise error(
-            f"Could not download {address} ({reason}). Check the name and the connection."
-        ) from cause
 
 
 def check_output(output: Path, inputs: Iterable[PathLike] = ()) -> None:

@@ -1,8 +1,9 @@
 """Files that are saved with a model: its tokenizer, its preprocessing and its class names."""
 
 import os
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
+from narrowgauge import hub
 from narrowgauge.data.text_files import read_json
 from narrowgauge.errors import DataError
 from narrowgauge.files import HUB_PREFIX, PathLike, locate
@@ -13,26 +14,17 @@ def find_companion(model: PathLike | None, name: str) -> Path | None:
     if model is None:
         return None
     if os.fspath(model).startswith(HUB_PREFIX):
-        return _on_hub(os.fspath(model).removeprefix(HUB_PREFIX).split("/"), name)
+        return hub.fetch_companion(os.fspath(model), name)
     path = Path(model).expanduser().absolute()
     places = [path.with_name(f"{path.stem}.{name}"), path.parent / name, path.parent.parent / name]
     return next((place for place in places if place.is_file()), None)
 
 
-def _on_hub(parts: list[str], name: str) -> Path | None:
-    for depth in range(2, len(parts)):  # the top of the repository is the usual place
-        try:
-            return locate(HUB_PREFIX + str(PurePosixPath(*parts[:depth], name)), name, DataError)
-        except DataError:
-            continue
-    return None
-
-
 def locate_settings(source: PathLike, name: str) -> Path:
-    """The file, given itself, its folder, or its repository as hf://owner/repo."""
+    """The file, given itself, or its folder, which may be a repository as hf://owner/repo."""
     text = os.fspath(source).rstrip("/")
-    whole_repository = text.startswith(HUB_PREFIX) and text.count("/") == 3
-    if whole_repository or Path(text).expanduser().is_dir():
+    hub_folder = text.startswith(HUB_PREFIX) and not text.lower().endswith(".json")
+    if hub_folder or Path(text).expanduser().is_dir():
         text = f"{text}/{name}"
     return locate(text, name, DataError)
 

@@ -1,6 +1,7 @@
 """Preprocessing steps. Each turns a `Picture` into another, and keeps track of its geometry."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
@@ -15,7 +16,7 @@ from narrowgauge.plugins import blamed
 
 MAX_PIXELS = 80_000_000
 
-Rounding: TypeAlias = Literal["floor", "round"]
+Rounding: TypeAlias = Literal["floor", "round", "ceil"]
 
 FILTERS: dict[str, dict[str, int]] = {
     "pillow": {each.name.lower(): each for each in Image.Resampling},
@@ -64,15 +65,22 @@ def check_pixels(size: Size) -> None:
 
 @dataclass(frozen=True)
 class Resize:
-    """`stretch` to the size, or keep the proportions and `cover` it or `fit` inside it."""
+    """`stretch` to the size, or keep the proportions and `cover` it or `fit` inside it.
+
+    `closest` is whichever of the last two changes the picture less.
+    """
 
     size: Size
-    mode: Literal["stretch", "cover", "fit"] = "stretch"
+    mode: Literal["stretch", "cover", "fit", "closest"] = "stretch"
     interpolation: str = "bilinear"
     library: str = "pillow"
     rounding: Rounding = "floor"
     longest: int | None = None
     """With `cover`, a limit on the longer side."""
+    multiple: tuple[int, Rounding] = (1, "floor")
+    """Each side is then brought to a multiple of this."""
+    unrounded: bool = False
+    """Resize in floating point, even where the pixels are bytes."""
 
     def __post_init__(self) -> None:
         if self.interpolation not in FILTERS[self.library]:
@@ -87,7 +95,7 @@ class Resize:
             return picture
         check_pixels(size)
         pixels, method = picture.pixels, FILTERS[self.library][self.interpolation]
-        if pixels.dtype != np.uint8:
+        if pixels.dtype != np.uint8 or self.unrounded:
             pixels = pixels.astype(np.float32)
         if self.library == "opencv":
             return picture.resized(cv2.resize(pixels, size[::-1], interpolation=method))
@@ -98,19 +106,32 @@ class Resize:
         return picture.resized(np.dstack(resized))
 
     def _target(self, size: Size) -> Size:
+        step, rounding = self.multiple
+        height, width = (max(1, _whole(side / step, rounding)) * step for side in self._sides(size))
+        return height, width
+
+    def _sides(self, size: Size) -> Sequence[float]:
         if self.mode == "stretch":
             return self.size
-        ratios = zip(self.size, size, strict=True)
+        ratios = list(zip(self.size, size, strict=True))
+        if self.mode == "closest":
+            scale = min((new / old for new, old in ratios), key=lambda each: abs(1 - each))
+            return [scale * side for side in size]
         new, old = (max if self.mode == "cover" else min)(ratios, key=lambda r: r[0] / r[1])
-        if self.longest and max(size) * new / old > self.longest:
-            return replace(
-                self, size=(self.longest, self.longest), mode="fit", rounding="round", longest=None
-            )._target(size)
-        height, width = (max(1, _whole(side * new / old, self.rounding)) for side in size)
-        return height, width
+        short, long = sorted(size)
+        if self.longest and long / short * new > self.longest:
+            # In transformers' own arithmetic, which at times leaves the longer side a pixel short.
+            exact = self.longest * short / long
+            if round(exact) == short:
+                return size
+            sides = round(exact), int(exact * long / short)
+            return sides if size[0] <= size[1] else sides[::-1]
+        return [_whole(side * new / old, self.rounding) for side in size]
 
 
 def _whole(value: float, rounding: Rounding) -> int:
+    if rounding == "ceil":
+        return math.ceil(value)
     return round(value) if rounding == "round" else int(value)
 
 

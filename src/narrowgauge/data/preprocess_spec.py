@@ -5,15 +5,14 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
-
-from PIL import Image
 
 from narrowgauge.data.image_steps import FILTERS
 from narrowgauge.data.preprocessing import Extent, Preprocessing
-from narrowgauge.data.text_files import read_json
-from narrowgauge.errors import DataError, OptionError
+from narrowgauge.data.processor_config import from_processor_config
+from narrowgauge.errors import OptionError
+
+__all__ = ["from_processor_config", "parse", "split_config"]
 
 PRESETS = {
     "imagenet": "crop,crop_fraction=0.875,scale=255,mean=0.485:0.456:0.406,std=0.229:0.224:0.225",
@@ -168,58 +167,3 @@ _SETTINGS: dict[str, tuple[Callable[[str], dict[str, Any]], str]] = {
     "mean": (lambda value: {"mean": _numbers(value)}, "mean=0.5 or mean=0.485:0.456:0.406"),
     "std": (lambda value: {"std": _numbers(value, 0)}, "std=0.5 or std=0.229:0.224:0.225"),
 }
-
-
-def from_processor_config(path: Path) -> Preprocessing:
-    """What a Hugging Face image processor does with this file."""
-    config = read_json(path)
-    if not isinstance(config, dict) or not {"size", "image_mean", "crop_size"} & set(config):
-        raise DataError(f"{path} describes no picture preprocessing. Give --preprocess a preset.")
-    config = {key: value for key, value in config.items() if value is not None}
-    try:
-        return Preprocessing(**_processor_sizes(config), **_processor_values(config))
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as cause:
-        raise DataError(
-            f"Cannot use {path} ({type(cause).__name__}: {cause}). Write the steps in --preprocess."
-        ) from cause
-
-
-def _processor_values(config: dict[str, Any]) -> dict[str, Any]:
-    values: dict[str, Any] = {
-        "interpolation": Image.Resampling(config.get("resample", 2)).name.lower(),
-        "colour": "bgr" if config.get("do_flip_channel_order") else "rgb",
-    }
-    if config.get("do_rescale", True):
-        values["scale"] = 1 / config.get("rescale_factor", 1 / 255)
-    if config.get("rescale_offset") or config.get("include_top"):
-        raise ValueError("rescale_offset and include_top are not supported")
-    if config.get("do_normalize", "image_mean" in config):
-        values["mean"] = _numbers(str(config["image_mean"]))
-        values["std"] = _numbers(str(config["image_std"]), low=0)
-    return values
-
-
-def _processor_sizes(config: dict[str, Any]) -> dict[str, Any]:
-    cropped = config.get("do_center_crop", "crop_size" in config)
-    crop = _processor_size(config["crop_size"]) if cropped else None
-    sizes: dict[str, Any] = {"crop": crop, "crop_rounding": "floor", "resize": None}
-    if not config.get("do_resize", True):
-        return sizes
-    written = config["size"]
-    size = _processor_size(written)
-    longest = config.get("max_size") or (isinstance(written, dict) and written.get("longest_edge"))
-    if isinstance(size, int) and "crop_pct" in config and not cropped:  # ConvNeXt and ResNet
-        if size < 384:
-            return {**sizes, "resize": int(size / config["crop_pct"]), "crop": size}
-        size = size, size
-    kind = str(config.get("image_processor_type") or config.get("feature_extractor_type"))
-    by_shorter_side = longest or (cropped and not kind.startswith(("DeiT", "Beit")))
-    if isinstance(written, int) and not by_shorter_side:
-        size = written, written
-    return {**sizes, "resize": size, "longest": longest or None}
-
-
-def _processor_size(size: Any) -> int | tuple[int, int]:
-    if isinstance(size, dict):
-        size = size.get("shortest_edge") or [size["height"], size["width"]]
-    return (int(size[0]), int(size[1])) if isinstance(size, list) else int(size)

@@ -1,6 +1,6 @@
 """What `--preprocess` asks for, and the steps that it becomes for one model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from narrowgauge.data.fitting import PictureLayout
@@ -24,7 +24,7 @@ Extent = Size | int | Literal["auto"] | None
 
 @dataclass(frozen=True)
 class Preprocessing:
-    resize: Extent = "auto"
+    resize: Extent | Resize = "auto"
     """One side is the shorter one."""
     longest: int | None = None
     crop: Extent = None
@@ -74,11 +74,15 @@ class Preprocessing:
         crop = _needed(self.crop, model, "crop") if self.crop else None
         steps: list[Step] = [Crop(crop, self.crop_rounding)] if crop else []
         how = self.interpolation, self._library
+        if isinstance(self.resize, Resize):
+            resize = replace(self.resize, interpolation=self.interpolation, library=self._library)
+            # A model with a fixed size can take nothing else when no crop follows.
+            fixed = not crop and resize.size == model
+            return [replace(resize, mode="stretch") if fixed else resize, *steps]
         if isinstance(self.resize, tuple):
             return [Resize(self.resize, "stretch", *how), *steps]
         if isinstance(self.resize, int):
             side = self.resize, self.resize
-            # A model with a fixed size can take nothing else when no crop follows.
             if not crop and side == model:
                 return [Resize(side, "stretch", *how)]
             return [Resize(side, "cover", *how, longest=self.longest), *steps]

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from narrowgauge import checkpoints
 from narrowgauge.errors import ModelError
 from narrowgauge.files import PathLike, locate
 from narrowgauge.formats.damage import reading
@@ -33,6 +34,8 @@ def detect(path: PathLike) -> Format:
     path = locate(path, "model")
     head = checked_head(path)
     found = _recognise(head)
+    if found is None and head and checkpoints.is_checkpoint(path.name):
+        raise ModelError(f"{path} is a PyTorch checkpoint. {checkpoints.export_steps(path)}")
     for pattern, what in _NOT_MODELS.items():
         if found in (None, "openvino") and re.match(pattern, head):
             raise ModelError(f"{path} is not a model that can be read: it is {what}.")
@@ -73,6 +76,8 @@ def _recognise(head: bytes) -> Format | None:
         return "tflite"
     if head[4:8] == b"CIR0":
         return "circle"
+    if head[4:10] == b'\0\0\0\0{"':  # safetensors, which starts with a length of any value
+        return None
     if _XML_START.match(head):
         return "openvino"
     return "onnx" if _ONNX_START.match(head) else None

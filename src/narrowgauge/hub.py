@@ -1,0 +1,251 @@
+"""`hf://` addresses: files and folders on the Hugging Face Hub, through its client's cache."""
+
+import glob
+import mmap
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote
+
+from narrowgauge import checkpoints
+from narrowgauge.errors import ModelError
+
+PREFIX = "hf://"
+COMPANIONS = (
+    "config.json",
+    "preprocessor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+
+_ADDRESS = re.compile(
+    r"hf://(?:(?P<type>dataset|model)s/)?+(?P<name>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(?P<path>.*))?"
+)
+# An ONNX tensor's `location` entry, up to its value. Finding these needs no parsing of gigabytes.
+_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?)([\x00-\x7f])")
+
+
+class HubError(ModelError):
+    """The address is malformed, or the Hub did not give what it names."""
+
+
+@dataclass(frozen=True)
+class _Repository:
+    name: str
+    type: str
+    revision: str | None
+
+    def __str__(self) -> str:
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"{PREFIX}{'datasets/' * (self.type == 'dataset')}{self.name}{revision}"
+
+    @property
+    def _keywords(self) -> dict[str, Any]:
+        return {"repo_id": self.name, "repo_type": self.type, "revision": self.revision}
+
+    @cached_property
+    def files(self) -> list[str]:
+        from huggingface_hub import list_repo_files
+
+        with _asking(str(self)):
+            return list_repo_files(**self._keywords)
+
+    def download(self, path: str, cached_only: bool = False) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        with _asking(f"{self}/{path}"):
+            keywords = self._keywords | {"filename": path, "local_files_only": cached_only}
+            return Path(hf_hub_download(**keywords))
+
+    def download_present(self, paths: list[str]) -> dict[str, Path]:
+        """Those that the repository has. With no connection, those that the cache has."""
+        from huggingface_hub.errors import HfHubHTTPError
+
+        try:
+            listed = self.files
+        except HubError as error:
+            found, offline = {}, not isinstance(error.__cause__, HfHubHTTPError)
+            for path in paths:
+                with suppress(HubError):
+                    found[path] = self.download(path, cached_only=offline)
+            return found
+        return {path: self.download(path) for path in paths if path in listed}
+
+    def download_folder(self, folder: str) -> Path:
+        from huggingface_hub import snapshot_download
+
+        if not (wanted := self.under(folder)):
+            raise HubError(f"{self} has no file or folder {folder}. Check the path.")
+        pattern = f"{glob.escape(folder)}/*".lstrip("/")
+        with _asking(f"{self}/{folder}"):
+            root = Path(snapshot_download(**self._keywords, allow_patterns=pattern))
+        for path in wanted:  # the client settles for its cache where the connection breaks
+            if not (root / path).exists():
+                self.download(path)
+        return root / folder
+
+    def under(self, folder: str) -> list[str]:
+        return [path for path in self.files if PurePosixPath(path).is_relative_to(folder)]
+
+
+def fetch_file(address: str) -> Path:
+    """The one file that the address names."""
+    repository, path = _parse(address)
+    if not path:
+        raise HubError(f"{address} names no file. Write it as {repository}/path/to/file.")
+    return repository.download(path)
+
+
+def fetch_data(address: str) -> Path:
+    """A file, or a folder with all that it holds. A data.yaml comes with its folder."""
+    repository, path = _parse(address)
+    named = PurePosixPath(path)
+    if named.suffix.lower() in (".yaml", ".yml"):
+        repository.download_folder("/".join(named.parts[:-1]))
+    if named.suffix and (found := repository.download_present([path])):
+        return found[path]
+    return (
+        repository.download(path) if path in repository.files else repository.download_folder(path)
+    )
+
+
+def fetch_model(address: str) -> Path:
+    """The model that is named, or a folder's only one, with its weights and its companions."""
+    repository, path = _parse(address)
+    if PurePosixPath(path).suffix.lower() not in checkpoints.MODEL_SUFFIXES:
+        path = _choose_model(repository, path)
+    model = repository.download(path)
+    named = PurePosixPath(path)
+    snapshot = model.parents[len(named.parts) - 1]
+    # The cache names a snapshot after its commit. A branch may move between two downloads.
+    repository = replace(repository, revision=snapshot.name)
+    weights = [repository.download(str(named.parent / each)) for each in _external_data(model)]
+    wanted = [place for name in COMPANIONS for place in _places(named, name)]
+    if named.suffix.lower() == ".xml":
+        wanted.append(str(named.with_suffix(".bin")))
+    others = repository.download_present(wanted).values()
+    if any(
+        each.is_symlink() and each.resolve().parent != model.resolve().parent for each in weights
+    ):
+        with _asking(address):
+            return _gathered(repository, snapshot, [model, *weights, *others]) / path
+    return model
+
+
+def fetch_companion(address: str, name: str) -> Path | None:
+    """The nearest file of this name, from the model's folder up to the top of the repository."""
+    repository, path = _parse(address)
+    if PurePosixPath(path).suffix.lower() not in checkpoints.MODEL_SUFFIXES:
+        path = _choose_model(repository, path)
+    found = repository.download_present(_places(PurePosixPath(path), name))
+    return next(iter(found.values()), None)
+
+
+def _parse(address: str) -> tuple[_Repository, str]:
+    match = _ADDRESS.fullmatch(address)
+    path = PurePosixPath(match["path"] or "") if match else PurePosixPath()
+    if not match or path.is_absolute() or ".." in path.parts:
+        raise HubError(
+            f"Cannot read the address {address}. Write it as hf://owner/repo[@revision]/path, "
+            "or hf://datasets/owner/repo[@revision]/path."
+        )
+    revision = match["revision"] and unquote(match["revision"])
+    return _Repository(match["name"], match["type"] or "model", revision), "/".join(path.parts)
+
+
+def _places(model: PurePosixPath, name: str) -> list[str]:
+    own = model.parent / f"{model.stem}.{name}"
+    return [str(own), *(str(folder / name) for folder in model.parents)]
+
+
+def _choose_model(repository: _Repository, path: str) -> str:
+    files = repository.under(path)
+    if not files:
+        raise HubError(f"{repository} has no file or folder {path}. Check the path.")
+    models = [each for each in files if checkpoints.is_model(each, files)]
+    usual = [each for each in models if PurePosixPath(each).name == "model.onnx"]
+    if len(usual or models) == 1:
+        return (usual or models)[0]
+    if models:
+        choices = "".join(f"\n  {repository}/{each}" for each in models)
+        raise ModelError(f"{repository} holds {len(models)} models. Name one:{choices}")
+    weights = [each for each in files if checkpoints.is_checkpoint(each)]
+    if not weights and files == [path]:
+        return path  # its content will tell its format
+    raise ModelError(_export_advice(repository, path, weights))
+
+
+def _export_advice(repository: _Repository, path: str, weights: list[str]) -> str:
+    address = f"{repository}/{path}".rstrip("/")
+    lack = f"{address} has no ONNX, TFLite, circle or OpenVINO IR model."
+    if not weights:
+        return f"{lack} Check the address."
+    if weights == [path]:
+        lack = f"{address} is a PyTorch checkpoint."
+    at_the_top = [each for each in weights if "/" not in each]
+    if "config.json" in repository.files and any(map(checkpoints.is_pretrained, at_the_top)):
+        config = repository.download("config.json")
+        if steps := checkpoints.optimum_steps(config, repository.name, repository.revision):
+            return f"{lack} {steps}"
+    if len(weights) > 1:
+        choices = "".join(f"\n  {repository}/{each}" for each in weights)
+        return f"{lack} For the command that exports a checkpoint, name one:{choices}"
+    return f"{lack} {checkpoints.export_steps(repository.download(weights[0]))}"
+
+
+def _external_data(model: Path) -> list[str]:
+    """Where an ONNX file keeps weights. Reading the model refuses places outside its folder."""
+    if model.suffix.lower() != ".onnx" or not model.stat().st_size:
+        return []
+    locations = set()
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        for match in list(_LOCATION.finditer(content)):
+            low, high = match.groups()
+            size = (low[0] & 0x7F | high[0] << 7) if low else high[0]
+            # Only `external_data`, field 13, holds such entries; metadata may use the same key.
+            before = content[max(0, match.start() - 3) : match.start()]
+            if re.search(rb"\x6a[\x80-\xff]?[\x00-\x7f]\Z", before):
+                locations.add(content[match.end() : match.end() + size].decode(errors="replace"))
+    paths = map(PurePosixPath, sorted(locations))
+    return [str(path) for path in paths if not path.is_absolute() and ".." not in path.parts]
+
+
+def _gathered(repository: _Repository, snapshot: Path, files: list[Path]) -> Path:
+    """A folder of hard links to these files, which take no space.
+
+    The cache may spread files over its folders, and runtimes follow no link out of a model's own.
+    """
+    from huggingface_hub import cached_assets_path
+
+    folder = Path(cached_assets_path("narrowgauge", repository.name, snapshot.name))
+    for file in files:
+        link = folder / file.relative_to(snapshot)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            link.hardlink_to(file.resolve())
+        except FileExistsError:
+            continue
+        except OSError:  # the cache is on another disk
+            part = link.with_name(f"{link.name}.{os.getpid()}.part")
+            shutil.copyfile(file, part).replace(link)
+    return folder
+
+
+@contextmanager
+def _asking(address: str) -> Iterator[None]:
+    """Pass on the Hub's whole message: only its last lines say how to get into a gated model."""
+    try:
+        yield
+    except Exception as cause:  # the client has no common base for its errors
+        answer = getattr(cause.__cause__, "response", None) is not None
+        said = str(cause.__cause__ if answer and isinstance(cause, FileNotFoundError) else cause)
+        lines = [line for line in said.splitlines() if line.strip()] or [type(cause).__name__]
+        raise HubError("\n  ".join([f"Could not download {address}:", *lines])) from cause
