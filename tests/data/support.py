@@ -2,6 +2,7 @@
 
 import numpy as np
 from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from narrowgauge.api.dataset import open_samples
 from narrowgauge.graph.tensor import Port
@@ -25,6 +26,15 @@ def save_pictures(folder, *names, height=12, width=20):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(noise(height, width, seed)).save(folder / name)
     return folder
+
+
+def word_model(folder):
+    """The path of a model that has a five-word tokenizer beside it."""
+    words = ["[UNK]", "[PAD]", "good", "bad", "very"]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder / "model.onnx"
 
 
 def labels_of(data, ports=None, **options):

@@ -1,10 +1,9 @@
 import json
 
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from narrowgauge import DataError, OptionError
-from tests.data.support import port, read_all
+from tests.data.support import port, read_all, word_model
 from tests.support import needs
 
 IDS = [port(None, None, name=name, dtype="int64") for name in ("input_ids", "attention_mask")]
@@ -13,11 +12,7 @@ ROWS = [("good, very good", 1), ('"bad" film', 0), ("very bad", 0)]
 
 @pytest.fixture
 def model(tmp_path):
-    words = ["[UNK]", "[PAD]", "good", "bad", "very"]
-    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "[UNK]"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    return tmp_path / "model.onnx"
+    return word_model(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,16 @@
 """Arrays as samples, wherever they are stored."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from narrowgauge.data.dataset import Dataset, hash_arrays
+from narrowgauge.data.dataset import Dataset, Seen, hash_arrays
 from narrowgauge.data.fitting import CHANNEL_COUNTS, check_finite, fit_all, picture_layout
 from narrowgauge.data.geometry import Geometry
 from narrowgauge.data.image_steps import Picture, Step
-from narrowgauge.data.images import laid_out, picture_port, preparing
+from narrowgauge.data.images import laid_out, picture_port, preparing, seen
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array, Port
@@ -37,6 +37,14 @@ class ArraySamples(Dataset):
 
     def fingerprint(self, index: int) -> bytes:
         return self._fingerprints[index]
+
+    def likenesses(self) -> Iterator[tuple[Hashable, Seen | None]]:
+        first = self.prepare(0).inputs
+        able = [port for port in self._ports if _holds_picture(port, first[port.name])]
+        if not able:
+            return super().likenesses()
+        pictures = (seen(sample, able[0]) for sample in self.read(range(len(self))))
+        return zip(self._fingerprints, pictures, strict=True)
 
     def prepare(self, index: int) -> Sample:
         name, arrays = f"sample {index}", dict(self._fetch(index))
@@ -88,6 +96,16 @@ class ArraySamples(Dataset):
                     "model wants them normalised, give --preprocess; if not, --preprocess raw.",
                     port.name,
                 )
+
+
+def _holds_picture(port: Port, array: Array) -> bool:
+    """A plane without an axis of channels is more often features by time, and is none."""
+    layout = picture_layout(port)
+    if array.dtype.kind not in "fiu" or not array.size:
+        return False
+    return bool(layout and layout.channels == 3) or (
+        array.ndim == 4 and bool(layout or not port.shape)
+    )
 
 
 def _as_picture(array: Array) -> Picture:

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -26,6 +26,15 @@ READ_AHEAD = 8
 class Skipped:
     name: str
     reason: str
+
+
+class Seen(NamedTuple):
+    """A picture as the model sees it."""
+
+    pixels: Array
+    """Height by width by channels."""
+    rest: bytes
+    """A hash of the other inputs. Only samples that agree in those can be near copies."""
 
 
 class Dataset(ABC):
@@ -49,7 +58,7 @@ class Dataset(ABC):
 
     @abstractmethod
     def fingerprint(self, index: int) -> bytes:
-        """Equal for identical inputs, whatever their names and labels."""
+        """Equal for the same decoded content, whatever its name, label and file format."""
 
     @abstractmethod
     def prepare(self, index: int) -> Sample:
@@ -81,6 +90,16 @@ class Dataset(ABC):
         finally:
             # Not waiting: an abandoned reader may be collected on the worker's own thread.
             worker.shutdown(wait=False, cancel_futures=True)
+
+    def likenesses(self) -> Iterator[tuple[Hashable, Seen | None]]:
+        """For each sample, a key that its copies share, and its picture if it is one."""
+        return ((self.fingerprint(index), None) for index in range(len(self)))
+
+    def groups(self) -> list[int]:
+        """A number for each sample, shared by copies, near copies and what the user grouped."""
+        from narrowgauge.data.groups import joint_groups  # only a search needs its imports
+
+        return joint_groups(self)[0]
 
     def digest(self, indices: Sequence[int] | None = None, labels: bool = True) -> str:
         """Changes with the samples, their order, their labels and how the first is prepared."""

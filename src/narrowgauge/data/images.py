@@ -1,15 +1,14 @@
 """Picture files as samples."""
 
-import hashlib
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from narrowgauge.data.dataset import Dataset, Skipped
+from narrowgauge.data.dataset import Dataset, Seen, Skipped, hash_arrays
 from narrowgauge.data.fitting import fit_all, picture_layout
 from narrowgauge.data.geometry import Geometry
 from narrowgauge.data.image_files import why_unreadable
@@ -39,6 +38,17 @@ def laid_out(picture: Picture, port: Port) -> Array:
     if layout and not layout.channels_first:
         return picture.pixels
     return np.moveaxis(picture.pixels, -1, 0)
+
+
+def seen(sample: Sample, port: Port) -> Seen:
+    """The sample's picture, which feeds this input."""
+    array = sample.inputs[port.name]
+    pixels = array[(0,) * (array.ndim - 3)] if array.ndim >= 3 else np.atleast_3d(array)
+    layout = picture_layout(port)
+    first = layout.channels_first if layout else len(pixels) <= pixels.shape[-1]
+    rest = {name: each for name, each in sample.inputs.items() if name != port.name}
+    rest.pop("pixel_mask", None)
+    return Seen(np.moveaxis(pixels, 0, -1) if first else pixels, hash_arrays(rest) if rest else b"")
 
 
 @contextmanager
@@ -87,12 +97,13 @@ class ImageSamples(Dataset):
 
     def fingerprint(self, index: int) -> bytes:
         if index not in self._fingerprints:
-            try:
-                content = self._pictures[index].read_bytes()
-            except OSError as cause:
-                raise DataError(f"Cannot read {cause.filename}: {cause.strerror}.") from cause
-            self._fingerprints[index] = hashlib.sha256(content).digest()
+            with preparing(str(self._pictures[index])):
+                self._decode(index)
         return self._fingerprints[index]
+
+    def likenesses(self) -> Iterator[tuple[Hashable, Seen | None]]:
+        for index, sample in enumerate(self.read(range(len(self)))):
+            yield self.fingerprint(index), seen(sample, self._port)
 
     def prepare(self, index: int) -> Sample:
         file = self._pictures[index]
@@ -114,6 +125,7 @@ class ImageSamples(Dataset):
     def _decode(self, index: int) -> tuple[Picture, int]:
         """The picture in its last small form, which is cached, and the steps that it has had."""
         picture, done = Picture.of(self._decoder(self._pictures[index])), 0
+        self._fingerprints[index] = hash_arrays({"": picture.pixels})
         kept = picture, done
         for step in self._steps:
             before, picture, done = picture, step(picture), done + 1

@@ -1,6 +1,8 @@
 """Text as samples."""
 
 import hashlib
+import unicodedata
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -39,6 +41,9 @@ class TextSamples(Dataset):
     def fingerprint(self, index: int) -> bytes:
         return hashlib.sha256(repr(self._texts[index]).encode()).digest()
 
+    def likenesses(self) -> Iterator[tuple[Hashable, None]]:
+        return ((tuple(map(_bare, texts)), None) for texts in self._texts)
+
     def prepare(self, index: int) -> Sample:
         name, texts, encode = self._names[index], self._texts[index], self._encoder.sample
         if self._separate and len(texts) == 2:
@@ -46,3 +51,9 @@ class TextSamples(Dataset):
             details = {**first.details, "texts": texts}
             return replace(first, details=details, second=encode(name, texts[1:]))
         return encode(name, texts, self._words[index] if self._words else ())
+
+
+def _bare(text: str) -> str:
+    """Without case, spacing and punctuation, unless it has nothing else."""
+    folded = unicodedata.normalize("NFKC", text).casefold()
+    return "".join(c for c in folded if unicodedata.category(c)[0] not in "PZC") or text
