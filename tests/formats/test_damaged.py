@@ -58,7 +58,7 @@ def test_mislabelled(model):
     [
         ("m.onnx", POINTER, "git lfs pull"),
         ("m.tflite", b"\n<!DOCTYPE html><html>", "a web page"),
-        ("m.pt", b"PK\x03\x04....", "a checkpoint"),
+        ("m.pt", b"PK\x03\x04....", "a PyTorch checkpoint"),
         ("m.txt", b"hello there", "not an ONNX, TFLite"),
         ("m.xml", b"<annotation/>", "not an OpenVINO IR"),
         ("m.xml", b'<net version="7"><layers/></net>', "IR version 7"),
