@@ -89,7 +89,8 @@ def labelled_detector(
         raise OptionError(
             f"No built-in decoder finds the labelled boxes in these outputs: "
             f"{describe(preview[0][1])}. Check the preprocessing, or pass --decoder with one of "
-            f"{', '.join(BOX_DECODERS)}, or your own as file.py:function."
+            f"{', '.join(BOX_DECODERS)}, or your own as file.py:function. If the labels are for "
+            "another task, pass --labels none."
         )
     _, best, numbering = max(ranked, key=lambda trial: trial[0])
     return lambda sample, outputs: _renumbered(best(sample, outputs), numbering)
@@ -132,6 +133,13 @@ def recognised_decoder(preview: Preview) -> str | None:
         return None
     names = {recognise(outputs, input_size(sample)) for sample, outputs in preview}
     return names.pop() if len(names) == 1 else None
+
+
+def has_too_few_classes(preview: Preview, decoder: str | Callable[..., Any]) -> bool:
+    """Whether a detector of one kind of object, such as faces, meets labels of several kinds."""
+    labels = [sample.label for sample, _ in preview if isinstance(sample.label, Boxes)]
+    kinds = {kind for label in labels for kind in label.classes.tolist()}
+    return decoder == "mediapipe" and len(kinds) > 1
 
 
 def sure_score(preview: Preview, detect: Detect) -> float:
