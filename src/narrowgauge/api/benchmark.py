@@ -113,7 +113,7 @@ def benchmark(
         result, timings = _timed(dict(zip(_names(subjects), subjects, strict=True)), method)
     if csv is not None:
         with staged(Path(csv), sources) as file:
-            file.write_text(as_csv(result), encoding="utf-8", newline="")
+            file.write_text(as_csv(result), "utf-8", "backslashreplace", newline="")
     if page:
         runs = {name: timing.runs for name, timing in timings.items()}
         page.write(result, Evidence(latencies=runs), sources)
