@@ -16,7 +16,7 @@ from narrowgauge.graph.cost import (
     peak_activation_bytes,
     stored_weights,
 )
-from narrowgauge.graph.layers import sum_of
+from narrowgauge.graph.work import Gap, Work, WorkCounter
 from narrowgauge.report.operator_settings import settings_files
 from narrowgauge.results.inspection import (
     Inspection,
@@ -65,7 +65,8 @@ def inspect(
     for file, text in settings.items():
         with staged(file, [path]) as scratch:
             scratch.write_text(text, encoding="utf-8")
-    infos = tuple(_subgraph(each, tensor_ids, operator_ids, values) for each in shown)
+    work = WorkCounter(graph)
+    infos = tuple(_subgraph(each, work, tensor_ids, operator_ids, values) for each in shown)
     inputs, outputs = ends_of(graph)
     result = Inspection(
         model=path,
@@ -75,12 +76,12 @@ def inspect(
         inputs=inputs,
         outputs=outputs,
         assumes_batch_of_one=any(each.assumed_shape for sub in shown for each in sub.tensors),
-        totals=infos[0].totals if len(shown) == 1 else _totals(shown),
+        totals=infos[0].totals if len(shown) == 1 else _totals(shown, work.whole()),
         subgraphs=infos,
         config_files=tuple(settings),
     )
     if page:
-        whole = tuple(_subgraph(e, range(len(e.tensors)), operator_ids, False) for e in shown)
+        whole = tuple(_subgraph(e, work, range(len(e.tensors)), operator_ids, False) for e in shown)
         page.write(result.model_copy(update={"subgraphs": whole}), inputs=[path])
     return result
 
@@ -106,7 +107,11 @@ def _selection(
 
 
 def _subgraph(
-    subgraph: Subgraph, tensors: Collection[int], operators: Collection[int], values: bool
+    subgraph: Subgraph,
+    work: WorkCounter,
+    tensors: Collection[int],
+    operators: Collection[int],
+    values: bool,
 ) -> SubgraphInfo:
     return SubgraphInfo(
         index=subgraph.index,
@@ -117,7 +122,7 @@ def _subgraph(
             _operator(subgraph, each) for each in subgraph.operators if each.index in operators
         ),
         tensors=tuple(_tensor(each, values) for each in subgraph.tensors if each.index in tensors),
-        totals=_totals([subgraph]),
+        totals=_totals([subgraph], work.of_subgraph(subgraph.index)),
     )
 
 
@@ -163,20 +168,24 @@ def _first_values(tensor: Tensor) -> tuple[Any, ...] | None:
     return tuple(each if isinstance(each, int | float) else repr(each) for each in first)
 
 
-def _totals(subgraphs: Sequence[Subgraph]) -> Totals:
+def _totals(subgraphs: Sequence[Subgraph], work: Work) -> Totals:
     tensors = [each for subgraph in subgraphs for each in subgraph.tensors]
     operators = [each for subgraph in subgraphs for each in subgraph.operators]
     integer = [op for each in subgraphs for op in each.operators if is_marked_integer(each, op)]
     weights = stored_weights(subgraphs)
     peaks = [peak_activation_bytes(each) for each in subgraphs]
+    is_sized = Gap.SIZE not in work.gaps
     return Totals(
         operators=len(operators),
         tensors=len(tensors),
         operator_counts=dict(Counter(each.type for each in operators).most_common()),
         parameters=sum(count for count, _ in weights),
         quantized_parameters=sum(count for count, is_quantized in weights if is_quantized),
-        multiply_accumulates=sum_of(each.multiply_accumulates for each in operators),
-        quantized_multiply_accumulates=sum_of(each.multiply_accumulates for each in integer),
+        multiply_accumulates=work.total if is_sized else None,
+        quantized_multiply_accumulates=work.marked_integer
+        if is_sized or not work.marked_integer
+        else None,
+        work_is_whole=not work.gaps,
         quantized_operators=len(integer),
         total_memory=sum(each.working_size or 0 for each in tensors),
         filled_memory=sum(each.working_size or 0 for each in tensors if each.is_constant),

@@ -42,6 +42,11 @@ def sum_of(counts: Iterable[int | None]) -> int | None:
     return None if None in listed else sum(filter(None, listed))
 
 
+def first_known(*counts: int | None) -> int | None:
+    """Of several ways to count the same work, the first whose shapes are known."""
+    return next((each for each in counts if each is not None), None)
+
+
 def window_of(
     data: Shape | None,
     filter: Shape,
@@ -78,6 +83,23 @@ def channels_first_convolution(
         multiplier = (weights[0] or groups) // groups
         return Layer(Kind.DEPTHWISE, replace(window, depth_multiplier=multiplier), count)
     return Layer(Kind.CONVOLUTION, window, count)
+
+
+def matrix_products(
+    left: Shape | None, right: Shape | None, swap_left: Any = False, swap_right: Any = False
+) -> int | None:
+    """Of a product of matrices, vectors or broadcast stacks of them, from its operands alone."""
+    if not left or not right:
+        return None
+    first = "k" if len(left) == 1 else "...km" if swap_left else "...mk"
+    second = "k" if len(right) == 1 else "...nk" if swap_right else "...kn"
+    return einsum_products(f"{first},{second}", [left, right])
+
+
+def attention_products(query: Shape | None, keys: int | None, narrowing: float = 1) -> int | None:
+    """The scores and the weighted sum. `narrowing` is a value's width over a query's."""
+    scores = products(query, (keys,))
+    return None if scores is None else round(scores * (1 + narrowing))
 
 
 def einsum_products(equation: str, operands: Sequence[Shape | None]) -> int | None:

@@ -60,5 +60,6 @@ TENSORRT = Platform(
     starts={"latency": (_EXPLICIT,), "size": (_EXPLICIT,)},
     activation_type="int8",
     symmetric_activations=True,
+    has_own_kernels=True,
     rewrites=("float-bias",),
 )

@@ -2,57 +2,155 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from narrowgauge.errors import OptionError
+from narrowgauge.graph import Graph, Kind, Operator, Subgraph
+from narrowgauge.graph.naming import distinct_names
 from narrowgauge.quantize.layers import Layer, Network
 
 REASON = "excluded"
 
 _OLD_TYPES = {"fullyconnected": "matmul", "deconvolution": "transposedconvolution"}
+_NO_OPS = ("Identity", "Dropout", "Cast", "Convert")
 
 
-def excluded_layers(network: Network, names: Sequence[str], types: Sequence[str]) -> dict[str, str]:
-    """`names` may be patterns with * and ?. A folded operator's name stands for its layer."""
-    found: list[Layer] = []
-    for name in names:
-        exact = [layer for layer in network.layers if name in _names(layer)]
-        matches = exact or [
-            layer
-            for layer in network.layers
-            if any(fnmatchcase(each, name) for each in _names(layer))
-        ]
-        if not matches:
-            known = [layer.name for layer in network.layers]
-            nearest = get_close_matches(name, known, cutoff=0.3) or known[:3]
-            raise OptionError(
-                f"No layer matches {name!r}. Names look like {', '.join(map(repr, nearest))}; "
-                "`narrowgauge inspect -v 1` lists them, and * matches any text."
-            )
-        found += matches
-    by_type = {name: [each for each in network.layers if _is_a(each, name)] for name in types}
-    if absent := [name for name, layers in by_type.items() if not layers]:
-        present = ", ".join(sorted({layer.type for layer in network.layers}))
+@dataclass(frozen=True)
+class _Named:
+    """Something that the user can name, and the layers that it stands for."""
+
+    name: str
+    type: str
+    kind: Kind
+    own: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
+    """Those of other operators that it was merged into. Its name reaches them; its type not."""
+
+
+def excluded_layers(
+    network: Network,
+    names: Sequence[str],
+    types: Sequence[str],
+    original: Callable[[], Graph] | None = None,
+) -> dict[str, str]:
+    """`names` may be patterns with * and ?. A merged operator's name stands for its layer.
+
+    `original` reads the user's file, whose operators a rewrite may have replaced or removed.
+    """
+    known = [_Named(each.name, each.type, each.kind, (each.name,)) for each in network.layers]
+    known += [_Named(name, "", Kind.OTHER, (owner,)) for name, owner in network.owners.items()]
+    if original and (names or types):
+        known += _operators(original(), network)
+    found = [layer for name in names for layer in _by_name(name, known)]
+    return dict.fromkeys([*found, *_by_types(types, known)], REASON)
+
+
+def _by_name(name: str, known: Sequence[_Named]) -> list[str]:
+    exact = [each for each in known if each.name == name]
+    matches = exact or [each for each in known if fnmatchcase(each.name, name)]
+    if not matches:
+        names = list(dict.fromkeys(each.name for each in known))
+        nearest = get_close_matches(name, names, cutoff=0.3) or names[:3]
+        raise OptionError(
+            f"No layer matches {name!r}. Names look like {', '.join(map(repr, nearest))}; "
+            "`narrowgauge inspect -v 1` lists them, and * matches any text."
+        )
+    layers = [layer for each in matches for layer in (*each.own, *each.hosts)]
+    if not layers:
+        _warn(f"Excluding {name!r} changes nothing: no integer layer is made of it.")
+    return layers
+
+
+def _by_types(types: Sequence[str], known: Sequence[_Named]) -> Iterator[str]:
+    by_type = {name: [each for each in known if _is_a(each, name)] for name in types}
+    if absent := [name for name, matches in by_type.items() if not matches]:
+        present = ", ".join(sorted({each.type for each in known if each.type}))
         message = (
             f"No layer has the type {' or '.join(map(repr, absent))}. The types are: {present}."
         )
         if len(absent) == len(by_type):
             raise OptionError(message)
-        logging.getLogger(__name__).warning(message)
-    found += [layer for layers in by_type.values() for layer in layers]
-    return {layer.name: REASON for layer in found}
+        _warn(message)
+    for name, matches in by_type.items():
+        if merged := [each.name for each in matches if each.hosts]:
+            _warn(
+                f"Operators of type {name} that are merged into other layers ({len(merged)}) take "
+                f"those layers' precision. To leave such a layer in float: --exclude {merged[0]!r}"
+            )
+        elif matches and not any(each.own for each in matches):
+            _warn(f"Excluding the type {name} changes nothing: no integer layer is made of it.")
+        yield from (layer for each in matches for layer in each.own)
 
 
-def _names(layer: Layer) -> tuple[str, ...]:
-    return layer.name, *layer.folded
+def _warn(message: str) -> None:
+    logging.getLogger(__name__).warning("%s", message)
 
 
-def _is_a(layer: Layer, wanted: str) -> bool:
+def _is_a(named: _Named, wanted: str) -> bool:
     plain = _plain(wanted)
-    return plain == _plain(layer.type) or _OLD_TYPES.get(plain, plain) == _plain(layer.kind)
+    is_of_kind = named.kind is not Kind.OTHER and _OLD_TYPES.get(plain, plain) == _plain(named.kind)
+    return is_of_kind or (bool(named.type) and plain == _plain(named.type))
 
 
 def _plain(name: str) -> str:
     return re.sub("[-_ ]", "", name.lower())
+
+
+def _operators(graph: Graph, network: Network) -> Iterator[_Named]:
+    """Every operator that `inspect` shows. One in a body stands for the operator that calls it."""
+    lineage = _Lineage(graph.main, network)
+    callers: dict[int, tuple[str, ...]] = {}
+    for operator in graph.operators:
+        layers = lineage.layers(operator)
+        hosts = tuple(name for name in layers if name in lineage.names and name != operator.name)
+        own = tuple(name for name in layers if name not in hosts)
+        callers |= dict.fromkeys(operator.subgraphs, layers)
+        yield _Named(operator.name, operator.type, operator.kind, own, hosts)
+    for subgraph in graph.subgraphs:
+        for operator in () if subgraph is graph.main else subgraph.operators:
+            yield _Named(operator.name, "", Kind.OTHER, callers.get(subgraph.index, ()))
+            yield _Named(operator.name, operator.type, operator.kind)
+
+
+class _Lineage:
+    """Follows the file's operators into the network, by the names that the rewrites have kept."""
+
+    def __init__(self, main: Subgraph, network: Network) -> None:
+        self._main, self._network = main, network
+        self.names = {each.name for each in main.operators}
+        self._tensors = distinct_names(main)
+        self._originals = set(self._tensors)
+        self._readers: dict[int, list[Operator]] = {}
+        for operator in main.operators:
+            for index in operator.inputs:
+                self._readers.setdefault(index, []).append(operator)
+
+    def layers(self, operator: Operator) -> tuple[str, ...]:
+        """Those that do the operator's work."""
+        owner = self._network.by_name.get(self._network.owners.get(operator.name, ""))
+        if owner and (owner.type == operator.type or owner.name != operator.name):
+            return (owner.name,)
+        if operator.type in _NO_OPS or self._main.fixed.issuperset(operator.outputs):
+            return ()
+        found = {each.name: each for each in ([owner] if owner else self._ends(operator))}
+        pending = list(found.values())
+        while pending:  # one operator may have become several, joined by new tensors
+            for tensor in set(pending.pop().inputs) - self._originals:
+                maker = self._network.producers.get(tensor)
+                if maker and maker.name not in found and maker.name not in self.names:
+                    found[maker.name] = maker
+                    pending.append(maker)
+        return tuple(found)
+
+    def _ends(self, operator: Operator) -> Iterator[Layer]:
+        """The layers that make its results or, where those are gone, the next that remain."""
+        pending = [index for index in operator.outputs if index >= 0]
+        for index in pending:
+            if layer := self._network.producers.get(self._tensors[index]):
+                yield layer
+            elif "FLOAT" in self._main.tensors[index].type_name:
+                readers = self._readers.get(index, ())
+                pending += {at for each in readers for at in each.outputs} - {-1, *pending}

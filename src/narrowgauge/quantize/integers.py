@@ -72,5 +72,8 @@ def integer_constant(values: Array, scale: Scale, plan: Plan, wide: bool = False
     """A constant operand, stored as an activation would be."""
     dtype = "int16" if wide else plan.activation_type
     limits = np.iinfo(dtype)
-    rounded = np.rint(np.asarray(values, np.float32) / np.float32(scale.scale)) + scale.zero_point
+    with np.errstate(over="ignore"):  # the lowest float, as padding
+        rounded = (
+            np.rint(np.asarray(values, np.float32) / np.float32(scale.scale)) + scale.zero_point
+        )
     return np.asarray(np.clip(rounded, limits.min, limits.max), dtype)

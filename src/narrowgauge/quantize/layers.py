@@ -10,10 +10,12 @@ from functools import cached_property
 import numpy as np
 
 from narrowgauge.graph import Kind
-from narrowgauge.graph.tensor import Array
+from narrowgauge.graph.tensor import Array, Shape
+from narrowgauge.graph.work import Work
 from narrowgauge.platforms.table import Precision
 
 UNBOUNDED = (-math.inf, math.inf)
+CONTROL_FLOW = "control flow is left as it is"
 
 
 class Role(Enum):
@@ -54,6 +56,12 @@ class Weights:
     @property
     def inputs(self) -> int:
         return self.shape[self.input_axis]
+
+    @cached_property
+    def peak(self) -> float:
+        """The largest magnitude; NaN if one is."""
+        values = self.read()
+        return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
 
     @property
     def window(self) -> tuple[int, ...]:
@@ -114,14 +122,37 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class OtherWork:
+    """The work of the layers that are not WEIGHTED, as `inspect` counts it."""
+
+    layers: frozenset[str] = frozenset()
+    sized_by: tuple[str, ...] = ()
+    """The float tensors of open size that it depends on."""
+    count: Callable[[Mapping[str, Shape]], Mapping[str, Work]] = lambda shapes: {}
+    _counted: dict[object, Mapping[str, Work]] = field(default_factory=dict, compare=False)
+
+    def at(self, shapes: Mapping[str, Shape]) -> Mapping[str, Work]:
+        """By layer, given shapes for `sized_by`."""
+        if (key := tuple(shapes.items())) not in self._counted:
+            found = self.count(shapes) if self.layers else {}
+            self._counted[key] = {name: found[name] for name in self.layers if name in found}
+        return self._counted[key]
+
+
+@dataclass(frozen=True)
 class Network:
-    """Layers in running order, covering every operator that touches a float activation."""
+    """Layers in running order, covering every operator that works or touches a float activation."""
 
     layers: tuple[Layer, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     constants: Mapping[str, Callable[[], Array]] = field(default_factory=dict)
     """Those of the layers' inputs that are constant."""
+    other_work: OtherWork = field(default_factory=OtherWork)
+    has_state: bool = False
+    """Whether the model remembers something from one run to the next."""
+    padded: Mapping[str, str] = field(default_factory=dict)
+    """Tensors whose padding no max pool will pick, each with the tensor that was padded."""
 
     @cached_property
     def by_name(self) -> dict[str, Layer]:

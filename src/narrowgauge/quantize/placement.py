@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from narrowgauge.platforms.table import Precision, Start
 from narrowgauge.quantize.layers import Layer, Network, Role
+from narrowgauge.quantize.padding import without_padding
 from narrowgauge.quantize.ranges import is_masked
-from narrowgauge.quantize.statistics import Statistics
+from narrowgauge.quantize.statistics import LARGEST, Statistics
 from narrowgauge.quantize.weights import block_size
 from narrowgauge.quantize.wide import with_followers
 
@@ -48,6 +51,7 @@ def place(
     the start's fallback. With `everything`, weightless layers run in integers wherever they can.
     """
     everything = everything or start.everywhere
+    statistics = statistics and without_padding(network, statistics)
     if start.fallback is Precision.INT16_ACTIVATIONS:
         able = {name for name in raised if start.fallback in network.by_name[name].precisions}
         raised = frozenset(with_followers(network, able))
@@ -60,6 +64,8 @@ def place(
             reason = "raised to keep accuracy" if wanted is Precision.FLOAT else ""
         else:
             reason = _objection(layer, wanted)
+        if not reason and statistics is not None:
+            reason = _objection_from_weights(layer, wanted)
         if not reason and statistics is not None and wanted.computes_in_integers:
             reason = _objection_from_data(layer, statistics, network, everything)
         if reason := kept.get(layer.name, reason):
@@ -115,6 +121,14 @@ def _objection(layer: Layer, wanted: Precision) -> str:
     return layer.obstacle or "float is expected to be as fast"
 
 
+def _objection_from_weights(layer: Layer, wanted: Precision) -> str:
+    if layer.weights is not None and not layer.weights.peak < LARGEST:
+        return "has weights that are not finite, or too large for any scale"
+    if wanted.is_static and layer.bias is not None and not np.isfinite(layer.bias).all():
+        return "has a bias that is not finite"
+    return ""
+
+
 def _objection_from_data(
     layer: Layer, statistics: Statistics, network: Network, everything: bool
 ) -> str:
@@ -123,6 +137,8 @@ def _objection_from_data(
         return "was empty on every calibration sample"
     if any(map(is_masked, seen)):
         return "carries a mask, or values that are not finite"
+    if not all(tensor.is_moderate for tensor in seen):
+        return "carries values that are too large for any scale"
     if layer.role is Role.ARITHMETIC and not everything:
         # A mask looks like this when no calibration sample is padded.
         operands = [statistics[name] for name in network.activations(layer) if name in statistics]

@@ -8,12 +8,13 @@ from narrowgauge.platforms.table import Platform, Precision, Start
 from narrowgauge.quantize import gains
 from narrowgauge.quantize.layers import Layer, Network, Role
 from narrowgauge.quantize.noise import NoiseModel
+from narrowgauge.quantize.padding import without_padding
 from narrowgauge.quantize.placement import Placement, feeders, place
 from narrowgauge.quantize.plan import Gain, LayerPlan, Plan, Scale
 from narrowgauge.quantize.ranges import STEPS, Range, RangeMethod, range_of
 from narrowgauge.quantize.scales import activation_scales
 from narrowgauge.quantize.source import Source
-from narrowgauge.quantize.statistics import Channels, Statistics, Watch, describe
+from narrowgauge.quantize.statistics import LARGEST, Channels, Statistics, Watch, describe
 from narrowgauge.quantize.weights import WeightJob, plan_weights
 from narrowgauge.quantize.wide import wide_scales
 
@@ -56,7 +57,7 @@ def watches_for(
     network: Network, starts: Iterable[Start], platform: Platform, covariance: bool
 ) -> dict[str, Watch]:
     """The activations that any Plan grown from these starts could need statistics of."""
-    watches: dict[str, Watch] = {}
+    watches = dict.fromkeys(network.other_work.sized_by, Watch())
     if platform.integer_ports:
         watches |= dict.fromkeys((*network.inputs, *network.outputs), Watch())
     for start in starts:
@@ -89,7 +90,7 @@ class Planner:
     ) -> None:
         self.network = source.network
         self.platform = platform
-        self.statistics = statistics | {
+        self.statistics = without_padding(self.network, statistics) | {
             name: describe(read()) for name, read in self.network.constants.items()
         }
         self._source = source
@@ -220,7 +221,8 @@ class Planner:
         seen = self.statistics[layer.inputs[0]]
         readers = self.network.consumers(layer.inputs[0])
         axes = {reader.channel_axis for reader in readers if reader.role is Role.WEIGHTED}
-        return seen.channels if seen.is_finite and len(axes) == 1 else None
+        is_sound = seen.is_moderate and layer.weights is not None and layer.weights.peak < LARGEST
+        return seen.channels if is_sound and len(axes) == 1 else None
 
     def _gain(
         self, tensor: str, readers: list[Layer], static: bool, folded: bool

@@ -10,6 +10,9 @@ import numpy as np
 from narrowgauge.graph.tensor import Array
 from narrowgauge.quantize import histogram
 
+LARGEST = 1e15
+"""Beyond this, sums of squares overflow float32, and scales and biases turn to NaN."""
+
 _HISTOGRAM_VALUES = 4096
 """About how many values of a tensor are counted for each sample; its extremes always are."""
 _MOMENT_ROWS = 256
@@ -103,8 +106,8 @@ class TensorStatistics:
     high: float = -math.inf
     samples: int = 0
     elements: int = 0
-    width: int = 1
-    """The size of its last axis, at its largest."""
+    shapes: Array = field(default_factory=lambda: np.zeros(0))
+    """The count, and then the summed sizes of each axis, of the samples of the first rank seen."""
     log_peaks: Array = field(default_factory=lambda: np.zeros(3))
     """The count, sum and summed squares of the logarithms of the samples' largest magnitudes."""
     counts: Array = field(default_factory=histogram.empty)
@@ -116,8 +119,18 @@ class TensorStatistics:
         return self.elements / max(self.samples, 1)
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """Its mean shape."""
+        return tuple(round(size / self.shapes[0]) for size in self.shapes[1:].tolist())
+
+    @property
     def is_finite(self) -> bool:
         return math.isfinite(self.low) and math.isfinite(self.high)
+
+    @property
+    def is_moderate(self) -> bool:
+        """Whether its moments can be relied on."""
+        return self.is_finite and max(-self.low, self.high) < LARGEST
 
     @property
     def peak_spread(self) -> float:
@@ -129,13 +142,17 @@ class TensorStatistics:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.samples += other.samples
         self.elements += other.elements
-        self.width = max(self.width, other.width)
+        if len(self.shapes) == len(other.shapes):
+            self.shapes = self.shapes + other.shapes
+        elif not len(self.shapes):
+            self.shapes = other.shapes
         self.log_peaks += other.log_peaks
         self.counts += other.counts
         if self.channels is None:
             self.channels = other.channels
         elif other.channels is not None:
-            self.channels.merge(other.channels)
+            with np.errstate(over="ignore", invalid="ignore"):  # such moments are not used
+                self.channels.merge(other.channels)
 
 
 Statistics: TypeAlias = dict[str, TensorStatistics]
@@ -161,7 +178,9 @@ def describe(
 ) -> TensorStatistics:
     """Padding counts toward the extremes alone: it is often most of a text, and is not read."""
     values = np.atleast_1d(np.asarray(tensor, np.float32))
-    found = TensorStatistics(samples=1, elements=values.size, width=max(values.shape[-1], 1))
+    found = TensorStatistics(
+        samples=1, elements=values.size, shapes=np.array([1, *np.shape(tensor)])
+    )
     if values.size == 0:
         return found
     axis = watch.channel_axis if watch else None

@@ -1,8 +1,9 @@
 """How much work layers and conversions are, counted from the shapes seen in calibration."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from narrowgauge.graph import Kind
+from narrowgauge.graph.work import Work
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.layers import Layer, Network, Role
 from narrowgauge.quantize.placement import Placement
@@ -17,12 +18,23 @@ _DYNAMIC_CONVERSIONS = 1.5
 _BYTES = {Precision.FLOAT: 4.0, Precision.INT4_WEIGHTS: 0.5625}
 
 
-def multiply_accumulates(layer: Layer, statistics: Statistics) -> float:
-    if layer.role is Role.PRODUCT:
-        first, second = (statistics[name] for name in layer.inputs[:2])
-        if layer.outputs[0] in statistics:
-            return statistics[layer.outputs[0]].size * first.width
-        return first.size * second.width
+def other_work(network: Network, statistics: Statistics) -> Mapping[str, Work]:
+    """Of the layers that are not WEIGHTED, at the samples' mean shapes."""
+    other = network.other_work
+    return other.at({name: statistics[name].shape for name in other.sized_by if name in statistics})
+
+
+def multiply_accumulates(network: Network, statistics: Statistics) -> dict[str, float]:
+    """Of each layer, for a sample of the mean size."""
+    other = other_work(network, statistics)
+    return {
+        each.name: other[each.name].total if each.name in other else _weighted(each, statistics)
+        for each in network.layers
+    }
+
+
+def _weighted(layer: Layer, statistics: Statistics) -> float:
+    """Each weight is used once at each position."""
     if layer.role is not Role.WEIGHTED or layer.weights is None:
         return 0.0
     weights = layer.weights
@@ -33,7 +45,7 @@ def multiply_accumulates(layer: Layer, statistics: Statistics) -> float:
 
 def work_shares(network: Network, statistics: Statistics) -> dict[str, float]:
     """Each layer's share of the multiply-accumulates."""
-    work = {layer.name: multiply_accumulates(layer, statistics) for layer in network.layers}
+    work = multiply_accumulates(network, statistics)
     total = sum(work.values()) or 1.0
     return {name: amount / total for name, amount in work.items()}
 
@@ -67,7 +79,7 @@ def _changing_width(network: Network, placement: Placement) -> Iterator[str]:
 
 def counted_cost(network: Network, placement: Placement, statistics: Statistics) -> float:
     """Operations relative to the float model's, for a platform that cannot be timed from here."""
-    work = {layer.name: multiply_accumulates(layer, statistics) for layer in network.layers}
+    work = multiply_accumulates(network, statistics)
     saved = sum(
         work[name] * (1 - (_WIDE_COST if each is Precision.INT16_ACTIVATIONS else _INTEGER_COST))
         for name, each in placement.precisions.items()

@@ -50,11 +50,9 @@ def _rows(result: CalibrationResult) -> dict[str, list[str]]:
         "Latency": _latency(result),
         "Size": [f"{q.size(result.float_size)} → {q.size(result.size)}"] if result.size else [],
         **device_rows(result),
-        "Integer work": [
-            f"{share:.1%} of the multiply-accumulates, as executed"
-            for share in [result.integer_share]
-            if share is not None
-        ],
+        "Integer work": []
+        if result.integer_share is None
+        else [" of the multiply-accumulates, ".join(q.integer_work(result))],
         "In 16 bits": _in_16_bits(result.layers),
         "Left in float": _left_in_float(result.layers),
         "Samples": [", ".join(f"{count:,} {what}" for what, count in counts.items() if count)],
@@ -67,7 +65,7 @@ def _rows(result: CalibrationResult) -> dict[str, list[str]]:
 
 
 def _accuracy(metric: MetricOutcome) -> list[str]:
-    scores = f"{metric.name} {q.score(metric.float_score)} → {q.score(metric.score)}"
+    scores = f"{q.score_label(metric.name)} {q.scores(metric)}"
     return [scores, f"{q.drop(metric)}, threshold {metric.threshold:g}"]
 
 
@@ -99,15 +97,20 @@ def _left_in_float(layers: tuple[LayerOutcome, ...]) -> list[str]:
     named: dict[str | None, list[LayerOutcome]] = defaultdict(list)
     others: dict[str, int] = defaultdict(int)
     for layer in layers:
-        if layer.precision == "float" and (layer.work_share or layer.has_weights):
+        if layer.precision == "float" and layer.is_heavy:
             named[layer.reason].append(layer)
         elif layer.precision == "float":
             others[layer.type] += 1
+        elif layer.precision.endswith("-weights") and layer.work_share:
+            named["only the weights are stored in integers"].append(layer)
     lines = []
     for reason, group in named.items():
         names = some([layer.name for layer in group], _NAMES_SHOWN)
         share = sum(layer.work_share for layer in group)
-        lines.append(f"{names} ({share:.1%} of the work): {reason}")
+        amount = f"{share:.1%} of the work"
+        if not all(layer.work_is_whole for layer in group):
+            amount = f"at least {amount}" if share else "work that cannot be counted"
+        lines.append(f"{names} ({amount}): {reason}")
     if others:
         common = sorted(others.items(), key=lambda each: -each[1])
         lines.append("weightless: " + some([f"{count} {kind}" for kind, count in common], 6))

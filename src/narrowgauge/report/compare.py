@@ -41,8 +41,7 @@ def unmatched_notes(result: Comparison) -> Iterator[str]:
 def _facts(result: Comparison) -> Iterator[tuple[str, str]]:
     before, after = result.float_model, result.other_model
     for metric in result.metrics:
-        drop = q.drop(metric)
-        yield metric.name, f"{q.score(metric.float_score)} → {q.score(metric.score)}: {drop}"
+        yield q.score_label(metric.name), f"{q.scores(metric)}: {q.drop(metric)}"
     if result.sqnr_db is not None:
         yield "Output SQNR", f"{result.sqnr_db:.1f} dB"
     low, high = result.speedup_interval

@@ -163,9 +163,10 @@ def _costs(totals: Totals) -> list[str]:
     macs = totals.multiply_accumulates
     memory = f"TOTAL {_bytes(totals.total_memory)}, FILLED {_bytes(totals.filled_memory)}"
     parameters = totals.parameters
+    at_least = "at least " * (macs is not None and not totals.work_is_whole)
     rows = {
         "Parameters": f"{parameters:,}{_share(totals.quantized_parameters, parameters)}",
-        "MACs": f"{_count(macs)}{_share(totals.quantized_multiply_accumulates, macs)}",
+        "MACs": f"{at_least}{_count(macs)}{_share(totals.quantized_multiply_accumulates, macs)}",
         "Memory": f"{memory}, peak activations {_bytes(totals.peak_activation_memory)}",
     }
     return [line for label, row in rows.items() for line in _labelled(label, [row])]

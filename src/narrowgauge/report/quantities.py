@@ -1,6 +1,6 @@
 """Numbers and names as people read them. What was not measured is a dash."""
 
-from narrowgauge.results.calibrate import MetricOutcome
+from narrowgauge.results.calibrate import CalibrationResult, MetricOutcome
 
 DASH = "–"
 
@@ -26,12 +26,25 @@ def score(value: float | None) -> str:
     return f"{value:.4g}" if 0 < abs(value) < 1 else f"{value:.2f}"
 
 
+def score_label(name: str) -> str:
+    """What a metric's scores are. One that is named for its drop scores something else."""
+    return name.replace("expected-drop", "expected accuracy")
+
+
+def scores(metric: MetricOutcome) -> str:
+    """The float model's score, and the other's."""
+    return f"{score(metric.float_score)} → {score(metric.score)}"
+
+
 def unit(metric: MetricOutcome) -> str:
     return " points" if metric.unit == "points" else "%"
 
 
 def drop(metric: MetricOutcome) -> str:
-    return f"drop {metric.drop:.2f}{unit(metric)}, 95% bound {metric.drop_bound:.2f}"
+    """A score that is better when lower, such as an error, does not drop when it worsens."""
+    moved = 0 if metric.score is None else metric.score - metric.float_score
+    word = "rise" if moved * metric.drop > 0 else "drop"
+    return f"{word} {metric.drop:.2f}{unit(metric)}, 95% bound {metric.drop_bound:.2f}"
 
 
 def percent(value: float | None) -> str:
@@ -42,6 +55,14 @@ def percent(value: float | None) -> str:
 
 def share(value: float | None) -> str:
     return percent(None if value is None else 100 * value)
+
+
+def integer_work(result: CalibrationResult) -> tuple[str, str]:
+    """The share of the work that is in integers, and how it is known."""
+    is_whole = all(each.work_is_whole for each in result.layers) or not result.integer_share
+    executed = any(each.executed for each in result.layers)
+    figure = f"{'' if is_whole else 'at most '}{result.integer_share or 0:.1%}"
+    return figure, "as executed" if executed else "as planned"
 
 
 def milliseconds(value: float | None) -> str:

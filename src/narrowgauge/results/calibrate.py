@@ -37,6 +37,13 @@ class LayerOutcome(Record):
     work_share: float
     """Of the model's multiply-accumulates."""
     has_weights: bool
+    work_is_whole: bool = True
+    """False where its share is a lower bound, as for a loop whose trips the data decides."""
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it has weights or does multiply-accumulates."""
+        return bool(self.work_share or self.has_weights or not self.work_is_whole)
 
 
 class Attempt(Record):
@@ -126,7 +133,7 @@ class CalibrationResult(Reportable):
     integer_outputs: tuple[IntegerPort, ...] = ()
 
     integer_share: float | None = None
-    """Of the multiply-accumulates, from 0 to 1, by what the runtime executed."""
+    """Of the multiply-accumulates, from 0 to 1, as executed, or else as planned."""
     needs_vnni: bool | None = None
     layers: tuple[LayerOutcome, ...] = ()
     attempts: tuple[Attempt, ...] = ()

@@ -55,6 +55,8 @@ class Totals(Record):
     quantized_parameters: int
     multiply_accumulates: int | None
     quantized_multiply_accumulates: int | None
+    work_is_whole: bool = True
+    """False where a size or a loop's trips are open, or a custom operator has weights."""
     quantized_operators: int
     total_memory: int
     filled_memory: int

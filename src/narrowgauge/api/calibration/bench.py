@@ -9,10 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from narrowgauge import formats
 from narrowgauge.api.spreading import spread
-from narrowgauge.errors import ModelError, OptionError
+from narrowgauge.errors import OptionError
 from narrowgauge.formats.beside import release_all
 from narrowgauge.formats.detection import SUFFIXES
+from narrowgauge.graph import Graph
 from narrowgauge.graph.tensor import Array
 from narrowgauge.jobs.desk import return_freed_memory
 from narrowgauge.jobs.host import Host, HostedSession
@@ -106,16 +108,18 @@ class Bench:
         options = self._options if path is None else replace(self._options, weights=None)
         return self._host.profile(path or self.model, options, self.timed_inputs, runs)
 
-    def require_runnable(self, path: Path) -> None:
+    @contextmanager
+    def written(self, path: Path) -> Iterator[HostedSession]:
+        """A session on a written model, which holds its file no longer than this."""
         session = self._host.session(path, replace(self._options, weights=None))
         try:
-            session.run(self.timed_inputs)
-        except ModelError as cause:
-            raise ModelError(
-                "The quantized model does not run, so nothing was written. Leave the layer at "
-                f"fault in float with --exclude or --exclude-type.\n{cause}"
-            ) from cause
-        self._host.unload(session)
+            yield session
+        finally:
+            self._host.unload(session)
+
+    def original(self) -> Graph:
+        """The user's file, as `inspect` shows it."""
+        return formats.load(self.model, self._options.weights)
 
     def time(self, sessions: Mapping[str, HostedSession], effort: float = 1.0) -> Timings:
         everything = {FLOAT: self.reference, **self._default_precision, **sessions}

@@ -7,6 +7,7 @@ from narrowgauge.api.calibration.bench import DEFAULT, FLOAT
 from narrowgauge.api.calibration.final import CANDIDATE, Checked
 from narrowgauge.api.calibration.trials import layers_of
 from narrowgauge.api.metric_outcomes import outcome_of, tightest
+from narrowgauge.graph.work import Work
 from narrowgauge.measure.timing import Timings
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize import saturation
@@ -15,7 +16,8 @@ from narrowgauge.quantize.integers import integer_weights
 from narrowgauge.quantize.layers import Network
 from narrowgauge.quantize.placement import Placement
 from narrowgauge.quantize.plan import Plan
-from narrowgauge.quantize.planner import Recipe
+from narrowgauge.quantize.planner import Planner, Recipe
+from narrowgauge.quantize.work import other_work, work_shares
 from narrowgauge.results.calibrate import Attempt, LayerOutcome
 from narrowgauge.runtimes.contract import Kernel
 
@@ -54,30 +56,49 @@ def speed(timings: Timings | None) -> dict[str, Any]:
     }
 
 
-def execution(
-    network: Network, placement: Placement, work: Mapping[str, float], kernels: Sequence[Kernel]
-) -> dict[str, Any]:
+def execution(planner: Planner, recipe: Recipe, kernels: Sequence[Kernel]) -> dict[str, Any]:
     """Each layer as planned and as executed, and the share of the work done in integers."""
+    network, placement = planner.network, planner.place(recipe)
+    as_planned = planner.platform.has_own_kernels
     executed: dict[str, str] = {}
-    for kernel in kernels:
+    for kernel in () if as_planned else kernels:
         for name in layers_of(kernel, network):
             # A bias or clamp left outside the kernel does not make the layer a float one.
             if name in kernel.layers or name not in executed:
                 executed[name] = kernel.precision
-    layers = [
+    layers = layer_outcomes(planner, placement, executed)
+    share = sum(each.work_share for each in layers if _in_integers(each))
+    return {"layers": layers, "integer_share": min(share, 1.0) if kernels or as_planned else None}
+
+
+def _in_integers(layer: LayerOutcome) -> bool:
+    if layer.executed is None:
+        return Precision(layer.precision).computes_in_integers
+    return layer.executed in ("int8", "int16")
+
+
+def layer_outcomes(
+    planner: Planner, placement: Placement, executed: Mapping[str, str]
+) -> list[LayerOutcome]:
+    """`executed` gives the precisions that a profile showed."""
+    network = planner.network
+    shares, other = (
+        work_shares(network, planner.statistics),
+        other_work(network, planner.statistics),
+    )
+    return [
         LayerOutcome(
             name=layer.name,
             type=layer.type,
             precision=placement.precisions.get(layer.name, Precision.FLOAT).value,
             executed=executed.get(layer.name),
             reason=placement.reasons.get(layer.name),
-            work_share=work[layer.name],
-            has_weights=layer.weights is not None,
+            work_share=shares[layer.name],
+            has_weights=layer.weights is not None or other.get(layer.name, Work()).has_weights,
+            work_is_whole=not other.get(layer.name, Work()).gaps,
         )
         for layer in network.layers
     ]
-    share = sum(each.work_share for each in layers if each.executed in ("int8", "int16"))
-    return {"layers": layers, "integer_share": min(share, 1.0) if kernels else None}
 
 
 def needs_vnni(network: Network, plan: Plan) -> bool:

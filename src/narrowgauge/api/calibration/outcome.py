@@ -1,13 +1,15 @@
 """From a verdict to the written model and the result."""
 
+import math
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from narrowgauge import __version__
-from narrowgauge.api.calibration import figures, firmware, sentences
+from narrowgauge.api.calibration import figures, finite, firmware, sentences
 from narrowgauge.api.calibration.bench import Bench
 from narrowgauge.api.calibration.final import Checked
 from narrowgauge.api.calibration.keeping import HoldoutRecord
@@ -16,10 +18,10 @@ from narrowgauge.api.calibration.request import Request
 from narrowgauge.api.calibration.workload import Workload
 from narrowgauge.errors import ModelError
 from narrowgauge.platforms.cpu import this_cpu
+from narrowgauge.quantize.candidates import first_recipes
 from narrowgauge.quantize.planner import Planner, Recipe
 from narrowgauge.quantize.search import Search
 from narrowgauge.quantize.split import Split
-from narrowgauge.quantize.work import work_shares
 from narrowgauge.results.calibrate import CalibrationResult, Reuse, SampleCounts, Setting, Verdict
 from narrowgauge.runtimes.contract import Kernel
 
@@ -62,6 +64,9 @@ class Outcome:
         too_large = firmware.excess(known.get("footprint"), bool(chosen and chosen.recipe.raised))
         inaccurate = verdict == "missed"
         verdict = "missed" if too_large else verdict
+        if not checked and not first_recipes(planner, self.request.objective):
+            first = Recipe(platform.starts[self.request.objective][0])
+            known["layers"] = figures.layer_outcomes(planner, planner.place(first), {})
         result = CalibrationResult(
             verdict=verdict,
             summary="",
@@ -90,24 +95,41 @@ class Outcome:
             **known,
             seconds=time.monotonic() - self.started,
         )
+        out_of_time = self._ran_out_of_time(result, search)
         summary = "The target was missed."
         if inaccurate or not too_large:
-            summary = sentences.summary(result, chosen)
+            summary = sentences.summary(result, chosen, out_of_time)
         words = {
             "summary": f"{summary} {too_large}".strip(),
-            "notes": self._notes(result, checked, search),
+            "notes": self._notes(result, checked, out_of_time),
         }
         return result.model_copy(update=words)
 
+    def _ran_out_of_time(self, result: CalibrationResult, search: Search | None) -> bool:
+        """In the search, or after it while further finalists were still wanted."""
+        failed = result.verdict in ("keep-float", "missed") and bool(result.attempts)
+        late = result.seconds > (self.request.time_budget or math.inf)
+        return search is not None and (search.ran_out_of_time or (failed and late))
+
+    def _left_over(self, result: CalibrationResult) -> list[Path]:
+        """Files of an earlier run, at the paths that this one did not write."""
+        place = self.destination
+        return (
+            []
+            if result.output == place.model
+            else [each for each in (place.model, place.plan) if each.exists()]
+        )
+
     def _notes(
-        self, result: CalibrationResult, checked: Checked | None, search: Search | None
+        self, result: CalibrationResult, checked: Checked | None, out_of_time: bool
     ) -> tuple[str, ...]:
         bench = self.bench
-        out_of_time = bool(search and search.ran_out_of_time)
         noisy = bool(checked and checked.timings and checked.timings.noisy)
         return (
             *self.remarks,
+            *sentences.left_over(self._left_over(result)),
             *sentences.notes(result, out_of_time, noisy),
+            *([sentences.STATE] if result.output and bench.source.network.has_state else ()),
             *(sentences.signature_notes(bench.source) if result.output else ()),
             *sentences.losses(bench.losses),
             *(bench.cluster.notes if bench.cluster else ()),
@@ -122,11 +144,11 @@ class Outcome:
         kernels: list[Kernel] = []
 
         def profile(path: Path) -> None:
-            try:
+            if verdict != "keep-float" and not checked.scores:
+                samples = self.workload.calibration.read(self.split.calibration[: finite.SAMPLES])
+                finite.require_finite(bench, path, plan, samples)
+            with suppress(ModelError):  # a model that cannot be profiled may still run
                 kernels.extend(bench.profile(path, runs=1))
-            except ModelError:  # a model that cannot be profiled may still run
-                if verdict == "unchecked":
-                    bench.require_runnable(path)
 
         if verdict == "keep-float":
             path = bench.build(plan)
@@ -137,11 +159,10 @@ class Outcome:
             path, size = place.model, place.write(bench.source, plan, profile)
             found = {"size": size, "output": path, "plan": place.plan}
         self.delivered = path
-        work = work_shares(planner.network, planner.statistics)
         return {
             **found,
             **figures.speed(checked.timings),
-            **figures.execution(planner.network, planner.place(recipe), work, kernels),
+            **figures.execution(planner, recipe, kernels),
             "recipe": figures.described(recipe),
             "needs_vnni": not planner.platform.saturates
             and figures.needs_vnni(planner.network, plan),

@@ -9,6 +9,8 @@ from narrowgauge.graph.layers import (
     Layer,
     channels_first_convolution,
     einsum_products,
+    first_known,
+    matrix_products,
     sum_of,
     window_of,
 )
@@ -31,6 +33,8 @@ _RECURRENT = {
     "LSTMCell": 3,
     "GRUCell": 2,
     "RNNCell": 2,
+    "AUGRUCell": 2,
+    "AUGRUSequence": 3,
     "LSTMSequence": 4,
     "GRUSequence": 3,
     "RNNSequence": 3,
@@ -64,10 +68,16 @@ def layer_of(
         size = data[-2:][0 if options.get("transpose_a") else -1] if data else None
         if size is None and second:
             size = second[-2:][-1 if options.get("transpose_b") else 0]
-        return Layer(Kind.MATMUL, None, products(output, (size,)))
+        swaps = options.get("transpose_a"), options.get("transpose_b")
+        count = first_known(matrix_products(data, second, *swaps), products(output, (size,)))
+        return Layer(Kind.MATMUL, None, count)
+    if type in ("DeformableConvolution", "BinaryConvolution"):
+        filters = inputs[2 if type == "DeformableConvolution" else 1]
+        return Layer(Kind.OTHER, None, products(output, filters and filters[1:]))
     if type == "ScaledDotProductAttention":
         keys = second and second[-2:-1]
-        return Layer(Kind.OTHER, None, sum_of([products(data, keys), products(output, keys)]))
+        mixed = data and inputs[2] and data[:-1] + inputs[2][-1:]
+        return Layer(Kind.OTHER, None, sum_of([products(data, keys), products(mixed, keys)]))
     if type in _RECURRENT:
         matrices = inputs[_RECURRENT[type] :][:2]
         return Layer(Kind.OTHER, None, sum_of(products(data and data[:-1], m) for m in matrices))

@@ -116,7 +116,8 @@ def _subgraph(
             kind=Kind.OTHER,
             inputs=tuple(places[end] for end in network.inputs_of(layer)),
             outputs=tuple(places[end] for end in outputs_of(layer)),
-            options={key: _option(key, text) for key, text in data_of(layer).items()},
+            options={key: _option(key, text) for key, text in data_of(layer).items()}
+            | _slicing(layer),
             version=int(opset[1]) if opset else None,
             is_custom=opset is None,
             is_stateful=type in STATEFUL,
@@ -136,6 +137,18 @@ def _subgraph(
         tuple(places[end] for end in outputs),
     )
     return with_quantization(subgraph)
+
+
+def _slicing(layer: Element) -> dict[str, Any]:
+    """The first input that a loop goes through piece by piece."""
+    entry = layer.find("port_map/input[@axis]")
+    if entry is None:
+        return {}
+    slot = [port.get("id") for port in layer.iterfind("input/port")].index(
+        entry.get("external_port_id")
+    )
+    part = int(entry.get("part_size", 1))
+    return {"sliced": {"input": slot, "axis": int(entry.attrib["axis"]), "part_size": part}}
 
 
 def _tensor(index: int, layer: Element, port: Element, sources: list[Tensor]) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 from narrowgauge.graph import Kind, Window
 from narrowgauge.graph.cost import products
-from narrowgauge.graph.layers import Layer, sum_of
+from narrowgauge.graph.layers import Layer, first_known, matrix_products, sum_of
 from narrowgauge.graph.tensor import Shape
 
 STATEFUL = {
@@ -34,12 +34,16 @@ def layer_of(
         taps = (options.get("filter_height"), options.get("filter_width"))
         return Layer(_POOLS[type], _window(options, taps))
     if type == "FULLY_CONNECTED":
-        return Layer(Kind.MATMUL, None, products(output, weights and weights[-1:]))
-    if type == "BATCH_MATMUL":
-        summed = data and (
-            data[-2:][0 if options.get("adj_x", options.get("adjoint_lhs")) else -1],
+        by_output = products(output, weights and weights[-1:])
+        return Layer(
+            Kind.MATMUL, None, first_known(products(data, weights and weights[:1]), by_output)
         )
-        return Layer(Kind.MATMUL, None, products(output, summed))
+    if type == "BATCH_MATMUL":
+        swap_left = options.get("adj_x", options.get("adjoint_lhs"))
+        swap_right = options.get("adj_y", options.get("adjoint_rhs"))
+        by_output = products(output, data and (data[-2:][0 if swap_left else -1],))
+        count = first_known(matrix_products(data, weights, swap_left, swap_right), by_output)
+        return Layer(Kind.MATMUL, None, count)
     if type in _RECURRENT:
         matrices = [inputs[slot] for slot in _RECURRENT[type] if slot < len(inputs)]
         return Layer(Kind.OTHER, None, sum_of(products(data and data[:-1], m) for m in matrices))
@@ -63,7 +67,21 @@ def layer_of(
     if type == "CONV_3D_TRANSPOSE":
         count = products(third, weights[:4])
         return Layer(Kind.TRANSPOSED_CONVOLUTION, _window(options, weights[:3]), count)
-    return Layer()
+    return Layer(multiply_accumulates=_other_products(type, options, data, weights, output))
+
+
+def _other_products(
+    type: str, options: Mapping[str, Any], data: Shape | None, weights: Shape, output: Shape | None
+) -> int | None:
+    if type == "STABLEHLO_DOT_GENERAL":
+        summed = data and tuple(data[at] for at in options.get("lhs_contracting_dimensions", ()))
+        return products(output, summed)
+    if type == "STABLEHLO_CONVOLUTION":
+        outputs = options.get("kernel_output_feature_dimension", 0)
+        return products(output, weights[:outputs] + weights[outputs + 1 :])
+    if type == "Convolution2DTransposeBias":  # MediaPipe's, which XNNPACK runs
+        return products(data, weights[:-1])
+    return 0
 
 
 def _window(options: Mapping[str, Any], taps: Shape) -> Window:

@@ -41,7 +41,7 @@ def _tiles(result: CalibrationResult) -> list[Tile]:
     if result.size:
         tiles.append(Tile("Size", q.size(result.size), f"float: {q.size(result.float_size)}"))
     if result.integer_share is not None:
-        tiles.append(Tile("Integer work", q.share(result.integer_share), "as executed"))
+        tiles.append(Tile("Integer work", *q.integer_work(result)))
     return tiles
 
 
@@ -70,7 +70,7 @@ def _planned(result: CalibrationResult) -> list[Table]:
             Cell(q.share(each.work_share), 100 * each.work_share),
         ]
         for each in result.layers
-        if each.work_share
+        if each.work_share or not each.work_is_whole
     ]
     headings = ("Layer", "Planned", "Runs in", "In float because", "Work")
     return [Table("Layers", headings, rows, text_columns=4).worst("Work", 10)] if rows else []

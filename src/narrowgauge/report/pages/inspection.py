@@ -21,7 +21,8 @@ def inspection_page(result: Inspection) -> Page:
         marked = (
             f"{(integer or 0) / work:.0%} of them marked as integer" if integer else "all in float"
         )
-        headline += f", with {q.count(work)} multiply-accumulates a run, {marked}"
+        at_least = "at least " * (not totals.work_is_whole)
+        headline += f", with {at_least}{q.count(work)} multiply-accumulates a run, {marked}"
     ends = [
         [*map(Cell, (port.name, role, port.type, _shape(port.shape)))]
         for role, ports in (("input", result.inputs), ("output", result.outputs))

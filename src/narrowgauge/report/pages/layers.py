@@ -26,7 +26,10 @@ def gauges(metrics: Sequence[MetricOutcome], gated: bool = True) -> list[Gauge]:
 
 
 def score_tiles(metrics: Sequence[MetricOutcome]) -> list[Tile]:
-    return [Tile(m.name, q.score(m.score), f"float: {q.score(m.float_score)}") for m in metrics]
+    return [
+        Tile(q.score_label(m.name), q.score(m.score), f"float: {q.score(m.float_score)}")
+        for m in metrics
+    ]
 
 
 def speed_tile(speedup: float, before_ms: float | None, after_ms: float | None) -> Tile:

@@ -35,6 +35,12 @@ class Pieces:
     def tensor(self, index: int) -> Any:
         return self._graph.tensors[index]
 
+    def zeros(self, index: int) -> Array:
+        """A stand-in for the tensor's values."""
+        tensor = self.tensor(index)
+        name = next(name for name, code in vars(schema.TensorType).items() if code == tensor.type)
+        return np.zeros(() if tensor.shape is None else tensor.shape, name.lower())
+
     def is_fixed(self, index: int) -> bool:
         data = self._model.buffers[self.tensor(index).buffer].data
         return (data is not None and len(data) > 0) or index in self._unpackers

@@ -49,15 +49,13 @@ def by_operator(
     inputs: Mapping[str, Array],
     runs: int,
 ) -> list[Kernel]:
-    with warnings.catch_warnings(action="ignore"):
-        built_in = replace(options, methods={"": "gemm"})  # a delegate hides its tensors
-        traced = CpuSession(content, built_in, experimental_preserve_all_tensors=True)
-    traced.run(inputs)
-    pieces = Pieces(content, traced.subgraph)
-    names = layers(traced.subgraph) or [str(index) for index in range(len(pieces.operators))]
-    delegated = _delegated(content, options, inputs)
+    built_in = replace(options, methods={"": "gemm"})  # a delegate hides its tensors
+    traced = _traced(content, built_in, inputs)
+    subgraph, delegated = _delegated(content, options, inputs)
+    pieces = Pieces(content, subgraph)
+    names = layers(subgraph) or [str(index) for index in range(len(pieces.operators))]
     is_extended = options.extensions or options.gpu_extensions
-    extended = _delegated(content, built_in, inputs) if is_extended else set()
+    extended = _delegated(content, built_in, inputs)[1] if is_extended else set()
     kernels = []
     for name, operator in zip(names, pieces.operators, strict=True):
         if len(operator.outputs) and pieces.is_fixed(operator.outputs[0]):
@@ -84,13 +82,26 @@ def by_operator(
     return kernels
 
 
-def _delegated(content: bytes, options: LoadOptions, inputs: Mapping[str, Array]) -> set[int]:
-    """The tensors that a delegate computes, read from the interpreter's own nodes."""
+def _traced(content: bytes, options: LoadOptions, inputs: Mapping[str, Array]) -> CpuSession | None:
+    """A session that has run and kept every tensor. None where only XNNPACK has some operator."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            session = CpuSession(content, options, experimental_preserve_all_tensors=True)
+    except RuntimeError:
+        return None
+    session.run(inputs)
+    return session
+
+
+def _delegated(
+    content: bytes, options: LoadOptions, inputs: Mapping[str, Array]
+) -> tuple[int, set[int]]:
+    """The subgraph that runs, and the tensors that a delegate computes."""
     session = CpuSession(content, options, experimental_disable_delegate_node_fusion=True)
     session.run(inputs)
     wrapper = session.native._interpreter
     nodes = [each for each in range(wrapper.NumNodes()) if wrapper.NodeName(each) == "DELEGATE"]
-    return {int(tensor) for node in nodes for tensor in wrapper.NodeOutputs(node)}
+    return session.subgraph, {int(tensor) for node in nodes for tensor in wrapper.NodeOutputs(node)}
 
 
 def _method(type_: str, implementation: str) -> str | None:
@@ -111,18 +122,23 @@ def _precision(pieces: Pieces, operator: Any) -> str:
 
 
 def _time_alone(
-    pieces: Pieces, operator: Any, traced: CpuSession, options: LoadOptions, runs: int
+    pieces: Pieces, operator: Any, traced: CpuSession | None, options: LoadOptions, runs: int
 ) -> float:
     try:
         indices = pieces.varying_inputs(operator)
-        values = {index: traced.native.get_tensor(index, traced.subgraph) for index in indices}
+        values = {
+            index: traced.native.get_tensor(index, traced.subgraph)
+            if traced
+            else pieces.zeros(index)
+            for index in indices
+        }
         alone = interpreter(pieces.alone(operator, values), options)
         with native_logs_muted():
             alone.allocate_tensors()
         for details, value in zip(alone.get_input_details(), values.values(), strict=True):
             alone.set_tensor(details["index"], value)
         return _median_ms(alone._interpreter.Invoke, runs)
-    except (ValueError, RuntimeError):  # control flow and resources cannot run alone
+    except (TypeError, ValueError, RuntimeError):  # control flow and resources cannot run alone
         return 0.0
 
 

@@ -12,6 +12,7 @@ from narrowgauge.graph import Graph, Kind
 
 CONVOLUTIONS = ("Convolution", "GroupConvolution")
 
+_PRODUCT = re.compile("Convolution|MatMul")
 _LABEL = re.compile(r"<(\d+)>")
 _PASSIVE = ("Constant", "Parameter", "Result")
 _CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "QUANTIZE", "DEQUANTIZE", "FakeQuantize"}
@@ -24,6 +25,9 @@ class Labels:
         self._conversions = (
             {op.name for op in graph.operators if op.type in _CONVERSIONS} if graph else set()
         )
+        self._products = _nearest_products(operations, self._layers)
+        self.products = frozenset(self._products) - {""}
+        """The layers that are convolutions or matrix products."""
         for index, operation in enumerate(operations):
             if operation.get_type_name() not in _PASSIVE:
                 operation.friendly_name = f"<{index}>"
@@ -33,8 +37,23 @@ class Labels:
         found = dict.fromkeys(self._layers[int(index)] for index in _LABEL.findall(text))
         return tuple(layer for layer in found if layer and layer not in self._conversions)
 
+    def product(self, text: str) -> tuple[str, ...]:
+        """The product that leads to the first label. A fused step may bear only a later name."""
+        found = (self._products[int(index)] for index in _LABEL.findall(text))
+        return tuple(filter(None, found))[:1]
+
     def readable(self, text: str) -> str:
         return _LABEL.sub(lambda label: self._names[int(label[1])], text)
+
+
+def _nearest_products(operations: Sequence[Any], layers: Sequence[str]) -> list[str]:
+    """For each operation, the layer of the product that it is or follows."""
+    found: dict[str, str] = {}
+    for operation, layer in zip(operations, layers, strict=True):
+        before = (found[each.get_node().name] for each in operation.input_values())
+        is_product = _PRODUCT.search(operation.get_type_name())
+        found[operation.name] = layer if is_product else next(filter(None, before), "")
+    return [found[each.name] for each in operations]
 
 
 def _layers(operations: Sequence[Any], graph: Graph) -> list[str]:

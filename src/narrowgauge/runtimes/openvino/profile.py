@@ -1,6 +1,7 @@
 """Reading OpenVINO's runtime model into kernels."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
 from statistics import median
 from typing import Any
@@ -11,6 +12,7 @@ from narrowgauge.runtimes.openvino.methods import method_of
 
 _IDLE = ("Input", "Output", "Const")
 _CONVERSIONS = ("Reorder", "FakeQuantize")
+_PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 PRECISIONS = {
     **dict.fromkeys(("u8", "i8"), "int8"),
     "f32": "float32",
@@ -44,12 +46,18 @@ def kernels(session: Any, labels: Labels, run: Callable[[], object], runs: int) 
         sums = totals.get(node.friendly_name, [0.0, 0.0])
         precision = info["runtimePrecision"].lower()
         names = f"{node.friendly_name},{info['originalLayersNames']}"
+        layers = () if type_ in _CONVERSIONS else labels.layers(names)
+        if type_ in _PRODUCTS:
+            # The stated precision is the narrowest input's, even of weights that it only unpacks.
+            precision = node.get_input_element_type(0).get_type_name()
+            if labels.products.isdisjoint(layers):
+                layers = (*labels.product(names), *layers)
         found.append(
             Kernel(
                 name=labels.readable(node.friendly_name),
                 type=type_,
                 implementation=primitive,
-                layers=() if type_ in _CONVERSIONS else labels.layers(names),
+                layers=layers,
                 precision="float32"
                 if type_ == "FakeQuantize"
                 else PRECISIONS.get(precision, precision),
@@ -58,4 +66,20 @@ def kernels(session: Any, labels: Labels, run: Callable[[], object], runs: int) 
                 method=method_of(primitive) if type_ == "Convolution" else None,
             )
         )
-    return found
+    return _without_helpers(found, labels)
+
+
+def _without_helpers(found: list[Kernel], labels: Labels) -> list[Kernel]:
+    """A float step that scales an integer product's result bears its name, but is a conversion."""
+    in_integers = labels.products.intersection(
+        name
+        for each in found
+        if each.type in _PRODUCTS and each.precision == "int8"
+        for name in each.layers
+    )
+    return [
+        each
+        if each.type in _PRODUCTS
+        else replace(each, layers=tuple(name for name in each.layers if name not in in_integers))
+        for each in found
+    ]

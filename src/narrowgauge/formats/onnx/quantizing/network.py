@@ -18,10 +18,12 @@ from narrowgauge.formats.onnx.quantizing.editor import (
 )
 from narrowgauge.formats.onnx.quantizing.fusion import is_zero_padding
 from narrowgauge.formats.onnx.quantizing.norms import scaling_slots
+from narrowgauge.formats.onnx.work import other_work
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.layers import Layer, Network, Role, Weights, fold_clamps
+from narrowgauge.quantize.layers import CONTROL_FLOW, Layer, Network, Role, Weights, fold_clamps
+from narrowgauge.quantize.padding import with_max_padding
 
 _FIRST, _ALL = slice(1), slice(None)
 
@@ -54,17 +56,27 @@ def network_of(model: ir.Model) -> Network:
         if node.name not in folded and not is_standard(node, *SHAPE_READERS):
             layer = _layer_of(node)
             folded.update(layer.folded)
-            if layer.inputs or layer.weights:
-                layers.append(layer)
+            layers.append(layer)
+    work = other_work(model, {each.name for each in layers if each.role is Role.WEIGHTED})
+    layers = [each for each in layers if each.inputs or each.weights or each.name in work.layers]
     read = {tensor for layer in layers if layer.role is not Role.OPAQUE for tensor in layer.inputs}
     network = Network(
         tuple(layers),
         tuple(map(name_of, graph.inputs)),
         tuple(map(name_of, graph.outputs)),
         {name: _reader(value) for name, value in graph.initializers.items() if name in read},
+        work,
     )
     clamps = {name_of(node): limits for node in graph if (limits := _clamp_limits(node))}
-    return fold_clamps(network, clamps)
+    fills = {name_of(node): fill for node in graph if (fill := _fill(node))}
+    return with_max_padding(fold_clamps(network, clamps), fills)
+
+
+def _fill(node: ir.Node) -> float | None:
+    if not is_standard(node, "Pad") or attribute(node, "mode", "constant") != "constant":
+        return None
+    fill = array_of(operand(node, 2))
+    return float(fill.item()) if fill is not None and fill.dtype == np.float32 else None
 
 
 def _clamp_limits(node: ir.Node) -> tuple[float, float] | None:
@@ -90,7 +102,7 @@ def _layer_of(node: ir.Node) -> Layer:
         Role.OPAQUE,
         tuple(name_of(each) for each in reads if _may_be_float(each) and not each.is_initializer()),
         tuple(name_of(each) for each in node.outputs if each.name),
-        obstacle="control flow is left as it is" if bodies_of(node) else "has no integer form",
+        obstacle=CONTROL_FLOW if bodies_of(node) else "has no integer form",
         takes_gain=bool(node.outputs and scaling_slots(node.outputs[0])),
     )
     if is_standard(node, "Conv", "ConvTranspose"):

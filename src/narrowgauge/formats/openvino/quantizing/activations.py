@@ -74,7 +74,9 @@ def _rounded_tensors(network: Network, plan: Plan) -> list[str]:
         if layer.type == "Add" and layer.outputs[0] in read and read.isdisjoint(layer.inputs):
             read.update(_shortcut(layer, network, plan))
     for layer in static:
-        if layer.role is Role.MOVE and not _is_mistaken(layer, network):
+        # The runtime pads in float where the value is out of range, so the result is rounded anew.
+        pads = layer.type == "Pad" and layer.outputs[0] in network.padded
+        if layer.role is Role.MOVE and not pads and not _is_mistaken(layer, network):
             read -= {name for name in layer.outputs if _keeps_scale(layer, name, plan)}
     return sorted(read)
 

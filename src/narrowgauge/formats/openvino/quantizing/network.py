@@ -1,15 +1,27 @@
 """Which of OpenVINO's layers have an integer form, and what each needs."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from narrowgauge.formats.openvino.layers import KEEP_VALUES
+from narrowgauge.formats.openvino.layers import KEEP_VALUES, layer_of
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.graph import Kind, Operator
+from narrowgauge.graph.tensor import Shape
+from narrowgauge.graph.work import Work, WorkCounter, open_operands, resized
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.layers import Layer, Network, Role, Weights, fold_clamps
+from narrowgauge.quantize.layers import (
+    CONTROL_FLOW,
+    Layer,
+    Network,
+    OtherWork,
+    Role,
+    Weights,
+    fold_clamps,
+)
+from narrowgauge.quantize.padding import with_max_padding
 
 POOLS = frozenset({"AvgPool", "ReduceMean"})
 """They read integers, and their result has a scale of its own."""
@@ -36,8 +48,9 @@ def network_of(model: Prepared) -> Network:
         if operator.name not in folded and operator.type != "ShapeOf":
             layer = _layer_of(model, operator)
             folded.update(layer.folded)
-            if layer.inputs or layer.weights:
-                layers.append(layer)
+            layers.append(layer)
+    work = _other_work(model, {each.name for each in layers if each.role is Role.WEIGHTED})
+    layers = [each for each in layers if each.inputs or each.weights or each.name in work.layers]
     inputs, outputs = (
         tuple(model.names[at] for at in ends) for ends in (graph.inputs, graph.outputs)
     )
@@ -46,7 +59,32 @@ def network_of(model: Prepared) -> Network:
         for each in graph.operators
         if each.type in ("ReLU", "Clamp")
     }
-    return fold_clamps(Network(tuple(layers), inputs, outputs), clamps)
+    has_state = any(each.type == "Assign" for each in graph.operators)
+    network = fold_clamps(Network(tuple(layers), inputs, outputs, {}, work, has_state), clamps)
+    fills = {
+        each.name: float(fill().item())
+        for each in graph.operators
+        if each.type == "Pad" and each.options.get("pad_mode") == "constant" and each.inputs[3:]
+        if (fill := model.constant(each.inputs[3]))
+    }
+    return with_max_padding(network, fills)
+
+
+def _other_work(model: Prepared, weighted: set[str]) -> OtherWork:
+    names = WorkCounter(model.with_bodies).by_operator().keys() - weighted
+    sized_by = {
+        model.names[tensor.index]: tensor.index
+        for operator in model.graph.operators
+        if operator.name in names
+        for tensor in open_operands(model.graph, operator)
+        if model.is_float(tensor.index)
+    }
+
+    def count(shapes: Mapping[str, Shape]) -> dict[str, Work]:
+        by_index = {sized_by[name]: shape for name, shape in shapes.items()}
+        return WorkCounter(resized(model.with_bodies, by_index, layer_of)).by_operator()
+
+    return OtherWork(frozenset(names), tuple(sized_by), count)
 
 
 def _activations(model: Prepared, indices: tuple[int, ...]) -> tuple[str, ...]:
@@ -64,7 +102,7 @@ def _layer_of(model: Prepared, operator: Operator) -> Layer:
         Role.OPAQUE,
         _activations(model, operator.inputs),
         tuple(model.names[at] for at in operator.outputs if model.is_float(at)),
-        obstacle="control flow is left as it is" if operator.subgraphs else "has no integer form",
+        obstacle=CONTROL_FLOW if operator.subgraphs else "has no integer form",
     )
     if operator.is_custom or len(opaque.outputs) == 0:
         return opaque

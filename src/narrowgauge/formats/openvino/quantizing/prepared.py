@@ -20,7 +20,8 @@ _RESHAPES = ("Convert", "Reshape", "Squeeze", "Unsqueeze")
 class Prepared:
     def __init__(self, document: Document) -> None:
         self.document = document
-        self.graph = graph = graph_of(document).subgraphs[0]
+        self.with_bodies = graph_of(document)
+        self.graph = graph = self.with_bodies.main
         self.names = distinct_names(graph)
         """Of the tensors, by index."""
         network = Network(document.root)

@@ -1,16 +1,23 @@
 """A subgraph as the quantizer's Network."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from narrowgauge.formats.tflite.document import Document, bodies_of
+from narrowgauge.formats.tflite.layers import layer_of
 from narrowgauge.formats.tflite.quantizing import operators
 from narrowgauge.formats.tflite.quantizing.body import ABSENT, Body, Node, floats_of
+from narrowgauge.formats.tflite.read import graph_of
 from narrowgauge.graph import Kind
+from narrowgauge.graph.tensor import Shape
+from narrowgauge.graph.work import Work, WorkCounter
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.layers import Layer, Network, Role, Weights
+from narrowgauge.quantize.layers import CONTROL_FLOW, Layer, Network, OtherWork, Role, Weights
+from narrowgauge.quantize.padding import with_max_padding
 
 AS_INT8, AS_INT16, AS_FLOAT = "/int8", "/int16", "/float"
 """Added to a tensor's name for its copy in another type."""
@@ -19,14 +26,15 @@ _SMALLEST_TABLE = 1024
 """Elements. In a smaller one, a scale for each row costs what it saves."""
 
 
-def network_of(body: Body, for_onert: bool, row_scales: bool) -> Network:
+def network_of(document: Document, body: Body, row_scales: bool) -> Network:
     """Without `row_scales` a table has one scale, and its rows come out as integers."""
     view = _View(body, row_scales)
     layers = [view.layer(node) for node in body.nodes if view.is_layer(node)]
-    if for_onert:
+    work = _other_work(document, body, {each.name for each in layers if each.role is Role.WEIGHTED})
+    if document.format == "circle":
         layers = list(map(_on_onert, layers))
     operands = dict.fromkeys(name for layer in layers for name in layer.inputs)
-    return Network(
+    network = Network(
         tuple(layers),
         tuple(name for name in view.floats(body.inputs) if name not in view.constants),
         view.floats(body.outputs),
@@ -35,7 +43,50 @@ def network_of(body: Body, for_onert: bool, row_scales: bool) -> Network:
             for name in operands
             if name in view.constants
         },
+        work,
+        any(each.type == "ASSIGN_VARIABLE" for each in body.nodes)
+        or any(each.table.is_variable for each in body.values.values()),
     )
+    fills = {
+        each.name: float(floats_of(view.constants[each.input(2)]).item())
+        for each in body.nodes
+        if each.type == "PADV2" and each.input(2) in view.constants
+    }
+    return with_max_padding(network, fills)
+
+
+def _other_work(document: Document, body: Body, weighted: set[str]) -> OtherWork:
+    """A node is counted as the file's operator that it is, wherever a rewrite took it from."""
+    graph = graph_of(document)
+    counter = WorkCounter(graph)
+    origins = {
+        id(table): (subgraph, operator)
+        for subgraph, stored in zip(graph.subgraphs, document.model.subgraphs, strict=True)
+        for operator, table in zip(subgraph.operators, stored.operators, strict=True)
+        if counter.of_operator(subgraph, operator)
+    }
+    nodes = [each for each in body.nodes if id(each.table) in origins and each.name not in weighted]
+
+    def count(shapes: Mapping[str, Shape]) -> dict[str, Work]:
+        found = {}
+        for node in nodes:
+            subgraph, operator = origins[id(node.table)]
+            *inputs, output = (
+                shapes.get(name, body.values[name].shape) if name != ABSENT else (0,)
+                for name in (*node.inputs, (*node.outputs, ABSENT)[0])
+            )
+            sized = layer_of(operator.type, operator.options, inputs, output)
+            found[node.name] = counter.of_operator(subgraph, replace(operator, **sized._asdict()))
+        return found
+
+    sized_by = (
+        name
+        for node in nodes
+        for name in (*node.inputs, *node.outputs[:1])
+        if name != ABSENT and body.values[name].is_float
+        if -1 in (body.values[name].table.shape_signature or ())
+    )
+    return OtherWork(frozenset(each.name for each in nodes), tuple(dict.fromkeys(sized_by)), count)
 
 
 class _View:
@@ -92,6 +143,8 @@ class _View:
     def _obstacle(self, node: Node) -> str:
         form = operators.WEIGHTED.get(node.type)
         if not (form or node.type in operators.MOVES or node.type in operators.ARITHMETIC):
+            if bodies_of(node.table):
+                return CONTROL_FLOW
             return "is a custom operator" if node.type == "CUSTOM" else "has no integer form"
         if (activation := node.option("fused_activation_function")) not in operators.CLAMPS:
             return f"has a fused {activation}, which has no integer form"

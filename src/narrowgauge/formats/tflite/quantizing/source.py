@@ -41,7 +41,7 @@ class TfliteSource:
         main.drop_unused()
         options = (name for name in (*PORT_TYPES, _INTEGER_TABLES) if name in wanted)
         self.rewrites = (*applied, *options)
-        self.network = network_of(main, self.format == "circle", _INTEGER_TABLES not in wanted)
+        self.network = network_of(document, main, _INTEGER_TABLES not in wanted)
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
         bodies = list(self._bodies)

@@ -24,6 +24,8 @@ from narrowgauge.quantize.plan import Plan
 
 PORT_TYPES = {"int8-io": "INT8", "uint8-io": "UINT8"}
 """By the name that a Plan gives them among its rewrites."""
+_FILL = 2
+"""The input of PADV2 that holds its value, which is stored in its data's scale."""
 
 
 class Writer:
@@ -78,9 +80,9 @@ class Writer:
         activations, moves = self._activations, layer.role is Role.MOVE
         inputs = tuple(
             activations.get(name, self._form(layer.outputs[0] if moves else name, layer))
-            if name in layer.inputs
+            if name in layer.inputs or (node.name in self._network.padded and slot == _FILL)
             else name
-            for name in node.inputs
+            for slot, name in enumerate(node.inputs)
         )
         outputs = tuple(
             activations.result(name, self._form(name, layer)) if name in layer.outputs else name
