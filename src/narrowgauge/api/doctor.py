@@ -1,16 +1,25 @@
 """`doctor`: what this machine can run, and what to install for more."""
 
 import platform
+from importlib.metadata import packages_distributions
 from importlib.util import find_spec
 
 from narrowgauge import __version__, runtimes
 from narrowgauge.errors import MissingExtraError
 from narrowgauge.platforms.cpu import this_cpu, usable_cores
-from narrowgauge.results.doctor import CpuReport, DeviceReport, Diagnosis, RuntimeReport
+from narrowgauge.results.doctor import (
+    CpuReport,
+    DeviceReport,
+    Diagnosis,
+    RuntimeReport,
+    UnavailableDevice,
+)
+from narrowgauge.runtimes.devices import unavailable_devices
 
 _DRIVER = "a driver for Vulkan, Metal or Direct3D 12"
+_CUDA = 'pip install "onnxruntime-gpu[cuda,cudnn]"'
 _FOR_A_GPU = {
-    "onnxruntime": f"{_DRIVER}; or for CUDA, onnxruntime-gpu in place of onnxruntime",
+    "onnxruntime": f"{_DRIVER}; or for CUDA, onnxruntime-gpu as docs/install.md says",
     "litert": _DRIVER,
     "openvino": "Intel's OpenCL driver, for an Intel GPU",
 }
@@ -39,8 +48,19 @@ def doctor() -> Diagnosis:
             features=tuple(sorted(cpu.features)),
         ),
         runtimes=tuple(reports),
-        advice=tuple(advice),
+        advice=(*advice, *_overlaps()),
     )
+
+
+def _overlaps() -> list[str]:
+    """pip installs two builds of one module over each other, without a word."""
+    builds = packages_distributions()
+    return [
+        f"{' and '.join(names)} have overwritten each other's files. docs/install.md says how to "
+        "keep one."
+        for module in ("onnxruntime", "cv2")
+        if len(names := sorted(set(builds.get(module, ())))) > 1
+    ]
 
 
 def _examine(name: str) -> tuple[RuntimeReport, str | None]:
@@ -57,9 +77,15 @@ def _examine(name: str) -> tuple[RuntimeReport, str | None]:
         formats=formats,
         devices=devices,
         convolution_methods=runtime.methods,
+        unavailable_devices=tuple(
+            UnavailableDevice(name=device.name, reason=why)
+            for device, why in unavailable_devices(runtime).items()
+        ),
     )
     if any(each.kind == "gpu" for each in devices):
         return report, None
+    if any(each.name == "cuda" for each in report.unavailable_devices):
+        return report, f"For CUDA, install NVIDIA's driver, and the libraries with: {_CUDA}"
     needed = _FOR_A_GPU[name]
     if name == "onnxruntime" and not find_spec("onnxruntime_ep_webgpu"):
         needed = f"the WebGPU plug-in ({runtimes.install_command('webgpu')}) and {needed}"

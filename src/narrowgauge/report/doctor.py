@@ -18,4 +18,11 @@ def show_diagnosis(result: Diagnosis) -> str:
             (each.name, each.version or "not installed", ", ".join(each.formats), devices[0])
         )
         rows += [("", "", "", device) for device in devices[1:]]
-    return "\n\n".join([machine, columns(rows, left=4), "\n".join(result.advice)]).rstrip()
+    failures = [
+        f"{each.name} cannot start {device.name}: {device.reason}."
+        for each in result.runtimes
+        for device in each.unavailable_devices
+    ]
+    return "\n\n".join(
+        [machine, columns(rows, left=4), *failures, "\n".join(result.advice)]
+    ).rstrip()

@@ -16,6 +16,11 @@ class DeviceReport(Record):
     description: str
 
 
+class UnavailableDevice(Record):
+    name: str
+    reason: str
+
+
 class RuntimeReport(Record):
     name: str
     installed: bool
@@ -23,6 +28,8 @@ class RuntimeReport(Record):
     formats: tuple[str, ...]
     devices: tuple[DeviceReport, ...] = ()
     convolution_methods: tuple[str, ...] = ()
+    unavailable_devices: tuple[UnavailableDevice, ...] = ()
+    """Installed, but no session starts on them."""
 
 
 class Diagnosis(Document):

@@ -1,10 +1,10 @@
 """Finding the device that a name means."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from narrowgauge.errors import OptionError
-from narrowgauge.runtimes.contract import Runtime
+from narrowgauge.runtimes.contract import Device, Runtime
 from narrowgauge.tuning.hints import target_name
 
 
@@ -19,10 +19,22 @@ def find_device(runtime: Runtime, name: str, extensions: Sequence[Path] = ()) ->
     return matches[0].name if matches else None
 
 
+def unavailable_devices(runtime: Runtime) -> Mapping[Device, str]:
+    """Those that the runtime lists but cannot start, with its reasons. Most list no such device."""
+    found: Mapping[Device, str] = getattr(runtime, "unavailable_devices", dict)()
+    return found
+
+
 def require_device(runtime: Runtime, name: str, extensions: Sequence[Path] = ()) -> str:
     if device := find_device(runtime, name, extensions):
         return device
     available = ", ".join(each.name for each in runtime.devices(extensions))
+    for each, why in sorted(unavailable_devices(runtime).items(), key=lambda item: item[0].name):
+        if target_name(name) in (each.name, each.kind):
+            raise OptionError(
+                f"{runtime.name} cannot start the device {each.name!r}: {why}. "
+                f"Available: {available}."
+            )
     raise OptionError(
         f"{runtime.name} has no device {name!r} on this machine. Available: {available}. "
         "`narrowgauge doctor` says what to install for more."

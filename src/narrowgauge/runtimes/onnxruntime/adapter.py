@@ -18,7 +18,6 @@ from narrowgauge.runtimes.failures import loading, run_failure
 from narrowgauge.runtimes.onnxruntime import providers
 
 NAME = "onnxruntime"
-_FATAL_ONLY = 4
 _TYPES = {"float": "float32", "double": "float64", "string": "object"}
 
 
@@ -58,13 +57,16 @@ class OnnxRuntime:
     methods = ("gemm", "direct")
 
     def __init__(self) -> None:
-        ort.set_default_logger_severity(_FATAL_ONLY)
+        ort.set_default_logger_severity(providers.FATAL_ONLY)
         ort.disable_telemetry_events()
 
     def devices(self, extensions: Sequence[Path] = ()) -> Sequence[Device]:
         for library in extensions:  # a provider, once registered, stays so
             providers.extend(ort.SessionOptions(), library)
         return providers.devices()
+
+    def unavailable_devices(self) -> Mapping[Device, str]:
+        return providers.unavailable()
 
     def default_precision(self, device: str) -> str:
         return "float32"
@@ -111,7 +113,7 @@ def _named(model: Path) -> Any:
 
 def _settings(options: LoadOptions) -> Any:
     settings = ort.SessionOptions()
-    settings.log_severity_level = _FATAL_ONLY
+    settings.log_severity_level = providers.FATAL_ONLY
     settings.intra_op_num_threads = options.threads_per_stream(usable_cores())
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     if options.lean:
@@ -149,12 +151,8 @@ def _open(model: Path, source: Any, options: LoadOptions, settings: Any) -> Onnx
         settings.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", str(model.absolute().parent)
         )
-    native = ort.InferenceSession(
-        str(model) if source is None else source.SerializeToString(),
-        settings,
-        providers=providers.select(device, settings),
-        enable_fallback=False,
-    )
+    content = str(model) if source is None else source.SerializeToString()
+    native = providers.start(content, settings, device)
     return OnnxSession(native, model, options)
 
 

@@ -1,18 +1,25 @@
 """Execution providers, built in or plugged in, as devices."""
 
 import ctypes
+import io
+import re
+from contextlib import redirect_stdout
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime as ort
 
 from narrowgauge.platforms.cpu import this_cpu
 from narrowgauge.runtimes.contract import Device
-from narrowgauge.runtimes.failures import extending, native_logs_muted
+from narrowgauge.runtimes.failures import extending, native_logs_muted, reason
 
+FATAL_ONLY = 4
+
+_WARNINGS = 2
 _CPU = "CPUExecutionProvider"
 _REMOTE = "AzureExecutionProvider"
 _KINDS = {
@@ -20,6 +27,8 @@ _KINDS = {
     **dict.fromkeys(("qnn", "vitisai", "cann", "nnapi"), "npu"),
 }
 _EXTENSION = "a shared library that exports RegisterCustomOps or CreateEpFactories"
+_PROBE = '<ir_version: 8, opset_import: ["" : 13]> g (float[4] x) => (float[4] y) { y = Relu (x) }'
+_LOG_MARKS = re.compile(r"\x00|\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[.*?\] ")
 
 
 def device_name(provider: str) -> str:
@@ -31,22 +40,62 @@ def kind(device: str) -> str:
 
 
 def devices() -> list[Device]:
+    """Those on which a session really starts."""
     # Built-in providers come fastest first, but TensorRT needs more libraries than CUDA.
     others = sorted(_providers(), key=lambda provider: device_name(provider) != "cuda")
     return [Device("cpu", "cpu", this_cpu().name)] + [
-        Device(device_name(each), kind(device_name(each)), each) for each in others
+        _device(each) for each in others if _failure(each) is None
     ]
 
 
-def select(device: str, settings: Any) -> list[str] | None:
-    """The providers to pass to a session; None where a plug-in was added to `settings`."""
+def unavailable() -> dict[Device, str]:
+    """The providers that are installed but do not start, each with the runtime's reason."""
+    return {_device(each): why for each in _providers() if (why := _failure(each))}
+
+
+def start(model: str | bytes, settings: Any, device: str) -> Any:
+    """A session on this device. Left alone, the runtime takes the CPU where the device fails."""
     if device == "cpu":
-        return [_CPU]
+        return ort.InferenceSession(model, settings, providers=[_CPU], enable_fallback=False)
     provider = {device_name(each): each for each in _providers()}[device]
+    names: list[str] | None = [provider, _CPU]
     if plugged := [each for each in ort.get_ep_devices() if each.ep_name == provider]:
         settings.add_provider_for_devices(plugged[:1], {})
-        return None
-    return [provider, _CPU]
+        names = None
+    session = ort.InferenceSession(model, settings, providers=names, enable_fallback=False)
+    if provider not in session.get_providers():
+        raise RuntimeError(f"{provider} did not start")
+    return session
+
+
+def _device(provider: str) -> Device:
+    return Device(device_name(provider), kind(device_name(provider)), provider)
+
+
+@cache
+def _failure(provider: str) -> str | None:
+    from onnx import parser  # slow to import
+
+    model, settings = parser.parse_model(_PROBE).SerializeToString(), ort.SessionOptions()
+    settings.log_severity_level = FATAL_ONLY
+    with native_logs_muted() as log:
+        ort.set_default_logger_severity(_WARNINGS)  # a missing library is only logged
+        try:
+            start(model, settings, device_name(provider)).run(None, {"x": np.zeros(4, np.float32)})
+        except Exception as cause:  # the runtime has no common base for its errors
+            lines = [*_LOG_MARKS.sub("", log()).splitlines(), str(cause)]
+            return ". ".join(reason(RuntimeError(line)) for line in lines if line.strip())
+        finally:
+            ort.set_default_logger_severity(FATAL_ONLY)
+    return None
+
+
+@cache
+def _preload_cuda() -> None:
+    """CUDA from pip lies where the system does not look. What is missing, a session will say."""
+    if "CUDAExecutionProvider" in ort.get_available_providers():
+        with redirect_stdout(io.StringIO()):
+            ort.preload_dlls()
 
 
 def extend(settings: Any, library: Path) -> None:
@@ -59,6 +108,7 @@ def extend(settings: Any, library: Path) -> None:
 
 
 def _providers() -> list[str]:
+    _preload_cuda()
     if find_spec("onnxruntime_ep_webgpu"):
         _register(import_module("onnxruntime_ep_webgpu").get_library_path())
     names = [*ort.get_available_providers(), *(each.ep_name for each in ort.get_ep_devices())]
