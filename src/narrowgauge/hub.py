@@ -62,8 +62,8 @@ class _Repository:
         from huggingface_hub import hf_hub_download
 
         with _asking(f"{self}/{path}"):
-            keywords = self._keywords | {"filename": path, "local_files_only": cached_only}
-            return Path(hf_hub_download(**keywords))
+            file = hf_hub_download(filename=path, local_files_only=cached_only, **self._keywords)
+        return Path(file)
 
     def download_present(self, paths: list[str]) -> dict[str, Path]:
         """Those that the repository has. With no connection, those that the cache has."""

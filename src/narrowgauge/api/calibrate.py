@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from narrowgauge import formats
-from narrowgauge.api.calibration import device, keeping, workload
+from narrowgauge.api.calibration import device, keeping, torch_module, workload
 from narrowgauge.api.calibration.bench import Bench
 from narrowgauge.api.calibration.outputs import Destination, format_of, output_for
 from narrowgauge.api.calibration.request import Request, bytes_in, names_in, seconds_in
@@ -43,7 +43,7 @@ class _Options(DataOptions, MetricOptions, RuntimeOptions, CheckerOptions, total
 
 
 def calibrate(
-    model: PathLike | CalibratorConfiguration | None = None,
+    model: PathLike | CalibratorConfiguration | torch_module.Module | None = None,
     data: Data | None = None,
     *,
     validation: Data | None = None,
@@ -81,6 +81,7 @@ def calibrate(
     `data` is a path, an array, a dict of arrays or any iterable of samples. The model and its Plan
     are written to `output` (by default `<stem>_i8` in the current folder), unless the result's
     `verdict` is `keep-float`. The arguments are the command's flags: see docs/calibrate.md.
+    A `torch.nn.Module` is first exported beside the output, as `<stem>.float.onnx`.
     """
     page = Report.wanted(report, report_samples, calibrate, locals())
     started = time.monotonic()
@@ -116,6 +117,13 @@ def calibrate(
     )
     limit = bytes_in(run_dir_limit, "--run-dir-limit") or DEFAULT_LIMIT
     folder = RunFolder(chosen_path(run_dir), limit)
+    if torch_module.is_module(name):
+        to_ir = str(given.get("runtime")).lower() == "openvino"
+        stem = Path(type(name).__name__)
+        output = output_for(stem, "openvino" if to_ir else "onnx", output, output_dir)
+        module, name, output_dir = name, output.with_suffix(".float.onnx"), None
+        with shown.step("Exporting the module"):
+            data = torch_module.export_module(module, data, request.shape, given, name)
     path = locate(name, "model")
     target = _settle_output(path, output, output_dir, given)
     runtime, load_options = choose_runtime(path, **runtime_options(given))
@@ -186,6 +194,8 @@ def _subject(
                 "--data PATH`, or an Accuracy Checker config with -c."
             )
         return None, model, rest
+    if torch_module.is_module(model):
+        raise OptionError("A torch.nn.Module takes `data`, not a config. Export it to ONNX first.")
     if data is not None or validation is not None:
         raise OptionError("The config names the data, so leave out --data and --validation, or -c.")
     from narrowgauge.api.checker import launched_by, resolve_job  # slow to import
