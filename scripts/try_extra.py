@@ -71,16 +71,32 @@ def with_webgpu():
     calibrate(onnx_file())
 
 
+def with_cuda():
+    """Either the device is listed and a session is on it, or it is refused with the reason."""
+    runtime = narrowgauge.doctor().runtimes[0]
+    reasons = {each.name: each.reason for each in runtime.unavailable_devices}
+    try:
+        outcome = narrowgauge.benchmark(onnx_file(), device="cuda", seconds=0.1).models[0].device
+    except narrowgauge.OptionError as error:
+        outcome = str(error)
+    if "cuda" in [each.name for each in runtime.devices]:
+        assert outcome == "cuda"
+    else:
+        assert reasons["cuda"] in outcome
+    calibrate(onnx_file())
+
+
 JOBS = {
     "base": lambda: calibrate(onnx_file()),
     "litert": lambda: calibrate(tflite_file()),
     "openvino": lambda: calibrate(onnx_file(), runtime="openvino"),
     "dask": on_a_cluster,
     "webgpu": with_webgpu,
+    "cuda": with_cuda,
 }
 
 if __name__ == "__main__":
     extra = sys.argv[1]
     assert "site-packages" in narrowgauge.__file__
-    assert {name for name in PACKAGES if find_spec(PACKAGES[name])} == {extra} - {"base"}
+    assert {name for name in PACKAGES if find_spec(PACKAGES[name])} == {extra} - {"base", "cuda"}
     JOBS[extra]()
