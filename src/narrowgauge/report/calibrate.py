@@ -108,7 +108,7 @@ def _left_in_float(layers: tuple[LayerOutcome, ...]) -> list[str]:
         names = some([layer.name for layer in group], _NAMES_SHOWN)
         share = sum(layer.work_share for layer in group)
         amount = f"{share:.1%} of the work"
-        if not all(layer.work_is_whole for layer in group):
+        if share < 1 and not all(layer.work_is_whole for layer in group):
             amount = f"at least {amount}" if share else "work that cannot be counted"
         lines.append(f"{names} ({amount}): {reason}")
     if others:

@@ -14,8 +14,9 @@ from narrowgauge.results.calibrate import CalibrationResult, LayerOutcome, Metri
 from narrowgauge.terminal import some
 
 STATE = (
-    "The model keeps state between runs. Every sample started from the initial state, so the "
-    "ranges and figures are for a first step. Check a whole stream before you deploy it."
+    "The model keeps state between runs, and every sample started from the initial state. If you "
+    "will run it on a stream without resets, check a whole stream: later steps may need wider "
+    "ranges."
 )
 
 _INTEGER = ("int8", "int8-dynamic")
