@@ -42,6 +42,7 @@ class Writer:
             self._marks[node] = mark = ir.node("Mark", [], num_outputs=0, name="")
             model.graph.insert_after(node, mark)
         self._shared: dict[tuple[object, ...], ir.Value] = {}
+        self._last_alias: dict[ir.Value, ir.Value] = {}
 
     def apply(self) -> None:
         for layer in self._network.layers:
@@ -143,7 +144,7 @@ class Writer:
         assert chosen.weight_scales is not None
         stored, scale, zero_point = self._conversions.dynamic(data, node)
         steps = self._constant(node, "scales", chosen.weight_scales[:, 0])
-        weights = self._constant(node, "weights", integer_weights(layer, self._plan)[:, 0].T)
+        weights = self._operand(node, "weights", integer_weights(layer, self._plan)[:, 0].T)
         name = name_of(node)
         product = editor.add(node, "MatMulInteger", [stored, weights, zero_point], name)
         sums = editor.value(node, "Cast", product.outputs, f"{name}/sums", to=_FLOAT)
@@ -244,13 +245,31 @@ class Writer:
     def _dequantized(
         self, node: ir.Node, what: str, stored: Array, scales: Array, axis: int
     ) -> ir.Value:
-        inputs = [
-            self._constant(node, what, stored),
-            self._constant(node, f"{what}_scales", scales),
-            self._constant(node, f"{what}_zero_points", np.zeros(len(scales), stored.dtype)),
-        ]
+        zeros = np.zeros(len(scales), stored.dtype)
+        if stored.dtype == np.int8:
+            integers = self._operand(node, what, stored)
+            zero_points = self._editor.constant(f"{node.name}/{what}_zero_points", zeros)
+        else:
+            integers = self._constant(node, what, stored)
+            zero_points = self._constant(node, f"{what}_zero_points", zeros)
+        inputs = [integers, self._constant(node, f"{what}_scales", scales), zero_points]
         name = f"{node.name}/{what}_dequantized"
         return self._editor.value(node, "DequantizeLinear", inputs, name, axis=axis)
+
+    def _operand(self, node: ir.Node, what: str, data: Array) -> ir.Value:
+        """An integer kernel's int8 weights, under a name that no other kernel reads.
+
+        With `session.x64quantprecision`, ONNX Runtime makes a uint8 twin of each kernel's weights
+        and zero points, and fails if it meets a name twice. A Concat of one operand is folded
+        into a new name on loading, so shared weights are still stored once.
+        """
+        if self._plan.activation_type == "int8":  # TensorRT wants the constant itself
+            return self._editor.constant(f"{node.name}/{what}", data)
+        stored = alias = self._constant(node, what, data)
+        if earlier := self._last_alias.get(stored):  # in a chain, since equal nodes are merged
+            alias = self._editor.value(node, "Concat", [earlier], f"{node.name}/{what}", axis=0)
+        self._last_alias[stored] = alias
+        return alias
 
     def _constant(self, node: ir.Node, what: str, data: Array) -> ir.Value:
         """Equal constants are stored once, so that shared weights stay shared."""
