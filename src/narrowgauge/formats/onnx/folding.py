@@ -1,77 +1,55 @@
-"""The arithmetic that exporters do on shapes, which ONNX's own inference only partly follows."""
+"""Computing a node from constants, with ONNX's reference implementation."""
 
-from collections.abc import Callable, Mapping
-from functools import reduce
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+import onnx_ir as ir
 
 from narrowgauge.graph.tensor import Array
 
-Attributes = Mapping[str, Any]
-
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "Abs": np.abs,
-    "Add": np.add,
-    "And": np.logical_and,
-    "Ceil": np.ceil,
-    "Div": lambda a, b: a / b,  # the cast to the output's type truncates
-    "Equal": np.equal,
-    "Floor": np.floor,
-    "Greater": np.greater,
-    "Less": np.less,
-    "Max": lambda *values: reduce(np.maximum, values),
-    "Min": lambda *values: reduce(np.minimum, values),
-    "Mul": np.multiply,
-    "Neg": np.negative,
-    "Not": np.logical_not,
-    "Or": np.logical_or,
-    "Pow": np.power,
-    "Range": np.arange,
-    "Reciprocal": np.reciprocal,
-    "Sqrt": np.sqrt,
-    "Sub": np.subtract,
-    "Where": np.where,
-}
-_SAME_VALUES = {"Cast", "CastLike", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
-
-
-def _slice(attributes: Attributes, data: Array, *bounds: Array | None) -> Array:
-    given = bounds or [attributes.get(name) for name in ("starts", "ends", "axes")]
-    padded: tuple[Any, ...] = (*given, None, None)
-    starts, ends, axes, steps = padded[:4]
-    index = [slice(None)] * data.ndim
-    for at, (start, end) in enumerate(zip(np.ravel(starts), np.ravel(ends), strict=True)):
-        step = 1 if steps is None else int(steps[at])
-        index[at if axes is None else axes[at]] = slice(int(start), int(end), step)
-    return data[tuple(index)]
-
-
-_WITH_ATTRIBUTES: dict[str, Callable[..., Any]] = {
-    "Concat": lambda at, *values: np.concatenate(values, at["axis"]),
-    "Gather": lambda at, data, indices: np.take(data, indices, at.get("axis", 0)),
-    "Mod": lambda at, a, b: (np.fmod if at.get("fmod") else np.mod)(a, b),
-    "ReduceProd": lambda at, data, *axes: np.prod(data),
-    "Slice": _slice,
-    "Transpose": lambda at, data: np.transpose(data, at.get("perm")),
-}
+_OPEN_END = np.iinfo(np.int32).max
 
 
 def fold(
-    op_type: str, attributes: Attributes, inputs: list[Any], shape: tuple[int, ...]
-) -> Array | None:
-    """The value of an output whose shape is known already; None for an operator not listed."""
-    with np.errstate(all="ignore"):
-        if op_type in _SAME_VALUES:
-            value = inputs[0]
-        elif op_type in _ELEMENTWISE:
-            value = _ELEMENTWISE[op_type](*inputs)
-        elif op_type in _WITH_ATTRIBUTES:
-            value = _WITH_ATTRIBUTES[op_type](attributes, *inputs)
-        elif op_type == "Expand":
-            value = np.broadcast_to(inputs[0], shape)
-        elif op_type == "ConstantOfShape":
-            value = np.full(shape, attributes["value"].numpy() if "value" in attributes else 0)
-        else:
-            return None
-    return np.reshape(value, shape)
+    node: ir.Node, inputs: Sequence[Array | None], opset: int, most_made: int
+) -> list[Array] | None:
+    """The node's outputs, or None where the runtime must compute them.
+
+    An operator that makes a tensor out of sizes may make `most_made` elements.
+    """
+    # These take a moment and some memory to load, and most models have nothing to fold.
+    from onnx.reference import ReferenceEvaluator
+
+    proto = ir.serde.serialize_node(node)
+    # Named by position, since one tensor may be both a Slice's starts and something else.
+    proto.input[:] = ["" if each is None else f"in{at}" for at, each in enumerate(inputs)]
+    proto.output[:] = [f"out{at}" for at in range(len(node.outputs))]
+    feeds = {f"in{at}": each for at, each in enumerate(inputs) if each is not None}
+    try:
+        with np.errstate(all="ignore"):
+            if not _elements_made(node.op_type, list(feeds.values())) <= most_made:
+                return None
+            if node.op_type == "Slice" and "in4" in feeds:
+                feeds["in1"] = _clamped_starts(*(feeds.get(f"in{at}") for at in range(5)))
+            evaluator = ReferenceEvaluator(proto, opsets={"": opset})
+            return [np.asarray(result) for result in evaluator.run(None, feeds)]
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
+        return None
+
+
+def _elements_made(op_type: str, inputs: Sequence[Array]) -> float:
+    if op_type == "Range":
+        start, limit, delta = (float(each.item()) for each in inputs)
+        return (limit - start) / delta
+    if op_type in ("ConstantOfShape", "Expand"):
+        return float(np.prod(inputs[-1], dtype=np.float64))
+    return 0
+
+
+def _clamped_starts(*inputs: Array | None) -> Array:
+    """Going backward from before the first element gives that element; NumPy gives nothing."""
+    data, starts, ends, axes, steps = map(np.asarray, inputs)
+    if ((steps < 0) & (ends >= _OPEN_END)).any():
+        raise ValueError("ONNX Runtime goes back to the first element, and the standard does not")
+    sizes = np.array(data.shape)[np.arange(starts.size) if inputs[3] is None else axes]
+    return np.maximum(starts, -sizes).astype(starts.dtype)

@@ -29,6 +29,8 @@ def load_model(path: PathLike) -> ir.Model:
         model = parse(path)
         if not model.opset_imports or not model.graph.outputs:
             raise ValueError("it lacks a graph with outputs, or its operator sets")
+        for holder in (model, *model.functions.values()):
+            _respell_default_domain(holder.opset_imports)
         if not all(_runs_in_order(graph) for graph in model.graphs()):
             model.graph.sort()
         for value in _undefined(model):
@@ -41,6 +43,13 @@ def read_graph(path: Path, input_shapes: InputShapes = None) -> Graph:
     sizing = choose_sizing(input_ports(model), input_shapes)
     infer_shapes(model, sizing.shapes)
     return graph_of(model, assumed=not sizing.is_given)
+
+
+def _respell_default_domain(opsets: dict[str, int]) -> None:
+    """It is "" or "ai.onnx". Where a file has both, the runtime takes the later."""
+    if "ai.onnx" in opsets:
+        opsets[""] = [opsets[domain] for domain in opsets if domain in ("", "ai.onnx")][-1]
+        del opsets["ai.onnx"]
 
 
 def _runs_in_order(graph: ir.Graph) -> bool:

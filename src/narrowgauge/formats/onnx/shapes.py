@@ -1,5 +1,6 @@
 """Shape inference that leaves the weights where they are."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +17,16 @@ from narrowgauge.graph.elements import checked_shape
 from narrowgauge.graph.tensor import Array, Shape
 
 _GIVEN_SHAPE = "narrowgauge.shape"
+_SCOPE = "/narrowgauge.scope/"
+# The arithmetic that exporters do on shapes, which ONNX's own inference only partly follows.
+_ON_SHAPES = frozenset(
+    {
+        *("Abs", "Add", "And", "Ceil", "Div", "Equal", "Floor", "Greater", "Less", "Max", "Min"),
+        *("Mod", "Mul", "Neg", "Not", "Or", "Pow", "Range", "Reciprocal", "Sqrt", "Sub", "Where"),
+        *("Cast", "CastLike", "Concat", "ConstantOfShape", "Expand", "Flatten", "Gather"),
+        *("Identity", "ReduceProd", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
+    }
+)
 _FAILURES = (
     ArithmeticError,
     LookupError,
@@ -102,7 +113,7 @@ def _solve(
             if constant_of(node.outputs[0] if node.outputs else None) is None:
                 with suppress(*_FAILURES):
                     _refine(node, model, types, known)
-                    _evaluate(node, types, known)
+                    _evaluate(node, model.opset_imports[""], types, known)
     for value in (*model.graph.inputs, *made):
         if value.name in types:
             yield value, types[value.name]
@@ -112,15 +123,41 @@ def _solve(
 def _inside_bodies(
     graph: ir.Graph, proto: onnx.GraphProto
 ) -> Iterator[tuple[ir.Value, onnx.TypeProto]]:
-    inferred = {node.output[0]: node for node in proto.node if node.output}
+    inferred = {_unscoped(node.output[0]): node for node in proto.node if node.output}
     for node in graph:
         twin = inferred.get(node.outputs[0].name or "") if node.outputs else None
         for attribute in twin.attribute if twin else ():
             if attribute.type == attribute.GRAPH and attribute.name in node.attributes:
-                body, types = node.attributes[attribute.name].as_graph(), _types_in(attribute.g)
+                body = node.attributes[attribute.name].as_graph()
+                types = {_unscoped(name): each for name, each in _types_in(attribute.g).items()}
                 values = (*body.inputs, *(each for inner in body for each in inner.outputs))
                 yield from ((each, types[each.name]) for each in values if each.name in types)
                 yield from _inside_bodies(body, attribute.g)
+
+
+def _scope_bodies(graph: onnx.GraphProto, outer: Mapping[str, str], numbers: Iterator[int]) -> None:
+    """Give each body names of its own.
+
+    ONNX's inference keeps computed sizes by name alone, so one branch would take another's.
+    """
+    for attribute in (each for node in graph.node for each in node.attribute):
+        if attribute.type != attribute.GRAPH:
+            continue
+        body, scope = attribute.g, f"{_SCOPE}{next(numbers)}"
+        given = [each.name for each in body.input] + [each.name for each in body.initializer]
+        made = [name for node in body.node for name in node.output if name]
+        names = {**outer, **{name: name + scope for name in (*given, *made)}}
+        for part in (body.input, body.initializer, body.value_info, body.output):
+            for each in part:
+                each.name = names.get(each.name, each.name)
+        for node in body.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+        _scope_bodies(body, names, numbers)
+
+
+def _unscoped(name: str) -> str:
+    return name.partition(_SCOPE)[0]
 
 
 def _types_in(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
@@ -165,6 +202,7 @@ def _outline(
         else:
             ir.serde.serialize_node_into(graph.node.add(), node)
             graph.value_info.extend(_described(each) for each in node.outputs if each.type)
+    _scope_bodies(graph, {}, itertools.count())
     return proto, known
 
 
@@ -226,23 +264,20 @@ def _detail(found: onnx.TypeProto) -> int:
     return 1 + sum(size is not None for size in sizes)
 
 
-def _evaluate(node: ir.Node, types: dict[str, onnx.TypeProto], known: dict[str, Array]) -> None:
+def _evaluate(
+    node: ir.Node, opset: int, types: dict[str, onnx.TypeProto], known: dict[str, Array]
+) -> None:
     """Compute a small output that follows from shapes and constants alone."""
     output = node.outputs[0].name or ""
     shape = _static(types[output])
     if node.domain or shape is None or math.prod(shape) > SMALL:
         return
     names = [each and each.name for each in node.inputs]
-    attributes = {name: each.value for name, each in node.attributes.items()}
-    value: Array | None
     if node.op_type in ("Shape", "Size"):
         sizes = np.array(_static(types[names[0] or ""]), np.int64)
-        part = sizes[attributes.get("start") : attributes.get("end")]
-        value = part if node.op_type == "Shape" else np.array(part.prod())
-    else:
+        part = sizes[node.attributes.get_int("start") : node.attributes.get_int("end")]
+        known[output] = part if node.op_type == "Shape" else np.array(part.prod())
+    elif node.op_type in _ON_SHAPES:
         inputs = [known[name] if name else None for name in names]
-        value = fold(node.op_type, attributes, inputs, shape)
-    if value is not None:
-        with np.errstate(all="ignore"):
-            element = types[output].tensor_type.elem_type
-            known[output] = value.astype(helper.tensor_dtype_to_np_dtype(element))
+        if results := fold(node, inputs, opset, SMALL):
+            known[output] = results[0].reshape(shape)

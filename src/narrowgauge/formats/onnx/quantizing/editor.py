@@ -40,7 +40,7 @@ def name_of(named: ir.Value | ir.Node | None) -> str:
 
 
 class Editor:
-    """Edits a model's main graph."""
+    """Edits a model's main graph, and adds nodes to its bodies."""
 
     def __init__(self, model: ir.Model) -> None:
         self.graph = model.graph
@@ -82,7 +82,7 @@ class Editor:
         if before is None:
             self.graph.append(node)
         else:
-            self.graph.insert_before(before, node)
+            before.prepend(node)
         return node
 
     def value(

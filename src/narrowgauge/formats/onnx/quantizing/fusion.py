@@ -80,9 +80,7 @@ def _affine(node: ir.Node, channels: int, rank: int) -> tuple[Array, Array] | No
     """The factor and offset that the node applies to each channel of axis 1."""
     constants = [array for value in node.inputs if (array := array_of(value)) is not None]
     if node.op_type == "BatchNormalization":
-        training = attribute(node, "training_mode", 0) or any(
-            out.uses() for out in node.outputs[1:]
-        )
+        training = attribute(node, "training_mode", 0) or any(map(name_of, node.outputs[1:]))
         if training or len(constants) != 4 or any(each.shape != (channels,) for each in constants):
             return None
         gamma, beta, mean, variance = (each.astype(np.float64) for each in constants)

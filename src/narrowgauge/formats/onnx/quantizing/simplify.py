@@ -4,12 +4,12 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowgauge.formats.onnx.constants import bodies_of, constant_of
+from narrowgauge.formats.onnx.folding import fold
 from narrowgauge.formats.onnx.quantizing.editor import (
     Editor,
     array_of,
     attribute,
     is_standard,
-    name_of,
     operand,
     sole_reader,
 )
@@ -22,7 +22,6 @@ _FOLDABLE = frozenset(
         *("Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Equal", "Where"),
     }
 )
-_GROWING = ("ConstantOfShape", "Expand")
 _SMALL = 1024
 
 
@@ -55,25 +54,14 @@ def _is_foldable(node: ir.Node) -> bool:
     if node.domain or node.op_type not in _FOLDABLE or bodies_of(node):
         return False
     constants = [constant_of(value) for value in node.inputs if value is not None]
-    if None in constants or any(output.is_graph_output() for output in node.outputs):
-        return False
-    if node.op_type in _GROWING:
-        sizes = array_of(node.inputs[-1])
-        return sizes is not None and float(np.prod(sizes, dtype=np.float64)) <= _SMALL
-    return True
+    return None not in constants and not any(each.is_graph_output() for each in node.outputs)
 
 
 def _evaluate(node: ir.Node, opset: int) -> list[np.ndarray] | None:
-    from onnx.reference import ReferenceEvaluator  # slow to import, and often not needed
-
-    feeds = {name_of(value): array_of(value) for value in node.inputs if value is not None}
-    try:
-        evaluator = ReferenceEvaluator(ir.serde.serialize_node(node), opsets={"": opset})
-        with np.errstate(all="ignore"):
-            results = [np.asarray(result) for result in evaluator.run(None, feeds)]
-    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
-        return None  # the runtime will compute it instead
-    given = sum(feed.size for feed in feeds.values() if feed is not None)
+    inputs = [array_of(value) for value in node.inputs]
+    results = fold(node, inputs, opset, _SMALL) or []
+    distinct = dict(zip(node.inputs, inputs, strict=True))
+    given = sum(each.size for each in distinct.values() if each is not None)
     fits = sum(result.size for result in results) <= max(given, _SMALL)
     return results if fits and all(result.dtype != object for result in results) else None
 

@@ -16,6 +16,7 @@ from narrowgauge.formats.onnx.quantizing.selection import select_token_early
 from narrowgauge.formats.onnx.quantizing.widening import widen_float16
 from narrowgauge.formats.onnx.read import infer_shapes, load_model, name_nodes
 from narrowgauge.formats.onnx.save import save_model
+from narrowgauge.formats.onnx.view import values_of
 from narrowgauge.formats.onnx.weights import external_files
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
@@ -25,6 +26,7 @@ from narrowgauge.quantize.plan import Plan
 _REWRITES: dict[str, Callable[[ir.Model], bool]] = {
     "widen-float16": widen_float16,
     "fold-constants": simplify.fold_constants,
+    "split-resize": opset.split_resize,
     "remove-no-ops": simplify.remove_no_ops,
     "unflatten-softmax": simplify.unflatten_softmax,
     "fold-padding": fusion.fold_padding,
@@ -66,7 +68,7 @@ class OnnxSource:
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
         model = self._model.clone()
-        editor, values = Editor(model), ir.convenience.create_value_mapping(model.graph)
+        editor, values = Editor(model), {each.name: each for each in values_of(model.graph)}
         ports = {}
         for tensor in tensors:
             value = values[tensor]
@@ -107,7 +109,7 @@ def _map_external_weights(model: ir.Model) -> None:
     """Saving would close their file, which the network and later candidates still read."""
     files = cache(mapped)
 
-    def values_of(tensor: ir.ExternalTensor) -> Array:
+    def array_in(tensor: ir.ExternalTensor) -> Array:
         if tensor.dtype.bitwidth < 8:
             return tensor.numpy()
         raw = part_of(files(Path(tensor.path)), tensor.offset or 0, tensor.nbytes)
@@ -116,7 +118,7 @@ def _map_external_weights(model: ir.Model) -> None:
     for graph in model.graphs():
         for value in graph.initializers.values():
             if isinstance(tensor := value.const_value, ir.ExternalTensor):
-                value.const_value = ir.Tensor(values_of(tensor), tensor.dtype, name=tensor.name)
+                value.const_value = ir.Tensor(array_in(tensor), tensor.dtype, name=tensor.name)
 
 
 def _drop_unused(model: ir.Model) -> None:
@@ -131,7 +133,7 @@ def _drop_unused(model: ir.Model) -> None:
 
 def _save(model: ir.Model, path: Path, external: bool = False) -> None:
     """Inner shapes are left to the runtime: they only add bytes, and may be stale."""
-    for node in model.graph:
+    for node in model.graph.all_nodes():
         for value in node.outputs:
             if not value.is_graph_output():
                 value.type = value.shape = None
