@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from narrowgauge.data.shapes import describe, fits
-from narrowgauge.errors import DataError, ModelError, NarrowgaugeError, OptionError
+from narrowgauge.errors import DataError, InternalError, ModelError, NarrowgaugeError, OptionError
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 
@@ -22,6 +22,34 @@ _NOISE = re.compile(
 )
 _LONGEST_REASON = 400
 _stderr_lock = threading.RLock()
+
+
+class CopyError(InternalError, ModelError):
+    """The user's model is sound, and what narrowgauge made of it is not."""
+
+
+class RefusalError(ModelError):
+    """A runtime would not load or run a model. The arguments are what happened, and the fix."""
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
+
+
+def our_fault(original: Path, copy: str, what: str, way_out: str = "") -> CopyError:
+    """The error for a `copy`, such as "quantized copy", of a model that the runtime accepts."""
+    return CopyError(
+        f"{original.name} is sound, but narrowgauge's {copy} of it is not: {what} "
+        f"This is a fault in narrowgauge; please report it. {way_out}".rstrip()
+    )
+
+
+@contextmanager
+def own_copy(original: Path, copy: str, way_out: str = "") -> Iterator[None]:
+    """The runtime has accepted `original`, so it is our fault if it refuses the copy."""
+    try:
+        yield
+    except RefusalError as cause:
+        raise our_fault(original, copy, cause.args[0], way_out) from cause
 
 
 def reason(cause: BaseException) -> str:
@@ -44,7 +72,7 @@ def loading(runtime: str, model: Path) -> Iterator[None]:
             if custom
             else "Check the file, or try another --runtime or --device."
         )
-        raise ModelError(f"{runtime} cannot load {model.name}: {why}. {fix}") from cause
+        raise RefusalError(f"{runtime} cannot load {model.name}: {why}.", fix) from cause
 
 
 @contextmanager
@@ -76,9 +104,9 @@ def run_failure(
     if misfit := first_misfit(ports, inputs):
         return misfit
     given = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
-    return ModelError(
-        f"{runtime} failed to run the model on {given or 'no inputs'}: {reason(cause)}. "
-        "Check the inputs' shapes and values."
+    return RefusalError(
+        f"{runtime} failed to run the model on {given or 'no inputs'}: {reason(cause)}.",
+        "Check the inputs' shapes and values.",
     )
 
 

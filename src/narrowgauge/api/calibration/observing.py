@@ -6,6 +6,8 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 
+import numpy as np
+
 from narrowgauge.api.calibration.bench import Bench
 from narrowgauge.api.spreading import spread
 from narrowgauge.data.samples import Sample, Samples
@@ -16,12 +18,16 @@ from narrowgauge.measure.inference import Runnable
 from narrowgauge.measure.output_error import powers, sqnr
 from narrowgauge.progress import Progress
 from narrowgauge.quantize.statistics import Statistics, TensorStatistics, Watch
+from narrowgauge.runtimes.failures import our_fault, own_copy
 
 GROUP = 16
 """Sums are taken within groups and then across them, so a cluster gives the very same bits."""
 
 _SAME_DB = 25
 """Rewrites are exact, but a float16 model's own rounding is this loud at worst."""
+_BLANK = 1e-6
+"""A sigmoid near 0 is this coarse, and a detector that finds nothing gives nothing else."""
+_COPY = "prepared copy"
 _SECONDS_BETWEEN_SAVES = 20
 _LARGE_SAMPLE, _FEWEST_LARGE_SAMPLES = 500_000, 2 * GROUP
 """With this many activations to a sample, ranges and means have settled after this many."""
@@ -86,13 +92,28 @@ class Collector:
 
     def _confirm(self, probe: Runnable, expected: Control) -> None:
         """Stop unless the prepared model gives what the user's file gives."""
-        found = Control.of(probe, expected.sample, list(expected.outputs))
-        if sqnr(*powers(expected.sample, found.outputs, expected.outputs)) < _SAME_DB:
-            raise ModelError(
-                f"{self.bench.model} gave different outputs for one sample on two runs, before any "
-                "quantization. If it has random operators (dropout, say), export it in evaluation "
-                "mode; if it has an old opset, export it with a recent one."
-            )
+        model, names = self.bench.model, list(expected.outputs)
+        with own_copy(model, _COPY):
+            found = Control.of(probe, expected.sample, names)
+        if _agree(found, expected):
+            return
+        if _agree(Control.of(probe, expected.sample, names), found):
+            raise our_fault(model, _COPY, "it gives other outputs, before any quantization.")
+        raise ModelError(
+            f"{model} gave different outputs for one sample on two runs, before any quantization. "
+            "If it has random operators (dropout, say), export it in evaluation mode."
+        )
+
+
+def _agree(found: Control, expected: Control) -> bool:
+    if sqnr(*powers(expected.sample, found.outputs, expected.outputs)) >= _SAME_DB:
+        return True
+    pairs = ((found.outputs[name], array) for name, array in expected.outputs.items())
+    return all(
+        ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=_BLANK)
+        for ours, theirs in pairs
+        if isinstance(theirs, np.ndarray) and theirs.dtype.kind in "biuf"
+    )
 
 
 def _counted(samples: Iterable[Sample], advance: Callable[[], None]) -> Iterator[Sample]:
