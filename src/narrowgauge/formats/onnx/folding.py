@@ -52,4 +52,4 @@ def _clamped_starts(*inputs: Array | None) -> Array:
     if ((steps < 0) & (ends >= _OPEN_END)).any():
         raise ValueError("ONNX Runtime goes back to the first element, and the standard does not")
     sizes = np.array(data.shape)[np.arange(starts.size) if inputs[3] is None else axes]
-    return np.maximum(starts, -sizes).astype(starts.dtype)
+    return np.asarray(np.maximum(starts, -sizes), starts.dtype)

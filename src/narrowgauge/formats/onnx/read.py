@@ -29,8 +29,9 @@ def load_model(path: PathLike) -> ir.Model:
         model = parse(path)
         if not model.opset_imports or not model.graph.outputs:
             raise ValueError("it lacks a graph with outputs, or its operator sets")
-        for holder in (model, *model.functions.values()):
-            _respell_default_domain(holder.opset_imports)
+        _respell_default_domain(model.opset_imports)
+        for function in model.functions.values():
+            _respell_default_domain(function.opset_imports)
         if not all(_runs_in_order(graph) for graph in model.graphs()):
             model.graph.sort()
         for value in _undefined(model):
