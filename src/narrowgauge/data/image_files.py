@@ -124,9 +124,11 @@ def decode_pillow(path: Path) -> Array:
 
 def decode_opencv(path: Path) -> Array:
     """BGR, as `cv2.imread` gives it."""
-    with _opened(path) as image:
+    with _opened(path):  # for the limit on its size
         pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR)
-        return np.ascontiguousarray(rgb_pixels(image)[..., ::-1]) if pixels is None else pixels
+    if pixels is None:
+        raise DataError("OpenCV cannot decode it; use the reader pillow_imread")
+    return pixels
 
 
 def are_photographs(files: Sequence[Path]) -> bool:

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
 import yaml
 
 from narrowgauge.errors import DataError
@@ -31,21 +31,23 @@ def read_text(path: Path, limit: int = MOST_TEXT_BYTES) -> str:
 
 
 def _decode(content: bytes, path: Path) -> str:
+    # These two are ASCII throughout, so plain text could pass for them.
+    found = chardet.detect(content, max_bytes=MOST_TEXT_BYTES, exclude_encodings=("utf-7", "hz"))
+    encoding = found["encoding"] or ""
     try:
-        if b"\0" not in content[:4]:  # UTF-16 without a mark can be valid UTF-8 too
-            return content.decode()
-    except UnicodeDecodeError:
-        pass
-    match = charset_normalizer.from_bytes(content).best()
-    if match is None:
-        raise DataError(f"{path} is not a text file in a known encoding. Save it as UTF-8.")
-    if not match.encoding.startswith("utf"):
+        text = content.decode(encoding)
+    except (LookupError, UnicodeError) as cause:
+        raise DataError(
+            f"{path} is not plain text in a known encoding. Save it as UTF-8, without control "
+            "characters."
+        ) from cause
+    if not encoding.lower().startswith(("utf", "ascii")):
         logging.getLogger(__name__).warning(
             "%s is not UTF-8 and was read as %s, which is a guess. Save it as UTF-8 to be sure.",
             path,
-            match.encoding,
+            encoding,
         )
-    return str(match)
+    return text
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
