@@ -1,4 +1,5 @@
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,6 +7,8 @@ import pytest
 from narrowgauge import DataError, OptionError
 from narrowgauge.api.dataset import open_samples
 from narrowgauge.data import numpy_files
+from narrowgauge.data.generated import generate_inputs
+from narrowgauge.data.shapes import parse_shapes
 from narrowgauge.graph.tensor import Quantization
 from tests.data.support import port, read_all
 
@@ -151,3 +154,27 @@ def test_a_reader_plugs_in_and_its_failures_name_the_line(tmp_path):
         read("broken")
     with pytest.raises(OptionError, match="It has: read, broken"):
         read("other")
+
+
+def test_an_axis_of_length_zero_is_valid(tmp_path):
+    ports = [port(1, 2), port(1, None, 4, name="past"), port(1, 3, None, 4, name="keys")]
+    (tmp_path / "each").mkdir()
+    arrays = {"x": np.ones((1, 2)), "past": np.ones((1, 0, 4)), "keys": np.ones((1, 3, 0, 4))}
+    np.savez(tmp_path / "all.npz", **arrays)
+    np.savez(tmp_path / "each/0.npz", **arrays | {"past": np.ones((0, 4))})
+    for data in (tmp_path / "all.npz", tmp_path / "each", [arrays]):
+        with open_samples(data, ports, None) as samples:
+            assert samples.groups() == [0]
+            shapes = [each.shape for each in samples.load(0).inputs.values()]
+        assert shapes == [(1, 2), (1, 0, 4), (1, 3, 0, 4)]
+
+
+def test_a_shape_may_empty_a_cache_but_not_the_batch_or_every_input():
+    past = replace(port(None, None, 4, name="past"), axis_names=("batch", "p", ""))
+    keys = replace(port(None, 2, None, name="keys"), axis_names=("batch", "", "p"))
+    ports = [port(None, 2), past, keys]
+    inputs = generate_inputs(ports, {"past": parse_shapes("past[1,0,4]", ports)["past"]})
+    assert [each.shape for each in inputs.values()] == [(1, 2), (1, 0, 4), (1, 2, 0)]
+    for spec, fed in (("past[0,1,4]", ports), ("1,0,4", [past])):
+        with pytest.raises(OptionError, match="leaves the model no input"):
+            parse_shapes(spec, fed)

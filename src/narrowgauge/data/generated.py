@@ -53,7 +53,9 @@ def _made_up(
     shape, is_guessed = [], False
     for axis, (size, name) in enumerate(zip(port.shape, axis_names(port), strict=True)):
         if size is None:
-            size = size_of(name, sizes) or (twin[axis] if twin else None)
+            size = size_of(name, sizes)
+        if size is None and twin:
+            size = twin[axis]
         if size is None:
             is_batch = axis == axes.get(port.name)
             size = batch if is_batch else _usual(port.shape)[axis]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from narrowgauge.data.axes import axis_names, named_sizes, size_of
+from narrowgauge.data.axes import axis_names, batch_size, named_sizes, size_of
 from narrowgauge.errors import OptionError
 from narrowgauge.graph import Port
 
@@ -32,6 +32,10 @@ def parse_shapes(spec: ShapeSpec | None, ports: Sequence[Port]) -> Shapes:
             found = [size_of(name, sizes) if size is None else size for size, name in pairs]
             if None not in found:
                 shapes.setdefault(port.name, tuple(size or 0 for size in found))
+    # A decoder's cache is empty at first, but something has to be fed.
+    empty = [name for name, shape in shapes.items() if 0 in shape]
+    if empty and (len(empty) == len(ports) or batch_size(ports, shapes) == 0):
+        raise OptionError(f"The shape {spec} leaves the model no input. Make its 0 at least 1.")
     return shapes
 
 
@@ -77,8 +81,8 @@ def _sizes(shape: str | Sequence[int]) -> tuple[int, ...]:
     if not _BARE.fullmatch(text):
         raise OptionError(f"Cannot read the shape {shape!r}. {_FORMS}")
     sizes = tuple(map(int, re.findall(r"-?\d+", text)))
-    if any(size < 1 for size in sizes):
-        raise OptionError(f"Every size in the shape {list(sizes)} must be at least 1.")
+    if any(size < 0 for size in sizes):
+        raise OptionError(f"The shape {list(sizes)} has a negative size. Give the real one.")
     return sizes
 
 
