@@ -95,6 +95,10 @@ class Dataset(ABC):
         """For each sample, a key that its copies share, and its picture if it is one."""
         return ((self.fingerprint(index), None) for index in range(len(self)))
 
+    def group_names(self) -> Sequence[Sequence[Hashable]]:
+        """The user's ways to group the samples, or else those that the data itself implies."""
+        return self.named_groups
+
     def groups(self) -> list[int]:
         """A number for each sample, shared by copies, near copies and what the user grouped."""
         from narrowgauge.data.groups import joint_groups  # only a search needs its imports

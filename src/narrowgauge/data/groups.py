@@ -37,7 +37,7 @@ def joint_groups(*datasets: "Dataset") -> list[list[int]]:
                 elif picture and (small := Thumbnail.of(picture.pixels)):
                     kept = at, spool.put(small.pixels), small.is_photograph, small.outline()
                     pictures[picture.rest].append(kept)
-            for names in samples.named_groups:
+            for names in samples.group_names():
                 for at, name in enumerate(names, start):
                     if name:
                         sets.merge(firsts.setdefault(("name", name), at), at)

@@ -17,7 +17,8 @@ class Sample:
     details: Mapping[str, Any] = field(default_factory=dict)
     """For metrics and views. A picture has `path` and `geometry`. Text has `text`, `texts` and
     `token_mask`; a joined pair, `offsets` into its second text; tagged words, `word_ids`. Those two
-    are -1 for other tokens. `label_text` is the label as written, if it was text."""
+    are -1 for other tokens. `label_text` is the label as written, if it was text. In ranking
+    data, `query` is the first text."""
     second: "Sample | None" = None
     """The other text of a pair whose two texts run separately."""
 

@@ -2,7 +2,8 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Hashable, Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,6 +26,12 @@ class Texts:
     are_questions: bool = False
     """Whether each pair is a question and the context that answers it."""
 
+    def are_ranked(self) -> bool:
+        """Whether they are queries with passages: most pairs share their first text."""
+        queries = Counter(texts[0] for texts in self.texts if len(texts) == 2)
+        shared = sum(count for count in queries.values() if count > 1)
+        return not self.are_questions and 2 * shared > len(self.texts)
+
 
 class TextSamples(Dataset):
     def __init__(self, texts: Texts, encoder: TextEncoder, separate: bool) -> None:
@@ -32,7 +39,7 @@ class TextSamples(Dataset):
         self._texts, self._names = texts.texts, texts.names
         self._encoder, self._separate = encoder, separate
         self.labels, self.skipped = texts.labels, texts.skipped
-        self._words = texts.words
+        self._words, self._ranked = texts.words, texts.are_ranked()
         self.named_groups += [texts.groups] if texts.groups else []
 
     def __len__(self) -> int:
@@ -44,7 +51,17 @@ class TextSamples(Dataset):
     def likenesses(self) -> Iterator[tuple[Hashable, None]]:
         return ((tuple(map(_bare, texts)), None) for texts in self._texts)
 
+    def group_names(self) -> Sequence[Sequence[Hashable]]:
+        if self.named_groups or not self._ranked:
+            return self.named_groups
+        return [[("query", texts[0]) for texts in self._texts]]
+
     def prepare(self, index: int) -> Sample:
+        sample = self._encoded(index)
+        query = {"query": self._texts[index][0]} if self._ranked else {}
+        return replace(sample, details={**sample.details, **query})
+
+    def _encoded(self, index: int) -> Sample:
         name, texts, encode = self._names[index], self._texts[index], self._encoder.sample
         if self._separate and len(texts) == 2:
             first = encode(name, texts[:1])
