@@ -1,8 +1,13 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from narrowgauge import DataError
+from narrowgauge.data import folders
+from narrowgauge.data.annotations.class_lists import class_names
+from narrowgauge.data.annotations.lists import Columns
 from narrowgauge.data.labels import Picture
 from tests.data.support import labels_of, noise, port, read_all, save_pictures
 from tests.support import needs
@@ -190,3 +195,90 @@ def test_target_pictures_are_no_masks(tmp_path):
     np.testing.assert_array_equal(target.read(), noise(24, 40), strict=True)
     Image.fromarray(noise()[..., 0] // 16).save(tmp_path / "high/a.png")
     assert labels_of(tmp_path / "low", labels=tmp_path / "high")["a.png"].path.name == "a.png"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.txt", "cat 2\nfox 1\ndog 0\n"),
+        ("c.txt", "0 dog\n1 fox\n2 cat\n"),
+        ("c.txt", "2: 'cat'\n0: 'dog'\n"),
+        ("c.csv", "id,name\n2,cat\n1,fox\n0,dog\n"),
+        ("c.csv", "sep=;\nPets;\nid;name\n2.0;cat\n1.0;fox\n0.0;dog\n"),
+        ("c.txt", "dog a hound\nfox a vixen\ncat a tabby\n"),
+        ("c.json", '["dog", "fox", "cat"]'),
+        ("c.json", '{"cat": 2, "dog": 0}'),
+        ("c.json", '{"id2label": {"2": "cat", "1": "fox", "0": "dog"}}'),
+        ("c.json", '{"2": ["cat", "tabby"], "0": ["dog", "hound"]}'),
+    ],
+)
+def test_a_class_lists_numbers_hold(tmp_path, name, text):
+    (save_pictures(tmp_path, "cat/1.png", "dog/1.png") / name).write_text(text)
+    assert labels_of(tmp_path, labels=tmp_path / name) == {"cat/1.png": 2, "dog/1.png": 0}
+
+
+@pytest.mark.parametrize(
+    ("header", "extra", "expected"),
+    [
+        (",filename,species", "012", [1, 0, 1]),
+        ("number,filename,species", "757", [7, 5, 7]),
+        ("fold,filename,species", "011", None),
+    ],
+)
+def test_the_label_column_is_taken_only_if_no_other_fits(tmp_path, header, extra, expected):
+    rows = map(",".join, zip(extra, NAMES, ["dog", "cat", "dog"], strict=True))
+    file = save_pictures(tmp_path, *NAMES) / "val.csv"
+    file.write_text("\n".join([header, *rows]))
+    if expected is None:
+        with pytest.raises(DataError, match=r"`fold` or `species`\. Give --label-column"):
+            labels_of(tmp_path, labels=file)
+    else:
+        assert list(labels_of(tmp_path, labels=file).values()) == expected
+
+
+def test_matching_labels_is_linear_where_folders_reuse_names(tmp_path, monkeypatch):
+    files = [tmp_path / f"clip{clip}/{frame}.jpg" for clip in range(500) for frame in range(4)]
+    (tmp_path / "l.txt").write_text(
+        "\n".join(f"{file.parent.name}/{file.name} {at}" for at, file in enumerate(files))
+    )
+    counted = Mock(wraps=folders._backwards)
+    monkeypatch.setattr(folders, "_backwards", counted)
+    listing = folders.label_pictures(files, tmp_path, tmp_path / "l.txt", Columns())
+    assert list(map(int, listing.labels)) == list(range(2000))
+    assert counted.call_count <= 3 * len(files)
+
+
+def test_a_score_beside_class_names_is_asked_about(tmp_path):
+    save_pictures(tmp_path, *NAMES, "d.jpg")
+    rows = map(",".join, zip([*NAMES, "d.jpg"], ["cat", "dog"] * 2, "0111", strict=True))
+    (tmp_path / "l.csv").write_text("\n".join(["file,species,score", *rows]))
+    with pytest.raises(DataError, match="`score` or `species`"):
+        labels_of(tmp_path, labels=tmp_path / "l.csv")
+
+
+def test_a_class_list_that_lacks_a_folder_or_has_a_title_is_named(tmp_path, caplog):
+    file = save_pictures(tmp_path, "cat/1.png", "dog/1.png") / "c.txt"
+    file.write_text("0 dog\n1 kitten\n")
+    with pytest.raises(DataError, match="but not the folder cat"):
+        labels_of(tmp_path, labels=file)
+    file.write_text("My pets\ndog\ncat\n")
+    labels_of(tmp_path, labels=file, outputs=[port(1, 2)])
+    assert "has 3 names (My pets, dog, cat), but the model scores 2" in caplog.text
+
+
+def test_numbered_pictures_are_not_taken_for_numbered_folders(tmp_path):
+    file = save_pictures(tmp_path, "0/0.png", "0/1.png", "1/2.png") / "l.csv"
+    file.write_text("id,label\n0,5\n1,7\n2,5\n")
+    assert list(labels_of(tmp_path, labels=file).values()) == [5, 7, 5]
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("1 dog\n0 cat\n", ("cat", "dog")),
+        ("cat\nlevel 0\n", ("cat", "level 0")),
+        ("level 0\nlevel 1\n", ("level 0", "level 1")),
+    ],
+)
+def test_the_classes_of_boxes(tmp_path, text, names):
+    assert class_names(text, tmp_path / "classes.txt") == names

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from narrowgauge import DataError, OptionError
+from narrowgauge.api.dataset import open_samples
 from tests.data.support import port, read_all, word_model
 from tests.support import needs
 
@@ -25,6 +26,7 @@ def model(tmp_path):
             '\ufeffid,Text,Label\r\n7,"good, very good",1\r\n8,"""bad"" film",0\r\n9,very bad,0',
         ),
         ("a.csv", 'Reviews;\n;\ntext;label\ngood, very good;1\n"""bad"" film";0\n\nvery bad;0\n'),
+        ("a.jsonl", json.dumps([{"label": y, "text": x} for x, y in ROWS], indent=1)),
         ("a.jsonl", "\n".join(json.dumps({"label": y, "text": x}) for x, y in ROWS)),
     ],
 )
@@ -123,3 +125,127 @@ def test_offsets_pass_over_accents_unknown_words_and_special_tokens():
     [sample] = read_all([("it", second)], IDS, model, pairs="joined", max_length=12)
     found = [second[start:end] for start, end in sample.details["offsets"]]
     assert found == ["", "", "", "Café", "🤖", "🦊", "quan", "ti", "zes", "it", ",", ""]
+
+
+TEXTS, LABELS = (list(each) for each in zip(*ROWS, strict=True))
+RECORDS = [{"text": text, "label": label} for text, label in ROWS]
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"text": TEXTS, "label": LABELS},
+        {"text": dict(enumerate(TEXTS)), "label": dict(enumerate(LABELS))},
+        dict(enumerate(RECORDS)),
+        {"columns": ["text", "label"], "index": [0, 1, 2], "data": ROWS},
+        {"version": 2, "data": RECORDS},
+        {"schema": {"fields": []}, "data": [{"index": n} | row for n, row in enumerate(RECORDS)]},
+        RECORDS,
+        ROWS,
+    ],
+    ids=["lists", "columns", "index", "split", "wrapped", "table", "records", "values"],
+)
+def test_json_whichever_way_round(model, document):
+    samples = table(model, "a.json", [document])
+    assert [(each.details["text"], each.label) for each in samples] == ROWS
+
+
+def test_squads_own_file(model):
+    question = {"id": "1", "question": "how good", "answers": [{"text": "very"}]}
+    article = {"title": "Film", "paragraphs": [{"context": "very good", "qas": [question]}]}
+    [sample] = table(model, "a.json", [{"version": "1.1", "data": [article]}])
+    assert (sample.details["texts"], sample.label) == (("how good", "very good"), ("very",))
+
+
+@pytest.mark.parametrize("header", ["text,text_pair", "question,answer", "question,passage"])
+def test_a_second_text_is_kept_and_the_columns_are_shown(model, header, caplog):
+    [sample] = table(model, "a.csv", f"{header},label\nhow good,very good,1\n")
+    assert (sample.details["texts"], sample.label) == (("how good", "very good"), 1)
+    first, second = header.split(",")
+    shown = f"the text from `{first}`, the second text from `{second}`, the label from `label`"
+    assert shown in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "text,sentiment,score\na b,pos,0\nc d,neg,1\ne f,pos,1", "--label-column"),
+        ("a.csv", "text,reply,label\na b,so it is,0\nc d,so it was,1", "--pair-column"),
+        ("a.csv", 'text,label\ngood,1\n"dull,0\nfine,1\nat 12",0\nbad,0', "line 3, opens a quote"),
+        ("a.csv", 'label,text\npos,good\nneg,"dull\npos,at 12"\nneg,bad', "line 3, opens a quote"),
+        ("a.json", '{"text": ["a", "b"], "label": [1]}', "text has 2, label has 1"),
+        ("a.csv", 'text,label\n"a, b",1\n"dull,0\nbad,0', "line 3, opens a quote"),
+        ("a.csv", '"text","label"\n"at 12" it is","0"\n"bad","0"', "line 2, opens a quote"),
+        ("a.csv", "text,mood,score\na b,up,0\nc d,low,1\ne f,up,1\ng h,up,0", "`score` or `mood`"),
+        ("a.json", '{"pos": ["a b", "c d"], "neg": ["e f", "g h"]}', "name columns"),
+        ("a.json", '{"text": ["a", "b"], "label": [1, "n/a"]}', "record 2: the label"),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', "lists or records"),
+    ],
+)
+def test_what_could_be_read_in_two_ways_is_asked(model, name, text, message):
+    with pytest.raises(DataError, match=message):
+        table(model, name, text)
+
+
+@pytest.mark.parametrize(
+    "cell", ["good " * 28_000 + "film", "good, very\nbad, very\n\nfine"], ids=["long", "lines"]
+)
+@pytest.mark.parametrize("separator", ",;\t")
+def test_long_cells_and_cells_of_several_lines(model, cell, separator):
+    samples = table(model, "a.csv", f'text{separator}label\n"{cell}"{separator}1\nbad{separator}0')
+    assert [(each.details["text"], each.label) for each in samples] == [(cell, 1), ("bad", 0)]
+
+
+@pytest.mark.parametrize("header", [",text,sentiment", "Unnamed: 0,text,label", ",phrase,mood"])
+def test_pandas_index_is_neither_a_label_nor_hides_the_header(model, header):
+    options = {"label_column": "3"} if "mood" in header else {}
+    samples = table(model, "a.csv", f"{header}\n0,very good,pos\n1,very bad,neg\n", **options)
+    assert [(each.details["text"], each.label) for each in samples] == [
+        ("very good", 1),
+        ("very bad", 0),
+    ]
+
+
+def test_a_header_of_unknown_words_is_no_class(model):
+    rows = [f"film {n} is good,{'pos' if n % 2 else 'neg'}" for n in range(4)]
+    text = "\n".join(["phrase,mood", *rows])
+    with pytest.raises(DataError, match=r"line 1 .* is a header\. Give --label-column 'mood'"):
+        table(model, "a.csv", text)
+    assert [each.label for each in table(model, "a.csv", text, label_column="mood")] == [0, 1] * 2
+    assert len(table(model, "a.csv", text, label_column=2)) == 5
+
+
+def test_a_table_saved_as_txt_keeps_its_labels(model):
+    samples = table(model, "a.txt", "text,label\nvery good,1\nvery bad,0\n")
+    assert [each.label for each in samples] == [1, 0]
+
+
+def test_a_row_that_is_left_out_is_named(model, caplog):
+    assert len(table(model, "a.csv", "text,label\ngood,1\n,0\nbad,\nvery,0\ntext,label\n")) == 2
+    assert "a.csv:3 (no text), a.csv:4 (no label)" in caplog.text
+    assert "header repeated in line 6" in caplog.text
+
+
+RANKED = (
+    "query,passage,relevance,site\nhow good,very good,1,a\nhow bad,very good,0,a\n"
+    "how good,very bad,0,b\nhow bad,very bad,1,b\nhow odd,odd,1,c\n"
+)
+
+
+@pytest.mark.parametrize("pairs", ["joined", "separate"])
+def test_ranking_data_names_each_rows_query(model, pairs):
+    samples = table(model, "a.csv", RANKED, pairs=pairs)
+    assert [each.details["query"][4:] for each in samples] == ["good", "bad", "good", "bad", "odd"]
+    assert [each.label for each in samples] == [1, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(("column", "groups"), [(None, [0, 1, 0, 1, 2]), ("site", [0, 0, 1, 1, 2])])
+def test_a_querys_rows_are_one_group_unless_a_column_says_otherwise(model, column, groups):
+    model.with_name("a.csv").write_text(RANKED)
+    with open_samples(model.with_name("a.csv"), IDS, model, group_column=column) as samples:
+        assert samples.groups() == groups
+
+
+def test_pairs_that_seldom_repeat_are_not_ranked(model):
+    pairs = [(first, f"very {n}", n % 2) for n, first in enumerate("aabcd")]
+    assert not any("query" in each.details for each in read_all(pairs, IDS, model))

@@ -13,6 +13,7 @@ Column = str | int | None
 LABEL_COLUMNS = (
     *("label", "labels", "classid", "classindex", "labelid", "class", "target", "score"),
     *("similarityscore", "similarity", "goldlabel", "sentiment", "category", "classname", "y"),
+    *("relevance", "relevant"),
 )
 _OUTRIGHT = ("label", "labels", "goldlabel")
 _COUNTERS = ("", "id", "idx", "index", "unnamed0")
@@ -46,6 +47,27 @@ def named_labels(table: Table, among: Sequence[int]) -> list[int]:
     return outright or likely
 
 
+def score_rivals(table: Table, named: Sequence[int], among: Sequence[int]) -> list[int]:
+    """Columns of class names, beside which a `score` may be only someone's confidence."""
+    if list(named) != table.find_all(["score"]) or not named:
+        return []
+    return [column for column in among if _names_classes(table.cells(column))]
+
+
+def _names_classes(cells: Sequence[str]) -> bool:
+    return 1 < len(set(cells)) <= len(cells) / 2 and not is_numeric(list(cells))
+
+
+def check_first_row(table: Table, label: int) -> None:
+    """A header of unknown words would pass for a sample, and its name for one more class."""
+    first, *others = table.cells(label)
+    if not table.header and first not in others and _names_classes(others):
+        raise DataError(
+            f"Cannot tell whether line {table.rows[0].line} of {table.path} is a header. Give "
+            f"--label-column {first!r} if it is, or --label-column {label + 1} if it is a sample."
+        )
+
+
 def only_label(table: Table, options: Sequence[int]) -> int:
     """The one column, or the classes' numbers if the other columns only name those classes."""
     if len(options) == 1:
@@ -71,7 +93,7 @@ def ask_for_label(table: Table, options: Sequence[int]) -> DataError:
 
 def show_columns(table: Table, **used: int | None) -> None:
     """Say which columns were used, and which were not."""
-    if table.width == 1:
+    if table.width == 1 and table.path.suffix.lower() == ".txt":
         return
     parts = [
         f"the {role.replace('_', ' ')} from {_title(table, column)}"
@@ -89,5 +111,6 @@ def show_columns(table: Table, **used: int | None) -> None:
 
 
 def _title(table: Table, column: int) -> str:
-    named = table.header and table.header[column]
-    return f"`{named}`" if named else f"column {column + 1}"
+    if named := table.header and table.header[column]:
+        return f"`{named}`"
+    return f"column {column + 1}" if table.width > 1 else "each line"

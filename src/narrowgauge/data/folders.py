@@ -5,12 +5,12 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from narrowgauge.data.annotations import coco, lists, voc, yolo
+from narrowgauge.data.annotations import class_lists, coco, lists, voc, yolo
 from narrowgauge.data.annotations.table import Annotations
 from narrowgauge.data.dataset import Skipped
 from narrowgauge.data.image_files import (
@@ -24,7 +24,7 @@ from narrowgauge.data.image_files import (
 from narrowgauge.data.label_values import ClassName
 from narrowgauge.data.labels import Boxes, Mask, Picture
 from narrowgauge.data.tables import SAMPLE_SUFFIXES, Table, is_numeric, key
-from narrowgauge.data.text_files import numbered_lines, parse_json, read_text
+from narrowgauge.data.text_files import parse_json, read_text
 from narrowgauge.errors import DataError
 from narrowgauge.terminal import some
 
@@ -79,7 +79,7 @@ def label_pictures(
     text = read_text(labels)
     if labels.suffix.lower() == ".json" and re.search(r'"(annotations|images)"\s*:\s*\[', text):
         return _joined(pictures, coco.coco_annotations(parse_json(text, labels), labels), labels)
-    if by_folder := _with_class_list(pictures, root, text):
+    if by_folder := _with_class_list(pictures, root, text, labels):
         return by_folder
     table = lists.read_label_table(labels, columns)
     if table.width > 1:
@@ -146,25 +146,29 @@ def _by_folder(pictures: list[Path], labels: list[Any]) -> Listing:
     )
 
 
-def _with_class_list(pictures: list[Path], root: Path, text: str) -> Listing | None:
-    """A line is a class's folder, alone or followed by more words, as in ImageNet's synsets."""
-    folders, names = _class_folders(pictures, root), lists.class_list(text)
-    wanted = {key(folder) for folder in folders if folder}
-    if (lines := numbered_lines(text)) and key(lines[0][1]) in wanted:  # a class called "label"
-        names = [line for _, line in lines]
-    for listed in (names, [re.split(r"[\s,;]", name)[0] for name in names]):
-        order = {key(name): index for index, name in enumerate(listed)}
-        if wanted and wanted <= order.keys() and len(order) == len(listed):
-            listing = _by_folder(pictures, [listed[order[key(f)]] if f else None for f in folders])
-            listing.class_names = tuple(listed)
-            return listing
-    return None
+def _with_class_list(pictures: list[Path], root: Path, text: str, file: Path) -> Listing | None:
+    folders = _class_folders(pictures, root)
+    classes = class_lists.folder_classes(text, file, set(folders) - {""})
+    stems = {key(picture.stem) for picture in pictures}
+    if classes is None or (
+        # An `id,label` list of numbered pictures names numbered folders as well.
+        len(stems) == len(pictures) > len(set(folders))
+        and stems <= {key(name) for name, _ in classes}
+    ):
+        return None
+    names = tuple(name for name, _ in sorted(classes, key=lambda each: each[1]))
+    if sorted(number for _, number in classes) == list(range(len(classes))):
+        by_key: dict[str, Any] = {key(name): ClassName(name) for name in names}
+    else:  # with gaps, or counting from 1: they are labels like any other numbers
+        by_key, names = {key(name): number for name, number in classes}, ()
+    listing = _by_folder(pictures, [by_key[key(each)] if each else None for each in folders])
+    return replace(listing, class_names=names or None, label_files=[file])
 
 
 def _class_names(folder: Path) -> tuple[str, ...] | None:
     for file in (place / name for place in (folder, folder.parent) for name in _CLASS_LISTS):
         if file.is_file():
-            return tuple(lists.class_list(read_text(file)))
+            return class_lists.class_names(read_text(file), file)
     return None
 
 

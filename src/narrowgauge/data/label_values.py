@@ -1,6 +1,7 @@
 """Turning labels as people write them into class indices, numbers, boxes and masks."""
 
 import logging
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ from narrowgauge.terminal import some
 _FORMS: tuple[Callable[[str], str], ...] = (str, spelling, key)
 _TRUTH = {"true": 1, "false": 0}
 _HANDFUL = 20
+_NFKC = partial(unicodedata.normalize, "NFKC")
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +71,7 @@ def model_gives(inputs: Sequence[Port], outputs: Sequence[Port]) -> Gives:
 
 def column_cells(table: Table, column: int) -> list[Cell]:
     """Each row's label as written; empty where it has none."""
-    return [Cell.at(row.cells[column], f"{table.path}, line {row.line}") for row in table.rows]
+    return [Cell.at(row.cells[column], table.place(row)) for row in table.rows]
 
 
 def cell_values(cells: Sequence[Cell]) -> list[Any]:
@@ -185,13 +187,21 @@ def distinct_names(written: Iterable[str], expected: int | None = None) -> tuple
     """In order, with the commonest spelling of each; all, if just so many are expected."""
     counts = Counter(written)
     usual = {spelling(name): name for name, _ in reversed(counts.most_common())}
-    return tuple(sorted(counts if len(counts) == expected else usual.values()))
+    return tuple(sorted(counts if len(counts) == expected else usual.values(), key=_NFKC))
 
 
 def _class_order(
     labels: list[str], samples: Dataset, model_classes: Sequence[str], class_count: int | None
 ) -> tuple[str, ...]:
     if samples.class_names:
+        if class_count and len(samples.class_names) > class_count:
+            log.warning(
+                "The class list has %d names (%s), but the model scores %d classes. Remove any "
+                "line that is no class: it shifts those below it.",
+                len(samples.class_names),
+                some(samples.class_names),
+                class_count,
+            )
         return samples.class_names
     if {key(label) for label in labels} <= {key(name) for name in model_classes}:
         return tuple(model_classes)

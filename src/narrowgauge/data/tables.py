@@ -1,7 +1,5 @@
-"""Tables in text files: finding their separator, their header and their first row."""
+"""Tables in text files: which layout fits one, and where its header and its rows are."""
 
-import csv
-import io
 import json
 import logging
 import math
@@ -11,11 +9,13 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
+from narrowgauge.data.delimited import Row, check_quotes, split_rows
 from narrowgauge.data.image_files import IMAGE_SUFFIXES
-from narrowgauge.data.text_files import numbered_lines, parse_json, read_text
+from narrowgauge.data.json_tables import is_json_lines, json_records
+from narrowgauge.data.text_files import numbered_lines, read_text
 from narrowgauge.errors import DataError, OptionError
+from narrowgauge.terminal import some
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SEPARATORS = "\t|;,"
@@ -24,10 +24,7 @@ SAMPLE_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz", ".wav", ".flac", ".mp3"}
 _HEADER_WITHIN = 12
 _SUFFIX = "(?i:" + "|".join(re.escape(suffix) for suffix in sorted(SAMPLE_SUFFIXES)) + ")"
 
-
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,6 +32,8 @@ class Table:
     path: Path
     header: list[str] | None
     rows: list[Row]
+    counted_in: str = "line"
+    """What the number of a row counts."""
 
     @property
     def width(self) -> int:
@@ -42,6 +41,9 @@ class Table:
 
     def cells(self, column: int) -> list[str]:
         return [row.cells[column] for row in self.rows]
+
+    def place(self, row: Row) -> str:
+        return f"{self.path}, {self.counted_in} {row.line}"
 
     def find(self, names: Collection[str]) -> int | None:
         """The column with the earliest of these names."""
@@ -108,19 +110,23 @@ def is_numeric(cells: list[str]) -> bool:
 def read_table(path: Path, names: Collection[str], separators: str = SEPARATORS) -> Table:
     """`names` are the keys by which a header is known. A space in `separators` splits once."""
     text = read_text(path)
+    if not text.strip():
+        raise DataError(f"{path} is empty. Name a file that holds samples.")
     if path.suffix.lower() in JSON_SUFFIXES:
-        return _from_json(text, path)
+        return _from_json(text, path, names)
     if hint := re.match(r'"?sep=(.)"?\n', text):  # Excel's note of the separator
         text, separators = text[hint.end() - 1 :], hint[1]
     elif " " in separators:
-        separators = _after_file_names(text, separators) or separators
-    rows = _best_split(text, separators, names)
+        separators = _after_file_names(text) or separators
+    separator, rows = _best_split(text, separators, names)
     if not rows:
-        raise DataError(f"{path} is empty. Name a file that holds samples.")
+        raise DataError(f"{path} has no rows. Name a file that holds samples.")
+    if separator != " ":
+        check_quotes(path, text, rows, separator)
     width = _usual_width(rows)
     start, has_header = _first_row(rows, width, names)
     if ignored := rows[: start - has_header]:
-        logging.getLogger(__name__).warning(
+        log.warning(
             "%s: ignored %d line(s) above the table, from line %d.",
             path,
             len(ignored),
@@ -129,17 +135,19 @@ def read_table(path: Path, names: Collection[str], separators: str = SEPARATORS)
     if start == len(rows):
         raise DataError(f"{path} has a header and no rows. Name a file that holds samples.")
     header = rows[start - 1].cells if has_header else None
+    if header and not _known(rows[start - 1], names):
+        log.warning("%s: took line %d for the header.", path, rows[start - 1].line)
     body = [row for row in rows[start:] if row.cells != header]
+    if repeats := [row.line for row in rows[start:] if row.cells == header]:
+        log.warning("%s: ignored the header repeated in line %s.", path, some(repeats))
     if _ends_with_total(body):
-        logging.getLogger(__name__).warning(
-            "%s: ignored the total in line %d.", path, body.pop().line
-        )
+        log.warning("%s: ignored the total in line %d.", path, body.pop().line)
     return _rectangular(path, header, body or rows[start:], width)
 
 
-def _after_file_names(text: str, separators: str) -> str | None:
+def _after_file_names(text: str) -> str | None:
     """What follows a file's name is the separator, whatever a transcription holds after it."""
-    found = re.findall(rf'(?m)^.*?{_SUFFIX}"?(?: *([{separators[:-1]}])|( +)(?=\S))', text)
+    found = re.findall(rf'(?m)^.*?{_SUFFIX}"?(?: *([{SEPARATORS}])|( +)(?=\S))', text)
     after = {mark or " " for mark, _ in found}
     return after.pop() if len(after) == 1 else None
 
@@ -157,8 +165,8 @@ def _rectangular(path: Path, header: list[str] | None, rows: list[Row], width: i
     for line, cells in rows:
         if len(cells) < width - 1 or any(cells[max(width, len(header or ())) :]):
             raise DataError(
-                f"{path}, line {line}, has {len(cells)} fields where the table has {width}. "
-                "Put quotes around any field that holds the separator."
+                f"{path}, line {line}, has {len(cells)} field(s) where the table has {width}. "
+                "Correct or remove it, and put quotes around any field that holds the separator."
             )
     width = max(width, len(header or ()))
     rows = [Row(line, (cells + [""] * width)[:width]) for line, cells in rows]
@@ -172,50 +180,31 @@ def _filled_width(cells: list[str]) -> int:
     return sum(map(bool, cells))
 
 
-def _best_split(text: str, separators: str, names: Collection[str]) -> list[Row]:
-    """By the separator that gives the most rows the same number of fields."""
+def _best_split(text: str, separators: str, names: Collection[str]) -> tuple[str, list[Row]]:
+    """By the separator that divides a known header, or gives most rows as many fields."""
     lines = [Row(line, [cell]) for line, cell in numbered_lines(text)]
-    splits = [rows for separator in separators for rows in _splits(text, separator) if rows]
+    if not lines:
+        return " ", lines
 
     def merit(rows: list[Row]) -> tuple[bool, float]:
-        top = rows[:_HEADER_WITHIN]
-        named = any(len(row.cells) > 1 and _known(row, names) for row in top)
+        named = any(len(row.cells) > 1 and _known(row, names) for row in rows[:_HEADER_WITHIN])
         width = _usual_width(rows)
         return named, (width > 1) * sum(len(row.cells) == width for row in rows) / len(rows)
 
-    best = max(splits, key=merit, default=lines)
-    named, share = merit(best) if best else (False, 0)
-    headed_list = bool(lines) and _known(lines[0], names) and not named
-    if named or (share > 0.5 and not headed_list):
-        return best
-    if not lines or any(len(row.cells) > 1 for row in best) or "," not in separators:
-        return lines
-    return best  # one column, with its quotes undone
+    splits = {separator: _split(text, separator) or lines for separator in separators}
+    best = max(splits, key=lambda separator: merit(splits[separator]))
+    named, share = merit(splits[best])
+    if named or (share > 0.5 and not _known(lines[0], names)):
+        return best, splits[best]
+    undivided = splits.get(",", lines)  # one column, with its quotes undone
+    return (" ", lines) if any(len(row.cells) > 1 for row in undivided) else (",", undivided)
 
 
-def _splits(text: str, separator: str) -> list[list[Row]]:
+def _split(text: str, separator: str) -> list[Row]:
     if separator == " ":
         lines = numbered_lines(text)
-        return [[Row(n, [_unquoted(each) for each in _split_once(line)]) for n, line in lines]]
-    splits = []
-    # Tab-separated files often use the quote as an ordinary character.
-    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
-        reader = csv.reader(
-            io.StringIO(re.sub(r'" +$', '"', text, flags=re.MULTILINE)),
-            delimiter=separator,
-            quoting=quoting,
-            skipinitialspace=True,
-            strict=True,
-        )
-        try:
-            rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error:
-            continue
-        rows = [row for row in rows if any(row.cells)]
-        swallowed = any(separator in c and "\n" in c for row in rows for c in row.cells)
-        if separator not in "\t|" or not swallowed:
-            splits.append(rows)
-    return splits[:1]
+        return [Row(n, [_unquoted(each) for each in _split_once(line)]) for n, line in lines]
+    return split_rows(text, separator)
 
 
 def _unquoted(cell: str) -> str:
@@ -243,47 +232,42 @@ def _first_row(rows: list[Row], width: int, names: Collection[str]) -> tuple[int
     full = [row.cells for row in rows if len(row.cells) == width]
     numeric = [c for c in range(width) if is_numeric([cells[c] for cells in full[-200:]])]
 
+    filed = any(map(is_file_name, full[-1]))
+    typed = bool(numeric) or filed
+
     def is_data(row: Row) -> bool:
         if len(row.cells) == width and any(map(is_file_name, row.cells)):
             return True
         if len(row.cells) < width or _filled_width(row.cells) < min(width, 2):
             return False
-        return all(not row.cells[c] or is_numeric([row.cells[c]]) for c in numeric)
+        values = [row.cells[column] for column in numeric if row.cells[column]]
+        return all(is_numeric([value]) for value in values) and (bool(values) or not typed)
 
     top = rows[: _HEADER_WITHIN if width > 1 or numeric else 1]
-    typed = bool(numeric) or any(map(is_file_name, full[-1]))
-    scores = [
-        0
-        if typed and is_data(row) and (numeric or any(map(is_file_name, row.cells)))
-        else _known(row, names)
-        for row in top
-    ]
+    scores = [0 if typed and is_data(row) else _known(row, names) for row in top]
     best = max(scores)
     if best > 1 or (best and (typed or scores[0])):
         return scores.index(best) + 1, True
     start = next((index for index, row in enumerate(top) if is_data(row)), 0)
-    return start, start > 0 and _filled_width(rows[start - 1].cells) >= _filled_width(full[-1])
+    above = rows[start - 1].cells if start else []
+    indexed = above[:1] == [""] and 0 in numeric  # pandas gives its index no name
+    return start, start > 0 and _filled_width(above) + indexed >= _filled_width(full[-1])
 
 
-def _from_json(text: str, path: Path) -> Table:
-    lines = numbered_lines(text)
-    if path.suffix.lower() == ".json" and not (len(lines) > 1 and lines[0][1].endswith("}")):
-        whole = parse_json(text, path)
-        pairs = isinstance(whole, dict) and [[name, value] for name, value in whole.items()]
-        records = list(enumerate(whole if isinstance(whole, list) else pairs or [], 1))
-    else:
-        records = [(line, parse_json(content, path, line)) for line, content in lines]
+def _from_json(text: str, path: Path, names: Collection[str]) -> Table:
+    records = json_records(text, path, lambda name: key(name) in names)
     if not records:
         raise DataError(f"{path} holds no records. Name a file that holds samples.")
     named = [(line, _fields(record)) for line, record in records]
     header = list(dict.fromkeys(name for _, fields in named for name in fields))
     rows = [Row(line, [_cell(fields.get(name)) for name in header]) for line, fields in named]
-    return Table(path, header if isinstance(records[0][1], dict) else None, rows)
+    counted_in = "line" if is_json_lines(text, path) else "record"
+    return Table(path, header if isinstance(records[0][1], dict) else None, rows, counted_in)
 
 
 def _fields(record: object) -> dict[str, object]:
     if isinstance(record, dict):
-        return {name.strip().casefold(): value for name, value in record.items()}
+        return {str(name).strip().casefold(): value for name, value in record.items()}
     values = record if isinstance(record, list) else [record]
     return {str(column): value for column, value in enumerate(values)}
 
@@ -291,4 +275,4 @@ def _fields(record: object) -> dict[str, object]:
 def _cell(value: object) -> str:
     if value is None:
         return ""
-    return value.strip() if isinstance(value, str) else json.dumps(value)
+    return value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

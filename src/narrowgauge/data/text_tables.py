@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,8 +11,9 @@ from typing import Any
 from narrowgauge.data import columns
 from narrowgauge.data.columns import Column
 from narrowgauge.data.dataset import Skipped
+from narrowgauge.data.delimited import Row
 from narrowgauge.data.label_values import Cell, column_cells
-from narrowgauge.data.tables import JSON_SUFFIXES, Row, Table, is_numeric, read_table
+from narrowgauge.data.tables import JSON_SUFFIXES, Table, is_numeric, key, read_table
 from narrowgauge.data.text_files import numbered_lines, read_text
 from narrowgauge.data.texts import Texts
 from narrowgauge.errors import DataError
@@ -45,11 +47,18 @@ def read_texts(path: Path, text: Column, pair: Column, label: Column, group: Col
     found.are_questions = sources == [table.find(["question"]), table.find(["context"])]
     found.words = [] if len(sources) == 1 and _holds_words(table, sources[0]) else None
     if label is None:
-        target = _label_column(table, free, found)
+        target = _label_column(table, free, found, len(sources) == 2)
     answered = target in table.find_all(_ANSWERS)
     found.are_questions = (found.are_questions and target is None) or (
         len(sources) == 2 and answered and _are_answers(table, target, found.are_questions)
     )
+    if found.words is None and all(
+        isinstance(_literal(cell), list | dict) for cell in table.cells(sources[0])
+    ):
+        raise DataError(
+            f"{path} holds lists or records where the text should be. Give --text-column, or "
+            f"read it with --reader. {table.choices()}"
+        )
     second = sources[1] if len(sources) > 1 else None
     columns.show_columns(table, text=sources[0], second_text=second, label=target, group=grouping)
     _fill(found, table, sources, target, grouping)
@@ -84,9 +93,14 @@ def _fill(
 def _table(path: Path, chosen: Sequence[Column]) -> Table:
     if path.suffix.lower() == ".txt" and all(each is None for each in chosen):
         lines = numbered_lines(read_text(path))
-        if lines and 2 * sum("\t" in line for _, line in lines) <= len(lines):
+        tabbed = 2 * sum("\t" in line for _, line in lines) > len(lines)
+        if lines and not tabbed and not _is_header(lines[0][1]):
             return Table(path, None, [Row(number, [line]) for number, line in lines])
     return read_table(path, {*columns.asked_names(*chosen), *_NAMES})
+
+
+def _is_header(line: str) -> bool:
+    return sum(key(cell) in _NAMES for cell in re.split("[,;|]", line)) > 1
 
 
 def _text_columns(table: Table, text: Column, pair: Column, free: list[int]) -> list[int]:
@@ -136,19 +150,24 @@ def _is_prose(cells: Sequence[str]) -> bool:
     return 2 * wordy > len(cells) and (len(set(cells)) > 20 or 2 * len(set(cells)) > len(cells))
 
 
-def _label_column(table: Table, free: list[int], found: Texts) -> int | None:
+def _label_column(table: Table, free: list[int], found: Texts, paired: bool) -> int | None:
     own = _TAGS if found.words is not None else _ANSWERS if found.are_questions else ()
     options = [column for column in table.find_all(own) if column in free]
     if options := options or columns.named_labels(table, free):
-        return columns.only_label(table, options)
+        rivals = [] if paired else columns.score_rivals(table, options, free)
+        return columns.only_label(table, options + rivals)
     others = [
         column
         for column in free
         if not columns.is_counter(table, column) and not _is_prose(table.cells(column))
     ]
-    if others and table.header:
+    if not others:
+        return None
+    if table.header:
         raise columns.ask_for_label(table, others)
-    return columns.only_label(table, others) if others else None
+    label = columns.only_label(table, others)
+    columns.check_first_row(table, label)
+    return label
 
 
 def _holds_words(table: Table, column: int) -> bool:

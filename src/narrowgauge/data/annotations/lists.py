@@ -12,14 +12,13 @@ from narrowgauge.data.columns import (
     is_counter,
     named_labels,
     only_label,
+    score_rivals,
     show_columns,
 )
 from narrowgauge.data.label_values import cell_values, column_cells
-from narrowgauge.data.tables import SEPARATORS, Table, is_file_name, key, number, read_table
-from narrowgauge.data.text_files import numbered_lines
+from narrowgauge.data.tables import SEPARATORS, Table, is_file_name, number, read_table
 from narrowgauge.errors import DataError
 
-_CLASS_HEADERS = ("class", "classes", "classname", "classnames", "name", "names", "label", "labels")
 _TEXT_COLUMNS = ("text", "transcription", "transcript", "sentence", "words", "groundtruth")
 _NAME_COLUMNS = (
     *("filename", "file", "filepath", "path", "image", "imagepath", "imagename", "imageid"),
@@ -38,12 +37,6 @@ def read_label_table(path: Path, columns: Columns) -> Table:
     """A label list's rows, and its header if it has one."""
     names = {*asked_names(*columns), *_NAME_COLUMNS, *LABEL_COLUMNS, *_TEXT_COLUMNS}
     return read_table(path, names, SEPARATORS + " ")
-
-
-def class_list(text: str) -> list[str]:
-    """One name on each line, without comments and a header."""
-    names = [line for _, line in numbered_lines(text) if not line.startswith("# ")]
-    return names[1:] if names and key(names[0]) in _CLASS_HEADERS else names
 
 
 def read_label_list(path: Path) -> Annotations:
@@ -67,15 +60,17 @@ def labels_by_name(table: Table, columns: Columns) -> Annotations:
     for row, value in zip(table.rows, values, strict=True):
         name = row.cells[named]
         if not name:
-            raise DataError(f"{table.path}, line {row.line}, names no picture. Add its name.")
+            raise DataError(f"{table.place(row)}, names no picture. Add its name.")
         if (
             value
             and (first := labels.setdefault(name, value)) != value
             and not _equal(first, value)
         ):
             raise DataError(
-                f"{table.path}, line {row.line}, gives {name} a second, different label. Keep one."
+                f"{table.place(row)}, gives {name} a second, different label. Keep one."
             )
+    if not labels:
+        raise DataError(f"The labels in {table.path} are all empty. Give --label-column another.")
     return Annotations(labels, files=[table.path], groups=groups)
 
 
@@ -125,5 +120,6 @@ def _label_column(table: Table, columns: Columns, named: int | None) -> int | No
     others = [c for c in free if not is_counter(table, c)] or free
     if not others:
         return None
-    options = named_labels(table, free) or table.find_all(_TEXT_COLUMNS) or others
-    return only_label(table, options)
+    if options := named_labels(table, free):
+        return only_label(table, options + score_rivals(table, options, others))
+    return only_label(table, [c for c in table.find_all(_TEXT_COLUMNS) if c in free] or others)

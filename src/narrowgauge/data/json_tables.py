@@ -1,0 +1,86 @@
+"""The records of a JSON file, whichever way round its table was saved."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from narrowgauge.data.text_files import numbered_lines, parse_json
+from narrowgauge.errors import DataError
+
+
+def is_json_lines(text: str, path: Path) -> bool:
+    """Either kind is often saved under the other's suffix."""
+    if path.suffix.lower() == ".json":
+        return bool(re.match(r"\s*{.*}[ \t]*\n\s*{", text))
+    return not re.match(r"\s*\[\s*{", text)
+
+
+def json_records(text: str, path: Path, is_column: Callable[[str], bool]) -> list[tuple[int, Any]]:
+    """Each with its line, or its number in a whole document. `is_column` knows columns' names."""
+    if is_json_lines(text, path):
+        return [(line, parse_json(content, path, line)) for line, content in numbered_lines(text)]
+    whole = parse_json(text, path)
+    if isinstance(whole, dict):
+        whole = _of_mapping(whole, path, is_column)
+    return list(enumerate(whole if isinstance(whole, list) else [], 1))
+
+
+def _of_mapping(whole: dict[str, Any], path: Path, is_column: Callable[[str], bool]) -> list[Any]:
+    values = list(whole.values())
+    if _holds(whole.get("columns"), str) and _holds(whole.get("data"), list):  # pandas' `split`
+        return [dict(zip(whole["columns"], row, strict=False)) for row in whole["data"]]
+    if not any(isinstance(value, list | dict) for value in values):
+        one_record = len(whole) < 10 and sum(map(is_column, whole)) > min(1, len(whole) - 1)
+        return [whole] if one_record else [list(pair) for pair in whole.items()]
+    if _holds(values, dict):
+        return _of_mappings(whole, path, is_column)
+    nested = [name for name, value in whole.items() if _holds(value, dict)]
+    if len(nested) == 1 and not any(is_column(name) for name in whole if _is_list(whole[name])):
+        return list(_unnested(whole[nested[0]]))
+    if _holds(values, list) and not nested[1:] and len(set(map(len, values))) == 1:
+        if len(whole) > 1 and not any(map(is_column, whole)):  # as likely a list for each class
+            raise _rows_or_columns(path)
+        return [dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True)]
+    sizes = ", ".join(f"{name} has {len(v)}" for name, v in list(whole.items())[:8] if _is_list(v))
+    raise DataError(
+        f"Cannot tell which part of {path} holds the rows ({sizes or 'it has no list'}). "
+        "Save a list of records, or columns of one length, or read it with --reader."
+    )
+
+
+def _of_mappings(whole: dict[str, Any], path: Path, is_column: Callable[[str], bool]) -> list[Any]:
+    inner = list(dict.fromkeys(name for value in whole.values() for name in value))
+    by_column = any(map(is_column, whole)) or all(name.isdecimal() for name in inner)
+    by_row = any(map(is_column, inner)) or all(name.isdecimal() for name in whole)
+    if by_column == by_row:
+        raise _rows_or_columns(path)
+    if by_row:
+        return [{"id": name, **record} for name, record in whole.items()]
+    return [{"id": row} | {name: whole[name].get(row) for name in whole} for row in inner]
+
+
+def _rows_or_columns(path: Path) -> DataError:
+    return DataError(
+        f"Cannot tell whether the keys of {path} name columns. If they do, give one as "
+        "--text-column or --label-column; if not, save a list of records."
+    )
+
+
+def _unnested(records: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """SQuAD's own files hold articles, of paragraphs, with questions."""
+    for record in records:
+        if _holds(record.get("paragraphs"), dict) and "qas" in record["paragraphs"][0]:
+            yield from _unnested(record["paragraphs"])
+        elif "context" in record and _holds(record.get("qas"), dict):
+            yield from ({"context": record["context"], **each} for each in record["qas"])
+        else:
+            yield record
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list)
+
+
+def _holds(values: Any, kind: type) -> bool:
+    return _is_list(values) and bool(values) and all(isinstance(each, kind) for each in values)
