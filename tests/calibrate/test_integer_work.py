@@ -1,6 +1,7 @@
 """All the work counts, wherever it lies, and `inspect` and `calibrate` agree on it."""
 
 import numpy as np
+import onnx
 import pytest
 from rich.console import Console
 
@@ -83,6 +84,26 @@ def test_a_loop_of_unknown_length_makes_the_share_a_bound(tmp_path):
     path = beside_a_dense_layer(tmp_path, f"{limit}  z = Loop (trips, yes, x) <body = b {TURN}>")
     assert not narrowgauge.inspect(path, shape=f"1,{T},{W}").totals.work_is_whole
     assert "at most 50.0%" in shown(calibrated(path, DATA, search=False))
+
+
+def test_a_local_function_counts_at_each_call(tmp_path):
+    text = """<ir_version: 10, opset_import: ["" : 17, "local" : 1]>
+    net (float[1, 6, 16] x) => (float[1, 6, 16] y) {
+        [one] a = local.Twice (x, w)  [two] y = local.Twice (a, w) }
+    <domain: "local", opset_import: ["" : 17]>
+    Twice (p, m) => (r) { q = MatMul (p, m)  r = MatMul (q, m) }"""
+    model, path = onnx.parser.parse_model(text), tmp_path / "m.onnx"
+    model.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHTS["w"], "w"))
+    onnx.save(model, path)
+    assert narrowgauge.inspect(path).totals.multiply_accumulates == 4 * DENSE
+    assert calibrated(path, DATA, search=False, exclude="two").integer_share == pytest.approx(1 / 2)
+
+
+def test_shapes_pass_through_fused_attention(tmp_path):
+    operators, work = IN_FLOAT["Attention"]
+    path = beside_a_dense_layer(tmp_path, f"a{operators[1:]}  z = MatMul (a, v)")
+    totals = narrowgauge.inspect(path, shape=f"1,{T},{W}").totals
+    assert totals.multiply_accumulates == 2 * DENSE + work
 
 
 def test_a_tensor_iterator_counts_each_step(tmp_path):

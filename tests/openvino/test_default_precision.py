@@ -17,7 +17,7 @@ def calibrate(tmp_path, monkeypatch):
     """Calibrates where the runtime's default is bf16 and takes this many milliseconds."""
     adapter = needs.module("narrowgauge.runtimes.openvino.adapter")
     model = save(tmp_path / "m.onnx", support.ENCODER, support.ENCODER_WEIGHTS)
-    load, run, now = adapter.OpenVino.load, adapter.OpenVinoSession.run, [0.0]
+    load, run, now = adapter.OpenVino.load, adapter.OpenVinoSession.step, [0.0]
 
     def ticking(session, inputs):
         now[0] += getattr(session, "milliseconds", 0) / 1000
@@ -35,7 +35,7 @@ def calibrate(tmp_path, monkeypatch):
         monkeypatch.setattr(adapter.OpenVino, "default_precision", lambda *_: precision)
         return quantize(model, sentences(120), search=True, isolate=False, threshold=5, **options)
 
-    monkeypatch.setattr(adapter.OpenVinoSession, "run", ticking)
+    monkeypatch.setattr(adapter.OpenVinoSession, "step", ticking)
     monkeypatch.setattr(timing, "perf_counter", lambda: now[0])
     return with_default
 

@@ -78,7 +78,7 @@ def test_weights_shared_with_another_signature_are_stored_once(name, tmp_path):
     ((port, details),) = before.get_input_details().items()
     values = {port: np.random.default_rng(0).standard_normal(details["shape"], np.float32)}
     assert_close(after(**values).values(), before(**values).values())
-    assert any("'sig2'" in note and "not checked" in note for note in result.notes)
+    assert any("'sig2'" in note and "neither checked" in note for note in result.notes)
 
 
 def test_a_microcontroller_takes_one_signature(tmp_path):

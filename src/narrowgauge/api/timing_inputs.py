@@ -17,7 +17,7 @@ from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Runnable
 from narrowgauge.measure.timing import Runner
-from narrowgauge.runtimes.contract import Session
+from narrowgauge.runtimes.contract import Session, to_time
 from narrowgauge.runtimes.integer_ports import as_stored
 
 Feed: TypeAlias = dict[str, Array]
@@ -57,10 +57,11 @@ def shapes_of(feed: Mapping[str, Array]) -> Shapes:
 
 
 def runner_for(session: Session, feeds: Sequence[Feed]) -> Runner:
+    run = to_time(session)
     if len(feeds) == 1:
-        return partial(session.run, feeds[0])
+        return partial(run, feeds[0])
     upcoming = cycle(feeds)
-    return lambda: session.run(next(upcoming))
+    return lambda: run(next(upcoming))
 
 
 def _stacked(rows: Sequence[Mapping[str, Array]], axes: Mapping[str, int]) -> Feed:

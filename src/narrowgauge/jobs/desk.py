@@ -19,7 +19,7 @@ from narrowgauge.errors import InternalError, ModelError, NarrowgaugeError
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.timing import Runner, Timings, time_interleaved
-from narrowgauge.runtimes.contract import Kernel, LoadOptions, Session, Settings
+from narrowgauge.runtimes.contract import Kernel, LoadOptions, Session, Settings, to_time
 
 Description = tuple[tuple[Port, ...], tuple[Port, ...], Settings]
 
@@ -63,7 +63,8 @@ class Desk:
     ) -> Timings:
         """Every session and the clock are in this one process, so no time includes a message."""
         runners: dict[str, Runner] = {
-            name: partial(self._sessions[number].run, inputs) for name, number in numbers.items()
+            name: partial(to_time(self._sessions[number]), inputs)
+            for name, number in numbers.items()
         }
         return time_interleaved(runners, seconds, iterations=iterations, advance=self._sign_of_life)
 

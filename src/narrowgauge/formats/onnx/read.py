@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from narrowgauge.files import PathLike
 from narrowgauge.formats.damage import reading
 from narrowgauge.formats.detection import expect
+from narrowgauge.formats.onnx.functions import with_calls_counted
 from narrowgauge.formats.onnx.shapes import infer_shapes
 from narrowgauge.formats.onnx.view import graph_of, input_ports, name_nodes
 from narrowgauge.formats.onnx.weights import parse
@@ -43,7 +44,7 @@ def read_graph(path: Path, input_shapes: InputShapes = None) -> Graph:
     model = load_model(path)
     sizing = choose_sizing(input_ports(model), input_shapes)
     infer_shapes(model, sizing.shapes)
-    return graph_of(model, assumed=not sizing.is_given)
+    return with_calls_counted(graph_of(model, assumed=not sizing.is_given), model, sizing.shapes)
 
 
 def _respell_default_domain(opsets: dict[str, int]) -> None:

@@ -40,6 +40,8 @@ _FAILURES = (
 # ONNX Runtime's operators, by a standard one with the same output shape and the inputs it takes.
 _STAND_INS = {
     "FusedConv": ("Conv", (0, 1)),
+    "EmbedLayerNormalization": ("Gather", (2, 0)),
+    "Attention": ("MatMul", (0, 1)),
     "QGemm": ("Gemm", (0, 3)),
     "QLinearAdd": ("Max", (0, 3)),
     "QLinearMul": ("Max", (0, 3)),
@@ -50,6 +52,8 @@ _STAND_INS = {
     ),
     **dict.fromkeys(("QLinearLeakyRelu", "QLinearSigmoid", "QLinearSoftmax"), ("Identity", (0,))),
 }
+_FOR_COSTS_ONLY = ("Attention", "EmbedLayerNormalization")
+"""The writer goes by the model's own shapes, so more of those would change a stored Plan's file."""
 
 
 def infer_shapes(model: ir.Model, input_shapes: Mapping[str, Sequence[int]] | None = None) -> None:
@@ -110,6 +114,8 @@ def _solve(
     made = [value for node in model.graph for value in node.outputs if value.name]
     if any(_static(types.get(value.name or "")) is None for value in made):
         for node in model.graph:
+            if node.op_type in _FOR_COSTS_ONLY and node.domain and not input_shapes:
+                continue
             if constant_of(node.outputs[0] if node.outputs else None) is None:
                 with suppress(*_FAILURES):
                     _refine(node, model, types, known)
@@ -230,7 +236,8 @@ def _refine(
     reads = [name for name in (*proto.input, *(each.name for each in captures_of(node))) if name]
     inputs = {name: types[name] for name in reads}
     if node.domain == "com.microsoft":
-        inputs = {name: _retyped(each, onnx.TensorProto.FLOAT) for name, each in inputs.items()}
+        data = reads[:1] if proto.op_type == "Gather" else reads
+        inputs |= {name: _retyped(types[name], onnx.TensorProto.FLOAT) for name in data}
     outputs = shape_inference.infer_node_outputs(
         onnx.defs.get_schema(proto.op_type, model.opset_imports[proto.domain], proto.domain),
         proto,
@@ -243,6 +250,11 @@ def _refine(
             gives_float = node.op_type == "QGemm" and len(node.inputs) < 8
             stored = types[reads[0]].tensor_type.elem_type
             found = found if gives_float else _retyped(found, stored)
+            if node.op_type == "Attention":  # of its three projections, only the values come out
+                last = found.tensor_type.shape.dim[-1]
+                last.dim_value = node.attributes.get_ints(
+                    "qkv_hidden_sizes", [last.dim_value // 3]
+                )[-1]
         if node.op_type == "Reshape" and _sizes(found) is None:
             # Older operator sets do not take even the rank from a computed shape.
             (rank,) = _static(types[reads[1]]) or ()

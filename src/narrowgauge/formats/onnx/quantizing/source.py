@@ -5,10 +5,10 @@ from functools import cache, cached_property
 from pathlib import Path
 
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from narrowgauge.errors import ModelError
 from narrowgauge.formats.beside import mapped, part_of, release_all
+from narrowgauge.formats.onnx.functions import inline_functions
 from narrowgauge.formats.onnx.quantizing import fusion, opset, simplify, writer
 from narrowgauge.formats.onnx.quantizing.editor import Editor, name_of
 from narrowgauge.formats.onnx.quantizing.network import network_of, spread_float_type
@@ -49,7 +49,7 @@ class OnnxSource:
         _map_external_weights(model)
         name_nodes(model)
         if model.functions:
-            passes.InlinePass()(model)
+            inline_functions(model)
         simplify.lift_constants(model)
         model = opset.raised(model, opset.PER_CHANNEL)
         simplify.lift_constants(model)
