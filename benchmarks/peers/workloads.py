@@ -3,12 +3,13 @@
 import csv
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import cv2
 import numpy as np
 from PIL import Image
+from tokenizers import Tokenizer
 
 from benchmarks.peers import scores
 
@@ -75,18 +76,19 @@ def imagenet(name, mean, deviation, spec, transformer=False):
 
 
 def _tokens(name, text, count):
-    from tokenizers import Tokenizer
-
-    if name not in _TOKENIZERS:
-        _TOKENIZERS[name] = Tokenizer.from_file(str(EXPORTS / f"{name}.tokenizer.json")).compile()
-    ids = list(_TOKENIZERS[name].encode(text, padding=None, truncation=None).ids)
+    ids = tokenizer(EXPORTS / f"{name}.tokenizer.json").encode(text).ids
     ids = ids[:-1][:63] + ids[-1:]
     arrays = np.zeros((3, 1, 64), np.int64)  # ids, mask, token types
     arrays[0, 0, : len(ids)], arrays[1, 0, : len(ids)] = ids, 1
     return list(arrays[:count])
 
 
-_TOKENIZERS = {}
+@cache
+def tokenizer(file):
+    loaded = Tokenizer.from_file(str(file))
+    loaded.no_padding()
+    loaded.no_truncation()
+    return loaded
 
 
 def _text_flags(name, header, rows, folder):

@@ -51,10 +51,15 @@ def test_a_slower_model_will_do_for_size(model, monkeypatch):
     assert result.size == result.output.stat().st_size < 0.4 * model.stat().st_size
 
 
+def held_out(seed):
+    pool = split.Pool([each.tobytes() for each in IMAGES], range(len(IMAGES)))
+    return list(split.three_ways(pool, seed).holdout)
+
+
 def test_the_reported_drop_is_the_bare_runtimes(model, labelled, monkeypatch):
     integers_take(0.5, monkeypatch)
     result = calibrated(model, labelled, **TIMED, threshold=20, seed=3)
-    held = list(split.three_ways([each.tobytes() for each in IMAGES], 3).holdout)
+    held = held_out(seed=3)
     answers = outputs(result.output, IMAGES[held])[0].argmax(axis=1)
     assert (result.verdict, result.metric, result.samples.holdout) == ("met", "top1", len(held))
     assert result.drop == pytest.approx(100 * np.mean(answers != labelled["labels"][held]))
@@ -75,7 +80,7 @@ def test_the_search_cannot_read_the_holdout(model, labelled, monkeypatch):
     calibrated(model, labelled, threshold=2)
     honest = finalists[0]
 
-    held = list(split.three_ways([each.tobytes() for each in IMAGES], 0).holdout)
+    held = held_out(seed=0)
     spoiled = {name: each.copy() for name, each in labelled.items()}
     spoiled["x"][held] *= 100
     spoiled["labels"][held] = outputs(model, spoiled["x"][held])[0].argmax(axis=1)
@@ -88,11 +93,12 @@ def test_the_search_cannot_read_the_holdout(model, labelled, monkeypatch):
 
 def test_copies_never_sit_on_both_sides():
     fingerprints = [bytes([index % 50]) for index in range(200)]
-    found = split.three_ways(fingerprints, seed=1)
+    pool = split.Pool(fingerprints, range(200))
+    found = split.three_ways(pool, seed=1)
     used = [fingerprints[at] for at in (*found.calibration, *found.search, *found.holdout)]
     assert len(used) == len(set(used)) == 50
     assert found.repeats == 150
-    assert found != split.three_ways(fingerprints, seed=2)
+    assert found != split.three_ways(pool, seed=2)
 
 
 def test_validation_samples_that_also_calibrate_are_left_out(model):

@@ -18,6 +18,7 @@ import pytest
 from narrowgauge.api.calibrate import calibrate
 from narrowgauge.formats.onnx.quantizing import source  # noqa: F401
 from narrowgauge.jobs.entries import read_entry
+from narrowgauge.measure.open_axes import PROBED
 from narrowgauge.quantize import rounding  # noqa: F401
 from tests.jobs.support import of_candidates, record_runs
 
@@ -76,6 +77,7 @@ for number in range(kills):
     output = place / "out.onnx"
     left = output.read_bytes() if output.exists() else None
     saved = sum(len(read_entry(each)) for each in place.glob("runs/scores-*.entry"))
+    saved += (PROBED + 1) * len(list(place.glob("runs/batches-*.entry")))  # alone, and together
     runs, its_speedup = finish(place)
     trials.append(
         {

@@ -11,6 +11,7 @@ from contextlib import closing
 import pytest
 
 import narrowgauge
+from narrowgauge.measure.open_axes import PROBED
 from tests.calibrate.support import calibrated, write
 from tests.jobs.support import faulty, findings, of_candidates, record_runs
 from tests.support import needs
@@ -65,7 +66,8 @@ def test_two_workers_give_the_same_bits_also_when_one_is_killed(
         runs.clear()
         assert calibrate(name, scheduler=cluster.address) == alone
         assert len(runs) < runs_alone / 10
-        assert len(of_candidates(runs)) <= 2 * len(set(of_candidates(runs)))  # controls only
+        controls, batch_probe = 2 * len(set(of_candidates(runs))), PROBED + 1
+        assert len(of_candidates(runs)) <= controls + batch_probe
     assert worker.wait() == -9
 
 

@@ -89,7 +89,8 @@ import narrowgauge
 import os, signal, sys, {library}
 
 {step} = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
-narrowgauge.calibrate("model.onnx", "data.npz", objective="size", isolate=False, output=sys.argv[1])
+options = dict(objective="size", isolate=False, timing_iterations=8)
+narrowgauge.calibrate("model.onnx", "data.npz", output=sys.argv[1], **options)
 """
 
 

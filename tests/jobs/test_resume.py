@@ -6,17 +6,16 @@ import random
 import shutil
 import subprocess
 import sys
-import threading
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import narrowgauge
 from narrowgauge.jobs import entries
-from narrowgauge.jobs.keys import key_of
 from narrowgauge.jobs.run_folder import RunFolder
 from narrowgauge.measure.boxes import Detections
-from tests.calibrate.support import calibrated, classifier_weights, write
+from tests.calibrate.support import calibrated, classifier_weights, kernel, write
 from tests.jobs.support import FLAGS, IMAGES, findings, of_candidates, record_runs
 from tests.support import needs
 from tests.support.command import refusal, run, run_json
@@ -65,26 +64,34 @@ def test_what_has_changed_is_not_reused(model, data, changed):
     assert findings(again) == findings(calibrated(model, stored, run_dir="none", **options))
 
 
-def test_a_users_metric_is_known_by_its_code_and_what_it_reads(model, caplog):
-    def within(margin):
-        return lambda found, reference: np.abs(found["y"] - reference["y"]).max() < margin
+def test_a_users_metric_is_always_run_on_the_outputs_that_were_kept(model, monkeypatch):
+    def near(found, reference):
+        return np.abs(found["y"] - reference["y"]).max() < float(os.environ["MARGIN"])
 
-    def reused(metric):
-        return calibrated(model, IMAGES, metric=metric, threshold=20).reused.scores
+    def outcome(margin, **options):
+        monkeypatch.setenv("MARGIN", margin)
+        return calibrated(model, IMAGES, metric=near, threshold=99, **options)
 
-    assert [reused(within(margin)) for margin in (2, 2, 3)] == [False, True, False]
-    lock = threading.Lock()
-    assert [reused(lambda *_: not lock.locked()) for _ in range(2)] == [False, False]
-    assert "Scores are not kept" in caplog.text
+    loose, tight = outcome("100"), outcome("0.15")
+    assert (loose.reused.scores, tight.reused.scores) == (False, True)
+    assert loose.drop == 0 < tight.drop
+    assert findings(tight) == findings(outcome("0.15", run_dir="none"))
 
 
-def test_keys_follow_a_functions_globals():
-    def key(source):
-        exec(source, space := {})
-        return key_of(space["f"])
+def test_a_users_preprocessing_is_known_by_what_it_gives(tmp_path, monkeypatch):
+    def scaled(picture):
+        return np.asarray(picture, np.float32) / float(os.environ["SCALE"])
 
-    source = "import numpy as np\nK = {}\ndef g(): return np.abs(K)\ndef f(): return g()"
-    assert None is not key(source.format(1)) == key(source.format(1)) != key(source.format(2))
+    text = "net (float[1, 3, 8, 8] x) => (float[1, 32, 6, 6] y) { y = Conv (x, w) }"
+    model = write(tmp_path, text, {"w": kernel(32, 3, 3, 3)})
+    rng = np.random.default_rng(0)
+    pictures = [Image.fromarray(rng.integers(0, 256, (8, 8), np.uint8)) for _ in range(40)]
+
+    def reused(scale):
+        monkeypatch.setenv("SCALE", scale)
+        return calibrated(model, pictures, preprocess=scaled, threshold=20).reused
+
+    assert [reused(scale).scores for scale in ("255", "255", "100")] == [False, True, False]
 
 
 def test_an_entry_gives_back_what_it_was_given(tmp_path):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 
-from narrowgauge.api.metric_choice import choose_metrics
+from narrowgauge.api.metric_choice import open_gate
 from narrowgauge.data.samples import Sample
 
 
@@ -22,10 +22,15 @@ def seen(values, labels=None, name="output", **more):
     ]
 
 
-def chosen(pairs, unasked=False, **options):
-    samples = SimpleNamespace(labelled=pairs[0][0].label is not None, labels_unasked=unasked)
-    metrics = choose_metrics(samples, pairs[:16], **options)
-    return metrics[0] if len(metrics) == 1 else metrics
+def gate(pairs, unasked=False, model=None, **options):
+    labelled = pairs[0][0].label is not None
+    samples = SimpleNamespace(labelled=labelled, labels_unasked=unasked, class_names=None)
+    return open_gate(samples, pairs[:16], model, **options)
+
+
+def chosen(pairs, **options):
+    """The main metric."""
+    return gate(pairs, **options).metrics[0]
 
 
 def records(metric, reference, candidate=None):

@@ -95,7 +95,7 @@ def test_grouping_close_values_keeps_the_bound():
 
 def test_the_pseudo_values_of_a_mean_are_its_terms():
     values = np.random.default_rng(0).normal(size=30)
-    found = pseudo_values(lambda keep: values[keep].mean(), 30, 200)
+    found = pseudo_values(lambda keep: values[keep].mean(), np.arange(30), 200)
     assert np.sort(found) == pytest.approx(np.sort(values))
 
 

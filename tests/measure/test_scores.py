@@ -8,9 +8,8 @@ from narrowgauge import DataError, OptionError
 from narrowgauge.data.labels import Boxes
 from narrowgauge.measure.detection import CocoAP, VocAP
 from narrowgauge.measure.inference import SECOND
-from narrowgauge.measure.metric import check_plausible
 from tests.measure import worlds
-from tests.measure.helpers import chosen, classifier, drop, records, sample, score, seen
+from tests.measure.helpers import chosen, classifier, drop, gate, records, sample, score, seen
 from tests.support.needs import module
 
 
@@ -184,9 +183,10 @@ def test_outputs_that_turn_to_nan_are_a_total_loss(rng):
 def test_a_score_near_chance_is_doubted(rng, change, message):
     logits, labels = classifier(rng, 60, 50, sharpness=9)
     metric = chosen(seen(logits, labels))
-    check_plausible(metric, records(metric, seen(logits, labels)))
+    check = gate(seen(logits, labels)).check_plausible
+    check([records(metric, seen(logits, labels))])
     with pytest.raises(DataError, match=message):
-        check_plausible(metric, records(metric, seen(logits, change(labels))))
+        check([records(metric, seen(logits, change(labels)))])
 
 
 @pytest.mark.parametrize(

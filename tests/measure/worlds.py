@@ -6,7 +6,8 @@ from narrowgauge.data.labels import Boxes
 from narrowgauge.measure.boxes import Detections
 from narrowgauge.measure.classification import F1, RocAuc
 from narrowgauge.measure.detection import CocoAP, VocAP
-from narrowgauge.measure.regression import RootMeanSquareError, Spearman
+from narrowgauge.measure.ranking import Spearman
+from narrowgauge.measure.regression import RootMeanSquareError
 from narrowgauge.measure.segmentation import MeanIoU
 from tests.measure.helpers import sample
 

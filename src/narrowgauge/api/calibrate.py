@@ -96,6 +96,7 @@ def calibrate(
         given = stored | given
     shown = Progress(progress)
     job, name, given = _subject(model, data, validation, given)
+    batch_size = _first(batch_size, job and job.batch)
     request = Request(
         threshold=threshold,
         objective=objective,
@@ -105,7 +106,7 @@ def calibrate(
         search=search,
         time_budget=seconds_in(time_budget),
         seed=seed,
-        batch_size=positive(_first(batch_size, job and job.batch, 1), "--batch-size"),
+        batch_size=None if batch_size is None else positive(batch_size, "--batch-size"),
         exclude=names_in(exclude),
         exclude_types=names_in(exclude_types),
         percentiles=tuple(percentiles),

@@ -16,7 +16,7 @@ from narrowgauge.api.comparison.times import conversion_ms
 from narrowgauge.api.dataset import Data, DataOptions, data_options, open_samples
 from narrowgauge.api.gallery import Collector
 from narrowgauge.api.keywords import refuse_unknown
-from narrowgauge.api.metric_choice import PREVIEW, MetricOptions, choose_metrics, metric_options
+from narrowgauge.api.metric_choice import PREVIEW, MetricOptions, metric_options, open_gate
 from narrowgauge.api.metric_outcomes import tightest
 from narrowgauge.api.reporting import Report
 from narrowgauge.api.runtime_choice import (
@@ -32,6 +32,7 @@ from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, locate
 from narrowgauge.invocation import flags_of
 from narrowgauge.measure.inference import infer
+from narrowgauge.measure.open_axes import Coverage, batch_notes, larger_size_notes, timed_batch
 from narrowgauge.measure.timing import Timing
 from narrowgauge.progress import Progress
 from narrowgauge.results.compare import ComparedModel, Comparison, Finding
@@ -53,6 +54,7 @@ def compare(
     threshold: float | None = None,
     strict: bool = False,
     shape: ShapeSpec | None = None,
+    batch_size: int | None = None,
     layer_samples: int | None = None,
     float_runtime: str | None = None,
     report: PathLike | None = None,
@@ -72,8 +74,9 @@ def compare(
     if threshold is not None and not 0 <= threshold < math.inf:
         raise OptionError(f"--threshold is {threshold:g}. It must be 0 or more.")
     wanted = LAYER_SAMPLES if layer_samples is None else positive(layer_samples, "--layer-samples")
+    batch = None if batch_size is None else positive(batch_size, "--batch-size")
     shown = Progress(progress)
-    given = {"data": data, **options, "shape": shape, "threshold": threshold}
+    given = {"data": data, **options, "shape": shape, "batch_size": batch, "threshold": threshold}
     reference, other = _sides(float_model, other_model, float_runtime, runtime_options(options))
     session = reference.session
     shapes = parse_shapes(shape, session.inputs)
@@ -83,25 +86,41 @@ def compare(
         example = inputs_to_time(session, samples, {})
         twin = Twin(session, other.session, example)
         preview = list(infer(session, samples.read(spread(len(samples), PREVIEW))))
-        metrics = choose_metrics(samples, preview, **metric_options(options))
-        scores = scoring.Scoring(metrics, threshold)
-        if strict and not scores.is_gate:
+        gate = open_gate(samples, preview, float_model, **metric_options(options))
+        if strict and not gate.has_threshold(threshold):
             raise OptionError("--strict applies to a threshold. Add --threshold.")
         shows_samples = page is not None and report_samples
-        collector = Collector(samples, float_model, preview, metrics) if shows_samples else None
-        del preview
-        with shown.step("Scoring both models", len(samples)) as advance:
-            results = scoring.paired(session, twin, samples.read(range(len(samples))))
-            scores.add_all(results, collector, advance)
+        collector = (
+            Collector(samples, float_model, preview, gate.metrics) if shows_samples else None
+        )
         timed = inputs_to_time(session, samples, shapes) if shapes else example
+        coverage = Coverage.of(session, [each for each, _ in preview], batch, timed_batch(timed))
+        del preview
+        batches, holds_for = coverage.of_candidate(twin)
+        groups = samples.groups()
+        passes = [scoring.Scoring(gate, threshold, groups, size) for size in batches or [1]]
+        for each in passes:
+            with shown.step("Scoring both models", len(samples)) as advance:
+                every = samples.read(range(len(samples)))
+                results = scoring.paired(session, twin, every, each.batch_size)
+                each.add_all(results, collector if each is passes[-1] else None, advance)
+        scores = max(passes, key=lambda each: each.badness(strict))
+        notes = [
+            *gate.class_notes(scores.pairs()),
+            *batch_notes(batches, scores.batch_size),
+            *larger_size_notes(session, twin, coverage.probes, gate.error),
+            *gate.notes,
+        ]
         with shown.step("Timing"):
             timings = timed_side_by_side(reference, other, twin, timed)
         chosen = spread(len(samples), wanted)
-        study = study_layers(reference, other, twin, example, timed, samples, chosen, shown)
+        study = study_layers(
+            reference, other, twin, example, timed, samples, chosen, gate.error, shown
+        )
         galleries = [collector.changes()] if collector else []
         count, files = len(samples), samples.files
 
-    verdict, outcomes = scores.outcomes(strict)
+    verdict, outcomes = scores.verdict(strict), scores.outcomes()
     metric, speed = tightest(outcomes), timings.ratio("other", "float")
     lost = metric.drop > metric.threshold
     findings = [
@@ -111,11 +130,11 @@ def compare(
     findings.sort(key=lambda each: each.kind == "sound")
     result = Comparison(
         verdict=verdict,
-        summary=scoring.summary(verdict, metric, speed, count),
+        summary=scoring.summary(verdict, metric, speed, count, len(set(groups))),
         float_model=_described(reference, timings["float"], study.float_kernels),
         other_model=_described(other, timings["other"], study.kernels),
         metric=metric.name,
-        threshold=metric.threshold if scores.is_gate else None,
+        threshold=metric.threshold if gate.has_threshold(threshold) else None,
         drop=metric.drop,
         drop_bound=metric.drop_bound,
         metrics=tuple(outcomes),
@@ -129,7 +148,8 @@ def compare(
         next_command=_next_command(reference, other, given, findings, lost or not speed.faster),
         samples=count,
         layer_samples=len(chosen),
-        notes=_notes(study, timings.noisy),
+        holds_for=holds_for,
+        notes=(*notes, *_notes(study, timings.noisy)),
     )
     if page:
         latencies = {"Float": timings["float"].runs, other.path.name: timings["other"].runs}

@@ -128,7 +128,7 @@ def _from_data(
             )
         positions = np.linspace(0, len(samples) - 1, min(PREVIEW, len(samples))).astype(int)
         preview = list(infer(session, samples.read(positions)))
-        metrics = metrics_to_report(samples, preview, **metric_options(options))
+        metrics = metrics_to_report(samples, preview, model, **metric_options(options))
         name = os.fspath(data) if isinstance(data, str | os.PathLike) else "the given samples"
         return _score(loaded, name, samples, metrics, batch, progress, galleries)
 

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,10 +13,13 @@ from narrowgauge.data.companions import model_class_names
 from narrowgauge.data.dataset import Dataset
 from narrowgauge.data.samples import Sample
 from narrowgauge.files import PathLike
+from narrowgauge.measure.classification import F1, RocAuc, TopK
 from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.metric import Metric, Preview, is_broken
 from narrowgauge.measure.output_error import powers
-from narrowgauge.measure.reading import class_output, float_outputs, is_class_scores, is_vector
+from narrowgauge.measure.outputs import is_vector
+from narrowgauge.measure.reading import class_output
+from narrowgauge.measure.roles import Role, read_roles
 from narrowgauge.results.evidence import Gallery, ShownSample
 
 _SHOWN = 24
@@ -100,11 +103,11 @@ class Collector:
         return {"Label": self._named(int(sample.label))} if is_class else {}
 
 
-def _class_output(preview: Preview, metrics: Iterable[Metric]) -> str | None:
+def _class_output(preview: Preview, metrics: Sequence[Metric]) -> str | None:
     outputs = preview[0][1]
-    by_label = any(metric.name in ("top1", "top5") for metric in metrics)
-    vectors = [name for name in float_outputs(preview) if is_vector(outputs[name])]
-    if not any(by_label or is_class_scores(preview, name) for name in vectors):
+    named = any(isinstance(each, (TopK, F1, RocAuc)) for each in metrics)
+    likely = named or read_roles(preview, {})[0].role is Role.CLASSES
+    if not likely or not any(map(is_vector, outputs.values())):
         return None
     name = class_output(preview)
     return name if outputs[name].size > 1 else None

@@ -6,23 +6,28 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict, Unpack, cast
 
-from narrowgauge.data.samples import Samples
+from narrowgauge import formats
+from narrowgauge.data.companions import model_class_names
+from narrowgauge.data.dataset import Dataset
+from narrowgauge.data.model_card import model_config, model_vocabulary
 from narrowgauge.errors import OptionError
+from narrowgauge.files import PathLike, locate
 from narrowgauge.measure.box_decoders import BOX_DECODERS
-from narrowgauge.measure.catalogue import Task, build, default_names, labels_suit
+from narrowgauge.measure.catalogue import build
 from narrowgauge.measure.custom import UserMetric
-from narrowgauge.measure.metric import Metric, Preview, check_plausible
+from narrowgauge.measure.defaults import (
+    Guards,
+    default_guards,
+    labelled_names,
+    labels_suit,
+    transcribes,
+)
+from narrowgauge.measure.gate import Gate
+from narrowgauge.measure.metric import Metric, Preview
+from narrowgauge.measure.output_error import OutputError
 from narrowgauge.measure.outputs import describe
+from narrowgauge.measure.task import CTC, Task
 from narrowgauge.plugins import is_reference, load_function
-
-__all__ = [
-    "PREVIEW",
-    "MetricOptions",
-    "check_plausible",
-    "choose_metrics",
-    "metric_options",
-    "metrics_to_report",
-]
 
 PREVIEW = 16
 """How many samples are enough to tell what kind of model it is."""
@@ -39,6 +44,8 @@ class MetricOptions(TypedDict, total=False):
     scored_output: str | None
     class_map: str | Mapping[int, int] | None
     """The model's class for each label, where they differ: `1=15` or `{1: 15}`."""
+    vocabulary: PathLike | None
+    """A CTC model's letters: a vocab.json, or a file with one on each line."""
 
 
 def metric_options(keywords: Mapping[str, Any]) -> MetricOptions:
@@ -46,54 +53,90 @@ def metric_options(keywords: Mapping[str, Any]) -> MetricOptions:
     return cast(MetricOptions, {key: keywords.get(key) for key in MetricOptions.__annotations__})
 
 
-def choose_metrics(
-    samples: Samples, preview: Preview, **options: Unpack[MetricOptions]
-) -> tuple[Metric, ...]:
-    """The metrics that were asked for, or else the one that suits the labels and outputs."""
-    task, labelled = _task(preview, options), samples.labelled
-    if wanted := _requests(options.get("metric") or ()):
-        return _built(wanted, task, labelled)
-    if labelled and samples.labels_unasked and not task.class_map and not labels_suit(task):
+def open_gate(
+    samples: Dataset, preview: Preview, model: PathLike | None, **options: Unpack[MetricOptions]
+) -> Gate:
+    """The metrics that were asked for, or else those that suit the labels and the outputs."""
+    task, labelled = _task(preview, model, options), samples.labelled
+    wanted = _requests(options.get("metric") or ())
+    unasked = labelled and samples.labels_unasked and not wanted and not task.class_map
+    if unasked and not labels_suit(task):
         labelled = False
         logging.getLogger(__name__).warning(
             "The labels found with the data do not suit the model's outputs (%s), so the float "
             "model is the reference. A --decoder could put them to use; --labels none skips them.",
             describe(preview[0][1]),
         )
-    return _built(_requests(default_names(task, labelled)[0]), task, labelled)
+    guards = (
+        Guards(_built(wanted, task, labelled), []) if wanted else default_guards(task, labelled)
+    )
+    for metric in guards.metrics:
+        metric.view = task.view
+    is_users = callable(task.decoder) or any(isinstance(m, UserMetric) for m in guards.metrics)
+    settings = (
+        task.decoder,
+        task.scored_output,
+        task.class_map,
+        task.config,
+        vars(task).get("letters"),
+    )
+    return Gate(
+        guards.metrics,
+        OutputError(task.scored, task.own_readings),
+        guards.notes,
+        (labelled and samples.class_names) or model_class_names(model),
+        stand_ins=not wanted and not labelled,
+        key=None if is_users else ([each.name for each in guards.metrics], labelled, settings),
+    )
 
 
 def metrics_to_report(
-    samples: Samples, preview: Preview, **options: Unpack[MetricOptions]
-) -> tuple[Metric, ...]:
-    """As `choose_metrics`, with the default's usual companion, such as top-5 beside top-1."""
-    task = _task(preview, options)
-    wanted = _requests(options.get("metric") or default_names(task, samples.labelled))
+    samples: Dataset, preview: Preview, model: PathLike | None, **options: Unpack[MetricOptions]
+) -> list[Metric]:
+    """Those asked for, or else the labels' default and its companion, such as top-5."""
+    task = _task(preview, model, options)
+    wanted = _requests(options.get("metric") or labelled_names(task))
     return _built(wanted, task, samples.labelled)
 
 
-def _task(preview: Preview, options: MetricOptions) -> Task:
+def _task(preview: Preview, model: PathLike | None, options: MetricOptions) -> Task:
     return Task(
         preview,
         _decoder(options.get("decoder")),
         _scored_output(options.get("scored_output"), preview),
         _class_map(options.get("class_map")),
+        model_config(model),
+        lambda: _vocabulary(model, options.get("vocabulary")),
     )
 
 
-def _built(wanted: list[_Request], task: Task, labelled: bool) -> tuple[Metric, ...]:
+def _vocabulary(model: PathLike | None, given: PathLike | None) -> Sequence[str]:
+    """RapidOCR and others keep the letters in the model's own metadata."""
+    if given is None and model is not None:
+        metadata = formats.load(locate(model, "model")).metadata
+        if letters := metadata.get("character"):
+            return letters.removesuffix("\n").split("\n")
+    return model_vocabulary(model, given)
+
+
+def _built(wanted: list[_Request], task: Task, labelled: bool) -> list[Metric]:
     if not wanted:
         raise OptionError("--metric names no metric. Name one, or leave it out.")
     metrics: dict[str, Metric] = {}
     for source, threshold in wanted:
         if callable(source) or is_reference(source):
-            metric: Metric = UserMetric(load_function(source, "metric"), task.preview)
+            metric = _users_own(load_function(source, "metric"), task)
         else:
             metric = build(source, task, labelled)
         metric.view = task.view
         name = metric.name if metric.name not in metrics else f"{metric.name}-{len(metrics) + 1}"
         metrics[name] = metric.renamed(name, threshold)
-    return tuple(metrics.values())
+    return list(metrics.values())
+
+
+def _users_own(function: Function, task: Task) -> Metric:
+    transcribe = task.ctc if task.decoder == CTC else None
+    return UserMetric(function, task.preview, transcribes(task), transcribe)
 
 
 def _requests(asked: Any) -> list[_Request]:
@@ -128,9 +171,9 @@ def _decoder(asked: str | Function | None) -> str | Function | None:
     name = re.sub("[-_ ]", "", asked.lower())
     if version := re.fullmatch(r"yolov?(\d+)", name):
         name = "yolov8" if int(version[1]) >= 8 else "yolov5" if version[1] == "5" else name
-    if name not in BOX_DECODERS:
+    if name not in (*BOX_DECODERS, CTC):
         raise OptionError(
-            f"Unknown decoder {asked!r}. Use one of {', '.join(BOX_DECODERS)}, "
+            f"Unknown decoder {asked!r}. Use one of {', '.join(BOX_DECODERS)}, {CTC}, "
             "or your own as file.py:function."
         )
     return name

@@ -4,18 +4,20 @@ import math
 from collections.abc import Sequence
 
 from narrowgauge.measure.metric import Drop, Metric, Records
+from narrowgauge.report.quantities import score_label
 from narrowgauge.results.calibrate import MetricOutcome
 
 
 def outcome_of(
     metric: Metric, before: Records, after: Records, drop: Drop, threshold: float
 ) -> MetricOutcome:
+    float_score, score = metric.scores(before, after)
     return MetricOutcome(
         name=metric.name,
         unit=metric.unit,
         threshold=threshold,
-        float_score=metric.score(before),
-        score=score if math.isfinite(score := metric.score(after)) else None,
+        float_score=float_score,
+        score=score if math.isfinite(score) else None,
         drop=drop.value,
         drop_bound=drop.bound,
         standard_error=drop.standard_error,
@@ -33,6 +35,21 @@ def tightest(outcomes: Sequence[MetricOutcome]) -> MetricOutcome:
 def amount(value: float, unit: str) -> str:
     digits = 2 if abs(value) >= 0.1 or value == 0 else 3
     return f"{value:.{digits}f}" + (" points" if unit == "points" else "%")
+
+
+def change(metric: MetricOutcome) -> str:
+    """An error rises where an accuracy falls, and both are a drop."""
+    label = score_label(metric.name)
+    if metric.score is None:
+        return f"{label} is not finite"
+    if metric.drop == 0 or metric.score == metric.float_score:
+        return f"{label} is unchanged"
+    direction = "rises" if metric.score > metric.float_score else "falls"
+    judged = "worse" if metric.drop > 0 else "better"
+    by = amount(abs(metric.drop), metric.unit)
+    if metric.name.partition(" ")[0] == "kl":  # it rises from zero, so not by a share of itself
+        return f"by {label}, perplexity rises by about {by}"
+    return f"{label} {direction} by {by} ({judged})"
 
 
 def limit(metric: MetricOutcome) -> str:

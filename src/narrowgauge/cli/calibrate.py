@@ -81,7 +81,10 @@ def search_flags(
         ),
     ] = None,
     batch_size: Annotated[
-        int | None, _search_flag("--batch-size", help="Samples scored in one run. Default: 1.")
+        int | None,
+        _search_flag(
+            "--batch-size", help="The batch size to check at. Default: 1, and 16 if it matters."
+        ),
     ] = None,
     export_finalists: Annotated[
         Path | None, _search_flag("--export-finalists", help="A folder for up to three finalists.")

@@ -31,6 +31,14 @@ def _flags(
         option("--layer-samples", help="Compare layers on this many. Default: 16.", panel="Data"),
     ] = None,
     shape: Annotated[str | None, option("--shape", help=SHAPE_HELP, panel="Data")] = None,
+    batch_size: Annotated[
+        int | None,
+        option(
+            "--batch-size",
+            help="The batch size to check at. Default: 1, and 16 if it matters.",
+            panel="Data",
+        ),
+    ] = None,
     float_runtime: Annotated[
         str | None, option("--float-runtime", help="FLOAT's runtime, if not that of --runtime.")
     ] = None,

@@ -132,4 +132,5 @@ def _noting_ctrl_c() -> Iterator[None]:
 
 class _WarningFormat(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return f"Warning: {printable(record.getMessage())}"
+        kind = "Note" if getattr(record, "note", False) else "Warning"
+        return f"{kind}: {printable(record.getMessage())}"

@@ -14,9 +14,9 @@ def metric_flags(
         list[str] | None,
         _flag(
             "--metric",
-            "top1, top5, f1, roc-auc, ap, ap50, map, miou, spearman, rmse, mae, expected-drop, "
-            "cosine, neighbour-overlap, box-agreement, relative-error, or FILE.py:FUNCTION. "
-            "Repeat it for several; top5:0.5 has its own threshold. Default: by the task.",
+            "top1, ap, miou, wer, ndcg, psnr, kl, cosine, worst-class, another from "
+            "docs/metrics.md, or FILE.py:FUNCTION. Repeat it for several; top5:0.5 has its own "
+            "threshold. Default: by the labels and the outputs.",
             "NAME",
         ),
     ] = None,
@@ -24,8 +24,8 @@ def metric_flags(
         str | None,
         _flag(
             "--decoder",
-            "How to read a detector's outputs: ssd, yolov5, yolov8 (also for later ones), yolox, "
-            "detr, or FILE.py:FUNCTION.",
+            "How to read the outputs: ssd, yolov5, yolov8 (also for later ones), yolox, detr, "
+            "mediapipe, ctc, or FILE.py:FUNCTION.",
             "NAME",
         ),
     ] = None,
@@ -35,6 +35,10 @@ def metric_flags(
     class_map: Annotated[
         str | None,
         _flag("--class-map", "The model's class for each label, as in 1=15,2=7.", "LABEL=MODEL"),
+    ] = None,
+    vocabulary: Annotated[
+        str | None,
+        _flag("--vocabulary", "A CTC model's letters: a vocab.json, or one on each line.", "FILE"),
     ] = None,
 ) -> None:
     """A group for `with_flags`. Its names are those of `MetricOptions`."""

@@ -1,10 +1,19 @@
-"""For a model that gives only answers, such as class numbers, and no scores."""
+"""Label-free metrics of the class at each token or pixel, and of answers without scores."""
+
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from narrowgauge.data.samples import Sample
+from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs
-from narrowgauge.measure.metric import MeanMetric
+from narrowgauge.measure.metric import Hits, MeanMetric, Records, Scorer, SetMetric
+from narrowgauge.measure.roles import Reading, Role
+from narrowgauge.measure.segmentation import region_hits
+
+_LEAST_SHARE = 1e-3
+"""A class on fewer of the positions is a few specks, whose overlap is chance."""
 
 
 class Agreement(MeanMetric):
@@ -15,12 +24,145 @@ class Agreement(MeanMetric):
     default_threshold = 5.0
     caveat = "It counts changed answers, which are several times as many as those that turn wrong."
 
+    def __init__(self, names: Sequence[str] | None = None) -> None:
+        self._names = names
+
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> float:
         shares = [
             float(np.mean(outputs[name] == expected))
             if outputs[name].shape == expected.shape
             else 0
             for name, expected in reference.items()
-            if expected.size or outputs[name].size
+            if (expected.size or outputs[name].size) and name in (self._names or reference)
         ]
         return 100 * min(shares, default=1.0)
+
+
+class _OverPositions(SetMetric):
+    """A mean over all unpadded positions, so that a long text weighs more than a short one."""
+
+    needs_labels = False
+    continuous = True
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+
+    def _scorer(self, records: Records) -> Scorer:
+        sums, counts = np.array(records).T
+        return lambda keep: float(sums[keep].sum() / max(1, counts[keep].sum()))
+
+
+class KlDivergence(_OverPositions):
+    """From the float model's distribution, in nats. Its drop is the rise in perplexity that this
+    would bring if the float model's probabilities were the truth."""
+
+    name = "kl"
+    unit = "percent"
+    higher_is_better = False
+    caveat = (
+        "Its drop is the rise in perplexity if the float model's probabilities were the truth. "
+        "It does not show errors that build up during generation."
+    )
+
+    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> list[float] | None:
+        if outputs is reference:
+            return [0.0, len(self._reading.rows(sample, outputs))]
+        before, after = (self._reading.log_probabilities(sample, e) for e in (reference, outputs))
+        if before.shape != after.shape:
+            return None
+        shares = np.exp(before)
+        gaps = np.subtract(before, after, out=np.zeros_like(before), where=shares > 0)
+        return [max(0.0, float((shares * gaps).sum(dtype=np.float64))), len(before)]
+
+    def _change(self, before: float, after: float) -> float:
+        return 100 * math.expm1(min(after - before, 20))
+
+
+class TokenAgreement(_OverPositions):
+    """The share of the positions whose best token is the float model's."""
+
+    name = "token-agreement"
+    default_threshold = 5.0
+    continuous = False
+    caveat = Agreement.caveat
+
+    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> list[float] | None:
+        found, expected = (self._reading.rows(sample, each) for each in (outputs, reference))
+        if found.shape != expected.shape:
+            return None
+        return [100.0 * int(np.sum(found.argmax(axis=1) == expected.argmax(axis=1))), len(found)]
+
+
+class MaskAgreement(SetMetric):
+    """The mean IoU with the float model's classes; for a yes-or-no mask, that of the yes."""
+
+    name = "mask-agreement"
+    needs_labels = False
+    default_threshold = 5.0
+    caveat = "It counts every changed pixel, also where the float model was undecided."
+
+    def __init__(self, reading: Reading) -> None:
+        self._reading = reading
+
+    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array | None:
+        """For each class: shared, float's and predicted positions; all positions; the beliefs."""
+        found, expected = (self._reading.rows(sample, each) for each in (outputs, reference))
+        if found.shape != expected.shape:
+            return None
+        if self._reading.role is Role.ANSWER:
+            found, expected = (np.maximum(e.ravel(), 0).astype(int) for e in (found, expected))
+            size = max(found.max(initial=0), expected.max(initial=0)) + 1
+            parts = expected[found == expected], expected, found
+            counts = [np.bincount(part, minlength=size) for part in parts]
+            return np.array([*counts, np.full(size, len(found))], np.float64)
+        chosen, truth = self._chosen(found), self._chosen(expected)
+        counts = [(chosen & truth).sum(0), truth.sum(0), chosen.sum(0)]
+        beliefs = self._beliefs(sample, reference, chosen)
+        return np.array([*counts, np.full(found.shape[1], len(found)), *beliefs], np.float64)
+
+    def _chosen(self, rows: Array) -> Array:
+        if self._reading.role is Role.MASK:
+            return rows > (0.5 if self._reading.probabilities else 0)
+        return np.asarray(rows.argmax(axis=1)[:, None] == np.arange(rows.shape[1]))
+
+    def _beliefs(self, sample: Sample, reference: Outputs, chosen: Array) -> list[Array]:
+        return []
+
+    def _overlaps(self, totals: Array) -> Array:
+        shared, wanted, predicted = totals[:3]
+        return np.asarray(shared / (wanted + predicted - shared))
+
+    def _scorer(self, records: Records) -> Scorer:
+        size = max(record.shape[1] for record in records)
+        counts = np.stack([np.pad(each, [(0, 0), (0, size - each.shape[1])]) for each in records])
+        positions = counts[:, 3, 0]
+        counts = counts[..., counts[:, 1].sum(axis=0) >= _LEAST_SHARE * positions.sum()]
+
+        def score(keep: Array) -> float:
+            totals = counts[keep].sum(axis=0)
+            totals = totals[:, totals[1] > 0]
+            return 100 * float(self._overlaps(totals).mean()) if totals.size else 0.0
+
+        return score
+
+    def hits(self, record: Array) -> Hits:
+        return region_hits(record[:3])
+
+
+class ExpectedIoU(MaskAgreement):
+    """The mean IoU if the float model's probabilities were the truth."""
+
+    name = "expected-iou"
+    default_threshold = 1.0
+    caveat = (
+        "It trusts the float model's probabilities, and weighs each of its classes alike. "
+        "It does not show the overlap with true labels."
+    )
+
+    def _beliefs(self, sample: Sample, reference: Outputs, chosen: Array) -> list[Array]:
+        shares = np.exp(self._reading.log_probabilities(sample, reference))
+        return [(shares * chosen).sum(0, dtype=np.float64), shares.sum(0, dtype=np.float64)]
+
+    def _overlaps(self, totals: Array) -> Array:
+        predicted, _, shared, wanted = totals[2:]
+        return np.asarray(shared / (wanted + predicted - shared))

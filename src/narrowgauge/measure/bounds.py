@@ -37,17 +37,31 @@ def standard_error(values: Array) -> float:
     return float(np.std(values, ddof=1) / np.sqrt(len(values))) if len(values) > 1 else 0.0
 
 
-def pseudo_values(statistic: Callable[[Array], float], count: int, groups: int) -> Array:
-    """The jackknife: what each group of samples adds to a statistic of the whole set.
+def typical_size(groups: Array) -> float:
+    """The size of the group that a random sample is in."""
+    return float(np.bincount(groups)[groups].mean())
 
-    `statistic` takes a mask of the samples to keep. The values average to its result on all of
-    them, and vary as the terms of a mean with the same error would.
+
+def group_terms(losses: Array, groups: Array, worst: float) -> tuple[Array, float]:
+    """One term for each group, with the same mean as `losses`, and the worst for an unseen one."""
+    sizes, mean = np.bincount(groups), losses.mean()
+    if len(sizes) == len(losses):
+        return losses, worst
+    terms = mean + np.bincount(groups, losses - mean) / sizes.mean()
+    return terms, float(mean + (worst - mean) * typical_size(groups) / sizes.mean())
+
+
+def pseudo_values(statistic: Callable[[Array], float], groups: Array, parts: int) -> Array:
+    """The jackknife: what each part of the samples adds to a statistic of the whole set.
+
+    `statistic` takes a mask of the samples to keep, and a group is never divided. The values
+    average to its result on all samples, and vary as the terms of a mean with the same error would.
     """
-    whole = statistic(np.ones(count, bool))
-    groups = min(groups, count)
-    if groups < 2:
+    whole, count = statistic(np.ones(len(groups), bool)), int(groups.max()) + 1
+    parts = min(parts, count)
+    if parts < 2:
         return np.array([whole])
-    member = np.random.default_rng(0).permutation(count) % groups
-    without = np.array([statistic(member != group) for group in range(groups)])
-    values: Array = whole + (groups - 1) * (without.mean() - without)
+    member = (np.random.default_rng(0).permutation(count) % parts)[groups]
+    without = np.array([statistic(member != part) for part in range(parts)])
+    values: Array = whole + (parts - 1) * (without.mean() - without)
     return values

@@ -1,100 +1,32 @@
-"""The built-in metrics by name, and the one that suits a model and its labels."""
+"""The built-in metrics by name."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable
 
-import numpy as np
-
-from narrowgauge.data.labels import Boxes, Mask
-from narrowgauge.data.samples import Sample
-from narrowgauge.errors import DataError, OptionError
+from narrowgauge.errors import OptionError
 from narrowgauge.measure import reading
-from narrowgauge.measure.agreement import Agreement
-from narrowgauge.measure.classification import F1, ExpectedAccuracy, RocAuc, TopK
-from narrowgauge.measure.detection import BoxAgreement, CocoAP, Detect, VocAP
-from narrowgauge.measure.detector import (
-    call_decoder,
-    detector,
-    labelled_detector,
-    recognised_decoder,
-    sure_score,
+from narrowgauge.measure.agreement import (
+    Agreement,
+    ExpectedIoU,
+    KlDivergence,
+    MaskAgreement,
+    TokenAgreement,
 )
-from narrowgauge.measure.embeddings import Cosine, NeighbourOverlap, pair_similarity
-from narrowgauge.measure.inference import SECOND, Outputs
-from narrowgauge.measure.metric import Metric, Preview
+from narrowgauge.measure.classification import F1, ExpectedAccuracy, RocAuc, TopK, WorstClass
+from narrowgauge.measure.detection import BoxAgreement, CocoAP, VocAP
+from narrowgauge.measure.detector import detector, sure_score
+from narrowgauge.measure.embeddings import CentredCosine, Cosine, NeighbourOverlap
+from narrowgauge.measure.keypoints import KeypointError, keypoints
+from narrowgauge.measure.metric import Metric
 from narrowgauge.measure.output_error import RelativeError
-from narrowgauge.measure.outputs import Decode
-from narrowgauge.measure.regression import MeanAbsoluteError, RootMeanSquareError, Spearman
+from narrowgauge.measure.pictures import Psnr, Ssim, picture_pairs
+from narrowgauge.measure.ranking import Ndcg, RankCorrelation, ReciprocalRank, Spearman
+from narrowgauge.measure.regression import MeanAbsoluteError, RootMeanSquareError
+from narrowgauge.measure.roles import Role
 from narrowgauge.measure.segmentation import MeanIoU, PixelAccuracy
-
-
-@dataclass
-class Task:
-    """A model as its preview shows it, with what the user said about reading its outputs."""
-
-    seen: Preview
-    decoder: str | Callable[..., Any] | None
-    scored_output: str | None
-    class_map: Mapping[int, int]
-
-    @cached_property
-    def detects(self) -> bool:
-        """Whether the decoder gives boxes. A user's may give one array for another task instead."""
-        if not callable(self.decoder):
-            return self.decoder is not None
-        return isinstance(call_decoder(self.decoder, *self.seen[0]), tuple)
-
-    def view(self, sample: Sample, outputs: Outputs) -> Outputs:
-        """The outputs that are scored, through the user's decoder where it gives one array."""
-        if self.scored_output:
-            keys = (self.scored_output, self.scored_output + SECOND)
-            outputs = {key: outputs[key] for key in keys if key in outputs}
-        if callable(self.decoder) and not self.detects:
-            decoded = np.asarray(call_decoder(self.decoder, sample, outputs))
-            if decoded.dtype.kind not in "biuf":
-                raise OptionError("A decoder must return an array, or (boxes, scores, classes).")
-            return {"decoded": decoded[None]}
-        return outputs
-
-    @cached_property
-    def preview(self) -> Preview:
-        return [(sample, self.view(sample, outputs)) for sample, outputs in self.seen]
-
-    @cached_property
-    def classes(self) -> Decode:
-        return reading.class_scores(self.preview, self.class_map)
-
-    @cached_property
-    def masks(self) -> Decode:
-        return reading.class_maps(self.preview, self.class_map)
-
-    @cached_property
-    def boxes(self) -> Detect:
-        return labelled_detector(self.preview, self.decoder, self.class_map)
-
-    @cached_property
-    def box_decoder(self) -> str | Callable[..., Any] | None:
-        """How to read boxes without labels, if the model gives any."""
-        if self.decoder is None:
-            return recognised_decoder(self.preview)
-        return self.decoder if self.detects else None
-
-    @cached_property
-    def numbers(self) -> Decode:
-        sample, outputs = self.preview[0]
-        if any(name.endswith(SECOND) for name in outputs):
-            return pair_similarity(reading.embedding_output(self.preview))
-        names = reading.float_outputs(self.preview)
-        name = max(names, key=lambda name: outputs[name].size == np.size(sample.label))
-        return lambda sample, outputs: outputs[name]
-
-    @cached_property
-    def embeddings(self) -> list[str]:
-        names = reading.float_outputs(self.preview)
-        return [name for name in names if reading.is_embedding(self.preview, name)]
+from narrowgauge.measure.spans import EntityF1, ExactMatch, SpanF1
+from narrowgauge.measure.task import Task
+from narrowgauge.measure.transcripts import ErrorRate
 
 
 def _box_agreement(task: Task) -> Metric:
@@ -102,6 +34,22 @@ def _box_agreement(task: Task) -> Metric:
         raise OptionError("box-agreement needs to know how to read the boxes. Pass --decoder.")
     detect = detector(task.box_decoder)
     return BoxAgreement(detect, sure_score(task.preview, detect))
+
+
+def _expected_iou(task: Task) -> Metric:
+    if task.class_map_reading.role is Role.ANSWER:
+        raise OptionError("expected-iou needs scores, not class numbers. Use mask-agreement.")
+    return ExpectedIoU(task.class_map_reading)
+
+
+def _entity_f1(task: Task) -> Metric:
+    names = task.config.get("id2label") or {}
+    tags = [str(names.get(str(index))) for index in range(len(names))] or task.letters
+    return EntityF1(task.reading_as(Role.CLASS_MAP), tags)
+
+
+def _embeddings(task: Task) -> list[str]:
+    return task.embeddings or reading.float_outputs(task.preview)
 
 
 _WITH_LABELS: dict[str, Callable[[Task], Metric]] = {
@@ -118,19 +66,50 @@ _WITH_LABELS: dict[str, Callable[[Task], Metric]] = {
     "miou": lambda task: MeanIoU(task.masks, classes=task.class_map or None),
     "pixel-accuracy": lambda task: PixelAccuracy(task.masks, classes=task.class_map or None),
     "spearman": lambda task: Spearman(task.numbers),
+    "ndcg": lambda task: Ndcg(task.ranking_scores),
+    "mrr": lambda task: ReciprocalRank(task.ranking_scores),
     "rmse": lambda task: RootMeanSquareError(task.numbers),
     "mae": lambda task: MeanAbsoluteError(task.numbers),
+    "exact-match": lambda task: ExactMatch(task.answer),
+    "span-f1": lambda task: SpanF1(task.answer),
+    "entity-f1": _entity_f1,
+    "psnr": lambda task: Psnr(
+        picture_pairs(task.preview, task.likeliest(Role.PICTURE), True), True
+    ),
 }
+_EITHER_WAY: dict[str, Callable[[Task, bool], Metric]] = {
+    "worst-class": lambda task, labelled: WorstClass(task.classes, labelled),
+    "wer": lambda task, labelled: ErrorRate(task.transcribe, by_words=True, labelled=labelled),
+    "cer": lambda task, labelled: ErrorRate(task.transcribe, by_words=False, labelled=labelled),
+    "ssim": lambda task, labelled: Ssim(
+        picture_pairs(task.preview, task.likeliest(Role.PICTURE), labelled), labelled
+    ),
+    "keypoint-error": lambda task, labelled: KeypointError(
+        keypoints(task.preview, task.likeliest(Role.KEYPOINTS)), labelled
+    ),
+}
+"""Without labels, the float model's outputs are the truth."""
 _WITHOUT_LABELS: dict[str, Callable[[Task], Metric]] = {
     "expected-drop": lambda task: ExpectedAccuracy(task.classes),
-    "cosine": lambda task: Cosine(task.embeddings or reading.float_outputs(task.preview)),
+    "kl": lambda task: KlDivergence(task.reading_as(Role.VOCABULARY)),
+    "token-agreement": lambda task: TokenAgreement(task.reading_as(Role.VOCABULARY)),
+    "expected-iou": _expected_iou,
+    "mask-agreement": lambda task: MaskAgreement(task.class_map_reading),
+    "rank-correlation": lambda task: RankCorrelation(task.ranking_scores),
+    "cosine": lambda task: Cosine(_embeddings(task)),
+    "centred-cosine": lambda task: CentredCosine(task.preview, _embeddings(task)),
     "neighbour-overlap": lambda task: NeighbourOverlap(reading.embedding_output(task.preview)),
     "box-agreement": _box_agreement,
     "agreement": lambda task: Agreement(),
-    "relative-error": lambda task: RelativeError(task.preview),
+    "relative-error": lambda task: RelativeError(task.preview, reading.float_outputs(task.preview)),
 }
-_METRICS = _WITH_LABELS | _WITHOUT_LABELS
-_OTHER_SPELLINGS = {"auc": "roc-auc", "meaniou": "miou", "neighboroverlap": "neighbour-overlap"}
+_NAMES = (*_WITH_LABELS, *_EITHER_WAY, *_WITHOUT_LABELS)
+_OTHER_SPELLINGS = {
+    "auc": "roc-auc",
+    "meaniou": "miou",
+    "neighboroverlap": "neighbour-overlap",
+    "centeredcosine": "centred-cosine",
+}
 
 
 def _letters(name: str) -> str:
@@ -138,77 +117,22 @@ def _letters(name: str) -> str:
 
 
 def build(spelling: str, task: Task, labelled: bool) -> Metric:
-    known = {_letters(name): name for name in _METRICS} | _OTHER_SPELLINGS
+    """The metric of that name, for this model."""
+    known = {_letters(name): name for name in _NAMES} | _OTHER_SPELLINGS
     name = known.get(_letters(spelling), _letters(spelling))
     top = re.fullmatch(r"top([1-9]\d*)", name)
-    if name not in _METRICS and not top:
+    if name in _EITHER_WAY:
+        return _EITHER_WAY[name](task, labelled)
+    if name in _WITHOUT_LABELS:
+        return _WITHOUT_LABELS[name](task).renamed(name)
+    if name not in _WITH_LABELS and not top:
         raise OptionError(
-            f"Unknown metric {spelling!r}. Use one of {', '.join(_METRICS)}, "
+            f"Unknown metric {spelling!r}. Use one of {', '.join(_NAMES)}, "
             "or your own as file.py:function."
         )
-    if not labelled and name not in _WITHOUT_LABELS:
+    if not labelled:
         raise OptionError(
             f"The metric {name} needs labels, and the data has none. Pass --labels, "
-            f"or use one of: {', '.join(_WITHOUT_LABELS)}."
+            f"or use one of: {', '.join((*_WITHOUT_LABELS, *_EITHER_WAY))}."
         )
-    return (TopK(task.classes, int(top[1])) if top else _METRICS[name](task)).renamed(name)
-
-
-def default_names(task: Task, labelled: bool) -> list[str]:
-    """The metric to guard, followed by those that are usually quoted beside it."""
-    if not labelled:
-        return [_label_free(task)]
-    sample, outputs = task.preview[0]
-    if isinstance(sample.label, Boxes) or task.detects:
-        return ["ap", "ap50"]
-    if isinstance(sample.label, Mask):
-        return ["miou", "pixel-accuracy"]
-    if sample.second is not None:
-        return ["spearman"]
-    labels = [np.asarray(each.label) for each, _ in task.preview]
-    whole = all(label.dtype.kind in "biuf" and not (label % 1).any() for label in labels)
-    if whole and np.squeeze(labels[0]).ndim == 2:
-        return ["miou", "pixel-accuracy"]
-    if whole and all(label.size == 1 or label.sum() == label.max() == 1 for label in labels):
-        classes = outputs[reading.class_output(task.preview)].size
-        if classes > 1 or all(label.item() in (0, 1) for label in labels):
-            return ["top1", "top5"] if classes > 10 else ["top1"]
-    return ["spearman"] if "text" in sample.details and labels[0].size == 1 else ["rmse", "mae"]
-
-
-def labels_suit(task: Task) -> bool:
-    """Whether the labels are of the kind that the outputs answer, rightly or wrongly."""
-    sample = task.preview[0][0]
-    if task.box_decoder is not None:
-        return isinstance(sample.label, Boxes)
-    try:
-        metric = build(default_names(task, labelled=True)[0], task, labelled=True)
-    except OptionError:
-        return False
-    if sample.second or task.embeddings != reading.float_outputs(task.preview):
-        return True
-    try:  # what looks like an embedding may still be class scores
-        records = [metric.observe(each, outputs, outputs) for each, outputs in task.preview]
-    except DataError:
-        return False
-    return metric.score(records) >= 25
-
-
-def _finds_boxes(task: Task) -> bool:
-    if task.box_decoder is None or task.detects:
-        return task.detects
-    detect = detector(task.box_decoder)
-    return any((detect(*seen).scores >= 0.25).any() for seen in task.preview)
-
-
-def _label_free(task: Task) -> str:
-    if not any(value.dtype.kind == "f" for value in task.preview[0][1].values()):
-        return "agreement"
-    names = reading.float_outputs(task.preview)
-    if _finds_boxes(task):
-        return "box-agreement"
-    if task.embeddings == names:
-        return "cosine"
-    if len(names) == 1 and reading.is_class_scores(task.preview, names[0]):
-        return "expected-drop"
-    return "relative-error"
+    return (TopK(task.classes, int(top[1])) if top else _WITH_LABELS[name](task)).renamed(name)

@@ -1,6 +1,7 @@
 """Metrics of class scores. A decoder gives one logit or probability for each class."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +12,18 @@ from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.metric import (
+    Drop,
     Estimate,
+    Groups,
+    Hits,
     MeanMetric,
     Records,
     Scorer,
     SetMetric,
+    any_broken,
     steadied,
 )
-from narrowgauge.measure.outputs import Decode, are_probabilities
+from narrowgauge.measure.outputs import Decode, are_probabilities, log_softmax
 
 _TEMPERATURES = np.geomspace(0.25, 4, 17)[:, None]
 
@@ -53,12 +58,6 @@ def _class_of(sample: Sample, classes: int) -> int:
             f"classes, 0 to {classes - 1}, so the labels do not fit it. {hint}."
         )
     return int(label.item())
-
-
-def _log_softmax(logits: Array) -> Array:
-    """SciPy's takes half a second to import, which every calibration of a classifier would pay."""
-    shifted = logits - logits.max(axis=-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
 
 
 def _answer_doubt(labels: Array, answers: Array, classes: int) -> str | None:
@@ -107,7 +106,7 @@ class TopK(MeanMetric):
         scores = self._decode(sample, outputs)
         label, best = _class_of(sample, len(scores)), _best(scores, self._k)
         logits = _logits(scores if outputs is reference else self._decode(sample, reference))
-        tempered = _log_softmax(logits / _TEMPERATURES)
+        tempered = log_softmax(logits / _TEMPERATURES)
         fit = np.maximum(tempered[:, label], -12).astype(np.float32)  # a wrong label is no proof
         belief = np.exp(tempered[:, best]).sum(axis=1).astype(np.float32)
         return _Ranked(label, int(best[0]), len(scores), label in best, fit, belief)
@@ -126,6 +125,63 @@ class TopK(MeanMetric):
     def doubt(self, reference_records: Records) -> str | None:
         return _answer_doubt(*_columns(reference_records), reference_records[0].classes)
 
+    def hits(self, record: _Ranked) -> Hits:
+        return Hits([record.label], [record.label] * record.right, record.classes)
+
+
+class WorstClass(TopK):
+    """The accuracy on the class where it is lowest. Its drop is the largest of any class."""
+
+    caveat = "A class with few samples has a wide bound, and one with none is not checked."
+
+    def __init__(self, decode: Decode, labelled: bool) -> None:
+        """Without labels, the float model's answer is the class."""
+        super().__init__(decode)
+        self.name, self.needs_labels = "worst-class", labelled
+
+    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> _Ranked:
+        if not self.needs_labels:
+            sample = replace(sample, label=int(np.argmax(self._decode(sample, reference))))
+        return super()._observe(sample, outputs, reference)
+
+    def _score(self, records: Records) -> float:
+        right = self._values(records)
+        return min(float(right[members].mean()) for members in _by_class(records))
+
+    def scores(self, reference_records: Records, records: Records) -> tuple[float, float]:
+        if any_broken(records):
+            return super().scores(reference_records, records)
+        before, after = self._values(reference_records), self._values(records)
+        worst = max(_by_class(records), key=lambda members: (before - after)[members].mean())
+        return float(before[worst].mean()), float(after[worst].mean())
+
+    def headroom(self, reference_records: Records) -> float:
+        right = self._values(reference_records)
+        return max(float(right[members].mean()) for members in _by_class(reference_records))
+
+    def _drop(self, reference: Records, records: Records, alpha: float, groups: Groups) -> Drop:
+        # Every class must hold, so each may use the whole of alpha.
+        drops = [
+            TopK._drop(
+                self,
+                [reference[at] for at in members],
+                [records[at] for at in members],
+                alpha,
+                np.unique(groups[members], return_inverse=True)[1],
+            )
+            for members in _by_class(records)
+        ]
+        return max(drops)._replace(bound=max(each.bound for each in drops))
+
+    def _estimate(self, reference: Records, records: Records) -> Estimate:
+        losses = self._values(reference) - self._values(records)
+        return max(_with_unseen(losses[members], 100) for members in _by_class(records))
+
+
+def _by_class(records: Records) -> list[Array]:
+    labels = _columns(records)[0]
+    return [np.flatnonzero(labels == each) for each in np.unique(labels)]
+
 
 def _columns(records: Records) -> tuple[Array, Array]:
     return np.array([each.label for each in records]), np.array([each.answer for each in records])
@@ -135,6 +191,16 @@ def _with_unseen(losses: Array | Sequence[float], unseen: float) -> Estimate:
     """A mean whose error allows for one more loss, since a few samples often show none."""
     spread = np.var(losses) * len(losses) + unseen**2
     return Estimate(float(np.mean(losses)), float(np.sqrt(spread)) / len(losses))
+
+
+class _Believed(NamedTuple):
+    belief: float
+    """The float model's probability of this answer, in percent."""
+    least: float
+    """That of the worst answer."""
+    answer: int
+    expected: int
+    classes: int
 
 
 class ExpectedAccuracy(MeanMetric):
@@ -147,12 +213,29 @@ class ExpectedAccuracy(MeanMetric):
         "It does not show accuracy on true labels, and errs high for an overconfident model."
     )
 
-    def __init__(self, decode: Decode) -> None:
-        self._decode = decode
+    def __init__(self, decode: Decode, has_classes: bool = True) -> None:
+        """Positions in a text are scored as classes are, but none of them can be lost."""
+        self._decode, self._has_classes = decode, has_classes
 
-    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> float:
-        beliefs = np.exp(_log_softmax(_logits(self._decode(sample, reference))))
-        return 100 * float(beliefs[np.argmax(self._decode(sample, outputs))])
+    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> _Believed | None:
+        beliefs = 100 * np.exp(log_softmax(_logits(self._decode(sample, reference))))
+        scores = self._decode(sample, outputs)
+        if scores.shape != beliefs.shape:
+            return None
+        answer, expected = int(scores.argmax()), int(beliefs.argmax())
+        return _Believed(
+            float(beliefs[answer]), float(beliefs.min()), answer, expected, len(scores)
+        )
+
+    def _values(self, records: Records) -> Array:
+        return np.array([record.belief for record in records])
+
+    def headroom(self, reference_records: Records) -> float:
+        return float(np.mean([record.belief - record.least for record in reference_records]))
+
+    def hits(self, record: _Believed) -> Hits | None:
+        kept = [record.expected] * (record.answer == record.expected)
+        return Hits([record.expected], kept, record.classes) if self._has_classes else None
 
 
 class _Answer(NamedTuple):
@@ -194,6 +277,13 @@ class F1(SetMetric):
     def doubt(self, reference_records: Records) -> str | None:
         return _answer_doubt(*_columns(reference_records), reference_records[0].classes)
 
+    def hits(self, record: _Answer) -> Hits:
+        return _answer_hits(record.label, record.answer, record.classes)
+
+
+def _answer_hits(label: int, answer: int, classes: int) -> Hits:
+    return Hits([label], [label] * (answer == label), classes)
+
 
 def _rarest_share(labels: Array) -> float:
     """What one sample of the rarest class weighs in a mean over classes, in points."""
@@ -218,7 +308,7 @@ class RocAuc(SetMetric):
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> _Scored:
         logits = _logits(self._decode(sample, outputs))
-        odds = logits - logits[::-1] if len(logits) == 2 else _log_softmax(logits)
+        odds = logits - logits[::-1] if len(logits) == 2 else log_softmax(logits)
         return _Scored(_class_of(sample, len(logits)), int(np.argmax(logits)), odds)
 
     def _score(self, records: Records) -> float:
@@ -240,6 +330,12 @@ class RocAuc(SetMetric):
 
     def _worst(self, reference: Records) -> float:
         return 2 * _rarest_share(_columns(reference)[0])
+
+    def headroom(self, reference_records: Records) -> float:
+        return self._score(reference_records) - 50
+
+    def hits(self, record: _Scored) -> Hits:
+        return _answer_hits(record.label, record.answer, len(record.log_odds))
 
     def doubt(self, reference_records: Records) -> str | None:
         area = self._score(reference_records)

@@ -14,7 +14,7 @@ from narrowgauge.measure import boxes
 from narrowgauge.measure.boxes import Detections
 from narrowgauge.measure.coco import coco_average_precision
 from narrowgauge.measure.inference import Outputs
-from narrowgauge.measure.metric import Estimate, Records, Scorer, SetMetric, mean_of
+from narrowgauge.measure.metric import Estimate, Hits, Records, Scorer, SetMetric, mean_of
 
 Detect: TypeAlias = Callable[[Sample, Outputs], Detections]
 
@@ -63,7 +63,15 @@ class _AveragePrecision(SetMetric):
         # classes loses about the same share of its area, and does so steadily.
         before, after = (_ranking(each, None, pooled=True) for each in (reference, records))
         scale = self.quick_score(reference) / (before(np.ones(len(records), bool)) or 1.0)
-        return mean_of(scale * self._jackknife(before, after, len(records), 20))
+        return mean_of(scale * self._jackknife(before, after, np.arange(len(records)), 20))
+
+    def headroom(self, reference_records: Records) -> float:
+        return self.quick_score(reference_records)
+
+    def hits(self, record: _Matched) -> Hits:
+        return Hits(
+            record.wanted.tolist(), record.found.classes[record.outcomes[0] == _HIT].tolist()
+        )
 
     def doubt(self, reference_records: Records) -> str | None:
         objects = sum(len(record.wanted) for record in reference_records)

@@ -7,11 +7,12 @@ import numpy as np
 from narrowgauge.data.samples import Sample
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import SECOND, Outputs
-from narrowgauge.measure.metric import MeanMetric, Records
+from narrowgauge.measure.metric import MeanMetric, Preview, Records
 from narrowgauge.measure.outputs import Decode, unpadded
 
 _NEIGHBOURS = 10
 _BLOCK = 512
+_CROWDED = 0.8
 
 
 def vectors(sample: Sample, outputs: Outputs, name: str) -> Array:
@@ -36,6 +37,16 @@ def pair_similarity(name: str) -> Decode:
     return decode
 
 
+def _all_vectors(preview: Preview, name: str) -> Array:
+    return np.vstack([vectors(sample, outputs, name) for sample, outputs in preview])
+
+
+def are_crowded(preview: Preview, name: str) -> bool:
+    """Whether most of each embedding is what all share, so that any two have a high cosine."""
+    rows = _unit(_all_vectors(preview, name))
+    return len(rows) >= 8 and _CROWDED < float(np.sum(rows.mean(axis=0) ** 2)) < 1 - 1e-9
+
+
 class Cosine(MeanMetric):
     """Cosine to the float model's embedding, times 100, on the output where it is lowest."""
 
@@ -49,18 +60,35 @@ class Cosine(MeanMetric):
 
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
+        self._centres: dict[str, Array] = {}
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> float:
         def cosine(name: str) -> float:
             keys = [key for key in (name, name + SECOND) if key in reference]
-            one, other = (
-                _unit(np.vstack([vectors(sample, each, key) for key in keys]))
+            centre = self._centres.get(name, 0)
+            one, other = [
+                _unit(np.vstack([vectors(sample, each, key) for key in keys]) - centre)
                 for each in (outputs, reference)
-            )
+            ]
+            if one.shape != other.shape:
+                return 0.0
             both_zero = ~(one.any(axis=1) | other.any(axis=1))
             return 100 * float(np.mean((one * other).sum(axis=1) + both_zero))
 
         return min(map(cosine, self._names))
+
+
+class CentredCosine(Cosine):
+    """The same, seen from the mean embedding: of the part that tells samples apart."""
+
+    name = "centred-cosine"
+    default_threshold = 5.0
+
+    def __init__(self, preview: Preview, names: Sequence[str]) -> None:
+        super().__init__(names)
+        for name in names:
+            rows = _all_vectors(preview, name)
+            self._centres[name] = np.where(np.isfinite(rows), rows, 0).mean(axis=0)
 
 
 class NeighbourOverlap(MeanMetric):

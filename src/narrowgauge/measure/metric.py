@@ -11,7 +11,13 @@ import numpy as np
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
-from narrowgauge.measure.bounds import pseudo_values, standard_error, upper_bound
+from narrowgauge.measure.bounds import (
+    group_terms,
+    pseudo_values,
+    standard_error,
+    typical_size,
+    upper_bound,
+)
 from narrowgauge.measure.inference import Outputs
 
 Records: TypeAlias = Sequence[Any]
@@ -19,6 +25,9 @@ Preview: TypeAlias = Sequence[tuple[Sample, Outputs]]
 """A few samples with the float model's outputs, which show what kind of model it is."""
 Scorer: TypeAlias = Callable[[Array], float]
 """The score of the samples that a mask keeps."""
+
+Groups: TypeAlias = Array
+"""Each record's group, counted from 0. Samples of different groups are independent."""
 
 TOTAL_LOSS = 100.0
 _FEWEST_TO_SHOW_A_TAIL = 20
@@ -31,6 +40,17 @@ class Drop(NamedTuple):
     value: float
     bound: float
     standard_error: float
+    is_broken: bool = False
+    """The outputs were not finite, which no threshold allows."""
+
+
+class Hits(NamedTuple):
+    """The classes that one sample holds, and those of them that the model found."""
+
+    wanted: Sequence[int]
+    found: Sequence[int]
+    classes: int | None = None
+    """How many the model has."""
 
 
 class Estimate(NamedTuple):
@@ -47,6 +67,8 @@ class Metric(ABC):
     default_threshold: float = 1.0
     threshold: float | None = None
     """Set where the user gave this metric a threshold of its own."""
+    is_further: bool = False
+    """A default guard beside the main one."""
     needs_labels: bool = True
     higher_is_better: bool = True
     view: Callable[[Sample, Outputs], Outputs] | None = None
@@ -59,8 +81,13 @@ class Metric(ABC):
 
     def limit(self, threshold: float | None) -> float:
         """The drop allowed, given the threshold that was asked for all metrics."""
-        choices = (self.threshold, threshold, self.default_threshold)
-        return next(choice for choice in choices if choice is not None)
+        if self.threshold is not None:
+            return self.threshold
+        if threshold is None:
+            return self.default_threshold
+        # One point of accuracy is little, but one percent of noise is less than 8 bits give.
+        is_coarser = self.is_further and self.default_threshold > 1
+        return max(threshold, self.default_threshold) if is_coarser else threshold
 
     def observe(self, sample: Sample, outputs: Outputs, reference_outputs: Outputs) -> Any:
         """The record of one sample; None where the outputs have become NaN or infinite."""
@@ -81,23 +108,39 @@ class Metric(ABC):
 
     def score(self, records: Records) -> float:
         """Percentages are from 0 to 100."""
-        if _any_broken(records):
+        if any_broken(records):
             return 0.0 if self.higher_is_better else math.inf
         return self._score(records)
 
-    def drop(self, reference_records: Records, records: Records, alpha: float = 0.05) -> Drop:
-        """The measured drop, and a bound that the true one exceeds with probability `alpha`."""
-        if _any_broken(records):
-            return Drop(TOTAL_LOSS, TOTAL_LOSS, 0.0)
-        losses, worst = self._losses(reference_records, records)
-        if len(records) < _FEWEST_TO_SHOW_A_TAIL:
+    def scores(self, reference_records: Records, records: Records) -> tuple[float, float]:
+        """The float model's score and the candidate's, between which the drop lies."""
+        return self.score(reference_records), self.score(records)
+
+    def drop(
+        self,
+        reference_records: Records,
+        records: Records,
+        alpha: float = 0.05,
+        groups: Sequence[int] | None = None,
+    ) -> Drop:
+        """The measured drop, and a bound that the true one exceeds with probability `alpha`.
+
+        Samples with the same number in `groups` are one piece of evidence.
+        """
+        if any_broken(records):
+            return Drop(TOTAL_LOSS, TOTAL_LOSS, 0.0, is_broken=True)
+        return self._drop(reference_records, records, alpha, _numbered(groups, len(records)))
+
+    def _drop(self, reference: Records, records: Records, alpha: float, groups: Groups) -> Drop:
+        losses, worst = self._losses(reference, records, groups)
+        if len(losses) < _FEWEST_TO_SHOW_A_TAIL:
             worst = max(worst, TOTAL_LOSS)
         value = float(losses.mean())
         return Drop(value, max(value, upper_bound(losses, worst, alpha)), standard_error(losses))
 
     def estimate(self, reference_records: Records, records: Records) -> Estimate:
         """A quick and steady guess at the true drop, to steer a search. It proves nothing."""
-        if _any_broken(records):
+        if any_broken(records):
             return Estimate(TOTAL_LOSS, 0.0)
         return self._estimate(reference_records, records)
 
@@ -119,6 +162,17 @@ class Metric(ABC):
         """Why the float model's own score cannot be right, where it is near chance."""
         return None
 
+    def headroom(self, reference_records: Records) -> float:
+        """The drop of a model that is wholly ruined. A threshold so high cannot be missed."""
+        if self.unit == "percent":
+            return math.inf
+        score = self._score(reference_records)
+        return score if self.higher_is_better else TOTAL_LOSS - score
+
+    def hits(self, record: Any) -> Hits | None:
+        """For a metric that tells classes apart."""
+        return None
+
     @abstractmethod
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Any: ...
 
@@ -126,11 +180,11 @@ class Metric(ABC):
     def _score(self, records: Records) -> float: ...
 
     @abstractmethod
-    def _losses(self, reference: Records, records: Records) -> tuple[Array, float]:
+    def _losses(self, reference: Records, records: Records, groups: Groups) -> tuple[Array, float]:
         """Independent terms whose mean is the drop, and the worst that an unseen one could be."""
 
     def _estimate(self, reference: Records, records: Records) -> Estimate:
-        return mean_of(self._losses(reference, records)[0])
+        return mean_of(self._losses(reference, records, np.arange(len(records)))[0])
 
     def _per_unit(self, reference_score: float) -> float:
         """Turns the reference's score minus a candidate's into a drop."""
@@ -153,14 +207,15 @@ class MeanMetric(Metric):
     def _score(self, records: Records) -> float:
         return float(self._values(records).mean())
 
-    def _losses(self, reference: Records, records: Records) -> tuple[Array, float]:
+    def _losses(self, reference: Records, records: Records, groups: Groups) -> tuple[Array, float]:
         before, after = self._values(reference), self._values(records)
         level = float(before.mean())
         changes = before - after
         if self.unit == "percent" and level:  # the divisor is measured too, and adds its noise
             changes = changes - changes.mean() * (before - level) / level
         per_unit = self._per_unit(level)
-        return changes * per_unit, (self.span or _seen_span(before, after)) * abs(per_unit)
+        worst = (self.span or _seen_span(before, after)) * abs(per_unit)
+        return group_terms(changes * per_unit, groups, worst)
 
 
 def _seen_span(before: Array, after: Array) -> float:
@@ -187,24 +242,32 @@ class SetMetric(Metric):
     def _score(self, records: Records) -> float:
         return self._scorer(records)(np.ones(len(records), bool))
 
-    def _losses(self, reference: Records, records: Records) -> tuple[Array, float]:
-        losses = self._jackknife(self._scorer(reference), self._scorer(records), len(records), 200)
+    def _losses(self, reference: Records, records: Records, groups: Groups) -> tuple[Array, float]:
+        losses = self._jackknife(self._scorer(reference), self._scorer(records), groups, 200)
         value = float(losses.mean())
         unseen = 2 * float(np.abs(losses - value).max())
         if not self.continuous:
-            unseen = max(unseen / 2, self._worst(reference) * len(losses) / len(records))
+            share = len(losses) * typical_size(groups) / len(records)
+            unseen = max(unseen / 2, self._worst(reference) * share)
         return losses, value + unseen
 
     def _estimate(self, reference: Records, records: Records) -> Estimate:
         scorers = self._scorer(reference), self._scorer(records)
-        return mean_of(self._jackknife(*scorers, len(records), 20))
+        return mean_of(self._jackknife(*scorers, np.arange(len(records)), 20))
 
-    def _jackknife(self, before: Scorer, after: Scorer, count: int, groups: int) -> Array:
-        def drop(keep: Array) -> float:
-            level = before(keep)
-            return (level - after(keep)) * self._per_unit(level)
+    def _jackknife(self, before: Scorer, after: Scorer, groups: Groups, parts: int) -> Array:
+        return pseudo_values(lambda keep: self._change(before(keep), after(keep)), groups, parts)
 
-        return pseudo_values(drop, count, groups)
+    def _change(self, before: float, after: float) -> float:
+        """The drop between two scores."""
+        return (before - after) * self._per_unit(before)
+
+
+def _numbered(groups: Sequence[int] | None, count: int) -> Groups:
+    if groups is None:
+        return np.arange(count)
+    numbers: dict[int, int] = {}
+    return np.array([numbers.setdefault(group, len(numbers)) for group in groups[:count]])
 
 
 def mean_of(losses: Array) -> Estimate:
@@ -236,11 +299,5 @@ def is_broken(outputs: Outputs, reference: Outputs) -> bool:
     return False
 
 
-def _any_broken(records: Records) -> bool:
+def any_broken(records: Records) -> bool:
     return any(record is None for record in records)
-
-
-def check_plausible(metric: Metric, reference_records: Records) -> None:
-    """Stop where the float model scores near chance: no drop could be seen from there."""
-    if doubt := metric.doubt(reference_records):
-        raise DataError(doubt)

@@ -1,6 +1,8 @@
-"""How far outputs lie from the float model's, for each group of channels of like scale."""
+"""How far outputs lie from the float model's, in the space that their roles give them."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +10,22 @@ import numpy as np
 from narrowgauge.data.samples import Sample
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import SECOND, Outputs
-from narrowgauge.measure.metric import Preview, Records, Scorer, SetMetric, is_broken
-from narrowgauge.measure.outputs import first_text, unpadded
+from narrowgauge.measure.metric import TOTAL_LOSS, Preview, Records, Scorer, SetMetric, is_broken
+from narrowgauge.measure.outputs import unpadded
+from narrowgauge.measure.roles import Reading, Role
 
 _SCALE_GAP = 8.0
 _MOST_RUNS = 6
 _BROKEN = 1e3
 _TINY = 1e-30
+_RULED_OUT = 1e3
+"""A logit this far below the best is a mask, or as good as one."""
+_OFFSET = 2.0
+"""A mean of so many deviations is an offset, which would pass for signal and hide the noise."""
+_USUAL = 0.75
+"""The quantile up to which samples are usual. Those beyond it are the few."""
+_LOUDEST, _NOISIEST = 10.0, 3.0
+"""How many usual samples' energy one sample may count for: of signal, and of error."""
 
 
 class _Channels(NamedTuple):
@@ -49,15 +60,8 @@ def _by_scale(low: Array, high: Array) -> Array:
     return np.unique(group, return_inverse=True)[1]
 
 
-def _compared(outputs: Outputs) -> list[str]:
-    """Class numbers and counts have no scale, so they count only where there is nothing else."""
-    kinds = {name: value.dtype.kind for name, value in outputs.items()}
-    floats = [name for name, kind in kinds.items() if kind == "f"]
-    return floats or [name for name, kind in kinds.items() if kind in "biu"]
-
-
-def _squares(sample: Sample, name: str, outputs: Outputs, reference: Outputs) -> list[Array]:
-    """Squared signal and squared noise. Rows that only one model gives count as wholly wrong."""
+def _aligned(sample: Sample, name: str, outputs: Outputs, reference: Outputs) -> list[Array]:
+    """The expected and found values. Rows that only one model gives count as wholly wrong."""
     expected, found = (unpadded(sample, name, each[name]) for each in (reference, outputs))
     if found.shape != expected.shape:
         if found.ndim != expected.ndim:
@@ -66,24 +70,93 @@ def _squares(sample: Sample, name: str, outputs: Outputs, reference: Outputs) ->
         expected, found = (
             np.pad(each, [(0, more) for more in size - each.shape]) for each in (expected, found)
         )
-    expected, found = expected.astype(np.float64), found.astype(np.float64)
-    masked = ~(np.abs(expected) < 1e20)  # masked scores would drown everything else
-    expected[masked] = found[masked] = 0
-    return [expected**2, (found - expected) ** 2]
+    return [expected.astype(np.float64), found.astype(np.float64)]
+
+
+def without_offsets(arrays: Sequence[Array], axis: int) -> list[Array]:
+    """Logits as a softmax sees them: less their mean, without those that the first rules out."""
+    with np.errstate(invalid="ignore"):
+        counts = arrays[0] > arrays[0].max(axis, keepdims=True) - _RULED_OUT
+        if counts.all():
+            return [each - each.mean(axis, keepdims=True) for each in arrays]
+        kept = [np.where(counts, each, 0) for each in arrays]
+        number = np.maximum(counts.sum(axis, keepdims=True), 1)
+        return [np.where(counts, e - e.sum(axis, keepdims=True) / number, 0) for e in kept]
 
 
 def powers(sample: Sample, outputs: Outputs, reference: Outputs) -> tuple[float, float]:
-    """The energy of the signal and of the noise, over all outputs alike."""
+    """The energy of the signal and of the noise in the values as they are, whatever their roles."""
     if is_broken(outputs, reference):
         signal = powers(sample, reference, reference)[0] if outputs is not reference else 0.0
         return signal, _BROKEN * signal
-    squares = [_squares(sample, name, outputs, reference) for name in _compared(reference)]
-    return sum(float(each[0].sum()) for each in squares), sum(float(n.sum()) for _, n in squares)
+    names = [name for name in _compared(reference) if not name.endswith(SECOND)]
+    parts = [_Part(name).energies(sample, outputs, reference) for name in names]
+    signal, noise = sum(parts, np.zeros((2, 1)))[:, 0]
+    return float(signal), float(noise)
 
 
 def sqnr(signal: float, noise: float) -> float:
     """In decibels, and at most 200, which stands for equal outputs."""
     return min(200.0, 10 * math.log10(max(signal, _TINY) / noise)) if noise else 200.0
+
+
+def _compared(outputs: Outputs) -> list[str]:
+    """Class numbers and counts have no scale, so they count only where there is nothing else."""
+    kinds = {name: value.dtype.kind for name, value in outputs.items()}
+    floats = [name for name, kind in kinds.items() if kind == "f"]
+    return floats or [name for name, kind in kinds.items() if kind in "biu"]
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One output in one space, with a column of energies for each group of its channels."""
+
+    name: str
+    class_axis: int | None = None
+    channels: _Channels | None = None
+    offsets: Array | None = None
+
+    def energies(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array:
+        keys = (key for key in (self.name, self.name + SECOND) if key in reference)
+        texts = [self._of_one(*_aligned(sample, key, outputs, reference)) for key in keys]
+        return np.asarray(np.sum(texts, axis=0))
+
+    def _of_one(self, expected: Array, found: Array) -> Array:
+        if self.class_axis is not None and expected.size and expected.ndim:
+            expected, found = without_offsets([expected, found], self.class_axis)
+        counts = np.abs(expected) < 1e20  # masked scores would drown everything else
+        if not counts.all():
+            expected, found = np.where(counts, expected, 0), np.where(counts, found, 0)
+        signal, noise = (self.by_group(each**2) for each in (expected, found - expected))
+        if self.offsets is not None:
+            total, count = self.by_group(expected), self.by_group(counts)
+            signal = np.maximum(signal - 2 * self.offsets * total + self.offsets**2 * count, 0)
+        return np.array([signal, noise])
+
+    def by_group(self, values: Array) -> Array:
+        if self.channels is None:
+            return np.array([values.sum()])
+        axis, group = self.channels
+        if values.shape[axis : axis + 1] != group.shape:
+            return np.full(group.max() + 1, values.sum())
+        return np.bincount(group, values.sum(tuple(set(range(values.ndim)) - {axis})))
+
+
+def _part(preview: Preview, name: str, class_axis: int | None) -> _Part:
+    if class_axis is not None:
+        return _Part(name, class_axis)
+    values = [unpadded(sample, name, outputs[name]) for sample, outputs in preview]
+    part, moments = _Part(name, channels=_split(values)), []
+    for value in values:
+        counts = np.abs(value) < 1e20
+        kept = np.where(counts, value, 0).astype(np.float64)
+        moments.append([part.by_group(each) for each in (counts, kept, kept**2)])
+    count, total, energy = np.sum(moments, axis=0)
+    mean = total / np.maximum(count, 1)
+    variance = energy / np.maximum(count, 1) - mean**2
+    # A constant has nothing but its value to be measured against.
+    is_offset = (mean**2 > _OFFSET**2 * variance) & (variance > 1e-12 * mean**2)
+    return replace(part, offsets=np.where(is_offset, mean, 0)) if is_offset.any() else part
 
 
 class OutputError:
@@ -92,45 +165,59 @@ class OutputError:
     The signal's power is fixed from the preview, so independent sources of noise add up.
     """
 
-    def __init__(self, preview: Preview) -> None:
-        self._channels = {
-            name: _split([unpadded(sample, name, outputs[name]) for sample, outputs in preview])
-            for name in _compared(first_text(preview[0][1]))
+    def __init__(self, preview: Preview, readings: Sequence[Reading]) -> None:
+        first = preview[0][1]
+        names = _compared({reading.output: first[reading.output] for reading in readings})
+        spaces = {
+            (each.output, each.axis if each.ignores_offset else None): each.role is Role.STATE
+            for each in readings
+            if each.output in names
         }
-        own = [self.energies(sample, outputs, outputs)[0] for sample, outputs in preview]
-        self._signal = _audible(np.mean(own, axis=0))
+        self.names = list(spaces)
+        self._parts = [_part(preview, *space) for space in spaces]
+        self.class_axes = {name: axis for name, axis in spaces if axis is not None}
+        """The outputs that may be logits, and where their classes lie."""
+        own = [[p.energies(sample, out, out)[0] for sample, out in preview] for p in self._parts]
+        sizes = [len(energies[0]) for energies in own]
+        # A cache has dozens of outputs, which together matter no more than the answer does.
+        states = max(1, sum(spaces.values()))
+        weights = np.repeat([1 / states if state else 1.0 for state in spaces.values()], sizes)
+        self._weights = weights / weights.sum() if own else np.ones(1)
+        signals = np.concatenate(own, axis=1) if own else np.zeros((1, 1))
+        usual = np.quantile(signals, _USUAL, axis=0, method="lower")
+        self._most = np.where(usual > _TINY, _LOUDEST * usual, np.inf)
+        self._signal = _audible(np.minimum(signals, self._most).mean(axis=0))
 
-    def __call__(self, sample: Sample, outputs: Outputs, reference_outputs: Outputs) -> float:
-        if is_broken(outputs, reference_outputs):
-            return _BROKEN
-        noise = self.energies(sample, outputs, reference_outputs)[1]
-        return min(_BROKEN, float(np.mean(noise / self._signal)))
+    def measure(
+        self, sample: Sample, outputs: Outputs, reference: Outputs
+    ) -> tuple[float, float, float]:
+        """The error; and the energy of the signal and of the noise, over all outputs alike."""
+        if is_broken(outputs, reference):
+            signal = float(self.energies(sample, reference, reference)[0].sum())
+            return _BROKEN, signal, _BROKEN * signal
+        signal, noise = self.energies(sample, outputs, reference)
+        error = min(_BROKEN / 2, float(self._weights @ (noise / self._signal)))
+        return error, float(signal.sum()), float(noise.sum())
 
     def energies(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array:
-        """Two rows, signal and noise, with a column for each group."""
-        columns = []
-        for name, channels in self._channels.items():
-            texts = [
-                [_by_group(part, channels) for part in _squares(sample, key, outputs, reference)]
-                for key in (name, name + SECOND)
-                if key in reference
-            ]
-            columns.append(np.sum(texts, axis=0))
-        return np.concatenate(columns, axis=1) if columns else np.zeros((2, 1))
+        """Signal and noise, with a column for each group. A loud sample is scaled down."""
+        columns = [part.energies(sample, outputs, reference) for part in self._parts]
+        found = np.concatenate(columns, axis=1) if columns else np.zeros((2, 1))
+        return np.asarray(found * np.minimum(1, self._most / np.maximum(found[0], _TINY)))
+
+
+def mean_error(errors: Sequence[float]) -> float:
+    """A mean that no few samples can swamp, unless their outputs are not even finite."""
+    values = np.asarray(errors)
+    if not values.any():
+        return 0.0
+    most = _NOISIEST * np.quantile(values[values > 0], _USUAL, method="lower")
+    return float(np.where(values == _BROKEN, values, np.minimum(values, most)).mean())
 
 
 def _audible(signal: Array) -> Array:
     """A group that is always zero has no scale of its own, so it is measured against one."""
     return np.where(signal > _TINY, signal, 1.0)
-
-
-def _by_group(squares: Array, channels: _Channels | None) -> Array:
-    if channels is None:
-        return np.array([squares.sum()])
-    axis, group = channels
-    if squares.shape[axis : axis + 1] != group.shape:
-        return np.full(group.max() + 1, squares.sum())
-    return np.bincount(group, squares.sum(tuple(set(range(squares.ndim)) - {axis})))
 
 
 class RelativeError(SetMetric):
@@ -147,8 +234,8 @@ class RelativeError(SetMetric):
         "Labels, or --decoder for a detector, give a metric that does."
     )
 
-    def __init__(self, preview: Preview) -> None:
-        self._error = OutputError(preview)
+    def __init__(self, preview: Preview, names: Sequence[str]) -> None:
+        self._error = OutputError(preview, [Reading(name, Role.SIGNAL) for name in names])
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array:
         return self._error.energies(sample, outputs, reference)
@@ -161,6 +248,9 @@ class RelativeError(SetMetric):
             return 100 * float(np.sqrt(np.max(noise / _audible(signal))))
 
         return score
+
+    def headroom(self, reference_records: Records) -> float:
+        return TOTAL_LOSS
 
     def _per_unit(self, reference_score: float) -> float:
         return -1.0

@@ -18,11 +18,36 @@ def first_text(outputs: Outputs) -> Outputs:
 
 def unpadded(sample: Sample, name: str, value: Array) -> Array:
     """The output without the positions of padding, where it has one position for each token."""
-    text = sample.second if sample.second and name.endswith(SECOND) else sample
-    mask = text.details.get("token_mask", attention_mask(text.inputs))
+    mask = token_mask(sample.second if sample.second and name.endswith(SECOND) else sample)
     if mask is None or value.ndim < 3 or value.shape[:2] != mask.shape or not mask.any():
         return value
     return value[:, mask[0] != 0]
+
+
+def token_mask(sample: Sample) -> Array | None:
+    """Which of a text's positions are not padding, with a batch axis."""
+    mask: Array | None = sample.details.get("token_mask", attention_mask(sample.inputs))
+    return mask
+
+
+def picture_size(sample: Sample) -> tuple[int, int] | None:
+    """The height and width of the picture that the network gets, if it gets one."""
+    if geometry := sample.details.get("geometry"):
+        return int(geometry.network[0]), int(geometry.network[1])
+    shape = max(sample.inputs.values(), key=np.size).shape
+    if len(shape) < 4:
+        return None
+    return (shape[-3], shape[-2]) if shape[-1] <= 4 else (shape[-2], shape[-1])
+
+
+def is_vector(value: Array) -> bool:
+    return value.size == max(value.shape, default=1)
+
+
+def log_softmax(logits: Array) -> Array:
+    """SciPy's takes half a second to import, which every calibration of a classifier would pay."""
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
 
 
 def attention_mask(inputs: Mapping[str, Array]) -> Array | None:

@@ -1,24 +1,33 @@
 """Scoring candidates against the float model on one fixed set of samples."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 from narrowgauge.data.samples import Sample, Samples
 from narrowgauge.data.spool import GIB, NoRoomError, Slot, Spool
+from narrowgauge.measure.gate import Gate
 from narrowgauge.measure.inference import Outputs, Runnable, infer
 from narrowgauge.measure.metric import Drop, Estimate, Metric
-from narrowgauge.measure.output_error import OutputError, powers, sqnr
+from narrowgauge.measure.output_error import mean_error, sqnr
 from narrowgauge.measure.trail import Keeper, Trail
 
 _OUTPUT_CACHE = 4 * GIB
-_LARGEST_KEPT = 2**18
+LARGEST_KEPT = 2**18
 """Bytes of one sample's outputs. Larger ones would crowd everything else out of a run folder."""
 
 Row = tuple[list[Any], float, float, float]
 """One sample's record for each metric, its output error, and its signal and noise."""
+
+
+class Keepers(NamedTuple):
+    """Where work is saved. Records that the user's code made never are, so its inputs may be."""
+
+    records: Keeper
+    outputs: Keeper
 
 
 @dataclass
@@ -28,7 +37,10 @@ class Scores:
     metrics: Sequence[Metric]
     reference: Sequence[list[Any]]
     records: list[list[Any]]
+    batch_size: int
     trail: Trail
+    outputs: Trail
+    groups: Sequence[int] | None = None
     errors: list[float] = field(default_factory=list)
     signal: float = 0.0
     noise: float = 0.0
@@ -39,7 +51,7 @@ class Scores:
 
     @property
     def error(self) -> float:
-        return sum(self.errors) / self.count
+        return mean_error(self.errors)
 
     @property
     def sqnr_db(self) -> float:
@@ -62,7 +74,9 @@ class Scores:
         return tuple(metric.estimate(before, after) for metric, before, after in self.pairs())
 
     def drops(self, alpha: float) -> tuple[Drop, ...]:
-        return tuple(metric.drop(before, after, alpha) for metric, before, after in self.pairs())
+        return tuple(
+            metric.drop(before, after, alpha, self.groups) for metric, before, after in self.pairs()
+        )
 
 
 class PairedSet:
@@ -73,25 +87,26 @@ class PairedSet:
         samples: Samples,
         indices: Sequence[int],
         reference: Runnable,
-        metrics: Sequence[Metric],
-        error: OutputError,
-        keeper: Keeper,
+        gate: Gate,
+        keepers: Keepers,
         batch_size: int = 1,
         keeps_outputs: bool = False,
+        groups: Sequence[int] | None = None,
     ) -> None:
-        """Scores are saved with `keeper` as they come, and those that it has are not redone."""
-        self.metrics = metrics
-        self.reference_records: list[list[Any]] = [[] for _ in metrics]
+        """Work is saved as it comes, and what the keepers have is not redone."""
+        self.gate, self.metrics = gate, gate.metrics
+        self.reference_records: list[list[Any]] = [[] for _ in gate.metrics]
+        self._groups = groups
         self._samples = samples
         self._indices = indices
         self._reference = reference
-        self._error = error
         self._batch_size = batch_size
         self._spool = Spool(_OUTPUT_CACHE)
         self._slots: dict[int, dict[str, Slot]] = {}
-        self._keeper = keeper
+        self._keepers = keepers
         self._keeps_outputs = keeps_outputs
-        self._trail = Trail(keeper, "reference", batch_size)
+        self._trail = Trail(keepers.records, "reference", batch_size)
+        self._outputs = Trail(keepers.outputs, "reference", batch_size)
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -106,10 +121,14 @@ class PairedSet:
     def close(self) -> None:
         self._spool.close()
 
-    def new_scores(self, candidate: str) -> Scores:
+    def new_scores(self, candidate: str, batch_size: int | None = None) -> Scores:
         """`candidate` is a digest of the model that is to be scored."""
-        trail = Trail(self._keeper.within(candidate), "scores", self._batch_size)
-        return Scores(self.metrics, self.reference_records, [[] for _ in self.metrics], trail)
+        size = batch_size or self._batch_size
+        trail, outputs = (Trail(e.within(candidate, size), "scores", size) for e in self._keepers)
+        records: list[list[Any]] = [[] for _ in self.metrics]
+        return Scores(
+            self.metrics, self.reference_records, records, size, trail, outputs, self._groups
+        )
 
     def score_reference(
         self,
@@ -126,6 +145,7 @@ class PairedSet:
             if enough(self.references_known):
                 break
         self._trail.save()
+        self._outputs.save()
 
     def extend(
         self,
@@ -150,17 +170,16 @@ class PairedSet:
                 waiting.append(outputs)
                 yield sample
 
-        for sample, outputs in infer(session(), samples(), self._batch_size):
+        for sample, outputs in _replayed(scores.outputs, session, samples(), scores.batch_size):
             reference = waiting.popleft()
             observed = [metric.observe(sample, outputs, reference) for metric in self.metrics]
-            error = self._error(sample, outputs, reference)
-            scores.add(row := (observed, error, *powers(sample, outputs, reference)))
+            scores.add(row := (observed, *self.gate.error.measure(sample, outputs, reference)))
             scores.trail.add(row)
             advance()
             if enough(scores.count):
                 break
-        self._trail.save()
-        scores.trail.save()
+        for trail in (self._trail, self._outputs, scores.trail, scores.outputs):
+            trail.save()
 
     def _references(self, start: int, stop: int) -> Iterator[tuple[Sample, Outputs]]:
         """Those samples with the float model's outputs. Earlier ones must have their records."""
@@ -169,13 +188,15 @@ class PairedSet:
             yield sample, {name: self._spool.get(slot) for name, slot in self._slots[at].items()}
         if known >= stop:
             return
-        fresh = infer(
-            self._reference, self._samples.read(self._indices[known:stop]), self._batch_size
-        )
+        samples = self._samples.read(self._indices[known:stop])
+        if known == self.references_known:
+            fresh = _replayed(self._outputs, lambda: self._reference, samples, self._batch_size)
+        else:  # they did not fit on disk
+            fresh = infer(self._reference, samples, self._batch_size)
         for at, (sample, outputs) in enumerate(fresh, known):
             if at == self.references_known:
                 observed = [metric.observe(sample, outputs, outputs) for metric in self.metrics]
-                small = sum(each.nbytes for each in outputs.values()) <= _LARGEST_KEPT
+                small = sum(each.nbytes for each in outputs.values()) <= LARGEST_KEPT
                 self._trail.add((observed, outputs if small and self._keeps_outputs else None))
                 self._note_reference(observed, None)
             self._cache(at, outputs)
@@ -191,3 +212,17 @@ class PairedSet:
         if at not in self._slots and not any(each.dtype.hasobject for each in outputs.values()):
             with suppress(NoRoomError):
                 self._slots[at] = {name: self._spool.put(outputs[name]) for name in outputs}
+
+
+def _replayed(
+    trail: Trail, session: Callable[[], Runnable], samples: Iterable[Sample], batch_size: int
+) -> Iterator[tuple[Sample, Outputs]]:
+    """As `infer`, but with the outputs that an earlier run left, as far as they go."""
+    samples = iter(samples)
+    for first in samples:
+        if (outputs := trail.recall()) is not None:
+            yield first, outputs
+            continue
+        for sample, outputs in infer(session(), chain([first], samples), batch_size):
+            trail.add(outputs)
+            yield sample, outputs

@@ -1,6 +1,5 @@
-"""What a model's outputs are, judged from a few samples, and how to decode them."""
+"""Which output answers to the labels, and how to decode it."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,10 +12,17 @@ from narrowgauge.errors import OptionError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.metric import Preview
-from narrowgauge.measure.outputs import Decode, are_probabilities, describe, first_text, within_unit
+from narrowgauge.measure.outputs import (
+    Decode,
+    are_probabilities,
+    describe,
+    first_text,
+    is_vector,
+    picture_size,
+    within_unit,
+)
+from narrowgauge.measure.roles import CLASS_NAME, channel_axis, is_embedding
 
-_CLASS_NAME = re.compile("logit|prob|softmax|class|label", re.IGNORECASE)
-_EMBEDDING_NAME = re.compile("embed|hidden|feat|pool", re.IGNORECASE)
 _IMAGENET_WITH_BACKGROUND = 1001
 
 
@@ -30,45 +36,6 @@ def _values(preview: Preview, name: str) -> list[Array]:
     return [outputs[name] for _, outputs in preview]
 
 
-def is_vector(value: Array) -> bool:
-    return value.size == max(value.shape, default=1)
-
-
-def is_embedding(preview: Preview, name: str) -> bool:
-    values = _values(preview, name)
-    first = values[0]
-    width = first.size if is_vector(first) else first.shape[-1]
-    if width < 8 or not (is_vector(first) or first.ndim == 3):
-        return False
-    if _EMBEDDING_NAME.search(name):
-        return True
-    if _CLASS_NAME.search(name) or all(are_probabilities(value) for value in values):
-        return False
-    if not is_vector(first):
-        return width % 32 == 0 and any(
-            value.dtype.kind == "i" and value.shape == first.shape[:2]
-            for value in preview[0][0].inputs.values()
-        )
-    return width % 64 == 0 or all(abs(np.linalg.norm(value) - 1) < 1e-2 for value in values)
-
-
-def is_class_scores(preview: Preview, name: str) -> bool:
-    """Whether, with no labels to say so, the output can be taken for one score for each class."""
-    values = _values(preview, name)
-    if not is_vector(values[0]) or values[0].dtype.kind != "f" or is_embedding(preview, name):
-        return False
-    if values[0].size == 1:
-        return bool(_CLASS_NAME.search(name))
-    if all(are_probabilities(value) for value in values):
-        return True
-    if within_unit(*values):  # independent sigmoids or coordinates: a softmax would flatten them
-        return False
-    if _CLASS_NAME.search(name):
-        return True
-    # Unnamed logits take both signs and stay far below the size of a pixel coordinate.
-    return bool(np.min(values) < 0 and np.abs(values).max() < 100)
-
-
 def class_output(preview: Preview) -> str:
     outputs = preview[0][1]
     names = [name for name in float_outputs(preview) if is_vector(outputs[name])]
@@ -77,7 +44,7 @@ def class_output(preview: Preview) -> str:
             f"No output holds one score for each class: {describe(outputs)}. "
             "Give a --decoder or a --metric that suits the model."
         )
-    return max(names, key=lambda n: (bool(_CLASS_NAME.search(n)), not is_embedding(preview, n)))
+    return max(names, key=lambda n: (bool(CLASS_NAME.search(n)), not is_embedding(preview, n)))
 
 
 def embedding_output(preview: Preview) -> str:
@@ -85,9 +52,8 @@ def embedding_output(preview: Preview) -> str:
     return max(names or float_outputs(preview), key=lambda name: "sentence" in name)
 
 
-def class_scores(preview: Preview, class_map: Mapping[int, int]) -> Decode:
+def class_scores(preview: Preview, name: str, class_map: Mapping[int, int]) -> Decode:
     """One logit for each class, in the labels' numbering."""
-    name = class_output(preview)
     values = _values(preview, name)
     if values[0].size == 1 and values[0].dtype.kind != "f":
         raise OptionError(
@@ -129,22 +95,28 @@ def _class_order(preview: Preview, values: list[Array], pairs: Mapping[int, int]
 
 def input_size(sample: Sample) -> Size:
     """The height and width of the picture that the network gets."""
-    if geometry := sample.details.get("geometry"):
-        return int(geometry.network[0]), int(geometry.network[1])
+    if size := picture_size(sample):
+        return size
     shape = max(sample.inputs.values(), key=np.size).shape
     if len(shape) < 3:
         raise OptionError(f"{sample.name} is not a picture, which this metric or decoder needs.")
     return (shape[-3], shape[-2]) if shape[-1] <= 4 else (shape[-2], shape[-1])
 
 
-def class_maps(preview: Preview, class_map: Mapping[int, int]) -> Decode:
-    """One class for each pixel, from scores in either layout, one channel, or ready classes."""
-    sample, first = preview[0]
+def map_output(preview: Preview) -> str:
+    """The first output that has a height and a width."""
+    first = preview[0][1]
     name = next((name for name, value in first.items() if np.squeeze(value).ndim in (2, 3)), None)
     if name is None:
         raise OptionError(f"No output is a map of classes: {describe(first)}. Give a --decoder.")
+    return name
+
+
+def class_maps(preview: Preview, name: str, class_map: Mapping[int, int]) -> Decode:
+    """One class for each pixel, from scores in either layout, one channel, or ready classes."""
+    sample, first = preview[0]
     values, shape = _values(preview, name), np.squeeze(first[name]).shape
-    axis = _class_axis(shape, input_size(sample)) if len(shape) == 3 else None
+    axis = channel_axis(shape, input_size(sample)) if len(shape) == 3 else None
     ready = axis is None and not any((value % 1).any() for value in values)
     cut = 0.5 if within_unit(*values) else 0.0
 
@@ -158,13 +130,3 @@ def class_maps(preview: Preview, class_map: Mapping[int, int]) -> Decode:
         return np.select([classes == each for each in class_map.values()], list(class_map), -1)
 
     return decode
-
-
-def _class_axis(shape: tuple[int, ...], size: Size) -> int:
-    """The axis without which the rest has the proportions of the input."""
-
-    def misfit(axis: int) -> tuple[float, int]:
-        height, width = np.delete(shape, axis)
-        return round(abs(np.log(height * size[1] / (width * size[0]))), 1), shape[axis]
-
-    return min((0, 2), key=misfit)

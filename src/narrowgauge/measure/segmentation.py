@@ -10,7 +10,7 @@ from narrowgauge.data.samples import Sample
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs
-from narrowgauge.measure.metric import Records, Scorer, SetMetric
+from narrowgauge.measure.metric import Hits, Records, Scorer, SetMetric
 from narrowgauge.measure.outputs import Decode
 
 
@@ -25,6 +25,13 @@ def _label_like(sample: Sample, predicted: Array) -> Array:
     if label.shape == predicted.shape != geometry.network:
         return label
     return geometry.mask_to_network(label, predicted.shape)
+
+
+def region_hits(counts: Array, classes: Collection[int] | None = None) -> Hits:
+    """From the right, labelled and predicted pixels of each class: found means by half or more."""
+    right, labelled, _ = counts
+    wanted = [int(each) for each in np.flatnonzero(labelled) if classes is None or each in classes]
+    return Hits(wanted, [each for each in wanted if 2 * right[each] >= labelled[each]])
 
 
 class _PixelCounts(SetMetric):
@@ -53,6 +60,9 @@ class _PixelCounts(SetMetric):
         if self._classes is None:
             return counts
         return counts[..., [each for each in self._classes if each < size]]
+
+    def hits(self, record: Array) -> Hits:
+        return region_hits(record, self._classes)
 
     def doubt(self, reference_records: Records) -> str | None:
         counts = self._counts(reference_records)

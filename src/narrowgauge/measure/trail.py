@@ -5,6 +5,10 @@ from typing import Any, Protocol
 
 
 class Keeper(Protocol):
+    @property
+    def key(self) -> str | None:
+        """None where it keeps nothing."""
+
     def within(self, *parts: Any) -> "Keeper": ...
 
     def get(self, kind: str) -> Any:
@@ -34,6 +38,8 @@ class Trail:
         return self._ahead.popleft() if self._ahead else None
 
     def add(self, row: Any) -> None:
+        if self._keeper.key is None:
+            return
         if self._ahead:
             self._ahead.popleft()
             return

@@ -1,8 +1,9 @@
-"""Dividing the samples among calibration, the search and the holdout."""
+"""Dividing the samples among calibration, the search and the holdout, a group at a time."""
 
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
 
 from narrowgauge.errors import DataError
 
@@ -22,50 +23,84 @@ class Split:
     calibration: tuple[int, ...]
     search: tuple[int, ...] = ()
     holdout: tuple[int, ...] = ()
+    holdout_groups: tuple[int, ...] = ()
+    """The group of each held-out sample."""
     repeats: int = 0
     """Samples left out for being identical to another: a copy is no further evidence."""
+    leaks: bool = False
+    """There were too few groups to hold any out whole, so the holdout counts as one."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """What the split knows of each sample of one set."""
+
+    fingerprints: Sequence[bytes]
+    groups: Sequence[int]
+    are_queries: bool = False
+    """A query's rows are scored together, so they stay next to each other."""
 
 
 def calibration_only(count: int, seed: int, search: bool) -> Split:
+    """For when nothing is held out of these samples."""
     order = list(range(count))
     random.Random(seed).shuffle(order)
     return Split(tuple(order[: MOST_CALIBRATION if search else _MOST_UNSEARCHED]))
 
 
-def three_ways(fingerprints: Sequence[bytes], seed: int) -> Split:
-    order = _distinct(fingerprints, set(), seed, needed=3)
-    first = min(MOST_CALIBRATION, max(1, round(len(order) * _CALIBRATION_SHARE)))
-    search, holdout = _search_and_holdout(order[first:])
-    return Split(tuple(order[:first]), search, holdout, len(fingerprints) - len(order))
+def three_ways(pool: Pool, seed: int) -> Split:
+    """For one set of samples that has to serve all three."""
+    groups, leaks = _shuffled_groups(pool, (), (), seed, needed=3)
+    first = min(MOST_CALIBRATION, max(1, round(len(groups) * _CALIBRATION_SHARE)))
+    split = _search_and_holdout(pool, groups[first:], leaks)
+    repeats = len(pool.groups) - sum(map(len, groups))
+    return replace(split, calibration=_in_turns(groups[:first])[:MOST_CALIBRATION], repeats=repeats)
 
 
-def with_validation(
-    calibration: Split, used: set[bytes], fingerprints: Sequence[bytes], seed: int
-) -> Split:
-    """`used` are the fingerprints of the samples that calibrate."""
-    order = _distinct(fingerprints, used, seed, needed=2)
-    return Split(
-        calibration.calibration, *_search_and_holdout(order), len(fingerprints) - len(order)
-    )
+def with_validation(calibration: Split, used: Pool, pool: Pool, seed: int) -> Split:
+    """`used` are the samples that calibrate. Their groups are numbered as those of `pool`."""
+    groups, leaks = _shuffled_groups(pool, set(used.fingerprints), set(used.groups), seed, needed=2)
+    split = _search_and_holdout(pool, groups, leaks)
+    repeats = len(pool.groups) - sum(map(len, groups))
+    return replace(split, calibration=calibration.calibration, repeats=repeats)
 
 
-def _search_and_holdout(order: list[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    count = min(_MOST_SEARCH, max(1, round(len(order) * _SEARCH_SHARE)))
-    return tuple(order[:count]), tuple(order[count:])
+def _search_and_holdout(pool: Pool, groups: list[list[int]], leaks: bool) -> Split:
+    count = min(_MOST_SEARCH, max(1, round(len(groups) * _SEARCH_SHARE)))
+    order = (lambda some: tuple(chain(*some))) if pool.are_queries else _in_turns
+    search, holdout = order(groups[:count])[:_MOST_SEARCH], order(groups[count:])
+    numbers = tuple(0 if leaks else pool.groups[index] for index in holdout)
+    return Split((), search, holdout, numbers, leaks=leaks)
 
 
-def _distinct(fingerprints: Sequence[bytes], used: set[bytes], seed: int, needed: int) -> list[int]:
+def _in_turns(groups: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    """One of each group before a second of any, since work may stop after the first few."""
+    return tuple(index for turn in zip_longest(*groups) for index in turn if index is not None)
+
+
+def _shuffled_groups(
+    pool: Pool, used: Collection[bytes], used_groups: Collection[int], seed: int, needed: int
+) -> tuple[list[list[int]], bool]:
+    """Without copies. Where there are too few groups each sample stands alone, and that leaks."""
     firsts: dict[bytes, int] = {}
-    for index, fingerprint in enumerate(fingerprints):
+    for index, fingerprint in enumerate(pool.fingerprints):
         if fingerprint not in used:
             firsts.setdefault(fingerprint, index)
-    order = list(firsts.values())
-    if len(order) < needed:
+    if len(firsts) < needed:
         others = " that are not also calibration samples" if used else ""
         raise DataError(
             f"Checking accuracy takes at least {needed} different samples{others}, and there are "
-            f"{len(order)}. Give more (a few hundred is good), or use --no-search to skip "
+            f"{len(firsts)}. Give more (a few hundred is good), or use --no-search to skip "
             "the check."
         )
-    random.Random(seed).shuffle(order)
-    return order
+    members: dict[int, list[int]] = {}
+    for index in firsts.values():
+        if pool.groups[index] not in used_groups:
+            members.setdefault(pool.groups[index], []).append(index)
+    leaks = len(members) < needed
+    groups = [[index] for index in firsts.values()] if leaks else list(members.values())
+    shuffle = random.Random(seed).shuffle
+    shuffle(groups)
+    for group in groups:
+        shuffle(group)
+    return groups, leaks

@@ -50,6 +50,8 @@ def _facts(result: Comparison) -> Iterator[tuple[str, str]]:
     yield "Size", f"{q.size(before.size)} → {q.size(after.size)}"
     yield "Run on", " → ".join(dict.fromkeys(f"{e.runtime} ({e.device})" for e in (before, after)))
     yield "Samples", f"{result.samples:,}; {result.layer_samples:,} for the layers"
+    if result.holds_for:
+        yield "Holds for", "; ".join(result.holds_for)
     by_name = sum(layer.matched_by == "name" for layer in result.layers)
     yield "Matched", f"{by_name} tensors by name, {len(result.layers) - by_name} by structure"
 

@@ -111,4 +111,6 @@ class Comparison(Reportable):
 
     samples: int
     layer_samples: int
+    holds_for: tuple[str, ...] = ()
+    """The sizes of the open axes at which the model was checked."""
     notes: tuple[str, ...] = ()

@@ -1,5 +1,6 @@
 """Checking finalists: each is loaded afresh from its file, timed, and scored on the holdout."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from narrowgauge.api.calibration.trials import as_a_trial
 from narrowgauge.jobs.host import HostedSession
 from narrowgauge.jobs.process import RuntimeLostError
 from narrowgauge.measure.metric import Drop
+from narrowgauge.measure.open_axes import Coverage, batch_notes, larger_size_notes
 from narrowgauge.measure.paired import PairedSet, Scores
 from narrowgauge.measure.timing import Timings
 from narrowgauge.progress import Progress
@@ -18,7 +20,7 @@ from narrowgauge.quantize.candidates import Candidate
 from narrowgauge.quantize.planner import Planner, Recipe
 from narrowgauge.quantize.search import ALPHAS, Settings
 from narrowgauge.quantize.trials import TrialFailedError
-from narrowgauge.quantize.verdict import judge
+from narrowgauge.quantize.verdict import badness, judge
 
 CANDIDATE = "candidate"
 
@@ -32,6 +34,8 @@ class Checked:
     scores: Scores | None = None
     drops: Sequence[Drop] = ()
     verdict: Literal["met", "inconclusive"] | None = None
+    holds_for: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 @dataclass
@@ -39,6 +43,7 @@ class Examiner:
     bench: Bench
     planner: Planner
     holdout: PairedSet
+    coverage: Coverage
     settings: Settings
     deadline: float
     progress: Progress
@@ -57,7 +62,7 @@ class Examiner:
                 failed.append(checked)
             if time.monotonic() > self.deadline or self._is_out_of_reach(checked):
                 break
-        return min(failed, key=self._excess, default=None)
+        return min(failed, key=self._badness, default=None)
 
     def check(self, candidate: Candidate, alpha: float | None) -> Checked:
         """Without `alpha` it is only timed."""
@@ -79,11 +84,41 @@ class Examiner:
         if alpha is None or self.is_too_slow(checked):
             return checked
         self.note_use()
-        holdout, scores = self.holdout, self.holdout.new_scores(digest)
-        with self.progress.step("Checking on held-out samples", len(holdout)) as advance:
-            holdout.extend(
-                scores, lambda: bench.for_samples(session()), len(holdout), advance, self._is_late
+        sizes = bench.shelf.within(digest, self.coverage.batches, self.coverage.size)
+        probed = sizes.within([each.inputs for each in self.coverage.probes])
+        batches, holds_for = probed.once("batches", lambda: self.coverage.of_candidate(session()))
+        passes = [self._scored(checked, digest, session, size, alpha) for size in batches or [None]]
+        worst = max(passes, key=self._badness)
+        assert worst.scores is not None
+        notes = self.holdout.gate.class_notes(worst.scores.pairs())
+        notes += batch_notes(batches, worst.scores.batch_size)
+        if worst.verdict and self.coverage.size:
+            error = self.holdout.gate.error
+            notes += probed.within(self.holdout.gate.error.names).once(
+                "sizes",
+                lambda: larger_size_notes(bench.reference, session(), self.coverage.probes, error),
             )
+        return replace(worst, holds_for=holds_for, notes=tuple(notes))
+
+    def _scored(
+        self,
+        checked: Checked,
+        digest: str,
+        session: Callable[[], HostedSession],
+        batch_size: int | None,
+        alpha: float,
+    ) -> Checked:
+        holdout, scores = self.holdout, self.holdout.new_scores(digest, batch_size)
+        title = "Checking on held-out samples" + f", {batch_size} at a time" * bool(batch_size)
+        with self.progress.step(title, len(holdout)) as advance:
+            holdout.extend(
+                scores,
+                lambda: self.bench.for_samples(session()),
+                len(holdout),
+                advance,
+                self._is_late,
+            )
+        holdout.gate.check_missable([own for _, own, _ in scores.pairs()], self.settings.limits)
         drops = scores.drops(alpha)
         verdict = judge(drops, self.settings.limits, self.settings.strict)
         return replace(checked, scores=scores, drops=drops, verdict=verdict)
@@ -110,11 +145,11 @@ class Examiner:
         """Whether --strict would turn down even the float model itself, for want of samples."""
         if not self.settings.strict or checked.scores is None:
             return False
-        perfect = [metric.drop(own, own, ALPHAS[1]) for metric, own, _ in checked.scores.pairs()]
+        pairs, groups = checked.scores.pairs(), checked.scores.groups
+        perfect = [metric.drop(own, own, ALPHAS[1], groups) for metric, own, _ in pairs]
         return judge(perfect, self.settings.limits, strict=True) is None
 
-    def _excess(self, checked: Checked) -> float:
-        pairs = zip(checked.drops, self.settings.limits, strict=False)
-        strict = self.settings.strict
-        over = ((drop.bound if strict else drop.value) - limit for drop, limit in pairs)
-        return max(over, default=float("inf"))
+    def _badness(self, checked: Checked) -> tuple[float, float]:
+        if not checked.drops:
+            return math.inf, math.inf
+        return badness(checked.drops, self.settings.limits, self.settings.strict)

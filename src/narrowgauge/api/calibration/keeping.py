@@ -1,14 +1,18 @@
 """What each kind of saved work depends on, and the record of which holdouts have been seen."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
 from narrowgauge.api.calibration.workload import Workload
-from narrowgauge.data.dataset import Dataset
+from narrowgauge.data.dataset import Dataset, hash_arrays
+from narrowgauge.data.images import ImageSamples
 from narrowgauge.jobs.keys import key_of, own_code
 from narrowgauge.jobs.run_folder import RunFolder, Shelf
-from narrowgauge.measure.metric import Metric, Preview
+from narrowgauge.measure.gate import Gate
+from narrowgauge.measure.metric import Preview
+from narrowgauge.measure.paired import LARGEST_KEPT, Keepers
 from narrowgauge.platforms.cpu import this_cpu, usable_cores
 from narrowgauge.quantize.plan import sha256_of
 from narrowgauge.quantize.source import Source
@@ -36,34 +40,37 @@ def statistics_shelf(
 ) -> Shelf:
     if shelf.key is None:
         return shelf
-    samples = workload.calibration.digest(indices, labels=False)
-    return shelf.within(samples, workload.preparation(), watches)
+    return shelf.within(_as_prepared(workload.calibration, indices), watches)
 
 
-def scores_shelf(
-    shelf: Shelf,
-    workload: Workload,
-    indices: Sequence[int],
-    metrics: Sequence[Metric],
-    preview: Preview,
-    batch_size: int,
-) -> Shelf:
+def scores_keepers(
+    shelf: Shelf, samples: Dataset, indices: Sequence[int], gate: Gate, preview: Preview, batch: int
+) -> Keepers:
     """Thresholds are left out: they judge scores, and change none."""
+    nowhere = Shelf(shelf.folder, None)
     if shelf.key is None:
-        return shelf
-    found = shelf.within(
-        workload.checking.digest(indices),
-        workload.preparation(),
-        workload.scoring(metrics),
-        [(sample.inputs, sample.details.get("geometry")) for sample, _ in preview],
-        batch_size,
-    )
-    if found.key is None:
-        shelf.folder.warn(
-            "Scores are not kept in %s: one of your functions uses an object that cannot be "
-            "compared from one run to the next."
+        return Keepers(nowhere, nowhere)
+    shelf = shelf.within(_as_prepared(samples, indices), batch)
+    previewed = [(each.inputs, each.details.get("geometry")) for each, _ in preview]
+    if gate.key is not None:
+        records = shelf.within(samples.digest(indices), gate.key, previewed)
+        if records.key is not None:
+            return Keepers(records, nowhere)
+    outputs = [each.values() for _, each in preview]
+    are_small = all(sum(value.nbytes for value in each) <= LARGEST_KEPT for each in outputs)
+    return Keepers(nowhere, shelf.within("outputs") if are_small else nowhere)
+
+
+def _as_prepared(samples: Dataset, indices: Sequence[int]) -> list[str | None]:
+    """What the model really gets, since the user's own preprocessing can depend on anything."""
+    return [
+        key_of(
+            hash_arrays(each.inputs),
+            each.second and hash_arrays(each.second.inputs),
+            each.details.get("geometry"),
         )
-    return found
+        for each in samples.read(indices)
+    ]
 
 
 class HoldoutRecord:
@@ -73,7 +80,7 @@ class HoldoutRecord:
         self, folder: RunFolder, model_sha256: str, samples: Dataset, wishes: tuple[Any, ...]
     ) -> None:
         self._folder = folder
-        fingerprints = sorted(samples.fingerprint(index) for index in range(len(samples)))
+        fingerprints = sorted(_identity(samples, index) for index in range(len(samples)))
         self._key = folder.shelf(model_sha256, b"".join(fingerprints)).key
         self._own = key_of(wishes) or key_of()
         self._earlier = folder.marks("holdout", self._key) if self._key else set()
@@ -90,3 +97,10 @@ class HoldoutRecord:
     def note_use(self) -> None:
         if self._key and self._own:
             self._folder.mark("holdout", self._key, self._own)
+
+
+def _identity(samples: Dataset, index: int) -> bytes:
+    """Stored records know a picture by its file's bytes."""
+    if isinstance(samples, ImageSamples):
+        return hashlib.sha256(samples.sample_files[index].read_bytes()).digest()
+    return samples.fingerprint(index)

@@ -27,7 +27,7 @@ class Request:
     search: bool
     time_budget: float | None
     seed: int
-    batch_size: int
+    batch_size: int | None
     exclude: tuple[str, ...]
     exclude_types: tuple[str, ...]
     percentiles: tuple[float, ...]

@@ -16,9 +16,10 @@ from narrowgauge.api.calibration.request import Request
 from narrowgauge.api.calibration.trials import BenchTrials
 from narrowgauge.api.calibration.workload import Workload
 from narrowgauge.api.metric_choice import PREVIEW
+from narrowgauge.measure.gate import Gate
 from narrowgauge.measure.inference import infer
-from narrowgauge.measure.metric import Metric, Preview, check_plausible
-from narrowgauge.measure.output_error import OutputError
+from narrowgauge.measure.metric import Preview
+from narrowgauge.measure.open_axes import Coverage, timed_batch
 from narrowgauge.measure.paired import PairedSet
 from narrowgauge.platforms.table import Platform
 from narrowgauge.progress import Progress
@@ -28,6 +29,11 @@ from narrowgauge.quantize.planner import Planner, watches_for
 from narrowgauge.quantize.search import ALPHAS, Search, Settings
 from narrowgauge.quantize.work import work_shares
 from narrowgauge.results.calibrate import CalibrationResult, Verdict
+
+_LEAKS = (
+    "The samples form too few groups to hold any out whole, as the frames of one video do. "
+    "They count as one piece of evidence, which proves nothing: add samples from other sources."
+)
 
 
 class Calibration:
@@ -51,7 +57,7 @@ class Calibration:
         self._started = started
         self._budget = request.time_budget or math.inf
         self._excluded = excluded_layers(
-            bench.source.network, request.exclude, request.exclude_types
+            bench.source.network, request.exclude, request.exclude_types, bench.original
         )
         self._split = workload.divide(request.search, request.seed)
         self.outcome = Outcome(name, request, bench, workload, self._split, destination, started)
@@ -63,8 +69,10 @@ class Calibration:
             seen = list(
                 infer(self._bench.reference, samples.read(self._split.calibration[:PREVIEW]))
             )
-            for metric in self._workload.metrics_for(seen):
-                check_plausible(metric, [metric.observe(each, out, out) for each, out in seen])
+            gate = self._workload.gate_for(seen)
+            gate.check_plausible(
+                [[m.observe(e, out, out) for e, out in seen] for m in gate.metrics]
+            )
             del seen
         planner = self._planner()
         recipes = first_recipes(planner, self._request.objective)
@@ -79,28 +87,46 @@ class Calibration:
             start = time.monotonic()
             preview = list(infer(bench.reference, samples.read(self._split.search[:PREVIEW])))
             seconds_each = (time.monotonic() - start) / len(preview)
-            metrics = self._workload.metrics_for(preview)
+            gate = self._workload.gate_for(preview)
             practice, holdout = (
-                stack.enter_context(closing(each)) for each in self._paired(metrics, preview)
+                stack.enter_context(closing(each)) for each in self._paired(gate, preview)
+            )
+            timed = timed_batch(bench.timed_inputs)
+            coverage = Coverage.of(
+                bench.reference, [s for s, _ in preview], request.batch_size, timed
             )
             del preview
-            limits = tuple(metric.limit(request.threshold) for metric in metrics)
+            limits = gate.limits(request.threshold)
+            self.outcome.remarks += [*gate.notes, *[_LEAKS] * self._split.leaks]
             settings = Settings(request.objective, limits, request.strict, request.ranges)
-            asked = replace(request, export_finalists=None, candidate_timeout=None)
-            wishes = asked, limits, [metric.name for metric in metrics]
+            asked = replace(
+                request,
+                batch_size=request.batch_size or 1,
+                export_finalists=None,
+                candidate_timeout=None,
+            )
+            wishes = asked, limits, [metric.name for metric in gate.metrics]
             record = self.outcome.holdout = keeping.HoldoutRecord(
                 bench.shelf.folder, bench.model_sha256, samples, wishes
             )
-            self._score_float(practice)
+            self._score_float(practice, limits)
             planner = self._planner()
             deadline = self._started + self._budget
             # Kept back: both models on the holdout and the final timing, but never most of it.
             reserve = min(1.8 * seconds_each * len(holdout) + 5, self._budget / 2)
             work = work_shares(planner.network, planner.statistics)
-            trials = BenchTrials(bench, practice, work, deadline - reserve, self._progress)
+            batch = max(coverage.batches, default=request.batch_size or 1)
+            trials = BenchTrials(bench, practice, work, deadline - reserve, self._progress, batch)
             search = Search(planner, trials, settings, self._progress.note)
             examiner = Examiner(
-                bench, planner, holdout, settings, deadline, self._progress, record.note_use
+                bench,
+                planner,
+                holdout,
+                coverage,
+                settings,
+                deadline,
+                self._progress,
+                record.note_use,
             )
             try:
                 return self._decided(search, trials, examiner)
@@ -135,34 +161,41 @@ class Calibration:
         verdict = (checked and checked.verdict) or failed
         accuracy = figures.accuracy(checked, examiner.settings.limits) if checked else {}
         self.outcome.failures = examiner.failures
+        if checked and checked.scores:
+            self.outcome.remarks[:0] = checked.notes
+            self.outcome.holds_for = checked.holds_for
+            self.outcome.holdout_groups = len(
+                set(self._split.holdout_groups[: checked.scores.count])
+            )
         return self.outcome.result(
             verdict, planner, checked, search, finalists=exported, **accuracy
         )
 
-    def _paired(self, metrics: Sequence[Metric], preview: Preview) -> list[PairedSet]:
+    def _paired(self, gate: Gate, preview: Preview) -> list[PairedSet]:
         """The search samples and the holdout."""
-        bench, workload, batch_size = self._bench, self._workload, self._request.batch_size
-        reference, error = bench.for_samples(bench.reference), OutputError(preview)
+        bench, samples, split = self._bench, self._workload.checking, self._split
+        reference, batch_size = bench.for_samples(bench.reference), self._request.batch_size or 1
         return [
             PairedSet(
-                workload.checking,
+                samples,
                 indices,
                 reference,
-                metrics,
-                error,
-                keeping.scores_shelf(bench.shelf, workload, indices, metrics, preview, batch_size),
+                gate,
+                keeping.scores_keepers(bench.shelf, samples, indices, gate, preview, batch_size),
                 batch_size,
-                keeps_outputs=indices is self._split.search,
+                keeps_outputs=groups is None,
+                groups=groups,
             )
-            for indices in (self._split.search, self._split.holdout)
+            for indices, groups in ((split.search, None), (split.holdout, split.holdout_groups))
         ]
 
-    def _score_float(self, samples: PairedSet) -> None:
+    def _score_float(self, samples: PairedSet, limits: Sequence[float]) -> None:
         with self._progress.step("Running the float model", len(samples)) as advance:
             samples.score_reference(len(samples), advance, lambda done: self._has_spent(0.15, done))
         samples.shorten(samples.references_known)
-        for metric, records in zip(samples.metrics, samples.reference_records, strict=True):
-            check_plausible(metric, records)
+        samples.gate.check_plausible(samples.reference_records)
+        if len(samples) >= PREVIEW:  # fewer may score low by chance; the holdout is checked too
+            samples.gate.check_missable(samples.reference_records, limits)
 
     def _planner(self) -> Planner:
         bench, request, workload = self._bench, self._request, self._workload

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from narrowgauge import formats
-from narrowgauge.api.metric_outcomes import amount, limit
+from narrowgauge.api.metric_outcomes import amount, change, limit
 from narrowgauge.quantize.candidates import Candidate
 from narrowgauge.quantize.layers import CONTROL_FLOW
 from narrowgauge.quantize.source import Source
-from narrowgauge.report.quantities import score_label, short
+from narrowgauge.report.quantities import short
 from narrowgauge.results.calibrate import CalibrationResult, LayerOutcome, MetricOutcome
 from narrowgauge.terminal import some
 
@@ -31,7 +31,7 @@ def summary(result: CalibrationResult, closest: Candidate | None, out_of_time: b
     if result.verdict in ("keep-float", "missed") or metric is None:
         opening = _opening(result, metric, closest, out_of_time)
         return f"{opening} {_obstacle(result, metric, closest)}"
-    measured = f"{_gain(result)}, and {_change(metric)}"
+    measured = f"{_gain(result)}, and {change(metric)}"
     if result.verdict == "met":
         return f"{measured}: within {limit(metric)}, with 95% confidence."
     more = metric.samples_to_settle
@@ -59,18 +59,6 @@ def _opening(
     return "Float is best."
 
 
-def _change(metric: MetricOutcome) -> str:
-    """An error rises where an accuracy falls, and both are a drop."""
-    label = score_label(metric.name)
-    if metric.score is None:
-        return f"{label} is not finite"
-    if metric.drop == 0 or metric.score == metric.float_score:
-        return f"{label} is unchanged"
-    direction = "rises" if metric.score > metric.float_score else "falls"
-    judged = "worse" if metric.drop > 0 else "better"
-    return f"{label} {direction} by {amount(abs(metric.drop), metric.unit)} ({judged})"
-
-
 def _gain(result: CalibrationResult) -> str:
     if result.setting.objective == "latency" and result.speedup:
         return f"The model is {result.speedup:.2f}× as fast as float"
@@ -91,12 +79,12 @@ def _obstacle(
     if metric.score is None:
         return f"{attempt} gave NaN or infinity on held-out samples."
     if metric.drop > metric.threshold:
-        return f"{attempt} is over {limit(metric)}: on held-out samples, {_change(metric)}."
+        return f"{attempt} is over {limit(metric)}: on held-out samples, {change(metric)}."
     if not result.setting.strict:
-        return f"{attempt} did not pass, although {_change(metric)}: within {limit(metric)}."
+        return f"{attempt} did not pass, although {change(metric)}: within {limit(metric)}."
     more = metric.samples_to_settle
     return (
-        f"{attempt} is not proven: {_change(metric)}, but --strict needs the drop's bound, "
+        f"{attempt} is not proven: {change(metric)}, but --strict needs the drop's bound, "
         f"{amount(metric.drop_bound, metric.unit)}, within {limit(metric)}."
         + (f" About {more:,} held-out samples would settle it." if more else "")
     )

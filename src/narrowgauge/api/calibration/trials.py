@@ -13,8 +13,10 @@ from narrowgauge.api.calibration.speedups import speedups_of
 from narrowgauge.errors import DataError, ModelError
 from narrowgauge.jobs.process import RuntimeLostError
 from narrowgauge.measure.inference import Runnable
+from narrowgauge.measure.output_error import mean_error
 from narrowgauge.measure.paired import PairedSet, Scores
 from narrowgauge.measure.timing import Ratio
+from narrowgauge.platforms.table import Precision
 from narrowgauge.progress import Progress
 from narrowgauge.quantize.candidates import GLANCE, Candidate
 from narrowgauge.quantize.layers import Network
@@ -33,7 +35,9 @@ class BenchTrials:
         work: Mapping[str, float],
         deadline: float,
         progress: Progress,
+        largest_batch: int,
     ) -> None:
+        self._largest_batch = largest_batch
         self._bench = bench
         self._samples = samples
         self._work = work
@@ -79,8 +83,7 @@ class BenchTrials:
         return times
 
     def error(self, plan: Plan, samples: int) -> float:
-        errors = self._scored(plan, samples, lambda: None).errors[:samples]
-        return sum(errors) / len(errors)
+        return mean_error(self._scored(plan, samples, lambda: None).errors[:samples])
 
     def assess(self, plan: Plan, is_clear: Callable[[Assessment], bool]) -> Assessment:
         total = len(self._samples)
@@ -126,7 +129,10 @@ class BenchTrials:
     def _scored(self, plan: Plan, count: int, advance: Callable[[], None]) -> Scores:
         digest = plan.digest()
         if digest not in self._scores:
-            self._scores[digest] = self._samples.new_scores(digest)
+            # A scale that is found on each run spans the batch, so the largest is the worst.
+            dynamic = any(each.precision is Precision.DYNAMIC for each in plan.layers.values())
+            batch = self._largest_batch if dynamic else None
+            self._scores[digest] = self._samples.new_scores(digest, batch)
         scores = self._scores[digest]
         with self._trial(digest):
             self._samples.extend(scores, lambda: self._session(digest, plan), count, advance)

@@ -1,27 +1,26 @@
 """The samples and metrics of a calibration, from data options or from a config."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from narrowgauge.api.dataset import Data, data_options, open_samples
-from narrowgauge.api.metric_choice import MetricOptions, choose_metrics, metric_options
+from narrowgauge.api.metric_choice import MetricOptions, metric_options, open_gate
 from narrowgauge.data.dataset import Dataset
+from narrowgauge.data.groups import joint_groups
 from narrowgauge.errors import DataError, OptionError
 from narrowgauge.files import PathLike
-from narrowgauge.measure.custom import UserMetric
+from narrowgauge.measure.gate import Gate
 from narrowgauge.measure.inference import Runnable
-from narrowgauge.measure.metric import Metric, Preview
-from narrowgauge.plugins import is_reference, load_function
+from narrowgauge.measure.metric import Preview
+from narrowgauge.measure.output_error import OutputError
+from narrowgauge.measure.task import Task
 from narrowgauge.quantize import split
-from narrowgauge.quantize.plan import sha256_of
 
 if TYPE_CHECKING:
     from narrowgauge.accuracy_checker.job import Job
-
-_PREPARING = ("preprocess", "max_length", "pairs")
 
 
 @dataclass(frozen=True)
@@ -29,16 +28,7 @@ class Workload:
     calibration: Dataset
     checking: Dataset
     """The search and holdout samples: the same set, unless there is validation data."""
-    metrics_for: Callable[[Preview], Sequence[Metric]]
-    reading: Any
-    """The settings by which a sample becomes the model's inputs."""
-    scoring: Callable[[Sequence[Metric]], Any]
-    """The settings by which its outputs become records."""
-
-    def preparation(self) -> Any:
-        """`reading`, and the tokenizers, processor configs and code that it names."""
-        named = {each: None for each in self.files if each.suffix.lower() in (".json", ".py")}
-        return self.reading, [sha256_of(each) for each in named if each.is_file()]
+    gate_for: Callable[[Preview], Gate]
 
     @property
     def files(self) -> list[Path]:
@@ -50,14 +40,20 @@ class Workload:
         return tuple(dict.fromkeys(each.name for each in skipped))
 
     def divide(self, search: bool, seed: int) -> split.Split:
-        alone = split.calibration_only(len(self.calibration), seed, search)
+        alone, checking = split.calibration_only(len(self.calibration), seed, search), self.checking
         if not search:
             return alone
-        fingerprints = [self.checking.fingerprint(index) for index in range(len(self.checking))]
-        if self.checking is self.calibration:
-            return split.three_ways(fingerprints, seed)
-        used = {self.calibration.fingerprint(index) for index in alone.calibration}
-        return split.with_validation(alone, used, fingerprints, seed)
+        shared = checking is self.calibration
+        *others, groups = joint_groups(*([] if shared else [self.calibration]), checking)
+        fingerprints = [checking.fingerprint(index) for index in range(len(checking))]
+        pool = split.Pool(fingerprints, groups, "query" in checking.load(0).details)
+        if shared:
+            return split.three_ways(pool, seed)
+        used = split.Pool(
+            [self.calibration.fingerprint(index) for index in alone.calibration],
+            [others[0][index] for index in alone.calibration],
+        )
+        return split.with_validation(alone, used, pool, seed)
 
 
 def from_data(
@@ -75,32 +71,21 @@ def from_data(
             open_samples(source, session.inputs, model, shapes, outputs=session.outputs, **chosen)
         )
 
+    def for_calibration() -> Dataset:
+        """It needs no labels or groups, and may lack their columns."""
+        unlabelled, groups = ("labels", "label_offset"), ("group_column", "group_by")
+        for lacking in ((), ("label_column",), groups):
+            with suppress(DataError, OptionError):
+                return opened(data, *unlabelled, *lacking)
+        return opened(data, *unlabelled, "label_column", *groups)
+
     if validation is None:
         calibration = checking = opened(data)
     else:
         checking = opened(validation)
-        try:
-            calibration = opened(data, "labels", "label_offset")
-        except DataError:  # calibration data needs no labels, and may lack their column
-            calibration = opened(data, "labels", "label_offset", "label_column")
+        calibration = for_calibration()
     wanted = metric_options(options)
-    reading = {key: _as_content(options.get(key)) for key in _PREPARING}, shapes
-
-    def scoring(metrics: Sequence[Metric]) -> Any:
-        own = [each.function if isinstance(each, UserMetric) else each.name for each in metrics]
-        return own, {key: _as_content(options.get(key)) for key in wanted if key != "metric"}
-
-    return Workload(
-        calibration,
-        checking,
-        lambda seen: choose_metrics(checking, seen, **wanted),
-        reading,
-        scoring,
-    )
-
-
-def _as_content(option: Any) -> Any:
-    return load_function(option, "function") if is_reference(option) else option
+    return Workload(calibration, checking, lambda seen: open_gate(checking, seen, model, **wanted))
 
 
 def from_config(
@@ -115,6 +100,10 @@ def from_config(
     task = job.open(session.inputs)
     samples = stack.enter_context(task.samples)
     dataset = job.pipeline.dataset
-    reading = dataset.reader, dataset.preprocessing, job.pipeline.target.launcher.inputs
     scoring = job.pipeline.adapter, dataset.postprocessing, dataset.metrics
-    return Workload(samples, samples, lambda seen: task.metrics, reading, lambda _: scoring)
+
+    def gate_for(seen: Preview) -> Gate:
+        error = OutputError(seen, Task(seen).own_readings)
+        return Gate(task.metrics, error, class_names=samples.class_names or (), key=scoring)
+
+    return Workload(samples, samples, gate_for)

@@ -1,6 +1,6 @@
 """What a calibration's report shows of its model: `compare`, on the held-out samples."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,13 +14,11 @@ from narrowgauge.api.gallery import Collector
 from narrowgauge.api.metric_choice import PREVIEW
 from narrowgauge.api.reporting import Report
 from narrowgauge.api.timing_inputs import inputs_to_time
-from narrowgauge.data.dataset import Dataset
 from narrowgauge.errors import NarrowgaugeError
 from narrowgauge.measure.inference import infer
-from narrowgauge.measure.metric import Metric, Preview
 from narrowgauge.progress import Progress
 from narrowgauge.results.calibrate import CalibrationResult
-from narrowgauge.results.evidence import Evidence, Gallery
+from narrowgauge.results.evidence import Evidence
 
 _MOST_SEARCHED_FOR_CHANGES = 512
 _MOST_WITHOUT_A_HOLDOUT = 64
@@ -59,16 +57,23 @@ def _evidence(
         among, indices = "samples", spread(len(samples), _MOST_WITHOUT_A_HOLDOUT)
     example, timed = (inputs_to_time(reference.session, samples, each) for each in ({}, shapes))
     twin, galleries, latencies = Twin(reference.session, other.session, example), [], {}
+    preview = list(infer(reference.session, samples.read(indices[:PREVIEW])))
+    gate = outcome.workload.gate_for(preview)
     if report.samples:
         with progress.step("Looking for changed answers"):
-            metrics_for = outcome.workload.metrics_for
-            galleries = [_changes(reference, twin, samples, indices, metrics_for, among)]
+            collector = Collector(samples, reference.name, preview, gate.metrics)
+            for seen in scoring.paired(reference.session, twin, samples.read(indices)):
+                collector.compare(*seen)
+            galleries = [collector.changes(among)]
+    del preview
     if result.speedup is not None and report.is_html:
         timings = timed_side_by_side(reference, other, twin, timed)
         name = result.output.name if result.output else "Closest attempt"
         latencies = {"Float": timings["float"].runs, name: timings["other"].runs}
     chosen = [indices[at] for at in spread(len(indices), LAYER_SAMPLES)]
-    study = study_layers(reference, other, twin, example, timed, samples, chosen, progress)
+    study = study_layers(
+        reference, other, twin, example, timed, samples, chosen, gate.error, progress
+    )
     lost = (result.drop or 0) > (result.threshold or 0)
     findings = diagnosis.accuracy_findings(study.layers, lost)
     if result.verdict == "keep-float" and result.speedup is not None:
@@ -77,18 +82,3 @@ def _evidence(
         findings = []  # a noisy layer that the holdout has cleared needs no warning
     notes = [*study.notes, *([] if result.output else ["The layers are the closest attempt's."])]
     return Evidence(study.layers, study.histograms, findings, latencies, galleries, notes)
-
-
-def _changes(
-    reference: Side,
-    twin: Twin,
-    samples: Dataset,
-    indices: Sequence[int],
-    metrics_for: Callable[[Preview], Sequence[Metric]],
-    among: str,
-) -> Gallery:
-    preview = list(infer(reference.session, samples.read(indices[:PREVIEW])))
-    collector = Collector(samples, reference.name, preview, metrics_for(preview))
-    for sample, outputs, expected in scoring.paired(reference.session, twin, samples.read(indices)):
-        collector.compare(sample, outputs, expected)
-    return collector.changes(among)

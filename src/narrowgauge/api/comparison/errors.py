@@ -20,6 +20,7 @@ from narrowgauge.errors import NarrowgaugeError
 from narrowgauge.graph import Port
 from narrowgauge.graph.cut import cut_between
 from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.output_error import without_offsets
 
 
 @dataclass
@@ -30,6 +31,8 @@ class Watched:
     piece: Piece | None = None
     grid: Grid | None = None
     gain: Gain | None = None
+    class_axis: int | None = None
+    """Of an output that holds logits, whose errors are taken as the metrics take them."""
     tally: Tally = field(default_factory=Tally)
 
 
@@ -39,7 +42,13 @@ class ErrorStudy:
     outputs: tuple[Port, ...] = ()
 
     def __init__(
-        self, reference: Side, other: Side, twin: Twin, example: Mapping[str, Array], scratch: Path
+        self,
+        reference: Side,
+        other: Side,
+        twin: Twin,
+        example: Mapping[str, Array],
+        class_axes: Mapping[str, int],
+        scratch: Path,
     ) -> None:
         self.inputs = reference.session.inputs
         self._reference, self._twin = reference, twin
@@ -57,8 +66,10 @@ class ErrorStudy:
             if index not in matches and not ours.values[index].is_inner
         ]
         self.watched: dict[int, Watched] = {}
+        ports = reference.output_names
         for index, match in matches.items():
             self.watched[index] = each = Watched(index, match, ours.between(matches, index)[1])
+            each.class_axis = class_axes.get(ports.get(index, ""))
             each.grid = grid_of(theirs, match.other, found[match.other.tensor].ndim)
             if index in ours.main.producers:
                 with suppress(NarrowgaugeError):  # it then has only an accumulated error
@@ -90,6 +101,11 @@ class ErrorStudy:
             real, values = raw * each.gain.undoing, values / each.gain.undoing
         given[each.tensor] = _completed(each, real, whole if predicted is None else predicted)
         expected, counts = whole[region], signal_of(whole[region])
+        if each.class_axis is not None and not region:
+            expected, real, *rest = without_offsets(
+                [whole, real, *[values] * (own is not None)], each.class_axis
+            )
+            own = rest[0] if rest else None
         if counts is not None:
             real, expected, values = real[counts], expected[counts], values[counts]
             own = None if own is None else own[counts]

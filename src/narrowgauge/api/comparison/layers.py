@@ -16,6 +16,7 @@ from narrowgauge.files import scratch_folder
 from narrowgauge.graph import Operator
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import infer
+from narrowgauge.measure.output_error import OutputError
 from narrowgauge.progress import Progress
 from narrowgauge.results.compare import ComparedLayer, Unmatched
 from narrowgauge.results.evidence import Histogram
@@ -50,6 +51,7 @@ def study_layers(
     timed: Mapping[str, Array],
     samples: Samples,
     indices: Sequence[int],
+    error: OutputError,
     progress: Progress,
 ) -> LayerStudy:
     study = LayerStudy()
@@ -59,12 +61,12 @@ def study_layers(
     with scratch_folder() as scratch:
         try:
             with progress.step("Matching tensors"):
-                errors = ErrorStudy(reference, other, twin, example, scratch)
+                errors = ErrorStudy(reference, other, twin, example, error.class_axes, scratch)
             with progress.step("Comparing layers", len(indices)) as advance:
                 for _ in infer(errors, samples.read(indices)):
                     advance()
-        except ModelError as error:
-            study.notes.append(f"The layers could not be compared. {error}")
+        except ModelError as cause:
+            study.notes.append(f"The layers could not be compared. {cause}")
             return study
     study.unmatched = Unmatched(
         float_model=tuple(errors.unmatched_float), other_model=tuple(errors.unmatched_other)

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import islice
 from typing import Any, Literal
 
 from narrowgauge.api.gallery import Collector
-from narrowgauge.api.metric_outcomes import amount, limit, outcome_of
+from narrowgauge.api.metric_outcomes import change, limit, outcome_of
 from narrowgauge.data.samples import Sample
-from narrowgauge.measure.inference import Outputs, Runnable, infer
-from narrowgauge.measure.metric import Metric, check_plausible
-from narrowgauge.measure.output_error import powers, sqnr
+from narrowgauge.measure.gate import Gate
+from narrowgauge.measure.inference import Outputs, Runnable, fixed_batch, infer
+from narrowgauge.measure.metric import Drop, Metric
+from narrowgauge.measure.output_error import sqnr
 from narrowgauge.measure.timing import Ratio
-from narrowgauge.quantize.verdict import judge
+from narrowgauge.quantize.verdict import badness, judge
 from narrowgauge.results.calibrate import MetricOutcome
 
 Verdict = Literal["met", "inconclusive", "keep-float", "unchecked"]
@@ -20,20 +23,27 @@ _ALPHA = 0.05
 
 
 def paired(
-    reference: Runnable, other: Runnable, samples: Iterable[Sample]
+    reference: Runnable, other: Runnable, samples: Iterable[Sample], batch_size: int = 1
 ) -> Iterator[tuple[Sample, Outputs, Outputs]]:
     """Each sample with the other model's outputs and the float model's."""
-    for sample, expected in infer(reference, samples):
-        yield sample, next(infer(other, [sample]))[1], expected
+    expected = infer(reference, samples)
+    while batch := list(islice(expected, max(batch_size, fixed_batch(reference.inputs) or 1))):
+        found = infer(other, [sample for sample, _ in batch], batch_size)
+        for (sample, wanted), (_, outputs) in zip(batch, found, strict=True):
+            yield sample, outputs, wanted
 
 
 class Scoring:
-    def __init__(self, metrics: Sequence[Metric], threshold: float | None) -> None:
-        self._metrics = metrics
-        self._limits = [metric.limit(threshold) for metric in metrics]
-        self.is_gate = threshold is not None or any(m.threshold is not None for m in metrics)
-        self._before: list[list[Any]] = [[] for _ in metrics]
-        self._after: list[list[Any]] = [[] for _ in metrics]
+    """Both models' records at one batch size."""
+
+    def __init__(
+        self, gate: Gate, threshold: float | None, groups: Sequence[int], batch_size: int
+    ) -> None:
+        self.batch_size = batch_size
+        self._gate, self._groups = gate, groups
+        self._limits, self._is_gate = gate.limits(threshold), gate.has_threshold(threshold)
+        self._before: list[list[Any]] = [[] for _ in gate.metrics]
+        self._after: list[list[Any]] = [[] for _ in gate.metrics]
         self._signal = self._noise = 0.0
 
     def add_all(
@@ -43,42 +53,52 @@ class Scoring:
         advance: Callable[[], None],
     ) -> None:
         for sample, outputs, expected in results:
-            for metric, before, after in zip(self._metrics, self._before, self._after, strict=True):
+            for metric, before, after in self.pairs():
                 before.append(metric.observe(sample, expected, expected))
                 after.append(metric.observe(sample, outputs, expected))
-            signal, noise = powers(sample, outputs, expected)
+            _, signal, noise = self._gate.error.measure(sample, outputs, expected)
             self._signal, self._noise = self._signal + signal, self._noise + noise
             if collector:
                 collector.compare(sample, outputs, expected)
             advance()
-        for metric, before in zip(self._metrics, self._before, strict=True):
-            check_plausible(metric, before)
+        self._gate.check_plausible(self._before)
+        if self._is_gate:
+            self._gate.check_missable(self._before, self._limits)
+
+    def pairs(self) -> Iterator[tuple[Metric, list[Any], list[Any]]]:
+        return zip(self._gate.metrics, self._before, self._after, strict=True)
 
     @property
     def sqnr_db(self) -> float | None:
         decibels = sqnr(self._signal, self._noise)
         return decibels if math.isfinite(decibels) else None
 
-    def outcomes(self, strict: bool) -> tuple[Verdict, list[MetricOutcome]]:
-        drops, outcomes = [], []
-        rows = zip(self._metrics, self._before, self._after, self._limits, strict=True)
-        for metric, before, after, allowed in rows:
-            drops.append(drop := metric.drop(before, after, _ALPHA))
-            outcomes.append(outcome_of(metric, before, after, drop, allowed))
-        if not self.is_gate:
-            return "unchecked", outcomes
-        return judge(drops, self._limits, strict) or "keep-float", outcomes
+    @cached_property
+    def _drops(self) -> list[Drop]:
+        return [metric.drop(was, now, _ALPHA, self._groups) for metric, was, now in self.pairs()]
+
+    def verdict(self, strict: bool) -> Verdict:
+        if not self._is_gate:
+            return "unchecked"
+        return judge(self._drops, self._limits, strict) or "keep-float"
+
+    def badness(self, strict: bool) -> tuple[int, float]:
+        return badness(self._drops, self._limits, strict)
+
+    def outcomes(self) -> list[MetricOutcome]:
+        rows = zip(self.pairs(), self._drops, self._limits, strict=True)
+        return [outcome_of(*pair, drop, allowed) for pair, drop, allowed in rows]
 
 
-def summary(verdict: Verdict, metric: MetricOutcome, speed: Ratio, samples: int) -> str:
+def summary(
+    verdict: Verdict, metric: MetricOutcome, speed: Ratio, samples: int, groups: int
+) -> str:
     pace = "not clearly faster than float"
     if speed.faster:
         pace = f"{speed.value:.2f}× as fast as float"
     elif speed.slower:
         pace = f"slower than float, at {speed.value:.2f}× its speed"
-    way = "falls" if metric.drop > 0 else "improves"
-    change = f"{way} by {amount(abs(metric.drop), metric.unit)}" if metric.drop else "is unchanged"
-    measured = f"The model is {pace}, and {metric.name} {change}"
+    measured = f"The model is {pace}, and {change(metric)}"
     if verdict == "unchecked":
         return f"{measured}."
     if verdict == "met":
@@ -87,7 +107,8 @@ def summary(verdict: Verdict, metric: MetricOutcome, speed: Ratio, samples: int)
         return f"{measured}: over {limit(metric)}."
     more = f"; about {metric.samples_to_settle:,} would settle it" * bool(metric.samples_to_settle)
     demand = ", as --strict demands" * (verdict == "keep-float")
+    grouped = f", in {groups:,} group{'s' * (groups > 1)}," * (groups < samples)
     return (
         f"{measured}: within {limit(metric)}. "
-        f"{samples:,} samples are too few to prove it{demand}{more}."
+        f"{samples:,} samples{grouped} are too few to prove it{demand}{more}."
     )

@@ -43,6 +43,13 @@ class Side:
         """In bytes, with any weights in other files."""
         return sum(file.stat().st_size for file in self.cutter.files)
 
+    @property
+    def output_names(self) -> dict[int, str]:
+        """As the runtime names them, by their tensors."""
+        graph, own = self.cutter.graph, [port.name for port in self.session.outputs]
+        names = [port.name for port in graph.outputs]
+        return dict(zip(graph.main.outputs, names if set(names) == set(own) else own, strict=False))
+
     def by_tensor(self, feed: Mapping[str, Array]) -> Arrays:
         """The model's inputs as it stores them, by their tensors."""
         graph, stored = self.cutter.graph, as_stored(self.session.inputs, feed)

@@ -44,6 +44,7 @@ def comparison_page(result: Comparison, evidence: Evidence) -> Page:
             "Float model": _run_on(before),
             "Second model": _run_on(after),
             "Samples": f"{result.samples:,}; {result.layer_samples:,} of them for the layers",
+            **({"Holds for": "; ".join(result.holds_for)} if result.holds_for else {}),
         },
     )
 

@@ -1,0 +1,258 @@
+"""The metrics that are guarded when the user names none: by the labels, or by the roles."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from narrowgauge.data.labels import Boxes, Mask, Picture
+from narrowgauge.data.samples import Sample
+from narrowgauge.errors import DataError, OptionError
+from narrowgauge.graph.tensor import Array
+from narrowgauge.measure import reading
+from narrowgauge.measure.agreement import Agreement, ExpectedIoU, KlDivergence, MaskAgreement
+from narrowgauge.measure.catalogue import build
+from narrowgauge.measure.classification import ExpectedAccuracy
+from narrowgauge.measure.detector import detector
+from narrowgauge.measure.embeddings import CentredCosine, Cosine, are_crowded
+from narrowgauge.measure.inference import Outputs
+from narrowgauge.measure.keypoints import KeypointError, keypoints
+from narrowgauge.measure.metric import Metric
+from narrowgauge.measure.output_error import RelativeError
+from narrowgauge.measure.outputs import first_text
+from narrowgauge.measure.pictures import Ssim, picture_pairs
+from narrowgauge.measure.ranking import RankCorrelation
+from narrowgauge.measure.roles import Reading, Role, takes_tokens
+from narrowgauge.measure.task import Task
+from narrowgauge.measure.transcripts import MOST_UNLISTED, ErrorRate, ctc_decoder
+from narrowgauge.terminal import some
+
+
+class Guards(NamedTuple):
+    metrics: list[Metric]
+    """The main one first."""
+    notes: list[str]
+
+
+class _Labelled(NamedTuple):
+    names: list[str]
+    """The metric to guard, followed by those that are usually quoted beside it."""
+    outputs: Sequence[str]
+    """Those that it reads."""
+
+
+def labelled_names(task: Task) -> list[str]:
+    """The metric that suits the labels, followed by those that are usually quoted beside it."""
+    return _by_labels(task).names
+
+
+def _by_labels(task: Task) -> _Labelled:
+    sample = task.preview[0][0]
+    if isinstance(sample.label, Boxes) or task.detects:
+        return _Labelled(["ap", "ap50"], _box_outputs(task))
+    gives_picture = task.readings[0].role is Role.PICTURE
+    if isinstance(sample.label, Picture) or (gives_picture and not _is_whole(sample.label)):
+        return _Labelled(["psnr", "ssim"], [task.likeliest(Role.PICTURE)])
+    if isinstance(sample.label, Mask):
+        return _Labelled(["miou", "pixel-accuracy"], [reading.map_output(task.preview)])
+    return _by_text(task, sample) or _by_numbers(task, sample)
+
+
+def _is_whole(label: object) -> bool:
+    values = np.asarray(label)
+    return values.dtype.kind in "biuf" and not (values % 1).any()
+
+
+def _by_text(task: Task, sample: Sample) -> _Labelled | None:
+    tagged = task.outputs_with(Role.CLASS_MAP) if takes_tokens(sample) else []
+    if "word_ids" in sample.details or (tagged and np.size(sample.label) > 1):
+        return _Labelled(["entity-f1"], [task.reading_as(Role.CLASS_MAP).output])
+    if isinstance(sample.label, tuple):
+        return _Labelled(["span-f1", "exact-match"], task.span_outputs)
+    if isinstance(sample.label, str) or ("label_text" in sample.details and transcribes(task)):
+        names = ["cer", "wer"] if "geometry" in sample.details else ["wer", "cer"]
+        return _Labelled(names, [task.text_output or task.ctc.reading.output])
+    return None
+
+
+def transcribes(task: Task) -> bool:
+    """Whether the model's answer is text: by its outputs, or by the letters that came with it."""
+    if task.text_output or task.outputs_with(Role.CTC):
+        return True
+    sample, outputs = task.preview[0]
+    widths = [each.shape[-1] for each in outputs.values() if each.ndim == 3 and each.shape[1] > 1]
+    if not widths or takes_tokens(sample) or task.gives_boxes or not task.letters:
+        return False
+    return any(0 <= width - len(task.letters) <= MOST_UNLISTED for width in widths)
+
+
+def _by_numbers(task: Task, sample: Sample) -> _Labelled:
+    labels = [np.asarray(each.label) for each, _ in task.preview]
+    whole = all(map(_is_whole, labels))
+    ranks = sample.second is not None or task.outputs_with(Role.SCORE)
+    if ranks and whole and all("query" in each.details for each, _ in task.preview):
+        return _Labelled(["ndcg", "mrr"], [task.number_output])
+    if sample.second is not None:
+        return _Labelled(["spearman"], task.embeddings or [task.number_output])
+    if task.outputs_with(Role.KEYPOINTS) and np.squeeze(labels[0]).shape[1:] in ((2,), (3,)):
+        return _Labelled(["keypoint-error"], [task.likeliest(Role.KEYPOINTS)])
+    if whole and np.squeeze(labels[0]).ndim == 2:
+        return _Labelled(["miou", "pixel-accuracy"], [reading.map_output(task.preview)])
+    if whole and all(label.size == 1 or label.sum() == label.max() == 1 for label in labels):
+        classes = task.preview[0][1][task.class_output].size
+        if classes > 1 or all(label.item() in (0, 1) for label in labels):
+            return _Labelled(["top1", "top5"] if classes > 10 else ["top1"], [task.class_output])
+    names = ["spearman"] if "text" in sample.details and labels[0].size == 1 else ["rmse", "mae"]
+    return _Labelled(names, [task.number_output])
+
+
+def labels_suit(task: Task) -> bool:
+    """Whether the labels are of the kind that the outputs answer, rightly or wrongly."""
+    sample = task.preview[0][0]
+    if task.box_decoder is not None:
+        return isinstance(sample.label, Boxes)
+    try:
+        metric = build(labelled_names(task)[0], task, labelled=True)
+    except OptionError:
+        return False
+    is_sure = task.embeddings != reading.float_outputs(task.preview)
+    if isinstance(sample.label, str):
+        return transcribes(task)
+    if sample.second or is_sure:
+        return True
+    try:  # what looks like an embedding may still be class scores
+        records = [metric.observe(each, outputs, outputs) for each, outputs in task.preview]
+    except DataError:
+        return False
+    return metric.score(records) >= 25
+
+
+def default_guards(task: Task, labelled: bool) -> Guards:
+    """A metric for the labels or the boxes, and one for each reading of every other output."""
+    main: list[Metric] = []
+    covered: Sequence[str] = ()
+    if labelled:
+        names, covered = _by_labels(task)
+        main = [build(names[0], task, labelled)]
+    elif task.gives_boxes:
+        main, covered = [build("box-agreement", task, labelled)], _box_outputs(task)
+    readings = _worth_guarding(task, covered)
+    # Whether a pair's score is above zero says nothing of the order among those that are.
+    if main and main[0].name == "top1" and takes_tokens(task.preview[0][0]):
+        readings += [e for e in task.readings if e.role is Role.SCORE and e.output in covered]
+    metrics = main + list(_by_roles(task, readings))
+    for metric in metrics[1:]:
+        metric.is_further = True
+    return Guards(metrics, _notes(readings, covered))
+
+
+def _worth_guarding(task: Task, covered: Sequence[str]) -> list[Reading]:
+    """The readings of the other outputs. Those whose metric is an accuracy come first."""
+    twins = [name for name in first_text(task.preview[0][1]) if _repeats(task, name, covered)]
+    readings = [each for each in task.readings if each.output not in (*covered, *twins)]
+    if covered or any(each.role is Role.CLASSES or each.axis is not None for each in readings):
+        readings = [each for each in readings if each.role is not Role.ANSWER]  # only an argmax
+    likeliest = {each.output: each.role for each in reversed(readings)}
+    rank = {Role.EMBEDDING: 1, Role.SIGNAL: 1, Role.ANSWER: 1, Role.STATE: 2}
+    return sorted(readings, key=lambda each: rank.get(likeliest[each.output], 0))
+
+
+def _repeats(task: Task, name: str, covered: Sequence[str]) -> bool:
+    """Whether it is one of those again, as probabilities are beside their logits."""
+
+    def same_order(one: Array, other: Array) -> bool:
+        return one.shape == other.shape and one.size > 1 and one.argmax() == other.argmax()
+
+    return any(all(same_order(o[name], o[other]) for _, o in task.preview) for other in covered)
+
+
+def _box_outputs(task: Task) -> list[str]:
+    """Those that the decoder cannot do without. Listed boxes have no order to compare in."""
+    names = list(task.preview[0][1])
+    if task.box_decoder in (None, "ssd"):
+        return names
+    assert task.box_decoder is not None
+    detect, (sample, outputs) = detector(task.box_decoder), task.preview[0]
+
+    def is_needed(name: str) -> bool:
+        try:
+            without = detect(sample, {key: outputs[key] for key in names if key != name})
+        except OptionError:
+            return True
+        return not all(map(np.array_equal, without, detect(sample, outputs)))
+
+    return [name for name in names if name == names[0] or is_needed(name)]
+
+
+def _expected_drop(task: Task, each: Reading) -> Metric:
+    if each.role is Role.POSITION:
+        return ExpectedAccuracy(lambda *seen: each.rows(*seen)[0], has_classes=False)
+    return ExpectedAccuracy(reading.class_scores(task.preview, each.output, task.class_map))
+
+
+def _values_of(name: str) -> Callable[[Sample, Outputs], Array]:
+    return lambda sample, outputs: outputs[name]
+
+
+_FOR_ONE_OUTPUT: dict[Role, Callable[[Task, Reading], Metric]] = {
+    Role.CLASSES: _expected_drop,
+    Role.POSITION: _expected_drop,
+    Role.VOCABULARY: lambda task, each: KlDivergence(each),
+    Role.CLASS_MAP: lambda task, each: ExpectedIoU(each),
+    Role.MASK: lambda task, each: ExpectedIoU(each),
+    Role.CTC: lambda task, each: ErrorRate(ctc_decoder(task.preview, each, ()), False, False),
+    Role.SCORE: lambda task, each: RankCorrelation(_values_of(each.output)),
+    Role.PICTURE: lambda task, each: Ssim(picture_pairs(task.preview, each.output, False), False),
+    Role.KEYPOINTS: lambda task, each: KeypointError(keypoints(task.preview, each.output), False),
+}
+
+
+def _by_roles(task: Task, readings: Sequence[Reading]) -> Iterator[Metric]:
+    """Embeddings, plain values and answers each share one metric, which takes the worst output."""
+    found: list[tuple[Metric, str]] = []
+    shared: set[Role] = set()
+    for each in readings:
+        role = Role.SIGNAL if each.role is Role.STATE else each.role
+        if role in _FOR_ONE_OUTPUT:
+            found.append((_FOR_ONE_OUTPUT[role](task, each), each.output))
+        elif role not in shared:
+            shared.add(role)
+            alike = (role, Role.STATE) if role is Role.SIGNAL else (role,)
+            names = [other.output for other in readings if other.role in alike]
+            found += [(metric, names[0]) for metric in _for_several(task, role, names)]
+    counts = Counter(metric.name for metric, _ in found)
+    for metric, output in found:
+        yield metric.renamed(f"{metric.name} of {output}") if counts[metric.name] > 1 else metric
+
+
+def _for_several(task: Task, role: Role, names: list[str]) -> Iterator[Metric]:
+    if role is Role.SIGNAL:
+        yield RelativeError(task.preview, names)
+    elif role is Role.EMBEDDING:
+        yield Cosine(names)
+        if crowded := [name for name in names if are_crowded(task.preview, name)]:
+            yield CentredCosine(task.preview, crowded)
+    elif task.text_output in names:
+        yield ErrorRate(task.transcribe, by_words=False, labelled=False)
+    else:
+        yield Agreement(names)
+        for name in names:  # a small class can vanish while nearly all pixels agree
+            value = np.squeeze(task.preview[0][1][name])
+            if value.ndim == 2 and min(value.shape) >= 8 and value.dtype.kind in "biu":
+                yield MaskAgreement(Reading(name, Role.ANSWER))
+
+
+def _notes(readings: Sequence[Reading], covered: Sequence[str]) -> list[str]:
+    roles: dict[str, list[str]] = {}
+    for each in readings:
+        roles.setdefault(each.output, []).append(each.role.value)
+    notes = [
+        f"It is unclear what the output {name!r} is used for, so it is guarded as "
+        f"{' and as '.join(words)}."
+        for name, words in roles.items()
+        if len(words) > 1
+    ]
+    if covered and (others := [repr(name) for name in roles if name not in covered]):
+        notes.append(f"Further outputs are guarded against the float model's: {some(others)}.")
+    return [f"{' '.join(notes)} --metric and --scored-output narrow that down."] if notes else []

@@ -1,0 +1,152 @@
+"""PSNR and SSIM of a model that gives pictures, against target pictures or the float model's."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+import scipy  # which loads `ndimage` on first use
+from PIL import Image
+
+from narrowgauge.data.image_files import decode_pillow
+from narrowgauge.data.labels import Mask, Picture
+from narrowgauge.data.samples import Sample
+from narrowgauge.errors import DataError
+from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.inference import Outputs
+from narrowgauge.measure.metric import TOTAL_LOSS, MeanMetric, Preview, Records
+
+Pair: TypeAlias = Callable[[Sample, Outputs, Outputs], tuple[Array, Array]]
+"""The model's picture and the true one: height by width by channels, from 0 to 1."""
+
+_RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))
+_LUMA = np.array([[0.299], [0.587], [0.114]])
+_WINDOW = 7
+_EQUAL_DB = 100.0
+_UNRELATED_DB = 12.0
+
+
+def _planes(value: Array) -> Array:
+    value = np.atleast_3d(np.squeeze(value)).astype(np.float64)
+    return value if value.shape[2] <= 4 else np.moveaxis(value, 0, -1)
+
+
+def _value_range(values: list[Array]) -> tuple[float, float]:
+    """The usual range that holds them, give or take overshoot; or else their own."""
+    low, high = np.percentile(np.concatenate([each.ravel()[::7] for each in values]), [1, 99])
+    for bottom, top in _RANGES:
+        slack = 0.1 * (top - bottom)
+        if low > bottom - slack and bottom + slack < high < top + slack:
+            return bottom, top
+    return float(low), float(max(high, low + 1e-9))
+
+
+def _scaled(value: Array, within: tuple[float, float]) -> Array:
+    return np.asarray((_planes(value) - within[0]) / (within[1] - within[0])).clip(0, 1)
+
+
+def _target(sample: Sample, shape: tuple[int, ...]) -> Array:
+    """The labelled picture, cropped and sized as the output is."""
+    label = sample.label
+    if isinstance(label, Mask) and label.path:
+        pixels = np.asarray(decode_pillow(label.path))
+    elif isinstance(label, Picture):
+        pixels = label.read()
+    else:
+        raise DataError(f"{sample.name} has no picture as its label. Give a folder with --labels.")
+    picture = Image.fromarray(np.squeeze(pixels))
+    if geometry := sample.details.get("geometry"):
+        seen = geometry.boxes_to_original(np.array([0, 0, *geometry.network[::-1]]))
+        zoom = np.tile(np.divide(picture.size, geometry.original[::-1]), 2)
+        picture = picture.crop(tuple(np.rint(seen * zoom).astype(int).tolist()))
+    planes = (
+        np.asarray(picture.convert("RGB").resize((shape[1], shape[0]), Image.Resampling.BICUBIC))
+        / 255
+    )
+    return np.asarray(planes @ _LUMA if shape[2] == 1 else planes)
+
+
+def picture_pairs(preview: Preview, name: str, labelled: bool) -> Pair:
+    """The output's range and channel order are those that fit the preview best."""
+    if not labelled or isinstance(preview[0][0].label, np.ndarray):
+        known = [sample.label if labelled else outputs[name] for sample, outputs in preview]
+        within = _value_range(known)
+        return lambda sample, outputs, reference: (
+            _scaled(outputs[name], within),
+            _scaled(sample.label if labelled else reference[name], within),
+        )
+    targets = [_target(sample, _planes(outputs[name]).shape) for sample, outputs in preview]
+
+    def misfit(way: tuple[tuple[float, float], int]) -> float:
+        given = (_scaled(outputs[name], way[0])[..., :: way[1]] for _, outputs in preview)
+        return sum(float(np.mean((a - b) ** 2)) for a, b in zip(given, targets, strict=True))
+
+    best, order = min(((each, step) for step in (1, -1) for each in _RANGES), key=misfit)
+
+    def pair(sample: Sample, outputs: Outputs, reference: Outputs) -> tuple[Array, Array]:
+        found = _scaled(outputs[name], best)[..., ::order]
+        return found, _target(sample, found.shape)
+
+    return pair
+
+
+class _PictureMetric(MeanMetric):
+    span = None
+
+    def __init__(self, pair: Pair, labelled: bool) -> None:
+        self._pair, self.needs_labels = pair, labelled
+
+    def _pictures(
+        self, sample: Sample, outputs: Outputs, reference: Outputs
+    ) -> tuple[Array, Array]:
+        found, truth = self._pair(sample, outputs, reference)
+        if found.shape != truth.shape:
+            raise DataError(
+                f"The model gives {list(found.shape)} for {sample.name}, whose target is "
+                f"{list(truth.shape)}. Check the labels, or choose the output with --scored-output."
+            )
+        return found, truth
+
+
+class Psnr(_PictureMetric):
+    """In decibels, as a mean over the pictures."""
+
+    name = "psnr"
+    unit = "percent"
+    caveat = "It weighs all pixels alike, and hardly shows banding or lost detail in a small part."
+
+    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> float:
+        error = float(np.mean(np.subtract(*self._pictures(sample, outputs, reference)) ** 2))
+        return min(_EQUAL_DB, -10 * float(np.log10(max(error, 1e-30))))
+
+    def headroom(self, reference_records: Records) -> float:
+        return TOTAL_LOSS
+
+    def doubt(self, reference_records: Records) -> str | None:
+        if (score := self._score(reference_records)) >= _UNRELATED_DB:
+            return None
+        return (
+            f"The model's PSNR is {score:.1f} dB, as for unrelated pictures. Check that each "
+            "target has its input's name, and check the preprocessing."
+        )
+
+
+class Ssim(_PictureMetric):
+    """Structural similarity over square windows, times 100, as a mean over the channels."""
+
+    name = "ssim"
+    caveat = "It judges local structure, and hardly shows a shift in brightness or colour."
+
+    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> float:
+        x, y = self._pictures(sample, outputs, reference)
+        side = min(_WINDOW, *((size - 1) // 2 * 2 + 1 for size in x.shape[:2]))
+        inner = (slice(side // 2, -(side // 2) or None),) * 2
+
+        def local(values: Array) -> Array:
+            return np.asarray(scipy.ndimage.uniform_filter(values, (side, side, 1))[inner])
+
+        mean_x, mean_y, unbiased = local(x), local(y), side**2 / max(1, side**2 - 1)
+        squares = mean_x**2 + mean_y**2
+        variances = unbiased * (local(x * x + y * y) - squares)
+        covariance = unbiased * (local(x * y) - mean_x * mean_y)
+        brightness = (2 * mean_x * mean_y + 0.01**2) / (squares + 0.01**2)
+        return 100 * float(np.mean(brightness * (2 * covariance + 0.03**2) / (variances + 0.03**2)))

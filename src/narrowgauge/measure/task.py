@@ -1,0 +1,222 @@
+"""A model as a few samples show it, and the ways in which its outputs can be decoded."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from narrowgauge.data.samples import Sample
+from narrowgauge.errors import OptionError
+from narrowgauge.measure import reading
+from narrowgauge.measure.detection import Detect
+from narrowgauge.measure.detector import (
+    call_decoder,
+    detector,
+    labelled_detector,
+    recognised_decoder,
+)
+from narrowgauge.measure.embeddings import pair_similarity
+from narrowgauge.measure.inference import SECOND, Outputs
+from narrowgauge.measure.metric import Preview
+from narrowgauge.measure.outputs import Decode, describe, first_text, picture_size, within_unit
+from narrowgauge.measure.roles import Reading, Role, channel_axis, is_embedding, read_roles
+from narrowgauge.measure.spans import Answer, best_span
+from narrowgauge.measure.transcripts import CtcDecoder, Transcribe, ctc_decoder
+
+CTC = "ctc"
+_DECODED = "decoded"
+
+
+@dataclass
+class Task:
+    """The preview, with what the user and the model's files say about reading the outputs."""
+
+    seen: Preview
+    decoder: str | Callable[..., Any] | None = None
+    scored_output: str | None = None
+    class_map: Mapping[int, int] = field(default_factory=dict)
+    config: Mapping[str, Any] = field(default_factory=dict)
+    vocabulary: Callable[[], Sequence[str]] = tuple
+    """The letter or tag of each class. It is read only if a metric needs it."""
+
+    @cached_property
+    def detects(self) -> bool:
+        """Whether the decoder gives boxes. A user's may give one array for another task instead."""
+        if not callable(self.decoder):
+            return self.decoder not in (None, CTC)
+        return isinstance(call_decoder(self.decoder, *self.scored[0]), tuple)
+
+    def view(self, sample: Sample, outputs: Outputs) -> Outputs:
+        """The outputs that are scored, through the user's decoder where it gives no boxes."""
+        outputs = self._picked(outputs)
+        if not callable(self.decoder) or self.detects:
+            return outputs
+        decoded = np.asarray(call_decoder(self.decoder, sample, outputs))
+        if decoded.dtype.kind not in "biufU":
+            raise OptionError("A decoder must return an array, text, or (boxes, scores, classes).")
+        return {_DECODED: decoded[None]}
+
+    def _picked(self, outputs: Outputs) -> Outputs:
+        if not self.scored_output:
+            return outputs
+        keys = (self.scored_output, self.scored_output + SECOND)
+        return {key: outputs[key] for key in keys if key in outputs}
+
+    @cached_property
+    def scored(self) -> Preview:
+        """The preview with only the output that the user chose, if any."""
+        return [(sample, self._picked(outputs)) for sample, outputs in self.seen]
+
+    @cached_property
+    def preview(self) -> Preview:
+        return [(sample, self.view(sample, outputs)) for sample, outputs in self.seen]
+
+    @cached_property
+    def readings(self) -> list[Reading]:
+        """Of the outputs in `preview`."""
+        if self.decoder == CTC:
+            return [self.reading_as(Role.CTC, [])]
+        return read_roles(self.preview, self.config)
+
+    @cached_property
+    def own_readings(self) -> list[Reading]:
+        """Of the model's own outputs, before any decoder: the space in which errors are taken."""
+        if self.gives_boxes:
+            return [Reading(name, Role.BOXES) for name in first_text(self.scored[0][1])]
+        return read_roles(self.scored, self.config) if callable(self.decoder) else self.readings
+
+    @cached_property
+    def letters(self) -> Sequence[str]:
+        return self.vocabulary()
+
+    def outputs_with(self, *roles: Role) -> list[str]:
+        return list(dict.fromkeys(each.output for each in self.readings if each.role in roles))
+
+    def reading_as(self, role: Role, known: Sequence[Reading] | None = None) -> Reading:
+        """For a metric that the user named: a reading with this role, even an unlikely one."""
+        known = self.readings if known is None else known
+        with_classes = [
+            each for each in known if each.axis is not None and each.role is not Role.MASK
+        ]
+        if found := [each for each in known if each.role is role] or with_classes:
+            return found[0]
+        sample, outputs = self.preview[0]
+        name = max(reading.float_outputs(self.preview), key=lambda each: outputs[each].size)
+        value, size = outputs[name], picture_size(sample)
+        if value.ndim < 2 or value.size == 1:
+            raise OptionError(f"No output holds scores of several classes: {describe(outputs)}.")
+        axis = channel_axis(value.shape, size) if size and value.ndim == 4 else -1
+        return Reading(name, role, axis, within_unit(*(each[name] for _, each in self.preview)))
+
+    @cached_property
+    def class_output(self) -> str:
+        return reading.class_output(self.preview)
+
+    @cached_property
+    def classes(self) -> Decode:
+        return reading.class_scores(self.preview, self.class_output, self.class_map)
+
+    @cached_property
+    def masks(self) -> Decode:
+        return reading.class_maps(self.preview, reading.map_output(self.preview), self.class_map)
+
+    @cached_property
+    def class_map_reading(self) -> Reading:
+        """The classes of each token or pixel, as scores, as one channel, or ready."""
+        for each in self.readings:
+            if each.role in (Role.CLASS_MAP, Role.MASK, Role.ANSWER):
+                return each
+        found = self.reading_as(Role.CLASS_MAP)
+        first = self.preview[0][1][found.output]
+        if first.shape[found.axis or 0] == 1 or (first.ndim == 3 and picture_size(self.seen[0][0])):
+            return Reading(found.output, Role.MASK, None, found.probabilities)
+        return found
+
+    @cached_property
+    def boxes(self) -> Detect:
+        return labelled_detector(self.preview, self.decoder, self.class_map)
+
+    @cached_property
+    def box_decoder(self) -> str | Callable[..., Any] | None:
+        """How to read boxes without labels, if the model gives any."""
+        if self.decoder is None:
+            return recognised_decoder(self.preview)
+        return self.decoder if self.detects else None
+
+    @cached_property
+    def gives_boxes(self) -> bool:
+        """Where the user did not say so, the outputs must both look like boxes and hold some."""
+        if self.box_decoder is None or self.detects:
+            return self.detects
+        detect = detector(self.box_decoder)
+        return any((detect(*seen).scores >= 0.25).any() for seen in self.preview)
+
+    @cached_property
+    def number_output(self) -> str:
+        """The output that answers to a number or an array as the label."""
+        sample, outputs = self.preview[0]
+        if sample.second is not None:
+            return reading.embedding_output(self.preview)
+        wanted = 1 if sample.label is None else np.size(sample.label)
+        return max(reading.float_outputs(self.preview), key=lambda n: outputs[n].size == wanted)
+
+    @cached_property
+    def numbers(self) -> Decode:
+        name = self.number_output
+        if self.preview[0][0].second is not None:
+            return pair_similarity(name)
+        return lambda sample, outputs: outputs[name]
+
+    @cached_property
+    def ranking_scores(self) -> Decode:
+        """As `numbers`; but of two classes, how far the second leads."""
+        numbers = self.numbers
+
+        def decode(sample: Sample, outputs: Outputs) -> Any:
+            found = np.ravel(numbers(sample, outputs))
+            return np.diff(found) if found.size == 2 else found
+
+        return decode
+
+    @cached_property
+    def embeddings(self) -> list[str]:
+        names = reading.float_outputs(self.preview)
+        return [name for name in names if is_embedding(self.preview, name)]
+
+    def likeliest(self, role: Role) -> str:
+        """The output with this role, or else the largest."""
+        outputs = first_text(self.preview[0][1])
+        return max(self.outputs_with(role) or outputs, key=lambda name: outputs[name].size)
+
+    @cached_property
+    def text_output(self) -> str | None:
+        """One that is text already."""
+        outputs = self.preview[0][1].items()
+        texts = (n for n, v in outputs if v.size == 1 and isinstance(v.item(), str))
+        return next(texts, None)
+
+    @cached_property
+    def ctc(self) -> CtcDecoder:
+        return ctc_decoder(self.preview, self.reading_as(Role.CTC), self.letters)
+
+    @cached_property
+    def transcribe(self) -> Transcribe:
+        if name := self.text_output:
+            return lambda sample, outputs: outputs[name].item().strip()
+        return self.ctc
+
+    @cached_property
+    def span_outputs(self) -> list[str]:
+        """Those of the start and of the end."""
+        names = self.outputs_with(Role.POSITION) or reading.float_outputs(self.preview)
+        return sorted(names, key=lambda name: "end" in name.lower())
+
+    @cached_property
+    def answer(self) -> Answer:
+        if len(self.span_outputs) != 2:
+            return lambda sample, outputs: str(self.transcribe(sample, outputs))
+        may_abstain = any(sample.label == () for sample, _ in self.preview)
+        start, end = self.span_outputs
+        return best_span(start, end, may_abstain)
