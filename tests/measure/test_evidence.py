@@ -13,7 +13,7 @@ from narrowgauge.quantize.split import Pool, calibration_only, three_ways, with_
 from tests.calibrate.support import calibrated, kernel, normal, outputs, session, write
 from tests.data.support import word_model
 from tests.measure import worlds
-from tests.measure.helpers import chosen, classifier, drop, gate, records, seen
+from tests.measure.helpers import chosen, classifier, drop, gate, records, sample, seen
 from tests.support.tiny_models import write_onnx
 
 DENSE = "net (float[N, 64] x) => (float[N, 10] logits) { logits = MatMul (x, w) }"
@@ -79,6 +79,21 @@ def test_a_few_huge_samples_swamp_neither_the_metric_nor_the_search(rng):
 
     clipped = values.clip(-10, 10)
     assert steering(clipped + noise) > 5 * steering(clipped + noise / 3)
+
+
+def test_a_detectors_background_logits_hide_no_error_near_the_cut_off(rng):
+    logits = rng.normal(-5, 2, (16, 1, 896, 1)).astype(np.float32)
+    logits[:, :, 600:] *= 100
+    picture = sample(inputs={"x": np.zeros((1, 128, 128, 3), np.float32)})
+    boxes = rng.normal(10, 10, (1, 896, 16)).astype(np.float32)
+    before = [(picture, {"regressors": boxes, "scores": each}) for each in logits]
+    error, own = gate(before, decoder="mediapipe").error, before[0][1]
+
+    def steering(scores):
+        return error.measure(picture, own | {"scores": scores}, own)[0]
+
+    assert steering(np.rint(logits[0] / 2) * 2) > 0.01
+    assert steering(logits[0].clip(-20, 20)) == 0
 
 
 @pytest.mark.parametrize("kind", ["comments", "frames"])

@@ -12,7 +12,7 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import SECOND, Outputs
 from narrowgauge.measure.metric import TOTAL_LOSS, Preview, Records, Scorer, SetMetric, is_broken
 from narrowgauge.measure.outputs import unpadded
-from narrowgauge.measure.roles import Reading, Role
+from narrowgauge.measure.roles import SATURATED, Reading, Role
 
 _SCALE_GAP = 8.0
 _MOST_RUNS = 6
@@ -113,6 +113,7 @@ class _Part:
 
     name: str
     class_axis: int | None = None
+    saturates: bool = False
     channels: _Channels | None = None
     offsets: Array | None = None
 
@@ -124,6 +125,7 @@ class _Part:
     def _of_one(self, expected: Array, found: Array) -> Array:
         if self.class_axis is not None and expected.size and expected.ndim:
             expected, found = without_offsets([expected, found], self.class_axis)
+        expected, found = self.clipped(expected), self.clipped(found)
         counts = np.abs(expected) < 1e20  # masked scores would drown everything else
         if not counts.all():
             expected, found = np.where(counts, expected, 0), np.where(counts, found, 0)
@@ -132,6 +134,9 @@ class _Part:
             total, count = self.by_group(expected), self.by_group(counts)
             signal = np.maximum(signal - 2 * self.offsets * total + self.offsets**2 * count, 0)
         return np.array([signal, noise])
+
+    def clipped(self, values: Array) -> Array:
+        return values.clip(-SATURATED, SATURATED) if self.saturates else values
 
     def by_group(self, values: Array) -> Array:
         if self.channels is None:
@@ -142,11 +147,12 @@ class _Part:
         return np.bincount(group, values.sum(tuple(set(range(values.ndim)) - {axis})))
 
 
-def _part(preview: Preview, name: str, class_axis: int | None) -> _Part:
+def _part(preview: Preview, name: str, class_axis: int | None, saturates: bool) -> _Part:
+    part = _Part(name, class_axis, saturates)
     if class_axis is not None:
-        return _Part(name, class_axis)
-    values = [unpadded(sample, name, outputs[name]) for sample, outputs in preview]
-    part, moments = _Part(name, channels=_split(values)), []
+        return part
+    values = [part.clipped(unpadded(sample, name, outputs[name])) for sample, outputs in preview]
+    part, moments = replace(part, channels=_split(values)), []
     for value in values:
         counts = np.abs(value) < 1e20
         kept = np.where(counts, value, 0).astype(np.float64)
@@ -169,13 +175,13 @@ class OutputError:
         first = preview[0][1]
         names = _compared({reading.output: first[reading.output] for reading in readings})
         spaces = {
-            (each.output, each.axis if each.ignores_offset else None): each.role is Role.STATE
-            for each in readings
-            if each.output in names
+            (e.output, e.axis if e.ignores_offset else None, e.saturates): e.role is Role.STATE
+            for e in readings
+            if e.output in names
         }
         self.names = list(spaces)
         self._parts = [_part(preview, *space) for space in spaces]
-        self.class_axes = {name: axis for name, axis in spaces if axis is not None}
+        self.class_axes = {name: axis for name, axis, _ in spaces if axis is not None}
         """The outputs that may be logits, and where their classes lie."""
         own = [[p.energies(sample, out, out)[0] for sample, out in preview] for p in self._parts]
         sizes = [len(energies[0]) for energies in own]

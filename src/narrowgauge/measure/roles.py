@@ -30,6 +30,9 @@ _KEYPOINT_NAME = re.compile("landmark|keypoint|kps|kpts|joints", re.IGNORECASE)
 _POSITION_NAME = re.compile("(^|_)(start|end)(_|$)", re.IGNORECASE)
 _STATE_NAME = re.compile(r"present|past_|cache|^(new_|next_|out_)?(state\w*|[hc]n)$", re.IGNORECASE)
 
+SATURATED = 8.0
+"""Beyond this logit, either way, a sigmoid hardly changes."""
+
 _WIDEST_LOGITS = 40.0
 """The best class is seldom further above the median one, and coordinates usually are."""
 _SMALLEST_VOCABULARY = 1000
@@ -69,6 +72,11 @@ class Reading:
         """Whether a softmax is to come, to which only differences along `axis` matter."""
         return self.axis is not None and not self.probabilities and self.role is not Role.MASK
 
+    @property
+    def saturates(self) -> bool:
+        """Whether a sigmoid is to come, to which one very low logit is like another."""
+        return self.role is Role.MASK and not self.probabilities
+
     def rows(self, sample: Sample, outputs: Outputs) -> Array:
         """A row for each unpadded position, and a column for each class."""
         value = unpadded(sample, self.output, outputs[self.output])
@@ -102,6 +110,20 @@ def read_roles(preview: Preview, config: Mapping[str, Any]) -> list[Reading]:
         else:
             found += _Output(preview, name, config).readings()
     return found
+
+
+def detector_readings(preview: Preview) -> list[Reading]:
+    """Most anchors see background, so an output of logits is mostly negative. Offsets are not."""
+
+    def holds_logits(name: str) -> bool:
+        values = [outputs[name] for _, outputs in preview if outputs[name].size]
+        if not values or values[0].dtype.kind != "f":
+            return False
+        usual, best = np.median([np.quantile(each, (0.75, 1)) for each in values], axis=0)
+        return bool(usual < -1 and best > -SATURATED)
+
+    names = first_text(preview[0][1])
+    return [Reading(name, Role.MASK if holds_logits(name) else Role.BOXES) for name in names]
 
 
 def is_embedding(preview: Preview, name: str) -> bool:

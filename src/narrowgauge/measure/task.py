@@ -21,7 +21,14 @@ from narrowgauge.measure.embeddings import pair_similarity
 from narrowgauge.measure.inference import SECOND, Outputs
 from narrowgauge.measure.metric import Preview
 from narrowgauge.measure.outputs import Decode, describe, first_text, picture_size, within_unit
-from narrowgauge.measure.roles import Reading, Role, channel_axis, is_embedding, read_roles
+from narrowgauge.measure.roles import (
+    Reading,
+    Role,
+    channel_axis,
+    detector_readings,
+    is_embedding,
+    read_roles,
+)
 from narrowgauge.measure.spans import Answer, best_span
 from narrowgauge.measure.transcripts import CtcDecoder, Transcribe, ctc_decoder
 
@@ -84,7 +91,7 @@ class Task:
     def own_readings(self) -> list[Reading]:
         """Of the model's own outputs, before any decoder: the space in which errors are taken."""
         if self.gives_boxes:
-            return [Reading(name, Role.BOXES) for name in first_text(self.scored[0][1])]
+            return detector_readings(self.scored)
         return read_roles(self.scored, self.config) if callable(self.decoder) else self.readings
 
     @cached_property
