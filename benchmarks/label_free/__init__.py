@@ -1,0 +1,1 @@
+"""The default label-free drop beside the task's own, for each role of an output."""
