@@ -77,6 +77,8 @@ def test_a_name_that_is_not_utf8_survives(status, capsys, tmp_path):
     assert (tmp_path / json.loads(capsys.readouterr().out)["output"]).is_file()
     assert status(f"inspect {LATIN_1}.onnx --report {LATIN_1}.html") == 0
     assert "caf" in (tmp_path / f"{LATIN_1}.html").read_text("utf-8")
+    assert status(f"benchmark {LATIN_1}.onnx") == 2
+    assert "Rename it" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("line", "expected"), [(WRITES, 0), (REFUSES, 1), ("--help", 0), ("x", 2)])

@@ -166,7 +166,7 @@ def test_a_lost_class_is_named_and_missing_ones_are_noted(rng, labelled):
 
     def notes(changed):
         metric, other = found.metrics[0], seen(changed, name="logits")
-        return found.class_notes([(metric, records(metric, pairs), records(metric, pairs, other))])
+        return found.sample_notes([(metric, records(metric, pairs), records(metric, pairs, other))])
 
     lost, lacking = notes(logits - 20 * np.eye(10)[7])
     assert "class 7, from 14/14 to 0/14" in lost
@@ -192,6 +192,18 @@ def test_a_model_that_depends_on_its_batch_is_checked_at_a_larger_one(tmp_path):
     alone = compared(model, other, data, threshold=3, batch_size=1)
     assert (alone.verdict, alone.holds_for) == ("met", ("batches of 1",))
     assert compared(model, model, data, threshold=3).holds_for == ("batches of any size",)
+
+
+def test_samples_of_several_sizes_hold_for_batches_of_one(tmp_path):
+    text = "net (float[N, T, 8] x) => (float[N, T, 8] y) {{ {} }}"
+    model = write_onnx(tmp_path / "a.onnx", text.format("y = Identity (x)"), {})
+    dynamic = "q, scale, zero = DynamicQuantizeLinear (x)  y = DequantizeLinear (q, scale, zero)"
+    other = write_onnx(tmp_path / "b.onnx", text.format(dynamic), {})
+    data = [{"x": normal(1, 20 + at, 8, seed=at)} for at in range(30)]
+    for size in (None, 8):
+        result = compared(model, other, data, threshold=10, batch_size=size)
+        assert result.holds_for[0] == "batches of 1"
+        assert "checked one by one" in " ".join(result.notes)
 
 
 def test_what_calibrate_delivers_holds_in_batches(tmp_path):

@@ -32,7 +32,7 @@ from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, locate
 from narrowgauge.invocation import flags_of
 from narrowgauge.measure.inference import infer
-from narrowgauge.measure.open_axes import Coverage, batch_notes, larger_size_notes, timed_batch
+from narrowgauge.measure.open_axes import Coverage, larger_size_notes, timed_batch
 from narrowgauge.measure.timing import Timing
 from narrowgauge.progress import Progress
 from narrowgauge.results.compare import ComparedModel, Comparison, Finding
@@ -106,8 +106,8 @@ def compare(
                 each.add_all(results, collector if each is passes[-1] else None, advance)
         scores = max(passes, key=lambda each: each.badness(strict))
         notes = [
-            *gate.class_notes(scores.pairs()),
-            *batch_notes(batches, scores.batch_size),
+            *gate.sample_notes(scores.pairs()),
+            *coverage.batch_notes(batches, scores.batch_size),
             *larger_size_notes(session, twin, coverage.probes, gate.error),
             *gate.notes,
         ]
@@ -121,7 +121,7 @@ def compare(
         count, files = len(samples), samples.files
 
     verdict, outcomes = scores.verdict(strict), scores.outcomes()
-    metric, speed = tightest(outcomes), timings.ratio("other", "float")
+    metric, speed = tightest(outcomes, gate.metrics), timings.ratio("other", "float")
     lost = metric.drop > metric.threshold
     findings = [
         *diagnosis.accuracy_findings(study.layers, lost),

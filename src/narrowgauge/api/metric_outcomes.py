@@ -26,10 +26,20 @@ def outcome_of(
     )
 
 
-def tightest(outcomes: Sequence[MetricOutcome]) -> MetricOutcome:
-    return max(
-        outcomes, key=lambda m: (m.drop > m.threshold, m.drop_bound / max(m.threshold, 1e-9))
-    )
+def tightest(outcomes: Sequence[MetricOutcome], metrics: Sequence[Metric]) -> MetricOutcome:
+    """The one to speak of. A further guard comes before the main one only if it does worse."""
+
+    def urgency(at: int) -> tuple[bool, bool, bool, float]:
+        each = outcomes[at]
+        missed, unsure = each.drop > each.threshold, each.drop_bound > each.threshold
+        return (
+            missed,
+            unsure,
+            not metrics[at].is_further,
+            each.drop_bound / (each.threshold or 1e-9),
+        )
+
+    return outcomes[max(range(len(outcomes)), key=urgency)]
 
 
 def amount(value: float, unit: str) -> str:

@@ -13,7 +13,9 @@ from narrowgauge.measure.roles import Reading, Role
 from narrowgauge.measure.segmentation import region_hits
 
 _LEAST_SHARE = 1e-3
-"""A class on fewer of the positions is a few specks, whose overlap is chance."""
+"""A class on fewer of the positions is a few specks, whose overlap is chance. But it counts if it
+comes back in many samples, or if the float model expects a fair overlap on it."""
+_RECURS, _FAIR_OVERLAP = 0.05, 0.25
 
 
 class Agreement(MeanMetric):
@@ -117,7 +119,7 @@ class MaskAgreement(SetMetric):
             return np.array([*counts, np.full(size, len(found))], np.float64)
         chosen, truth = self._chosen(found), self._chosen(expected)
         counts = [(chosen & truth).sum(0), truth.sum(0), chosen.sum(0)]
-        beliefs = self._beliefs(sample, reference, chosen)
+        beliefs = self._beliefs(sample, reference, chosen, truth)
         return np.array([*counts, np.full(found.shape[1], len(found)), *beliefs], np.float64)
 
     def _chosen(self, rows: Array) -> Array:
@@ -125,8 +127,12 @@ class MaskAgreement(SetMetric):
             return rows > (0.5 if self._reading.probabilities else 0)
         return np.asarray(rows.argmax(axis=1)[:, None] == np.arange(rows.shape[1]))
 
-    def _beliefs(self, sample: Sample, reference: Outputs, chosen: Array) -> list[Array]:
+    def _beliefs(self, sample: Sample, reference: Outputs, *choices: Array) -> list[Array]:
         return []
+
+    def _are_real(self, counts: Array) -> Array:
+        """Which classes count, however small they are."""
+        return np.asarray((counts[:, 1] > 0).mean(axis=0) >= _RECURS)
 
     def _overlaps(self, totals: Array) -> Array:
         shared, wanted, predicted = totals[:3]
@@ -135,15 +141,25 @@ class MaskAgreement(SetMetric):
     def _scorer(self, records: Records) -> Scorer:
         size = max(record.shape[1] for record in records)
         counts = np.stack([np.pad(each, [(0, 0), (0, size - each.shape[1])]) for each in records])
-        positions = counts[:, 3, 0]
-        counts = counts[..., counts[:, 1].sum(axis=0) >= _LEAST_SHARE * positions.sum()]
+        positions, is_mask = counts[:, 3, 0], self._reading.role is Role.MASK
+        if is_mask and positions.max() == 1:  # labels of a whole sample: most are too rare alone
+            counts = counts.sum(axis=2, keepdims=True)
+            positions = counts[:, 3, 0]
+        counted = self._are_real(counts) | (counts[:, 1].sum(0) >= _LEAST_SHARE * positions.sum())
 
         def score(keep: Array) -> float:
             totals = counts[keep].sum(axis=0)
-            totals = totals[:, totals[1] > 0]
-            return 100 * float(self._overlaps(totals).mean()) if totals.size else 0.0
+            present = counted & (totals[1] > 0)
+            overlap = self._overlaps(totals[:, present]).mean() if present.any() else 1.0
+            # A mask's channels take nothing from each other, so an empty one could fill unseen.
+            invented = totals[2, ~counted].max(initial=0) / max(1, positions[keep].sum())
+            return 100 * float(overlap - is_mask * invented)
 
         return score
+
+    def headroom(self, reference_records: Records) -> float:
+        is_empty = not any(record[1].any() for record in reference_records)
+        return 0.0 if is_empty else super().headroom(reference_records)
 
     def hits(self, record: Array) -> Hits:
         return region_hits(record[:3])
@@ -159,10 +175,15 @@ class ExpectedIoU(MaskAgreement):
         "It does not show the overlap with true labels."
     )
 
-    def _beliefs(self, sample: Sample, reference: Outputs, chosen: Array) -> list[Array]:
+    def _beliefs(self, sample: Sample, reference: Outputs, *choices: Array) -> list[Array]:
+        """The float model's probabilities: everywhere, at the model's choices, and at its own."""
         shares = np.exp(self._reading.log_probabilities(sample, reference))
-        return [(shares * chosen).sum(0, dtype=np.float64), shares.sum(0, dtype=np.float64)]
+        return [(shares * each).sum(0, dtype=np.float64) for each in (True, *choices)]
+
+    def _are_real(self, counts: Array) -> Array:
+        _, chosen, _, _, wanted, _, shared = counts.sum(axis=0)
+        return np.asarray(shared > _FAIR_OVERLAP * (wanted + chosen - shared))
 
     def _overlaps(self, totals: Array) -> Array:
-        predicted, _, shared, wanted = totals[2:]
+        predicted, _, wanted, shared = totals[2:6]
         return np.asarray(shared / (wanted + predicted - shared))

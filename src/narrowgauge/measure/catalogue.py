@@ -12,13 +12,21 @@ from narrowgauge.measure.agreement import (
     MaskAgreement,
     TokenAgreement,
 )
-from narrowgauge.measure.classification import F1, ExpectedAccuracy, RocAuc, TopK, WorstClass
+from narrowgauge.measure.classification import (
+    F1,
+    ExpectedAccuracy,
+    MicroF1,
+    RocAuc,
+    TopK,
+    WorstClass,
+)
 from narrowgauge.measure.detection import BoxAgreement, CocoAP, VocAP
 from narrowgauge.measure.detector import detector, sure_score
 from narrowgauge.measure.embeddings import CentredCosine, Cosine, NeighbourOverlap
-from narrowgauge.measure.keypoints import KeypointError, keypoints
+from narrowgauge.measure.keypoints import keypoint_error
 from narrowgauge.measure.metric import Metric
 from narrowgauge.measure.output_error import RelativeError
+from narrowgauge.measure.outputs import within_unit
 from narrowgauge.measure.pictures import Psnr, Ssim, picture_pairs
 from narrowgauge.measure.ranking import Ndcg, RankCorrelation, ReciprocalRank, Spearman
 from narrowgauge.measure.regression import MeanAbsoluteError, RootMeanSquareError
@@ -48,6 +56,11 @@ def _entity_f1(task: Task) -> Metric:
     return EntityF1(task.reading_as(Role.CLASS_MAP), tags)
 
 
+def _micro_f1(task: Task) -> Metric:
+    are_shares = within_unit(*(task.numbers(*seen) for seen in task.preview))
+    return MicroF1(task.numbers, cut=0.5 if are_shares else 0.0)
+
+
 def _embeddings(task: Task) -> list[str]:
     return task.embeddings or reading.float_outputs(task.preview)
 
@@ -57,6 +70,7 @@ _WITH_LABELS: dict[str, Callable[[Task], Metric]] = {
     "top5": lambda task: TopK(task.classes, 5),
     "accuracy": lambda task: TopK(task.classes),
     "f1": lambda task: F1(task.classes),
+    "micro-f1": _micro_f1,
     "roc-auc": lambda task: RocAuc(task.classes),
     "ap": lambda task: CocoAP(task.boxes),
     "ap50": lambda task: CocoAP(task.boxes, (0.5,)),
@@ -84,8 +98,8 @@ _EITHER_WAY: dict[str, Callable[[Task, bool], Metric]] = {
     "ssim": lambda task, labelled: Ssim(
         picture_pairs(task.preview, task.likeliest(Role.PICTURE), labelled), labelled
     ),
-    "keypoint-error": lambda task, labelled: KeypointError(
-        keypoints(task.preview, task.likeliest(Role.KEYPOINTS)), labelled
+    "keypoint-error": lambda task, labelled: keypoint_error(
+        task.preview, task.likeliest(Role.KEYPOINTS), labelled
     ),
 }
 """Without labels, the float model's outputs are the truth."""

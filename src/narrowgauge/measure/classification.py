@@ -24,6 +24,7 @@ from narrowgauge.measure.metric import (
     steadied,
 )
 from narrowgauge.measure.outputs import Decode, are_probabilities, log_softmax
+from narrowgauge.measure.regression import paired_numbers
 
 _TEMPERATURES = np.geomspace(0.25, 4, 17)[:, None]
 
@@ -124,6 +125,9 @@ class TopK(MeanMetric):
 
     def doubt(self, reference_records: Records) -> str | None:
         return _answer_doubt(*_columns(reference_records), reference_records[0].classes)
+
+    def headroom(self, reference_records: Records) -> float:
+        return self._score(reference_records) if self._k < reference_records[0].classes else 0.0
 
     def hits(self, record: _Ranked) -> Hits:
         return Hits([record.label], [record.label] * record.right, record.classes)
@@ -279,6 +283,29 @@ class F1(SetMetric):
 
     def hits(self, record: _Answer) -> Hits:
         return _answer_hits(record.label, record.answer, record.classes)
+
+
+class MicroF1(SetMetric):
+    """For samples with several labels each: the F1 of all the yes answers together."""
+
+    name = "micro-f1"
+    caveat = "Common labels weigh most, and it holds for a cut-off at a probability of one half."
+
+    def __init__(self, decode: Decode, cut: float) -> None:
+        self._decode, self._cut = decode, cut
+
+    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array:
+        scores, labels = paired_numbers(self._decode, sample, outputs)
+        if not np.isin(labels, (0, 1)).all():
+            raise DataError(f"micro-f1 needs a 0 or a 1 for each class of {sample.name}.")
+        return np.array([scores > self._cut, labels], bool)
+
+    def _scorer(self, records: Records) -> Scorer:
+        right, named = np.array([(each.all(axis=0).sum(), each.sum()) for each in records]).T
+        return lambda keep: 200 * float(right[keep].sum() / max(1, named[keep].sum()))
+
+    def hits(self, record: Array) -> Hits:
+        return Hits(np.flatnonzero(record[1]).tolist(), np.flatnonzero(record.all(0)).tolist())
 
 
 def _answer_hits(label: int, answer: int, classes: int) -> Hits:

@@ -9,20 +9,18 @@ import numpy as np
 from narrowgauge.data.labels import Boxes, Mask, Picture
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import DataError, OptionError
-from narrowgauge.graph.tensor import Array
 from narrowgauge.measure import reading
 from narrowgauge.measure.agreement import Agreement, ExpectedIoU, KlDivergence, MaskAgreement
 from narrowgauge.measure.catalogue import build
 from narrowgauge.measure.classification import ExpectedAccuracy
 from narrowgauge.measure.detector import detector
 from narrowgauge.measure.embeddings import CentredCosine, Cosine, are_crowded
-from narrowgauge.measure.inference import Outputs
-from narrowgauge.measure.keypoints import KeypointError, keypoints
+from narrowgauge.measure.keypoints import has_visibility, keypoint_error
 from narrowgauge.measure.metric import Metric
 from narrowgauge.measure.output_error import RelativeError
-from narrowgauge.measure.outputs import first_text
+from narrowgauge.measure.outputs import within_unit
 from narrowgauge.measure.pictures import Ssim, picture_pairs
-from narrowgauge.measure.ranking import RankCorrelation
+from narrowgauge.measure.ranking import RankCorrelation, ranking_score
 from narrowgauge.measure.roles import Reading, Role, takes_tokens
 from narrowgauge.measure.task import Task
 from narrowgauge.measure.transcripts import MOST_UNLISTED, ErrorRate, ctc_decoder
@@ -66,7 +64,8 @@ def _is_whole(label: object) -> bool:
 
 def _by_text(task: Task, sample: Sample) -> _Labelled | None:
     tagged = task.outputs_with(Role.CLASS_MAP) if takes_tokens(sample) else []
-    if "word_ids" in sample.details or (tagged and np.size(sample.label) > 1):
+    fits = any(task.preview[0][1][name].shape[1] == np.size(sample.label) for name in tagged)
+    if "word_ids" in sample.details or (fits and _is_whole(sample.label)):
         return _Labelled(["entity-f1"], [task.reading_as(Role.CLASS_MAP).output])
     if isinstance(sample.label, tuple):
         return _Labelled(["span-f1", "exact-match"], task.span_outputs)
@@ -95,14 +94,23 @@ def _by_numbers(task: Task, sample: Sample) -> _Labelled:
         return _Labelled(["ndcg", "mrr"], [task.number_output])
     if sample.second is not None:
         return _Labelled(["spearman"], task.embeddings or [task.number_output])
-    if task.outputs_with(Role.KEYPOINTS) and np.squeeze(labels[0]).shape[1:] in ((2,), (3,)):
-        return _Labelled(["keypoint-error"], [task.likeliest(Role.KEYPOINTS)])
+    sizes = {name: value.size for name, value in task.preview[0][1].items()}
+    columns = np.squeeze(labels[0]).shape[1:]
+    if task.outputs_with(Role.KEYPOINTS) and columns in ((2,), (3,)):
+        name = task.likeliest(Role.KEYPOINTS)
+        errors = ["rmse", "mae"] * (sizes[name] == labels[0].size)
+        has_depth = columns == (3,) and not has_visibility(np.reshape(labels, (-1, 3)))
+        return _Labelled(errors if has_depth and errors else ["keypoint-error", *errors], [name])
     if whole and np.squeeze(labels[0]).ndim == 2:
         return _Labelled(["miou", "pixel-accuracy"], [reading.map_output(task.preview)])
     if whole and all(label.size == 1 or label.sum() == label.max() == 1 for label in labels):
         classes = task.preview[0][1][task.class_output].size
         if classes > 1 or all(label.item() in (0, 1) for label in labels):
             return _Labelled(["top1", "top5"] if classes > 10 else ["top1"], [task.class_output])
+    is_multi_hot = whole and within_unit(*labels) and sizes[task.number_output] == labels[0].size
+    if is_multi_hot and not within_unit(*(each[task.number_output] for _, each in task.preview)):
+        # The distance from a logit to 0 or 1 would shrink if the logits were lost.
+        return _Labelled(["micro-f1"], [task.number_output])
     names = ["spearman"] if "text" in sample.details and labels[0].size == 1 else ["rmse", "mae"]
     return _Labelled(names, [task.number_output])
 
@@ -149,22 +157,14 @@ def default_guards(task: Task, labelled: bool) -> Guards:
 
 def _worth_guarding(task: Task, covered: Sequence[str]) -> list[Reading]:
     """The readings of the other outputs. Those whose metric is an accuracy come first."""
-    twins = [name for name in first_text(task.preview[0][1]) if _repeats(task, name, covered)]
-    readings = [each for each in task.readings if each.output not in (*covered, *twins)]
-    if covered or any(each.role is Role.CLASSES or each.axis is not None for each in readings):
-        readings = [each for each in readings if each.role is not Role.ANSWER]  # only an argmax
+    readings = [each for each in task.readings if each.output not in covered]
+    sample, outputs = task.preview[0]
+    if len(sample.details.get("texts", ())) == 2 or np.any(sample.inputs.get("token_type_ids", 0)):
+        binary = [e for e in readings if e.role is Role.CLASSES and outputs[e.output].size == 2]
+        readings += [Reading(each.output, Role.SCORE) for each in binary]  # a reranker, perhaps
     likeliest = {each.output: each.role for each in reversed(readings)}
     rank = {Role.EMBEDDING: 1, Role.SIGNAL: 1, Role.ANSWER: 1, Role.STATE: 2}
     return sorted(readings, key=lambda each: rank.get(likeliest[each.output], 0))
-
-
-def _repeats(task: Task, name: str, covered: Sequence[str]) -> bool:
-    """Whether it is one of those again, as probabilities are beside their logits."""
-
-    def same_order(one: Array, other: Array) -> bool:
-        return one.shape == other.shape and one.size > 1 and one.argmax() == other.argmax()
-
-    return any(all(same_order(o[name], o[other]) for _, o in task.preview) for other in covered)
 
 
 def _box_outputs(task: Task) -> list[str]:
@@ -191,8 +191,8 @@ def _expected_drop(task: Task, each: Reading) -> Metric:
     return ExpectedAccuracy(reading.class_scores(task.preview, each.output, task.class_map))
 
 
-def _values_of(name: str) -> Callable[[Sample, Outputs], Array]:
-    return lambda sample, outputs: outputs[name]
+def _rank_correlation(task: Task, each: Reading) -> Metric:
+    return RankCorrelation(lambda sample, outputs: ranking_score(outputs[each.output]))
 
 
 _FOR_ONE_OUTPUT: dict[Role, Callable[[Task, Reading], Metric]] = {
@@ -202,9 +202,9 @@ _FOR_ONE_OUTPUT: dict[Role, Callable[[Task, Reading], Metric]] = {
     Role.CLASS_MAP: lambda task, each: ExpectedIoU(each),
     Role.MASK: lambda task, each: ExpectedIoU(each),
     Role.CTC: lambda task, each: ErrorRate(ctc_decoder(task.preview, each, ()), False, False),
-    Role.SCORE: lambda task, each: RankCorrelation(_values_of(each.output)),
+    Role.SCORE: _rank_correlation,
     Role.PICTURE: lambda task, each: Ssim(picture_pairs(task.preview, each.output, False), False),
-    Role.KEYPOINTS: lambda task, each: KeypointError(keypoints(task.preview, each.output), False),
+    Role.KEYPOINTS: lambda task, each: keypoint_error(task.preview, each.output, False),
 }
 
 
@@ -237,6 +237,8 @@ def _for_several(task: Task, role: Role, names: list[str]) -> Iterator[Metric]:
         yield ErrorRate(task.transcribe, by_words=False, labelled=False)
     else:
         yield Agreement(names)
+        if task.outputs_with(Role.CLASS_MAP, Role.MASK):
+            return
         for name in names:  # a small class can vanish while nearly all pixels agree
             value = np.squeeze(task.preview[0][1][name])
             if value.ndim == 2 and min(value.shape) >= 8 and value.dtype.kind in "biu":

@@ -8,6 +8,7 @@ from narrowgauge.errors import DataError
 from narrowgauge.measure.class_losses import class_notes
 from narrowgauge.measure.metric import Metric, Records
 from narrowgauge.measure.output_error import OutputError
+from narrowgauge.terminal import some
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,14 @@ class Gate:
             if self.stand_ins or not metric.is_further:
                 raise DataError(_cannot_be_missed(metric, records, limit))
 
-    def class_notes(self, pairs: Iterable[tuple[Metric, Records, Records]]) -> list[str]:
-        """The classes that clearly lose, and those that the samples lack."""
-        found = (
-            class_notes(*pair, () if pair[0].is_further else self.class_names) for pair in pairs
-        )
-        return next(filter(None, found), [])
+    def sample_notes(self, pairs: Iterable[tuple[Metric, Records, Records]]) -> list[str]:
+        """The classes that clearly lose, and what the samples could not show."""
+        rows = list(pairs)
+        found = (class_notes(*row, () if row[0].is_further else self.class_names) for row in rows)
+        notes = next(filter(None, found), [])
+        if idle := [m.name for m, before, _ in rows if m.headroom(before) <= m.limit(None) / 10]:
+            notes.append(f"The float model has nothing to lose in {some(idle)} on these samples.")
+        return notes
 
 
 def _cannot_be_missed(metric: Metric, records: Records, limit: float) -> str:
@@ -65,5 +68,5 @@ def _cannot_be_missed(metric: Metric, records: Records, limit: float) -> str:
     return (
         f"The threshold of {limit:g} cannot be missed: the float model's {metric.name} is "
         f"{metric.score(records):.3g} on these samples, so even a ruined model would lose only "
-        f"{room:.3g}{unit}. Any model would pass, so {advice}."
+        f"{room:.3g}{unit}. That would prove nothing, so {advice}."
     )

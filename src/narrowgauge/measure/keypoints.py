@@ -6,12 +6,23 @@ from narrowgauge.data.samples import Sample
 from narrowgauge.errors import DataError, OptionError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs
-from narrowgauge.measure.metric import MeanMetric, Preview
+from narrowgauge.measure.metric import MeanMetric, Metric, Preview, Records
 from narrowgauge.measure.outputs import Decode, picture_size
 from narrowgauge.measure.roles import channel_axis, keypoint_width
 
 
-def keypoints(preview: Preview, name: str) -> Decode:
+def keypoint_error(preview: Preview, name: str, labelled: bool) -> Metric:
+    """Labels may be in the pixels of the picture's file, or in the output's own terms."""
+    metrics = [KeypointError(_points(preview, name, each), labelled) for each in (True, False)]
+    return min(metrics, key=lambda m: m.score([m.observe(s, own, own) for s, own in preview]))
+
+
+def has_visibility(points: Array) -> bool:
+    """Whether a third column holds COCO's flags, and no depth."""
+    return points.shape[1] == 3 and bool(np.isin(points[:, 2], (0, 1, 2)).all())
+
+
+def _points(preview: Preview, name: str, in_the_file: bool) -> Decode:
     """A row of x and y for each point: from coordinates, or from the peaks of heat maps."""
     values = [outputs[name] for _, outputs in preview]
     are_maps = np.squeeze(values[0]).ndim == 3
@@ -35,7 +46,7 @@ def keypoints(preview: Preview, name: str) -> Decode:
             )
         else:
             points = value.reshape(-1, width or 2)[:, :2]
-        if geometry := sample.details.get("geometry"):
+        if in_the_file and (geometry := sample.details.get("geometry")):
             points = points * geometry.network[::-1] if are_fractions and not are_maps else points
             return np.asarray(geometry.boxes_to_original(np.tile(points, 2))[:, :2])
         return np.asarray(points)
@@ -65,9 +76,18 @@ class KeypointError(MeanMetric):
                     "x and y for each, with its visibility or without."
                 )
             truth = truth.reshape(len(found), -1).astype(np.float64)
-            if truth.shape[1] == 3 and np.isin(truth[:, 2], (0, 1, 2)).all() and truth[:, 2].any():
+            if has_visibility(truth) and truth[:, 2].any():
                 found, truth = found[truth[:, 2] > 0], truth[truth[:, 2] > 0]
         distance = np.linalg.norm(found - truth[:, :2], axis=1).mean()
         diagonal = float(np.linalg.norm(np.ptp(truth[:, :2], axis=0)))
         diagonal = diagonal or max(picture_size(sample) or (1,))
         return min(100.0, 100 * float(distance / diagonal))
+
+    def doubt(self, reference_records: Records) -> str | None:
+        if (score := self._score(reference_records)) < 30:
+            return None
+        return (
+            f"The model's keypoint-error is {score:.0f}%, which is no better than a guess. Check "
+            "the order of the points and the preprocessing, and give the labels as x and y in the "
+            "picture's pixels or as the model gives them."
+        )

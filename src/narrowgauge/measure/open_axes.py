@@ -31,16 +31,32 @@ _WORSE = 1.5
 
 def depends_on_batch(session: Runnable, samples: Sequence[Sample]) -> bool | None:
     """Whether a sample's outputs change with its neighbours. None where it takes no batch."""
-    shapes = {tuple(value.shape for value in sample.inputs.values()) for sample in samples}
     rows = all(value.shape[:1] in ((), (1,)) for value in samples[0].inputs.values())
-    if fixed_batch(session.inputs) or len(samples) < 2 or len(shapes) > 1 or not rows:
+    if fixed_batch(session.inputs) or len(samples) < 2 or not rows:
         return None
+    samples = _cropped_alike(samples)
     try:
         together = list(infer(session, samples, len(samples)))
     except ModelError:
         return None
     pairs = zip(together, infer(session, samples), strict=True)
     return any(sqnr(*powers(each, found, alone)) < _SAME_DB for (each, found), (_, alone) in pairs)
+
+
+def _differ_in_size(samples: Sequence[Sample]) -> bool:
+    return len({tuple(value.shape for value in each.inputs.values()) for each in samples}) > 1
+
+
+def _cropped_alike(samples: Sequence[Sample]) -> Sequence[Sample]:
+    """So that they fit one batch."""
+    if not _differ_in_size(samples):
+        return samples
+    parts = {
+        name: tuple(map(slice, np.min([each.inputs[name].shape for each in samples], axis=0)))
+        for name in samples[0].inputs
+    }
+    inputs = ({name: each.inputs[name][part] for name, part in parts.items()} for each in samples)
+    return [Sample(each.name, own, None) for each, own in zip(samples, inputs, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -51,6 +67,8 @@ class Coverage:
     batches: tuple[int, ...]
     """In rising order. Empty where the batch is not open."""
     size: str | None
+    is_ragged: bool
+    """The samples differ in size, and only the user knows how a batch would be padded."""
 
     @classmethod
     def of(
@@ -59,8 +77,10 @@ class Coverage:
         """The user who names a batch size has said what it will be. `timed` is that of --shape."""
         is_batch = depends_on_batch(reference, samples[:PROBED]) is False
         sizes = sorted({asked or 1, asked or LARGE_BATCH, *[timed] * (timed > 1)})
-        batches = tuple(dict.fromkeys((sizes[0], sizes[-1]))) if is_batch else ()
-        return cls(samples[: 2 * PROBED], batches, sizes_seen(reference.inputs, samples))
+        is_ragged = _differ_in_size(samples)
+        batches = (1,) if is_ragged else tuple(dict.fromkeys((sizes[0], sizes[-1])))
+        size = sizes_seen(reference.inputs, samples)
+        return cls(samples[: 2 * PROBED], batches if is_batch else (), size, is_ragged)
 
     def of_candidate(self, candidate: Runnable) -> tuple[tuple[int, ...], tuple[str, ...]]:
         """The batch sizes at which it must be scored, if any, and what the verdict holds for."""
@@ -72,6 +92,20 @@ class Coverage:
             return (), ("batches of any size", *size)
         batches = self.batches if depends else (1,)
         return batches, (f"batches of {' and '.join(map(str, batches))}", *size)
+
+    def batch_notes(self, batches: Sequence[int], worst: int) -> list[str]:
+        """For a model that had to be scored at these batch sizes."""
+        cause = "A sample's outputs depend on the others in its batch"
+        if batches and self.is_ragged:
+            return [
+                f"{cause}, and these samples differ in size, so they were checked one by one. "
+                "If you use batches, pad the samples to one size as you would there."
+            ]
+        note = (
+            f"{cause}, so the model was checked in batches of {' and '.join(map(str, batches))}. "
+            f"The figures are for {worst}, the worse. --batch-size checks your own size instead."
+        )
+        return [note] * (len(batches) > 1)
 
 
 def timed_batch(inputs: Mapping[str, Array]) -> int:
@@ -97,16 +131,6 @@ def sizes_seen(ports: Sequence[Port], samples: Sequence[Sample]) -> str | None:
     if token_mask(samples[0]) is not None and len(shapes[-1]) == 1:
         return f"texts of up to {shapes[-1][0]} tokens"
     return f"{name} of {'about ' * (len(shapes) > 1)}{'×'.join(map(str, shapes[-1]))}"
-
-
-def batch_notes(batches: Sequence[int], worst: int) -> list[str]:
-    """For a model that was scored at two batch sizes."""
-    note = (
-        "A sample's outputs depend on the others in its batch, so the model was checked in "
-        f"batches of {' and '.join(map(str, batches))}. The figures are for {worst}, the worse. "
-        "--batch-size checks your own size instead."
-    )
-    return [note] * (len(batches) > 1)
 
 
 def larger_size_notes(

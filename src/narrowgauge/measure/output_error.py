@@ -16,6 +16,7 @@ from narrowgauge.measure.roles import SATURATED, Reading, Role
 
 _SCALE_GAP = 8.0
 _MOST_RUNS = 6
+_FEW_COLUMNS = 16
 _BROKEN = 1e3
 _TINY = 1e-30
 _RULED_OUT = 1e3
@@ -43,7 +44,14 @@ def _split(values: list[Array]) -> _Channels | None:
         others = tuple(other for other in range(values[0].ndim) if other != axis)
         low = np.min([value.min(others) for value in values], axis=0).astype(np.float64)
         high = np.max([value.max(others) for value in values], axis=0).astype(np.float64)
-        group = _by_scale(low, high) if np.isfinite([low, high]).all() else np.zeros(1, int)
+        if not np.isfinite([low, high]).all():
+            continue
+        group = _by_scale(low, high)
+        # Columns that each stay near a level of their own would pass their distance for signal.
+        has_level = (np.minimum(abs(low), abs(high)) > high - low) & (high > low) & (abs(high) > 1)
+        if 1 < len(group) <= _FEW_COLUMNS and has_level.any():
+            apart = np.where(has_level, len(group) + np.arange(len(group)), group)
+            return _Channels(axis, np.unique(apart, return_inverse=True)[1])
         # Quantities lie side by side. Scattered groups are only quiet channels of one quantity.
         if group.any() and np.count_nonzero(np.diff(group)) < _MOST_RUNS:
             return _Channels(axis, group)

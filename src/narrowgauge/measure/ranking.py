@@ -21,6 +21,11 @@ def _score_and_label(name: str, decode: Decode, sample: Sample, outputs: Outputs
     return np.append(predicted, label)
 
 
+def ranking_score(values: Array) -> Array:
+    """Of two classes, how far the second leads."""
+    return np.diff(values.ravel()) if values.size == 2 else values.ravel()
+
+
 class Spearman(SetMetric):
     """Rank correlation of the predictions with the labels, times 100."""
 
@@ -140,6 +145,7 @@ class Ndcg(_ByQuery):
     name = "ndcg"
 
     def _quality(self, relevance: Array, first: Array, ties: Array) -> float:
+        relevance = relevance.clip(0)  # TREC marks junk with negative labels
         discounts = 1 / np.log2(np.arange(len(relevance)) + 2)
         sums = np.append(0, np.cumsum(discounts))
         gained = relevance @ ((sums[first + ties - 1] - sums[first - 1]) / ties)

@@ -172,6 +172,11 @@ def _sums_to_one(value: Array, axis: int) -> bool:
     return bool(np.abs(value.sum(axis) - 1).max() < 0.25)
 
 
+def _are_centred(rows: Array) -> bool:
+    """Training through a softmax leaves the mean of each row near zero."""
+    return bool(np.abs(rows.mean(axis=1)).mean() <= 0.2 * rows.std())
+
+
 class _Output:
     """One output over the preview, and the evidence for each role."""
 
@@ -220,7 +225,7 @@ class _Output:
             measures = self._config.get("problem_type") == "regression"
             return [score, self._signal if measures else yes]
         if self._named:
-            return [yes, score]
+            return [yes, score, self._signal]
         is_signed = min(map(np.min, self._values)) < 0 < max(map(np.max, self._values))
         decides = [yes] if is_signed or within_unit(*self._values) else []
         if takes_tokens(self._sample):
@@ -243,8 +248,9 @@ class _Output:
             mask = self._as(Role.MASK, axis, probabilities=True)
             return [mask, signal] if self._named else [signal, mask]
         if self._named or (np.min(values) < 0 and np.abs(values).max() < 100):
-            settled = self._named or self._first.size >= 100
-            return [classes] if settled and self._lead(classes) > 0.1 else [classes, signal]
+            is_settled = self._named or (self._first.size >= 100 and self._picks_one(classes))
+            found = [classes, *self._as_sigmoids(classes)]
+            return found if is_settled and self._lead(classes) > 0.1 else [*found, signal]
         return [signal, classes] if self._may_be_logits(classes) else [signal]
 
     def _of_a_sequence(self) -> list[Reading]:
@@ -270,8 +276,11 @@ class _Output:
         found = [words, tags] if self._first.shape[-1] < _SMALLEST_VOCABULARY else [words]
         if not of_tokens and self._is_mostly_blank(ctc):
             found = [ctc, *found]
+        elif tags in found and not softmaxed:
+            found += self._as_sigmoids(tags)
         if is_sure:
-            return found if self._lead(words) > 0.1 else [*found, self._signal]
+            is_settled = softmaxed or of_tokens or ctc in found
+            return found if is_settled and self._lead(words) > 0.1 else [*found, self._signal]
         return [*found, self._signal] if of_tokens else [self._signal, *found]
 
     def _of_a_map(self, size: tuple[int, int]) -> list[Reading]:
@@ -289,12 +298,13 @@ class _Output:
         if channels == 1 or unit:
             return [signal, mask] if unit or min(map(np.min, values)) < 0 else [signal]
         classes = self._as(Role.CLASS_MAP, axis)
+        found = [classes, *self._as_sigmoids(classes)]
         if self._named:
-            return [classes] if self._lead(classes) > 0.1 else [classes, signal]
+            return found if self._lead(classes) > 0.1 else [*found, signal]
         if _EMBEDDING_NAME.search(self._name) or not self._may_be_logits(classes):
             return [signal]
         likely = channels % 32 and self._lead(classes) > 0.3
-        return [classes, signal] if likely else [signal, classes]
+        return [*found, signal] if likely else [signal, *found]
 
     def _of_an_embedding(self, logits: Reading) -> list[Reading]:
         """Where only its round width says so, it may as well hold classes or plain values."""
@@ -303,6 +313,23 @@ class _Output:
             return found
         is_peaked = self._may_be_logits(logits) and self._lead(logits) > 0.1
         return [*found, *[logits] * is_peaked, self._signal]
+
+    def _as_sigmoids(self, classes: Reading) -> list[Reading]:
+        """Logits may each answer yes or no, and then the offset that a softmax ignores counts."""
+        if self._config.get("problem_type") or self._is_for("Segmentation", "ForImageClass"):
+            return []
+        rows = self._some_rows(classes)
+        yeses = (rows > 0).sum(axis=1)
+        unlike_one_choice = (yeses > 1) | ((yeses == 0) & (rows.shape[1] < 100))
+        if _are_centred(rows) or not rows.min() < 0 < rows.max() or unlike_one_choice.mean() < 0.1:
+            return []
+        return [self._as(Role.MASK, classes.axis)]
+
+    def _picks_one(self, classes: Reading) -> bool:
+        """Whether the values are like a classifier's logits, and unlike a spectrum."""
+        rows = self._some_rows(classes)
+        peak = np.median((rows.max(axis=1) - rows.mean(axis=1)) / (rows.std(axis=1) + 1e-12))
+        return _are_centred(rows) or bool(peak > 4 and np.ptp(rows.argmax(axis=1)))
 
     def _some_rows(self, reading: Reading) -> Array:
         each = (reading.rows(sample, outputs) for sample, outputs in self._preview)

@@ -21,6 +21,7 @@ from narrowgauge.measure.embeddings import pair_similarity
 from narrowgauge.measure.inference import SECOND, Outputs
 from narrowgauge.measure.metric import Preview
 from narrowgauge.measure.outputs import Decode, describe, first_text, picture_size, within_unit
+from narrowgauge.measure.ranking import ranking_score
 from narrowgauge.measure.roles import (
     Reading,
     Role,
@@ -178,14 +179,7 @@ class Task:
 
     @cached_property
     def ranking_scores(self) -> Decode:
-        """As `numbers`; but of two classes, how far the second leads."""
-        numbers = self.numbers
-
-        def decode(sample: Sample, outputs: Outputs) -> Any:
-            found = np.ravel(numbers(sample, outputs))
-            return np.diff(found) if found.size == 2 else found
-
-        return decode
+        return lambda sample, outputs: ranking_score(np.asarray(self.numbers(sample, outputs)))
 
     @cached_property
     def embeddings(self) -> list[str]:

@@ -65,6 +65,10 @@ def loading(runtime: str, model: Path) -> Iterator[None]:
     except NarrowgaugeError:
         raise
     except Exception as cause:  # no runtime has a common base for its errors
+        if re.search("[\ud800-\udfff]", str(model)):
+            raise ModelError(
+                f"{runtime} takes only paths in UTF-8, which {model} is not. Rename it."
+            ) from cause
         why = reason(cause)
         custom = re.search("custom op|not a registered|No conversion rule|unsupported opset", why)
         fix = (

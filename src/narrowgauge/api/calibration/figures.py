@@ -32,7 +32,7 @@ def accuracy(checked: Checked, limits: Sequence[float]) -> dict[str, Any]:
             scores.pairs(), checked.drops, limits, strict=True
         )
     ]
-    nearest = tightest(metrics)
+    nearest = tightest(metrics, [metric for metric, _, _ in scores.pairs()])
     return {
         "metric": nearest.name,
         "threshold": nearest.threshold,

@@ -12,7 +12,7 @@ from narrowgauge.api.calibration.trials import as_a_trial
 from narrowgauge.jobs.host import HostedSession
 from narrowgauge.jobs.process import RuntimeLostError
 from narrowgauge.measure.metric import Drop
-from narrowgauge.measure.open_axes import Coverage, batch_notes, larger_size_notes
+from narrowgauge.measure.open_axes import Coverage, larger_size_notes
 from narrowgauge.measure.paired import PairedSet, Scores
 from narrowgauge.measure.timing import Timings
 from narrowgauge.progress import Progress
@@ -90,8 +90,8 @@ class Examiner:
         passes = [self._scored(checked, digest, session, size, alpha) for size in batches or [None]]
         worst = max(passes, key=self._badness)
         assert worst.scores is not None
-        notes = self.holdout.gate.class_notes(worst.scores.pairs())
-        notes += batch_notes(batches, worst.scores.batch_size)
+        notes = self.holdout.gate.sample_notes(worst.scores.pairs())
+        notes += self.coverage.batch_notes(batches, worst.scores.batch_size)
         if worst.verdict and self.coverage.size:
             error = self.holdout.gate.error
             notes += probed.within(self.holdout.gate.error.names).once(

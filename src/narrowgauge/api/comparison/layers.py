@@ -21,6 +21,7 @@ from narrowgauge.progress import Progress
 from narrowgauge.results.compare import ComparedLayer, Unmatched
 from narrowgauge.results.evidence import Histogram
 from narrowgauge.runtimes.contract import Kernel
+from narrowgauge.runtimes.failures import RefusalError
 
 LAYER_SAMPLES = 16
 
@@ -66,7 +67,10 @@ def study_layers(
                 for _ in infer(errors, samples.read(indices)):
                     advance()
         except ModelError as cause:
-            study.notes.append(f"The layers could not be compared. {cause}")
+            # Both models ran, so what the runtime refuses is a part that we cut.
+            ours = f"The models are sound, but a part cut from them is not: {cause.args[0]}"
+            why = ours if isinstance(cause, RefusalError) else cause
+            study.notes.append(f"The layers could not be compared. {why}")
             return study
     study.unmatched = Unmatched(
         float_model=tuple(errors.unmatched_float), other_model=tuple(errors.unmatched_other)
