@@ -19,8 +19,8 @@ from time import perf_counter
 import numpy as np
 
 import narrowgauge
-from narrowgauge.api.benchmark_cases import Case
-from narrowgauge.api.benchmark_subject import Subject
+from narrowgauge.benchmarking.cases import Case
+from narrowgauge.benchmarking.subject import Subject
 from narrowgauge.measure.timing import time_interleaved
 
 

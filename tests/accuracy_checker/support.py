@@ -10,8 +10,7 @@ from narrowgauge.accuracy_checker.document import Place, Section
 from narrowgauge.accuracy_checker.entries import Parser
 from narrowgauge.accuracy_checker.scoring import Chain
 from narrowgauge.data.geometry import Geometry
-from narrowgauge.data.labels import Boxes
-from narrowgauge.data.samples import Sample
+from narrowgauge.data.samples import Boxes, Sample
 from tests.accuracy_checker import cases
 
 GEOMETRY = Geometry(cases.ORIGINAL, cases.ORIGINAL).resized(cases.RESIZED)

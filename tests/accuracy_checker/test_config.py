@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from narrowgauge import ModelError, OptionError
-from narrowgauge.api.checker import check_config, resolve_job, resolve_jobs
-from narrowgauge.api.checker_options import split_checker_options
 from narrowgauge.graph import Port
+from narrowgauge.options.checker_job import check_config, resolve_job, resolve_jobs
+from narrowgauge.options.declared import split_checker_options
 from tests.accuracy_checker.support import model_entry, write_config
 
 CONFIG = """\

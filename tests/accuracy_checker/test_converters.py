@@ -6,7 +6,7 @@ from PIL import Image
 
 from narrowgauge import DataError
 from narrowgauge.accuracy_checker import tables
-from narrowgauge.accuracy_checker.folders import Folders
+from narrowgauge.accuracy_checker.document import Folders
 from tests.accuracy_checker.support import entry
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from narrowgauge import OptionError
 from narrowgauge.accuracy_checker import tables
-from narrowgauge.data.labels import Boxes, Mask
+from narrowgauge.data.samples import Boxes, Mask
 from tests.accuracy_checker import cases
 from tests.accuracy_checker.support import entry, score, score_scenes
 from tests.support.needs import module

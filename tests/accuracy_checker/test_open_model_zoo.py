@@ -10,8 +10,8 @@ from PIL import Image
 
 from narrowgauge import OptionError
 from narrowgauge.api.calibrate import calibrate
-from narrowgauge.api.checker import check_config
 from narrowgauge.api.evaluate import evaluate
+from narrowgauge.options.checker_job import check_config
 from tests.support import command, resnet18
 from tests.support.needs import module, shared
 

@@ -8,8 +8,7 @@ import pytest
 
 from narrowgauge.accuracy_checker import tables
 from narrowgauge.accuracy_checker.scoring import Chain
-from narrowgauge.data.labels import Boxes
-from narrowgauge.data.samples import Sample
+from narrowgauge.data.samples import Boxes, Sample
 from tests.accuracy_checker import cases
 from tests.accuracy_checker.support import GEOMETRY, Passing, entry, score_scenes
 

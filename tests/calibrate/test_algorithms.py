@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from narrowgauge.platforms.onnxruntime import CPU
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize import integers, ranges, saturation
-from narrowgauge.quantize.layers import Layer, Role, Weights
+from narrowgauge.quantize import integers, ranges, weights
+from narrowgauge.quantize.network import Layer, Role, Weights
 from narrowgauge.quantize.statistics import Watch, accumulate, describe
 from narrowgauge.quantize.weights import WeightJob, plan_weights
 from tests.calibrate.support import kernel, normal
@@ -109,7 +109,7 @@ def test_bias_correction_removes_the_error_of_an_offset():
 @pytest.mark.parametrize("inputs", [3, 8])
 def test_limited_pairs_cannot_saturate_16_bits(inputs):
     stored = np.random.default_rng(0).integers(-127, 128, (20, 4, inputs)).astype(np.int8)
-    rows = saturation.within_pair_limit(stored).reshape(20, -1).astype(int)
+    rows = weights.within_pair_limit(stored).reshape(20, -1).astype(int)
     sums = (rows[:, :-1] + rows[:, 1:])[:, :: 1 if inputs % 2 else 2]
     assert 30_000 < 255 * np.abs(sums).max() < 2**15
 

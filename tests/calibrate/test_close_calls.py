@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from narrowgauge.api.calibration.speedups import speedups_of
+from narrowgauge.calibration.runner import speedups_of
 from narrowgauge.measure.metric import Estimate
 from narrowgauge.measure.timing import Timing, Timings, WarmUp
-from narrowgauge.quantize.candidates import Candidate, Candidates, Cost
 from narrowgauge.quantize.planner import Recipe
-from narrowgauge.quantize.trials import Assessment
+from narrowgauge.search.candidates import Candidate, Candidates, Cost
+from narrowgauge.search.trials import Assessment
 
 
 def timings(**milliseconds):

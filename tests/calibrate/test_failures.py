@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from narrowgauge import ModelError
+from narrowgauge.execution.worker import Desk
 from narrowgauge.formats.onnx.quantizing.source import OnnxSource
-from narrowgauge.jobs.desk import Desk
 from tests.calibrate import support
 from tests.calibrate.support import calibrated, decibels, kernel, normal, outputs, sqnr, write
 

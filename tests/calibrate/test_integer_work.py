@@ -7,8 +7,8 @@ from rich.console import Console
 
 import narrowgauge
 from narrowgauge.platforms import openvino as openvino_platform
-from narrowgauge.platforms.stored_weights import EIGHT_BITS
-from narrowgauge.report.calibrate import show_calibration
+from narrowgauge.platforms.table import EIGHT_BITS
+from narrowgauge.report.calibration_text import show_calibration
 from tests.calibrate.support import calibrated, kernel, normal, write
 from tests.support import needs
 from tests.support.tiny_models import TfliteBuilder, write_ir

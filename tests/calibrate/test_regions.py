@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.layers import Layer, Network, Role
+from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.placement import Placement
-from narrowgauge.quantize.regions import faster_in_float
 from narrowgauge.quantize.statistics import describe
-from narrowgauge.quantize.trials import LayerTimes
+from narrowgauge.search.regions import faster_in_float
+from narrowgauge.search.trials import LayerTimes
 
 NAMES = "abcde"
 CHAIN = Network(

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from narrowgauge import DataError
-from narrowgauge.api.calibration import bench, final
-from narrowgauge.jobs import desk
+from narrowgauge.calibration import holdout, runner, split
+from narrowgauge.execution import worker
 from narrowgauge.measure.timing import Timing, Timings, WarmUp
-from narrowgauge.quantize import split
 from narrowgauge.quantize.plan import read_plan
 from tests.calibrate import support
 from tests.calibrate.support import calibrated, kernel, normal, outputs, sqnr, write
@@ -28,11 +27,11 @@ def labelled(model):
 
 def integers_take(share, monkeypatch):
     def timed(runners, *_, **__):
-        times = {name: 1.0 if name == bench.FLOAT else share for name in runners}
+        times = {name: 1.0 if name == runner.FLOAT else share for name in runners}
         warm = WarmUp(1, True, 0.001)
         return Timings({name: Timing(((each,),) * 12, warm) for name, each in times.items()})
 
-    monkeypatch.setattr(desk, "time_interleaved", timed)
+    monkeypatch.setattr(worker, "time_interleaved", timed)
 
 
 @pytest.mark.parametrize("share", [1.4, 1.0])
@@ -70,13 +69,13 @@ def test_the_reported_drop_is_the_bare_runtimes(model, labelled, monkeypatch):
 def test_the_search_cannot_read_the_holdout(model, labelled, monkeypatch):
     """With the held-out samples replaced by nonsense, the first finalist is the same."""
     finalists = []
-    check = final.Examiner.check
+    check = holdout.Examiner.check
 
     def record(self, candidate, alpha):
         finalists.append(self.planner.plan(candidate.recipe).digest())
         return check(self, candidate, alpha)
 
-    monkeypatch.setattr(final.Examiner, "check", record)
+    monkeypatch.setattr(holdout.Examiner, "check", record)
     calibrated(model, labelled, threshold=2)
     honest = finalists[0]
 
@@ -146,7 +145,7 @@ def test_an_interruption_leaves_the_best_so_far_unchecked(model, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(final.Examiner, "check", interrupt)
+    monkeypatch.setattr(holdout.Examiner, "check", interrupt)
     result = calibrated(model, IMAGES, threshold=50)
     assert (result.verdict, result.interrupted, result.drop) == ("unchecked", True, None)
     assert sqnr(model, result.output, IMAGES[:8]) > 20

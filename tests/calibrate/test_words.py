@@ -2,12 +2,12 @@
 
 import pytest
 
-from narrowgauge.api.calibration.sentences import summary
-from narrowgauge.platforms.stored_weights import EIGHT_BITS
-from narrowgauge.quantize.candidates import Candidate, Cost
+from narrowgauge.calibration.messages import summary
+from narrowgauge.platforms.table import EIGHT_BITS
 from narrowgauge.quantize.planner import Recipe
 from narrowgauge.report import quantities
-from narrowgauge.results.calibrate import MetricOutcome
+from narrowgauge.report.outcomes import MetricOutcome
+from narrowgauge.search.candidates import Candidate, Cost
 from tests.calibrate.support import calibrated, normal, write
 
 IMAGES = normal(8, 16, 8, 8)

@@ -6,7 +6,7 @@ import numpy as np
 
 from narrowgauge.graph import Kind
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.layers import Layer, Network, Role, Weights
+from narrowgauge.quantize.network import Layer, Network, Role, Weights
 from narrowgauge.quantize.placement import Placement
 from narrowgauge.quantize.statistics import describe
 from narrowgauge.quantize.work import counted_cost

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import narrowgauge
-from narrowgauge.api.timing_inputs import batches, inputs_to_time, shapes_of
 from narrowgauge.data.generated import complete_shapes
 from narrowgauge.data.samples import Sample
 from narrowgauge.data.shapes import parse_shapes
+from narrowgauge.execution.timing_inputs import batches, inputs_to_time, shapes_of
 from narrowgauge.graph import Port
 from tests.support import needs
 from tests.support.tiny_models import write_ir, write_onnx

@@ -148,7 +148,7 @@ CTRL_C = "signal.raise_signal(signal.SIGINT)"
 @pytest.mark.parametrize(
     ("module", "how"),
     [
-        ("narrowgauge.cli.streams", CTRL_C),
+        ("narrowgauge.cli.program", CTRL_C),
         ("typer", CTRL_C),
         ("typer", "Finalized(); [time.sleep(0.01) for _ in range(6000)]"),
         ("numpy", f"try: {CTRL_C}\n            finally: raise ImportError('as C modules do')"),
@@ -165,9 +165,9 @@ def test_ctrl_c_during_imports(module, how):
 @pytest.mark.parametrize(
     ("line", "step", "verdict", "expected"),
     [
-        (WRITES, "api.comparison.calibrated.study_layers", "unchecked", 3),
-        (REFUSES, "report.pages.page_of", "keep-float", 1),
-        (COMPARES, "report.pages.page_of", "met", 3),
+        (WRITES, "comparison.calibrated.study_layers", "unchecked", 3),
+        (REFUSES, "report.writing.replace", "keep-float", 1),
+        (COMPARES, "report.writing.replace", "met", 3),
     ],
 )
 def test_the_verdict_comes_before_the_report(
@@ -188,7 +188,7 @@ def test_the_verdict_comes_before_the_report(
 
 
 def test_python_gets_the_verdict_without_its_report(job, monkeypatch, caplog):
-    monkeypatch.setattr("narrowgauge.api.comparison.calibrated.study_layers", raising(MemoryError))
+    monkeypatch.setattr("narrowgauge.calibration.evidence.study_layers", raising(MemoryError))
     result = narrowgauge.calibrate(job, "data.npz", search=False, report="page.md")
     assert result.output.is_file()
     assert "page.md was not written. MemoryError" in caplog.text

@@ -4,7 +4,7 @@ import flatbuffers
 import pytest
 
 import narrowgauge
-from narrowgauge.api.comparison.structure import Structure
+from narrowgauge.comparison.structure import Structure
 from narrowgauge.graph import Kind
 from narrowgauge.quantize.plan import read_plan
 from tests.compare.support import with_bad_scale

@@ -4,8 +4,8 @@ import numpy as np
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from narrowgauge.api.dataset import open_samples
 from narrowgauge.graph.tensor import Port
+from narrowgauge.options.samples import open_samples
 
 
 def port(*shape, name="x", dtype="float32", quantization=None):

@@ -8,7 +8,7 @@ from narrowgauge import DataError
 from narrowgauge.data import folders
 from narrowgauge.data.annotations.class_lists import class_names
 from narrowgauge.data.annotations.lists import Columns
-from narrowgauge.data.labels import Picture
+from narrowgauge.data.samples import Picture
 from tests.data.support import labels_of, noise, port, read_all, save_pictures
 from tests.support import needs
 

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from narrowgauge import DataError, OptionError
-from narrowgauge.api.dataset import open_samples
 from narrowgauge.data import numpy_files
 from narrowgauge.data.generated import generate_inputs
 from narrowgauge.data.shapes import parse_shapes
 from narrowgauge.graph.tensor import Quantization
+from narrowgauge.options.samples import open_samples
 from tests.data.support import port, read_all
 
 X = np.random.default_rng(0).normal(size=(6, 3, 8, 8))

@@ -6,10 +6,10 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from narrowgauge import DataError, OptionError
-from narrowgauge.api.dataset import open_samples
 from narrowgauge.data import images
 from narrowgauge.data.groups import joint_groups
 from narrowgauge.data.image_files import decode_pillow
+from narrowgauge.options.samples import open_samples
 from tests.data.support import noise, port, save_pictures, word_model
 from tests.support import needs
 

@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 
 from narrowgauge import DataError, OptionError
-from narrowgauge.api.dataset import open_samples
 from narrowgauge.data import images
 from narrowgauge.data.image_files import decode_pillow
 from narrowgauge.data.preprocess_spec import parse
+from narrowgauge.options.samples import open_samples
 from tests.data.support import noise, port, read_all, save_pictures
 
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])

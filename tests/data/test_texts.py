@@ -3,7 +3,7 @@ import json
 import pytest
 
 from narrowgauge import DataError, OptionError
-from narrowgauge.api.dataset import open_samples
+from narrowgauge.options.samples import open_samples
 from tests.data.support import port, read_all, word_model
 from tests.support import needs
 

@@ -9,7 +9,7 @@ from narrowgauge import ModelError, NarrowgaugeError
 from narrowgauge.api.extract import extract
 from narrowgauge.api.inspect import inspect
 from narrowgauge.api.load import load
-from narrowgauge.report.inspection import listing, summary
+from narrowgauge.report.inspection_text import listing, summary
 from tests.support import needs
 from tests.support.tiny_models import BRANCHING, write_ir, write_onnx, write_tflite_loop
 

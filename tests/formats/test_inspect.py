@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from narrowgauge.api.inspect import inspect
-from narrowgauge.report.inspection import summary
+from narrowgauge.report.inspection_text import summary
 from tests.support import needs
 from tests.support.command import refusal, run, run_json
 from tests.support.tiny_models import onnx_model, write_ir, write_onnx, write_tflite_loop

@@ -5,7 +5,7 @@ import pytest
 
 from narrowgauge import Tensor
 from narrowgauge.graph.naming import unique_names
-from narrowgauge.graph.window import padding_name
+from narrowgauge.graph.operator import padding_name
 
 FIELDS = {"index": 0, "tensor_name": "w", "type_name": "INT8", "shape": (2,), "memory_size": 2}
 

@@ -16,8 +16,8 @@ from pathlib import Path
 import pytest
 
 from narrowgauge.api.calibrate import calibrate
+from narrowgauge.execution.entries import read_entry
 from narrowgauge.formats.onnx.quantizing import source  # noqa: F401
-from narrowgauge.jobs.entries import read_entry
 from narrowgauge.measure.open_axes import PROBED
 from narrowgauge.quantize import rounding  # noqa: F401
 from tests.jobs.support import of_candidates, record_runs

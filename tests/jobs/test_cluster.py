@@ -114,7 +114,7 @@ def test_over_tls_and_then_with_the_last_worker_lost(model, data, tmp_path):
 
 
 def test_an_address_where_no_scheduler_listens(model, data, monkeypatch):
-    monkeypatch.setattr(needs.module("narrowgauge.jobs.cluster"), "_SECONDS_TO_CONNECT", 1)
+    monkeypatch.setattr(needs.module("narrowgauge.execution.cluster"), "_SECONDS_TO_CONNECT", 1)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(narrowgauge.OptionError, match="Cannot reach the Dask scheduler"):
@@ -122,7 +122,7 @@ def test_an_address_where_no_scheduler_listens(model, data, monkeypatch):
 
 
 def test_without_dask_the_extra_is_named(model, data, monkeypatch):
-    monkeypatch.delitem(sys.modules, "narrowgauge.jobs.cluster", raising=False)
+    monkeypatch.delitem(sys.modules, "narrowgauge.execution.cluster", raising=False)
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(narrowgauge.MissingExtraError, match=r"\[dask\]"):
         calibrated(model, data, scheduler="inproc://nothing")

@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 import narrowgauge
-from narrowgauge.jobs import entries
-from narrowgauge.jobs.run_folder import RunFolder
+from narrowgauge.execution import entries
+from narrowgauge.execution.run_folder import RunFolder
 from narrowgauge.measure.boxes import Detections
 from tests.calibrate.support import calibrated, classifier_weights, kernel, write
 from tests.jobs.support import FLAGS, IMAGES, findings, of_candidates, record_runs

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 
-from narrowgauge.api.metric_choice import open_gate
 from narrowgauge.data.samples import Sample
+from narrowgauge.options.metrics import open_gate
 
 
 def sample(label=None, inputs=None, **more):

@@ -9,9 +9,9 @@ from scipy import stats
 from narrowgauge.measure.bounds import pseudo_values, upper_bound
 from narrowgauge.measure.classification import TopK
 from narrowgauge.measure.embeddings import Cosine
+from narrowgauge.measure.gate import judge
 from narrowgauge.measure.metric import MeanMetric
-from narrowgauge.quantize.search import ALPHAS
-from narrowgauge.quantize.verdict import judge
+from narrowgauge.search.search import ALPHAS
 from tests.measure import worlds
 
 RUNS = 1000

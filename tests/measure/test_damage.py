@@ -9,11 +9,11 @@ import onnx
 import pytest
 
 import narrowgauge
-from narrowgauge.api.comparison import scoring
-from narrowgauge.api.dataset import open_samples
-from narrowgauge.api.metric_choice import PREVIEW, open_gate
-from narrowgauge.api.runtime_choice import choose_runtime
+from narrowgauge.comparison import scoring
 from narrowgauge.measure.inference import infer
+from narrowgauge.options.metrics import PREVIEW, open_gate
+from narrowgauge.options.runtime import choose_runtime
+from narrowgauge.options.samples import open_samples
 from tests.calibrate.support import COUNTED, normal
 from tests.measure.test_guarding import SIDE, write_detector
 from tests.support.tiny_models import onnx_model

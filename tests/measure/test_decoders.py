@@ -7,7 +7,7 @@ import pytest
 
 from narrowgauge import OptionError
 from narrowgauge.data.geometry import Geometry
-from narrowgauge.data.labels import Boxes
+from narrowgauge.data.samples import Boxes
 from narrowgauge.measure.box_decoders import BOX_DECODERS, recognise
 from narrowgauge.measure.detector import COCO_IDS
 from tests.measure.helpers import chosen, drop, records, sample, seen

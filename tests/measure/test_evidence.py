@@ -8,8 +8,8 @@ from PIL import Image
 
 import narrowgauge
 from narrowgauge import DataError
+from narrowgauge.calibration.split import Pool, calibration_only, three_ways, with_validation
 from narrowgauge.measure.output_error import mean_error
-from narrowgauge.quantize.split import Pool, calibration_only, three_ways, with_validation
 from tests.calibrate.support import calibrated, kernel, normal, outputs, session, write
 from tests.data.support import word_model
 from tests.measure import worlds

@@ -10,7 +10,7 @@ import pytest
 
 from narrowgauge import OptionError
 from narrowgauge.data.geometry import Geometry
-from narrowgauge.data.labels import Boxes
+from narrowgauge.data.samples import Boxes
 from narrowgauge.measure.box_decoders import mediapipe, recognise
 from tests.measure.helpers import chosen, drop, records, sample
 

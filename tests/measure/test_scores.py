@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 from narrowgauge import DataError, OptionError
-from narrowgauge.data.labels import Boxes
+from narrowgauge.data.samples import Boxes
 from narrowgauge.measure.detection import CocoAP, VocAP
 from narrowgauge.measure.inference import SECOND
 from tests.measure import worlds

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from narrowgauge.data.labels import Boxes
+from narrowgauge.data.samples import Boxes
 from narrowgauge.measure.boxes import Detections
 from narrowgauge.measure.classification import F1, RocAuc
 from narrowgauge.measure.detection import CocoAP, VocAP

@@ -4,7 +4,7 @@ import pytest
 from rich.console import Console
 
 from narrowgauge.measure import timing
-from narrowgauge.report.calibrate import show_calibration
+from narrowgauge.report.calibration_text import show_calibration
 from tests.openvino import support
 from tests.openvino.support import quantize, save, sentences
 from tests.support import needs

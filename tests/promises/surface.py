@@ -8,7 +8,7 @@ import typer
 
 import narrowgauge
 from narrowgauge.cli.app import app
-from narrowgauge.results.document import Record
+from narrowgauge.document import Record
 
 PINNED = Path(__file__).with_name("surface.txt")
 # Members of Tensor and Operator that docs/inspect.md calls internal.

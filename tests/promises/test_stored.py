@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import narrowgauge
-from narrowgauge.jobs.entries import read_entry
-from narrowgauge.results.calibrate import CalibrationResult
+from narrowgauge.execution.entries import read_entry
+from narrowgauge.report.calibration import CalibrationResult
 from tests.support.bare_runtimes import run_bare
 
 STORED = Path(__file__).with_name("stored") / "1"

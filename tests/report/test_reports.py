@@ -46,11 +46,11 @@ def test_each_page_opens_offline_without_errors_and_fits_a_phone(reports, visit,
     assert seen.errors == []
     assert [url for url in seen.requests if not url.startswith("data:")] == [file.as_uri()]
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
-    assert page.locator(".chart .plot-container").count() == page.locator(".chart").count()
+    assert page.locator(".chart svg").count() == page.locator(".chart").count()
     assert page.evaluate("window.hacked") is None
     assert page.locator("img[src=x], a, u").count() == 0
     assert command == "evaluate" or FILE in page.locator("header").text_content()
-    assert file.stat().st_size < 3e6
+    assert file.stat().st_size < 1e6
     page.close()
 
 
@@ -89,14 +89,13 @@ def test_selection_by_mouse_and_by_keyboard(page):
     assert selected(page) == FORMULA
     page.locator("#graph").press("ArrowDown")
     assert selected(page) == MARKUP
-    page.wait_for_selector("#histogram .shapelayer path", state="attached")
+    page.wait_for_selector("#histogram .band rect", state="attached")
     page.locator("#layer-table .scroll").press("End")
     assert selected(page) == column(page, 1)[-1]
 
 
 def test_a_name_stays_text_in_a_charts_label(page):
-    page.evaluate("Plotly.Fx.hover(chartElements[0], [{curveNumber: 0, pointNumber: 2}])")
-    assert "</script><img" in page.locator(".hovertext").first.text_content()
+    assert "</script><img" in page.locator(".chart .bar title").nth(2).text_content()
     assert page.locator("a").count() == 0
 
 

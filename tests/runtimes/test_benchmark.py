@@ -8,7 +8,7 @@ import pytest
 
 import narrowgauge
 from narrowgauge import BenchmarkConfiguration, OptionError
-from narrowgauge.api import benchmark_subject
+from narrowgauge.benchmarking import subject
 from narrowgauge.data.generated import generate_inputs
 from tests.runtimes.models import ir_network, onnx_network, tflite_network, write_samples
 from tests.support import needs
@@ -28,7 +28,7 @@ CONFIG = """models:
 @pytest.fixture
 def no_cold_start(monkeypatch):
     """It takes a process for each case, and one test covers it."""
-    monkeypatch.setattr(benchmark_subject, "cold_start", lambda *_: (1.0, 1.0, 1.0))
+    monkeypatch.setattr(subject, "cold_start", lambda *_: (1.0, 1.0, 1.0))
 
 
 def test_load_time_first_inference_and_the_memory_of_the_weights(tmp_path):

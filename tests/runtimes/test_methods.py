@@ -51,7 +51,7 @@ def test_gemm_and_direct_run_other_kernels_and_give_the_same_outputs(tmp_path, m
 
 @on_x86
 def test_openvinos_own_runtime_model_shows_the_two_kernels(tmp_path):
-    from narrowgauge.api.hinting import deploy
+    from narrowgauge.benchmarking.hinting import deploy
 
     model = ir_network(tmp_path)
     first, second, _ = convolutions(model)

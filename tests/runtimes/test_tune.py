@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from narrowgauge import GraphContext, ModelError
+from narrowgauge.benchmarking.tuner import Loaded, Search
 from narrowgauge.tuning.resolution import rules_of
-from narrowgauge.tuning.search import Loaded, Search
 from tests.runtimes.models import (
     assert_as_on_the_bare_cpu,
     onnx_network,

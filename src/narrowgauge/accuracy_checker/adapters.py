@@ -11,7 +11,7 @@ from scipy.special import softmax
 from narrowgauge.accuracy_checker.boxes import suppress, taken
 from narrowgauge.accuracy_checker.entries import Entry, Fraction, Numbers, listed
 from narrowgauge.data.geometry import Geometry
-from narrowgauge.data.labels import Boxes
+from narrowgauge.data.samples import Boxes
 from narrowgauge.errors import ModelError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.boxes import from_centres

@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 
 import numpy as np
 
-from narrowgauge.data.labels import Boxes
+from narrowgauge.data.samples import Boxes
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.boxes import overlaps
 

@@ -11,14 +11,13 @@ from typing import Any, ClassVar
 import numpy as np
 from defusedxml import ElementTree
 
+from narrowgauge.accuracy_checker.document import Folders
 from narrowgauge.accuracy_checker.entries import Entry
-from narrowgauge.accuracy_checker.folders import Folders
-from narrowgauge.data.annotations.coco import coco_annotations
+from narrowgauge.data.annotations.boxes import VOC_CLASSES, coco_annotations, read_voc
 from narrowgauge.data.annotations.lists import read_label_list
-from narrowgauge.data.annotations.voc import VOC_CLASSES, read_voc
 from narrowgauge.data.image_files import decode_pillow, find_images, read_mask
 from narrowgauge.data.images import preparing
-from narrowgauge.data.labels import IGNORED, Boxes, Mask
+from narrowgauge.data.samples import IGNORED, Boxes, Mask
 from narrowgauge.data.text_files import read_json, read_text
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from narrowgauge.accuracy_checker.config import Pipeline
-from narrowgauge.accuracy_checker.folders import Folders
+from narrowgauge.accuracy_checker.document import Folders
 from narrowgauge.accuracy_checker.launchers import Input
 from narrowgauge.accuracy_checker.preprocessing import chained
 from narrowgauge.accuracy_checker.scoring import Chain
@@ -20,7 +20,7 @@ from narrowgauge.errors import DataError, ModelError, OptionError
 from narrowgauge.files import locate
 from narrowgauge.graph.tensor import Array, Port
 from narrowgauge.measure.metric import Metric
-from narrowgauge.results.checker import ReferenceCheck
+from narrowgauge.report.evaluation import ReferenceCheck
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from PIL import Image
 from narrowgauge.accuracy_checker.entries import AlwaysSized, Sized
 from narrowgauge.accuracy_checker.postprocessing import Postprocessor, Targeted
 from narrowgauge.data.geometry import Geometry
-from narrowgauge.data.labels import IGNORED
+from narrowgauge.data.samples import IGNORED
 from narrowgauge.graph.tensor import Array
 
 

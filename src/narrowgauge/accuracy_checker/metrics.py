@@ -10,7 +10,7 @@ from narrowgauge.accuracy_checker.scoring import Chain
 from narrowgauge.measure.classification import TopK
 from narrowgauge.measure.detection import COCO_OVERLAPS
 from narrowgauge.measure.metric import Metric
-from narrowgauge.results.checker import ReferenceCheck
+from narrowgauge.report.evaluation import ReferenceCheck
 
 DEFAULT_TOLERANCE = 0.1
 """In points: room for a rounded reference, and for another CPU's arithmetic."""

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 from narrowgauge.accuracy_checker.boxes import best_first, difficult, suppress, taken
 from narrowgauge.accuracy_checker.entries import Entry, Fraction, Numbers, Sized, listed
 from narrowgauge.data.geometry import Geometry
-from narrowgauge.data.labels import Boxes
+from narrowgauge.data.samples import Boxes
 from narrowgauge.graph.tensor import Array
 
 Side = Literal["annotation", "prediction"]

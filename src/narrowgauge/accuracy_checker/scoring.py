@@ -9,8 +9,7 @@ import numpy as np
 from narrowgauge.accuracy_checker.adapters import Adapter
 from narrowgauge.accuracy_checker.boxes import best_first, difficult, scores_of, taken
 from narrowgauge.accuracy_checker.postprocessing import Postprocessor, Side
-from narrowgauge.data.labels import Boxes, Mask
-from narrowgauge.data.samples import Sample
+from narrowgauge.data.samples import Boxes, Mask, Sample
 from narrowgauge.errors import ModelError, OptionError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.boxes import Detections, overlaps

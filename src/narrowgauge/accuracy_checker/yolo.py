@@ -9,7 +9,7 @@ from scipy.special import expit, softmax
 from narrowgauge.accuracy_checker.adapters import Adapter, Counts, Outputs, grid_cells
 from narrowgauge.accuracy_checker.entries import Fraction, Names, listed
 from narrowgauge.data.geometry import Geometry
-from narrowgauge.data.labels import Boxes
+from narrowgauge.data.samples import Boxes
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.boxes import from_centres
 

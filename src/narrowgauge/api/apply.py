@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from narrowgauge.api.calibration.outputs import format_of, size_of
-from narrowgauge.api.calibration.sources import open_source
+from narrowgauge.calibration.destination import format_of, size_of
+from narrowgauge.calibration.sources import open_source
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, check_output, locate, staged
 from narrowgauge.formats.detection import SUFFIXES
 from narrowgauge.quantize.consistency import first_misfit
 from narrowgauge.quantize.plan import read_plan, sha256_of
-from narrowgauge.results.calibrate import ApplyResult
+from narrowgauge.report.calibration import ApplyResult
 
 
 def apply(

@@ -8,24 +8,28 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from narrowgauge.api.benchmark_cases import Case, Sweep, cases_of_config, cases_of_files, swept
-from narrowgauge.api.benchmark_subject import Subject, latency_of, speedup_of
-from narrowgauge.api.checker_options import CheckerOptions, split_checker_options
-from narrowgauge.api.dataset import Data, DataOptions
-from narrowgauge.api.hinting import Hints, context_of
-from narrowgauge.api.keywords import refuse_unknown
-from narrowgauge.api.reporting import Report
-from narrowgauge.api.runtime_choice import LoadingOptions, positive
+from narrowgauge.benchmarking.cases import Case, Sweep, cases_of_config, cases_of_files, swept
+from narrowgauge.benchmarking.hinting import Hints, context_of
+from narrowgauge.benchmarking.subject import Subject, latency_of, speedup_of
 from narrowgauge.configuration import BenchmarkConfiguration
 from narrowgauge.data.shapes import ShapeSpec
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, check_output, scratch_folder, staged
 from narrowgauge.measure.timing import Timings, time_interleaved
+from narrowgauge.options.declared import (
+    CheckerOptions,
+    DataOptions,
+    LoadingOptions,
+    positive,
+    refuse_unknown,
+    split_checker_options,
+)
+from narrowgauge.options.samples import Data
 from narrowgauge.platforms.cpu import this_cpu, usable_cores
 from narrowgauge.progress import Progress
-from narrowgauge.report.benchmark import as_csv
-from narrowgauge.results.benchmark import Benchmark, DefaultPrecision, LayerTime, TimedModel
-from narrowgauge.results.evidence import Evidence
+from narrowgauge.report.benchmark import Benchmark, DefaultPrecision, LayerTime, TimedModel, as_csv
+from narrowgauge.report.layers import Evidence
+from narrowgauge.report.writing import Report
 
 _log = logging.getLogger(__name__)
 

@@ -8,31 +8,37 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from narrowgauge import formats
-from narrowgauge.api.calibration import device, keeping, torch_module, workload
-from narrowgauge.api.calibration.bench import Bench
-from narrowgauge.api.calibration.outputs import Destination, format_of, output_for
-from narrowgauge.api.calibration.request import Request, bytes_in, names_in, seconds_in
-from narrowgauge.api.calibration.run import Calibration
-from narrowgauge.api.calibration.sources import open_source
-from narrowgauge.api.checker_options import CheckerOptions, split_checker_options
-from narrowgauge.api.dataset import Data, DataOptions
-from narrowgauge.api.keywords import refuse_unknown
-from narrowgauge.api.metric_choice import MetricOptions
-from narrowgauge.api.reporting import Report
-from narrowgauge.api.runtime_choice import RuntimeOptions, choose_runtime, positive, runtime_options
-from narrowgauge.api.spreading import join_cluster
-from narrowgauge.api.timing_inputs import inputs_to_time
+from narrowgauge.calibration import cache_keys, device, torch_module, workload
+from narrowgauge.calibration.destination import Destination, format_of, output_for
+from narrowgauge.calibration.run import Calibration
+from narrowgauge.calibration.runner import Bench
+from narrowgauge.calibration.sources import open_source
 from narrowgauge.configuration import CalibratorConfiguration
 from narrowgauge.data.shapes import ShapeSpec, parse_shapes
 from narrowgauge.errors import OptionError
+from narrowgauge.execution.client import Host
+from narrowgauge.execution.run_folder import DEFAULT_LIMIT, RunFolder, chosen_path
+from narrowgauge.execution.spreading import join_cluster
+from narrowgauge.execution.timing_inputs import inputs_to_time
 from narrowgauge.files import PathLike, locate, scratch_folder
-from narrowgauge.jobs.host import Host
-from narrowgauge.jobs.run_folder import DEFAULT_LIMIT, RunFolder, chosen_path
+from narrowgauge.options.declared import (
+    CheckerOptions,
+    DataOptions,
+    MetricOptions,
+    RuntimeOptions,
+    picked,
+    refuse_unknown,
+    split_checker_options,
+)
+from narrowgauge.options.request import Request, bytes_in
+from narrowgauge.options.runtime import choose_runtime
+from narrowgauge.options.samples import Data
 from narrowgauge.platforms.choice import choose_platform, saturates, with_io_type
 from narrowgauge.platforms.cpu import this_cpu
 from narrowgauge.progress import Progress
 from narrowgauge.quantize.plan import sha256_of
-from narrowgauge.results.calibrate import CalibrationResult
+from narrowgauge.report.calibration import CalibrationResult
+from narrowgauge.report.writing import Report
 
 if TYPE_CHECKING:
     from narrowgauge.accuracy_checker.job import Job
@@ -96,26 +102,10 @@ def calibrate(
         given = stored | given
     shown = Progress(progress)
     job, name, given = _subject(model, data, validation, given)
-    batch_size = _first(batch_size, job and job.batch)
-    request = Request(
-        threshold=threshold,
-        objective=objective,
-        platform=platform,
-        shape=shape or (job and job.shapes) or None,
-        strict=strict,
-        search=search,
-        time_budget=seconds_in(time_budget),
-        seed=seed,
-        batch_size=None if batch_size is None else positive(batch_size, "--batch-size"),
-        exclude=names_in(exclude),
-        exclude_types=names_in(exclude_types),
-        percentiles=tuple(percentiles),
-        timing_iterations=None if timing_iterations is None else positive(timing_iterations, "-ic"),
-        export_finalists=None if export_finalists is None else Path(export_finalists),
-        ram_limit=bytes_in(ram_limit, "--ram-limit"),
-        flash_limit=bytes_in(flash_limit, "--flash-limit"),
-        candidate_timeout=seconds_in(candidate_timeout, "candidate timeout"),
-    )
+    if job:
+        batch_size, shape = _first(batch_size, job.batch), shape or job.shapes
+    shape = shape or None
+    request = Request.of(locals())
     limit = bytes_in(run_dir_limit, "--run-dir-limit") or DEFAULT_LIMIT
     folder = RunFolder(chosen_path(run_dir), limit)
     if torch_module.is_module(name):
@@ -127,7 +117,7 @@ def calibrate(
             data = torch_module.export_module(module, data, request.shape, given, name)
     path = locate(name, "model")
     target = _settle_output(path, output, output_dir, given)
-    runtime, load_options = choose_runtime(path, **runtime_options(given))
+    runtime, load_options = choose_runtime(path, **picked(RuntimeOptions, given))
     table = with_io_type(choose_platform(platform, runtime.name, this_cpu()), io_type)
     if search and saturates(this_cpu(), table):
         table = replace(table, saturates=True)  # whatever the platform, accuracy is scored here
@@ -165,14 +155,14 @@ def calibrate(
             scratch,
             inputs_to_time(reference, samples.calibration, shapes),
             request.timing_iterations,
-            keeping.model_shelf(folder, digest, source, runtime, load_options),
+            cache_keys.model_shelf(folder, digest, source, runtime, load_options),
             cluster,
         )
         run = Calibration(str(name), request, table, bench, samples, destination, shown, started)
         result = run.searched() if search else run.unchecked()
         if page:
-            from narrowgauge.api.comparison.calibrated import report_calibration
-            from narrowgauge.api.comparison.sides import Side
+            from narrowgauge.calibration.evidence import report_calibration
+            from narrowgauge.comparison.sides import Side
 
             original = Side(str(name), path, runtime, load_options)
             report_calibration(page, result, run.outcome, original, shapes, shown)
@@ -199,7 +189,7 @@ def _subject(
         raise OptionError("A torch.nn.Module takes `data`, not a config. Export it to ONNX first.")
     if data is not None or validation is not None:
         raise OptionError("The config names the data, so leave out --data and --validation, or -c.")
-    from narrowgauge.api.checker import launched_by, resolve_job  # slow to import
+    from narrowgauge.options.checker_job import launched_by, resolve_job  # slow to import
 
     wishes = {key: rest.get(key) for key in ("weights", "runtime", "device")}
     job = resolve_job(model, **wishes, **for_config)

@@ -1,9 +1,9 @@
 """`clear-runs`: empty the run folder."""
 
 from narrowgauge.errors import OptionError
+from narrowgauge.execution.run_folder import RunFolder, chosen_path
 from narrowgauge.files import PathLike
-from narrowgauge.jobs.run_folder import RunFolder, chosen_path
-from narrowgauge.results.calibrate import ClearedRuns
+from narrowgauge.report.calibration import ClearedRuns
 
 
 def clear_runs(run_dir: PathLike | None = None) -> ClearedRuns:

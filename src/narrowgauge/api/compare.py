@@ -7,36 +7,36 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from narrowgauge import formats
-from narrowgauge.api.comparison import diagnosis, scoring
-from narrowgauge.api.comparison.layers import LAYER_SAMPLES, LayerStudy, spread, study_layers
-from narrowgauge.api.comparison.pace import timed_side_by_side
-from narrowgauge.api.comparison.ports import Twin
-from narrowgauge.api.comparison.sides import Side
-from narrowgauge.api.comparison.times import conversion_ms
-from narrowgauge.api.dataset import Data, DataOptions, data_options, open_samples
-from narrowgauge.api.gallery import Collector
-from narrowgauge.api.keywords import refuse_unknown
-from narrowgauge.api.metric_choice import PREVIEW, MetricOptions, metric_options, open_gate
-from narrowgauge.api.metric_outcomes import tightest
-from narrowgauge.api.reporting import Report
-from narrowgauge.api.runtime_choice import (
-    RuntimeOptions,
-    choose_runtime,
-    positive,
-    runtime_options,
-    runtimes_for,
-)
-from narrowgauge.api.timing_inputs import inputs_to_time
+from narrowgauge.comparison import diagnosis, scoring
+from narrowgauge.comparison.layer_study import LAYER_SAMPLES, LayerStudy, spread, study_layers
+from narrowgauge.comparison.ports import Twin
+from narrowgauge.comparison.sides import Side
+from narrowgauge.comparison.times import conversion_ms, timed_side_by_side
 from narrowgauge.data.shapes import ShapeSpec, parse_shapes
 from narrowgauge.errors import OptionError
+from narrowgauge.execution.timing_inputs import inputs_to_time
 from narrowgauge.files import PathLike, locate
 from narrowgauge.invocation import flags_of
 from narrowgauge.measure.inference import infer
 from narrowgauge.measure.open_axes import Coverage, larger_size_notes, timed_batch
 from narrowgauge.measure.timing import Timing
+from narrowgauge.options.declared import (
+    DataOptions,
+    MetricOptions,
+    RuntimeOptions,
+    picked,
+    positive,
+    refuse_unknown,
+)
+from narrowgauge.options.metrics import PREVIEW, open_gate
+from narrowgauge.options.runtime import choose_runtime, runtimes_for
+from narrowgauge.options.samples import Data, open_samples
 from narrowgauge.progress import Progress
-from narrowgauge.results.compare import ComparedModel, Comparison, Finding
-from narrowgauge.results.evidence import Evidence
+from narrowgauge.report.comparison import ComparedModel, Comparison
+from narrowgauge.report.gallery import Collector
+from narrowgauge.report.layers import Evidence, Finding
+from narrowgauge.report.outcomes import tightest
+from narrowgauge.report.writing import Report
 from narrowgauge.runtimes.contract import Kernel
 
 _WORST_LISTED = 10
@@ -77,16 +77,18 @@ def compare(
     batch = None if batch_size is None else positive(batch_size, "--batch-size")
     shown = Progress(progress)
     given = {"data": data, **options, "shape": shape, "batch_size": batch, "threshold": threshold}
-    reference, other = _sides(float_model, other_model, float_runtime, runtime_options(options))
+    reference, other = _sides(
+        float_model, other_model, float_runtime, picked(RuntimeOptions, options)
+    )
     session = reference.session
     shapes = parse_shapes(shape, session.inputs)
     with open_samples(
-        data, session.inputs, float_model, shapes, session.outputs, **data_options(options)
+        data, session.inputs, float_model, shapes, session.outputs, **picked(DataOptions, options)
     ) as samples:
         example = inputs_to_time(session, samples, {})
         twin = Twin(session, other.session, example)
         preview = list(infer(session, samples.read(spread(len(samples), PREVIEW))))
-        gate = open_gate(samples, preview, float_model, **metric_options(options))
+        gate = open_gate(samples, preview, float_model, **picked(MetricOptions, options))
         if strict and not gate.has_threshold(threshold):
             raise OptionError("--strict applies to a threshold. Add --threshold.")
         shows_samples = page is not None and report_samples
@@ -166,8 +168,8 @@ def _sides(
     wish = str(options.get("runtime")).strip().lower()
     if float_runtime is None and wish in runtimes_for(formats.detect(paths[0])):
         float_runtime = wish
-    ours = choose_runtime(paths[0], **runtime_options({**options, "runtime": float_runtime}))
-    theirs = choose_runtime(paths[1], **runtime_options({**options, "weights": None}))
+    ours = choose_runtime(paths[0], **picked(RuntimeOptions, {**options, "runtime": float_runtime}))
+    theirs = choose_runtime(paths[1], **picked(RuntimeOptions, {**options, "weights": None}))
     return Side(os.fspath(first), paths[0], *ours), Side(os.fspath(second), paths[1], *theirs)
 
 

@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 from narrowgauge.api.calibrate import calibrate
 from narrowgauge.files import PathLike
-from narrowgauge.results.calibrate import CalibrationResult
+from narrowgauge.report.calibration import CalibrationResult
 
 MODEL = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 TOKENIZER = "hf://Xenova/all-MiniLM-L6-v2/tokenizer.json"

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from narrowgauge import __version__, runtimes
 from narrowgauge.errors import MissingExtraError
 from narrowgauge.platforms.cpu import this_cpu, usable_cores
-from narrowgauge.results.doctor import (
+from narrowgauge.report.doctor import (
     CpuReport,
     DeviceReport,
     Diagnosis,

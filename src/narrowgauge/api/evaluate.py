@@ -8,27 +8,36 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
 
-from narrowgauge.api.checker import launched_by, resolve_jobs
-from narrowgauge.api.checker_options import CheckerOptions, split_checker_options
-from narrowgauge.api.dataset import Data, DataOptions, data_options, open_samples
-from narrowgauge.api.gallery import Collector
-from narrowgauge.api.keywords import refuse_unknown
-from narrowgauge.api.metric_choice import PREVIEW, MetricOptions, metric_options, metrics_to_report
-from narrowgauge.api.reporting import Report
-from narrowgauge.api.runtime_choice import RuntimeOptions, choose_runtime, positive, runtime_options
-from narrowgauge.api.spreading import join_cluster, spread
 from narrowgauge.data.dataset import Dataset
 from narrowgauge.errors import DataError, OptionError
+from narrowgauge.execution.client import Host
+from narrowgauge.execution.spreading import join_cluster, spread
 from narrowgauge.files import PathLike, locate
-from narrowgauge.jobs.host import Host
 from narrowgauge.measure.inference import Runnable, infer
 from narrowgauge.measure.metric import Metric
+from narrowgauge.options.checker_job import launched_by, resolve_jobs
+from narrowgauge.options.declared import (
+    CheckerOptions,
+    DataOptions,
+    MetricOptions,
+    RuntimeOptions,
+    picked,
+    positive,
+    refuse_unknown,
+    split_checker_options,
+)
+from narrowgauge.options.metrics import PREVIEW, metrics_to_report
+from narrowgauge.options.runtime import choose_runtime
+from narrowgauge.options.samples import Data, open_samples
 from narrowgauge.progress import Progress
-from narrowgauge.results.evaluate import Evaluation, EvaluationRun, SkippedSample
-from narrowgauge.results.evidence import Evidence, Gallery
+from narrowgauge.report.evaluation import Evaluation, EvaluationRun, SkippedSample
+from narrowgauge.report.gallery import Collector
+from narrowgauge.report.layers import Evidence
+from narrowgauge.report.pages.page import Gallery
+from narrowgauge.report.writing import Report
 
 if TYPE_CHECKING:
-    from narrowgauge.jobs.cluster import Cluster
+    from narrowgauge.execution.cluster import Cluster
 
 
 class EvaluateOptions(DataOptions, MetricOptions, RuntimeOptions, CheckerOptions, total=False):
@@ -59,7 +68,9 @@ def evaluate(
     batch = None if batch_size is None else positive(batch_size, "--batch-size")
     config, rest = split_checker_options(options)
     if config:
-        _refuse_beside_config({"data": data, **data_options(rest), **metric_options(rest)})
+        _refuse_beside_config(
+            {"data": data, **picked(DataOptions, rest), **picked(MetricOptions, rest)}
+        )
     elif model is None or data is None:
         raise OptionError("Name a model and its --data, or an Accuracy Checker config with -c.")
     galleries: list[Gallery] | None = [] if page and report_samples else None
@@ -67,7 +78,9 @@ def evaluate(
         shown, cluster = Progress(progress), join_cluster(stack, scheduler)
         if config:
             runs = tuple(
-                _from_config(model, config, runtime_options(rest), batch, shown, cluster, galleries)
+                _from_config(
+                    model, config, picked(RuntimeOptions, rest), batch, shown, cluster, galleries
+                )
             )
         else:
             assert model is not None
@@ -116,10 +129,10 @@ def _from_data(
     cluster: "Cluster | None",
     galleries: list[Gallery] | None,
 ) -> EvaluationRun:
-    loaded = _load(model, runtime_options(options), cluster)
+    loaded = _load(model, picked(RuntimeOptions, options), cluster)
     session = loaded.session
     with open_samples(
-        data, session.inputs, model, outputs=session.outputs, **data_options(options)
+        data, session.inputs, model, outputs=session.outputs, **picked(DataOptions, options)
     ) as samples:
         if not samples.labelled:
             raise DataError(
@@ -128,7 +141,7 @@ def _from_data(
             )
         positions = np.linspace(0, len(samples) - 1, min(PREVIEW, len(samples))).astype(int)
         preview = list(infer(session, samples.read(positions)))
-        metrics = metrics_to_report(samples, preview, model, **metric_options(options))
+        metrics = metrics_to_report(samples, preview, model, **picked(MetricOptions, options))
         name = os.fspath(data) if isinstance(data, str | os.PathLike) else "the given samples"
         return _score(loaded, name, samples, metrics, batch, progress, galleries)
 
@@ -149,7 +162,7 @@ def _from_config(
         device=options.get("device"),
         **config,
     ):
-        loaded = _load(job.model, runtime_options(launched_by(job, options)), cluster)
+        loaded = _load(job.model, picked(RuntimeOptions, launched_by(job, options)), cluster)
         task = job.open(loaded.session.inputs)
         with task.samples as samples:
             size = batch or job.batch or 1

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from narrowgauge import formats
-from narrowgauge.api.indices import Indices, choose_subgraph, parse_indices, read_list
 from narrowgauge.api.inspect import ends_of
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, check_output, locate
 from narrowgauge.graph import Graph, Subgraph
 from narrowgauge.graph.cut import Cut, cut_between, cut_operators, find_tensor
-from narrowgauge.results.extraction import Extraction
+from narrowgauge.options.indices import Indices, choose_subgraph, parse_indices, read_list
+from narrowgauge.report.extraction import Extraction
 
 _FILE_NAME = re.compile(r"[^\W\d].*|.*(/|\.[^\W\d]).*")  # a letter first, a slash or a suffix
 

@@ -4,9 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from narrowgauge.api.indices import Indices, choose_subgraph, parse_indices
 from narrowgauge.api.load import load
-from narrowgauge.api.reporting import Report
 from narrowgauge.data.shapes import ShapeSpec
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, locate, staged
@@ -17,8 +15,8 @@ from narrowgauge.graph.cost import (
     stored_weights,
 )
 from narrowgauge.graph.work import Gap, Work, WorkCounter
-from narrowgauge.report.operator_settings import settings_files
-from narrowgauge.results.inspection import (
+from narrowgauge.options.indices import Indices, choose_subgraph, parse_indices
+from narrowgauge.report.inspection import (
     Inspection,
     OperatorInfo,
     PortInfo,
@@ -28,6 +26,8 @@ from narrowgauge.results.inspection import (
     TensorInfo,
     Totals,
 )
+from narrowgauge.report.operator_settings import settings_files
+from narrowgauge.report.writing import Report
 
 _SHOWN_VALUES = 8
 _LARGEST_UNPACKED = 2**24  # elements; sparse and packed values must be expanded to be shown

@@ -4,19 +4,23 @@ from pathlib import Path
 from typing import Unpack
 
 from narrowgauge import formats
-from narrowgauge.api.dataset import Data, DataOptions, data_options, open_samples
-from narrowgauge.api.hint_outcomes import insist
-from narrowgauge.api.hinting import Hints, context_of, deploy
-from narrowgauge.api.keywords import refuse_unknown
-from narrowgauge.api.runtime_choice import RuntimeOptions, positive, runtime_options
-from narrowgauge.api.timing_inputs import batches
+from narrowgauge.benchmarking.hinting import Hints, context_of, deploy, insist
 from narrowgauge.data.output_archive import OutputArchive
 from narrowgauge.data.shapes import ShapeSpec, parse_shapes
 from narrowgauge.errors import OptionError
+from narrowgauge.execution.timing_inputs import batches
 from narrowgauge.files import PathLike, check_output, locate, scratch_folder, staged
 from narrowgauge.measure.inference import infer
+from narrowgauge.options.declared import (
+    DataOptions,
+    RuntimeOptions,
+    picked,
+    positive,
+    refuse_unknown,
+)
+from narrowgauge.options.samples import Data, open_samples
 from narrowgauge.progress import Progress
-from narrowgauge.results.run import Run, SavedOutput
+from narrowgauge.report.hints import Run, SavedOutput
 
 
 class RunOptions(RuntimeOptions, DataOptions, total=False):
@@ -48,10 +52,10 @@ def run(
     graph = formats.load(path, options.get("weights"))
     shapes = parse_shapes(shape, graph.inputs) or None
     with scratch_folder() as scratch:
-        hinted = deploy(path, graph, context, runtime_options(options), scratch)
+        hinted = deploy(path, graph, context, picked(RuntimeOptions, options), scratch)
         session = hinted.deployment.load()
         archive, names = OutputArchive(scratch), []
-        reading = data_options(options)
+        reading = picked(DataOptions, options)
         with open_samples(data, graph.inputs, model, shapes, graph.outputs, **reading) as samples:
             sources = [path, *samples.files]
             check_output(saved, sources)

@@ -10,31 +10,30 @@ from typing import Any, Unpack
 
 from narrowgauge import formats, runtimes
 from narrowgauge.api.benchmark import check_objective, check_seconds
-from narrowgauge.api.benchmark_cases import sample_opener
-from narrowgauge.api.benchmark_subject import speedup_of
-from narrowgauge.api.dataset import Data
-from narrowgauge.api.hinting import Hinted, deploy
-from narrowgauge.api.keywords import refuse_unknown
 from narrowgauge.api.run import RunOptions
-from narrowgauge.api.runtime_choice import (
-    RuntimeOptions,
-    choose_runtime,
-    runtime_options,
-    runtimes_for,
-)
-from narrowgauge.api.timing_inputs import Feed, runner_for, shapes_of, timing_feeds
+from narrowgauge.benchmarking.cases import sample_opener
+from narrowgauge.benchmarking.hinting import Hinted, deploy
+from narrowgauge.benchmarking.subject import speedup_of
+from narrowgauge.benchmarking.tuner import Loaded, Search
 from narrowgauge.data.shapes import ShapeSpec, parse_shapes
 from narrowgauge.errors import ModelError, OptionError
+from narrowgauge.execution.timing_inputs import Feed, runner_for, shapes_of, timing_feeds
 from narrowgauge.files import PathLike, check_output, locate, scratch_folder
 from narrowgauge.formats.detection import SUFFIXES
 from narrowgauge.graph import Graph
-from narrowgauge.measure.timing_parallel import in_parallel
+from narrowgauge.measure.timing import in_parallel
+from narrowgauge.options.declared import (
+    RuntimeOptions,
+    picked,
+    refuse_unknown,
+)
+from narrowgauge.options.runtime import choose_runtime, runtimes_for
+from narrowgauge.options.samples import Data
 from narrowgauge.platforms.cpu import usable_cores
 from narrowgauge.progress import Progress
-from narrowgauge.results.tune import Tuning
+from narrowgauge.report.tuning import Tuning
 from narrowgauge.tuning.context import GraphContext
 from narrowgauge.tuning.resolution import is_convolution
-from narrowgauge.tuning.search import Loaded, Search
 
 _RUNS_FOR_EACH_CORE = 4
 
@@ -60,7 +59,7 @@ def tune(
     check_output(saved, [each for each in (path, data) if isinstance(each, str | Path)])
     if saved.suffix.lower() in (*SUFFIXES.values(), ".bin", ".json"):
         raise OptionError(f"Hints are written as YAML. End {saved.name} in .yaml.")
-    given = runtime_options(options)
+    given = picked(RuntimeOptions, options)
     runtime, load = choose_runtime(path, **given)
     graph = formats.load(path, load.weights)
     opener = sample_opener(data, model, options)

@@ -10,7 +10,7 @@ GATE_FAILED, BAD_INPUT, OUR_FAULT, INTERRUPTED = 1, 2, 3, 130
 def main() -> None:
     """Run the command, and exit with its status."""
     try:
-        from narrowgauge.cli.exit_status import run_command  # here, where Ctrl-C is caught
+        from narrowgauge.cli.program import run_command
 
         status = run_command()
     except KeyboardInterrupt:

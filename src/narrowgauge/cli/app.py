@@ -5,17 +5,7 @@ from typing import Annotated
 import typer
 
 from narrowgauge import __version__
-from narrowgauge.cli import (
-    benchmark,
-    calibrate,
-    compare,
-    doctor,
-    evaluate,
-    extract,
-    inspect,
-    run,
-    tune,
-)
+from narrowgauge.cli import benchmark, calibrate, evaluate, inspect
 from narrowgauge.cli.command import Command
 
 app = typer.Typer(
@@ -30,13 +20,13 @@ for _function in (
     calibrate.calibrate,
     calibrate.apply,
     evaluate.evaluate,
-    compare.compare,
+    evaluate.compare,
     inspect.inspect,
-    extract.extract,
+    inspect.extract,
     benchmark.benchmark,
-    tune.tune,
-    run.run,
-    doctor.doctor,
+    benchmark.tune,
+    benchmark.run,
+    benchmark.doctor,
     calibrate.demo,
     calibrate.clear_runs,
 ):

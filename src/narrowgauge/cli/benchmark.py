@@ -1,19 +1,31 @@
-"""`narrowgauge benchmark`."""
+"""`narrowgauge benchmark`, `run`, `tune` and `doctor`."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from narrowgauge.cli.checker_flags import checker_flags, long_only_flags
-from narrowgauge.cli.command import conclude
-from narrowgauge.cli.data_flags import data_flags
-from narrowgauge.cli.groups import Json, with_flags
-from narrowgauge.cli.hint_flags import hint_flags
-from narrowgauge.cli.json_output import json_text
-from narrowgauge.cli.report_flags import report_flags
-from narrowgauge.cli.runtime_flags import DEVICE_HELP, SHAPE_HELP, option, runtime_flags
+from narrowgauge.cli.command import conclude, json_text
+from narrowgauge.cli.flags import (
+    SHAPE_HELP,
+    Json,
+    Model,
+    Shape,
+    common_flags,
+    hint_flags,
+    option,
+    report_flags,
+    with_flags,
+)
 from narrowgauge.errors import OptionError
+from narrowgauge.options.declared import (
+    DEFINITIONS_HELP,
+    DEVICE_HELP,
+    MODELS_HELP,
+    CheckerOptions,
+    DataOptions,
+    RuntimeOptions,
+)
 
 _OLD_OBJECTIVES = {
     **dict.fromkeys(("tput", "ctput", "cumulative_throughput"), "throughput"),
@@ -27,7 +39,13 @@ def _timing(*names: str, help: str) -> Any:
 
 
 def _sweep(*names: str, help: str) -> Any:
-    return option(*names, help=f"{help} Several, as a,b, are all timed.", metavar="LIST")
+    return option(
+        *names, help=f"{help} Several, as a,b, are all timed.", metavar="LIST", panel="Runtime"
+    )
+
+
+def _checker(name: str, help: str) -> Any:
+    return option(name, help=help, panel="Accuracy Checker config")
 
 
 def _flags(
@@ -46,7 +64,8 @@ def _flags(
         list[str] | None, _sweep("--threads", "-nthreads", help="CPU threads.")
     ] = None,
     device: Annotated[
-        str | None, option("--device", "--target-devices", "-d", "-td", help=DEVICE_HELP)
+        str | None,
+        option("--device", "--target-devices", "-d", "-td", help=DEVICE_HELP, panel="Runtime"),
     ] = None,
     benchmark_iterations_count: Annotated[
         int | None,
@@ -72,19 +91,21 @@ def _flags(
     csv: Annotated[
         Path | None, _timing("--csv", help="Also write the figures to this file.")
     ] = None,
+    definitions: Annotated[str | None, _checker("--definitions", DEFINITIONS_HELP)] = None,
+    models: Annotated[str | None, _checker("--models", MODELS_HELP)] = None,
 ) -> None:
-    """The flags that go to `benchmark` as they are."""
+    """The flags that go to `benchmark` as they are. It has its own use for -d and -m."""
 
 
 @with_flags(
-    _flags, hint_flags, runtime_flags, data_flags, long_only_flags, report_flags, checker_flags
+    _flags, hint_flags, RuntimeOptions, common_flags, DataOptions, report_flags, CheckerOptions
 )
 def benchmark(
     files: Annotated[
         list[str] | None,
         typer.Argument(metavar="MODEL...", help="Model files, or hf://owner/repo/path/to/file."),
     ] = None,
-    model: Annotated[list[str] | None, option("--model", "-m", help="A MODEL.", panel=None)] = None,
+    model: Annotated[list[str] | None, option("--model", "-m", help="A MODEL.")] = None,
     objective: Annotated[
         str, _timing("--objective", "-hint", help="latency, or throughput: a stream for each core.")
     ] = "latency",
@@ -110,3 +131,53 @@ def benchmark(
         lambda result: print(json_text(result) if json else show_benchmark(result)),
         lambda result: 0,
     )
+
+
+@with_flags(hint_flags, RuntimeOptions, common_flags, DataOptions)
+def run(
+    model: Model,
+    data: Annotated[str, typer.Option(help="The samples: pictures, text or arrays.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .npz file to write.")],
+    shape: Shape = None,
+    batch_size: Annotated[int, option("--batch-size", help="Samples in one run of the model.")] = 1,
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Run a model on your data, under hints, and save its outputs."""
+    from narrowgauge.api.run import run as run_model
+    from narrowgauge.report.hints import show_run
+
+    result = run_model(model, data, output, shape=shape, batch_size=batch_size, **options)
+    print(json_text(result) if json else show_run(result))
+
+
+@with_flags(RuntimeOptions, common_flags, DataOptions)
+def tune(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The hints file to write.")],
+    data: Annotated[str | None, typer.Option(help="Real inputs. Default: generated ones.")] = None,
+    shape: Shape = None,
+    objective: Annotated[
+        str, typer.Option(help="latency, or throughput, which also tries streams.")
+    ] = "latency",
+    seconds: Annotated[float, typer.Option(help="How long to time each choice.")] = 1.0,
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Time runtimes, threads, methods and targets, and save the fastest as hints."""
+    from narrowgauge.api.tune import tune as tune_model
+    from narrowgauge.report.tuning import show_tuning
+
+    result = tune_model(
+        model, output, data=data, shape=shape, objective=objective, seconds=seconds, **options
+    )
+    print(json_text(result) if json else show_tuning(result))
+
+
+def doctor(json: Json = False) -> None:
+    """List runtimes, devices and CPU features, and what to install for more."""
+    from narrowgauge.api.doctor import doctor as examine
+    from narrowgauge.report.doctor import show_diagnosis
+
+    result = examine()
+    print(json_text(result) if json else show_diagnosis(result))

@@ -1,4 +1,4 @@
-"""`narrowgauge calibrate`, `apply` and `demo`."""
+"""`narrowgauge calibrate`, `apply`, `clear-runs` and `demo`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,119 +7,137 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from narrowgauge.cli import GATE_FAILED, INTERRUPTED
-from narrowgauge.cli.checker_flags import checker_flags
-from narrowgauge.cli.command import conclude
-from narrowgauge.cli.data_flags import data_flags
-from narrowgauge.cli.groups import Json, Model, with_flags
-from narrowgauge.cli.job_flags import RunDir, job_flags
-from narrowgauge.cli.json_output import json_text
-from narrowgauge.cli.metric_flags import metric_flags
-from narrowgauge.cli.old_calibrator_flags import old_calibrator_flags, translate_old_flags
-from narrowgauge.cli.report_flags import report_flags
-from narrowgauge.cli.runtime_flags import option, runtime_flags
+from narrowgauge.cli.command import conclude, json_text
+from narrowgauge.cli.flags import (
+    Data,
+    Json,
+    Model,
+    Progress,
+    Scheduler,
+    common_flags,
+    option,
+    report_flags,
+    with_flags,
+)
+from narrowgauge.errors import OptionError
+from narrowgauge.files import locate
+from narrowgauge.options.declared import (
+    CheckerOptions,
+    DataOptions,
+    MetricOptions,
+    RuntimeOptions,
+)
+from narrowgauge.options.request import Request, percentile_sweep
 
 if TYPE_CHECKING:
-    from narrowgauge.results.calibrate import CalibrationResult
+    from narrowgauge.report.calibration import CalibrationResult
 
 
-def _flag(*names: str, help: str, **more: Any) -> Any:
-    return option(*names, help=help, panel=None, **more)
+def _old(*names: str, help: str, **more: Any) -> Any:
+    return option(*names, help=help, panel="From OpenVINO's calibration tool", **more)
 
 
-def _search_flag(*names: str, help: str, **more: Any) -> Any:
-    return option(*names, help=help, panel="Search", **more)
-
-
-def search_flags(
-    objective: Annotated[str, _search_flag("--objective", help="latency or size.")] = "latency",
-    platform: Annotated[
-        str | None,
-        _search_flag(
-            "--platform",
-            help="Where it will run: host (the default), x86-avx2, x86-vnni, arm64, tensorrt, "
-            "tflite-micro or ethos-u.",
-        ),
+def old_calibrator_flags(
+    output_dir: Annotated[
+        Path | None, _old("--output-dir", "-o", help="The folder for <stem>_i8.")
     ] = None,
-    io_type: Annotated[
-        str | None,
-        _search_flag(
-            "--io-type", help="A TFLite model's inputs and outputs: float, int8 or uint8."
-        ),
+    precision: Annotated[str, _old("--precision", "-p", help="Only INT8.")] = "INT8",
+    names_file: Annotated[
+        Path | None, _old("--ignore-layer-names-path", help="A file of layers to leave in float.")
     ] = None,
-    ram_limit: Annotated[
-        str | None, _search_flag("--ram-limit", help="A microcontroller's arena, such as 256K.")
+    types_file: Annotated[
+        Path | None, _old("--ignore-layer-types-path", help="A file of types to leave in float.")
     ] = None,
-    flash_limit: Annotated[
-        str | None, _search_flag("--flash-limit", help="Its room for the model file, such as 1M.")
+    timing_iterations: Annotated[
+        int | None, _old("--benchmark-iterations-count", "-ic", help="Runs in each timing.")
     ] = None,
-    shape: Annotated[
-        str | None, _search_flag("--shape", help="The deployed input shape, such as 1,128.")
+    percentile_step: Annotated[
+        float | None,
+        _old("--threshold-step", "-thstep", help="Also try percentiles this far apart."),
     ] = None,
-    strict: Annotated[
-        bool, _search_flag("--strict", help="Demand that the 95% bound is within the threshold.")
+    percentile_floor: Annotated[
+        float | None, _old("--threshold-boundary", "-thboundary", help="The lowest of those.")
+    ] = None,
+    convert_fully_connected: Annotated[
+        bool, _old("--convert-fully-connected", "-cfc", help="Always on; --exclude-type undoes it.")
     ] = False,
-    no_search: Annotated[
-        bool,
-        _search_flag("--no-search", "-sm", "--simplified-mode", help="Quantize with no check."),
-    ] = False,
-    time_budget: Annotated[
-        str | None, _search_flag("--time-budget", help="Seconds, or such as 10m.")
-    ] = None,
-    seed: Annotated[int, _search_flag("--seed", help="For dividing the samples.")] = 0,
-    exclude: Annotated[
-        list[str] | None,
-        _search_flag(
-            "--exclude",
-            "--ignore-layer-names",
-            help="Layers to leave in float; * matches any text.",
-        ),
-    ] = None,
-    exclude_types: Annotated[
-        list[str] | None,
-        _search_flag(
-            "--exclude-type", "--ignore-layer-types", help="Operator types to leave in float."
-        ),
-    ] = None,
-    batch_size: Annotated[
-        int | None,
-        _search_flag(
-            "--batch-size", help="The batch size to check at. Default: 1, and 16 if it matters."
-        ),
-    ] = None,
-    export_finalists: Annotated[
-        Path | None, _search_flag("--export-finalists", help="A folder for up to three finalists.")
-    ] = None,
 ) -> None:
-    """How `calibrate` searches."""
+    """`translate_old_flags` turns these into arguments of `calibrate`."""
+
+
+def translate_old_flags(flags: dict[str, Any]) -> dict[str, Any]:
+    from narrowgauge.data.text_files import read_text
+
+    flags = dict(flags)
+    del flags["convert_fully_connected"]
+    if (precision := flags.pop("precision")).upper() not in ("INT8", "I8"):
+        raise OptionError(f"The precision {precision} is not supported. Use -p INT8.")
+    for file_flag, flag in (("names_file", "exclude"), ("types_file", "exclude_types")):
+        if file := flags.pop(file_flag):
+            flags[flag] = [*(flags[flag] or ()), read_text(locate(file, "list", OptionError))]
+    sweep = percentile_sweep(flags.pop("percentile_step"), flags.pop("percentile_floor"))
+    return flags | {"percentiles": sweep}
+
+
+def _job(*names: str, help: str) -> Any:
+    return option(*names, help=help, panel="Large jobs")
+
+
+RunDir = Annotated[
+    str | None,
+    _job(
+        "--run-dir",
+        help="Where finished work is kept, or none. Default: $NARROWGAUGE_RUN_DIR, or your cache.",
+    ),
+]
+
+
+def job_flags(
+    run_dir: RunDir = None,
+    run_dir_limit: Annotated[
+        str | None, _job("--run-dir-limit", help="That folder's size. Default: 4G.")
+    ] = None,
+    no_isolation: Annotated[
+        bool, _job("--no-isolation", help="Run candidates in this process, where a crash is fatal.")
+    ] = False,
+    scheduler: Scheduler = None,
+) -> None:
+    """How `calibrate` survives faults, and where it runs."""
 
 
 @with_flags(
-    search_flags,
-    data_flags,
-    metric_flags,
-    runtime_flags,
+    Request,
+    DataOptions,
+    MetricOptions,
+    RuntimeOptions,
+    common_flags,
     report_flags,
     job_flags,
-    checker_flags,
+    CheckerOptions,
     old_calibrator_flags,
 )
 def calibrate(
     model: Annotated[
         str | None, typer.Argument(help="A float model, or hf://owner/repo/path/to/file.")
     ] = None,
-    data: Annotated[
-        str | None, _flag("--data", help="An image folder, an .npz or .npy file, or a text file.")
-    ] = None,
+    data: Data = None,
     validation: Annotated[
-        str | None, _flag("--validation", help="Samples to check on; --data then only calibrates.")
+        str | None, option("--validation", help="Samples to check on; --data then only calibrates.")
     ] = None,
     threshold: Annotated[
         float | None,
-        _flag("--threshold", "-th", help="The drop allowed. Default: 1 point for a percentage."),
+        option("--threshold", "-th", help="The drop allowed. Default: 1 point for a percentage."),
     ] = None,
     output: Annotated[
-        Path | None, _flag("--output", help="The file to write. Default: <stem>_i8, here.")
+        Path | None, option("--output", help="The file to write. Default: <stem>_i8, here.")
     ] = None,
+    io_type: Annotated[
+        str | None,
+        option("--io-type", help="A TFLite model's inputs and outputs: float, int8 or uint8."),
+    ] = None,
+    no_search: Annotated[
+        bool, option("--no-search", "-sm", "--simplified-mode", help="Quantize with no check.")
+    ] = False,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
@@ -127,22 +145,22 @@ def calibrate(
     from narrowgauge.api import calibrate as api
 
     flags = translate_old_flags(flags)
-    flags["search"] = not flags.pop("no_search")
-    flags["isolate"] = not flags.pop("no_isolation")
-    _conclude(
-        lambda: api.calibrate(
-            model, data, validation=validation, threshold=threshold, output=output, **flags
-        ),
-        as_json,
-    )
+    flags |= {
+        "validation": validation,
+        "threshold": threshold,
+        "output": output,
+        "io_type": io_type,
+    }
+    flags |= {"search": not no_search, "isolate": not flags.pop("no_isolation")}
+    _conclude(lambda: api.calibrate(model, data, **flags), as_json)
 
 
 def apply(
     model: Model,
     plan: Annotated[Path, typer.Argument(help="The .plan.json that calibrate wrote.")],
-    output: Annotated[Path, _flag("--output", help="The file to write.")],
+    output: Annotated[Path, option("--output", help="The file to write.")],
     weights: Annotated[
-        Path | None, _flag("--weights", help="An IR's .bin, if it is not beside the .xml.")
+        Path | None, option("--weights", help="An IR's .bin, if it is not beside the .xml.")
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -168,11 +186,11 @@ def clear_runs(run_dir: RunDir = None, as_json: Json = False) -> None:
 
 
 def demo(
-    output_dir: Annotated[Path, _flag("--output-dir", help="The folder to write to.")] = Path(
+    output_dir: Annotated[Path, option("--output-dir", help="The folder to write to.")] = Path(
         "narrowgauge-demo"
     ),
-    threads: Annotated[int | None, _flag("--threads", help="CPU threads.")] = None,
-    progress: Annotated[str, _flag("--progress", help="auto, bar, print or none.")] = "auto",
+    threads: Annotated[int | None, option("--threads", help="CPU threads.")] = None,
+    progress: Progress = "auto",
     as_json: Json = False,
 ) -> None:
     """Download a small sentence encoder and calibrate it, in about two minutes."""
@@ -188,7 +206,7 @@ def _conclude(work: Callable[[], "CalibrationResult"], as_json: bool) -> None:
         else:
             from rich.console import Console
 
-            from narrowgauge.report.calibrate import show_calibration
+            from narrowgauge.report.calibration_text import show_calibration
 
             Console().print(show_calibration(result))
 

@@ -1,14 +1,18 @@
-"""What every subcommand shares: its help, when it shows its result, and how it fails."""
+"""What every subcommand shares: its help, how and when it shows its result, and how it fails."""
 
 import copy
+import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import typer
 from typer.core import TyperCommand
 
 from narrowgauge.cli.exit_status import explain
 from narrowgauge.invocation import SHOW_RESULT
+
+if TYPE_CHECKING:
+    from narrowgauge.document import Document
 
 Result = TypeVar("Result")
 
@@ -66,3 +70,10 @@ def conclude(
     finally:
         SHOW_RESULT.reset(showing)
     raise typer.Exit(statuses[0])
+
+
+def json_text(result: "Document") -> str:
+    """In ASCII, so that it passes through a stream of any encoding. NaN and infinity are null."""
+    # Not by pydantic's writer, which refuses a file name that is not valid UTF-8.
+    plain = json.loads(json.dumps(result.model_dump(mode="json")), parse_constant=lambda _: None)
+    return json.dumps(plain, indent=2)

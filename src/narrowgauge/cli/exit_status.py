@@ -3,21 +3,18 @@
 import _thread
 import atexit
 import errno
-import logging
 import os
 import signal
 import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
 
 from narrowgauge import __version__
 from narrowgauge.cli import BAD_INPUT, INTERRUPTED, OUR_FAULT
-from narrowgauge.cli.streams import Stream
-from narrowgauge.errors import InternalError, NarrowgaugeError, OptionError
-from narrowgauge.invocation import COMMAND_LINE
+from narrowgauge.errors import InternalError, NarrowgaugeError
 from narrowgauge.terminal import printable
 
 _DEBUG = "NARROWGAUGE_DEBUG"
@@ -25,18 +22,6 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _REFUSED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP, errno.EMFILE)
 
 _ctrl_c = threading.Event()
-
-
-def run_command() -> int:
-    """Run the command in `sys.argv`, and give its exit status."""
-    stdout, stderr = Stream(sys.stdout), Stream(sys.stderr)
-    with redirect_stdout(stdout.text), redirect_stderr(stderr.text), _noting_ctrl_c():
-        status = _run()
-        if stdout.failure:
-            lost = f"Cannot write to standard output: {stdout.failure}. Send it to another place."
-            failed = explain(OptionError(lost))
-            status = status or failed
-    return status
 
 
 def explain(error: BaseException) -> int:
@@ -50,25 +35,6 @@ def explain(error: BaseException) -> int:
     message = _for_the_user(error)
     print("Error:", printable(message or _our_fault(error), keep="\n"), file=sys.stderr)
     return BAD_INPUT if message else OUR_FAULT
-
-
-def _run() -> int:
-    warnings = logging.StreamHandler()
-    warnings.setFormatter(_WarningFormat())
-    logging.getLogger("narrowgauge").addHandler(warnings)
-    typed = COMMAND_LINE.set(sys.argv[1:])
-    try:
-        from narrowgauge.cli.app import app
-
-        app(prog_name="narrowgauge")
-    except SystemExit as ending:
-        return int(ending.code or 0)
-    except BaseException as error:
-        return explain(error)
-    finally:
-        COMMAND_LINE.reset(typed)
-        logging.getLogger("narrowgauge").removeHandler(warnings)
-    return 0
 
 
 def _for_the_user(error: BaseException) -> str | None:
@@ -102,7 +68,7 @@ def _our_fault(error: BaseException) -> str:
 
 
 @contextmanager
-def _noting_ctrl_c() -> Iterator[None]:
+def noting_ctrl_c() -> Iterator[None]:
     """Ctrl-C raises KeyboardInterrupt as ever, and cannot be lost or mistaken for a fault."""
 
     def interrupt(*_: object) -> None:
@@ -128,9 +94,3 @@ def _noting_ctrl_c() -> Iterator[None]:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.unraisablehook = hook
         _ctrl_c.clear()
-
-
-class _WarningFormat(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        kind = "Note" if getattr(record, "note", False) else "Warning"
-        return f"{kind}: {printable(record.getMessage())}"

@@ -1,16 +1,20 @@
-"""`narrowgauge inspect`."""
+"""`narrowgauge inspect` and `extract`."""
 
 import re
 import shutil
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from narrowgauge.cli.command import Command
-from narrowgauge.cli.groups import Json, Model
-from narrowgauge.cli.json_output import json_text
-from narrowgauge.cli.report_flags import ReportFile
+from narrowgauge.cli.command import Command, json_text
+from narrowgauge.cli.flags import (
+    Json,
+    Model,
+    ReportFile,
+)
+from narrowgauge.errors import OptionError
 from narrowgauge.terminal import printable
 
 Weights = Annotated[
@@ -76,7 +80,7 @@ def inspect(
 ) -> None:
     """Show what is in a model, and what it costs."""
     from narrowgauge.api.inspect import inspect as run
-    from narrowgauge.report import inspection as views
+    from narrowgauge.report import inspection_text as views
 
     result = run(
         model,
@@ -103,3 +107,58 @@ def inspect(
     else:
         lines = views.summary(result, max(shutil.get_terminal_size().columns, 80))
     print("\n".join(map(printable, lines)))
+
+
+def extract(
+    model: Model,
+    list_and_output: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[LIST OUTPUT]", help="--ops and --output, in select_operator's order."
+        ),
+    ] = None,
+    ops: Annotated[
+        str | None,
+        typer.Option(
+            metavar="IDS|FILE", help="Operators such as 3-7,9, or a file that lists them."
+        ),
+    ] = None,
+    from_tensors: Annotated[
+        list[str] | None,
+        typer.Option("--from", metavar="NAME", help="A tensor to start from. Repeatable."),
+    ] = None,
+    to_tensors: Annotated[
+        list[str] | None,
+        typer.Option("--to", metavar="NAME", help="A tensor to end at. Repeatable."),
+    ] = None,
+    subgraph: Annotated[
+        int | None,
+        typer.Option("--subgraph", "-g", help="Cut in this subgraph; alone, cut out all of it."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")
+    ] = None,
+    weights: Weights = None,
+    json: Json = False,
+) -> None:
+    """Cut a part out of a model, as a model that runs by itself."""
+    from narrowgauge.api.extract import extract as run
+    from narrowgauge.report.extraction import lines_of
+
+    files = list(list_and_output or ())
+    listed = files.pop(0) if files and ops is None else ops
+    if len(files) != (output is None):
+        raise OptionError("Name one file to write, with --output.")
+    result = run(
+        model,
+        output=output or files[0],
+        ops=listed,
+        from_tensors=from_tensors or (),
+        to_tensors=to_tensors or (),
+        subgraph=subgraph,
+        weights=weights,
+    )
+    if json:
+        print(json_text(result))
+    else:
+        print("\n".join(map(printable, lines_of(result))))

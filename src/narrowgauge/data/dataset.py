@@ -13,8 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from narrowgauge.data.labels import Boxes, Mask, Picture
-from narrowgauge.data.samples import Sample
+from narrowgauge.data.samples import Boxes, Mask, Picture, Sample
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.terminal import some

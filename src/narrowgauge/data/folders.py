@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from narrowgauge.data.annotations import class_lists, coco, lists, voc, yolo
+from narrowgauge.data.annotations import boxes, class_lists, lists, yolo
 from narrowgauge.data.annotations.table import Annotations
 from narrowgauge.data.dataset import Skipped
 from narrowgauge.data.image_files import (
@@ -22,7 +22,7 @@ from narrowgauge.data.image_files import (
     read_target,
 )
 from narrowgauge.data.label_values import ClassName
-from narrowgauge.data.labels import Boxes, Mask, Picture
+from narrowgauge.data.samples import Boxes, Mask, Picture
 from narrowgauge.data.tables import SAMPLE_SUFFIXES, Table, is_numeric, key
 from narrowgauge.data.text_files import parse_json, read_text
 from narrowgauge.errors import DataError
@@ -78,7 +78,7 @@ def label_pictures(
         return listing
     text = read_text(labels)
     if labels.suffix.lower() == ".json" and re.search(r'"(annotations|images)"\s*:\s*\[', text):
-        return _joined(pictures, coco.coco_annotations(parse_json(text, labels), labels), labels)
+        return _joined(pictures, boxes.coco_annotations(parse_json(text, labels), labels), labels)
     if by_folder := _with_class_list(pictures, root, text, labels):
         return by_folder
     table = lists.read_label_table(labels, columns)
@@ -174,7 +174,7 @@ def _class_names(folder: Path) -> tuple[str, ...] | None:
 
 def _from_folder(pictures: list[Path], folder: Path) -> Listing:
     if files := find_files(folder, [".xml"]):
-        return _joined(pictures, voc.read_voc(files, _class_names(folder)), folder)
+        return _joined(pictures, boxes.read_voc(files, _class_names(folder)), folder)
     texts = [file for file in find_files(folder, [".txt"]) if file.name not in _CLASS_LISTS]
     if found := _match(pictures, {file.with_suffix("").as_posix(): file for file in texts})[0]:
         listing = _with_yolo(pictures, [found.get(picture) for picture in pictures], folder)

@@ -6,8 +6,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from narrowgauge.data.axes import axis_names, batch_axes, batch_size, named_sizes, size_of
-from narrowgauge.data.shapes import Shapes, describe
+from narrowgauge.data.shapes import (
+    Shapes,
+    axis_names,
+    batch_axes,
+    batch_size,
+    describe,
+    named_sizes,
+    size_of,
+)
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 

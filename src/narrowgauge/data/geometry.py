@@ -5,7 +5,7 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from narrowgauge.data.labels import IGNORED
+from narrowgauge.data.samples import IGNORED
 from narrowgauge.graph.tensor import Array
 
 Size: TypeAlias = tuple[int, int]

@@ -13,8 +13,8 @@ from PIL import Image
 from narrowgauge.data.fitting import has_batch_axis, match_names, picture_layout
 from narrowgauge.data.image_files import IMAGE_SUFFIXES, rgb_pixels
 from narrowgauge.data.label_values import plain_labels
-from narrowgauge.data.labels import Mask
 from narrowgauge.data.numpy_files import LABEL_NAMES
+from narrowgauge.data.samples import Mask
 from narrowgauge.data.spool import Slot, Spool
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array, Port

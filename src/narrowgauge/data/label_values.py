@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from narrowgauge.data.dataset import Dataset
-from narrowgauge.data.labels import IGNORED, Boxes, Mask, Picture
+from narrowgauge.data.samples import IGNORED, Boxes, Mask, Picture
 from narrowgauge.data.tables import Table, is_numeric, key, numbers, spelling
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array, Port

@@ -22,7 +22,7 @@ from narrowgauge.data.dataset import Dataset
 from narrowgauge.data.fitting import match_names
 from narrowgauge.data.image_steps import Step
 from narrowgauge.data.label_values import plain_labels
-from narrowgauge.data.labels import Mask
+from narrowgauge.data.samples import Mask
 from narrowgauge.data.spool import NoRoomError, scratch_room
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array, Port

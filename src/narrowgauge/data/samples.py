@@ -1,10 +1,62 @@
-"""Samples, whatever they were read from."""
+"""Samples and their labels, whatever they were read from.
 
-from collections.abc import Iterable, Iterator, Mapping
+A transcription is a `str`. A question's answers, or the tags of a text's words, are a tuple.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
 from narrowgauge.graph.tensor import Array
+
+IGNORED = 255
+"""The class of mask pixels that no metric counts."""
+
+
+@dataclass(frozen=True, eq=False)
+class Boxes:
+    """The objects in one picture, one row each."""
+
+    xyxy: Array
+    """Left, top, right and bottom, in the original picture's pixels."""
+    classes: Array
+    """Counted from 0, without gaps."""
+    scores: Array | None = None
+    crowd: Array | None = None
+    difficult: Array | None = None
+    area: Array | None = None
+    """As annotated, where that is not the box's own: COCO gives the outline's."""
+    category_ids: tuple[int, ...] | None = None
+    """The annotation file's id for each class, for models that predict those (COCO's 1 to 90)."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "xyxy", np.asarray(self.xyxy, np.float64).reshape(-1, 4))
+        types = {"classes": np.int64, "scores": float, "crowd": bool, "difficult": bool}
+        for name, dtype in {**types, "area": float}.items():
+            if (values := getattr(self, name)) is not None:
+                object.__setattr__(self, name, np.asarray(values, dtype).reshape(len(self)))
+
+    def __len__(self) -> int:
+        return len(self.xyxy)
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """A class for each pixel of the original picture. `read()` gives it, height by width."""
+
+    read: Callable[[], Array]
+    path: Path | None = None
+    """Its file, if it has one: a grey target picture can look like a mask."""
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """The picture that the model should give. `read()` is uint8: height, width and channels."""
+
+    read: Callable[[], Array]
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, locate
-from narrowgauge.formats.damage import reading
 from narrowgauge.formats.detection import SUFFIXES, TITLES, Format, detect
+from narrowgauge.formats.limits import reading
 from narrowgauge.formats.sizing import InputShapes
 from narrowgauge.graph import Graph
 from narrowgauge.graph.cut import Chooser

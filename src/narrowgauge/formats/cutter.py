@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from narrowgauge.formats.damage import reading
 from narrowgauge.formats.detection import SUFFIXES, detect
+from narrowgauge.formats.limits import reading
 from narrowgauge.graph import Graph
 from narrowgauge.graph.cut import Cut
 

@@ -7,8 +7,7 @@ from typing import Literal, TypeAlias
 from narrowgauge import checkpoints
 from narrowgauge.errors import ModelError
 from narrowgauge.files import PathLike, locate
-from narrowgauge.formats.damage import reading
-from narrowgauge.formats.limits import check_file_size
+from narrowgauge.formats.limits import check_file_size, reading
 
 Format: TypeAlias = Literal["onnx", "tflite", "circle", "openvino"]
 

@@ -1,6 +1,9 @@
-"""How large a model may be. Readers count as they go, so a refusal comes before the work."""
+"""Refusing a file that is too large or damaged. Readers count as they go, to refuse early."""
 
+import struct
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from narrowgauge.errors import ModelError
@@ -10,6 +13,19 @@ MOST = {"operators": 500_000, "tensors": 1_000_000}
 DEEPEST = 30  # protobuf parses ONNX graphs no deeper
 
 _FIXES = {"onnx": "Save it with its weights as external data."}
+
+# What parsers raise when offsets, indices, types or text in a file are not what they should be.
+_SYMPTOMS = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RuntimeError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+    struct.error,
+)
 
 
 def check_file_size(path: Path, format: str) -> None:
@@ -43,3 +59,21 @@ class Tally:
                 f"{self._path} is nested past the limit of {DEEPEST} levels. "
                 "Export the model with flatter control flow."
             )
+
+
+@contextmanager
+def reading(path: Path | str, *symptoms: type[Exception]) -> Iterator[None]:
+    """Turn a failure to make sense of `path` into a ModelError."""
+    expected: tuple[type[Exception], ...] = (*_SYMPTOMS, *symptoms)
+    try:
+        yield
+    except OSError as cause:
+        raise ModelError(
+            f"Cannot read {cause.filename or path}: {cause.strerror or cause}. "
+            "Check the path and its permissions."
+        ) from cause
+    except expected as cause:
+        reason = (str(cause).strip().splitlines() or [type(cause).__name__])[0][:200].rstrip(".")
+        raise ModelError(
+            f"{path} is truncated or corrupt ({reason}). Export or download it again."
+        ) from cause

@@ -2,9 +2,8 @@
 
 from narrowgauge.graph.cost import Cost, cost_of
 from narrowgauge.graph.model import Graph, Signature, Subgraph
-from narrowgauge.graph.operator import Kind, Operator
+from narrowgauge.graph.operator import Kind, Operator, Window
 from narrowgauge.graph.tensor import Port, Quantization, Tensor
-from narrowgauge.graph.window import Window
 
 __all__ = [
     "Cost",

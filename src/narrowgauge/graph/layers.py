@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from narrowgauge.graph.cost import products
 from narrowgauge.graph.elements import element_count
-from narrowgauge.graph.operator import Kind, Operator
+from narrowgauge.graph.operator import Kind, Operator, Window, padding_name
 from narrowgauge.graph.tensor import Shape, Tensor
-from narrowgauge.graph.window import Window, padding_name
 
 _AUTOMATIC = {"SAME_UPPER": "SAME", "SAME_LOWER": "SAME_LOWER", "VALID": "VALID"}
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowgauge.data.labels import Mask, Picture
-from narrowgauge.data.samples import Sample
+from narrowgauge.data.samples import Mask, Picture, Sample
 from narrowgauge.errors import OptionError
 from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.metric import TOTAL_LOSS, MeanMetric, Preview, Records

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowgauge.data.labels import Boxes, Mask, Picture
-from narrowgauge.data.samples import Sample
+from narrowgauge.data.samples import Boxes, Mask, Picture, Sample
 from narrowgauge.errors import DataError, OptionError
 from narrowgauge.measure import reading
 from narrowgauge.measure.agreement import Agreement, ExpectedIoU, KlDivergence, MaskAgreement

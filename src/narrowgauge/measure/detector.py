@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowgauge.data.labels import Boxes
-from narrowgauge.data.samples import Sample
+from narrowgauge.data.samples import Boxes, Sample
 from narrowgauge.errors import OptionError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.box_decoders import BOX_DECODERS, CLIPPED, recognise

@@ -8,8 +8,7 @@ import scipy  # which loads `ndimage` on first use
 from PIL import Image
 
 from narrowgauge.data.image_files import decode_pillow
-from narrowgauge.data.labels import Mask, Picture
-from narrowgauge.data.samples import Sample
+from narrowgauge.data.samples import Mask, Picture, Sample
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs

@@ -5,8 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from narrowgauge.data.geometry import Geometry
-from narrowgauge.data.labels import IGNORED, Mask
-from narrowgauge.data.samples import Sample
+from narrowgauge.data.samples import IGNORED, Mask, Sample
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs

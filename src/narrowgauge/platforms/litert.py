@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from narrowgauge.graph import Kind
-from narrowgauge.platforms.stored_weights import EIGHT_BITS, with_tables
-from narrowgauge.platforms.table import Platform, Precision, Start
+from narrowgauge.platforms.table import EIGHT_BITS, Platform, Precision, Start, with_tables
 
 
 def _types(names: str) -> frozenset[str]:

@@ -3,8 +3,14 @@
 from dataclasses import replace
 
 from narrowgauge.graph import Kind
-from narrowgauge.platforms.stored_weights import EIGHT_BITS, FOUR_BITS, with_tables
-from narrowgauge.platforms.table import Platform, Precision, Start
+from narrowgauge.platforms.table import (
+    EIGHT_BITS,
+    FOUR_BITS,
+    Platform,
+    Precision,
+    Start,
+    with_tables,
+)
 
 # Softmax has an integer kernel too, but it is no faster and 1/256 is a coarse step for it.
 _FOLLOWERS = frozenset(

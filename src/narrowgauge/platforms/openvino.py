@@ -1,8 +1,14 @@
 """What OpenVINO's CPU plug-in runs fast in integers."""
 
 from narrowgauge.graph import Kind
-from narrowgauge.platforms.stored_weights import EIGHT_BITS, FOUR_BITS, with_tables
-from narrowgauge.platforms.table import Platform, Precision, Start
+from narrowgauge.platforms.table import (
+    EIGHT_BITS,
+    FOUR_BITS,
+    Platform,
+    Precision,
+    Start,
+    with_tables,
+)
 
 _MOVERS = frozenset(
     {

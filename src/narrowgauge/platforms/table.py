@@ -1,7 +1,7 @@
-"""The shape of a platform's table."""
+"""The shape of a platform's table, and the schemes for a small file, which all runtimes share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Literal
 
@@ -78,3 +78,25 @@ class Platform:
     """Another runtime will run the file, so the profile here says nothing of its precisions."""
     rewrites: tuple[str, ...] = ()
     """Optional exact rewrites, by the format's names for them, that make this runtime faster."""
+
+
+EIGHT_BITS = Start(
+    "8-bit weights", dict.fromkeys(Kind, Precision.INT8_WEIGHTS), tables=Precision.INT8_WEIGHTS
+)
+FOUR_BITS = Start(
+    "4-bit weights",
+    {**EIGHT_BITS.weighted, Kind.MATMUL: Precision.INT4_WEIGHTS},
+    tables=Precision.INT4_WEIGHTS,
+    fallback=Precision.INT8_WEIGHTS,
+)
+
+
+def with_tables(start: Start) -> Start:
+    """A start for latency, made one for size: its tables and its raised layers keep 8 bits."""
+    return replace(
+        start,
+        name="8-bit layers and tables",
+        tables=Precision.INT8_WEIGHTS,
+        needs_matmuls=False,
+        fallback=Precision.INT8_WEIGHTS,
+    )

@@ -3,7 +3,7 @@
 import numpy as np
 
 from narrowgauge.quantize.integers import gains_of
-from narrowgauge.quantize.layers import Layer, Role
+from narrowgauge.quantize.network import Layer, Role
 from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.source import Source
 

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from narrowgauge.errors import OptionError
 from narrowgauge.graph import Graph, Kind, Operator, Subgraph
 from narrowgauge.graph.naming import distinct_names
-from narrowgauge.quantize.layers import Layer, Network
+from narrowgauge.quantize.network import Layer, Network
 
 REASON = "excluded"
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.layers import Layer, Role
+from narrowgauge.quantize.network import Layer, Role
 from narrowgauge.quantize.plan import Gain, Plan, Scale
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from narrowgauge.graph.tensor import Array
-from narrowgauge.quantize.layers import Weights
+from narrowgauge.quantize.network import Weights
 from narrowgauge.quantize.statistics import Channels, TensorStatistics
 
 _ROWS = 256

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from narrowgauge.quantize.layers import Network, Role
+from narrowgauge.quantize.network import Network, Role
 from narrowgauge.quantize.statistics import Statistics
 
 _MAX_POOLS = ("MaxPool", "MAX_POOL_2D")

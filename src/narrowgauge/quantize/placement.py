@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from narrowgauge.platforms.table import Precision, Start
-from narrowgauge.quantize.layers import Layer, Network, Role
+from narrowgauge.quantize.int16 import with_followers
+from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.padding import without_padding
 from narrowgauge.quantize.ranges import is_masked
 from narrowgauge.quantize.statistics import LARGEST, Statistics
 from narrowgauge.quantize.weights import block_size
-from narrowgauge.quantize.wide import with_followers
 
 FOLLOWING = (Role.ARITHMETIC, Role.MOVE)
 

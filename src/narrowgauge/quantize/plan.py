@@ -11,10 +11,10 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, PlainSerializer, PlainValidator, ValidationError
 
+from narrowgauge.document import Document, Record
 from narrowgauge.errors import OptionError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import ActivationType, Precision
-from narrowgauge.results.document import Document, Record
 
 _ARRAY_TYPES = {"float32": "<f4", "int8": "i1"}
 _MOST_ELEMENTS = 2**31

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from narrowgauge.graph import Kind
 from narrowgauge.platforms.table import Platform, Precision, Start
-from narrowgauge.quantize import gains
-from narrowgauge.quantize.layers import Layer, Network, Role
+from narrowgauge.quantize import equalization
+from narrowgauge.quantize.int16 import wide_scales
+from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.noise import NoiseModel
 from narrowgauge.quantize.padding import without_padding
 from narrowgauge.quantize.placement import Placement, feeders, place
@@ -16,7 +17,6 @@ from narrowgauge.quantize.scales import activation_scales
 from narrowgauge.quantize.source import Source
 from narrowgauge.quantize.statistics import LARGEST, Channels, Statistics, Watch, describe
 from narrowgauge.quantize.weights import WeightJob, plan_weights
-from narrowgauge.quantize.wide import wide_scales
 
 _RUINOUS = 0.1
 """Modelled noise over signal, in one layer, that no model survives."""
@@ -98,7 +98,7 @@ class Planner:
         self._excluded = excluded
         self._ranges: dict[tuple[str, RangeMethod], Range] = {}
         self._noises: dict[str, float] = {}
-        self._gains: dict[tuple[object, ...], gains.Evened | None] = {}
+        self._gains: dict[tuple[object, ...], equalization.Evened | None] = {}
         self._layers: dict[str, dict[tuple[object, ...], LayerPlan]] = {}
 
     def place(self, recipe: Recipe) -> Placement:
@@ -144,13 +144,17 @@ class Planner:
     ) -> dict[str, tuple[Gain, Range]]:
         found = {}
         for tensor in self.statistics:
-            readers = gains.integer_readers(tensor, self.network, placement)
+            readers = equalization.integer_readers(tensor, self.network, placement)
             if not readers or any(self._channels(reader) is None for reader in readers):
                 continue
-            folded = recovery.equalize and gains.can_fold(tensor, self.network, placement)
-            free = recovery.equalize and gains.multiplies_for_free(tensor, self.network, placement)
-            multiplied = (smooth or free) and gains.can_multiply(tensor, self.network, placement)
-            rounded = recovery.equalize and gains.can_round_by_channel(
+            folded = recovery.equalize and equalization.can_fold(tensor, self.network, placement)
+            free = recovery.equalize and equalization.multiplies_for_free(
+                tensor, self.network, placement
+            )
+            multiplied = (smooth or free) and equalization.can_multiply(
+                tensor, self.network, placement
+            )
+            rounded = recovery.equalize and equalization.can_round_by_channel(
                 tensor, self.network, placement, self.platform
             )
             if folded or multiplied or rounded:
@@ -174,7 +178,7 @@ class Planner:
                 found |= {layer.name, *feeders(layer, network, placement)}
         # Features in their own units can lie further apart than smoothing or dynamic scales reach.
         for tensor in network.inputs:
-            for layer in gains.integer_readers(tensor, network, placement):
+            for layer in equalization.integer_readers(tensor, network, placement):
                 if self._noise_with(layer, helped.get(tensor)) > _RUINOUS:
                     found.add(layer.name)
         return frozenset(found)
@@ -226,13 +230,15 @@ class Planner:
 
     def _gain(
         self, tensor: str, readers: list[Layer], static: bool, folded: bool
-    ) -> gains.Evened | None:
+    ) -> equalization.Evened | None:
         key = (tensor, static, folded, *(reader.name for reader in readers))
         if key not in self._gains:
             channels = self.statistics[tensor].channels
             assert channels is not None
             models = [NoiseModel.of(each.weights, channels) for each in readers if each.weights]
-            self._gains[key] = gains.best_gain(self.statistics[tensor], models, static, folded)
+            self._gains[key] = equalization.best_gain(
+                self.statistics[tensor], models, static, folded
+            )
         return self._gains[key]
 
     def _layer(

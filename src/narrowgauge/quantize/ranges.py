@@ -6,10 +6,9 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from narrowgauge.platforms.table import Platform
-from narrowgauge.quantize.histogram import MAGNITUDES
-from narrowgauge.quantize.layers import UNBOUNDED
+from narrowgauge.quantize.network import UNBOUNDED
 from narrowgauge.quantize.plan import Scale
-from narrowgauge.quantize.statistics import TensorStatistics
+from narrowgauge.quantize.statistics import MAGNITUDES, TensorStatistics
 
 Range: TypeAlias = tuple[float, float]
 RangeMethod: TypeAlias = Literal["least-error", "min-max"] | float

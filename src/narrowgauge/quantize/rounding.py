@@ -10,7 +10,7 @@ from scipy import linalg
 from threadpoolctl import ThreadpoolController
 
 from narrowgauge.graph.tensor import Array
-from narrowgauge.quantize.layers import Weights
+from narrowgauge.quantize.network import Weights
 from narrowgauge.quantize.statistics import Channels
 
 _DAMPING = 0.02

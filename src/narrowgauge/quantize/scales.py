@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from narrowgauge.platforms.table import Platform
-from narrowgauge.quantize.layers import UNBOUNDED, Layer, Network, Role
+from narrowgauge.quantize.network import UNBOUNDED, Layer, Network, Role
 from narrowgauge.quantize.placement import Placement
 from narrowgauge.quantize.plan import Scale
 from narrowgauge.quantize.ranges import STEPS, Range, scale_for

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Protocol
 
-from narrowgauge.quantize.layers import Network
+from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.plan import Plan
 
 

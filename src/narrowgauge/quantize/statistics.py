@@ -8,7 +8,23 @@ from typing import TypeAlias
 import numpy as np
 
 from narrowgauge.graph.tensor import Array
-from narrowgauge.quantize import histogram
+
+# A bin is the exponent and the top four mantissa bits of a float32: 16 bins to an octave.
+_SHIFT = 19
+_FIRST = (127 - 30) << 4
+_PER_SIGN = 64 << 4
+
+BINS = 2 * _PER_SIGN
+
+_EDGES = ((np.arange(_PER_SIGN + 1, dtype=np.uint32) + _FIRST) << _SHIFT).view(np.float32)
+MAGNITUDES = (_EDGES[:-1].astype(np.float64) + _EDGES[1:]) / 2
+MAGNITUDES[0] = 0.0
+"""The middle of each bin, for either sign. The first holds zero and all below 2^-30."""
+
+_LEADING = np.arange(1 << (32 - _SHIFT))
+_SIGN, _MAGNITUDE = np.divmod(_LEADING, len(_LEADING) // 2)
+_BIN_OF = np.clip(_MAGNITUDE - _FIRST, 0, _PER_SIGN - 1) + _SIGN * _PER_SIGN
+"""By a float's leading bits."""
 
 LARGEST = 1e15
 """Beyond this, sums of squares overflow float32, and scales and biases turn to NaN."""
@@ -21,6 +37,26 @@ _EXAMPLES, _EXAMPLES_EACH = 128, 16
 """How many values of each channel are kept as they are, and how many of them a sample gives."""
 _COVARIANCE_BLOCK = 512
 """Channels are correlated within blocks of at most this many, which bounds time and memory."""
+
+
+def empty() -> Array:
+    return np.zeros((2, _PER_SIGN), np.int64)
+
+
+def count(sampled: Array, weight: int, singles: Array) -> Array:
+    """Counts with shape (2, bins of a sign): those of positive values, then of negative ones.
+
+    Each of the `sampled` values stands for `weight`, and each of the `singles` for itself.
+    """
+    counts = np.bincount(_bins(sampled), minlength=BINS)
+    counts *= weight
+    np.add.at(counts, _bins(singles), 1)
+    return counts.reshape(2, _PER_SIGN)
+
+
+def _bins(values: Array) -> Array:
+    bits = values.astype(np.float32, copy=False).view(np.uint32)
+    return np.asarray(_BIN_OF.take(bits >> _SHIFT))
 
 
 @dataclass(frozen=True)
@@ -110,7 +146,7 @@ class TensorStatistics:
     """The count, and then the summed sizes of each axis, of the samples of the first rank seen."""
     log_peaks: Array = field(default_factory=lambda: np.zeros(3))
     """The count, sum and summed squares of the logarithms of the samples' largest magnitudes."""
-    counts: Array = field(default_factory=histogram.empty)
+    counts: Array = field(default_factory=empty)
     channels: Channels | None = None
 
     @property
@@ -200,7 +236,7 @@ def describe(
     stride = _stride(counted.size, _HISTOGRAM_VALUES)
     picked = np.ascontiguousarray(counted.ravel()[stride // 2 :: stride])
     missed = extremes[(extremes < picked.min()) | (extremes > picked.max())]
-    found.counts = histogram.count(picked, stride, missed)
+    found.counts = count(picked, stride, missed)
     return found
 
 

@@ -1,15 +1,23 @@
-"""Deciding one layer's weight scales, rounding and bias."""
+"""Deciding one layer's weight scales, rounding and bias.
+
+There, two neighbouring uint8 × int8 products are added in 16 bits, which saturates unless the two
+weights sum to at most 128 in size. Bounding those sums, instead of halving every weight, keeps
+most of the eighth bit, because a channel's largest weights are seldom neighbours.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize import integers, saturation
-from narrowgauge.quantize.layers import Layer, Weights
+from narrowgauge.quantize import integers
+from narrowgauge.quantize.network import Layer, Weights
 from narrowgauge.quantize.plan import Gain, LayerPlan
 from narrowgauge.quantize.statistics import Channels
+
+PAIR_LIMIT = 128
 
 _BIAS_LIMIT = 2**30
 """Half of int32, leaving the rest for the products that are added to the bias."""
@@ -18,6 +26,38 @@ _WIDE_BIAS_LIMIT = 2**38
 _SMALLEST_SCALE = 1e-12
 _BLOCKS = (64, 32, 16)
 """The numbers of 4-bit weights that may share a scale, best first."""
+
+
+def can_saturate(layer: Layer) -> bool:
+    """Depthwise kernels widen their operands first."""
+    weights = layer.weights
+    return weights is not None and not (
+        layer.kind is Kind.DEPTHWISE and weights.groups == weights.outputs
+    )
+
+
+def _pairs(rows: Array, inputs: int) -> list[tuple[Array, Array]]:
+    # With an odd number of inputs, which weights meet depends on the kernel's padding.
+    firsts = (0,) if inputs % 2 == 0 else (0, 1)
+    return [(rows[:, first:-1:2], rows[:, first + 1 :: 2]) for first in firsts]
+
+
+def largest_pair_sums(matrix: Array) -> Array:
+    """For each output channel of (outputs, positions, inputs)."""
+    pairs = _pairs(matrix.reshape(len(matrix), -1), matrix.shape[2])
+    sums = [np.abs(np.add(a, b, dtype=np.float32)).max(axis=1, initial=0) for a, b in pairs]
+    return np.asarray(np.max(sums, axis=0))
+
+
+def within_pair_limit(integers: Array) -> Array:
+    """The same int8 weights, with any pair that is too large shrunk to fit."""
+    rows = integers.reshape(len(integers), -1).astype(np.int16)
+    for first, second in _pairs(rows, integers.shape[2]):
+        total = first + second
+        excess = total - np.clip(total, -PAIR_LIMIT, PAIR_LIMIT)
+        first -= excess // 2
+        second -= excess - excess // 2
+    return rows.astype(np.int8).reshape(integers.shape)
 
 
 @dataclass(frozen=True)
@@ -43,9 +83,7 @@ def plan_weights(
     matrix = integers.float_weights(layer, job.precision, gains)
     before, after = integers.gains_of(layer, job.precision, gains)
     bias = layer.bias if layer.bias is None or after is None else layer.bias * after
-    bounded = (
-        job.saturates and job.precision.computes_in_integers and saturation.can_saturate(layer)
-    )
+    bounded = job.saturates and job.precision.computes_in_integers and can_saturate(layer)
     scales = _scales(matrix, job, bias, bounded)
     steps = integers.weight_steps(scales, matrix.shape[2])
     rounded = plain = integers.nearest(matrix, scales, job.precision)
@@ -55,7 +93,7 @@ def plan_weights(
         limits = integers.weight_limits(job.precision)
         rounded = compensated(matrix, steps, limits, layer.weights, channels, before)
         if bounded:
-            rounded = saturation.within_pair_limit(rounded)
+            rounded = within_pair_limit(rounded)
     if job.correct_bias and bias is not None and channels is not None:
         mean = channels.mean if before is None else channels.mean * before
         bias = bias - _response(layer.weights, rounded * steps - matrix, mean)
@@ -97,7 +135,7 @@ def _scales(matrix: Array, job: WeightJob, bias: Array | None, bounded: bool) ->
         return _block_scales(matrix)
     largest = np.maximum(matrix.max(axis=(1, 2)), -matrix.min(axis=(1, 2)))
     if bounded:
-        largest = np.maximum(largest, saturation.largest_pair_sums(matrix))
+        largest = np.maximum(largest, largest_pair_sums(matrix))
     scales = np.maximum(largest / 127, _SMALLEST_SCALE)
     if bias is not None and job.input_scale is not None:
         # A channel of near-zero weights would otherwise push its bias out of int32.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from narrowgauge.graph import Kind
 from narrowgauge.graph.work import Work
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.layers import Layer, Network, Role
+from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.placement import Placement
 from narrowgauge.quantize.statistics import Statistics
 

@@ -1,7 +1,45 @@
-"""The terminal view of a diagnosis."""
+"""The result of `doctor`, and its terminal view."""
 
-from narrowgauge.report.columns import columns
-from narrowgauge.results.doctor import Diagnosis
+from narrowgauge.document import Document, Record
+from narrowgauge.report.quantities import columns
+
+
+class CpuReport(Record):
+    name: str
+    architecture: str
+    cores: int
+    features: tuple[str, ...]
+
+
+class DeviceReport(Record):
+    name: str
+    kind: str
+    description: str
+
+
+class UnavailableDevice(Record):
+    name: str
+    reason: str
+
+
+class RuntimeReport(Record):
+    name: str
+    installed: bool
+    version: str | None = None
+    formats: tuple[str, ...]
+    devices: tuple[DeviceReport, ...] = ()
+    convolution_methods: tuple[str, ...] = ()
+    unavailable_devices: tuple[UnavailableDevice, ...] = ()
+    """Installed, but no session starts on them."""
+
+
+class Diagnosis(Document):
+    version: str
+    python: str
+    system: str
+    cpu: CpuReport
+    runtimes: tuple[RuntimeReport, ...]
+    advice: tuple[str, ...]
 
 
 def show_diagnosis(result: Diagnosis) -> str:

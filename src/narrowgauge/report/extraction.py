@@ -1,10 +1,24 @@
-"""The terminal view of an Extraction."""
+"""What `extract` wrote, and its terminal view."""
 
 from collections.abc import Iterator
 from itertools import groupby
+from pathlib import Path
 
-from narrowgauge.report.inspection import port_text
-from narrowgauge.results.extraction import Extraction
+from narrowgauge.document import Document
+from narrowgauge.report.inspection import PortInfo
+from narrowgauge.report.inspection_text import port_text
+
+
+class Extraction(Document):
+    """`operators` are indices in the source; the inputs and outputs are the written file's."""
+
+    model: Path
+    output: Path
+    format: str
+    subgraph: int
+    operators: tuple[int, ...]
+    inputs: tuple[PortInfo, ...]
+    outputs: tuple[PortInfo, ...]
 
 
 def lines_of(result: Extraction) -> Iterator[str]:

@@ -1,12 +1,23 @@
-"""The terminal view of what became of hints."""
+"""What became of hints, the result of `run`, and their terminal views."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Literal
 
-from narrowgauge.report.columns import columns
-from narrowgauge.results.hints import HintOutcome
+from narrowgauge.document import Document, Record
+from narrowgauge.report.quantities import columns
+from narrowgauge.terminal import printable
 
 _LONGEST_NAME = 60
+
+
+class HintOutcome(Record):
+    layer: str
+    kind: Literal["target", "convolution_method"]
+    requested: str
+    actual: str
+    """The runtime's own word for the device or the kernel that ran."""
+    status: Literal["applied", "fell-back", "unsupported"]
 
 
 def show_hints(outcomes: Sequence[HintOutcome]) -> str:
@@ -23,3 +34,32 @@ def show_hints(outcomes: Sequence[HintOutcome]) -> str:
 
 def _clipped(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+
+
+class SavedOutput(Record):
+    name: str
+    type: str
+    shape: tuple[int, ...] | None
+    """None where it differs between samples: sample N is then saved as `name/N`."""
+
+
+class Run(Document):
+    model: str
+    runtime: str
+    device: str
+    output: str
+    outputs: tuple[SavedOutput, ...]
+    samples: int
+    sample_names: tuple[str, ...]
+    hints: tuple[HintOutcome, ...]
+
+
+def show_run(result: Run) -> str:
+    samples = f"{result.samples} sample{'s' * (result.samples != 1)}"
+    heading = f"Ran {samples} on {result.runtime} ({result.device}) and wrote {result.output}"
+    rows = [
+        (f"  {each.name}", each.type, list(each.shape or ()) or f"varies: {each.name}/0, ...")
+        for each in result.outputs
+    ]
+    text = f"{printable(heading)}\n{columns(rows, left=3)}"
+    return f"{text}\n\n{show_hints(result.hints)}" if result.hints else text

@@ -1,227 +1,220 @@
-"""Terminal views of an Inspection."""
+"""What `inspect` finds, and its page. None stands for what cannot be known from the file."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
-from narrowgauge.graph.elements import element_count
-from narrowgauge.graph.operator import options_text
-from narrowgauge.graph.tensor import shape_text
-from narrowgauge.results.inspection import (
-    Inspection,
-    OperatorInfo,
-    PortInfo,
-    QuantizationInfo,
-    SubgraphInfo,
-    TensorInfo,
-    Totals,
-)
-from narrowgauge.terminal import printable
+from narrowgauge.document import Record
+from narrowgauge.report import quantities as q
+from narrowgauge.report.layers import Evidence
+from narrowgauge.report.pages import charts
+from narrowgauge.report.pages.charts import Chart
+from narrowgauge.report.pages.page import Cell, Colouring, Layers, Page, Table, Tile
+from narrowgauge.report.writing import Reportable
 
-_LABEL_WIDTH = 12
-_ROWS = 3  # for each list in the summary
-_SHOWN_SCALES = 4
+_HEADINGS = ("Layer", "Type", "Stored as", "Output", "Parameters", "MACs")
+_TYPES_DRAWN = 8
+_BATCH = "Open dimensions were taken as 1. --shape sets them."
 
 
-def port_text(port: PortInfo) -> str:
-    return f"{port.type} {shape_text(port.shape)}  {port.name}"
+class QuantizationInfo(Record):
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int | None
 
 
-def summary(result: Inspection, width: int) -> list[str]:
-    """At most 23 lines of `width` characters, however large the model."""
-    totals, room = result.totals, width - _LABEL_WIDTH
-    operators = [(sub, each) for sub in result.subgraphs for each in sub.operators]
-    costly = sorted(operators, key=lambda pair: -(pair[1].multiply_accumulates or 0))[:_ROWS]
-    counts = [f"{printable(name)} {count}" for name, count in totals.operator_counts.items()]
-    sections = {
-        "Metadata": _flowed([f"{k}: {v}" for k, v in result.metadata.items()], room, 1),
-        "Signatures": _flowed([each.name for each in result.signatures], room, 1),
-        "Inputs": _first(list(map(port_text, result.inputs))),
-        "Outputs": _first(list(map(port_text, result.outputs))),
-        "Operators": _flowed(counts, room, _ROWS),
-        "Costliest": [_costly(*pair, result) for pair in costly if pair[1].multiply_accumulates],
-    }
-    lines = [
-        _title(result),
-        *(line for label, rows in sections.items() for line in _labelled(label, rows)),
-        *_costs(totals),
-        *_notes(result),
-        "Use -v 1 to list operators and tensors, or -o and -t to pick some.",
+class PortInfo(Record):
+    name: str
+    type: str
+    shape: tuple[int | None, ...] | None
+
+
+class TensorInfo(PortInfo):
+    index: int
+    buffer_index: int | None
+    memory_size: int | None
+    is_constant: bool
+    is_variable: bool
+    is_sparse: bool
+    quantization: QuantizationInfo | None
+    first_values: tuple[Any, ...] | None
+
+
+class OperatorInfo(Record):
+    index: int
+    name: str
+    type: str
+    version: int | None
+    is_custom: bool
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    options: dict[str, Any]
+    option_string: str
+    subgraphs: tuple[int, ...]
+    parameters: int
+    multiply_accumulates: int | None
+    is_quantized: bool
+
+
+class Totals(Record):
+    """Sums over whole subgraphs, whatever was selected. Memory is in bytes."""
+
+    operators: int
+    tensors: int
+    operator_counts: dict[str, int]
+    parameters: int
+    quantized_parameters: int
+    multiply_accumulates: int | None
+    quantized_multiply_accumulates: int | None
+    work_is_whole: bool = True
+    """False where a size or a loop's trips are open, or a custom operator has weights."""
+    quantized_operators: int
+    total_memory: int
+    filled_memory: int
+    peak_activation_memory: int | None
+    tensors_of_unknown_size: int
+
+
+class SubgraphInfo(Record):
+    index: int
+    name: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    operators: tuple[OperatorInfo, ...]
+    tensors: tuple[TensorInfo, ...]
+    totals: Totals
+
+
+class SignatureInfo(Record):
+    name: str
+    subgraph: int
+    inputs: dict[str, int]
+    outputs: dict[str, int]
+
+
+class Inspection(Reportable):
+    """`assumes_batch_of_one`: open dimensions were taken as 1 for the costs and the totals."""
+
+    model: Path
+    format: str
+    metadata: dict[str, str]
+    signatures: tuple[SignatureInfo, ...]
+    inputs: tuple[PortInfo, ...]
+    outputs: tuple[PortInfo, ...]
+    assumes_batch_of_one: bool
+    totals: Totals
+    subgraphs: tuple[SubgraphInfo, ...]
+    config_files: tuple[Path, ...]
+
+    def _page(self, evidence: Evidence) -> Page:
+        return _inspection_page(self)
+
+
+def _inspection_page(result: Inspection) -> Page:
+    totals, shown = result.totals, max(result.subgraphs, key=lambda each: len(each.operators))
+    work, integer = totals.multiply_accumulates, totals.quantized_multiply_accumulates
+    headline = f"{totals.operators:,} operators and {q.count(totals.parameters)} parameters"
+    if work:
+        marked = (
+            f"{(integer or 0) / work:.0%} of them marked as integer" if integer else "all in float"
+        )
+        at_least = "at least " * (not totals.work_is_whole)
+        headline += f", with {at_least}{q.count(work)} multiply-accumulates a run, {marked}"
+    ends = [
+        [*map(Cell, (port.name, role, port.type, _shape(port.shape)))]
+        for role, ports in (("input", result.inputs), ("output", result.outputs))
+        for port in ports
     ]
-    return [_clipped(printable(line), width) for line in lines]
+    notes = [_BATCH] * result.assumes_batch_of_one
+    if len(result.subgraphs) > 1:
+        notes.append(f"The layers are those of subgraph {shown.index}. --subgraph picks another.")
+    return Page(
+        kind="inspect",
+        subject=result.model.name,
+        headline=f"The model has {headline}.",
+        tiles=[
+            Tile("Parameters", q.count(totals.parameters), _quantized(result)),
+            Tile("Multiply-accumulates", q.count(work), "for one run"),
+            Tile("Constants", q.size(totals.filled_memory), "as stored"),
+            Tile("Activations", q.size(totals.peak_activation_memory), "at their peak"),
+        ],
+        charts=_charts(shown, totals.operator_counts),
+        tables=[Table("Inputs and outputs", ("Name", "Role", "Type", "Shape"), ends, 4)],
+        layers=_layers(shown),
+        notes=notes,
+        setting={"Format": result.format},
+    )
 
 
-def listing(result: Inspection, verbose: int) -> Iterator[str]:
-    """Every operator and tensor, ending with the counts and the totals."""
-    yield _title(result)
-    yield from _labelled("Metadata", [f"{k}: {v}" for k, v in result.metadata.items()])
-    for each in result.signatures:
-        ends = f"inputs {each.inputs}, outputs {each.outputs}"
-        yield from _labelled("Signature", [f"{each.name} (subgraph {each.subgraph}): {ends}"])
-    for subgraph in result.subgraphs:
-        yield from ("", _heading(subgraph))
-        tensors = {each.index: each for each in subgraph.tensors}
-        for operator in subgraph.operators:
-            yield from _operator(operator, tensors if verbose > 1 else {}, verbose)
-        yield ""
-        yield from (line for each in subgraph.tensors for line in _tensor(each, verbose))
-    yield ""
-    counts = result.totals.operator_counts
-    yield from _labelled("Operators", [f"{count:>6}  {name}" for name, count in counts.items()])
-    yield from (*_costs(result.totals), *_notes(result))
-
-
-def selection(result: Inspection, verbose: int, operators: bool, tensors: bool) -> Iterator[str]:
-    """What -o and -t picked. Without -t, an operator is followed by its own tensors."""
-    for subgraph in result.subgraphs:
-        picked = subgraph.operators if operators else ()
-        if picked or (tensors and subgraph.tensors):
-            yield _heading(subgraph)
-        by_index = {} if tensors else {each.index: each for each in subgraph.tensors}
-        for operator in picked:
-            yield from _operator(operator, by_index, max(verbose, 2))
-        for tensor in subgraph.tensors if tensors else ():
-            yield from _tensor(tensor, verbose)
-
-
-def _title(result: Inspection) -> str:
+def _quantized(result: Inspection) -> str:
     totals = result.totals
-    counts = {
-        "subgraph": len(result.subgraphs),
-        "operator": totals.operators,
-        "tensor": totals.tensors,
+    return f"{totals.quantized_parameters / (totals.parameters or 1):.0%} quantized"
+
+
+def _charts(subgraph: SubgraphInfo, counts: Mapping[str, int]) -> list[Chart]:
+    commonest = dict(Counter(counts).most_common(_TYPES_DRAWN))
+    drawn = [charts.ranking("Operators", "The commonest types.", commonest)]
+    work = Counter({e.name: e.multiply_accumulates or 0 for e in subgraph.operators})
+    if total := work.total():
+        shares = {name: 100 * n / total for name, n in work.most_common(_TYPES_DRAWN) if n}
+        drawn.append(charts.ranking("Heaviest layers", "Share of the arithmetic.", shares, "%"))
+    return drawn
+
+
+def _layers(subgraph: SubgraphInfo) -> Layers | None:
+    tensors = {each.index: each for each in subgraph.tensors}
+    operators = _working(subgraph, tensors)
+    if not operators:
+        return None
+    makers = {
+        index: at for at, each in enumerate(operators) for index in each.outputs if index >= 0
     }
-    counted = (f"{count:,} {what}{'s' * (count != 1)}" for what, count in counts.items())
-    return f"{result.model.name}: {result.format}, {', '.join(counted)}"
-
-
-def _heading(subgraph: SubgraphInfo) -> str:
-    name = f" ({subgraph.name})" if subgraph.name else ""
-    ends = f"inputs {list(subgraph.inputs)}, outputs {list(subgraph.outputs)}"
-    return f"Subgraph {subgraph.index}{name}: {ends}"
-
-
-def _operator(
-    operator: OperatorInfo, tensors: dict[int, TensorInfo], verbose: int
-) -> Iterator[str]:
-    traits = [f"version {operator.version}"] * (operator.version is not None)
-    traits += ["custom"] * operator.is_custom + ["quantized"] * operator.is_quantized
-    noted = f" ({', '.join(traits)})" if traits else ""
-    yield f"Operator {operator.index}: {operator.type}{noted}  {operator.name}"
-    facts = [f"Inputs {list(operator.inputs)}", f"outputs {list(operator.outputs)}"]
-    if operator.subgraphs:
-        facts.append(f"subgraphs {list(operator.subgraphs)}")
-    if operator.parameters:
-        facts.append(f"{operator.parameters:,} parameters")
-    if operator.multiply_accumulates != 0:
-        facts.append(f"{_count(operator.multiply_accumulates)} MACs")
-    yield f"    {', '.join(facts)}"
-    if operator.option_string:
-        yield f"    {operator.option_string}"
-    everything = options_text(operator.options)
-    if everything != operator.option_string:  # the line above gave only the window
-        activation = operator.options.get("fused_activation_function", "NONE")
-        if verbose > 1 and everything:
-            yield f"    {everything}"
-        elif activation != "NONE":
-            yield f"    Fused activation = {activation}"
-    for index in (*operator.inputs, *operator.outputs):
-        if index in tensors:
-            yield from (f"    {line}" for line in _tensor(tensors[index], verbose))
-
-
-def _tensor(tensor: TensorInfo, verbose: int) -> Iterator[str]:
-    state = "Variable" if tensor.is_variable else "Filled" if tensor.is_constant else "Empty"
-    buffer = "-" if tensor.buffer_index is None else tensor.buffer_index
-    yield (
-        f"Tensor {tensor.index:>4}: buffer {buffer:>4} | {state:<6} | {tensor.type:<7} | "
-        f"{_bytes(tensor.memory_size):>9} | {'sparse ' * tensor.is_sparse}"
-        f"{shape_text(tensor.shape)}  {tensor.name}"
-    )
-    if tensor.quantization is not None:
-        yield f"    {_quantization(tensor.quantization, verbose)}"
-    if tensor.first_values is not None:
-        more = ", ..." * ((element_count(tensor.shape) or 0) > len(tensor.first_values))
-        yield f"    Values {_numbers(tensor.first_values)}{more}"
-
-
-def _quantization(quantization: QuantizationInfo, verbose: int) -> str:
-    scales, zeros = quantization.scales, quantization.zero_points
-    if len(scales) == 1:
-        return f"Scale {_numbers(scales)}, zero point {_numbers(zeros)}"
-    shown = len(scales) if verbose > 1 else _SHOWN_SCALES
-    more = ", ..." * (len(scales) > shown)
-    return (
-        f"{len(scales)} scales on axis {quantization.axis}: {_numbers(scales[:shown])}{more}; "
-        f"zero points {_numbers(zeros[:shown])}{more}"
+    stored = ["integer" if each.is_quantized else "float" for each in operators]
+    work = [each.multiply_accumulates for each in operators]
+    parameters = [each.parameters for each in operators]
+    rows = [
+        [
+            *map(Cell, (each.name, each.type, precision, _output(each, tensors))),
+            Cell(q.count(each.parameters), each.parameters),
+            Cell(q.count(each.multiply_accumulates), each.multiply_accumulates),
+        ]
+        for each, precision in zip(operators, stored, strict=True)
+    ]
+    return Layers(
+        table=Table("Layers", _HEADINGS, rows, text_columns=4),
+        ranked_by="MACs" if any(work) else "Parameters",
+        inputs=[[makers[at] for at in each.inputs if at in makers] for each in operators],
+        colourings=[
+            Colouring("Work", work, [q.count(each) if each else "" for each in work]),
+            Colouring("Precision", stored, stored),
+            Colouring("Parameters", parameters, [q.count(n) if n else "" for n in parameters]),
+        ],
+        details=[
+            {"Index": str(each.index)} | ({"Options": each.option_string} if each.options else {})
+            for each in operators
+        ],
     )
 
 
-def _numbers(values: Iterable[object]) -> str:
-    return ", ".join(f"{each:.7g}" if isinstance(each, float) else str(each) for each in values)
-
-
-def _costs(totals: Totals) -> list[str]:
-    macs = totals.multiply_accumulates
-    memory = f"TOTAL {_bytes(totals.total_memory)}, FILLED {_bytes(totals.filled_memory)}"
-    parameters = totals.parameters
-    at_least = "at least " * (macs is not None and not totals.work_is_whole)
-    rows = {
-        "Parameters": f"{parameters:,}{_share(totals.quantized_parameters, parameters)}",
-        "MACs": f"{at_least}{_count(macs)}{_share(totals.quantized_multiply_accumulates, macs)}",
-        "Memory": f"{memory}, peak activations {_bytes(totals.peak_activation_memory)}",
-    }
-    return [line for label, row in rows.items() for line in _labelled(label, [row])]
-
-
-def _notes(result: Inspection) -> Iterator[str]:
-    if result.assumes_batch_of_one:
-        yield "Costs take the open dimensions (?) as 1. Set them with --shape."
-    if unknown := result.totals.tensors_of_unknown_size:
-        is_open = any(port.shape is None or None in port.shape for port in result.inputs)
-        advice = " Give --shape." * (is_open and not result.assumes_batch_of_one)
-        yield f"Memory leaves out {unknown:,} of the tensors, whose size is unknown.{advice}"
-
-
-def _costly(subgraph: SubgraphInfo, operator: OperatorInfo, result: Inspection) -> str:
-    place = f" of subgraph {subgraph.index}" * (len(result.subgraphs) > 1)
-    cost = f"{_count(operator.multiply_accumulates)} MACs"
-    return f"{cost}  operator {operator.index}{place}, {operator.type}  {operator.name}"
-
-
-def _share(part: int | None, whole: int | None) -> str:
-    return f" ({part / whole:.1%} quantized)" if whole and part is not None else ""
-
-
-def _count(count: int | None) -> str:
-    return "unknown" if count is None else f"{count:,}"
-
-
-def _bytes(size: int | None) -> str:
-    if size is None:
-        return "unknown"
-    power = min(max(size.bit_length() - 1, 0) // 10, 4)
-    if power == 0 or size >= 2**60:
-        return f"{size} B"
-    return f"{size / 1024**power:.1f} {' KMGT'[power]}iB"
-
-
-def _labelled(label: str, rows: Sequence[str]) -> list[str]:
-    return [f"{'' if at else label:<{_LABEL_WIDTH}}{row}" for at, row in enumerate(rows)]
-
-
-def _first(rows: Sequence[str]) -> Sequence[str]:
-    return rows if len(rows) <= _ROWS else [*rows[: _ROWS - 1], f"and {len(rows) - _ROWS + 1} more"]
-
-
-def _flowed(items: Sequence[str], width: int, most_rows: int) -> list[str]:
-    """Items run on, with commas. The last row takes all that is left, and is clipped later."""
-    rows: list[str] = []
-    for item in items:
-        if rows and (len(rows) == most_rows or len(rows[-1]) + len(item) + 3 <= width):
-            rows[-1] += f", {item}"
+def _working(subgraph: SubgraphInfo, tensors: Mapping[int, TensorInfo]) -> list[OperatorInfo]:
+    """Without the operators that only make constants, such as dequantized weights."""
+    fixed = {-1, *(index for index, each in tensors.items() if each.is_constant)}
+    working = []
+    for each in subgraph.operators:
+        if fixed.issuperset(each.inputs) and each.outputs and not each.subgraphs:
+            fixed.update(each.outputs)
         else:
-            rows = [*rows[:-1], *(f"{row}," for row in rows[-1:]), item]
-    return rows
+            working.append(each)
+    return working
 
 
-def _clipped(line: str, width: int) -> str:
-    return line if len(line) <= width else f"{line[: width - 3]}..."
+def _output(operator: OperatorInfo, tensors: Mapping[int, TensorInfo]) -> str:
+    first = tensors.get(operator.outputs[0]) if operator.outputs else None
+    return _shape(first.shape) if first else ""
+
+
+def _shape(shape: tuple[int | None, ...] | None) -> str:
+    return (
+        "?" if shape is None else "×".join("?" if n is None else str(n) for n in shape) or "scalar"
+    )

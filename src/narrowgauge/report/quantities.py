@@ -1,6 +1,8 @@
-"""Numbers and names as people read them. What was not measured is a dash."""
+"""Numbers, names and plain tables as people read them. What was not measured is a dash."""
 
-from narrowgauge.results.calibrate import CalibrationResult, MetricOutcome
+from collections.abc import Iterable, Sequence
+
+from narrowgauge.terminal import printable
 
 DASH = "–"
 
@@ -31,22 +33,6 @@ def score_label(name: str) -> str:
     return name.replace("expected-drop", "expected accuracy")
 
 
-def scores(metric: MetricOutcome) -> str:
-    """The float model's score, and the other's."""
-    return f"{score(metric.float_score)} → {score(metric.score)}"
-
-
-def unit(metric: MetricOutcome) -> str:
-    return " points" if metric.unit == "points" else "%"
-
-
-def drop(metric: MetricOutcome) -> str:
-    """A score that is better when lower, such as an error, does not drop when it worsens."""
-    moved = 0 if metric.score is None else metric.score - metric.float_score
-    word = "rise" if moved * metric.drop > 0 else "drop"
-    return f"{word} {metric.drop:.2f}{unit(metric)}, 95% bound {metric.drop_bound:.2f}"
-
-
 def percent(value: float | None) -> str:
     if value is None:
         return DASH
@@ -55,14 +41,6 @@ def percent(value: float | None) -> str:
 
 def share(value: float | None) -> str:
     return percent(None if value is None else 100 * value)
-
-
-def integer_work(result: CalibrationResult) -> tuple[str, str]:
-    """The share of the work that is in integers, and how it is known."""
-    is_whole = all(each.work_is_whole for each in result.layers) or not result.integer_share
-    executed = any(each.executed for each in result.layers)
-    figure = f"{'' if is_whole else 'at most '}{result.integer_share or 0:.1%}"
-    return figure, "as executed" if executed else "as planned"
 
 
 def milliseconds(value: float | None) -> str:
@@ -80,3 +58,17 @@ def count(value: int | None) -> str:
 
 def size(value: int | None) -> str:
     return DASH if value is None else f"{value} B" if value < 1000 else f"{count(value)}B"
+
+
+def columns(rows: Iterable[Sequence[object]], left: int = 1) -> str:
+    """The first `left` columns are aligned left, and the rest right."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        "  ".join(
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in cells
+    )
+    return "\n".join(line.rstrip() for line in lines)

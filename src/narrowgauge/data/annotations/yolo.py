@@ -10,7 +10,7 @@ import numpy as np
 
 from narrowgauge.data.geometry import Size
 from narrowgauge.data.image_files import find_images
-from narrowgauge.data.labels import Boxes
+from narrowgauge.data.samples import Boxes
 from narrowgauge.data.tables import number
 from narrowgauge.data.text_files import numbered_lines, read_text, read_yaml
 from narrowgauge.errors import DataError

@@ -1,9 +1,15 @@
-"""Constants, whether they are initializers or Constant nodes."""
+"""Constants: initializers, Constant nodes, and what ONNX's reference computes from them."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from narrowgauge.graph.tensor import Array
+
 _LITERAL_TYPES = {"float": np.float32, "int": np.int64}
+
+_OPEN_END = np.iinfo(np.int32).max
 
 
 def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
@@ -48,3 +54,48 @@ def captures_of(node: ir.Node) -> list[ir.Value]:
             captured.update({each: None for each in reads if each is not None and each not in own})
             own.update(inner.outputs)
     return list(captured)
+
+
+def fold(
+    node: ir.Node, inputs: Sequence[Array | None], opset: int, most_made: int
+) -> list[Array] | None:
+    """The node's outputs, or None where the runtime must compute them.
+
+    An operator that makes a tensor out of sizes may make `most_made` elements.
+    """
+    # These take a moment and some memory to load, and most models have nothing to fold.
+    from onnx.reference import ReferenceEvaluator
+
+    proto = ir.serde.serialize_node(node)
+    # Named by position, since one tensor may be both a Slice's starts and something else.
+    proto.input[:] = ["" if each is None else f"in{at}" for at, each in enumerate(inputs)]
+    proto.output[:] = [f"out{at}" for at in range(len(node.outputs))]
+    feeds = {f"in{at}": each for at, each in enumerate(inputs) if each is not None}
+    try:
+        with np.errstate(all="ignore"):
+            if not _elements_made(node.op_type, list(feeds.values())) <= most_made:
+                return None
+            if node.op_type == "Slice" and "in4" in feeds:
+                feeds["in1"] = _clamped_starts(*(feeds.get(f"in{at}") for at in range(5)))
+            evaluator = ReferenceEvaluator(proto, opsets={"": opset})
+            return [np.asarray(result) for result in evaluator.run(None, feeds)]
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):
+        return None
+
+
+def _elements_made(op_type: str, inputs: Sequence[Array]) -> float:
+    if op_type == "Range":
+        start, limit, delta = (float(each.item()) for each in inputs)
+        return (limit - start) / delta
+    if op_type in ("ConstantOfShape", "Expand"):
+        return float(np.prod(inputs[-1], dtype=np.float64))
+    return 0
+
+
+def _clamped_starts(*inputs: Array | None) -> Array:
+    """Going backward from before the first element gives that element; NumPy gives nothing."""
+    data, starts, ends, axes, steps = map(np.asarray, inputs)
+    if ((steps < 0) & (ends >= _OPEN_END)).any():
+        raise ValueError("ONNX Runtime goes back to the first element, and the standard does not")
+    sizes = np.array(data.shape)[np.arange(starts.size) if inputs[3] is None else axes]
+    return np.asarray(np.maximum(starts, -sizes), starts.dtype)

@@ -1,26 +1,31 @@
 """Opening ONNX files."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
+from onnx_ir.passes.common import InlinePass
 
 from narrowgauge.files import PathLike
-from narrowgauge.formats.damage import reading
 from narrowgauge.formats.detection import expect
-from narrowgauge.formats.onnx.functions import with_calls_counted
+from narrowgauge.formats.limits import reading
 from narrowgauge.formats.onnx.shapes import infer_shapes
-from narrowgauge.formats.onnx.view import graph_of, input_ports, name_nodes
+from narrowgauge.formats.onnx.view import graph_of, graphs_of, input_ports, name_nodes
 from narrowgauge.formats.onnx.weights import parse
-from narrowgauge.formats.sizing import InputShapes, choose_sizing
-from narrowgauge.graph import Graph
+from narrowgauge.formats.sizing import InputShapes, Shapes, choose_sizing
+from narrowgauge.graph import Graph, Operator, Subgraph
+from narrowgauge.graph.work import Gap, Work, WorkCounter, summed
 
 __all__ = ["graph_of", "infer_shapes", "load_model", "name_nodes", "read_graph"]
 
 # What it warns of is raised here as an error; without a handler it would also be printed.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
+
+_CALL = "narrowgauge.call"
 
 
 def load_model(path: PathLike) -> ir.Model:
@@ -70,3 +75,46 @@ def _undefined(model: ir.Model) -> Iterator[ir.Value]:
                 continue
             if not value.is_initializer():
                 yield value
+
+
+def inline_functions(model: ir.Model) -> None:
+    # ONNX lets a function import another opset if its operators mean the same. The pass does not.
+    for function in model.functions.values():
+        for domain, version in function.opset_imports.items():
+            function.opset_imports[domain] = model.opset_imports.setdefault(domain, version)
+    InlinePass()(model)
+
+
+def with_calls_counted(graph: Graph, model: ir.Model, shapes: Shapes) -> Graph:
+    """The model's view, where a call has the multiply-accumulates of what it stands for."""
+    calls = _work_by_call(model.clone(), shapes) if model.functions else {}
+
+    def counted(subgraph: Subgraph, operator: Operator) -> Operator:
+        work = summed(calls.get(f"{subgraph.index}/{operator.index}", ()))
+        count = None if Gap.SIZE in work.gaps else work.total
+        return replace(operator, multiply_accumulates=count) if work else operator
+
+    subgraphs = tuple(
+        replace(each, operators=tuple(counted(each, op) for op in each.operators))
+        for each in graph.subgraphs
+    )
+    return replace(graph, subgraphs=subgraphs)
+
+
+def _work_by_call(model: ir.Model, shapes: Shapes) -> dict[str, list[Work]]:
+    """Inlining hands a call's metadata on to each node that takes its place."""
+    for number, body in enumerate(graphs_of(model)):
+        for index, node in enumerate(body):
+            if node.op_identifier() in model.functions:
+                node.metadata_props[_CALL] = f"{number}/{index}"
+    inline_functions(model)
+    infer_shapes(model, shapes)
+    inlined, found = graph_of(model), defaultdict(list)
+    counter, inside_calls = WorkCounter(inlined), set[int]()
+    for body, subgraph in zip(graphs_of(model), inlined.subgraphs, strict=True):
+        for node, operator in zip(body, subgraph.operators, strict=True):
+            if call := node.metadata_props.get(_CALL):
+                inside_calls.update(operator.subgraphs)
+                if subgraph.index not in inside_calls:
+                    found[call].append(counter.of_operator(subgraph, operator))
+    return found

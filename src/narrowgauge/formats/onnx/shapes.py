@@ -10,8 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper, shape_inference
 
-from narrowgauge.formats.onnx.constants import captures_of, constant_of
-from narrowgauge.formats.onnx.folding import fold
+from narrowgauge.formats.onnx.constants import captures_of, constant_of, fold
 from narrowgauge.formats.propagation import SMALL
 from narrowgauge.graph.elements import checked_shape
 from narrowgauge.graph.tensor import Array, Shape

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowgauge.formats.onnx.constants import bodies_of, captures_of, constant_of
-from narrowgauge.formats.onnx.layers import SETTING_SLOTS, STATEFUL, layer_of
+from narrowgauge.formats.onnx.operator_table import SETTING_SLOTS, STATEFUL, layer_of
 from narrowgauge.formats.onnx.shapes import declared_shape, shape_of
 from narrowgauge.formats.onnx.weights import SPARSE_BYTES
 from narrowgauge.graph import Graph, Kind, Operator, Port, Quantization, Subgraph, Tensor

@@ -1,7 +1,7 @@
 """Parsing an ONNX file so that its weights are read only when they are asked for."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,33 @@ from google.protobuf.message import DecodeError
 from narrowgauge.errors import ModelError
 from narrowgauge.formats.beside import find_beside, mapped, part_of
 from narrowgauge.formats.limits import DEEPEST, Tally
-from narrowgauge.formats.onnx.size import count_model
 from narrowgauge.formats.onnx.wire import LEFT_IN_FILE, without_weights
 from narrowgauge.graph.tensor import Array
 
 SPARSE_BYTES = "narrowgauge.sparse_bytes"
 """In a tensor's `meta`: the bytes that it took in the file, where it was sparse."""
+
+
+def count_model(model: onnx.ModelProto, tally: Tally) -> None:
+    """Shape inference unfolds the calls, so a small file can stand for a huge graph."""
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+
+    def count_graph(graph: onnx.GraphProto, depth: int) -> None:
+        tally.add("tensors", len(graph.input) + len(graph.initializer))
+        count_nodes(graph.node, depth)
+
+    def count_nodes(nodes: Iterable[onnx.NodeProto], depth: int) -> None:
+        tally.descend(depth)
+        for node in nodes:
+            tally.add("operators")
+            tally.add("tensors", len(node.output))
+            if called := functions.get((node.domain, node.op_type, node.overload)):
+                count_nodes(called.node, depth + 1)
+            for attribute in node.attribute:
+                for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                    count_graph(body, depth + 1)
+
+    count_graph(model.graph, 0)
 
 
 def parse(path: Path) -> ir.Model:

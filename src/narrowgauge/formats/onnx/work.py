@@ -5,13 +5,13 @@ from functools import partial
 
 import onnx_ir as ir
 
-from narrowgauge.formats.onnx.layers import layer_of
+from narrowgauge.formats.onnx.operator_table import layer_of
 from narrowgauge.formats.onnx.shapes import infer_shapes
 from narrowgauge.formats.onnx.view import graph_of, values_of
 from narrowgauge.graph import Graph, Operator, Subgraph, Tensor
 from narrowgauge.graph.tensor import Shape
 from narrowgauge.graph.work import Gap, Work, WorkCounter, open_operands, resized
-from narrowgauge.quantize.layers import OtherWork
+from narrowgauge.quantize.network import OtherWork
 
 
 def other_work(model: ir.Model, weighted: Collection[str]) -> OtherWork:

@@ -15,9 +15,8 @@ from defusedxml.ElementTree import iterparse
 from narrowgauge.errors import ModelError
 from narrowgauge.files import PathLike, locate
 from narrowgauge.formats.beside import mapped, part_of
-from narrowgauge.formats.damage import reading
 from narrowgauge.formats.detection import checked_head, expect
-from narrowgauge.formats.limits import Tally
+from narrowgauge.formats.limits import Tally, reading
 from narrowgauge.graph.tensor import Array
 
 End: TypeAlias = tuple[int, int]

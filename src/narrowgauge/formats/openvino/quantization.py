@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from narrowgauge.formats.openvino.layers import KEEP_VALUES
+from narrowgauge.formats.openvino.operator_table import KEEP_VALUES
 from narrowgauge.graph import Operator, Quantization, Subgraph, Tensor
 from narrowgauge.graph.elements import bits_of
 from narrowgauge.graph.tensor import Array

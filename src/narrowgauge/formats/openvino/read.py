@@ -25,7 +25,7 @@ from narrowgauge.formats.openvino.document import (
     outputs_of,
 )
 from narrowgauge.formats.openvino.elements import type_name_of, values_of
-from narrowgauge.formats.openvino.layers import SETTING_SLOTS, STATEFUL, layer_of
+from narrowgauge.formats.openvino.operator_table import SETTING_SLOTS, STATEFUL, layer_of
 from narrowgauge.formats.openvino.quantization import with_quantization
 from narrowgauge.formats.openvino.shapes import RULES
 from narrowgauge.formats.sizing import InputShapes, settle

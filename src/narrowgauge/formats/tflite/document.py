@@ -11,9 +11,8 @@ import numpy as np
 
 from narrowgauge.files import PathLike
 from narrowgauge.formats.beside import find_beside, mapped, part_of
-from narrowgauge.formats.damage import reading
 from narrowgauge.formats.detection import detect, expect
-from narrowgauge.formats.limits import Tally
+from narrowgauge.formats.limits import Tally, reading
 from narrowgauge.formats.tflite.flatbuffer import ALIGNMENT, Schema, Table, pack, schema_of, unpack
 from narrowgauge.graph.tensor import Array
 

@@ -1,25 +1,30 @@
 """A TFLite or circle model as a neutral Graph."""
 
+import struct
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from narrowgauge.formats.sizing import InputShapes, settle
-from narrowgauge.formats.tflite.document import Document, bodies_of, load_document
+from narrowgauge.formats.tflite.document import Document, bodies_of, load_document, options_of
 from narrowgauge.formats.tflite.flatbuffer import Table
-from narrowgauge.formats.tflite.layers import STATEFUL, layer_of
-from narrowgauge.formats.tflite.options import plain_options
+from narrowgauge.formats.tflite.operator_table import STATEFUL, layer_of
 from narrowgauge.formats.tflite.shapes import RULES
 from narrowgauge.formats.tflite.values import is_compressed, values_of
 from narrowgauge.graph import Graph, Kind, Operator, Port, Quantization, Signature, Subgraph, Tensor
 from narrowgauge.graph.elements import byte_size, checked_shape
 from narrowgauge.graph.layers import described
 from narrowgauge.graph.naming import distinct_names, unique_names
+from narrowgauge.graph.tensor import Array
 
 _LONGEST_TEXT = 256
 _LOOKUP_TABLES = "COMPRESSION_METADATA"  # TFLite Micro then stores indices in place of weights
+
+_SHOWN_BYTES = 64
+_MOST_VALUES = 10_000  # a flexbuffer's offsets may share a target, and so unfold without end
 
 
 def read_graph(path: Path, input_shapes: InputShapes = None) -> Graph:
@@ -134,3 +139,57 @@ def _quantization(table: Table | None) -> Quantization | None:
     if len(zeros) <= 1:
         zeros = (zeros or (0,)) * len(scales)
     return Quantization(scales, zeros, table.quantized_dimension if len(scales) > 1 else None)
+
+
+def plain_options(document: Document, operator: Table) -> dict[str, Any]:
+    options = options_of(operator)
+    plain: dict[str, Any] = {}
+    for name, field in document.schema.tables[options.table_name].items() if options else ():
+        value = getattr(options, name)
+        if field.is_vector and field.type == "uint8" and value is not None:
+            value = _flexible(value)
+        if value is not None:
+            plain[name] = value.tolist() if isinstance(value, np.ndarray) else value
+    if operator.custom_options is not None and operator.custom_options.size:
+        custom = _flexible(operator.custom_options)
+        plain |= custom if isinstance(custom, dict) else {"custom_options": custom}
+    return plain
+
+
+def _flexible(data: Array) -> Any:
+    """A flexbuffer map. Some operators keep a private layout instead, which is shown as bytes."""
+    from flatbuffers import flexbuffers
+
+    remaining = _MOST_VALUES
+
+    def plain(item: Any) -> Any:
+        nonlocal remaining
+        remaining -= 1
+        if remaining < 0:
+            raise ValueError("too many values")
+        if item.IsMap:
+            pairs = zip(elements(item.AsMap.Keys), elements(item.AsMap.Values), strict=True)
+            return dict(pairs)
+        if item.IsVector:
+            return elements(item.AsVector)
+        if item.IsTypedVector or item.IsFixedTypedVector:
+            return elements(item.AsTypedVector if item.IsTypedVector else item.AsFixedTypedVector)
+        if item.IsBlob:
+            return _described(item.AsBlob)
+        if item.IsString and len(text := item.AsStringBytes) > 16 * _SHOWN_BYTES:
+            return _described(text)
+        return item.Value
+
+    def elements(vector: Any) -> list[Any]:
+        return [plain(vector[index]) for index in range(len(vector))]
+
+    if data.size >= 3 and data[-2] >> 2 == flexbuffers.Type.MAP:
+        try:
+            return plain(flexbuffers.GetRoot(data.tobytes()))
+        except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError, struct.error):
+            pass
+    return _described(data.data)
+
+
+def _described(data: bytes | memoryview) -> str:
+    return f"0x{data.hex()}" if len(data) <= _SHOWN_BYTES else f"{len(data)} bytes"

@@ -1,20 +1,15 @@
 """A Page as one HTML file that needs no other, or as a notebook's cell."""
 
-import base64
-import gzip
 import math
 from dataclasses import asdict
 from functools import cache
-from importlib.metadata import distribution
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from narrowgauge.report.pages.layout import laid_out
-from narrowgauge.report.pages.page import Layers, Page
-from narrowgauge.report.pages.provenance import provenance
+from narrowgauge.report.pages.page import Layers, Page, provenance
 
 _ROWS_IN_A_CELL = 10
 _SCRIPTS = ("tables.js", "graph.js", "charts.js", "page.js")
@@ -26,7 +21,6 @@ def as_html(page: Page) -> str:
         "charts": [asdict(each) for each in charts],
         "layers": page.layers and _for_scripts(page.layers),
     }
-    draws = charts or (page.layers and page.layers.histograms)
     return (
         _templates()
         .get_template("page.html.j2")
@@ -36,7 +30,6 @@ def as_html(page: Page) -> str:
             data=_finite(data),
             style=_asset("page.css"),
             script="\n".join(map(_asset, _SCRIPTS)),
-            plotly=_plotly() if draws else "",
         )
     )
 
@@ -87,10 +80,3 @@ def _templates() -> Environment:
 
 def _asset(name: str) -> str:
     return files(__package__).joinpath("assets", name).read_text("utf-8")
-
-
-@cache
-def _plotly() -> str:
-    """Packed to under half its size. The browser unpacks it."""
-    script = Path(str(distribution("plotly").locate_file("plotly/package_data/plotly.min.js")))
-    return base64.b64encode(gzip.compress(script.read_bytes(), 6, mtime=0)).decode()

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from narrowgauge.report.pages.page import Gauge, Page, Table
-from narrowgauge.report.pages.provenance import provenance
+from narrowgauge.report.pages.page import Gauge, Page, Table, provenance
 from narrowgauge.terminal import printable
 
 _MOST_ROWS = 10

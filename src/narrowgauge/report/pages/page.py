@@ -1,12 +1,19 @@
 """What a report holds, as plain text and numbers. Nothing here is markup."""
 
+import platform
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from importlib.metadata import PackageNotFoundError, version
+from typing import Literal, NamedTuple
 
-from narrowgauge.results.evidence import Gallery, Histogram
+from narrowgauge import __version__
+from narrowgauge.platforms.cpu import this_cpu, usable_cores
+from narrowgauge.report.pages.charts import Chart
 
 Tone = Literal["good", "bad", "plain"]
+
+_PACKAGES = ("numpy", "onnxruntime", "openvino", "ai-edge-litert")
 
 
 class Tile(NamedTuple):
@@ -64,14 +71,28 @@ class Gauge:
 
 
 @dataclass(frozen=True)
-class Chart:
+class Histogram:
+    """Counts in equal bins."""
+
+    low: float
+    high: float
+    counts: Sequence[int]
+
+
+@dataclass(frozen=True)
+class ShownSample:
+    name: str
+    facts: Mapping[str, str]
+    text: str | None = None
+    picture: str | None = None
+    """A thumbnail, as a data URL."""
+
+
+@dataclass(frozen=True)
+class Gallery:
     title: str
     caption: str
-    traces: Sequence[Mapping[str, Any]]
-    layout: Mapping[str, Any]
-    height: int = 260
-    selects_layers: bool = False
-    """Its x axis counts the layers."""
+    samples: Sequence[ShownSample]
 
 
 @dataclass(frozen=True)
@@ -115,3 +136,15 @@ class Page:
     notes: Sequence[str] = ()
     setting: Mapping[str, str] = field(default_factory=dict)
     command: str = ""
+
+
+def provenance() -> dict[str, str]:
+    versions = [f"narrowgauge {__version__}", f"Python {platform.python_version()}"]
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions.append(f"{package} {version(package)}")
+    system = f"{platform.system()} {platform.machine()}"
+    return {
+        "Versions": ", ".join(versions),
+        "Hardware": f"{this_cpu().name}, usable cores: {usable_cores()}; {system}",
+    }

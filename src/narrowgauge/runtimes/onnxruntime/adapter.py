@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 
 from narrowgauge.errors import ModelError
 from narrowgauge.files import scratch_folder
 from narrowgauge.graph import Port
+from narrowgauge.graph.naming import unique_names
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.cpu import usable_cores
 from narrowgauge.runtimes.contract import Device, Kernel, LoadOptions, Settings
@@ -19,6 +21,31 @@ from narrowgauge.runtimes.onnxruntime import providers
 
 NAME = "onnxruntime"
 _TYPES = {"float": "float32", "double": "float64", "string": "object"}
+
+
+def read_named(model: Path) -> onnx.ModelProto:
+    proto = onnx.load(model, format="protobuf", load_external_data=False)
+    _rename(proto)
+    return proto
+
+
+def read_outline(model: Path) -> tuple[onnx.GraphProto, bool]:
+    """Its graph without the weights, and whether the file's own names had to be changed."""
+    proto = onnx.load(model, format="protobuf", load_external_data=False)
+    renamed = _rename(proto)
+    for tensor in proto.graph.initializer:
+        tensor.ClearField("raw_data")
+    # Only a new message lets go of the memory.
+    return onnx.GraphProto.FromString(proto.graph.SerializeToString()), renamed
+
+
+def _rename(proto: onnx.ModelProto) -> bool:
+    nodes = proto.graph.node
+    own = [node.name for node in nodes]
+    names = list(unique_names(own, [node.op_type for node in nodes]))
+    for node, name in zip(nodes, names, strict=True):
+        node.name = name
+    return names != own
 
 
 class OnnxSession:
@@ -84,7 +111,6 @@ class OnnxRuntime:
     def profile(
         self, model: Path, options: LoadOptions, inputs: Mapping[str, Array], runs: int = 5
     ) -> Sequence[Kernel]:
-        from narrowgauge.runtimes.onnx_source import read_outline
         from narrowgauge.runtimes.onnxruntime.profile import kernels
 
         with scratch_folder() as scratch, loading(NAME, model):
@@ -106,7 +132,6 @@ class OnnxRuntime:
 
 
 def _named(model: Path) -> Any:
-    from narrowgauge.runtimes.onnx_source import read_named  # onnx is slow to import
 
     return read_named(model)
 

@@ -1,5 +1,10 @@
-"""Reading ONNX Runtime's trace into kernels."""
+"""Reading ONNX Runtime's trace into kernels, each traced back to the file's nodes.
 
+A kernel is anchored by what survives of the file in it: a node's name, or a tensor's. It then
+takes the unclaimed nodes between its anchors and its inputs, which were fused into it.
+"""
+
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,10 +12,16 @@ from statistics import median
 from typing import Any
 
 import onnx
+from onnx import GraphProto, NodeProto
 
 from narrowgauge.runtimes.contract import Kernel
-from narrowgauge.runtimes.onnxruntime.lineage import CONVERSIONS, layers_by_kernel
 from narrowgauge.runtimes.onnxruntime.providers import device_name
+
+CONVERSIONS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
+_INSERTED = CONVERSIONS | {"ReorderInput", "ReorderOutput", "MemcpyFromHost", "MemcpyToHost"}
+_ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh")
+_DECORATION = re.compile(r"(_token_\d+|_nchwc|_nhwc|_bn|_mul|/\w*(Fusion|Transformer)/?)$")
+_PRODUCT = re.compile("Conv|MatMul|Gemm|Attention|Einsum")
 
 Event = dict[str, Any]
 
@@ -22,6 +33,99 @@ _INT8_ACCURACY_LEVEL = 4
 _IM2COL = ("Conv", "FusedConv", "QLinearConv", "ConvInteger")
 _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm")
 _PRECISIONS = {"float": "float32", "double": "float64", "uint8": "int8"}
+
+
+def layers_by_kernel(
+    source: GraphProto, executed: Sequence[NodeProto]
+) -> dict[str, tuple[str, ...]]:
+    lineage = _Lineage(source)
+    working = [kernel for kernel in executed if kernel.op_type not in _INSERTED]
+    for kernel in working:
+        lineage.anchor_by_name(kernel)
+    for kernel in working:
+        lineage.anchor_by_outputs(kernel)
+    for kernel in reversed(working):  # of two convolutions that are added, the later one adds
+        lineage.take_followers(kernel)
+    for kernel in working:
+        lineage.take_ancestors(kernel)
+    return {kernel.name: lineage.layers(kernel) for kernel in executed}
+
+
+class _Lineage:
+    def __init__(self, source: GraphProto) -> None:
+        self._nodes = {node.name: node for node in source.node}
+        self._order = {name: index for index, name in enumerate(self._nodes)}
+        self._producer = {tensor: node for node in source.node for tensor in node.output}
+        self._consumers: dict[str, list[NodeProto]] = defaultdict(list)
+        self._live = {each.name for each in source.input} - {w.name for w in source.initializer}
+        for node in source.node:
+            for tensor in node.input:
+                self._consumers[tensor].append(node)
+            if self._live.intersection(node.input) or node.op_type in ("If", "Loop"):
+                self._live.update(filter(None, node.output))
+        self._claimed: set[str] = set()
+        self._owned: dict[str, list[NodeProto]] = defaultdict(list)
+
+    def layers(self, kernel: NodeProto) -> tuple[str, ...]:
+        names = [node.name for node in self._owned[kernel.name] if node.op_type not in CONVERSIONS]
+        return tuple(sorted(names, key=self._order.__getitem__))
+
+    def anchor_by_name(self, kernel: NodeProto) -> None:
+        for name in _undecorated(kernel.name):
+            # A blocked kernel is named after the tensor that it gives.
+            node = self._producer.get(name) if "_nchwc" in kernel.name else self._nodes.get(name)
+            if node is None:
+                continue
+            # A generated name such as Transpose_token_3 says nothing of a node named Transpose.
+            if name != kernel.op_type or name == kernel.name or _PRODUCT.search(name):
+                self._claim(kernel, node)
+            return
+
+    def anchor_by_outputs(self, kernel: NodeProto) -> None:
+        if kernel.op_type == "Transpose" and not self._owned[kernel.name]:
+            return  # inserted for a change of layout
+        for tensor in kernel.output:
+            if tensor in self._producer:
+                self._claim(kernel, self._producer[tensor])
+
+    def take_followers(self, kernel: NodeProto) -> None:
+        """A convolution whose output was renamed may have absorbed a sum and an activation."""
+        owned = self._owned[kernel.name]
+        if "Conv" not in kernel.op_type or not owned or self._live.intersection(kernel.output):
+            return
+        quantized = kernel.op_type == "QLinearConv"
+        adds = not quantized and len(kernel.input) > 3
+        activates = quantized or any(each.name == "activation" for each in kernel.attribute)
+        for wanted, types in ((adds, ("Add", "Sum")), (activates, _ACTIVATIONS)):
+            followers = self._consumers[owned[-1].output[0]]
+            if wanted and len(followers) == 1 and followers[0].op_type in types:
+                self._claim(kernel, followers[0])
+
+    def take_ancestors(self, kernel: NodeProto) -> None:
+        pending = list(self._owned[kernel.name])
+        while pending:
+            for tensor in pending.pop().input:
+                node = self._producer.get(tensor)
+                fused = tensor in self._live and tensor not in kernel.input
+                if node is not None and fused and self._claim(kernel, node):
+                    pending.append(node)
+
+    def _claim(self, kernel: NodeProto, node: NodeProto) -> bool:
+        if node.name in self._claimed:
+            return False
+        if _PRODUCT.search(node.op_type) and not _PRODUCT.search(kernel.op_type):
+            return False
+        self._claimed.add(node.name)
+        self._owned[kernel.name].append(node)
+        return True
+
+
+def _undecorated(name: str) -> Iterator[str]:
+    """The name, then what is left as each suffix that an optimizer adds is taken off."""
+    yield name
+    while (shorter := _DECORATION.sub("", name)) != name:
+        name = shorter
+        yield name
 
 
 def kernels(trace: Sequence[Event], source: onnx.GraphProto, optimized: Path) -> list[Kernel]:

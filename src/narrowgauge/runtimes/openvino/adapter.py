@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
+from openvino._offline_transformations import apply_moc_transformations
 
 from narrowgauge.errors import ModelError
 from narrowgauge.graph import Graph, Port
@@ -15,7 +16,8 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.runtimes.contract import Device, Kernel, LoadOptions, Session, Settings
 from narrowgauge.runtimes.failures import extending, first_misfit, loading, run_failure
 from narrowgauge.runtimes.integer_ports import as_stored, with_float_ports
-from narrowgauge.runtimes.openvino import layers, methods, profile
+from narrowgauge.runtimes.openvino import methods, profile
+from narrowgauge.runtimes.openvino.lineage import Labels
 
 NAME = "openvino"
 
@@ -113,9 +115,7 @@ def core_with(extensions: tuple[Path, ...], gpu_extensions: tuple[Path, ...]) ->
     return core
 
 
-def _open(
-    path: Path, options: LoadOptions, profiling: bool
-) -> tuple[OpenVinoSession, layers.Labels]:
+def _open(path: Path, options: LoadOptions, profiling: bool) -> tuple[OpenVinoSession, Labels]:
     core = core_with(options.extensions, options.gpu_extensions)
     if options.weights is None:
         model = core.read_model(str(path))
@@ -135,7 +135,7 @@ def _open(
     if changes:
         model.reshape(changes)
         inputs, outputs = _ports(model, graph if is_tflite else None)
-    labels = layers.Labels(model.get_ordered_ops() if wants_names else [], graph)
+    labels = Labels(model.get_ordered_ops() if wants_names else [], graph)
     methods.prefer(core, model, labels, options.methods)
     compiled = core.compile_model(model, options.device.upper(), _properties(options, profiling))
     share = not any(map(_is_an_input, model.get_results()))
@@ -205,3 +205,15 @@ def _ports(model: Any, graph: Graph | None) -> tuple[list[Port], list[Port]]:
         return [replace(port, name=own.name, quantization=own.quantization) for port, own in pairs]
 
     return restored(inputs, graph.inputs), restored(outputs, graph.outputs)
+
+
+def write_ir(model: Path, extensions: tuple[Path, ...], output: Path) -> None:
+    """What `ovc` does, without its telemetry client, and with the weights left in float32."""
+    with loading(NAME, model):
+        converted = core_with(extensions, ()).read_model(str(model))
+        apply_moc_transformations(converted, cf=False, smart_reshape=False)
+        for operation in converted.get_ops():
+            is_port = operation.get_type_name() in ("Parameter", "Result")
+            if operation.friendly_name == operation.name and not is_port:
+                operation.friendly_name = "unnamed"  # Add_7 might pass for one of the file's names
+        ov.save_model(converted, str(output), compress_to_fp16=False)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from narrowgauge.platforms.cpu import this_cpu
-from narrowgauge.runtimes.openvino.layers import CONVOLUTIONS, Labels
+from narrowgauge.runtimes.openvino.lineage import CONVOLUTIONS, Labels
 
 # On x86 any priority at all leads to the plain layout, where only gemm exists. Direct is the
 # default there, and a far better fallback for the Winograd that it lacks, so neither is asked for.

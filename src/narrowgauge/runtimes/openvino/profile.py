@@ -1,4 +1,8 @@
-"""Reading OpenVINO's runtime model into kernels."""
+"""Reading OpenVINO's runtime model into kernels.
+
+OpenVINO splits, renames and decorates operations, and joins their names with commas. So each
+is given a label that survives all of that.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,11 +11,11 @@ from statistics import median
 from typing import Any
 
 from narrowgauge.runtimes.contract import Kernel
-from narrowgauge.runtimes.openvino.layers import Labels
+from narrowgauge.runtimes.openvino.lineage import Labels
 from narrowgauge.runtimes.openvino.methods import method_of
 
 _IDLE = ("Input", "Output", "Const")
-_CONVERSIONS = ("Reorder", "FakeQuantize")
+_CONVERTING_KERNELS = ("Reorder", "FakeQuantize")
 _PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul")
 PRECISIONS = {
     **dict.fromkeys(("u8", "i8"), "int8"),
@@ -46,7 +50,7 @@ def kernels(session: Any, labels: Labels, run: Callable[[], object], runs: int) 
         sums = totals.get(node.friendly_name, [0.0, 0.0])
         precision = info["runtimePrecision"].lower()
         names = f"{node.friendly_name},{info['originalLayersNames']}"
-        layers = () if type_ in _CONVERSIONS else labels.layers(names)
+        layers = () if type_ in _CONVERTING_KERNELS else labels.layers(names)
         if type_ in _PRODUCTS:
             # The stated precision is the narrowest input's, even of weights that it only unpacks.
             precision = node.get_input_element_type(0).get_type_name()

@@ -22,7 +22,7 @@ from narrowgauge.formats.onnx.work import other_work
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.layers import CONTROL_FLOW, Layer, Network, Role, Weights, fold_clamps
+from narrowgauge.quantize.network import CONTROL_FLOW, Layer, Network, Role, Weights, fold_clamps
 from narrowgauge.quantize.padding import with_max_padding
 
 _FIRST, _ALL = slice(1), slice(None)

@@ -3,8 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from narrowgauge.formats.onnx.constants import bodies_of, constant_of
-from narrowgauge.formats.onnx.folding import fold
+from narrowgauge.formats.onnx.constants import bodies_of, constant_of, fold
 from narrowgauge.formats.onnx.quantizing.editor import (
     Editor,
     array_of,

@@ -8,13 +8,12 @@ import onnx_ir as ir
 
 from narrowgauge.errors import ModelError
 from narrowgauge.formats.beside import mapped, part_of, release_all
-from narrowgauge.formats.onnx.functions import inline_functions
 from narrowgauge.formats.onnx.quantizing import fusion, opset, simplify, writer
 from narrowgauge.formats.onnx.quantizing.editor import Editor, name_of
 from narrowgauge.formats.onnx.quantizing.network import network_of, spread_float_type
 from narrowgauge.formats.onnx.quantizing.selection import select_token_early
 from narrowgauge.formats.onnx.quantizing.widening import widen_float16
-from narrowgauge.formats.onnx.read import infer_shapes, load_model, name_nodes
+from narrowgauge.formats.onnx.read import infer_shapes, inline_functions, load_model, name_nodes
 from narrowgauge.formats.onnx.save import save_model
 from narrowgauge.formats.onnx.view import values_of
 from narrowgauge.formats.onnx.weights import external_files

@@ -14,7 +14,7 @@ from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.integers import integer_bias, integer_weights
-from narrowgauge.quantize.layers import Layer, Network, Role
+from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.plan import Plan
 
 PAD_INPUT_CHANNELS = "pad-input-channels"

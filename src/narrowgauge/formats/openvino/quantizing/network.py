@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from narrowgauge.formats.openvino.layers import KEEP_VALUES, layer_of
+from narrowgauge.formats.openvino.operator_table import KEEP_VALUES, layer_of
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.graph import Kind, Operator
 from narrowgauge.graph.tensor import Shape
 from narrowgauge.graph.work import Work, WorkCounter, open_operands, resized
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.layers import (
+from narrowgauge.quantize.network import (
     CONTROL_FLOW,
     Layer,
     Network,

@@ -11,7 +11,6 @@ from narrowgauge.formats.openvino.document import Document, load_document, save_
 from narrowgauge.formats.openvino.quantizing import writer
 from narrowgauge.formats.openvino.quantizing.editor import Editor
 from narrowgauge.formats.openvino.quantizing.focus import fold_focus
-from narrowgauge.formats.openvino.quantizing.naming import adopt_names
 from narrowgauge.formats.openvino.quantizing.network import network_of
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.formats.openvino.quantizing.selection import select_token_early
@@ -80,3 +79,32 @@ class IrSource:
 
     def write(self, plan: Plan, path: Path) -> None:
         save_document(writer.applied(self._model, self.network, plan), path)
+
+
+def adopt_names(document: Document, original: Graph) -> None:
+    """The converter's own names hold a counter, which differs from one run to the next."""
+    known = {
+        original.tensors[index].tensor_name: operator.name
+        for operator in original.operators
+        for index in operator.outputs
+        if index >= 0
+    } | {operator.name: operator.name for operator in original.operators}
+    ports = {
+        id(layer) for layer in document.root.iterfind("layers/layer") if _is_port(layer.attrib)
+    }
+    taken: set[str] = set()
+    for position, layer in enumerate(document.root.iter("layer")):
+        if id(layer) in ports:
+            continue
+        type = layer.attrib["type"]
+        origin = known.get(layer.get("name", "").removesuffix("/WithoutBiases"))
+        if origin is None or type == "Const":
+            name = f"{type}.{position}"
+        else:
+            name = f"{origin}/{type}" if origin in taken else origin
+        taken.add(name)
+        layer.set("name", name)
+
+
+def _is_port(attributes: dict[str, str]) -> bool:
+    return attributes["type"] in ("Parameter", "Result")

@@ -1,18 +1,121 @@
-"""Applying a Plan to an IR."""
+"""Applying a Plan to an IR, as FakeQuantize layers, from which the runtime finds its kernels.
+
+An integer kernel takes the arithmetic after it and the next FakeQuantize along, and gives float
+where there is none. So a tensor is rounded only where something goes on to read integers.
+"""
+
+from collections.abc import Mapping
 
 import ml_dtypes
 import numpy as np
 
 from narrowgauge.formats.openvino.document import Document, End
-from narrowgauge.formats.openvino.quantizing.activations import round_activations
 from narrowgauge.formats.openvino.quantizing.editor import Editor
-from narrowgauge.formats.openvino.quantizing.network import bias_shape
+from narrowgauge.formats.openvino.quantizing.network import POOLS, bias_shape
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.graph import Kind
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.integers import integer_weights
-from narrowgauge.quantize.layers import Layer, Network, Role
+from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.plan import Plan
+
+
+def round_activations(
+    editor: Editor, ids: Mapping[str, int], ends: Mapping[str, End], network: Network, plan: Plan
+) -> None:
+    precisions = {
+        ids[name]: plan.layers[owner].precision
+        for name, owner in network.owners.items()
+        if owner in plan.layers
+    }
+    for tensor in _rounded_tensors(network, plan):
+        source, producer = ends[tensor], network.producers.get(tensor)
+        gain = plan.gains.get(tensor)
+        # A kernel can round its own result only if nothing reads that unrounded.
+        in_kernel = _gives_integers(producer, plan)
+        targets = [
+            target
+            for target in editor.readers(source)
+            if precisions.get(target[0]) is Precision.INT8
+            or (in_kernel and target[0] not in precisions and editor.type_of(target[0]) != "Result")
+        ]
+        if gain is not None and not gain.folded:
+            shape = [1] * len(editor.sizes(source))
+            shape[_channel_axis(tensor, network)] = -1
+            factors = editor.constant(f"{tensor}/gains", gain.factors.reshape(shape))
+            source = editor.add("Multiply", f"{tensor}/evened", [source, factors])
+        elif in_kernel and producer and producer.folded and _is_clamp(editor, source):
+            source = editor.network.sources[editor.target(source[0], 0)]  # the range implies it
+        rounded = _fake_quantize(editor, source, tensor, plan)
+        for target in targets:
+            editor.connect(rounded, target)
+
+
+def _channel_axis(tensor: str, network: Network) -> int:
+    return next(each.channel_axis for each in network.consumers(tensor) if each.weights)
+
+
+def _is_clamp(editor: Editor, end: End) -> bool:
+    return editor.type_of(end[0]) in ("ReLU", "Clamp")
+
+
+def _is_static(layer: Layer, plan: Plan) -> bool:
+    return layer.name in plan.layers and plan.layers[layer.name].precision is Precision.INT8
+
+
+def _gives_integers(layer: Layer | None, plan: Plan) -> bool:
+    return bool(layer and _is_static(layer, plan) and not plan.layers[layer.name].float_output)
+
+
+def _rounded_tensors(network: Network, plan: Plan) -> list[str]:
+    static = [layer for layer in network.layers if _is_static(layer, plan)]
+    read: set[str] = set()
+    for layer in reversed(static):
+        passes_on = layer.role is Role.MOVE or layer.type in POOLS
+        if layer.is_heavy or (passes_on and not read.isdisjoint(layer.outputs)):
+            read.update(layer.inputs)
+    for layer in static:
+        if layer.type == "Add" and layer.outputs[0] in read and read.isdisjoint(layer.inputs):
+            read.update(_shortcut(layer, network, plan))
+    for layer in static:
+        # The runtime pads in float where the value is out of range, so the result is rounded anew.
+        pads = layer.type == "Pad" and layer.outputs[0] in network.padded
+        if layer.role is Role.MOVE and not pads and not _is_mistaken(layer, network):
+            read -= {name for name in layer.outputs if _keeps_scale(layer, name, plan)}
+    return sorted(read)
+
+
+def _shortcut(add: Layer, network: Network, plan: Plan) -> list[str]:
+    """Of two convolutions, one adds its sums onto the other's result, which must be integers."""
+    sizes = {
+        tensor: maker.weights.size
+        for tensor in add.inputs
+        if (maker := network.producers.get(tensor)) and maker.weights
+        if _gives_integers(maker, plan)
+    }
+    return [min(sizes, key=sizes.__getitem__)] if len(sizes) == 2 else []
+
+
+def _is_mistaken(mover: Layer, network: Network) -> bool:
+    """OpenVINO 2026.5 takes any Transpose right before a 1×1 convolution for a change of layout."""
+    readers = network.consumers(mover.outputs[0])
+    return mover.type == "Transpose" and any(each.type == "Convolution" for each in readers)
+
+
+def _keeps_scale(mover: Layer, output: str, plan: Plan) -> bool:
+    return all(plan.scales[each] == plan.scales.get(output) for each in mover.inputs)
+
+
+def _fake_quantize(editor: Editor, source: End, tensor: str, plan: Plan) -> End:
+    scale, stored = plan.scales[tensor], np.iinfo(plan.activation_type)
+    low, high = (
+        editor.constant(
+            f"{tensor}/{word}", np.array((level - scale.zero_point) * scale.scale, np.float32)
+        )
+        for word, level in (("low", stored.min), ("high", stored.max))
+    )
+    inputs = [source, low, high, low, high]
+    return editor.add("FakeQuantize", f"{tensor}/rounded", inputs, levels="256")
 
 
 def applied(model: Prepared, network: Network, plan: Plan) -> Document:

@@ -8,7 +8,7 @@ import numpy as np
 
 from narrowgauge.formats.tflite.document import Document, bodies_of
 from narrowgauge.formats.tflite.flatbuffer import Schema, Table, changed
-from narrowgauge.formats.tflite.layers import STATEFUL
+from narrowgauge.formats.tflite.operator_table import STATEFUL
 from narrowgauge.formats.tflite.values import values_of
 from narrowgauge.graph.naming import unique_names
 from narrowgauge.graph.tensor import Array

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from narrowgauge.formats.tflite.document import Document, bodies_of
-from narrowgauge.formats.tflite.layers import layer_of
+from narrowgauge.formats.tflite.operator_table import layer_of
 from narrowgauge.formats.tflite.quantizing import operators
 from narrowgauge.formats.tflite.quantizing.body import ABSENT, Body, Node, floats_of
 from narrowgauge.formats.tflite.read import graph_of
@@ -16,7 +16,7 @@ from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Shape
 from narrowgauge.graph.work import Work, WorkCounter
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.layers import CONTROL_FLOW, Layer, Network, OtherWork, Role, Weights
+from narrowgauge.quantize.network import CONTROL_FLOW, Layer, Network, OtherWork, Role, Weights
 from narrowgauge.quantize.padding import with_max_padding
 
 AS_INT8, AS_INT16, AS_FLOAT = "/int8", "/int16", "/float"

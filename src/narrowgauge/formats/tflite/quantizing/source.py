@@ -1,15 +1,16 @@
 """A TFLite or circle file as the quantizer's Source."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from narrowgauge.errors import ModelError
 from narrowgauge.formats.tflite.document import Document, load_document
-from narrowgauge.formats.tflite.quantizing.body import body_of
-from narrowgauge.formats.tflite.quantizing.network import network_of
+from narrowgauge.formats.tflite.quantizing import operators
+from narrowgauge.formats.tflite.quantizing.body import Body, Value, body_of
+from narrowgauge.formats.tflite.quantizing.network import AS_INT8, network_of
 from narrowgauge.formats.tflite.quantizing.rewrites import ALWAYS, ON_REQUEST
 from narrowgauge.formats.tflite.quantizing.saving import save
-from narrowgauge.formats.tflite.quantizing.sharing import with_stand_ins
 from narrowgauge.formats.tflite.quantizing.writer import PORT_TYPES, Writer
 from narrowgauge.graph.naming import unique_names
 from narrowgauge.quantize.plan import Plan
@@ -85,3 +86,20 @@ def _refuse_quantized(document: Document, path: Path) -> None:
                 f"{path} is already quantized: its tensor {tensor.name!r} is {tensor.type}, with a "
                 "scale. Calibrate the float model that it was made from."
             )
+
+
+def with_stand_ins(original: Body, stand_ins: Mapping[tuple[int, tuple[int, ...]], Value]) -> Body:
+    """The subgraph still computes in float, from the integer weights that the file now holds."""
+    body = original.copy()
+    unpacking = []
+    for name, stored in original.stored_constants().items():
+        weights = stand_ins.get((stored.buffer, stored.shape))
+        if weights and stored.buffer and body.values[name].is_float and name not in body.outputs:
+            integers = body.add(name + AS_INT8, weights)
+            body.values[name] = replace(body.values[name], data=None, buffer=0)
+            version = operators.DEQUANTIZE_BY_CHANNEL
+            unpacking.append(body.node("DEQUANTIZE", [integers], name, version))
+    replaced = {node.name for node in unpacking}
+    body.nodes = [*unpacking, *(node for node in body.nodes if node.name not in replaced)]
+    body.drop_unused()
+    return body

@@ -11,15 +11,15 @@ from narrowgauge.formats.tflite.quantizing.activations import (
     FLOAT,
     Activations,
     Form,
+    guarded,
     quantization,
     unsigned,
 )
 from narrowgauge.formats.tflite.quantizing.body import ABSENT, Body, Node, Value
-from narrowgauge.formats.tflite.quantizing.guards import guarded
 from narrowgauge.formats.tflite.quantizing.network import AS_FLOAT, AS_INT8
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize import integers
-from narrowgauge.quantize.layers import Layer, Network, Role
+from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.plan import Plan
 
 PORT_TYPES = {"int8-io": "INT8", "uint8-io": "UINT8"}

@@ -48,14 +48,14 @@ class Explorer {
     });
     byId("detail").querySelector("h3").textContent = cells[0][1];
     byId("detail").querySelector("dl").replaceChildren(...facts);
-    return this.drawHistogram();
+    this.drawHistogram();
   }
 
-  async drawHistogram() {
-    const histogram = window.Plotly && this.layers.histograms[this.selected];
+  drawHistogram() {
+    const histogram = this.layers.histograms[this.selected];
     const range = this.layers.ranges[this.selected];
     byId("histogram").hidden = !histogram;
-    const caption = histogram ? await plotHistogram(byId("histogram"), histogram, range) : "";
+    const caption = histogram ? plotHistogram(byId("histogram"), histogram, range) : "";
     byId("histogram-caption").textContent = caption;
   }
 }
@@ -65,31 +65,21 @@ const explorer = data.layers && new Explorer(data.layers, layerTable);
 const chartElements = [...document.querySelectorAll(".chart")];
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
-async function drawCharts() {
-  if (!window.Plotly) return;
-  for (const [at, chart] of data.charts.entries()) {
-    await plot(chartElements[at], chart.traces, chart.layout);
-  }
-  await explorer?.drawHistogram();
+function showLayer(position) {
+  explorer.select(position);
+  byId("layers").scrollIntoView({ block: "start" });
+}
+
+function drawCharts() {
+  data.charts.forEach((chart, at) => plot(chartElements[at], chart, chart.selects_layers && showLayer));
+  explorer?.drawHistogram();
 }
 
 byId("theme").addEventListener("click", () => {
   const settings = document.documentElement.dataset;
   const isDark = settings.theme ? settings.theme === "dark" : prefersDark.matches;
   settings.theme = isDark ? "light" : "dark";
-  drawCharts();
 });
-prefersDark.addEventListener("change", drawCharts);
-
-unpackPlotly()
-  .then(drawCharts)
-  .then(() => {
-    data.charts.forEach((chart, at) => {
-      if (!chart.selects_layers) return;
-      chartElements[at].on("plotly_click", ({ points }) => {
-        explorer.select(points[0].pointIndex);
-        byId("layers").scrollIntoView({ block: "start" });
-      });
-    });
-    document.body.dataset.ready = "true";
-  });
+addEventListener("resize", drawCharts);
+drawCharts();
+document.body.dataset.ready = "true";

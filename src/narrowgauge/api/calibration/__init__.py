@@ -1,1 +1,0 @@
-"""The steps of `calibrate`, which join the search to formats, runtimes and data."""

@@ -1,0 +1,1 @@
+"""The engine of `benchmark`, `tune` and `run`: timing cases, hints and tuning."""

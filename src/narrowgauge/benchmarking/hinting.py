@@ -1,0 +1,259 @@
+"""Making hints take effect, by placement, rewriting or cutting, and telling whether they did."""
+
+import copy
+import logging
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeAlias
+
+from narrowgauge import formats
+from narrowgauge.data.shapes import fits
+from narrowgauge.errors import OptionError
+from narrowgauge.files import PathLike
+from narrowgauge.graph import Graph, Operator
+from narrowgauge.graph.cut import Cut, cut_operators
+from narrowgauge.options.declared import (
+    RuntimeOptions,
+    positive,
+)
+from narrowgauge.options.runtime import choose_runtime
+from narrowgauge.report.hints import HintOutcome
+from narrowgauge.runtimes.contract import Kernel, LoadOptions, Runtime
+from narrowgauge.runtimes.deployment import Deployment, Part, Wiring
+from narrowgauge.runtimes.devices import find_device, require_device
+from narrowgauge.tuning.context import GraphContext
+from narrowgauge.tuning.hints import GraphHints
+from narrowgauge.tuning.resolution import LayerHints, resolve, split
+
+_log = logging.getLogger(__name__)
+
+_ABSENT = "no kernel"
+_LISTED = 10
+
+
+def read_outcomes(
+    hints: Mapping[str, LayerHints],
+    devices: Mapping[str, str],
+    kernels: Sequence[Kernel],
+    runtime: Runtime,
+) -> tuple[HintOutcome, ...]:
+    by_layer: dict[str, list[Kernel]] = defaultdict(list)
+    for kernel in kernels:
+        for layer in kernel.layers:
+            by_layer[layer].append(kernel)
+    outcomes = []
+    for layer, hint in hints.items():
+        ran = by_layer[layer]
+        if hint.target != "any" and (ran or "target" in hint.singled_out):
+            outcomes.append(_target(layer, hint.target, devices.get(hint.target), ran))
+        if hint.method != "default" and (hint.is_convolution or "method" in hint.singled_out):
+            outcomes.append(_method(layer, hint, runtime, ran))
+    return tuple(outcomes)
+
+
+def insist(outcomes: Sequence[HintOutcome], strict: bool) -> None:
+    """Warn of hints that were not applied, or with `strict` refuse them."""
+    missed = [each for each in outcomes if each.status != "applied"]
+    if not missed:
+        return
+    summary = f"{len(missed)} of {len(outcomes)} hints were not applied"
+    if not strict:
+        _log.warning("%s. --strict makes that an error.", summary)
+        return
+    lines = "".join(
+        f"\n  {each.layer}: asked for {each.requested}, got {each.actual} ({each.status})"
+        for each in missed[:_LISTED]
+    )
+    raise OptionError(f"{summary}. Change them, or leave out --strict.{lines}")
+
+
+def _target(layer: str, target: str, device: str | None, ran: Sequence[Kernel]) -> HintOutcome:
+    actual = "+".join(dict.fromkeys(kernel.device for kernel in ran))
+    return HintOutcome(
+        layer=layer,
+        kind="target",
+        requested=target,
+        actual=actual or _ABSENT,
+        status="applied" if actual == device else "fell-back" if ran else "unsupported",
+    )
+
+
+def _method(layer: str, hint: LayerHints, runtime: Runtime, ran: Sequence[Kernel]) -> HintOutcome:
+    kernel = next((each for each in ran if each.method), ran[0] if ran else None)
+    used = kernel.method if kernel and hint.is_convolution else None
+    possible = used is not None and hint.method in runtime.methods
+    return HintOutcome(
+        layer=layer,
+        kind="convolution_method",
+        requested=hint.method,
+        actual=kernel.implementation if kernel else _ABSENT,
+        status="applied" if used == hint.method else "fell-back" if possible else "unsupported",
+    )
+
+
+Hints: TypeAlias = GraphContext | GraphHints | PathLike
+
+
+@dataclass(frozen=True)
+class Hinted:
+    """A model, ready to load under its hints."""
+
+    runtime: Runtime
+    deployment: Deployment
+    layers: Mapping[str, LayerHints]
+    granted: Mapping[str, str]
+    """The device that each target names. A target that this machine lacks is left out."""
+
+    @property
+    def has_hints(self) -> bool:
+        return any((h.target, h.method) != ("any", "default") for h in self.layers.values())
+
+    def outcomes(self, kernels: Sequence[Kernel]) -> tuple[HintOutcome, ...]:
+        return read_outcomes(self.layers, self.granted, kernels, self.runtime)
+
+
+def context_of(hints: Hints | None, target: str | None, method: str | None) -> GraphContext:
+    """A context of the caller's own, with the whole-graph hints replaced where they are given."""
+    if hints is None or isinstance(hints, GraphHints):
+        hints = GraphContext(hints or GraphHints())
+    context = copy.deepcopy(hints) if isinstance(hints, GraphContext) else GraphContext.load(hints)
+    if target is not None:
+        context.hints.target = target
+    if method is not None:
+        context.hints.convolution_method = method
+    return context
+
+
+def deploy(
+    model: Path,
+    graph: Graph,
+    context: GraphContext,
+    options: RuntimeOptions,
+    scratch: Path,
+    shapes: Mapping[str, tuple[int, ...]] | None = None,
+) -> Hinted:
+    """Options win over the context's settings. Rewritten files go under `scratch`."""
+    settings: RuntimeOptions = {**options}
+    settings["runtime"] = options.get("runtime") or context.runtime
+    if options.get("threads") is None:
+        settings["threads"] = context.threads
+    runtime, load = choose_runtime(model, **settings)
+    if context.streams is not None:
+        load = replace(load, streams=positive(context.streams, "--streams"))
+    overridden = any(not fits(shapes[p.name], p) for p in graph.inputs) if shapes else False
+    if shapes and (overridden or runtime.compiles_for_shapes):
+        load = replace(load, shapes=shapes)
+
+    layers = resolve(context, graph.operators)
+    named = {
+        target: _device(runtime, target, load) for target in {h.target for h in layers.values()}
+    }
+    devices = {layer: named[hints.target] for layer, hints in layers.items()}
+    methods = {
+        layer: hints.method
+        for layer, hints in layers.items()
+        if hints.method in runtime.methods and (hints.is_convolution or runtime.name == "litert")
+    }
+    if context.hints.convolution_method != "default" and not any(
+        hints.is_convolution for hints in layers.values()
+    ):
+        _log.warning("%s has no convolution, so the convolution method has no effect.", model.name)
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    arrange = _placed if runtime.places_layers else _cut
+    deployment = arrange(runtime, model, graph, load, devices, methods, folder)
+    granted = {
+        target: device
+        for target, device in named.items()
+        if find_device(runtime, target, load.gpu_extensions)
+    }
+    return Hinted(runtime, deployment, layers, granted)
+
+
+def _device(runtime: Runtime, target: str, load: LoadOptions) -> str:
+    """Where a target's layers go. A kind of device that is missing falls back; a name is wrong."""
+    if target == "any":
+        return load.device
+    if target == "gpu":
+        gpus = [each.name for each in runtime.devices(load.gpu_extensions) if each.kind == "gpu"]
+        return gpus[0] if gpus and load.device not in gpus else load.device
+    return require_device(runtime, target, load.gpu_extensions)
+
+
+def _placed(
+    runtime: Runtime,
+    model: Path,
+    graph: Graph,
+    load: LoadOptions,
+    devices: Mapping[str, str],
+    methods: Mapping[str, str],
+    folder: Path,
+) -> Deployment:
+    """ONNX Runtime places nodes itself. It has no method by layer, so gemm is a rewrite."""
+    origins: dict[str, str] = {}
+    if products := {layer for layer, method in methods.items() if method == "gemm"}:
+        from narrowgauge.formats.onnx.matrix_convolution import write_as_products
+
+        rewritten = folder / model.name
+        origins = write_as_products(model, products, rewritten)
+        model = rewritten if origins else model
+    targets = {**devices, **{name: devices[layer] for name, layer in origins.items()}}
+    if len(set(targets.values())) > 1:
+        load = replace(load, targets=targets)
+    else:
+        load = replace(load, device=next(iter(targets.values()), load.device))
+    return Deployment(runtime.name, (Part(model, load, origins=origins),))
+
+
+def _cut(
+    runtime: Runtime,
+    model: Path,
+    graph: Graph,
+    load: LoadOptions,
+    devices: Mapping[str, str],
+    methods: Mapping[str, str],
+    folder: Path,
+) -> Deployment:
+    def key(operator: Operator) -> tuple[str, str | None]:
+        device = devices[operator.name]
+        one_method_each = runtime.name == "litert" and device == "cpu"
+        return device, methods.get(operator.name) if one_method_each else None
+
+    def options_for(run: Sequence[Operator], names: Mapping[str, str]) -> LoadOptions:
+        own = {names[each.name]: methods[each.name] for each in run if each.name in methods}
+        return replace(load, device=devices[run[0].name] if run else load.device, methods=own)
+
+    runs = split(graph.main, key) or [[]]
+    if len(runs) == 1:
+        whole = options_for(runs[0], {layer: layer for layer in devices})
+        return Deployment(runtime.name, (Part(model, whole),))
+    parts = []
+    for number, run in enumerate(runs):
+        path = folder / f"part{number}{model.suffix}"
+        cut = cut_operators(graph.main, (each.index for each in run))
+        formats.extract(model, lambda _, cut=cut: cut, path, load.weights)  # type: ignore[misc]
+        piece = formats.load(path)
+        origins = _origins(piece, graph, cut)
+        options = options_for(run, {ours: theirs for theirs, ours in origins.items()})
+        options = replace(options, weights=None, shapes={})
+        if options.device == "cpu" and len(set(devices.values())) > 1:
+            options = replace(options, gpu_extensions=())  # a delegate would take this part too
+        parts.append(Part(path, options, _wiring(piece, cut.inputs, cut.outputs), origins))
+    whole_wiring = _wiring(graph, graph.main.inputs, graph.main.outputs)
+    return Deployment(runtime.name, tuple(parts), whole_wiring)
+
+
+def _origins(piece: Graph, whole: Graph, cut: Cut) -> dict[str, str]:
+    """A name that the file does not give is made from the position, which cutting changes."""
+    kept = [whole.operators[index].name for index in cut.operators]
+    own = [each.name for each in piece.operators]
+    return dict(zip(own, own if set(kept) <= set(own) else kept, strict=True))
+
+
+def _wiring(graph: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Wiring:
+    return Wiring(
+        {port.name: index for port, index in zip(graph.inputs, inputs, strict=True)},
+        {port.name: index for port, index in zip(graph.outputs, outputs, strict=True)},
+    )

@@ -1,0 +1,169 @@
+"""Choosing hints by timing: one kind of choice after another, keeping only clear gains."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from narrowgauge.errors import ModelError
+from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.timing import Ratio, Runner, time_interleaved, time_once
+from narrowgauge.report.tuning import Trial
+from narrowgauge.tuning.context import GraphContext
+
+Candidates = Iterator[tuple[str, GraphContext]]
+
+TOLERANCE = 1e-3
+"""Of an output's largest value. Another order of summing floats stays well within it."""
+_HOPELESS = 4
+_LAYER_GAIN = 0.9
+_SPLITS = (0.25, 0.5, 0.75)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    runner: Runner
+    outputs: Sequence[Mapping[str, Array]]
+
+
+class Bench(Protocol):
+    """Builds and runs the model under a context, so that the search needs no runtime."""
+
+    @property
+    def layers(self) -> Sequence[str]: ...
+
+    def load(self, context: GraphContext) -> AbstractContextManager[Loaded]: ...
+
+    def settings(self, context: GraphContext) -> Sequence[Sequence[dict[str, Any]]]:
+        """Groups of alternatives, each a change to the context's runtime, threads or streams."""
+
+    def devices(self, context: GraphContext) -> Sequence[str]:
+        """Those besides the one where the model runs by default."""
+
+    def convolution_times(self, context: GraphContext) -> Mapping[str, Mapping[str, float]]:
+        """For `default` and each method, the milliseconds of the layers where it took effect."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    context: GraphContext
+    speedup: Ratio | None
+    default_ms: float
+    tuned_ms: float
+    trials: Sequence[Trial]
+
+
+class Search:
+    def __init__(self, bench: Bench, seconds: float, note: Callable[[str], None]) -> None:
+        self._bench, self._seconds, self._note = bench, seconds, note
+        self._trials: list[Trial] = []
+
+    def run(self, default: GraphContext) -> Outcome:
+        with self._bench.load(default) as loaded:
+            self._reference = loaded.outputs
+        best = default
+        for group in self._bench.settings(default):
+            best = self._contest(best, _with_settings(best, group))
+        best = self._contest(best, self._methods(best))
+        best = self._contest(best, self._targets(best))
+        return self._confirmed(default, best)
+
+    def _confirmed(self, default: GraphContext, best: GraphContext) -> Outcome:
+        """The winner of many timings is partly lucky, so fresh sessions are timed once more."""
+        self._note("Confirming")
+        contexts = {"default": default} | ({} if best is default else {"tuned": best})
+        with ExitStack() as stack:
+            runners = {
+                k: stack.enter_context(self._bench.load(v)).runner for k, v in contexts.items()
+            }
+            timings = time_interleaved(runners, self._seconds * len(runners))
+        before = timings["default"].median_ms
+        if best is default or not (ratio := timings.ratio("tuned", "default")).faster:
+            return Outcome(default, None, before, before, self._trials)
+        return Outcome(best, ratio, before, timings["tuned"].median_ms, self._trials)
+
+    def _contest(self, best: GraphContext, candidates: Candidates) -> GraphContext:
+        for choice, context in candidates:
+            self._note(f"Trying {choice}")
+            self._trials.append(self._trial(choice, context, best))
+            if self._trials[-1].outcome == "kept":
+                best = context
+        return best
+
+    def _trial(self, choice: str, context: GraphContext, best: GraphContext) -> Trial:
+        try:
+            with self._bench.load(best) as holder, self._bench.load(context) as challenger:
+                if differing := first_difference(self._reference, challenger.outputs):
+                    return Trial(choice=choice, outcome="outputs differ", reason=differing)
+                runners = {"best": holder.runner, "new": challenger.runner}
+                held, new = (min(time_once(each), time_once(each)) for each in runners.values())
+                if new > _HOPELESS * held:
+                    return Trial(choice=choice, outcome="no gain", speedup=held / new)
+                ratio = time_interleaved(runners, 2 * self._seconds).ratio("new", "best")
+        except ModelError as error:
+            return Trial(choice=choice, outcome="cannot run", reason=str(error))
+        return Trial(
+            choice=choice, outcome="kept" if ratio.faster else "no gain", speedup=ratio.value
+        )
+
+    def _methods(self, best: GraphContext) -> Candidates:
+        self._note("Timing each convolution by each method")
+        times = dict(self._bench.convolution_times(best))
+        default = times.pop("default", {})
+        context, changed = copy.deepcopy(best), 0
+        for layer, usual in default.items():
+            options = [(each[layer], method) for method, each in times.items() if layer in each]
+            if options and min(options)[0] < _LAYER_GAIN * usual:
+                context.override(layer, convolution_method=min(options)[1])
+                changed += 1
+        if changed:
+            yield f"another method on {changed} of {len(default)} convolutions", context
+        elif default and times:
+            choice = f"{' or '.join(times)} on any convolution"
+            self._trials.append(Trial(choice=choice, outcome="no gain"))
+
+    def _targets(self, best: GraphContext) -> Candidates:
+        layers = self._bench.layers
+        borders = dict.fromkeys(layers[int(len(layers) * share)] for share in _SPLITS if layers)
+        for device in self._bench.devices(best):
+            whole = copy.deepcopy(best)
+            whole.hints.target = device
+            yield f"everything on {device}", whole
+            if self._trials[-1].speedup and self._trials[-1].speedup < 1 / _HOPELESS:
+                continue
+            for border in (each for each in borders if each != layers[0]):
+                yield (
+                    f"{device} from {border}",
+                    copy.deepcopy(best).hint_from(border, target=device),
+                )
+                yield (
+                    f"{device} until {border}",
+                    copy.deepcopy(whole).hint_from(border, target=best.hints.target),
+                )
+
+
+def first_difference(
+    expected: Sequence[Mapping[str, Array]], actual: Sequence[Mapping[str, Array]]
+) -> str | None:
+    for wanted, given in zip(expected, actual, strict=True):
+        for name, value in wanted.items():
+            if name not in given or not _matches(np.asarray(value), np.asarray(given[name])):
+                return f"{name} changed"
+    return None
+
+
+def _matches(expected: Array, actual: Array) -> bool:
+    if expected.dtype.kind != "f" or expected.shape != actual.shape:
+        return np.array_equal(expected, actual)
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return np.allclose(actual, expected, rtol=0, atol=TOLERANCE * largest, equal_nan=True)
+
+
+def _with_settings(best: GraphContext, changes: Sequence[dict[str, Any]]) -> Candidates:
+    for change in changes:
+        context = copy.deepcopy(best)
+        vars(context).update(change)
+        yield ", ".join(f"{key} {value}" for key, value in change.items()), context

@@ -1,0 +1,1 @@
+"""The engine of `calibrate`: prepare, observe, search, validate, write."""

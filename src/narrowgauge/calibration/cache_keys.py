@@ -1,0 +1,105 @@
+"""What each kind of saved work depends on, and the record of which holdouts have been seen."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+from typing import Any
+
+from narrowgauge.calibration.workload import Workload
+from narrowgauge.data.dataset import Dataset, hash_arrays
+from narrowgauge.data.images import ImageSamples
+from narrowgauge.execution.run_folder import RunFolder, Shelf, key_of, own_code
+from narrowgauge.measure.gate import Gate
+from narrowgauge.measure.metric import Preview
+from narrowgauge.measure.paired import LARGEST_KEPT, Keepers
+from narrowgauge.platforms.cpu import this_cpu, usable_cores
+from narrowgauge.quantize.plan import sha256_of
+from narrowgauge.quantize.source import Source
+from narrowgauge.quantize.statistics import Watch
+from narrowgauge.runtimes.contract import LoadOptions, Runtime
+
+
+def model_shelf(
+    folder: RunFolder, model_sha256: str, source: Source, runtime: Runtime, options: LoadOptions
+) -> Shelf:
+    """For all that this code learns of this model, on this runtime and CPU."""
+    if folder.path is None:
+        return Shelf(folder, None)
+    libraries = [sha256_of(each) for each in (*options.extensions, *options.gpu_extensions)]
+    return folder.shelf(
+        (own_code(), version("numpy")),
+        (model_sha256, source.format, source.rewrites),
+        (runtime.name, runtime.version, options.device, libraries),
+        (this_cpu(), options.threads or usable_cores()),
+    )
+
+
+def statistics_shelf(
+    shelf: Shelf, workload: Workload, indices: Sequence[int], watches: Mapping[str, Watch]
+) -> Shelf:
+    if shelf.key is None:
+        return shelf
+    return shelf.within(_as_prepared(workload.calibration, indices), watches)
+
+
+def scores_keepers(
+    shelf: Shelf, samples: Dataset, indices: Sequence[int], gate: Gate, preview: Preview, batch: int
+) -> Keepers:
+    """Thresholds are left out: they judge scores, and change none."""
+    nowhere = Shelf(shelf.folder, None)
+    if shelf.key is None:
+        return Keepers(nowhere, nowhere)
+    shelf = shelf.within(_as_prepared(samples, indices), batch)
+    previewed = [(each.inputs, each.details.get("geometry")) for each, _ in preview]
+    if gate.key is not None:
+        records = shelf.within(samples.digest(indices), gate.key, previewed)
+        if records.key is not None:
+            return Keepers(records, nowhere)
+    outputs = [each.values() for _, each in preview]
+    are_small = all(sum(value.nbytes for value in each) <= LARGEST_KEPT for each in outputs)
+    return Keepers(nowhere, shelf.within("outputs") if are_small else nowhere)
+
+
+def _as_prepared(samples: Dataset, indices: Sequence[int]) -> list[str | None]:
+    """What the model really gets, since the user's own preprocessing can depend on anything."""
+    return [
+        key_of(
+            hash_arrays(each.inputs),
+            each.second and hash_arrays(each.second.inputs),
+            each.details.get("geometry"),
+        )
+        for each in samples.read(indices)
+    ]
+
+
+class HoldoutRecord:
+    """Another seed holds out many of the same samples, so the record is of the whole set."""
+
+    def __init__(
+        self, folder: RunFolder, model_sha256: str, samples: Dataset, wishes: tuple[Any, ...]
+    ) -> None:
+        self._folder = folder
+        fingerprints = sorted(_identity(samples, index) for index in range(len(samples)))
+        self._key = folder.shelf(model_sha256, b"".join(fingerprints)).key
+        self._own = key_of(wishes) or key_of()
+        self._earlier = folder.marks("holdout", self._key) if self._key else set()
+
+    @property
+    def used_before(self) -> bool:
+        return bool(self._earlier)
+
+    @property
+    def other_uses(self) -> int:
+        """Earlier runs that asked something else of it. The same question is no second look."""
+        return len(self._earlier - {self._own})
+
+    def note_use(self) -> None:
+        if self._key and self._own:
+            self._folder.mark("holdout", self._key, self._own)
+
+
+def _identity(samples: Dataset, index: int) -> bytes:
+    """Stored records know a picture by its file's bytes."""
+    if isinstance(samples, ImageSamples):
+        return hashlib.sha256(samples.sample_files[index].read_bytes()).digest()
+    return samples.fingerprint(index)

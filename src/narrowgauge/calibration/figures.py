@@ -1,0 +1,134 @@
+"""The figures of a result, from what was measured."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from narrowgauge.calibration.holdout import CANDIDATE, Checked
+from narrowgauge.calibration.runner import DEFAULT, FLOAT
+from narrowgauge.calibration.trials import layers_of
+from narrowgauge.graph.work import Work
+from narrowgauge.measure.timing import Timings
+from narrowgauge.platforms.table import Precision
+from narrowgauge.quantize import weights
+from narrowgauge.quantize.integers import integer_weights
+from narrowgauge.quantize.network import Network
+from narrowgauge.quantize.placement import Placement
+from narrowgauge.quantize.plan import Plan
+from narrowgauge.quantize.planner import Planner, Recipe
+from narrowgauge.quantize.work import other_work, work_shares
+from narrowgauge.report.calibration import Attempt, LayerOutcome
+from narrowgauge.report.outcomes import outcome_of, tightest
+from narrowgauge.runtimes.contract import Kernel
+from narrowgauge.search.candidates import Candidate
+
+
+def accuracy(checked: Checked, limits: Sequence[float]) -> dict[str, Any]:
+    scores = checked.scores
+    if scores is None:
+        return {}
+    metrics = [
+        outcome_of(metric, before, after, drop, limit)
+        for (metric, before, after), drop, limit in zip(
+            scores.pairs(), checked.drops, limits, strict=True
+        )
+    ]
+    nearest = tightest(metrics, [metric for metric, _, _ in scores.pairs()])
+    return {
+        "metric": nearest.name,
+        "threshold": nearest.threshold,
+        "drop": nearest.drop,
+        "drop_bound": nearest.drop_bound,
+        "metrics": metrics,
+        "sqnr_db": scores.sqnr_db,
+    }
+
+
+def speed(timings: Timings | None) -> dict[str, Any]:
+    if timings is None:
+        return {}
+    ratio = timings.ratio(CANDIDATE, FLOAT)
+    return {
+        "speedup": ratio.value,
+        "speedup_interval": (ratio.low, ratio.high),
+        "latency_ms": timings[CANDIDATE].median_ms,
+        "float_latency_ms": timings[FLOAT].median_ms,
+        "default_precision_latency_ms": timings[DEFAULT].median_ms if DEFAULT in timings else None,
+    }
+
+
+def execution(planner: Planner, recipe: Recipe, kernels: Sequence[Kernel]) -> dict[str, Any]:
+    """Each layer as planned and as executed, and the share of the work done in integers."""
+    network, placement = planner.network, planner.place(recipe)
+    as_planned = planner.platform.has_own_kernels
+    executed: dict[str, str] = {}
+    for kernel in () if as_planned else kernels:
+        for name in layers_of(kernel, network):
+            # A bias or clamp left outside the kernel does not make the layer a float one.
+            if name in kernel.layers or name not in executed:
+                executed[name] = kernel.precision
+    layers = layer_outcomes(planner, placement, executed)
+    share = sum(each.work_share for each in layers if _in_integers(each))
+    return {"layers": layers, "integer_share": min(share, 1.0) if kernels or as_planned else None}
+
+
+def _in_integers(layer: LayerOutcome) -> bool:
+    if layer.executed is None:
+        return Precision(layer.precision).computes_in_integers
+    return layer.executed in ("int8", "int16")
+
+
+def layer_outcomes(
+    planner: Planner, placement: Placement, executed: Mapping[str, str]
+) -> list[LayerOutcome]:
+    """`executed` gives the precisions that a profile showed."""
+    network = planner.network
+    shares, other = (
+        work_shares(network, planner.statistics),
+        other_work(network, planner.statistics),
+    )
+    return [
+        LayerOutcome(
+            name=layer.name,
+            type=layer.type,
+            precision=placement.precisions.get(layer.name, Precision.FLOAT).value,
+            executed=executed.get(layer.name),
+            reason=placement.reasons.get(layer.name),
+            work_share=shares[layer.name],
+            has_weights=layer.weights is not None or other.get(layer.name, Work()).has_weights,
+            work_is_whole=not other.get(layer.name, Work()).gaps,
+        )
+        for layer in network.layers
+    ]
+
+
+def needs_vnni(network: Network, plan: Plan) -> bool:
+    """Whether some pair of weights can saturate an x86 kernel that lacks VNNI."""
+    return plan.activation_type == "uint8" and any(
+        weights.largest_pair_sums(integer_weights(layer, plan)).max() > weights.PAIR_LIMIT
+        for layer in network.layers
+        if layer.name in plan.layers
+        and plan.layers[layer.name].precision.computes_in_integers
+        and weights.can_saturate(layer)
+    )
+
+
+def attempt(candidate: Candidate, chosen: bool) -> Attempt:
+    found, speedup = candidate.assessment, candidate.cost.speedup
+    return Attempt(
+        description=described(candidate.recipe),
+        speedup=speedup.value if speedup else None,
+        size=candidate.cost.size,
+        estimated_drop=found.estimates[0].value if found else None,
+        output_error=found.error if found else None,
+        failure=candidate.failure,
+        chosen=chosen,
+    )
+
+
+def described(recipe: Recipe) -> str:
+    parts = [recipe.start.name, *recipe.recovery.words()]
+    if recipe.slow:
+        parts.append(f"{len(recipe.slow)} in float for speed")
+    if recipe.raised:
+        parts.append(f"{len(recipe.raised)} raised to {recipe.start.fallback}")
+    return "; ".join(parts)

@@ -1,0 +1,155 @@
+"""Checking finalists: each is loaded afresh from its file, timed, and scored on the holdout."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Literal
+
+from narrowgauge.calibration.runner import Bench, rival_in
+from narrowgauge.calibration.trials import as_a_trial
+from narrowgauge.execution.client import HostedSession
+from narrowgauge.execution.process import RuntimeLostError
+from narrowgauge.measure.gate import badness, judge
+from narrowgauge.measure.metric import Drop
+from narrowgauge.measure.open_axes import Coverage, larger_size_notes
+from narrowgauge.measure.paired import PairedSet, Scores
+from narrowgauge.measure.timing import Timings
+from narrowgauge.progress import Progress
+from narrowgauge.quantize.planner import Planner, Recipe
+from narrowgauge.search.candidates import Candidate
+from narrowgauge.search.search import ALPHAS, Settings
+from narrowgauge.search.trials import TrialFailedError
+
+CANDIDATE = "candidate"
+
+_FEWEST_UNDER_A_BUDGET = 32
+
+
+@dataclass(frozen=True)
+class Checked:
+    candidate: Candidate
+    timings: Timings | None = None
+    scores: Scores | None = None
+    drops: Sequence[Drop] = ()
+    verdict: Literal["met", "inconclusive"] | None = None
+    holds_for: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@dataclass
+class Examiner:
+    bench: Bench
+    planner: Planner
+    holdout: PairedSet
+    coverage: Coverage
+    settings: Settings
+    deadline: float
+    progress: Progress
+    note_use: Callable[[], None]
+    """Called before the holdout is read."""
+    failures: dict[Recipe, str] = field(default_factory=dict)
+
+    def first_to_pass(self, finalists: Iterable[Candidate]) -> Checked | None:
+        """Or else the one that came closest, without a verdict."""
+        failed = []
+        for finalist, alpha in zip(finalists, ALPHAS, strict=False):
+            checked = self.check(finalist, alpha)
+            if checked.verdict:
+                return checked
+            if not checked.candidate.failure:
+                failed.append(checked)
+            if time.monotonic() > self.deadline or self._is_out_of_reach(checked):
+                break
+        return min(failed, key=self._badness, default=None)
+
+    def check(self, candidate: Candidate, alpha: float | None) -> Checked:
+        """Without `alpha` it is only timed."""
+        if candidate.recipe not in self.failures:
+            try:
+                with as_a_trial(self.bench, (RuntimeLostError,)):
+                    return self._check(candidate, alpha)
+            except TrialFailedError as failure:
+                self.failures[candidate.recipe] = str(failure)
+        return Checked(replace(candidate, failure=self.failures[candidate.recipe]))
+
+    def _check(self, candidate: Candidate, alpha: float | None) -> Checked:
+        bench, plan = self.bench, self.planner.plan(candidate.recipe)
+        digest, session = plan.digest(), cache(lambda: bench.load(plan))
+        checked = Checked(candidate)
+        if self.planner.platform.is_this_machine:
+            timings = bench.recorded_timings(("final", digest), lambda: self._timed(session()))
+            checked = replace(checked, timings=timings)
+        if alpha is None or self.is_too_slow(checked):
+            return checked
+        self.note_use()
+        sizes = bench.shelf.within(digest, self.coverage.batches, self.coverage.size)
+        probed = sizes.within([each.inputs for each in self.coverage.probes])
+        batches, holds_for = probed.once("batches", lambda: self.coverage.of_candidate(session()))
+        passes = [self._scored(checked, digest, session, size, alpha) for size in batches or [None]]
+        worst = max(passes, key=self._badness)
+        assert worst.scores is not None
+        notes = self.holdout.gate.sample_notes(worst.scores.pairs())
+        notes += self.coverage.batch_notes(batches, worst.scores.batch_size)
+        if worst.verdict and self.coverage.size:
+            error = self.holdout.gate.error
+            notes += probed.within(self.holdout.gate.error.names).once(
+                "sizes",
+                lambda: larger_size_notes(bench.reference, session(), self.coverage.probes, error),
+            )
+        return replace(worst, holds_for=holds_for, notes=tuple(notes))
+
+    def _scored(
+        self,
+        checked: Checked,
+        digest: str,
+        session: Callable[[], HostedSession],
+        batch_size: int | None,
+        alpha: float,
+    ) -> Checked:
+        holdout, scores = self.holdout, self.holdout.new_scores(digest, batch_size)
+        title = "Checking on held-out samples" + f", {batch_size} at a time" * bool(batch_size)
+        with self.progress.step(title, len(holdout)) as advance:
+            holdout.extend(
+                scores,
+                lambda: self.bench.for_samples(session()),
+                len(holdout),
+                advance,
+                self._is_late,
+            )
+        holdout.gate.check_missable([own for _, own, _ in scores.pairs()], self.settings.limits)
+        drops = scores.drops(alpha)
+        verdict = judge(drops, self.settings.limits, self.settings.strict)
+        return replace(checked, scores=scores, drops=drops, verdict=verdict)
+
+    def _timed(self, session: HostedSession) -> Timings:
+        with self.progress.step("Timing the finalist beside the float model"):
+            timings = self.bench.time({CANDIDATE: session}, effort=2)
+            if timings.ratio(CANDIDATE, rival_in(timings)).faster:
+                return timings
+            return self.bench.time({CANDIDATE: session}, effort=4)
+
+    def _is_late(self, scored: int) -> bool:
+        """The clock, unlike the scores, may cut the holdout short without biasing the bound."""
+        return scored >= _FEWEST_UNDER_A_BUDGET and time.monotonic() > self.deadline
+
+    def is_too_slow(self, checked: Checked) -> bool:
+        """Float wins a tie."""
+        timings = checked.timings
+        if timings is None or self.settings.objective != "latency":
+            return False
+        return not timings.ratio(CANDIDATE, rival_in(timings)).faster
+
+    def _is_out_of_reach(self, checked: Checked) -> bool:
+        """Whether --strict would turn down even the float model itself, for want of samples."""
+        if not self.settings.strict or checked.scores is None:
+            return False
+        pairs, groups = checked.scores.pairs(), checked.scores.groups
+        perfect = [metric.drop(own, own, ALPHAS[1], groups) for metric, own, _ in pairs]
+        return judge(perfect, self.settings.limits, strict=True) is None
+
+    def _badness(self, checked: Checked) -> tuple[float, float]:
+        if not checked.drops:
+            return math.inf, math.inf
+        return badness(checked.drops, self.settings.limits, self.settings.strict)

@@ -1,0 +1,216 @@
+"""A result's verdict and notes, in words."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from narrowgauge import formats
+from narrowgauge.quantize.network import CONTROL_FLOW
+from narrowgauge.quantize.source import Source
+from narrowgauge.report.calibration import CalibrationResult, LayerOutcome
+from narrowgauge.report.outcomes import MetricOutcome, amount, change, limit
+from narrowgauge.report.quantities import short
+from narrowgauge.search.candidates import Candidate
+from narrowgauge.terminal import some
+
+STATE = (
+    "The model keeps state between runs, and every sample started from the initial state. If you "
+    "will run it on a stream without resets, check a whole stream: later steps may need wider "
+    "ranges."
+)
+
+_INTEGER = ("int8", "int8-dynamic")
+_REASONS_SHOWN = _TYPES_SHOWN = 3
+
+
+def summary(result: CalibrationResult, closest: Candidate | None, out_of_time: bool = False) -> str:
+    metric = next((each for each in result.metrics if each.name == result.metric), None)
+    if result.verdict == "unchecked":
+        why = "It was interrupted" if result.interrupted else "The search was skipped"
+        return f"{why}, so the model's accuracy and speed were not confirmed."
+    if result.verdict in ("keep-float", "missed") or metric is None:
+        opening = _opening(result, metric, closest, out_of_time)
+        return f"{opening} {_obstacle(result, metric, closest)}"
+    measured = f"{_gain(result)}, and {change(metric)}"
+    if result.verdict == "met":
+        return f"{measured}: within {limit(metric)}, with 95% confidence."
+    more = metric.samples_to_settle
+    proof = f"; about {more:,} would settle it" if more else ""
+    groups = result.samples.in_groups()
+    samples = f"{result.samples.holdout:,} held-out samples{groups and groups + ','}"
+    return f"{measured}: within {limit(metric)}. {samples} are too few to prove it{proof}."
+
+
+def _opening(
+    result: CalibrationResult,
+    metric: MetricOutcome | None,
+    closest: Candidate | None,
+    out_of_time: bool,
+) -> str:
+    """Float is called best only where a finished search measured the alternatives as worse."""
+    if result.verdict != "keep-float":
+        return f"The target was missed{' in the time allowed' * out_of_time}."
+    if out_of_time:
+        return "Nothing better than float was found in the time allowed."
+    if closest is None:
+        return "The model stays in float."
+    if metric and metric.drop <= metric.threshold:
+        return "Nothing was proven better than float."
+    return "Float is best."
+
+
+def _gain(result: CalibrationResult) -> str:
+    if result.setting.objective == "latency" and result.speedup:
+        return f"The model is {result.speedup:.2f}× as fast as float"
+    return f"The model is {(result.size or 0) / result.float_size:.0%} of the float model's size"
+
+
+def _obstacle(
+    result: CalibrationResult, metric: MetricOutcome | None, closest: Candidate | None
+) -> str:
+    if closest is None:
+        failure = next((each.failure for each in result.attempts if each.failure), None)
+        if failure:
+            return f"No integer candidate would run: {failure}"
+        return "No candidate was checked." if result.attempts else _unquantizable(result.layers)
+    attempt = f"The closest attempt ({closest.recipe.start.name})"
+    if metric is None:
+        return f"{attempt} {_shortfall(result, closest)}."
+    if metric.score is None:
+        return f"{attempt} gave NaN or infinity on held-out samples."
+    if metric.drop > metric.threshold:
+        return f"{attempt} is over {limit(metric)}: on held-out samples, {change(metric)}."
+    if not result.setting.strict:
+        return f"{attempt} did not pass, although {change(metric)}: within {limit(metric)}."
+    more = metric.samples_to_settle
+    return (
+        f"{attempt} is not proven: {change(metric)}, but --strict needs the drop's bound, "
+        f"{amount(metric.drop_bound, metric.unit)}, within {limit(metric)}."
+        + (f" About {more:,} held-out samples would settle it." if more else "")
+    )
+
+
+def _unquantizable(layers: Sequence[LayerOutcome]) -> str:
+    """What stands in the way of the layers that do the work, the heaviest first."""
+    working = [each for each in layers if each.is_heavy]
+    if not working:
+        types = [name for name, _ in Counter(each.type for each in layers).most_common()]
+        only = f", only {some(types, 2 * _TYPES_SHOWN)}" if types else ""
+        return f"No layer can be quantized: it has no convolution or matrix product in float{only}."
+    groups: dict[str, list[LayerOutcome]] = defaultdict(list)
+    for layer in sorted(working, key=lambda each: -each.work_share):
+        groups[layer.reason or "too small a part of the work"].append(layer)
+    causes = [
+        f"{some(dict.fromkeys(each.type for each in group), _TYPES_SHOWN)} "
+        f"({some([short(each.name) for each in group], 1)}): {reason}"
+        for reason, group in groups.items()
+    ]
+    advice = " Export it without the branch or loop." * (CONTROL_FLOW in groups)
+    return f"No layer can be quantized. {'; '.join(causes[:_REASONS_SHOWN])}.{advice}"
+
+
+def _shortfall(result: CalibrationResult, closest: Candidate) -> str:
+    if result.setting.objective == "size":
+        share = (result.size or 0) / result.float_size
+        return f"is not clearly smaller: {share:.0%} of the float model's size"
+    if result.speedup is None or result.latency_ms is None:
+        return (
+            f"saves too little: it counts {closest.cost.value:.0%} of the float model's operations"
+        )
+    default = result.default_precision_latency_ms
+    if default is not None and default < (result.float_latency_ms or 0):
+        rate = default / result.latency_ms
+        return f"was not clearly faster than the runtime's default precision: {rate:.2f}× its speed"
+    return f"was not clearly faster: {result.speedup:.2f}× the float model's speed"
+
+
+def notes(result: CalibrationResult, out_of_time: bool, noisy: bool) -> list[str]:
+    found = []
+    written = result.output is not None
+    if written and result.needs_vnni:
+        found.append(
+            "On x86 this model needs VNNI to be right: without it, its sums can saturate. "
+            "--platform x86-avx2 gives a model that is right on both."
+        )
+    if result.speedup is None and result.setting.platform != "host":
+        found.append(
+            f"Latency was not measured, because {result.setting.platform} is not this machine. "
+            "--export-finalists writes candidates for `narrowgauge benchmark` to time there."
+        )
+    if written and result.default_precision_latency_ms is not None:
+        found.append(
+            "The model was checked with its float layers in f32, which is not the runtime's "
+            "default on this device. Load it with INFERENCE_PRECISION_HINT=f32 to get that."
+        )
+    demoted = [
+        layer.name
+        for layer in result.layers
+        if layer.work_share and layer.precision in _INTEGER
+        if layer.executed not in (None, "int8")
+    ]
+    if written and demoted and result.setting.platform == "host":
+        found.append(
+            f"The runtime executed {len(demoted)} of the INT8 layers in float, such as "
+            f"{demoted[0]}."
+        )
+    unseen = [
+        layer.name
+        for layer in result.layers
+        if layer.work_share and layer.precision in _INTEGER and layer.executed is None
+    ]
+    if written and unseen and any(layer.executed for layer in result.layers):
+        found.append(
+            f"The runtime's profile does not show {len(unseen)} of the integer layers, such as "
+            f"{unseen[0]}. They count as planned."
+        )
+    if out_of_time:
+        found.append("The time budget ended the search early. More time may find a better model.")
+    if noisy:
+        found.append("The machine was busy during timing, so the speed-up is less certain.")
+    return found
+
+
+def left_over(paths: Sequence[Path]) -> list[str]:
+    """Of files that could be taken for this run's."""
+    subject = " and ".join(map(str, paths))
+    verb, it = ("are", "them") if len(paths) > 1 else ("is", "it")
+    note = f"{subject} {verb} from an earlier run. This run did not write, check or remove {it}."
+    return [note] if paths else []
+
+
+def losses(messages: Sequence[str]) -> list[str]:
+    return [
+        f"Candidates left out ({messages.count(each)}): {each}" for each in dict.fromkeys(messages)
+    ]
+
+
+def history(result: CalibrationResult, other_uses: int) -> list[str]:
+    """What earlier runs gave to this one, and what they cost it."""
+    found, reused = [], result.reused
+    if kinds := [kind for kind in ("statistics", "scores", "timings") if getattr(reused, kind)]:
+        found.append(
+            f"Reused from {reused.run_dir}: {', '.join(kinds)}. --run-dir none measures afresh."
+        )
+    if result.samples.holdout and other_uses:
+        runs = "an earlier run" if other_uses == 1 else f"{other_uses} earlier runs"
+        found.append(
+            f"This holdout was used before, by {runs} with other settings. If that guided your "
+            "settings, the confidence is below 95%: confirm the result on new samples."
+        )
+    elif result.samples.holdout and result.holdout_used_before:
+        found.append("This holdout was used before, but only with these same settings.")
+    return found
+
+
+def signature_notes(source: Source) -> list[str]:
+    if source.format not in ("tflite", "circle"):
+        return []
+    signatures = formats.load(source.files[0]).signatures
+    first = min((each.subgraph for each in signatures), default=0)
+    others = ", ".join(repr(each.name) for each in signatures if each.subgraph != first)
+    note = (
+        f"The samples ran the first signature only. The rest ({others}) compute in float, and were "
+        "neither checked nor counted as work; where they share its weights, they may read "
+        "the 8-bit copy."
+    )
+    return [note] if others else []

@@ -1,0 +1,194 @@
+"""From a verdict to the written model and the result."""
+
+import math
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from narrowgauge import __version__
+from narrowgauge.calibration import device, figures, finite, messages
+from narrowgauge.calibration.cache_keys import HoldoutRecord
+from narrowgauge.calibration.destination import Destination, size_of
+from narrowgauge.calibration.holdout import Checked
+from narrowgauge.calibration.runner import Bench
+from narrowgauge.calibration.split import Split
+from narrowgauge.calibration.workload import Workload
+from narrowgauge.errors import ModelError
+from narrowgauge.options.request import Request
+from narrowgauge.platforms.cpu import this_cpu
+from narrowgauge.quantize.planner import Planner, Recipe
+from narrowgauge.report.calibration import CalibrationResult, Reuse, SampleCounts, Setting, Verdict
+from narrowgauge.runtimes.contract import Kernel
+from narrowgauge.search.candidates import first_recipes
+from narrowgauge.search.search import Search
+
+
+@dataclass
+class Outcome:
+    """The fields with defaults are filled in as the calibration goes."""
+
+    name: str
+    request: Request
+    bench: Bench
+    workload: Workload
+    split: Split
+    destination: Destination
+    started: float
+    calibrated: int = 0
+    delivered: Path | None = None
+    """The written model, or the closest attempt's scratch file."""
+    holdout: HoldoutRecord | None = None
+    failures: Mapping[Recipe, str] = field(default_factory=dict)
+    """Of finalists that got through the search and then failed."""
+    remarks: list[str] = field(default_factory=list)
+    """Sentences that come first in the result's notes."""
+    holds_for: tuple[str, ...] = ()
+    holdout_groups: int | None = None
+
+    def result(
+        self,
+        verdict: Verdict,
+        planner: Planner,
+        checked: Checked | None,
+        search: Search | None = None,
+        **known: Any,
+    ) -> CalibrationResult:
+        chosen, platform = checked.candidate if checked else None, planner.platform
+        for_firmware = platform.integers_only or platform.integer_ports
+        if chosen and verdict != "keep-float" and for_firmware:
+            built = self.bench.build(planner.plan(chosen.recipe))
+            known |= device.device_figures(built, platform, self.request)
+        too_large = device.excess(known.get("footprint"), bool(chosen and chosen.recipe.raised))
+        inaccurate = verdict == "missed"
+        verdict = "missed" if too_large else verdict
+        if not checked and not first_recipes(planner, self.request.objective):
+            first = Recipe(platform.starts[self.request.objective][0])
+            known["layers"] = figures.layer_outcomes(planner, planner.place(first), {})
+        result = CalibrationResult(
+            verdict=verdict,
+            summary="",
+            model=self.name,
+            float_size=self.bench.float_size,
+            attempts=tuple(
+                figures.attempt(
+                    replace(each, failure=each.failure or self.failures.get(each.recipe)),
+                    each.recipe == (chosen and chosen.recipe),
+                )
+                for each in (search.candidates.tried() if search else ())
+            ),
+            samples=SampleCounts(
+                calibration=self.calibrated,
+                search=len(self.split.search),
+                holdout=checked.scores.count if checked and checked.scores else 0,
+                repeated=self.split.repeats,
+                unreadable=self.workload.unreadable,
+                holdout_groups=self.holdout_groups if checked and checked.scores else None,
+            ),
+            setting=self._setting(platform.name),
+            holds_for=self.holds_for,
+            reused=self._reused(),
+            holdout_used_before=bool(self.holdout and self.holdout.used_before),
+            **(self._deliver(verdict, planner, checked) if checked else {}),
+            **known,
+            seconds=time.monotonic() - self.started,
+        )
+        out_of_time = self._ran_out_of_time(result, search)
+        summary = "The target was missed."
+        if inaccurate or not too_large:
+            summary = messages.summary(result, chosen, out_of_time)
+        words = {
+            "summary": f"{summary} {too_large}".strip(),
+            "notes": self._notes(result, checked, out_of_time),
+        }
+        return result.model_copy(update=words)
+
+    def _ran_out_of_time(self, result: CalibrationResult, search: Search | None) -> bool:
+        """In the search, or after it while further finalists were still wanted."""
+        failed = result.verdict in ("keep-float", "missed") and bool(result.attempts)
+        late = result.seconds > (self.request.time_budget or math.inf)
+        return search is not None and (search.ran_out_of_time or (failed and late))
+
+    def _left_over(self, result: CalibrationResult) -> list[Path]:
+        """Files of an earlier run, at the paths that this one did not write."""
+        place = self.destination
+        return (
+            []
+            if result.output == place.model
+            else [each for each in (place.model, place.plan) if each.exists()]
+        )
+
+    def _notes(
+        self, result: CalibrationResult, checked: Checked | None, out_of_time: bool
+    ) -> tuple[str, ...]:
+        bench = self.bench
+        noisy = bool(checked and checked.timings and checked.timings.noisy)
+        return (
+            *self.remarks,
+            *messages.left_over(self._left_over(result)),
+            *messages.notes(result, out_of_time, noisy),
+            *([messages.STATE] if result.output and bench.source.network.has_state else ()),
+            *(messages.signature_notes(bench.source) if result.output else ()),
+            *messages.losses(bench.losses),
+            *(bench.cluster.notes if bench.cluster else ()),
+            *messages.history(result, self.holdout.other_uses if self.holdout else 0),
+        )
+
+    def _deliver(self, verdict: Verdict, planner: Planner, checked: Checked) -> dict[str, Any]:
+        """Write the model where the verdict calls for it, and read back how it runs."""
+        bench, recipe = self.bench, checked.candidate.recipe
+        plan, found = planner.plan(recipe), dict[str, Any]()
+        bench.set_reference_aside(for_good=True)
+        kernels: list[Kernel] = []
+
+        def profile(path: Path) -> None:
+            if verdict != "keep-float" and not checked.scores:
+                samples = self.workload.calibration.read(self.split.calibration[: finite.SAMPLES])
+                finite.require_finite(bench, path, plan, samples)
+            with suppress(ModelError):  # a model that cannot be profiled may still run
+                kernels.extend(bench.profile(path, runs=1))
+
+        if verdict == "keep-float":
+            path = bench.build(plan)
+            found["size"] = size_of(path)
+            profile(path)
+        else:
+            place = self.destination.marked("missed") if verdict == "missed" else self.destination
+            path, size = place.model, place.write(bench.source, plan, profile)
+            found = {"size": size, "output": path, "plan": place.plan}
+        self.delivered = path
+        return {
+            **found,
+            **figures.speed(checked.timings),
+            **figures.execution(planner, recipe, kernels),
+            "recipe": figures.described(recipe),
+            "needs_vnni": not planner.platform.saturates
+            and figures.needs_vnni(planner.network, plan),
+        }
+
+    def _reused(self) -> Reuse:
+        folder = self.bench.shelf.folder
+        return Reuse(
+            run_dir=folder.path,
+            statistics=bool(folder.recalled["statistics"]),
+            scores=bool(folder.recalled["scores"]),
+            timings=bool(folder.recalled["timings"]),
+        )
+
+    def _setting(self, platform: str) -> Setting:
+        bench, request = self.bench, self.request
+        return Setting(
+            narrowgauge=__version__,
+            runtime=bench.runtime.name,
+            runtime_version=bench.runtime.version,
+            device=bench.reference.settings.device,
+            threads=bench.reference.settings.threads,
+            cpu=this_cpu().name,
+            platform=platform,
+            objective=request.objective,
+            strict=request.strict,
+            seed=request.seed,
+            timed_shapes={name: each.shape for name, each in bench.timed_inputs.items()},
+        )

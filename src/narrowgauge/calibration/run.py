@@ -1,0 +1,219 @@
+"""The course of one calibration, from an opened model and its samples to a verdict."""
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+from narrowgauge.calibration import cache_keys, device, figures
+from narrowgauge.calibration.destination import Destination
+from narrowgauge.calibration.holdout import Checked, Examiner
+from narrowgauge.calibration.observing import GROUP, Collector
+from narrowgauge.calibration.outcome import Outcome
+from narrowgauge.calibration.runner import Bench
+from narrowgauge.calibration.trials import BenchTrials
+from narrowgauge.calibration.workload import Workload
+from narrowgauge.measure.gate import Gate
+from narrowgauge.measure.inference import infer
+from narrowgauge.measure.metric import Preview
+from narrowgauge.measure.open_axes import Coverage, timed_batch
+from narrowgauge.measure.paired import PairedSet
+from narrowgauge.options.metrics import PREVIEW
+from narrowgauge.options.request import Request
+from narrowgauge.platforms.table import Platform
+from narrowgauge.progress import Progress
+from narrowgauge.quantize.exclusions import excluded_layers
+from narrowgauge.quantize.planner import Planner, watches_for
+from narrowgauge.quantize.ranges import METHODS
+from narrowgauge.quantize.work import work_shares
+from narrowgauge.report.calibration import CalibrationResult, Verdict
+from narrowgauge.search.candidates import Candidate, Cost, first_recipes, safeguarded
+from narrowgauge.search.search import ALPHAS, Search, Settings
+
+_LEAKS = (
+    "The samples form too few groups to hold any out whole, as the frames of one video do. "
+    "They count as one piece of evidence, which proves nothing: add samples from other sources."
+)
+
+
+class Calibration:
+    def __init__(
+        self,
+        name: str,
+        request: Request,
+        platform: Platform,
+        bench: Bench,
+        workload: Workload,
+        destination: Destination,
+        progress: Progress,
+        started: float,
+    ) -> None:
+        self._request = request
+        self._platform = platform
+        self._bench = bench
+        self._workload = workload
+        self._destination = destination
+        self._progress = progress
+        self._started = started
+        self._budget = request.time_budget or math.inf
+        self._excluded = excluded_layers(
+            bench.source.network, request.exclude, request.exclude_types, bench.original
+        )
+        self._split = workload.divide(request.search, request.seed)
+        self.outcome = Outcome(name, request, bench, workload, self._split, destination, started)
+
+    def unchecked(self) -> CalibrationResult:
+        """The platform's first Plan, as it comes."""
+        samples = self._workload.calibration
+        if samples.labelled:  # labels cost little here, and catch wrong preprocessing
+            seen = list(
+                infer(self._bench.reference, samples.read(self._split.calibration[:PREVIEW]))
+            )
+            gate = self._workload.gate_for(seen)
+            gate.check_plausible(
+                [[m.observe(e, out, out) for e, out in seen] for m in gate.metrics]
+            )
+            del seen
+        planner = self._planner()
+        recipes = first_recipes(planner, self._request.objective)
+        if not recipes:
+            return self.outcome.result("keep-float", planner, None)
+        first = Checked(Candidate(safeguarded(planner, recipes[0]), Cost(1, True)))
+        return self.outcome.result("unchecked", planner, first)
+
+    def searched(self) -> CalibrationResult:
+        request, bench, samples = self._request, self._bench, self._workload.checking
+        with ExitStack() as stack:
+            start = time.monotonic()
+            preview = list(infer(bench.reference, samples.read(self._split.search[:PREVIEW])))
+            seconds_each = (time.monotonic() - start) / len(preview)
+            gate = self._workload.gate_for(preview)
+            practice, holdout = (
+                stack.enter_context(closing(each)) for each in self._paired(gate, preview)
+            )
+            timed = timed_batch(bench.timed_inputs)
+            coverage = Coverage.of(
+                bench.reference, [s for s, _ in preview], request.batch_size, timed
+            )
+            del preview
+            limits = gate.limits(request.threshold)
+            self.outcome.remarks += [*gate.notes, *[_LEAKS] * self._split.leaks]
+            settings = Settings(
+                request.objective, limits, request.strict, (*METHODS, *request.percentiles)
+            )
+            asked = replace(
+                request,
+                batch_size=request.batch_size or 1,
+                export_finalists=None,
+                candidate_timeout=None,
+            )
+            wishes = asked, limits, [metric.name for metric in gate.metrics]
+            record = self.outcome.holdout = cache_keys.HoldoutRecord(
+                bench.shelf.folder, bench.model_sha256, samples, wishes
+            )
+            self._score_float(practice, limits)
+            planner = self._planner()
+            deadline = self._started + self._budget
+            # Kept back: both models on the holdout and the final timing, but never most of it.
+            reserve = min(1.8 * seconds_each * len(holdout) + 5, self._budget / 2)
+            work = work_shares(planner.network, planner.statistics)
+            batch = max(coverage.batches, default=request.batch_size or 1)
+            trials = BenchTrials(bench, practice, work, deadline - reserve, self._progress, batch)
+            search = Search(planner, trials, settings, self._progress.note)
+            examiner = Examiner(
+                bench,
+                planner,
+                holdout,
+                coverage,
+                settings,
+                deadline,
+                self._progress,
+                record.note_use,
+            )
+            try:
+                return self._decided(search, trials, examiner)
+            except KeyboardInterrupt:
+                best = search.best_so_far()
+                if best is None:
+                    raise
+                unchecked = Checked(best)
+                return self.outcome.result(
+                    "unchecked", planner, unchecked, search, interrupted=True
+                )
+
+    def _decided(
+        self, search: Search, trials: BenchTrials, examiner: Examiner
+    ) -> CalibrationResult:
+        planner = examiner.planner
+        finalists: Iterable[Candidate] = trials.clearing_before(search.finalists())
+        exported = []
+        if folder := self._request.export_finalists:
+            finalists = list(finalists)
+            for number, finalist in enumerate(finalists, start=1):
+                destination = self._destination.marked(f"finalist{number}", folder)
+                destination.write(self._bench.source, planner.plan(finalist.recipe))
+                exported.append(destination.model)
+        checked = examiner.first_to_pass(finalists)
+        if checked is None and (closest := search.closest()):
+            # The search's estimate errs high for some models, so the holdout has the last word.
+            checked = examiner.check(closest, ALPHAS[0] if closest.cost.beats_float else None)
+        if checked and checked.candidate.failure:
+            checked = None
+        failed: Verdict = "missed" if self._platform.integers_only and checked else "keep-float"
+        verdict = (checked and checked.verdict) or failed
+        accuracy = figures.accuracy(checked, examiner.settings.limits) if checked else {}
+        self.outcome.failures = examiner.failures
+        if checked and checked.scores:
+            self.outcome.remarks[:0] = checked.notes
+            self.outcome.holds_for = checked.holds_for
+            self.outcome.holdout_groups = len(
+                set(self._split.holdout_groups[: checked.scores.count])
+            )
+        return self.outcome.result(
+            verdict, planner, checked, search, finalists=exported, **accuracy
+        )
+
+    def _paired(self, gate: Gate, preview: Preview) -> list[PairedSet]:
+        """The search samples and the holdout."""
+        bench, samples, split = self._bench, self._workload.checking, self._split
+        reference, batch_size = bench.for_samples(bench.reference), self._request.batch_size or 1
+        return [
+            PairedSet(
+                samples,
+                indices,
+                reference,
+                gate,
+                cache_keys.scores_keepers(bench.shelf, samples, indices, gate, preview, batch_size),
+                batch_size,
+                keeps_outputs=groups is None,
+                groups=groups,
+            )
+            for indices, groups in ((split.search, None), (split.holdout, split.holdout_groups))
+        ]
+
+    def _score_float(self, samples: PairedSet, limits: Sequence[float]) -> None:
+        with self._progress.step("Running the float model", len(samples)) as advance:
+            samples.score_reference(len(samples), advance, lambda done: self._has_spent(0.15, done))
+        samples.shorten(samples.references_known)
+        samples.gate.check_plausible(samples.reference_records)
+        if len(samples) >= PREVIEW:  # fewer may score low by chance; the holdout is checked too
+            samples.gate.check_missable(samples.reference_records, limits)
+
+    def _planner(self) -> Planner:
+        bench, request, workload = self._bench, self._request, self._workload
+        source, indices = bench.source, self._split.calibration
+        starts = self._platform.starts[request.objective]
+        watches = watches_for(source.network, starts, self._platform, covariance=request.search)
+        shelf = cache_keys.statistics_shelf(bench.shelf, workload, indices, watches)
+        collector = Collector(
+            bench, workload.calibration, watches, shelf, self._progress, request.search
+        )
+        self.outcome.calibrated, statistics = collector.collect(
+            indices, lambda done: self._has_spent(0.35, done)
+        )
+        device.check_layers(source, self._platform, statistics)
+        return Planner(source, bench.model_sha256, self._platform, statistics, self._excluded)
+
+    def _has_spent(self, share: float, samples: int) -> bool:
+        return samples >= GROUP and time.monotonic() - self._started > share * self._budget

@@ -1,0 +1,222 @@
+"""Building Plans into files, and loading and timing them beside the float model."""
+
+import gc
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from statistics import geometric_mean
+from typing import TYPE_CHECKING
+
+from narrowgauge import formats
+from narrowgauge.errors import OptionError
+from narrowgauge.execution.client import Host, HostedSession
+from narrowgauge.execution.run_folder import Shelf
+from narrowgauge.execution.spreading import spread
+from narrowgauge.execution.worker import return_freed_memory
+from narrowgauge.formats.beside import release_all
+from narrowgauge.formats.detection import SUFFIXES
+from narrowgauge.graph import Graph
+from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.inference import Runnable
+from narrowgauge.measure.timing import Ratio, Timings
+from narrowgauge.quantize.plan import Plan
+from narrowgauge.quantize.source import Source
+from narrowgauge.runtimes.contract import Kernel, LoadOptions, Runtime
+
+if TYPE_CHECKING:
+    from narrowgauge.execution.cluster import Cluster
+
+FLOAT, DEFAULT = "float", "default precision"
+
+_FILES_KEPT = 8
+_SECONDS_EACH = 0.8
+_WORTH_COLLECTING = 2**25
+_LARGE_MODEL = 2**27
+
+_SEEMS_FASTER = 1.04
+_CLOSE = 1.08
+"""A first timing can put candidates this far apart in the wrong order."""
+_RUN_OFF_ROUNDS = 24
+_RUN_OFF_SECONDS = (2.0, 20.0)
+
+
+@dataclass
+class Bench:
+    source: Source
+    model_sha256: str
+    runtime: Runtime
+    reference: HostedSession
+    scratch: Path
+    timed_inputs: Mapping[str, Array]
+    iterations: int | None
+    shelf: Shelf
+    cluster: "Cluster | None"
+    losses: list[str] = field(default_factory=list)
+    """A message for each candidate that crashed or hung the runtime."""
+    _built: dict[str, Path] = field(default_factory=dict)
+
+    @property
+    def model(self) -> Path:
+        return self.reference.model
+
+    @property
+    def float_size(self) -> int:
+        return sum(file.stat().st_size for file in self.source.files)
+
+    def build(self, plan: Plan) -> Path:
+        digest = plan.digest()
+        path = self._built.pop(digest, None)
+        if path is None:
+            self.set_reference_aside()
+            with self._writing(digest) as path:
+                self.source.write(plan, path)
+            if self.float_size > _WORTH_COLLECTING:
+                gc.collect()  # the edited graph is a cycle, and holds a copy of the weights
+        self._built[digest] = path
+        if len(self._built) > _FILES_KEPT:
+            shutil.rmtree(self._built.pop(next(iter(self._built))).parent, ignore_errors=True)
+        return path
+
+    def load(self, plan: Plan) -> HostedSession:
+        path = self.build(plan)
+        _free_own_memory()
+        return self._host.session(path, replace(self._options, weights=None))
+
+    def for_samples(self, session: HostedSession) -> Runnable:
+        """On the cluster, if there is one."""
+        return spread(self.cluster, session) if self.cluster else session
+
+    @contextmanager
+    def probe(self, tensors: Collection[str]) -> Iterator[tuple[HostedSession, Mapping[str, str]]]:
+        """The float model with these outputs, which are too many to pass between processes."""
+        with self._writing("probe") as path:
+            ports = self.source.write_probe(tensors, path)
+        _free_own_memory()
+        watched = frozenset(ports.values()) - {port.name for port in self.reference.outputs}
+        options = replace(self._options, weights=None, lean=True, fleeting=watched)
+        with closing(Host(self.runtime.name, isolated=False)) as host:
+            yield host.session(path, options), ports
+        shutil.rmtree(path.parent, ignore_errors=True)
+
+    def set_reference_aside(self, for_good: bool = False) -> None:
+        """Free the float model's memory, unless it is small and would soon be loaded again."""
+        if for_good or self.float_size > _LARGE_MODEL:
+            for session in (self.reference, *self._default_precision.values()):
+                self._host.unload(session)
+        self._host.tidy()
+
+    def profile(self, path: Path | None, runs: int = 5) -> Sequence[Kernel]:
+        """None stands for the float model."""
+        self.set_reference_aside()
+        _free_own_memory()
+        options = self._options if path is None else replace(self._options, weights=None)
+        return self._host.profile(path or self.model, options, self.timed_inputs, runs)
+
+    @contextmanager
+    def written(self, path: Path) -> Iterator[HostedSession]:
+        """A session on a written model, which holds its file no longer than this."""
+        session = self._host.session(path, replace(self._options, weights=None))
+        try:
+            yield session
+        finally:
+            self._host.unload(session)
+
+    def original(self) -> Graph:
+        """The user's file, as `inspect` shows it."""
+        return formats.load(self.model, self._options.weights)
+
+    def time(self, sessions: Mapping[str, HostedSession], effort: float = 1.0) -> Timings:
+        everything = {FLOAT: self.reference, **self._default_precision, **sessions}
+        seconds = effort * _SECONDS_EACH * len(everything)
+        return self._host.time(everything, self.timed_inputs, seconds, self.iterations)
+
+    def run_off(self, sessions: Mapping[str, HostedSession], seconds: float) -> Timings:
+        """Without the float model, which would take most of the time."""
+        return self._host.time(sessions, self.timed_inputs, seconds, self.iterations)
+
+    def timing_shelf(self, *subject: object) -> Shelf:
+        return self._timing_shelf.within(*subject)
+
+    def recorded_timings(self, subject: object, measure: Callable[[], Timings]) -> Timings:
+        return Timings(self.timing_shelf(subject).once("timings", lambda: dict(measure())))
+
+    @property
+    def _host(self) -> Host:
+        return self.reference.host
+
+    @property
+    def _options(self) -> LoadOptions:
+        return self.reference.options
+
+    @cached_property
+    def _timing_shelf(self) -> Shelf:
+        return self.shelf.within(self.timed_inputs, self.iterations)
+
+    @cached_property
+    def _default_precision(self) -> dict[str, HostedSession]:
+        """The float model as users get it for free, where that is not f32."""
+        if self.runtime.default_precision(self._options.device) == "float32":
+            return {}
+        options = replace(self._options, default_precision=True)
+        return {DEFAULT: self._host.session(self.model, options, trusted=True)}
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[Path]:
+        """A path for a model, in a scratch folder of its own."""
+        try:
+            (self.scratch / name).mkdir(exist_ok=True)
+            yield self.scratch / name / f"model{SUFFIXES[self.source.format]}"
+        except OSError as cause:
+            raise OptionError(
+                f"Cannot write a scratch model in {self.scratch.parent}: "
+                f"{cause.strerror or cause}. Free some space, or set TMPDIR to another folder."
+            ) from cause
+
+
+def _free_own_memory() -> None:
+    """Before a runtime takes its share: the weights that were read, and what was made of them."""
+    release_all()
+    return_freed_memory()
+
+
+def rival_in(timings: Timings) -> str:
+    """The quickest way to run the float model."""
+    return min({FLOAT, DEFAULT} & timings.keys(), key=lambda name: timings[name].median_ms)
+
+
+def speedups_of(bench: Bench, sessions: Mapping[str, HostedSession]) -> dict[str, Ratio]:
+    """Against the quickest way to run the float model."""
+    if not sessions:
+        return {}
+    timings = bench.time(sessions)
+    ratios = _against_float(timings, sessions)
+    best = max(each.value for each in ratios.values())
+    # Float must not win by noise.
+    if best > _SEEMS_FASTER and not any(each.faster for each in ratios.values()):
+        hopeful = {name: sessions[name] for name in sessions if ratios[name].value > 1}
+        return ratios | _against_float(bench.time(hopeful, effort=4), hopeful)
+    close = [name for name, each in ratios.items() if each.faster and each.value * _CLOSE > best]
+    if len(close) < 2:
+        return ratios
+    wanted = _RUN_OFF_ROUNDS * sum(timings[name].median_ms for name in close) / 1000
+    seconds = min(max(wanted, _RUN_OFF_SECONDS[0]), _RUN_OFF_SECONDS[1])
+    run_off = bench.run_off({name: sessions[name] for name in close}, seconds)
+    return ratios | _reordered({name: ratios[name] for name in close}, run_off)
+
+
+def _against_float(timings: Timings, sessions: Mapping[str, HostedSession]) -> dict[str, Ratio]:
+    return {name: timings.ratio(name, rival_in(timings)) for name in sessions}
+
+
+def _reordered(ratios: Mapping[str, Ratio], run_off: Timings) -> dict[str, Ratio]:
+    """Together they keep their lead over float, and the run-off shares it out."""
+    relative = {name: run_off.ratio(name, next(iter(ratios))).value for name in ratios}
+    level = geometric_mean(ratios[name].value / relative[name] for name in ratios)
+    values = {name: level * relative[name] for name in ratios}
+    return {
+        name: Ratio(value, min(ratios[name].low, value), max(ratios[name].high, value))
+        for name, value in values.items()
+    }

@@ -1,0 +1,197 @@
+"""The search's trials, on the bench."""
+
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from narrowgauge.calibration.destination import size_of
+from narrowgauge.calibration.runner import Bench, speedups_of
+from narrowgauge.errors import DataError, ModelError
+from narrowgauge.execution.process import RuntimeLostError
+from narrowgauge.measure.inference import Runnable
+from narrowgauge.measure.output_error import mean_error
+from narrowgauge.measure.paired import PairedSet, Scores
+from narrowgauge.measure.timing import Ratio
+from narrowgauge.platforms.table import Precision
+from narrowgauge.progress import Progress
+from narrowgauge.quantize.network import Network
+from narrowgauge.quantize.plan import Plan
+from narrowgauge.runtimes.contract import Kernel
+from narrowgauge.search.candidates import GLANCE, Candidate
+from narrowgauge.search.trials import Assessment, LayerTimes, OutOfTimeError, TrialFailedError
+
+
+class BenchTrials:
+    """Holds the search samples and no others. Plans go by their digests."""
+
+    def __init__(
+        self,
+        bench: Bench,
+        samples: PairedSet,
+        work: Mapping[str, float],
+        deadline: float,
+        progress: Progress,
+        largest_batch: int,
+    ) -> None:
+        self._largest_batch = largest_batch
+        self._bench = bench
+        self._samples = samples
+        self._work = work
+        self._deadline = deadline
+        self._progress = progress
+        self._scores: dict[str, Scores] = {}
+        self._failures: dict[str, TrialFailedError] = {}
+        self._loaded: dict[str, Runnable] = {}
+        self._float_times: LayerTimes | None = None
+        self._assessed = 0
+
+    def size(self, plan: Plan | None) -> int:
+        if plan is None:
+            return self._bench.float_size
+        with self._trial(digest := plan.digest()):
+            shelf = self._bench.shelf.within(digest)
+            return shelf.once("size", lambda: size_of(self._bench.build(plan)))
+
+    def speedups(self, plans: Sequence[Callable[[], Plan]]) -> list[Ratio | TrialFailedError]:
+        self._check_time()
+        made = [(plan.digest(), plan) for plan in (make() for make in plans)]
+        shelf = self._bench.timing_shelf([name for name, _ in made])
+        ratios: dict[str, Ratio] = shelf.get("timings") or {}
+        if not ratios:
+            ratios = self._timed(dict(made))
+            if all(name in ratios for name, _ in made):  # a failure may not happen again
+                shelf.put("timings", ratios)
+        return [self._failures.get(name) or ratios[name] for name, _ in made]
+
+    def layer_times(self, plan: Plan | None) -> LayerTimes:
+        if plan is None and self._float_times is not None:
+            return self._float_times
+        if time.monotonic() > self._deadline:
+            raise TrialFailedError("no time is left for a profile")
+        bench = self._bench
+        with as_a_trial(bench):
+            kernels = bench.timing_shelf(plan and plan.digest()).once(
+                "profile", lambda: bench.profile(bench.build(plan) if plan else None)
+            )
+        times = _layer_times(kernels, bench.source.network, self._work)
+        if plan is None:
+            self._float_times = times
+        return times
+
+    def error(self, plan: Plan, samples: int) -> float:
+        return mean_error(self._scored(plan, samples, lambda: None).errors[:samples])
+
+    def assess(self, plan: Plan, is_clear: Callable[[Assessment], bool]) -> Assessment:
+        total = len(self._samples)
+        with self._progress.step(f"Scoring candidate {self._assessed + 1}", total) as advance:
+            count = GLANCE
+            while True:
+                scores = self._scored(plan, count, advance)
+                found = Assessment(scores.error, scores.estimates(), scores.count)
+                if scores.count == total or is_clear(found):
+                    self._assessed += 1
+                    return found
+                count = math.ceil(scores.count * 2)
+
+    def clearing_before(self, finalists: Iterable[Candidate]) -> Iterator[Candidate]:
+        """The finalists, each with the search's last session out of memory."""
+        for finalist in finalists:
+            self._loaded.clear()
+            yield finalist
+
+    def _timed(self, plans: Mapping[str, Plan]) -> dict[str, Ratio]:
+        self._loaded.clear()
+        bench, sessions = self._bench, {}
+        with self._progress.step("Timing candidates", len(plans)) as advance:
+            for name, plan in plans.items():
+                with suppress(TrialFailedError), self._trial(name):
+                    session = bench.load(plan)
+                    session.run(bench.timed_inputs)
+                    sessions[name] = session
+                advance()
+            try:
+                return speedups_of(bench, sessions)
+            except ModelError as cause:
+                for name, session in sessions.items():  # alone, to find the one at fault
+                    with suppress(TrialFailedError), self._trial(name):
+                        bench.time({name: session})
+                sound = {name: sessions[name] for name in sessions if name not in self._failures}
+                try:
+                    return speedups_of(bench, sound)
+                except ModelError:  # together they take too much memory, say
+                    self._failures |= dict.fromkeys(sound, TrialFailedError(str(cause)))
+                    return {}
+
+    def _scored(self, plan: Plan, count: int, advance: Callable[[], None]) -> Scores:
+        digest = plan.digest()
+        if digest not in self._scores:
+            # A scale that is found on each run spans the batch, so the largest is the worst.
+            dynamic = any(each.precision is Precision.DYNAMIC for each in plan.layers.values())
+            batch = self._largest_batch if dynamic else None
+            self._scores[digest] = self._samples.new_scores(digest, batch)
+        scores = self._scores[digest]
+        with self._trial(digest):
+            self._samples.extend(scores, lambda: self._session(digest, plan), count, advance)
+        return scores
+
+    def _session(self, digest: str, plan: Plan) -> Runnable:
+        self._check_time()
+        if digest not in self._loaded:
+            self._loaded.clear()
+            self._loaded[digest] = self._bench.for_samples(self._bench.load(plan))
+        return self._loaded[digest]
+
+    @contextmanager
+    def _trial(self, digest: str) -> Iterator[None]:
+        """A Plan that has failed is not tried again: a hang is slow to find."""
+        if digest in self._failures:
+            raise TrialFailedError(str(self._failures[digest]))
+        try:
+            with as_a_trial(self._bench):
+                yield
+        except TrialFailedError as failure:
+            self._failures[digest] = TrialFailedError(str(failure))  # holding no frames
+            raise
+
+    def _check_time(self) -> None:
+        # One candidate is always seen through, so that a budget leaves something.
+        if self._assessed and time.monotonic() > self._deadline:
+            raise OutOfTimeError
+
+
+@contextmanager
+def as_a_trial(
+    bench: Bench, blamed: tuple[type[Exception], ...] = (ModelError, DataError)
+) -> Iterator[None]:
+    """The float model has run these samples, so a failure now is the candidate's."""
+    try:
+        yield
+    except blamed as cause:
+        if isinstance(cause, RuntimeLostError):
+            bench.losses.append(str(cause))
+            logging.getLogger(__name__).warning("A candidate is left out: %s", cause)
+        raise TrialFailedError(str(cause)) from cause
+
+
+def layers_of(kernel: Kernel, network: Network) -> list[str]:
+    """The layers whose work a kernel does."""
+    return list(
+        dict.fromkeys(network.owners[name] for name in kernel.layers if name in network.owners)
+    )
+
+
+def _layer_times(
+    kernels: Sequence[Kernel], network: Network, work: Mapping[str, float]
+) -> LayerTimes:
+    times: dict[str, float] = defaultdict(float)
+    conversions = 0.0
+    for kernel in kernels:
+        names = layers_of(kernel, network)
+        heavy = [name for name in names if work[name]] or names
+        for name in heavy:
+            times[name] += kernel.milliseconds / len(heavy)
+        conversions += 0 if kernel.layers else kernel.milliseconds
+    return LayerTimes(times, conversions)

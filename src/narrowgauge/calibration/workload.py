@@ -1,0 +1,114 @@
+"""The samples and metrics of a calibration, from data options or from a config."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from narrowgauge.calibration import split
+from narrowgauge.data.dataset import Dataset
+from narrowgauge.data.groups import joint_groups
+from narrowgauge.errors import DataError, OptionError
+from narrowgauge.files import PathLike
+from narrowgauge.measure.gate import Gate
+from narrowgauge.measure.inference import Runnable
+from narrowgauge.measure.metric import Preview
+from narrowgauge.measure.output_error import OutputError
+from narrowgauge.measure.task import Task
+from narrowgauge.options.declared import (
+    DataOptions,
+    MetricOptions,
+    picked,
+)
+from narrowgauge.options.metrics import open_gate
+from narrowgauge.options.samples import Data, open_samples
+
+if TYPE_CHECKING:
+    from narrowgauge.accuracy_checker.job import Job
+
+
+@dataclass(frozen=True)
+class Workload:
+    calibration: Dataset
+    checking: Dataset
+    """The search and holdout samples: the same set, unless there is validation data."""
+    gate_for: Callable[[Preview], Gate]
+
+    @property
+    def files(self) -> list[Path]:
+        return [*self.calibration.files, *self.checking.files]
+
+    @property
+    def unreadable(self) -> tuple[str, ...]:
+        skipped = (*self.calibration.skipped, *self.checking.skipped)
+        return tuple(dict.fromkeys(each.name for each in skipped))
+
+    def divide(self, search: bool, seed: int) -> split.Split:
+        alone, checking = split.calibration_only(len(self.calibration), seed, search), self.checking
+        if not search:
+            return alone
+        shared = checking is self.calibration
+        *others, groups = joint_groups(*([] if shared else [self.calibration]), checking)
+        fingerprints = [checking.fingerprint(index) for index in range(len(checking))]
+        pool = split.Pool(fingerprints, groups, "query" in checking.load(0).details)
+        if shared:
+            return split.three_ways(pool, seed)
+        used = split.Pool(
+            [self.calibration.fingerprint(index) for index in alone.calibration],
+            [others[0][index] for index in alone.calibration],
+        )
+        return split.with_validation(alone, used, pool, seed)
+
+
+def from_data(
+    stack: ExitStack,
+    data: Data,
+    validation: Data | None,
+    model: PathLike,
+    session: Runnable,
+    shapes: Mapping[str, tuple[int, ...]],
+    options: Mapping[str, Any],
+) -> Workload:
+    def opened(source: Data, *without: str) -> Dataset:
+        chosen = picked(DataOptions, {key: options[key] for key in options if key not in without})
+        return stack.enter_context(
+            open_samples(source, session.inputs, model, shapes, outputs=session.outputs, **chosen)
+        )
+
+    def for_calibration() -> Dataset:
+        """It needs no labels or groups, and may lack their columns."""
+        unlabelled, groups = ("labels", "label_offset"), ("group_column", "group_by")
+        for lacking in ((), ("label_column",), groups):
+            with suppress(DataError, OptionError):
+                return opened(data, *unlabelled, *lacking)
+        return opened(data, *unlabelled, "label_column", *groups)
+
+    if validation is None:
+        calibration = checking = opened(data)
+    else:
+        checking = opened(validation)
+        calibration = for_calibration()
+    wanted = picked(MetricOptions, options)
+    return Workload(calibration, checking, lambda seen: open_gate(checking, seen, model, **wanted))
+
+
+def from_config(
+    stack: ExitStack, job: "Job", session: Runnable, options: Mapping[str, Any]
+) -> Workload:
+    for key in (*picked(DataOptions, options), *MetricOptions.__annotations__):
+        if options.get(key):
+            raise OptionError(
+                f"--{key.replace('_', '-')} cannot be used with -c: the config says how to "
+                "read and score the data. --metric-name chooses among its metrics."
+            )
+    task = job.open(session.inputs)
+    samples = stack.enter_context(task.samples)
+    dataset = job.pipeline.dataset
+    scoring = job.pipeline.adapter, dataset.postprocessing, dataset.metrics
+
+    def gate_for(seen: Preview) -> Gate:
+        error = OutputError(seen, Task(seen).own_readings)
+        return Gate(task.metrics, error, class_names=samples.class_names or (), key=scoring)
+
+    return Workload(samples, samples, gate_for)

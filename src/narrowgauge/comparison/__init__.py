@@ -1,0 +1,1 @@
+"""The engine of `compare`: align two models, attribute error and time, diagnose."""

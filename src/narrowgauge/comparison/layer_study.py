@@ -1,0 +1,225 @@
+"""The table of layers: errors from the probes, precision and time from the profiles."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from narrowgauge.comparison.errors import ErrorStudy, Watched
+from narrowgauge.comparison.ports import Twin
+from narrowgauge.comparison.sides import Side
+from narrowgauge.comparison.structure import PRODUCTS, Structure, Value, is_conversion
+from narrowgauge.comparison.times import spent_by_layer
+from narrowgauge.data.samples import Samples
+from narrowgauge.errors import ModelError
+from narrowgauge.files import scratch_folder
+from narrowgauge.graph import Operator, Tensor
+from narrowgauge.graph.cost import is_marked_integer, is_quantized
+from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.inference import infer
+from narrowgauge.measure.output_error import OutputError
+from narrowgauge.progress import Progress
+from narrowgauge.report.comparison import Unmatched
+from narrowgauge.report.layers import ComparedLayer
+from narrowgauge.report.pages.page import Histogram
+from narrowgauge.runtimes.contract import Kernel
+from narrowgauge.runtimes.failures import RefusalError
+
+LAYER_SAMPLES = 16
+
+
+@dataclass
+class LayerStudy:
+    layers: list[ComparedLayer] = field(default_factory=list)
+    histograms: dict[int, Histogram] = field(default_factory=dict)
+    unmatched: Unmatched = field(default_factory=Unmatched)
+    float_kernels: Sequence[Kernel] = ()
+    kernels: Sequence[Kernel] = ()
+    obstacle: str = ""
+    """What keeps the runtime from fusing the layers that fell back to float, as a sentence."""
+    notes: list[str] = field(default_factory=list)
+
+
+def spread(total: int, wanted: int) -> list[int]:
+    """Evenly spaced positions, since data is often sorted by class."""
+    count = min(total, wanted)
+    return [at * total // count for at in range(count)]
+
+
+def study_layers(
+    reference: Side,
+    other: Side,
+    twin: Twin,
+    example: Mapping[str, Array],
+    timed: Mapping[str, Array],
+    samples: Samples,
+    indices: Sequence[int],
+    error: OutputError,
+    progress: Progress,
+) -> LayerStudy:
+    study = LayerStudy()
+    with progress.step("Profiling both models"):
+        study.float_kernels = _profile(reference, timed, study.notes)
+        study.kernels = _profile(other, twin.feed(timed), study.notes)
+    with scratch_folder() as scratch:
+        try:
+            with progress.step("Matching tensors"):
+                errors = ErrorStudy(reference, other, twin, example, error.class_axes, scratch)
+            with progress.step("Comparing layers", len(indices)) as advance:
+                for _ in infer(errors, samples.read(indices)):
+                    advance()
+        except ModelError as cause:
+            # Both models ran, so what the runtime refuses is a part that we cut.
+            ours = f"The models are sound, but a part cut from them is not: {cause.args[0]}"
+            why = ours if isinstance(cause, RefusalError) else cause
+            study.notes.append(f"The layers could not be compared. {why}")
+            return study
+    study.unmatched = Unmatched(
+        float_model=tuple(errors.unmatched_float), other_model=tuple(errors.unmatched_other)
+    )
+    study.layers = _ranked(_rows(reference.structure, other.structure, errors.watched, study))
+    pairs = zip(study.layers, errors.watched.values(), strict=True)
+    fallen = (each.match.other for layer, each in pairs if layer.fell_back)
+    study.obstacle = obstacles(other.structure, fallen)
+    drawn = (each.tally.histogram() for each in errors.watched.values())
+    study.histograms = {at: each for at, each in enumerate(drawn) if each is not None}
+    return study
+
+
+def _profile(side: Side, feed: Mapping[str, Array], notes: list[str]) -> Sequence[Kernel]:
+    try:
+        return side.runtime.profile(side.path, side.options, feed)
+    except ModelError as error:
+        notes.append(f"{side.path.name} could not be profiled, so layers have no times. {error}")
+        return ()
+
+
+def _rows(
+    ours: Structure, theirs: Structure, watched: Mapping[int, Watched], study: LayerStudy
+) -> list[ComparedLayer]:
+    places = {index: at for at, index in enumerate(watched)}
+    their_places = {each.match.other.observed: places[index] for index, each in watched.items()}
+    owners, their_owners = _owners(ours, places), _owners(theirs, their_places)
+    before = spent_by_layer(study.float_kernels, ours, owners)
+    after = spent_by_layer(study.kernels, theirs, their_owners)
+    members, their_members = _members(ours, owners), _members(theirs, their_owners)
+    rows = []
+    for at, (index, each) in enumerate(watched.items()):
+        own, twins = members.get(at, []), their_members.get(at, [])
+        head, their_head = _head(own, ours.values[index].head), _head(twins, each.match.other.head)
+        fields: dict[str, Any] = each.tally.figures()
+        if study.float_kernels:
+            fields["float_ms"] = before[at].ms
+        if study.kernels:
+            spent = after[at]
+            fields |= {"ms": spent.ms, "conversion_ms": spent.conversion_ms}
+            fields["precision"] = spent.precision
+        rows.append(
+            ComparedLayer(
+                name=head.name if head else ours.names[index],
+                type=head.type if head else "Input",
+                operators=tuple(operator.name for operator in own),
+                inputs=tuple(places[start] for start in _read_for_values(ours, places, index)),
+                tensor=ours.names[index],
+                other_tensor=theirs.names[each.match.other.observed],
+                matched_by=each.match.by,
+                rescaled=each.gain is not None,
+                marked_integer=bool(their_head and is_meant_as_integer(theirs, their_head)),
+                **fields,
+            )
+        )
+    return rows
+
+
+def _read_for_values(structure: Structure, ends: Mapping[int, int], last: int) -> list[int]:
+    """Without the tensors of which the layer reads only the shape."""
+    operators, starts = structure.between(ends, last)
+    inside = {each.index for each in operators}
+    return [at for at in starts if any(each.index in inside for each in structure.readers[at])]
+
+
+def _owners(structure: Structure, places: Mapping[int, int]) -> dict[str, int]:
+    """Each operator's layer. What follows the last matched tensor joins the layer that it reads."""
+    owners = {name: places[end] for name, end in structure.owners(places).items()}
+    for operator in structure.main.operators:
+        makers = (structure.main.producers.get(at) for at in structure.varying_inputs(operator))
+        known = [owners[each.name] for each in makers if each and each.name in owners]
+        if known:
+            owners.setdefault(operator.name, max(known))
+    return owners
+
+
+def _members(structure: Structure, owners: Mapping[str, int]) -> dict[int, list[Operator]]:
+    members: dict[int, list[Operator]] = {}
+    for operator in structure.main.operators:
+        works = structure.varying_inputs(operator) and not is_conversion(operator)
+        if works and operator.name in owners:
+            members.setdefault(owners[operator.name], []).append(operator)
+    return members
+
+
+def _head(operators: Sequence[Operator], otherwise: Operator | None) -> Operator | None:
+    return next((each for each in reversed(operators) if each.kind in PRODUCTS), otherwise)
+
+
+def _ranked(layers: list[ComparedLayer]) -> list[ComparedLayer]:
+    measured = [at for at, layer in enumerate(layers) if layer.own_error is not None]
+    for rank, at in enumerate(sorted(measured, key=lambda at: -(layers[at].own_error or 0)), 1):
+        layers[at] = layers[at].model_copy(update={"rank": rank})
+    return layers
+
+
+def is_meant_as_integer(structure: Structure, operator: Operator) -> bool:
+    """Also where a Pad or a Reshape stands between a product and its quantized input."""
+    if is_marked_integer(structure.main, operator):
+        return True
+    tensors, between = structure.main.tensors, _maker_of_input(structure, operator)
+    if operator.kind not in PRODUCTS or between is None or between.kind in PRODUCTS:
+        return False
+    operands = (tensors[between.inputs[0]], tensors[operator.inputs[1]])
+    return len(structure.varying_inputs(between)) == 1 and all(map(is_quantized, operands))
+
+
+def obstacles(structure: Structure, fallen: Iterable[Value]) -> str:
+    """A sentence on the commonest reasons, or nothing where none is known."""
+    reasons = Counter(filter(None, (_obstacle(structure, value) for value in fallen)))
+    listed = "; ".join(f"{reason} ({count})" for reason, count in reasons.most_common(3))
+    return listed and f" What keeps them from an integer kernel: {listed}."
+
+
+def _obstacle(structure: Structure, value: Value) -> str | None:
+    head = value.head
+    if head is None or head.kind not in PRODUCTS:
+        return None
+    between = _maker_of_input(structure, head)
+    if between is not None and not is_marked_integer(structure.main, head):
+        stored = _stored(structure, between.inputs[0])
+        if not _is_per_channel(stored):
+            return f"a float {between.type} between the conversion and the layer"
+    else:
+        stored = _stored(structure, head.inputs[0])
+    result = None if value.rounded is None else structure.main.tensors[value.rounded]
+    if _is_per_channel(stored) or _is_per_channel(result):
+        return "activations with a scale for each channel, where the kernel takes only one"
+    if result is None:
+        return "a result that is not quantized"
+    if stored.type_name != result.type_name and not result.is_fake_quantized:
+        return "signed and unsigned activations on the two sides"
+    return None
+
+
+def _maker_of_input(structure: Structure, operator: Operator) -> Operator | None:
+    maker = structure.main.producers.get(operator.inputs[0]) if operator.inputs else None
+    return maker if maker and maker.inputs and not is_conversion(maker) else None
+
+
+def _stored(structure: Structure, index: int) -> Tensor:
+    """The integers that a dequantized tensor came from."""
+    tensor, maker = structure.main.tensors[index], structure.main.producers.get(index)
+    if tensor.quantization is None and maker is not None and is_conversion(maker):
+        return structure.main.tensors[maker.inputs[0]]
+    return tensor
+
+
+def _is_per_channel(tensor: Tensor | None) -> bool:
+    return bool(tensor and tensor.quantization and len(tensor.quantization.scales) > 1)

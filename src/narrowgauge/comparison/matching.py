@@ -1,0 +1,116 @@
+"""Finding the float model's tensor for each of the other model's: by name, then by structure."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from narrowgauge.comparison.alignment import Alignment, best_alignment
+from narrowgauge.comparison.structure import Structure, Value, plain_type
+from narrowgauge.graph import Kind
+from narrowgauge.graph.tensor import Array
+
+_ALIKE = 0.9
+"""The likeness at which values alone show two tensors at one depth to be the same."""
+_SAME = 0.98
+_SAME_ROLE = 0.3
+_DEPTH_SLIP = 2
+"""Rewrites add or remove a few products, and so shift the depth of all that follows."""
+
+
+@dataclass(frozen=True)
+class Match:
+    other: Value
+    alignment: Alignment
+    by: Literal["name", "structure"]
+
+
+class Matcher:
+    """`expected` and `found` hold both models' values for one sample, by `Value.tensor`."""
+
+    def __init__(
+        self,
+        reference: Structure,
+        other: Structure,
+        expected: Mapping[int, Array],
+        found: Mapping[int, Array],
+    ) -> None:
+        self._reference, self._other = reference, other
+        self._expected, self._found = expected, found
+        self._matches: dict[int, Match] = {}
+        self._by_depth: dict[int, list[Value]] = defaultdict(list)
+        for index in expected:
+            self._by_depth[reference.values[index].depth].append(reference.values[index])
+
+    def matches(self) -> dict[int, Match]:
+        """By the float model's tensor, in running order."""
+        self._match_names()
+        self._correct_names()
+        for slip in (0, _DEPTH_SLIP):
+            self._match_structure(slip)
+        return {at: self._matches[at] for at in sorted(self._matches, key=self._reference.position)}
+
+    def _match_names(self) -> None:
+        values = self._reference.values
+        named = {name: index for index in self._expected for name in values[index].names}
+        for tensor, array in self._found.items():
+            value = self._other.values[tensor]
+            for index in (named[name] for name in value.names if name in named):
+                best = best_alignment(array, self._expected[index])
+                if best and index not in self._matches and not self._is_namesake(index, value):
+                    self._matches[index] = Match(value, best[1], "name")
+                    break
+
+    def _is_namesake(self, index: int, value: Value) -> bool:
+        """Exporters number their tensors, so a name may recur on an unrelated one."""
+        own = self._reference.values[index]
+        best = best_alignment(self._found[value.tensor], self._expected[index])
+        return own.depth != value.depth and best is not None and best[0] < _SAME_ROLE
+
+    def _correct_names(self) -> None:
+        """A fused operator may keep the name from before its batch norm or activation."""
+        for index, match in list(self._matches.items()):
+            if not self._reference.values[index].is_inner:
+                continue
+            array, last = self._found[match.other.tensor], index
+            while last in self._expected and self._reference.values[last].is_inner:
+                last = self._reference.readers[last][0].outputs[0]
+            if last in self._matches or last not in self._expected:
+                continue
+            named, later = (best_alignment(array, self._expected[at]) for at in (index, last))
+            if named and later and later[0] > named[0]:
+                del self._matches[index]
+                self._matches[last] = Match(match.other, later[1], "structure")
+
+    def _match_structure(self, slip: int) -> None:
+        taken = {match.other.tensor for match in self._matches.values()}
+        waiting = [self._other.values[at] for at in self._found if at not in taken]
+        offers = [offer for value in waiting for offer in self._offers(value, slip)]
+        for _, index, match in sorted(offers, key=lambda offer: -offer[0]):
+            if index not in self._matches and match.other.tensor not in taken:
+                self._matches[index] = match
+                taken.add(match.other.tensor)
+
+    def _offers(self, value: Value, slip: int) -> Iterator[tuple[float, int, Match]]:
+        depths = range(value.depth - slip, value.depth + slip + 1)
+        for own in (each for depth in depths for each in self._by_depth[depth]):
+            if own.tensor in self._matches:
+                continue
+            best = best_alignment(self._found[value.tensor], self._expected[own.tensor])
+            if best is None:
+                continue
+            score, alignment = best
+            # A damaged layer resembles nothing, and is known only by its place.
+            placed = not slip and not own.is_inner and _role(own) == _role(value) is not None
+            if (placed and alignment.fit == "whole") or score >= (_SAME if slip else _ALIKE):
+                yield score + _SAME_ROLE * placed, own.tensor, Match(value, alignment, "structure")
+
+
+def _role(value: Value) -> str | None:
+    if value.head is None:
+        return "input"
+    if value.head.kind is not Kind.OTHER:
+        return value.head.kind.value
+    if plain_type(value.head) in ("add", "qlinearadd"):
+        return "add"
+    return "output" if value.is_output else None

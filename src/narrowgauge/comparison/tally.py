@@ -1,0 +1,144 @@
+"""The running sums of one layer's errors, clipping and values."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from narrowgauge.comparison.alignment import sketch
+from narrowgauge.comparison.sides import along
+from narrowgauge.comparison.structure import Structure, Value
+from narrowgauge.graph.tensor import Array
+from narrowgauge.report.pages.page import Histogram
+
+BROKEN = 1e4
+"""The error, in percent, of values that are not finite. No error is given as more."""
+
+_MASK, _BELOW_SIGNAL = -9e3, -1e3
+_VALUES_KEPT = 1024
+_MOST_SKETCHES = 256
+_BINS = 48
+
+
+@dataclass(frozen=True)
+class Grid:
+    """What a tensor's integers can hold, for the whole tensor or along its channels."""
+
+    low: Array
+    high: Array
+    step: Array
+
+
+def grid_of(structure: Structure, value: Value, rank: int) -> Grid | None:
+    if value.rounded is None:
+        return None
+    tensor, maker = (
+        structure.main.tensors[value.rounded],
+        structure.main.producers.get(value.rounded),
+    )
+    found = tensor.quantization
+    if maker is not None and "levels" in maker.options:
+        first, last = 0, int(maker.options["levels"]) - 1
+    elif tensor.dtype is not None and tensor.dtype.kind in "iu":
+        first, last = np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max
+    else:
+        return None
+    assert found is not None
+    zero, step = (along(each, found.axis, rank) for each in (found.zero_points, found.scales))
+    zero, step = zero.astype(np.float64), step.astype(np.float64)
+    ends = (first - zero) * step, (last - zero) * step
+    return Grid(np.minimum(*ends), np.maximum(*ends), np.abs(step))
+
+
+def signal_of(reference: Array) -> Array | None:
+    """Which values count, if not all do. An attention mask's −1e9 would drown all the others."""
+    low, high = float(reference.min()), float(reference.max())
+    if low > _MASK and math.isfinite(high):
+        return None
+    counts = np.isfinite(reference)
+    is_mask = not ((reference > _MASK) & (reference < _BELOW_SIGNAL)).any()
+    return np.asarray(counts & (reference > _MASK) if is_mask else counts)
+
+
+def energy(values: Array) -> float:
+    flat = values.ravel(order="K")
+    total = float(flat @ flat)
+    if not math.isfinite(total):
+        total = float(np.square(flat, dtype=np.float64).sum())
+    return math.inf if math.isnan(total) else total
+
+
+def percent(noise: float, signal: float) -> float:
+    if not noise:
+        return 0.0
+    if not math.isfinite(noise):
+        return BROKEN
+    return min(100 * math.sqrt(noise / signal), BROKEN - 1) if signal else 100.0
+
+
+@dataclass
+class Tally:
+    signal: float = 0.0
+    noise: float = 0.0
+    own_signal: float = 0.0
+    own_noise: float | None = None
+    count: int = 0
+    clipped: int = 0
+    nonzero: int = 0
+    zeroed: int = 0
+    low: float = math.inf
+    high: float = -math.inf
+    range: tuple[float, float] | None = None
+    kept: list[Array] = field(default_factory=list)
+
+    def add_errors(self, found: Array, expected: Array, predicted: Array | None) -> None:
+        signal = energy(expected)
+        self.signal += signal
+        self.noise += energy(found - expected)
+        # A layer is not to blame for what it was given: NaN, or values far too large.
+        if predicted is not None and math.isfinite(given := energy(predicted)):
+            self.own_signal += max(signal, given)
+            self.own_noise = (self.own_noise or 0.0) + energy(found - predicted)
+
+    def add_values(self, values: Array, grid: Grid | None) -> None:
+        """`values` are those before rounding, and the grid broadcasts to them."""
+        if not values.size or not math.isfinite(float(values.max()) - float(values.min())):
+            return
+        self.low, self.high = (
+            min(self.low, float(values.min())),
+            max(self.high, float(values.max())),
+        )
+        if len(self.kept) < _MOST_SKETCHES:
+            self.kept.append(sketch(values, _VALUES_KEPT).astype(np.float32))
+        if grid is None:
+            return
+        half = (grid.step / 2).astype(np.float32)
+        below, above = (grid.low - half).astype(np.float32), (grid.high + half).astype(np.float32)
+        self.range = float(grid.low.min()), float(grid.high.max())
+        self.count += values.size
+        self.clipped += int(np.count_nonzero((values < below) | (values > above)))
+        nonzero = int(np.count_nonzero(values != 0))
+        self.nonzero += nonzero
+        self.zeroed += nonzero - int(np.count_nonzero(np.abs(values) >= half))
+
+    def figures(self) -> dict[str, Any]:
+        """Fields of a ComparedLayer."""
+        is_finite = self.range is not None and all(map(math.isfinite, self.range))
+        own = None if self.own_noise is None else percent(self.own_noise, self.own_signal)
+        return {
+            "own_error": own,
+            "accumulated_error": percent(self.noise, self.signal),
+            "clipped": self.clipped / self.count if self.count else None,
+            "zeroed": max(self.zeroed, 0) / self.nonzero if self.nonzero else None,
+            "range": self.range if is_finite else None,
+            "seen": (self.low, self.high) if self.kept else None,
+        }
+
+    def histogram(self) -> Histogram | None:
+        if not self.kept or self.low == self.high:
+            return None
+        values = np.concatenate(self.kept).astype(np.float64)
+        counts = np.histogram(values, _BINS, (self.low, self.high))[0]
+        counts[[0, -1]] = np.maximum(counts[[0, -1]], 1)  # the extremes were seen, if not drawn
+        return Histogram(self.low, self.high, counts.tolist())

@@ -1,0 +1,72 @@
+"""Timing the two models in turns, and sharing a profile's kernels out among the layers."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from narrowgauge.comparison.ports import Twin
+from narrowgauge.comparison.sides import Side
+from narrowgauge.comparison.structure import PRODUCTS, Structure
+from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.timing import Timings, time_interleaved, time_once
+from narrowgauge.runtimes.contract import Kernel, to_time
+from narrowgauge.runtimes.integer_ports import as_stored
+
+_RUNS, _LEAST_SECONDS, _MOST_SECONDS = 400, 0.1, 2.0
+
+_COPY = re.compile(r"(/duplicated|_token_\d+)+$")
+_BOOKKEEPING = ("int32", "int64", "bool")
+
+
+def timed_side_by_side(
+    reference: Side, other: Side, twin: Twin, inputs: Mapping[str, Array]
+) -> Timings:
+    """Under the names `float` and `other`."""
+    stored = as_stored(other.session.inputs, twin.feed(inputs))
+    runners = {
+        "float": partial(to_time(reference.session), inputs),
+        "other": partial(to_time(other.session), stored),
+    }
+    seconds = _RUNS * time_once(runners["float"]) / 1000
+    return time_interleaved(runners, min(max(seconds, _LEAST_SECONDS), _MOST_SECONDS))
+
+
+@dataclass
+class Spent:
+    ms: float = 0.0
+    conversion_ms: float = 0.0
+    precision: str | None = None
+    _weight: tuple[bool, bool, float] = field(default=(False, False, -1.0), repr=False)
+
+    def ran_in(self, kernel: Kernel, is_product: bool) -> None:
+        """A layer's precision is its product's, or else its slowest kernel's."""
+        weight = (is_product, kernel.precision not in _BOOKKEEPING, kernel.milliseconds)
+        if weight > self._weight:
+            self._weight, self.precision = weight, kernel.precision
+
+
+def spent_by_layer(
+    kernels: Sequence[Kernel], structure: Structure, owners: Mapping[str, int]
+) -> dict[int, Spent]:
+    """`owners` gives each operator's layer. A kernel that spans layers counts for its product."""
+    products = {each.name for each in structure.main.operators if each.kind in PRODUCTS}
+    spent: dict[int, Spent] = defaultdict(Spent)
+    for kernel in kernels:
+        names = [name for name in kernel.layers if name in owners]
+        for name in names:
+            spent[owners[name]].ran_in(kernel, name in products)
+        if names:
+            main = next((name for name in names if name in products), names[-1])
+            spent[owners[main]].ms += kernel.milliseconds
+            continue
+        name = kernel.name if kernel.name in owners else _COPY.sub("", kernel.name)
+        if name in owners:
+            spent[owners[name]].ms += kernel.milliseconds
+            spent[owners[name]].conversion_ms += kernel.milliseconds
+    return spent
+
+
+def conversion_ms(kernels: Sequence[Kernel]) -> float:
+    return sum(kernel.milliseconds for kernel in kernels if not kernel.layers)

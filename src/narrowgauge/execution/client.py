@@ -1,0 +1,143 @@
+"""Loading, running and timing models, in this process or isolated from it."""
+
+import itertools
+import math
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from narrowgauge.execution.process import DeskProcess, RuntimeLostError
+from narrowgauge.execution.worker import Description, Desk
+from narrowgauge.graph import Port
+from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.timing import Timings
+from narrowgauge.runtimes.contract import Kernel, LoadOptions, Settings
+
+_LEAST_PATIENCE = 60.0
+_TIMES_THE_FLOAT_MODEL = 30
+
+
+class Host:
+    """After a crash it starts afresh, and each session is loaded again when it is next used."""
+
+    def __init__(self, runtime: str, isolated: bool, timeout: float | None = None) -> None:
+        self.runtime = runtime
+        self._desk = Desk(runtime) if not isolated else DeskProcess(runtime)
+        self.timeout = timeout
+        self._slowest_trusted = 0.0
+        self._numbers = itertools.count()
+        self._loaded: dict[int, Description] = {}
+        self._unwanted: list[int] = []
+
+    @property
+    def patience(self) -> float:
+        """The seconds after which a candidate has hung."""
+        return self.timeout or max(_LEAST_PATIENCE, _TIMES_THE_FLOAT_MODEL * self._slowest_trusted)
+
+    def session(self, model: Path, options: LoadOptions, trusted: bool = False) -> "HostedSession":
+        """A trusted model takes as long as it likes, and shows how long others may take."""
+        session = HostedSession(self, next(self._numbers), model, options, trusted)
+        weakref.finalize(session, self._unwanted.append, session.number)
+        return session
+
+    def load(self, session: "HostedSession") -> Description:
+        self.tidy()
+        if session.number not in self._loaded:
+            arguments = session.number, session.model, session.options
+            self._loaded[session.number] = self._call("load", arguments, session.trusted)
+        return self._loaded[session.number]
+
+    def run(self, session: "HostedSession", inputs: Mapping[str, Array]) -> dict[str, Array]:
+        self.load(session)
+        outputs: dict[str, Array] = self._call("run", (session.number, inputs), session.trusted)
+        return outputs
+
+    def unload(self, session: "HostedSession") -> None:
+        self._unwanted.append(session.number)
+        self.tidy()
+
+    def profile(
+        self, model: Path, options: LoadOptions, inputs: Mapping[str, Array], runs: int
+    ) -> Sequence[Kernel]:
+        self.tidy()
+        kernels: Sequence[Kernel] = self._call("profile", (model, options, inputs, runs))
+        return kernels
+
+    def time(
+        self,
+        sessions: Mapping[str, "HostedSession"],
+        inputs: Mapping[str, Array],
+        seconds: float,
+        iterations: int | None,
+    ) -> Timings:
+        for session in sessions.values():
+            self.load(session)
+        numbers = {name: session.number for name, session in sessions.items()}
+        timings: Timings = self._call("time", (numbers, inputs, seconds, iterations), more=seconds)
+        return timings
+
+    def tidy(self) -> None:
+        """Replace a process that was lost, and free the sessions that nobody holds."""
+        if isinstance(self._desk, DeskProcess) and self._desk.is_closed:
+            self._loaded.clear()
+            self._desk = DeskProcess(self.runtime)
+        gone = [self._unwanted.pop() for _ in range(len(self._unwanted))]
+        if gone := [number for number in gone if self._loaded.pop(number, None)]:
+            self._call("drop", (gone,))
+
+    def close(self) -> None:
+        if isinstance(self._desk, DeskProcess):
+            self._desk.close()
+        else:
+            self._desk.drop(self._loaded)
+        self._loaded.clear()
+
+    def _call(
+        self, method: str, arguments: tuple[Any, ...], trusted: bool = False, more: float = 0
+    ) -> Any:
+        if isinstance(self._desk, Desk):
+            return getattr(self._desk, method)(*arguments)
+        if not trusted:
+            return self._desk.call(method, arguments, self.patience + more)
+        start = time.monotonic()
+        try:
+            answer = self._desk.call(method, arguments, math.inf)
+        except RuntimeLostError as cause:
+            raise RuntimeLostError(
+                f"{cause} It was running the float model. Check the file and its extensions, "
+                "or try another --runtime."
+            ) from None
+        self._slowest_trusted = max(self._slowest_trusted, time.monotonic() - start)
+        return answer
+
+
+class HostedSession:
+    """It is loaded when it is needed."""
+
+    def __init__(
+        self, host: Host, number: int, model: Path, options: LoadOptions, trusted: bool
+    ) -> None:
+        self.host, self.number, self.trusted = host, number, trusted
+        self.model, self.options = model, options
+
+    @cached_property
+    def _description(self) -> Description:
+        return self.host.load(self)
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return self._description[0]
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return self._description[1]
+
+    @property
+    def settings(self) -> Settings:
+        return self._description[2]
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self.host.run(self, inputs)

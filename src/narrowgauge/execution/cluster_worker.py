@@ -1,0 +1,143 @@
+"""What runs on a cluster's workers. They need no shared disk: models and samples are sent."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from distributed import get_worker
+
+from narrowgauge.data.samples import Sample
+from narrowgauge.errors import NarrowgaugeError
+from narrowgauge.execution.client import Host, HostedSession
+from narrowgauge.execution.run_folder import own_code
+from narrowgauge.execution.tasks import Control, Observation
+from narrowgauge.measure.inference import Runnable
+from narrowgauge.measure.output_error import powers, sqnr
+from narrowgauge.runtimes.contract import LoadOptions
+
+Work = Callable[[Runnable, Iterable[Sample]], Any]
+
+_SAME_DB = 80
+"""Float kernels differ between CPUs by less than this; one step of an integer is far more."""
+_MODELS_KEPT = 8
+"""A client that was killed never takes its models back."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """Paths are relative to the folder that its files were sent to."""
+
+    runtime: str
+    file: Path
+    options: LoadOptions
+    patience: float
+    control: Control
+
+
+@dataclass(frozen=True)
+class Task:
+    model: str
+    work: Work
+    samples: Sequence[Sample]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    worker: str
+    reason: str | None
+    """None where it only lacks the model."""
+
+
+@dataclass
+class _Bench:
+    """One thread's host."""
+
+    host: Host
+    sessions: dict[str, HostedSession] = field(default_factory=dict)
+
+
+_lock = threading.Lock()
+_folders: dict[str, TemporaryDirectory[str]] = {}
+_models: dict[str, Model] = {}
+_idle: list[tuple[tuple[str, bool], _Bench]] = []
+
+
+def receive(key: str, name: str, offset: int, data: bytes, dask_worker: Any) -> None:
+    if key not in _folders:
+        forget(list(_folders)[: 1 - _MODELS_KEPT])
+        _folders[key] = TemporaryDirectory(prefix="narrowgauge-", dir=dask_worker.local_directory)
+    file = Path(_folders[key].name, name)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("r+b" if offset else "wb") as handle:
+        handle.seek(offset)
+        handle.write(data)
+
+
+def register(key: str, model: Model) -> str:
+    """Gives a digest of this worker's narrowgauge."""
+    _models[key] = model
+    return own_code()
+
+
+def forget(keys: Iterable[str]) -> None:
+    with _lock:
+        for key in keys:
+            _models.pop(key, None)
+            for _, bench in _idle:
+                if session := bench.sessions.pop(key, None):
+                    bench.host.unload(session)
+            if folder := _folders.pop(key, None):
+                with suppress(OSError):
+                    folder.cleanup()
+        while _idle and not _models:
+            _idle.pop()[1].host.close()
+
+
+def perform(task: Task) -> Any:
+    model = _models.get(task.model)
+    if model is None:
+        return Refusal(get_worker().address, None)
+    kind = model.runtime, not isinstance(task.work, Observation)  # a probe's outputs are too many
+    bench = None
+    try:
+        try:
+            bench = _take(kind, model.patience)
+            session = _session(bench, task.model, model)
+        except NarrowgaugeError as error:
+            return Refusal(get_worker().address, str(error))
+        return task.work(session, task.samples)
+    finally:
+        with _lock:
+            _idle.extend([(kind, bench)] if bench else [])
+
+
+def _take(kind: tuple[str, bool], patience: float) -> _Bench:
+    with _lock:
+        at = next((at for at, (its_kind, _) in enumerate(_idle) if its_kind == kind), None)
+        found = None if at is None else _idle.pop(at)[1]
+    bench = found or _Bench(Host(*kind))
+    bench.host.timeout = patience
+    return bench
+
+
+def _session(bench: _Bench, key: str, model: Model) -> HostedSession:
+    bench.sessions = {name: each for name, each in bench.sessions.items() if name in _models}
+    if key not in bench.sessions:
+        folder, options = Path(_folders[key].name), model.options
+        weights = options.weights and folder / options.weights
+        options = replace(options, weights=weights, threads=options.threads or 1)
+        session = bench.host.session(folder / model.file, options)
+        expected = model.control
+        found = Control.of(session, expected.sample, list(expected.outputs))
+        decibels = sqnr(*powers(expected.sample, found.outputs, expected.outputs))
+        if decibels < _SAME_DB:
+            raise NarrowgaugeError(
+                f"It gives different results from this machine (they agree to {decibels:.0f} dB). "
+                "Its CPU or its version of the runtime computes in another way."
+            )
+        bench.sessions[key] = session
+    return bench.sessions[key]

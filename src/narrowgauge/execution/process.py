@@ -1,0 +1,108 @@
+"""A Desk in a child process, where a crash or a hang becomes an error.
+
+The child is a fresh interpreter that imports nothing of the user's, and only arrays pass to it.
+"""
+
+import math
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from narrowgauge.errors import ModelError
+from narrowgauge.execution.worker import ALIVE, FAILED, send
+
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "  # the parent decides on Ctrl-C
+    "from narrowgauge.execution.worker import serve; serve(sys.argv[1])"
+)
+_TICK = 0.25
+
+
+class RuntimeLostError(ModelError):
+    """The runtime crashed or hung, and its sessions are gone."""
+
+
+class DeskProcess:
+    def __init__(self, runtime: str) -> None:
+        self._runtime = runtime
+        self._child = subprocess.Popen(
+            [sys.executable, "-c", _PROGRAM, runtime, *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # it does no algebra in NumPy
+            process_group=0 if os.name == "posix" else None,  # out of reach of Ctrl-C
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # and so on Windows
+        )
+        self._widen_pipes()
+        self._seconds_left = math.inf
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, name="narrowgauge-watch", daemon=True).start()
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
+
+    def call(self, method: str, arguments: tuple[Any, ...], patience: float) -> Any:
+        """`patience` is the seconds that may pass without a sign of life."""
+        assert self._child.stdout is not None
+        try:
+            self._seconds_left, status = patience, ALIVE
+            send(self._child.stdin, (method, arguments))
+            while status == ALIVE:
+                status, answer = pickle.load(self._child.stdout)
+                self._seconds_left = patience
+        except (OSError, EOFError, pickle.UnpicklingError):
+            raise self._lost(patience) from None
+        except BaseException:  # after Ctrl-C, half a message may be in either pipe
+            self.close()
+            raise
+        finally:
+            self._seconds_left = math.inf
+        if status == FAILED:
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        self._closed.set()
+        self._child.kill()
+        self._child.wait()
+        for pipe in filter(None, (self._child.stdin, self._child.stdout)):
+            with suppress(OSError):
+                pipe.close()
+
+    def _lost(self, patience: float) -> RuntimeLostError:
+        hung = self._seconds_left < 0
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(5)  # for its own exit status
+        self.close()
+        if hung:
+            return RuntimeLostError(
+                f"{self._runtime} gave no answer for {patience:.0f} s and was stopped. "
+                "If it was only slow, raise --candidate-timeout."
+            )
+        status = self._child.returncode
+        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        memory = ", perhaps for want of memory" if status == -9 else ""
+        return RuntimeLostError(f"{self._runtime} crashed ({how}){memory}.")
+
+    def _watch(self) -> None:
+        # Ticks are counted instead of reading a clock, so that a suspended job has not hung.
+        while not self._closed.wait(_TICK):
+            self._seconds_left -= _TICK
+            if self._seconds_left < 0:
+                self._child.kill()
+
+    def _widen_pipes(self) -> None:
+        """A picture then passes in one write."""
+        if sys.platform == "linux":
+            import fcntl
+
+            for pipe in filter(None, (self._child.stdin, self._child.stdout)):
+                with suppress(OSError):
+                    fcntl.fcntl(pipe.fileno(), fcntl.F_SETPIPE_SZ, 2**20)

@@ -1,0 +1,228 @@
+"""Finished work, kept on disk by content so that a later run need not redo it.
+
+Nothing here may stop a run: what cannot be read is done again, and what cannot be written is lost.
+Entries appear whole, by renaming, so runs can share a folder without locks.
+"""
+
+import hashlib
+import logging
+import os
+import re
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache
+from pathlib import Path, PurePath
+from typing import Any, TypeVar
+
+import numpy as np
+import platformdirs
+
+from narrowgauge.execution.entries import (
+    DamagedEntryError,
+    NotStorableError,
+    read_entry,
+    write_entry,
+)
+from narrowgauge.files import PathLike
+
+_PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes, slice, range)
+
+T = TypeVar("T")
+
+VARIABLE = "NARROWGAUGE_RUN_DIR"
+DEFAULT_LIMIT = 4 * 2**30
+
+_OFF = ("none", "off")
+_OURS = re.compile(r"[a-z]+-[0-9a-f]{32}(-[0-9a-f]{32})?\.(entry|part|mark)")
+_ABANDONED_SECONDS = 3600
+_log = logging.getLogger(__name__)
+
+
+class _OpaqueError(Exception):
+    """There is no telling whether it is what it was in an earlier run."""
+
+
+def key_of(*parts: Any) -> str | None:
+    """None where some part, such as a function, has no content that could be compared."""
+    digest = hashlib.sha256()
+    try:
+        for piece in _pieces(parts):
+            data = piece.encode(errors="backslashreplace") if isinstance(piece, str) else piece
+            digest.update(len(data).to_bytes(8, "big") + data)
+    except (_OpaqueError, RecursionError):
+        return None
+    return digest.hexdigest()[:32]
+
+
+@cache
+def own_code() -> str:
+    """The version number alone would not tell two commits apart."""
+    digest = hashlib.sha256()
+    for file in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def _pieces(value: Any) -> Iterator[str | bytes]:
+    yield type(value).__qualname__
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        yield from (f"{value.dtype}{value.shape}", value.tobytes())
+    elif isinstance(value, (*_PLAIN, np.generic, np.dtype, Enum, PurePath)):
+        yield repr(value)
+    else:
+        parts = _parts(value)
+        yield str(len(parts))
+        for part in parts:
+            yield from _pieces(part)
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if type(value).__module__.startswith("narrowgauge.") and hasattr(value, "__dict__"):
+        return [vars(value)]
+    raise _OpaqueError
+
+
+def chosen_path(given: PathLike | bool | None) -> Path | None:
+    """The argument, or else the environment's choice, or else the user's cache. None is off."""
+    if given is None or given is True:
+        given = os.environ.get(VARIABLE) or platformdirs.user_cache_path("narrowgauge") / "runs"
+    if given is False or (isinstance(given, str) and given.strip().lower() in _OFF):
+        return None
+    return Path(given).expanduser()
+
+
+class RunFolder:
+    def __init__(self, path: Path | None, limit: int = DEFAULT_LIMIT) -> None:
+        self.path = path
+        self.recalled: Counter[str] = Counter()
+        """How many entries of each kind were read."""
+        self._limit = limit
+        self._used: int | None = None
+        self._warned: set[str] = set()
+
+    def shelf(self, *parts: Any) -> "Shelf":
+        return Shelf(self, key_of(*parts) if self.path else None)
+
+    def read(self, kind: str, key: str) -> Any:
+        file = self._file(f"{kind}-{key}.entry")
+        try:
+            value = read_entry(file)
+        except OSError:
+            return None
+        except DamagedEntryError:
+            self.warn("An entry in the run folder %s is damaged, so its work is done again.")
+            return None
+        with suppress(OSError):
+            os.utime(file)  # the least recently used go first
+        self.recalled[kind] += 1
+        return value
+
+    def write(self, kind: str, key: str, value: Any) -> None:
+        part = self._file(f"{kind}-{uuid.uuid4().hex}.part")
+        try:
+            part.parent.mkdir(parents=True, exist_ok=True)
+            with part.open("wb") as file:
+                write_entry(file, value)
+                size = file.tell()
+            if size <= self._limit:
+                self._make_room(size)
+                part.replace(self._file(f"{kind}-{key}.entry"))
+        except NotStorableError:
+            pass
+        except OSError as cause:
+            self.warn(
+                "Cannot write to the run folder %s (%s), so this run may not be resumable. "
+                "--run-dir names another folder, or none.",
+                cause.strerror or cause,
+            )
+        finally:
+            with suppress(OSError):
+                part.unlink()
+
+    def marks(self, kind: str, key: str) -> set[str]:
+        """What `mark` left under this key. Marks are empty files, and only `clear` removes them."""
+        found = self._file(".").glob(f"{kind}-{key}-*.mark")
+        with suppress(OSError):
+            return {file.stem.rpartition("-")[2] for file in found}
+        return set()
+
+    def mark(self, kind: str, key: str, mark: str) -> None:
+        with suppress(OSError):
+            self._file(".").mkdir(parents=True, exist_ok=True)
+            self._file(f"{kind}-{key}-{mark}.mark").touch()
+
+    def clear(self) -> tuple[int, int]:
+        """Remove what runs wrote and nothing else. Gives the numbers of files and of bytes."""
+        files = self._files()
+        for file, _ in files:
+            file.unlink(missing_ok=True)
+        return len(files), sum(status.st_size for _, status in files)
+
+    def warn(self, message: str, *more: object) -> None:
+        """Once for each message, whose first field is the folder."""
+        if message not in self._warned:
+            self._warned.add(message)
+            _log.warning(message, self.path, *more)
+
+    def _file(self, name: str) -> Path:
+        assert self.path is not None
+        return self.path / name
+
+    def _files(self) -> list[tuple[Path, os.stat_result]]:
+        """Oldest first."""
+        found = []
+        for file in self.path.iterdir() if self.path and self.path.is_dir() else ():
+            if _OURS.fullmatch(file.name):
+                with suppress(FileNotFoundError):  # another run removed it meanwhile
+                    found.append((file, file.stat()))
+        return sorted(found, key=lambda each: each[1].st_mtime)
+
+    def _make_room(self, size: int) -> None:
+        if self._used is None or self._used + size > self._limit:
+            files = self._files()
+            for file, status in files:
+                if file.suffix == ".part" and time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                    file.unlink(missing_ok=True)
+            entries = [(file, status.st_size) for file, status in files if file.suffix == ".entry"]
+            self._used = sum(taken for _, taken in entries)
+            for file, taken in entries if self._used + size > self._limit else ():
+                if self._used + size <= 0.9 * self._limit:  # so that the next writes need no scan
+                    break
+                file.unlink(missing_ok=True)
+                self._used -= taken
+        self._used += size
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """The entries that depend on the same things. Without a key it keeps nothing."""
+
+    folder: RunFolder
+    key: str | None
+
+    def within(self, *parts: Any) -> "Shelf":
+        return Shelf(self.folder, self.key and key_of(self.key, *parts))
+
+    def get(self, kind: str) -> Any:
+        return self.folder.read(kind, self.key) if self.key else None
+
+    def put(self, kind: str, value: Any) -> None:
+        if self.key:
+            self.folder.write(kind, self.key, value)
+
+    def once(self, kind: str, work: Callable[[], T]) -> T:
+        found: T | None = self.get(kind)
+        if found is None:
+            self.put(kind, found := work())
+        return found

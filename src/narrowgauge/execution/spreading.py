@@ -1,0 +1,53 @@
+"""From `--scheduler` to sessions whose samples run on a cluster."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from narrowgauge import formats, runtimes
+from narrowgauge.errors import MissingExtraError
+from narrowgauge.execution.client import HostedSession
+
+if TYPE_CHECKING:
+    from narrowgauge.execution.cluster import Cluster, SpreadSession
+
+
+def join_cluster(stack: ExitStack, address: str | None) -> "Cluster | None":
+    if address is None:
+        return None
+    try:
+        from narrowgauge.execution.cluster import Cluster
+    except ImportError as cause:
+        raise MissingExtraError(
+            f"--scheduler needs Dask, which cannot be imported ({cause}). "
+            f"Install it with: {runtimes.install_command('dask')}"
+        ) from cause
+    cluster = Cluster(address)
+    stack.callback(cluster.close)
+    return cluster
+
+
+def spread(
+    cluster: "Cluster", session: HostedSession, compared: Sequence[str] = ()
+) -> "SpreadSession":
+    return cluster.spread(session, _files_of(session.model, session.options.weights), compared)
+
+
+def _files_of(model: Path, weights: Path | None) -> dict[str, Path]:
+    """A model's files, by the names that they have from its folder."""
+    files = {model.name: model}
+    found = formats.detect(model)
+    if found == "openvino":
+        weights = weights or model.with_suffix(".bin")
+        files |= {weights.name: weights} if weights.exists() else {}
+    elif found == "onnx":
+        from narrowgauge.formats.onnx.read import load_model
+        from narrowgauge.formats.onnx.weights import external_files
+
+        folder = model.parent.resolve()
+        links = {each.resolve(): each.name for each in folder.iterdir() if each.is_symlink()}
+        for file in (Path(each).resolve() for each in external_files(load_model(model))):
+            inside = file.relative_to(folder).as_posix() if file.is_relative_to(folder) else None
+            files[links.get(file) or inside or file.name] = file
+    return files

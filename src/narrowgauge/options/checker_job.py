@@ -1,0 +1,174 @@
+"""Accuracy Checker configs, as jobs for `evaluate`, `calibrate` and `benchmark`."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from narrowgauge.accuracy_checker.config import Config, Pipeline
+from narrowgauge.accuracy_checker.datasets import subset_size
+from narrowgauge.accuracy_checker.document import Folders
+from narrowgauge.accuracy_checker.job import Job
+from narrowgauge.accuracy_checker.launchers import Launcher, OpenVino
+from narrowgauge.accuracy_checker.selection import Wishes, narrow, runtime_for, with_models
+from narrowgauge.errors import OptionError
+from narrowgauge.files import PathLike, locate
+from narrowgauge.options.declared import CheckerOptions
+from narrowgauge.report.evaluation import CheckedPipeline, ConfigCheck, ForeignLauncher
+
+_log = logging.getLogger(__name__)
+
+
+def check_config(*, runtime: str | None = None, **options: Unpack[CheckerOptions]) -> ConfigCheck:
+    """Validate a config without its model or data. Raises OptionError with every problem."""
+    config, pipelines = _read(Wishes(runtime=runtime) if runtime else None, options)
+    return ConfigCheck(
+        config=str(config.file),
+        definitions=str(config.definitions) if config.definitions else None,
+        pipelines=tuple(
+            CheckedPipeline(
+                model=each.target.name,
+                framework=each.target.launcher.framework,
+                dataset=each.dataset.settings.name,
+                metrics=tuple(each.dataset.metrics),
+                place=str(each.target.launcher.place),
+            )
+            for each in pipelines
+        ),
+        foreign_launchers=tuple(
+            ForeignLauncher(framework=name, place=str(place)) for name, place in config.foreign
+        ),
+    )
+
+
+def resolve_jobs(
+    model: PathLike | None = None,
+    *,
+    weights: PathLike | None = None,
+    runtime: str | None = None,
+    device: str | None = None,
+    **options: Unpack[CheckerOptions],
+) -> tuple[Job, ...]:
+    """One job for each dataset of each selected model. The arguments override the config."""
+    models = options.get("models")
+    if model is None and models is not None and Path(models).expanduser().is_file():
+        model, options["models"] = models, None
+    file = None if model is None else locate(model, "model")
+    config, pipelines = _read(Wishes(file, runtime, device), options)
+    for name, place in config.foreign:
+        _log.warning("The launcher at %s is not run: %s is not supported.", place, name)
+
+    def roots(*keys: str) -> list[Path]:
+        named = [_folder(path, key) for key in keys if (path := options.get(key)) is not None]
+        return named if options.get(keys[0]) else [Path(), config.file.parent, *named]
+
+    jobs = []
+    search = options.get("models") is not None
+    for pipeline, path in with_models(pipelines, file, roots("models"), search):
+        launcher = pipeline.target.launcher
+        on = (device or launcher.device).lower()
+        own_weights, extension = _companions(launcher, on)
+        bin_file = None if file else _beside(own_weights, roots("models"), "weights file")
+        jobs.append(
+            Job(
+                model=path,
+                weights=locate(weights, "weights file") if weights else bin_file,
+                runtime=runtime_for(pipeline.target, path, runtime),
+                device=on,
+                extension=extension,
+                extensions_folder=roots("extensions")[0] if options.get("extensions") else None,
+                pipeline=pipeline,
+                folders=Folders(roots("source", "annotations")),
+            )
+        )
+    return tuple(jobs)
+
+
+def resolve_job(
+    model: PathLike | None = None,
+    *,
+    weights: PathLike | None = None,
+    runtime: str | None = None,
+    device: str | None = None,
+    **options: Unpack[CheckerOptions],
+) -> Job:
+    jobs = resolve_jobs(model, weights=weights, runtime=runtime, device=device, **options)
+    if len(jobs) > 1:
+        choices = "".join(
+            f"\n  {job.pipeline.dataset.settings.place}: {job.name} on {job.dataset}"
+            for job in jobs
+        )
+        raise OptionError(
+            "This needs one model and one dataset. Choose by naming MODEL, with --target-tags "
+            f"or --metric-name, or keep one in the config:{choices}"
+        )
+    return jobs[0]
+
+
+def launched_by(job: Job, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options, with the job's runtime, device, weights and extension filled in."""
+    extension = "gpu_extension" if job.device.startswith("gpu") else "cpu_extension"
+    chosen = {"runtime": job.runtime, "device": job.device, "weights": job.weights}
+    return {**options, **chosen, extension: options.get(extension) or job.extensions}
+
+
+def _read(wishes: Wishes | None, options: CheckerOptions) -> tuple[Config, list[Pipeline]]:
+    file, definitions = options.get("config"), options.get("definitions")
+    if file is None:
+        raise OptionError("Name an Accuracy Checker config with -c.")
+    config = Config(
+        locate(file, "config", OptionError),
+        None if definitions is None else locate(definitions, "definitions file", OptionError),
+    )
+    written = options.get("target_tags") or ()
+    tags = ",".join([written] if isinstance(written, str) else written).replace(",", " ").split()
+    targets = config.targets(options.get("target_framework"), tags)
+    pipelines = config.pipelines(narrow(targets, wishes) if wishes else targets)
+    adjusted = [_adjusted(each, options) for each in pipelines]
+    if not any(each.dataset.metrics for each in adjusted):
+        known = {
+            f"{name} (type {metric.type})": None
+            for each in pipelines
+            for name, metric in each.dataset.metrics.items()
+        }
+        raise OptionError(f"{config.file} has no such metric. It has: {', '.join(known)}.")
+    return config, [each for each in adjusted if each.dataset.metrics]
+
+
+def _adjusted(pipeline: Pipeline, options: CheckerOptions) -> Pipeline:
+    """With only the metrics asked for, and the subset asked for."""
+    dataset, settings = pipeline.dataset, pipeline.dataset.settings
+    metrics = {
+        name: metric
+        for name, metric in dataset.metrics.items()
+        if options.get("metric_name") in (None, name)
+        and options.get("metric_type") in (None, metric.type)
+    }
+    if (size := options.get("subset_size")) is not None:
+        try:
+            settings = settings.model_copy(update={"subsample_size": subset_size(str(size))})
+        except ValueError as cause:
+            raise OptionError(f"Cannot use --subset-size {size}: {cause}.") from cause
+    return replace(pipeline, dataset=replace(dataset, settings=settings, metrics=metrics))
+
+
+def _folder(path: Any, option: str) -> Path:
+    folder = Path(path).expanduser()
+    if not folder.is_dir():
+        raise OptionError(f"--{option} {folder} is not a folder. Check the path.")
+    return folder
+
+
+def _companions(launcher: Launcher, device: str) -> tuple[str | None, str | None]:
+    """The weights and the extension that a launcher names."""
+    if isinstance(launcher, OpenVino):
+        return launcher.weights, launcher.extension(device)
+    return None, None
+
+
+def _beside(written: str | None, roots: Sequence[Path], what: str) -> Path | None:
+    if written is None:
+        return None
+    paths = [root / written for root in roots]
+    return locate(next(filter(Path.exists, paths), paths[0]), what)

@@ -1,0 +1,184 @@
+"""From the options that name metrics and decoders to the metrics themselves."""
+
+import logging
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, Unpack
+
+from narrowgauge import formats
+from narrowgauge.data.companions import model_class_names, model_config, model_vocabulary
+from narrowgauge.data.dataset import Dataset
+from narrowgauge.errors import OptionError
+from narrowgauge.files import PathLike, locate
+from narrowgauge.measure.box_decoders import BOX_DECODERS
+from narrowgauge.measure.catalogue import build
+from narrowgauge.measure.custom import UserMetric
+from narrowgauge.measure.defaults import (
+    Guards,
+    default_guards,
+    labelled_names,
+    labels_suit,
+    transcribes,
+)
+from narrowgauge.measure.gate import Gate
+from narrowgauge.measure.metric import Metric, Preview
+from narrowgauge.measure.output_error import OutputError
+from narrowgauge.measure.outputs import describe
+from narrowgauge.measure.task import CTC, Task
+from narrowgauge.options.declared import (
+    Function,
+    MetricOptions,
+)
+from narrowgauge.plugins import is_reference, load_function
+
+PREVIEW = 16
+"""How many samples are enough to tell what kind of model it is."""
+
+_Request: TypeAlias = tuple[str | Function, float | None]
+
+
+def open_gate(
+    samples: Dataset, preview: Preview, model: PathLike | None, **options: Unpack[MetricOptions]
+) -> Gate:
+    """The metrics that were asked for, or else those that suit the labels and the outputs."""
+    task, labelled = _task(preview, model, options), samples.labelled
+    wanted = _requests(options.get("metric") or ())
+    unasked = labelled and samples.labels_unasked and not wanted and not task.class_map
+    if unasked and not labels_suit(task):
+        labelled = False
+        logging.getLogger(__name__).warning(
+            "The labels found with the data do not suit the model's outputs (%s), so the float "
+            "model is the reference. A --decoder could put them to use; --labels none skips them.",
+            describe(preview[0][1]),
+        )
+    guards = (
+        Guards(_built(wanted, task, labelled), []) if wanted else default_guards(task, labelled)
+    )
+    for metric in guards.metrics:
+        metric.view = task.view
+    is_users = callable(task.decoder) or any(isinstance(m, UserMetric) for m in guards.metrics)
+    settings = (
+        task.decoder,
+        task.scored_output,
+        task.class_map,
+        task.config,
+        vars(task).get("letters"),
+    )
+    return Gate(
+        guards.metrics,
+        OutputError(task.scored, task.own_readings),
+        guards.notes,
+        (labelled and samples.class_names) or model_class_names(model),
+        stand_ins=not wanted and not labelled,
+        key=None if is_users else ([each.name for each in guards.metrics], labelled, settings),
+    )
+
+
+def metrics_to_report(
+    samples: Dataset, preview: Preview, model: PathLike | None, **options: Unpack[MetricOptions]
+) -> list[Metric]:
+    """Those asked for, or else the labels' default and its companion, such as top-5."""
+    task = _task(preview, model, options)
+    wanted = _requests(options.get("metric") or labelled_names(task))
+    return _built(wanted, task, samples.labelled)
+
+
+def _task(preview: Preview, model: PathLike | None, options: MetricOptions) -> Task:
+    return Task(
+        preview,
+        _decoder(options.get("decoder")),
+        _scored_output(options.get("scored_output"), preview),
+        _class_map(options.get("class_map")),
+        model_config(model),
+        lambda: _vocabulary(model, options.get("vocabulary")),
+    )
+
+
+def _vocabulary(model: PathLike | None, given: PathLike | None) -> Sequence[str]:
+    """RapidOCR and others keep the letters in the model's own metadata."""
+    if given is None and model is not None:
+        metadata = formats.load(locate(model, "model")).metadata
+        if letters := metadata.get("character"):
+            return letters.removesuffix("\n").split("\n")
+    return model_vocabulary(model, given)
+
+
+def _built(wanted: list[_Request], task: Task, labelled: bool) -> list[Metric]:
+    if not wanted:
+        raise OptionError("--metric names no metric. Name one, or leave it out.")
+    metrics: dict[str, Metric] = {}
+    for source, threshold in wanted:
+        if callable(source) or is_reference(source):
+            metric = _users_own(load_function(source, "metric"), task)
+        else:
+            metric = build(source, task, labelled)
+        metric.view = task.view
+        name = metric.name if metric.name not in metrics else f"{metric.name}-{len(metrics) + 1}"
+        metrics[name] = metric.renamed(name, threshold)
+    return list(metrics.values())
+
+
+def _users_own(function: Function, task: Task) -> Metric:
+    transcribe = task.ctc if task.decoder == CTC else None
+    return UserMetric(function, task.preview, transcribes(task), transcribe)
+
+
+def _requests(asked: Any) -> list[_Request]:
+    if callable(asked):
+        return [(asked, None)]
+    if isinstance(asked, str):
+        return [_with_threshold(part.strip()) for part in asked.split(",") if part.strip()]
+    if not isinstance(asked, Sequence):
+        raise OptionError(f"A metric is a name, file.py:function or a callable, not {asked!r}.")
+    if len(asked) == 2 and isinstance(asked[1], int | float):
+        return [(source, _threshold(asked[1])) for source, _ in _requests(asked[0])]
+    return [request for each in asked for request in _requests(each)]
+
+
+def _with_threshold(text: str) -> tuple[str, float | None]:
+    if ending := re.fullmatch(r"(.+)[:=]\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)%?", text):
+        return ending[1].strip(), _threshold(float(ending[2]))
+    return text, None
+
+
+def _threshold(value: float) -> float:
+    if not 0 <= value < math.inf:
+        raise OptionError(f"A metric's threshold is {value:g}. It must be 0 or more.")
+    return float(value)
+
+
+def _decoder(asked: str | Function | None) -> str | Function | None:
+    if asked is None:
+        return None
+    if callable(asked) or is_reference(asked):
+        return load_function(asked, "decoder")
+    name = re.sub("[-_ ]", "", asked.lower())
+    if version := re.fullmatch(r"yolov?(\d+)", name):
+        name = "yolov8" if int(version[1]) >= 8 else "yolov5" if version[1] == "5" else name
+    if name not in (*BOX_DECODERS, CTC):
+        raise OptionError(
+            f"Unknown decoder {asked!r}. Use one of {', '.join(BOX_DECODERS)}, {CTC}, "
+            "or your own as file.py:function."
+        )
+    return name
+
+
+def _scored_output(name: str | None, preview: Preview) -> str | None:
+    if name is not None and name not in preview[0][1]:
+        raise OptionError(f"The model has no output {name!r}. It has {describe(preview[0][1])}.")
+    return name
+
+
+def _class_map(asked: str | Mapping[int, int] | None) -> dict[int, int]:
+    if not asked:
+        return {}
+    text = asked if isinstance(asked, str) else ",".join(f"{a}={b}" for a, b in asked.items())
+    found = [re.fullmatch(r"\s*(\d+)\s*[=:]\s*(\d+)\s*", part) for part in text.split(",")]
+    pairs = {int(pair[1]): int(pair[2]) for pair in found if pair}
+    if len(set(pairs.values())) != len(found):
+        raise OptionError(
+            f"Cannot read the class map {text!r}. Write LABEL=MODEL pairs such as 1=15,2=7, "
+            "with each class once."
+        )
+    return pairs

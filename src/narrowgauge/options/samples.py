@@ -1,0 +1,311 @@
+"""Opening `data`, whatever it is, as samples for one model."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, TypeAlias, Unpack
+
+from narrowgauge import plugins
+from narrowgauge.data import companions, folders, numpy_files, preprocess_spec
+from narrowgauge.data.annotations import lists
+from narrowgauge.data.arrays import ArraySamples
+from narrowgauge.data.dataset import Dataset, report_skipped
+from narrowgauge.data.fitting import picture_layout
+from narrowgauge.data.image_files import IMAGE_SUFFIXES, decode_pillow, find_files, find_images
+from narrowgauge.data.image_steps import Step, UserStep
+from narrowgauge.data.images import ImageSamples, picture_port
+from narrowgauge.data.iterables import gather
+from narrowgauge.data.label_values import Gives, model_gives, plain_labels, settle_labels
+from narrowgauge.data.spool import Spool
+from narrowgauge.data.tables import Table, number
+from narrowgauge.data.text_tables import TEXT_SUFFIXES, read_texts
+from narrowgauge.data.texts import Texts, TextSamples
+from narrowgauge.data.tokenizing import QUESTION_LENGTH, USUAL_LENGTH, TextEncoder
+from narrowgauge.errors import DataError, OptionError
+from narrowgauge.files import HUB_PREFIX, PathLike, locate
+from narrowgauge.graph.tensor import Port
+from narrowgauge.options.declared import (
+    DataOptions,
+)
+
+Data: TypeAlias = PathLike | Iterable[Any]
+
+NUMPY_SUFFIXES = (".npz", ".npy")
+PROCESSOR_CONFIG = "preprocessor_config.json"
+EMBEDDING_WIDTH = 32
+"""An output at least this wide is taken for an embedding rather than a pair's scores."""
+
+
+@contextmanager
+def open_samples(
+    data: Data,
+    ports: Sequence[Port],
+    model_path: PathLike | None,
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
+    outputs: Sequence[Port] = (),
+    **options: Unpack[DataOptions],
+) -> Iterator[Dataset]:
+    """The same arguments give the same samples in the same order, in any process."""
+    if unknown := options.keys() - DataOptions.__annotations__.keys():
+        known = ", ".join(DataOptions.__annotations__)
+        raise OptionError(f"Unknown option {', '.join(sorted(unknown))}. For data: {known}.")
+    if options.get("pairs") not in (None, "joined", "separate"):
+        raise OptionError(f"--pairs is joined or separate, not {options['pairs']!r}.")
+    if options.get("group_by") not in (None, "folder"):
+        raise OptionError(f"--group-by takes only folder, not {options['group_by']!r}.")
+    opener = _Opener(ports, outputs, model_path, shapes or {}, options)
+    with opener.resources, opener.open(data) as samples:
+        report_skipped(samples)
+        _name_groups(samples, options)
+        gives = model_gives(ports, outputs)
+        if isinstance(samples, TextSamples) and gives is Gives.SEQUENCE:
+            gives = Gives.OTHER  # a number beside a text is its score or its class
+        names = partial(companions.model_class_names, model_path)
+        settle_labels(samples, names, _class_count(outputs), options.get("label_offset"), gives)
+        samples.files += opener.files
+        samples.load(0)  # whatever does not fit the model shows before any work is done
+        yield samples
+
+
+def _name_groups(samples: Dataset, options: DataOptions) -> None:
+    if options.get("group_column") is not None and not samples.named_groups:
+        raise DataError(
+            "--group-column needs a text table, a label list or an .npz file that has it. "
+            "Give one, or use --group-by folder."
+        )
+    if options.get("group_by"):
+        if not samples.sample_files:
+            raise OptionError(
+                "--group-by folder needs a file for each sample. Use --group-column for this data."
+            )
+        samples.named_groups.append([each.parent.resolve() for each in samples.sample_files])
+
+
+def _class_count(outputs: Sequence[Port]) -> int | None:
+    sizes = [size for size in (outputs[0].shape or ())[1:] if size != 1] if outputs else []
+    return sizes[0] if len(sizes) == 1 else None
+
+
+def _with_listing(samples: Dataset, listing: folders.Listing) -> Dataset:
+    samples.class_names = listing.class_names
+    samples.skipped += listing.skipped
+    samples.files += listing.label_files
+    if listing.groups is not None:
+        samples.named_groups.append([listing.groups.get(file) for file in samples.sample_files])
+    return samples
+
+
+@dataclass
+class _Opener:
+    ports: Sequence[Port]
+    outputs: Sequence[Port]
+    model: PathLike | None
+    shapes: Mapping[str, Sequence[int | None]]
+    options: DataOptions
+    files: list[Path] = field(default_factory=list)
+    resources: ExitStack = field(default_factory=ExitStack)
+
+    def open(self, data: Data) -> Dataset:
+        if (reader := self.options.get("reader")) is not None:
+            function = self._plugin(reader, "reader")
+            source = self._path(data, "data") if isinstance(data, str | os.PathLike) else data
+            with plugins.blamed("The reader", DataError):
+                return self._from_objects(function(source))
+        if not isinstance(data, str | os.PathLike):
+            return self._from_objects(data)
+        path = self._path(data, "data")
+        suffix = "" if path.is_dir() else path.suffix.lower()
+        if suffix in NUMPY_SUFFIXES:
+            group = None if self._label_list else self.options.get("group_column")
+            samples = numpy_files.open_numpy_file(path, self.ports, self._steps(), group)
+            return self._labelled(samples)
+        if suffix in TEXT_SUFFIXES:
+            return self._from_text_file(path)
+        if path.is_dir() and (files := find_files(path, NUMPY_SUFFIXES)) and not find_images(path):
+            return self._from_array_files(files)
+        if path.is_dir() or suffix in (*IMAGE_SUFFIXES, *folders.YAML_SUFFIXES):
+            return self._from_pictures(path)
+        raise DataError(
+            f"Cannot tell what {path} holds. Give a folder of pictures, a data.yaml, or a file "
+            f"ending in {', '.join((*NUMPY_SUFFIXES, *TEXT_SUFFIXES))}; or read it with --reader."
+        )
+
+    def _path(self, source: PathLike, what: str) -> Path:
+        on_hub = os.fspath(source).startswith(HUB_PREFIX)
+        path = locate(source, what, DataError) if on_hub else Path(source).expanduser()
+        if not os.fspath(source) or not path.exists():
+            raise DataError(f"The {what} path {source} does not exist. Check it.")
+        self.files.append(path)
+        return path
+
+    def _plugin(self, reference: Any, what: str) -> Callable[..., Any]:
+        self.files += filter(None, [plugins.source_file(reference)])
+        return plugins.load_function(reference, what)
+
+    @property
+    def _unlabelled(self) -> bool:
+        labels = self.options.get("labels")
+        return isinstance(labels, str) and labels.lower() == "none"
+
+    @cached_property
+    def _label_list(self) -> Table | None:
+        labels = self.options.get("labels")
+        if self._unlabelled or not isinstance(labels, str | os.PathLike):
+            return None
+        path = self._path(labels, "labels")
+        if path.suffix.lower() in NUMPY_SUFFIXES:
+            return None
+        return lists.read_label_table(path, self._columns)
+
+    @property
+    def _columns(self) -> lists.Columns:
+        return lists.Columns(self.options.get("label_column"), self.options.get("group_column"))
+
+    def _from_array_files(self, files: list[Path]) -> Dataset:
+        table, group = self._label_list, self.options.get("group_column")
+        if table is None or not folders.names_files(table, files):
+            own = None if table else group
+            samples = numpy_files.open_numpy_folder(files, self.ports, self._steps(), own)
+            return self._labelled(samples)
+        listing = folders.with_label_list(files, table, self._columns)
+        samples = numpy_files.open_numpy_folder(listing.pictures, self.ports, self._steps(), None)
+        samples.labels = listing.labels
+        return _with_listing(samples, listing)
+
+    def _from_pictures(self, path: Path) -> Dataset:
+        labels = None if self._unlabelled else self.options.get("labels")
+        file = self._path(labels, "labels") if isinstance(labels, str | os.PathLike) else None
+        by_name = file is not None and file.suffix.lower() not in NUMPY_SUFFIXES
+        listing = folders.list_pictures(
+            path,
+            file if by_name else None,
+            self._columns,
+            find=self.options.get("labels") is None,
+        )
+        if not by_name:
+            listing.labels = self._labels_in_order(len(listing.pictures), listing.labels)
+        return self._marked(self._from_listing(listing))
+
+    def _marked(self, samples: Dataset) -> Dataset:
+        about_labels = ("labels", "label_column", "label_offset")
+        samples.labels_unasked = all(self.options.get(key) is None for key in about_labels)
+        return samples
+
+    def _from_listing(self, listing: folders.Listing) -> Dataset:
+        steps = self._picture_steps()
+        samples = ImageSamples(listing.pictures, listing.labels, decode_pillow, steps, self.ports)
+        return _with_listing(samples, listing)
+
+    def _from_text_file(self, path: Path) -> Dataset:
+        if any(len(port.shape or ()) == 4 and picture_layout(port) for port in self.ports):
+            raise DataError(
+                f"{path} is text, but the model takes pictures. Give their folder as --data, and "
+                "a list or annotation file as --labels."
+            )
+        given = self.options
+        columns = given.get("text_column"), given.get("pair_column"), given.get("label_column")
+        texts = read_texts(path, *columns, given.get("group_column"))
+        return self._marked(self._from_texts(texts))
+
+    def _from_texts(self, texts: Texts) -> Dataset:
+        given = self.options.get("tokenizer")
+        find = companions.find_companion if given is None else companions.locate_settings
+        file = find(given or self.model or "", "tokenizer.json")
+        if file is None:
+            raise OptionError(
+                "The data is text, and no tokenizer.json lies beside the model. Give --tokenizer."
+            )
+        self.files.append(file)
+        ports = [self._deployed(port) for port in self.ports]
+        usual = QUESTION_LENGTH if texts.are_questions else USUAL_LENGTH
+        encoder = TextEncoder(file, ports, self.options.get("max_length"), usual)
+        return self._labelled(TextSamples(texts, encoder, self._pairs_run_separately(texts)))
+
+    def _pairs_run_separately(self, texts: Texts) -> bool:
+        if pairs := self.options.get("pairs"):
+            return pairs == "separate"
+        if texts.are_questions or any("start" in port.name.lower() for port in self.outputs):
+            return False
+        if self.outputs and (shape := self.outputs[0].shape):
+            return len(shape) > 1 and (shape[-1] or EMBEDDING_WIDTH) >= EMBEDDING_WIDTH
+        scores = (number(str(label)) for label in texts.labels or ())
+        return not texts.labels or any(score is not None and score % 1 for score in scores)
+
+    def _from_objects(self, data: Any) -> Dataset:
+        spool = self.resources.enter_context(closing(Spool()))
+        found = gather(data, self.ports, spool)
+        if found.pictures:
+            labels = self._labels_in_order(len(found.pictures), found.labels)
+            return self._from_listing(folders.Listing(found.pictures, labels))
+        if found.texts:
+            names = [f"sample {index}" for index in range(len(found.texts))]
+            return self._from_texts(Texts(found.texts, names, found.labels))
+        samples = ArraySamples(
+            len(found.arrays),
+            lambda index: {name: spool.get(slot) for name, slot in found.arrays[index].items()},
+            self.ports,
+            self._picture_steps() if found.has_pillow_images else self._steps(),
+        )
+        samples.labels = found.labels
+        return self._labelled(samples)
+
+    def _labelled(self, samples: Dataset) -> Dataset:
+        self.resources.push(samples)
+        samples.labels = self._labels_in_order(len(samples), samples.labels)
+        if self._label_list and not samples.named_groups:
+            samples.named_groups += lists.groups_in_order(self._label_list, self._columns)
+        return samples
+
+    def _labels_in_order(self, count: int, own: Sequence[Any] | None) -> list[Any] | None:
+        """The `labels` option, which replaces the data's own."""
+        given = self.options.get("labels")
+        if given is None or self._unlabelled:
+            return None if own is None or self._unlabelled else list(own)
+        if not isinstance(given, str | os.PathLike):
+            return plain_labels(lists.check_count(list(given), count, "`labels`"))
+        if self._label_list:
+            return lists.labels_in_order(self._label_list, self._columns, count)
+        path = self._path(given, "labels")
+        return lists.check_count(numpy_files.read_labels(path, self.resources), count, path)
+
+    def _deployed(self, port: Port) -> Port:
+        """With the sizes of `--shape`, but the model's own batch."""
+        shape = self.shapes.get(port.name)
+        if not shape:
+            return port
+        return replace(port, shape=(port.shape[0] if port.shape else None, *shape[1:]))
+
+    def _steps(self) -> list[Step] | None:
+        return None if self.options.get("preprocess") is None else self._picture_steps()
+
+    def _picture_steps(self) -> list[Step]:
+        port = self._deployed(picture_port(self.ports))
+        spec = self.options.get("preprocess")
+        if spec is None:
+            spec = self._implied_preprocessing(port)
+        if callable(spec) or plugins.is_reference(spec):
+            return [UserStep(self._plugin(spec, "preprocess function"))]
+        file, settings = preprocess_spec.split_config(os.fspath(spec))
+        start = None
+        if file:
+            self.files.append(companions.locate_settings(file, PROCESSOR_CONFIG))
+            start = preprocess_spec.from_processor_config(self.files[-1])
+        return preprocess_spec.parse(settings, start).steps(picture_layout(port))
+
+    def _implied_preprocessing(self, port: Port) -> PathLike:
+        log = logging.getLogger(__name__)
+        if file := companions.find_companion(self.model, PROCESSOR_CONFIG):
+            return file
+        if port.dtype == "uint8":
+            log.warning("No --preprocess: the model takes uint8, so it gets RGB from 0 to 255.")
+            return "raw"
+        raise OptionError(
+            "Pictures need --preprocess, since a model does not say how it was trained. Give "
+            "imagenet (torchvision, timm), inception (−1 to 1), unit (0 to 1), raw (0 to 255), "
+            f"clip, yolo, yolox, steps such as resize=256,crop=224,scale=255, "
+            f"or a {PROCESSOR_CONFIG}."
+        )

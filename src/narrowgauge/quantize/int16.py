@@ -1,0 +1,95 @@
+"""16-bit activations, for the layers that 8 bits would cost too much accuracy.
+
+A wide layer reads and writes 16 bits, so a tensor is only finer where both of its ends are wide.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+import numpy as np
+
+from narrowgauge.platforms.table import Precision
+from narrowgauge.quantize.network import Layer, Network, Role
+from narrowgauge.quantize.plan import Scale
+from narrowgauge.quantize.ranges import Range
+
+_LARGEST = 32767
+_HEADROOM = 2.0
+"""One bit of the sixteen is spent on never clipping what later samples bring."""
+_FINER = 128
+"""With steps this much finer, every 8-bit value has an exact 16-bit one, whatever the zero."""
+
+
+def with_followers(network: Network, raised: Collection[str]) -> set[str]:
+    """These layers, and the weightless ones between two of them or one and the model's end."""
+    if not raised:
+        return set()
+    fed, made = [], set(network.inputs)
+    for layer in network.layers:
+        if layer.name in raised or (_can_follow(layer) and not made.isdisjoint(layer.inputs)):
+            fed.append(layer)
+            made.update(layer.outputs)
+    wide, read = set(), set(network.outputs)
+    for layer in reversed(fed):
+        if layer.name in raised or not read.isdisjoint(layer.outputs):
+            wide.add(layer.name)
+            read.update(layer.inputs)
+    return wide
+
+
+def _can_follow(layer: Layer) -> bool:
+    return not layer.is_heavy and Precision.INT16_ACTIVATIONS in layer.precisions
+
+
+def without_loners(network: Network, raised: Collection[str], float_ports: bool) -> frozenset[str]:
+    """A wide layer among 8-bit ones would only cost: its neighbours round both of its ends."""
+    wide = with_followers(network, raised)
+    layers = [layer for layer in network.layers if layer.name in wide]
+    made = {name for each in layers for name in each.outputs}
+    read = {name for each in layers for name in each.inputs}
+    if float_ports:
+        made.update(network.inputs)
+        read.update(network.outputs)
+    fine = made & read
+    return frozenset(
+        each.name
+        for each in layers
+        if each.name in raised and not fine.isdisjoint((*each.inputs, *each.outputs))
+    )
+
+
+def wide_scales(
+    network: Network,
+    precisions: Mapping[str, Precision],
+    narrow: Mapping[str, Scale],
+    extremes: Callable[[str], Range],
+) -> dict[str, Scale]:
+    """Symmetric, for every tensor that a wide layer touches. `narrow` has their 8-bit scales."""
+    layers = [
+        each for each in network.layers if precisions.get(each.name) is Precision.INT16_ACTIVATIONS
+    ]
+    steps: dict[str, float] = {}
+    adjustable: set[str] = set()
+    for layer in layers:
+        for name in layer.inputs:
+            if name not in steps:
+                in_8_bits = name in network.producers
+                steps[name] = narrow[name].scale / _FINER if in_8_bits else _step(extremes(name))
+        for name in layer.outputs:
+            if layer.role is Role.MOVE:
+                steps[name] = max(steps[each] for each in layer.inputs)
+            elif layer.fixed_wide_output:
+                steps[name] = layer.fixed_wide_output
+            else:
+                steps[name] = _step(extremes(name))
+                adjustable.add(name)
+    # What only goes into a moving layer is made in that layer's scale, which saves a conversion.
+    for layer in layers:
+        for name in adjustable.intersection(layer.inputs) if layer.role is Role.MOVE else ():
+            if network.sole_consumer(name):
+                steps[name] = steps[layer.outputs[0]]
+    return {name: Scale(scale=float(np.float32(s)), zero_point=0) for name, s in steps.items()}
+
+
+def _step(ends: Iterable[float]) -> float:
+    peak = max(map(abs, ends))
+    return _HEADROOM * (max(peak, 1e-6) if peak else 1.0) / _LARGEST

@@ -1,0 +1,318 @@
+"""What `calibrate` and `apply` return, and the page of a calibration."""
+
+from pathlib import Path, PurePath
+from typing import Literal
+
+from narrowgauge.document import Document, Record
+from narrowgauge.report import layers
+from narrowgauge.report import quantities as q
+from narrowgauge.report.layers import Evidence
+from narrowgauge.report.outcomes import (
+    MetricOutcome,
+    gauges,
+    score_tiles,
+    speed_tile,
+)
+from narrowgauge.report.pages import charts
+from narrowgauge.report.pages.charts import Axis, Chart, Mark, Series
+from narrowgauge.report.pages.page import Cell, Page, Table, Tile, Tone
+from narrowgauge.report.writing import Reportable
+
+Verdict = Literal["met", "inconclusive", "keep-float", "missed", "unchecked"]
+
+_TONES: dict[str, Tone] = {"met": "good", "inconclusive": "good", "unchecked": "plain"}
+
+
+class IntegerPort(Record):
+    """real = scale × (stored − zero point)"""
+
+    name: str
+    type: str
+    scale: float
+    zero_point: int
+
+
+class Footprint(Record):
+    """On a microcontroller, in bytes."""
+
+    arena_size: int
+    """TFLite Micro's tensor arena, with its reference kernels; before Vela, for an Ethos-U."""
+    flash_size: int
+    """Of the model file, without the kernels' code."""
+    operators: tuple[str, ...]
+    """The types that the operator resolver must hold."""
+    ram_limit: int | None
+    flash_limit: int | None
+
+
+class LayerOutcome(Record):
+    name: str
+    type: str
+    precision: str
+    """As planned."""
+    executed: str | None
+    """The arithmetic that the runtime really used, where its profile shows it."""
+    reason: str | None
+    """Why it is in float."""
+    work_share: float
+    """Of the model's multiply-accumulates."""
+    has_weights: bool
+    work_is_whole: bool = True
+    """False where its share is a lower bound, as for a loop whose trips the data decides."""
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it has weights or does multiply-accumulates."""
+        return bool(self.work_share or self.has_weights or not self.work_is_whole)
+
+
+class Attempt(Record):
+    """A candidate, as the search saw it."""
+
+    description: str
+    speedup: float | None
+    size: int | None
+    estimated_drop: float | None
+    """In the first metric, on the search samples."""
+    output_error: float | None
+    failure: str | None
+    chosen: bool
+
+
+class SampleCounts(Record):
+    calibration: int
+    search: int
+    holdout: int
+    repeated: int
+    unreadable: tuple[str, ...]
+    holdout_groups: int | None = None
+    """Independent groups among the held-out samples."""
+
+    def in_groups(self) -> str:
+        """What follows the count of held-out samples, where some are not independent."""
+        groups = self.holdout_groups
+        if not groups or groups >= self.holdout:
+            return ""
+        return f", in {groups:,} group{'s' if groups > 1 else ''}"
+
+
+class Setting(Record):
+    """What the figures hold for."""
+
+    narrowgauge: str
+    runtime: str
+    runtime_version: str
+    device: str
+    threads: int | None
+    cpu: str
+    platform: str
+    objective: Literal["latency", "size"]
+    strict: bool
+    seed: int
+    timed_shapes: dict[str, tuple[int, ...]]
+
+
+class Reuse(Record):
+    """What was taken, wholly or in part, from earlier runs."""
+
+    run_dir: Path | None = None
+    statistics: bool = False
+    scores: bool = False
+    timings: bool = False
+
+
+class CalibrationResult(Reportable):
+    """The figures are those of the written file or, for `keep-float`, of the closest attempt."""
+
+    verdict: Verdict
+    summary: str
+    model: str
+    output: Path | None = None
+    plan: Path | None = None
+    recipe: str | None = None
+
+    metric: str | None = None
+    """The guarded metric that came nearest to its threshold; `metrics` has them all."""
+    threshold: float | None = None
+    drop: float | None = None
+    drop_bound: float | None = None
+    metrics: tuple[MetricOutcome, ...] = ()
+    sqnr_db: float | None = None
+
+    speedup: float | None = None
+    """Against the float model in f32. None where latency was not measured."""
+    speedup_interval: tuple[float, float] | None = None
+    latency_ms: float | None = None
+    float_latency_ms: float | None = None
+    default_precision_latency_ms: float | None = None
+    """The float model's, where the runtime by default uses a narrower type such as bf16."""
+    size: int | None = None
+    float_size: int
+    footprint: Footprint | None = None
+    integer_inputs: tuple[IntegerPort, ...] = ()
+    integer_outputs: tuple[IntegerPort, ...] = ()
+
+    integer_share: float | None = None
+    """Of the multiply-accumulates, from 0 to 1, as executed, or else as planned."""
+    needs_vnni: bool | None = None
+    layers: tuple[LayerOutcome, ...] = ()
+    attempts: tuple[Attempt, ...] = ()
+    finalists: tuple[Path, ...] = ()
+    samples: SampleCounts
+    setting: Setting
+    holds_for: tuple[str, ...] = ()
+    """What the verdict was checked on, such as "batches of 1 and 16"."""
+    reused: Reuse = Reuse()
+    holdout_used_before: bool = False
+    """By an earlier run on this model and these samples, as far as the run folder knows."""
+    notes: tuple[str, ...] = ()
+    interrupted: bool = False
+    seconds: float
+
+    def _page(self, evidence: Evidence) -> Page:
+        return _calibration_page(self, evidence)
+
+
+class ClearedRuns(Document):
+    run_dir: Path
+    files: int
+    size: int
+
+
+class ApplyResult(Document):
+    model: str
+    plan: Path
+    output: Path
+    size: int
+
+
+def device_rows(result: CalibrationResult) -> dict[str, list[str]]:
+    rows = {
+        "Inputs": list(map(_port, result.integer_inputs)),
+        "Outputs": list(map(_port, result.integer_outputs)),
+    }
+    if footprint := result.footprint:
+        before = ", before Vela" if result.setting.platform == "ethos-u" else ""
+        rows |= {
+            "Arena": [_within(footprint.arena_size, footprint.ram_limit) + before],
+            "Flash": [_within(footprint.flash_size, footprint.flash_limit) + before],
+            "Operators": [", ".join(footprint.operators)],
+        }
+    return rows
+
+
+def _port(port: IntegerPort) -> str:
+    return f"{port.name}: {port.type}, scale {port.scale:.9g}, zero point {port.zero_point}"
+
+
+def _within(size: int, limit: int | None) -> str:
+    return f"{size:,} bytes" + (f" (limit {limit:,})" if limit else "")
+
+
+def integer_work(result: CalibrationResult) -> tuple[str, str]:
+    """The share of the work that is in integers, and how it is known."""
+    is_whole = all(each.work_is_whole for each in result.layers) or not result.integer_share
+    executed = any(each.executed for each in result.layers)
+    figure = f"{'' if is_whole else 'at most '}{result.integer_share or 0:.1%}"
+    return figure, "as executed" if executed else "as planned"
+
+
+def _calibration_page(result: CalibrationResult, evidence: Evidence) -> Page:
+    written = f" → {result.output.name}" if result.output else ""
+    reasons = {each.name: each.reason for each in result.layers if each.reason}
+    candidates = _candidates(result)
+    return Page(
+        kind="calibrate",
+        subject=PurePath(result.model).name + written,
+        headline=result.summary,
+        verdict=result.verdict,
+        tone=_TONES.get(result.verdict, "bad"),
+        gauges=gauges(result.metrics),
+        tiles=_tiles(result),
+        findings=[each.text for each in evidence.findings],
+        charts=[*layers.layer_charts(evidence.layers), *([candidates] if candidates else [])],
+        tables=[*_attempts(result), *([] if evidence.layers else _planned(result))],
+        layers=layers.compared_layers(evidence.layers, evidence.histograms, reasons),
+        latency=charts.latencies(evidence.latencies, "Timed anew for this report."),
+        notes=[*result.notes, *(f"{each.name}: {each.caveat}" for each in result.metrics)],
+        setting=_setting(result),
+    )
+
+
+def _tiles(result: CalibrationResult) -> list[Tile]:
+    tiles = score_tiles(result.metrics)
+    if result.speedup is not None:
+        tiles.append(speed_tile(result.speedup, result.float_latency_ms, result.latency_ms))
+    if result.size:
+        tiles.append(Tile("Size", q.size(result.size), f"float: {q.size(result.float_size)}"))
+    if result.integer_share is not None:
+        tiles.append(Tile("Integer work", *integer_work(result)))
+    return tiles
+
+
+def _candidates(result: CalibrationResult) -> Chart | None:
+    timed = result.setting.objective == "latency" and any(e.speedup for e in result.attempts)
+    tried, unscored, chosen = list[Mark](), list[Mark](), list[Mark]()
+    for each in result.attempts:
+        if gain := each.speedup if timed else each.size and result.float_size / each.size:
+            marks = unscored if each.estimated_drop is None else chosen if each.chosen else tried
+            marks.append(Mark(gain, each.estimated_drop, each.description))
+    if not (tried or unscored or chosen):
+        return None
+    series = [
+        Series("Threshold", "bar", "--bad", [Mark(None, m.threshold) for m in result.metrics[:1]]),
+        Series("Float", "dot", "--ink", [Mark(1, 0, "The float model")]),
+        Series("Not scored", "dot", "--float", unscored, radius=3),
+        Series("Tried", "dot", "--muted", tried),
+        Series("Chosen" if result.output else "Closest", "dot", "--accent", chosen, radius=7),
+    ]
+    drop = f"Drop in {result.metrics[0].name}" if result.metrics else "Drop"
+    axes = Axis("Speed-up" if timed else "Times smaller", "×"), Axis(drop)
+    caption = "As estimated on the search samples. Lower and further right is better."
+    return Chart("Candidates", caption, series, *axes, height=300)
+
+
+def _attempts(result: CalibrationResult) -> list[Table]:
+    def row(each: Attempt) -> list[Cell]:
+        outcome = ("chosen" if result.output else "closest") if each.chosen else each.failure
+        drop = each.estimated_drop
+        return [
+            Cell(each.description),
+            Cell(outcome or ""),
+            Cell(f"{each.speedup:.2f}×" if each.speedup else q.DASH, each.speedup),
+            Cell(q.size(each.size), each.size),
+            Cell(q.DASH if drop is None else f"{drop:.2f}", drop),
+        ]
+
+    headings = ("Recipe", "Outcome", "Speed-up", "Size", "Estimated drop")
+    rows = [row(each) for each in result.attempts]
+    return [Table("Every candidate", headings, rows, text_columns=2)] if rows else []
+
+
+def _planned(result: CalibrationResult) -> list[Table]:
+    """The layers that do the work, where they were not compared one by one."""
+    rows = [
+        [
+            *map(Cell, (each.name, each.precision, each.executed or q.DASH, each.reason or "")),
+            Cell(q.share(each.work_share), 100 * each.work_share),
+        ]
+        for each in result.layers
+        if each.work_share or not each.work_is_whole
+    ]
+    headings = ("Layer", "Planned", "Runs in", "In float because", "Work")
+    return [Table("Layers", headings, rows, text_columns=4).worst("Work", 10)] if rows else []
+
+
+def _setting(result: CalibrationResult) -> dict[str, str]:
+    setting, samples = result.setting, result.samples
+    threads = f", threads: {setting.threads}" if setting.threads else ""
+    return {
+        **({"Recipe": result.recipe} if result.recipe else {}),
+        **{name: "; ".join(lines) for name, lines in device_rows(result).items() if lines},
+        "Runtime": f"{setting.runtime} {setting.runtime_version} on {setting.device}{threads}",
+        "Target": f"{setting.objective} on the platform {setting.platform}",
+        "Samples": f"{samples.calibration:,} calibration, {samples.search:,} search, "
+        f"{samples.holdout:,} held out{samples.in_groups()}; seed {setting.seed}",
+        **({"Holds for": "; ".join(result.holds_for)} if result.holds_for else {}),
+        "Time taken": f"{result.seconds:.0f} s",
+    }

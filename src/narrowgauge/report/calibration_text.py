@@ -1,0 +1,122 @@
+"""The terminal view of a calibration."""
+
+from collections import defaultdict
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from narrowgauge.report import quantities as q
+from narrowgauge.report.calibration import (
+    CalibrationResult,
+    LayerOutcome,
+    device_rows,
+    integer_work,
+)
+from narrowgauge.report.outcomes import MetricOutcome, drop_text, scores_text
+from narrowgauge.terminal import printable, some
+
+_COLOURS = {"met": "green", "inconclusive": "green", "unchecked": "yellow"}
+_NAMES_SHOWN = 3
+
+
+def show_calibration(result: CalibrationResult) -> RenderableType:
+    verdict = (f"{result.verdict}: ", f"bold {_COLOURS.get(result.verdict, 'red')}")
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, lines in _rows(result).items():
+        if lines:
+            table.add_row(label, Text("\n".join(map(printable, lines))))
+    parts: list[RenderableType] = [Text.assemble(verdict, printable(result.summary)), "", table]
+    notes = [
+        *result.notes,
+        *dict.fromkeys(f"{each.name}: {each.caveat}" for each in result.metrics),
+    ]
+    return Group(*parts, *([""] if notes else []), *(Text(printable(note)) for note in notes))
+
+
+def _rows(result: CalibrationResult) -> dict[str, list[str]]:
+    samples, setting = result.samples, result.setting
+    counts = {
+        "calibration": samples.calibration,
+        "search": samples.search,
+        f"held out{samples.in_groups()}": samples.holdout,
+        "repeats left out": samples.repeated,
+        "skipped": len(samples.unreadable),
+    }
+    threads = f", {setting.threads} threads" if (setting.threads or 0) > 1 else ""
+    return {
+        "Model": [str(result.output)] if result.output else [],
+        "Plan": [str(result.plan)] if result.plan else [],
+        "Finalists": [str(path) for path in result.finalists],
+        "Recipe" if result.output else "Closest": [result.recipe] if result.recipe else [],
+        "Accuracy": [line for metric in result.metrics for line in _accuracy(metric)],
+        "Latency": _latency(result),
+        "Size": [f"{q.size(result.float_size)} → {q.size(result.size)}"] if result.size else [],
+        **device_rows(result),
+        "Integer work": []
+        if result.integer_share is None
+        else [" of the multiply-accumulates, ".join(integer_work(result))],
+        "In 16 bits": _in_16_bits(result.layers),
+        "Left in float": _left_in_float(result.layers),
+        "Samples": [", ".join(f"{count:,} {what}" for what, count in counts.items() if count)],
+        "Holds for": list(result.holds_for),
+        "Run on": [
+            f"{setting.runtime} {setting.runtime_version}{threads}, {setting.cpu}, "
+            f"in {result.seconds:.0f} s"
+        ],
+    }
+
+
+def _accuracy(metric: MetricOutcome) -> list[str]:
+    scores = f"{q.score_label(metric.name)} {scores_text(metric)}"
+    return [scores, f"{drop_text(metric)}, threshold {metric.threshold:g}"]
+
+
+def _latency(result: CalibrationResult) -> list[str]:
+    if result.speedup_interval is None:
+        return ["not measured"] if result.size else []
+    low, high = result.speedup_interval
+    lines = [
+        f"{q.number(result.float_latency_ms)} ms → {q.number(result.latency_ms)} ms: "
+        f"speed-up {result.speedup:.2f}× ({low:.2f} to {high:.2f})"
+    ]
+    if default := result.default_precision_latency_ms:
+        lines.append(f"float at the runtime's default precision: {q.number(default)} ms")
+    return lines
+
+
+def _in_16_bits(layers: tuple[LayerOutcome, ...]) -> list[str]:
+    wide = [layer for layer in layers if layer.precision == "int16-activations"]
+    share = sum(layer.work_share for layer in wide)
+    return (
+        [f"{some([each.name for each in wide], _NAMES_SHOWN)} ({share:.1%} of the work)"]
+        if wide
+        else []
+    )
+
+
+def _left_in_float(layers: tuple[LayerOutcome, ...]) -> list[str]:
+    """Layers that do real work are named; the many small ones are counted by type."""
+    named: dict[str | None, list[LayerOutcome]] = defaultdict(list)
+    others: dict[str, int] = defaultdict(int)
+    for layer in layers:
+        if layer.precision == "float" and layer.is_heavy:
+            named[layer.reason].append(layer)
+        elif layer.precision == "float":
+            others[layer.type] += 1
+        elif layer.precision.endswith("-weights") and layer.work_share:
+            named["only the weights are stored in integers"].append(layer)
+    lines = []
+    for reason, group in named.items():
+        names = some([layer.name for layer in group], _NAMES_SHOWN)
+        share = sum(layer.work_share for layer in group)
+        amount = f"{share:.1%} of the work"
+        if share < 1 and not all(layer.work_is_whole for layer in group):
+            amount = f"at least {amount}" if share else "work that cannot be counted"
+        lines.append(f"{names} ({amount}): {reason}")
+    if others:
+        common = sorted(others.items(), key=lambda each: -each[1])
+        lines.append("weightless: " + some([f"{count} {kind}" for kind, count in common], 6))
+    return lines or (["none"] if layers else [])

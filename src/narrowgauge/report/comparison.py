@@ -1,0 +1,197 @@
+"""The result of `compare`, its terminal view and its page."""
+
+import shutil
+import textwrap
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+from typing import Literal
+
+from narrowgauge.document import Record
+from narrowgauge.report import layers
+from narrowgauge.report import quantities as q
+from narrowgauge.report.layers import ComparedLayer, Evidence, Finding
+from narrowgauge.report.outcomes import (
+    MetricOutcome,
+    drop_text,
+    gauges,
+    score_tiles,
+    scores_text,
+    speed_tile,
+)
+from narrowgauge.report.pages import charts
+from narrowgauge.report.pages.page import Page, Tile, Tone
+from narrowgauge.report.quantities import columns
+from narrowgauge.report.writing import Reportable
+from narrowgauge.terminal import printable, some
+
+_WORST, _SLOWEST, _NAMED = 8, 5, 3
+_HEADINGS = ("layer", "type", "runs in", "own error", "accumulated", "clipped", "float ms", "ms")
+
+_TONES: dict[str, Tone] = {"met": "good", "inconclusive": "good", "keep-float": "bad"}
+
+
+class Unmatched(Record):
+    """Tensors with no counterpart. Their operators count towards the next matched layer."""
+
+    float_model: tuple[str, ...] = ()
+    other_model: tuple[str, ...] = ()
+
+
+class ComparedModel(Record):
+    model: str
+    runtime: str
+    runtime_version: str
+    device: str
+    threads: int | None
+    size: int
+    latency_ms: float
+    conversion_ms: float
+    """Spent changing types and layouts, by the profile."""
+    profiled_ms: float
+
+
+class Comparison(Reportable):
+    verdict: Literal["met", "inconclusive", "keep-float", "unchecked"]
+    """Of accuracy alone; `unchecked` without a threshold."""
+    summary: str
+    float_model: ComparedModel
+    other_model: ComparedModel
+
+    metric: str
+    threshold: float | None
+    drop: float
+    drop_bound: float
+    metrics: tuple[MetricOutcome, ...]
+    sqnr_db: float | None
+    speedup: float
+    speedup_interval: tuple[float, float]
+
+    layers: tuple[ComparedLayer, ...]
+    """In the order in which they run."""
+    worst_layers: tuple[str, ...]
+    """The names of those with the greatest own error, the worst first."""
+    unmatched: Unmatched
+    diagnosis: tuple[Finding, ...]
+    next_command: str | None
+
+    samples: int
+    layer_samples: int
+    holds_for: tuple[str, ...] = ()
+    """The sizes of the open axes at which the model was checked."""
+    notes: tuple[str, ...] = ()
+
+    def _page(self, evidence: Evidence) -> Page:
+        return _comparison_page(self, evidence)
+
+
+def show_comparison(result: Comparison, every_layer: bool = False) -> str:
+    verdict = "" if result.verdict == "unchecked" else f"{result.verdict}: "
+    parts = [_wrapped(verdict + result.summary), columns(_facts(result), left=2)]
+    if every_layer and result.layers:
+        parts.append(_table("Layers", result.layers))
+    elif result.layers:
+        worst = sorted((each for each in result.layers if each.rank), key=lambda e: e.rank or 0)
+        parts.append(_table("Greatest own error", worst[:_WORST]))
+        if len(result.layers) > _WORST:
+            slowest = sorted(result.layers, key=lambda each: -(each.ms or 0))
+            parts.append(_table("Most time", slowest[:_SLOWEST]))
+    parts.append("\n".join(map(_wrapped, [*unmatched_notes(result), *result.notes])))
+    parts.append("\n".join(_wrapped(each.text, "- ") for each in result.diagnosis))
+    if result.next_command:
+        parts.append(f"Try next: {printable(result.next_command)}")
+    return "\n\n".join(filter(None, parts))
+
+
+def unmatched_notes(result: Comparison) -> Iterator[str]:
+    sides = {"float": result.unmatched.float_model, "second": result.unmatched.other_model}
+    for side, names in sides.items():
+        if names:
+            yield f"Only in the {side} model: {some(map(q.short, names), _NAMED)}."
+
+
+def _facts(result: Comparison) -> Iterator[tuple[str, str]]:
+    before, after = result.float_model, result.other_model
+    for metric in result.metrics:
+        yield q.score_label(metric.name), f"{scores_text(metric)}: {drop_text(metric)}"
+    if result.sqnr_db is not None:
+        yield "Output SQNR", f"{result.sqnr_db:.1f} dB"
+    low, high = result.speedup_interval
+    times = f"{q.number(before.latency_ms)} → {q.number(after.latency_ms)} ms"
+    yield "Latency", f"{times}: speed-up {result.speedup:.2f}× ({low:.2f} to {high:.2f})"
+    yield "Size", f"{q.size(before.size)} → {q.size(after.size)}"
+    yield "Run on", " → ".join(dict.fromkeys(f"{e.runtime} ({e.device})" for e in (before, after)))
+    yield "Samples", f"{result.samples:,}; {result.layer_samples:,} for the layers"
+    if result.holds_for:
+        yield "Holds for", "; ".join(result.holds_for)
+    by_name = sum(layer.matched_by == "name" for layer in result.layers)
+    yield "Matched", f"{by_name} tensors by name, {len(result.layers) - by_name} by structure"
+
+
+def _table(title: str, layers: Sequence[ComparedLayer]) -> str:
+    rows = [
+        (
+            q.short(each.name),
+            each.type,
+            each.precision or q.DASH,
+            q.percent(each.own_error),
+            q.percent(each.accumulated_error),
+            q.share(each.clipped),
+            q.milliseconds(each.float_ms),
+            q.milliseconds(each.ms),
+        )
+        for each in layers
+    ]
+    return f"{title}\n{columns([_HEADINGS, *rows], left=3)}"
+
+
+def _wrapped(text: str, bullet: str = "") -> str:
+    return textwrap.fill(
+        printable(text),
+        max(shutil.get_terminal_size().columns, 80),
+        initial_indent=bullet,
+        subsequent_indent=" " * len(bullet),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _comparison_page(result: Comparison, evidence: Evidence) -> Page:
+    before, after = result.float_model, result.other_model
+    tiles = [
+        *score_tiles(result.metrics),
+        speed_tile(result.speedup, before.latency_ms, after.latency_ms),
+        Tile("Size", q.size(after.size), f"float: {q.size(before.size)}"),
+    ]
+    if result.sqnr_db is not None:
+        tiles.append(Tile("Output SQNR", f"{result.sqnr_db:.1f} dB", f"{result.samples:,} samples"))
+    low, high = result.speedup_interval
+    return Page(
+        kind="compare",
+        subject=f"{PurePath(before.model).name} → {PurePath(after.model).name}",
+        headline=result.summary,
+        verdict="" if result.verdict == "unchecked" else result.verdict,
+        tone=_TONES.get(result.verdict, "plain"),
+        gauges=gauges(result.metrics, gated=result.threshold is not None),
+        tiles=tiles,
+        findings=[each.text for each in result.diagnosis],
+        next_command=result.next_command,
+        charts=layers.layer_charts(result.layers),
+        layers=layers.compared_layers(result.layers, evidence.histograms),
+        latency=charts.latencies(evidence.latencies, f"Speed-up: {low:.2f} to {high:.2f}×."),
+        notes=[
+            *unmatched_notes(result),
+            *result.notes,
+            *(f"{each.name}: {each.caveat}" for each in result.metrics),
+        ],
+        setting={
+            "Float model": _run_on(before),
+            "Second model": _run_on(after),
+            "Samples": f"{result.samples:,}; {result.layer_samples:,} of them for the layers",
+            **({"Holds for": "; ".join(result.holds_for)} if result.holds_for else {}),
+        },
+    )
+
+
+def _run_on(model: ComparedModel) -> str:
+    threads = f", threads: {model.threads}" if model.threads else ""
+    return f"{model.runtime} {model.runtime_version} on {model.device}{threads}"

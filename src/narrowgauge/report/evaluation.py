@@ -1,0 +1,178 @@
+"""The results of `evaluate`, with and without a config; their terminal views and their page."""
+
+from collections.abc import Iterable
+from pathlib import PurePath
+
+from narrowgauge.document import Document, Record
+from narrowgauge.report import quantities as q
+from narrowgauge.report.layers import Evidence
+from narrowgauge.report.pages.page import Cell, Page, Table, Tile
+from narrowgauge.report.writing import Reportable
+from narrowgauge.terminal import printable
+
+_MOST_TILES = 8
+
+
+class CheckedPipeline(Record):
+    """One launcher with one dataset, all of whose entries are supported."""
+
+    model: str
+    framework: str
+    dataset: str
+    metrics: tuple[str, ...]
+    place: str
+
+
+class ForeignLauncher(Record):
+    """A launcher for a framework that narrowgauge does not run."""
+
+    framework: str
+    place: str
+
+
+class ConfigCheck(Document):
+    config: str
+    definitions: str | None
+    pipelines: tuple[CheckedPipeline, ...]
+    foreign_launchers: tuple[ForeignLauncher, ...]
+
+
+class ReferenceCheck(Record):
+    """All three figures are percentages, 0 to 100."""
+
+    metric: str
+    value: float
+    reference: float
+    tolerance: float
+    met: bool
+    place: str
+
+
+class SkippedSample(Record):
+    name: str
+    reason: str
+
+
+class EvaluationRun(Record):
+    """One model on one set of samples."""
+
+    model: str
+    dataset: str
+    runtime: str
+    device: str
+    samples: int
+    metrics: dict[str, float]
+    """Percentages are from 0 to 100."""
+    skipped: tuple[SkippedSample, ...]
+    references: tuple[ReferenceCheck, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+class Evaluation(Reportable):
+    metrics: dict[str, float]
+    """Every score. Where a config has several runs, each name starts with its run's number."""
+    passed: bool
+    """False where a score misses a config's `reference`."""
+    runs: tuple[EvaluationRun, ...]
+
+    def _page(self, evidence: Evidence) -> Page:
+        return _evaluation_page(self)
+
+
+def show_check(check: ConfigCheck) -> str:
+    lines = [f"{check.config} is supported."]
+    if check.definitions:
+        lines.append(f"Definitions: {check.definitions}")
+    lines += [
+        f"  {each.model}: {each.framework} on {each.dataset} ({', '.join(each.metrics)})"
+        for each in check.pipelines
+    ]
+    lines += [
+        f"  Not available: the launcher for {each.framework}, at {each.place}"
+        for each in check.foreign_launchers
+    ]
+    return "\n".join(map(printable, lines))
+
+
+def show_references(checks: Iterable[ReferenceCheck]) -> str:
+    return "\n".join(
+        printable(
+            f"{each.metric}: {each.value:.2f} {'matches' if each.met else 'does not match'} the "
+            f"reference {each.reference:.2f} ± {each.tolerance:.2g} "
+            f"({each.value - each.reference:+.2f} points; {each.place})"
+        )
+        for each in checks
+    )
+
+
+def show_evaluation(result: Evaluation) -> str:
+    return "\n\n".join(map(_show_run, result.runs))
+
+
+def _show_run(run: EvaluationRun) -> str:
+    skipped = f", {len(run.skipped)} skipped" if run.skipped else ""
+    width = max(map(len, run.metrics))
+    lines = [
+        f"{run.model} on {run.dataset}",
+        f"{run.samples} samples{skipped}; {run.runtime} on {run.device}",
+        *(f"  {name:<{width}}  {q.score(value)}" for name, value in run.metrics.items()),
+    ]
+    references = [show_references(run.references)] if run.references else []
+    return "\n".join([*map(printable, lines), *references])
+
+
+def _evaluation_page(result: Evaluation) -> Page:
+    runs = result.runs
+    checks = [check for run in runs for check in run.references]
+    headline = _sentence(runs[0]) if len(runs) == 1 else f"{len(runs)} runs were scored."
+    if checks:
+        headline += f" References met: {sum(each.met for each in checks)} of {len(checks)}."
+    skipped = sum(len(run.skipped) for run in runs)
+    scores = list(result.metrics.items())
+    return Page(
+        kind="evaluate",
+        subject=", ".join(dict.fromkeys(PurePath(run.model).name for run in runs)),
+        headline=headline,
+        verdict=("met" if result.passed else "missed") if checks else "",
+        tone=("good" if result.passed else "bad") if checks else "plain",
+        tiles=[Tile(name, q.score(value)) for name, value in scores[:_MOST_TILES]],
+        findings=[warning for run in runs for warning in run.warnings],
+        tables=[
+            *([_scores(runs)] if len(runs) > 1 or len(scores) > _MOST_TILES else []),
+            *([_references(checks)] if checks else []),
+        ],
+        notes=[f"Samples skipped: {skipped:,}."] if skipped else [],
+        setting={
+            f"Run {number}": f"{run.model} on {run.dataset}; {run.runtime} on {run.device}"
+            for number, run in enumerate(runs, 1)
+        },
+    )
+
+
+def _sentence(run: EvaluationRun) -> str:
+    scores = [f"{q.score(value)} in {name}" for name, value in list(run.metrics.items())[:2]]
+    return f"The model scores {' and '.join(scores)} on {run.samples:,} samples."
+
+
+def _scores(runs: tuple[EvaluationRun, ...]) -> Table:
+    rows = [
+        [*map(Cell, (run.model, run.dataset, run.runtime, name)), Cell(q.score(value), value)]
+        for run in runs
+        for name, value in run.metrics.items()
+    ]
+    return Table("Scores", ("Model", "Data", "Runtime", "Metric", "Score"), rows, text_columns=4)
+
+
+def _references(checks: list[ReferenceCheck]) -> Table:
+    rows = [
+        [
+            Cell(each.metric),
+            Cell("met" if each.met else "missed"),
+            *(
+                Cell(q.score(value), value)
+                for value in (each.value, each.reference, each.tolerance)
+            ),
+        ]
+        for each in checks
+    ]
+    return Table("References", ("Metric", "Outcome", "Score", "Reference", "Tolerance"), rows, 2)

@@ -1,0 +1,125 @@
+"""A guarded metric's outcome, as `calibrate` and `compare` both give it."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from narrowgauge.document import Record
+from narrowgauge.measure.metric import Drop, Metric, Records
+from narrowgauge.report import quantities as q
+from narrowgauge.report.pages.page import Gauge, Tile
+from narrowgauge.report.quantities import score_label
+
+
+class MetricOutcome(Record):
+    """One guarded metric, on the held-out samples."""
+
+    name: str
+    unit: Literal["points", "percent"]
+    threshold: float
+    float_score: float
+    score: float | None
+    """None where the outputs were not finite."""
+    drop: float
+    drop_bound: float
+    standard_error: float
+    samples_to_settle: int | None
+    caveat: str
+
+
+def outcome_of(
+    metric: Metric, before: Records, after: Records, drop: Drop, threshold: float
+) -> MetricOutcome:
+    float_score, score = metric.scores(before, after)
+    return MetricOutcome(
+        name=metric.name,
+        unit=metric.unit,
+        threshold=threshold,
+        float_score=float_score,
+        score=score if math.isfinite(score) else None,
+        drop=drop.value,
+        drop_bound=drop.bound,
+        standard_error=drop.standard_error,
+        samples_to_settle=metric.samples_to_settle(drop, len(after), threshold),
+        caveat=metric.caveat,
+    )
+
+
+def tightest(outcomes: Sequence[MetricOutcome], metrics: Sequence[Metric]) -> MetricOutcome:
+    """The one to speak of. A further guard comes before the main one only if it does worse."""
+
+    def urgency(at: int) -> tuple[bool, bool, bool, float]:
+        each = outcomes[at]
+        missed, unsure = each.drop > each.threshold, each.drop_bound > each.threshold
+        return (
+            missed,
+            unsure,
+            not metrics[at].is_further,
+            each.drop_bound / (each.threshold or 1e-9),
+        )
+
+    return outcomes[max(range(len(outcomes)), key=urgency)]
+
+
+def amount(value: float, unit: str) -> str:
+    digits = 2 if abs(value) >= 0.1 or value == 0 else 3
+    return f"{value:.{digits}f}" + (" points" if unit == "points" else "%")
+
+
+def change(metric: MetricOutcome) -> str:
+    """An error rises where an accuracy falls, and both are a drop."""
+    label = score_label(metric.name)
+    if metric.score is None:
+        return f"{label} is not finite"
+    if metric.drop == 0 or metric.score == metric.float_score:
+        return f"{label} is unchanged"
+    direction = "rises" if metric.score > metric.float_score else "falls"
+    judged = "worse" if metric.drop > 0 else "better"
+    by = amount(abs(metric.drop), metric.unit)
+    if metric.name.partition(" ")[0] == "kl":  # it rises from zero, so not by a share of itself
+        return f"by {label}, perplexity rises by about {by}"
+    return f"{label} {direction} by {by} ({judged})"
+
+
+def limit(metric: MetricOutcome) -> str:
+    return f"the threshold of {metric.threshold:g}{'%' if metric.unit == 'percent' else ''}"
+
+
+def scores_text(metric: MetricOutcome) -> str:
+    """The float model's score, and the other's."""
+    return f"{q.score(metric.float_score)} → {q.score(metric.score)}"
+
+
+def unit_text(metric: MetricOutcome) -> str:
+    return " points" if metric.unit == "points" else "%"
+
+
+def drop_text(metric: MetricOutcome) -> str:
+    """A score that is better when lower, such as an error, does not drop when it worsens."""
+    moved = 0 if metric.score is None else metric.score - metric.float_score
+    word = "rise" if moved * metric.drop > 0 else "drop"
+    return f"{word} {metric.drop:.2f}{unit_text(metric)}, 95% bound {metric.drop_bound:.2f}"
+
+
+def gauges(metrics: Sequence[MetricOutcome], gated: bool = True) -> list[Gauge]:
+    return [
+        Gauge(
+            each.name,
+            unit_text(each),
+            each.drop,
+            each.drop_bound,
+            each.threshold if gated else None,
+        )
+        for each in metrics
+    ]
+
+
+def score_tiles(metrics: Sequence[MetricOutcome]) -> list[Tile]:
+    return [
+        Tile(q.score_label(m.name), q.score(m.score), f"float: {q.score(m.float_score)}")
+        for m in metrics
+    ]
+
+
+def speed_tile(speedup: float, before_ms: float | None, after_ms: float | None) -> Tile:
+    return Tile("Speed-up", f"{speedup:.2f}×", f"{q.number(before_ms)} → {q.number(after_ms)} ms")

@@ -1,0 +1,91 @@
+"""`report=`: checked before any work is done, and written whole once the result is shown."""
+
+import logging
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from narrowgauge.document import Document
+from narrowgauge.errors import OptionError
+from narrowgauge.files import PathLike, check_output, staged
+from narrowgauge.invocation import SHOW_RESULT, command_of
+from narrowgauge.report.layers import Evidence
+from narrowgauge.report.pages.markdown import as_markdown
+from narrowgauge.report.pages.page import Page
+
+_HTML, _MARKDOWN = (".html", ".htm"), (".md", ".markdown")
+
+
+class Reportable(Document):
+    """A result that has a report."""
+
+    @abstractmethod
+    def _page(self, evidence: Evidence) -> Page: ...
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        from narrowgauge.report.pages.html import as_cell  # slow to import
+
+        return as_cell(self._page(Evidence()))
+
+    def to_markdown(self) -> str:
+        """The verdict and the main figures, for a pull request."""
+        return as_markdown(self._page(Evidence()))
+
+
+@dataclass(frozen=True)
+class Report:
+    path: Path
+    samples: bool
+    command: str
+
+    @staticmethod
+    def wanted(
+        file: PathLike | None,
+        samples: bool,
+        function: Callable[..., object],
+        arguments: Mapping[str, object],
+    ) -> "Report | None":
+        if file is None:
+            return None
+        path = Path(file).expanduser()
+        if path.suffix.lower() not in (*_HTML, *_MARKDOWN):
+            raise OptionError(
+                f"The report {path} must end in .html, or in .md for Markdown. "
+                "For JSON, use --json."
+            )
+        check_output(path)
+        return Report(path, samples, command_of(function, arguments))
+
+    @property
+    def is_html(self) -> bool:
+        return self.path.suffix.lower() in _HTML
+
+    @contextmanager
+    def following(self, result: Document) -> Iterator[None]:
+        """For work on the report, which must neither delay the verdict nor lose it by failing."""
+        if show := SHOW_RESULT.get():
+            show(result)
+        try:
+            yield
+        except Exception as error:
+            if show or not hasattr(result, "verdict"):
+                raise
+            # From Python, raising would keep the caller from the result.
+            logging.getLogger(__name__).error("%s was not written. %r", self.path, error)
+
+    def write(
+        self, result: Reportable, evidence: Evidence | None = None, inputs: Iterable[PathLike] = ()
+    ) -> None:
+        with self.following(result):
+            from narrowgauge.report.pages.html import as_html  # slow to import
+
+            evidence = evidence or Evidence()
+            page = result._page(evidence)
+            notes = (*page.notes, *evidence.notes)
+            page = replace(page, command=self.command, galleries=evidence.galleries, notes=notes)
+            text = as_html(page) if self.is_html else as_markdown(page)
+            with staged(self.path, inputs) as scratch:
+                scratch.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -1,1 +1,0 @@
-"""What the commands return: frozen, typed and serializable."""

@@ -1,0 +1,1 @@
+"""The search for the cheapest model within the threshold. It cannot reach the holdout."""
