@@ -15,7 +15,7 @@ from statistics import median
 from time import perf_counter
 
 NARROWGAUGE = [sys.executable, "-m", "narrowgauge"]
-LAYERS, NARROW, WIDE = 16, 128, 2048  # 1 MiB and 256 MiB of weights
+LAYERS, NARROW, IN_INT16 = 16, 128, 2048  # 1 MiB and 256 MiB of weights
 GROWING = {"ONNX with external data": "m.onnx", "OpenVINO IR": "m.xml", "TFLite": "m.tflite"}
 
 
@@ -75,7 +75,7 @@ def against_bare_processes(model, rounds):
 
 def as_weights_grow():
     with tempfile.TemporaryDirectory() as wide, tempfile.TemporaryDirectory() as narrow:
-        for folder, width in ((wide, WIDE), (narrow, NARROW)):
+        for folder, width in ((wide, IN_INT16), (narrow, NARROW)):
             subprocess.run([sys.executable, __file__, folder, "--write", str(width)], check=True)
         for title, name in GROWING.items():
             peaks = [

@@ -6,7 +6,9 @@ from pydantic import BaseModel, ConfigDict
 class Record(BaseModel):
     """A frozen part of a document."""
 
-    model_config = ConfigDict(frozen=True, protected_namespaces=())
+    model_config = ConfigDict(
+        frozen=True, protected_namespaces=(), validate_by_name=True, serialize_by_alias=True
+    )
 
 
 class Document(Record):

@@ -9,7 +9,7 @@ from narrowgauge.platforms.onnxruntime import CPU
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize import integers, ranges, weights
 from narrowgauge.quantize.network import Layer, Role, Weights
-from narrowgauge.quantize.statistics import Watch, accumulate, describe
+from narrowgauge.quantize.statistics import Observer, accumulate, describe
 from narrowgauge.quantize.weights import WeightJob, plan_weights
 from tests.calibrate.support import kernel, normal
 
@@ -17,7 +17,7 @@ from tests.calibrate.support import kernel, normal
 def gathered(samples, watch=None, mask=None):
     statistics = {}
     for sample in samples:
-        accumulate(statistics, {"t": sample}, {"t": watch or Watch()}, mask)
+        accumulate(statistics, {"t": sample}, {"t": watch or Observer()}, mask)
     return statistics["t"]
 
 
@@ -59,7 +59,7 @@ def test_every_range_gets_a_scale_that_holds_zero(low, width):
 
 
 def test_statistics_do_not_depend_on_the_order():
-    samples, watch = normal(12, 1, 6, 5, 5), Watch(1, covariance=True)
+    samples, watch = normal(12, 1, 6, 5, 5), Observer(1, covariance=True)
     forward, backward = gathered(samples, watch), gathered(samples[::-1], watch)
     rows = np.moveaxis(samples, 2, -1).reshape(-1, 6)
     np.testing.assert_array_equal(forward.counts, backward.counts)
@@ -72,7 +72,7 @@ def test_statistics_do_not_depend_on_the_order():
 def test_padding_counts_toward_the_extremes_alone():
     tokens = normal(1, 6, 4)
     tokens[:, 2:] = 50
-    seen = gathered([tokens], Watch(-1), np.array([[1, 1, 0, 0, 0, 0]]))
+    seen = gathered([tokens], Observer(-1), np.array([[1, 1, 0, 0, 0, 0]]))
     assert seen.high == 50
     np.testing.assert_allclose(seen.channels.mean, tokens[0, :2].mean(axis=0), atol=1e-6)
 
@@ -85,10 +85,10 @@ def product_error(inputs, precision, **recovery):
     job = WeightJob(
         precision, False, None, False, **{"correct_bias": False, "compensate": False} | recovery
     )
-    channels = gathered(inputs[:2000].reshape(10, -1, 64), Watch(-1, covariance=True)).channels
+    channels = gathered(inputs[:2000].reshape(10, -1, 64), Observer(-1, covariance=True)).channels
     chosen = plan_weights(layer, job, {}, channels)
     stored = integers.nearest(matrix[:, None], chosen.weight_scales, precision)
-    stored = stored + (0 if chosen.nudges is None else chosen.nudges)
+    stored = stored + (0 if chosen.rounding_offsets is None else chosen.rounding_offsets)
     restored = (stored * integers.weight_steps(chosen.weight_scales, 64))[:, 0]
     return np.mean((inputs[2000:] @ (restored - matrix).T + chosen.bias) ** 2)
 
@@ -122,7 +122,7 @@ def test_a_wide_activation_is_not_taken_for_a_mask():
 def test_the_runner_up_is_each_channels_second_largest_peak():
     samples = normal(9, 1, 5, 6)
     expected = np.sort(np.abs(samples).max(axis=2)[:, 0], axis=0)[-2]
-    np.testing.assert_array_equal(gathered(samples, Watch(-1)).channels.runner_up, expected)
+    np.testing.assert_array_equal(gathered(samples, Observer(-1)).channels.runner_up, expected)
 
 
 def test_bias_correction_removes_the_drift_of_values_that_crowd_within_a_step():
@@ -130,7 +130,7 @@ def test_bias_correction_removes_the_drift_of_values_that_crowd_within_a_step():
     weights = Weights("w", matrix.shape, 0, 1, lambda: matrix)
     bias = np.zeros(48, np.float32)
     layer = Layer("fc", "Gemm", Role.WEIGHTED, ("x",), ("y",), weights=weights, bias=bias)
-    channels = gathered(inputs[:400].reshape(20, -1, 64), Watch(-1)).channels
+    channels = gathered(inputs[:400].reshape(20, -1, 64), Observer(-1)).channels
     job = WeightJob(Precision.INT8, False, 1.0, False, correct_bias=True, compensate=False)
     error = (np.rint(inputs[400:]) - inputs[400:]) @ matrix.T
     corrected = error + plan_weights(layer, job, {}, channels).bias

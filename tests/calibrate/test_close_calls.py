@@ -23,8 +23,8 @@ def test_the_run_off_overrules_a_lucky_first_timing():
         return timings(lucky=5.25, quick=5.0)
 
     first = timings(float=10.0, lucky=4.9, quick=5.1, slow=7.0)
-    bench = SimpleNamespace(time=lambda sessions: first, run_off=run_off)
-    found = speedups_of(bench, dict.fromkeys(["lucky", "quick", "slow"]))
+    runner = SimpleNamespace(time=lambda sessions: first, run_off=run_off)
+    found = speedups_of(runner, dict.fromkeys(["lucky", "quick", "slow"]))
     assert found["quick"].value / found["lucky"].value == pytest.approx(1.05)
     assert found["quick"].value * found["lucky"].value == pytest.approx(10 / 4.9 * 10 / 5.1)
     assert found["slow"].value == pytest.approx(10 / 7)
@@ -32,8 +32,8 @@ def test_the_run_off_overrules_a_lucky_first_timing():
 
 
 def test_a_clear_winner_needs_no_run_off():
-    bench = SimpleNamespace(time=lambda sessions: timings(float=10.0, quick=5.0, slow=7.0))
-    assert speedups_of(bench, dict.fromkeys(["quick", "slow"]))["quick"].value == 2
+    runner = SimpleNamespace(time=lambda sessions: timings(float=10.0, quick=5.0, slow=7.0))
+    assert speedups_of(runner, dict.fromkeys(["quick", "slow"]))["quick"].value == 2
 
 
 @pytest.mark.parametrize(

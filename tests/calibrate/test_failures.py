@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from narrowgauge import ModelError
-from narrowgauge.execution.worker import Desk
+from narrowgauge.execution.worker import Worker
 from narrowgauge.formats.onnx.quantizing.source import OnnxSource
 from tests.calibrate import support
 from tests.calibrate.support import calibrated, decibels, kernel, normal, outputs, sqnr, write
@@ -169,7 +169,7 @@ def test_a_model_that_only_cannot_be_profiled_is_written(tmp_path, monkeypatch):
     def refuse(*_):
         raise ModelError("no profile")
 
-    monkeypatch.setattr(Desk, "profile", refuse)
+    monkeypatch.setattr(Worker, "profile", refuse)
     path = write(tmp_path)
     result = calibrated(path, IMAGES, search=False)
     assert (result.verdict, result.integer_share) == ("unchecked", None)

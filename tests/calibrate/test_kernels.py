@@ -8,7 +8,7 @@ import pytest
 
 from narrowgauge.formats.onnx.quantizing.source import OnnxSource
 from narrowgauge.platforms.onnxruntime import CPU
-from narrowgauge.quantize.planner import Planner, Recipe, watches_for
+from narrowgauge.quantize.planner import Planner, Recipe, observers_for
 from narrowgauge.quantize.statistics import accumulate
 from tests.calibrate.support import calibrated, executed, kernel, normal, session, sqnr, write
 
@@ -23,11 +23,11 @@ def with_static_scales(path, samples):
     source, probe, output = OnnxSource(path, ()), path.with_name("p.onnx"), path.with_name("o.onnx")
     platform = replace(CPU, saturates=True)
     start = next(each for each in platform.starts["latency"] if each.name == "static")
-    watches, statistics = watches_for(source.network, [start], platform, covariance=False), {}
-    ports = source.write_probe(watches, probe)
+    observers, statistics = observers_for(source.network, [start], platform, covariance=False), {}
+    ports = source.write_probe(observers, probe)
     for sample in np.split(samples, len(samples)):
         tensors = session(probe).run(list(ports.values()), {"x": sample})
-        accumulate(statistics, dict(zip(ports, tensors, strict=True)), watches)
+        accumulate(statistics, dict(zip(ports, tensors, strict=True)), observers)
     source.write(Planner(source, "", platform, statistics, {}).plan(Recipe(start)), output)
     onnx.checker.check_model(output, full_check=True)
     assert sqnr(path, output, samples) > 25

@@ -7,7 +7,7 @@ import pytest
 
 from narrowgauge.formats.onnx.quantizing.source import OnnxSource
 from narrowgauge.platforms.onnxruntime import CPU, TENSORRT
-from narrowgauge.quantize.planner import Planner, Recipe, watches_for
+from narrowgauge.quantize.planner import Planner, Recipe, observers_for
 from narrowgauge.quantize.statistics import accumulate
 from tests.calibrate.support import decibels, executed, kernel, normal, outputs, session, write
 
@@ -43,10 +43,10 @@ STARTS = {
 
 def quantized(path, samples, platform, start):
     source, probe, output = OnnxSource(path, ()), path.with_name("p.onnx"), path.with_name("o.onnx")
-    watches, statistics = watches_for(source.network, [start], platform, covariance=False), {}
-    ports = source.write_probe(watches, probe)
+    observers, statistics = observers_for(source.network, [start], platform, covariance=False), {}
+    ports = source.write_probe(observers, probe)
     tensors = session(probe).run(list(ports.values()), {"x": samples}) if ports else []
-    accumulate(statistics, dict(zip(ports, tensors, strict=True)), watches)
+    accumulate(statistics, dict(zip(ports, tensors, strict=True)), observers)
     source.write(Planner(source, "", platform, statistics, {}).plan(Recipe(start)), output)
     return output
 

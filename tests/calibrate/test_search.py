@@ -69,13 +69,13 @@ def test_the_reported_drop_is_the_bare_runtimes(model, labelled, monkeypatch):
 def test_the_search_cannot_read_the_holdout(model, labelled, monkeypatch):
     """With the held-out samples replaced by nonsense, the first finalist is the same."""
     finalists = []
-    check = holdout.Examiner.check
+    check = holdout.HoldoutValidator.check
 
     def record(self, candidate, alpha):
         finalists.append(self.planner.plan(candidate.recipe).digest())
         return check(self, candidate, alpha)
 
-    monkeypatch.setattr(holdout.Examiner, "check", record)
+    monkeypatch.setattr(holdout.HoldoutValidator, "check", record)
     calibrated(model, labelled, threshold=2)
     honest = finalists[0]
 
@@ -145,7 +145,7 @@ def test_an_interruption_leaves_the_best_so_far_unchecked(model, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(holdout.Examiner, "check", interrupt)
+    monkeypatch.setattr(holdout.HoldoutValidator, "check", interrupt)
     result = calibrated(model, IMAGES, threshold=50)
     assert (result.verdict, result.interrupted, result.drop) == ("unchecked", True, None)
     assert sqnr(model, result.output, IMAGES[:8]) > 20
@@ -182,7 +182,7 @@ def test_an_outlier_channel_is_smoothed_away(tmp_path):
     path, ids = transformer(tmp_path)
     result = calibrated(path, ids, metric="relative-error", threshold=2)
     assert result.verdict == "met"
-    assert read_plan(result.plan).gains["n"].factors[1:].min() > 4
+    assert read_plan(result.plan).equalizations["n"].factors[1:].min() > 4
     assert result.integer_share == pytest.approx(1)
     assert "MatMul" not in support.executed(result.output)
     assert sqnr(path, result.output, ids[:20]) > 34

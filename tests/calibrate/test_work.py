@@ -11,7 +11,7 @@ from narrowgauge.quantize.placement import Placement
 from narrowgauge.quantize.statistics import describe
 from narrowgauge.quantize.work import counted_cost
 
-INT8, WIDE = Precision.INT8, Precision.INT16_ACTIVATIONS
+INT8, IN_INT16 = Precision.INT8, Precision.INT16_ACTIVATIONS
 
 
 def cost(width, *precisions):
@@ -33,5 +33,8 @@ def test_dynamic_layers_pay_for_converting_their_inputs():
 
 
 def test_16_bits_cost_more_and_so_does_each_change_of_width():
-    together, apart = cost(64, WIDE, WIDE, INT8, INT8), cost(64, WIDE, INT8, WIDE, INT8)
+    together, apart = (
+        cost(64, IN_INT16, IN_INT16, INT8, INT8),
+        cost(64, IN_INT16, INT8, IN_INT16, INT8),
+    )
     assert cost(64, *[INT8] * 4) < together < apart

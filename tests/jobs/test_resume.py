@@ -119,15 +119,15 @@ def test_damaged_entries_are_done_again(model, data, run_dir, caplog):
 
 
 def test_the_folder_stays_within_its_limit_and_drops_the_least_used(tmp_path):
-    shelf = RunFolder(tmp_path, limit=4000).shelf()
+    cache = RunFolder(tmp_path, limit=4000).cache()
     for number in range(3):
-        shelf.within(number).put("scores", np.zeros(1000, np.uint8))
+        cache.within(number).put("scores", np.zeros(1000, np.uint8))
     for entry in tmp_path.iterdir():
         os.utime(entry, (0, 0))
-    shelf.within(0).get("scores")
+    cache.within(0).get("scores")
     for number, size in ((3, 1000), (4, 1000), (5, 5000)):
-        shelf.within(number).put("scores", np.zeros(size, np.uint8))
-    assert [n for n in range(6) if shelf.within(n).get("scores") is not None] == [0, 3, 4]
+        cache.within(number).put("scores", np.zeros(size, np.uint8))
+    assert [n for n in range(6) if cache.within(n).get("scores") is not None] == [0, 3, 4]
     assert sum(each.stat().st_size for each in tmp_path.iterdir()) <= 4000
 
 

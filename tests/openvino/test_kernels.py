@@ -112,7 +112,7 @@ def test_a_layer_that_only_stores_integers_computes_in_float_beside_an_integer_o
     )
     plan = read_plan(quantize(model, pictures(24, (16, 8, 8))).plan)
     stored = plan.layers["stored"].model_copy(update={"precision": Precision.INT8_WEIGHTS})
-    gains = {name: gain for name, gain in plan.gains.items() if name != "s"}
+    gains = {name: gain for name, gain in plan.equalizations.items() if name != "s"}
     plan = plan.model_copy(update={"layers": plan.layers | {"stored": stored}, "gains": gains})
     open_source(model, None, "openvino", plan.rewrites).write(plan, tmp_path / "mixed.xml")
     assert heavy_steps(tmp_path / "mixed.xml").count("f32") == 1

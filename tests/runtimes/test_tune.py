@@ -15,7 +15,7 @@ from tests.runtimes.models import (
 from tests.runtimes.test_timing import Machine
 
 
-class Bench:
+class Deployer:
     """A model whose time and output under each context the test decides."""
 
     layers = ("a", "b", "c", "d")
@@ -42,8 +42,8 @@ class Bench:
 @pytest.fixture
 def search(monkeypatch):
     def run(*arguments, **keywords):
-        bench = Bench(Machine(monkeypatch, noise=0.02), *arguments, **keywords)
-        return Search(bench, 1.0, lambda note: None).run(GraphContext())
+        deployer = Deployer(Machine(monkeypatch, noise=0.02), *arguments, **keywords)
+        return Search(deployer, 1.0, lambda note: None).run(GraphContext())
 
     return run
 

@@ -67,7 +67,7 @@ def ints(*values):
 
 
 S = (1, 4, 4, 8)
-X, OTHER, POSITIVE, WIDE = Input(S), Input(S, -1, 6), Input(S, 0.5, 4), Input(S, -400, 500)
+X, OTHER, POSITIVE, IN_INT16 = Input(S), Input(S, -1, 6), Input(S, 0.5, 4), Input(S, -400, 500)
 ROWS, FLAGS = Input((5,), 0, 64, "INT32"), Input(S, 0, 1, "BOOL")
 STEP = {"strideW": 1, "strideH": 1}
 POOL = {"padding": 1, "strideW": 2, "strideH": 2, "filterWidth": 2, "filterHeight": 2}
@@ -175,7 +175,7 @@ CASES = {case.type: case for case in _PLAIN} | {
     ),
     "constant divisor": Case("DIV", (X, np.geomspace(1, 1e4, 8, dtype=np.float32)), (S,), "Div"),
     "constant operand": Case("SUB", (weights(8), X), (S,), "Sub"),
-    "wide comparison": Case("GREATER", (WIDE, WIDE), (S,), result_type="BOOL"),
+    "wide comparison": Case("GREATER", (IN_INT16, IN_INT16), (S,), result_type="BOOL"),
 }
 
 

@@ -14,7 +14,7 @@ from tests.support.tiny_models import TfliteBuilder
 from tests.tflite.cases import CASES, Case, Input, S, X, ints, pictures, weights, write_classifier
 from tests.tflite.devices import after_vela, assert_close, first_of, on_litert, on_micro, quantized
 
-WIDE = "int16-activations"
+IN_INT16 = "int16-activations"
 LAYERS = ("first", "second", "lift", "cancel", "fifth", "y")
 SAMPLES = {"x": np.random.default_rng(0).uniform(-1, 1, (600, 1, 16)).astype(np.float32)}
 THRESHOLD = 3
@@ -22,7 +22,7 @@ THRESHOLD = 3
 WIDE_CASES = {
     name: case
     for name, case in CASES.items()
-    if case.type in (*operators.WEIGHTED, *operators.WIDE) or name == "constant matrix"
+    if case.type in (*operators.WEIGHTED, *operators.IN_INT16) or name == "constant matrix"
 } | {
     "broadcast factor": Case("MUL", (X, Input((1, 1, 1, 8))), (S,), "Mul"),
     "broadcast term": Case("ADD", (X, weights(8)), (S,), "Add", {"fusedActivationFunction": 3}),
@@ -76,7 +76,7 @@ def model(tmp_path):
 
 
 @pytest.fixture
-def all_raised(monkeypatch):
+def all_fallen_back(monkeypatch):
     monkeypatch.setattr(placement, "with_followers", lambda network, _: set(network.by_name))
 
 
@@ -91,7 +91,7 @@ def agreement(run, model):
 def test_a_few_wide_layers_meet_what_8_bits_miss(model, platform, objective, tmp_path):
     result = searched(model, platform=platform, objective=objective)
     assert result.verdict == "met"
-    wide = {each.name for each in result.layers if each.precision == WIDE}
+    wide = {each.name for each in result.layers if each.precision == IN_INT16}
     assert wide == {"lift", "flat", "cancel"}
     assert result.integer_share == pytest.approx(1)
 
@@ -118,7 +118,7 @@ def test_a_model_that_8_bits_suit_stays_in_them(model):
 def test_the_closest_is_wide_when_nothing_meets(model):
     result = searched(model, 1e-3, platform="tflite-micro")
     assert result.verdict == "missed"
-    assert {"lift", "cancel"} <= {each.name for each in result.layers if each.precision == WIDE}
+    assert {"lift", "cancel"} <= {each.name for each in result.layers if each.precision == IN_INT16}
 
 
 def test_the_command_names_the_wide_layers_and_blames_them_for_a_limit(model, tmp_path):

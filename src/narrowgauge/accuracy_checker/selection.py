@@ -13,7 +13,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Preferences:
     """What the user said beside the config."""
 
     model: Path | None = None
@@ -25,18 +25,18 @@ def _prefer(targets: Sequence[Target], test: Callable[[Target], bool]) -> Sequen
     return list(filter(test, targets)) or targets
 
 
-def narrow(targets: Sequence[Target], wishes: Wishes) -> Sequence[Target]:
-    """Keep the launchers that suit the wishes best. A wish that none suits is an override."""
-    model = wishes.model
+def narrow(targets: Sequence[Target], preferences: Preferences) -> Sequence[Target]:
+    """Keep the launchers that suit the preferences best. One that none suits is an override."""
+    model = preferences.model
     if model is not None:
         # The format comes before the runtime, since the preprocessing belongs to the file.
         suffix = model.suffix.lower()
         targets = _prefer(targets, lambda each: each.launcher.model_suffix == suffix)
         targets = _prefer(targets, lambda each: Path(each.launcher.model or "").name == model.name)
         targets = _prefer(targets, lambda each: each.name == model.stem)
-    runtime = wishes.runtime or (model and OWN_RUNTIMES.get(model.suffix.lower()))
+    runtime = preferences.runtime or (model and OWN_RUNTIMES.get(model.suffix.lower()))
     targets = _prefer(targets, lambda each: each.launcher.runtime == runtime)
-    device = (wishes.device or "cpu").lower()
+    device = (preferences.device or "cpu").lower()
     # Each model keeps a launcher, whichever device it is for.
     return [
         each

@@ -11,12 +11,12 @@ from narrowgauge import formats
 from narrowgauge.calibration import cache_keys, device, torch_module, workload
 from narrowgauge.calibration.destination import Destination, format_of, output_for
 from narrowgauge.calibration.run import Calibration
-from narrowgauge.calibration.runner import Bench
+from narrowgauge.calibration.runner import TrialRunner
 from narrowgauge.calibration.sources import open_source
 from narrowgauge.configuration import CalibratorConfiguration
 from narrowgauge.data.shapes import ShapeSpec, parse_shapes
 from narrowgauge.errors import OptionError
-from narrowgauge.execution.client import Host
+from narrowgauge.execution.client import Client
 from narrowgauge.execution.run_folder import DEFAULT_LIMIT, RunFolder, chosen_path
 from narrowgauge.execution.spreading import join_cluster
 from narrowgauge.execution.timing_inputs import inputs_to_time
@@ -121,12 +121,12 @@ def calibrate(
     table = with_io_type(choose_platform(platform, runtime.name, this_cpu()), io_type)
     if search and saturates(this_cpu(), table):
         table = replace(table, saturates=True)  # whatever the platform, accuracy is scored here
-    device.check_wishes(request, table, format_of(target))
+    device.check_options(request, table, format_of(target))
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
         # Without a search no candidate has another to take its place, so isolation gains nothing.
-        host = Host(runtime.name, isolate and search, request.candidate_timeout)
-        stack.enter_context(closing(host))
+        client = Client(runtime.name, isolate and search, request.candidate_timeout)
+        stack.enter_context(closing(client))
         cluster = join_cluster(stack, scheduler)
         with shown.step("Reading the model"):
             source = open_source(
@@ -138,8 +138,8 @@ def calibrate(
             )
             device.check_operators(source, table)
             digest = sha256_of(*source.files)
-            reference = host.session(path, load_options, trusted=True)
-            host.load(reference)
+            reference = client.session(path, load_options, trusted=True)
+            client.load(reference)
         shapes = parse_shapes(request.shape, reference.inputs)
         if job is None:
             assert data is not None
@@ -147,7 +147,7 @@ def calibrate(
         else:
             samples = workload.from_config(stack, job, reference, given)
         destination = Destination.checked(target, [*source.files, *samples.files])
-        bench = Bench(
+        runner = TrialRunner(
             source,
             digest,
             runtime,
@@ -155,10 +155,10 @@ def calibrate(
             scratch,
             inputs_to_time(reference, samples.calibration, shapes),
             request.timing_iterations,
-            cache_keys.model_shelf(folder, digest, source, runtime, load_options),
+            cache_keys.model_cache(folder, digest, source, runtime, load_options),
             cluster,
         )
-        run = Calibration(str(name), request, table, bench, samples, destination, shown, started)
+        run = Calibration(str(name), request, table, runner, samples, destination, shown, started)
         result = run.searched() if search else run.unchecked()
         if page:
             from narrowgauge.calibration.evidence import report_calibration
@@ -191,8 +191,8 @@ def _subject(
         raise OptionError("The config names the data, so leave out --data and --validation, or -c.")
     from narrowgauge.options.checker_job import launched_by, resolve_job  # slow to import
 
-    wishes = {key: rest.get(key) for key in ("weights", "runtime", "device")}
-    job = resolve_job(model, **wishes, **for_config)
+    options = {key: rest.get(key) for key in ("weights", "runtime", "device")}
+    job = resolve_job(model, **options, **for_config)
     return job, job.model, launched_by(job, rest)
 
 

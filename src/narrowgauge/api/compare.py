@@ -165,9 +165,9 @@ def _sides(
 ) -> tuple[Side, Side]:
     """`--weights` belongs to the float model, as in `calibrate`."""
     paths = locate(first, "float model"), locate(second, "second model")
-    wish = str(options.get("runtime")).strip().lower()
-    if float_runtime is None and wish in runtimes_for(formats.detect(paths[0])):
-        float_runtime = wish
+    wanted = str(options.get("runtime")).strip().lower()
+    if float_runtime is None and wanted in runtimes_for(formats.detect(paths[0])):
+        float_runtime = wanted
     ours = choose_runtime(paths[0], **picked(RuntimeOptions, {**options, "runtime": float_runtime}))
     theirs = choose_runtime(paths[1], **picked(RuntimeOptions, {**options, "weights": None}))
     return Side(os.fspath(first), paths[0], *ours), Side(os.fspath(second), paths[1], *theirs)

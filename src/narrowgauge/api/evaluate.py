@@ -10,7 +10,7 @@ import numpy as np
 
 from narrowgauge.data.dataset import Dataset
 from narrowgauge.errors import DataError, OptionError
-from narrowgauge.execution.client import Host
+from narrowgauge.execution.client import Client
 from narrowgauge.execution.spreading import join_cluster, spread
 from narrowgauge.files import PathLike, locate
 from narrowgauge.measure.inference import Runnable, infer
@@ -116,7 +116,7 @@ def _load(model: PathLike, options: RuntimeOptions, cluster: "Cluster | None") -
     if cluster is None:
         session = runtime.load(path, loading)
     else:
-        session = spread(cluster, Host(runtime.name, isolated=False).session(path, loading))
+        session = spread(cluster, Client(runtime.name, isolated=False).session(path, loading))
     return _Loaded(os.fspath(model), runtime.name, loading.device, session)
 
 

@@ -69,9 +69,9 @@ def tune(
         default.hints.target = load.device
     parallel = check_objective(objective) == "throughput"
     with scratch_folder() as scratch:
-        bench = _Bench(path, graph, given, feeds, parallel, scratch)
-        found = Search(bench, check_seconds(seconds), shown.note).run(default)
-        with bench.deployed(found.context) as hinted:
+        deployer = _Deployer(path, graph, given, feeds, parallel, scratch)
+        found = Search(deployer, check_seconds(seconds), shown.note).run(default)
+        with deployer.deployed(found.context) as hinted:
             kernels = hinted.deployment.profile(feeds[0], runs=1) if hinted.has_hints else []
             outcomes = hinted.outcomes(kernels)
     found.context.save(saved)
@@ -83,15 +83,15 @@ def tune(
         runtime=hinted.runtime.name,
         threads=found.context.threads,
         streams=found.context.streams,
-        default_ms=found.default_ms / bench.runs_each,
-        tuned_ms=found.tuned_ms / bench.runs_each,
+        default_ms=found.default_ms / deployer.runs_each,
+        tuned_ms=found.tuned_ms / deployer.runs_each,
         speedup=speedup_of(found.speedup) if found.speedup else None,
         trials=tuple(found.trials),
         hints=outcomes,
     )
 
 
-class _Bench:
+class _Deployer:
     def __init__(
         self,
         model: Path,

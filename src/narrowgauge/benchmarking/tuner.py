@@ -19,7 +19,7 @@ Candidates = Iterator[tuple[str, GraphContext]]
 TOLERANCE = 1e-3
 """Of an output's largest value. Another order of summing floats stays well within it."""
 _HOPELESS = 4
-_LAYER_GAIN = 0.9
+_LAYER_FACTOR = 0.9
 _SPLITS = (0.25, 0.5, 0.75)
 
 
@@ -29,7 +29,7 @@ class Loaded:
     outputs: Sequence[Mapping[str, Array]]
 
 
-class Bench(Protocol):
+class Deployer(Protocol):
     """Builds and runs the model under a context, so that the search needs no runtime."""
 
     @property
@@ -57,15 +57,15 @@ class Outcome:
 
 
 class Search:
-    def __init__(self, bench: Bench, seconds: float, note: Callable[[str], None]) -> None:
-        self._bench, self._seconds, self._note = bench, seconds, note
+    def __init__(self, deployer: Deployer, seconds: float, note: Callable[[str], None]) -> None:
+        self._deployer, self._seconds, self._note = deployer, seconds, note
         self._trials: list[Trial] = []
 
     def run(self, default: GraphContext) -> Outcome:
-        with self._bench.load(default) as loaded:
+        with self._deployer.load(default) as loaded:
             self._reference = loaded.outputs
         best = default
-        for group in self._bench.settings(default):
+        for group in self._deployer.settings(default):
             best = self._contest(best, _with_settings(best, group))
         best = self._contest(best, self._methods(best))
         best = self._contest(best, self._targets(best))
@@ -77,7 +77,7 @@ class Search:
         contexts = {"default": default} | ({} if best is default else {"tuned": best})
         with ExitStack() as stack:
             runners = {
-                k: stack.enter_context(self._bench.load(v)).runner for k, v in contexts.items()
+                k: stack.enter_context(self._deployer.load(v)).runner for k, v in contexts.items()
             }
             timings = time_interleaved(runners, self._seconds * len(runners))
         before = timings["default"].median_ms
@@ -95,7 +95,7 @@ class Search:
 
     def _trial(self, choice: str, context: GraphContext, best: GraphContext) -> Trial:
         try:
-            with self._bench.load(best) as holder, self._bench.load(context) as challenger:
+            with self._deployer.load(best) as holder, self._deployer.load(context) as challenger:
                 if differing := first_difference(self._reference, challenger.outputs):
                     return Trial(choice=choice, outcome="outputs differ", reason=differing)
                 runners = {"best": holder.runner, "new": challenger.runner}
@@ -111,12 +111,12 @@ class Search:
 
     def _methods(self, best: GraphContext) -> Candidates:
         self._note("Timing each convolution by each method")
-        times = dict(self._bench.convolution_times(best))
+        times = dict(self._deployer.convolution_times(best))
         default = times.pop("default", {})
         context, changed = copy.deepcopy(best), 0
         for layer, usual in default.items():
             options = [(each[layer], method) for method, each in times.items() if layer in each]
-            if options and min(options)[0] < _LAYER_GAIN * usual:
+            if options and min(options)[0] < _LAYER_FACTOR * usual:
                 context.override(layer, convolution_method=min(options)[1])
                 changed += 1
         if changed:
@@ -126,9 +126,9 @@ class Search:
             self._trials.append(Trial(choice=choice, outcome="no gain"))
 
     def _targets(self, best: GraphContext) -> Candidates:
-        layers = self._bench.layers
+        layers = self._deployer.layers
         borders = dict.fromkeys(layers[int(len(layers) * share)] for share in _SPLITS if layers)
-        for device in self._bench.devices(best):
+        for device in self._deployer.devices(best):
             whole = copy.deepcopy(best)
             whole.hints.target = device
             yield f"everything on {device}", whole

@@ -8,25 +8,25 @@ from typing import Any
 from narrowgauge.calibration.workload import Workload
 from narrowgauge.data.dataset import Dataset, hash_arrays
 from narrowgauge.data.images import ImageSamples
-from narrowgauge.execution.run_folder import RunFolder, Shelf, key_of, own_code
+from narrowgauge.execution.run_folder import Cache, RunFolder, key_of, own_code
 from narrowgauge.measure.gate import Gate
 from narrowgauge.measure.metric import Preview
-from narrowgauge.measure.paired import LARGEST_KEPT, Keepers
+from narrowgauge.measure.paired import LARGEST_KEPT, ScoreCaches
 from narrowgauge.platforms.cpu import this_cpu, usable_cores
 from narrowgauge.quantize.plan import sha256_of
 from narrowgauge.quantize.source import Source
-from narrowgauge.quantize.statistics import Watch
+from narrowgauge.quantize.statistics import Observer
 from narrowgauge.runtimes.contract import LoadOptions, Runtime
 
 
-def model_shelf(
+def model_cache(
     folder: RunFolder, model_sha256: str, source: Source, runtime: Runtime, options: LoadOptions
-) -> Shelf:
+) -> Cache:
     """For all that this code learns of this model, on this runtime and CPU."""
     if folder.path is None:
-        return Shelf(folder, None)
+        return Cache(folder, None)
     libraries = [sha256_of(each) for each in (*options.extensions, *options.gpu_extensions)]
-    return folder.shelf(
+    return folder.cache(
         (own_code(), version("numpy")),
         (model_sha256, source.format, source.rewrites),
         (runtime.name, runtime.version, options.device, libraries),
@@ -34,30 +34,30 @@ def model_shelf(
     )
 
 
-def statistics_shelf(
-    shelf: Shelf, workload: Workload, indices: Sequence[int], watches: Mapping[str, Watch]
-) -> Shelf:
-    if shelf.key is None:
-        return shelf
-    return shelf.within(_as_prepared(workload.calibration, indices), watches)
+def statistics_cache(
+    cache: Cache, workload: Workload, indices: Sequence[int], observers: Mapping[str, Observer]
+) -> Cache:
+    if cache.key is None:
+        return cache
+    return cache.within(_as_prepared(workload.calibration, indices), observers)
 
 
-def scores_keepers(
-    shelf: Shelf, samples: Dataset, indices: Sequence[int], gate: Gate, preview: Preview, batch: int
-) -> Keepers:
+def score_caches(
+    cache: Cache, samples: Dataset, indices: Sequence[int], gate: Gate, preview: Preview, batch: int
+) -> ScoreCaches:
     """Thresholds are left out: they judge scores, and change none."""
-    nowhere = Shelf(shelf.folder, None)
-    if shelf.key is None:
-        return Keepers(nowhere, nowhere)
-    shelf = shelf.within(_as_prepared(samples, indices), batch)
+    nowhere = Cache(cache.folder, None)
+    if cache.key is None:
+        return ScoreCaches(nowhere, nowhere)
+    cache = cache.within(_as_prepared(samples, indices), batch)
     previewed = [(each.inputs, each.details.get("geometry")) for each, _ in preview]
     if gate.key is not None:
-        records = shelf.within(samples.digest(indices), gate.key, previewed)
+        records = cache.within(samples.digest(indices), gate.key, previewed)
         if records.key is not None:
-            return Keepers(records, nowhere)
+            return ScoreCaches(records, nowhere)
     outputs = [each.values() for _, each in preview]
     are_small = all(sum(value.nbytes for value in each) <= LARGEST_KEPT for each in outputs)
-    return Keepers(nowhere, shelf.within("outputs") if are_small else nowhere)
+    return ScoreCaches(nowhere, cache.within("outputs") if are_small else nowhere)
 
 
 def _as_prepared(samples: Dataset, indices: Sequence[int]) -> list[str | None]:
@@ -76,12 +76,12 @@ class HoldoutRecord:
     """Another seed holds out many of the same samples, so the record is of the whole set."""
 
     def __init__(
-        self, folder: RunFolder, model_sha256: str, samples: Dataset, wishes: tuple[Any, ...]
+        self, folder: RunFolder, model_sha256: str, samples: Dataset, options: tuple[Any, ...]
     ) -> None:
         self._folder = folder
         fingerprints = sorted(_identity(samples, index) for index in range(len(samples)))
-        self._key = folder.shelf(model_sha256, b"".join(fingerprints)).key
-        self._own = key_of(wishes) or key_of()
+        self._key = folder.cache(model_sha256, b"".join(fingerprints)).key
+        self._own = key_of(options) or key_of()
         self._earlier = folder.marks("holdout", self._key) if self._key else set()
 
     @property

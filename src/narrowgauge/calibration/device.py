@@ -24,7 +24,7 @@ from narrowgauge.terminal import some
 _NAMES_SHOWN = 2
 
 
-def check_wishes(request: Request, platform: Platform, format: str) -> None:
+def check_options(request: Request, platform: Platform, format: str) -> None:
     if format in ("tflite", "circle") and platform.runtime != "litert":
         raise OptionError(f"A .{format} model is calibrated on litert. Leave out --runtime.")
     if not platform.integers_only:
@@ -94,8 +94,8 @@ def check_layers(source: Source, platform: Platform, statistics: Statistics | No
     """With statistics this also finds the layers whose values no scale can hold."""
     if not platform.integers_only:
         return
-    network, start = source.network, platform.starts["latency"][0]
-    reasons = place(network, start, statistics, {}, everything=True).reasons
+    network, scheme = source.network, platform.schemes["latency"][0]
+    reasons = place(network, scheme, statistics, {}, everything=True).reasons
     if statistics is None:
         lacking = f"has no integer kernel on {platform.name}"
         reasons = {name: network.by_name[name].obstacle or lacking for name in reasons}

@@ -126,9 +126,9 @@ def attempt(candidate: Candidate, chosen: bool) -> Attempt:
 
 
 def described(recipe: Recipe) -> str:
-    parts = [recipe.start.name, *recipe.recovery.words()]
+    parts = [recipe.scheme.name, *recipe.recovery.words()]
     if recipe.slow:
         parts.append(f"{len(recipe.slow)} in float for speed")
-    if recipe.raised:
-        parts.append(f"{len(recipe.raised)} raised to {recipe.start.fallback}")
+    if recipe.fallbacks:
+        parts.append(f"{len(recipe.fallbacks)} raised to {recipe.scheme.fallback}")
     return "; ".join(parts)

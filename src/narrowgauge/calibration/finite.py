@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from narrowgauge.calibration.runner import Bench
+from narrowgauge.calibration.runner import TrialRunner
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import ModelError
 from narrowgauge.graph.tensor import Array
@@ -24,9 +24,9 @@ _TOUCHY = {
 _NAMES_SHOWN = 3
 
 
-def require_finite(bench: Bench, path: Path, plan: Plan, samples: Iterable[Sample]) -> None:
+def require_finite(runner: TrialRunner, path: Path, plan: Plan, samples: Iterable[Sample]) -> None:
     """Raise unless the model in `path` runs, and is finite wherever the float model is."""
-    with bench.written(path) as session:
+    with runner.written(path) as session:
         for sample in samples:
             try:
                 ((_, outputs),) = infer(session, [sample])
@@ -37,13 +37,13 @@ def require_finite(bench: Bench, path: Path, plan: Plan, samples: Iterable[Sampl
                 ) from cause
             doubtful = {name: each for name, each in outputs.items() if _not_finite(each).any()}
             # The float model may have been unloaded, so it runs only when it is needed.
-            for _, expected in infer(bench.reference, [sample] if doubtful else []):
+            for _, expected in infer(runner.reference, [sample] if doubtful else []):
                 for name, values in doubtful.items():
                     if _is_worse(values, expected[name]):
                         raise ModelError(
                             f"The quantized model gives NaN or infinity in {name!r} for "
                             f"{sample.name}, and the float model does not, so nothing was written. "
-                            + _advice(bench.source.network, plan)
+                            + _advice(runner.source.network, plan)
                         )
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Literal
 
-from narrowgauge.calibration.runner import Bench, rival_in
+from narrowgauge.calibration.runner import TrialRunner, rival_in
 from narrowgauge.calibration.trials import as_a_trial
-from narrowgauge.execution.client import HostedSession
+from narrowgauge.execution.client import WorkerSession
 from narrowgauge.execution.process import RuntimeLostError
 from narrowgauge.measure.gate import badness, judge
 from narrowgauge.measure.metric import Drop
@@ -39,8 +39,8 @@ class Checked:
 
 
 @dataclass
-class Examiner:
-    bench: Bench
+class HoldoutValidator:
+    runner: TrialRunner
     planner: Planner
     holdout: PairedSet
     coverage: Coverage
@@ -68,23 +68,23 @@ class Examiner:
         """Without `alpha` it is only timed."""
         if candidate.recipe not in self.failures:
             try:
-                with as_a_trial(self.bench, (RuntimeLostError,)):
+                with as_a_trial(self.runner, (RuntimeLostError,)):
                     return self._check(candidate, alpha)
             except TrialFailedError as failure:
                 self.failures[candidate.recipe] = str(failure)
         return Checked(replace(candidate, failure=self.failures[candidate.recipe]))
 
     def _check(self, candidate: Candidate, alpha: float | None) -> Checked:
-        bench, plan = self.bench, self.planner.plan(candidate.recipe)
-        digest, session = plan.digest(), cache(lambda: bench.load(plan))
+        runner, plan = self.runner, self.planner.plan(candidate.recipe)
+        digest, session = plan.digest(), cache(lambda: runner.load(plan))
         checked = Checked(candidate)
         if self.planner.platform.is_this_machine:
-            timings = bench.recorded_timings(("final", digest), lambda: self._timed(session()))
+            timings = runner.recorded_timings(("final", digest), lambda: self._timed(session()))
             checked = replace(checked, timings=timings)
         if alpha is None or self.is_too_slow(checked):
             return checked
         self.note_use()
-        sizes = bench.shelf.within(digest, self.coverage.batches, self.coverage.size)
+        sizes = runner.cache.within(digest, self.coverage.batches, self.coverage.size)
         probed = sizes.within([each.inputs for each in self.coverage.probes])
         batches, holds_for = probed.once("batches", lambda: self.coverage.of_candidate(session()))
         passes = [self._scored(checked, digest, session, size, alpha) for size in batches or [None]]
@@ -96,7 +96,7 @@ class Examiner:
             error = self.holdout.gate.error
             notes += probed.within(self.holdout.gate.error.names).once(
                 "sizes",
-                lambda: larger_size_notes(bench.reference, session(), self.coverage.probes, error),
+                lambda: larger_size_notes(runner.reference, session(), self.coverage.probes, error),
             )
         return replace(worst, holds_for=holds_for, notes=tuple(notes))
 
@@ -104,7 +104,7 @@ class Examiner:
         self,
         checked: Checked,
         digest: str,
-        session: Callable[[], HostedSession],
+        session: Callable[[], WorkerSession],
         batch_size: int | None,
         alpha: float,
     ) -> Checked:
@@ -113,7 +113,7 @@ class Examiner:
         with self.progress.step(title, len(holdout)) as advance:
             holdout.extend(
                 scores,
-                lambda: self.bench.for_samples(session()),
+                lambda: self.runner.for_samples(session()),
                 len(holdout),
                 advance,
                 self._is_late,
@@ -123,12 +123,12 @@ class Examiner:
         verdict = judge(drops, self.settings.limits, self.settings.strict)
         return replace(checked, scores=scores, drops=drops, verdict=verdict)
 
-    def _timed(self, session: HostedSession) -> Timings:
+    def _timed(self, session: WorkerSession) -> Timings:
         with self.progress.step("Timing the finalist beside the float model"):
-            timings = self.bench.time({CANDIDATE: session}, effort=2)
+            timings = self.runner.time({CANDIDATE: session}, effort=2)
             if timings.ratio(CANDIDATE, rival_in(timings)).faster:
                 return timings
-            return self.bench.time({CANDIDATE: session}, effort=4)
+            return self.runner.time({CANDIDATE: session}, effort=4)
 
     def _is_late(self, scored: int) -> bool:
         """The clock, unlike the scores, may cut the holdout short without biasing the bound."""

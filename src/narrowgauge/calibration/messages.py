@@ -31,7 +31,7 @@ def summary(result: CalibrationResult, closest: Candidate | None, out_of_time: b
     if result.verdict in ("keep-float", "missed") or metric is None:
         opening = _opening(result, metric, closest, out_of_time)
         return f"{opening} {_obstacle(result, metric, closest)}"
-    measured = f"{_gain(result)}, and {change(metric)}"
+    measured = f"{_benefit(result)}, and {change(metric)}"
     if result.verdict == "met":
         return f"{measured}: within {limit(metric)}, with 95% confidence."
     more = metric.samples_to_settle
@@ -59,7 +59,7 @@ def _opening(
     return "Float is best."
 
 
-def _gain(result: CalibrationResult) -> str:
+def _benefit(result: CalibrationResult) -> str:
     if result.setting.objective == "latency" and result.speedup:
         return f"The model is {result.speedup:.2f}× as fast as float"
     return f"The model is {(result.size or 0) / result.float_size:.0%} of the float model's size"
@@ -73,7 +73,7 @@ def _obstacle(
         if failure:
             return f"No integer candidate would run: {failure}"
         return "No candidate was checked." if result.attempts else _unquantizable(result.layers)
-    attempt = f"The closest attempt ({closest.recipe.start.name})"
+    attempt = f"The closest attempt ({closest.recipe.scheme.name})"
     if metric is None:
         return f"{attempt} {_shortfall(result, closest)}."
     if metric.score is None:

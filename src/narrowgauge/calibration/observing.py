@@ -8,16 +8,16 @@ from itertools import islice
 
 import numpy as np
 
-from narrowgauge.calibration.runner import Bench
+from narrowgauge.calibration.runner import TrialRunner
 from narrowgauge.data.samples import Sample, Samples
 from narrowgauge.errors import ModelError
-from narrowgauge.execution.run_folder import Shelf
+from narrowgauge.execution.run_folder import Cache
 from narrowgauge.execution.spreading import spread
 from narrowgauge.execution.tasks import Control, Observation, in_groups
 from narrowgauge.measure.inference import Runnable
 from narrowgauge.measure.output_error import powers, sqnr
 from narrowgauge.progress import Progress
-from narrowgauge.quantize.statistics import Statistics, TensorStatistics, Watch
+from narrowgauge.quantize.statistics import Observer, Statistics, TensorStatistics
 from narrowgauge.runtimes.failures import our_fault, own_copy
 
 GROUP = 16
@@ -35,10 +35,10 @@ _LARGE_SAMPLE, _FEWEST_LARGE_SAMPLES = 500_000, 2 * GROUP
 
 @dataclass
 class Collector:
-    bench: Bench
+    runner: TrialRunner
     samples: Samples
-    watches: Mapping[str, Watch]
-    shelf: Shelf
+    observers: Mapping[str, Observer]
+    cache: Cache
     progress: Progress
     search_follows: bool
 
@@ -46,7 +46,7 @@ class Collector:
         self, indices: Sequence[int], out_of_time: Callable[[int], bool]
     ) -> tuple[int, Statistics]:
         """The number of samples that were seen, and their statistics."""
-        kept: tuple[int, Statistics] = self.shelf.get("statistics") or (0, {})
+        kept: tuple[int, Statistics] = self.cache.get("statistics") or (0, {})
         done, total = kept
         if done == len(indices) or self._is_enough(done, total):
             return done, total
@@ -62,9 +62,9 @@ class Collector:
                 if done == len(indices) or self._is_enough(done, total) or out_of_time(done):
                     break
                 if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
-                    self.shelf.put("statistics", (done, total))
+                    self.cache.put("statistics", (done, total))
                     saved_at = time.monotonic()
-        self.shelf.put("statistics", (done, total))
+        self.cache.put("statistics", (done, total))
         return done, total
 
     def _is_enough(self, samples: int, statistics: Statistics) -> bool:
@@ -76,23 +76,23 @@ class Collector:
     def _groups(
         self, indices: Sequence[int], advance: Callable[[], None]
     ) -> Generator[Statistics, None, None]:
-        bench = self.bench
-        expected = Control.of(bench.reference, next(self.samples.read(indices[:1])))
-        bench.set_reference_aside(for_good=not self.search_follows)
-        with bench.probe(self.watches) as (probe, ports):
+        runner = self.runner
+        expected = Control.of(runner.reference, next(self.samples.read(indices[:1])))
+        runner.set_reference_aside(for_good=not self.search_follows)
+        with runner.probe(self.observers) as (probe, ports):
             self._confirm(probe, expected)
-            work, samples = Observation(ports, self.watches), self.samples.read(indices)
-            if bench.cluster is None:
+            work, samples = Observation(ports, self.observers), self.samples.read(indices)
+            if runner.cluster is None:
                 for group in in_groups(indices, GROUP):
                     yield work(probe, _counted(islice(samples, len(group)), advance))
                 return
-            remote = spread(bench.cluster, probe, list(expected.outputs))
+            remote = spread(runner.cluster, probe, list(expected.outputs))
             for _, found in remote.map(work, in_groups(_counted(samples, advance), GROUP)):
                 yield found
 
     def _confirm(self, probe: Runnable, expected: Control) -> None:
         """Stop unless the prepared model gives what the user's file gives."""
-        model, names = self.bench.model, list(expected.outputs)
+        model, names = self.runner.model, list(expected.outputs)
         with own_copy(model, _COPY):
             found = Control.of(probe, expected.sample, names)
         if _agree(found, expected):

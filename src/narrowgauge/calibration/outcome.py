@@ -13,7 +13,7 @@ from narrowgauge.calibration import device, figures, finite, messages
 from narrowgauge.calibration.cache_keys import HoldoutRecord
 from narrowgauge.calibration.destination import Destination, size_of
 from narrowgauge.calibration.holdout import Checked
-from narrowgauge.calibration.runner import Bench
+from narrowgauge.calibration.runner import TrialRunner
 from narrowgauge.calibration.split import Split
 from narrowgauge.calibration.workload import Workload
 from narrowgauge.errors import ModelError
@@ -32,7 +32,7 @@ class Outcome:
 
     name: str
     request: Request
-    bench: Bench
+    runner: TrialRunner
     workload: Workload
     split: Split
     destination: Destination
@@ -59,19 +59,19 @@ class Outcome:
         chosen, platform = checked.candidate if checked else None, planner.platform
         for_firmware = platform.integers_only or platform.integer_ports
         if chosen and verdict != "keep-float" and for_firmware:
-            built = self.bench.build(planner.plan(chosen.recipe))
+            built = self.runner.build(planner.plan(chosen.recipe))
             known |= device.device_figures(built, platform, self.request)
-        too_large = device.excess(known.get("footprint"), bool(chosen and chosen.recipe.raised))
+        too_large = device.excess(known.get("footprint"), bool(chosen and chosen.recipe.fallbacks))
         inaccurate = verdict == "missed"
         verdict = "missed" if too_large else verdict
         if not checked and not first_recipes(planner, self.request.objective):
-            first = Recipe(platform.starts[self.request.objective][0])
+            first = Recipe(platform.schemes[self.request.objective][0])
             known["layers"] = figures.layer_outcomes(planner, planner.place(first), {})
         result = CalibrationResult(
             verdict=verdict,
             summary="",
             model=self.name,
-            float_size=self.bench.float_size,
+            float_size=self.runner.float_size,
             attempts=tuple(
                 figures.attempt(
                     replace(each, failure=each.failure or self.failures.get(each.recipe)),
@@ -123,40 +123,40 @@ class Outcome:
     def _notes(
         self, result: CalibrationResult, checked: Checked | None, out_of_time: bool
     ) -> tuple[str, ...]:
-        bench = self.bench
+        runner = self.runner
         noisy = bool(checked and checked.timings and checked.timings.noisy)
         return (
             *self.remarks,
             *messages.left_over(self._left_over(result)),
             *messages.notes(result, out_of_time, noisy),
-            *([messages.STATE] if result.output and bench.source.network.has_state else ()),
-            *(messages.signature_notes(bench.source) if result.output else ()),
-            *messages.losses(bench.losses),
-            *(bench.cluster.notes if bench.cluster else ()),
+            *([messages.STATE] if result.output and runner.source.network.has_state else ()),
+            *(messages.signature_notes(runner.source) if result.output else ()),
+            *messages.losses(runner.losses),
+            *(runner.cluster.notes if runner.cluster else ()),
             *messages.history(result, self.holdout.other_uses if self.holdout else 0),
         )
 
     def _deliver(self, verdict: Verdict, planner: Planner, checked: Checked) -> dict[str, Any]:
         """Write the model where the verdict calls for it, and read back how it runs."""
-        bench, recipe = self.bench, checked.candidate.recipe
+        runner, recipe = self.runner, checked.candidate.recipe
         plan, found = planner.plan(recipe), dict[str, Any]()
-        bench.set_reference_aside(for_good=True)
+        runner.set_reference_aside(for_good=True)
         kernels: list[Kernel] = []
 
         def profile(path: Path) -> None:
             if verdict != "keep-float" and not checked.scores:
                 samples = self.workload.calibration.read(self.split.calibration[: finite.SAMPLES])
-                finite.require_finite(bench, path, plan, samples)
+                finite.require_finite(runner, path, plan, samples)
             with suppress(ModelError):  # a model that cannot be profiled may still run
-                kernels.extend(bench.profile(path, runs=1))
+                kernels.extend(runner.profile(path, runs=1))
 
         if verdict == "keep-float":
-            path = bench.build(plan)
+            path = runner.build(plan)
             found["size"] = size_of(path)
             profile(path)
         else:
             place = self.destination.marked("missed") if verdict == "missed" else self.destination
-            path, size = place.model, place.write(bench.source, plan, profile)
+            path, size = place.model, place.write(runner.source, plan, profile)
             found = {"size": size, "output": path, "plan": place.plan}
         self.delivered = path
         return {
@@ -169,7 +169,7 @@ class Outcome:
         }
 
     def _reused(self) -> Reuse:
-        folder = self.bench.shelf.folder
+        folder = self.runner.cache.folder
         return Reuse(
             run_dir=folder.path,
             statistics=bool(folder.recalled["statistics"]),
@@ -178,17 +178,17 @@ class Outcome:
         )
 
     def _setting(self, platform: str) -> Setting:
-        bench, request = self.bench, self.request
+        runner, request = self.runner, self.request
         return Setting(
             narrowgauge=__version__,
-            runtime=bench.runtime.name,
-            runtime_version=bench.runtime.version,
-            device=bench.reference.settings.device,
-            threads=bench.reference.settings.threads,
+            runtime=runner.runtime.name,
+            runtime_version=runner.runtime.version,
+            device=runner.reference.settings.device,
+            threads=runner.reference.settings.threads,
             cpu=this_cpu().name,
             platform=platform,
             objective=request.objective,
             strict=request.strict,
             seed=request.seed,
-            timed_shapes={name: each.shape for name, each in bench.timed_inputs.items()},
+            timed_shapes={name: each.shape for name, each in runner.timed_inputs.items()},
         )

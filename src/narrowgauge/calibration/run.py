@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from narrowgauge.calibration import cache_keys, device, figures
 from narrowgauge.calibration.destination import Destination
-from narrowgauge.calibration.holdout import Checked, Examiner
+from narrowgauge.calibration.holdout import Checked, HoldoutValidator
 from narrowgauge.calibration.observing import GROUP, Collector
 from narrowgauge.calibration.outcome import Outcome
-from narrowgauge.calibration.runner import Bench
-from narrowgauge.calibration.trials import BenchTrials
+from narrowgauge.calibration.runner import TrialRunner
+from narrowgauge.calibration.trials import MeasuredTrials
 from narrowgauge.calibration.workload import Workload
 from narrowgauge.measure.gate import Gate
 from narrowgauge.measure.inference import infer
@@ -24,7 +24,7 @@ from narrowgauge.options.request import Request
 from narrowgauge.platforms.table import Platform
 from narrowgauge.progress import Progress
 from narrowgauge.quantize.exclusions import excluded_layers
-from narrowgauge.quantize.planner import Planner, watches_for
+from narrowgauge.quantize.planner import Planner, observers_for
 from narrowgauge.quantize.ranges import METHODS
 from narrowgauge.quantize.work import work_shares
 from narrowgauge.report.calibration import CalibrationResult, Verdict
@@ -43,7 +43,7 @@ class Calibration:
         name: str,
         request: Request,
         platform: Platform,
-        bench: Bench,
+        runner: TrialRunner,
         workload: Workload,
         destination: Destination,
         progress: Progress,
@@ -51,24 +51,24 @@ class Calibration:
     ) -> None:
         self._request = request
         self._platform = platform
-        self._bench = bench
+        self._runner = runner
         self._workload = workload
         self._destination = destination
         self._progress = progress
         self._started = started
         self._budget = request.time_budget or math.inf
         self._excluded = excluded_layers(
-            bench.source.network, request.exclude, request.exclude_types, bench.original
+            runner.source.network, request.exclude, request.exclude_types, runner.original
         )
         self._split = workload.divide(request.search, request.seed)
-        self.outcome = Outcome(name, request, bench, workload, self._split, destination, started)
+        self.outcome = Outcome(name, request, runner, workload, self._split, destination, started)
 
     def unchecked(self) -> CalibrationResult:
         """The platform's first Plan, as it comes."""
         samples = self._workload.calibration
         if samples.labelled:  # labels cost little here, and catch wrong preprocessing
             seen = list(
-                infer(self._bench.reference, samples.read(self._split.calibration[:PREVIEW]))
+                infer(self._runner.reference, samples.read(self._split.calibration[:PREVIEW]))
             )
             gate = self._workload.gate_for(seen)
             gate.check_plausible(
@@ -83,18 +83,18 @@ class Calibration:
         return self.outcome.result("unchecked", planner, first)
 
     def searched(self) -> CalibrationResult:
-        request, bench, samples = self._request, self._bench, self._workload.checking
+        request, runner, samples = self._request, self._runner, self._workload.checking
         with ExitStack() as stack:
             start = time.monotonic()
-            preview = list(infer(bench.reference, samples.read(self._split.search[:PREVIEW])))
+            preview = list(infer(runner.reference, samples.read(self._split.search[:PREVIEW])))
             seconds_each = (time.monotonic() - start) / len(preview)
             gate = self._workload.gate_for(preview)
-            practice, holdout = (
+            search_split, holdout = (
                 stack.enter_context(closing(each)) for each in self._paired(gate, preview)
             )
-            timed = timed_batch(bench.timed_inputs)
+            timed = timed_batch(runner.timed_inputs)
             coverage = Coverage.of(
-                bench.reference, [s for s, _ in preview], request.batch_size, timed
+                runner.reference, [s for s, _ in preview], request.batch_size, timed
             )
             del preview
             limits = gate.limits(request.threshold)
@@ -108,21 +108,23 @@ class Calibration:
                 export_finalists=None,
                 candidate_timeout=None,
             )
-            wishes = asked, limits, [metric.name for metric in gate.metrics]
+            options = asked, limits, [metric.name for metric in gate.metrics]
             record = self.outcome.holdout = cache_keys.HoldoutRecord(
-                bench.shelf.folder, bench.model_sha256, samples, wishes
+                runner.cache.folder, runner.model_sha256, samples, options
             )
-            self._score_float(practice, limits)
+            self._score_float(search_split, limits)
             planner = self._planner()
             deadline = self._started + self._budget
             # Kept back: both models on the holdout and the final timing, but never most of it.
             reserve = min(1.8 * seconds_each * len(holdout) + 5, self._budget / 2)
             work = work_shares(planner.network, planner.statistics)
             batch = max(coverage.batches, default=request.batch_size or 1)
-            trials = BenchTrials(bench, practice, work, deadline - reserve, self._progress, batch)
+            trials = MeasuredTrials(
+                runner, search_split, work, deadline - reserve, self._progress, batch
+            )
             search = Search(planner, trials, settings, self._progress.note)
-            examiner = Examiner(
-                bench,
+            validator = HoldoutValidator(
+                runner,
                 planner,
                 holdout,
                 coverage,
@@ -132,7 +134,7 @@ class Calibration:
                 record.note_use,
             )
             try:
-                return self._decided(search, trials, examiner)
+                return self._decided(search, trials, validator)
             except KeyboardInterrupt:
                 best = search.best_so_far()
                 if best is None:
@@ -143,27 +145,27 @@ class Calibration:
                 )
 
     def _decided(
-        self, search: Search, trials: BenchTrials, examiner: Examiner
+        self, search: Search, trials: MeasuredTrials, validator: HoldoutValidator
     ) -> CalibrationResult:
-        planner = examiner.planner
+        planner = validator.planner
         finalists: Iterable[Candidate] = trials.clearing_before(search.finalists())
         exported = []
         if folder := self._request.export_finalists:
             finalists = list(finalists)
             for number, finalist in enumerate(finalists, start=1):
                 destination = self._destination.marked(f"finalist{number}", folder)
-                destination.write(self._bench.source, planner.plan(finalist.recipe))
+                destination.write(self._runner.source, planner.plan(finalist.recipe))
                 exported.append(destination.model)
-        checked = examiner.first_to_pass(finalists)
+        checked = validator.first_to_pass(finalists)
         if checked is None and (closest := search.closest()):
             # The search's estimate errs high for some models, so the holdout has the last word.
-            checked = examiner.check(closest, ALPHAS[0] if closest.cost.beats_float else None)
+            checked = validator.check(closest, ALPHAS[0] if closest.cost.beats_float else None)
         if checked and checked.candidate.failure:
             checked = None
         failed: Verdict = "missed" if self._platform.integers_only and checked else "keep-float"
         verdict = (checked and checked.verdict) or failed
-        accuracy = figures.accuracy(checked, examiner.settings.limits) if checked else {}
-        self.outcome.failures = examiner.failures
+        accuracy = figures.accuracy(checked, validator.settings.limits) if checked else {}
+        self.outcome.failures = validator.failures
         if checked and checked.scores:
             self.outcome.remarks[:0] = checked.notes
             self.outcome.holds_for = checked.holds_for
@@ -176,15 +178,15 @@ class Calibration:
 
     def _paired(self, gate: Gate, preview: Preview) -> list[PairedSet]:
         """The search samples and the holdout."""
-        bench, samples, split = self._bench, self._workload.checking, self._split
-        reference, batch_size = bench.for_samples(bench.reference), self._request.batch_size or 1
+        runner, samples, split = self._runner, self._workload.checking, self._split
+        reference, batch_size = runner.for_samples(runner.reference), self._request.batch_size or 1
         return [
             PairedSet(
                 samples,
                 indices,
                 reference,
                 gate,
-                cache_keys.scores_keepers(bench.shelf, samples, indices, gate, preview, batch_size),
+                cache_keys.score_caches(runner.cache, samples, indices, gate, preview, batch_size),
                 batch_size,
                 keeps_outputs=groups is None,
                 groups=groups,
@@ -201,19 +203,21 @@ class Calibration:
             samples.gate.check_missable(samples.reference_records, limits)
 
     def _planner(self) -> Planner:
-        bench, request, workload = self._bench, self._request, self._workload
-        source, indices = bench.source, self._split.calibration
-        starts = self._platform.starts[request.objective]
-        watches = watches_for(source.network, starts, self._platform, covariance=request.search)
-        shelf = cache_keys.statistics_shelf(bench.shelf, workload, indices, watches)
+        runner, request, workload = self._runner, self._request, self._workload
+        source, indices = runner.source, self._split.calibration
+        schemes = self._platform.schemes[request.objective]
+        observers = observers_for(
+            source.network, schemes, self._platform, covariance=request.search
+        )
+        cache = cache_keys.statistics_cache(runner.cache, workload, indices, observers)
         collector = Collector(
-            bench, workload.calibration, watches, shelf, self._progress, request.search
+            runner, workload.calibration, observers, cache, self._progress, request.search
         )
         self.outcome.calibrated, statistics = collector.collect(
             indices, lambda done: self._has_spent(0.35, done)
         )
         device.check_layers(source, self._platform, statistics)
-        return Planner(source, bench.model_sha256, self._platform, statistics, self._excluded)
+        return Planner(source, runner.model_sha256, self._platform, statistics, self._excluded)
 
     def _has_spent(self, share: float, samples: int) -> bool:
         return samples >= GROUP and time.monotonic() - self._started > share * self._budget

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from narrowgauge import formats
 from narrowgauge.errors import OptionError
-from narrowgauge.execution.client import Host, HostedSession
-from narrowgauge.execution.run_folder import Shelf
+from narrowgauge.execution.client import Client, WorkerSession
+from narrowgauge.execution.run_folder import Cache
 from narrowgauge.execution.spreading import spread
 from narrowgauge.execution.worker import return_freed_memory
 from narrowgauge.formats.beside import release_all
@@ -44,15 +44,15 @@ _RUN_OFF_SECONDS = (2.0, 20.0)
 
 
 @dataclass
-class Bench:
+class TrialRunner:
     source: Source
     model_sha256: str
     runtime: Runtime
-    reference: HostedSession
+    reference: WorkerSession
     scratch: Path
     timed_inputs: Mapping[str, Array]
     iterations: int | None
-    shelf: Shelf
+    cache: Cache
     cluster: "Cluster | None"
     losses: list[str] = field(default_factory=list)
     """A message for each candidate that crashed or hung the runtime."""
@@ -80,88 +80,88 @@ class Bench:
             shutil.rmtree(self._built.pop(next(iter(self._built))).parent, ignore_errors=True)
         return path
 
-    def load(self, plan: Plan) -> HostedSession:
+    def load(self, plan: Plan) -> WorkerSession:
         path = self.build(plan)
         _free_own_memory()
-        return self._host.session(path, replace(self._options, weights=None))
+        return self._client.session(path, replace(self._options, weights=None))
 
-    def for_samples(self, session: HostedSession) -> Runnable:
+    def for_samples(self, session: WorkerSession) -> Runnable:
         """On the cluster, if there is one."""
         return spread(self.cluster, session) if self.cluster else session
 
     @contextmanager
-    def probe(self, tensors: Collection[str]) -> Iterator[tuple[HostedSession, Mapping[str, str]]]:
+    def probe(self, tensors: Collection[str]) -> Iterator[tuple[WorkerSession, Mapping[str, str]]]:
         """The float model with these outputs, which are too many to pass between processes."""
         with self._writing("probe") as path:
             ports = self.source.write_probe(tensors, path)
         _free_own_memory()
         watched = frozenset(ports.values()) - {port.name for port in self.reference.outputs}
         options = replace(self._options, weights=None, lean=True, fleeting=watched)
-        with closing(Host(self.runtime.name, isolated=False)) as host:
-            yield host.session(path, options), ports
+        with closing(Client(self.runtime.name, isolated=False)) as client:
+            yield client.session(path, options), ports
         shutil.rmtree(path.parent, ignore_errors=True)
 
     def set_reference_aside(self, for_good: bool = False) -> None:
         """Free the float model's memory, unless it is small and would soon be loaded again."""
         if for_good or self.float_size > _LARGE_MODEL:
             for session in (self.reference, *self._default_precision.values()):
-                self._host.unload(session)
-        self._host.tidy()
+                self._client.unload(session)
+        self._client.tidy()
 
     def profile(self, path: Path | None, runs: int = 5) -> Sequence[Kernel]:
         """None stands for the float model."""
         self.set_reference_aside()
         _free_own_memory()
         options = self._options if path is None else replace(self._options, weights=None)
-        return self._host.profile(path or self.model, options, self.timed_inputs, runs)
+        return self._client.profile(path or self.model, options, self.timed_inputs, runs)
 
     @contextmanager
-    def written(self, path: Path) -> Iterator[HostedSession]:
+    def written(self, path: Path) -> Iterator[WorkerSession]:
         """A session on a written model, which holds its file no longer than this."""
-        session = self._host.session(path, replace(self._options, weights=None))
+        session = self._client.session(path, replace(self._options, weights=None))
         try:
             yield session
         finally:
-            self._host.unload(session)
+            self._client.unload(session)
 
     def original(self) -> Graph:
         """The user's file, as `inspect` shows it."""
         return formats.load(self.model, self._options.weights)
 
-    def time(self, sessions: Mapping[str, HostedSession], effort: float = 1.0) -> Timings:
+    def time(self, sessions: Mapping[str, WorkerSession], effort: float = 1.0) -> Timings:
         everything = {FLOAT: self.reference, **self._default_precision, **sessions}
         seconds = effort * _SECONDS_EACH * len(everything)
-        return self._host.time(everything, self.timed_inputs, seconds, self.iterations)
+        return self._client.time(everything, self.timed_inputs, seconds, self.iterations)
 
-    def run_off(self, sessions: Mapping[str, HostedSession], seconds: float) -> Timings:
+    def run_off(self, sessions: Mapping[str, WorkerSession], seconds: float) -> Timings:
         """Without the float model, which would take most of the time."""
-        return self._host.time(sessions, self.timed_inputs, seconds, self.iterations)
+        return self._client.time(sessions, self.timed_inputs, seconds, self.iterations)
 
-    def timing_shelf(self, *subject: object) -> Shelf:
-        return self._timing_shelf.within(*subject)
+    def timing_cache(self, *subject: object) -> Cache:
+        return self._timing_cache.within(*subject)
 
     def recorded_timings(self, subject: object, measure: Callable[[], Timings]) -> Timings:
-        return Timings(self.timing_shelf(subject).once("timings", lambda: dict(measure())))
+        return Timings(self.timing_cache(subject).once("timings", lambda: dict(measure())))
 
     @property
-    def _host(self) -> Host:
-        return self.reference.host
+    def _client(self) -> Client:
+        return self.reference.client
 
     @property
     def _options(self) -> LoadOptions:
         return self.reference.options
 
     @cached_property
-    def _timing_shelf(self) -> Shelf:
-        return self.shelf.within(self.timed_inputs, self.iterations)
+    def _timing_cache(self) -> Cache:
+        return self.cache.within(self.timed_inputs, self.iterations)
 
     @cached_property
-    def _default_precision(self) -> dict[str, HostedSession]:
+    def _default_precision(self) -> dict[str, WorkerSession]:
         """The float model as users get it for free, where that is not f32."""
         if self.runtime.default_precision(self._options.device) == "float32":
             return {}
         options = replace(self._options, default_precision=True)
-        return {DEFAULT: self._host.session(self.model, options, trusted=True)}
+        return {DEFAULT: self._client.session(self.model, options, trusted=True)}
 
     @contextmanager
     def _writing(self, name: str) -> Iterator[Path]:
@@ -187,27 +187,27 @@ def rival_in(timings: Timings) -> str:
     return min({FLOAT, DEFAULT} & timings.keys(), key=lambda name: timings[name].median_ms)
 
 
-def speedups_of(bench: Bench, sessions: Mapping[str, HostedSession]) -> dict[str, Ratio]:
+def speedups_of(runner: TrialRunner, sessions: Mapping[str, WorkerSession]) -> dict[str, Ratio]:
     """Against the quickest way to run the float model."""
     if not sessions:
         return {}
-    timings = bench.time(sessions)
+    timings = runner.time(sessions)
     ratios = _against_float(timings, sessions)
     best = max(each.value for each in ratios.values())
     # Float must not win by noise.
     if best > _SEEMS_FASTER and not any(each.faster for each in ratios.values()):
         hopeful = {name: sessions[name] for name in sessions if ratios[name].value > 1}
-        return ratios | _against_float(bench.time(hopeful, effort=4), hopeful)
+        return ratios | _against_float(runner.time(hopeful, effort=4), hopeful)
     close = [name for name, each in ratios.items() if each.faster and each.value * _CLOSE > best]
     if len(close) < 2:
         return ratios
     wanted = _RUN_OFF_ROUNDS * sum(timings[name].median_ms for name in close) / 1000
     seconds = min(max(wanted, _RUN_OFF_SECONDS[0]), _RUN_OFF_SECONDS[1])
-    run_off = bench.run_off({name: sessions[name] for name in close}, seconds)
+    run_off = runner.run_off({name: sessions[name] for name in close}, seconds)
     return ratios | _reordered({name: ratios[name] for name in close}, run_off)
 
 
-def _against_float(timings: Timings, sessions: Mapping[str, HostedSession]) -> dict[str, Ratio]:
+def _against_float(timings: Timings, sessions: Mapping[str, WorkerSession]) -> dict[str, Ratio]:
     return {name: timings.ratio(name, rival_in(timings)) for name in sessions}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from narrowgauge import formats, runtimes
 from narrowgauge.errors import NarrowgaugeError, OptionError
-from narrowgauge.execution.client import Host
+from narrowgauge.execution.client import Client
 from narrowgauge.formats.detection import TITLES
 from narrowgauge.formats.limits import reading
 from narrowgauge.quantize.source import Source
@@ -70,9 +70,9 @@ def _loads(model: Path, found: str, options: LoadOptions) -> bool:
     runtime = next(name for name, entry in runtimes.RUNTIMES.items() if found in entry.formats)
     if not runtimes.installed(runtime):
         return False
-    with closing(Host(runtime, isolated=True)) as host:
+    with closing(Client(runtime, isolated=True)) as client:
         try:
-            host.load(host.session(model, options, trusted=True))
+            client.load(client.session(model, options, trusted=True))
         except NarrowgaugeError:
             return False
     return True

@@ -1,4 +1,4 @@
-"""The search's trials, on the bench."""
+"""The search's trials: Plans that are built, timed and scored on the search split."""
 
 import logging
 import math
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from narrowgauge.calibration.destination import size_of
-from narrowgauge.calibration.runner import Bench, speedups_of
+from narrowgauge.calibration.runner import TrialRunner, speedups_of
 from narrowgauge.errors import DataError, ModelError
 from narrowgauge.execution.process import RuntimeLostError
 from narrowgauge.measure.inference import Runnable
@@ -20,16 +20,16 @@ from narrowgauge.progress import Progress
 from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.plan import Plan
 from narrowgauge.runtimes.contract import Kernel
-from narrowgauge.search.candidates import GLANCE, Candidate
+from narrowgauge.search.candidates import PROXY_SAMPLES, Candidate
 from narrowgauge.search.trials import Assessment, LayerTimes, OutOfTimeError, TrialFailedError
 
 
-class BenchTrials:
+class MeasuredTrials:
     """Holds the search samples and no others. Plans go by their digests."""
 
     def __init__(
         self,
-        bench: Bench,
+        runner: TrialRunner,
         samples: PairedSet,
         work: Mapping[str, float],
         deadline: float,
@@ -37,7 +37,7 @@ class BenchTrials:
         largest_batch: int,
     ) -> None:
         self._largest_batch = largest_batch
-        self._bench = bench
+        self._runner = runner
         self._samples = samples
         self._work = work
         self._deadline = deadline
@@ -50,20 +50,20 @@ class BenchTrials:
 
     def size(self, plan: Plan | None) -> int:
         if plan is None:
-            return self._bench.float_size
+            return self._runner.float_size
         with self._trial(digest := plan.digest()):
-            shelf = self._bench.shelf.within(digest)
-            return shelf.once("size", lambda: size_of(self._bench.build(plan)))
+            cache = self._runner.cache.within(digest)
+            return cache.once("size", lambda: size_of(self._runner.build(plan)))
 
     def speedups(self, plans: Sequence[Callable[[], Plan]]) -> list[Ratio | TrialFailedError]:
         self._check_time()
         made = [(plan.digest(), plan) for plan in (make() for make in plans)]
-        shelf = self._bench.timing_shelf([name for name, _ in made])
-        ratios: dict[str, Ratio] = shelf.get("timings") or {}
+        cache = self._runner.timing_cache([name for name, _ in made])
+        ratios: dict[str, Ratio] = cache.get("timings") or {}
         if not ratios:
             ratios = self._timed(dict(made))
             if all(name in ratios for name, _ in made):  # a failure may not happen again
-                shelf.put("timings", ratios)
+                cache.put("timings", ratios)
         return [self._failures.get(name) or ratios[name] for name, _ in made]
 
     def layer_times(self, plan: Plan | None) -> LayerTimes:
@@ -71,12 +71,12 @@ class BenchTrials:
             return self._float_times
         if time.monotonic() > self._deadline:
             raise TrialFailedError("no time is left for a profile")
-        bench = self._bench
-        with as_a_trial(bench):
-            kernels = bench.timing_shelf(plan and plan.digest()).once(
-                "profile", lambda: bench.profile(bench.build(plan) if plan else None)
+        runner = self._runner
+        with as_a_trial(runner):
+            kernels = runner.timing_cache(plan and plan.digest()).once(
+                "profile", lambda: runner.profile(runner.build(plan) if plan else None)
             )
-        times = _layer_times(kernels, bench.source.network, self._work)
+        times = _layer_times(kernels, runner.source.network, self._work)
         if plan is None:
             self._float_times = times
         return times
@@ -87,7 +87,7 @@ class BenchTrials:
     def assess(self, plan: Plan, is_clear: Callable[[Assessment], bool]) -> Assessment:
         total = len(self._samples)
         with self._progress.step(f"Scoring candidate {self._assessed + 1}", total) as advance:
-            count = GLANCE
+            count = PROXY_SAMPLES
             while True:
                 scores = self._scored(plan, count, advance)
                 found = Assessment(scores.error, scores.estimates(), scores.count)
@@ -104,23 +104,23 @@ class BenchTrials:
 
     def _timed(self, plans: Mapping[str, Plan]) -> dict[str, Ratio]:
         self._loaded.clear()
-        bench, sessions = self._bench, {}
+        runner, sessions = self._runner, {}
         with self._progress.step("Timing candidates", len(plans)) as advance:
             for name, plan in plans.items():
                 with suppress(TrialFailedError), self._trial(name):
-                    session = bench.load(plan)
-                    session.run(bench.timed_inputs)
+                    session = runner.load(plan)
+                    session.run(runner.timed_inputs)
                     sessions[name] = session
                 advance()
             try:
-                return speedups_of(bench, sessions)
+                return speedups_of(runner, sessions)
             except ModelError as cause:
                 for name, session in sessions.items():  # alone, to find the one at fault
                     with suppress(TrialFailedError), self._trial(name):
-                        bench.time({name: session})
+                        runner.time({name: session})
                 sound = {name: sessions[name] for name in sessions if name not in self._failures}
                 try:
-                    return speedups_of(bench, sound)
+                    return speedups_of(runner, sound)
                 except ModelError:  # together they take too much memory, say
                     self._failures |= dict.fromkeys(sound, TrialFailedError(str(cause)))
                     return {}
@@ -141,7 +141,7 @@ class BenchTrials:
         self._check_time()
         if digest not in self._loaded:
             self._loaded.clear()
-            self._loaded[digest] = self._bench.for_samples(self._bench.load(plan))
+            self._loaded[digest] = self._runner.for_samples(self._runner.load(plan))
         return self._loaded[digest]
 
     @contextmanager
@@ -150,7 +150,7 @@ class BenchTrials:
         if digest in self._failures:
             raise TrialFailedError(str(self._failures[digest]))
         try:
-            with as_a_trial(self._bench):
+            with as_a_trial(self._runner):
                 yield
         except TrialFailedError as failure:
             self._failures[digest] = TrialFailedError(str(failure))  # holding no frames
@@ -164,14 +164,14 @@ class BenchTrials:
 
 @contextmanager
 def as_a_trial(
-    bench: Bench, blamed: tuple[type[Exception], ...] = (ModelError, DataError)
+    runner: TrialRunner, blamed: tuple[type[Exception], ...] = (ModelError, DataError)
 ) -> Iterator[None]:
     """The float model has run these samples, so a failure now is the candidate's."""
     try:
         yield
     except blamed as cause:
         if isinstance(cause, RuntimeLostError):
-            bench.losses.append(str(cause))
+            runner.losses.append(str(cause))
             logging.getLogger(__name__).warning("A candidate is left out: %s", cause)
         raise TrialFailedError(str(cause)) from cause
 

@@ -28,7 +28,7 @@ _AT_THE_LIMIT = np.float32(1e-4)
 """The weight of values that may be clipped. They decide only for a channel that has no others."""
 
 
-class Gain:
+class Equalization:
     """A running least-squares fit of what brings each channel back to the float model's scale."""
 
     def __init__(self, axis: int) -> None:
@@ -55,16 +55,18 @@ class Gain:
         return np.where(known, ratios, 1).astype(np.float32)
 
 
-def suspected_gain(found: Array, predicted: Array, unclipped: Array | None) -> Gain | None:
-    """A gain that would explain most of the difference. Whether it is harmless shows later."""
+def suspected_equalization(
+    found: Array, predicted: Array, unclipped: Array | None
+) -> Equalization | None:
+    """Scales that would explain most of the difference. Whether they are harmless shows later."""
     noise = energy(found - predicted)
     if found.ndim < 2 or not _NOTICEABLE * energy(predicted) < noise < np.inf:
         return None
-    gains = [Gain(axis) for axis in {1, found.ndim - 1}]
-    for gain in gains:
-        gain.learn(found, predicted, unclipped)
-    left = [energy(found * gain.undoing - predicted) for gain in gains]
-    return gains[int(np.argmin(left))] if min(left) < _MOSTLY_EXPLAINED * noise else None
+    equalizations = [Equalization(axis) for axis in {1, found.ndim - 1}]
+    for equalization in equalizations:
+        equalization.learn(found, predicted, unclipped)
+    left = [energy(found * equalization.undoing - predicted) for equalization in equalizations]
+    return equalizations[int(np.argmin(left))] if min(left) < _MOSTLY_EXPLAINED * noise else None
 
 
 @dataclass
@@ -74,7 +76,7 @@ class Watched:
     starts: list[int]
     piece: Piece | None = None
     grid: Grid | None = None
-    gain: Gain | None = None
+    equalization: Equalization | None = None
     class_axis: int | None = None
     """Of an output that holds logits, whose errors are taken as the metrics take them."""
     tally: Tally = field(default_factory=Tally)
@@ -120,7 +122,7 @@ class ErrorStudy:
                     cut = cut_between(ours.main, each.starts, [index])
                     each.piece = Piece(reference, cut, scratch, threads=1)
         with np.errstate(all="ignore"):
-            self._settle_gains(reference.by_tensor(example), expected, found)
+            self._settle_equalizations(reference.by_tensor(example), expected, found)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         expected, found = self._expect.run(inputs), self._find.run(self._twin.feed(inputs))
@@ -140,9 +142,9 @@ class ErrorStudy:
         region, grid = each.match.alignment.region(), _aligned_grid(each, found, whole)
         own = None if predicted is None else predicted[region]
         values, real = whole[region] if own is None else own, raw
-        if each.gain is not None:
-            each.gain.learn(raw, values, _unclipped(raw, grid))
-            real, values = raw * each.gain.undoing, values / each.gain.undoing
+        if each.equalization is not None:
+            each.equalization.learn(raw, values, _unclipped(raw, grid))
+            real, values = raw * each.equalization.undoing, values / each.equalization.undoing
         given[each.tensor] = _completed(each, real, whole if predicted is None else predicted)
         expected, counts = whole[region], signal_of(whole[region])
         if each.class_axis is not None and not region:
@@ -157,8 +159,8 @@ class ErrorStudy:
         each.tally.add_errors(real, expected, own)
         each.tally.add_values(values, grid)
 
-    def _settle_gains(self, given: Arrays, expected: Arrays, found: Arrays) -> None:
-        """Keep the gains that the next layers undo. One that reaches the outputs is an error."""
+    def _settle_equalizations(self, given: Arrays, expected: Arrays, found: Arrays) -> None:
+        """Keep the scales that the next layers undo. Those that reach the outputs are an error."""
         raws: Arrays = {}
         for index, each in self.watched.items():
             whole = expected[index]
@@ -167,11 +169,15 @@ class ErrorStudy:
             base = whole if predicted is None else predicted
             if signal_of(whole) is None:
                 unclipped = _unclipped(raw, _aligned_grid(each, found, whole))
-                each.gain = suspected_gain(raw, base[each.match.alignment.region()], unclipped)
+                each.equalization = suspected_equalization(
+                    raw, base[each.match.alignment.region()], unclipped
+                )
             raws[index] = _completed(each, raw, base)
-            given[index] = _completed(each, raw * each.gain.undoing if each.gain else raw, base)
+            given[index] = _completed(
+                each, raw * each.equalization.undoing if each.equalization else raw, base
+            )
         for index, each in reversed(self.watched.items()):
-            if each.gain is None:
+            if each.equalization is None:
                 continue
             readers = [reader for reader in self.watched.values() if index in reader.starts]
             undone, as_it_is = (
@@ -179,7 +185,7 @@ class ErrorStudy:
                 for arrays in (given, given | {index: raws[index]})
             )
             if index in self._reference.structure.main.outputs or not undone < as_it_is:
-                each.gain, given[index] = None, raws[index]
+                each.equalization, given[index] = None, raws[index]
 
 
 def _predict(each: Watched, given: Arrays, whole: Array) -> Array | None:

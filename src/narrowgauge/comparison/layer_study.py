@@ -123,7 +123,7 @@ def _rows(
                 tensor=ours.names[index],
                 other_tensor=theirs.names[each.match.other.observed],
                 matched_by=each.match.by,
-                rescaled=each.gain is not None,
+                rescaled=each.equalization is not None,
                 marked_integer=bool(their_head and is_meant_as_integer(theirs, their_head)),
                 **fields,
             )

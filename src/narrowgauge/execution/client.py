@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from narrowgauge.execution.process import DeskProcess, RuntimeLostError
-from narrowgauge.execution.worker import Description, Desk
+from narrowgauge.execution.process import RuntimeLostError, WorkerProcess
+from narrowgauge.execution.worker import Description, Worker
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.timing import Timings
@@ -20,12 +20,12 @@ _LEAST_PATIENCE = 60.0
 _TIMES_THE_FLOAT_MODEL = 30
 
 
-class Host:
+class Client:
     """After a crash it starts afresh, and each session is loaded again when it is next used."""
 
     def __init__(self, runtime: str, isolated: bool, timeout: float | None = None) -> None:
         self.runtime = runtime
-        self._desk = Desk(runtime) if not isolated else DeskProcess(runtime)
+        self._worker = Worker(runtime) if not isolated else WorkerProcess(runtime)
         self.timeout = timeout
         self._slowest_trusted = 0.0
         self._numbers = itertools.count()
@@ -37,25 +37,25 @@ class Host:
         """The seconds after which a candidate has hung."""
         return self.timeout or max(_LEAST_PATIENCE, _TIMES_THE_FLOAT_MODEL * self._slowest_trusted)
 
-    def session(self, model: Path, options: LoadOptions, trusted: bool = False) -> "HostedSession":
+    def session(self, model: Path, options: LoadOptions, trusted: bool = False) -> "WorkerSession":
         """A trusted model takes as long as it likes, and shows how long others may take."""
-        session = HostedSession(self, next(self._numbers), model, options, trusted)
+        session = WorkerSession(self, next(self._numbers), model, options, trusted)
         weakref.finalize(session, self._unwanted.append, session.number)
         return session
 
-    def load(self, session: "HostedSession") -> Description:
+    def load(self, session: "WorkerSession") -> Description:
         self.tidy()
         if session.number not in self._loaded:
             arguments = session.number, session.model, session.options
             self._loaded[session.number] = self._call("load", arguments, session.trusted)
         return self._loaded[session.number]
 
-    def run(self, session: "HostedSession", inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def run(self, session: "WorkerSession", inputs: Mapping[str, Array]) -> dict[str, Array]:
         self.load(session)
         outputs: dict[str, Array] = self._call("run", (session.number, inputs), session.trusted)
         return outputs
 
-    def unload(self, session: "HostedSession") -> None:
+    def unload(self, session: "WorkerSession") -> None:
         self._unwanted.append(session.number)
         self.tidy()
 
@@ -68,7 +68,7 @@ class Host:
 
     def time(
         self,
-        sessions: Mapping[str, "HostedSession"],
+        sessions: Mapping[str, "WorkerSession"],
         inputs: Mapping[str, Array],
         seconds: float,
         iterations: int | None,
@@ -81,30 +81,30 @@ class Host:
 
     def tidy(self) -> None:
         """Replace a process that was lost, and free the sessions that nobody holds."""
-        if isinstance(self._desk, DeskProcess) and self._desk.is_closed:
+        if isinstance(self._worker, WorkerProcess) and self._worker.is_closed:
             self._loaded.clear()
-            self._desk = DeskProcess(self.runtime)
+            self._worker = WorkerProcess(self.runtime)
         gone = [self._unwanted.pop() for _ in range(len(self._unwanted))]
         if gone := [number for number in gone if self._loaded.pop(number, None)]:
             self._call("drop", (gone,))
 
     def close(self) -> None:
-        if isinstance(self._desk, DeskProcess):
-            self._desk.close()
+        if isinstance(self._worker, WorkerProcess):
+            self._worker.close()
         else:
-            self._desk.drop(self._loaded)
+            self._worker.drop(self._loaded)
         self._loaded.clear()
 
     def _call(
         self, method: str, arguments: tuple[Any, ...], trusted: bool = False, more: float = 0
     ) -> Any:
-        if isinstance(self._desk, Desk):
-            return getattr(self._desk, method)(*arguments)
+        if isinstance(self._worker, Worker):
+            return getattr(self._worker, method)(*arguments)
         if not trusted:
-            return self._desk.call(method, arguments, self.patience + more)
+            return self._worker.call(method, arguments, self.patience + more)
         start = time.monotonic()
         try:
-            answer = self._desk.call(method, arguments, math.inf)
+            answer = self._worker.call(method, arguments, math.inf)
         except RuntimeLostError as cause:
             raise RuntimeLostError(
                 f"{cause} It was running the float model. Check the file and its extensions, "
@@ -114,18 +114,18 @@ class Host:
         return answer
 
 
-class HostedSession:
+class WorkerSession:
     """It is loaded when it is needed."""
 
     def __init__(
-        self, host: Host, number: int, model: Path, options: LoadOptions, trusted: bool
+        self, client: Client, number: int, model: Path, options: LoadOptions, trusted: bool
     ) -> None:
-        self.host, self.number, self.trusted = host, number, trusted
+        self.client, self.number, self.trusted = client, number, trusted
         self.model, self.options = model, options
 
     @cached_property
     def _description(self) -> Description:
-        return self.host.load(self)
+        return self.client.load(self)
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -140,4 +140,4 @@ class HostedSession:
         return self._description[2]
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        return self.host.run(self, inputs)
+        return self.client.run(self, inputs)

@@ -20,7 +20,7 @@ from distributed import Client
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import NarrowgaugeError, OptionError
 from narrowgauge.execution import cluster_worker
-from narrowgauge.execution.client import HostedSession
+from narrowgauge.execution.client import WorkerSession
 from narrowgauge.execution.run_folder import own_code
 from narrowgauge.execution.tasks import Control, Inference, in_groups
 from narrowgauge.graph.tensor import Array
@@ -57,7 +57,7 @@ class Cluster:
         self._unwanted: list[str] = []
 
     def spread(
-        self, session: HostedSession, files: Mapping[str, Path], compared: Sequence[str] = ()
+        self, session: WorkerSession, files: Mapping[str, Path], compared: Sequence[str] = ()
     ) -> "SpreadSession":
         """`files` are the model's, by the names that they must have beside it."""
         self._forget([self._unwanted.pop() for _ in range(len(self._unwanted))])
@@ -108,7 +108,7 @@ class SpreadSession(Spread):
     def __init__(
         self,
         cluster: Cluster,
-        local: HostedSession,
+        local: WorkerSession,
         files: Mapping[str, Path],
         compared: Sequence[str],
     ) -> None:
@@ -206,10 +206,10 @@ class SpreadSession(Spread):
         assert self._control is not None
         weights = local.options.weights
         model = cluster_worker.Model(
-            local.host.runtime,
+            local.client.runtime,
             Path(local.model.name),
             replace(local.options, weights=weights and names.get(weights)),
-            local.host.patience,
+            local.client.patience,
             self._control,
         )
         for address, code in on_each(cluster_worker.register, self.key, model).items():

@@ -12,7 +12,7 @@ from distributed import get_worker
 
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import NarrowgaugeError
-from narrowgauge.execution.client import Host, HostedSession
+from narrowgauge.execution.client import Client, WorkerSession
 from narrowgauge.execution.run_folder import own_code
 from narrowgauge.execution.tasks import Control, Observation
 from narrowgauge.measure.inference import Runnable
@@ -53,17 +53,17 @@ class Refusal:
 
 
 @dataclass
-class _Bench:
-    """One thread's host."""
+class _Slot:
+    """One thread's client."""
 
-    host: Host
-    sessions: dict[str, HostedSession] = field(default_factory=dict)
+    client: Client
+    sessions: dict[str, WorkerSession] = field(default_factory=dict)
 
 
 _lock = threading.Lock()
 _folders: dict[str, TemporaryDirectory[str]] = {}
 _models: dict[str, Model] = {}
-_idle: list[tuple[tuple[str, bool], _Bench]] = []
+_idle: list[tuple[tuple[str, bool], _Slot]] = []
 
 
 def receive(key: str, name: str, offset: int, data: bytes, dask_worker: Any) -> None:
@@ -87,14 +87,14 @@ def forget(keys: Iterable[str]) -> None:
     with _lock:
         for key in keys:
             _models.pop(key, None)
-            for _, bench in _idle:
-                if session := bench.sessions.pop(key, None):
-                    bench.host.unload(session)
+            for _, slot in _idle:
+                if session := slot.sessions.pop(key, None):
+                    slot.client.unload(session)
             if folder := _folders.pop(key, None):
                 with suppress(OSError):
                     folder.cleanup()
         while _idle and not _models:
-            _idle.pop()[1].host.close()
+            _idle.pop()[1].client.close()
 
 
 def perform(task: Task) -> Any:
@@ -102,35 +102,35 @@ def perform(task: Task) -> Any:
     if model is None:
         return Refusal(get_worker().address, None)
     kind = model.runtime, not isinstance(task.work, Observation)  # a probe's outputs are too many
-    bench = None
+    slot = None
     try:
         try:
-            bench = _take(kind, model.patience)
-            session = _session(bench, task.model, model)
+            slot = _take(kind, model.patience)
+            session = _session(slot, task.model, model)
         except NarrowgaugeError as error:
             return Refusal(get_worker().address, str(error))
         return task.work(session, task.samples)
     finally:
         with _lock:
-            _idle.extend([(kind, bench)] if bench else [])
+            _idle.extend([(kind, slot)] if slot else [])
 
 
-def _take(kind: tuple[str, bool], patience: float) -> _Bench:
+def _take(kind: tuple[str, bool], patience: float) -> _Slot:
     with _lock:
         at = next((at for at, (its_kind, _) in enumerate(_idle) if its_kind == kind), None)
         found = None if at is None else _idle.pop(at)[1]
-    bench = found or _Bench(Host(*kind))
-    bench.host.timeout = patience
-    return bench
+    slot = found or _Slot(Client(*kind))
+    slot.client.timeout = patience
+    return slot
 
 
-def _session(bench: _Bench, key: str, model: Model) -> HostedSession:
-    bench.sessions = {name: each for name, each in bench.sessions.items() if name in _models}
-    if key not in bench.sessions:
+def _session(slot: _Slot, key: str, model: Model) -> WorkerSession:
+    slot.sessions = {name: each for name, each in slot.sessions.items() if name in _models}
+    if key not in slot.sessions:
         folder, options = Path(_folders[key].name), model.options
         weights = options.weights and folder / options.weights
         options = replace(options, weights=weights, threads=options.threads or 1)
-        session = bench.host.session(folder / model.file, options)
+        session = slot.client.session(folder / model.file, options)
         expected = model.control
         found = Control.of(session, expected.sample, list(expected.outputs))
         decibels = sqnr(*powers(expected.sample, found.outputs, expected.outputs))
@@ -139,5 +139,5 @@ def _session(bench: _Bench, key: str, model: Model) -> HostedSession:
                 f"It gives different results from this machine (they agree to {decibels:.0f} dB). "
                 "Its CPU or its version of the runtime computes in another way."
             )
-        bench.sessions[key] = session
-    return bench.sessions[key]
+        slot.sessions[key] = session
+    return slot.sessions[key]

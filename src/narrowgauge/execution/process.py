@@ -1,4 +1,4 @@
-"""A Desk in a child process, where a crash or a hang becomes an error.
+"""A Worker in a child process, where a crash or a hang becomes an error.
 
 The child is a fresh interpreter that imports nothing of the user's, and only arrays pass to it.
 """
@@ -28,7 +28,7 @@ class RuntimeLostError(ModelError):
     """The runtime crashed or hung, and its sessions are gone."""
 
 
-class DeskProcess:
+class WorkerProcess:
     def __init__(self, runtime: str) -> None:
         self._runtime = runtime
         self._child = subprocess.Popen(

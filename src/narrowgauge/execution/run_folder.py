@@ -111,8 +111,8 @@ class RunFolder:
         self._used: int | None = None
         self._warned: set[str] = set()
 
-    def shelf(self, *parts: Any) -> "Shelf":
-        return Shelf(self, key_of(*parts) if self.path else None)
+    def cache(self, *parts: Any) -> "Cache":
+        return Cache(self, key_of(*parts) if self.path else None)
 
     def read(self, kind: str, key: str) -> Any:
         file = self._file(f"{kind}-{key}.entry")
@@ -205,14 +205,14 @@ class RunFolder:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class Cache:
     """The entries that depend on the same things. Without a key it keeps nothing."""
 
     folder: RunFolder
     key: str | None
 
-    def within(self, *parts: Any) -> "Shelf":
-        return Shelf(self.folder, self.key and key_of(self.key, *parts))
+    def within(self, *parts: Any) -> "Cache":
+        return Cache(self.folder, self.key and key_of(self.key, *parts))
 
     def get(self, kind: str) -> Any:
         return self.folder.read(kind, self.key) if self.key else None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from narrowgauge import formats, runtimes
 from narrowgauge.errors import MissingExtraError
-from narrowgauge.execution.client import HostedSession
+from narrowgauge.execution.client import WorkerSession
 
 if TYPE_CHECKING:
     from narrowgauge.execution.cluster import Cluster, SpreadSession
@@ -29,7 +29,7 @@ def join_cluster(stack: ExitStack, address: str | None) -> "Cluster | None":
 
 
 def spread(
-    cluster: "Cluster", session: HostedSession, compared: Sequence[str] = ()
+    cluster: "Cluster", session: WorkerSession, compared: Sequence[str] = ()
 ) -> "SpreadSession":
     return cluster.spread(session, _files_of(session.model, session.options.weights), compared)
 

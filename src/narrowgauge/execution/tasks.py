@@ -12,7 +12,7 @@ from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs, Runnable, infer
 from narrowgauge.measure.outputs import attention_mask
-from narrowgauge.quantize.statistics import Statistics, Watch, accumulate
+from narrowgauge.quantize.statistics import Observer, Statistics, accumulate
 
 T = TypeVar("T")
 
@@ -36,10 +36,10 @@ class Observation:
     """Statistics of a probe's tensors."""
 
     ports: Mapping[str, str]
-    watches: Mapping[str, Watch]
+    observers: Mapping[str, Observer]
 
     def __call__(self, probe: Runnable, samples: Iterable[Sample]) -> Statistics:
-        observer = _Observer(probe, self)
+        observer = _ObservedProbe(probe, self)
         # BLAS threads spin after each product, on the cores that the runtime needs next.
         with threadpool_limits(limits=1, user_api="blas"):
             for _ in infer(observer, samples):
@@ -50,7 +50,7 @@ class Observation:
         return observer.statistics
 
 
-class _Observer:
+class _ObservedProbe:
     outputs: tuple[Port, ...] = ()
 
     def __init__(self, probe: Runnable, wanted: Observation) -> None:
@@ -61,7 +61,7 @@ class _Observer:
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         everything = self._probe.run(inputs)
         tensors = {tensor: everything[port] for tensor, port in self._wanted.ports.items()}
-        accumulate(self.statistics, tensors, self._wanted.watches, attention_mask(inputs))
+        accumulate(self.statistics, tensors, self._wanted.observers, attention_mask(inputs))
         return {}
 
 

@@ -1,4 +1,4 @@
-"""Sessions by number: what a host does for its caller, and the program of a host process."""
+"""Sessions by number: what a worker does for its client, and the program of a worker process."""
 
 import ctypes
 import os
@@ -28,7 +28,7 @@ DONE, FAILED, ALIVE = "done", "failed", "alive"
 _SECONDS_BETWEEN_SIGNS = 0.5
 
 
-class Desk:
+class Worker:
     def __init__(self, runtime: str, sign_of_life: Callable[[], None] = lambda: None) -> None:
         self._runtime = runtimes.get(runtime)
         self._sign_of_life = sign_of_life
@@ -95,11 +95,11 @@ def serve(runtime: str) -> None:
             last_sign = time.monotonic()
             send(answers, (ALIVE, None))
 
-    desk = Desk(runtime, sign_of_life)
+    worker = Worker(runtime, sign_of_life)
     while True:
         method, arguments = requests.get()
         try:
-            answer = DONE, getattr(desk, method)(*arguments)
+            answer = DONE, getattr(worker, method)(*arguments)
         except NarrowgaugeError as error:
             answer = FAILED, error
         except Exception as cause:

@@ -22,12 +22,12 @@ Row = tuple[list[Any], float, float, float]
 """One sample's record for each metric, its output error, and its signal and noise."""
 
 
-class Keeper(Protocol):
+class ScoreCache(Protocol):
     @property
     def key(self) -> str | None:
         """None where it keeps nothing."""
 
-    def within(self, *parts: Any) -> "Keeper": ...
+    def within(self, *parts: Any) -> "ScoreCache": ...
 
     def get(self, kind: str) -> Any:
         """None where nothing is kept."""
@@ -41,8 +41,8 @@ _PIECE = 32
 class Trail:
     """Each piece is named after its first row, and so tells where the next one starts."""
 
-    def __init__(self, keeper: Keeper, kind: str, batch_size: int) -> None:
-        self._keeper, self._kind = keeper, kind
+    def __init__(self, cache: ScoreCache, kind: str, batch_size: int) -> None:
+        self._cache, self._kind = cache, kind
         self._piece = batch_size * -(-_PIECE // batch_size)  # a resumed run makes the same batches
         self._saved = 0
         self._ahead: deque[Any] = deque()
@@ -51,12 +51,12 @@ class Trail:
     def recall(self) -> Any:
         """The next row, if an earlier run left it."""
         if not self._ahead and not self._fresh:
-            self._ahead.extend(self._keeper.within(self._saved).get(self._kind) or ())
+            self._ahead.extend(self._cache.within(self._saved).get(self._kind) or ())
             self._saved += len(self._ahead)
         return self._ahead.popleft() if self._ahead else None
 
     def add(self, row: Any) -> None:
-        if self._keeper.key is None:
+        if self._cache.key is None:
             return
         if self._ahead:
             self._ahead.popleft()
@@ -67,15 +67,15 @@ class Trail:
 
     def save(self) -> None:
         if self._fresh:
-            self._keeper.within(self._saved).put(self._kind, self._fresh)
+            self._cache.within(self._saved).put(self._kind, self._fresh)
             self._saved, self._fresh = self._saved + len(self._fresh), []
 
 
-class Keepers(NamedTuple):
+class ScoreCaches(NamedTuple):
     """Where work is saved. Records that the user's code made never are, so its inputs may be."""
 
-    records: Keeper
-    outputs: Keeper
+    records: ScoreCache
+    outputs: ScoreCache
 
 
 @dataclass
@@ -136,7 +136,7 @@ class PairedSet:
         indices: Sequence[int],
         reference: Runnable,
         gate: Gate,
-        keepers: Keepers,
+        caches: ScoreCaches,
         batch_size: int = 1,
         keeps_outputs: bool = False,
         groups: Sequence[int] | None = None,
@@ -151,10 +151,10 @@ class PairedSet:
         self._batch_size = batch_size
         self._spool = Spool(_OUTPUT_CACHE)
         self._slots: dict[int, dict[str, Slot]] = {}
-        self._keepers = keepers
+        self._caches = caches
         self._keeps_outputs = keeps_outputs
-        self._trail = Trail(keepers.records, "reference", batch_size)
-        self._outputs = Trail(keepers.outputs, "reference", batch_size)
+        self._trail = Trail(caches.records, "reference", batch_size)
+        self._outputs = Trail(caches.outputs, "reference", batch_size)
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -172,7 +172,7 @@ class PairedSet:
     def new_scores(self, candidate: str, batch_size: int | None = None) -> Scores:
         """`candidate` is a digest of the model that is to be scored."""
         size = batch_size or self._batch_size
-        trail, outputs = (Trail(e.within(candidate, size), "scores", size) for e in self._keepers)
+        trail, outputs = (Trail(e.within(candidate, size), "scores", size) for e in self._caches)
         records: list[list[Any]] = [[] for _ in self.metrics]
         return Scores(
             self.metrics, self.reference_records, records, size, trail, outputs, self._groups

@@ -11,7 +11,7 @@ from narrowgauge.accuracy_checker.datasets import subset_size
 from narrowgauge.accuracy_checker.document import Folders
 from narrowgauge.accuracy_checker.job import Job
 from narrowgauge.accuracy_checker.launchers import Launcher, OpenVino
-from narrowgauge.accuracy_checker.selection import Wishes, narrow, runtime_for, with_models
+from narrowgauge.accuracy_checker.selection import Preferences, narrow, runtime_for, with_models
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, locate
 from narrowgauge.options.declared import CheckerOptions
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 def check_config(*, runtime: str | None = None, **options: Unpack[CheckerOptions]) -> ConfigCheck:
     """Validate a config without its model or data. Raises OptionError with every problem."""
-    config, pipelines = _read(Wishes(runtime=runtime) if runtime else None, options)
+    config, pipelines = _read(Preferences(runtime=runtime) if runtime else None, options)
     return ConfigCheck(
         config=str(config.file),
         definitions=str(config.definitions) if config.definitions else None,
@@ -55,7 +55,7 @@ def resolve_jobs(
     if model is None and models is not None and Path(models).expanduser().is_file():
         model, options["models"] = models, None
     file = None if model is None else locate(model, "model")
-    config, pipelines = _read(Wishes(file, runtime, device), options)
+    config, pipelines = _read(Preferences(file, runtime, device), options)
     for name, place in config.foreign:
         _log.warning("The launcher at %s is not run: %s is not supported.", place, name)
 
@@ -113,7 +113,9 @@ def launched_by(job: Job, options: Mapping[str, Any]) -> dict[str, Any]:
     return {**options, **chosen, extension: options.get(extension) or job.extensions}
 
 
-def _read(wishes: Wishes | None, options: CheckerOptions) -> tuple[Config, list[Pipeline]]:
+def _read(
+    preferences: Preferences | None, options: CheckerOptions
+) -> tuple[Config, list[Pipeline]]:
     file, definitions = options.get("config"), options.get("definitions")
     if file is None:
         raise OptionError("Name an Accuracy Checker config with -c.")
@@ -124,7 +126,7 @@ def _read(wishes: Wishes | None, options: CheckerOptions) -> tuple[Config, list[
     written = options.get("target_tags") or ()
     tags = ",".join([written] if isinstance(written, str) else written).replace(",", " ").split()
     targets = config.targets(options.get("target_framework"), tags)
-    pipelines = config.pipelines(narrow(targets, wishes) if wishes else targets)
+    pipelines = config.pipelines(narrow(targets, preferences) if preferences else targets)
     adjusted = [_adjusted(each, options) for each in pipelines]
     if not any(each.dataset.metrics for each in adjusted):
         known = {

@@ -13,7 +13,7 @@ _PLANNING_PER_TENSOR = 96
 """Needed only while loading, in the space that the activations take later."""
 _WITH_TABLES = ("ELU", "LOG_SOFTMAX", "RSQRT")
 _TABLE = 1024
-_WIDE_SOFTMAX_TABLES = 2 * 1040
+_INT16_SOFTMAX_TABLES = 2 * 1040
 _WITH_SUMS = ("MEAN", "SUM", "TRANSPOSE_CONV")
 """They add up in a buffer of their own: 32 bits, or 64 for a convolution of 16-bit values."""
 
@@ -30,13 +30,13 @@ def arena_bytes(subgraph: Subgraph) -> int:
     tables = sum(operator.type in _WITH_TABLES for operator in operators)
     kept = _PER_OPERATOR * len(operators) + _PER_CHANNEL * sum(channels) + _TABLE * tables
     softmaxes = (each for each in operators if each.type == "SOFTMAX")
-    kept += _WIDE_SOFTMAX_TABLES * sum(_is_wide(subgraph, each) for each in softmaxes)
+    kept += _INT16_SOFTMAX_TABLES * sum(_is_int16(subgraph, each) for each in softmaxes)
     loading = max(_PLANNING_PER_TENSOR * len(tensors), _PER_CHANNEL * max(channels, default=0))
     working = max(_packed(_buffers(subgraph)), loading)
     return _aligned(working + _FIXED + _PER_TENSOR * len(tensors) + kept)
 
 
-def _is_wide(subgraph: Subgraph, operator: Operator) -> bool:
+def _is_int16(subgraph: Subgraph, operator: Operator) -> bool:
     return subgraph.tensors[operator.outputs[0]].type_name == "INT16"
 
 
@@ -55,7 +55,7 @@ def _buffers(subgraph: Subgraph) -> list[_Buffer]:
         last |= dict.fromkeys((*operator.inputs, *operator.outputs), step)
         if operator.type in _WITH_SUMS:
             sizes = tensors[operator.outputs[0]].working_shape or ()
-            width = 8 if operator.type == "TRANSPOSE_CONV" and _is_wide(subgraph, operator) else 4
+            width = 8 if operator.type == "TRANSPOSE_CONV" and _is_int16(subgraph, operator) else 4
             scratch.append(_Buffer(_aligned(width * math.prod(n or 1 for n in sizes)), step, step))
         elif operator.type == "BATCH_MATMUL":  # it keeps a transposed copy of each operand
             copies = (tensors[index].working_size or 0 for index in operator.inputs)

@@ -67,10 +67,10 @@ def with_io_type(table: Platform, io_type: str | None) -> Platform:
             f"Only TFLite and circle models take --io-type {wanted}. Leave it out: the model "
             "converts its float inputs itself."
         )
-    whole = dict.fromkeys(table.starts, (litert.FULL_INTEGER,))
+    whole = dict.fromkeys(table.schemes, (litert.FULL_INTEGER,))
     return replace(
         table,
-        starts=table.starts if table.integers_only else whole,
+        schemes=table.schemes if table.integers_only else whole,
         integer_ports=True,
         rewrites=(*table.rewrites, "integer-tables", f"{wanted}-io"),
     )

@@ -16,7 +16,7 @@ _CONSTANT_SETTINGS = ("MEAN", "MIRROR_PAD", "PAD", "PADV2", "SLICE", "STRIDED_SL
 
 def npu_obstacle(subgraph: Subgraph, operator: Operator) -> str:
     type = operator.type
-    if type not in _WEIGHTED and type not in ETHOS_U.starts["latency"][0].followers:
+    if type not in _WEIGHTED and type not in ETHOS_U.schemes["latency"][0].weightless:
         return "has no NPU kernel"
     settings = operator.inputs[1:]
     if type in _CONSTANT_SETTINGS and not subgraph.fixed.issuperset(settings):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from narrowgauge.graph import Kind
-from narrowgauge.platforms.table import EIGHT_BITS, Platform, Precision, Start, with_tables
+from narrowgauge.platforms.table import EIGHT_BITS, Platform, Precision, Scheme, with_embeddings
 
 
 def _types(names: str) -> frozenset[str]:
@@ -24,9 +24,13 @@ _DELICATE = _types("""
     SQUARED_DIFFERENCE SUM
 """)
 
-_STATIC = Start("static", dict.fromkeys(Kind, Precision.INT8), followers=_QUICK)
+_STATIC = Scheme("static", dict.fromkeys(Kind, Precision.INT8), weightless=_QUICK)
 FULL_INTEGER = replace(
-    _STATIC, name="full integer", followers=_QUICK | _DELICATE, products=True, everywhere=True
+    _STATIC,
+    name="full integer",
+    weightless=_QUICK | _DELICATE,
+    activation_matmuls=True,
+    everywhere=True,
 )
 _DYNAMIC = replace(
     _STATIC,
@@ -35,16 +39,16 @@ _DYNAMIC = replace(
     needs_matmuls=True,
 )
 # XNNPACK has no dynamic depthwise kernel, but unpacks 8-bit weights once, while loading.
-_DYNAMIC_CONVOLUTIONS = Start(
+_DYNAMIC_CONVOLUTIONS = Scheme(
     "dynamic, with convolutions",
     dict.fromkeys((Kind.CONVOLUTION, Kind.MATMUL), Precision.DYNAMIC),
 )
-_SMALL = with_tables(_DYNAMIC)
+_SMALL = with_embeddings(_DYNAMIC)
 
 CPU = Platform(
     name="host",
     runtime="litert",
-    starts={
+    schemes={
         "latency": (_STATIC, FULL_INTEGER, _DYNAMIC, _DYNAMIC_CONVOLUTIONS),
         "size": (_SMALL, EIGHT_BITS, _STATIC),
     },
@@ -52,7 +56,7 @@ CPU = Platform(
     rewrites=("global-pool-as-mean",),
 )
 # Dynamic convolutions convert every activation, which only a timing shows.
-UNTIMED_CPU = replace(CPU, starts={**CPU.starts, "latency": (_STATIC, FULL_INTEGER, _DYNAMIC)})
+UNTIMED_CPU = replace(CPU, schemes={**CPU.schemes, "latency": (_STATIC, FULL_INTEGER, _DYNAMIC)})
 
 _MICRO_KERNELS = (_QUICK | _DELICATE | {"BATCH_MATMUL"}) - _types("""
     DYNAMIC_UPDATE_SLICE EXP GELU LOG RELU_0_TO_1 RELU_N1_TO_1 SELECT SQRT TILE
@@ -74,11 +78,11 @@ _NPU_KERNELS = _types("""
 
 
 def _microcontroller(name: str, kernels: frozenset[str]) -> Platform:
-    starts = (replace(FULL_INTEGER, followers=kernels, fallback=Precision.INT16_ACTIVATIONS),)
+    schemes = (replace(FULL_INTEGER, weightless=kernels, fallback=Precision.INT16_ACTIVATIONS),)
     return Platform(
         name=name,
         runtime="litert",
-        starts={"latency": starts, "size": starts},
+        schemes={"latency": schemes, "size": schemes},
         activation_type="int8",
         integers_only=True,
         is_this_machine=False,

@@ -8,12 +8,12 @@ from narrowgauge.platforms.table import (
     FOUR_BITS,
     Platform,
     Precision,
-    Start,
-    with_tables,
+    Scheme,
+    with_embeddings,
 )
 
 # Softmax has an integer kernel too, but it is no faster and 1/256 is a coarse step for it.
-_FOLLOWERS = frozenset(
+_WEIGHTLESS = frozenset(
     {
         *("Add", "Mul", "Concat", "Sigmoid", "LeakyRelu"),
         *("AveragePool", "GlobalAveragePool", "MaxPool", "Resize"),
@@ -23,10 +23,10 @@ _FOLLOWERS = frozenset(
 )
 _CONVOLUTIONS = dict.fromkeys((Kind.CONVOLUTION, Kind.DEPTHWISE), Precision.INT8)
 
-_STATIC = Start(
+_STATIC = Scheme(
     "static",
     {**_CONVOLUTIONS, Kind.MATMUL: Precision.INT8},
-    followers=_FOLLOWERS,
+    weightless=_WEIGHTLESS,
     float_outputs=frozenset({Kind.MATMUL}),
 )
 _SMOOTHED = replace(_STATIC, name="static, smoothed", smooth=True, needs_matmuls=True)
@@ -37,14 +37,14 @@ _DYNAMIC = replace(
     needs_matmuls=True,
 )
 _DYNAMIC_SMOOTHED = replace(_DYNAMIC, name="dynamic, smoothed", smooth=True)
-_SMALL = with_tables(
+_SMALL = with_embeddings(
     replace(_DYNAMIC_SMOOTHED, weighted={**EIGHT_BITS.weighted, **_DYNAMIC.weighted})
 )
 
 CPU = Platform(
     name="host",
     runtime="onnxruntime",
-    starts={
+    schemes={
         "latency": (_DYNAMIC_SMOOTHED, _STATIC, _SMOOTHED, _DYNAMIC),
         "size": (_SMALL, EIGHT_BITS, FOUR_BITS),
     },
@@ -53,7 +53,7 @@ CPU = Platform(
 )
 
 # TensorRT fuses the conversions on a layer's inputs, and chooses each output's type itself.
-_EXPLICIT = Start(
+_EXPLICIT = Scheme(
     "static",
     dict.fromkeys(set(Kind) - {Kind.OTHER}, Precision.INT8),
     float_outputs=frozenset(Kind),
@@ -63,7 +63,7 @@ _EXPLICIT = Start(
 TENSORRT = Platform(
     name="tensorrt",
     runtime="onnxruntime",
-    starts={"latency": (_EXPLICIT,), "size": (_EXPLICIT,)},
+    schemes={"latency": (_EXPLICIT,), "size": (_EXPLICIT,)},
     activation_type="int8",
     symmetric_activations=True,
     has_own_kernels=True,

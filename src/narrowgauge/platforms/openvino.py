@@ -6,8 +6,8 @@ from narrowgauge.platforms.table import (
     FOUR_BITS,
     Platform,
     Precision,
-    Start,
-    with_tables,
+    Scheme,
+    with_embeddings,
 )
 
 _MOVERS = frozenset(
@@ -26,19 +26,19 @@ _ARITHMETIC = frozenset(
 _LAYERS = dict.fromkeys(set(Kind) - {Kind.OTHER}, Precision.INT8)
 
 # Smoothing is free here: the multiplication joins the step that rounds the activation.
-_STATIC = Start(
+_STATIC = Scheme(
     "static",
     _LAYERS,
-    followers=_MOVERS | _ARITHMETIC,
+    weightless=_MOVERS | _ARITHMETIC,
     float_outputs=frozenset({Kind.MATMUL}),
     smooth=True,
 )
-_SMALL = with_tables(_STATIC)
+_SMALL = with_embeddings(_STATIC)
 
 CPU = Platform(
     name="host",
     runtime="openvino",
-    starts={
+    schemes={
         "latency": (_STATIC,),
         "size": (_SMALL, EIGHT_BITS, FOUR_BITS),
     },

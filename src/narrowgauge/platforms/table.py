@@ -32,17 +32,17 @@ class Precision(StrEnum):
 
 
 @dataclass(frozen=True)
-class Start:
+class Scheme:
     """One way to lay out precisions that the search begins from."""
 
     name: str
     weighted: Mapping[Kind, Precision]
     """For each kind of layer with constant weights. Kinds that are not listed stay in float."""
-    tables: Precision = Precision.FLOAT
+    embeddings: Precision = Precision.FLOAT
     """For embedding tables."""
-    products: bool = False
+    activation_matmuls: bool = False
     """Whether a product of two activations, as in attention, runs in integers."""
-    followers: frozenset[str] = frozenset()
+    weightless: frozenset[str] = frozenset()
     """Types of weightless operator that run in integers when they lie between integer layers."""
     float_outputs: frozenset[Kind] = frozenset()
     """Kinds whose integer kernel gives its result in float."""
@@ -51,9 +51,9 @@ class Start:
     needs_matmuls: bool = False
     """Only worth trying where matrix products are a real part of the work."""
     everywhere: bool = False
-    """Whether the followers run in integers even where no integer layer is next to them."""
+    """Whether the weightless operators run in integers even next to no integer layer."""
     fallback: Precision = Precision.FLOAT
-    """What a layer is raised to when it costs too much accuracy."""
+    """What a layer falls back to when it costs too much accuracy."""
 
 
 @dataclass(frozen=True)
@@ -62,14 +62,14 @@ class Platform:
 
     name: str
     runtime: str
-    starts: Mapping[Objective, tuple[Start, ...]]
+    schemes: Mapping[Objective, tuple[Scheme, ...]]
     """The first of each is what `--no-search` writes."""
     activation_type: ActivationType
     symmetric_activations: bool = False
     saturates: bool = False
     """x86 without VNNI adds neighbouring uint8 × int8 products in 16 bits."""
     scales_channels: frozenset[str] = frozenset()
-    """Types of operator whose result can be given a gain for free, in the step that rounds it."""
+    """Types of operator whose result can be equalized for free, in the step that rounds it."""
     integers_only: bool = False
     integer_ports: bool = False
     """The model takes and gives integers, so its inputs and outputs need scales."""
@@ -80,23 +80,23 @@ class Platform:
     """Optional exact rewrites, by the format's names for them, that make this runtime faster."""
 
 
-EIGHT_BITS = Start(
-    "8-bit weights", dict.fromkeys(Kind, Precision.INT8_WEIGHTS), tables=Precision.INT8_WEIGHTS
+EIGHT_BITS = Scheme(
+    "8-bit weights", dict.fromkeys(Kind, Precision.INT8_WEIGHTS), embeddings=Precision.INT8_WEIGHTS
 )
-FOUR_BITS = Start(
+FOUR_BITS = Scheme(
     "4-bit weights",
     {**EIGHT_BITS.weighted, Kind.MATMUL: Precision.INT4_WEIGHTS},
-    tables=Precision.INT4_WEIGHTS,
+    embeddings=Precision.INT4_WEIGHTS,
     fallback=Precision.INT8_WEIGHTS,
 )
 
 
-def with_tables(start: Start) -> Start:
-    """A start for latency, made one for size: its tables and its raised layers keep 8 bits."""
+def with_embeddings(scheme: Scheme) -> Scheme:
+    """A scheme for latency, made one for size: its embeddings and its fallbacks keep 8 bits."""
     return replace(
-        start,
+        scheme,
         name="8-bit layers and tables",
-        tables=Precision.INT8_WEIGHTS,
+        embeddings=Precision.INT8_WEIGHTS,
         needs_matmuls=False,
         fallback=Precision.INT8_WEIGHTS,
     )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from narrowgauge.quantize.integers import gains_of
+from narrowgauge.quantize.integers import equalization_of
 from narrowgauge.quantize.network import Layer, Role
 from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.source import Source
@@ -15,7 +15,7 @@ def first_misfit(plan: Plan, source: Source) -> str | None:
     for tensor, scale in plan.scales.items():
         if not limits.min <= scale.zero_point <= limits.max:
             return f"the zero point of {tensor!r} is not {plan.activation_type}"
-    for tensor, scale in plan.wide_scales.items():
+    for tensor, scale in plan.int16_scales.items():
         if scale.zero_point:
             return f"the 16-bit zero point of {tensor!r} is not 0"
     for name in plan.layers:
@@ -45,12 +45,12 @@ def _weights_misfit(layer: Layer, plan: Plan) -> str | None:
     scales = chosen.weight_scales
     if scales is None or scales.ndim != 2 or not (np.isfinite(scales) & (scales > 0)).all():
         return "has no valid weight scales"
-    before, after = gains_of(layer, chosen.precision, plan.gains)
+    before, after = equalization_of(layer, chosen.precision, plan.equalizations)
     positions = weights.size // weights.outputs // weights.inputs
     shapes = (
         (scales[:, 0], (weights.outputs,)),
         (chosen.bias, (weights.outputs,)),
-        (chosen.nudges, (weights.outputs, positions, weights.inputs)),
+        (chosen.rounding_offsets, (weights.outputs, positions, weights.inputs)),
         (before, (weights.groups * weights.inputs,)),
         (after, (weights.outputs,)),
     )

@@ -1,8 +1,8 @@
-"""Evening out the channels of an activation, which share one scale.
+"""Equalizing the channels of an activation, which share one scale.
 
 Weak channels are amplified and their readers' weights shrunk to match. Folded into the producer's
 weights this is cross-layer equalization (Nagel et al., 2019) and costs nothing. As a multiplication
-before a matrix product it is SmoothQuant (Xiao et al., 2022). A folded gain pushes no channel past
+before a matrix product it is SmoothQuant (Xiao et al., 2022). Folding pushes no channel past
 the range that the tensor already has, so that a Relu6 before it stays valid.
 """
 
@@ -25,7 +25,7 @@ _HEADROOM = 1.5
 """One channel's extreme is less well known than the tensor's, so it is given this much room."""
 _USUAL_CREST = 4.0
 """Peak over RMS. A channel that seldom fires has not shown its true peak, and gets more room."""
-_LARGEST_GAIN = 64.0
+_LARGEST_FACTOR = 64.0
 _WORTH_FOLDING = 0.3
 _HARMLESS = 1e-3
 """Below this noise, folding gains less than it loses by clipping rare features."""
@@ -68,7 +68,7 @@ def can_multiply(tensor: str, network: Network, placement: Placement) -> bool:
 def can_round_by_channel(
     tensor: str, network: Network, placement: Placement, platform: Platform
 ) -> bool:
-    """For the result of an activation function such as SiLU, which no gain folds through."""
+    """For the result of an activation function such as SiLU, which no scale folds through."""
     producer, readers = network.producers.get(tensor), network.consumers(tensor)
     return (
         producer is not None
@@ -82,11 +82,11 @@ def can_round_by_channel(
 
 
 def multiplies_for_free(tensor: str, network: Network, placement: Placement) -> bool:
-    """Whether its producer can apply the gain, since nothing needs the tensor without it."""
+    """Whether its producer can apply the scales, since nothing needs the tensor without them."""
     producer = network.producers.get(tensor)
     return (
         producer is not None
-        and producer.takes_gain
+        and producer.absorbs_equalization
         and producer.name not in placement.precisions
         and tensor not in network.outputs
         and len(integer_readers(tensor, network, placement)) == len(network.consumers(tensor))
@@ -97,26 +97,26 @@ def _is_plain(layer: Layer) -> bool:
     return layer.role is Role.WEIGHTED and layer.kind is not Kind.TRANSPOSED_CONVOLUTION
 
 
-class Evened(NamedTuple):
+class Equalized(NamedTuple):
     factors: Array
     span: Range
     """Of the tensor with the factors applied."""
 
 
-def best_gain(
+def best_equalization(
     tensor: TensorStatistics, readers: Sequence[NoiseModel], static: bool, folded: bool
-) -> Evened | None:
+) -> Equalized | None:
     """The factors with the least modelled noise, or None where they are not worth it."""
     channels, span = tensor.channels, min_max(tensor)
     assert channels is not None
     clipping = ClippingModel(tensor, readers) if static else None
 
-    def noise(option: Evened) -> float:
+    def noise(option: Equalized) -> float:
         low, high = option.span
         total = sum(reader.noise((high - low) / STEPS, option.factors) for reader in readers)
         return total + (clipping.noise(max(-low, high) / option.factors) if clipping else 0)
 
-    plain = noise(Evened(np.ones_like(channels.high), span))
+    plain = noise(Equalized(np.ones_like(channels.high), span))
     if folded and plain < _HARMLESS:
         return None
     options = list(_options(channels, span, static, folded))
@@ -125,7 +125,7 @@ def best_gain(
     return options[int(np.argmin(noises))] if min(noises) < worth * plain else None
 
 
-def _options(channels: Channels, span: Range, static: bool, folded: bool) -> Iterator[Evened]:
+def _options(channels: Channels, span: Range, static: bool, folded: bool) -> Iterator[Equalized]:
     tiny = np.float32(1e-20)
     crest = channels.peak / np.maximum(np.sqrt(channels.squares / channels.rows), tiny)
     headroom = np.maximum(_HEADROOM, crest / _USUAL_CREST) if static else 1.0
@@ -137,7 +137,7 @@ def _options(channels: Channels, span: Range, static: bool, folded: bool) -> Ite
         np.where(channels.low < 0, low / np.minimum(channels.low, -tiny), np.inf),
     )
     # A channel that was never active says nothing about how large it can get.
-    room = np.where(np.isfinite(room), room / headroom, 1).clip(1, _LARGEST_GAIN)
+    room = np.where(np.isfinite(room), room / headroom, 1).clip(1, _LARGEST_FACTOR)
     for strength in _STRENGTHS:
         factors = (room**strength).astype(np.float32)
         spare = np.minimum(factors, _HEADROOM) if static else 1.0
@@ -146,4 +146,4 @@ def _options(channels: Channels, span: Range, static: bool, folded: bool) -> Ite
             (channels.high * factors * spare).max(),
         )
         ends = np.clip([min(lowest, span[0]), max(highest, span[1])], low, high)
-        yield Evened(factors, (float(ends[0]), float(ends[1])))
+        yield Equalized(factors, (float(ends[0]), float(ends[1])))

@@ -26,7 +26,7 @@ class _Named:
     type: str
     kind: Kind
     own: tuple[str, ...] = ()
-    hosts: tuple[str, ...] = ()
+    merged_into: tuple[str, ...] = ()
     """Those of other operators that it was merged into. Its name reaches them; its type not."""
 
 
@@ -58,7 +58,7 @@ def _by_name(name: str, known: Sequence[_Named]) -> list[str]:
             f"No layer matches {name!r}. Names look like {', '.join(map(repr, nearest))}; "
             "`narrowgauge inspect -v 1` lists them, and * matches any text."
         )
-    layers = [layer for each in matches for layer in (*each.own, *each.hosts)]
+    layers = [layer for each in matches for layer in (*each.own, *each.merged_into)]
     if not layers:
         _warn(f"Excluding {name!r} changes nothing: no integer layer is made of it.")
     return layers
@@ -75,7 +75,7 @@ def _by_types(types: Sequence[str], known: Sequence[_Named]) -> Iterator[str]:
             raise OptionError(message)
         _warn(message)
     for name, matches in by_type.items():
-        if merged := [each.name for each in matches if each.hosts]:
+        if merged := [each.name for each in matches if each.merged_into]:
             _warn(
                 f"Operators of type {name} that are merged into other layers ({len(merged)}) take "
                 f"those layers' precision. To leave such a layer in float: --exclude {merged[0]!r}"
@@ -105,10 +105,12 @@ def _operators(graph: Graph, network: Network) -> Iterator[_Named]:
     callers: dict[int, tuple[str, ...]] = {}
     for operator in graph.operators:
         layers = lineage.layers(operator)
-        hosts = tuple(name for name in layers if name in lineage.names and name != operator.name)
-        own = tuple(name for name in layers if name not in hosts)
+        merged_into = tuple(
+            name for name in layers if name in lineage.names and name != operator.name
+        )
+        own = tuple(name for name in layers if name not in merged_into)
         callers |= dict.fromkeys(operator.subgraphs, layers)
-        yield _Named(operator.name, operator.type, operator.kind, own, hosts)
+        yield _Named(operator.name, operator.type, operator.kind, own, merged_into)
     for subgraph in graph.subgraphs:
         for operator in () if subgraph is graph.main else subgraph.operators:
             yield _Named(operator.name, "", Kind.OTHER, callers.get(subgraph.index, ()))

@@ -1,6 +1,6 @@
 """16-bit activations, for the layers that 8 bits would cost too much accuracy.
 
-A wide layer reads and writes 16 bits, so a tensor is only finer where both of its ends are wide.
+An int16 layer reads and writes 16 bits, so a tensor is only finer between two such layers.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -19,31 +19,33 @@ _FINER = 128
 """With steps this much finer, every 8-bit value has an exact 16-bit one, whatever the zero."""
 
 
-def with_followers(network: Network, raised: Collection[str]) -> set[str]:
+def with_weightless(network: Network, fallbacks: Collection[str]) -> set[str]:
     """These layers, and the weightless ones between two of them or one and the model's end."""
-    if not raised:
+    if not fallbacks:
         return set()
     fed, made = [], set(network.inputs)
     for layer in network.layers:
-        if layer.name in raised or (_can_follow(layer) and not made.isdisjoint(layer.inputs)):
+        if layer.name in fallbacks or (_can_follow(layer) and not made.isdisjoint(layer.inputs)):
             fed.append(layer)
             made.update(layer.outputs)
-    wide, read = set(), set(network.outputs)
+    in_int16, read = set(), set(network.outputs)
     for layer in reversed(fed):
-        if layer.name in raised or not read.isdisjoint(layer.outputs):
-            wide.add(layer.name)
+        if layer.name in fallbacks or not read.isdisjoint(layer.outputs):
+            in_int16.add(layer.name)
             read.update(layer.inputs)
-    return wide
+    return in_int16
 
 
 def _can_follow(layer: Layer) -> bool:
     return not layer.is_heavy and Precision.INT16_ACTIVATIONS in layer.precisions
 
 
-def without_loners(network: Network, raised: Collection[str], float_ports: bool) -> frozenset[str]:
-    """A wide layer among 8-bit ones would only cost: its neighbours round both of its ends."""
-    wide = with_followers(network, raised)
-    layers = [layer for layer in network.layers if layer.name in wide]
+def without_isolated(
+    network: Network, fallbacks: Collection[str], float_ports: bool
+) -> frozenset[str]:
+    """An int16 layer among 8-bit ones would only cost: its neighbours round both of its ends."""
+    in_int16 = with_weightless(network, fallbacks)
+    layers = [layer for layer in network.layers if layer.name in in_int16]
     made = {name for each in layers for name in each.outputs}
     read = {name for each in layers for name in each.inputs}
     if float_ports:
@@ -53,17 +55,17 @@ def without_loners(network: Network, raised: Collection[str], float_ports: bool)
     return frozenset(
         each.name
         for each in layers
-        if each.name in raised and not fine.isdisjoint((*each.inputs, *each.outputs))
+        if each.name in fallbacks and not fine.isdisjoint((*each.inputs, *each.outputs))
     )
 
 
-def wide_scales(
+def int16_scales(
     network: Network,
     precisions: Mapping[str, Precision],
     narrow: Mapping[str, Scale],
     extremes: Callable[[str], Range],
 ) -> dict[str, Scale]:
-    """Symmetric, for every tensor that a wide layer touches. `narrow` has their 8-bit scales."""
+    """Symmetric, for every tensor of an int16 layer. `narrow` has their 8-bit scales."""
     layers = [
         each for each in network.layers if precisions.get(each.name) is Precision.INT16_ACTIVATIONS
     ]
@@ -77,8 +79,8 @@ def wide_scales(
         for name in layer.outputs:
             if layer.role is Role.MOVE:
                 steps[name] = max(steps[each] for each in layer.inputs)
-            elif layer.fixed_wide_output:
-                steps[name] = layer.fixed_wide_output
+            elif layer.fixed_int16_output:
+                steps[name] = layer.fixed_int16_output
             else:
                 steps[name] = _step(extremes(name))
                 adjustable.add(name)

@@ -7,28 +7,30 @@ import numpy as np
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.network import Layer, Role
-from narrowgauge.quantize.plan import Gain, Plan, Scale
+from narrowgauge.quantize.plan import Equalization, Plan, Scale
 
 
 def weight_limits(precision: Precision) -> tuple[int, int]:
     return (-8, 7) if precision is Precision.INT4_WEIGHTS else (-127, 127)
 
 
-def gains_of(
-    layer: Layer, precision: Precision, gains: Mapping[str, Gain]
+def equalization_of(
+    layer: Layer, precision: Precision, equalizations: Mapping[str, Equalization]
 ) -> tuple[Array | None, Array | None]:
     """The factors that the layer's input arrives with, and those that it gives its output."""
     if layer.role is not Role.WEIGHTED or not precision.computes_in_integers:
         return None, None
-    before, after = gains.get(layer.inputs[0]), gains.get(layer.outputs[0])
+    before, after = equalizations.get(layer.inputs[0]), equalizations.get(layer.outputs[0])
     return before.factors if before else None, after.factors if after and after.folded else None
 
 
-def float_weights(layer: Layer, precision: Precision, gains: Mapping[str, Gain]) -> Array:
-    """(outputs, positions, inputs), with the gains applied."""
+def float_weights(
+    layer: Layer, precision: Precision, equalizations: Mapping[str, Equalization]
+) -> Array:
+    """(outputs, positions, inputs), after equalization."""
     assert layer.weights is not None
     matrix = layer.weights.matrix()
-    before, after = gains_of(layer, precision, gains)
+    before, after = equalization_of(layer, precision, equalizations)
     if before is not None:
         matrix = matrix / layer.weights.spread(before)
     return matrix if after is None else matrix * after[:, None, None]
@@ -50,10 +52,10 @@ def integer_weights(layer: Layer, plan: Plan) -> Array:
     """int8, as (outputs, positions, inputs); `Weights.native` restores the format's layout."""
     chosen = plan.layers[layer.name]
     assert chosen.weight_scales is not None
-    matrix = float_weights(layer, chosen.precision, plan.gains)
+    matrix = float_weights(layer, chosen.precision, plan.equalizations)
     rounded = nearest(matrix, chosen.weight_scales, chosen.precision)
-    if chosen.nudges is not None:
-        rounded += chosen.nudges
+    if chosen.rounding_offsets is not None:
+        rounded += chosen.rounding_offsets
     return rounded
 
 
@@ -68,9 +70,9 @@ def integer_bias(layer: Layer, plan: Plan) -> tuple[Array, Array]:
     return np.rint(chosen.bias.astype(np.float64) / scales).astype(dtype), scales
 
 
-def integer_constant(values: Array, scale: Scale, plan: Plan, wide: bool = False) -> Array:
+def integer_constant(values: Array, scale: Scale, plan: Plan, in_int16: bool = False) -> Array:
     """A constant operand, stored as an activation would be."""
-    dtype = "int16" if wide else plan.activation_type
+    dtype = "int16" if in_int16 else plan.activation_type
     limits = np.iinfo(dtype)
     with np.errstate(over="ignore"):  # the lowest float, as padding
         rounded = (

@@ -21,9 +21,9 @@ CONTROL_FLOW = "control flow is left as it is"
 class Role(Enum):
     WEIGHTED = auto()
     """A convolution or matrix product with constant weights."""
-    PRODUCT = auto()
+    ACTIVATION_MATMUL = auto()
     """A matrix product of two activations."""
-    TABLE = auto()
+    EMBEDDING = auto()
     """Looks rows up in constant weights."""
     ARITHMETIC = auto()
     """Weightless; its output has a scale of its own."""
@@ -108,17 +108,17 @@ class Layer:
     """A folded clamp vanishes only when the output's range lies within these."""
     fixed_output: tuple[float, int] | None = None
     """A scale and int8 zero point that the format dictates."""
-    fixed_wide_output: float | None = None
+    fixed_int16_output: float | None = None
     """The scale that it dictates in 16 bits."""
     folded: tuple[str, ...] = ()
     """The names of the operators folded into it."""
-    takes_gain: bool = False
+    absorbs_equalization: bool = False
     """Whether its own constants can scale its output's channels, as a normalization's can."""
 
     @property
     def is_heavy(self) -> bool:
         """Whether its precision is chosen for its own sake. The others follow their neighbours."""
-        return self.role in (Role.WEIGHTED, Role.PRODUCT, Role.TABLE)
+        return self.role in (Role.WEIGHTED, Role.ACTIVATION_MATMUL, Role.EMBEDDING)
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,13 @@ class NoiseModel:
             channels.variance,
         )
 
-    def noise(self, input_step: float, gain: Array | None = None) -> float:
-        """Noise power over signal power at the output, with the input's channels × `gain`."""
-        factors = np.ones(self.channel.shape, np.float32) if gain is None else gain[self.channel]
+    def noise(self, input_step: float, equalization: Array | None = None) -> float:
+        """Noise power over signal power at the output, with the input's channels so scaled."""
+        factors = (
+            np.ones(self.channel.shape, np.float32)
+            if equalization is None
+            else equalization[self.channel]
+        )
         variance = self.variance[self.channel]
         from_input = input_step**2 * (self.power / factors**2).sum(axis=1)
         weight_steps = (self.largest / factors).max(axis=1) / 127

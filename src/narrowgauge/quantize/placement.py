@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from narrowgauge.platforms.table import Precision, Start
-from narrowgauge.quantize.int16 import with_followers
+from narrowgauge.platforms.table import Precision, Scheme
+from narrowgauge.quantize.int16 import with_weightless
 from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.padding import without_padding
 from narrowgauge.quantize.ranges import is_masked
 from narrowgauge.quantize.statistics import LARGEST, Statistics
 from narrowgauge.quantize.weights import block_size
 
-FOLLOWING = (Role.ARITHMETIC, Role.MOVE)
+WEIGHTLESS = (Role.ARITHMETIC, Role.MOVE)
 
 
 @dataclass(frozen=True)
@@ -39,28 +39,28 @@ class Placement:
 
 def place(
     network: Network,
-    start: Start,
+    scheme: Scheme,
     statistics: Statistics | None,
     kept: Mapping[str, str],
-    raised: frozenset[str] = frozenset(),
+    fallbacks: frozenset[str] = frozenset(),
     everything: bool = False,
 ) -> Placement:
-    """Lay `start` over the network.
+    """Lay `scheme` over the network.
 
-    `kept` gives the reason for each layer that must stay in float, and `raised` those that take
-    the start's fallback. With `everything`, weightless layers run in integers wherever they can.
+    `kept` gives the reason for each layer that must stay in float, and `fallbacks` those that take
+    the scheme's fallback. With `everything`, weightless layers run in integers wherever they can.
     """
-    everything = everything or start.everywhere
+    everything = everything or scheme.everywhere
     statistics = statistics and without_padding(network, statistics)
-    if start.fallback is Precision.INT16_ACTIVATIONS:
-        able = {name for name in raised if start.fallback in network.by_name[name].precisions}
-        raised = frozenset(with_followers(network, able))
+    if scheme.fallback is Precision.INT16_ACTIVATIONS:
+        able = {name for name in fallbacks if scheme.fallback in network.by_name[name].precisions}
+        fallbacks = frozenset(with_weightless(network, able))
     precisions: dict[str, Precision] = {}
     reasons: dict[str, str] = {}
     for layer in network.layers:
-        wanted = _wanted(layer, start)
-        if layer.name in raised and wanted is not Precision.FLOAT:
-            wanted = start.fallback if start.fallback in layer.precisions else Precision.FLOAT
+        wanted = _wanted(layer, scheme)
+        if layer.name in fallbacks and wanted is not Precision.FLOAT:
+            wanted = scheme.fallback if scheme.fallback in layer.precisions else Precision.FLOAT
             reason = "raised to keep accuracy" if wanted is Precision.FLOAT else ""
         else:
             reason = _objection(layer, wanted)
@@ -75,7 +75,7 @@ def place(
     float_outputs = frozenset(
         layer.name
         for layer in network.layers
-        if precisions.get(layer.name) is Precision.INT8 and layer.kind in start.float_outputs
+        if precisions.get(layer.name) is Precision.INT8 and layer.kind in scheme.float_outputs
     )
     placement = Placement(precisions, float_outputs, reasons)
     if not everything:
@@ -99,11 +99,15 @@ def feeders(layer: Layer, network: Network, placement: Placement) -> set[str]:
     return found
 
 
-def _wanted(layer: Layer, start: Start) -> Precision:
+def _wanted(layer: Layer, scheme: Scheme) -> Precision:
     if layer.weights is None:
-        chosen = start.products if layer.role is Role.PRODUCT else layer.type in start.followers
+        chosen = (
+            scheme.activation_matmuls
+            if layer.role is Role.ACTIVATION_MATMUL
+            else layer.type in scheme.weightless
+        )
         return Precision.INT8 if chosen else Precision.FLOAT
-    wanted = start.tables if layer.role is Role.TABLE else start.weighted.get(layer.kind)
+    wanted = scheme.embeddings if layer.role is Role.EMBEDDING else scheme.weighted.get(layer.kind)
     if wanted is Precision.INT4_WEIGHTS and (
         wanted not in layer.precisions or not block_size(layer.weights.inputs)
     ):
@@ -152,7 +156,7 @@ def _stranded(network: Network, placement: Placement) -> list[str]:
     fed: set[str] = set()
     for layer in network.layers:
         if placement.gives_integers(layer) and (
-            layer.role not in FOLLOWING
+            layer.role not in WEIGHTLESS
             or any(_name(network.producers.get(tensor)) in fed for tensor in layer.inputs)
         ):
             fed.add(layer.name)
@@ -160,7 +164,7 @@ def _stranded(network: Network, placement: Placement) -> list[str]:
     stranded = []
     for layer in filter(placement.is_static, reversed(network.layers)):
         readers = (user.name for tensor in layer.outputs for user in network.consumers(tensor))
-        if layer.role not in FOLLOWING or (layer.name in fed and not useful.isdisjoint(readers)):
+        if layer.role not in WEIGHTLESS or (layer.name in fed and not useful.isdisjoint(readers)):
             useful.add(layer.name)
         else:
             stranded.append(layer.name)

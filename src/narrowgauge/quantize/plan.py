@@ -50,7 +50,7 @@ class Scale(Record):
     zero_point: int = Field(ge=-128, le=255)
 
 
-class Gain(Record):
+class Equalization(Record):
     """A factor for each channel of an activation, which its integer readers' weights undo."""
 
     factors: Packed
@@ -63,10 +63,10 @@ class LayerPlan(Record):
     float_output: bool = False
     weight_scales: Packed | None = None
     """(output channels, blocks of input channels); one block except for 4-bit weights."""
-    nudges: Packed | None = None
+    rounding_offsets: Annotated[Packed | None, Field(alias="nudges")] = None
     """Added to the weights after rounding to nearest: (outputs, positions, inputs)."""
     bias: Packed | None = None
-    """In float, with any gain and correction applied."""
+    """In float, with any equalization and correction applied."""
 
 
 class Plan(Document):
@@ -81,12 +81,16 @@ class Plan(Document):
     rewrites: tuple[str, ...]
     layers: dict[str, LayerPlan]
     scales: dict[str, Scale]
-    wide_scales: dict[str, Scale] = Field(default_factory=dict)
+    int16_scales: dict[str, Scale] = Field(
+        {}, validation_alias="wide_scales", serialization_alias="wide_scales"
+    )
     """Of the tensors as layers with 16-bit activations read and write them."""
-    gains: dict[str, Gain] = Field(default_factory=dict)
+    equalizations: dict[str, Equalization] = Field(
+        {}, validation_alias="gains", serialization_alias="gains"
+    )
 
     def scales_in(self, precision: Precision) -> dict[str, Scale]:
-        return self.wide_scales if precision is Precision.INT16_ACTIVATIONS else self.scales
+        return self.int16_scales if precision is Precision.INT16_ACTIVATIONS else self.scales
 
     def digest(self) -> str:
         """Equal for Plans that write the same file."""

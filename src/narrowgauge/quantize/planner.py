@@ -4,18 +4,26 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from narrowgauge.graph import Kind
-from narrowgauge.platforms.table import Platform, Precision, Start
-from narrowgauge.quantize import equalization
-from narrowgauge.quantize.int16 import wide_scales
+from narrowgauge.platforms.table import Platform, Precision, Scheme
+from narrowgauge.quantize.equalization import (
+    Equalized,
+    best_equalization,
+    can_fold,
+    can_multiply,
+    can_round_by_channel,
+    integer_readers,
+    multiplies_for_free,
+)
+from narrowgauge.quantize.int16 import int16_scales
 from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.noise import NoiseModel
 from narrowgauge.quantize.padding import without_padding
 from narrowgauge.quantize.placement import Placement, feeders, place
-from narrowgauge.quantize.plan import Gain, LayerPlan, Plan, Scale
+from narrowgauge.quantize.plan import Equalization, LayerPlan, Plan, Scale
 from narrowgauge.quantize.ranges import STEPS, Range, RangeMethod, range_of
 from narrowgauge.quantize.scales import activation_scales
 from narrowgauge.quantize.source import Source
-from narrowgauge.quantize.statistics import LARGEST, Channels, Statistics, Watch, describe
+from narrowgauge.quantize.statistics import LARGEST, Channels, Observer, Statistics, describe
 from narrowgauge.quantize.weights import WeightJob, plan_weights
 
 _RUINOUS = 0.1
@@ -45,36 +53,36 @@ class Recovery:
 
 @dataclass(frozen=True)
 class Recipe:
-    start: Start = field(hash=False)
+    scheme: Scheme = field(hash=False)
     recovery: Recovery = Recovery()
-    raised: frozenset[str] = frozenset()
-    """Layers that cost too much accuracy at the start's precision."""
+    fallbacks: frozenset[str] = frozenset()
+    """Layers that cost too much accuracy at the scheme's precision."""
     slow: frozenset[str] = frozenset()
     """Layers that were measured to be quicker in float, conversions included."""
 
 
-def watches_for(
-    network: Network, starts: Iterable[Start], platform: Platform, covariance: bool
-) -> dict[str, Watch]:
-    """The activations that any Plan grown from these starts could need statistics of."""
-    watches = dict.fromkeys(network.other_work.sized_by, Watch())
+def observers_for(
+    network: Network, schemes: Iterable[Scheme], platform: Platform, covariance: bool
+) -> dict[str, Observer]:
+    """The activations that any Plan grown from these schemes could need statistics of."""
+    observers = dict.fromkeys(network.other_work.sized_by, Observer())
     if platform.integer_ports:
-        watches |= dict.fromkeys((*network.inputs, *network.outputs), Watch())
-    for start in starts:
-        placement = place(network, start, None, {}, everything=platform.integers_only)
-        watches |= dict.fromkeys(placement.scaled_tensors(network), Watch())
+        observers |= dict.fromkeys((*network.inputs, *network.outputs), Observer())
+    for scheme in schemes:
+        placement = place(network, scheme, None, {}, everything=platform.integers_only)
+        observers |= dict.fromkeys(placement.scaled_tensors(network), Observer())
     for layer in network.layers:
-        if layer.role is Role.PRODUCT:
-            watches |= dict.fromkeys(layer.inputs, Watch())
+        if layer.role is Role.ACTIVATION_MATMUL:
+            observers |= dict.fromkeys(layer.inputs, Observer())
         elif layer.role is Role.WEIGHTED and layer.kind is not Kind.MATMUL:
-            watches.setdefault(layer.outputs[0], Watch())
+            observers.setdefault(layer.outputs[0], Observer())
     for layer in network.layers:
         if layer.role is Role.WEIGHTED and layer.weights is not None:
             tensor = layer.inputs[0]
             wanted = covariance and layer.weights.groups == 1
-            earlier = watches.get(tensor, Watch())
-            watches[tensor] = Watch(layer.channel_axis, wanted or earlier.covariance)
-    return {name: watch for name, watch in watches.items() if name not in network.constants}
+            earlier = observers.get(tensor, Observer())
+            observers[tensor] = Observer(layer.channel_axis, wanted or earlier.covariance)
+    return {name: observer for name, observer in observers.items() if name not in network.constants}
 
 
 class Planner:
@@ -98,24 +106,30 @@ class Planner:
         self._excluded = excluded
         self._ranges: dict[tuple[str, RangeMethod], Range] = {}
         self._noises: dict[str, float] = {}
-        self._gains: dict[tuple[object, ...], equalization.Evened | None] = {}
+        self._equalizations: dict[tuple[object, ...], Equalized | None] = {}
         self._layers: dict[str, dict[tuple[object, ...], LayerPlan]] = {}
 
     def place(self, recipe: Recipe) -> Placement:
         kept = {**dict.fromkeys(recipe.slow, "measured to be faster in float"), **self._excluded}
         everything = self.platform.integers_only
-        return place(self.network, recipe.start, self.statistics, kept, recipe.raised, everything)
+        return place(
+            self.network, recipe.scheme, self.statistics, kept, recipe.fallbacks, everything
+        )
 
     def plan(self, recipe: Recipe) -> Plan:
         placement, recovery = self.place(recipe), recipe.recovery
-        evened = self._choose_gains(placement, recovery, recipe.start.smooth)
-        chosen_gains = {tensor: gain for tensor, (gain, _) in evened.items()}
+        equalized = self._choose_equalizations(placement, recovery, recipe.scheme.smooth)
+        equalizations = {tensor: equalization for tensor, (equalization, _) in equalized.items()}
 
         def span(tensor: str) -> Range:
-            return evened[tensor][1] if tensor in evened else self._range(tensor, recovery.ranges)
+            return (
+                equalized[tensor][1]
+                if tensor in equalized
+                else self._range(tensor, recovery.ranges)
+            )
 
         scales = activation_scales(self.network, placement, self.platform, span)
-        wide = wide_scales(
+        in_int16 = int16_scales(
             self.network, placement.precisions, scales, lambda name: self._range(name, "min-max")
         )
         return Plan(
@@ -129,65 +143,70 @@ class Planner:
                     self.network.by_name[name],
                     placement,
                     recovery,
-                    wide if precision is Precision.INT16_ACTIVATIONS else scales,
-                    chosen_gains,
+                    in_int16 if precision is Precision.INT16_ACTIVATIONS else scales,
+                    equalizations,
                 )
                 for name, precision in placement.precisions.items()
             },
             scales=scales,
-            wide_scales=wide,
-            gains=chosen_gains,
+            int16_scales=in_int16,
+            equalizations=equalizations,
         )
 
-    def _choose_gains(
+    def _choose_equalizations(
         self, placement: Placement, recovery: Recovery, smooth: bool
-    ) -> dict[str, tuple[Gain, Range]]:
+    ) -> dict[str, tuple[Equalization, Range]]:
         found = {}
         for tensor in self.statistics:
-            readers = equalization.integer_readers(tensor, self.network, placement)
+            readers = integer_readers(tensor, self.network, placement)
             if not readers or any(self._channels(reader) is None for reader in readers):
                 continue
-            folded = recovery.equalize and equalization.can_fold(tensor, self.network, placement)
-            free = recovery.equalize and equalization.multiplies_for_free(
-                tensor, self.network, placement
-            )
-            multiplied = (smooth or free) and equalization.can_multiply(
-                tensor, self.network, placement
-            )
-            rounded = recovery.equalize and equalization.can_round_by_channel(
+            folded = recovery.equalize and can_fold(tensor, self.network, placement)
+            free = recovery.equalize and multiplies_for_free(tensor, self.network, placement)
+            multiplied = (smooth or free) and can_multiply(tensor, self.network, placement)
+            rounded = recovery.equalize and can_round_by_channel(
                 tensor, self.network, placement, self.platform
             )
             if folded or multiplied or rounded:
                 static = all(map(placement.is_static, readers))
-                if evened := self._gain(tensor, readers, static, folded):
-                    found[tensor] = Gain(factors=evened.factors, folded=folded), evened.span
+                if equalized := self._equalization(tensor, readers, static, folded):
+                    found[tensor] = (
+                        Equalization(factors=equalized.factors, folded=folded),
+                        equalized.span,
+                    )
         return found
 
-    def fragile_layers(self, start: Start) -> frozenset[str]:
+    def fragile_layers(self, scheme: Scheme) -> frozenset[str]:
         """Those whose input one scale all but wipes out, with the layers that round that input."""
-        placement, network = self.place(Recipe(start)), self.network
-        helped = self._choose_gains(placement, Recovery(), start.smooth)
+        placement, network = self.place(Recipe(scheme)), self.network
+        helped = self._choose_equalizations(placement, Recovery(), scheme.smooth)
         found: set[str] = set()
         for layer in filter(placement.is_static, network.layers):
             if layer.role is not Role.WEIGHTED:
                 continue
-            # Past an activation function, a gain recovers only part of so large a loss.
-            gain, _ = helped.get(layer.inputs[0], (None, None))
-            saved = gain is not None and (gain.folded or layer.kind is Kind.MATMUL)
+            # Past an activation function, equalizing recovers only part of so large a loss.
+            equalization, _ = helped.get(layer.inputs[0], (None, None))
+            saved = equalization is not None and (equalization.folded or layer.kind is Kind.MATMUL)
             if not saved and self._own_noise(layer) > _RUINOUS:
                 found |= {layer.name, *feeders(layer, network, placement)}
         # Features in their own units can lie further apart than smoothing or dynamic scales reach.
         for tensor in network.inputs:
-            for layer in equalization.integer_readers(tensor, network, placement):
+            for layer in integer_readers(tensor, network, placement):
                 if self._noise_with(layer, helped.get(tensor)) > _RUINOUS:
                     found.add(layer.name)
         return frozenset(found)
 
-    def _noise_with(self, layer: Layer, evened: tuple[Gain, Range] | None) -> float:
-        if evened is None or layer.weights is None or (channels := self._channels(layer)) is None:
+    def _noise_with(self, layer: Layer, equalized: tuple[Equalization, Range] | None) -> float:
+        if (
+            equalized is None
+            or layer.weights is None
+            or (channels := self._channels(layer)) is None
+        ):
             return self._own_noise(layer)
-        gain, (low, high) = evened
-        return NoiseModel.of(layer.weights, channels).noise((high - low) / STEPS, gain.factors)
+        equalization, (low, high) = equalized
+        return NoiseModel.of(layer.weights, channels).noise(
+            (high - low) / STEPS, equalization.factors
+        )
 
     def local_noises(self, placement: Placement) -> dict[str, float]:
         """What each layer's rounding adds, to its own output and to those of its readers."""
@@ -228,18 +247,18 @@ class Planner:
         is_sound = seen.is_moderate and layer.weights is not None and layer.weights.peak < LARGEST
         return seen.channels if is_sound and len(axes) == 1 else None
 
-    def _gain(
+    def _equalization(
         self, tensor: str, readers: list[Layer], static: bool, folded: bool
-    ) -> equalization.Evened | None:
+    ) -> Equalized | None:
         key = (tensor, static, folded, *(reader.name for reader in readers))
-        if key not in self._gains:
+        if key not in self._equalizations:
             channels = self.statistics[tensor].channels
             assert channels is not None
             models = [NoiseModel.of(each.weights, channels) for each in readers if each.weights]
-            self._gains[key] = equalization.best_gain(
+            self._equalizations[key] = best_equalization(
                 self.statistics[tensor], models, static, folded
             )
-        return self._gains[key]
+        return self._equalizations[key]
 
     def _layer(
         self,
@@ -247,7 +266,7 @@ class Planner:
         placement: Placement,
         recovery: Recovery,
         scales: Mapping[str, Scale],
-        chosen_gains: dict[str, Gain],
+        equalizations: dict[str, Equalization],
     ) -> LayerPlan:
         precision, float_output = (
             placement.precisions[layer.name],
@@ -264,13 +283,19 @@ class Planner:
             recovery.correct_bias,
             recovery.compensate,
         )
-        near = [chosen_gains.get(tensor) for tensor in (*layer.inputs, *layer.outputs)]
-        key = (job, *(gain and (id(gain.factors), gain.folded) for gain in near))
+        near = [equalizations.get(tensor) for tensor in (*layer.inputs, *layer.outputs)]
+        key = (
+            job,
+            *(
+                equalization and (id(equalization.factors), equalization.folded)
+                for equalization in near
+            ),
+        )
         recent = self._layers.setdefault(layer.name, {})
         found = recent.pop(key, None) or plan_weights(
-            layer, job, chosen_gains, self._channels(layer)
+            layer, job, equalizations, self._channels(layer)
         )
         recent[key] = found
-        if len(recent) > 2:  # nudges are as large as the weights
+        if len(recent) > 2:  # rounding offsets are as large as the weights
             del recent[next(iter(recent))]
         return found

@@ -24,7 +24,7 @@ def compensated(
     limits: tuple[int, int],
     weights: Weights,
     channels: Channels,
-    gain: Array | None,
+    equalization: Array | None,
 ) -> Array:
     """int8 weights for the float `matrix`, as (outputs, positions, inputs)."""
     # Outputs go last, so that the step for one input touches contiguous memory.
@@ -33,7 +33,7 @@ def compensated(
     # The many small products take twice as long when threads have to share each.
     with _THREADS.limit(limits=1, user_api="blas"):
         across = _spreader(_position_covariance(weights.window, channels.neighbour_correlation))
-        blocks = _channel_spreaders(channels, gain) if weights.groups == 1 else []
+        blocks = _channel_spreaders(channels, equalization) if weights.groups == 1 else []
         rounded = np.empty(remaining.shape, np.int8)
         for position, values in enumerate(remaining):
             if blocks:
@@ -72,13 +72,13 @@ def _position_covariance(window: tuple[int, ...], correlation: float) -> Array:
     return covariance
 
 
-def _channel_spreaders(channels: Channels, gain: Array | None) -> list[Array]:
+def _channel_spreaders(channels: Channels, equalization: Array | None) -> list[Array]:
     spreaders, start = [], 0
     for products in channels.products():
         rows = slice(start, start + len(products))
         covariance = products / channels.rows - np.outer(channels.mean[rows], channels.mean[rows])
-        if gain is not None:
-            covariance *= np.outer(gain[rows], gain[rows])
+        if equalization is not None:
+            covariance *= np.outer(equalization[rows], equalization[rows])
         # With few rows for each channel, most of what looks like correlation is chance.
         chance = len(products) / (len(products) + channels.rows)
         variances = np.maximum(np.diag(covariance), 0)

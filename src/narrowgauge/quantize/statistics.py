@@ -60,7 +60,7 @@ def _bins(values: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Watch:
+class Observer:
     """What to keep of one tensor, beyond its range and histogram."""
 
     channel_axis: int | None = None
@@ -197,12 +197,12 @@ Statistics: TypeAlias = dict[str, TensorStatistics]
 def accumulate(
     statistics: Statistics,
     tensors: Mapping[str, Array],
-    watches: Mapping[str, Watch],
+    observers: Mapping[str, Observer],
     token_mask: Array | None = None,
 ) -> None:
     """Add one run's tensors."""
-    for name, watch in watches.items():
-        found = describe(tensors[name], watch, token_mask)
+    for name, observer in observers.items():
+        found = describe(tensors[name], observer, token_mask)
         if name in statistics:
             statistics[name].merge(found)
         else:
@@ -210,7 +210,7 @@ def accumulate(
 
 
 def describe(
-    tensor: Array, watch: Watch | None = None, token_mask: Array | None = None
+    tensor: Array, observer: Observer | None = None, token_mask: Array | None = None
 ) -> TensorStatistics:
     """Padding counts toward the extremes alone: it is often most of a text, and is not read."""
     values = np.atleast_1d(np.asarray(tensor, np.float32))
@@ -219,13 +219,13 @@ def describe(
     )
     if values.size == 0:
         return found
-    axis = watch.channel_axis if watch else None
+    axis = observer.channel_axis if observer else None
     counted = _unpadded(values, token_mask) if axis in (None, -1, 2) else values
     with np.errstate(over="ignore", invalid="ignore"):  # masks overflow, and are then not used
-        if watch is None or axis is None:
+        if observer is None or axis is None:
             extremes = np.array([values.min(), values.max()])
         else:
-            found.channels = _describe_channels(values, counted, axis, watch.covariance)
+            found.channels = _describe_channels(values, counted, axis, observer.covariance)
             extremes = np.concatenate([found.channels.low, found.channels.high])
     found.low, found.high = float(extremes.min()), float(extremes.max())
     if not found.is_finite:

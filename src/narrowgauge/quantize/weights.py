@@ -14,14 +14,14 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize import integers
 from narrowgauge.quantize.network import Layer, Weights
-from narrowgauge.quantize.plan import Gain, LayerPlan
+from narrowgauge.quantize.plan import Equalization, LayerPlan
 from narrowgauge.quantize.statistics import Channels
 
 PAIR_LIMIT = 128
 
 _BIAS_LIMIT = 2**30
 """Half of int32, leaving the rest for the products that are added to the bias."""
-_WIDE_BIAS_LIMIT = 2**38
+_INT16_BIAS_LIMIT = 2**38
 """The same with 16-bit activations, whose bias an NPU keeps in 40 bits."""
 _SMALLEST_SCALE = 1e-12
 _BLOCKS = (64, 32, 16)
@@ -62,7 +62,7 @@ def within_pair_limit(integers: Array) -> Array:
 
 @dataclass(frozen=True)
 class WeightJob:
-    """Everything that a layer's weights depend on, besides statistics and gains."""
+    """Everything that a layer's weights depend on, besides statistics and equalization."""
 
     precision: Precision
     float_output: bool
@@ -77,11 +77,11 @@ def block_size(inputs: int) -> int | None:
 
 
 def plan_weights(
-    layer: Layer, job: WeightJob, gains: dict[str, Gain], channels: Channels | None
+    layer: Layer, job: WeightJob, equalizations: dict[str, Equalization], channels: Channels | None
 ) -> LayerPlan:
     assert layer.weights is not None
-    matrix = integers.float_weights(layer, job.precision, gains)
-    before, after = integers.gains_of(layer, job.precision, gains)
+    matrix = integers.float_weights(layer, job.precision, equalizations)
+    before, after = integers.equalization_of(layer, job.precision, equalizations)
     bias = layer.bias if layer.bias is None or after is None else layer.bias * after
     bounded = job.saturates and job.precision.computes_in_integers and can_saturate(layer)
     scales = _scales(matrix, job, bias, bounded)
@@ -104,7 +104,7 @@ def plan_weights(
         precision=job.precision,
         float_output=job.float_output,
         weight_scales=scales,
-        nudges=None if rounded is plain else rounded - plain,
+        rounding_offsets=None if rounded is plain else rounded - plain,
         bias=None if bias is None else bias.astype(np.float32),
     )
 
@@ -115,14 +115,14 @@ def _response(weights: Weights, matrix: Array, levels: Array) -> Array:
     return np.asarray((matrix.sum(axis=1) * spread).sum(axis=1))
 
 
-def _rounding_drift(channels: Channels, gain: Array | None, step: float) -> Array:
+def _rounding_drift(channels: Channels, equalization: Array | None, step: float) -> Array:
     """How far rounding moves each channel's mean, where the examples show that it does.
 
     Rounding errors cancel unless the values crowd within a step, as most do after a GELU or SiLU.
     """
     values = np.concatenate(channels.examples, axis=1) / np.float32(step)
-    if gain is not None:
-        values *= gain[:, None]
+    if equalization is not None:
+        values *= equalization[:, None]
     errors = np.rint(values) - values
     mean = errors.mean(axis=1)
     by_chance = 1 / 12 / errors.shape[1]
@@ -139,7 +139,7 @@ def _scales(matrix: Array, job: WeightJob, bias: Array | None, bounded: bool) ->
     scales = np.maximum(largest / 127, _SMALLEST_SCALE)
     if bias is not None and job.input_scale is not None:
         # A channel of near-zero weights would otherwise push its bias out of int32.
-        limit = _WIDE_BIAS_LIMIT if job.precision is Precision.INT16_ACTIVATIONS else _BIAS_LIMIT
+        limit = _INT16_BIAS_LIMIT if job.precision is Precision.INT16_ACTIVATIONS else _BIAS_LIMIT
         scales = np.maximum(scales, np.abs(bias) / (job.input_scale * limit))
     return np.asarray(scales[:, None], np.float32)
 

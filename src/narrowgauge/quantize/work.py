@@ -11,7 +11,7 @@ from narrowgauge.quantize.statistics import Statistics
 
 _INTEGER_COST = 0.3
 """An integer multiply-accumulate against a float one, given dot-product instructions."""
-_WIDE_COST = 2 * _INTEGER_COST
+_INT16_COST = 2 * _INTEGER_COST
 _CONVERSION_COST = 4.0
 _DYNAMIC_CONVERSIONS = 1.5
 """A dynamic layer goes over its input for the range, and again to convert it."""
@@ -81,7 +81,7 @@ def counted_cost(network: Network, placement: Placement, statistics: Statistics)
     """Operations relative to the float model's, for a platform that cannot be timed from here."""
     work = multiply_accumulates(network, statistics)
     saved = sum(
-        work[name] * (1 - (_WIDE_COST if each is Precision.INT16_ACTIVATIONS else _INTEGER_COST))
+        work[name] * (1 - (_INT16_COST if each is Precision.INT16_ACTIVATIONS else _INTEGER_COST))
         for name, each in placement.precisions.items()
         if each.computes_in_integers
     )

@@ -12,7 +12,7 @@ from narrowgauge.quantize.planner import Planner, Recipe, Recovery
 from narrowgauge.quantize.work import counted_cost, work_shares
 from narrowgauge.search.trials import Assessment, TrialFailedError, Trials
 
-GLANCE = 24
+PROXY_SAMPLES = 24
 """Samples enough to compare output errors, which vary little from one sample to the next."""
 
 _TIE = 1.02
@@ -88,12 +88,12 @@ def first_recipes(planner: Planner, objective: Objective) -> list[Recipe]:
         shares[each.name] for each in planner.network.layers if each.kind is Kind.MATMUL
     )
     distinct: dict[object, Recipe] = {}
-    for start in planner.platform.starts[objective]:
-        if in_matmuls >= _MATMUL_SHARE or not start.needs_matmuls:
-            placement = planner.place(Recipe(start))
+    for scheme in planner.platform.schemes[objective]:
+        if in_matmuls >= _MATMUL_SHARE or not scheme.needs_matmuls:
+            placement = planner.place(Recipe(scheme))
             if placement.precisions:
-                layout = (*placement.precisions.items(), placement.float_outputs, start.smooth)
-                distinct.setdefault(layout, Recipe(start))
+                scheme_key = (*placement.precisions.items(), placement.float_outputs, scheme.smooth)
+                distinct.setdefault(scheme_key, Recipe(scheme))
     return list(distinct.values())
 
 
@@ -101,7 +101,7 @@ def safeguarded(planner: Planner, recipe: Recipe) -> Recipe:
     """With the layers raised that the statistics alone show to be ruinous."""
     if planner.platform.integers_only:
         return recipe
-    safer = replace(recipe, raised=planner.fragile_layers(recipe.start))
+    safer = replace(recipe, fallbacks=planner.fragile_layers(recipe.scheme))
     return safer if planner.place(safer).precisions else recipe
 
 
@@ -120,7 +120,7 @@ class Candidates:
 
     def __getitem__(self, recipe: Recipe) -> Candidate:
         failure = self._failures.get(recipe)
-        cost = _UNUSABLE if failure else self._costs.get(_layout(recipe), _UNUSABLE)
+        cost = _UNUSABLE if failure else self._costs.get(_without_recovery(recipe), _UNUSABLE)
         assessment = self._assessments.get(recipe)
         enough = assessment is not None and assessment.samples >= _ENOUGH_TO_BE_SAFE
         return Candidate(recipe, cost, assessment, failure, enough and self.seems_safe(assessment))
@@ -130,17 +130,21 @@ class Candidates:
 
     def price(self, recipes: Sequence[Recipe]) -> list[Candidate]:
         """Recovery costs nothing, so a layout is priced once."""
-        new = {_layout(each): each for each in recipes if _layout(each) not in self._costs}
+        new = {
+            _without_recovery(each): each
+            for each in recipes
+            if _without_recovery(each) not in self._costs
+        }
         speedups: Sequence[Ratio | TrialFailedError | None] = [None] * len(new)
         if new and self._planner.platform.is_this_machine:
             speedups = self._trials.speedups([partial(self._planner.plan, r) for r in new.values()])
-        for (layout, recipe), speedup in zip(new.items(), speedups, strict=True):
+        for (scheme_key, recipe), speedup in zip(new.items(), speedups, strict=True):
             try:
                 if isinstance(speedup, TrialFailedError):
                     raise speedup
-                self._costs[layout] = self._cost(recipe, speedup)
+                self._costs[scheme_key] = self._cost(recipe, speedup)
             except TrialFailedError as failure:
-                self._costs[layout], self._failures[recipe] = _UNUSABLE, str(failure)
+                self._costs[scheme_key], self._failures[recipe] = _UNUSABLE, str(failure)
         return [self[recipe] for recipe in recipes]
 
     def assess(self, recipe: Recipe) -> Candidate:
@@ -152,7 +156,7 @@ class Candidates:
                 self._failures[recipe] = str(failure)
         return self[recipe]
 
-    def glance(self, recipe: Recipe, samples: int = GLANCE) -> float:
+    def proxy_error(self, recipe: Recipe, samples: int = PROXY_SAMPLES) -> float:
         """The output error on a few samples."""
         if (key := (recipe, samples)) not in self._errors:
             try:
@@ -173,7 +177,7 @@ class Candidates:
 
     def _is_clear(self, assessment: Assessment) -> bool:
         # A few samples in which no answer changed say little, so a pass takes more than a failure.
-        passes = assessment.samples >= 4 * GLANCE and self.within(assessment, 0.5, 3)
+        passes = assessment.samples >= 4 * PROXY_SAMPLES and self.within(assessment, 0.5, 3)
         return passes or not self.within(assessment, 1.5, -2.5)
 
     def _cost(self, recipe: Recipe, speedup: Ratio | None) -> Cost:
@@ -189,5 +193,5 @@ class Candidates:
         return Cost(share, compulsory or share * _TIE < 1)
 
 
-def _layout(recipe: Recipe) -> Recipe:
+def _without_recovery(recipe: Recipe) -> Recipe:
     return replace(recipe, recovery=Recovery())

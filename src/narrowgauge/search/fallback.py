@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from narrowgauge.platforms.table import Objective, Precision
-from narrowgauge.quantize.int16 import without_loners
+from narrowgauge.quantize.int16 import without_isolated
 from narrowgauge.quantize.planner import Planner, Recipe
 from narrowgauge.quantize.work import weight_bytes, work_shares
 from narrowgauge.search.candidates import Candidate, Candidates
@@ -30,7 +30,7 @@ _MOST_TRIALS = 18
 _WORTH_SPLITTING = 0.15
 
 
-class Raiser:
+class PrecisionFallback:
     def __init__(
         self,
         planner: Planner,
@@ -46,17 +46,17 @@ class Raiser:
         self._note = note
         self._orders: dict[Recipe, list[tuple[str, float]]] = {}
 
-    def raised(self, base: Candidate, goal: Goal, rival: Candidate | None) -> Candidate | None:
+    def fallbacks(self, base: Candidate, goal: Goal, rival: Candidate | None) -> Candidate | None:
         """The fewest layers, in order of error removed for what it costs, that reach the goal."""
         order = self._order(base.recipe)
         lost = [0.0, *accumulate(saving for _, saving in order)]
         # Raising more than this could not beat the rival, or float.
         ceiling = rival.cost.value if rival else _CLEAR_OF_FLOAT
-        all_raised = 1.0
-        if base.recipe.start.fallback is not Precision.FLOAT:
-            everything = replace(base.recipe, raised=base.recipe.raised.union(dict(order)))
-            all_raised = min(self._candidates.price([everything])[0].cost.value, 1.0)
-        room = (ceiling - base.cost.value) / max(all_raised - base.cost.value, 1e-9)
+        all_fallen_back = 1.0
+        if base.recipe.scheme.fallback is not Precision.FLOAT:
+            everything = replace(base.recipe, fallbacks=base.recipe.fallbacks.union(dict(order)))
+            all_fallen_back = min(self._candidates.price([everything])[0].cost.value, 1.0)
+        room = (ceiling - base.cost.value) / max(all_fallen_back - base.cost.value, 1e-9)
         if rival is None and self._planner.platform.integers_only:
             room = math.inf
         fails, passes = 0, sum(amount < room * lost[-1] for amount in lost)
@@ -67,24 +67,24 @@ class Raiser:
         ):
             # Few layers are usually enough, so the first cuts fall early in the order.
             count = (fails + passes) // 2 if best else min(3 * fails + 1, passes - 1)
-            names = base.recipe.raised | {name for name, _ in order[:count]}
-            candidate = self._tried(self._raising(base.recipe, names))
+            names = base.recipe.fallbacks | {name for name, _ in order[:count]}
+            candidate = self._tried(self._falling_back(base.recipe, names))
             if goal(candidate):
                 best, passes = self._candidates.price([candidate.recipe])[0], count
             else:
                 fails = count
-        if best and _widens(base.recipe):
+        if best and _falls_back_to_int16(base.recipe):
             return self._thinned(best, dict(order), goal)
         return best
 
     def _thinned(self, found: Candidate, savings: dict[str, float], goal: Goal) -> Candidate:
         """16-bit layers help only in company, so a prefix of the order holds some that do not."""
-        recipe, glance = found.recipe, self._candidates.glance
-        allowed = _UNMISSED * glance(recipe)
-        dearest = sorted(recipe.raised, key=lambda name: (-savings[name], name))
+        recipe, proxy_error = found.recipe, self._candidates.proxy_error
+        allowed = _UNMISSED * proxy_error(recipe)
+        dearest = sorted(recipe.fallbacks, key=lambda name: (-savings[name], name))
         for name in dearest[:_MOST_LOWERINGS]:
-            fewer = self._raising(recipe, recipe.raised - {name})
-            recipe = fewer if glance(fewer) <= allowed else recipe
+            fewer = self._falling_back(recipe, recipe.fallbacks - {name})
+            recipe = fewer if proxy_error(fewer) <= allowed else recipe
         thinned = self._tried(recipe)
         return thinned if goal(thinned) else found
 
@@ -94,11 +94,11 @@ class Raiser:
             self._candidates.price([recipe])
         return self._candidates.assess(recipe)
 
-    def _raising(self, recipe: Recipe, names: frozenset[str]) -> Recipe:
-        if _widens(recipe):
+    def _falling_back(self, recipe: Recipe, names: frozenset[str]) -> Recipe:
+        if _falls_back_to_int16(recipe):
             planner = self._planner
-            names = without_loners(planner.network, names, not planner.platform.integer_ports)
-        return replace(recipe, raised=names)
+            names = without_isolated(planner.network, names, not planner.platform.integer_ports)
+        return replace(recipe, fallbacks=names)
 
     def _order(self, recipe: Recipe) -> list[tuple[str, float]]:
         """The layers that can be raised, each with the saving that it would give up."""
@@ -108,12 +108,12 @@ class Raiser:
             savings = self._savings(plain)
 
             def error_alone(group: frozenset[str]) -> float:
-                alone = replace(plain, raised=plain.raised | (frozenset(savings) - group))
-                return min(self._candidates.glance(alone, _SENSITIVITY_SAMPLES), 1e6)
+                alone = replace(plain, fallbacks=plain.fallbacks | (frozenset(savings) - group))
+                return min(self._candidates.proxy_error(alone, _SENSITIVITY_SAMPLES), 1e6)
 
             noise = self._planner.local_noises(self._planner.place(plain))
             floor = 0.0
-            if _widens(plain):
+            if _falls_back_to_int16(plain):
                 floor = error_alone(frozenset())  # the weights' error, which raising leaves
 
             def error_added(group: frozenset[str]) -> float:
@@ -126,7 +126,7 @@ class Raiser:
         return self._orders[plain]
 
     def _savings(self, recipe: Recipe) -> dict[str, float]:
-        planner, fallback = self._planner, recipe.start.fallback
+        planner, fallback = self._planner, recipe.scheme.fallback
         placed = planner.place(recipe).precisions
         layers = [
             layer
@@ -153,8 +153,8 @@ class Raiser:
         return {name: saving + floor for name, saving in found.items()}
 
 
-def _widens(recipe: Recipe) -> bool:
-    return recipe.start.fallback is Precision.INT16_ACTIVATIONS
+def _falls_back_to_int16(recipe: Recipe) -> bool:
+    return recipe.scheme.fallback is Precision.INT16_ACTIVATIONS
 
 
 def error_by_layer(

@@ -9,7 +9,7 @@ from narrowgauge.platforms.table import Objective, Precision
 from narrowgauge.quantize.planner import Planner, Recipe, Recovery
 from narrowgauge.quantize.ranges import METHODS, RangeMethod
 from narrowgauge.search.candidates import Candidate, Candidates, first_recipes, safeguarded
-from narrowgauge.search.fallback import Goal, Raiser
+from narrowgauge.search.fallback import Goal, PrecisionFallback
 from narrowgauge.search.regions import faster_in_float
 from narrowgauge.search.trials import OutOfTimeError, TrialFailedError, Trials
 
@@ -45,7 +45,9 @@ class Search:
         self._trials = trials
         self._settings = settings
         self._note = note
-        self._raiser = Raiser(planner, trials, self.candidates, settings.objective, note)
+        self._fallback = PrecisionFallback(
+            planner, trials, self.candidates, settings.objective, note
+        )
 
     def finalists(self) -> Iterator[Candidate]:
         """Up to three, best first, each with less error than the one before.
@@ -55,11 +57,11 @@ class Search:
         """
         shrink = iter(_LESS_ERROR_IF_STRICT if self._settings.strict else _LESS_ERROR)
         most_error = math.inf
-        starts: list[Candidate] = []
+        schemes: list[Candidate] = []
         for _ in ALPHAS:
             try:
-                starts = starts or self._starts()
-                found = self._best(starts, self._goal(most_error))
+                schemes = schemes or self._schemes()
+                found = self._best(schemes, self._goal(most_error))
             except OutOfTimeError:
                 self.ran_out_of_time, found = True, None
             found = found or self.best_so_far(most_error)
@@ -100,7 +102,7 @@ class Search:
             each.error <= most_error and self.candidates.within(each.assessment, share, 0)
         )
 
-    def _starts(self) -> list[Candidate]:
+    def _schemes(self) -> list[Candidate]:
         self._note("Comparing ways to lay out the integer layers")
         plain = first_recipes(self._planner, self._settings.objective)
         safer = [safeguarded(self._planner, each) for each in plain]
@@ -126,48 +128,52 @@ class Search:
         trimmed = replace(recipe, slow=slow)
         return trimmed if slow and planner.place(trimmed).precisions else None
 
-    def _best(self, starts: Sequence[Candidate], goal: Goal) -> Candidate | None:
+    def _best(self, schemes: Sequence[Candidate], goal: Goal) -> Candidate | None:
         best, missed = None, []
-        for start in starts:
-            if not start.may_replace(best):
+        for scheme in schemes:
+            if not scheme.may_replace(best):
                 break
-            candidate = self.candidates.assess(start.recipe)
+            candidate = self.candidates.assess(scheme.recipe)
             clear = goal(candidate) and self.candidates.seems_safe(candidate.assessment)
-            if not clear and not candidate.failure and not self._is_hopeless(candidate, starts):
+            if not clear and not candidate.failure and not self._is_hopeless(candidate, schemes):
                 candidate = self._recovered(candidate, best)
             if goal(candidate):
                 best = candidate if candidate.beats(best) else best
             elif not candidate.failure:
                 missed.append(candidate)
         if self._planner.platform.integers_only:
-            missed = [each for each in missed if each.recipe.start.fallback.computes_in_integers]
+            missed = [each for each in missed if each.recipe.scheme.fallback.computes_in_integers]
         missed.sort(key=lambda each: each.error)
         if missed and (best is None or not best.may_beat(missed[0])):
-            best = self._better_by_raising(missed[0], goal, best)
+            best = self._better_by_fallback(missed[0], goal, best)
         # A layer that even the fallback's 8-bit weights ruin needs a start that ends in float.
-        to_float = next((m for m in missed if m.recipe.start.fallback is Precision.FLOAT), None)
+        to_float = next((m for m in missed if m.recipe.scheme.fallback is Precision.FLOAT), None)
         if best is None and to_float is not None and to_float is not missed[0]:
-            best = self._better_by_raising(to_float, goal, None)
+            best = self._better_by_fallback(to_float, goal, None)
         return best
 
-    def _better_by_raising(
+    def _better_by_fallback(
         self, base: Candidate, goal: Goal, best: Candidate | None
     ) -> Candidate | None:
-        raised = self._raiser.raised(base, goal, best)
-        return raised if raised and raised.cost.beats_float and raised.beats(best) else best
+        fallbacks = self._fallback.fallbacks(base, goal, best)
+        return (
+            fallbacks
+            if fallbacks and fallbacks.cost.beats_float and fallbacks.beats(best)
+            else best
+        )
 
-    def _is_hopeless(self, candidate: Candidate, starts: Sequence[Candidate]) -> bool:
+    def _is_hopeless(self, candidate: Candidate, schemes: Sequence[Candidate]) -> bool:
         """Recovery gains a few decibels, so it is wasted on a start that is far behind another."""
         if self.candidates.within(candidate.assessment, 1.5, -2.5):
             return False
-        rivals = [each for each in starts if each.cost.value < 1.15 * candidate.cost.value]
-        least = min(self.candidates.glance(each.recipe) for each in rivals)
+        rivals = [each for each in schemes if each.cost.value < 1.15 * candidate.cost.value]
+        least = min(self.candidates.proxy_error(each.recipe) for each in rivals)
         is_ruined = not self.candidates.within(candidate.assessment, 8, -2)
-        return self.candidates.glance(candidate.recipe) > (1.5 if is_ruined else 4) * least
+        return self.candidates.proxy_error(candidate.recipe) > (1.5 if is_ruined else 4) * least
 
     def _recovered(self, candidate: Candidate, leader: Candidate | None) -> Candidate:
         """Try each change that costs no latency in turn, and keep those that help."""
-        self._note(f"Recovering accuracy ({candidate.recipe.start.name})")
+        self._note(f"Recovering accuracy ({candidate.recipe.scheme.name})")
         best = candidate.recipe
         changes: list[Callable[[Recovery], Recovery]] = [
             *(_setting(ranges=method) for method in self._settings.ranges),
@@ -180,7 +186,7 @@ class Search:
         for change in changes:
             trial = replace(best, recovery=change(best.recovery))
             bar = _HELPS if trial.recovery.compensate else _CLEARLY_HELPS
-            if self.candidates.glance(trial) < bar * self.candidates.glance(best):
+            if self.candidates.proxy_error(trial) < bar * self.candidates.proxy_error(best):
                 best = trial
         recovered = self.candidates.assess(best)
         return candidate if recovered.failure else recovered

@@ -45,7 +45,7 @@ def layers_by_kernel(
     for kernel in working:
         lineage.anchor_by_outputs(kernel)
     for kernel in reversed(working):  # of two convolutions that are added, the later one adds
-        lineage.take_followers(kernel)
+        lineage.take_weightless(kernel)
     for kernel in working:
         lineage.take_ancestors(kernel)
     return {kernel.name: lineage.layers(kernel) for kernel in executed}
@@ -88,7 +88,7 @@ class _Lineage:
             if tensor in self._producer:
                 self._claim(kernel, self._producer[tensor])
 
-    def take_followers(self, kernel: NodeProto) -> None:
+    def take_weightless(self, kernel: NodeProto) -> None:
         """A convolution whose output was renamed may have absorbed a sum and an activation."""
         owned = self._owned[kernel.name]
         if "Conv" not in kernel.op_type or not owned or self._live.intersection(kernel.output):
@@ -97,9 +97,9 @@ class _Lineage:
         adds = not quantized and len(kernel.input) > 3
         activates = quantized or any(each.name == "activation" for each in kernel.attribute)
         for wanted, types in ((adds, ("Add", "Sum")), (activates, _ACTIVATIONS)):
-            followers = self._consumers[owned[-1].output[0]]
-            if wanted and len(followers) == 1 and followers[0].op_type in types:
-                self._claim(kernel, followers[0])
+            weightless = self._consumers[owned[-1].output[0]]
+            if wanted and len(weightless) == 1 and weightless[0].op_type in types:
+                self._claim(kernel, weightless[0])
 
     def take_ancestors(self, kernel: NodeProto) -> None:
         pending = list(self._owned[kernel.name])

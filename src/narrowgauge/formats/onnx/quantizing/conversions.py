@@ -42,7 +42,7 @@ class Conversions:
             data = integer_constant(value.const_value.numpy(), self._plan.scales[name], self._plan)
             self._stored[name] = self._editor.constant(f"{name}/quantized", data)
         else:
-            inputs = [self._with_gain(value, reader), *self.parameters(name)]
+            inputs = [self._equalized(value, reader), *self.parameters(name)]
             self._stored[name] = self._editor.value(
                 reader, "QuantizeLinear", inputs, f"{name}/quantized"
             )
@@ -63,7 +63,7 @@ class Conversions:
         """The tensor's integers, scale and zero point, as found on each run."""
         name = name_of(value)
         if name not in self._dynamic:
-            inputs = [self._with_gain(value, reader)]
+            inputs = [self._equalized(value, reader)]
             self._dynamic[name] = self._editor.add(
                 reader, "DynamicQuantizeLinear", inputs, f"{name}/quantized", outputs=3
             )
@@ -86,7 +86,7 @@ class Conversions:
         self._restored[name] = self.dequantize(stored, name, before)
         self._editor.hand_over(value, self._restored[name], spare=[maker])
 
-    def fold_gains(self) -> None:
+    def fold_equalization(self) -> None:
         """Spare each multiplication that the tensor's producer can make for all its readers."""
         for gained in self._gained.values():
             product = gained.producer()
@@ -103,13 +103,13 @@ class Conversions:
                 gained.replace_all_uses_with(value)
                 self._editor.remove(product)
 
-    def _with_gain(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+    def _equalized(self, value: ir.Value, reader: ir.Node) -> ir.Value:
         name = name_of(value)
-        gain = self._plan.gains.get(name)
-        if gain is None or gain.folded:
+        equalization = self._plan.equalizations.get(name)
+        if equalization is None or equalization.folded:
             return value
         if name not in self._gained:
-            factors = self._editor.constant(f"{name}/gain", gain.factors)
+            factors = self._editor.constant(f"{name}/gain", equalization.factors)
             self._gained[name] = self._editor.value(
                 reader, "Mul", [value, factors], f"{name}/smoothed"
             )

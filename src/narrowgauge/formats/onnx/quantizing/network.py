@@ -45,7 +45,7 @@ WEIGHTLESS: dict[str, tuple[Role, slice]] = {
 
 SHAPE_READERS = ("Shape", "Size")
 _STORED = frozenset({Precision.INT8_WEIGHTS})
-_SMALLEST_TABLE = 4096
+_SMALLEST_EMBEDDING = 4096
 
 
 def network_of(model: ir.Model) -> Network:
@@ -103,14 +103,14 @@ def _layer_of(node: ir.Node) -> Layer:
         tuple(name_of(each) for each in reads if _may_be_float(each) and not each.is_initializer()),
         tuple(name_of(each) for each in node.outputs if each.name),
         obstacle=CONTROL_FLOW if bodies_of(node) else "has no integer form",
-        takes_gain=bool(node.outputs and scaling_slots(node.outputs[0])),
+        absorbs_equalization=bool(node.outputs and scaling_slots(node.outputs[0])),
     )
     if is_standard(node, "Conv", "ConvTranspose"):
         return _convolution(node, opaque)
     if is_standard(node, "MatMul", "Gemm"):
-        return _product(node, opaque)
+        return _matmul(node, opaque)
     if is_standard(node, "Gather") and _float_constant(node.inputs[0]) is not None:
-        return _table(node, opaque)
+        return _embedding(node, opaque)
     if is_standard(node, *WEIGHTLESS) and _has_integer_form(node):
         role, slots = WEIGHTLESS[node.op_type]
         data = node.inputs[slots]
@@ -158,7 +158,7 @@ def _convolution(node: ir.Node, opaque: Layer) -> Layer:
     )
 
 
-def _product(node: ir.Node, opaque: Layer) -> Layer:
+def _matmul(node: ir.Node, opaque: Layer) -> Layer:
     opaque = replace(opaque, kind=Kind.MATMUL)
     tensor = _float_constant(node.inputs[1])
     if tensor is None or len(tensor.shape) != 2:
@@ -168,7 +168,7 @@ def _product(node: ir.Node, opaque: Layer) -> Layer:
         operands = tuple(map(name_of, node.inputs))
         weighted = any(constant_of(each) is not None for each in node.inputs)
         obstacle = "its weights are not a matrix in second place" if weighted else ""
-        return replace(opaque, role=Role.PRODUCT, inputs=operands, obstacle=obstacle)
+        return replace(opaque, role=Role.ACTIVATION_MATMUL, inputs=operands, obstacle=obstacle)
     axes = (0, 1) if attribute(node, "transB", 0) else (1, 0)
     weights = Weights(name_of(node.inputs[1]), tuple(tensor.shape.numpy()), *axes, tensor.numpy)
     layer = replace(
@@ -201,14 +201,14 @@ def _weighted(node: ir.Node, opaque: Layer, weights: Weights) -> Layer:
     return replace(opaque, role=Role.WEIGHTED, inputs=inputs, weights=weights, obstacle="")
 
 
-def _table(node: ir.Node, opaque: Layer) -> Layer:
+def _embedding(node: ir.Node, opaque: Layer) -> Layer:
     tensor = _float_constant(node.inputs[0])
     assert tensor is not None
-    if len(tensor.shape) != 2 or attribute(node, "axis", 0) or tensor.size < _SMALLEST_TABLE:
+    if len(tensor.shape) != 2 or attribute(node, "axis", 0) or tensor.size < _SMALLEST_EMBEDDING:
         return replace(opaque, inputs=())
     return replace(
         opaque,
-        role=Role.TABLE,
+        role=Role.EMBEDDING,
         inputs=(),
         weights=Weights(name_of(node.inputs[0]), tuple(tensor.shape.numpy()), 0, 1, tensor.numpy),
         precisions=_STORED | {Precision.INT4_WEIGHTS},

@@ -1,4 +1,4 @@
-"""The constants that end a normalization, which can apply a gain to its channels for free."""
+"""The constants that end a normalization, which can equalize its channels for free."""
 
 import onnx_ir as ir
 

@@ -24,9 +24,9 @@ def widen_float16(model: ir.Model) -> bool:
     for value in inputs:
         readers = list(value.uses())
         value.type = ir.TensorType(_HALF)
-        wide = editor.value(main[0], "Cast", [value], f"{name_of(value)}/wide", to=_SINGLE)
+        in_int16 = editor.value(main[0], "Cast", [value], f"{name_of(value)}/wide", to=_SINGLE)
         for node, slot in readers:
-            node.replace_input_with(slot, wide)
+            node.replace_input_with(slot, in_int16)
     for value in outputs:
         readers_inside = [node for node, _ in value.uses()]
         cast = editor.add(None, "Cast", [value], f"{name_of(value)}/narrow", to=_HALF)

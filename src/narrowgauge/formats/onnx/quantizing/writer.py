@@ -49,7 +49,7 @@ class Writer:
             if layer.name in self._plan.layers:
                 self._write(layer)
         self._editor.graph.remove(list(self._marks.values()))
-        self._conversions.fold_gains()
+        self._conversions.fold_equalization()
         for layer in self._network.layers:
             node, chosen = self._nodes[layer.name], self._plan.layers.get(layer.name)
             if is_standard(node, "AveragePool") and not is_dilated(node):
@@ -66,7 +66,7 @@ class Writer:
         if not chosen.precision.computes_in_integers:
             self._store_weights(layer, node)
         elif chosen.precision is Precision.DYNAMIC:
-            self._dynamic_product(layer, node, last)
+            self._dynamic_matmul(layer, node, last)
         elif node.op_type == "Pad":
             self._pad(node)
         else:
@@ -138,7 +138,7 @@ class Writer:
         node.replace_input_with(0, self._conversions.dequantize(padded, tensor, node))
         return np.pad(weights, amounts.T)
 
-    def _dynamic_product(self, layer: Layer, node: ir.Node, last: ir.Node) -> None:
+    def _dynamic_matmul(self, layer: Layer, node: ir.Node, last: ir.Node) -> None:
         chosen, data, editor = self._plan.layers[layer.name], node.inputs[0], self._editor
         assert data is not None
         assert chosen.weight_scales is not None
@@ -170,7 +170,7 @@ class Writer:
             weights = weights.astype(ml_dtypes.int4)
             block = layer.weights.inputs // scales.shape[1]
             steps = scales if layer.weights.output_axis == 0 else scales.T
-            if layer.role is not Role.TABLE:
+            if layer.role is not Role.EMBEDDING:
                 inputs = [
                     self._constant(node, "weights", weights),
                     self._constant(node, "scales", steps),
@@ -198,7 +198,7 @@ class Writer:
         if weights.shape != layer.weights.shape:
             shape = self._constant(node, "shape", np.array(layer.weights.shape, np.int64))
             restored = editor.value(node, "Reshape", [restored, shape], f"{name}/joined")
-        node.replace_input_with(0 if layer.role is Role.TABLE else 1, restored)
+        node.replace_input_with(0 if layer.role is Role.EMBEDDING else 1, restored)
         self._float_bias(layer, node)
 
     def _float_bias(self, layer: Layer, node: ir.Node) -> None:

@@ -37,7 +37,7 @@ MOVERS = frozenset(KEEP_VALUES - {"Broadcast"} | {"Interpolate", "Pad"})
 _BINARY = ("Add", "Subtract", "Multiply")
 _CONVOLUTIONS = ("Convolution", "GroupConvolution", "ConvolutionBackpropData")
 _STORED = frozenset({Precision.INT8_WEIGHTS})
-_SMALLEST_TABLE = 4096
+_SMALLEST_EMBEDDING = 4096
 
 
 def network_of(model: Prepared) -> Network:
@@ -107,13 +107,13 @@ def _layer_of(model: Prepared, operator: Operator) -> Layer:
     if operator.is_custom or len(opaque.outputs) == 0:
         return opaque
     if operator.type == "Gather" and not opaque.inputs:
-        return _table(model, operator, opaque)
+        return _embedding(model, operator, opaque)
     if not opaque.inputs:
         return opaque
     if operator.type in _CONVOLUTIONS:
         return _convolution(model, operator, replace(opaque, kind=operator.kind))
     if operator.type == "MatMul":
-        return _product(model, operator, replace(opaque, kind=Kind.MATMUL))
+        return _matmul(model, operator, replace(opaque, kind=Kind.MATMUL))
     data = operator.inputs if operator.type in (*_BINARY, "Concat") else operator.inputs[:1]
     if opaque.inputs != _activations(model, data):
         return opaque
@@ -157,11 +157,13 @@ def _convolution(model: Prepared, operator: Operator, opaque: Layer) -> Layer:
     return _with_following_bias(model, operator, layer, bias_shape(layer))
 
 
-def _product(model: Prepared, operator: Operator, opaque: Layer) -> Layer:
+def _matmul(model: Prepared, operator: Operator, opaque: Layer) -> Layer:
     read, shape = model.constant(operator.inputs[1]), model.fixed_shape(operator.inputs[1])
     if len(opaque.inputs) == 2:
         obstacle = "a product of two activations is left to the runtime's attention kernels"
-        return replace(opaque, role=Role.PRODUCT, precisions=frozenset(), obstacle=obstacle)
+        return replace(
+            opaque, role=Role.ACTIVATION_MATMUL, precisions=frozenset(), obstacle=obstacle
+        )
     if read is None or shape is None or len(shape) != 2 or 0 in shape:
         return replace(opaque, obstacle="its second operand is not a float matrix")
     if operator.options.get("transpose_a"):
@@ -199,16 +201,16 @@ def _with_following_bias(
     return replace(layer, bias=bias, outputs=(model.names[add.outputs[0]],), folded=(add.name,))
 
 
-def _table(model: Prepared, operator: Operator, opaque: Layer) -> Layer:
+def _embedding(model: Prepared, operator: Operator, opaque: Layer) -> Layer:
     table, _, axis = operator.inputs
     read, shape = model.constant(table), model.fixed_shape(table)
-    if read is None or shape is None or len(shape) != 2 or math.prod(shape) < _SMALLEST_TABLE:
+    if read is None or shape is None or len(shape) != 2 or math.prod(shape) < _SMALLEST_EMBEDDING:
         return opaque
     if model.integers(axis) not in ([0], [-2]):
         return opaque
     return replace(
         opaque,
-        role=Role.TABLE,
+        role=Role.EMBEDDING,
         obstacle="",
         weights=Weights(model.names[table], shape, 0, 1, read),
         precisions=_STORED | {Precision.INT4_WEIGHTS},

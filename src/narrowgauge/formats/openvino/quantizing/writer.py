@@ -30,7 +30,7 @@ def round_activations(
     }
     for tensor in _rounded_tensors(network, plan):
         source, producer = ends[tensor], network.producers.get(tensor)
-        gain = plan.gains.get(tensor)
+        equalization = plan.equalizations.get(tensor)
         # A kernel can round its own result only if nothing reads that unrounded.
         in_kernel = _gives_integers(producer, plan)
         targets = [
@@ -39,10 +39,10 @@ def round_activations(
             if precisions.get(target[0]) is Precision.INT8
             or (in_kernel and target[0] not in precisions and editor.type_of(target[0]) != "Result")
         ]
-        if gain is not None and not gain.folded:
+        if equalization is not None and not equalization.folded:
             shape = [1] * len(editor.sizes(source))
             shape[_channel_axis(tensor, network)] = -1
-            factors = editor.constant(f"{tensor}/gains", gain.factors.reshape(shape))
+            factors = editor.constant(f"{tensor}/gains", equalization.factors.reshape(shape))
             source = editor.add("Multiply", f"{tensor}/evened", [source, factors])
         elif in_kernel and producer and producer.folded and _is_clamp(editor, source):
             source = editor.network.sources[editor.target(source[0], 0)]  # the range implies it
@@ -135,14 +135,14 @@ def _write_weights(editor: Editor, id: int, layer: Layer, plan: Plan) -> None:
     chosen, weights, name = plan.layers[layer.name], layer.weights, layer.name
     assert weights is not None
     assert chosen.weight_scales is not None
-    target = editor.target(id, 0 if layer.role is Role.TABLE else 1)
+    target = editor.target(id, 0 if layer.role is Role.EMBEDDING else 1)
     integers, scales = integer_weights(layer, plan), chosen.weight_scales
     if chosen.precision is Precision.INT4_WEIGHTS:
         stored, steps = (
             integers.reshape(*scales.shape, -1).astype(ml_dtypes.int4),
             scales[..., None],
         )
-    elif layer.role is Role.TABLE or layer.kind is Kind.MATMUL:
+    elif layer.role is Role.EMBEDDING or layer.kind is Kind.MATMUL:
         stored, steps = integers[:, 0], scales
     else:
         others = [axis for axis in range(len(weights.shape)) if axis != weights.output_axis]

@@ -63,7 +63,7 @@ class Activations:
             scale = form[1]
             if name in self._constants and scale is not None and name not in self._ports:
                 floats = floats_of(self._constants[name])
-                values = integer_constant(floats, scale, self._plan, wide=form[0] == "INT16")
+                values = integer_constant(floats, scale, self._plan, in_int16=form[0] == "INT16")
                 constant = self._body.constant(values, self._parameters(scale))
                 copies[form] = self._body.add(name + _SUFFIXES[form[0]], constant)
             else:
@@ -79,10 +79,10 @@ class Activations:
             source = self.get(name, ("INT8", self._plan.scales[name]))
         target = self._declare(name, form)
         if form == FLOAT:
-            versions = {"INT8": operators.DEQUANTIZE, "INT16": operators.DEQUANTIZE_WIDE}
+            versions = {"INT8": operators.DEQUANTIZE, "INT16": operators.DEQUANTIZE_INT16}
             type, version = "DEQUANTIZE", versions.get(origin[0], 1)
         else:
-            type, version = "QUANTIZE", operators.QUANTIZE_WIDE if form[0] == "INT16" else 1
+            type, version = "QUANTIZE", operators.QUANTIZE_INT16 if form[0] == "INT16" else 1
         self._body.nodes.append(self._body.node(type, [source], target, version))
         return target
 

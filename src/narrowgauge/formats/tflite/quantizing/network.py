@@ -22,7 +22,7 @@ from narrowgauge.quantize.padding import with_max_padding
 AS_INT8, AS_INT16, AS_FLOAT = "/int8", "/int16", "/float"
 """Added to a tensor's name for its copy in another type."""
 
-_SMALLEST_TABLE = 1024
+_SMALLEST_EMBEDDING = 1024
 """Elements. In a smaller one, a scale for each row costs what it saves."""
 
 
@@ -120,25 +120,25 @@ class _View:
             return replace(layer, inputs=varying, precisions=frozenset(), obstacle=obstacle)
         if node.type in operators.WEIGHTED:
             return self._weighted(node, layer)
-        if table := self._table(node):
+        if table := self._embedding(node):
             only = frozenset({Precision.INT8_WEIGHTS})
-            return replace(layer, role=Role.TABLE, inputs=(), weights=table, precisions=only)
-        if self._can_be_wide(node):
+            return replace(layer, role=Role.EMBEDDING, inputs=(), weights=table, precisions=only)
+        if self._can_be_int16(node):
             layer = replace(
                 layer,
                 precisions=layer.precisions | {Precision.INT16_ACTIVATIONS},
-                fixed_wide_output=operators.FIXED_WIDE_OUTPUTS.get(node.type),
+                fixed_int16_output=operators.FIXED_INT16_OUTPUTS.get(node.type),
             )
         if node.type == "BATCH_MATMUL":
-            return replace(layer, role=Role.PRODUCT, kind=Kind.MATMUL)
+            return replace(layer, role=Role.ACTIVATION_MATMUL, kind=Kind.MATMUL)
         role = Role.MOVE if node.type in operators.MOVES else Role.ARITHMETIC
         return replace(layer, role=role, fixed_output=operators.FIXED_OUTPUTS.get(node.type))
 
-    def _can_be_wide(self, node: Node) -> bool:
+    def _can_be_int16(self, node: Node) -> bool:
         if node.type not in operators.SUMMING:
-            return node.type in operators.WIDE
+            return node.type in operators.IN_INT16
         terms, sums = (math.prod(self._body.values[n].shape) for n in (node.input(0), node.name))
-        return terms <= operators.MOST_WIDE_TERMS * sums
+        return terms <= operators.MOST_INT16_TERMS * sums
 
     def _obstacle(self, node: Node) -> str:
         form = operators.WEIGHTED.get(node.type)
@@ -185,15 +185,17 @@ class _View:
             bias=bias,
         )
 
-    def _table(self, node: Node) -> Weights | None:
-        if not self._row_scales or node.type not in operators.TABLES:
+    def _embedding(self, node: Node) -> Weights | None:
+        if not self._row_scales or node.type not in operators.EMBEDDINGS:
             return None
-        name = node.input(operators.TABLES[node.type][0])
+        name = node.input(operators.EMBEDDINGS[node.type][0])
         stored = self.constants.get(name)
         if stored is None or len(stored.shape) != 2 or node.option("axis"):
             return None
         table = Weights(name, stored.shape, 0, 1, partial(floats_of, stored))
-        return table if table.size >= _SMALLEST_TABLE and not node.option("batch_dims") else None
+        return (
+            table if table.size >= _SMALLEST_EMBEDDING and not node.option("batch_dims") else None
+        )
 
 
 def _on_onert(layer: Layer) -> Layer:

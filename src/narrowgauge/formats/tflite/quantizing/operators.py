@@ -19,18 +19,20 @@ class Weighted:
     input_axis: int = -1
 
 
-_STATIC, _WIDE, _DYNAMIC = Precision.INT8, Precision.INT16_ACTIVATIONS, Precision.DYNAMIC
+_STATIC, _INT16, _DYNAMIC = Precision.INT8, Precision.INT16_ACTIVATIONS, Precision.DYNAMIC
 
 WEIGHTED = {
-    "CONV_2D": Weighted(Kind.CONVOLUTION, {_STATIC: 3, _WIDE: 4, _DYNAMIC: 5}),
+    "CONV_2D": Weighted(Kind.CONVOLUTION, {_STATIC: 3, _INT16: 4, _DYNAMIC: 5}),
     "DEPTHWISE_CONV_2D": Weighted(
-        Kind.DEPTHWISE, {_STATIC: 3, _WIDE: 5, _DYNAMIC: 6}, output_axis=3, input_axis=0
+        Kind.DEPTHWISE, {_STATIC: 3, _INT16: 5, _DYNAMIC: 6}, output_axis=3, input_axis=0
     ),
-    "FULLY_CONNECTED": Weighted(Kind.MATMUL, {_STATIC: 4, _WIDE: 7, _DYNAMIC: 12}),
-    "TRANSPOSE_CONV": Weighted(Kind.TRANSPOSED_CONVOLUTION, {_STATIC: 3, _WIDE: 3}, data=2, bias=3),
+    "FULLY_CONNECTED": Weighted(Kind.MATMUL, {_STATIC: 4, _INT16: 7, _DYNAMIC: 12}),
+    "TRANSPOSE_CONV": Weighted(
+        Kind.TRANSPOSED_CONVOLUTION, {_STATIC: 3, _INT16: 3}, data=2, bias=3
+    ),
 }
 
-TABLES = {"GATHER": (0, 1), "EMBEDDING_LOOKUP": (1, 0)}
+EMBEDDINGS = {"GATHER": (0, 1), "EMBEDDING_LOOKUP": (1, 0)}
 """The inputs that hold the table and the indices."""
 
 
@@ -65,7 +67,7 @@ FIXED_OUTPUTS = {
     "LOG_SOFTMAX": (16 / 256, 127),
 }
 
-WIDE = {
+IN_INT16 = {
     **_versions(1, "EXPAND_DIMS RESHAPE SQUEEZE"),
     **_versions(2, "LEAKY_RELU SPLIT_V STRIDED_SLICE SUM"),
     **_versions(3, "ABS ADD LOGISTIC MEAN RELU RELU6 SOFTMAX TANH"),
@@ -75,9 +77,9 @@ WIDE = {
 }
 """The weightless ones that LiteRT, TFLite Micro and Vela all take in int16."""
 
-FIXED_WIDE_OUTPUTS = dict.fromkeys(("LOGISTIC", "SOFTMAX", "TANH"), 1 / 32768)
+FIXED_INT16_OUTPUTS = dict.fromkeys(("LOGISTIC", "SOFTMAX", "TANH"), 1 / 32768)
 
-SUMMING, MOST_WIDE_TERMS = ("MEAN", "SUM"), 2**16
+SUMMING, MOST_INT16_TERMS = ("MEAN", "SUM"), 2**16
 """They add up in 32 bits, which hold no more 16-bit terms than this."""
 
 SHAPE_READERS = ("SHAPE", "RANK")
@@ -87,8 +89,8 @@ CLAMPS = (None, "NONE", "RELU", "RELU6", "RELU_N1_TO_1")
 """The fused activations that integer kernels apply."""
 
 KEEPING_DIMENSIONS, RESCALING_MUL = 5, 3
-DEQUANTIZE, DEQUANTIZE_WIDE, DEQUANTIZE_BY_CHANNEL = 2, 3, 5
-QUANTIZE_WIDE = 2
+DEQUANTIZE, DEQUANTIZE_INT16, DEQUANTIZE_BY_CHANNEL = 2, 3, 5
+QUANTIZE_INT16 = 2
 
 ONERT = frozenset(
     {

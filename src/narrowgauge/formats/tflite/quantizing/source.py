@@ -15,7 +15,7 @@ from narrowgauge.formats.tflite.quantizing.writer import PORT_TYPES, Writer
 from narrowgauge.graph.naming import unique_names
 from narrowgauge.quantize.plan import Plan
 
-_INTEGER_TABLES = "integer-tables"
+_INTEGER_EMBEDDINGS = "integer-tables"
 
 
 class TfliteSource:
@@ -40,9 +40,9 @@ class TfliteSource:
             if name in wanted and rewrite(main, self._bodies)
         ]
         main.drop_unused()
-        options = (name for name in (*PORT_TYPES, _INTEGER_TABLES) if name in wanted)
+        options = (name for name in (*PORT_TYPES, _INTEGER_EMBEDDINGS) if name in wanted)
         self.rewrites = (*applied, *options)
-        self.network = network_of(document, main, _INTEGER_TABLES not in wanted)
+        self.network = network_of(document, main, _INTEGER_EMBEDDINGS not in wanted)
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
         bodies = list(self._bodies)

@@ -50,8 +50,8 @@ class Writer:
                 written = replace(node, inputs=inputs)
             elif layer.name not in self._plan.layers:
                 written = self._in_forms(node, layer)
-            elif layer.role is Role.TABLE:
-                written = self._table(node, layer)
+            elif layer.role is Role.EMBEDDING:
+                written = self._embedding(node, layer)
             elif layer.role is Role.WEIGHTED:
                 written = self._weighted(node, layer)
             else:
@@ -136,14 +136,20 @@ class Writer:
             quantization(self._body, chosen.weight_scales[:, 0], axis=weights.output_axis),
         )
         if all(
-            gain is None for gain in integers.gains_of(layer, chosen.precision, self._plan.gains)
+            equalization is None
+            for equalization in integers.equalization_of(
+                layer, chosen.precision, self._plan.equalizations
+            )
         ):
             self.stand_ins.setdefault((self._constants[weights.name].buffer, weights.shape), value)
         return value
 
-    def _table(self, node: Node, layer: Layer) -> Node:
+    def _embedding(self, node: Node, layer: Layer) -> Node:
         """Look up the integer rows and their scales, and multiply: the table stays in 8 bits."""
-        body, (table, indices) = self._body, (node.input(at) for at in operators.TABLES[node.type])
+        body, (table, indices) = (
+            self._body,
+            (node.input(at) for at in operators.EMBEDDINGS[node.type]),
+        )
         weights, result = self._weights(layer), body.values[node.name].table
         unit = quantization(body, np.ones(1))
         unscaled = replace(weights, table=changed(weights.table, quantization=unit))
@@ -169,7 +175,7 @@ def _widened(body: Body, node: Node) -> Node:
     if node.type in ("ADD", "SUB"):  # by default their int16 scales must be powers of two
         options = table.builtin_options or body.schema.new(f"{node.type.title()}Options")
         table = changed(table, builtin_options=changed(options, pot_scale_int16=False))
-    return replace(node, version=max(node.version, operators.WIDE[node.type]), table=table)
+    return replace(node, version=max(node.version, operators.IN_INT16[node.type]), table=table)
 
 
 def dequantized(body: Body, name: str, wanted: str) -> str:
@@ -185,7 +191,7 @@ def _refuse_foreign(plan: Plan) -> None:
     if (
         plan.activation_type != "int8"
         or any(each.float_output for each in plan.layers.values())
-        or not all(gain.folded for gain in plan.gains.values())
+        or not all(equalization.folded for equalization in plan.equalizations.values())
     ):
         raise OptionError(
             "The plan asks for layers that TFLite lacks. Use the plan as calibrate wrote it."
