@@ -9,7 +9,7 @@ from narrowgauge.quantize.plan import Plan
 
 
 class Source(Protocol):
-    """A float model after its exact rewrites. It decides nothing."""
+    """A float model after its exact rewrites, which writes any Plan as a file."""
 
     @property
     def format(self) -> str:

@@ -1,4 +1,4 @@
-"""Raising as few layers as will reach a goal to their start's fallback precision."""
+"""Moving as few layers as will reach a goal to their scheme's fallback precision."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence

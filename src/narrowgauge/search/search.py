@@ -146,7 +146,7 @@ class Search:
         missed.sort(key=lambda each: each.error)
         if missed and (best is None or not best.may_beat(missed[0])):
             best = self._better_by_fallback(missed[0], goal, best)
-        # A layer that even the fallback's 8-bit weights ruin needs a start that ends in float.
+        # A layer that even the fallback's 8-bit weights ruin needs a scheme that ends in float.
         to_float = next((m for m in missed if m.recipe.scheme.fallback is Precision.FLOAT), None)
         if best is None and to_float is not None and to_float is not missed[0]:
             best = self._better_by_fallback(to_float, goal, None)
@@ -163,7 +163,7 @@ class Search:
         )
 
     def _is_hopeless(self, candidate: Candidate, schemes: Sequence[Candidate]) -> bool:
-        """Recovery gains a few decibels, so it is wasted on a start that is far behind another."""
+        """Recovery gains a few decibels, so it is wasted on a scheme that is far behind another."""
         if self.candidates.within(candidate.assessment, 1.5, -2.5):
             return False
         rivals = [each for each in schemes if each.cost.value < 1.15 * candidate.cost.value]
@@ -181,7 +181,7 @@ class Search:
             _setting(correct_bias=False),
             _setting(compensate=True),
         ]
-        if leader is not None:  # what suited one layout will suit its neighbour
+        if leader is not None:  # what suited one scheme will suit its neighbour
             changes = [_setting(**vars(leader.recipe.recovery))]
         for change in changes:
             trial = replace(best, recovery=change(best.recovery))
