@@ -158,5 +158,5 @@ def test_openvino_counts_a_product_that_it_renames_and_not_one_that_it_unpacks(
     options = {"output": tmp_path / "out.xml", "search": False, "threads": 1}
     (layer,) = [e for e in narrowgauge.calibrate(path, DATA[0], **options).layers if e.work_share]
     assert layer.executed == "int8"
-    monkeypatch.setitem(openvino_platform.CPU.starts, "latency", (EIGHT_BITS,))
+    monkeypatch.setitem(openvino_platform.CPU.schemes, "latency", (EIGHT_BITS,))
     assert narrowgauge.calibrate(path, DATA[0], **options).integer_share == 0

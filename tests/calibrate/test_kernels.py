@@ -22,13 +22,13 @@ def with_static_scales(path, samples):
     """The layout that only a search would come to, checked against the float model."""
     source, probe, output = OnnxSource(path, ()), path.with_name("p.onnx"), path.with_name("o.onnx")
     platform = replace(CPU, saturates=True)
-    start = next(each for each in platform.starts["latency"] if each.name == "static")
-    observers, statistics = observers_for(source.network, [start], platform, covariance=False), {}
+    scheme = next(each for each in platform.schemes["latency"] if each.name == "static")
+    observers, statistics = observers_for(source.network, [scheme], platform, covariance=False), {}
     ports = source.write_probe(observers, probe)
     for sample in np.split(samples, len(samples)):
         tensors = session(probe).run(list(ports.values()), {"x": sample})
         accumulate(statistics, dict(zip(ports, tensors, strict=True)), observers)
-    source.write(Planner(source, "", platform, statistics, {}).plan(Recipe(start)), output)
+    source.write(Planner(source, "", platform, statistics, {}).plan(Recipe(scheme)), output)
     onnx.checker.check_model(output, full_check=True)
     assert sqnr(path, output, samples) > 25
     return executed(output)

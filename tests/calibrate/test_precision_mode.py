@@ -33,21 +33,21 @@ MODELS = {
         (64, 64),
     ),
 }
-STARTS = {
-    f"{platform.name}, {objective}, {start.name}": (platform, start)
+SCHEMES = {
+    f"{platform.name}, {objective}, {scheme.name}": (platform, scheme)
     for platform in (CPU, TENSORRT)
-    for objective, starts in platform.starts.items()
-    for start in starts
+    for objective, schemes in platform.schemes.items()
+    for scheme in schemes
 }
 
 
-def quantized(path, samples, platform, start):
+def quantized(path, samples, platform, scheme):
     source, probe, output = OnnxSource(path, ()), path.with_name("p.onnx"), path.with_name("o.onnx")
-    observers, statistics = observers_for(source.network, [start], platform, covariance=False), {}
+    observers, statistics = observers_for(source.network, [scheme], platform, covariance=False), {}
     ports = source.write_probe(observers, probe)
     tensors = session(probe).run(list(ports.values()), {"x": samples}) if ports else []
     accumulate(statistics, dict(zip(ports, tensors, strict=True)), observers)
-    source.write(Planner(source, "", platform, statistics, {}).plan(Recipe(start)), output)
+    source.write(Planner(source, "", platform, statistics, {}).plan(Recipe(scheme)), output)
     return output
 
 
@@ -57,21 +57,21 @@ def model_and_samples(folder, name):
     return write(folder, text, arrays), normal(*samples)
 
 
-@pytest.mark.parametrize("start", STARTS)
+@pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("name", MODELS)
-def test_every_scheme_loads_and_is_right(tmp_path, name, start):
+def test_every_scheme_loads_and_is_right(tmp_path, name, scheme):
     path, samples = model_and_samples(tmp_path, name)
-    output = quantized(path, samples, *STARTS[start])
+    output = quantized(path, samples, *SCHEMES[scheme])
     options = ort.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", "1")
     (found,) = ort.InferenceSession(output, options).run(None, {"x": samples})
-    assert decibels(outputs(path, samples)[0], found) > (12 if "4" in start else 25)
+    assert decibels(outputs(path, samples)[0], found) > (12 if "4" in scheme else 25)
 
 
 @pytest.mark.parametrize(("name", "kernels"), [("convolutions", "QLinearConv"), ("gemms", "QGemm")])
 def test_shared_weights_are_stored_once_and_run_in_integers(tmp_path, name, kernels):
     path, samples = model_and_samples(tmp_path, name)
-    output = quantized(path, samples, *STARTS["host, latency, static"])
+    output = quantized(path, samples, *SCHEMES["host, latency, static"])
     stored = [each for each in onnx.load(output).graph.initializer if np.prod(each.dims) == 64 * 64]
     assert len(stored) == 2
     assert executed(output).count(kernels) == 4

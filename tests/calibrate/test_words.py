@@ -5,8 +5,7 @@ import pytest
 from narrowgauge.calibration.messages import summary
 from narrowgauge.platforms.table import EIGHT_BITS
 from narrowgauge.quantize.planner import Recipe
-from narrowgauge.report import quantities
-from narrowgauge.report.outcomes import MetricOutcome
+from narrowgauge.report.outcomes import MetricOutcome, drop_text
 from narrowgauge.search.candidates import Candidate, Cost
 from tests.calibrate.support import calibrated, normal, write
 
@@ -48,7 +47,7 @@ def scored(result, verdict, name, before, after, drop):
 def test_a_score_is_said_to_move_as_it_did(written, name, after, drop, said, row):
     result = scored(written, "met", name, 50, after, drop)
     assert said in summary(result, CLOSEST)
-    assert quantities.drop(result.metrics[0]).startswith(row)
+    assert drop_text(result.metrics[0]).startswith(row)
 
 
 def test_float_is_best_only_after_a_finished_search(written):

@@ -165,7 +165,7 @@ def test_ctrl_c_during_imports(module, how):
 @pytest.mark.parametrize(
     ("line", "step", "verdict", "expected"),
     [
-        (WRITES, "comparison.calibrated.study_layers", "unchecked", 3),
+        (WRITES, "calibration.evidence.study_layers", "unchecked", 3),
         (REFUSES, "report.writing.replace", "keep-float", 1),
         (COMPARES, "report.writing.replace", "met", 3),
     ],
@@ -175,7 +175,7 @@ def test_the_verdict_comes_before_the_report(
 ):
     printed = []
 
-    def fail(*arguments):
+    def fail(*arguments, **options):
         printed.append(capsys.readouterr().out)
         raise ZeroDivisionError
 

@@ -127,16 +127,16 @@ def test_a_divisor_that_rounds_to_zero_does_not_stop_the_run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "start",
-    {each.name: each for starts in litert.CPU.starts.values() for each in starts}.values(),
-    ids=lambda start: start.name,
+    "scheme",
+    {each.name: each for schemes in litert.CPU.schemes.values() for each in schemes}.values(),
+    ids=lambda scheme: scheme.name,
 )
 @pytest.mark.parametrize(
     "name", [n for n, each in CASES.items() if each.type in operators.WEIGHTED]
 )
-def test_weights_in_every_precision_of_the_cpus_table(name, start, tmp_path, monkeypatch):
-    starts = (replace(start, needs_matmuls=False), litert.FULL_INTEGER)
-    monkeypatch.setitem(choice._CPUS, "litert", replace(litert.CPU, starts={"latency": starts}))
+def test_weights_in_every_precision_of_the_cpus_table(name, scheme, tmp_path, monkeypatch):
+    schemes = (replace(scheme, needs_matmuls=False), litert.FULL_INTEGER)
+    monkeypatch.setitem(choice._CPUS, "litert", replace(litert.CPU, schemes={"latency": schemes}))
     model, samples = CASES[name].write(tmp_path / "float.tflite"), CASES[name].samples()
     result, inputs = quantized(model, samples), first_of(samples)
     (layer,) = (each for each in result.layers if each.has_weights)

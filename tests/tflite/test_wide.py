@@ -130,7 +130,7 @@ def test_the_command_names_the_wide_layers_and_blames_them_for_a_limit(model, tm
         assert words in " ".join(done.stdout.split())
 
 
-@pytest.mark.usefixtures("all_raised")
+@pytest.mark.usefixtures("all_fallen_back")
 @pytest.mark.parametrize("name", WIDE_CASES)
 def test_each_wide_operator_runs_everywhere(name, tmp_path):
     case = WIDE_CASES[name]
@@ -144,7 +144,7 @@ def test_each_wide_operator_runs_everywhere(name, tmp_path):
     assert after_vela(npu.output) == ["ethos-u"]
 
 
-@pytest.mark.usefixtures("all_raised")
+@pytest.mark.usefixtures("all_fallen_back")
 @pytest.mark.parametrize("io_type", ["int8", "uint8"])
 def test_ports_stay_in_8_bits_around_wide_layers(io_type, tmp_path):
     model, picture = write_classifier(tmp_path / "float.tflite"), first_of(pictures())
@@ -155,7 +155,7 @@ def test_ports_stay_in_8_bits_around_wide_layers(io_type, tmp_path):
     assert after_vela(result.output) == ["ethos-u"]
 
 
-@pytest.mark.usefixtures("all_raised")
+@pytest.mark.usefixtures("all_fallen_back")
 @pytest.mark.parametrize(
     ("scales", "words"),
     [({}, "no scale for 'x'"), ({"x": {"scale": 1, "zero_point": 3}}, "16-bit zero point")],
