@@ -48,6 +48,7 @@ def test_a_score_is_said_to_move_as_it_did(written, name, after, drop, said, row
     result = scored(written, "met", name, 50, after, drop)
     assert said in summary(result, CLOSEST)
     assert drop_text(result.metrics[0]).startswith(row)
+    assert f": {row}" in result._repr_html_()
 
 
 def test_float_is_best_only_after_a_finished_search(written):

@@ -77,7 +77,7 @@ def model(tmp_path):
 
 @pytest.fixture
 def all_fallen_back(monkeypatch):
-    monkeypatch.setattr(placement, "with_followers", lambda network, _: set(network.by_name))
+    monkeypatch.setattr(placement, "with_weightless", lambda network, _: set(network.by_name))
 
 
 def agreement(run, model):

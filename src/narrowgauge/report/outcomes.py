@@ -94,17 +94,22 @@ def unit_text(metric: MetricOutcome) -> str:
     return " points" if metric.unit == "points" else "%"
 
 
-def drop_text(metric: MetricOutcome) -> str:
+def _drop_word(metric: MetricOutcome) -> str:
     """A score that is better when lower, such as an error, does not drop when it worsens."""
     moved = 0 if metric.score is None else metric.score - metric.float_score
-    word = "rise" if moved * metric.drop > 0 else "drop"
+    return "rise" if moved * metric.drop > 0 else "drop"
+
+
+def drop_text(metric: MetricOutcome) -> str:
+    word = _drop_word(metric)
     return f"{word} {metric.drop:.2f}{unit_text(metric)}, 95% bound {metric.drop_bound:.2f}"
 
 
 def gauges(metrics: Sequence[MetricOutcome], gated: bool = True) -> list[Gauge]:
     return [
         Gauge(
-            each.name,
+            score_label(each.name),
+            _drop_word(each),
             unit_text(each),
             each.drop,
             each.drop_bound,
@@ -116,7 +121,7 @@ def gauges(metrics: Sequence[MetricOutcome], gated: bool = True) -> list[Gauge]:
 
 def score_tiles(metrics: Sequence[MetricOutcome]) -> list[Tile]:
     return [
-        Tile(q.score_label(m.name), q.score(m.score), f"float: {q.score(m.float_score)}")
+        Tile(score_label(m.name), q.score(m.score), f"float: {q.score(m.float_score)}")
         for m in metrics
     ]
 

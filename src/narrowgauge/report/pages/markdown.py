@@ -51,7 +51,8 @@ def _list(items: Iterable[str]) -> str:
 
 def _gauge(gauge: Gauge) -> str:
     limit = "" if gauge.threshold is None else f", threshold {gauge.threshold:g}"
-    return f"{gauge.metric}: drop {gauge.drop:.2f}{gauge.unit}, 95% bound {gauge.bound:.2f}{limit}."
+    moved = f"{gauge.word} {gauge.drop:.2f}{gauge.unit}"
+    return f"{gauge.metric}: {moved}, 95% bound {gauge.bound:.2f}{limit}."
 
 
 def _table(table: Table) -> str:

@@ -52,6 +52,8 @@ class Gauge:
     """A drop and its bound, against the threshold if there is one."""
 
     metric: str
+    word: str
+    """What to call the drop: it is a rise in a score that is better when lower."""
     unit: str
     drop: float
     bound: float
