@@ -146,7 +146,9 @@ class Writer:
         steps = self._constant(node, "scales", chosen.weight_scales[:, 0])
         weights = self._operand(node, "weights", integer_weights(layer, self._plan)[:, 0].T)
         name = name_of(node)
-        product = editor.add(node, "MatMulInteger", [stored, weights, zero_point], name)
+        # It is optional, but ONNX Runtime 1.23 aborts without it under `session.x64quantprecision`.
+        zero = editor.constant(f"{name}/weights_zero_point", np.zeros((), np.int8))
+        product = editor.add(node, "MatMulInteger", [stored, weights, zero_point, zero], name)
         sums = editor.value(node, "Cast", product.outputs, f"{name}/sums", to=_FLOAT)
         step = editor.value(node, "Mul", [scale, steps], f"{name}/step")
         result = editor.value(node, "Mul", [sums, step], f"{name}/scaled")
