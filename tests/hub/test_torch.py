@@ -1,5 +1,6 @@
 """Modules and checkpoints. PyTorch is too large for the dev extra: CI installs it by itself."""
 
+import functools
 import re
 import subprocess
 import sys
@@ -82,6 +83,21 @@ def test_inputs_go_by_name(torch):
     calibrated(module, data, output="pair.onnx")
     expected = own_outputs(torch, module, data["left"], 0, data["right"])
     assert decibels(expected, outputs("pair.float.onnx", data)[0]) > 90
+
+
+def test_the_older_exporter_passes_no_defaults(torch, older_exporter):
+    def with_settings(forward):  # as transformers fills in a model's config
+        return functools.wraps(forward)(lambda *given, **named: forward(*given, gain=2, **named))
+
+    class Pair(torch.nn.Linear):
+        @with_settings
+        def forward(self, left, gain=None, right=None):
+            return {"sum": super().forward(left - gain * right), "cache": object()}
+
+    module, data = Pair(64, 64), {"right": normal(12, 64), "left": normal(12, 64, seed=3)}
+    calibrated(module, data, output="pair.onnx")
+    expected = module(torch.tensor(data["left"]), right=torch.tensor(data["right"]))["sum"]
+    assert decibels(expected.detach().numpy(), outputs("pair.float.onnx", data)[0]) > 90
 
 
 def test_batches_that_could_be_samples_are_asked_about(torch, older_exporter):

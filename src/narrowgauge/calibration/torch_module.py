@@ -21,10 +21,7 @@ from narrowgauge.data.text_tables import TEXT_SUFFIXES
 from narrowgauge.errors import ModelError, NarrowgaugeError, OptionError
 from narrowgauge.files import staged
 from narrowgauge.graph.tensor import Array, Port
-from narrowgauge.options.declared import (
-    DataOptions,
-    picked,
-)
+from narrowgauge.options.declared import DataOptions, picked
 from narrowgauge.options.samples import NUMPY_SUFFIXES, open_samples
 from narrowgauge.runtimes.contract import LoadOptions
 
@@ -169,10 +166,13 @@ def _takes(module: Any, ports: list[Port]) -> bool:
 
 
 def _arguments(module: Any, inputs: Mapping[str, Array]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The first input goes by position if it can, since `forward` may take `*args`."""
     torch = import_module("torch")
     device = next((each.device for each in module.parameters()), "cpu")
-    named = {name: torch.tensor(each, device=device) for name, each in inputs.items()}
+    return _split(module, {key: torch.tensor(each, device=device) for key, each in inputs.items()})
+
+
+def _split(module: Any, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The first input goes by position if it can, since `forward` may take `*args`."""
     leading = list(itertools.takewhile(named.__contains__, _parameters(module)))
     return tuple(named.pop(name) for name in leading), named
 
@@ -186,7 +186,8 @@ def _export(module: Any, example: Mapping[str, Array], file: Path) -> None:
     torch = import_module("torch")
     positional, named = _arguments(module, example)
     settings: dict[str, Any] = {"kwargs": named, "input_names": list(example), "verbose": False}
-    if find_spec("onnxscript") and not isinstance(module, torch.jit.ScriptModule):
+    traced, is_script = module, isinstance(module, torch.jit.ScriptModule)
+    if find_spec("onnxscript") and not is_script:
         batch = torch.export.ShapesCollection()
         for tensor in (*positional, *named.values()):
             batch[tensor] = {0: torch.export.Dim.AUTO}
@@ -196,9 +197,24 @@ def _export(module: Any, example: Mapping[str, Array], file: Path) -> None:
         }
     else:  # the older exporter, which needs nothing but torch
         settings |= {"dynamo": False, "dynamic_axes": {name: {0: "batch"} for name in example}}
+        if not is_script and len(_parameters(module)) > len(positional):
+            traced = _taking_only(module, list(example))
+            positional, settings["kwargs"] = (*positional, *named.values()), {}
     with _blamed(module), warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
         _call(module, example)  # its own error is clearer than the exporter's
-        torch.onnx.export(module, positional, str(file), **settings)
+        torch.onnx.export(traced, positional, str(file), **settings)
+
+
+def _taking_only(module: Any, names: list[str]) -> Any:
+    """The older exporter passes every default by position, which transformers' models reject."""
+
+    def forward(*tensors: Any) -> tuple[Any, ...]:
+        positional, named = _split(module, dict(zip(names, tensors, strict=True)))
+        return tuple(_tensors(module(*positional, **named)))
+
+    outer = import_module("torch").nn.Module()
+    outer.model, outer.forward = module, forward
+    return outer.eval()
 
 
 def _check(module: Any, sample: Mapping[str, Array], file: Path) -> None:
