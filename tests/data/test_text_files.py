@@ -1,6 +1,7 @@
 import pytest
 
 from narrowgauge import DataError
+from narrowgauge.data.companions import model_vocabulary
 from narrowgauge.data.text_files import read_text
 
 
@@ -42,3 +43,12 @@ def test_an_empty_file_is_text_and_a_binary_one_is_not(tmp_path):
     (tmp_path / "a.csv").write_bytes(bytes(range(256)))
     with pytest.raises(DataError, match="not plain text"):
         read_text(tmp_path / "a.csv")
+
+
+def test_spaces_in_a_vocabulary(tmp_path):
+    file = tmp_path / "letters.txt"
+    file.write_text("a  \n\tb\n \n\u3000\n", encoding="utf-8")
+    assert model_vocabulary(None, file) == ("a", "b", " ", "\u3000")
+    file.write_text("a\n   \nb\n")
+    with pytest.raises(DataError, match="line 2, holds only spaces"):
+        model_vocabulary(None, file)

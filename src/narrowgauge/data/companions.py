@@ -53,13 +53,25 @@ def model_config(model: PathLike | None) -> Mapping[str, Any]:
     return config if isinstance(config, dict) else {}
 
 
+def _listed_tokens(file: Path) -> tuple[str, ...]:
+    """A line may be one space, which is a letter too. Spaces around a letter are not part of it."""
+    lines = read_text(file).rstrip("\n").split("\n")
+    for number, line in enumerate(lines, 1):
+        if len(line) > 1 and not line.strip(" \t"):
+            raise DataError(
+                f"{file}, line {number}, holds only spaces. Delete it, or leave one space if the "
+                "space is a letter of the model."
+            )
+    return tuple(line.strip(" \t") or line for line in lines)
+
+
 def model_vocabulary(model: PathLike | None, given: PathLike | None) -> tuple[str, ...]:
     """The token of each class: from the file given, or else from a vocab.json beside the model."""
     file = locate_settings(given, _VOCABULARY) if given else find_companion(model, _VOCABULARY)
     if file is None:
         return ()
-    if file.suffix.lower() != ".json":  # a line may be one space, which is a letter too
-        return tuple(read_text(file).rstrip("\n").split("\n"))
+    if file.suffix.lower() != ".json":
+        return _listed_tokens(file)
     tokens = read_json(file)
     if isinstance(tokens, dict) and set(map(str, tokens.values())) == set(
         map(str, range(len(tokens)))
