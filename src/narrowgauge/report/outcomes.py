@@ -94,29 +94,24 @@ def unit_text(metric: MetricOutcome) -> str:
     return " points" if metric.unit == "points" else "%"
 
 
-def _drop_word(metric: MetricOutcome) -> str:
-    """A score that is better when lower, such as an error, does not drop when it worsens."""
+def _gauge(metric: MetricOutcome, gated: bool = True) -> Gauge:
     moved = 0 if metric.score is None else metric.score - metric.float_score
-    return "rise" if moved * metric.drop > 0 else "drop"
+    return Gauge(
+        score_label(metric.name),
+        "rise" if moved * metric.drop > 0 else "drop",
+        unit_text(metric),
+        metric.drop,
+        metric.drop_bound,
+        metric.threshold if gated else None,
+    )
 
 
 def drop_text(metric: MetricOutcome) -> str:
-    word = _drop_word(metric)
-    return f"{word} {metric.drop:.2f}{unit_text(metric)}, 95% bound {metric.drop_bound:.2f}"
+    return _gauge(metric).drop_text
 
 
 def gauges(metrics: Sequence[MetricOutcome], gated: bool = True) -> list[Gauge]:
-    return [
-        Gauge(
-            score_label(each.name),
-            _drop_word(each),
-            unit_text(each),
-            each.drop,
-            each.drop_bound,
-            each.threshold if gated else None,
-        )
-        for each in metrics
-    ]
+    return [_gauge(each, gated) for each in metrics]
 
 
 def score_tiles(metrics: Sequence[MetricOutcome]) -> list[Tile]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from narrowgauge.report.pages.page import Gauge, Page, Table, provenance
+from narrowgauge.report.pages.page import Page, Table, provenance
 from narrowgauge.terminal import printable
 
 _MOST_ROWS = 10
@@ -18,7 +18,7 @@ def as_markdown(page: Page) -> str:
             f"{each.value} ({each.detail})" if each.detail else each.value for each in page.tiles
         ]
         parts.append(_grid([each.label for each in page.tiles], [figures], len(figures)))
-    parts.append(_list([*map(_gauge, page.gauges), *page.findings]))
+    parts.append(_list([*(each.sentence for each in page.gauges), *page.findings]))
     if page.next_command:
         parts += ["Try next:", _code(page.next_command)]
     tables = list(page.tables)
@@ -47,12 +47,6 @@ def _code(text: str) -> str:
 
 def _list(items: Iterable[str]) -> str:
     return "\n".join(f"- {_text(item)}" for item in items)
-
-
-def _gauge(gauge: Gauge) -> str:
-    limit = "" if gauge.threshold is None else f", threshold {gauge.threshold:g}"
-    moved = f"{gauge.word} {gauge.drop:.2f}{gauge.unit}"
-    return f"{gauge.metric}: {moved}, 95% bound {gauge.bound:.2f}{limit}."
 
 
 def _table(table: Table) -> str:

@@ -59,6 +59,15 @@ class Gauge:
     bound: float
     threshold: float | None
 
+    @property
+    def drop_text(self) -> str:
+        return f"{self.word} {self.drop:.2f}{self.unit}, 95% bound {self.bound:.2f}"
+
+    @property
+    def sentence(self) -> str:
+        limit = "" if self.threshold is None else f", threshold {self.threshold:g}"
+        return f"{self.metric}: {self.drop_text}{limit}."
+
     def place(self, value: float) -> float:
         """Along the axis, in percent."""
         low = min(0.0, self.drop)
