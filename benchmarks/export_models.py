@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -34,7 +35,14 @@ class ScoresAndBoxes(Logits):
         return result.logits, result.pred_boxes
 
 
-def export(model: torch.nn.Module, name: str, inputs: dict[str, torch.Tensor]) -> None:
+class Tokens(Logits):
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.model(*inputs).last_hidden_state
+
+
+def export(
+    model: torch.nn.Module, name: str, inputs: dict[str, torch.Tensor], output: str = "logits"
+) -> None:
     axes = {
         key: {0: "batch"} if value.is_floating_point() else {0: "batch", 1: "tokens"}
         for key, value in inputs.items()
@@ -44,17 +52,17 @@ def export(model: torch.nn.Module, name: str, inputs: dict[str, torch.Tensor]) -
         tuple(inputs.values()),
         MODELS / f"{name}.onnx",
         input_names=list(inputs),
-        output_names=["logits"],
-        dynamic_axes={**axes, "logits": {0: "batch"}},
+        output_names=[output],
+        dynamic_axes={**axes, output: {0: "batch"}},
         opset_version=17,
         dynamo=False,
     )
 
 
-def resnet(name: str) -> None:
+def from_timm(weights: str, name: str) -> None:
     import timm
 
-    model = timm.create_model(f"{name}.a1_in1k", pretrained=True)
+    model = timm.create_model(f"{name}.{weights}", pretrained=True)
     export(model, name, {"data": torch.zeros(1, 3, 224, 224)})
 
 
@@ -92,6 +100,18 @@ def minilm(name: str) -> None:
     shutil.copy(hf_hub_download(source, "tokenizer.json"), MODELS / f"{name}.tokenizer.json")
 
 
+def e5(name: str) -> None:
+    from transformers import AutoModel, AutoTokenizer
+
+    source = "intfloat/e5-small-v2"
+    model = AutoModel.from_pretrained(source, attn_implementation="eager")
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokens = tokenizer(["a film"], padding="max_length", max_length=64, return_tensors="pt")
+    inputs = {key: tokens[key] for key in ("input_ids", "attention_mask", "token_type_ids")}
+    export(Tokens(model), name, inputs, "last_hidden_state")
+    tokenizer.backend_tokenizer.save(str(MODELS / f"{name}.tokenizer.json"))
+
+
 def detr(name: str) -> None:
     from transformers import AutoModelForObjectDetection
 
@@ -109,11 +129,14 @@ def detr(name: str) -> None:
 
 
 EXPORTERS: dict[str, Callable[[str], None]] = {
-    "resnet18": resnet,
-    "resnet50": resnet,
+    "resnet18": partial(from_timm, "a1_in1k"),
+    "resnet50": partial(from_timm, "a1_in1k"),
+    "mobilenetv2_100": partial(from_timm, "ra_in1k"),
+    "mobilenetv3_large_100": partial(from_timm, "ra_in1k"),
     "efficientnet-lite0": efficientnet,
     "distilbert": distilbert,
     "minilm": minilm,
+    "e5": e5,
     "vit": vit,
     "detr": detr,
 }

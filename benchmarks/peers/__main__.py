@@ -22,6 +22,7 @@ def settings():
     add("--short", action="store_true", help="the published run: fewer rows for the large models")
     add("--calibration", type=int, default=300, help="how many of them the peers calibrate on")
     add("--control", action="store_true", help="also race NNCF's accuracy control")
+    add("--last-release", metavar="PYTHON", help="one that has it installed, to run beside")
     add("--ai-edge-python", default=ROOT / ".cache/ai-edge/bin/python", help="it pins LiteRT")
     return parser.parse_args()
 

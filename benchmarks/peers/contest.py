@@ -19,7 +19,7 @@ from narrowgauge.platforms.cpu import this_cpu
 
 FLOAT, DEFAULT = "float", "float, default precision"
 OURS, UNSEARCHED, SMALLEST = "narrowgauge", "narrowgauge --no-search", "narrowgauge, size"
-TIGHT = "narrowgauge, same threshold"
+TIGHT, LAST = "narrowgauge, same threshold", "narrowgauge, last release"
 _FLAGS = {UNSEARCHED: ["--no-search"], SMALLEST: ["--objective", "size"]}
 _SHORT_ROWS = {
     "ResNet-18": 650,
@@ -28,6 +28,7 @@ _SHORT_ROWS = {
     "ViT-B/16": 120,
     "DistilBERT": 500,
     "MiniLM": 300,
+    "E5-small": 300,
 }
 _SUFFIXES = {"onnxruntime": ".onnx", "openvino": ".xml", "litert": ".tflite"}
 
@@ -67,12 +68,12 @@ class Contest:
             scored[: settings.scored or most],
         )
         self._without = set(settings.without)
-        if settings.short and (self.workload.transformer or name == "ResNet-50"):
+        if settings.short:
             self._without |= {"ORT default", "NNCF for ONNX"}
 
     def run(self):
         tools = [*quantizers.peers_for(self.runtime, self.workload.transformer), UNSEARCHED, OURS]
-        tools += [SMALLEST] * self.workload.transformer
+        tools += [SMALLEST] * self.workload.transformer + [LAST] * bool(self.settings.last_release)
         entries = {each: self._entry(each) for each in tools if each not in self._without}
         if self.settings.control and "NNCF" in entries and (limit := self._tight_threshold()):
             entries |= {tool: self._entry(tool, limit) for tool in (quantizers.CONTROL, TIGHT)}
@@ -129,7 +130,8 @@ class Contest:
             python = self.settings.ai_edge_python if "ai-edge" in tool else sys.executable
             command = [python, "-m", "benchmarks.peers.quantizers", tool, json.dumps(job)]
             return watched(command, output.parent)
-        command = [sys.executable, "-m", "narrowgauge", "calibrate", model, "--json"]
+        python = self.settings.last_release if tool == LAST else sys.executable
+        command = [python, "-m", "narrowgauge", "calibrate", model, "--json"]
         command += self.workload.for_narrowgauge(self._given, self.folder)
         command += ["--threshold", threshold, "--threads", bare.THREADS[self.runtime]]
         command += ["--output", output, *_FLAGS.get(tool, ())]

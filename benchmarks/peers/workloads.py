@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -30,6 +30,8 @@ class Workload:
     for_narrowgauge: Callable
     """Lays the rows out in a folder as a user has them, and gives the flags that read them."""
     transformer: bool = False
+    untuned: bool = False
+    """Run only for the published figures, so that nothing in narrowgauge is fitted to it."""
 
 
 def _alternate(rows):
@@ -164,6 +166,18 @@ def _detector(file, runtimes, read, score, *more):
     return Workload(DATA / "models" / file, runtimes, partial(_coco, "labels"), read, score, flags)
 
 
+def _embedder(name):
+    return Workload(
+        EXPORTS / f"{name}.onnx",
+        BOTH,
+        _stsb,
+        lambda row: ([_tokens(name, text, 3) for text in row[:2]], float(row[2])),
+        scores.spearman,
+        partial(_text_flags, name, ["sentence1", "sentence2", "score"]),
+        transformer=True,
+    )
+
+
 _RESNET = ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375), "imagenet,resize=none")
 _YOLOX = (_letterboxed, scores.yolox_ap50, "--preprocess", "yolox", "--decoder", "yolox")
 _PERSON = ["--preprocess", "inception", "--class-map", "1=15", "--metric", "miou"]
@@ -184,15 +198,7 @@ WORKLOADS = {
         partial(_text_flags, "distilbert", ["sentence", "label"]),
         transformer=True,
     ),
-    "MiniLM": Workload(
-        EXPORTS / "minilm.onnx",
-        BOTH,
-        _stsb,
-        lambda row: ([_tokens("minilm", text, 3) for text in row[:2]], float(row[2])),
-        scores.spearman,
-        partial(_text_flags, "minilm", ["sentence1", "sentence2", "score"]),
-        transformer=True,
-    ),
+    "MiniLM": _embedder("minilm"),
     "FastestDet": _detector(
         "FastestDet.onnx",
         BOTH,
@@ -219,4 +225,7 @@ WORKLOADS = {
         scores.top1,
         _cifar10_flags,
     ),
+    "MobileNetV2": replace(imagenet("mobilenetv2_100", *_RESNET), untuned=True),
+    "MobileNetV3": replace(imagenet("mobilenetv3_large_100", *_RESNET), untuned=True),
+    "E5-small": replace(_embedder("e5"), untuned=True),
 }
