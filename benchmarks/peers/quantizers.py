@@ -185,4 +185,5 @@ def peers_for(runtime, transformer):
 
 
 if __name__ == "__main__":
+    sys.modules["torch"] = None  # NNCF would import it where it is installed, and be charged for it
     QUANTIZERS[sys.argv[1]](Job(**json.loads(sys.argv[2])))
