@@ -8,7 +8,7 @@ import pytest
 
 from narrowgauge.formats.onnx.quantizing.source import OnnxSource
 from narrowgauge.platforms.onnxruntime import CPU
-from narrowgauge.quantize.planner import Planner, Recipe, observers_for
+from narrowgauge.quantize.planner import Config, Planner, observers_for
 from narrowgauge.quantize.statistics import accumulate
 from tests.calibrate.support import calibrated, executed, kernel, normal, session, sqnr, write
 
@@ -28,7 +28,7 @@ def with_static_scales(path, samples):
     for sample in np.split(samples, len(samples)):
         tensors = session(probe).run(list(ports.values()), {"x": sample})
         accumulate(statistics, dict(zip(ports, tensors, strict=True)), observers)
-    source.write(Planner(source, "", platform, statistics, {}).plan(Recipe(scheme)), output)
+    source.write(Planner(source, "", platform, statistics, {}).plan(Config(scheme)), output)
     onnx.checker.check_model(output, full_check=True)
     assert sqnr(path, output, samples) > 25
     return executed(output)

@@ -7,7 +7,7 @@ import pytest
 
 from narrowgauge.formats.onnx.quantizing.source import OnnxSource
 from narrowgauge.platforms.onnxruntime import CPU, TENSORRT
-from narrowgauge.quantize.planner import Planner, Recipe, observers_for
+from narrowgauge.quantize.planner import Config, Planner, observers_for
 from narrowgauge.quantize.statistics import accumulate
 from tests.calibrate.support import decibels, executed, kernel, normal, outputs, session, write
 
@@ -47,7 +47,7 @@ def quantized(path, samples, platform, scheme):
     ports = source.write_probe(observers, probe)
     tensors = session(probe).run(list(ports.values()), {"x": samples}) if ports else []
     accumulate(statistics, dict(zip(ports, tensors, strict=True)), observers)
-    source.write(Planner(source, "", platform, statistics, {}).plan(Recipe(scheme)), output)
+    source.write(Planner(source, "", platform, statistics, {}).plan(Config(scheme)), output)
     return output
 
 

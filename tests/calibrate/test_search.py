@@ -72,7 +72,7 @@ def test_the_search_cannot_read_the_holdout(model, labelled, monkeypatch):
     check = holdout.HoldoutValidator.check
 
     def record(self, candidate, alpha):
-        finalists.append(self.planner.plan(candidate.recipe).digest())
+        finalists.append(self.planning.plan(candidate.recipe).digest())
         return check(self, candidate, alpha)
 
     monkeypatch.setattr(holdout.HoldoutValidator, "check", record)
@@ -116,7 +116,7 @@ def test_few_samples_are_inconclusive_and_strict_turns_them_down(model, labelled
     assert (strict.verdict, strict.output) == ("keep-float", None)
 
 
-def test_only_the_layer_that_hurts_is_raised(tmp_path):
+def test_only_the_layer_that_hurts_falls_back(tmp_path):
     text = """net (float[N, 16, 8, 8] x) => (float[N, 32, 8, 8] y) {
         [c0] a = Conv <pads = [1, 1, 1, 1]> (x, first)  b = Tanh (a)
         [c1] c = Conv <pads = [1, 1, 1, 1]> (b, w)  d = Tanh (c)  spiked = Mul (d, spike)

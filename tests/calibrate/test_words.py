@@ -4,9 +4,10 @@ import pytest
 
 from narrowgauge.calibration.messages import summary
 from narrowgauge.platforms.table import EIGHT_BITS
-from narrowgauge.quantize.planner import Recipe
 from narrowgauge.report.outcomes import MetricOutcome, drop_text
-from narrowgauge.search.candidates import Candidate, Cost
+from narrowgauge.search.candidates import Candidate
+from narrowgauge.search.recipes import Recipe
+from narrowgauge.search.trials import Cost
 from tests.calibrate.support import calibrated, normal, write
 
 IMAGES = normal(8, 16, 8, 8)

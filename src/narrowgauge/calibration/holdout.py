@@ -17,8 +17,9 @@ from narrowgauge.measure.open_axes import Coverage, larger_size_notes
 from narrowgauge.measure.paired import PairedSet, Scores
 from narrowgauge.measure.timing import Timings
 from narrowgauge.progress import Progress
-from narrowgauge.quantize.planner import Planner, Recipe
 from narrowgauge.search.candidates import Candidate
+from narrowgauge.search.moves import Planning
+from narrowgauge.search.recipes import Recipe
 from narrowgauge.search.search import ALPHAS, Settings
 from narrowgauge.search.trials import TrialFailedError
 
@@ -41,7 +42,7 @@ class Checked:
 @dataclass
 class HoldoutValidator:
     runner: TrialRunner
-    planner: Planner
+    planning: Planning
     holdout: PairedSet
     coverage: Coverage
     settings: Settings
@@ -50,6 +51,7 @@ class HoldoutValidator:
     note_use: Callable[[], None]
     """Called before the holdout is read."""
     failures: dict[Recipe, str] = field(default_factory=dict)
+    checked: list[Checked] = field(default_factory=list)
 
     def first_to_pass(self, finalists: Iterable[Candidate]) -> Checked | None:
         """Or else the one that came closest, without a verdict."""
@@ -69,16 +71,17 @@ class HoldoutValidator:
         if candidate.recipe not in self.failures:
             try:
                 with as_a_trial(self.runner, (RuntimeLostError,)):
-                    return self._check(candidate, alpha)
+                    self.checked.append(self._check(candidate, alpha))
+                return self.checked[-1]
             except TrialFailedError as failure:
                 self.failures[candidate.recipe] = str(failure)
         return Checked(replace(candidate, failure=self.failures[candidate.recipe]))
 
     def _check(self, candidate: Candidate, alpha: float | None) -> Checked:
-        runner, plan = self.runner, self.planner.plan(candidate.recipe)
+        runner, plan = self.runner, self.planning.plan(candidate.recipe)
         digest, session = plan.digest(), cache(lambda: runner.load(plan))
         checked = Checked(candidate)
-        if self.planner.platform.is_this_machine:
+        if self.planning.planner.platform.is_this_machine:
             timings = runner.recorded_timings(("final", digest), lambda: self._timed(session()))
             checked = replace(checked, timings=timings)
         if alpha is None or self.is_too_slow(checked):
@@ -136,8 +139,8 @@ class HoldoutValidator:
 
     def is_too_slow(self, checked: Checked) -> bool:
         """Float wins a tie."""
-        timings = checked.timings
-        if timings is None or self.settings.objective != "latency":
+        timings, platform = checked.timings, self.planning.planner.platform
+        if timings is None or self.planning.objective != "latency" or platform.needs_integers:
             return False
         return not timings.ratio(CANDIDATE, rival_in(timings)).faster
 

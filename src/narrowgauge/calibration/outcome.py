@@ -19,10 +19,10 @@ from narrowgauge.calibration.workload import Workload
 from narrowgauge.errors import ModelError
 from narrowgauge.options.request import Request
 from narrowgauge.platforms.cpu import this_cpu
-from narrowgauge.quantize.planner import Planner, Recipe
 from narrowgauge.report.calibration import CalibrationResult, Reuse, SampleCounts, Setting, Verdict
 from narrowgauge.runtimes.contract import Kernel
-from narrowgauge.search.candidates import first_recipes
+from narrowgauge.search.moves import Planning
+from narrowgauge.search.recipes import Recipe
 from narrowgauge.search.search import Search
 
 
@@ -51,22 +51,23 @@ class Outcome:
     def result(
         self,
         verdict: Verdict,
-        planner: Planner,
+        planning: Planning,
         checked: Checked | None,
         search: Search | None = None,
         **known: Any,
     ) -> CalibrationResult:
-        chosen, platform = checked.candidate if checked else None, planner.platform
-        for_firmware = platform.integers_only or platform.integer_ports
-        if chosen and verdict != "keep-float" and for_firmware:
-            built = self.runner.build(planner.plan(chosen.recipe))
+        chosen, planner = checked.candidate if checked else None, planning.planner
+        platform = planner.platform
+        if chosen and verdict != "keep-float" and platform.needs_integers:
+            built = self.runner.build(planning.plan(chosen.recipe))
             known |= device.device_figures(built, platform, self.request)
-        too_large = device.excess(known.get("footprint"), bool(chosen and chosen.recipe.fallbacks))
+        widened = bool(chosen and planning.config(chosen.recipe).fallbacks)
+        too_large = device.excess(known.get("footprint"), widened)
         inaccurate = verdict == "missed"
         verdict = "missed" if too_large else verdict
-        if not checked and not first_recipes(planner, self.request.objective):
+        if not checked and not planner.schemes(self.request.objective):
             first = Recipe(platform.schemes[self.request.objective][0])
-            known["layers"] = figures.layer_outcomes(planner, planner.place(first), {})
+            known["layers"] = figures.layer_outcomes(planner, planning.place(first), {})
         result = CalibrationResult(
             verdict=verdict,
             summary="",
@@ -75,6 +76,7 @@ class Outcome:
             attempts=tuple(
                 figures.attempt(
                     replace(each, failure=each.failure or self.failures.get(each.recipe)),
+                    planning.describe(each.recipe),
                     each.recipe == (chosen and chosen.recipe),
                 )
                 for each in (search.candidates.tried() if search else ())
@@ -91,7 +93,7 @@ class Outcome:
             holds_for=self.holds_for,
             reused=self._reused(),
             holdout_used_before=bool(self.holdout and self.holdout.used_before),
-            **(self._deliver(verdict, planner, checked) if checked else {}),
+            **(self._deliver(verdict, planning, checked) if checked else {}),
             **known,
             seconds=time.monotonic() - self.started,
         )
@@ -136,10 +138,10 @@ class Outcome:
             *messages.history(result, self.holdout.other_uses if self.holdout else 0),
         )
 
-    def _deliver(self, verdict: Verdict, planner: Planner, checked: Checked) -> dict[str, Any]:
+    def _deliver(self, verdict: Verdict, planning: Planning, checked: Checked) -> dict[str, Any]:
         """Write the model where the verdict calls for it, and read back how it runs."""
         runner, recipe = self.runner, checked.candidate.recipe
-        plan, found = planner.plan(recipe), dict[str, Any]()
+        planner, plan, found = planning.planner, planning.plan(recipe), dict[str, Any]()
         runner.set_reference_aside(for_good=True)
         kernels: list[Kernel] = []
 
@@ -162,8 +164,9 @@ class Outcome:
         return {
             **found,
             **figures.speed(checked.timings),
-            **figures.execution(planner, recipe, kernels),
-            "recipe": figures.described(recipe),
+            **figures.execution(planner, planning.place(recipe), kernels),
+            "recipe": planning.describe(recipe),
+            "moves": planning.changes(recipe),
             "needs_vnni": not planner.platform.saturates
             and figures.needs_vnni(planner.network, plan),
         }

@@ -25,11 +25,15 @@ from narrowgauge.platforms.table import Platform
 from narrowgauge.progress import Progress
 from narrowgauge.quantize.exclusions import excluded_layers
 from narrowgauge.quantize.planner import Planner, observers_for
-from narrowgauge.quantize.ranges import METHODS
-from narrowgauge.quantize.work import work_shares
 from narrowgauge.report.calibration import CalibrationResult, Verdict
-from narrowgauge.search.candidates import Candidate, Cost, first_recipes, safeguarded
+from narrowgauge.search.candidates import Candidate
+from narrowgauge.search.fallback import Fallback, safeguarded
+from narrowgauge.search.moves import Move, Planning
+from narrowgauge.search.recipes import Recipe
+from narrowgauge.search.recovery import Recovery
 from narrowgauge.search.search import ALPHAS, Search, Settings
+
+MOVES: list[type[Move]] = [Recovery, Fallback]
 
 _LEAKS = (
     "The samples form too few groups to hold any out whole, as the frames of one video do. "
@@ -75,12 +79,11 @@ class Calibration:
                 [[m.observe(e, out, out) for e, out in seen] for m in gate.metrics]
             )
             del seen
-        planner = self._planner()
-        recipes = first_recipes(planner, self._request.objective)
-        if not recipes:
-            return self.outcome.result("keep-float", planner, None)
-        first = Checked(Candidate(safeguarded(planner, recipes[0]), Cost(1, True)))
-        return self.outcome.result("unchecked", planner, first)
+        planning = self._planning()
+        if not (schemes := planning.planner.schemes(self._request.objective)):
+            return self.outcome.result("keep-float", planning, None)
+        first = Checked(Candidate(safeguarded(planning, Recipe(schemes[0]))))
+        return self.outcome.result("unchecked", planning, first)
 
     def searched(self) -> CalibrationResult:
         request, runner, samples = self._request, self._runner, self._workload.checking
@@ -99,9 +102,7 @@ class Calibration:
             del preview
             limits = gate.limits(request.threshold)
             self.outcome.remarks += [*gate.notes, *[_LEAKS] * self._split.leaks]
-            settings = Settings(
-                request.objective, limits, request.strict, (*METHODS, *request.percentiles)
-            )
+            settings = Settings(limits, request.strict, self._platform.needs_integers)
             asked = replace(
                 request,
                 batch_size=request.batch_size or 1,
@@ -113,19 +114,20 @@ class Calibration:
                 runner.cache.folder, runner.model_sha256, samples, options
             )
             self._score_float(search_split, limits)
-            planner = self._planner()
+            planning = self._planning()
             deadline = self._started + self._budget
             # Kept back: both models on the holdout and the final timing, but never most of it.
             reserve = min(1.8 * seconds_each * len(holdout) + 5, self._budget / 2)
-            work = work_shares(planner.network, planner.statistics)
             batch = max(coverage.batches, default=request.batch_size or 1)
             trials = MeasuredTrials(
-                runner, search_split, work, deadline - reserve, self._progress, batch
+                runner, planning, search_split, deadline - reserve, self._progress, batch
             )
-            search = Search(planner, trials, settings, self._progress.note)
+            plain = [Recipe(each) for each in planning.planner.schemes(request.objective)]
+            starts = [*plain, *(safeguarded(planning, each) for each in plain)]
+            search = Search(starts, planning.moves, trials, settings)
             validator = HoldoutValidator(
                 runner,
-                planner,
+                planning,
                 holdout,
                 coverage,
                 settings,
@@ -141,20 +143,20 @@ class Calibration:
                     raise
                 unchecked = Checked(best)
                 return self.outcome.result(
-                    "unchecked", planner, unchecked, search, interrupted=True
+                    "unchecked", planning, unchecked, search, interrupted=True
                 )
 
     def _decided(
         self, search: Search, trials: MeasuredTrials, validator: HoldoutValidator
     ) -> CalibrationResult:
-        planner = validator.planner
+        planning = validator.planning
         finalists: Iterable[Candidate] = trials.clearing_before(search.finalists())
         exported = []
         if folder := self._request.export_finalists:
             finalists = list(finalists)
             for number, finalist in enumerate(finalists, start=1):
                 destination = self._destination.marked(f"finalist{number}", folder)
-                destination.write(self._runner.source, planner.plan(finalist.recipe))
+                destination.write(self._runner.source, planning.plan(finalist.recipe))
                 exported.append(destination.model)
         checked = validator.first_to_pass(finalists)
         if checked is None and (closest := search.closest()):
@@ -172,8 +174,9 @@ class Calibration:
             self.outcome.holdout_groups = len(
                 set(self._split.holdout_groups[: checked.scores.count])
             )
+        frontier = figures.frontier(search, validator, self._runner.float_size, checked)
         return self.outcome.result(
-            verdict, planner, checked, search, finalists=exported, **accuracy
+            verdict, planning, checked, search, finalists=exported, frontier=frontier, **accuracy
         )
 
     def _paired(self, gate: Gate, preview: Preview) -> list[PairedSet]:
@@ -202,7 +205,7 @@ class Calibration:
         if len(samples) >= PREVIEW:  # fewer may score low by chance; the holdout is checked too
             samples.gate.check_missable(samples.reference_records, limits)
 
-    def _planner(self) -> Planner:
+    def _planning(self) -> Planning:
         runner, request, workload = self._runner, self._request, self._workload
         source, indices = runner.source, self._split.calibration
         schemes = self._platform.schemes[request.objective]
@@ -217,7 +220,8 @@ class Calibration:
             indices, lambda done: self._has_spent(0.35, done)
         )
         device.check_layers(source, self._platform, statistics)
-        return Planner(source, runner.model_sha256, self._platform, statistics, self._excluded)
+        planner = Planner(source, runner.model_sha256, self._platform, statistics, self._excluded)
+        return Planning(planner, MOVES, request.objective, request.percentiles)
 
     def _has_spent(self, share: float, samples: int) -> bool:
         return samples >= GROUP and time.monotonic() - self._started > share * self._budget

@@ -1,7 +1,6 @@
 """The search's trials: Plans that are built, timed and scored on the search split."""
 
 import logging
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,9 +18,13 @@ from narrowgauge.platforms.table import Precision
 from narrowgauge.progress import Progress
 from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.plan import Plan
+from narrowgauge.quantize.planner import Planner
+from narrowgauge.quantize.work import counted_cost, work_shares
 from narrowgauge.runtimes.contract import Kernel
-from narrowgauge.search.candidates import PROXY_SAMPLES, Candidate
-from narrowgauge.search.trials import Assessment, LayerTimes, OutOfTimeError, TrialFailedError
+from narrowgauge.search.candidates import PROXY_SAMPLES, TIE, Candidate
+from narrowgauge.search.moves import Planning
+from narrowgauge.search.recipes import Recipe
+from narrowgauge.search.trials import Assessment, Cost, LayerTimes, OutOfTimeError, TrialFailedError
 
 
 class MeasuredTrials:
@@ -30,34 +33,89 @@ class MeasuredTrials:
     def __init__(
         self,
         runner: TrialRunner,
+        planning: Planning,
         samples: PairedSet,
-        work: Mapping[str, float],
         deadline: float,
         progress: Progress,
         largest_batch: int,
     ) -> None:
-        self._largest_batch = largest_batch
         self._runner = runner
+        self._planning = planning
         self._samples = samples
-        self._work = work
         self._deadline = deadline
         self._progress = progress
+        self._largest_batch = largest_batch
         self._scores: dict[str, Scores] = {}
         self._failures: dict[str, TrialFailedError] = {}
         self._loaded: dict[str, Runnable] = {}
-        self._float_times: LayerTimes | None = None
+        self._times: dict[Recipe | None, LayerTimes] = {}
         self._assessed = 0
+        self.note = progress.note
 
-    def size(self, plan: Plan | None) -> int:
-        if plan is None:
-            return self._runner.float_size
-        with self._trial(digest := plan.digest()):
-            cache = self._runner.cache.within(digest)
-            return cache.once("size", lambda: size_of(self._runner.build(plan)))
+    def costs(self, recipes: Sequence[Recipe]) -> list[Cost | TrialFailedError]:
+        is_timed = self._planning.planner.platform.is_this_machine
+        speedups = self._speedups(recipes) if is_timed else [None] * len(recipes)
+        return [
+            each if isinstance(each, TrialFailedError) else self._cost(recipe, each)
+            for recipe, each in zip(recipes, speedups, strict=True)
+        ]
 
-    def speedups(self, plans: Sequence[Callable[[], Plan]]) -> list[Ratio | TrialFailedError]:
+    def layer_times(self, recipe: Recipe | None) -> LayerTimes:
+        if recipe not in self._times:
+            if time.monotonic() > self._deadline:
+                raise TrialFailedError("no time is left for a profile")
+            runner, plan = self._runner, recipe and self._planning.plan(recipe)
+            with as_a_trial(runner):
+                kernels = runner.timing_cache(plan and plan.digest()).once(
+                    "profile", lambda: runner.profile(runner.build(plan) if plan else None)
+                )
+            self._times[recipe] = _layer_times(kernels, self._planning.planner)
+        return self._times[recipe]
+
+    def error(self, recipe: Recipe, samples: int) -> float:
+        scores = self._scored(self._planning.plan(recipe), samples, lambda: None)
+        return mean_error(scores.errors[:samples])
+
+    def assess(self, recipe: Recipe, is_clear: Callable[[Assessment], bool]) -> Assessment:
+        total, plan, count = len(self._samples), self._planning.plan(recipe), PROXY_SAMPLES
+        with self._progress.step(f"Scoring candidate {self._assessed + 1}", total) as advance:
+            while True:
+                scores = self._scored(plan, count, advance)
+                found = Assessment(scores.error, scores.estimates(), scores.count)
+                if scores.count == total or is_clear(found):
+                    self._assessed += 1
+                    return found
+                count = 2 * scores.count
+
+    def clearing_before(self, finalists: Iterable[Candidate]) -> Iterator[Candidate]:
+        """The finalists, each with the search's last session out of memory."""
+        for finalist in finalists:
+            self._loaded.clear()
+            yield finalist
+
+    def _cost(self, recipe: Recipe, speedup: Ratio | None) -> Cost | TrialFailedError:
+        runner, planner = self._runner, self._planning.planner
+        compulsory = planner.platform.needs_integers
+        if self._planning.objective == "size":
+            plan = self._planning.plan(recipe)
+            try:
+                with self._trial(digest := plan.digest()):
+                    size = runner.cache.within(digest).once(
+                        "size", lambda: size_of(runner.build(plan))
+                    )
+            except TrialFailedError as failure:
+                return failure
+            share = size / runner.float_size
+            return Cost(share, compulsory or share * TIE < 1, speedup, size)
+        if speedup is not None:
+            return Cost(1 / speedup.value, compulsory or speedup.faster, speedup)
+        share = counted_cost(planner.network, self._planning.place(recipe), planner.statistics)
+        return Cost(share, compulsory or share * TIE < 1)
+
+    def _speedups(self, recipes: Sequence[Recipe]) -> list[Ratio | TrialFailedError]:
+        """Against the quickest way to run the float model."""
         self._check_time()
-        made = [(plan.digest(), plan) for plan in (make() for make in plans)]
+        made = [(plan.digest(), plan) for plan in map(self._planning.plan, recipes)]
         cache = self._runner.timing_cache([name for name, _ in made])
         ratios: dict[str, Ratio] = cache.get("timings") or {}
         if not ratios:
@@ -65,42 +123,6 @@ class MeasuredTrials:
             if all(name in ratios for name, _ in made):  # a failure may not happen again
                 cache.put("timings", ratios)
         return [self._failures.get(name) or ratios[name] for name, _ in made]
-
-    def layer_times(self, plan: Plan | None) -> LayerTimes:
-        if plan is None and self._float_times is not None:
-            return self._float_times
-        if time.monotonic() > self._deadline:
-            raise TrialFailedError("no time is left for a profile")
-        runner = self._runner
-        with as_a_trial(runner):
-            kernels = runner.timing_cache(plan and plan.digest()).once(
-                "profile", lambda: runner.profile(runner.build(plan) if plan else None)
-            )
-        times = _layer_times(kernels, runner.source.network, self._work)
-        if plan is None:
-            self._float_times = times
-        return times
-
-    def error(self, plan: Plan, samples: int) -> float:
-        return mean_error(self._scored(plan, samples, lambda: None).errors[:samples])
-
-    def assess(self, plan: Plan, is_clear: Callable[[Assessment], bool]) -> Assessment:
-        total = len(self._samples)
-        with self._progress.step(f"Scoring candidate {self._assessed + 1}", total) as advance:
-            count = PROXY_SAMPLES
-            while True:
-                scores = self._scored(plan, count, advance)
-                found = Assessment(scores.error, scores.estimates(), scores.count)
-                if scores.count == total or is_clear(found):
-                    self._assessed += 1
-                    return found
-                count = math.ceil(scores.count * 2)
-
-    def clearing_before(self, finalists: Iterable[Candidate]) -> Iterator[Candidate]:
-        """The finalists, each with the search's last session out of memory."""
-        for finalist in finalists:
-            self._loaded.clear()
-            yield finalist
 
     def _timed(self, plans: Mapping[str, Plan]) -> dict[str, Ratio]:
         self._loaded.clear()
@@ -183,9 +205,8 @@ def layers_of(kernel: Kernel, network: Network) -> list[str]:
     )
 
 
-def _layer_times(
-    kernels: Sequence[Kernel], network: Network, work: Mapping[str, float]
-) -> LayerTimes:
+def _layer_times(kernels: Sequence[Kernel], planner: Planner) -> LayerTimes:
+    network, work = planner.network, work_shares(planner.network, planner.statistics)
     times: dict[str, float] = defaultdict(float)
     conversions = 0.0
     for kernel in kernels:

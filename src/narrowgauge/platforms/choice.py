@@ -53,7 +53,7 @@ def choose_platform(name: str | None, runtime: str, cpu: Cpu) -> Platform:
 
 
 def with_io_type(table: Platform, io_type: str | None) -> Platform:
-    """Integer inputs and outputs ask for a model that is in integers throughout."""
+    """With integer ports the first scheme is integers throughout, but the search may mix."""
     default = "int8" if table.integers_only else "float"
     wanted = (io_type or default).strip().lower().replace("float32", "float")
     if wanted not in ("float", "int8", "uint8"):
@@ -67,10 +67,11 @@ def with_io_type(table: Platform, io_type: str | None) -> Platform:
             f"Only TFLite and circle models take --io-type {wanted}. Leave it out: the model "
             "converts its float inputs itself."
         )
-    whole = dict.fromkeys(table.schemes, (litert.FULL_INTEGER,))
+    whole = litert.FULL_INTEGER
+    schemes = {key: tuple(dict.fromkeys([whole, *each])) for key, each in table.schemes.items()}
     return replace(
         table,
-        schemes=table.schemes if table.integers_only else whole,
+        schemes=table.schemes if table.integers_only else schemes,
         integer_ports=True,
         rewrites=(*table.rewrites, "integer-tables", f"{wanted}-io"),
     )

@@ -1,7 +1,7 @@
 """The shape of a platform's table, and the schemes for a small file, which all runtimes share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Literal
 
@@ -36,7 +36,7 @@ class Scheme:
     """One way to lay out precisions that the search begins from."""
 
     name: str
-    weighted: Mapping[Kind, Precision]
+    weighted: Mapping[Kind, Precision] = field(hash=False)
     """For each kind of layer with constant weights. Kinds that are not listed stay in float."""
     embeddings: Precision = Precision.FLOAT
     """For embedding tables."""
@@ -78,6 +78,11 @@ class Platform:
     """Another runtime will run the file, so the profile here says nothing of its precisions."""
     rewrites: tuple[str, ...] = ()
     """Optional exact rewrites, by the format's names for them, that make this runtime faster."""
+
+    @property
+    def needs_integers(self) -> bool:
+        """Whether the float model is no answer, so that one which costs more will do."""
+        return self.integers_only or self.integer_ports
 
 
 EIGHT_BITS = Scheme(

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 
@@ -184,28 +184,3 @@ class Network:
 
     def activations(self, layer: Layer) -> Iterator[str]:
         return (tensor for tensor in layer.inputs if tensor not in self.constants)
-
-
-def fold_clamps(network: Network, clamps: Mapping[str, tuple[float, float]]) -> Network:
-    """Fold each named clamp (Relu, Clip) into the layer before it, if nothing else reads that."""
-    layers: list[Layer] = []
-    gone: set[str] = set()
-    for layer in network.layers:
-        if layer.name in gone:
-            continue
-        after = network.sole_consumer(layer.outputs[0]) if len(layer.outputs) == 1 else None
-        if after and after.name in clamps and _takes_clamp(layer):
-            low, high = clamps[after.name]
-            if low <= 0 < high:  # every integer range holds zero
-                gone.add(after.name)
-                folded = (*layer.folded, after.name)
-                layer = replace(
-                    layer, outputs=after.outputs, output_limits=(low, high), folded=folded
-                )
-        layers.append(layer)
-    return replace(network, layers=tuple(layers))
-
-
-def _takes_clamp(layer: Layer) -> bool:
-    # A matrix product may give float, and then its clamp is a layer of its own.
-    return layer.role in (Role.WEIGHTED, Role.ARITHMETIC) and layer.kind is not Kind.MATMUL

@@ -1,14 +1,13 @@
 """Which layers get which precision, and why the others stay in float."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from narrowgauge.platforms.table import Precision, Scheme
 from narrowgauge.quantize.int16 import with_weightless
 from narrowgauge.quantize.network import Layer, Network, Role
-from narrowgauge.quantize.padding import without_padding
 from narrowgauge.quantize.ranges import is_masked
 from narrowgauge.quantize.statistics import LARGEST, Statistics
 from narrowgauge.quantize.weights import block_size
@@ -61,7 +60,7 @@ def place(
         wanted = _wanted(layer, scheme)
         if layer.name in fallbacks and wanted is not Precision.FLOAT:
             wanted = scheme.fallback if scheme.fallback in layer.precisions else Precision.FLOAT
-            reason = "raised to keep accuracy" if wanted is Precision.FLOAT else ""
+            reason = "falls back to keep accuracy" if wanted is Precision.FLOAT else ""
         else:
             reason = _objection(layer, wanted)
         if not reason and statistics is not None:
@@ -83,6 +82,15 @@ def place(
             del precisions[name]
             reasons[name] = "not between integer layers"
     return placement
+
+
+def without_padding(network: Network, statistics: Statistics) -> Statistics:
+    """The padding neither sets a range nor passes for a mask."""
+    return statistics | {
+        tensor: replace(statistics[data], elements=statistics[tensor].elements)
+        for tensor, data in network.padded.items()
+        if tensor in statistics and data in statistics
+    }
 
 
 def feeders(layer: Layer, network: Network, placement: Placement) -> set[str]:

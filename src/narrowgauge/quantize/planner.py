@@ -1,10 +1,10 @@
-"""From a Recipe, which the search varies, to a Plan, which a writer applies."""
+"""From a Config, which the search varies, to a Plan, which a writer applies."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from narrowgauge.graph import Kind
-from narrowgauge.platforms.table import Platform, Precision, Scheme
+from narrowgauge.platforms.table import Objective, Platform, Precision, Scheme
 from narrowgauge.quantize.equalization import (
     Equalized,
     best_equalization,
@@ -17,48 +17,34 @@ from narrowgauge.quantize.equalization import (
 from narrowgauge.quantize.int16 import int16_scales
 from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.noise import NoiseModel
-from narrowgauge.quantize.padding import without_padding
-from narrowgauge.quantize.placement import Placement, feeders, place
+from narrowgauge.quantize.placement import Placement, feeders, place, without_padding
 from narrowgauge.quantize.plan import Equalization, LayerPlan, Plan, Scale
 from narrowgauge.quantize.ranges import STEPS, Range, RangeMethod, range_of
 from narrowgauge.quantize.scales import activation_scales
 from narrowgauge.quantize.source import Source
 from narrowgauge.quantize.statistics import LARGEST, Channels, Observer, Statistics, describe
 from narrowgauge.quantize.weights import WeightJob, plan_weights
+from narrowgauge.quantize.work import work_shares
 
 _RUINOUS = 0.1
 """Modelled noise over signal, in one layer, that no model survives."""
+_MATMUL_SHARE = 0.05
+"""With less of the work in matrix products, the schemes that differ only there are not tried."""
 
 
 @dataclass(frozen=True)
-class Recovery:
-    """Ways to lose less accuracy that cost no latency."""
+class Config:
+    """What a Plan is made from."""
 
+    scheme: Scheme
     ranges: RangeMethod = "least-error"
     correct_bias: bool = True
     equalize: bool = True
     compensate: bool = False
-
-    def words(self) -> list[str]:
-        """How it departs from the usual."""
-        ranges = self.ranges if isinstance(self.ranges, str) else f"{self.ranges:g}th percentile"
-        departures = {
-            f"{ranges} ranges": self.ranges != "least-error",
-            "no bias correction": not self.correct_bias,
-            "no equalization": not self.equalize,
-            "compensated rounding": self.compensate,
-        }
-        return [word for word, holds in departures.items() if holds]
-
-
-@dataclass(frozen=True)
-class Recipe:
-    scheme: Scheme = field(hash=False)
-    recovery: Recovery = Recovery()
     fallbacks: frozenset[str] = frozenset()
-    """Layers that cost too much accuracy at the scheme's precision."""
-    slow: frozenset[str] = frozenset()
-    """Layers that were measured to be quicker in float, conversions included."""
+    """Layers that take the scheme's fallback precision."""
+    kept: Mapping[str, str] = field(default_factory=dict)
+    """Layers that stay in float, each with the reason."""
 
 
 def observers_for(
@@ -109,23 +95,35 @@ class Planner:
         self._equalizations: dict[tuple[object, ...], Equalized | None] = {}
         self._layers: dict[str, dict[tuple[object, ...], LayerPlan]] = {}
 
-    def place(self, recipe: Recipe) -> Placement:
-        kept = {**dict.fromkeys(recipe.slow, "measured to be faster in float"), **self._excluded}
-        everything = self.platform.integers_only
+    def schemes(self, objective: Objective) -> list[Scheme]:
+        """The platform's that suit this model, without those that come to the same."""
+        shares = work_shares(self.network, self.statistics)
+        in_matmuls = sum(shares[e.name] for e in self.network.layers if e.kind is Kind.MATMUL)
+        distinct: dict[object, Scheme] = {}
+        for scheme in self.platform.schemes[objective]:
+            if in_matmuls >= _MATMUL_SHARE or not scheme.needs_matmuls:
+                placed = self.place(Config(scheme))
+                if placed.precisions:
+                    key = (*placed.precisions.items(), placed.float_outputs, scheme.smooth)
+                    distinct.setdefault(key, scheme)
+        return list(distinct.values())
+
+    def place(self, config: Config) -> Placement:
+        """Each layer's precision."""
+        kept, everything = {**config.kept, **self._excluded}, self.platform.integers_only
         return place(
-            self.network, recipe.scheme, self.statistics, kept, recipe.fallbacks, everything
+            self.network, config.scheme, self.statistics, kept, config.fallbacks, everything
         )
 
-    def plan(self, recipe: Recipe) -> Plan:
-        placement, recovery = self.place(recipe), recipe.recovery
-        equalized = self._choose_equalizations(placement, recovery, recipe.scheme.smooth)
+    def plan(self, config: Config) -> Plan:
+        """Each layer's precision, scales, rounding and bias."""
+        placement = self.place(config)
+        equalized = self._choose_equalizations(placement, config)
         equalizations = {tensor: equalization for tensor, (equalization, _) in equalized.items()}
 
         def span(tensor: str) -> Range:
             return (
-                equalized[tensor][1]
-                if tensor in equalized
-                else self._range(tensor, recovery.ranges)
+                equalized[tensor][1] if tensor in equalized else self._range(tensor, config.ranges)
             )
 
         scales = activation_scales(self.network, placement, self.platform, span)
@@ -142,7 +140,7 @@ class Planner:
                 name: self._layer(
                     self.network.by_name[name],
                     placement,
-                    recovery,
+                    config,
                     in_int16 if precision is Precision.INT16_ACTIVATIONS else scales,
                     equalizations,
                 )
@@ -154,17 +152,19 @@ class Planner:
         )
 
     def _choose_equalizations(
-        self, placement: Placement, recovery: Recovery, smooth: bool
+        self, placement: Placement, config: Config
     ) -> dict[str, tuple[Equalization, Range]]:
         found = {}
         for tensor in self.statistics:
             readers = integer_readers(tensor, self.network, placement)
             if not readers or any(self._channels(reader) is None for reader in readers):
                 continue
-            folded = recovery.equalize and can_fold(tensor, self.network, placement)
-            free = recovery.equalize and multiplies_for_free(tensor, self.network, placement)
-            multiplied = (smooth or free) and can_multiply(tensor, self.network, placement)
-            rounded = recovery.equalize and can_round_by_channel(
+            folded = config.equalize and can_fold(tensor, self.network, placement)
+            free = config.equalize and multiplies_for_free(tensor, self.network, placement)
+            multiplied = (config.scheme.smooth or free) and can_multiply(
+                tensor, self.network, placement
+            )
+            rounded = config.equalize and can_round_by_channel(
                 tensor, self.network, placement, self.platform
             )
             if folded or multiplied or rounded:
@@ -178,8 +178,8 @@ class Planner:
 
     def fragile_layers(self, scheme: Scheme) -> frozenset[str]:
         """Those whose input one scale all but wipes out, with the layers that round that input."""
-        placement, network = self.place(Recipe(scheme)), self.network
-        helped = self._choose_equalizations(placement, Recovery(), scheme.smooth)
+        placement, network = self.place(Config(scheme)), self.network
+        helped = self._choose_equalizations(placement, Config(scheme))
         found: set[str] = set()
         for layer in filter(placement.is_static, network.layers):
             if layer.role is not Role.WEIGHTED:
@@ -264,7 +264,7 @@ class Planner:
         self,
         layer: Layer,
         placement: Placement,
-        recovery: Recovery,
+        config: Config,
         scales: Mapping[str, Scale],
         equalizations: dict[str, Equalization],
     ) -> LayerPlan:
@@ -280,8 +280,8 @@ class Planner:
             float_output,
             scales[layer.inputs[0]].scale if static else None,
             self.platform.saturates,
-            recovery.correct_bias,
-            recovery.compensate,
+            config.correct_bias,
+            config.compensate,
         )
         near = [equalizations.get(tensor) for tensor in (*layer.inputs, *layer.outputs)]
         key = (

@@ -12,7 +12,8 @@ from narrowgauge.quantize.statistics import Statistics
 _INTEGER_COST = 0.3
 """An integer multiply-accumulate against a float one, given dot-product instructions."""
 _INT16_COST = 2 * _INTEGER_COST
-_CONVERSION_COST = 4.0
+CONVERSION_COST = 4.0
+"""Of one element, in float multiply-accumulates."""
 _DYNAMIC_CONVERSIONS = 1.5
 """A dynamic layer goes over its input for the range, and again to convert it."""
 _BYTES = {Precision.FLOAT: 4.0, Precision.INT4_WEIGHTS: 0.5625}
@@ -57,6 +58,17 @@ def weight_bytes(layer: Layer, precision: Precision) -> float:
     return layer.weights.size * _BYTES.get(precision, 1.0) + longer_bias
 
 
+def stored_bytes_saved(network: Network, placement: Placement) -> float:
+    """What the weights take less than in float32."""
+    layers = ((network.by_name[name], each) for name, each in placement.precisions.items())
+    return sum(weight_bytes(a, Precision.FLOAT) - weight_bytes(a, each) for a, each in layers)
+
+
+def saving_over(fallback: Precision) -> float:
+    """What an 8-bit multiply-accumulate costs less than the fallback's, in float ones."""
+    return (_INT16_COST if fallback is Precision.INT16_ACTIVATIONS else 1) - _INTEGER_COST
+
+
 def converted_tensors(network: Network, placement: Placement) -> Iterator[str]:
     """Those that pass between float and integers."""
     for tensor in dict.fromkeys(placement.scaled_tensors(network)):
@@ -93,4 +105,4 @@ def counted_cost(network: Network, placement: Placement, statistics: Statistics)
     }
     converted = sum(statistics[name].size for name in static)
     converted += _DYNAMIC_CONVERSIONS * sum(statistics[name].size for name in dynamic)
-    return 1 + (_CONVERSION_COST * converted - saved) / (sum(work.values()) or 1.0)
+    return 1 + (CONVERSION_COST * converted - saved) / (sum(work.values()) or 1.0)

@@ -3,6 +3,8 @@
 from pathlib import Path, PurePath
 from typing import Literal
 
+from pydantic import Field
+
 from narrowgauge.document import Document, Record
 from narrowgauge.report import layers
 from narrowgauge.report import quantities as q
@@ -79,6 +81,18 @@ class Attempt(Record):
     chosen: bool
 
 
+class FrontierPoint(Record):
+    """What another threshold would buy. These are estimates, and no verdict."""
+
+    threshold: float
+    recipe: str = "float"
+    speedup: float | None
+    size: int
+    drop: float = 0.0
+    """In the first metric."""
+    checked: Literal[False] = False
+
+
 class SampleCounts(Record):
     calibration: int
     search: int
@@ -130,6 +144,8 @@ class CalibrationResult(Reportable):
     output: Path | None = None
     plan: Path | None = None
     recipe: str | None = None
+    moves: dict[str, str] = Field(default_factory=dict)
+    """What each move changed, by its name."""
 
     metric: str | None = None
     """The guarded metric that came nearest to its threshold; `metrics` has them all."""
@@ -157,6 +173,7 @@ class CalibrationResult(Reportable):
     needs_vnni: bool | None = None
     layers: tuple[LayerOutcome, ...] = ()
     attempts: tuple[Attempt, ...] = ()
+    frontier: tuple[FrontierPoint, ...] = ()
     finalists: tuple[Path, ...] = ()
     samples: SampleCounts
     setting: Setting
@@ -231,7 +248,11 @@ def _calibration_page(result: CalibrationResult, evidence: Evidence) -> Page:
         tiles=_tiles(result),
         findings=[each.text for each in evidence.findings],
         charts=[*layers.layer_charts(evidence.layers), *([candidates] if candidates else [])],
-        tables=[*_attempts(result), *([] if evidence.layers else _planned(result))],
+        tables=[
+            *_frontier(result),
+            *_attempts(result),
+            *([] if evidence.layers else _planned(result)),
+        ],
         layers=layers.compared_layers(evidence.layers, evidence.histograms, reasons),
         latency=charts.latencies(evidence.latencies, "Timed anew for this report."),
         notes=[*result.notes, *(f"{each.name}: {each.caveat}" for each in result.metrics)],
@@ -270,6 +291,22 @@ def _candidates(result: CalibrationResult) -> Chart | None:
     axes = Axis("Speed-up" if timed else "Times smaller", "×"), Axis(drop)
     caption = "As estimated on the search samples. Lower and further right is better."
     return Chart("Candidates", caption, series, *axes, height=300)
+
+
+def _frontier(result: CalibrationResult) -> list[Table]:
+    rows = [
+        [
+            Cell(f"{each.threshold:g}", each.threshold),
+            Cell(each.recipe),
+            Cell(f"{each.speedup:.2f}×" if each.speedup else q.DASH, each.speedup),
+            Cell(q.size(each.size), each.size),
+            Cell(f"{each.drop:.2f}", each.drop),
+        ]
+        for each in result.frontier
+    ]
+    headings = ("Threshold", "Recipe", "Speed-up", "Size", "Drop")
+    title = "Frontier: what each threshold would buy, not yet checked"
+    return [Table(title, headings, rows, text_columns=2)] if rows else []
 
 
 def _attempts(result: CalibrationResult) -> list[Table]:

@@ -1,6 +1,7 @@
 """The terminal view of a calibration."""
 
 from collections import defaultdict
+from itertools import groupby
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -9,6 +10,7 @@ from rich.text import Text
 from narrowgauge.report import quantities as q
 from narrowgauge.report.calibration import (
     CalibrationResult,
+    FrontierPoint,
     LayerOutcome,
     device_rows,
     integer_work,
@@ -60,6 +62,7 @@ def _rows(result: CalibrationResult) -> dict[str, list[str]]:
         else [" of the multiply-accumulates, ".join(integer_work(result))],
         "In 16 bits": _in_16_bits(result.layers),
         "Left in float": _left_in_float(result.layers),
+        "Frontier": _frontier(result.frontier),
         "Samples": [", ".join(f"{count:,} {what}" for what, count in counts.items() if count)],
         "Holds for": list(result.holds_for),
         "Run on": [
@@ -85,6 +88,18 @@ def _latency(result: CalibrationResult) -> list[str]:
     if default := result.default_precision_latency_ms:
         lines.append(f"float at the runtime's default precision: {q.number(default)} ms")
     return lines
+
+
+def _frontier(points: tuple[FrontierPoint, ...]) -> list[str]:
+    """Thresholds that buy the same model share a line."""
+    lines = []
+    for _, same in groupby(points, lambda each: (each.recipe, each.size)):
+        first, *more = same
+        thresholds = ", ".join(f"{each.threshold:g}" for each in (first, *more))
+        speed = f"{first.speedup:.2f}×, " if first.speedup else ""
+        bought = f"{speed}{q.size(first.size)}, drop {first.drop:.2f}"
+        lines.append(f"at {thresholds}: {'float' if first.recipe == 'float' else bought}")
+    return lines and ["what other thresholds would buy, not yet checked", *lines]
 
 
 def _in_16_bits(layers: tuple[LayerOutcome, ...]) -> list[str]:

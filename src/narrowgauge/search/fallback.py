@@ -1,189 +1,233 @@
-"""Moving as few layers as will reach a goal to their scheme's fallback precision."""
+"""The move that gives layers a higher precision: for less error, or where float is faster."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
-from narrowgauge.platforms.table import Objective, Precision
+from narrowgauge.platforms.table import Precision
+from narrowgauge.quantize import work
 from narrowgauge.quantize.int16 import without_isolated
-from narrowgauge.quantize.planner import Planner, Recipe
-from narrowgauge.quantize.work import weight_bytes, work_shares
-from narrowgauge.search.candidates import Candidate, Candidates
+from narrowgauge.quantize.network import Layer
+from narrowgauge.quantize.placement import Placement
+from narrowgauge.quantize.planner import Config
+from narrowgauge.search.candidates import PROXY_SAMPLES, Candidate, Candidates
+from narrowgauge.search.moves import Move, Planning
+from narrowgauge.search.recipes import Choice, Offer, Recipe
 from narrowgauge.search.trials import TrialFailedError, Trials
 
-_FINE_ENOUGH = 0.02
-"""Bisection stops when this share of the saving is all that is left to decide."""
-_CLEAR_OF_FLOAT = 0.97
-"""A cost above this share of the float model's is a tie, which float wins."""
-_SENSITIVITY_SAMPLES = 12
-_UNMISSED, _MOST_LOWERINGS = 1.5, 24
-"""The growth in error that 16-bit layers may be lowered for, and how many of them are tried."""
+FOR_ACCURACY, FOR_SPEED = "accuracy", "speed"
 
-Goal = Callable[[Candidate], bool]
-
-_GROUPS = 6
-_MOST_TRIALS = 18
-_WORTH_SPLITTING = 0.15
+_WORTH_PROFILING = 0.5
+"""In a model that takes less than this share of float's time, no large region loses to float."""
+_MILLISECONDS_PER_ELEMENT = (5e-7, 3e-6)
+"""Bounds on a conversion's time, since a profile may hold few conversions to learn it from."""
+_SENSITIVITY_TRIALS = 16
+"""A trial for each layer is too slow for most models. These find the one bad layer of a hundred."""
 
 
-class PrecisionFallback:
-    def __init__(
-        self,
-        planner: Planner,
-        trials: Trials,
-        candidates: Candidates,
-        objective: Objective,
-        note: Callable[[str], None],
-    ) -> None:
-        self._planner = planner
-        self._trials = trials
-        self._candidates = candidates
-        self._objective = objective
-        self._note = note
-        self._orders: dict[Recipe, list[tuple[str, float]]] = {}
+class _Costs(NamedTuple):
+    """As shares of the float model's cost."""
 
-    def fallbacks(self, base: Candidate, goal: Goal, rival: Candidate | None) -> Candidate | None:
-        """The fewest layers, in order of error removed for what it costs, that reach the goal."""
-        order = self._order(base.recipe)
-        lost = [0.0, *accumulate(saving for _, saving in order)]
-        # Raising more than this could not beat the rival, or float.
-        ceiling = rival.cost.value if rival else _CLEAR_OF_FLOAT
-        all_fallen_back = 1.0
-        if base.recipe.scheme.fallback is not Precision.FLOAT:
-            everything = replace(base.recipe, fallbacks=base.recipe.fallbacks.union(dict(order)))
-            all_fallen_back = min(self._candidates.price([everything])[0].cost.value, 1.0)
-        room = (ceiling - base.cost.value) / max(all_fallen_back - base.cost.value, 1e-9)
-        if rival is None and self._planner.platform.integers_only:
-            room = math.inf
-        fails, passes = 0, sum(amount < room * lost[-1] for amount in lost)
-        best = None
-        self._note("Raising the precision of the layers that cost the most accuracy")
-        while passes - fails > 1 and (
-            best is None or lost[passes] - lost[fails + 1] > _FINE_ENOUGH * lost[-1]
-        ):
-            # Few layers are usually enough, so the first cuts fall early in the order.
-            count = (fails + passes) // 2 if best else min(3 * fails + 1, passes - 1)
-            names = base.recipe.fallbacks | {name for name, _ in order[:count]}
-            candidate = self._tried(self._falling_back(base.recipe, names))
-            if goal(candidate):
-                best, passes = self._candidates.price([candidate.recipe])[0], count
-            else:
-                fails = count
-        if best and _falls_back_to_int16(base.recipe):
-            return self._thinned(best, dict(order), goal)
-        return best
+    layers: Mapping[str, float]
+    """What each would cost more after falling back."""
+    per_element: float = 0.0
+    """Of a conversion."""
+    are_measured: bool = False
 
-    def _thinned(self, found: Candidate, savings: dict[str, float], goal: Goal) -> Candidate:
-        """16-bit layers help only in company, so a prefix of the order holds some that do not."""
-        recipe, proxy_error = found.recipe, self._candidates.proxy_error
-        allowed = _UNMISSED * proxy_error(recipe)
-        dearest = sorted(recipe.fallbacks, key=lambda name: (-savings[name], name))
-        for name in dearest[:_MOST_LOWERINGS]:
-            fewer = self._falling_back(recipe, recipe.fallbacks - {name})
-            recipe = fewer if proxy_error(fewer) <= allowed else recipe
-        thinned = self._tried(recipe)
-        return thinned if goal(thinned) else found
 
-    def _tried(self, recipe: Recipe) -> Candidate:
-        """With no float to go back to, even a candidate that misses may be the one delivered."""
-        if self._planner.platform.integers_only:
-            self._candidates.price([recipe])
-        return self._candidates.assess(recipe)
+class Fallback(Move):
+    """Its sites are layers, and a choice is the reason why one falls back."""
 
-    def _falling_back(self, recipe: Recipe, names: frozenset[str]) -> Recipe:
-        if _falls_back_to_int16(recipe):
-            planner = self._planner
-            names = without_isolated(planner.network, names, not planner.platform.integer_ports)
-        return replace(recipe, fallbacks=names)
+    name = "fallback"
 
-    def _order(self, recipe: Recipe) -> list[tuple[str, float]]:
-        """The layers that can be raised, each with the saving that it would give up."""
-        plain = replace(recipe, recovery=replace(recipe.recovery, compensate=False))
-        if plain not in self._orders:
-            self._note("Finding the layers that cost the most accuracy")
-            savings = self._savings(plain)
-
-            def error_alone(group: frozenset[str]) -> float:
-                alone = replace(plain, fallbacks=plain.fallbacks | (frozenset(savings) - group))
-                return min(self._candidates.proxy_error(alone, _SENSITIVITY_SAMPLES), 1e6)
-
-            noise = self._planner.local_noises(self._planner.place(plain))
-            floor = 0.0
-            if _falls_back_to_int16(plain):
-                floor = error_alone(frozenset())  # the weights' error, which raising leaves
-
-            def error_added(group: frozenset[str]) -> float:
-                return max(error_alone(group) - floor, 0.0)
-
-            errors = error_by_layer(list(savings), noise, error_added) if savings else {}
-            self._orders[plain] = sorted(
-                savings.items(), key=lambda each: -errors[each[0]] / each[1]
+    def offers(self, base: Candidate, candidates: Candidates, missed: bool) -> list[Offer]:
+        placement = self.planning.place(base.recipe)
+        layers = self._able(placement, base.recipe.scheme.fallback)
+        costs = self._costs(base, layers, placement, candidates.trials, missed)
+        heavy = [each.name for each in layers if each.is_heavy]
+        shares = self._error_shares(base.recipe, heavy, placement, candidates if missed else None)
+        borders, saved = self._conversions(placement, costs.per_element)
+        return [
+            Offer(
+                Choice(
+                    self.name, name, FOR_ACCURACY if missed or not costs.are_measured else FOR_SPEED
+                ),
+                costs.layers[name] - saved[name] * costs.are_measured,
+                -shares[name] * base.error if name in shares and base.assessment else 0.0,
+                borders[name],
             )
-        return self._orders[plain]
+            for name in (each.name for each in layers)
+        ]
 
-    def _savings(self, recipe: Recipe) -> dict[str, float]:
-        planner, fallback = self._planner, recipe.scheme.fallback
-        placed = planner.place(recipe).precisions
-        layers = [
+    def apply(self, config: Config, choices: Mapping[str, Hashable]) -> Config:
+        slow = {
+            name: "measured to be faster in float" for name in choices if choices[name] == FOR_SPEED
+        }
+        names, planner = frozenset(choices.keys() - slow.keys()), self.planning.planner
+        if config.scheme.fallback is Precision.INT16_ACTIVATIONS:
+            names = without_isolated(planner.network, names, not planner.platform.integer_ports)
+        return replace(config, fallbacks=names, kept={**config.kept, **slow})
+
+    def describe(self, config: Config, choices: Mapping[str, Hashable]) -> str:
+        layers = self.planning.planner.network.by_name
+        counts = {
+            "in float for speed": sum(each == FOR_SPEED for each in choices.values()),
+            f"in {config.scheme.fallback} for accuracy": sum(
+                layers[name].is_heavy for name in config.fallbacks
+            ),
+        }
+        return "; ".join(f"{count} {what}" for what, count in counts.items() if count)
+
+    def _able(self, placement: Placement, fallback: Precision) -> list[Layer]:
+        planner = self.planning.planner
+        return [
             layer
             for layer in planner.network.layers
-            if layer.is_heavy
-            and placed.get(layer.name, fallback) not in (fallback, Precision.FLOAT)
+            if placement.precisions.get(layer.name, fallback) is not fallback
+            and (layer.is_heavy or (fallback is Precision.FLOAT and self._is_for_latency))
             and (fallback in layer.precisions or not planner.platform.integers_only)
         ]
-        if self._objective == "size":
-            found = {
-                each.name: weight_bytes(each, fallback) - weight_bytes(each, placed[each.name])
+
+    @property
+    def _is_for_latency(self) -> bool:
+        return self.planning.objective == "latency"
+
+    def _costs(
+        self,
+        base: Candidate,
+        layers: Sequence[Layer],
+        placement: Placement,
+        trials: Trials,
+        missed: bool,
+    ) -> _Costs:
+        planner, fallback = self.planning.planner, base.recipe.scheme.fallback
+        network, statistics, now = planner.network, planner.statistics, placement.precisions
+        if not self._is_for_latency:
+            more = {
+                each.name: work.weight_bytes(each, fallback)
+                - work.weight_bytes(each, now[each.name])
                 for each in layers
             }
-        else:
-            work = dict(work_shares(planner.network, planner.statistics))
-            if planner.platform.is_this_machine:
-                with suppress(TrialFailedError):
-                    times = self._trials.layer_times(None).layers
-                    total = sum(times.values()) or 1.0
-                    work = {name: (work[name] + times.get(name, 0) / total) / 2 for name in work}
-            found = {each.name: work[each.name] for each in layers}
-        # Even a tiny layer costs two conversions when it is raised.
-        floor = 0.2 * sum(found.values()) / max(len(found), 1) or 1.0
-        return {name: saving + floor for name, saving in found.items()}
+            per_byte = base.cost.value / (base.cost.size or 1)
+            return _Costs({name: amount * per_byte for name, amount in more.items()})
+        if base.cost.speedup and (missed or base.cost.value > _WORTH_PROFILING):
+            with suppress(TrialFailedError):
+                return self._profiled(base.recipe, placement, trials)
+        shares = work.work_shares(network, statistics)
+        saving = 1 - base.cost.value if base.cost.speedup else work.saving_over(fallback)
+        total = sum(work.multiply_accumulates(network, statistics).values()) or 1.0
+        more = {each.name: shares[each.name] * max(saving, 0) for each in layers}
+        return _Costs(more, work.CONVERSION_COST / total)
+
+    def _profiled(self, recipe: Recipe, placement: Placement, trials: Trials) -> _Costs:
+        planner = self.planning.planner
+        free = {each.name for each in self.planning.moves if each.is_free}
+        plain = Recipe(recipe.scheme, frozenset(c for c in recipe.choices if c.move not in free))
+        in_float, now = trials.layer_times(None).layers, trials.layer_times(plain)
+        converted = work.converted_tensors(planner.network, placement)
+        elements = sum(planner.statistics[name].size for name in converted)
+        rate = np.clip(now.conversions / max(elements, 1), *_MILLISECONDS_PER_ELEMENT)
+        total = sum(in_float.values()) or 1.0
+        more = {
+            name: (in_float.get(name, 0) - now.layers.get(name, 0)) / total
+            for name in placement.precisions
+        }
+        return _Costs(more, float(rate) / total, are_measured=True)
+
+    def _conversions(
+        self, placement: Placement, per_element: float
+    ) -> tuple[Mapping[str, Mapping[str, float]], Mapping[str, float]]:
+        """For each layer, those that falling back adds beside each neighbour, and those it saves."""
+        network, statistics = self.planning.planner.network, self.planning.planner.statistics
+        borders: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        saved: dict[str, float] = defaultdict(float)
+        for tensor in dict.fromkeys(placement.scaled_tensors(network)):
+            producer = network.producers.get(tensor)
+            maker = producer.name if producer and placement.gives_integers(producer) else None
+            readers = [
+                e.name if placement.is_static(e) else None for e in network.consumers(tensor)
+            ]
+            readers += [None] * (tensor in network.outputs)
+            for reader in () if tensor in network.constants else readers:
+                cost = per_element * statistics[tensor].size / len(readers)
+                if maker and reader:
+                    borders[maker][reader] += cost
+                    borders[reader][maker] += cost
+                elif integer_end := maker or reader:
+                    saved[integer_end] += cost
+        return borders, saved
+
+    def _error_shares(
+        self, recipe: Recipe, layers: list[str], placement: Placement, measuring: Candidates | None
+    ) -> Mapping[str, float]:
+        """Of the model's error, by layer: as the statistics model it, or else as measured."""
+        noise, floor = self.planning.planner.local_noises(placement), 0.0
+        errors = {name: noise[name] + sys.float_info.min for name in layers}
+        if measuring and layers:
+            measuring.trials.note("Finding the layers that cost the most accuracy")
+            # GPTQ would be redone for each trial, and changes no layer's place in the order.
+            plain = Recipe(
+                recipe.scheme, frozenset(c for c in recipe.choices if c.site != "compensate")
+            )
+
+            def alone(run: Iterable[str]) -> float:
+                others = falling_back(plain, set(layers).difference(run))
+                error = measuring.proxy_error(others, PROXY_SAMPLES // 2)
+                return error if error < math.inf else 1.0  # as much noise as signal
+
+            if recipe.scheme.fallback is not Precision.FLOAT or recipe.scheme.everywhere:
+                floor = alone(())  # what no fallback removes
+            errors = error_by_layer(errors, lambda run: max(alone(run) - floor, 0.0))
+        total = floor + sum(errors.values()) or 1.0
+        return {name: float(error / total) for name, error in errors.items()}
 
 
-def _falls_back_to_int16(recipe: Recipe) -> bool:
-    return recipe.scheme.fallback is Precision.INT16_ACTIVATIONS
+def falling_back(recipe: Recipe, layers: Iterable[str]) -> Recipe:
+    """The Recipe with these layers at its scheme's fallback precision."""
+    return recipe.choosing(Choice(Fallback.name, name, FOR_ACCURACY) for name in layers)
+
+
+def safeguarded(planning: Planning, recipe: Recipe) -> Recipe:
+    """With a fallback for the layers that the statistics alone show to be ruinous."""
+    planner = planning.planner
+    if planner.platform.integers_only:
+        return recipe
+    safer = falling_back(recipe, planner.fragile_layers(recipe.scheme))
+    return safer if planning.place(safer).precisions else recipe
 
 
 def error_by_layer(
-    layers: Sequence[str],
-    local_noise: Mapping[str, float],
-    error_alone: Callable[[frozenset[str]], float],
+    noise: Mapping[str, float], error_alone: Callable[[Sequence[str]], float]
 ) -> dict[str, float]:
-    """Share the output error among the layers, which are in running order.
+    """Share the output error among the layers, whose modelled `noise` is in running order.
 
     Runs of layers are quantized alone, and the worst runs are halved and measured again. Within a
-    run, the error is shared by each layer's modelled noise.
+    run, the error is shared by the modelled noise.
     """
 
     def measured(run: Sequence[str], parts: int) -> dict[tuple[str, ...], float]:
         pieces = np.array_split(np.arange(len(run)), min(parts, len(run)))
-        groups = [tuple(run[index] for index in piece) for piece in pieces]
-        return {group: error_alone(frozenset(group)) for group in groups}
+        runs = [tuple(run[index] for index in piece) for piece in pieces]
+        return {each: error_alone(each) for each in runs}
 
-    errors = measured(layers, _GROUPS)
-    for _ in range((_MOST_TRIALS - len(errors)) // 2):
-        worst = max((run for run in errors if len(run) > 1), key=errors.__getitem__, default=None)
-        if worst is None or errors[worst] < _WORTH_SPLITTING * sum(errors.values()):
-            break
-        whole, halves = errors.pop(worst), measured(worst, 2)
-        # Error that needs both halves, such as a bad scale between them, must not get lost.
-        missing = max(0.0, whole - sum(halves.values()))
-        errors |= {run: error + missing / 2 for run, error in halves.items()}
-    shares: dict[str, float] = {}
-    for run, error in errors.items():
-        total = sum(local_noise[name] for name in run) + 1e-30 * len(run)
-        shares |= {name: error * (local_noise[name] + 1e-30) / total for name in run}
-    return shares
+    # Half of the trials go to a first pass, unless there are enough for a trial for each layer.
+    first = len(noise) if len(noise) <= _SENSITIVITY_TRIALS else _SENSITIVITY_TRIALS // 2
+    errors = measured(list(noise), first)
+    for _ in range(first, _SENSITIVITY_TRIALS, 2):
+        if divisible := [run for run in errors if len(run) > 1]:
+            worst = max(divisible, key=errors.__getitem__)
+            whole, halves = errors.pop(worst), measured(worst, 2)
+            # Error that needs both halves, such as a bad scale between them, must not get lost.
+            missing = max(0.0, whole - sum(halves.values()))
+            errors |= {run: error + missing / 2 for run, error in halves.items()}
+    return {
+        name: error * noise[name] / sum(noise[each] for each in run)
+        for run, error in errors.items()
+        for name in run
+    }

@@ -1,53 +1,66 @@
-"""The search for the best model within the threshold. It has no way to reach the holdout."""
+"""The search for the cheapest model within the limits. It has no way to reach the holdout."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from narrowgauge.platforms.table import Objective, Precision
-from narrowgauge.quantize.planner import Planner, Recipe, Recovery
-from narrowgauge.quantize.ranges import METHODS, RangeMethod
-from narrowgauge.search.candidates import Candidate, Candidates, first_recipes, safeguarded
-from narrowgauge.search.fallback import Goal, PrecisionFallback
-from narrowgauge.search.regions import faster_in_float
-from narrowgauge.search.trials import OutOfTimeError, TrialFailedError, Trials
+from narrowgauge.search.candidates import TIE, Candidate, Candidates, is_clearly_within, load
+from narrowgauge.search.moves import Move
+from narrowgauge.search.path import Path, Proposal
+from narrowgauge.search.recipes import Choice, Offer, Recipe
+from narrowgauge.search.trials import OutOfTimeError, Trials
 
 ALPHAS = (0.04, 0.005, 0.005)
-"""Each finalist's share of the 5% chance that a bound is wrong."""
+"""Each finalist's share of the 5% chance that a bound is wrong. The first usually passes."""
 
 _LESS_ERROR = (0.8, 0.4)
-_LESS_ERROR_IF_STRICT = (0.4, 0.25)
-"""The error that the second and third finalists may have, against the one before."""
-_HELPS = 0.98
-_CLEARLY_HELPS = 0.85
-"""Leaving the usual ranges or corrections must gain more than a few samples' luck."""
-_WORTH_PROFILING = 0.4
-"""Below this share of the float model's time, no region of any size can be losing to float."""
+"""The error that the next finalist may have: one failure may be chance, and two hardly are."""
+_STRICT_SHARE = 0.5
+"""Of each limit, which is all that --strict aims for: the rest is room for the bound."""
+_HELPS = 0.9
+"""A free choice must leave at most this share of the error, or its gain may be luck."""
 
 
 @dataclass(frozen=True)
 class Settings:
-    objective: Objective
     limits: tuple[float, ...]
     """The drop allowed in each guarded metric."""
     strict: bool = False
-    ranges: tuple[RangeMethod, ...] = METHODS
+    needs_integers: bool = False
+    """The float model is no answer, so one of any cost is better than none."""
+
+
+@dataclass(frozen=True)
+class _Goal:
+    limits: tuple[float, ...]
+    most_error: float = math.inf
+    gives_benefit_of_doubt: bool = False
+    """A drop that is over by less than its standard error passes, for the holdout to decide."""
+
+    def load(self, candidate: Candidate) -> float:
+        """Above 1 it is missed, and by about that factor of error."""
+        errors = -1 if self.gives_benefit_of_doubt else 0
+        drop = load(candidate.assessment, self.limits, errors)
+        return max(drop, candidate.error / self.most_error) if candidate.assessment else drop
+
+    def passes(self, candidate: Candidate) -> bool:
+        return self.load(candidate) <= 1
 
 
 class Search:
     def __init__(
-        self, planner: Planner, trials: Trials, settings: Settings, note: Callable[[str], None]
+        self, starts: Sequence[Recipe], moves: Sequence[Move], trials: Trials, settings: Settings
     ) -> None:
-        self.candidates = Candidates(planner, trials, settings.objective, settings.limits)
+        self._share = _STRICT_SHARE if settings.strict else 1.0
+        self._limits = tuple(self._share * each for each in settings.limits)
+        self.candidates = Candidates(trials, self._limits)
         self.ran_out_of_time = False
-        self._planner = planner
-        self._trials = trials
-        self._settings = settings
-        self._note = note
-        self._fallback = PrecisionFallback(
-            planner, trials, self.candidates, settings.objective, note
-        )
+        self.walks: dict[Recipe, list[Proposal]] = {}
+        """For each base: itself, and then what was proposed in its place."""
+        self._starts, self._moves, self._trials, self._settings = starts, moves, trials, settings
+        self._bases: list[Recipe] = []
+        self._paths: dict[tuple[Recipe, bool], Path] = {}
 
     def finalists(self) -> Iterator[Candidate]:
         """Up to three, best first, each with less error than the one before.
@@ -55,142 +68,148 @@ class Search:
         A later one is worked out only when it is asked for. That is the same as fixing all three
         first, since nothing learned from the holdout can come back in.
         """
-        shrink = iter(_LESS_ERROR_IF_STRICT if self._settings.strict else _LESS_ERROR)
-        most_error = math.inf
-        schemes: list[Candidate] = []
-        for _ in ALPHAS:
+        goal = _Goal(self._limits, gives_benefit_of_doubt=not self._settings.strict)
+        for shrink in (*_LESS_ERROR, 0):
             try:
-                schemes = schemes or self._schemes()
-                found = self._best(schemes, self._goal(most_error))
+                self._explore(goal)
             except OutOfTimeError:
-                self.ran_out_of_time, found = True, None
-            found = found or self.best_so_far(most_error)
-            if found is None:
+                self.ran_out_of_time = True
+            doubtful = replace(goal, limits=self._settings.limits, gives_benefit_of_doubt=True)
+            if not (found := self._best(goal) or self._most_accurate(doubtful)):
                 return
             yield found
-            most_error = found.error * next(shrink, 0)
-            if most_error == 0 or found.assessment is None:
+            goal = _Goal(self._limits, found.error * shrink * self._share)
+            if not goal.most_error:
                 return
 
-    def best_so_far(self, most_error: float = math.inf) -> Candidate | None:
-        """The best that seems within the limits, or else the likeliest that still may be."""
-        tried = [each for each in self.candidates.tried() if each.cost.beats_float]
-        best = None
-        for candidate in filter(self._goal(most_error), tried):
-            best = candidate if candidate.beats(best) else best
-        possible = [
-            each
-            for each in tried
-            if each.error <= most_error and self.candidates.within(each.assessment, 1, -1.5)
-        ]
-        return best or min(possible, key=lambda each: each.error, default=None)
+    def best_so_far(self) -> Candidate | None:
+        """For a search that was interrupted."""
+        return self._best(_Goal(self._settings.limits, gives_benefit_of_doubt=True))
 
     def closest(self) -> Candidate | None:
         """For when nothing will do: the most accurate that beats float, or else the cheapest."""
         tried = [each for each in self.candidates.tried() if each.cost.value < math.inf]
-        better = [each for each in tried if each.cost.beats_float]
-        if better:
+        if better := [each for each in tried if each.cost.beats_float]:
             return min(better, key=lambda each: (each.error, each.cost.value))
         cheapest = min(tried, key=lambda each: each.cost.value, default=None)
         with suppress(OutOfTimeError):
             return cheapest and self.candidates.assess(cheapest.recipe)
         return cheapest
 
-    def _goal(self, most_error: float) -> Goal:
-        share = 0.5 if self._settings.strict else 1.0
-        return lambda each: (
-            each.error <= most_error and self.candidates.within(each.assessment, share, 0)
-        )
+    def _passing(self, goal: _Goal) -> list[Candidate]:
+        return [e for e in self.candidates.tried() if e.cost.beats_float and goal.passes(e)]
 
-    def _schemes(self) -> list[Candidate]:
-        self._note("Comparing ways to lay out the integer layers")
-        plain = first_recipes(self._planner, self._settings.objective)
-        safer = [safeguarded(self._planner, each) for each in plain]
-        found = self.candidates.price(list(dict.fromkeys([*plain, *safer])))
-        usable = [each for each in found if each.cost.value < math.inf]
-        platform = self._planner.platform
-        if usable and self._settings.objective == "latency" and platform.is_this_machine:
-            quickest = min(usable, key=lambda each: each.cost.value)
-            modest = quickest.cost.value > _WORTH_PROFILING
-            if modest and (trimmed := self._without_slow_layers(quickest.recipe)):
-                found += self.candidates.price([trimmed])
-        return sorted(
-            (each for each in found if each.cost.beats_float), key=lambda each: each.cost.value
-        )
+    def _best(self, goal: _Goal) -> Candidate | None:
+        return min(self._passing(goal), key=lambda each: each.rank, default=None)
 
-    def _without_slow_layers(self, recipe: Recipe) -> Recipe | None:
-        planner = self._planner
-        try:
-            times = self._trials.layer_times(None), self._trials.layer_times(planner.plan(recipe))
-        except TrialFailedError:
-            return None
-        slow = faster_in_float(planner.network, planner.place(recipe), planner.statistics, *times)
-        trimmed = replace(recipe, slow=slow)
-        return trimmed if slow and planner.place(trimmed).precisions else None
+    def _most_accurate(self, goal: _Goal) -> Candidate | None:
+        return min(self._passing(goal), key=lambda each: each.error, default=None)
 
-    def _best(self, schemes: Sequence[Candidate], goal: Goal) -> Candidate | None:
-        best, missed = None, []
-        for scheme in schemes:
-            if not scheme.may_replace(best):
+    def _ceiling(self, goal: _Goal) -> float:
+        """The cost to beat."""
+        in_float = math.inf if self._settings.needs_integers else 1.0
+        return min((each.cost.value for each in self._passing(goal)), default=in_float)
+
+    def _explore(self, goal: _Goal) -> None:
+        self._bases = self._bases or self._worthwhile_starts()
+        for recipe in self._bases:
+            if self.candidates[recipe].cost.value <= self._ceiling(goal) * TIE:
+                self.candidates.assess(recipe)
+        if missed := self._missed(goal):
+            self._recover(missed, goal)
+        if (leader := self._best(goal)) and leader.recipe in self._bases:
+            if not is_clearly_within(leader.assessment, goal.limits):
+                self._recover([leader], goal)
+            self._walk(self._best(goal) or leader, goal)
+        for base in self._missed(goal):
+            # Only where one base has nothing more to offer does a noisier one stand a chance.
+            if self._walk(base, goal)[-1].cost * TIE >= self._ceiling(goal):
                 break
-            candidate = self.candidates.assess(scheme.recipe)
-            clear = goal(candidate) and self.candidates.seems_safe(candidate.assessment)
-            if not clear and not candidate.failure and not self._is_hopeless(candidate, schemes):
-                candidate = self._recovered(candidate, best)
-            if goal(candidate):
-                best = candidate if candidate.beats(best) else best
-            elif not candidate.failure:
-                missed.append(candidate)
-        if self._planner.platform.integers_only:
-            missed = [each for each in missed if each.recipe.scheme.fallback.computes_in_integers]
-        missed.sort(key=lambda each: each.error)
-        if missed and (best is None or not best.may_beat(missed[0])):
-            best = self._better_by_fallback(missed[0], goal, best)
-        # A layer that even the fallback's 8-bit weights ruin needs a scheme that ends in float.
-        to_float = next((m for m in missed if m.recipe.scheme.fallback is Precision.FLOAT), None)
-        if best is None and to_float is not None and to_float is not missed[0]:
-            best = self._better_by_fallback(to_float, goal, None)
-        return best
 
-    def _better_by_fallback(
-        self, base: Candidate, goal: Goal, best: Candidate | None
-    ) -> Candidate | None:
-        fallbacks = self._fallback.fallbacks(base, goal, best)
-        return (
-            fallbacks
-            if fallbacks and fallbacks.cost.beats_float and fallbacks.beats(best)
-            else best
-        )
+    def _worthwhile_starts(self) -> list[Recipe]:
+        """Those that beat float, cheapest first. One more takes the offers that are pure gain."""
+        self._trials.note("Comparing quantization schemes")
+        found = self.candidates.price(self._starts)
+        quickest = min(found, key=lambda each: each.cost.value, default=None)
+        if quickest and quickest.cost.value < math.inf:
+            offers = [each for each in self._offers(quickest, missed=False) if each.error <= 0]
+            trimmed = Path(Proposal(quickest.recipe, quickest.cost.value, 0), offers).cheapest()
+            if trimmed.cost * TIE < min(quickest.cost.value, 1):
+                found += self.candidates.price([trimmed.recipe])
+        found.sort(key=lambda each: each.cost.value)
+        return list(dict.fromkeys(each.recipe for each in found if each.cost.beats_float))
 
-    def _is_hopeless(self, candidate: Candidate, schemes: Sequence[Candidate]) -> bool:
-        """Recovery gains a few decibels, so it is wasted on a scheme that is far behind another."""
-        if self.candidates.within(candidate.assessment, 1.5, -2.5):
-            return False
-        rivals = [each for each in schemes if each.cost.value < 1.15 * candidate.cost.value]
-        least = min(self.candidates.proxy_error(each.recipe) for each in rivals)
-        is_ruined = not self.candidates.within(candidate.assessment, 8, -2)
-        return self.candidates.proxy_error(candidate.recipe) > (1.5 if is_ruined else 4) * least
+    def _missed(self, goal: _Goal) -> list[Candidate]:
+        """The bases that could win if they had less error, the most accurate first."""
+        ceiling = self._ceiling(goal) / (TIE if self._passing(goal) else 1)
+        bases = (self.candidates[each] for each in self._bases)
+        found = [e for e in bases if e.assessment and not goal.passes(e) and e.cost.value < ceiling]
+        return sorted(found, key=lambda each: each.error)
 
-    def _recovered(self, candidate: Candidate, leader: Candidate | None) -> Candidate:
-        """Try each change that costs no latency in turn, and keep those that help."""
-        self._note(f"Recovering accuracy ({candidate.recipe.scheme.name})")
-        best = candidate.recipe
-        changes: list[Callable[[Recovery], Recovery]] = [
-            *(_setting(ranges=method) for method in self._settings.ranges),
-            _setting(equalize=False),
-            _setting(correct_bias=False),
-            _setting(compensate=True),
-        ]
-        if leader is not None:  # what suited one scheme will suit its neighbour
-            changes = [_setting(**vars(leader.recipe.recovery))]
-        for change in changes:
-            trial = replace(best, recovery=change(best.recovery))
-            bar = _HELPS if trial.recovery.compensate else _CLEARLY_HELPS
-            if self.candidates.proxy_error(trial) < bar * self.candidates.proxy_error(best):
+    def _offers(self, base: Candidate, missed: bool, free: bool = False) -> list[Offer]:
+        moves = (each for each in self._moves if each.is_free == free)
+        return [offer for each in moves for offer in each.offers(base, self.candidates, missed)]
+
+    def _recover(self, bases: Sequence[Candidate], goal: _Goal) -> None:
+        """Try each free choice on the first base. What suits it goes to others that it may save."""
+        first, error = bases[0], self.candidates.proxy_error
+        self._trials.note(f"Recovering accuracy ({first.recipe.scheme.name})")
+        best = first.recipe
+        for offer in self._offers(first, not goal.passes(first), free=True):
+            if error(trial := best.choosing([offer.choice])) < _HELPS * error(best):
                 best = trial
-        recovered = self.candidates.assess(best)
-        return candidate if recovered.failure else recovered
+        kept: frozenset[Choice] = best.choices - first.recipe.choices
+        for base in bases if kept else ():
+            may_pass = goal.load(base) * error(best) <= error(first.recipe)
+            if base is first or (may_pass and base.cost.value * TIE < self._ceiling(goal)):
+                recovered = self.candidates.assess(base.recipe.choosing(kept), base.cost)
+                if recovered.error < math.inf:
+                    self._bases[self._bases.index(base.recipe)] = recovered.recipe
 
+    def _walk(self, base: Candidate, goal: _Goal) -> list[Proposal]:
+        """Measure proposals until the cheapest that passes is found. Returns them all."""
+        missed, start = not goal.passes(base), Proposal(base.recipe, base.cost.value, base.error)
+        if (key := (base.recipe, missed)) not in self._paths:
+            self._paths[key] = Path(start, self._offers(base, missed))
+        ceiling, firm = self._ceiling(goal), replace(goal, gives_benefit_of_doubt=False)
+        proposals = self._paths[key].proposals
+        self.walks[base.recipe] = [start, *proposals]
+        left = [p for p in proposals if (p.error < base.error if missed else p.error > base.error)]
+        last, loads, found = start, [firm.load(base)], None
+        # Predictions have none of the clock's noise, so half a tie is worth a trial.
+        while left := [each for each in left if each.cost * math.sqrt(TIE) < ceiling]:
+            if len(loads) > 1 and (loads[-1] > 1) == (loads[-2] > 1):
+                middle = (left[0].cost + left[-1].cost) / 2  # the predictions lag, so bisect
+                last = next(each for each in left if each.cost >= middle)
+            else:
+                last = next((e for e in left if e.error * loads[-1] <= last.error), left[-1])
+            self._trials.note("Trading accuracy against cost, layer by layer")
+            if not base.cost.speedup:  # with no clock to wait for, even a miss is worth pricing
+                self.candidates.price([last.recipe])
+            loads.append(firm.load(self.candidates.assess(last.recipe)))
+            if loads[-1] <= 1:
+                found, ceiling = last, last.cost
+            else:
+                left = [each for each in left if each.cost > last.cost]
+        if found:
+            self.candidates.price([self._thinned(found, self._paths[key], firm)])
+        return proposals
 
-def _setting(**values: object) -> Callable[[Recovery], Recovery]:
-    return lambda recovery: replace(recovery, **values)  # type: ignore[arg-type]
+    def _thinned(self, found: Proposal, path: Path, goal: _Goal) -> Recipe:
+        """Without the costly choices that turn out to do little for its error."""
+        error, best = self.candidates.proxy_error, found
+        spent, needed = goal.load(self.candidates[found.recipe]), set[frozenset[Choice]]()
+        while fewer := next(
+            (
+                each
+                for each in path.undoing(best.recipe)
+                if each.cost * TIE < best.cost
+                and best.recipe.choices - each.recipe.choices not in needed
+            ),
+            None,
+        ):
+            if spent * error(fewer.recipe) <= error(found.recipe):
+                best = fewer
+            else:
+                needed.add(best.recipe.choices - fewer.recipe.choices)
+        return best.recipe if goal.passes(self.candidates.assess(best.recipe)) else found.recipe

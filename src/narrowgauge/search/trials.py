@@ -1,4 +1,4 @@
-"""The one thing that the search is handed: it builds and measures Plans on the search samples."""
+"""All that the search can measure: Recipes, built and run on the search samples."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Protocol
 
 from narrowgauge.measure.metric import Estimate
 from narrowgauge.measure.timing import Ratio
-from narrowgauge.quantize.plan import Plan
+from narrowgauge.search.recipes import Recipe
 
 
 class TrialFailedError(Exception):
@@ -15,6 +15,16 @@ class TrialFailedError(Exception):
 
 class OutOfTimeError(Exception):
     """Only the time kept back for checking the best candidate is left."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    value: float
+    """On the objective, as a share of the float model's."""
+    beats_float: bool
+    speedup: Ratio | None = None
+    size: int | None = None
+    """Under the size objective."""
 
 
 @dataclass(frozen=True)
@@ -35,16 +45,17 @@ class LayerTimes:
 
 
 class Trials(Protocol):
-    def size(self, plan: Plan | None) -> int:
-        """Bytes on disk. None stands for the float model, here and below."""
+    def costs(self, recipes: Sequence[Recipe]) -> list[Cost | TrialFailedError]:
+        """Measured side by side."""
 
-    def speedups(self, plans: Sequence[Callable[[], Plan]]) -> list[Ratio | TrialFailedError]:
-        """Timed together, against the quickest way to run the float model."""
+    def layer_times(self, recipe: Recipe | None) -> LayerTimes:
+        """None stands for the float model."""
 
-    def layer_times(self, plan: Plan | None) -> LayerTimes: ...
-
-    def error(self, plan: Plan, samples: int) -> float:
+    def error(self, recipe: Recipe, samples: int) -> float:
         """`Assessment.error` on the first few samples."""
 
-    def assess(self, plan: Plan, is_clear: Callable[[Assessment], bool]) -> Assessment:
-        """On all the search samples, or on as many as it takes until `is_clear`."""
+    def assess(self, recipe: Recipe, is_clear: Callable[[Assessment], bool]) -> Assessment:
+        """On twice as many samples each time, until `is_clear` or there are no more."""
+
+    def note(self, text: str) -> None:
+        """Tell the user what is going on."""

@@ -21,9 +21,9 @@ from narrowgauge.formats.onnx.quantizing.norms import scaling_slots
 from narrowgauge.formats.onnx.work import other_work
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Array
+from narrowgauge.passes.layers import assembled, convolution, embedding, weighted, with_bias
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.network import CONTROL_FLOW, Layer, Network, Role, Weights, fold_clamps
-from narrowgauge.quantize.padding import with_max_padding
+from narrowgauge.quantize.network import CONTROL_FLOW, Layer, Network, Role, Weights
 
 _FIRST, _ALL = slice(1), slice(None)
 
@@ -44,22 +44,15 @@ WEIGHTLESS: dict[str, tuple[Role, slice]] = {
 """Each type's role, and which of its inputs are data."""
 
 SHAPE_READERS = ("Shape", "Size")
-_STORED = frozenset({Precision.INT8_WEIGHTS})
-_SMALLEST_EMBEDDING = 4096
 
 
 def network_of(model: ir.Model) -> Network:
     graph = model.graph
-    layers: list[Layer] = []
-    folded: set[str] = set()
-    for node in graph:
-        if node.name not in folded and not is_standard(node, *SHAPE_READERS):
-            layer = _layer_of(node)
-            folded.update(layer.folded)
-            layers.append(layer)
+    layers = [_layer_of(node) for node in graph if not is_standard(node, *SHAPE_READERS)]
     work = other_work(model, {each.name for each in layers if each.role is Role.WEIGHTED})
-    layers = [each for each in layers if each.inputs or each.weights or each.name in work.layers]
-    read = {tensor for layer in layers if layer.role is not Role.OPAQUE for tensor in layer.inputs}
+    folded = {name for layer in layers for name in layer.folded}
+    readers = (each for each in layers if each.role is not Role.OPAQUE and each.name not in folded)
+    read = {tensor for layer in readers for tensor in layer.inputs}
     network = Network(
         tuple(layers),
         tuple(map(name_of, graph.inputs)),
@@ -69,7 +62,7 @@ def network_of(model: ir.Model) -> Network:
     )
     clamps = {name_of(node): limits for node in graph if (limits := _clamp_limits(node))}
     fills = {name_of(node): fill for node in graph if (fill := _fill(node))}
-    return with_max_padding(fold_clamps(network, clamps), fills)
+    return assembled(network, clamps, fills)
 
 
 def _fill(node: ir.Node) -> float | None:
@@ -109,8 +102,9 @@ def _layer_of(node: ir.Node) -> Layer:
         return _convolution(node, opaque)
     if is_standard(node, "MatMul", "Gemm"):
         return _matmul(node, opaque)
-    if is_standard(node, "Gather") and _float_constant(node.inputs[0]) is not None:
-        return _embedding(node, opaque)
+    if is_standard(node, "Gather") and (table := _float_constant(node.inputs[0])) is not None:
+        rows = embedding(opaque, name_of(node.inputs[0]), tuple(table.shape.numpy()), table.numpy)
+        return rows if rows and not attribute(node, "axis", 0) else replace(opaque, inputs=())
     if is_standard(node, *WEIGHTLESS) and _has_integer_form(node):
         role, slots = WEIGHTLESS[node.op_type]
         data = node.inputs[slots]
@@ -149,13 +143,7 @@ def _convolution(node: ir.Node, opaque: Layer) -> Layer:
     shape = tuple(tensor.shape.numpy())
     axes = (1, 0) if transposed else (0, 1)
     weights = Weights(name_of(node.inputs[1]), shape, *axes, tensor.numpy, groups)
-    return replace(
-        _weighted(node, opaque, weights),
-        kind=Kind.DEPTHWISE if groups > 1 and shape[1] == 1 else kind,
-        precisions=_STORED | {Precision.INT8},
-        bias=np.zeros(weights.outputs, np.float32) if bias is None else array_of(bias),
-        channel_axis=1,
-    )
+    return convolution(opaque, name_of(node.inputs[0]), weights, array_of(bias))
 
 
 def _matmul(node: ir.Node, opaque: Layer) -> Layer:
@@ -166,15 +154,13 @@ def _matmul(node: ir.Node, opaque: Layer) -> Layer:
         if node.op_type == "Gemm" or not floats:
             return replace(opaque, obstacle="its weights are not float32 constants")
         operands = tuple(map(name_of, node.inputs))
-        weighted = any(constant_of(each) is not None for each in node.inputs)
-        obstacle = "its weights are not a matrix in second place" if weighted else ""
+        has_weights = any(constant_of(each) is not None for each in node.inputs)
+        obstacle = "its weights are not a matrix in second place" if has_weights else ""
         return replace(opaque, role=Role.ACTIVATION_MATMUL, inputs=operands, obstacle=obstacle)
     axes = (0, 1) if attribute(node, "transB", 0) else (1, 0)
     weights = Weights(name_of(node.inputs[1]), tuple(tensor.shape.numpy()), *axes, tensor.numpy)
-    layer = replace(
-        _weighted(node, opaque, weights),
-        precisions=frozenset(Precision) - {Precision.FLOAT, Precision.INT16_ACTIVATIONS},
-    )
+    precisions = (Precision.INT8, Precision.DYNAMIC, Precision.INT4_WEIGHTS)
+    layer = weighted(opaque, Kind.MATMUL, name_of(node.inputs[0]), weights, precisions)
     if node.op_type == "MatMul":
         return _with_following_bias(node, layer, weights.outputs)
     given = np.zeros(1, np.float32) if operand(node, 2) is None else array_of(node.inputs[2])
@@ -188,32 +174,9 @@ def _with_following_bias(node: ir.Node, layer: Layer, outputs: int) -> Layer:
     if add is None or not is_standard(add, "Add"):
         return layer
     for bias in map(array_of, add.inputs):
-        if bias is not None and bias.shape == (outputs,) and np.isfinite(bias).all():
-            named = (name_of(add.outputs[0]),)
-            return replace(layer, bias=bias, outputs=named, folded=(name_of(add),))
+        if bias is not None and bias.shape == (outputs,):
+            return with_bias(layer, name_of(add), name_of(add.outputs[0]), bias)
     return layer
-
-
-def _weighted(node: ir.Node, opaque: Layer, weights: Weights) -> Layer:
-    if weights.size == 0:
-        return replace(opaque, obstacle="its weights are empty")
-    inputs = (name_of(node.inputs[0]),)
-    return replace(opaque, role=Role.WEIGHTED, inputs=inputs, weights=weights, obstacle="")
-
-
-def _embedding(node: ir.Node, opaque: Layer) -> Layer:
-    tensor = _float_constant(node.inputs[0])
-    assert tensor is not None
-    if len(tensor.shape) != 2 or attribute(node, "axis", 0) or tensor.size < _SMALLEST_EMBEDDING:
-        return replace(opaque, inputs=())
-    return replace(
-        opaque,
-        role=Role.EMBEDDING,
-        inputs=(),
-        weights=Weights(name_of(node.inputs[0]), tuple(tensor.shape.numpy()), 0, 1, tensor.numpy),
-        precisions=_STORED | {Precision.INT4_WEIGHTS},
-        obstacle="",
-    )
 
 
 def _float_constant(value: ir.Value | None) -> ir.TensorProtocol | None:

@@ -9,15 +9,17 @@ import onnx_ir as ir
 from narrowgauge.errors import ModelError
 from narrowgauge.formats.beside import mapped, part_of, release_all
 from narrowgauge.formats.onnx.quantizing import fusion, opset, simplify, writer
+from narrowgauge.formats.onnx.quantizing.canonical import OnnxEditor
 from narrowgauge.formats.onnx.quantizing.editor import Editor, name_of
 from narrowgauge.formats.onnx.quantizing.network import network_of, spread_float_type
-from narrowgauge.formats.onnx.quantizing.selection import select_token_early
 from narrowgauge.formats.onnx.quantizing.widening import widen_float16
 from narrowgauge.formats.onnx.read import infer_shapes, inline_functions, load_model, name_nodes
 from narrowgauge.formats.onnx.save import save_model
 from narrowgauge.formats.onnx.view import values_of
 from narrowgauge.formats.onnx.weights import external_files
 from narrowgauge.graph.tensor import Array
+from narrowgauge.passes.focus import fold_focus
+from narrowgauge.passes.tokens import select_token_early
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.plan import Plan
 
@@ -32,7 +34,8 @@ _REWRITES: dict[str, Callable[[ir.Model], bool]] = {
     "plain-gemm": fusion.plain_gemm,
     "fold-batch-norm": fusion.fold_batch_norm,
     "batch-norm-as-convolution": fusion.batch_norm_as_convolution,
-    "select-token-early": select_token_early,
+    "select-token-early": lambda model: select_token_early(OnnxEditor(model)),
+    "fold-focus": lambda model: fold_focus(OnnxEditor(model)),
 }
 _INTEGER_OPERATORS = ("QuantizeLinear", "DequantizeLinear", "QLinear", "Integer", "MatMulNBits")
 

@@ -4,24 +4,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from narrowgauge.formats.openvino.operator_table import KEEP_VALUES, layer_of
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.graph import Kind, Operator
 from narrowgauge.graph.tensor import Shape
 from narrowgauge.graph.work import Work, WorkCounter, open_operands, resized
+from narrowgauge.passes.layers import assembled, convolution, embedding, weighted, with_bias
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.network import (
-    CONTROL_FLOW,
-    Layer,
-    Network,
-    OtherWork,
-    Role,
-    Weights,
-    fold_clamps,
-)
-from narrowgauge.quantize.padding import with_max_padding
+from narrowgauge.quantize.network import CONTROL_FLOW, Layer, Network, OtherWork, Role, Weights
 
 POOLS = frozenset({"AvgPool", "ReduceMean"})
 """They read integers, and their result has a scale of its own."""
@@ -36,21 +26,12 @@ MOVERS = frozenset(KEEP_VALUES - {"Broadcast"} | {"Interpolate", "Pad"})
 
 _BINARY = ("Add", "Subtract", "Multiply")
 _CONVOLUTIONS = ("Convolution", "GroupConvolution", "ConvolutionBackpropData")
-_STORED = frozenset({Precision.INT8_WEIGHTS})
-_SMALLEST_EMBEDDING = 4096
 
 
 def network_of(model: Prepared) -> Network:
     graph = model.graph
-    layers: list[Layer] = []
-    folded: set[str] = set()
-    for operator in graph.operators:
-        if operator.name not in folded and operator.type != "ShapeOf":
-            layer = _layer_of(model, operator)
-            folded.update(layer.folded)
-            layers.append(layer)
+    layers = [_layer_of(model, each) for each in graph.operators if each.type != "ShapeOf"]
     work = _other_work(model, {each.name for each in layers if each.role is Role.WEIGHTED})
-    layers = [each for each in layers if each.inputs or each.weights or each.name in work.layers]
     inputs, outputs = (
         tuple(model.names[at] for at in ends) for ends in (graph.inputs, graph.outputs)
     )
@@ -60,18 +41,18 @@ def network_of(model: Prepared) -> Network:
         if each.type in ("ReLU", "Clamp")
     }
     has_state = any(each.type == "Assign" for each in graph.operators)
-    network = fold_clamps(Network(tuple(layers), inputs, outputs, {}, work, has_state), clamps)
+    network = Network(tuple(layers), inputs, outputs, {}, work, has_state)
     fills = {
         each.name: float(fill().item())
         for each in graph.operators
         if each.type == "Pad" and each.options.get("pad_mode") == "constant" and each.inputs[3:]
         if (fill := model.constant(each.inputs[3]))
     }
-    return with_max_padding(network, fills)
+    return assembled(network, clamps, fills)
 
 
-def _other_work(model: Prepared, weighted: set[str]) -> OtherWork:
-    names = WorkCounter(model.with_bodies).by_operator().keys() - weighted
+def _other_work(model: Prepared, counted: set[str]) -> OtherWork:
+    names = WorkCounter(model.with_bodies).by_operator().keys() - counted
     sized_by = {
         model.names[tensor.index]: tensor.index
         for operator in model.graph.operators
@@ -137,24 +118,11 @@ def _convolution(model: Prepared, operator: Operator, opaque: Layer) -> Layer:
     read, shape = model.constant(operator.inputs[1]), model.fixed_shape(operator.inputs[1])
     if read is None or shape is None or 0 in shape:
         return replace(opaque, obstacle="its weights are not float constants")
-    groups, kind, axes = 1, Kind.CONVOLUTION, (0, 1)
+    groups, axes = 1, (1, 0) if operator.type == "ConvolutionBackpropData" else (0, 1)
     if operator.type == "GroupConvolution":
         groups, shape = shape[0], (shape[0] * shape[1], *shape[2:])
-        kind = Kind.DEPTHWISE if groups > 1 and shape[1] == 1 else kind
-    elif operator.type == "ConvolutionBackpropData":
-        kind, axes = Kind.TRANSPOSED_CONVOLUTION, (1, 0)
     weights = Weights(model.names[operator.inputs[1]], shape, *axes, read, groups)
-    layer = replace(
-        opaque,
-        role=Role.WEIGHTED,
-        kind=kind,
-        obstacle="",
-        weights=weights,
-        precisions=_STORED | {Precision.INT8},
-        bias=np.zeros(weights.outputs, np.float32),
-        channel_axis=1,
-    )
-    return _with_following_bias(model, operator, layer, bias_shape(layer))
+    return _with_following_bias(model, operator, convolution(opaque, opaque.inputs[0], weights))
 
 
 def _matmul(model: Prepared, operator: Operator, opaque: Layer) -> Layer:
@@ -169,14 +137,10 @@ def _matmul(model: Prepared, operator: Operator, opaque: Layer) -> Layer:
     if operator.options.get("transpose_a"):
         return replace(opaque, obstacle="its input is transposed")
     axes = (0, 1) if operator.options.get("transpose_b") else (1, 0)
-    layer = replace(
-        opaque,
-        role=Role.WEIGHTED,
-        obstacle="",
-        weights=Weights(model.names[operator.inputs[1]], shape, *axes, read),
-        precisions=_STORED | {Precision.INT8, Precision.INT4_WEIGHTS},
-    )
-    return _with_following_bias(model, operator, layer, bias_shape(layer))
+    weights = Weights(model.names[operator.inputs[1]], shape, *axes, read)
+    precisions = (Precision.INT8, Precision.INT4_WEIGHTS)
+    layer = weighted(opaque, Kind.MATMUL, opaque.inputs[0], weights, precisions)
+    return _with_following_bias(model, operator, layer)
 
 
 def bias_shape(layer: Layer) -> tuple[int, ...]:
@@ -185,10 +149,8 @@ def bias_shape(layer: Layer) -> tuple[int, ...]:
     return layer.weights.outputs, *(1 for _ in layer.weights.window)
 
 
-def _with_following_bias(
-    model: Prepared, operator: Operator, layer: Layer, wanted: tuple[int, ...]
-) -> Layer:
-    result = operator.outputs[0]
+def _with_following_bias(model: Prepared, operator: Operator, layer: Layer) -> Layer:
+    result, wanted = operator.outputs[0], bias_shape(layer)
     add = model.sole_reader(result)
     if add is None or add.type != "Add" or add.options.get("auto_broadcast") == "pdpd":
         return layer
@@ -196,22 +158,14 @@ def _with_following_bias(
     read, shape = model.constant(other), model.fixed_shape(other)
     if read is None or shape is None or shape[-len(wanted) :] != wanted:
         return layer
-    if math.prod(shape) != wanted[0] or not np.isfinite(bias := read().ravel()).all():
+    if math.prod(shape) != wanted[0]:
         return layer
-    return replace(layer, bias=bias, outputs=(model.names[add.outputs[0]],), folded=(add.name,))
+    return with_bias(layer, add.name, model.names[add.outputs[0]], read().ravel())
 
 
 def _embedding(model: Prepared, operator: Operator, opaque: Layer) -> Layer:
     table, _, axis = operator.inputs
     read, shape = model.constant(table), model.fixed_shape(table)
-    if read is None or shape is None or len(shape) != 2 or math.prod(shape) < _SMALLEST_EMBEDDING:
+    if read is None or shape is None or model.integers(axis) not in ([0], [-2]):
         return opaque
-    if model.integers(axis) not in ([0], [-2]):
-        return opaque
-    return replace(
-        opaque,
-        role=Role.EMBEDDING,
-        obstacle="",
-        weights=Weights(model.names[table], shape, 0, 1, read),
-        precisions=_STORED | {Precision.INT4_WEIGHTS},
-    )
+    return embedding(opaque, model.names[table], shape, read) or opaque

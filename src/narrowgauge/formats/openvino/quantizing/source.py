@@ -3,28 +3,35 @@
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from narrowgauge.errors import ModelError
 from narrowgauge.files import scratch_folder
 from narrowgauge.formats.openvino.document import Document, load_document, save_document
 from narrowgauge.formats.openvino.quantizing import writer
+from narrowgauge.formats.openvino.quantizing.canonical import IrEditor
 from narrowgauge.formats.openvino.quantizing.editor import Editor
-from narrowgauge.formats.openvino.quantizing.focus import fold_focus
 from narrowgauge.formats.openvino.quantizing.network import network_of
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
-from narrowgauge.formats.openvino.quantizing.selection import select_token_early
 from narrowgauge.formats.openvino.quantizing.shuffles import fuse_shuffles
 from narrowgauge.formats.openvino.quantizing.widening import widen_float16
 from narrowgauge.graph import Graph
+from narrowgauge.passes.focus import fold_focus
+from narrowgauge.passes.tokens import select_token_early
 from narrowgauge.quantize.plan import Plan
+
+
+def _shared(rewrite: Callable[[IrEditor], bool], model: Prepared) -> Document | None:
+    return editor.edited.finish() if rewrite(editor := IrEditor(model)) else None
+
 
 # Stored Plans name these and rely on their results: change one only under a new name.
 _REWRITES: dict[str, Callable[[Prepared], Document | None]] = {
     "widen-float16": widen_float16,
-    "select-token-early": select_token_early,
+    "select-token-early": partial(_shared, select_token_early),
     "fuse-shuffles": fuse_shuffles,
-    "fold-focus": fold_focus,
+    "fold-focus": partial(_shared, fold_focus),
 }
 _ALWAYS = ("widen-float16",)
 _QUANTIZERS = ("FakeQuantize", "FakeConvert")

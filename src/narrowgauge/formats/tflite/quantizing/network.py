@@ -15,15 +15,14 @@ from narrowgauge.formats.tflite.read import graph_of
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Shape
 from narrowgauge.graph.work import Work, WorkCounter
+from narrowgauge.passes.layers import assembled, embedding, weighted
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.network import CONTROL_FLOW, Layer, Network, OtherWork, Role, Weights
-from narrowgauge.quantize.padding import with_max_padding
 
 AS_INT8, AS_INT16, AS_FLOAT = "/int8", "/int16", "/float"
 """Added to a tensor's name for its copy in another type."""
 
 _SMALLEST_EMBEDDING = 1024
-"""Elements. In a smaller one, a scale for each row costs what it saves."""
 
 
 def network_of(document: Document, body: Body, row_scales: bool) -> Network:
@@ -52,10 +51,10 @@ def network_of(document: Document, body: Body, row_scales: bool) -> Network:
         for each in body.nodes
         if each.type == "PADV2" and each.input(2) in view.constants
     }
-    return with_max_padding(network, fills)
+    return assembled(network, {}, fills)  # its clamps are fused already
 
 
-def _other_work(document: Document, body: Body, weighted: set[str]) -> OtherWork:
+def _other_work(document: Document, body: Body, counted: set[str]) -> OtherWork:
     """A node is counted as the file's operator that it is, wherever a rewrite took it from."""
     graph = graph_of(document)
     counter = WorkCounter(graph)
@@ -65,7 +64,7 @@ def _other_work(document: Document, body: Body, weighted: set[str]) -> OtherWork
         for operator, table in zip(subgraph.operators, stored.operators, strict=True)
         if counter.of_operator(subgraph, operator)
     }
-    nodes = [each for each in body.nodes if id(each.table) in origins and each.name not in weighted]
+    nodes = [each for each in body.nodes if id(each.table) in origins and each.name not in counted]
 
     def count(shapes: Mapping[str, Shape]) -> dict[str, Work]:
         found = {}
@@ -120,9 +119,8 @@ class _View:
             return replace(layer, inputs=varying, precisions=frozenset(), obstacle=obstacle)
         if node.type in operators.WEIGHTED:
             return self._weighted(node, layer)
-        if table := self._embedding(node):
-            only = frozenset({Precision.INT8_WEIGHTS})
-            return replace(layer, role=Role.EMBEDDING, inputs=(), weights=table, precisions=only)
+        if rows := self._embedding(node, layer):
+            return rows
         if self._can_be_int16(node):
             layer = replace(
                 layer,
@@ -175,27 +173,17 @@ class _View:
         bias = np.zeros(weights.outputs, np.float32)
         if node.input(form.bias) != ABSENT:
             bias += floats_of(self.constants[node.input(form.bias)]).reshape(-1)
-        return replace(
-            layer,
-            role=Role.WEIGHTED,
-            kind=form.kind,
-            inputs=(data,),
-            precisions=frozenset({*form.versions, Precision.INT8_WEIGHTS}),
-            weights=weights,
-            bias=bias,
-        )
+        return replace(weighted(layer, form.kind, data, weights, form.versions), bias=bias)
 
-    def _embedding(self, node: Node) -> Weights | None:
+    def _embedding(self, node: Node, layer: Layer) -> Layer | None:
         if not self._row_scales or node.type not in operators.EMBEDDINGS:
             return None
         name = node.input(operators.EMBEDDINGS[node.type][0])
         stored = self.constants.get(name)
-        if stored is None or len(stored.shape) != 2 or node.option("axis"):
+        if stored is None or node.option("axis") or node.option("batch_dims"):
             return None
-        table = Weights(name, stored.shape, 0, 1, partial(floats_of, stored))
-        return (
-            table if table.size >= _SMALLEST_EMBEDDING and not node.option("batch_dims") else None
-        )
+        read, only = partial(floats_of, stored), [Precision.INT8_WEIGHTS]
+        return embedding(layer, name, stored.shape, read, _SMALLEST_EMBEDDING, only)
 
 
 def _on_onert(layer: Layer) -> Layer:

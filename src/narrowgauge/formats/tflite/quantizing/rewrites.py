@@ -9,6 +9,9 @@ import numpy as np
 from narrowgauge.formats.tflite.document import bodies_of
 from narrowgauge.formats.tflite.flatbuffer import changed
 from narrowgauge.formats.tflite.quantizing.body import ABSENT, Body, Node, Value, floats_of
+from narrowgauge.formats.tflite.quantizing.canonical import TfliteEditor
+from narrowgauge.passes.focus import fold_focus
+from narrowgauge.passes.tokens import select_token_early
 
 Rewrite = Callable[[Body, Sequence[Body]], bool]
 """Takes the main subgraph, and all of them."""
@@ -167,4 +170,6 @@ ALWAYS: dict[str, Rewrite] = {
 ON_REQUEST: dict[str, Rewrite] = {
     "global-pool-as-mean": global_pool_as_mean,
     "constant-shapes": constant_shapes,
+    "select-token-early": lambda main, _: select_token_early(TfliteEditor(main)),
+    "fold-focus": lambda main, _: fold_focus(TfliteEditor(main)),
 }

@@ -1,0 +1,128 @@
+"""An ONNX model as the shared passes see it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from narrowgauge.formats.onnx.quantizing import editor
+from narrowgauge.formats.onnx.quantizing.editor import array_of, attribute, name_of, operand
+from narrowgauge.formats.onnx.view import values_of
+from narrowgauge.graph.editor import Editor, Node, Op, slices_by_axis
+from narrowgauge.graph.tensor import Array, Shape
+
+# Stored Plans rely on what a pass makes of this: widen it only for a pass with a new name.
+_ELEMENTWISE = (
+    *("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Neg", "Cast"),
+    *("Erf", "Gelu", "Relu", "Sigmoid", "Tanh"),
+)
+
+
+class OnnxEditor(Editor):
+    def __init__(self, model: ir.Model) -> None:
+        graph, self._editor = model.graph, editor.Editor(model)
+        self._nodes = {name_of(node): node for node in graph}
+        self._values = {name_of(value): value for value in values_of(graph)}
+        outside = (
+            name
+            for name, value in self._values.items()
+            if value.is_graph_output() or any(use.node.graph is not graph for use in value.uses())
+        )
+        super().__init__(map(_canonical, graph), outside)
+
+    def shape(self, tensor: str) -> Shape | None:
+        return _shape(self._values.get(tensor))
+
+    def is_row(self, tensor: str) -> bool:
+        return (shape := self.shape(tensor)) is not None and len(shape) <= 1
+
+    def constant(self, tensor: str) -> Array | None:
+        return array_of(self._values[tensor])
+
+    def connect(self, node: Node, slot: int, tensor: str) -> None:
+        self._nodes[node.name].replace_input_with(slot, self._values[tensor])
+
+    def add_constant(self, name: str, values: Array) -> str:
+        return self._known(self._editor.constant(name, values))
+
+    def add_pick(self, before: Node, tensor: str, axis: int, position: int) -> str:
+        value = self._values[tensor]
+        inputs = [
+            value,
+            self._editor.constant(f"{tensor}/position", np.array([position], np.int64)),
+        ]
+        name = f"{name_of(value)}/token"
+        picked = self._editor.value(self._nodes[before.name], "Gather", inputs, name, axis=axis)
+        picked.type, picked.shape = value.type, _resized(value, {axis: 1})
+        return self._known(picked)
+
+    def resize(self, tensor: str, sizes: Mapping[int, int]) -> None:
+        value = self._values[tensor]
+        value.shape = _resized(value, sizes)
+        self._editor.rename(value, f"{tensor}/token")  # no longer the tensor that had this name
+
+    def spread_window(self, convolution: Node, factor: int) -> None:
+        node = self._nodes[convolution.name]
+        node.attributes.pop("kernel_shape", None)
+        for key, default in (("strides", [1, 1]), ("pads", [0] * 4)):
+            spread = [factor * each for each in attribute(node, key, default)]
+            node.attributes.add(ir.AttrInt64s(key, spread))
+
+    def _known(self, value: ir.Value) -> str:
+        self._values[name_of(value)] = value
+        return name_of(value)
+
+
+def _canonical(node: ir.Node) -> Node:
+    inputs, outputs = (tuple(map(name_of, each)) for each in (node.inputs, node.outputs))
+    other = Node(name_of(node), Op.OTHER, inputs, outputs)
+    shapes = [_shape(each) for each in node.inputs if each is not None]
+    ranks = [None if each is None else len(each) for each in shapes]
+    match "" if node.domain else node.op_type:
+        case type if type in _ELEMENTWISE:
+            return replace(other, op=Op.ELEMENTWISE)
+        case "MatMul" if ranks[1] == 2:
+            return replace(other, op=Op.MATMUL)
+        case "ReduceMean":
+            axes = attribute(node, "axes") or _integers(node, 1)
+            return replace(other, op=Op.ALONG_AXES, axes=tuple(axes or ()))
+        case "LayerNormalization" if ranks[1:] in ([1], [1, 1]):
+            return replace(other, op=Op.ALONG_AXES, axes=(attribute(node, "axis", -1),))
+        case "Gather" if (index := array_of(node.inputs[1])) is not None and index.size == 1:
+            slices = {attribute(node, "axis", 0): slice(index.item(), None)}
+            return replace(other, op=Op.PICK, slices=slices)
+        case "Slice":
+            slices = slices_by_axis(*(_integers(node, slot) for slot in (1, 2, 4, 3)))
+            return replace(other, op=Op.SLICE, slices=slices)
+        case "Concat":
+            return replace(other, op=Op.CONCAT, axes=(attribute(node, "axis"),))
+        case "Conv" if ranks[1] == 4 and _is_plain(node):
+            return replace(other, op=Op.CONVOLUTION, axes=(1,))
+    return other
+
+
+def _is_plain(conv: ir.Node) -> bool:
+    weights = conv.inputs[1]
+    return (
+        attribute(conv, "group", 1) == 1
+        and set(attribute(conv, "dilations", [1])) == {1}
+        and attribute(conv, "auto_pad", "NOTSET") == "NOTSET"
+        and weights is not None
+        and weights.dtype is ir.DataType.FLOAT
+    )
+
+
+def _integers(node: ir.Node, slot: int) -> list[int] | None:
+    values = array_of(operand(node, slot))
+    return None if values is None else list(values.ravel().tolist())
+
+
+def _shape(value: ir.Value | None) -> Shape | None:
+    if value is None or (shape := (value.const_value or value).shape) is None:
+        return None
+    return tuple(size if isinstance(size, int) else None for size in shape)
+
+
+def _resized(value: ir.Value, sizes: Mapping[int, int]) -> ir.Shape:
+    return ir.Shape([sizes.get(axis, size) for axis, size in enumerate(value.shape or ())])

@@ -1,0 +1,105 @@
+"""An IR as the shared passes see it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from narrowgauge.formats.openvino.document import End, data_of
+from narrowgauge.formats.openvino.quantizing import editor
+from narrowgauge.formats.openvino.quantizing.prepared import Prepared
+from narrowgauge.graph import Operator
+from narrowgauge.graph.editor import Editor, Node, Op, slices_by_axis
+from narrowgauge.graph.tensor import Array, Shape
+
+# Stored Plans rely on what a pass makes of this: widen it only for a pass with a new name.
+_ELEMENTWISE = (
+    *("Add", "Subtract", "Multiply", "Divide", "Power", "Sqrt", "Erf", "Clamp", "Gelu"),
+    *("ReLU", "Sigmoid", "Swish", "Tanh"),
+)
+
+
+class IrEditor(Editor):
+    def __init__(self, model: Prepared) -> None:
+        self._model, self._ends = model, dict(model.ends)
+        self._indices = {name: index for index, name in enumerate(model.names)}
+        outputs = (model.names[index] for index in model.graph.outputs)
+        super().__init__(map(self._canonical, model.graph.operators), outputs)
+
+    @cached_property
+    def edited(self) -> editor.Editor:
+        """The copy that takes the edits."""
+        return editor.Editor(self._model.document)
+
+    def shape(self, tensor: str) -> Shape | None:
+        index, graph = self._indices[tensor], self._model.graph
+        return None if index in graph.fixed else graph.tensors[index].shape
+
+    def is_row(self, tensor: str) -> bool:
+        shape = self._model.fixed_shape(index := self._indices[tensor])
+        return index in self._model.graph.fixed and shape is not None and set(shape[:-1]) <= {1}
+
+    def constant(self, tensor: str) -> Array | None:
+        read = self._model.constant(self._indices[tensor])
+        return None if read is None else read()
+
+    def connect(self, node: Node, slot: int, tensor: str) -> None:
+        self.edited.connect(
+            self._ends[tensor], self.edited.target(self._model.ids[node.name], slot)
+        )
+
+    def add_constant(self, name: str, values: Array) -> str:
+        return self._known(self.edited.constant(name, values))
+
+    def add_pick(self, before: Node, tensor: str, axis: int, position: int) -> str:
+        name, source, edited = f"{tensor}/token", self._ends[tensor], self.edited
+        settings = (
+            edited.constant(f"{name}/{what}", np.array(value, np.int64))
+            for what, value in (("index", [position]), ("axis", axis))
+        )
+        precision = edited.network.port(source).attrib["precision"]
+        picked = edited.add("Gather", name, [source, *settings], None, precision, batch_dims="0")
+        edited.resize(picked, axis, 1)
+        return self._known(picked)
+
+    def resize(self, tensor: str, sizes: Mapping[int, int]) -> None:
+        for axis, size in sizes.items():
+            self.edited.resize(self._ends[tensor], axis, size)
+
+    def spread_window(self, convolution: Node, factor: int) -> None:
+        options = data_of(self.edited.network.layers[self._model.ids[convolution.name]])
+        for key in ("strides", "pads_begin", "pads_end"):
+            options[key] = ",".join(str(factor * int(each)) for each in options[key].split(","))
+
+    def _known(self, end: End) -> str:
+        self._ends[str(end)] = end
+        return str(end)
+
+    def _canonical(self, operator: Operator) -> Node:
+        model, options, operands = self._model, operator.options, operator.inputs
+        inputs, outputs = (tuple(model.names[at] for at in e) for e in (operands, operator.outputs))
+        other = Node(operator.name, Op.OTHER, inputs, outputs)
+        match operator.type:
+            case type if type in _ELEMENTWISE:
+                return replace(other, op=Op.ELEMENTWISE)
+            case "MatMul" if operands[1] in model.graph.fixed and not options.get("transpose_a"):
+                is_matrix = len(model.graph.tensors[operands[1]].shape or ()) == 2
+                return replace(other, op=Op.MATMUL) if is_matrix else other
+            case "MVN" | "ReduceMean" if len(operands) == 2:
+                return replace(
+                    other, op=Op.ALONG_AXES, axes=tuple(model.integers(operands[1]) or ())
+                )
+            case "Gather" if not options.get("batch_dims"):
+                match [model.integers(at) for at in operands[1:]]:
+                    case [[int(index)], [int(axis)]]:
+                        return replace(other, op=Op.PICK, slices={axis: slice(index, None)})
+            case "Slice":
+                slices = slices_by_axis(*map(model.integers, operands[1:]))
+                return replace(other, op=Op.SLICE, slices=slices)
+            case "Concat":
+                return replace(other, op=Op.CONCAT, axes=(options["axis"],))
+            case "Convolution" if options.get("auto_pad", "explicit") == "explicit":
+                if np.array_equal(options["dilations"], [1, 1]):
+                    return replace(other, op=Op.CONVOLUTION, axes=(1,))
+        return other

@@ -1,0 +1,159 @@
+"""A subgraph as the shared passes see it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from narrowgauge.formats.tflite.flatbuffer import changed
+from narrowgauge.formats.tflite.quantizing import body
+from narrowgauge.formats.tflite.quantizing.body import ABSENT, Body, Value, floats_of
+from narrowgauge.formats.tflite.values import values_of
+from narrowgauge.graph.editor import Editor, Node, Op
+from narrowgauge.graph.tensor import Array, Shape
+
+# Stored Plans rely on what a pass makes of this: widen it only for a pass with a new name.
+_ELEMENTWISE = (
+    *("ADD", "SUB", "MUL", "DIV", "POW", "SQUARED_DIFFERENCE", "SQUARE", "SQRT", "RSQRT", "NEG"),
+    *("GELU", "RELU", "LOGISTIC", "TANH"),
+)
+_TO_THE_END = np.iinfo(np.int32).max
+
+
+class TfliteEditor(Editor):
+    def __init__(self, subgraph: Body) -> None:
+        self._body, self._constants = subgraph, subgraph.stored_constants()
+        self._before = dict(subgraph.values)
+        super().__init__(map(self._canonical, subgraph.nodes), subgraph.outputs)
+
+    def shape(self, tensor: str) -> Shape | None:
+        if tensor == ABSENT or tensor in self._constants:
+            return None
+        value = self._before[tensor]
+        return tuple(None if n < 0 else n for n in value.table.shape_signature or value.shape)
+
+    def is_row(self, tensor: str) -> bool:
+        return tensor in self._constants and set(self._constants[tensor].shape[:-1]) <= {1}
+
+    def constant(self, tensor: str) -> Array | None:
+        stored = self._constants.get(tensor)
+        if stored is None or stored.data is None:
+            return None
+        is_float = self._before[tensor].is_float
+        return floats_of(stored) if is_float else values_of(stored.table, stored.data)
+
+    def connect(self, node: Node, slot: int, tensor: str) -> None:
+        old = self._body.nodes[at := self._place(node)]
+        inputs = (*old.inputs[:slot], tensor, *old.inputs[slot + 1 :])
+        self._body.nodes[at] = replace(old, inputs=inputs)
+
+    def add_constant(self, name: str, values: Array) -> str:
+        return self._body.add(name, self._body.constant(values))
+
+    def add_pick(self, before: Node, tensor: str, axis: int, position: int) -> str:
+        subgraph, value = self._body, self._before[tensor]
+        picked = subgraph.add(f"{tensor}/token", Value(value.table))
+        self.resize(picked, {axis: 1})
+        rank = len(value.shape)
+        bounds = (np.full(rank, each, np.int32) for each in (position, position + 1, 1))
+        others = 2**rank - 1 - 2**axis
+        ends = others if position >= 0 else 2**rank - 1
+        options = subgraph.schema.new("StridedSliceOptions", begin_mask=others, end_mask=ends)
+        inputs = (tensor, *(self.add_constant(f"{picked}/bounds", each) for each in bounds))
+        node = subgraph.node("STRIDED_SLICE", inputs, picked, options=options)
+        subgraph.nodes.insert(self._place(before), node)
+        return picked
+
+    def resize(self, tensor: str, sizes: Mapping[int, int]) -> None:
+        value = self._body.values[tensor]
+        resized = {
+            key: [sizes.get(axis, size) for axis, size in enumerate(shape)]
+            for key in ("shape", "shape_signature")
+            if (shape := getattr(value.table, key))
+        }
+        self._body.values[tensor] = replace(value, table=changed(value.table, **resized))
+
+    def spread_window(self, convolution: Node, factor: int) -> None:
+        old = self._body.nodes[at := self._place(convolution)]
+        strides = {key: factor * old.option(key) for key in ("stride_h", "stride_w")}
+        table = changed(old.table, builtin_options=changed(old.table.builtin_options, **strides))
+        self._body.nodes[at] = replace(old, table=table)
+
+    def _place(self, node: Node) -> int:
+        return [each.name for each in self._body.nodes].index(node.name)
+
+    def _canonical(self, node: body.Node) -> Node:
+        other = Node(node.name, Op.OTHER, node.inputs, node.outputs)
+        match node.type:
+            case type if type in _ELEMENTWISE:
+                return replace(other, op=Op.ELEMENTWISE)
+            case "FULLY_CONNECTED" if node.option("keep_num_dims"):
+                return replace(other, op=Op.MATMUL)
+            case "MEAN" | "SUM":
+                return replace(other, op=Op.ALONG_AXES, axes=self._integers(node, 1))
+            case "GATHER" if len(index := self._integers(node, 1)) == 1:
+                slices = {node.option("axis") or 0: slice(index[0], None)}
+                return (
+                    other
+                    if node.option("batch_dims")
+                    else replace(other, op=Op.PICK, slices=slices)
+                )
+            case "SLICE" | "STRIDED_SLICE" if slices := self._slices(node):
+                (taken, *more) = slices.values()
+                is_one = not more and (taken.start, taken.stop) in (
+                    (0, 1),
+                    (-1, 0),
+                    (-1, _TO_THE_END),
+                )
+                return replace(other, op=Op.PICK if is_one else Op.SLICE, slices=slices)
+            case "CONCATENATION" if node.option("fused_activation_function") == "NONE":
+                return replace(other, op=Op.CONCAT, axes=(node.option("axis"),))
+            case "TRANSPOSE" if order := self._integers(node, 1):
+                return replace(other, op=Op.TRANSPOSE, axes=tuple(e % len(order) for e in order))
+            case "PAD":
+                return replace(other, op=Op.PAD)
+            case "CONV_2D" if self._is_plain(node):
+                return replace(other, op=Op.CONVOLUTION, axes=(3,))
+        return other
+
+    def _integers(self, node: body.Node, slot: int) -> tuple[int, ...]:
+        values = self.constant(node.input(slot))
+        return () if values is None else tuple(values.ravel().tolist())
+
+    def _slices(self, node: body.Node) -> dict[int, slice]:
+        """Of the axes that are not taken whole."""
+        shape, starts, stops = (
+            self.shape(node.input(0)) or (),
+            *(self._integers(node, n) for n in (1, 2)),
+        )
+        steps = self._integers(node, 3) if node.type == "STRIDED_SLICE" else (1,) * len(starts)
+        is_unusual = any(map(node.option, ("ellipsis_mask", "new_axis_mask", "offset")))
+        if is_unusual or not len(shape) == len(starts) == len(stops) == len(steps):
+            return {}
+        found = {}
+        for axis, (size, start, stop, step) in enumerate(
+            zip(shape, starts, stops, steps, strict=True)
+        ):
+            if node.type == "SLICE":
+                stop = _TO_THE_END if stop < 0 else start + stop
+            start = 0 if (node.option("begin_mask") or 0) >> axis & 1 else start
+            stop = _TO_THE_END if (node.option("end_mask") or 0) >> axis & 1 else stop
+            if (node.option("shrink_axis_mask") or 0) >> axis & 1:
+                stop = start + 1
+            if step < 1:
+                return {}
+            if start or step > 1 or stop < (size or _TO_THE_END):
+                found[axis] = slice(start, stop, step)
+        return found
+
+    def _is_plain(self, conv: body.Node) -> bool:
+        """SAME pads twice as much for twice the window only where it pads both sides alike."""
+        data, weights = (self._before[conv.input(slot)] for slot in (0, 1))
+        steps = [conv.option(each) for each in ("stride_h", "stride_w")]
+        is_even = steps == [1, 1] and all(size % 2 for size in weights.shape[1:3])
+        return (
+            weights.is_float
+            and data.shape[-1:] == weights.shape[-1:]
+            and conv.option("dilation_h_factor") == conv.option("dilation_w_factor") == 1
+            and (conv.option("padding") == "VALID" or is_even)
+        )

@@ -1,0 +1,1 @@
+"""Rewrites and layer classification, each written once for all formats."""

@@ -1,0 +1,128 @@
+"""Layer classification. A format says what each operator is, and this makes a Network of them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from narrowgauge.graph import Kind
+from narrowgauge.graph.tensor import Array
+from narrowgauge.platforms.table import Precision
+from narrowgauge.quantize.network import Layer, Network, Role, Weights
+
+_MAX_POOLS = ("MaxPool", "MAX_POOL_2D")
+_CHANGES_OF_LAYOUT = ("Transpose", "TRANSPOSE", "Reshape", "RESHAPE")
+_HIGHEST_FILL = -1e3
+
+
+def weighted(
+    opaque: Layer, kind: Kind, data: str, weights: Weights, precisions: Iterable[Precision]
+) -> Layer:
+    """A convolution or a matrix product. Every format can also just store its weights in 8 bits."""
+    if weights.size == 0:
+        return replace(opaque, kind=kind, obstacle="its weights are empty")
+    return replace(
+        opaque,
+        role=Role.WEIGHTED,
+        kind=kind,
+        inputs=(data,),
+        weights=weights,
+        precisions=frozenset({*precisions, Precision.INT8_WEIGHTS}),
+        obstacle="",
+    )
+
+
+def convolution(opaque: Layer, data: str, weights: Weights, bias: Array | None = None) -> Layer:
+    """With its channels first. The weights' axes show whether it is transposed or depthwise."""
+    kind = Kind.DEPTHWISE if weights.groups > 1 and weights.inputs == 1 else Kind.CONVOLUTION
+    kind = Kind.TRANSPOSED_CONVOLUTION if weights.output_axis else kind
+    bias = np.zeros(weights.outputs, np.float32) if bias is None else bias
+    layer = weighted(opaque, kind, data, weights, [Precision.INT8])
+    return replace(layer, bias=bias, channel_axis=1) if layer.weights else layer
+
+
+def embedding(
+    opaque: Layer,
+    name: str,
+    shape: tuple[int, ...],
+    read: Callable[[], Array],
+    smallest: int = 4096,
+    precisions: Iterable[Precision] = (Precision.INT8_WEIGHTS, Precision.INT4_WEIGHTS),
+) -> Layer | None:
+    """Looks up rows. With fewer elements than `smallest`, their scales cost what they save."""
+    table = Weights(name, shape, 0, 1, read)
+    if len(shape) != 2 or table.size < smallest:
+        return None
+    able = frozenset(precisions)
+    return replace(
+        opaque, role=Role.EMBEDDING, inputs=(), weights=table, precisions=able, obstacle=""
+    )
+
+
+def with_bias(layer: Layer, addition: str, result: str, bias: Array) -> Layer:
+    """With the addition after it folded in, unless no integer could hold what it adds."""
+    if not np.isfinite(bias).all():
+        return layer
+    return replace(layer, bias=bias, outputs=(result,), folded=(addition,))
+
+
+def assembled(
+    network: Network, clamps: Mapping[str, tuple[float, float]], fills: Mapping[str, float]
+) -> Network:
+    """From a layer for each operator, with the limits of clamps and the values of paddings."""
+    folded = {name for layer in network.layers for name in layer.folded}
+    working = network.other_work.layers
+    layers = (
+        each
+        for each in network.layers
+        if each.name not in folded and (each.inputs or each.weights or each.name in working)
+    )
+    return _with_max_padding(_with_clamps(replace(network, layers=tuple(layers)), clamps), fills)
+
+
+def _with_clamps(network: Network, clamps: Mapping[str, tuple[float, float]]) -> Network:
+    """Fold each named clamp (Relu, Clip) into the layer before it, if nothing else reads that."""
+    layers: list[Layer] = []
+    gone: set[str] = set()
+    for layer in network.layers:
+        if layer.name in gone:
+            continue
+        after = network.sole_consumer(layer.outputs[0]) if len(layer.outputs) == 1 else None
+        if after and after.name in clamps and _takes_clamp(layer):
+            low, high = clamps[after.name]
+            if low <= 0 < high:  # every integer range holds zero
+                gone.add(after.name)
+                folded = (*layer.folded, after.name)
+                layer = replace(
+                    layer, outputs=after.outputs, output_limits=(low, high), folded=folded
+                )
+        layers.append(layer)
+    return replace(network, layers=tuple(layers))
+
+
+def _takes_clamp(layer: Layer) -> bool:
+    # A matrix product may give float, and then its clamp is a layer of its own.
+    return layer.role in (Role.WEIGHTED, Role.ARITHMETIC) and layer.kind is not Kind.MATMUL
+
+
+def _with_max_padding(network: Network, fills: Mapping[str, float]) -> Network:
+    """The lowest float before a max pool is the lowest integer, so such a padding moves data."""
+    layers, padded = [], dict[str, str]()
+    for layer in network.layers:
+        is_low = fills.get(layer.name, 0) <= _HIGHEST_FILL and layer.inputs and layer.outputs
+        if is_low and (tensors := _only_pooled(network, layer.outputs[0])):
+            padded |= dict.fromkeys(tensors, layer.inputs[0])
+            layer = replace(layer, role=Role.MOVE, inputs=layer.inputs[:1], obstacle="")
+        layers.append(layer)
+    return replace(network, layers=tuple(layers), padded=padded)
+
+
+def _only_pooled(network: Network, tensor: str) -> list[str]:
+    """The tensor and its copies in other layouts; none if anything else reads one."""
+    found = [tensor]
+    for each in found:
+        readers = [layer for layer in network.consumers(each) if layer.type not in _MAX_POOLS]
+        if each in network.outputs or any(r.type not in _CHANGES_OF_LAYOUT for r in readers):
+            return []
+        found += [layer.outputs[0] for layer in readers]
+    return found

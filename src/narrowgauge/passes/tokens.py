@@ -1,0 +1,67 @@
+"""Computing only the token that the model goes on to use.
+
+A transformer that classifies reads one token of its last block's output. Everything after that
+block's attention treats each token alone, so the token can be picked before it instead of after.
+"""
+
+from narrowgauge.graph.editor import Editor, Node, Op
+
+_RANK, _TOKENS = 3, 1
+"""(batch, tokens, channels)"""
+_ENDS = (0, -1)
+"""Only these positions also exist in an operand that is broadcast along the tokens."""
+
+
+def select_token_early(editor: Editor) -> bool:
+    """Says whether a matrix product was spared."""
+    changed = False
+    for pick in editor.nodes:
+        if (token := _token_of(editor, pick)) is not None:
+            region = _only_feeding(editor, pick)
+            if any(node.op is Op.MATMUL for node in region):
+                _narrow(editor, region, token)
+                changed = True
+    return changed
+
+
+def _token_of(editor: Editor, node: Node) -> int | None:
+    if node.op is not Op.PICK or not _has_tokens(editor, node.inputs[0]):
+        return None
+    ((axis, taken),) = node.slices.items()
+    return taken.start if axis % _RANK == _TOKENS and taken.start in _ENDS else None
+
+
+def _has_tokens(editor: Editor, tensor: str) -> bool:
+    return len(editor.shape(tensor) or ()) == _RANK and not editor.is_row(tensor)
+
+
+def _only_feeding(editor: Editor, pick: Node) -> list[Node]:
+    """The nodes that treat each token alone, and whose results reach nothing but the pick."""
+    region = {pick: None}
+    for node in reversed(editor.nodes):
+        if len(node.outputs) == 1 and node.outputs[0] not in editor.outputs:
+            readers = editor.consumers[node.outputs[0]]
+            if readers and readers <= region.keys() and _treats_tokens_alone(editor, node):
+                region[node] = None
+    return list(reversed(region))[:-1]
+
+
+def _treats_tokens_alone(editor: Editor, node: Node) -> bool:
+    if not _has_tokens(editor, node.outputs[0]):
+        return False
+    if node.op is Op.ELEMENTWISE:
+        return all(_has_tokens(editor, each) or editor.is_row(each) for each in node.inputs)
+    along_channels = node.op is Op.ALONG_AXES and node.axes in ((-1,), (_RANK - 1,))
+    return (along_channels or node.op is Op.MATMUL) and _has_tokens(editor, node.inputs[0])
+
+
+def _narrow(editor: Editor, region: list[Node], token: int) -> None:
+    narrowed: dict[str, str] = {}
+    for node in region:
+        for slot, tensor in enumerate(node.inputs):
+            if _has_tokens(editor, tensor):
+                if tensor not in narrowed:
+                    narrowed[tensor] = editor.add_pick(node, tensor, _TOKENS, token)
+                editor.connect(node, slot, narrowed[tensor])
+        narrowed[node.outputs[0]] = node.outputs[0]
+        editor.resize(node.outputs[0], {_TOKENS: 1})

@@ -1,0 +1,61 @@
+"""What other thresholds would buy, from the candidates and proposals of a finished search."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from narrowgauge.search.candidates import TIE
+from narrowgauge.search.path import Proposal
+from narrowgauge.search.recipes import Recipe
+from narrowgauge.search.search import Search
+
+
+class Point(NamedTuple):
+    recipe: Recipe
+    cost: float
+    drops: tuple[float, ...]
+    """In each guarded metric."""
+
+
+def points_of(search: Search, checked: Mapping[Recipe, Point]) -> list[Point]:
+    """A figure from the holdout replaces the search's, which replaces a prediction."""
+    measured = {
+        each.recipe: Point(
+            each.recipe, each.cost.value, tuple(e.value for e in each.assessment.estimates)
+        )
+        for each in search.candidates.tried()
+        if each.assessment
+    } | dict(checked)
+    predicted = {}
+    for base, *proposals in search.walks.values():
+        anchors = [each for each in (base, *proposals) if each.recipe in measured and each.error]
+        shift = measured[base.recipe].cost - base.cost
+        # A promise of both less cost and less error counts only once it has been timed.
+        for each in proposals if anchors else ():
+            if each.cost > base.cost or each.error > base.error:
+                predicted[each.recipe] = _predicted(each, shift, anchors, measured)
+    timed = {recipe: each for recipe, each in measured.items() if each.cost < math.inf}
+    return list((predicted | timed).values())
+
+
+def _predicted(
+    proposal: Proposal, shift: float, anchors: Sequence[Proposal], measured: Mapping[Recipe, Point]
+) -> Point:
+    """Drops are taken to grow with the output error, from the nearest that were measured."""
+    anchor = min(anchors, key=lambda each: abs(each.cost - proposal.cost))
+    growth = proposal.error / anchor.error
+    drops = (each * growth if growth else 0.0 for each in measured[anchor.recipe].drops)
+    return Point(proposal.recipe, proposal.cost + shift, tuple(drops))
+
+
+def cheapest_within(
+    points: Sequence[Point], limits: Sequence[float], ceiling: float
+) -> Point | None:
+    """None where nothing within the limits is clearly cheaper than the ceiling."""
+    within = [
+        each
+        for each in points
+        if each.cost * TIE < ceiling
+        and all(drop <= limit for drop, limit in zip(each.drops, limits, strict=True))
+    ]
+    return min(within, key=lambda each: each.cost, default=None)

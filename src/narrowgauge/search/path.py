@@ -1,0 +1,125 @@
+"""From offers to proposals: the Recipe with the least cost + λ·error, for each λ."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from narrowgauge.graph.tensor import Array
+from narrowgauge.search.candidates import TIE
+from narrowgauge.search.recipes import Offer, Recipe
+
+_NONE = -1
+"""Picks the offer that changes nothing."""
+
+
+class Proposal(NamedTuple):
+    """A Recipe, with the cost and error that the offers predict for it."""
+
+    recipe: Recipe
+    cost: float
+    error: float
+
+
+class Path:
+    """Internally a Recipe is an array of picks: the index of an offer for each site."""
+
+    def __init__(self, base: Proposal, offers: Sequence[Offer]) -> None:
+        self.base, self._offers = base, offers
+        by_site = {each.choice[:2]: each for each in offers}
+        sites = {site: index for index, site in enumerate(by_site)}
+        self._sites = np.array([sites[each.choice[:2]] for each in offers], int)
+        self._costs = np.array([*(each.cost for each in offers), 0.0])
+        self._errors = np.array([*(each.error for each in offers), 0.0])
+        # Sites with no offer never change. One more, which comes last, stands for them all.
+        self._count = len(sites) + 1
+        borders = [
+            (sites[move, site], sites.get((move, other), len(sites)), cost)
+            for (move, site), offer in by_site.items()
+            for other, cost in offer.borders.items()
+        ]
+        tails, heads, self._border_costs = np.array(borders).reshape(-1, 3).T
+        self._tails, self._heads = tails.astype(int), heads.astype(int)
+
+    def cheapest(self) -> Proposal:
+        """For λ = 0."""
+        return self._proposal(self._least(1, 0))
+
+    @cached_property
+    def proposals(self) -> list[Proposal]:
+        """From the cheapest to the most accurate, each with less error than the one before."""
+        first, last = self._least(1, 0), self._least(0, 1)
+        hull = [first, *self._between(first, last), last]
+        # One costly site can open a gap that no λ fills. Holding it either way does.
+        filling = [
+            np.where(low != high, end, picks)
+            for low, high in pairwise(hull)
+            if self._cost(high) > self._cost(low) * TIE
+            for end in (low, high)
+            for picks in hull
+        ]
+        found: list[Array] = []
+        for picks in sorted([*hull, *filling], key=lambda e: (self._cost(e), self._error(e))):
+            if not found or self._error(picks) < self._error(found[-1]):
+                found.append(picks)
+        return list(map(self._proposal, found))
+
+    def undoing(self, recipe: Recipe) -> list[Proposal]:
+        """The Recipe without each one of its picks in turn, the cheapest first."""
+        picks = np.full(self._count, _NONE)
+        for index, offer in enumerate(self._offers):
+            if offer.choice in recipe.choices:
+                picks[self._sites[index]] = index
+        fewer = (np.where(picks == index, _NONE, picks) for index in picks[picks != _NONE])
+        return sorted(map(self._proposal, fewer), key=lambda each: each.cost)
+
+    def _between(self, low: Array, high: Array) -> list[Array]:
+        """At the λ for which two corners of the convex hull tie, any third one beats both."""
+        dearer, quieter = self._cost(high) - self._cost(low), self._error(low) - self._error(high)
+        if dearer <= 0 or quieter <= 0:
+            return []
+        middle = self._least(quieter, dearer)
+        if not self._cost(low) < self._cost(middle) < self._cost(high):
+            return []
+        return [*self._between(low, middle), middle, *self._between(middle, high)]
+
+    def _least(self, per_cost: float, per_error: float) -> Array:
+        values = per_cost * self._costs + per_error * self._errors
+        best = np.full(self._count, _NONE)
+        for index in np.argsort(-values[:-1], kind="stable"):
+            best[self._sites[index]] = index
+        changed = values[best] < 0
+        if per_cost and self._border_costs.any():
+            changed = _minimum_cut(
+                values[best], self._tails, self._heads, per_cost * self._border_costs
+            )
+        return np.where(changed, best, _NONE)
+
+    def _cost(self, picks: Array) -> float:
+        crossed = (picks[self._tails] != _NONE) & (picks[self._heads] == _NONE)
+        return self.base.cost + float(self._costs[picks].sum() + self._border_costs[crossed].sum())
+
+    def _error(self, picks: Array) -> float:
+        return max(self.base.error + float(self._errors[picks].sum()), 0.0)
+
+    def _proposal(self, picks: Array) -> Proposal:
+        choices = (self._offers[index].choice for index in picks[picks != _NONE])
+        return Proposal(self.base.recipe.choosing(choices), self._cost(picks), self._error(picks))
+
+
+def _minimum_cut(values: Array, tails: Array, heads: Array, costs: Array) -> Array:
+    """The sites to change, for the least sum of their values and of the borders that they open."""
+    from scipy.sparse import csgraph, csr_array  # slow to import
+
+    # The changed sites are those on the source's side. The last site never is, so it is the sink.
+    source, sink, sites = len(values), len(values) - 1, np.arange(len(values))
+    tails = np.concatenate([tails, np.where(values < 0, source, sites)])
+    heads = np.concatenate([heads, np.where(values < 0, sites, sink)])
+    costs = np.concatenate([costs, np.abs(values)])
+    capacities = (costs / costs.sum() * np.iinfo(np.int32).max).astype(np.int32)
+    graph = csr_array((capacities, (tails, heads)), shape=(source + 1, source + 1))
+    spare = graph - csgraph.maximum_flow(graph, source, sink).flow
+    reached = csgraph.breadth_first_order(spare > 0, source, return_predecessors=False)
+    return np.isin(sites, reached)

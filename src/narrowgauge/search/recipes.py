@@ -1,0 +1,43 @@
+"""What the search varies: a quantization scheme, and the choices that moves make at its sites."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from narrowgauge.platforms.table import Scheme
+
+
+class Choice(NamedTuple):
+    move: str
+    site: str
+    """Whatever the move chooses for: a layer, a block, a setting."""
+    value: Hashable
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A site with no choice stays as the scheme has it."""
+
+    scheme: Scheme
+    choices: frozenset[Choice] = frozenset()
+
+    def of(self, move: str) -> dict[str, Hashable]:
+        """One move's choices, by site."""
+        return dict(sorted((c.site, c.value) for c in self.choices if c.move == move))
+
+    def choosing(self, choices: Iterable[Choice]) -> "Recipe":
+        """With these choices in place of any others at their sites."""
+        by_site = {(each.move, each.site): each for each in (*self.choices, *choices)}
+        return Recipe(self.scheme, frozenset(by_site.values()))
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A choice, with the changes that it is expected to make. A measurement has the last word."""
+
+    choice: Choice
+    cost: float = 0.0
+    """As a share of the float model's."""
+    error: float = 0.0
+    borders: Mapping[str, float] = field(default_factory=dict)
+    """For other sites of its move, the further cost if this one changes and that one does not."""

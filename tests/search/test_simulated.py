@@ -1,0 +1,69 @@
+"""The whole search, on models whose true costs and drops are known."""
+
+import numpy as np
+import pytest
+
+from narrowgauge.search.frontier import cheapest_within, points_of
+from narrowgauge.search.trials import OutOfTimeError
+from tests.search.simulation import LIMIT, Simulation
+
+
+@pytest.mark.parametrize("layers", [14, 40])
+def test_it_ends_within_three_percent_of_the_best_in_nine_runs_of_ten(layers):
+    close = []
+    for model in (Simulation(seed, layers) for seed in range(30)):
+        found = next(model.search().finalists()).recipe
+        assert model.true_drop(found) <= 1.15 * LIMIT  # three standard errors
+        close.append(model.true_cost(found) <= 1.03 * model.best_cost())
+    assert np.mean(close) >= 0.9
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_finalist_has_less_error_than_the_one_before(seed):
+    model = Simulation(seed)
+    drops = [model.true_drop(each.recipe) for each in model.search().finalists()]
+    assert len(drops) == 3
+    assert drops[1] < 0.85 * drops[0]
+    assert drops[2] < 0.45 * drops[1]
+
+
+def test_strict_leaves_room_for_the_bound():
+    model = Simulation(0)
+    assert model.true_drop(next(model.search(strict=True).finalists()).recipe) < 0.6 * LIMIT
+
+
+def test_a_model_that_is_clearly_within_takes_one_short_trial():
+    model = Simulation(0)
+    model.errors, model.in_integers = model.errors / 100, 0.3 * model.in_float
+    assert not next(model.search().finalists()).recipe.choices
+    assert model.scored <= 24 + 48 + 96
+
+
+def test_a_layer_that_is_faster_in_float_is_left_there():
+    model = Simulation(0)
+    model.errors, model.in_integers = model.errors / 100, 0.5 * model.in_float
+    model.in_integers[3] = model.in_float[3] + 2
+    assert next(model.search().finalists()).recipe.of("fallback") == {"layer3": "speed"}
+
+
+def test_when_time_runs_out_nothing_that_misses_is_offered():
+    model = Simulation(0)
+    model.errors *= 10
+
+    def too_late(*_):
+        raise OutOfTimeError
+
+    model.layer_times, search = too_late, model.search()
+    assert list(search.finalists()) == []
+    assert search.ran_out_of_time
+
+
+def test_the_frontier_tells_what_other_limits_would_buy():
+    misses = []
+    for model in map(Simulation, range(10)):
+        next((search := model.search()).finalists())
+        for limit in (0.5, 2, 3):
+            point = cheapest_within(points_of(search, {}), [limit], 1)
+            assert model.true_drop(point.recipe) < 1.5 * limit
+            misses.append(abs(point.cost / model.true_cost(point.recipe) - 1))
+    assert np.mean(misses) < 0.04
