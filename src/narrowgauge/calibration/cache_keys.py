@@ -1,7 +1,7 @@
 """What each kind of saved work depends on, and the record of which holdouts have been seen."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -15,7 +15,6 @@ from narrowgauge.measure.paired import LARGEST_KEPT, ScoreCaches
 from narrowgauge.platforms.cpu import this_cpu, usable_cores
 from narrowgauge.quantize.plan import sha256_of
 from narrowgauge.quantize.source import Source
-from narrowgauge.quantize.statistics import Observer
 from narrowgauge.runtimes.contract import LoadOptions, Runtime
 
 
@@ -34,12 +33,11 @@ def model_cache(
     )
 
 
-def statistics_cache(
-    cache: Cache, workload: Workload, indices: Sequence[int], observers: Mapping[str, Observer]
-) -> Cache:
+def statistics_cache(cache: Cache, workload: Workload, indices: Sequence[int]) -> Cache:
+    """For what these samples give, as they reach the model."""
     if cache.key is None:
         return cache
-    return cache.within(_as_prepared(workload.calibration, indices), observers)
+    return cache.within(_as_prepared(workload.calibration, indices))
 
 
 def score_caches(

@@ -13,7 +13,8 @@ from narrowgauge.data.samples import Sample, Samples
 from narrowgauge.errors import ModelError
 from narrowgauge.execution.run_folder import Cache
 from narrowgauge.execution.spreading import spread
-from narrowgauge.execution.tasks import Control, Observation, in_groups
+from narrowgauge.execution.tasks import Control, Observation, bare, in_groups
+from narrowgauge.graph import Kind
 from narrowgauge.measure.inference import Runnable
 from narrowgauge.measure.output_error import powers, sqnr
 from narrowgauge.progress import Progress
@@ -29,66 +30,99 @@ _BLANK = 1e-6
 """A sigmoid near 0 is this coarse, and a detector that finds nothing gives nothing else."""
 _COPY = "prepared copy"
 _SECONDS_BETWEEN_SAVES = 20
-_LARGE_SAMPLE, _FEWEST_LARGE_SAMPLES = 500_000, 2 * GROUP
-"""With this many activations to a sample, ranges and means have settled after this many."""
+_LARGE_SAMPLE = 500_000
+"""With this many activations to a sample, ranges and means settle in two groups, and the
+covariances that a search may want in three."""
+_STAGES, _LARGE_PICTURE = 4, 100_000
+"""A picture of this many values has activations that outweigh the model. Each stage reruns it."""
 
 
 @dataclass
 class Collector:
     runner: TrialRunner
     samples: Samples
-    observers: Mapping[str, Observer]
-    cache: Cache
     progress: Progress
     search_follows: bool
+    _control: Control | None = None
 
     def collect(
-        self, indices: Sequence[int], out_of_time: Callable[[int], bool]
+        self,
+        observers: Mapping[str, Observer],
+        indices: Sequence[int],
+        cache: Cache,
+        out_of_time: Callable[[int], bool],
     ) -> tuple[int, Statistics]:
         """The number of samples that were seen, and their statistics."""
-        kept: tuple[int, Statistics] = self.cache.get("statistics") or (0, {})
+        first, *later = stages = self._stages(observers)
+
+        def is_enough(samples: int, seen: Statistics) -> bool:
+            """A picture or a text holds many values of each channel; a row of a table holds one."""
+            is_large = len(stages) * sum(each.size for each in seen.values()) >= _LARGE_SAMPLE
+            return is_large and samples >= (3 if self.search_follows else 2) * GROUP
+
+        done, total = self._stage(first, indices, cache.within(first), is_enough, out_of_time)
+        for stage in later:
+            total |= self._stage(stage, indices[:done], cache.within(stage, done))[1]
+        return done, {name: total[name] for name in observers}
+
+    def _stages(self, observers: Mapping[str, Observer]) -> list[dict[str, Observer]]:
+        """The tensors to observe at one time. A search holds two models later on, so needs none."""
+        kinds = [each.kind for each in self.runner.source.network.layers if each.weights]
+        is_convolutional = 2 * kinds.count(Kind.MATMUL) < len(kinds)
+        is_large = sum(each.size for each in self.runner.timed_inputs.values()) >= _LARGE_PICTURE
+        is_staged = is_convolutional and is_large and not self.search_follows
+        count = min(_STAGES, len(observers) or 1) if is_staged else 1
+        # Dealt in turn, each stage gets its share of the large early tensors.
+        return [dict(list(observers.items())[first::count]) for first in range(count)]
+
+    def _stage(
+        self,
+        observers: Mapping[str, Observer],
+        indices: Sequence[int],
+        cache: Cache,
+        is_enough: Callable[[int, Statistics], bool] = lambda *_: False,
+        out_of_time: Callable[[int], bool] = lambda _: False,
+    ) -> tuple[int, Statistics]:
+        kept: tuple[int, Statistics] = cache.get("statistics") or (0, {})
         done, total = kept
-        if done == len(indices) or self._is_enough(done, total):
+        if done == len(indices) or is_enough(done, total):
             return done, total
         saved_at, remaining = time.monotonic(), indices[done:]
         with (
             self.progress.step("Collecting statistics", len(remaining)) as advance,
-            closing(self._groups(remaining, advance)) as groups,
+            closing(self._groups(observers, remaining, advance)) as groups,
         ):
             for found in groups:
                 done = min(done + GROUP, len(indices))
                 for name in list(found):
                     total.setdefault(name, TensorStatistics()).merge(found.pop(name))
-                if done == len(indices) or self._is_enough(done, total) or out_of_time(done):
+                if done == len(indices) or is_enough(done, total) or out_of_time(done):
                     break
                 if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
-                    self.cache.put("statistics", (done, total))
+                    cache.put("statistics", (done, total))
                     saved_at = time.monotonic()
-        self.cache.put("statistics", (done, total))
+        cache.put("statistics", (done, total))
         return done, total
 
-    def _is_enough(self, samples: int, statistics: Statistics) -> bool:
-        """A picture or a text holds many values of each channel; a row of a table holds one."""
-        if self.search_follows or samples < _FEWEST_LARGE_SAMPLES:
-            return False
-        return sum(each.size for each in statistics.values()) >= _LARGE_SAMPLE
-
     def _groups(
-        self, indices: Sequence[int], advance: Callable[[], None]
+        self, observers: Mapping[str, Observer], indices: Sequence[int], advance: Callable[[], None]
     ) -> Generator[Statistics, None, None]:
         runner = self.runner
-        expected = Control.of(runner.reference, next(self.samples.read(indices[:1])))
-        runner.set_reference_aside(for_good=not self.search_follows)
-        with runner.probe(self.observers) as (probe, ports):
+        expected = self._control or Control.of(
+            runner.reference, next(self.samples.read(indices[:1]))
+        )
+        self._control = expected
+        runner.set_reference_aside(for_good=True)
+        with runner.probe(observers) as (probe, ports):
             self._confirm(probe, expected)
-            work, samples = Observation(ports, self.observers), self.samples.read(indices)
+            work = Observation(ports, observers)
+            samples = map(bare, _counted(self.samples.read(indices), advance))
             if runner.cluster is None:
                 for group in in_groups(indices, GROUP):
-                    yield work(probe, _counted(islice(samples, len(group)), advance))
+                    yield probe.client.apply(probe, work, islice(samples, len(group)))
                 return
             remote = spread(runner.cluster, probe, list(expected.outputs))
-            for _, found in remote.map(work, in_groups(_counted(samples, advance), GROUP)):
-                yield found
+            yield from (found for _, found in remote.map(work, in_groups(samples, GROUP)))
 
     def _confirm(self, probe: Runnable, expected: Control) -> None:
         """Stop unless the prepared model gives what the user's file gives."""

@@ -212,12 +212,10 @@ class Calibration:
         observers = observers_for(
             source.network, schemes, self._platform, covariance=request.search
         )
-        cache = cache_keys.statistics_cache(runner.cache, workload, indices, observers)
-        collector = Collector(
-            runner, workload.calibration, observers, cache, self._progress, request.search
-        )
+        cache = cache_keys.statistics_cache(runner.cache, workload, indices)
+        collector = Collector(runner, workload.calibration, self._progress, request.search)
         self.outcome.calibrated, statistics = collector.collect(
-            indices, lambda done: self._has_spent(0.35, done)
+            observers, indices, cache, lambda done: self._has_spent(0.35, done)
         )
         device.check_layers(source, self._platform, statistics)
         planner = Planner(source, runner.model_sha256, self._platform, statistics, self._excluded)

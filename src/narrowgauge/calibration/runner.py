@@ -3,7 +3,7 @@
 import gc
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 FLOAT, DEFAULT = "float", "default precision"
 
 _FILES_KEPT = 8
-_SECONDS_EACH = 0.8
+_SECONDS_EACH = 0.4
 _WORTH_COLLECTING = 2**25
 _LARGE_MODEL = 2**27
 
@@ -91,14 +91,17 @@ class TrialRunner:
 
     @contextmanager
     def probe(self, tensors: Collection[str]) -> Iterator[tuple[WorkerSession, Mapping[str, str]]]:
-        """The float model with these outputs, which are too many to pass between processes."""
+        """The float model with these outputs, and the name of each one's port."""
         with self._writing("probe") as path:
             ports = self.source.write_probe(tensors, path)
         _free_own_memory()
         watched = frozenset(ports.values()) - {port.name for port in self.reference.outputs}
         options = replace(self._options, weights=None, lean=True, fleeting=watched)
-        with closing(Client(self.runtime.name, isolated=False)) as client:
-            yield client.session(path, options), ports
+        session = self._client.session(path, options, trusted=True)
+        try:
+            yield session, ports
+        finally:
+            self._client.unload(session)
         shutil.rmtree(path.parent, ignore_errors=True)
 
     def set_reference_aside(self, for_good: bool = False) -> None:

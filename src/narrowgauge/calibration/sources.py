@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
-from functools import partial
 from pathlib import Path
 
 from narrowgauge import formats, runtimes
@@ -80,12 +79,32 @@ def _loads(model: Path, found: str, options: LoadOptions) -> bool:
 
 def _onnx_as_ir(model: Path, rewrites: Collection[str], extensions: tuple[Path, ...]) -> Source:
     runtimes.get("openvino")  # names the install command, if it is missing
+    from narrowgauge.formats.openvino.quantizing.source import IrSource
+
+    def convert(output: Path) -> tuple[dict[str, str], tuple[Path, ...]]:
+        # In a process that then ends, since both readers keep much of the memory that they take.
+        with closing(Client("openvino", isolated=True)) as client:
+            return client.call(write_as_ir, model, extensions, output)
+
+    return IrSource.converted(convert, rewrites)
+
+
+def write_as_ir(
+    model: Path, extensions: tuple[Path, ...], output: Path
+) -> tuple[dict[str, str], tuple[Path, ...]]:
+    """Gives the operator that each of the ONNX model's names stands for, and its files."""
     from narrowgauge.formats.onnx.read import graph_of, load_model
     from narrowgauge.formats.onnx.weights import external_files
-    from narrowgauge.formats.openvino.quantizing.source import IrSource
     from narrowgauge.runtimes.openvino.adapter import write_ir
 
-    loaded = load_model(model)
-    files = (model, *sorted(map(Path, external_files(loaded))))
-    convert = partial(write_ir, model, extensions)
-    return IrSource.converted(convert, graph_of(loaded), files, rewrites)
+    with reading(model):
+        graph = graph_of(loaded := load_model(model))
+        origins = {
+            graph.tensors[index].tensor_name: operator.name
+            for operator in graph.operators
+            for index in operator.outputs
+            if index >= 0
+        } | {operator.name: operator.name for operator in graph.operators}
+        files = (model, *sorted(map(Path, external_files(loaded))))
+    write_ir(model, extensions, output)
+    return origins, files

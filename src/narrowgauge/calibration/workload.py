@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from narrowgauge.calibration import split
 from narrowgauge.data.dataset import Dataset
-from narrowgauge.data.groups import joint_groups
 from narrowgauge.errors import DataError, OptionError
 from narrowgauge.files import PathLike
 from narrowgauge.measure.gate import Gate
@@ -48,6 +47,8 @@ class Workload:
         alone, checking = split.calibration_only(len(self.calibration), seed, search), self.checking
         if not search:
             return alone
+        from narrowgauge.data.groups import joint_groups  # SciPy takes time and memory
+
         shared = checking is self.calibration
         *others, groups = joint_groups(*([] if shared else [self.calibration]), checking)
         fingerprints = [checking.fingerprint(index) for index in range(len(checking))]

@@ -4,10 +4,10 @@ import itertools
 import math
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from narrowgauge.execution.process import RuntimeLostError, WorkerProcess
 from narrowgauge.execution.worker import Description, Worker
@@ -15,6 +15,8 @@ from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.timing import Timings
 from narrowgauge.runtimes.contract import Kernel, LoadOptions, Settings
+
+T = TypeVar("T")
 
 _LEAST_PATIENCE = 60.0
 _TIMES_THE_FLOAT_MODEL = 30
@@ -54,6 +56,16 @@ class Client:
         self.load(session)
         outputs: dict[str, Array] = self._call("run", (session.number, inputs), session.trusted)
         return outputs
+
+    def apply(self, session: "WorkerSession", work: Callable[..., T], items: Iterable[Any]) -> T:
+        """`work(session, items)` in the worker, for as long as it takes."""
+        self.load(session)
+        sent = items if isinstance(self._worker, Worker) else list(items)
+        return cast(T, self._call("apply", (session.number, work, sent), more=math.inf))
+
+    def call(self, function: Callable[..., T], *arguments: object) -> T:
+        """`function(*arguments)` in the worker, for as long as it takes."""
+        return cast(T, self._call("call", (function, *arguments), more=math.inf))
 
     def unload(self, session: "WorkerSession") -> None:
         self._unwanted.append(session.number)

@@ -22,7 +22,7 @@ from narrowgauge.errors import NarrowgaugeError, OptionError
 from narrowgauge.execution import cluster_worker
 from narrowgauge.execution.client import WorkerSession
 from narrowgauge.execution.run_folder import own_code
-from narrowgauge.execution.tasks import Control, Inference, in_groups
+from narrowgauge.execution.tasks import Control, Inference, bare, in_groups
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs, Spread, fixed_batch
 
@@ -133,7 +133,7 @@ class SpreadSession(Spread):
         """Each group with what `work` made of it, in order. Few are under way at a time."""
         waiting: deque[_Sent] = deque()
         for number, group in enumerate(groups):
-            bare = [_bare(sample) for sample in group]
+            bare = [bare(sample) for sample in group]
             self._control = self._control or Control.of(self._local, bare[0], self._compared)
             if number % 50 == 0:  # workers come and go
                 self._enlist()
@@ -215,8 +215,3 @@ class SpreadSession(Spread):
         for address, code in on_each(cluster_worker.register, self.key, model).items():
             if code != own_code():
                 self._cluster.dismiss(address, "It has another version of narrowgauge.")
-
-
-def _bare(sample: Sample) -> Sample:
-    """Labels and metrics stay on this machine."""
-    return Sample(sample.name, sample.inputs, second=sample.second and _bare(sample.second))

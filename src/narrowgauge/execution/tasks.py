@@ -23,6 +23,11 @@ def in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield group
 
 
+def bare(sample: Sample) -> Sample:
+    """Only its inputs go to a worker: labels and metrics stay with the client."""
+    return Sample(sample.name, sample.inputs, second=sample.second and bare(sample.second))
+
+
 @dataclass(frozen=True)
 class Inference:
     batch_size: int

@@ -47,6 +47,14 @@ class Worker:
     def run(self, number: int, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self._sessions[number].run(inputs)
 
+    def apply(self, number: int, work: Callable[[Session, Any], Any], argument: Any) -> Any:
+        """Work that is better done here, since the session's outputs are too many to send."""
+        return work(self._sessions[number], argument)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Work whose imports and memory the client is to be spared."""
+        return function(*arguments)
+
     def profile(
         self, model: Path, options: LoadOptions, inputs: Mapping[str, Array], runs: int
     ) -> Sequence[Kernel]:

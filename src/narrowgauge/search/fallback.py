@@ -143,7 +143,7 @@ class Fallback(Move):
     def _conversions(
         self, placement: Placement, per_element: float
     ) -> tuple[Mapping[str, Mapping[str, float]], Mapping[str, float]]:
-        """For each layer, those that falling back adds beside each neighbour, and those it saves."""
+        """For each layer: those that its fallback adds beside each neighbour, and those saved."""
         network, statistics = self.planning.planner.network, self.planning.planner.statistics
         borders: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         saved: dict[str, float] = defaultdict(float)

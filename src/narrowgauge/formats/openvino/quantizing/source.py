@@ -16,7 +16,6 @@ from narrowgauge.formats.openvino.quantizing.network import network_of
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.formats.openvino.quantizing.shuffles import fuse_shuffles
 from narrowgauge.formats.openvino.quantizing.widening import widen_float16
-from narrowgauge.graph import Graph
 from narrowgauge.passes.focus import fold_focus
 from narrowgauge.passes.tokens import select_token_early
 from narrowgauge.quantize.plan import Plan
@@ -60,17 +59,15 @@ class IrSource:
     @classmethod
     def converted(
         cls,
-        convert: Callable[[Path], None],
-        original: Graph,
-        files: tuple[Path, ...],
+        convert: Callable[[Path], tuple[Mapping[str, str], tuple[Path, ...]]],
         rewrites: Collection[str],
     ) -> "IrSource":
-        """Of a model in another format, which `convert` writes as IR at the path that it gets."""
+        """`convert` writes IR. It gives the operator for each original name, and the files."""
         with ExitStack() as stack:
             folder = stack.enter_context(scratch_folder())
-            convert(folder / "converted.xml")
+            origins, files = convert(folder / "converted.xml")
             document = load_document(folder / "converted.xml")
-            adopt_names(document, original)
+            adopt_names(document, origins)
             source = cls(Document(document.root, document.constants, files), rewrites)
             weakref.finalize(source, stack.pop_all().close)
         return source
@@ -88,14 +85,8 @@ class IrSource:
         save_document(writer.applied(self._model, self.network, plan), path)
 
 
-def adopt_names(document: Document, original: Graph) -> None:
+def adopt_names(document: Document, known: Mapping[str, str]) -> None:
     """The converter's own names hold a counter, which differs from one run to the next."""
-    known = {
-        original.tensors[index].tensor_name: operator.name
-        for operator in original.operators
-        for index in operator.outputs
-        if index >= 0
-    } | {operator.name: operator.name for operator in original.operators}
     ports = {
         id(layer) for layer in document.root.iterfind("layers/layer") if _is_port(layer.attrib)
     }
