@@ -12,9 +12,8 @@ from narrowgauge.accuracy_checker.adapters import Adapter
 from narrowgauge.accuracy_checker.converters import Converter, VocSegmentation
 from narrowgauge.accuracy_checker.document import Section
 from narrowgauge.accuracy_checker.entries import Entry, Parser
-from narrowgauge.accuracy_checker.mask_steps import EncodeMask
 from narrowgauge.accuracy_checker.metrics import MetricEntry
-from narrowgauge.accuracy_checker.postprocessing import Postprocessor
+from narrowgauge.accuracy_checker.postprocessing import EncodeMask, Postprocessor
 from narrowgauge.accuracy_checker.preprocessing import Preprocessor, Reader
 
 _PARTS = ("annotation_conversion", "reader", "preprocessing", "postprocessing", "metrics")

@@ -3,7 +3,6 @@
 from narrowgauge.accuracy_checker import (
     adapters,
     converters,
-    mask_steps,
     metrics,
     postprocessing,
     preprocessing,
@@ -53,15 +52,15 @@ POSTPROCESSING: dict[str, type[postprocessing.Postprocessor]] = {
     "cast_to_int": postprocessing.CastToInt,
     "class_aware_nms": postprocessing.ClassAwareNms,
     "clip_boxes": postprocessing.ClipBoxes,
-    "crop_or_pad": mask_steps.CropOrPadMask,
-    "crop_padded_prediction": mask_steps.CropPadding,
+    "crop_or_pad": postprocessing.CropOrPadMask,
+    "crop_padded_prediction": postprocessing.CropPadding,
     "diou_nms": postprocessing.DistanceNms,
-    "encode_segmentation_mask": mask_steps.EncodeMask,
+    "encode_segmentation_mask": postprocessing.EncodeMask,
     "faster_rcnn_postprocessing_resize": postprocessing.ResizePaddedBoxes,
     "filter": postprocessing.Filter,
     "nms": postprocessing.Nms,
     "resize_prediction_boxes": postprocessing.ResizeBoxes,
-    "resize_segmentation_mask": mask_steps.ResizeMask,
+    "resize_segmentation_mask": postprocessing.ResizeMask,
     "shift_labels": postprocessing.ShiftLabels,
 }
 

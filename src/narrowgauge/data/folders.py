@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from narrowgauge.data.annotations import boxes, class_lists, lists, yolo
-from narrowgauge.data.annotations.table import Annotations
 from narrowgauge.data.dataset import Skipped
 from narrowgauge.data.image_files import (
     are_photographs,
@@ -22,7 +21,7 @@ from narrowgauge.data.image_files import (
     read_target,
 )
 from narrowgauge.data.label_values import ClassName
-from narrowgauge.data.samples import Boxes, Mask, Picture
+from narrowgauge.data.samples import Annotations, Boxes, Mask, Picture
 from narrowgauge.data.tables import SAMPLE_SUFFIXES, Table, is_numeric, key
 from narrowgauge.data.text_files import parse_json, read_text
 from narrowgauge.errors import DataError

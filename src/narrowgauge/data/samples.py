@@ -60,6 +60,18 @@ class Picture:
 
 
 @dataclass(frozen=True)
+class Annotations:
+    """Labels by picture, whatever file they came from."""
+
+    labels: dict[str, Any]
+    """By the picture's name as written: with or without its folders and its suffix."""
+    class_names: tuple[str, ...] | None = None
+    files: list[Path] = field(default_factory=list)
+    groups: dict[str, str] | None = None
+    """By the same names as the labels."""
+
+
+@dataclass(frozen=True)
 class Sample:
     """One sample, ready to run: each input has the model's type and a batch axis of 1."""
 

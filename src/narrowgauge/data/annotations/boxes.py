@@ -10,9 +10,8 @@ from xml.etree.ElementTree import Element
 import numpy as np
 from defusedxml import ElementTree
 
-from narrowgauge.data.annotations.table import Annotations
 from narrowgauge.data.label_values import distinct_names
-from narrowgauge.data.samples import Boxes
+from narrowgauge.data.samples import Annotations, Boxes
 from narrowgauge.data.tables import key, number
 from narrowgauge.data.text_files import read_text
 from narrowgauge.errors import DataError

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from narrowgauge.data.annotations.table import Annotations
 from narrowgauge.data.columns import (
     LABEL_COLUMNS,
     Column,
@@ -16,6 +15,7 @@ from narrowgauge.data.columns import (
     show_columns,
 )
 from narrowgauge.data.label_values import cell_values, column_cells
+from narrowgauge.data.samples import Annotations
 from narrowgauge.data.tables import SEPARATORS, Table, is_file_name, number, read_table
 from narrowgauge.errors import DataError
 
