@@ -54,12 +54,12 @@ class ImageNet(Converter):
     def convert(self, folders: Folders) -> dict[str, int]:
         file = folders.find(self.annotation_file, self.place)
         listed = read_label_list(file)
-        if listed.class_names or not all(isinstance(each, int) for each in listed.labels.values()):
+        if not all(isinstance(each, int) for each in listed.values()):
             raise DataError(f"Each line of {file} must give a picture and its class's number.")
         # Caffe's lists name a picture inside an archive, as val.zip@picture.JPEG.
         return {
             name.rpartition("@")[2].replace("\\", "/").lstrip("/"): label + self.has_background
-            for name, label in listed.labels.items()
+            for name, label in listed.items()
         }
 
 

@@ -43,6 +43,7 @@ class Dataset(ABC):
         self.labels: Sequence[Any] | None = None
         self.label_texts: Sequence[str] | None = None
         self.labels_unasked = False
+        """Whether the labels only lay with the data, and the user did not name them."""
         self.class_names: tuple[str, ...] | None = None
         self.named_groups: list[Sequence[Hashable]] = []
         """For each way in which the user groups the samples, a name for each, or None."""
@@ -104,14 +105,14 @@ class Dataset(ABC):
 
         return joint_groups(self)[0]
 
-    def digest(self, indices: Sequence[int] | None = None, labels: bool = True) -> str:
+    def digest(self, indices: Sequence[int] | None = None) -> str:
         """Changes with the samples, their order, their labels and how the first is prepared."""
         indices = range(len(self)) if indices is None else indices
         first = self.load(indices[0])
         whole = hashlib.sha256(hash_arrays(first.inputs) + bytes([first.second is None]))
         for index in indices:
-            whole.update(self.fingerprint(index) + _hash_label(self.label(index) if labels else 0))
-            if labels and self.label_texts:
+            whole.update(self.fingerprint(index) + _hash_label(self.label(index)))
+            if self.label_texts:
                 whole.update(_hash_label(self.label_texts[index]))
         return whole.hexdigest()
 

@@ -9,10 +9,7 @@ from typing import Any
 
 from narrowgauge.data.image_steps import FILTERS
 from narrowgauge.data.preprocessing import Extent, Preprocessing
-from narrowgauge.data.processor_config import from_processor_config
 from narrowgauge.errors import OptionError
-
-__all__ = ["from_processor_config", "parse", "split_config"]
 
 PRESETS = {
     "imagenet": "crop,crop_fraction=0.875,scale=255,mean=0.485:0.456:0.406,std=0.229:0.224:0.225",

@@ -90,17 +90,7 @@ class Sample:
 class Samples(Protocol):
     """Samples by position. Memory does not grow with their number."""
 
-    @property
-    def labelled(self) -> bool: ...
-
-    @property
-    def labels_unasked(self) -> bool:
-        """Whether the labels only lay with the data, and the user did not name them."""
-
     def __len__(self) -> int: ...
-
-    def fingerprint(self, index: int) -> bytes:
-        """Equal for samples with the same decoded content."""
 
     def read(self, indices: Iterable[int]) -> Iterator[Sample]:
         """The samples in the order asked for, prepared ahead of the caller."""

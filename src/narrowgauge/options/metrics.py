@@ -26,10 +26,7 @@ from narrowgauge.measure.metric import Metric, Preview
 from narrowgauge.measure.output_error import OutputError
 from narrowgauge.measure.outputs import describe
 from narrowgauge.measure.task import CTC, Task
-from narrowgauge.options.declared import (
-    Function,
-    MetricOptions,
-)
+from narrowgauge.options.declared import Function, MetricOptions
 from narrowgauge.plugins import is_reference, load_function
 
 PREVIEW = 16

@@ -20,6 +20,7 @@ from narrowgauge.data.image_steps import Step, UserStep
 from narrowgauge.data.images import ImageSamples, picture_port
 from narrowgauge.data.iterables import gather
 from narrowgauge.data.label_values import Gives, model_gives, plain_labels, settle_labels
+from narrowgauge.data.processor_config import from_processor_config
 from narrowgauge.data.spool import Spool
 from narrowgauge.data.tables import Table, number
 from narrowgauge.data.text_tables import TEXT_SUFFIXES, read_texts
@@ -28,9 +29,7 @@ from narrowgauge.data.tokenizing import QUESTION_LENGTH, USUAL_LENGTH, TextEncod
 from narrowgauge.errors import DataError, OptionError
 from narrowgauge.files import HUB_PREFIX, PathLike, locate
 from narrowgauge.graph.tensor import Port
-from narrowgauge.options.declared import (
-    DataOptions,
-)
+from narrowgauge.options.declared import DataOptions
 
 Data: TypeAlias = PathLike | Iterable[Any]
 
@@ -50,9 +49,6 @@ def open_samples(
     **options: Unpack[DataOptions],
 ) -> Iterator[Dataset]:
     """The same arguments give the same samples in the same order, in any process."""
-    if unknown := options.keys() - DataOptions.__annotations__.keys():
-        known = ", ".join(DataOptions.__annotations__)
-        raise OptionError(f"Unknown option {', '.join(sorted(unknown))}. For data: {known}.")
     if options.get("pairs") not in (None, "joined", "separate"):
         raise OptionError(f"--pairs is joined or separate, not {options['pairs']!r}.")
     if options.get("group_by") not in (None, "folder"):
@@ -293,7 +289,7 @@ class _Opener:
         start = None
         if file:
             self.files.append(companions.locate_settings(file, PROCESSOR_CONFIG))
-            start = preprocess_spec.from_processor_config(self.files[-1])
+            start = from_processor_config(self.files[-1])
         return preprocess_spec.parse(settings, start).steps(picture_layout(port))
 
     def _implied_preprocessing(self, port: Port) -> PathLike:

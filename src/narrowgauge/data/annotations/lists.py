@@ -39,11 +39,10 @@ def read_label_table(path: Path, columns: Columns) -> Table:
     return read_table(path, names, SEPARATORS + " ")
 
 
-def read_label_list(path: Path) -> Annotations:
-    """With the labels as numbers, if they are."""
+def read_label_list(path: Path) -> dict[str, Any]:
+    """Each picture's label by its name; as numbers, if they are."""
     cells = labels_by_name(read_label_table(path, Columns()), Columns()).labels
-    values = cell_values(list(cells.values()))
-    return Annotations(dict(zip(cells, values, strict=True)), files=[path])
+    return dict(zip(cells, cell_values(list(cells.values())), strict=True))
 
 
 def labels_by_name(table: Table, columns: Columns) -> Annotations:
