@@ -15,8 +15,6 @@ from narrowgauge.errors import DataError, ModelError, NarrowgaugeError, OptionEr
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-HUB_PREFIX = hub.PREFIX
-
 
 def locate(source: PathLike, what: str, error: type[NarrowgaugeError] = ModelError) -> Path:
     """The local file for a path or an `hf://` address.
@@ -25,7 +23,7 @@ def locate(source: PathLike, what: str, error: type[NarrowgaugeError] = ModelErr
     `error` is DataError) may be a folder.
     """
     is_model = what.endswith("model")
-    if os.fspath(source).startswith(HUB_PREFIX):
+    if os.fspath(source).startswith(hub.PREFIX):
         other = hub.fetch_data if error is DataError else hub.fetch_file
         try:
             return (hub.fetch_model if is_model else other)(os.fspath(source))

@@ -120,8 +120,7 @@ def fetch_data(address: str) -> Path:
 def fetch_model(address: str) -> Path:
     """The model that is named, or a folder's only one, with its weights and its companions."""
     repository, path = _parse(address)
-    if PurePosixPath(path).suffix.lower() not in checkpoints.MODEL_SUFFIXES:
-        path = _choose_model(repository, path)
+    path = _choose_model(repository, path)
     model = repository.download(path)
     named = PurePosixPath(path)
     snapshot = model.parents[len(named.parts) - 1]
@@ -143,9 +142,8 @@ def fetch_model(address: str) -> Path:
 def fetch_companion(address: str, name: str) -> Path | None:
     """The nearest file of this name, from the model's folder up to the top of the repository."""
     repository, path = _parse(address)
-    if PurePosixPath(path).suffix.lower() not in checkpoints.MODEL_SUFFIXES:
-        path = _choose_model(repository, path)
-    found = repository.download_present(_places(PurePosixPath(path), name))
+    model = PurePosixPath(_choose_model(repository, path))
+    found = repository.download_present(_places(model, name))
     return next(iter(found.values()), None)
 
 
@@ -167,6 +165,8 @@ def _places(model: PurePosixPath, name: str) -> list[str]:
 
 
 def _choose_model(repository: _Repository, path: str) -> str:
+    if PurePosixPath(path).suffix.lower() in checkpoints.MODEL_SUFFIXES:
+        return path
     files = repository.under(path)
     if not files:
         raise HubError(f"{repository} has no file or folder {path}. Check the path.")

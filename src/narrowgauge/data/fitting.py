@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from narrowgauge.data.shapes import matches
 from narrowgauge.errors import DataError
-from narrowgauge.graph.tensor import Array, Port, Shape, shape_text
+from narrowgauge.graph.tensor import Array, Port, shape_text
 
 CHANNEL_COUNTS = (1, 3, 4)
 
@@ -93,9 +94,9 @@ def _arrange(array: Array, port: Port, ports: Sequence[Port], sample: str) -> Ar
         if array.ndim == 2:
             options += [array[None, None], array[None, :, :, None]]
     for option in options:
-        if _matches(option.shape, wanted):
+        if matches(option.shape, wanted):
             return option
-    if _matches(array.shape, port.shape):  # a whole input, whose first axis is no batch
+    if matches(array.shape, port.shape):  # a whole input, whose first axis is no batch
         return array
     if None not in wanted and [n for n in array.shape if n != 1] == [n for n in wanted if n != 1]:
         return array.reshape([size or 0 for size in wanted])
@@ -105,12 +106,6 @@ def _arrange(array: Array, port: Port, ports: Sequence[Port], sample: str) -> Ar
     raise DataError(
         f"The shape of {sample} is {shape_text(array.shape)}, but the model's input {port.name} "
         f"takes {shape_text(port.shape)}. {advice}."
-    )
-
-
-def _matches(shape: tuple[int, ...], wanted: Shape) -> bool:
-    return len(shape) == len(wanted) and all(
-        other in (None, size) for size, other in zip(shape, wanted, strict=True)
     )
 
 

@@ -43,16 +43,13 @@ class Geometry:
     def mask_to_network(self, mask: Array, size: Size | None = None, fill: int = IGNORED) -> Array:
         """The original's mask as the network sees it, at an output's `size`. Padding: `fill`."""
         size = size or self.network
+        centres = [np.arange(side) + 0.5 for side in size]
         rows, columns = (
-            (_centres(size[axis]) * (self.network[axis] / size[axis]) - self.offset[axis])
+            (centres[axis] * (self.network[axis] / size[axis]) - self.offset[axis])
             * (mask.shape[axis] / self.original[axis] / self.scale[axis])
             for axis in (0, 1)
         )
         return _nearest(mask, rows, columns, fill)
-
-
-def _centres(count: int) -> Array:
-    return np.arange(count) + 0.5
 
 
 def _nearest(mask: Array, rows: Array, columns: Array, fill: int) -> Array:

@@ -45,11 +45,8 @@ def find_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
             and not real.is_relative_to((here / name).resolve())  # a link that leads in a circle
         ]
         found += [here / name for name in names if not name.startswith(".")]
-    return sorted((file for file in found if file.suffix.lower() in suffixes), key=_parts)
-
-
-def _parts(file: Path) -> tuple[str, ...]:
-    return file.parts
+    wanted = (file for file in found if file.suffix.lower() in suffixes)
+    return sorted(wanted, key=lambda file: file.parts)
 
 
 def find_images(folder: Path) -> list[Path]:

@@ -77,7 +77,7 @@ class ImageSamples(Dataset):
         self._ports, self._port = ports, picture_port(ports)
         faults = [why_unreadable(file) for file in files]
         kept = [index for index, fault in enumerate(faults) if fault is None]
-        self._pictures = self.sample_files = [files[index] for index in kept]
+        self.sample_files = [files[index] for index in kept]
         self._root = _common_folder(files)
         self.files = list(files)
         self.labels = None if labels is None else [labels[index] for index in kept]
@@ -93,11 +93,11 @@ class ImageSamples(Dataset):
         self.resources.callback(self._cache.close)
 
     def __len__(self) -> int:
-        return len(self._pictures)
+        return len(self.sample_files)
 
     def fingerprint(self, index: int) -> bytes:
         if index not in self._fingerprints:
-            with preparing(str(self._pictures[index])):
+            with preparing(str(self.sample_files[index])):
                 self._decode(index)
         return self._fingerprints[index]
 
@@ -106,7 +106,7 @@ class ImageSamples(Dataset):
             yield self.fingerprint(index), seen(sample, self._port)
 
     def prepare(self, index: int) -> Sample:
-        file = self._pictures[index]
+        file = self.sample_files[index]
         with preparing(str(file)):
             picture, done = self._recall(index) if index in self._cached else self._decode(index)
             for step in self._steps[done:]:
@@ -124,7 +124,7 @@ class ImageSamples(Dataset):
 
     def _decode(self, index: int) -> tuple[Picture, int]:
         """The picture in its last small form, which is cached, and the steps that it has had."""
-        picture, done = Picture.of(self._decoder(self._pictures[index])), 0
+        picture, done = Picture.of(self._decoder(self.sample_files[index])), 0
         self._fingerprints[index] = hash_arrays({"": picture.pixels})
         kept = picture, done
         for step in self._steps:

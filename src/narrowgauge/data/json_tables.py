@@ -36,13 +36,14 @@ def _of_mapping(whole: dict[str, Any], path: Path, is_column: Callable[[str], bo
     if _holds(values, dict):
         return _of_mappings(whole, path, is_column)
     nested = [name for name, value in whole.items() if _holds(value, dict)]
-    if len(nested) == 1 and not any(is_column(name) for name in whole if _is_list(whole[name])):
+    lists = [name for name, value in whole.items() if isinstance(value, list)]
+    if len(nested) == 1 and not any(map(is_column, lists)):
         return list(_unnested(whole[nested[0]]))
     if _holds(values, list) and not nested[1:] and len(set(map(len, values))) == 1:
         if len(whole) > 1 and not any(map(is_column, whole)):  # as likely a list for each class
             raise _rows_or_columns(path)
         return [dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True)]
-    sizes = ", ".join(f"{name} has {len(v)}" for name, v in list(whole.items())[:8] if _is_list(v))
+    sizes = ", ".join(f"{name} has {len(whole[name])}" for name in list(whole)[:8] if name in lists)
     raise DataError(
         f"Cannot tell which part of {path} holds the rows ({sizes or 'it has no list'}). "
         "Save a list of records, or columns of one length, or read it with --reader."
@@ -78,9 +79,5 @@ def _unnested(records: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
             yield record
 
 
-def _is_list(value: Any) -> bool:
-    return isinstance(value, list)
-
-
 def _holds(values: Any, kind: type) -> bool:
-    return _is_list(values) and bool(values) and all(isinstance(each, kind) for each in values)
+    return isinstance(values, list) and bool(values) and all(isinstance(v, kind) for v in values)

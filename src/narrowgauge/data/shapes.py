@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from narrowgauge.errors import OptionError
-from narrowgauge.graph import Port
+from narrowgauge.graph.tensor import Port, Shape, shape_text
 
 _PLACEHOLDER = re.compile(r"[\W\d]*|none|dynamic|unk(nown)?", re.IGNORECASE)
 
@@ -110,16 +110,18 @@ def _written(spec: ShapeSpec, ports: Sequence[Port]) -> Shapes:
 
 
 def fits(shape: Sequence[int], port: Port) -> bool:
-    return port.shape is None or (
-        len(shape) == len(port.shape)
-        and all(wanted in (None, size) for size, wanted in zip(shape, port.shape, strict=True))
+    return port.shape is None or matches(shape, port.shape)
+
+
+def matches(shape: Sequence[int], wanted: Shape) -> bool:
+    """Whether the ranks agree, and so does every size that `wanted` fixes."""
+    return len(shape) == len(wanted) and all(
+        other in (None, size) for size, other in zip(shape, wanted, strict=True)
     )
 
 
 def describe(port: Port) -> str:
-    if port.shape is None:
-        return f"{port.name}[...]"
-    return f"{port.name}[{','.join('?' if size is None else str(size) for size in port.shape)}]"
+    return port.name + shape_text(port.shape).replace(" ", "")
 
 
 def _split(text: str) -> dict[str, str]:

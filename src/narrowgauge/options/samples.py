@@ -9,10 +9,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias, Unpack
 
-from narrowgauge import plugins
+from narrowgauge import hub, plugins
 from narrowgauge.data import companions, folders, numpy_files, preprocess_spec
 from narrowgauge.data.annotations import lists
 from narrowgauge.data.arrays import ArraySamples
+from narrowgauge.data.columns import group_column
 from narrowgauge.data.dataset import Dataset, report_skipped
 from narrowgauge.data.fitting import picture_layout
 from narrowgauge.data.image_files import IMAGE_SUFFIXES, decode_pillow, find_files, find_images
@@ -27,7 +28,7 @@ from narrowgauge.data.text_tables import TEXT_SUFFIXES, read_texts
 from narrowgauge.data.texts import Texts, TextSamples
 from narrowgauge.data.tokenizing import QUESTION_LENGTH, USUAL_LENGTH, TextEncoder
 from narrowgauge.errors import DataError, OptionError
-from narrowgauge.files import HUB_PREFIX, PathLike, locate
+from narrowgauge.files import PathLike, locate
 from narrowgauge.graph.tensor import Port
 from narrowgauge.options.declared import DataOptions
 
@@ -131,7 +132,7 @@ class _Opener:
         )
 
     def _path(self, source: PathLike, what: str) -> Path:
-        on_hub = os.fspath(source).startswith(HUB_PREFIX)
+        on_hub = os.fspath(source).startswith(hub.PREFIX)
         path = locate(source, what, DataError) if on_hub else Path(source).expanduser()
         if not os.fspath(source) or not path.exists():
             raise DataError(f"The {what} path {source} does not exist. Check it.")
@@ -252,8 +253,9 @@ class _Opener:
     def _labelled(self, samples: Dataset) -> Dataset:
         self.resources.push(samples)
         samples.labels = self._labels_in_order(len(samples), samples.labels)
-        if self._label_list and not samples.named_groups:
-            samples.named_groups += lists.groups_in_order(self._label_list, self._columns)
+        if (table := self._label_list) and not samples.named_groups:
+            column = group_column(table, self._columns.group)
+            samples.named_groups += [] if column is None else [table.cells(column)]
         return samples
 
     def _labels_in_order(self, count: int, own: Sequence[Any] | None) -> list[Any] | None:

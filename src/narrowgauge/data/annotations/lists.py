@@ -90,12 +90,6 @@ def labels_in_order(table: Table, columns: Columns, count: int) -> list[Any] | N
     return check_count(cells, count, table.path)
 
 
-def groups_in_order(table: Table, columns: Columns) -> list[list[str]]:
-    """The column of groups, if one was chosen."""
-    column = group_column(table, columns.group)
-    return [] if column is None else [table.cells(column)]
-
-
 def check_count(labels: list[Any], count: int, source: Path | str) -> list[Any]:
     if len(labels) != count:
         raise DataError(
