@@ -80,18 +80,12 @@ class Accuracy(_WithThreshold):
         return TopK(chain.prediction, self.top_k)
 
 
-class MeanAveragePrecision(_WithThreshold):
+class MeanAveragePrecision(_WithThreshold, scoring.MatchRules):
     integral: Literal["max", "11point"] = "max"
-    overlap_threshold: Fraction = 0.5
-    include_boundaries: bool = True
-    ignore_difficult: bool = True
-    allow_multiple_matches_per_ignored: bool = False
-    use_filtered_tp: bool = False
     distinct_conf: Literal[False] = False
 
     def build(self, chain: Chain) -> Metric:
-        rules = scoring.MatchRules(**self.model_dump(include={*scoring.MatchRules.__annotations__}))
-        return scoring.ConfiguredAP(chain, rules, self.integral == "11point")
+        return scoring.ConfiguredAP(chain, self, self.integral == "11point")
 
 
 def _required_overlaps(value: Any) -> Any:

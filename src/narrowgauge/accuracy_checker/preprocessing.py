@@ -1,7 +1,6 @@
 """Readers and preprocessing steps."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -34,15 +33,13 @@ _FILTERS = {
 
 
 class Reader(Entry):
-    @property
-    def decode(self) -> Callable[[Path], Array]:
-        return decode_opencv
+    def decode(self, path: Path) -> Array:
+        return decode_opencv(path)
 
 
 class PillowReader(Reader):
-    @property
-    def decode(self) -> Callable[[Path], Array]:
-        return decode_pillow
+    def decode(self, path: Path) -> Array:
+        return decode_pillow(path)
 
 
 class Preprocessor(Entry):

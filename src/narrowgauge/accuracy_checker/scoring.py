@@ -1,13 +1,14 @@
 """Metrics that see predictions and annotations through a config's adapter and steps."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from narrowgauge.accuracy_checker.adapters import Adapter
 from narrowgauge.accuracy_checker.boxes import best_first, difficult, scores_of, taken
+from narrowgauge.accuracy_checker.entries import Entry, Fraction
 from narrowgauge.accuracy_checker.postprocessing import Postprocessor, Side
 from narrowgauge.data.samples import Boxes, Mask, Sample
 from narrowgauge.errors import ModelError, OptionError
@@ -92,13 +93,12 @@ class OriginalCocoAP(CocoAP):
         return super()._match(found._replace(corners=found.corners + self._border), truth)
 
 
-@dataclass(frozen=True)
-class MatchRules:
-    overlap_threshold: float
-    include_boundaries: bool
-    ignore_difficult: bool
-    allow_multiple_matches_per_ignored: bool
-    use_filtered_tp: bool
+class MatchRules(Entry):
+    overlap_threshold: Fraction = 0.5
+    include_boundaries: bool = True
+    ignore_difficult: bool = True
+    allow_multiple_matches_per_ignored: bool = False
+    use_filtered_tp: bool = False
 
 
 class ConfiguredAP(VocAP):

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from narrowgauge.accuracy_checker.config import Pipeline, Target
@@ -12,31 +11,23 @@ from narrowgauge.errors import ModelError, OptionError
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Preferences:
-    """What the user said beside the config."""
-
-    model: Path | None = None
-    runtime: str | None = None
-    device: str | None = None
-
-
 def _prefer(targets: Sequence[Target], test: Callable[[Target], bool]) -> Sequence[Target]:
     return list(filter(test, targets)) or targets
 
 
-def narrow(targets: Sequence[Target], preferences: Preferences) -> Sequence[Target]:
-    """Keep the launchers that suit the preferences best. One that none suits is an override."""
-    model = preferences.model
+def narrow(
+    targets: Sequence[Target], model: Path | None, runtime: str | None, device: str | None
+) -> Sequence[Target]:
+    """Keep the launchers that suit these choices best. One that none suits is an override."""
     if model is not None:
         # The format comes before the runtime, since the preprocessing belongs to the file.
         suffix = model.suffix.lower()
         targets = _prefer(targets, lambda each: each.launcher.model_suffix == suffix)
         targets = _prefer(targets, lambda each: Path(each.launcher.model or "").name == model.name)
         targets = _prefer(targets, lambda each: each.name == model.stem)
-    runtime = preferences.runtime or (model and OWN_RUNTIMES.get(model.suffix.lower()))
+        runtime = runtime or OWN_RUNTIMES.get(suffix)
     targets = _prefer(targets, lambda each: each.launcher.runtime == runtime)
-    device = (preferences.device or "cpu").lower()
+    device = (device or "cpu").lower()
     # Each model keeps a launcher, whichever device it is for.
     return [
         each

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from narrowgauge.accuracy_checker.config import Config, Pipeline
+from narrowgauge.accuracy_checker.config import Config, Pipeline, Target
 from narrowgauge.accuracy_checker.datasets import subset_size
 from narrowgauge.accuracy_checker.document import Folders
 from narrowgauge.accuracy_checker.job import Job
-from narrowgauge.accuracy_checker.launchers import Launcher, OpenVino
-from narrowgauge.accuracy_checker.selection import Preferences, narrow, runtime_for, with_models
+from narrowgauge.accuracy_checker.launchers import OpenVino
+from narrowgauge.accuracy_checker.selection import narrow, runtime_for, with_models
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, locate
 from narrowgauge.options.declared import CheckerOptions
@@ -22,7 +22,8 @@ _log = logging.getLogger(__name__)
 
 def check_config(*, runtime: str | None = None, **options: Unpack[CheckerOptions]) -> ConfigCheck:
     """Validate a config without its model or data. Raises OptionError with every problem."""
-    config, pipelines = _read(Preferences(runtime=runtime) if runtime else None, options)
+    config, targets = _read(options)
+    chosen = narrow(targets, None, runtime, None) if runtime else targets
     return ConfigCheck(
         config=str(config.file),
         definitions=str(config.definitions) if config.definitions else None,
@@ -34,7 +35,7 @@ def check_config(*, runtime: str | None = None, **options: Unpack[CheckerOptions
                 metrics=tuple(each.dataset.metrics),
                 place=str(each.target.launcher.place),
             )
-            for each in pipelines
+            for each in _pipelines(config, chosen, options)
         ),
         foreign_launchers=tuple(
             ForeignLauncher(framework=name, place=str(place)) for name, place in config.foreign
@@ -55,7 +56,8 @@ def resolve_jobs(
     if model is None and models is not None and Path(models).expanduser().is_file():
         model, options["models"] = models, None
     file = None if model is None else locate(model, "model")
-    config, pipelines = _read(Preferences(file, runtime, device), options)
+    config, targets = _read(options)
+    pipelines = _pipelines(config, narrow(targets, file, runtime, device), options)
     for name, place in config.foreign:
         _log.warning("The launcher at %s is not run: %s is not supported.", place, name)
 
@@ -68,8 +70,10 @@ def resolve_jobs(
     for pipeline, path in with_models(pipelines, file, roots("models"), search):
         launcher = pipeline.target.launcher
         on = (device or launcher.device).lower()
-        own_weights, extension = _companions(launcher, on)
-        bin_file = None if file else _beside(own_weights, roots("models"), "weights file")
+        own_weights = extension = None
+        if isinstance(launcher, OpenVino):
+            own_weights, extension = launcher.weights, launcher.extension(on)
+        bin_file = None if file else _weights_file(own_weights, roots("models"))
         jobs.append(
             Job(
                 model=path,
@@ -85,15 +89,8 @@ def resolve_jobs(
     return tuple(jobs)
 
 
-def resolve_job(
-    model: PathLike | None = None,
-    *,
-    weights: PathLike | None = None,
-    runtime: str | None = None,
-    device: str | None = None,
-    **options: Unpack[CheckerOptions],
-) -> Job:
-    jobs = resolve_jobs(model, weights=weights, runtime=runtime, device=device, **options)
+def resolve_job(model: PathLike | None = None, **options: Any) -> Job:
+    jobs = resolve_jobs(model, **options)
     if len(jobs) > 1:
         choices = "".join(
             f"\n  {job.pipeline.dataset.settings.place}: {job.name} on {job.dataset}"
@@ -113,9 +110,7 @@ def launched_by(job: Job, options: Mapping[str, Any]) -> dict[str, Any]:
     return {**options, **chosen, extension: options.get(extension) or job.extensions}
 
 
-def _read(
-    preferences: Preferences | None, options: CheckerOptions
-) -> tuple[Config, list[Pipeline]]:
+def _read(options: CheckerOptions) -> tuple[Config, list[Target]]:
     file, definitions = options.get("config"), options.get("definitions")
     if file is None:
         raise OptionError("Name an Accuracy Checker config with -c.")
@@ -125,8 +120,13 @@ def _read(
     )
     written = options.get("target_tags") or ()
     tags = ",".join([written] if isinstance(written, str) else written).replace(",", " ").split()
-    targets = config.targets(options.get("target_framework"), tags)
-    pipelines = config.pipelines(narrow(targets, preferences) if preferences else targets)
+    return config, config.targets(options.get("target_framework"), tags)
+
+
+def _pipelines(
+    config: Config, targets: Sequence[Target], options: CheckerOptions
+) -> list[Pipeline]:
+    pipelines = config.pipelines(targets)
     adjusted = [_adjusted(each, options) for each in pipelines]
     if not any(each.dataset.metrics for each in adjusted):
         known = {
@@ -135,7 +135,7 @@ def _read(
             for name, metric in each.dataset.metrics.items()
         }
         raise OptionError(f"{config.file} has no such metric. It has: {', '.join(known)}.")
-    return config, [each for each in adjusted if each.dataset.metrics]
+    return [each for each in adjusted if each.dataset.metrics]
 
 
 def _adjusted(pipeline: Pipeline, options: CheckerOptions) -> Pipeline:
@@ -162,15 +162,8 @@ def _folder(path: Any, option: str) -> Path:
     return folder
 
 
-def _companions(launcher: Launcher, device: str) -> tuple[str | None, str | None]:
-    """The weights and the extension that a launcher names."""
-    if isinstance(launcher, OpenVino):
-        return launcher.weights, launcher.extension(device)
-    return None, None
-
-
-def _beside(written: str | None, roots: Sequence[Path], what: str) -> Path | None:
+def _weights_file(written: str | None, roots: Sequence[Path]) -> Path | None:
     if written is None:
         return None
     paths = [root / written for root in roots]
-    return locate(next(filter(Path.exists, paths), paths[0]), what)
+    return locate(next(filter(Path.exists, paths), paths[0]), "weights file")
