@@ -38,10 +38,8 @@ def overlaps(first: Array, second: Array, crowd: Array | None = None) -> Array:
     return ratios
 
 
-def suppress(
-    detections: Detections, overlap: float, by_class: bool = True, most: int = 0
-) -> Detections:
-    """Best first, without the boxes that overlap a better one by more than `overlap`."""
+def suppress(detections: Detections, overlap: float, most: int = 0) -> Detections:
+    """Best first, less those that overlap a better box of their class by more than `overlap`."""
     import cv2
 
     ranked = detections.best_first()
@@ -50,9 +48,9 @@ def suppress(
     corners = ranked.corners.astype(np.float64)
     boxes = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
     ranks = np.arange(len(boxes), 0, -1, dtype=np.float32)
-    groups = ranked.classes if by_class else np.zeros(len(boxes))
+    classes = np.unique(ranked.classes)
     kept = [
         members[cv2.dnn.NMSBoxes(boxes[members].tolist(), ranks[members].tolist(), 0, overlap)]
-        for members in (np.flatnonzero(groups == each) for each in np.unique(groups))
+        for members in (np.flatnonzero(ranked.classes == each) for each in classes)
     ]
     return ranked.take(np.sort(np.concatenate(kept))[: most or None])

@@ -134,13 +134,6 @@ def recognised_decoder(preview: Preview) -> str | None:
     return names.pop() if len(names) == 1 else None
 
 
-def has_too_few_classes(preview: Preview, decoder: str | Callable[..., Any]) -> bool:
-    """Whether a detector of one kind of object, such as faces, meets labels of several kinds."""
-    labels = [sample.label for sample, _ in preview if isinstance(sample.label, Boxes)]
-    kinds = {kind for label in labels for kind in label.classes.tolist()}
-    return decoder == "mediapipe" and len(kinds) > 1
-
-
 def sure_score(preview: Preview, detect: Detect) -> float:
     """The score from which a box counts as the float model's answer: half of its best."""
     best = max(detect(sample, outputs).scores.max(initial=0) for sample, outputs in preview)

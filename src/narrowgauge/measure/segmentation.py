@@ -36,18 +36,15 @@ def region_hits(counts: Array, classes: Collection[int] | None = None) -> Hits:
 class _PixelCounts(SetMetric):
     caveat = "Large regions weigh most, so it hardly shows damage to edges and small objects."
 
-    def __init__(
-        self, decode: Decode, ignore: int | None = IGNORED, classes: Collection[int] | None = None
-    ) -> None:
+    def __init__(self, decode: Decode, classes: Collection[int] | None = None) -> None:
         """`classes` are the only ones scored; otherwise all that the labels hold."""
         self._decode, self._classes = decode, classes
-        self._ignored = [IGNORED] if ignore is None else [IGNORED, ignore]
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array:
         """For each class, the pixels that are right, labelled and predicted."""
         predicted = self._decode(sample, outputs)
         label = _label_like(sample, predicted)
-        counted = ~np.isin(label, self._ignored) & (label >= 0)
+        counted = (label != IGNORED) & (label >= 0)
         label, predicted = label[counted], predicted[counted].astype(np.int64)
         parts = label[label == predicted], label, predicted[predicted >= 0]
         size = max(label.max(initial=0), predicted.max(initial=0)) + 1
