@@ -121,7 +121,7 @@ class TopK(MeanMetric):
         pairs = zip(reference, records, strict=True)
         expected = [100.0 * (one.belief[fitted] - two.belief[fitted]) for one, two in pairs]
         labelled = self._values(reference) - self._values(records)
-        return steadied(_with_unseen(labelled, 100), _with_unseen(expected, 20), bias=0.3)
+        return steadied(mean_with_unseen(labelled, 100), mean_with_unseen(expected, 20), bias=0.3)
 
     def doubt(self, reference_records: Records) -> str | None:
         return _answer_doubt(*_columns(reference_records), reference_records[0].classes)
@@ -179,7 +179,7 @@ class WorstClass(TopK):
 
     def _estimate(self, reference: Records, records: Records) -> Estimate:
         losses = self._values(reference) - self._values(records)
-        return max(_with_unseen(losses[members], 100) for members in _by_class(records))
+        return max(mean_with_unseen(losses[members], 100) for members in _by_class(records))
 
 
 def _by_class(records: Records) -> list[Array]:
@@ -191,7 +191,7 @@ def _columns(records: Records) -> tuple[Array, Array]:
     return np.array([each.label for each in records]), np.array([each.answer for each in records])
 
 
-def _with_unseen(losses: Array | Sequence[float], unseen: float) -> Estimate:
+def mean_with_unseen(losses: Array | Sequence[float], unseen: float) -> Estimate:
     """A mean whose error allows for one more loss, since a few samples often show none."""
     spread = np.var(losses) * len(losses) + unseen**2
     return Estimate(float(np.mean(losses)), float(np.sqrt(spread)) / len(losses))
@@ -238,8 +238,8 @@ class ExpectedAccuracy(MeanMetric):
         return float(np.mean([record.belief - record.least for record in reference_records]))
 
     def hits(self, record: _Believed) -> Hits | None:
-        kept = [record.expected] * (record.answer == record.expected)
-        return Hits([record.expected], kept, record.classes) if self._has_classes else None
+        hits = _answer_hits(record.expected, record.answer, record.classes)
+        return hits if self._has_classes else None
 
 
 class _Answer(NamedTuple):

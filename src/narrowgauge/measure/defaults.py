@@ -169,9 +169,8 @@ def _worth_guarding(task: Task, covered: Sequence[str]) -> list[Reading]:
 def _box_outputs(task: Task) -> list[str]:
     """Those that the decoder cannot do without. Listed boxes have no order to compare in."""
     names = list(task.preview[0][1])
-    if task.box_decoder in (None, "ssd"):
+    if task.box_decoder is None or task.box_decoder == "ssd":
         return names
-    assert task.box_decoder is not None
     detect, (sample, outputs) = detector(task.box_decoder), task.preview[0]
 
     def is_needed(name: str) -> bool:

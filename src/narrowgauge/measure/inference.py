@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby, islice
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -70,17 +71,9 @@ def fixed_batch(ports: Sequence[Port]) -> int | None:
 
 def _batches(samples: Iterable[Sample], size: int) -> Iterator[list[Sample]]:
     """Runs of at most `size` samples whose shapes agree."""
-    batch: list[Sample] = []
-    for sample in samples:
-        if batch and _shapes(sample) != _shapes(batch[0]):
+    for _, alike in groupby(samples, _shapes):
+        while batch := list(islice(alike, size)):
             yield batch
-            batch = []
-        batch.append(sample)
-        if len(batch) == size:
-            yield batch
-            batch = []
-    if batch:
-        yield batch
 
 
 def _shapes(sample: Sample) -> list[tuple[int, ...]]:

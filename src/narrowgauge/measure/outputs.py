@@ -30,12 +30,12 @@ def token_mask(sample: Sample) -> Array | None:
     return mask
 
 
-def picture_size(sample: Sample) -> tuple[int, int] | None:
+def picture_size(sample: Sample, least_rank: int = 4) -> tuple[int, int] | None:
     """The height and width of the picture that the network gets, if it gets one."""
     if geometry := sample.details.get("geometry"):
         return int(geometry.network[0]), int(geometry.network[1])
     shape = max(sample.inputs.values(), key=np.size).shape
-    if len(shape) < 4:
+    if len(shape) < least_rank:
         return None
     return (shape[-3], shape[-2]) if shape[-1] <= 4 else (shape[-2], shape[-1])
 

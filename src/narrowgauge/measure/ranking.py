@@ -8,6 +8,7 @@ import numpy as np
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.classification import mean_with_unseen
 from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.metric import Estimate, Groups, MeanMetric, Records, Scorer, SetMetric
 from narrowgauge.measure.outputs import Decode
@@ -123,10 +124,8 @@ class _ByQuery(MeanMetric):
         )
 
     def _estimate(self, reference: Records, records: Records) -> Estimate:
-        losses = self._values(reference) - self._values(records)
         # A few queries often show no change, which must not pass for certainty.
-        spread = np.var(losses) * len(losses) + 20.0**2
-        return Estimate(float(losses.mean()), float(np.sqrt(spread)) / len(losses))
+        return mean_with_unseen(self._values(reference) - self._values(records), 20)
 
     def headroom(self, reference_records: Records) -> float:
         backwards = [record * (-1, 1, 1) for record in reference_records]

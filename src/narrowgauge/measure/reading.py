@@ -95,12 +95,9 @@ def _class_order(preview: Preview, values: list[Array], pairs: Mapping[int, int]
 
 def input_size(sample: Sample) -> Size:
     """The height and width of the picture that the network gets."""
-    if size := picture_size(sample):
+    if size := picture_size(sample, least_rank=3):
         return size
-    shape = max(sample.inputs.values(), key=np.size).shape
-    if len(shape) < 3:
-        raise OptionError(f"{sample.name} is not a picture, which this metric or decoder needs.")
-    return (shape[-3], shape[-2]) if shape[-1] <= 4 else (shape[-2], shape[-1])
+    raise OptionError(f"{sample.name} is not a picture, which this metric or decoder needs.")
 
 
 def map_output(preview: Preview) -> str:

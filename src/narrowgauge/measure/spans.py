@@ -10,7 +10,6 @@ import numpy as np
 
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import DataError, OptionError
-from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.metric import MeanMetric, Records, Scorer, SetMetric
 from narrowgauge.measure.roles import Reading
@@ -132,13 +131,8 @@ class EntityF1(SetMetric):
         return self._tags[int(label)] if 0 <= label < len(self._tags) else str(int(label) or "O")
 
     def _scorer(self, records: Records) -> Scorer:
-        counts = np.array(records)
-
-        def score(keep: Array) -> float:
-            right, wanted, given = counts[keep].sum(axis=0)
-            return 200 * float(right / max(1, wanted + given))
-
-        return score
+        right, wanted, given = np.array(records).T
+        return lambda keep: 200 * float(right[keep].sum() / max(1, (wanted + given)[keep].sum()))
 
     def doubt(self, reference_records: Records) -> str | None:
         wanted = sum(record[1] for record in reference_records)
