@@ -23,9 +23,8 @@ def by_own_error(layers: Sequence[ComparedLayer]) -> list[ComparedLayer]:
     return sorted((each for each in layers if each.rank), key=lambda each: each.rank or 0)
 
 
-def culprits(layers: Sequence[ComparedLayer]) -> list[ComparedLayer]:
+def _culprits(ranked: list[ComparedLayer]) -> list[ComparedLayer]:
     """The layers, worst first, whose own error is serious or far above the others'."""
-    ranked = by_own_error(layers)
     errors = [each.own_error or 0 for each in ranked]
     if len(errors) > 1 and errors[0] > _STANDS_OUT * max(errors[1], 1.0):
         return ranked[:1]
@@ -36,7 +35,7 @@ def accuracy_findings(layers: Sequence[ComparedLayer], lost: bool) -> list[Findi
     ranked = by_own_error(layers)
     if not ranked:
         return []
-    worst, guilty = ranked[0], culprits(layers)
+    worst, guilty = ranked[0], _culprits(ranked)
     if not worst.own_error:
         return [Finding(kind="sound", text="Every matched layer gives the float model's values.")]
     if not guilty or (not lost and worst.own_error < _SERIOUS):

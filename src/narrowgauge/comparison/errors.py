@@ -155,7 +155,7 @@ class ErrorStudy:
         if counts is not None:
             real, expected, values = real[counts], expected[counts], values[counts]
             own = None if own is None else own[counts]
-            grid = grid and Grid(grid.low.min(), grid.high.max(), grid.step.max())
+            grid = Grid(grid.low.min(), grid.high.max(), grid.step.max()) if grid else None
         each.tally.add_errors(real, expected, own)
         each.tally.add_values(values, grid)
 
@@ -217,11 +217,10 @@ def _aligned(each: Watched, found: Arrays, whole: Array) -> Array | None:
 def _aligned_grid(each: Watched, found: Arrays, whole: Array) -> Grid | None:
     if each.grid is None:
         return None
-    parts = (each.grid.low, each.grid.high, each.grid.step)
     if each.grid.low.size == 1:
-        return Grid(*(part.reshape(()) for part in parts))
+        return Grid(*(part.reshape(()) for part in each.grid))
     shape, alignment = found[each.match.other.tensor].shape, each.match.alignment
-    return Grid(*(alignment.apply(np.broadcast_to(part, shape), whole.shape) for part in parts))
+    return Grid(*(alignment.apply(np.broadcast_to(part, shape), whole.shape) for part in each.grid))
 
 
 def _unclipped(raw: Array, grid: Grid | None) -> Array | None:

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from narrowgauge.comparison.errors import ErrorStudy, Watched
 from narrowgauge.comparison.ports import Twin
@@ -107,13 +106,6 @@ def _rows(
     for at, (index, each) in enumerate(watched.items()):
         own, twins = members.get(at, []), their_members.get(at, [])
         head, their_head = _head(own, ours.values[index].head), _head(twins, each.match.other.head)
-        fields: dict[str, Any] = each.tally.figures()
-        if study.float_kernels:
-            fields["float_ms"] = before[at].ms
-        if study.kernels:
-            spent = after[at]
-            fields |= {"ms": spent.ms, "conversion_ms": spent.conversion_ms}
-            fields["precision"] = spent.precision
         rows.append(
             ComparedLayer(
                 name=head.name if head else ours.names[index],
@@ -125,7 +117,11 @@ def _rows(
                 matched_by=each.match.by,
                 rescaled=each.equalization is not None,
                 marked_integer=bool(their_head and is_meant_as_integer(theirs, their_head)),
-                **fields,
+                precision=after[at].precision,
+                float_ms=before[at].ms if study.float_kernels else None,
+                ms=after[at].ms if study.kernels else None,
+                conversion_ms=after[at].conversion_ms,
+                **each.tally.figures(),
             )
         )
     return rows
@@ -139,8 +135,12 @@ def _read_for_values(structure: Structure, ends: Mapping[int, int], last: int) -
 
 
 def _owners(structure: Structure, places: Mapping[int, int]) -> dict[str, int]:
-    """Each operator's layer. What follows the last matched tensor joins the layer that it reads."""
-    owners = {name: places[end] for name, end in structure.owners(places).items()}
+    """Each operator's layer: the earliest that it serves."""
+    owners: dict[str, int] = {}
+    for end in sorted(places, key=structure.position):
+        for operator in structure.between(places, end)[0]:
+            owners.setdefault(operator.name, places[end])
+    # What follows the last matched tensor joins the layer that it reads.
     for operator in structure.main.operators:
         makers = (structure.main.producers.get(at) for at in structure.varying_inputs(operator))
         known = [owners[each.name] for each in makers if each and each.name in owners]

@@ -57,15 +57,12 @@ class Matcher:
             value = self._other.values[tensor]
             for index in (named[name] for name in value.names if name in named):
                 best = best_alignment(array, self._expected[index])
-                if best and index not in self._matches and not self._is_namesake(index, value):
+                if best is None or index in self._matches:
+                    continue
+                # Exporters number their tensors, so a name may recur on an unrelated one.
+                if values[index].depth == value.depth or best[0] >= _SAME_ROLE:
                     self._matches[index] = Match(value, best[1], "name")
                     break
-
-    def _is_namesake(self, index: int, value: Value) -> bool:
-        """Exporters number their tensors, so a name may recur on an unrelated one."""
-        own = self._reference.values[index]
-        best = best_alignment(self._found[value.tensor], self._expected[index])
-        return own.depth != value.depth and best is not None and best[0] < _SAME_ROLE
 
     def _correct_names(self) -> None:
         """A fused operator may keep the name from before its batch norm or activation."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from narrowgauge.graph import Graph, Kind, Operator, Tensor
@@ -81,15 +81,6 @@ class Structure:
                 else:
                     pending.append(index)
         return [operators[index] for index in sorted(operators)], list(starts)
-
-    def owners(self, ends: Iterable[int]) -> dict[str, int]:
-        """For each operator's name, the earliest of the `ends` that it serves."""
-        order = sorted(set(ends), key=self.position)
-        stops, owners = set(order), dict[str, int]()
-        for end in order:
-            for operator in self.between(stops, end)[0]:
-                owners.setdefault(operator.name, end)
-        return owners
 
     def position(self, tensor: int) -> tuple[int, int]:
         maker = self.main.producers.get(tensor)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,7 @@ _MOST_SKETCHES = 256
 _BINS = 48
 
 
-@dataclass(frozen=True)
-class Grid:
+class Grid(NamedTuple):
     """What a tensor's integers can hold, for the whole tensor or along its channels."""
 
     low: Array
@@ -33,10 +32,8 @@ class Grid:
 def grid_of(structure: Structure, value: Value, rank: int) -> Grid | None:
     if value.rounded is None:
         return None
-    tensor, maker = (
-        structure.main.tensors[value.rounded],
-        structure.main.producers.get(value.rounded),
-    )
+    tensor = structure.main.tensors[value.rounded]
+    maker = structure.main.producers.get(value.rounded)
     found = tensor.quantization
     if maker is not None and "levels" in maker.options:
         first, last = 0, int(maker.options["levels"]) - 1
@@ -105,10 +102,8 @@ class Tally:
         """`values` are those before rounding, and the grid broadcasts to them."""
         if not values.size or not math.isfinite(float(values.max()) - float(values.min())):
             return
-        self.low, self.high = (
-            min(self.low, float(values.min())),
-            max(self.high, float(values.max())),
-        )
+        self.low = min(self.low, float(values.min()))
+        self.high = max(self.high, float(values.max()))
         if len(self.kept) < _MOST_SKETCHES:
             self.kept.append(sketch(values, _VALUES_KEPT).astype(np.float32))
         if grid is None:
