@@ -34,7 +34,7 @@ from narrowgauge.options.samples import Data, open_samples
 from narrowgauge.progress import Progress
 from narrowgauge.report.comparison import ComparedModel, Comparison
 from narrowgauge.report.gallery import Collector
-from narrowgauge.report.layers import Evidence, Finding
+from narrowgauge.report.layers import Evidence, Finding, by_own_error
 from narrowgauge.report.outcomes import tightest
 from narrowgauge.report.writing import Report
 from narrowgauge.runtimes.contract import Kernel
@@ -144,7 +144,7 @@ def compare(
         speedup=speed.value,
         speedup_interval=(speed.low, speed.high),
         layers=tuple(study.layers),
-        worst_layers=tuple(e.name for e in diagnosis.by_own_error(study.layers)[:_WORST_LISTED]),
+        worst_layers=tuple(each.name for each in by_own_error(study.layers)[:_WORST_LISTED]),
         unmatched=study.unmatched,
         diagnosis=tuple(findings),
         next_command=_next_command(reference, other, given, findings, lost or not speed.faster),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from narrowgauge.comparison.layer_study import LayerStudy
 from narrowgauge.comparison.tally import BROKEN
 from narrowgauge.comparison.times import conversion_ms
-from narrowgauge.report.layers import ComparedLayer, Finding
+from narrowgauge.report.layers import ComparedLayer, Finding, by_own_error
 from narrowgauge.report.quantities import short
 
 _SERIOUS = 20.0
@@ -17,10 +17,6 @@ _FAR_TOO_WIDE = 8.0
 _MOSTLY_ZEROED = 0.5
 _NOTABLE_TIME = 0.15
 _MASKED = 1e4
-
-
-def by_own_error(layers: Sequence[ComparedLayer]) -> list[ComparedLayer]:
-    return sorted((each for each in layers if each.rank), key=lambda each: each.rank or 0)
 
 
 def _culprits(ranked: list[ComparedLayer]) -> list[ComparedLayer]:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Iterator
 from typing import Literal
 
 from pydantic import Field
@@ -111,12 +112,14 @@ def show_benchmark(result: Benchmark) -> str:
         parts += [show_hints(each.hints)] if each.hints else []
         parts += [_profile(each)] if each.profile else []
     parts.append(_latencies(result))
-    comparisons = [
-        printable(f"{each.name} against {each.baseline}: {show_speedup(each.speedup)}")
-        for each in result.models
-        if each.speedup
-    ]
-    return "\n\n".join([*parts, "\n".join(comparisons)]).rstrip()
+    parts.append("\n".join(map(printable, _comparisons(result))))
+    return "\n\n".join(parts).rstrip()
+
+
+def _comparisons(result: Benchmark) -> Iterator[str]:
+    for each in result.models:
+        if each.speedup:
+            yield f"{each.name} against {each.baseline}: {show_speedup(each.speedup)}"
 
 
 def show_speedup(speedup: Speedup) -> str:
@@ -223,11 +226,7 @@ def _benchmark_page(result: Benchmark, evidence: Evidence) -> Page:
             Tile(each.name, f"{q.number(each.latency_ms.median)} ms", each.precision)
             for each in models[:_MOST_TILES]
         ],
-        findings=[
-            f"{each.name} against {each.baseline}: {show_speedup(each.speedup)}."
-            for each in models
-            if each.speedup
-        ],
+        findings=[f"{each}." for each in _comparisons(result)],
         charts=list(filter(None, [charts.latencies(evidence.latencies)])),
         tables=[
             Table("Figures", (*_HEADINGS, "Peak MiB"), [_row(e) for e in models], text_columns=2),

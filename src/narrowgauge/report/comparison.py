@@ -2,14 +2,14 @@
 
 import shutil
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Literal
 
 from narrowgauge.document import Record
 from narrowgauge.report import layers
 from narrowgauge.report import quantities as q
-from narrowgauge.report.layers import ComparedLayer, Evidence, Finding
+from narrowgauge.report.layers import ComparedLayer, Evidence, Finding, by_own_error, layers_text
 from narrowgauge.report.outcomes import (
     MetricOutcome,
     drop_text,
@@ -25,8 +25,6 @@ from narrowgauge.report.writing import Reportable
 from narrowgauge.terminal import printable, some
 
 _WORST, _SLOWEST, _NAMED = 8, 5, 3
-_HEADINGS = ("layer", "type", "runs in", "own error", "accumulated", "clipped", "float ms", "ms")
-
 _TONES: dict[str, Tone] = {"met": "good", "inconclusive": "good", "keep-float": "bad"}
 
 
@@ -88,25 +86,25 @@ def show_comparison(result: Comparison, every_layer: bool = False) -> str:
     verdict = "" if result.verdict == "unchecked" else f"{result.verdict}: "
     parts = [_wrapped(verdict + result.summary), columns(_facts(result), left=2)]
     if every_layer and result.layers:
-        parts.append(_table("Layers", result.layers))
+        parts.append(layers_text("Layers", result.layers))
     elif result.layers:
-        worst = sorted((each for each in result.layers if each.rank), key=lambda e: e.rank or 0)
-        parts.append(_table("Greatest own error", worst[:_WORST]))
+        parts.append(layers_text("Greatest own error", by_own_error(result.layers)[:_WORST]))
         if len(result.layers) > _WORST:
             slowest = sorted(result.layers, key=lambda each: -(each.ms or 0))
-            parts.append(_table("Most time", slowest[:_SLOWEST]))
-    parts.append("\n".join(map(_wrapped, [*unmatched_notes(result), *result.notes])))
+            parts.append(layers_text("Most time", slowest[:_SLOWEST]))
+    parts.append("\n".join(map(_wrapped, _notes(result))))
     parts.append("\n".join(_wrapped(each.text, "- ") for each in result.diagnosis))
     if result.next_command:
         parts.append(f"Try next: {printable(result.next_command)}")
     return "\n\n".join(filter(None, parts))
 
 
-def unmatched_notes(result: Comparison) -> Iterator[str]:
+def _notes(result: Comparison) -> Iterator[str]:
     sides = {"float": result.unmatched.float_model, "second": result.unmatched.other_model}
     for side, names in sides.items():
         if names:
             yield f"Only in the {side} model: {some(map(q.short, names), _NAMED)}."
+    yield from result.notes
 
 
 def _facts(result: Comparison) -> Iterator[tuple[str, str]]:
@@ -125,23 +123,6 @@ def _facts(result: Comparison) -> Iterator[tuple[str, str]]:
         yield "Holds for", "; ".join(result.holds_for)
     by_name = sum(layer.matched_by == "name" for layer in result.layers)
     yield "Matched", f"{by_name} tensors by name, {len(result.layers) - by_name} by structure"
-
-
-def _table(title: str, layers: Sequence[ComparedLayer]) -> str:
-    rows = [
-        (
-            q.short(each.name),
-            each.type,
-            each.precision or q.DASH,
-            q.percent(each.own_error),
-            q.percent(each.accumulated_error),
-            q.share(each.clipped),
-            q.milliseconds(each.float_ms),
-            q.milliseconds(each.ms),
-        )
-        for each in layers
-    ]
-    return f"{title}\n{columns([_HEADINGS, *rows], left=3)}"
 
 
 def _wrapped(text: str, bullet: str = "") -> str:
@@ -178,11 +159,7 @@ def _comparison_page(result: Comparison, evidence: Evidence) -> Page:
         charts=layers.layer_charts(result.layers),
         layers=layers.compared_layers(result.layers, evidence.histograms),
         latency=charts.latencies(evidence.latencies, f"Speed-up: {low:.2f} to {high:.2f}×."),
-        notes=[
-            *unmatched_notes(result),
-            *result.notes,
-            *(f"{each.name}: {each.caveat}" for each in result.metrics),
-        ],
+        notes=[*_notes(result), *(f"{each.name}: {each.caveat}" for each in result.metrics)],
         setting={
             "Float model": _run_on(before),
             "Second model": _run_on(after),

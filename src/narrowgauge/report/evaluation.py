@@ -1,6 +1,5 @@
 """The results of `evaluate`, with and without a config; their terminal views and their page."""
 
-from collections.abc import Iterable
 from pathlib import PurePath
 
 from narrowgauge.document import Document, Record
@@ -94,17 +93,6 @@ def show_check(check: ConfigCheck) -> str:
     return "\n".join(map(printable, lines))
 
 
-def show_references(checks: Iterable[ReferenceCheck]) -> str:
-    return "\n".join(
-        printable(
-            f"{each.metric}: {each.value:.2f} {'matches' if each.met else 'does not match'} the "
-            f"reference {each.reference:.2f} ± {each.tolerance:.2g} "
-            f"({each.value - each.reference:+.2f} points; {each.place})"
-        )
-        for each in checks
-    )
-
-
 def show_evaluation(result: Evaluation) -> str:
     return "\n\n".join(map(_show_run, result.runs))
 
@@ -117,8 +105,13 @@ def _show_run(run: EvaluationRun) -> str:
         f"{run.samples} samples{skipped}; {run.runtime} on {run.device}",
         *(f"  {name:<{width}}  {q.score(value)}" for name, value in run.metrics.items()),
     ]
-    references = [show_references(run.references)] if run.references else []
-    return "\n".join([*map(printable, lines), *references])
+    lines += [
+        f"{each.metric}: {each.value:.2f} {'matches' if each.met else 'does not match'} the "
+        f"reference {each.reference:.2f} ± {each.tolerance:.2g} "
+        f"({each.value - each.reference:+.2f} points; {each.place})"
+        for each in run.references
+    ]
+    return "\n".join(map(printable, lines))
 
 
 def _evaluation_page(result: Evaluation) -> Page:

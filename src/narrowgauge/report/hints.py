@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from narrowgauge.document import Document, Record
-from narrowgauge.report.quantities import columns
-from narrowgauge.terminal import printable
+from narrowgauge.report.quantities import clipped, columns
+from narrowgauge.terminal import printable, some
 
 _LONGEST_NAME = 60
 
@@ -26,14 +26,10 @@ def show_hints(outcomes: Sequence[HintOutcome]) -> str:
     for each in outcomes:
         groups[each.requested, each.actual, each.status].append(each.layer)
     rows = [
-        (*outcome, _clipped(layers[0]) + (f" and {len(layers) - 1} more" if layers[1:] else ""))
+        (*outcome, some((clipped(name, _LONGEST_NAME) for name in layers), shown=1))
         for outcome, layers in groups.items()
     ]
     return columns([("Hint", "Ran as", "Status", "Layers"), *rows], left=4)
-
-
-def _clipped(name: str) -> str:
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
 
 
 class SavedOutput(Record):

@@ -14,6 +14,7 @@ from narrowgauge.report.inspection import (
     TensorInfo,
     Totals,
 )
+from narrowgauge.report.quantities import clipped
 from narrowgauge.terminal import printable
 
 _LABEL_WIDTH = 12
@@ -46,7 +47,7 @@ def summary(result: Inspection, width: int) -> list[str]:
         *_notes(result),
         "Use -v 1 to list operators and tensors, or -o and -t to pick some.",
     ]
-    return [_clipped(printable(line), width) for line in lines]
+    return [clipped(printable(line), width) for line in lines]
 
 
 def listing(result: Inspection, verbose: int) -> Iterator[str]:
@@ -221,7 +222,3 @@ def _flowed(items: Sequence[str], width: int, most_rows: int) -> list[str]:
         else:
             rows = [*rows[:-1], *(f"{row}," for row in rows[-1:]), item]
     return rows
-
-
-def _clipped(line: str, width: int) -> str:
-    return line if len(line) <= width else f"{line[: width - 3]}..."

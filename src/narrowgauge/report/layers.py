@@ -7,14 +7,7 @@ from typing import Literal
 from narrowgauge.document import Record
 from narrowgauge.report import quantities as q
 from narrowgauge.report.pages.charts import Axis, Chart, Mark, Series, around
-from narrowgauge.report.pages.page import (
-    Cell,
-    Colouring,
-    Gallery,
-    Histogram,
-    Layers,
-    Table,
-)
+from narrowgauge.report.pages.page import Cell, Colouring, Gallery, Histogram, Layers, Table
 
 _AXIS = Axis("Layers, in running order")
 _HEADINGS = ("Layer", "Type", "Runs in", "Own error", "Accumulated", "Clipped", "Float ms", "ms")
@@ -93,6 +86,11 @@ class Evidence:
     notes: Sequence[str] = ()
 
 
+def by_own_error(layers: Sequence[ComparedLayer]) -> list[ComparedLayer]:
+    """The worst first, without those whose own error was not measured."""
+    return sorted((each for each in layers if each.rank), key=lambda each: each.rank or 0)
+
+
 def layer_charts(layers: Sequence[ComparedLayer]) -> list[Chart]:
     timed = [_time_chart(layers)] if any(each.ms for each in layers) else []
     return [_error_chart(layers), *timed] if layers else []
@@ -156,6 +154,12 @@ def compared_layers(
         histograms=histograms,
         ranges={at: each.range for at, each in enumerate(layers) if each.range},
     )
+
+
+def layers_text(title: str, layers: Sequence[ComparedLayer]) -> str:
+    """The page's table for the terminal, where long names are shortened."""
+    rows = [[q.short(each.name), *(cell.text for cell in _row(each)[1:])] for each in layers]
+    return f"{title}\n{q.columns([[each.lower() for each in _HEADINGS], *rows], left=3)}"
 
 
 def _row(layer: ComparedLayer) -> list[Cell]:

@@ -10,6 +10,8 @@ from narrowgauge.report import quantities as q
 from narrowgauge.report.pages.page import Gauge, Tile
 from narrowgauge.report.quantities import score_label
 
+_UNITS = {"points": " points", "percent": "%"}
+
 
 class MetricOutcome(Record):
     """One guarded metric, on the held-out samples."""
@@ -63,7 +65,7 @@ def tightest(outcomes: Sequence[MetricOutcome], metrics: Sequence[Metric]) -> Me
 
 def amount(value: float, unit: str) -> str:
     digits = 2 if abs(value) >= 0.1 or value == 0 else 3
-    return f"{value:.{digits}f}" + (" points" if unit == "points" else "%")
+    return f"{value:.{digits}f}{_UNITS[unit]}"
 
 
 def change(metric: MetricOutcome) -> str:
@@ -90,16 +92,12 @@ def scores_text(metric: MetricOutcome) -> str:
     return f"{q.score(metric.float_score)} → {q.score(metric.score)}"
 
 
-def unit_text(metric: MetricOutcome) -> str:
-    return " points" if metric.unit == "points" else "%"
-
-
 def _gauge(metric: MetricOutcome, gated: bool = True) -> Gauge:
     moved = 0 if metric.score is None else metric.score - metric.float_score
     return Gauge(
         score_label(metric.name),
         "rise" if moved * metric.drop > 0 else "drop",
-        unit_text(metric),
+        _UNITS[metric.unit],
         metric.drop,
         metric.drop_bound,
         metric.threshold if gated else None,

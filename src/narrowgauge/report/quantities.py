@@ -15,6 +15,11 @@ def short(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[: half + 8]}…{name[-half + 9 :]}"
 
 
+def clipped(text: str, width: int) -> str:
+    """At most `width` characters, of which the last three are dots where it was cut."""
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
 def number(value: float | None) -> str:
     """Three significant digits, without an exponent for ordinary sizes."""
     if value is None:
