@@ -102,7 +102,27 @@ class Benchmark(Reportable):
     models: tuple[TimedModel, ...]
 
     def _page(self, evidence: Evidence) -> Page:
-        return _benchmark_page(self, evidence)
+        models = self.models
+        return Page(
+            kind="benchmark",
+            subject=", ".join(each.name for each in models),
+            headline=_headline(self),
+            tiles=[
+                Tile(each.name, f"{q.number(each.latency_ms.median)} ms", each.precision)
+                for each in models[:_MOST_TILES]
+            ],
+            findings=[f"{each}." for each in _comparisons(self)],
+            charts=list(filter(None, [charts.latencies(evidence.latencies)])),
+            tables=[
+                Table(
+                    "Figures", (*_HEADINGS, "Peak MiB"), [_row(e) for e in models], text_columns=2
+                ),
+                *(_hints(each) for each in models if each.hints),
+                *(_profile_table(each) for each in models if each.profile),
+            ],
+            notes=[_NOISY] * self.noisy,
+            setting={each.name: _setting(each) for each in models},
+        )
 
 
 def show_benchmark(result: Benchmark) -> str:
@@ -214,28 +234,6 @@ def _profile(model: TimedModel) -> str:
     table = columns([("Layer", "Type", "Kernel", "Precision", "Device", "ms", "Share"), *rows], 5)
     rest = len(slowest) - _SLOWEST
     return table + (f"\nand {rest} quicker steps, which --json lists" if rest > 0 else "")
-
-
-def _benchmark_page(result: Benchmark, evidence: Evidence) -> Page:
-    models = result.models
-    return Page(
-        kind="benchmark",
-        subject=", ".join(each.name for each in models),
-        headline=_headline(result),
-        tiles=[
-            Tile(each.name, f"{q.number(each.latency_ms.median)} ms", each.precision)
-            for each in models[:_MOST_TILES]
-        ],
-        findings=[f"{each}." for each in _comparisons(result)],
-        charts=list(filter(None, [charts.latencies(evidence.latencies)])),
-        tables=[
-            Table("Figures", (*_HEADINGS, "Peak MiB"), [_row(e) for e in models], text_columns=2),
-            *(_hints(each) for each in models if each.hints),
-            *(_profile_table(each) for each in models if each.profile),
-        ],
-        notes=[_NOISY] * result.noisy,
-        setting={each.name: _setting(each) for each in models},
-    )
 
 
 def _headline(result: Benchmark) -> str:

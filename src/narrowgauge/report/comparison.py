@@ -79,7 +79,36 @@ class Comparison(Reportable):
     notes: tuple[str, ...] = ()
 
     def _page(self, evidence: Evidence) -> Page:
-        return _comparison_page(self, evidence)
+        before, after = self.float_model, self.other_model
+        tiles = [
+            *score_tiles(self.metrics),
+            speed_tile(self.speedup, before.latency_ms, after.latency_ms),
+            Tile("Size", q.size(after.size), f"float: {q.size(before.size)}"),
+        ]
+        if self.sqnr_db is not None:
+            tiles.append(Tile("Output SQNR", f"{self.sqnr_db:.1f} dB", f"{self.samples:,} samples"))
+        low, high = self.speedup_interval
+        return Page(
+            kind="compare",
+            subject=f"{PurePath(before.model).name} → {PurePath(after.model).name}",
+            headline=self.summary,
+            verdict="" if self.verdict == "unchecked" else self.verdict,
+            tone=_TONES.get(self.verdict, "plain"),
+            gauges=gauges(self.metrics, gated=self.threshold is not None),
+            tiles=tiles,
+            findings=[each.text for each in self.diagnosis],
+            next_command=self.next_command,
+            charts=layers.layer_charts(self.layers),
+            layers=layers.compared_layers(self.layers, evidence.histograms),
+            latency=charts.latencies(evidence.latencies, f"Speed-up: {low:.2f} to {high:.2f}×."),
+            notes=[*_notes(self), *(f"{each.name}: {each.caveat}" for each in self.metrics)],
+            setting={
+                "Float model": _run_on(before),
+                "Second model": _run_on(after),
+                "Samples": f"{self.samples:,}; {self.layer_samples:,} of them for the layers",
+                **({"Holds for": "; ".join(self.holds_for)} if self.holds_for else {}),
+            },
+        )
 
 
 def show_comparison(result: Comparison, every_layer: bool = False) -> str:
@@ -133,39 +162,6 @@ def _wrapped(text: str, bullet: str = "") -> str:
         subsequent_indent=" " * len(bullet),
         break_long_words=False,
         break_on_hyphens=False,
-    )
-
-
-def _comparison_page(result: Comparison, evidence: Evidence) -> Page:
-    before, after = result.float_model, result.other_model
-    tiles = [
-        *score_tiles(result.metrics),
-        speed_tile(result.speedup, before.latency_ms, after.latency_ms),
-        Tile("Size", q.size(after.size), f"float: {q.size(before.size)}"),
-    ]
-    if result.sqnr_db is not None:
-        tiles.append(Tile("Output SQNR", f"{result.sqnr_db:.1f} dB", f"{result.samples:,} samples"))
-    low, high = result.speedup_interval
-    return Page(
-        kind="compare",
-        subject=f"{PurePath(before.model).name} → {PurePath(after.model).name}",
-        headline=result.summary,
-        verdict="" if result.verdict == "unchecked" else result.verdict,
-        tone=_TONES.get(result.verdict, "plain"),
-        gauges=gauges(result.metrics, gated=result.threshold is not None),
-        tiles=tiles,
-        findings=[each.text for each in result.diagnosis],
-        next_command=result.next_command,
-        charts=layers.layer_charts(result.layers),
-        layers=layers.compared_layers(result.layers, evidence.histograms),
-        latency=charts.latencies(evidence.latencies, f"Speed-up: {low:.2f} to {high:.2f}×."),
-        notes=[*_notes(result), *(f"{each.name}: {each.caveat}" for each in result.metrics)],
-        setting={
-            "Float model": _run_on(before),
-            "Second model": _run_on(after),
-            "Samples": f"{result.samples:,}; {result.layer_samples:,} of them for the layers",
-            **({"Holds for": "; ".join(result.holds_for)} if result.holds_for else {}),
-        },
     )
 
 

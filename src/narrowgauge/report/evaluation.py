@@ -75,7 +75,31 @@ class Evaluation(Reportable):
     runs: tuple[EvaluationRun, ...]
 
     def _page(self, evidence: Evidence) -> Page:
-        return _evaluation_page(self)
+        runs = self.runs
+        checks = [check for run in runs for check in run.references]
+        headline = _sentence(runs[0]) if len(runs) == 1 else f"{len(runs)} runs were scored."
+        if checks:
+            headline += f" References met: {sum(each.met for each in checks)} of {len(checks)}."
+        skipped = sum(len(run.skipped) for run in runs)
+        scores = list(self.metrics.items())
+        return Page(
+            kind="evaluate",
+            subject=", ".join(dict.fromkeys(PurePath(run.model).name for run in runs)),
+            headline=headline,
+            verdict=("met" if self.passed else "missed") if checks else "",
+            tone=("good" if self.passed else "bad") if checks else "plain",
+            tiles=[Tile(name, q.score(value)) for name, value in scores[:_MOST_TILES]],
+            findings=[warning for run in runs for warning in run.warnings],
+            tables=[
+                *([_scores(runs)] if len(runs) > 1 or len(scores) > _MOST_TILES else []),
+                *([_references(checks)] if checks else []),
+            ],
+            notes=[f"Samples skipped: {skipped:,}."] if skipped else [],
+            setting={
+                f"Run {number}": f"{run.model} on {run.dataset}; {run.runtime} on {run.device}"
+                for number, run in enumerate(runs, 1)
+            },
+        )
 
 
 def show_check(check: ConfigCheck) -> str:
@@ -112,34 +136,6 @@ def _show_run(run: EvaluationRun) -> str:
         for each in run.references
     ]
     return "\n".join(map(printable, lines))
-
-
-def _evaluation_page(result: Evaluation) -> Page:
-    runs = result.runs
-    checks = [check for run in runs for check in run.references]
-    headline = _sentence(runs[0]) if len(runs) == 1 else f"{len(runs)} runs were scored."
-    if checks:
-        headline += f" References met: {sum(each.met for each in checks)} of {len(checks)}."
-    skipped = sum(len(run.skipped) for run in runs)
-    scores = list(result.metrics.items())
-    return Page(
-        kind="evaluate",
-        subject=", ".join(dict.fromkeys(PurePath(run.model).name for run in runs)),
-        headline=headline,
-        verdict=("met" if result.passed else "missed") if checks else "",
-        tone=("good" if result.passed else "bad") if checks else "plain",
-        tiles=[Tile(name, q.score(value)) for name, value in scores[:_MOST_TILES]],
-        findings=[warning for run in runs for warning in run.warnings],
-        tables=[
-            *([_scores(runs)] if len(runs) > 1 or len(scores) > _MOST_TILES else []),
-            *([_references(checks)] if checks else []),
-        ],
-        notes=[f"Samples skipped: {skipped:,}."] if skipped else [],
-        setting={
-            f"Run {number}": f"{run.model} on {run.dataset}; {run.runtime} on {run.device}"
-            for number, run in enumerate(runs, 1)
-        },
-    )
 
 
 def _sentence(run: EvaluationRun) -> str:

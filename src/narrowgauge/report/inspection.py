@@ -108,48 +108,44 @@ class Inspection(Reportable):
     config_files: tuple[Path, ...]
 
     def _page(self, evidence: Evidence) -> Page:
-        return _inspection_page(self)
-
-
-def _inspection_page(result: Inspection) -> Page:
-    totals, shown = result.totals, max(result.subgraphs, key=lambda each: len(each.operators))
-    work, integer = totals.multiply_accumulates, totals.quantized_multiply_accumulates
-    headline = f"{totals.operators:,} operators and {q.count(totals.parameters)} parameters"
-    if work:
-        marked = (
-            f"{(integer or 0) / work:.0%} of them marked as integer" if integer else "all in float"
+        totals, shown = self.totals, max(self.subgraphs, key=lambda each: len(each.operators))
+        work, integer = totals.multiply_accumulates, totals.quantized_multiply_accumulates
+        headline = f"{totals.operators:,} operators and {q.count(totals.parameters)} parameters"
+        if work:
+            marked = (
+                f"{(integer or 0) / work:.0%} of them marked as integer"
+                if integer
+                else "all in float"
+            )
+            at_least = "at least " * (not totals.work_is_whole)
+            headline += f", with {at_least}{q.count(work)} multiply-accumulates a run, {marked}"
+        ends = [
+            [*map(Cell, (port.name, role, port.type, _shape(port.shape)))]
+            for role, ports in (("input", self.inputs), ("output", self.outputs))
+            for port in ports
+        ]
+        quantized = totals.quantized_parameters / (totals.parameters or 1)
+        notes = [_BATCH] * self.assumes_batch_of_one
+        if len(self.subgraphs) > 1:
+            notes.append(
+                f"The layers are those of subgraph {shown.index}. --subgraph picks another."
+            )
+        return Page(
+            kind="inspect",
+            subject=self.model.name,
+            headline=f"The model has {headline}.",
+            tiles=[
+                Tile("Parameters", q.count(totals.parameters), f"{quantized:.0%} quantized"),
+                Tile("Multiply-accumulates", q.count(work), "for one run"),
+                Tile("Constants", q.size(totals.filled_memory), "as stored"),
+                Tile("Activations", q.size(totals.peak_activation_memory), "at their peak"),
+            ],
+            charts=_charts(shown, totals.operator_counts),
+            tables=[Table("Inputs and outputs", ("Name", "Role", "Type", "Shape"), ends, 4)],
+            layers=_layers(shown),
+            notes=notes,
+            setting={"Format": self.format},
         )
-        at_least = "at least " * (not totals.work_is_whole)
-        headline += f", with {at_least}{q.count(work)} multiply-accumulates a run, {marked}"
-    ends = [
-        [*map(Cell, (port.name, role, port.type, _shape(port.shape)))]
-        for role, ports in (("input", result.inputs), ("output", result.outputs))
-        for port in ports
-    ]
-    notes = [_BATCH] * result.assumes_batch_of_one
-    if len(result.subgraphs) > 1:
-        notes.append(f"The layers are those of subgraph {shown.index}. --subgraph picks another.")
-    return Page(
-        kind="inspect",
-        subject=result.model.name,
-        headline=f"The model has {headline}.",
-        tiles=[
-            Tile("Parameters", q.count(totals.parameters), _quantized(result)),
-            Tile("Multiply-accumulates", q.count(work), "for one run"),
-            Tile("Constants", q.size(totals.filled_memory), "as stored"),
-            Tile("Activations", q.size(totals.peak_activation_memory), "at their peak"),
-        ],
-        charts=_charts(shown, totals.operator_counts),
-        tables=[Table("Inputs and outputs", ("Name", "Role", "Type", "Shape"), ends, 4)],
-        layers=_layers(shown),
-        notes=notes,
-        setting={"Format": result.format},
-    )
-
-
-def _quantized(result: Inspection) -> str:
-    totals = result.totals
-    return f"{totals.quantized_parameters / (totals.parameters or 1):.0%} quantized"
 
 
 def _charts(subgraph: SubgraphInfo, counts: Mapping[str, int]) -> list[Chart]:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict
-from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -13,6 +12,13 @@ from narrowgauge.report.pages.page import Layers, Page, provenance
 
 _ROWS_IN_A_CELL = 10
 _SCRIPTS = ("tables.js", "graph.js", "charts.js", "page.js")
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__, "assets"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
 
 
 def as_html(page: Page) -> str:
@@ -21,16 +27,12 @@ def as_html(page: Page) -> str:
         "charts": [asdict(each) for each in charts],
         "layers": page.layers and _for_scripts(page.layers),
     }
-    return (
-        _templates()
-        .get_template("page.html.j2")
-        .render(
-            page=page,
-            setting={**page.setting, **provenance()},
-            data=_finite(data),
-            style=_asset("page.css"),
-            script="\n".join(map(_asset, _SCRIPTS)),
-        )
+    return _TEMPLATES.get_template("page.html.j2").render(
+        page=page,
+        setting={**page.setting, **provenance()},
+        data=_finite(data),
+        style=_asset("page.css"),
+        script="\n".join(map(_asset, _SCRIPTS)),
     )
 
 
@@ -39,7 +41,7 @@ def as_cell(page: Page) -> str:
     tables = list(page.tables)
     if page.layers:
         tables.append(page.layers.table.worst(page.layers.ranked_by, _ROWS_IN_A_CELL))
-    template = _templates().get_template("cell.html.j2")
+    template = _TEMPLATES.get_template("cell.html.j2")
     return template.render(page=page, tables=tables, most_rows=_ROWS_IN_A_CELL)
 
 
@@ -65,17 +67,6 @@ def _finite(value: Any) -> Any:
     if isinstance(value, float):
         return float(f"{value:.6g}") if math.isfinite(value) else None
     return value
-
-
-@cache
-def _templates() -> Environment:
-    return Environment(
-        loader=PackageLoader(__package__, "assets"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
 
 
 def _asset(name: str) -> str:

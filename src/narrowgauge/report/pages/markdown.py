@@ -1,5 +1,6 @@
 """A Page as Markdown, short enough for a comment on a pull request."""
 
+import html
 import re
 from collections.abc import Iterable, Sequence
 
@@ -35,9 +36,7 @@ def as_markdown(page: Page) -> str:
 def _text(text: str) -> str:
     """A name from a file must not become markup, a link or a mention."""
     escaped = _SPECIAL.sub(lambda found: "\\" + found[0], printable(text))
-    for character, entity in (("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"), ("@", "@&#8203;")):
-        escaped = escaped.replace(character, entity)
-    return escaped
+    return html.escape(escaped, quote=False).replace("@", "@&#8203;")
 
 
 def _code(text: str) -> str:

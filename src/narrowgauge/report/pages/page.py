@@ -3,7 +3,7 @@
 import platform
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Literal, NamedTuple
 
@@ -42,9 +42,7 @@ class Table:
         at = self.headings.index(heading)
         rows = sorted(self.rows, key=lambda row: -(row[at].value or 0))[:count]
         caption = f"The {count} of {len(self.rows):,} with the greatest value under “{heading}”."
-        return Table(
-            self.title, self.headings, rows, self.text_columns, caption * (len(self.rows) > count)
-        )
+        return replace(self, rows=rows, caption=caption * (len(self.rows) > count))
 
 
 @dataclass(frozen=True)
