@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 import numpy as np
@@ -75,17 +76,13 @@ def evaluate(
         raise OptionError("Name a model and its --data, or an Accuracy Checker config with -c.")
     galleries: list[Gallery] | None = [] if page and report_samples else None
     with ExitStack() as stack:
-        shown, cluster = Progress(progress), join_cluster(stack, scheduler)
+        evaluator = _Evaluator(batch, Progress(progress), join_cluster(stack, scheduler), galleries)
         if config:
-            runs = tuple(
-                _from_config(
-                    model, config, picked(RuntimeOptions, rest), batch, shown, cluster, galleries
-                )
-            )
+            runs = tuple(evaluator.on_config(model, config, picked(RuntimeOptions, rest)))
         else:
             assert model is not None
             assert data is not None
-            runs = (_from_data(model, data, rest, batch or 1, shown, cluster, galleries),)
+            runs = (evaluator.on_data(model, data, rest),)
     result = Evaluation(
         metrics={
             name if len(runs) == 1 else f"{number}/{name}": value
@@ -109,102 +106,89 @@ def _refuse_beside_config(options: Mapping[str, Any]) -> None:
             )
 
 
-def _load(model: PathLike, options: RuntimeOptions, cluster: "Cluster | None") -> _Loaded:
-    path = locate(model, "model")
-    runtime, loading = choose_runtime(path, **options)
-    session: Runnable
-    if cluster is None:
-        session = runtime.load(path, loading)
-    else:
-        session = spread(cluster, Client(runtime.name, isolated=False).session(path, loading))
-    return _Loaded(os.fspath(model), runtime.name, loading.device, session)
+@dataclass
+class _Evaluator:
+    """What all the runs of one call share."""
 
+    batch: int | None
+    progress: Progress
+    cluster: "Cluster | None"
+    galleries: list[Gallery] | None
+    """If given, it gains the samples that a classifier gets wrong."""
 
-def _from_data(
-    model: PathLike,
-    data: Data,
-    options: Mapping[str, Any],
-    batch: int,
-    progress: Progress,
-    cluster: "Cluster | None",
-    galleries: list[Gallery] | None,
-) -> EvaluationRun:
-    loaded = _load(model, picked(RuntimeOptions, options), cluster)
-    session = loaded.session
-    with open_samples(
-        data, session.inputs, model, outputs=session.outputs, **picked(DataOptions, options)
-    ) as samples:
-        if not samples.labelled:
-            raise DataError(
-                "The data has no labels to score against. Pass --labels, or measure the model "
-                "against its float original with `narrowgauge compare`."
-            )
-        positions = np.linspace(0, len(samples) - 1, min(PREVIEW, len(samples))).astype(int)
-        preview = list(infer(session, samples.read(positions)))
-        metrics = metrics_to_report(samples, preview, model, **picked(MetricOptions, options))
-        name = os.fspath(data) if isinstance(data, str | os.PathLike) else "the given samples"
-        return _score(loaded, name, samples, metrics, batch, progress, galleries)
-
-
-def _from_config(
-    model: PathLike | None,
-    config: CheckerOptions,
-    options: RuntimeOptions,
-    batch: int | None,
-    progress: Progress,
-    cluster: "Cluster | None",
-    galleries: list[Gallery] | None,
-) -> Iterator[EvaluationRun]:
-    for job in resolve_jobs(
-        model,
-        weights=options.get("weights"),
-        runtime=options.get("runtime"),
-        device=options.get("device"),
-        **config,
-    ):
-        loaded = _load(job.model, picked(RuntimeOptions, launched_by(job, options)), cluster)
-        task = job.open(loaded.session.inputs)
-        with task.samples as samples:
-            size = batch or job.batch or 1
-            run = _score(loaded, job.dataset, samples, task.metrics, size, progress, galleries)
-        yield run.model_copy(update={"references": job.check_references(run.metrics)})
-
-
-def _score(
-    loaded: _Loaded,
-    dataset: str,
-    samples: Dataset,
-    metrics: Sequence[Metric],
-    batch: int,
-    progress: Progress,
-    galleries: list[Gallery] | None,
-) -> EvaluationRun:
-    """`galleries`, if given, gains the samples that a classifier gets wrong."""
-    top1 = next((each for each in metrics if each.name == "top1"), None)
-    collector = None
-    records: dict[Metric, list[Any]] = {metric: [] for metric in metrics}
-    with progress.step("Evaluating", len(samples)) as advance:
-        for sample, outputs in infer(loaded.session, samples.read(range(len(samples))), batch):
-            for metric, own in records.items():
-                own.append(metric.observe(sample, outputs, outputs))
-            if top1 and galleries is not None:
-                collector = collector or Collector(
-                    samples, loaded.model, [(sample, outputs)], metrics
+    def on_data(self, model: PathLike, data: Data, options: Mapping[str, Any]) -> EvaluationRun:
+        loaded = self._load(model, picked(RuntimeOptions, options))
+        session = loaded.session
+        with open_samples(
+            data, session.inputs, model, outputs=session.outputs, **picked(DataOptions, options)
+        ) as samples:
+            if not samples.labelled:
+                raise DataError(
+                    "The data has no labels to score against. Pass --labels, or measure the model "
+                    "against its float original with `narrowgauge compare`."
                 )
-                collector.check(sample, outputs, is_wrong=not top1.score(records[top1][-1:]))
-            advance()
-    if collector and galleries is not None:
-        galleries += filter(None, [collector.mistakes("Wrong answers")])
-    doubt = next(filter(None, (metric.doubt(own) for metric, own in records.items())), None)
-    if doubt:
-        logging.getLogger(__name__).warning("%s", doubt)
-    return EvaluationRun(
-        model=loaded.model,
-        dataset=dataset,
-        runtime=loaded.runtime,
-        device=loaded.device,
-        samples=len(samples),
-        metrics={metric.name: metric.score(own) for metric, own in records.items()},
-        skipped=tuple(SkippedSample(name=s.name, reason=s.reason) for s in samples.skipped),
-        warnings=(doubt,) if doubt else (),
-    )
+            positions = np.linspace(0, len(samples) - 1, min(PREVIEW, len(samples))).astype(int)
+            preview = list(infer(session, samples.read(positions)))
+            metrics = metrics_to_report(samples, preview, model, **picked(MetricOptions, options))
+            name = os.fspath(data) if isinstance(data, str | os.PathLike) else "the given samples"
+            return self._score(loaded, name, samples, metrics, self.batch or 1)
+
+    def on_config(
+        self, model: PathLike | None, config: CheckerOptions, options: RuntimeOptions
+    ) -> Iterator[EvaluationRun]:
+        for job in resolve_jobs(
+            model,
+            weights=options.get("weights"),
+            runtime=options.get("runtime"),
+            device=options.get("device"),
+            **config,
+        ):
+            loaded = self._load(job.model, picked(RuntimeOptions, launched_by(job, options)))
+            task = job.open(loaded.session.inputs)
+            with task.samples as samples:
+                batch = self.batch or job.batch or 1
+                run = self._score(loaded, job.dataset, samples, task.metrics, batch)
+            yield run.model_copy(update={"references": job.check_references(run.metrics)})
+
+    def _load(self, model: PathLike, options: RuntimeOptions) -> _Loaded:
+        path = locate(model, "model")
+        runtime, loading = choose_runtime(path, **options)
+        session: Runnable
+        if self.cluster is None:
+            session = runtime.load(path, loading)
+        else:
+            client = Client(runtime.name, isolated=False)
+            session = spread(self.cluster, client.session(path, loading))
+        return _Loaded(os.fspath(model), runtime.name, loading.device, session)
+
+    def _score(
+        self, loaded: _Loaded, dataset: str, samples: Dataset, metrics: Sequence[Metric], batch: int
+    ) -> EvaluationRun:
+        top1 = next((each for each in metrics if each.name == "top1"), None)
+        collector = None
+        records: dict[Metric, list[Any]] = {metric: [] for metric in metrics}
+        with self.progress.step("Evaluating", len(samples)) as advance:
+            for sample, outputs in infer(loaded.session, samples.read(range(len(samples))), batch):
+                for metric, own in records.items():
+                    own.append(metric.observe(sample, outputs, outputs))
+                if top1 and self.galleries is not None:
+                    collector = collector or Collector(
+                        samples, loaded.model, [(sample, outputs)], metrics
+                    )
+                    collector.check(sample, outputs, is_wrong=not top1.score(records[top1][-1:]))
+                advance()
+        if collector and self.galleries is not None:
+            self.galleries += filter(None, [collector.mistakes("Wrong answers")])
+        doubt = next(filter(None, (metric.doubt(own) for metric, own in records.items())), None)
+        if doubt:
+            logging.getLogger(__name__).warning("%s", doubt)
+        return EvaluationRun(
+            model=loaded.model,
+            dataset=dataset,
+            runtime=loaded.runtime,
+            device=loaded.device,
+            samples=len(samples),
+            metrics={metric.name: metric.score(own) for metric, own in records.items()},
+            skipped=tuple(SkippedSample(name=s.name, reason=s.reason) for s in samples.skipped),
+            warnings=(doubt,) if doubt else (),
+        )
