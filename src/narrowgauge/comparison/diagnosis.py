@@ -28,6 +28,7 @@ def _culprits(ranked: list[ComparedLayer]) -> list[ComparedLayer]:
 
 
 def accuracy_findings(layers: Sequence[ComparedLayer], lost: bool) -> list[Finding]:
+    """At most two, on where the error arises. `lost` says that the drop is over its threshold."""
     ranked = by_own_error(layers)
     if not ranked:
         return []
@@ -86,6 +87,7 @@ def _fault(layer: ComparedLayer) -> Finding:
 
 
 def speed_findings(study: LayerStudy, faster: bool) -> Iterator[Finding]:
+    """Where the time went: to fallbacks, to conversions, or else to layers that became slower."""
     total = sum(kernel.milliseconds for kernel in study.kernels)
     if not total:
         return

@@ -56,6 +56,7 @@ def study_layers(
     error: OutputError,
     progress: Progress,
 ) -> LayerStudy:
+    """Profile both models on `timed`, and take each layer's errors on the samples at `indices`."""
     study = LayerStudy()
     with progress.step("Profiling both models"):
         study.float_kernels = _profile(reference, timed, study.notes)

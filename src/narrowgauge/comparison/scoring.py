@@ -91,6 +91,7 @@ class Scoring:
 def summary(
     verdict: Verdict, metric: MetricOutcome, speed: Ratio, samples: int, groups: int
 ) -> str:
+    """The headline of a comparison: its speed, its drop, and what the samples prove."""
     pace = "not clearly faster than float"
     if speed.faster:
         pace = f"{speed.value:.2f}× as fast as float"

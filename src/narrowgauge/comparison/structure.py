@@ -21,6 +21,7 @@ def plain_type(operator: Operator) -> str:
 
 
 def is_conversion(operator: Operator) -> bool:
+    """Whether it only quantizes or dequantizes, and so is no layer of its own."""
     return plain_type(operator) in _CONVERSIONS
 
 
@@ -138,6 +139,7 @@ class Structure:
 
 
 def has_scale(tensor: Tensor) -> bool:
+    """Whether its values are rounded: as integers with a scale, or by a FakeQuantize."""
     scaled = bool(tensor.quantization and any(tensor.quantization.scales))
     is_integer = tensor.dtype is None or tensor.dtype.kind in "iu"
     return scaled and (is_integer or tensor.is_fake_quantized)

@@ -30,6 +30,7 @@ class Grid(NamedTuple):
 
 
 def grid_of(structure: Structure, value: Value, rank: int) -> Grid | None:
+    """What a value is rounded to, shaped to broadcast at this rank. None where it stays float."""
     if value.rounded is None:
         return None
     tensor = structure.main.tensors[value.rounded]
@@ -59,6 +60,7 @@ def signal_of(reference: Array) -> Array | None:
 
 
 def energy(values: Array) -> float:
+    """The sum of squares, in float64 if it would overflow. NaN counts as infinite."""
     flat = values.ravel(order="K")
     total = float(flat @ flat)
     if not math.isfinite(total):
@@ -67,6 +69,7 @@ def energy(values: Array) -> float:
 
 
 def percent(noise: float, signal: float) -> float:
+    """The RMS error as a share of the RMS signal, from their energies."""
     if not noise:
         return 0.0
     if not math.isfinite(noise):

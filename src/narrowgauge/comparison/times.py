@@ -69,4 +69,5 @@ def spent_by_layer(
 
 
 def conversion_ms(kernels: Sequence[Kernel]) -> float:
+    """The time of the kernels that belong to no layer, and only change a type or a layout."""
     return sum(kernel.milliseconds for kernel in kernels if not kernel.layers)

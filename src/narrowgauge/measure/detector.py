@@ -23,6 +23,7 @@ COCO_IDS = tuple(each for each in range(1, 91) if each not in _UNUSED_COCO_IDS)
 
 
 def call_decoder(decoder: Callable[..., Any], sample: Sample, outputs: Outputs) -> Any:
+    """Run the user's decoder on copies of the outputs, and blame it for what it raises."""
     pictorial = any(value.ndim > 2 for value in sample.inputs.values())
     size = input_size(sample) if pictorial else None
     with blamed("The decoder", OptionError):

@@ -66,6 +66,7 @@ def _real(session: Runnable, inputs: Mapping[str, Array]) -> Outputs:
 
 
 def fixed_batch(ports: Sequence[Port]) -> int | None:
+    """The first axis of the first input that has a shape. None where that is open."""
     return next((port.shape[0] for port in ports if port.shape), None)
 
 

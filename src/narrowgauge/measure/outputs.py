@@ -13,6 +13,7 @@ Decode: TypeAlias = Callable[[Sample, Outputs], Array]
 
 
 def first_text(outputs: Outputs) -> Outputs:
+    """The outputs without those for a pair's second text."""
     return {name: value for name, value in outputs.items() if not name.endswith(SECOND)}
 
 
@@ -41,6 +42,7 @@ def picture_size(sample: Sample, least_rank: int = 4) -> tuple[int, int] | None:
 
 
 def is_vector(value: Array) -> bool:
+    """Whether at most one axis is longer than 1."""
     return value.size == max(value.shape, default=1)
 
 
@@ -51,6 +53,7 @@ def log_softmax(logits: Array) -> Array:
 
 
 def attention_mask(inputs: Mapping[str, Array]) -> Array | None:
+    """The first two-dimensional input that is named as a mask and holds only 0 and 1."""
     for name, value in inputs.items():
         if "mask" in name.lower() and value.ndim == 2 and np.isin(value, (0, 1)).all():
             return value
@@ -68,4 +71,5 @@ def within_unit(*values: Array) -> bool:
 
 
 def describe(outputs: Outputs) -> str:
+    """Each name with its shape, for an error message."""
     return ", ".join(f"{name} {list(value.shape)}" for name, value in first_text(outputs).items())

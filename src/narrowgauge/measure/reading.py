@@ -37,6 +37,7 @@ def _values(preview: Preview, name: str) -> list[Array]:
 
 
 def class_output(preview: Preview) -> str:
+    """The vector most like class scores: by its name, and then by being no embedding."""
     outputs = preview[0][1]
     names = [name for name in float_outputs(preview) if is_vector(outputs[name])]
     if not names:
@@ -48,6 +49,7 @@ def class_output(preview: Preview) -> str:
 
 
 def embedding_output(preview: Preview) -> str:
+    """The output to compare texts by. One that is named for the whole sentence comes first."""
     names = [name for name in float_outputs(preview) if is_embedding(preview, name)]
     return max(names or float_outputs(preview), key=lambda name: "sentence" in name)
 

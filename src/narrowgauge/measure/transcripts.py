@@ -58,6 +58,7 @@ class CtcDecoder:
 
 
 def ctc_decoder(preview: Preview, reading: Reading, vocabulary: Sequence[str]) -> CtcDecoder:
+    """Find the blank and fit the vocabulary to the classes. With none, it gives class numbers."""
     rows = [reading.rows(sample, outputs) for sample, outputs in preview]
     classes = rows[0].shape[1]
     counts = np.bincount(np.concatenate([each.argmax(axis=1) for each in rows]), minlength=classes)

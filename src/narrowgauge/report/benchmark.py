@@ -126,6 +126,7 @@ class Benchmark(Reportable):
 
 
 def show_benchmark(result: Benchmark) -> str:
+    """For the terminal: each model's setting, one table of latencies, and the speed-ups."""
     parts = [printable(f"On {result.cpu}")]
     for each in result.models:
         parts.append(_details(each))
@@ -143,6 +144,7 @@ def _comparisons(result: Benchmark) -> Iterator[str]:
 
 
 def show_speedup(speedup: Speedup) -> str:
+    """The verdict, with the ratio and its interval in brackets."""
     figures = (
         f"{speedup.value:.2f}× the speed, 99% interval {speedup.low:.2f} to {speedup.high:.2f}"
     )
@@ -150,10 +152,12 @@ def show_speedup(speedup: Speedup) -> str:
 
 
 def milliseconds(value: float) -> str:
+    """Three significant digits below 1 ms, and two decimals from there on."""
     return f"{value:.3g}" if value < 1 else f"{value:.2f}"
 
 
 def as_csv(result: Benchmark) -> str:
+    """One flat row for each timed model, without its hints and its profile."""
     rows = [_flat(each) for each in result.models]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]))

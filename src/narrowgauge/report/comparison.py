@@ -112,6 +112,7 @@ class Comparison(Reportable):
 
 
 def show_comparison(result: Comparison, every_layer: bool = False) -> str:
+    """For the terminal. It lists the worst and the slowest layers, unless `every_layer` is set."""
     verdict = "" if result.verdict == "unchecked" else f"{result.verdict}: "
     parts = [_wrapped(verdict + result.summary), columns(_facts(result), left=2)]
     if every_layer and result.layers:

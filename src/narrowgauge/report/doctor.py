@@ -43,6 +43,7 @@ class Diagnosis(Document):
 
 
 def show_diagnosis(result: Diagnosis) -> str:
+    """For the terminal: the machine, a table of runtimes and their devices, and the advice."""
     cpu = result.cpu
     machine = (
         f"narrowgauge {result.version}, Python {result.python}, {result.system}\n"

@@ -103,6 +103,7 @@ class Evaluation(Reportable):
 
 
 def show_check(check: ConfigCheck) -> str:
+    """For the terminal: what a config would run, and which of its launchers are not available."""
     lines = [f"{check.config} is supported."]
     if check.definitions:
         lines.append(f"Definitions: {check.definitions}")
@@ -118,6 +119,7 @@ def show_check(check: ConfigCheck) -> str:
 
 
 def show_evaluation(result: Evaluation) -> str:
+    """For the terminal: each run's scores, and whether they match a config's references."""
     return "\n\n".join(map(_show_run, result.runs))
 
 

@@ -22,6 +22,7 @@ class Extraction(Document):
 
 
 def lines_of(result: Extraction) -> Iterator[str]:
+    """For the terminal: the operators that were kept, as ranges, and the new inputs and outputs."""
     runs = groupby(enumerate(result.operators), key=lambda pair: pair[1] - pair[0])
     spans = ([index for _, index in run] for _, run in runs)
     listed = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in spans)

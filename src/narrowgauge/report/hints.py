@@ -51,6 +51,7 @@ class Run(Document):
 
 
 def show_run(result: Run) -> str:
+    """For the terminal: the outputs that were saved, and what became of the hints."""
     samples = f"{result.samples} sample{'s' * (result.samples != 1)}"
     heading = f"Ran {samples} on {result.runtime} ({result.device}) and wrote {result.output}"
     rows = [

@@ -23,6 +23,7 @@ _SHOWN_SCALES = 4
 
 
 def port_text(port: PortInfo) -> str:
+    """Type, shape and name on one line, as `inspect` and `extract` both list them."""
     return f"{port.type} {shape_text(port.shape)}  {port.name}"
 
 

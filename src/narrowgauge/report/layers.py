@@ -92,6 +92,7 @@ def by_own_error(layers: Sequence[ComparedLayer]) -> list[ComparedLayer]:
 
 
 def layer_charts(layers: Sequence[ComparedLayer]) -> list[Chart]:
+    """The errors in running order, and the times too where a profile gave any."""
     timed = [_time_chart(layers)] if any(each.ms for each in layers) else []
     return [_error_chart(layers), *timed] if layers else []
 
@@ -137,6 +138,7 @@ def compared_layers(
     histograms: Mapping[int, Histogram],
     reasons: Mapping[str, str] | None = None,
 ) -> Layers | None:
+    """A page's table and graph. `reasons` says, by a layer's name, why it stayed in float."""
     if not layers:
         return None
     errors, times = [each.own_error for each in layers], [each.ms for each in layers]

@@ -32,6 +32,7 @@ class MetricOutcome(Record):
 def outcome_of(
     metric: Metric, before: Records, after: Records, drop: Drop, threshold: float
 ) -> MetricOutcome:
+    """A measured drop for a result, with both scores and how many samples would settle it."""
     float_score, score = metric.scores(before, after)
     return MetricOutcome(
         name=metric.name,
@@ -64,6 +65,7 @@ def tightest(outcomes: Sequence[MetricOutcome], metrics: Sequence[Metric]) -> Me
 
 
 def amount(value: float, unit: str) -> str:
+    """A drop with its unit. One below 0.1 gets a third decimal."""
     digits = 2 if abs(value) >= 0.1 or value == 0 else 3
     return f"{value:.{digits}f}{_UNITS[unit]}"
 
@@ -84,6 +86,7 @@ def change(metric: MetricOutcome) -> str:
 
 
 def limit(metric: MetricOutcome) -> str:
+    """The threshold as a phrase, to follow "within" or "over"."""
     return f"the threshold of {metric.threshold:g}{'%' if metric.unit == 'percent' else ''}"
 
 
@@ -105,14 +108,17 @@ def _gauge(metric: MetricOutcome, gated: bool = True) -> Gauge:
 
 
 def drop_text(metric: MetricOutcome) -> str:
+    """The drop and its bound for the terminal, in the words of the page's gauge."""
     return _gauge(metric).drop_text
 
 
 def gauges(metrics: Sequence[MetricOutcome], gated: bool = True) -> list[Gauge]:
+    """One for each metric of a page. Unless `gated`, they draw no threshold."""
     return [_gauge(each, gated) for each in metrics]
 
 
 def score_tiles(metrics: Sequence[MetricOutcome]) -> list[Tile]:
+    """Each metric's score for the top of a page, with the float model's beneath it."""
     return [
         Tile(score_label(m.name), q.score(m.score), f"float: {q.score(m.float_score)}")
         for m in metrics
@@ -120,4 +126,5 @@ def score_tiles(metrics: Sequence[MetricOutcome]) -> list[Tile]:
 
 
 def speed_tile(speedup: float, before_ms: float | None, after_ms: float | None) -> Tile:
+    """The speed-up for the top of a page, with both latencies beneath it."""
     return Tile("Speed-up", f"{speedup:.2f}×", f"{q.number(before_ms)} → {q.number(after_ms)} ms")

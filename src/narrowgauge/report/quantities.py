@@ -28,6 +28,7 @@ def number(value: float | None) -> str:
 
 
 def score(value: float | None) -> str:
+    """Two decimals, or four significant digits below 1. None stands for one that is not finite."""
     if value is None:
         return "not finite"
     return f"{value:.4g}" if 0 < abs(value) < 1 else f"{value:.2f}"
@@ -39,20 +40,24 @@ def score_label(name: str) -> str:
 
 
 def percent(value: float | None) -> str:
+    """Of a value that is in percent already. A tiny one does not pass for zero."""
     if value is None:
         return DASH
     return "<0.01%" if 0 < value < 0.01 else f"{value:.{2 if 0 < value < 1 else 1}f}%"
 
 
 def share(value: float | None) -> str:
+    """A fraction from 0 to 1, in percent."""
     return percent(None if value is None else 100 * value)
 
 
 def milliseconds(value: float | None) -> str:
+    """Without the unit, and with fewer decimals as the time grows."""
     return DASH if value is None else f"{value:.{3 if value < 1 else 2 if value < 100 else 0}f}"
 
 
 def count(value: int | None) -> str:
+    """With k, M or G from a thousand on."""
     if value is None:
         return DASH
     for size, prefix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
@@ -62,6 +67,7 @@ def count(value: int | None) -> str:
 
 
 def size(value: int | None) -> str:
+    """Bytes, in powers of 1000."""
     return DASH if value is None else f"{value} B" if value < 1000 else f"{count(value)}B"
 
 

@@ -36,6 +36,7 @@ class Tuning(Document):
 
 
 def show_tuning(result: Tuning) -> str:
+    """For the terminal: each choice that was tried, the hints, and the gain over the default."""
     rows = [
         (
             each.choice,

@@ -59,6 +59,7 @@ def around(place: int) -> tuple[float, float]:
 
 
 def latencies(runs: Mapping[str, Sequence[float]], caption: str = "") -> Chart | None:
+    """A row for each model, with a dot for each run and a box for the quartiles."""
     if not runs:
         return None
     series, jitter = [], np.random.default_rng(0)
@@ -77,6 +78,7 @@ def latencies(runs: Mapping[str, Sequence[float]], caption: str = "") -> Chart |
 
 
 def ranking(title: str, caption: str, values: Mapping[str, float], suffix: str = "") -> Chart:
+    """Horizontal bars, from the top in the order of `values`."""
     bars = [
         Mark((0, value), around(at), f"{name}: {q.number(value)}{suffix}")
         for at, (name, value) in enumerate(values.items())

@@ -22,6 +22,7 @@ _TEMPLATES = Environment(
 
 
 def as_html(page: Page) -> str:
+    """The whole page, with its style, scripts and data inline, so that it opens offline."""
     charts = [*page.charts, *([page.latency] if page.latency else [])]
     data = {
         "charts": [asdict(each) for each in charts],

@@ -12,6 +12,7 @@ _SPECIAL = re.compile(r"[\\`*_\[\]|~$#!]")
 
 
 def as_markdown(page: Page) -> str:
+    """The page without its charts and pictures, and with only the first rows of each table."""
     verdict = f"**{page.verdict}:** " if page.verdict else ""
     parts = [f"### narrowgauge {page.kind}: {_text(page.subject)}", verdict + _text(page.headline)]
     if page.tiles:

@@ -148,6 +148,7 @@ class Page:
 
 
 def provenance() -> dict[str, str]:
+    """The versions and the hardware, with which a report's setting ends."""
     versions = [f"narrowgauge {__version__}", f"Python {platform.python_version()}"]
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
