@@ -10,20 +10,24 @@ from narrowgauge.measure.boxes import overlaps
 
 
 def taken(boxes: Boxes, index: Array) -> Boxes:
+    """The boxes that these indices or this mask select, with all their columns."""
     columns = {field.name: getattr(boxes, field.name) for field in fields(boxes)}
     arrays = {name: each[index] for name, each in columns.items() if isinstance(each, np.ndarray)}
     return replace(boxes, **arrays)  # type: ignore[arg-type]
 
 
 def scores_of(boxes: Boxes) -> Array:
+    """Each box's confidence; 1 for annotations, which have none."""
     return np.ones(len(boxes)) if boxes.scores is None else boxes.scores
 
 
 def difficult(boxes: Boxes) -> Array:
+    """Which boxes are marked as not counting; none, where the source has no such marks."""
     return np.zeros(len(boxes), bool) if boxes.difficult is None else boxes.difficult
 
 
 def best_first(boxes: Boxes) -> Array:
+    """The indices by falling score. Ties keep their order."""
     return np.argsort(-scores_of(boxes), kind="stable")
 
 

@@ -20,6 +20,7 @@ _PARTS = ("annotation_conversion", "reader", "preprocessing", "postprocessing", 
 
 
 def subset_size(written: str) -> str:
+    """The text as it is, if it is a count or a percentage above 0; else a ValueError."""
     if not re.fullmatch(r"\d+|\d*\.?\d+%", written) or not float(written.rstrip("%")):
         raise ValueError("give a number of samples such as 300, or a share such as 10%")
     return written
@@ -59,6 +60,7 @@ class Dataset:
 
 
 def parse_dataset(parser: Parser, section: Section, adapter: Adapter | None) -> Dataset | None:
+    """A dataset's entries, checked against the adapter's task. Problems go to the parser."""
     settings = parser.build(Settings, section, "the dataset", _PARTS)
     converter = _converter(parser, section)
     reader: Reader | None = Reader()

@@ -82,6 +82,7 @@ _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_section)
 
 
 def read_document(file: Path) -> Section:
+    """A config or a definitions file, with the line of each key for messages."""
     try:
         return _parse(read_text(file, MOST_YAML_BYTES), file)
     except DataError as cause:

@@ -87,6 +87,7 @@ E = TypeVar("E", bound=Entry)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
+    """The hint for an unknown name: a close spelling, or else all the known ones."""
     names = sorted(known)
     if close := difflib.get_close_matches(name.lower(), names, 1, 0.85):
         return f"Did you mean {close[0]}?"

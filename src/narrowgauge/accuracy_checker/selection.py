@@ -96,6 +96,7 @@ def with_models(
 
 
 def runtime_for(target: Target, model: Path, wished: str | None) -> str:
+    """The user's choice, else the launcher's if it reads the file, else the format's own."""
     launcher, suffix = target.launcher, model.suffix.lower()
     if suffix != launcher.model_suffix:
         _log.warning(

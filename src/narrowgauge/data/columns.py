@@ -25,7 +25,7 @@ def asked_names(*choices: Column) -> list[str]:
 
 
 def group_column(table: Table, choice: Column) -> int | None:
-    """Groups are never guessed."""
+    """The column that the user chose for the groups, which are never guessed."""
     return None if choice is None else table.chosen(choice, "--group-column")
 
 
@@ -59,7 +59,7 @@ def _names_classes(cells: Sequence[str]) -> bool:
 
 
 def check_first_row(table: Table, label: int) -> None:
-    """A header of unknown words would pass for a sample, and its name for one more class."""
+    """Refuse a first row that may be a header, whose label would pass for one more class."""
     first, *others = table.cells(label)
     if not table.header and first not in others and _names_classes(others):
         raise DataError(

@@ -14,7 +14,7 @@ _VOCABULARY = "vocab.json"
 
 
 def find_companion(model: PathLike | None, name: str) -> Path | None:
-    """Beside the model (also as `MODEL.name`), or in the folder above."""
+    """The file of this name beside the model (also as `MODEL.name`), or in the folder above."""
     if model is None:
         return None
     if os.fspath(model).startswith(hub.PREFIX):

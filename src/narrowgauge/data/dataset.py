@@ -124,6 +124,7 @@ class Dataset(ABC):
 
 
 def hash_arrays(arrays: Mapping[str, Array]) -> bytes:
+    """A SHA-256 of the names, types, shapes and values, whatever the mapping's order."""
     digest = hashlib.sha256()
     for name, array in sorted(arrays.items()):
         digest.update(f"{name}{array.dtype}{array.shape}".encode())

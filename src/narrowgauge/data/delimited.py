@@ -19,7 +19,7 @@ class Row(NamedTuple):
 
 
 def split_rows(text: str, separator: str) -> list[Row]:
-    """Those that hold something."""
+    """The rows that hold something, each with the line on which it ends."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(
         io.StringIO(text),
@@ -48,7 +48,7 @@ def _plain_quote(text: str, separator: str) -> re.Match[str] | None:
 
 
 def check_quotes(path: Path, text: str, rows: list[Row], separator: str) -> None:
-    """A stray quote swallows the rows up to the next one, and leaves a table that looks sound."""
+    """Refuse a stray quote: it swallows the rows up to the next, in a table that looks sound."""
     if separator in ",;" and (stray := _plain_quote(text, separator)):
         enclosed = [field for field in _opened_fields(text, separator) if field[2]]
         if any(not field.start() or separator in field[1] for field in enclosed):

@@ -73,6 +73,7 @@ def _bare(name: str) -> str:
 
 
 def fit_all(arrays: Mapping[str, Array], ports: Sequence[Port], sample: str) -> dict[str, Array]:
+    """One sample's arrays in the shapes and types of the inputs. `sample` names it in errors."""
     return {
         port.name: _convert(_arrange(arrays[port.name], port, ports, sample), port, sample)
         for port in ports
@@ -136,6 +137,7 @@ def _convert(array: Array, port: Port, sample: str) -> Array:
 
 
 def check_finite(array: Array, name: str, sample: str) -> None:
+    """Refuse NaN and infinities, except the −inf of an additive mask."""
     if array.dtype.kind != "f" or np.isfinite(array).all():
         return
     if np.isnan(array).any():

@@ -47,7 +47,7 @@ class Listing:
 
 
 def list_pictures(data: Path, labels: Path | None, columns: lists.Columns, find: bool) -> Listing:
-    """`data` is a folder, a picture or a data.yaml. With `find`, labels are looked for."""
+    """The pictures of a folder, file or data.yaml. With `find`, labels are looked for."""
     if data.suffix.lower() in YAML_SUFFIXES and data.is_file():
         pictures, labels = yolo.read_data_yaml(data).pictures(), labels or (data if find else None)
     elif data.is_file():
@@ -68,6 +68,7 @@ def list_pictures(data: Path, labels: Path | None, columns: lists.Columns, find:
 def label_pictures(
     pictures: list[Path], root: Path, labels: Path, columns: lists.Columns
 ) -> Listing:
+    """Pair pictures with `labels`: a folder, a data.yaml, COCO JSON, or a class or label list."""
     if labels.is_dir():
         return _from_folder(pictures, labels)
     if labels.suffix.lower() in YAML_SUFFIXES:

@@ -46,7 +46,7 @@ def complete_shapes(
 def generate_inputs(
     ports: Sequence[Port], shapes: Mapping[str, tuple[int, ...]] | None = None
 ) -> dict[str, Array]:
-    """The same values on every call: token ids in range, full masks, floats in 0 to 1."""
+    """Inputs to time, the same on every call: token ids in range, full masks, floats in 0 to 1."""
     complete = complete_shapes(ports, shapes or {})
     return {port.name: np.asarray(_values(port, complete[port.name])) for port in ports}
 

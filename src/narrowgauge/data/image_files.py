@@ -50,6 +50,7 @@ def find_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
 
 
 def find_images(folder: Path) -> list[Path]:
+    """Every file under the folder that has a picture's suffix, whether or not it can be read."""
     return find_files(folder, IMAGE_SUFFIXES)
 
 
@@ -76,7 +77,7 @@ def _readable_formats() -> list[str]:
 
 
 def why_unreadable(path: Path) -> str | None:
-    """Finds damage as cheaply as the format allows."""
+    """A picture file's fault, or None. Damage is found as cheaply as the format allows."""
     try:
         with warnings.catch_warnings(action="ignore"), _opened(path) as image:
             if image.format == "PNG":
@@ -114,7 +115,7 @@ def rgb_pixels(image: Image.Image) -> Array:
 
 
 def decode_pillow(path: Path) -> Array:
-    """RGB."""
+    """A picture file's pixels, upright and in RGB."""
     with _opened(path) as image:
         return rgb_pixels(image)
 

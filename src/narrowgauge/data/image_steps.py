@@ -59,6 +59,7 @@ def _size(pixels: Array) -> Size:
 
 
 def check_pixels(size: Size) -> None:
+    """Refuse a picture so large that holding it could exhaust the memory."""
     if size[0] * size[1] > MAX_PIXELS:
         raise DataError(f"{size[1]}×{size[0]} pixels is over the limit of {MAX_PIXELS:,}")
 

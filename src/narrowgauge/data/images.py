@@ -34,6 +34,7 @@ def picture_port(ports: Sequence[Port]) -> Port:
 
 
 def laid_out(picture: Picture, port: Port) -> Array:
+    """The pixels with their channels where the input has them; first, if that is unknown."""
     layout = picture_layout(port)
     if layout and not layout.channels_first:
         return picture.pixels

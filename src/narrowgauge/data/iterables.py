@@ -34,6 +34,7 @@ class Gathered:
 
 
 def gather(data: Any, ports: Sequence[Port], spool: Spool) -> Gathered:
+    """Go through Python data once, splitting batches and moving arrays to the spool."""
     found, labels = Gathered(), []
     for item in _items(data, ports):
         inputs, label = _inputs_and_label(item, ports)

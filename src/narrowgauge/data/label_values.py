@@ -53,7 +53,7 @@ class Gives(Enum):
 
 
 def model_gives(inputs: Sequence[Port], outputs: Sequence[Port]) -> Gives:
-    """With no outputs to go by, the model is taken for a classifier."""
+    """What the first output holds. With none to go by, the model is taken for a classifier."""
     if not outputs:
         return Gives.CLASS_SCORES
     shape, name = outputs[0].shape, outputs[0].name.lower()

@@ -77,6 +77,7 @@ def _reading(path: Path) -> Iterator[None]:
 def open_arrays(
     path: Path, resources: ExitStack, one_sample: bool = False
 ) -> dict[str, StoredArray]:
+    """An .npy or .npz file's arrays by name, unread. They last until `resources` closes."""
     with _reading(path):
         file = resources.enter_context(path.open("rb"))
         if file.peek(len(npy.MAGIC_PREFIX)).startswith(npy.MAGIC_PREFIX):
@@ -114,6 +115,7 @@ def _unpacked(archive: zipfile.ZipFile, member: zipfile.ZipInfo, resources: Exit
 
 
 def stored_labels(stored: StoredArray) -> list[Any]:
+    """A label for each row. Planes of whole numbers are masks, read only when needed."""
     if len(stored.shape) >= 3 and stored.take(0).dtype.kind in "iub":
         return [Mask(partial(_plane, stored, index)) for index in range(stored.shape[0])]
     return plain_labels(list(np.atleast_1d(stored.take(slice(None)))))
@@ -208,6 +210,7 @@ def open_numpy_folder(
 
 
 def read_labels(path: Path, resources: ExitStack) -> list[Any]:
+    """The labels of a NumPy file: the array that is named so, or else its only one."""
     stored = open_arrays(path, resources)
     names = [name for name in LABEL_NAMES if name in stored] or list(stored)
     if not names or (len(names) > 1 and names[0] not in LABEL_NAMES):

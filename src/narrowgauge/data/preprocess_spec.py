@@ -70,7 +70,7 @@ def split_config(spec: str) -> tuple[str | None, str]:
 
 
 def parse(spec: str, start: Preprocessing | None = None) -> Preprocessing:
-    """Later settings replace earlier ones."""
+    """The presets and settings of a spec, on top of `start`. Later ones replace earlier ones."""
     settings = start or Preprocessing()
     for part in filter(None, _SEPARATOR.split(spec.strip().lower())):
         written, *rest = re.split(r"\s*[=:]\s*|\s+|(?=\()", part.strip(), maxsplit=1)

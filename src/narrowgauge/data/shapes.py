@@ -110,6 +110,7 @@ def _written(spec: ShapeSpec, ports: Sequence[Port]) -> Shapes:
 
 
 def fits(shape: Sequence[int], port: Port) -> bool:
+    """Whether the input takes this shape. One of unknown rank takes any."""
     return port.shape is None or matches(shape, port.shape)
 
 
@@ -121,6 +122,7 @@ def matches(shape: Sequence[int], wanted: Shape) -> bool:
 
 
 def describe(port: Port) -> str:
+    """The input as `--shape` spells it, with ? for an open size: `ids[1,?]`."""
     return port.name + shape_text(port.shape).replace(" ", "")
 
 

@@ -85,7 +85,7 @@ def numbers(cells: list[str]) -> list[float | None]:
 
 
 def number(cell: str) -> float | None:
-    """A decimal comma is understood; 1,234 could be either, so it is no number."""
+    """A cell's finite value, or None. A decimal comma is read, but 1,234 could be either."""
     text = unicodedata.normalize("NFKC", cell).strip().replace("−", "-")
     if "_" in text or re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
         return None
@@ -102,13 +102,14 @@ def is_file_name(cell: str) -> bool:
 
 
 def is_numeric(cells: list[str]) -> bool:
+    """Whether at least half of the filled cells are numbers, so that a typo cannot decide."""
     filled = [cell for cell in cells if cell]
     found = sum(number(cell.replace(",", ".")) is not None for cell in filled)
     return 2 * found >= max(len(filled), 1)
 
 
 def read_table(path: Path, names: Collection[str], separators: str = SEPARATORS) -> Table:
-    """`names` are the keys by which a header is known. A space in `separators` splits once."""
+    """A delimited or JSON table. `names` tell its header; a space in `separators` splits once."""
     text = read_text(path)
     if not text.strip():
         raise DataError(f"{path} is empty. Name a file that holds samples.")

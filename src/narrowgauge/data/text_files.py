@@ -51,6 +51,7 @@ def _decode(content: bytes, path: Path) -> str:
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    """The JSON value, or a DataError that names the line. `text` starts at `first_line`."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as cause:
@@ -63,6 +64,7 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
 
 
 def read_json(path: Path) -> Any:
+    """A JSON file's value, in whatever encoding it was saved."""
     return parse_json(read_text(path), path)
 
 
@@ -95,6 +97,7 @@ class YamlLoader(yaml.SafeLoader):
 
 
 def parse_yaml(text: str, path: Path, loader: type[YamlLoader] = YamlLoader) -> Any:
+    """Plain values within the limits on depth and aliases, or a DataError that says where."""
     try:
         return loader(text, path).get_single_data()
     except yaml.MarkedYAMLError as cause:
@@ -105,6 +108,7 @@ def parse_yaml(text: str, path: Path, loader: type[YamlLoader] = YamlLoader) -> 
 
 
 def read_yaml(path: Path) -> Any:
+    """A YAML file's plain values, if it is no larger than settings can be."""
     return parse_yaml(read_text(path, MOST_YAML_BYTES), path)
 
 

@@ -36,7 +36,7 @@ _NAMES = {*_TEXTS, *_ANSWERS, *_WORDS, *_TAGS, *columns.LABEL_COLUMNS}.union(*_P
 
 
 def read_texts(path: Path, text: Column, pair: Column, label: Column, group: Column) -> Texts:
-    """Each argument is a column that the user chose, or None."""
+    """A text file's samples. Each other argument is a column that the user chose, or None."""
     table = _table(path, (text, pair, label, group))
     grouping = columns.group_column(table, group)
     target = None if label is None else table.chosen(label, "--label-column")

@@ -90,6 +90,7 @@ def resolve_jobs(
 
 
 def resolve_job(model: PathLike | None = None, **options: Any) -> Job:
+    """The only job of `resolve_jobs`, for a command that cannot take several."""
     jobs = resolve_jobs(model, **options)
     if len(jobs) > 1:
         choices = "".join(

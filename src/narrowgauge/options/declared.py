@@ -170,6 +170,7 @@ def split_checker_options(options: Mapping[str, Any]) -> tuple[CheckerOptions, d
 
 
 def positive(count: object, what: str) -> int:
+    """The count as an int, or an OptionError about `what` unless it is a whole 1 or more."""
     if isinstance(count, bool) or not hasattr(count, "__index__") or count.__index__() < 1:
         raise OptionError(f"{what} must be a whole number of at least 1, not {count!r}.")
     return int(count.__index__())

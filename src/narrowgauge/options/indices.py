@@ -34,6 +34,7 @@ def read_list(path: Path) -> str:
 
 
 def choose_subgraph(graph: Graph, index: int) -> Subgraph:
+    """The subgraph at this index, or an OptionError that gives the model's range."""
     return graph.subgraphs[parse_indices(index, "subgraph", len(graph.subgraphs), "the model")[0]]
 
 

@@ -16,6 +16,7 @@ from narrowgauge.runtimes.failures import libraries_beside
 
 
 def choose_runtime(model: Path, **options: Unpack[RuntimeOptions]) -> tuple[Runtime, LoadOptions]:
+    """The runtime that was asked for, or else the format's own, and the options to load with."""
     found = formats.detect(model)
     runtime = runtimes.get(_runtime_name(model, found, options.get("runtime")))
     weights = options.get("weights")

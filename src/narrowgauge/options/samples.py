@@ -49,7 +49,7 @@ def open_samples(
     outputs: Sequence[Port] = (),
     **options: Unpack[DataOptions],
 ) -> Iterator[Dataset]:
-    """The same arguments give the same samples in the same order, in any process."""
+    """The data as samples for these inputs: the same, and in the same order, in any process."""
     if options.get("pairs") not in (None, "joined", "separate"):
         raise OptionError(f"--pairs is joined or separate, not {options['pairs']!r}.")
     if options.get("group_by") not in (None, "folder"):

@@ -25,6 +25,7 @@ VOC_CLASSES = (
 
 
 def coco_annotations(document: Any, path: Path) -> Annotations:
+    """Boxes by file name from parsed JSON, with the classes in the order of their ids."""
     try:
         categories = {int(each["id"]): str(each["name"]) for each in document["categories"]}
         ids = tuple(sorted(categories))
@@ -69,7 +70,7 @@ class _Object(NamedTuple):
 
 
 def read_voc(files: Sequence[Path], class_names: Sequence[str] | None = None) -> Annotations:
-    """By each file's own name: the `filename` inside is often stale."""
+    """Boxes by each XML file's own name: the `filename` inside is often stale."""
     objects = {file: _objects(file) for file in files}
     used = distinct_names(each.name for found in objects.values() for each in found)
     names = tuple(class_names or _usual_order(used))

@@ -25,7 +25,7 @@ _NUMBERED = (
 
 
 def class_names(text: str, path: Path) -> tuple[str, ...]:
-    """In the order of their numbers, if the list numbers them from 0; else as listed."""
+    """The names, in the order of their numbers if those count from 0; else as listed."""
     lines = _lines(text, path, ())
     for classes in _numbered(lines):
         numbered = {number: name for name, number in classes}

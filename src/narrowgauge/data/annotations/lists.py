@@ -46,7 +46,7 @@ def read_label_list(path: Path) -> dict[str, Any]:
 
 
 def labels_by_name(table: Table, columns: Columns) -> Annotations:
-    """From a table that names each sample's file."""
+    """Labels and groups, from a table that names each sample's file."""
     named = name_column(table)
     label, group = _label_column(table, columns, named), group_column(table, columns.group)
     show_columns(table, file=named, label=label, group=group)
@@ -78,7 +78,7 @@ def _equal(first: str, second: str) -> bool:
 
 
 def labels_in_order(table: Table, columns: Columns, count: int) -> list[Any] | None:
-    """From a table with a row for each sample."""
+    """The labels of a table with a row for each sample; None if it has no such column."""
     column = _label_column(table, columns, table.find(_NAME_COLUMNS) if table.width > 1 else None)
     show_columns(table, label=column, group=group_column(table, columns.group))
     if column is None:
@@ -91,6 +91,7 @@ def labels_in_order(table: Table, columns: Columns, count: int) -> list[Any] | N
 
 
 def check_count(labels: list[Any], count: int, source: Path | str) -> list[Any]:
+    """The labels as they are, if there is one for each sample; else a DataError."""
     if len(labels) != count:
         raise DataError(
             f"{source} has {len(labels)} labels for {count} samples. Give one for each, in order."

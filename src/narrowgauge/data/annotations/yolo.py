@@ -19,7 +19,7 @@ _OVERHANG = 1.1  # tools let boxes reach a little past the edge
 
 
 def read_yolo(file: Path, size: Size) -> Boxes:
-    """An outline counts as the box around it."""
+    """One picture's boxes, in its pixels. An outline counts as the box around it."""
     classes: list[int] = []
     boxes: list[list[float]] = []
     for line, text in numbered_lines(read_text(file)):
@@ -53,7 +53,7 @@ def _fault(row: np.ndarray) -> str | None:
 
 
 def label_file(picture: Path) -> Path:
-    """By convention in `labels` instead of `images`, or else beside the picture."""
+    """A picture's YOLO text: in `labels` instead of `images`, or else beside it."""
     parts = picture.absolute().with_suffix(".txt").parts
     if "images" in parts:
         last = len(parts) - 1 - parts[::-1].index("images")
@@ -88,6 +88,7 @@ class DataYaml:
 
 
 def read_data_yaml(path: Path) -> DataYaml:
+    """Its class names, and where its `val`, or else its `test` or `train`, pictures are."""
     config = read_yaml(path)
     if not isinstance(config, dict) or not {"names", "val", "test", "train"} & set(config):
         raise DataError(f"{path} is not a YOLO data.yaml: it has no `val` or `names`.")
