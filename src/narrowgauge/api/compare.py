@@ -17,6 +17,7 @@ from narrowgauge.errors import OptionError
 from narrowgauge.execution.timing_inputs import inputs_to_time
 from narrowgauge.files import PathLike, locate
 from narrowgauge.invocation import flags_of
+from narrowgauge.measure.gate import is_over
 from narrowgauge.measure.inference import infer
 from narrowgauge.measure.open_axes import Coverage, larger_size_notes, timed_batch
 from narrowgauge.measure.timing import Timing
@@ -124,7 +125,7 @@ def compare(
 
     verdict, outcomes = scores.verdict(strict), scores.outcomes()
     metric, speed = tightest(outcomes, gate.metrics), timings.ratio("other", "float")
-    lost = metric.drop > metric.threshold
+    lost = is_over(metric.drop, metric.threshold)
     findings = [
         *diagnosis.accuracy_findings(study.layers, lost),
         *diagnosis.speed_findings(study, speed.faster),

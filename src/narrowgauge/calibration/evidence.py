@@ -12,6 +12,7 @@ from narrowgauge.comparison.sides import Side
 from narrowgauge.comparison.times import timed_side_by_side
 from narrowgauge.errors import NarrowgaugeError
 from narrowgauge.execution.timing_inputs import inputs_to_time
+from narrowgauge.measure.gate import is_over
 from narrowgauge.measure.inference import infer
 from narrowgauge.options.metrics import PREVIEW
 from narrowgauge.progress import Progress
@@ -74,7 +75,7 @@ def _evidence(
     study = study_layers(
         reference, other, twin, example, timed, samples, chosen, gate.error, progress
     )
-    lost = (result.drop or 0) > (result.threshold or 0)
+    lost = is_over(result.drop or 0, result.threshold or 0)
     findings = diagnosis.accuracy_findings(study.layers, lost)
     if result.verdict == "keep-float" and result.speedup is not None:
         findings += diagnosis.speed_findings(study, faster=lost and result.speedup > 1)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from narrowgauge import formats
+from narrowgauge.measure.gate import is_over
 from narrowgauge.quantize.network import CONTROL_FLOW
 from narrowgauge.quantize.source import Source
 from narrowgauge.report.calibration import CalibrationResult, LayerOutcome
@@ -54,7 +55,7 @@ def _opening(
         return "Nothing better than float was found in the time allowed."
     if closest is None:
         return "The model stays in float."
-    if metric and metric.drop <= metric.threshold:
+    if metric and not is_over(metric.drop, metric.threshold):
         return "Nothing was proven better than float."
     return "Float is best."
 
@@ -78,7 +79,7 @@ def _obstacle(
         return f"{attempt} {_shortfall(result, closest)}."
     if metric.score is None:
         return f"{attempt} gave NaN or infinity on held-out samples."
-    if metric.drop > metric.threshold:
+    if is_over(metric.drop, metric.threshold):
         return f"{attempt} is over {limit(metric)}: on held-out samples, {change(metric)}."
     if not result.setting.strict:
         return f"{attempt} did not pass, although {change(metric)}: within {limit(metric)}."

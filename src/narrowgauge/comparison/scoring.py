@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, Literal
 
 from narrowgauge.data.samples import Sample
-from narrowgauge.measure.gate import Gate, badness, judge
+from narrowgauge.measure.gate import Gate, badness, is_over, judge
 from narrowgauge.measure.inference import Outputs, Runnable, fixed_batch, infer
 from narrowgauge.measure.metric import Drop, Metric
 from narrowgauge.measure.output_error import sqnr
@@ -102,7 +102,7 @@ def summary(
         return f"{measured}."
     if verdict == "met":
         return f"{measured}: within {limit(metric)}, with 95% confidence."
-    if metric.drop > metric.threshold:
+    if is_over(metric.drop, metric.threshold):
         return f"{measured}: over {limit(metric)}."
     more = f"; about {metric.samples_to_settle:,} would settle it" * bool(metric.samples_to_settle)
     demand = ", as --strict demands" * (verdict == "keep-float")

@@ -83,6 +83,11 @@ def _cannot_be_missed(metric: Metric, records: Records, limit: float) -> str:
     )
 
 
+def is_over(drop: float, limit: float) -> bool:
+    """The one test of a drop, or of its bound, against a threshold."""
+    return not drop <= limit + _ROUNDING
+
+
 def judge(
     drops: Sequence[Drop], limits: Sequence[float], strict: bool
 ) -> Literal["met", "inconclusive"] | None:
@@ -93,9 +98,9 @@ def judge(
     if any(drop.is_broken for drop in drops):
         return None
     pairs = list(zip(drops, limits, strict=True))
-    if all(drop.bound <= limit + _ROUNDING for drop, limit in pairs):
+    if not any(is_over(drop.bound, limit) for drop, limit in pairs):
         return "met"
-    if not strict and all(drop.value <= limit + _ROUNDING for drop, limit in pairs):
+    if not strict and not any(is_over(drop.value, limit) for drop, limit in pairs):
         return "inconclusive"
     return None
 

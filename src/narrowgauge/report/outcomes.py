@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from narrowgauge.document import Record
+from narrowgauge.measure.gate import is_over
 from narrowgauge.measure.metric import Drop, Metric, Records
 from narrowgauge.report import quantities as q
 from narrowgauge.report.pages.page import Gauge, Tile
@@ -53,7 +54,7 @@ def tightest(outcomes: Sequence[MetricOutcome], metrics: Sequence[Metric]) -> Me
 
     def urgency(at: int) -> tuple[bool, bool, bool, float]:
         each = outcomes[at]
-        missed, unsure = each.drop > each.threshold, each.drop_bound > each.threshold
+        missed, unsure = (is_over(e, each.threshold) for e in (each.drop, each.drop_bound))
         return (
             missed,
             unsure,

@@ -27,8 +27,8 @@ _WORTH_PROFILING = 0.5
 """In a model that takes less than this share of float's time, no large region loses to float."""
 _MILLISECONDS_PER_ELEMENT = (5e-7, 3e-6)
 """Bounds on a conversion's time, since a profile may hold few conversions to learn it from."""
-_SENSITIVITY_TRIALS = 16
-"""A trial for each layer is too slow for most models. These find the one bad layer of a hundred."""
+_SENSITIVITY_TRIALS = 24
+"""A trial for each layer is too slow. With 16, a simulated search ends 3% off twice as often."""
 
 
 class _Costs(NamedTuple):

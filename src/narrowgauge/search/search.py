@@ -36,12 +36,14 @@ class _Goal:
     limits: tuple[float, ...]
     most_error: float = math.inf
     gives_benefit_of_doubt: bool = False
-    """A drop that is over by less than its standard error passes, for the holdout to decide."""
+    """A drop that is over by less than its standard error, and than its limit, is left for the
+    holdout to decide."""
 
     def load(self, candidate: Candidate) -> float:
         """Above 1 it is missed, and by about that factor of error."""
-        errors = -1 if self.gives_benefit_of_doubt else 0
-        drop = load(candidate.assessment, self.limits, errors)
+        drop = load(candidate.assessment, self.limits)
+        if self.gives_benefit_of_doubt:
+            drop = max(drop - 1, load(candidate.assessment, self.limits, -1))
         return max(drop, candidate.error / self.most_error) if candidate.assessment else drop
 
     def passes(self, candidate: Candidate) -> bool:
