@@ -40,26 +40,23 @@ def extract(
     path, output = locate(model, "model"), Path(output).expanduser()
     list_file, indices = _listed(ops)
     check_output(output, filter(None, [path, list_file]))
-    cuts: list[Cut] = []
 
     def choose(graph: Graph) -> Cut:
         source = choose_subgraph(graph, subgraph or 0)
-        if indices is None:
-            ends = (_tensors(graph, source, names) for names in (from_tensors, to_tensors))
-            cuts.append(cut_between(source, *ends) if by_tensors else _whole(source))
-        else:
-            cuts.append(_by_operators(source, indices))
-        return cuts[0]
+        if indices is not None:
+            return _by_operators(source, indices)
+        ends = (_tensors(graph, source, names) for names in (from_tensors, to_tensors))
+        return cut_between(source, *ends) if by_tensors else _whole(source)
 
-    formats.extract(path, choose, output, weights)
+    cut = formats.extract(path, choose, output, weights)
     written = formats.load(output)
     inputs, outputs = ends_of(written)
     return Extraction(
         model=path,
         output=output,
         format=written.format,
-        subgraph=cuts[0].subgraph,
-        operators=cuts[0].operators,
+        subgraph=cut.subgraph,
+        operators=cut.operators,
         inputs=inputs,
         outputs=outputs,
     )

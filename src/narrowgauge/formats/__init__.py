@@ -3,15 +3,17 @@
 A format's code is imported only when a file needs it.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 
 from narrowgauge.errors import OptionError
-from narrowgauge.files import PathLike, locate
+from narrowgauge.files import PathLike, locate, staged
+from narrowgauge.formats.cutter import open_cutter
 from narrowgauge.formats.detection import SUFFIXES, TITLES, Format, detect
 from narrowgauge.formats.limits import reading
 from narrowgauge.formats.sizing import InputShapes
 from narrowgauge.graph import Graph
-from narrowgauge.graph.cut import Chooser
+from narrowgauge.graph.cut import Cut
 
 __all__ = ["Format", "detect", "extract", "load"]
 
@@ -27,15 +29,18 @@ def load(
 
             return onnx.read_graph(path, input_shapes)
         if found == "openvino":
-            from narrowgauge.formats.openvino import read as openvino
+            from narrowgauge.formats.openvino import document as ir_document
+            from narrowgauge.formats.openvino import read as ir_read
 
-            return openvino.read_graph(path, weights, input_shapes)
-        from narrowgauge.formats.tflite import read as tflite
+            return ir_read.graph_of(ir_document.load_document(path, weights), input_shapes)
+        from narrowgauge.formats.tflite import document, read
 
-        return tflite.read_graph(path, input_shapes)
+        return read.graph_of(document.load_document(path), input_shapes)
 
 
-def extract(path: PathLike, choose: Chooser, output: Path, weights: PathLike | None = None) -> None:
+def extract(
+    path: PathLike, choose: Callable[[Graph], Cut], output: Path, weights: PathLike | None = None
+) -> Cut:
     """Write the part that `choose` picks from the model's Graph, in the model's own format."""
     path, found = _identify(path, weights)
     suffix, wanted = output.suffix.lower(), SUFFIXES[found]
@@ -43,19 +48,13 @@ def extract(path: PathLike, choose: Chooser, output: Path, weights: PathLike | N
         raise OptionError(
             f"A cut keeps the model's format, {TITLES[found]}. End the output's name in {wanted}."
         )
+    cutter = open_cutter(path, weights, external=False)
     with reading(path):
-        if found == "onnx":
-            from narrowgauge.formats.onnx import cut as onnx
-
-            onnx.extract(path, choose, output)
-        elif found == "openvino":
-            from narrowgauge.formats.openvino import cut as openvino
-
-            openvino.extract(path, weights, choose, output)
-        else:
-            from narrowgauge.formats.tflite import cut as tflite
-
-            tflite.extract(path, choose, output)
+        cut = choose(cutter.graph)
+        part = cutter.cut(cut)
+        with staged(output, cutter.files) as scratch:
+            cutter.save(part, scratch)
+    return cut
 
 
 def _identify(path: PathLike, weights: PathLike | None) -> tuple[Path, Format]:

@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+from narrowgauge.files import PathLike
 from narrowgauge.formats.detection import SUFFIXES, detect
 from narrowgauge.formats.limits import reading
 from narrowgauge.graph import Graph
@@ -12,43 +15,46 @@ from narrowgauge.graph.cut import Cut
 
 @dataclass(frozen=True)
 class Cutter:
+    """`cut` gives a model in the format's own terms, which `save` writes."""
+
     graph: Graph
     suffix: str
     files: Collection[Path]
-    write: Callable[[Cut, Path], None]
+    cut: Callable[[Cut], Any]
+    save: Callable[[Any, Path], None]
+
+    def write(self, cut: Cut, file: Path) -> None:
+        self.save(self.cut(cut), file)
 
 
-def open_cutter(path: Path, weights: Path | None = None) -> Cutter:
+def open_cutter(path: Path, weights: PathLike | None = None, external: bool = True) -> Cutter:
+    """Without `external`, an ONNX cut keeps its weights beside it only if the model does."""
     found = detect(path)
     with reading(path):
         if found == "onnx":
-            return _onnx(path)
+            return _onnx(path, external)
         return _openvino(path, weights) if found == "openvino" else _tflite(path, SUFFIXES[found])
 
 
-def _onnx(path: Path) -> Cutter:
+def _onnx(path: Path, external: bool) -> Cutter:
     from narrowgauge.formats.onnx import cut, read, save, weights
 
     model = read.load_model(path)
     read.infer_shapes(model)
     graph = read.graph_of(model)
+    beside = weights.external_files(model)
+    write = partial(save.save_model, external=external or bool(beside))
+    files = {path, *map(Path, beside)}
+    return Cutter(graph, ".onnx", files, partial(cut.cut_model, model, graph), write)
 
-    def write(part: Cut, file: Path) -> None:
-        save.save_model(cut.cut_model(model, graph, part), file, external=True)
 
-    return Cutter(graph, ".onnx", {path, *map(Path, weights.external_files(model))}, write)
-
-
-def _openvino(path: Path, weights: Path | None) -> Cutter:
+def _openvino(path: Path, weights: PathLike | None) -> Cutter:
     from narrowgauge.formats.openvino import cut, document, read
 
     source = document.load_document(path, weights)
     graph = read.graph_of(source)
-
-    def write(part: Cut, file: Path) -> None:
-        document.save_document(cut.cut_document(source, graph, part), file)
-
-    return Cutter(graph, ".xml", source.files, write)
+    part = partial(cut.cut_document, source, graph)
+    return Cutter(graph, ".xml", source.files, part, document.save_document)
 
 
 def _tflite(path: Path, suffix: str) -> Cutter:
@@ -56,8 +62,5 @@ def _tflite(path: Path, suffix: str) -> Cutter:
 
     source = document.load_document(path)
     graph = read.graph_of(source)
-
-    def write(part: Cut, file: Path) -> None:
-        document.save_document(cut.cut_document(source, graph, part), file)
-
-    return Cutter(graph, suffix, source.files, write)
+    part = partial(cut.cut_document, source, graph)
+    return Cutter(graph, suffix, source.files, part, document.save_document)

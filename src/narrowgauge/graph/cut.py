@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import TypeAlias
 
 from narrowgauge.errors import OptionError
 from narrowgauge.graph.model import Graph, Subgraph
@@ -19,9 +18,6 @@ class Cut:
     operators: tuple[int, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-
-
-Chooser: TypeAlias = Callable[[Graph], Cut]
 
 
 def cut_operators(subgraph: Subgraph, indices: Iterable[int]) -> Cut:

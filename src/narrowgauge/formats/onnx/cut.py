@@ -1,28 +1,12 @@
 """Cutting an ONNX model."""
 
-from pathlib import Path
-
 import onnx_ir as ir
 
 from narrowgauge.errors import OptionError
-from narrowgauge.files import staged
 from narrowgauge.formats.onnx.constants import constant_of
-from narrowgauge.formats.onnx.read import graph_of, infer_shapes, load_model
-from narrowgauge.formats.onnx.save import save_model
 from narrowgauge.formats.onnx.view import graphs_of, values_of
-from narrowgauge.formats.onnx.weights import external_files
 from narrowgauge.graph import Graph
-from narrowgauge.graph.cut import Chooser, Cut
-
-
-def extract(path: Path, choose: Chooser, output: Path) -> None:
-    model = load_model(path)
-    infer_shapes(model)
-    graph = graph_of(model)
-    part = cut_model(model, graph, choose(graph))
-    external = external_files(model)
-    with staged(output, [path, *external]) as scratch:
-        save_model(part, scratch, external=bool(external))
+from narrowgauge.graph.cut import Cut
 
 
 def cut_model(model: ir.Model, graph: Graph, cut: Cut) -> ir.Model:

@@ -1,33 +1,15 @@
 """Cutting an OpenVINO IR."""
 
 from copy import copy, deepcopy
-from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement
 
 from narrowgauge.errors import OptionError
-from narrowgauge.files import PathLike, staged
-from narrowgauge.formats.openvino.document import (
-    Document,
-    End,
-    Network,
-    data_of,
-    id_of,
-    load_document,
-    save_document,
-)
+from narrowgauge.formats.openvino.document import Document, End, Network, data_of, id_of
 from narrowgauge.formats.openvino.elements import ELEMENT_TYPES
-from narrowgauge.formats.openvino.read import graph_of, networks_of, operator_layers, tensor_ends
+from narrowgauge.formats.openvino.read import networks_of, operator_layers, tensor_ends
 from narrowgauge.graph import Graph, Tensor
-from narrowgauge.graph.cut import Chooser, Cut
+from narrowgauge.graph.cut import Cut
 from narrowgauge.graph.naming import distinct_names
-
-
-def extract(path: Path, weights: PathLike | None, choose: Chooser, output: Path) -> None:
-    document = load_document(path, weights)
-    graph = graph_of(document)
-    part = cut_document(document, graph, choose(graph))
-    with staged(output, document.files) as scratch:
-        save_document(part, scratch)
 
 
 def cut_document(document: Document, graph: Graph, cut: Cut) -> Document:

@@ -7,13 +7,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from narrowgauge.files import PathLike
 from narrowgauge.formats.openvino.document import (
     NOT_OPERATORS,
     Document,
@@ -21,7 +19,6 @@ from narrowgauge.formats.openvino.document import (
     Network,
     bodies_of,
     data_of,
-    load_document,
     outputs_of,
 )
 from narrowgauge.formats.openvino.elements import type_name_of, values_of
@@ -37,10 +34,6 @@ from narrowgauge.graph.tensor import Shape
 
 _NUMBER = re.compile(r"-?\d+(\.\d*)?([eE][-+]?\d+)?")
 _LISTS = re.compile(r"strides|dilations|kernel|pads_(begin|end)|\w+_mask")
-
-
-def read_graph(path: Path, weights: PathLike | None, input_shapes: InputShapes = None) -> Graph:
-    return graph_of(load_document(path, weights), input_shapes)
 
 
 def graph_of(document: Document, input_shapes: InputShapes = None) -> Graph:

@@ -2,20 +2,11 @@
 
 from collections.abc import Iterable
 from copy import copy
-from pathlib import Path
 
-from narrowgauge.files import staged
-from narrowgauge.formats.tflite.document import (
-    Document,
-    bodies_of,
-    body_fields,
-    load_document,
-    save_document,
-)
+from narrowgauge.formats.tflite.document import Document, bodies_of, body_fields
 from narrowgauge.formats.tflite.flatbuffer import Table, changed
-from narrowgauge.formats.tflite.read import graph_of
 from narrowgauge.graph import Graph
-from narrowgauge.graph.cut import Chooser, Cut
+from narrowgauge.graph.cut import Cut
 from narrowgauge.graph.naming import distinct_names
 
 # Metadata that goes by the whole model's tensors or operators, and would be wrong for a part.
@@ -37,14 +28,6 @@ class _Renumbering(dict[int, int]):
 
     def all(self, olds: Iterable[int]) -> list[int]:
         return [self[old] for old in olds]
-
-
-def extract(path: Path, choose: Chooser, output: Path) -> None:
-    document = load_document(path)
-    graph = graph_of(document)
-    part = cut_document(document, graph, choose(graph))
-    with staged(output, document.files) as scratch:
-        save_document(part, scratch)
 
 
 def cut_document(document: Document, graph: Graph, cut: Cut) -> Document:

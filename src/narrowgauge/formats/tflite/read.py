@@ -3,13 +3,12 @@
 import struct
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from narrowgauge.formats.sizing import InputShapes, settle
-from narrowgauge.formats.tflite.document import Document, bodies_of, load_document, options_of
+from narrowgauge.formats.tflite.document import Document, bodies_of, options_of
 from narrowgauge.formats.tflite.flatbuffer import Table
 from narrowgauge.formats.tflite.operator_table import STATEFUL, layer_of
 from narrowgauge.formats.tflite.shapes import RULES
@@ -25,10 +24,6 @@ _LOOKUP_TABLES = "COMPRESSION_METADATA"  # TFLite Micro then stores indices in p
 
 _SHOWN_BYTES = 64
 _MOST_VALUES = 10_000  # a flexbuffer's offsets may share a target, and so unfold without end
-
-
-def read_graph(path: Path, input_shapes: InputShapes = None) -> Graph:
-    return graph_of(load_document(path), input_shapes)
 
 
 def graph_of(document: Document, input_shapes: InputShapes = None) -> Graph:
