@@ -50,15 +50,6 @@ def detect(path: PathLike) -> Format:
     return found
 
 
-def expect(path: PathLike, *formats: Format) -> Path:
-    """The local file, which must be in one of these formats."""
-    path = locate(path, "model")
-    found = detect(path)
-    if found not in formats:
-        raise ModelError(f"{path} holds {TITLES[found]}, but {TITLES[formats[0]]} is needed here.")
-    return path
-
-
 def checked_head(path: Path) -> bytes:
     """The first bytes of a model or of its weights, unless they are only a stand-in."""
     if not path.is_file():

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from narrowgauge.errors import OptionError
 from narrowgauge.formats.propagation import Rule, propagate
 from narrowgauge.graph import Graph, Port, Tensor
 from narrowgauge.graph.elements import byte_size
@@ -12,7 +11,7 @@ from narrowgauge.graph.layers import Describer, described
 from narrowgauge.graph.tensor import Shape
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
-InputShapes: TypeAlias = Shapes | Callable[[Sequence[Port]], Shapes] | None
+InputShapes: TypeAlias = Callable[[Sequence[Port]], Shapes] | None
 
 
 @dataclass(frozen=True)
@@ -34,11 +33,7 @@ class Sizing:
 
 
 def choose_sizing(inputs: Sequence[Port], input_shapes: InputShapes) -> Sizing:
-    given = input_shapes(inputs) if callable(input_shapes) else input_shapes or {}
-    names = [port.name for port in inputs]
-    for name in given.keys() - set(names):
-        raise OptionError(f"The model has no input {name!r}. Its inputs are {names}.")
-    if given:
+    if input_shapes and (given := input_shapes(inputs)):
         return Sizing(given, is_given=True)
     open_ports = [port for port in inputs if port.shape is None or None in port.shape]
     if any(port.shape is None or None in port.shape[1:] for port in open_ports):

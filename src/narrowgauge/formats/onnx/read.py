@@ -10,8 +10,6 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import InlinePass
 
-from narrowgauge.files import PathLike
-from narrowgauge.formats.detection import expect
 from narrowgauge.formats.limits import reading
 from narrowgauge.formats.onnx.shapes import infer_shapes
 from narrowgauge.formats.onnx.view import graph_of, graphs_of, input_ports, name_nodes
@@ -28,9 +26,8 @@ logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 _CALL = "narrowgauge.call"
 
 
-def load_model(path: PathLike) -> ir.Model:
+def load_model(path: Path) -> ir.Model:
     """The editable model, with its nodes in an order in which they can run."""
-    path = expect(path, "onnx")
     with reading(path, DecodeError):
         model = parse(path)
         if not model.opset_imports or not model.graph.outputs:

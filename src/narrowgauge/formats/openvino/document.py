@@ -15,7 +15,7 @@ from defusedxml.ElementTree import iterparse
 from narrowgauge.errors import ModelError
 from narrowgauge.files import PathLike, locate
 from narrowgauge.formats.beside import mapped, part_of
-from narrowgauge.formats.detection import checked_head, expect
+from narrowgauge.formats.detection import checked_head
 from narrowgauge.formats.limits import Tally, reading
 from narrowgauge.graph.tensor import Array
 
@@ -120,8 +120,7 @@ def bodies_of(layer: Element) -> list[Element]:
     return [child for child in layer if child.tag in _BODIES]
 
 
-def load_document(path: PathLike, weights: PathLike | None = None) -> Document:
-    path = expect(path, "openvino")
+def load_document(path: Path, weights: PathLike | None = None) -> Document:
     with reading(path):
         root = _parse(path)
         layers = list(_constant_layers(root))

@@ -1,7 +1,8 @@
 """circle models as TFLite, for runtimes that read only that."""
 
+from pathlib import Path
+
 from narrowgauge.errors import ModelError
-from narrowgauge.files import PathLike
 from narrowgauge.formats.tflite.document import IDENTIFIERS, load_document
 from narrowgauge.formats.tflite.flatbuffer import Table, pack, schema_of
 from narrowgauge.formats.tflite.values import is_compressed
@@ -9,7 +10,7 @@ from narrowgauge.formats.tflite.values import is_compressed
 _NAMES_IN_CIRCLE = {"adj_x": "adjoint_lhs", "adj_y": "adjoint_rhs"}
 
 
-def to_tflite(path: PathLike) -> bytes:
+def to_tflite(path: Path) -> bytes:
     """The same model, with the same indices, unless it uses what only circle has."""
     document, target = load_document(path), schema_of("tflite")
     source = document.schema

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from narrowgauge.files import PathLike
 from narrowgauge.formats.beside import find_beside, mapped, part_of
-from narrowgauge.formats.detection import detect, expect
+from narrowgauge.formats.detection import detect
 from narrowgauge.formats.limits import Tally, reading
 from narrowgauge.formats.tflite.flatbuffer import ALIGNMENT, Schema, Table, pack, schema_of, unpack
 from narrowgauge.graph.tensor import Array
@@ -69,8 +68,7 @@ class Document:
         return len(self.model.buffers) - 1
 
 
-def load_document(path: PathLike) -> Document:
-    path = expect(path, "tflite", "circle")
+def load_document(path: Path) -> Document:
     format = detect(path)
     with reading(path):
         data = mapped(path)
