@@ -8,11 +8,12 @@ from narrowgauge.api.load import load
 from narrowgauge.data.shapes import ShapeSpec
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, locate, staged
-from narrowgauge.graph import Graph, Operator, Port, Subgraph, Tensor, cost_of
+from narrowgauge.graph import Graph, Operator, Port, Subgraph, Tensor
 from narrowgauge.graph.cost import (
     is_marked_integer,
     peak_activation_bytes,
     stored_weights,
+    weights_of,
 )
 from narrowgauge.graph.work import Gap, Work, WorkCounter
 from narrowgauge.options.indices import Indices, choose_subgraph, parse_indices
@@ -128,18 +129,9 @@ def _subgraph(
 
 def _operator(subgraph: Subgraph, operator: Operator) -> OperatorInfo:
     return OperatorInfo(
-        index=operator.index,
-        name=operator.name,
-        type=operator.type,
-        version=operator.version,
-        is_custom=operator.is_custom,
-        inputs=operator.inputs,
-        outputs=operator.outputs,
-        options=dict(operator.options),
+        **vars(operator),
         option_string=operator.option_string(),
-        subgraphs=operator.subgraphs,
-        parameters=cost_of(subgraph, operator).parameters,
-        multiply_accumulates=operator.multiply_accumulates,
+        parameters=sum(each.element_count or 0 for each in weights_of(subgraph, operator)),
         is_quantized=is_marked_integer(subgraph, operator),
     )
 

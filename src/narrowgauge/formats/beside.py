@@ -41,15 +41,11 @@ def mapped(path: Path) -> NDArray[np.uint8]:
         return np.frombuffer(mapping, np.uint8)
 
 
-def release(data: NDArray[np.uint8]) -> None:
-    """Give back the memory of a mapped file. Touching one byte may bring in megabytes around it."""
-    mapping = getattr(data.base, "obj", data.base)
-    if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        mapping.madvise(mmap.MADV_DONTNEED)
-
-
 def release_all() -> None:
-    """The same for every mapped file. What is touched again comes back from the system's cache."""
+    """Give back the memory of every mapped file, where touching a byte may bring in megabytes.
+
+    What is touched again comes back from the system's cache.
+    """
     for mapping in list(_mappings) if hasattr(mmap, "MADV_DONTNEED") else ():
         mapping.madvise(mmap.MADV_DONTNEED)
 

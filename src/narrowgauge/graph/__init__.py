@@ -1,12 +1,10 @@
 """A read-only view of a model in any format. NumPy only."""
 
-from narrowgauge.graph.cost import Cost, cost_of
 from narrowgauge.graph.model import Graph, Signature, Subgraph
 from narrowgauge.graph.operator import Kind, Operator, Window
 from narrowgauge.graph.tensor import Port, Quantization, Tensor
 
 __all__ = [
-    "Cost",
     "Graph",
     "Kind",
     "Operator",
@@ -16,5 +14,4 @@ __all__ = [
     "Subgraph",
     "Tensor",
     "Window",
-    "cost_of",
 ]

@@ -1,7 +1,6 @@
 """What operators and subgraphs cost in arithmetic, weights and memory."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import accumulate
 
 from narrowgauge.graph.elements import bits_of, element_count
@@ -10,19 +9,6 @@ from narrowgauge.graph.operator import Kind, Operator
 from narrowgauge.graph.tensor import Shape, Tensor
 
 _INDEX_TYPES = {"BOOL", "INT32", "INT64", "UINT32", "UINT64", "STRING"}
-
-
-@dataclass(frozen=True)
-class Cost:
-    """`multiply_accumulates` is None where it depends on an open dimension."""
-
-    multiply_accumulates: int | None
-    parameters: int
-
-
-def cost_of(subgraph: Subgraph, operator: Operator) -> Cost:
-    parameters = sum(each.element_count or 0 for each in weights_of(subgraph, operator))
-    return Cost(operator.multiply_accumulates, parameters)
 
 
 def products(positions: Shape | None, each: Shape | None) -> int | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -77,3 +78,10 @@ def decode(raw: NDArray[np.uint8], type_name: str, count: int) -> NDArray[Any]:
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     codes = (raw[:, None] >> shifts) & np.uint8(2**bits - 1)
     return codes.reshape(-1)[:count].view(dtype)
+
+
+def decode_strings(text: NDArray[np.uint8], offsets: NDArray[Any]) -> NDArray[Any]:
+    """`offsets` are those of each string in `text`, and then of the end."""
+    if (np.diff(offsets.astype(np.int64), prepend=0) < 0).any():
+        raise ValueError("its strings overlap")
+    return np.array([text[start:end].tobytes() for start, end in pairwise(offsets)], object)

@@ -95,6 +95,16 @@ def matrix_products(
     return einsum_products(f"{first},{second}", [left, right])
 
 
+def summed_size(
+    left: Shape | None, right: Shape | None, swap_left: Any, swap_right: Any
+) -> int | None:
+    """The length of the axis that a matrix product sums over, from whichever operand gives it."""
+    return first_known(
+        left[-2:][0 if swap_left else -1] if left else None,
+        right[-2:][-1 if swap_right else 0] if right else None,
+    )
+
+
 def attention_products(query: Shape | None, keys: int | None, narrowing: float = 1) -> int | None:
     """The scores and the weighted sum. `narrowing` is a value's width over a query's."""
     scores = products(query, (keys,))

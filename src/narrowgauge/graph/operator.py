@@ -31,29 +31,35 @@ def padding_name(
     """VALID or SAME where explicit amounts come to just that, on an input of these sizes."""
     if not any(pads):
         return "VALID"
+    return "SAME" if list(pads) == same_pads(sizes, filter, stride, dilation) else "EXPLICIT"
+
+
+def same_pads(
+    sizes: Shape, filter: Shape, stride: Sequence[int], dilation: Sequence[int]
+) -> list[int] | None:
+    """What SAME adds before each axis, then after. None where that depends on an open size."""
     totals = []
     for size, taps, step, spacing in zip(sizes, filter, stride, dilation, strict=False):
         if taps is None or step < 1 or (size is None and step > 1):
-            return "EXPLICIT"
+            return None
         covered = (size or 0) % step or step
         totals.append(max((taps - 1) * spacing + 1 - covered, 0))
-    same = [total // 2 for total in totals] + [total - total // 2 for total in totals]
-    return "SAME" if list(pads) == same else "EXPLICIT"
+    return [total // 2 for total in totals] + [total - total // 2 for total in totals]
 
 
-def sizes_text(label: str, sizes: Shape) -> str:
+def _sizes_text(label: str, sizes: Shape) -> str:
     """`Stride W:H = 2:1`: the innermost axis comes first."""
     axes = ":".join("WHD"[: len(sizes)]) if 0 < len(sizes) <= 3 else "by axis"
     values = ":".join("?" if size is None else str(size) for size in reversed(sizes))
     return f"{label} {axes} = {values or '?'}"
 
 
-def padding_text(window: Window) -> str:
+def _padding_text(window: Window) -> str:
     if window.padding != "EXPLICIT":
         return f"Padding = {window.padding}"
     half = len(window.pads) // 2
     before, after = window.pads[:half], window.pads[half:]
-    return f"Padding = EXPLICIT ({sizes_text('before', before)}, {sizes_text('after', after)})"
+    return f"Padding = EXPLICIT ({_sizes_text('before', before)}, {_sizes_text('after', after)})"
 
 
 class Kind(StrEnum):
@@ -99,10 +105,10 @@ class Operator:
         window = self.window
         if window is None:
             return options_text(self.options)
-        stride = sizes_text("Stride", window.stride)
+        stride = _sizes_text("Stride", window.stride)
         if self.kind in (Kind.MAX_POOL, Kind.AVERAGE_POOL):
-            return f"{sizes_text('Filter', window.filter)}, {stride}, {padding_text(window)}"
-        text = f"{stride}, {sizes_text('Dilation', window.dilation)}, {padding_text(window)}"
+            return f"{_sizes_text('Filter', window.filter)}, {stride}, {_padding_text(window)}"
+        text = f"{stride}, {_sizes_text('Dilation', window.dilation)}, {_padding_text(window)}"
         if self.kind is Kind.DEPTHWISE:
             return f"{text}, DepthMultiplier = {window.depth_multiplier}"
         return text

@@ -11,6 +11,8 @@ import onnx_ir as ir
 from narrowgauge.formats.onnx.constants import constant_of
 from narrowgauge.formats.onnx.read import infer_shapes, load_model, name_nodes
 from narrowgauge.formats.onnx.save import save_model
+from narrowgauge.formats.onnx.shapes import declared_shape
+from narrowgauge.graph.operator import same_pads
 from narrowgauge.graph.tensor import Array
 
 _TO_THE_END = 2**63 - 1
@@ -55,17 +57,11 @@ def _pads(node: ir.Node, taps: Sequence[int]) -> list[int] | None:
     mode = node.attributes.get_string("auto_pad", "NOTSET")
     if not mode.startswith("SAME"):
         return _ints(node, "pads", [0] * 2 * rank)
-    shape = node.inputs[0] and node.inputs[0].shape
-    sizes = list(shape)[2:] if shape else [None] * rank
+    shape = declared_shape(node.inputs[0]) if node.inputs[0] else None
+    sizes = shape[2:] if shape else (None,) * rank
     strides, dilations = (_ints(node, name, [1] * rank) for name in ("strides", "dilations"))
-    totals = []
-    for size, count, stride, dilation in zip(sizes, taps, strides, dilations, strict=True):
-        if stride > 1 and not isinstance(size, int):
-            return None
-        covered = (size % stride if isinstance(size, int) else 0) or stride
-        totals.append(max((count - 1) * dilation + 1 - covered, 0))
-    less, more = [each // 2 for each in totals], [each - each // 2 for each in totals]
-    return less + more if mode == "SAME_UPPER" else more + less
+    pads = same_pads(sizes, tuple(taps), strides, dilations)
+    return pads if pads is None or mode == "SAME_UPPER" else pads[rank:] + pads[:rank]
 
 
 class _Builder:

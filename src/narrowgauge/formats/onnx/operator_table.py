@@ -14,6 +14,7 @@ from narrowgauge.graph.layers import (
     first_known,
     matrix_products,
     sum_of,
+    summed_size,
     window_of,
 )
 from narrowgauge.graph.tensor import Shape
@@ -74,8 +75,8 @@ def layer_of(
         taps = tuple(options.get("kernel_shape") or (data or ())[2:])
         return Layer(_POOLS[op_type], window_of(data, taps, **geometry))
     if op_type in _PRODUCTS:
-        by_output = products(output, _summed_axis(op_type, options, inputs))
-        return Layer(Kind.MATMUL, None, first_known(_product(op_type, options, inputs), by_output))
+        second = inputs[3 if op_type.startswith("Q") else 1]
+        return Layer(Kind.MATMUL, None, _product(options, data, second, output))
     if op_type in _ATTENTION:
         return Layer(Kind.OTHER, None, _attention(op_type, options, inputs))
     if op_type in _RECURRENT:
@@ -87,14 +88,15 @@ def layer_of(
 
 
 def _product(
-    op_type: str, options: Mapping[str, Any], inputs: Sequence[Shape | None]
+    options: Mapping[str, Any], left: Shape | None, right: Shape | None, output: Shape | None
 ) -> int | None:
+    swaps = options.get("transA"), options.get("transB")
+    by_output = products(output, (options.get("K") or summed_size(left, right, *swaps),))
     if "N" in options:  # the weights are packed
-        return products(inputs[0], (options["N"],))
+        return first_known(products(left, (options["N"],)), by_output)
     if options.get("transBatchA") or options.get("transBatchB"):
-        return None
-    second = inputs[3 if op_type.startswith("Q") else 1]
-    return matrix_products(inputs[0], second, options.get("transA"), options.get("transB"))
+        return by_output
+    return first_known(matrix_products(left, right, *swaps), by_output)
 
 
 def _attention(
@@ -118,14 +120,3 @@ def _attention(
     keys = (second[2 if len(second) == 4 else 1] or 0) + cached
     narrowing = (value[-1] or 0) / (second[-1] or 1) if value and value[-1] else 1
     return attention_products(query, keys, narrowing)
-
-
-def _summed_axis(
-    op_type: str, options: Mapping[str, Any], inputs: Sequence[Shape | None]
-) -> Shape | None:
-    first = inputs[0] or (None,)
-    size = options.get("K") or first[-2:][0 if options.get("transA") else -1]
-    second = inputs[3 if op_type.startswith("Q") else 1]
-    if size is None and second:
-        size = second[-2:][-1 if options.get("transB") else 0]
-    return (size,)

@@ -1,11 +1,10 @@
 """OpenVINO's element types, and the values of its constants."""
 
 import math
-from itertools import pairwise
 
 import numpy as np
 
-from narrowgauge.graph.elements import decode
+from narrowgauge.graph.elements import decode, decode_strings
 from narrowgauge.graph.tensor import Array
 
 # The neutral name, the name in `element_type`, and the name in a port's `precision`.
@@ -37,18 +36,10 @@ def values_of(data: Array, type_name: str, shape: tuple[int, ...]) -> Array:
     """A type that NumPy cannot hold, such as NF4, comes as its bytes."""
     count = math.prod(shape)
     if type_name == "STRING":
-        return _strings(data, count).reshape(shape)
+        start = 4 * (count + 2)  # a count and the offsets come before the text
+        return decode_strings(data[start:], data[4:start].view("<u4")).reshape(shape)
     if type_name == "UINT1":
         return np.unpackbits(data)[:count].reshape(shape)
     if type_name in ("NF4", "UINT3", "UINT6", "UNKNOWN"):
         return data
     return decode(data, type_name, count).reshape(shape)
-
-
-def _strings(data: Array, count: int) -> Array:
-    """A count, the offset of each string and of the end, and then the text."""
-    start = 4 * (count + 2)
-    offsets, text = data[4:start].view("<u4"), data[start:]
-    if (np.diff(offsets.astype(np.int64)) < 0).any():
-        raise ValueError("its strings overlap")
-    return np.array([text[first:end].tobytes() for first, end in pairwise(offsets)], object)

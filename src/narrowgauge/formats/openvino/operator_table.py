@@ -12,6 +12,7 @@ from narrowgauge.graph.layers import (
     first_known,
     matrix_products,
     sum_of,
+    summed_size,
     window_of,
 )
 from narrowgauge.graph.tensor import Shape
@@ -65,10 +66,8 @@ def layer_of(
     if type in _POOLS:
         return Layer(_POOLS[type], window_of(data, tuple(options["kernel"]), **geometry))
     if type == "MatMul":
-        size = data[-2:][0 if options.get("transpose_a") else -1] if data else None
-        if size is None and second:
-            size = second[-2:][-1 if options.get("transpose_b") else 0]
         swaps = options.get("transpose_a"), options.get("transpose_b")
+        size = summed_size(data, second, *swaps)
         count = first_known(matrix_products(data, second, *swaps), products(output, (size,)))
         return Layer(Kind.MATMUL, None, count)
     if type in ("DeformableConvolution", "BinaryConvolution"):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from narrowgauge.errors import ModelError
-from narrowgauge.formats.beside import part_of, release
+from narrowgauge.formats.beside import part_of, release_all
 from narrowgauge.formats.limits import Tally
 
 ALIGNMENT = 16  # runtimes use weights in place, with vector instructions
@@ -165,7 +165,7 @@ class _Reader:
             self._unreleased += count
             if self._unreleased > _RELEASE_AFTER:
                 self._unreleased = 0
-                release(self._data)
+                release_all()
             return raw
         self._spend(count)
         if field.type in _COUNTED:

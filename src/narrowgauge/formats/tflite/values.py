@@ -1,12 +1,11 @@
 """The values of TFLite constants: plain, packed, string and sparse."""
 
 import math
-from itertools import pairwise
 
 import numpy as np
 
 from narrowgauge.formats.tflite.flatbuffer import Table
-from narrowgauge.graph.elements import bits_of, decode
+from narrowgauge.graph.elements import bits_of, decode, decode_strings
 from narrowgauge.graph.tensor import Array
 
 
@@ -14,7 +13,8 @@ def values_of(tensor: Table, data: Array) -> Array:
     """A type that NumPy cannot hold, such as circle's block formats, comes as its bytes."""
     shape, bits = tuple(tensor.shape or ()), bits_of(str(tensor.type))
     if tensor.type == "STRING":
-        return _strings(data).reshape(shape)
+        count = int(data[:4].view("<i4")[0]) if data.size else 0  # the offsets follow it
+        return decode_strings(data, data[4 : 4 * (count + 2)].view("<i4")).reshape(shape)
     if bits is None or is_compressed(tensor):
         return data
     if tensor.sparsity is not None:
@@ -24,15 +24,6 @@ def values_of(tensor: Table, data: Array) -> Array:
 
 def is_compressed(tensor: Table) -> bool:
     return getattr(tensor, "compression_type", "NONE") != "NONE"
-
-
-def _strings(data: Array) -> Array:
-    """A count, the offset of each string and of the end, and then the text."""
-    count = int(data[:4].view("<i4")[0]) if data.size else 0
-    offsets = data[4 : 4 * (count + 2)].view("<i4")
-    if (np.diff(offsets) < 0).any() or (offsets < 0).any():
-        raise ValueError("its strings overlap")
-    return np.array([data[start:end].tobytes() for start, end in pairwise(offsets)], object)
 
 
 def _expand(values: Array, shape: tuple[int, ...], sparsity: Table) -> Array:
