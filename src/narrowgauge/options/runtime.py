@@ -31,16 +31,17 @@ def choose_runtime(model: Path, **options: Unpack[RuntimeOptions]) -> tuple[Runt
         extensions=_libraries(options.get("cpu_extension")),
         gpu_extensions=gpu_extensions,
     )
-    return runtime, with_readers(model, load)
+    return runtime, _with_readers(found, load)
 
 
-def with_readers(model: Path, options: LoadOptions) -> LoadOptions:
+def _with_readers(found: str, options: LoadOptions) -> LoadOptions:
     """Lend the runtime the formats' code, which it may not import."""
-    if formats.detect(model) != "circle":
-        return replace(options, read_graph=formats.load, translate=None)
-    from narrowgauge.formats.tflite.circle import to_tflite
+    if found not in ("tflite", "circle"):
+        return replace(options, read_graph=formats.load)
+    from narrowgauge.formats.tflite import circle, cut
 
-    return replace(options, read_graph=formats.load, translate=to_tflite)
+    lent = replace(options, read_graph=formats.load, open_pieces=cut.open_pieces)
+    return replace(lent, translate=circle.to_tflite) if found == "circle" else lent
 
 
 def runtimes_for(found: str) -> list[str]:

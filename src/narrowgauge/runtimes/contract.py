@@ -6,7 +6,11 @@ from pathlib import Path
 from typing import Protocol
 
 from narrowgauge.graph import Graph, Port
+from narrowgauge.graph.cut import Cut
 from narrowgauge.graph.tensor import Array
+
+Piece = Callable[[Cut, Sequence[Sequence[int]]], bytes]
+"""Gives a cut as a model of its own, whose inputs have these shapes."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class LoadOptions:
     """Reads a model and its weights, for a runtime that forgets the file's names."""
     translate: Callable[[Path], bytes] | None = None
     """Turns a file that the runtime cannot read into one that it can."""
+    open_pieces: Callable[[Path], tuple[Graph, Piece]] | None = None
+    """Reads a model to cut it up, for a runtime that must time each operator alone."""
 
     def threads_per_stream(self, default: int) -> int:
         return max(1, (self.threads or default) // (self.streams or 1))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from narrowgauge.errors import ModelError
-from narrowgauge.formats.tflite.document import IDENTIFIERS, load_document
+from narrowgauge.formats.tflite.document import IDENTIFIERS, Document, load_document
 from narrowgauge.formats.tflite.flatbuffer import Table, pack, schema_of
 from narrowgauge.formats.tflite.values import is_compressed
 
@@ -11,8 +11,15 @@ _NAMES_IN_CIRCLE = {"adj_x": "adjoint_lhs", "adj_y": "adjoint_rhs"}
 
 
 def to_tflite(path: Path) -> bytes:
+    """The bytes of a TFLite file that holds this circle model."""
+    return bytes(pack(load_as_tflite(path).model, schema_of("tflite"), IDENTIFIERS["tflite"]))
+
+
+def load_as_tflite(path: Path) -> Document:
     """The same model, with the same indices, unless it uses what only circle has."""
     document, target = load_document(path), schema_of("tflite")
+    if document.format == "tflite":
+        return document
     source = document.schema
 
     def refusal(what: object) -> ModelError:
@@ -44,4 +51,4 @@ def to_tflite(path: Path) -> bytes:
             raise refusal(type)
     model = convert(document.model)
     model.version = 3
-    return bytes(pack(model, target, IDENTIFIERS["tflite"]))
+    return Document("tflite", model, document.files)

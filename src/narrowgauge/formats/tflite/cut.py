@@ -1,10 +1,14 @@
 """Cutting a TFLite or circle model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
+from pathlib import Path
 
-from narrowgauge.formats.tflite.document import Document, bodies_of, body_fields
-from narrowgauge.formats.tflite.flatbuffer import Table, changed
+from narrowgauge.formats.limits import reading
+from narrowgauge.formats.tflite.circle import load_as_tflite
+from narrowgauge.formats.tflite.document import IDENTIFIERS, Document, bodies_of, body_fields
+from narrowgauge.formats.tflite.flatbuffer import Table, changed, pack
+from narrowgauge.formats.tflite.read import graph_of
 from narrowgauge.graph import Graph
 from narrowgauge.graph.cut import Cut
 from narrowgauge.graph.naming import distinct_names
@@ -64,6 +68,32 @@ def cut_document(document: Document, graph: Graph, cut: Cut) -> Document:
         if _still_holds(each, cut)
     ]
     return Document(document.format, model, document.files)
+
+
+def open_pieces(path: Path) -> tuple[Graph, Callable[[Cut, Sequence[Sequence[int]]], bytes]]:
+    """The Graph, and a function that gives a cut, with these input shapes, as TFLite to time."""
+    with reading(path):
+        document = load_as_tflite(path)
+        graph = graph_of(document)
+
+    def piece(cut: Cut, shapes: Sequence[Sequence[int]]) -> bytes:
+        model = cut_document(document, graph, cut).model
+        main = model.subgraphs[0]
+        model.subgraphs, model.metadata = [main], []  # on stand-in values, a loop might never end
+        for index, shape in zip(main.inputs, shapes, strict=True):
+            main.tensors[index].shape = list(shape)
+        _forget_newer_fields(model)
+        return bytes(pack(model, document.schema, IDENTIFIERS["tflite"]))
+
+    return graph, piece
+
+
+def _forget_newer_fields(item: object) -> None:
+    if isinstance(item, Table):
+        item.is_partial = False
+        item = list(vars(item).values())
+    for each in item if isinstance(item, list) else ():
+        _forget_newer_fields(each)
 
 
 def _still_holds(signature: Table, cut: Cut) -> bool:

@@ -45,13 +45,14 @@ class LiteRt:
 
         session = self.load(model, options)
         session.run(inputs)
+        assert options.open_pieces is not None
         with loading(NAME, model):
-            content = options.translate(model) if options.translate else model.read_bytes()
-            layers = profile.layer_names(model, options)
+            graph, piece = options.open_pieces(model)
             stored = as_stored(session.inputs, inputs)
-            if _is_interpreted(options):
-                return profile.by_operator(content, layers, options, stored, runs)
-            return [profile.as_a_whole(session, layers, stored, runs)]
+            if not _is_interpreted(options):
+                return [profile.as_a_whole(session, graph, stored, runs)]
+            content = options.translate(model) if options.translate else model.read_bytes()
+            return profile.by_operator(content, graph, piece, options, stored, runs)
 
     @cached_property
     def _accelerator(self) -> str | None:

@@ -9,14 +9,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import flatbuffers
 import numpy as np
 from ai_edge_litert import compiled_model as litert
+from ai_edge_litert import schema_py_generated as schema
 
 from narrowgauge.graph.tensor import Array
 from narrowgauge.runtimes.contract import LoadOptions, Settings
 from narrowgauge.runtimes.failures import first_misfit, native_logs_muted, run_failure
 from narrowgauge.runtimes.litert.cpu import NAME, CpuSession
-from narrowgauge.runtimes.litert.pieces import smallest_model
 
 
 class GpuSession:
@@ -78,11 +79,25 @@ def find_gpu() -> str | None:
     """The GPU's description. LiteRT lists no devices, so this compiles a model for one."""
     with native_logs_muted() as log:
         try:
-            _compiled(smallest_model(), litert.HardwareAccelerator.GPU, LoadOptions())
+            _compiled(_smallest_model(), litert.HardwareAccelerator.GPU, LoadOptions())
         except RuntimeError:
             return None
         adapter = re.search("Selected adapter: (.*)", log())
     return adapter[1] if adapter else "GPU accelerator"
+
+
+def _smallest_model() -> bytes:
+    tensors = [schema.TensorT(shape=[1, 2, 2, 4], name=name) for name in ("in", "out")]
+    relu = schema.BuiltinOperator.RELU
+    codes = [schema.OperatorCodeT(deprecatedBuiltinCode=relu, builtinCode=relu)]
+    operators = [schema.OperatorT(inputs=[0], outputs=[1])]
+    graph = schema.SubGraphT(tensors=tensors, inputs=[0], outputs=[1], operators=operators)
+    model = schema.ModelT(
+        version=3, operatorCodes=codes, subgraphs=[graph], buffers=[schema.BufferT()]
+    )
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())
 
 
 def _compile(source: Path | bytes, options: LoadOptions) -> tuple[Any, str]:

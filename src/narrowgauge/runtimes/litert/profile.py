@@ -1,66 +1,55 @@
 """A profile for LiteRT, which offers Python none: each operator is timed alone on real values."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from statistics import median
 from time import perf_counter
-from typing import Any
 
-from ai_edge_litert import schema_py_generated as schema
+import numpy as np
 
+from narrowgauge.graph import Graph, Operator, Subgraph, Tensor
+from narrowgauge.graph.cut import Cut
 from narrowgauge.graph.tensor import Array
-from narrowgauge.runtimes.contract import Kernel, LoadOptions, Session, to_time
+from narrowgauge.runtimes.contract import Kernel, LoadOptions, Piece, Session, to_time
 from narrowgauge.runtimes.failures import native_logs_muted
 from narrowgauge.runtimes.litert.cpu import CpuSession, interpreter, method_of
-from narrowgauge.runtimes.litert.pieces import Pieces
 
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")
 _PRODUCTS = (*_CONVOLUTIONS, "FULLY_CONNECTED", "BATCH_MATMUL", "TRANSPOSE_CONV")
-_PRECISIONS = {code: name.lower() for name, code in vars(schema.TensorType).items()} | {
-    schema.TensorType.UINT8: "int8",
-    schema.TensorType.INT4: "int8",
-}
-
-LayerNames = Callable[[int], Sequence[str]]
+_UNPACKERS = ("DEQUANTIZE", "DENSIFY")
+"""A delegate runs these on the weights once, while loading."""
 
 
-def layer_names(model: Path, options: LoadOptions) -> LayerNames:
-    """The operators' names in a subgraph."""
-    graph = options.read_graph(model, None) if options.read_graph else None
-    return lambda index: [op.name for op in graph.subgraphs[index].operators] if graph else []
-
-
-def as_a_whole(
-    session: Session, layers: LayerNames, inputs: Mapping[str, Array], runs: int
-) -> Kernel:
+def as_a_whole(session: Session, graph: Graph, inputs: Mapping[str, Array], runs: int) -> Kernel:
     """The accelerator compiles the graph into one program."""
     device = session.settings.device
+    layers = tuple(each.name for each in graph.subgraphs[0].operators)
     time = _median_ms(lambda: to_time(session)(inputs), runs)
-    return Kernel("graph", "DELEGATE", "GPU accelerator", tuple(layers(0)), "float32", device, time)
+    return Kernel("graph", "DELEGATE", "GPU accelerator", layers, "float32", device, time)
 
 
 def by_operator(
     content: bytes,
-    layers: LayerNames,
+    graph: Graph,
+    piece: Piece,
     options: LoadOptions,
     inputs: Mapping[str, Array],
     runs: int,
 ) -> list[Kernel]:
+    """A kernel for each operator, with the delegate or the built-in code that runs it."""
     built_in = replace(options, methods={"": "gemm"})  # a delegate hides its tensors
     traced = _traced(content, built_in, inputs)
-    subgraph, delegated = _delegated(content, options, inputs)
-    pieces = Pieces(content, subgraph)
-    names = layers(subgraph) or [str(index) for index in range(len(pieces.operators))]
+    index, delegated = _delegated(content, options, inputs)
+    subgraph = graph.subgraphs[index]
     is_extended = options.extensions or options.gpu_extensions
     extended = _delegated(content, built_in, inputs)[1] if is_extended else set()
     kernels = []
-    for name, operator in zip(names, pieces.operators, strict=True):
-        if len(operator.outputs) and pieces.is_fixed(operator.outputs[0]):
+    for operator in subgraph.operators:
+        if operator.outputs and _is_weight(subgraph, operator.outputs[0]):
             continue
-        type_ = pieces.type_of(operator)
+        type_ = "CUSTOM" if operator.is_custom else operator.type
         if extended.intersection(operator.outputs):
             implementation = "delegate"
         elif delegated.intersection(operator.outputs):
@@ -69,13 +58,13 @@ def by_operator(
             implementation = "reference" if method_of(options) == "direct" else "built-in"
         kernels.append(
             Kernel(
-                name=name,
+                name=operator.name,
                 type=type_,
                 implementation=implementation,
-                layers=() if type_ in _CONVERSIONS else (name,),
-                precision=_precision(pieces, operator),
+                layers=() if type_ in _CONVERSIONS else (operator.name,),
+                precision=_precision(subgraph, operator),
                 device=options.device if implementation == "delegate" else "cpu",
-                milliseconds=_time_alone(pieces, operator, traced, options, runs),
+                milliseconds=_time_alone(piece, subgraph, operator, traced, options, runs),
                 method=_method(type_, implementation),
             )
         )
@@ -110,32 +99,57 @@ def _method(type_: str, implementation: str) -> str | None:
     return "direct" if implementation == "reference" or type_ == "DEPTHWISE_CONV_2D" else "gemm"
 
 
-def _precision(pieces: Pieces, operator: Any) -> str:
-    type_ = pieces.type_of(operator)
-    if type_ in _CONVERSIONS or not len(operator.outputs):
+def _precision(subgraph: Subgraph, operator: Operator) -> str:
+    if operator.type in _CONVERSIONS or not operator.outputs:
         return "float32"
-    result = _PRECISIONS[pieces.tensor(operator.outputs[0]).type]
-    if type_ in _PRODUCTS and result == "float32":
+    name = subgraph.tensors[operator.outputs[0]].type_name
+    if operator.type in _PRODUCTS and name == "FLOAT32":
         # With integer weights, the activations are quantized on the fly.
-        return _PRECISIONS[pieces.tensor(operator.inputs[1]).type]
-    return result
+        name = subgraph.tensors[operator.inputs[1]].type_name
+    return "int8" if name in ("UINT8", "INT4") else name.lower()
+
+
+def _is_weight(subgraph: Subgraph, index: int) -> bool:
+    producer = subgraph.producers.get(index)
+    if producer is not None and producer.type in _UNPACKERS:
+        return index in subgraph.fixed and _is_weight(subgraph, producer.inputs[0])
+    return subgraph.tensors[index].is_constant
+
+
+def _alone(subgraph: Subgraph, operator: Operator) -> Cut:
+    """The operator, after those that unpack its weights."""
+    kept = [operator]
+    for each in kept:
+        weights = (at for at in subgraph.reads(each) if _is_weight(subgraph, at))
+        kept += [subgraph.producers[at] for at in weights if at in subgraph.producers]
+    varying = (at for at in subgraph.reads(operator) if not _is_weight(subgraph, at))
+    inputs = tuple(at for at in dict.fromkeys(varying) if not subgraph.tensors[at].is_variable)
+    operators = tuple(sorted({each.index for each in kept}))
+    return Cut(subgraph.index, operators, inputs, operator.outputs)
+
+
+def _value(tensor: Tensor, traced: CpuSession | None) -> Array:
+    """Without a traced run, zeros stand in."""
+    if traced:
+        return np.asarray(traced.native.get_tensor(tensor.index, traced.subgraph))
+    return np.zeros([size or 0 for size in tensor.working_shape or ()], tensor.type_name.lower())
 
 
 def _time_alone(
-    pieces: Pieces, operator: Any, traced: CpuSession | None, options: LoadOptions, runs: int
+    piece: Piece,
+    subgraph: Subgraph,
+    operator: Operator,
+    traced: CpuSession | None,
+    options: LoadOptions,
+    runs: int,
 ) -> float:
+    cut = _alone(subgraph, operator)
     try:
-        indices = pieces.varying_inputs(operator)
-        values = {
-            index: traced.native.get_tensor(index, traced.subgraph)
-            if traced
-            else pieces.zeros(index)
-            for index in indices
-        }
-        alone = interpreter(pieces.alone(operator, values), options)
+        values = [_value(subgraph.tensors[index], traced) for index in cut.inputs]
+        alone = interpreter(piece(cut, [each.shape for each in values]), options)
         with native_logs_muted():
             alone.allocate_tensors()
-        for details, value in zip(alone.get_input_details(), values.values(), strict=True):
+        for details, value in zip(alone.get_input_details(), values, strict=True):
             alone.set_tensor(details["index"], value)
         return _median_ms(alone._interpreter.Invoke, runs)
     except (TypeError, ValueError, RuntimeError):  # control flow and resources cannot run alone

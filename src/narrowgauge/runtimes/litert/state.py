@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-TYPES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
+_TYPES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
 _WRITES_STATE = re.compile("LSTM|RNN|SVDF|ASSIGN_VARIABLE|CUSTOM")
 
@@ -30,7 +30,9 @@ def state_of(source: Path | bytes) -> State:
     content = source if isinstance(source, bytes) else np.memmap(source, np.uint8, "r").data
     model = schema.Model.GetRootAs(content)
     codes = _each(model, "OperatorCodes")
-    types = [TYPES.get(max(code.BuiltinCode(), code.DeprecatedBuiltinCode()), "") for code in codes]
+    types = [
+        _TYPES.get(max(code.BuiltinCode(), code.DeprecatedBuiltinCode()), "") for code in codes
+    ]
     if not any(map(_WRITES_STATE.search, types)):
         return State()
     subgraphs = _each(model, "Subgraphs")
