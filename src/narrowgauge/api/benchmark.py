@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from narrowgauge.benchmarking.cases import Case, Sweep, cases_of_config, cases_of_files, swept
+from narrowgauge.benchmarking.cases import Sweep, cases_of, swept
 from narrowgauge.benchmarking.hinting import Hints, context_of
 from narrowgauge.benchmarking.subject import Subject, latency_of, speedup_of
 from narrowgauge.configuration import BenchmarkConfiguration
@@ -22,7 +22,6 @@ from narrowgauge.options.declared import (
     LoadingOptions,
     positive,
     refuse_unknown,
-    split_checker_options,
 )
 from narrowgauge.options.samples import Data
 from narrowgauge.platforms.cpu import this_cpu, usable_cores
@@ -101,7 +100,8 @@ def benchmark(
         _check_percentile(latency_percentile),
         profile,
     )
-    cases = swept(_cases(model, others, data, shape, keywords), runtime, threads, batch)
+    models = [*_listed(model), *others]
+    cases = swept(cases_of(models, data, shape, keywords), runtime, threads, batch)
     read = (*(case.model for case in cases), data, hints, keywords.get("config"))
     sources = [each for each in read if isinstance(each, str | Path)]
     if csv is not None:
@@ -125,12 +125,14 @@ def benchmark(
 
 
 def check_objective(objective: str) -> str:
+    """Refuse any but latency and throughput, for `benchmark` and `tune` alike."""
     if objective not in ("latency", "throughput"):
         raise OptionError(f"Unknown objective {objective!r}. Use latency or throughput.")
     return objective
 
 
 def check_seconds(seconds: float) -> float:
+    """Refuse a time to measure for that is not positive and finite."""
     if not 0 < seconds < math.inf:
         raise OptionError(f"--seconds must be more than 0, not {seconds}.")
     return seconds
@@ -142,20 +144,8 @@ def _check_percentile(percentile: float | None) -> float | None:
     return percentile
 
 
-def _cases(
-    first: Any,
-    others: Sequence[PathLike],
-    data: Data | None,
-    shape: ShapeSpec | None,
-    keywords: dict[str, Any],
-) -> list[Case]:
-    models = [*(first if isinstance(first, list | tuple) else [first] if first else []), *others]
-    checker, keywords = split_checker_options(keywords)
-    if checker:
-        return cases_of_config(models, data, shape, keywords, checker)
-    if not models:
-        raise OptionError("Name a model, or an Accuracy Checker config with -c.")
-    return cases_of_files(models, data, shape, keywords)
+def _listed(model: Any) -> Sequence[PathLike]:
+    return model if isinstance(model, list | tuple) else [model] if model else []
 
 
 def _names(subjects: Sequence[Subject]) -> list[str]:

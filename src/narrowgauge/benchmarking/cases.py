@@ -20,8 +20,10 @@ from narrowgauge.options.declared import (
     RuntimeOptions,
     picked,
     positive,
+    split_checker_options,
 )
 from narrowgauge.options.runtime import runtimes_for
+from narrowgauge.options.samples import open_samples
 
 Sweep: TypeAlias = int | str | Sequence[int] | None
 
@@ -38,14 +40,21 @@ class Case:
     """A config names a dataset for its accuracy, which timing can do without."""
 
 
-def cases_of_files(
+def cases_of(
     models: Sequence[PathLike], data: Any, shape: ShapeSpec | None, keywords: Mapping[str, Any]
 ) -> list[Case]:
+    """One for each model, or for each launcher of an Accuracy Checker config."""
+    checker, keywords = split_checker_options(keywords)
+    if checker:
+        return _cases_of_config(models, data, shape, keywords, checker)
+    if not models:
+        raise OptionError("Name a model, or an Accuracy Checker config with -c.")
+    given = picked(RuntimeOptions, keywords)
     return [
         Case(
             str(each),
             locate(each, "model"),
-            picked(RuntimeOptions, keywords),
+            given,
             shape,
             opener=sample_opener(data, each, keywords),
         )
@@ -54,10 +63,9 @@ def cases_of_files(
 
 
 def sample_opener(data: Any, model: PathLike, keywords: Mapping[str, Any]) -> SampleOpener | None:
+    """Opens `data` later, once the model's inputs and their shapes are known."""
     if data is None:
         return None
-    from narrowgauge.options.declared import picked
-    from narrowgauge.options.samples import open_samples
 
     def opener(ports: Sequence[Port], shapes: Shapes) -> AbstractContextManager[Samples]:
         return open_samples(data, ports, model, shapes or None, **picked(DataOptions, keywords))
@@ -65,7 +73,7 @@ def sample_opener(data: Any, model: PathLike, keywords: Mapping[str, Any]) -> Sa
     return opener
 
 
-def cases_of_config(
+def _cases_of_config(
     models: Sequence[PathLike],
     data: Any,
     shape: ShapeSpec | None,

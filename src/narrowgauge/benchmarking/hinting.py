@@ -15,10 +15,7 @@ from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike
 from narrowgauge.graph import Graph, Operator
 from narrowgauge.graph.cut import Cut, cut_operators
-from narrowgauge.options.declared import (
-    RuntimeOptions,
-    positive,
-)
+from narrowgauge.options.declared import RuntimeOptions, positive
 from narrowgauge.options.runtime import choose_runtime
 from narrowgauge.report.hints import HintOutcome
 from narrowgauge.runtimes.contract import Kernel, LoadOptions, Runtime
@@ -32,26 +29,6 @@ _log = logging.getLogger(__name__)
 
 _ABSENT = "no kernel"
 _LISTED = 10
-
-
-def read_outcomes(
-    hints: Mapping[str, LayerHints],
-    devices: Mapping[str, str],
-    kernels: Sequence[Kernel],
-    runtime: Runtime,
-) -> tuple[HintOutcome, ...]:
-    by_layer: dict[str, list[Kernel]] = defaultdict(list)
-    for kernel in kernels:
-        for layer in kernel.layers:
-            by_layer[layer].append(kernel)
-    outcomes = []
-    for layer, hint in hints.items():
-        ran = by_layer[layer]
-        if hint.target != "any" and (ran or "target" in hint.singled_out):
-            outcomes.append(_target(layer, hint.target, devices.get(hint.target), ran))
-        if hint.method != "default" and (hint.is_convolution or "method" in hint.singled_out):
-            outcomes.append(_method(layer, hint, runtime, ran))
-    return tuple(outcomes)
 
 
 def insist(outcomes: Sequence[HintOutcome], strict: bool) -> None:
@@ -112,7 +89,18 @@ class Hinted:
         return any((h.target, h.method) != ("any", "default") for h in self.layers.values())
 
     def outcomes(self, kernels: Sequence[Kernel]) -> tuple[HintOutcome, ...]:
-        return read_outcomes(self.layers, self.granted, kernels, self.runtime)
+        by_layer: dict[str, list[Kernel]] = defaultdict(list)
+        for kernel in kernels:
+            for layer in kernel.layers:
+                by_layer[layer].append(kernel)
+        outcomes = []
+        for layer, hint in self.layers.items():
+            ran = by_layer[layer]
+            if hint.target != "any" and (ran or "target" in hint.singled_out):
+                outcomes.append(_target(layer, hint.target, self.granted.get(hint.target), ran))
+            if hint.method != "default" and (hint.is_convolution or "method" in hint.singled_out):
+                outcomes.append(_method(layer, hint, self.runtime, ran))
+        return tuple(outcomes)
 
 
 def context_of(hints: Hints | None, target: str | None, method: str | None) -> GraphContext:

@@ -109,6 +109,7 @@ class Subject:
 
 
 def latency_of(timing: Timing, percentile: float | None) -> Latency:
+    """The report's figures, with the `percentile` that the user asked for beside the usual ones."""
     return Latency(
         median=timing.median_ms,
         mean=timing.mean_ms,
@@ -121,6 +122,7 @@ def latency_of(timing: Timing, percentile: float | None) -> Latency:
 
 
 def speedup_of(ratio: Ratio) -> Speedup:
+    """The ratio as it is reported, with its verdict in words."""
     return Speedup(
         value=ratio.value,
         low=ratio.low,

@@ -1,18 +1,29 @@
 """Choosing hints by timing: one kind of choice after another, keeping only clear gains."""
 
 import copy
+import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from narrowgauge import runtimes
+from narrowgauge.benchmarking.hinting import Hinted, deploy
 from narrowgauge.errors import ModelError
+from narrowgauge.execution.timing_inputs import Feed, runner_for, shapes_of
+from narrowgauge.graph import Graph
 from narrowgauge.graph.tensor import Array
-from narrowgauge.measure.timing import Ratio, Runner, time_interleaved, time_once
+from narrowgauge.measure.timing import Ratio, Runner, in_parallel, time_interleaved, time_once
+from narrowgauge.options.declared import RuntimeOptions
+from narrowgauge.options.runtime import runtimes_for
+from narrowgauge.platforms.cpu import usable_cores
 from narrowgauge.report.tuning import Trial
 from narrowgauge.tuning.context import GraphContext
+from narrowgauge.tuning.resolution import is_convolution
 
 Candidates = Iterator[tuple[str, GraphContext]]
 
@@ -20,6 +31,7 @@ TOLERANCE = 1e-3
 """Of an output's largest value. Another order of summing floats stays well within it."""
 _HOPELESS = 4
 _LAYER_FACTOR = 0.9
+_RUNS_FOR_EACH_CORE = 4
 _SPLITS = (0.25, 0.5, 0.75)
 
 
@@ -29,22 +41,90 @@ class Loaded:
     outputs: Sequence[Mapping[str, Array]]
 
 
-class Deployer(Protocol):
+class Deployer:
     """Builds and runs the model under a context, so that the search needs no runtime."""
 
-    @property
-    def layers(self) -> Sequence[str]: ...
+    def __init__(
+        self,
+        model: Path,
+        graph: Graph,
+        options: RuntimeOptions,
+        feeds: Sequence[Feed],
+        parallel: bool,
+        scratch: Path,
+    ) -> None:
+        self._model, self._graph, self._options = model, graph, options
+        self._feeds, self._parallel, self._scratch = feeds, parallel, scratch
+        self.layers = [each.name for each in graph.operators]
+        self.runs_each = _RUNS_FOR_EACH_CORE * usable_cores() if parallel else 1
 
-    def load(self, context: GraphContext) -> AbstractContextManager[Loaded]: ...
+    @contextmanager
+    def deployed(self, context: GraphContext) -> Iterator[Hinted]:
+        with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
+            shapes = shapes_of(self._feeds[0])
+            yield deploy(self._model, self._graph, context, self._options, Path(folder), shapes)
+
+    @contextmanager
+    def load(self, context: GraphContext) -> Iterator[Loaded]:
+        with self.deployed(context) as hinted:
+            session = hinted.deployment.load()
+            outputs = [session.run(feed) for feed in self._feeds]
+            if not self._parallel:
+                yield Loaded(runner_for(session, self._feeds), outputs)
+                return
+            sessions = [session, *(session.fork() for _ in range((context.streams or 1) - 1))]
+            requests = [runner_for(each, self._feeds) for each in sessions]
+            with in_parallel(requests, self.runs_each) as burst:
+                yield Loaded(burst, outputs)
 
     def settings(self, context: GraphContext) -> Sequence[Sequence[dict[str, Any]]]:
-        """Groups of alternatives, each a change to the context's runtime, threads or streams."""
+        """Groups of alternatives, each a change to the context's runtime, threads or streams.
+
+        Threads come first: a runtime that defaults to one would lose to any other.
+        """
+        cores = self._options.get("threads") or usable_cores()
+        counts = sorted({cores, max(1, cores // 2), max(1, cores // 4), 1}, reverse=True)
+        with self.deployed(context) as hinted:
+            usual = hinted.deployment.load().settings.threads
+        threads = [{"threads": n} for n in counts if n != usual and context.threads is None]
+        streams = [{"threads": cores, "streams": each} for each in counts if each > 1]
+        others = [
+            {"runtime": name}
+            for name in runtimes_for(self._graph.format)
+            if name != context.runtime and runtimes.installed(name)
+        ]
+        # Extensions and device names belong to one runtime.
+        tied = any(value for key, value in self._options.items() if key != "threads")
+        return [threads, streams if self._parallel else [], [] if tied else others]
 
     def devices(self, context: GraphContext) -> Sequence[str]:
         """Those besides the one where the model runs by default."""
+        available = runtimes.get(context.runtime or "").devices()
+        own = "cpu" if context.hints.target == "any" else context.hints.target
+        return [each.name for each in available if each.name != own]
 
     def convolution_times(self, context: GraphContext) -> Mapping[str, Mapping[str, float]]:
         """For `default` and each method, the milliseconds of the layers where it took effect."""
+        convolutions = {each.name for each in self._graph.operators if is_convolution(each)}
+        times = {}
+        for method in ("default", *runtimes.get(context.runtime or "").methods):
+            uniform = copy.deepcopy(context)
+            uniform.hints.convolution_method = method
+            try:
+                times[method] = self._layer_times(uniform, convolutions) if convolutions else {}
+            except ModelError:
+                continue
+        return {method: each for method, each in times.items() if each}
+
+    def _layer_times(self, context: GraphContext, layers: set[str]) -> dict[str, float]:
+        with self.deployed(context) as hinted:
+            kernels = hinted.deployment.profile(self._feeds[0], runs=3)
+            missed = {each.layer for each in hinted.outcomes(kernels) if each.status != "applied"}
+        totals: dict[str, float] = defaultdict(float)
+        for kernel in kernels:
+            for layer in filter(layers.__contains__, kernel.layers):
+                totals[layer] += kernel.milliseconds
+        return {layer: time for layer, time in totals.items() if layer not in missed}
 
 
 @dataclass(frozen=True)
@@ -96,7 +176,7 @@ class Search:
     def _trial(self, choice: str, context: GraphContext, best: GraphContext) -> Trial:
         try:
             with self._deployer.load(best) as holder, self._deployer.load(context) as challenger:
-                if differing := first_difference(self._reference, challenger.outputs):
+                if differing := _first_difference(self._reference, challenger.outputs):
                     return Trial(choice=choice, outcome="outputs differ", reason=differing)
                 runners = {"best": holder.runner, "new": challenger.runner}
                 held, new = (min(time_once(each), time_once(each)) for each in runners.values())
@@ -145,7 +225,7 @@ class Search:
                 )
 
 
-def first_difference(
+def _first_difference(
     expected: Sequence[Mapping[str, Array]], actual: Sequence[Mapping[str, Array]]
 ) -> str | None:
     for wanted, given in zip(expected, actual, strict=True):

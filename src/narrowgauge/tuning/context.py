@@ -64,7 +64,7 @@ class GraphContext:
     def load(cls, path: PathLike) -> Self:
         file = locate(path, "hints file", OptionError)
         try:
-            document = read_hints_yaml(file)
+            document = parse_yaml(read_text(file, MOST_YAML_BYTES), file, _Loader)
         except NarrowgaugeError as cause:
             raise OptionError(str(cause)) from cause
         try:
@@ -120,6 +120,7 @@ class GraphContext:
 
 
 def rules_of(context: GraphContext) -> tuple[Rule, ...]:
+    """In the order given. It is a function so that they stay off the public class."""
     return tuple(context._rules)
 
 
@@ -176,7 +177,3 @@ class _Loader(YamlLoader):
                 )
             seen.add(key.value)
         return node
-
-
-def read_hints_yaml(path: Path) -> Any:
-    return parse_yaml(read_text(path, MOST_YAML_BYTES), path, _Loader)

@@ -17,6 +17,7 @@ def target_name(target: str) -> str:
 
 
 def method_name(method: str) -> str:
+    """A convolution method in its one spelling. An unknown one is refused."""
     name = str(method).strip().lower()
     if name not in METHODS:
         raise OptionError(

@@ -23,6 +23,7 @@ class LayerHints:
 
 
 def is_convolution(operator: Operator) -> bool:
+    """Whether a convolution method applies to it; to a transposed one, none does."""
     return operator.kind in (Kind.CONVOLUTION, Kind.DEPTHWISE)
 
 
