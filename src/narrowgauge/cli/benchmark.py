@@ -1,10 +1,12 @@
 """`narrowgauge benchmark`, `run`, `tune` and `doctor`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+import narrowgauge
 from narrowgauge.cli.command import conclude, json_text
 from narrowgauge.cli.flags import (
     SHAPE_HELP,
@@ -33,19 +35,14 @@ _OLD_OBJECTIVES = {
 }
 _ASYNC_REQUESTS = 2
 
-
-def _timing(*names: str, help: str) -> Any:
-    return option(*names, help=help, panel="Timing")
+_timing = partial(option, panel="Timing")
+_checker = partial(option, panel="Accuracy Checker config")
 
 
 def _sweep(*names: str, help: str) -> Any:
     return option(
         *names, help=f"{help} Several, as a,b, are all timed.", metavar="LIST", panel="Runtime"
     )
-
-
-def _checker(name: str, help: str) -> Any:
-    return option(name, help=help, panel="Accuracy Checker config")
 
 
 def _flags(
@@ -91,8 +88,8 @@ def _flags(
     csv: Annotated[
         Path | None, _timing("--csv", help="Also write the figures to this file.")
     ] = None,
-    definitions: Annotated[str | None, _checker("--definitions", DEFINITIONS_HELP)] = None,
-    models: Annotated[str | None, _checker("--models", MODELS_HELP)] = None,
+    definitions: Annotated[str | None, _checker("--definitions", help=DEFINITIONS_HELP)] = None,
+    models: Annotated[str | None, _checker("--models", help=MODELS_HELP)] = None,
 ) -> None:
     """The flags that go to `benchmark` as they are. It has its own use for -d and -m."""
 
@@ -116,7 +113,6 @@ def benchmark(
     **options: Any,
 ) -> None:
     """Time models side by side, on one runtime or several."""
-    from narrowgauge.api.benchmark import benchmark as time_models
     from narrowgauge.report.benchmark import show_benchmark
 
     objective = _OLD_OBJECTIVES.get(objective.lower(), objective.lower())
@@ -126,8 +122,9 @@ def benchmark(
         options["requests"] = 1
     elif api and objective == "latency" and options["requests"] is options["streams"] is None:
         options["requests"] = _ASYNC_REQUESTS
+    models = [*(model or ()), *(files or ())]
     conclude(
-        lambda: time_models([*(model or ()), *(files or ())], objective=objective, **options),
+        lambda: narrowgauge.benchmark(models, objective=objective, **options),
         lambda result: print(json_text(result) if json else show_benchmark(result)),
         lambda result: 0,
     )
@@ -144,10 +141,9 @@ def run(
     **options: Any,
 ) -> None:
     """Run a model on your data, under hints, and save its outputs."""
-    from narrowgauge.api.run import run as run_model
     from narrowgauge.report.hints import show_run
 
-    result = run_model(model, data, output, shape=shape, batch_size=batch_size, **options)
+    result = narrowgauge.run(model, data, output, shape=shape, batch_size=batch_size, **options)
     print(json_text(result) if json else show_run(result))
 
 
@@ -165,10 +161,9 @@ def tune(
     **options: Any,
 ) -> None:
     """Time runtimes, threads, methods and targets, and save the fastest as hints."""
-    from narrowgauge.api.tune import tune as tune_model
     from narrowgauge.report.tuning import show_tuning
 
-    result = tune_model(
+    result = narrowgauge.tune(
         model, output, data=data, shape=shape, objective=objective, seconds=seconds, **options
     )
     print(json_text(result) if json else show_tuning(result))
@@ -176,8 +171,7 @@ def tune(
 
 def doctor(json: Json = False) -> None:
     """List runtimes, devices and CPU features, and what to install for more."""
-    from narrowgauge.api.doctor import doctor as examine
     from narrowgauge.report.doctor import show_diagnosis
 
-    result = examine()
+    result = narrowgauge.doctor()
     print(json_text(result) if json else show_diagnosis(result))

@@ -1,11 +1,13 @@
 """`narrowgauge calibrate`, `apply`, `clear-runs` and `demo`."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import narrowgauge
 from narrowgauge.cli import GATE_FAILED, INTERRUPTED
 from narrowgauge.cli.command import conclude, json_text
 from narrowgauge.cli.flags import (
@@ -21,20 +23,15 @@ from narrowgauge.cli.flags import (
 )
 from narrowgauge.errors import OptionError
 from narrowgauge.files import locate
-from narrowgauge.options.declared import (
-    CheckerOptions,
-    DataOptions,
-    MetricOptions,
-    RuntimeOptions,
-)
+from narrowgauge.options.declared import CheckerOptions, DataOptions, MetricOptions, RuntimeOptions
 from narrowgauge.options.request import Request, percentile_sweep
+from narrowgauge.terminal import printable
 
 if TYPE_CHECKING:
     from narrowgauge.report.calibration import CalibrationResult
 
-
-def _old(*names: str, help: str, **more: Any) -> Any:
-    return option(*names, help=help, panel="From OpenVINO's calibration tool", **more)
+_old = partial(option, panel="From OpenVINO's calibration tool")
+_job = partial(option, panel="Large jobs")
 
 
 def old_calibrator_flags(
@@ -62,10 +59,10 @@ def old_calibrator_flags(
         bool, _old("--convert-fully-connected", "-cfc", help="Always on; --exclude-type undoes it.")
     ] = False,
 ) -> None:
-    """`translate_old_flags` turns these into arguments of `calibrate`."""
+    """`_translate_old_flags` turns these into arguments of `calibrate`."""
 
 
-def translate_old_flags(flags: dict[str, Any]) -> dict[str, Any]:
+def _translate_old_flags(flags: dict[str, Any]) -> dict[str, Any]:
     from narrowgauge.data.text_files import read_text
 
     flags = dict(flags)
@@ -77,10 +74,6 @@ def translate_old_flags(flags: dict[str, Any]) -> dict[str, Any]:
             flags[flag] = [*(flags[flag] or ()), read_text(locate(file, "list", OptionError))]
     sweep = percentile_sweep(flags.pop("percentile_step"), flags.pop("percentile_floor"))
     return flags | {"percentiles": sweep}
-
-
-def _job(*names: str, help: str) -> Any:
-    return option(*names, help=help, panel="Large jobs")
 
 
 RunDir = Annotated[
@@ -142,17 +135,10 @@ def calibrate(
     **flags: Any,
 ) -> None:
     """Find the fastest INT8 model within an accuracy threshold, or say that float is best."""
-    from narrowgauge.api import calibrate as api
-
-    flags = translate_old_flags(flags)
-    flags |= {
-        "validation": validation,
-        "threshold": threshold,
-        "output": output,
-        "io_type": io_type,
-    }
-    flags |= {"search": not no_search, "isolate": not flags.pop("no_isolation")}
-    _conclude(lambda: api.calibrate(model, data, **flags), as_json)
+    flags = _translate_old_flags(flags)
+    flags.update(validation=validation, threshold=threshold, output=output, io_type=io_type)
+    flags.update(search=not no_search, isolate=not flags.pop("no_isolation"))
+    _conclude(lambda: narrowgauge.calibrate(model, data, **flags), as_json)
 
 
 def apply(
@@ -165,20 +151,14 @@ def apply(
     as_json: Json = False,
 ) -> None:
     """Write a calibrated model again from its saved plan, without data."""
-    from narrowgauge.api import apply as api
-    from narrowgauge.terminal import printable
-
-    result = api.apply(model, plan, output, weights=weights)
+    result = narrowgauge.apply(model, plan, output, weights=weights)
     line = printable(f"Wrote {result.output} ({result.size:,} bytes).")
     print(json_text(result) if as_json else line)
 
 
 def clear_runs(run_dir: RunDir = None, as_json: Json = False) -> None:
     """Empty the folder in which calibrate keeps finished work."""
-    from narrowgauge.api import clear_runs as api
-    from narrowgauge.terminal import printable
-
-    result = api.clear_runs(run_dir)
+    result = narrowgauge.clear_runs(run_dir)
     line = printable(
         f"Removed {result.files:,} files ({result.size:,} bytes) from {result.run_dir}."
     )
@@ -194,9 +174,7 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Download a small sentence encoder and calibrate it, in about two minutes."""
-    from narrowgauge.api import demo as api
-
-    _conclude(lambda: api.demo(output_dir, threads=threads, progress=progress), as_json)
+    _conclude(lambda: narrowgauge.demo(output_dir, threads=threads, progress=progress), as_json)
 
 
 def _conclude(work: Callable[[], "CalibrationResult"], as_json: bool) -> None:

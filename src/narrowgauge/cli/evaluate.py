@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+import narrowgauge
 from narrowgauge.cli import GATE_FAILED
 from narrowgauge.cli.command import conclude, json_text
 from narrowgauge.cli.flags import (
@@ -21,6 +22,7 @@ from narrowgauge.options.declared import (
     DataOptions,
     MetricOptions,
     RuntimeOptions,
+    split_checker_options,
 )
 
 
@@ -42,20 +44,17 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Score a model on labelled data, or as an Accuracy Checker config describes."""
+    from narrowgauge.report.evaluation import show_check, show_evaluation
+
     if check:
         from narrowgauge.options.checker_job import check_config
-        from narrowgauge.options.declared import split_checker_options
-        from narrowgauge.report.evaluation import show_check
 
         checked = check_config(runtime=options["runtime"], **split_checker_options(options)[0])
         print(json_text(checked) if json else show_check(checked))
         return
-
-    from narrowgauge.api.evaluate import evaluate
-    from narrowgauge.report.evaluation import show_evaluation
-
+    options.update(batch_size=batch_size, scheduler=scheduler)
     conclude(
-        lambda: evaluate(model, data, batch_size=batch_size, scheduler=scheduler, **options),
+        lambda: narrowgauge.evaluate(model, data, **options),
         lambda result: print(json_text(result) if json else show_evaluation(result)),
         lambda result: 0 if result.passed else GATE_FAILED,
     )
@@ -103,11 +102,10 @@ def compare(
     **options: Any,
 ) -> None:
     """Show which layers cost a model its accuracy or its speed."""
-    from narrowgauge.api.compare import compare as run
     from narrowgauge.report.comparison import show_comparison
 
     conclude(
-        lambda: run(float_model, other_model, **options),
+        lambda: narrowgauge.compare(float_model, other_model, **options),
         lambda result: print(json_text(result) if json else show_comparison(result, every_layer)),
         lambda result: GATE_FAILED if result.verdict == "keep-float" else 0,
     )

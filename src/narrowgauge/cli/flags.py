@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -111,19 +112,20 @@ def report_flags(
     """Of every command that writes a report."""
 
 
-def _hint(name: str, help: str) -> Any:
-    return option(name, help=help, panel="Hints")
+_hint = partial(option, panel="Hints")
 
 
 def hint_flags(
-    hints: Annotated[Path | None, _hint("--hints", "A YAML file of hints by layer.")] = None,
+    hints: Annotated[Path | None, _hint("--hints", help="A YAML file of hints by layer.")] = None,
     target: Annotated[
-        str | None, _hint("--target", "For the whole graph: any, cpu, gpu or a device.")
+        str | None, _hint("--target", help="For the whole graph: any, cpu, gpu or a device.")
     ] = None,
     convolution_method: Annotated[
         str | None,
-        _hint("--convolution-method", "For the whole graph: default, gemm, direct or winograd."),
+        _hint(
+            "--convolution-method", help="For the whole graph: default, gemm, direct or winograd."
+        ),
     ] = None,
-    strict: Annotated[bool, _hint("--strict", "Fail if a hint is not applied.")] = False,
+    strict: Annotated[bool, _hint("--strict", help="Fail if a hint is not applied.")] = False,
 ) -> None:
     """Of `run` and `benchmark`."""

@@ -8,12 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+import narrowgauge
 from narrowgauge.cli.command import Command, json_text
-from narrowgauge.cli.flags import (
-    Json,
-    Model,
-    ReportFile,
-)
+from narrowgauge.cli.flags import Json, Model, ReportFile
 from narrowgauge.errors import OptionError
 from narrowgauge.terminal import printable
 
@@ -79,10 +76,9 @@ def inspect(
     json: Json = False,
 ) -> None:
     """Show what is in a model, and what it costs."""
-    from narrowgauge.api.inspect import inspect as run
     from narrowgauge.report import inspection_text as views
 
-    result = run(
+    result = narrowgauge.inspect(
         model,
         weights=weights,
         shape=shape,
@@ -142,14 +138,13 @@ def extract(
     json: Json = False,
 ) -> None:
     """Cut a part out of a model, as a model that runs by itself."""
-    from narrowgauge.api.extract import extract as run
     from narrowgauge.report.extraction import lines_of
 
     files = list(list_and_output or ())
     listed = files.pop(0) if files and ops is None else ops
     if len(files) != (output is None):
         raise OptionError("Name one file to write, with --output.")
-    result = run(
+    result = narrowgauge.extract(
         model,
         output=output or files[0],
         ops=listed,
