@@ -51,6 +51,7 @@ def release_all() -> None:
 
 
 def part_of(data: NDArray[np.uint8], start: int, size: int) -> NDArray[np.uint8]:
+    """A view of the bytes. Unlike a slice, it refuses to reach past either end."""
     if start < 0 or size < 0 or start + size > data.size:
         raise ValueError("some of its data lies past the end of the file")
     return data[start : start + size]

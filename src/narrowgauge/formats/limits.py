@@ -29,6 +29,7 @@ _SYMPTOMS = (
 
 
 def check_file_size(path: Path, format: str) -> None:
+    """Refuse a file that is too large for its format, before any of it is parsed."""
     size, limit = path.stat().st_size, FILE_BYTES[format]
     if size > limit:
         raise ModelError(

@@ -61,6 +61,7 @@ def _agrees(shape: tuple[int, ...], tensor: Tensor) -> bool:
 
 
 def hollow(shape: Any) -> Array:
+    """An array with a shape and no values, which takes no memory."""
     return np.empty(tuple(shape), np.dtype([]))
 
 
@@ -69,24 +70,30 @@ def _has_values(*arrays: Array) -> bool:
 
 
 def integers(array: Array) -> list[int]:
+    """The values as a flat list. A hollow array raises, which leaves the rule's result unknown."""
     if not _has_values(array):
         raise ValueError("the values are not known")
     return [int(each) for each in array.ravel()]
 
 
 def like_first(_: Operator, data: Array, *rest: Array) -> Array:
+    """The rule for an output with the first input's shape and other values."""
     return hollow(data.shape)
 
 
 def unchanged(_: Operator, data: Array, *rest: Array) -> Array:
+    """The rule for casts and identities, which pass known values on."""
     return data
 
 
 def shape_of(_: Operator, data: Array) -> Array:
+    """The rule that turns a shape into values, which later rules can compute with."""
     return np.array(data.shape, np.int64)
 
 
 def elementwise(function: Callable[..., Any] | None = None) -> Rule:
+    """A rule that broadcasts its operands, and applies `function` to small known ones."""
+
     def rule(_: Operator, *operands: Array) -> Array:
         result = hollow(np.broadcast_shapes(*(each.shape for each in operands)))
         if function is None or not _has_values(*operands) or result.size > SMALL:
@@ -97,10 +104,12 @@ def elementwise(function: Callable[..., Any] | None = None) -> Rule:
 
 
 def broadcast(data: Array, shape: Array) -> Array:
+    """Both ways: a size of 1 in `shape` keeps the data's."""
     return np.broadcast_to(data, np.broadcast_shapes(data.shape, tuple(integers(shape))))
 
 
 def arange(_: Operator, *bounds: Array) -> Array:
+    """The rule for a range of whole numbers. A long one is hollow."""
     start, stop, step = (integers(each)[0] for each in bounds)
     count = len(range(start, stop, step))
     if any(each.dtype.kind == "f" and each % 1 for each in bounds):
@@ -109,6 +118,7 @@ def arange(_: Operator, *bounds: Array) -> Array:
 
 
 def concatenate(parts: Sequence[Array], axis: int) -> Array:
+    """The result has values only if every part has."""
     if _has_values(*parts):
         return np.concatenate(parts, axis)
     shape = list(parts[0].shape)
@@ -117,6 +127,7 @@ def concatenate(parts: Sequence[Array], axis: int) -> Array:
 
 
 def gather(data: Array, indices: Array, axis: int, batch_axes: int) -> Array:
+    """The first `batch_axes` of the indices are shared with the data, and add no axis."""
     if _has_values(data, indices) and not batch_axes:
         return np.asarray(np.take(data, indices, axis))
     axis %= data.ndim
@@ -124,6 +135,7 @@ def gather(data: Array, indices: Array, axis: int, batch_axes: int) -> Array:
 
 
 def reduce(data: Array, axes: Array, keep: bool, function: Callable[..., Any] | None) -> Array:
+    """`keep` leaves the axes as 1. The values are computed only with a `function`."""
     gone = {axis % data.ndim for axis in integers(axes)}
     if function is not None and _has_values(data):
         return np.asarray(function(data, axis=tuple(gone), keepdims=keep))
@@ -132,12 +144,14 @@ def reduce(data: Array, axes: Array, keep: bool, function: Callable[..., Any] | 
 
 
 def split(data: Array, axis: Array, sizes: Sequence[int]) -> list[Array]:
+    """One of the `sizes` may be −1, for the rest."""
     along = integers(axis)[0]
     sizes = [data.shape[along] - sum(sizes) - 1 if size == -1 else size for size in sizes]
     return np.split(data, np.cumsum(sizes)[:-1], along)
 
 
 def split_evenly(operator: Operator, data: Array, axis: Array) -> list[Array]:
+    """Into as many parts as the operator has outputs."""
     return np.split(data, len(operator.outputs), integers(axis)[0])
 
 
@@ -158,6 +172,7 @@ def strided_slice(is_set: Callable[[str, int], Any], data: Array, *bounds: Array
 
 
 def matrix_product(left: Array, right: Array, swap_left: bool, swap_right: bool) -> Array:
+    """Hollow, in the shape that NumPy's matmul gives once the operands are transposed."""
     rows = left.shape[-1 if swap_left else -2 :][:1] if left.ndim > 1 else ()
     columns = right.shape[-2 if swap_right else -1 :][:1] if right.ndim > 1 else ()
     return hollow((*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), *rows, *columns))

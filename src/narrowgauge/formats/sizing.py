@@ -33,6 +33,7 @@ class Sizing:
 
 
 def choose_sizing(inputs: Sequence[Port], input_shapes: InputShapes) -> Sizing:
+    """The user's shapes, or else a batch of 1 where only batch axes are open."""
     if input_shapes and (given := input_shapes(inputs)):
         return Sizing(given, is_given=True)
     open_ports = [port for port in inputs if port.shape is None or None in port.shape]

@@ -47,6 +47,7 @@ def _weights(subgraph: Subgraph, operator: Operator) -> Iterator[tuple[Tensor, T
 
 
 def is_quantized(tensor: Tensor) -> bool:
+    """Whether it holds values of at most 8 bits, has scales, or stands for integers."""
     narrow = (bits_of(tensor.type_name) or 32) <= 8 and tensor.type_name != "BOOL"
     return narrow or tensor.is_fake_quantized or tensor.quantization is not None
 

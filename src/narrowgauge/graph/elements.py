@@ -58,12 +58,14 @@ def checked_shape(sizes: Sequence[int]) -> tuple[int | None, ...]:
 
 
 def element_count(shape: tuple[int | None, ...] | None) -> int | None:
+    """None where the rank or a dimension is open."""
     if shape is None or None in shape:
         return None
     return math.prod(size or 0 for size in shape)
 
 
 def byte_size(type_name: str, shape: tuple[int | None, ...] | None) -> int | None:
+    """As stored, with narrow types packed. None where the shape or the width is open."""
     count, bits = element_count(shape), bits_of(type_name)
     return None if count is None or bits is None else (count * bits + 7) // 8
 

@@ -37,6 +37,7 @@ def described(operator: Operator, tensors: Sequence[Tensor], describe: Describer
 
 
 def sum_of(counts: Iterable[int | None]) -> int | None:
+    """The total, or None if any count is unknown."""
     listed = list(counts)
     return None if None in listed else sum(filter(None, listed))
 
@@ -54,6 +55,7 @@ def window_of(
     pads: Sequence[int] | None = None,
     automatic: str | None = None,
 ) -> Window:
+    """For channels-first `data`. Pads that come to SAME or VALID are named so."""
     ones = (1,) * len(filter)
     stride, dilation, pads = tuple(stride or ones), tuple(dilation or ones), tuple(pads or ())
     if padding := _AUTOMATIC.get(str(automatic).upper()):

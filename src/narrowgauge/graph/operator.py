@@ -115,6 +115,7 @@ class Operator:
 
 
 def options_text(options: Mapping[str, Any]) -> str:
+    """`name = value, ...` on one line, with floats at float32's precision."""
     return ", ".join(f"{name} = {_text(value)}" for name, value in options.items())
 
 

@@ -147,6 +147,7 @@ class Tensor:
 
 
 def shape_text(shape: Shape | None) -> str:
+    """`[1, ?, 3]` for messages, or `[...]` for an unknown rank."""
     if shape is None:
         return "[...]"
     return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"

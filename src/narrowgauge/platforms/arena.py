@@ -25,6 +25,7 @@ class _Buffer(NamedTuple):
 
 
 def arena_bytes(subgraph: Subgraph) -> int:
+    """An estimate of the RAM: the planned activations, and the interpreter's own records."""
     tensors, operators = subgraph.tensors, subgraph.operators
     channels = [_scaled_channels(subgraph, operator) for operator in operators]
     tables = sum(operator.type in _WITH_TABLES for operator in operators)

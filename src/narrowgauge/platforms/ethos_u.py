@@ -15,6 +15,7 @@ _CONSTANT_SETTINGS = ("MEAN", "MIRROR_PAD", "PAD", "PADV2", "SLICE", "STRIDED_SL
 
 
 def npu_obstacle(subgraph: Subgraph, operator: Operator) -> str:
+    """Why the NPU cannot run the operator, as the end of a sentence; empty if it can."""
     type = operator.type
     if type not in _WEIGHTED and type not in ETHOS_U.schemes["latency"][0].weightless:
         return "has no NPU kernel"

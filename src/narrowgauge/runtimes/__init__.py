@@ -26,18 +26,21 @@ RUNTIMES = {
 
 
 def install_command(extra: str | None) -> str:
+    """The pip line to show the user, which differs in a checkout."""
     in_checkout = (Path(__file__).parents[3] / "pyproject.toml").exists()
     project = "." if in_checkout else "narrowgauge"
     return f'pip install "{project}[{extra}]"' if extra else f"pip install {project}"
 
 
 def entry(name: str) -> Entry:
+    """What is known of a runtime without importing it. An unknown name is refused."""
     if name not in RUNTIMES:
         raise OptionError(f"Unknown runtime {name!r}. Use one of: {', '.join(RUNTIMES)}.")
     return RUNTIMES[name]
 
 
 def installed(name: str) -> bool:
+    """Whether the runtime's package can be found; it is not imported."""
     return find_spec(entry(name).package) is not None
 
 

@@ -26,6 +26,7 @@ def unavailable_devices(runtime: Runtime) -> Mapping[Device, str]:
 
 
 def require_device(runtime: Runtime, name: str, extensions: Sequence[Path] = ()) -> str:
+    """As `find_device`, but a missing one is an error that lists those there are."""
     if device := find_device(runtime, name, extensions):
         return device
     available = ", ".join(each.name for each in runtime.devices(extensions))

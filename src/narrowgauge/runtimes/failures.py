@@ -60,6 +60,7 @@ def reason(cause: BaseException) -> str:
 
 @contextmanager
 def loading(runtime: str, model: Path) -> Iterator[None]:
+    """Turn whatever the runtime raises on this model into a RefusalError with a fix."""
     try:
         yield
     except NarrowgaugeError:
@@ -81,6 +82,7 @@ def loading(runtime: str, model: Path) -> Iterator[None]:
 
 @contextmanager
 def extending(runtime: str, library: Path, wanted: str) -> Iterator[None]:
+    """Turn a failure to load an extension into an OptionError that says what is `wanted`."""
     try:
         yield
     except Exception as cause:
@@ -91,6 +93,7 @@ def extending(runtime: str, library: Path, wanted: str) -> Iterator[None]:
 
 
 def libraries_beside(library: Path) -> str:
+    """A sentence that lists the shared libraries in the same folder, for an error message."""
     found = sorted(
         file.name
         for suffix in ("so", "dll", "dylib")
@@ -115,6 +118,7 @@ def run_failure(
 
 
 def first_misfit(ports: Sequence[Port], inputs: Mapping[str, Array]) -> DataError | None:
+    """The error, not raised, for an input that is missing or has the wrong type or shape."""
     for port in ports:
         if port.name not in inputs:
             names = ", ".join(each.name for each in ports)

@@ -13,6 +13,7 @@ _OPEN_END = np.iinfo(np.int32).max
 
 
 def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The tensor of an initializer or a Constant node, unread. None for a computed value."""
     if value is None:
         return None
     node = value.producer()

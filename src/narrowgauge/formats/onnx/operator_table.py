@@ -60,6 +60,7 @@ SETTING_SLOTS = {
 def layer_of(
     op_type: str, options: Mapping[str, Any], inputs: Sequence[Shape | None], output: Shape | None
 ) -> Layer:
+    """The Describer for standard operators and ONNX Runtime's own."""
     data = inputs[0] if inputs else None
     geometry = {
         "stride": options.get("strides"),

@@ -43,10 +43,11 @@ def load_model(path: Path) -> ir.Model:
 
 
 def read_graph(path: Path, input_shapes: InputShapes = None) -> Graph:
+    """The view with its shapes inferred, and with the work of the functions that it calls."""
     model = load_model(path)
     sizing = choose_sizing(input_ports(model), input_shapes)
     infer_shapes(model, sizing.shapes)
-    return with_calls_counted(graph_of(model, assumed=not sizing.is_given), model, sizing.shapes)
+    return _with_calls_counted(graph_of(model, assumed=not sizing.is_given), model, sizing.shapes)
 
 
 def _respell_default_domain(opsets: dict[str, int]) -> None:
@@ -75,6 +76,7 @@ def _undefined(model: ir.Model) -> Iterator[ir.Value]:
 
 
 def inline_functions(model: ir.Model) -> None:
+    """Put each function's body in place of its calls."""
     # ONNX lets a function import another opset if its operators mean the same. The pass does not.
     for function in model.functions.values():
         for domain, version in function.opset_imports.items():
@@ -82,7 +84,7 @@ def inline_functions(model: ir.Model) -> None:
     InlinePass()(model)
 
 
-def with_calls_counted(graph: Graph, model: ir.Model, shapes: Shapes) -> Graph:
+def _with_calls_counted(graph: Graph, model: ir.Model, shapes: Shapes) -> Graph:
     """The model's view, where a call has the multiply-accumulates of what it stands for."""
     calls = _work_by_call(model.clone(), shapes) if model.functions else {}
 

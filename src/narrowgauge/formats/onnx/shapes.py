@@ -77,6 +77,7 @@ def shape_of(value: ir.Value) -> Shape | None:
 
 
 def declared_shape(value: ir.Value) -> Shape | None:
+    """The model's own shape, with None for each named or negative size."""
     if value.shape is None:
         return None
     return checked_shape([size if isinstance(size, int) else -1 for size in value.shape])

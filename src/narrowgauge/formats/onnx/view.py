@@ -38,6 +38,7 @@ def graph_of(model: ir.Model, assumed: bool = False) -> Graph:
 
 
 def input_ports(model: ir.Model) -> tuple[Port, ...]:
+    """What must be fed: without the initializers that older files list as inputs."""
     return tuple(_port(value) for value in model.graph.inputs if not value.is_initializer())
 
 

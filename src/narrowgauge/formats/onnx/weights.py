@@ -21,7 +21,7 @@ SPARSE_BYTES = "narrowgauge.sparse_bytes"
 """In a tensor's `meta`: the bytes that it took in the file, where it was sparse."""
 
 
-def count_model(model: onnx.ModelProto, tally: Tally) -> None:
+def _count_model(model: onnx.ModelProto, tally: Tally) -> None:
     """Shape inference unfolds the calls, so a small file can stand for a huge graph."""
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
 
@@ -44,6 +44,7 @@ def count_model(model: onnx.ModelProto, tally: Tally) -> None:
 
 
 def parse(path: Path) -> ir.Model:
+    """The model, whose large tensors are views of its files and whose sparse ones read as dense."""
     data = mapped(path)
     proto = _outline(path, data.size)
     sparse = _take_sparse(proto.graph)
@@ -78,7 +79,7 @@ def _outline(path: Path, size: int) -> onnx.ModelProto:
         if "depth" in str(cause).lower():
             Tally(path).descend(DEEPEST + 1)
         raise
-    count_model(proto, Tally(path))
+    _count_model(proto, Tally(path))
     return proto
 
 
@@ -90,6 +91,7 @@ def _all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
 
 
 def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    """The initializers and tensor attributes, in bodies and functions too."""
     for graph in _all_graphs(model):
         yield from (each.const_value for each in graph.initializers.values() if each.const_value)
         attributes = (each for node in graph for each in node.attributes.values())
@@ -97,6 +99,7 @@ def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 
 
 def external_files(model: ir.Model) -> set[str]:
+    """The paths of the files of weights that the model still reads from."""
     return {each.path for each in stored_tensors(model) if isinstance(each, ir.ExternalTensor)}
 
 

@@ -104,23 +104,28 @@ def _ends(edge: Element) -> tuple[End, End]:
 
 
 def id_of(element: Element) -> int:
+    """The number by which edges refer to a layer or a port."""
     return int(element.attrib["id"])
 
 
 def data_of(layer: Element) -> dict[str, str]:
+    """A layer's attributes as text. Changing them changes the tree, if the layer has any."""
     data = layer.find("data")
     return {} if data is None else data.attrib
 
 
 def outputs_of(layer: Element) -> dict[End, Element]:
+    """A layer's output ports, in order, by the Ends that edges name."""
     return {(id_of(layer), id_of(port)): port for port in layer.iterfind("output/port")}
 
 
 def bodies_of(layer: Element) -> list[Element]:
+    """The networks inside a loop or a branch."""
     return [child for child in layer if child.tag in _BODIES]
 
 
 def load_document(path: Path, weights: PathLike | None = None) -> Document:
+    """Parse the XML within the limits, and map `weights`: by default the .bin beside it."""
     with reading(path):
         root = _parse(path)
         layers = list(_constant_layers(root))

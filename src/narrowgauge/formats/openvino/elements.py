@@ -29,6 +29,7 @@ PRECISIONS = {neutral: precision for neutral, _, precision in _TYPES}
 
 
 def type_name_of(spelling: str | None) -> str:
+    """The neutral name for an `element_type` or a port's `precision`."""
     return _NEUTRAL.get(spelling or "", "UNKNOWN")
 
 

@@ -45,6 +45,7 @@ _RECURRENT = {
 def layer_of(
     type: str, options: Mapping[str, Any], inputs: Sequence[Shape | None], output: Shape | None
 ) -> Layer:
+    """The Describer for IR layers. One that is not listed does no multiply-accumulates."""
     data, second = (*inputs, None, None)[:2]
     geometry: dict[str, Any] = (
         {

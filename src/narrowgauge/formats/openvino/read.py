@@ -37,6 +37,7 @@ _LISTS = re.compile(r"strides|dilations|kernel|pads_(begin|end)|\w+_mask")
 
 
 def graph_of(document: Document, input_shapes: InputShapes = None) -> Graph:
+    """The view, whose indices follow `networks_of`, `operator_layers` and `tensor_ends`."""
     networks = networks_of(document)
     numbers = {each.element: index for index, each in enumerate(networks)}
     buffers: dict[tuple[int, int], int] = {}

@@ -69,6 +69,7 @@ class Document:
 
 
 def load_document(path: Path) -> Document:
+    """Parse the file and check its indices. The weights stay mapped, wherever they lie."""
     format = detect(path)
     with reading(path):
         data = mapped(path)
@@ -107,6 +108,7 @@ def save_document(document: Document, path: Path, append_buffers: bool | None = 
 
 
 def options_of(operator: Table) -> Table | None:
+    """An operator's builtin options, from whichever of the schema's two unions holds them."""
     options: Table | None = operator.builtin_options or operator.builtin_options_2
     return options
 
@@ -122,6 +124,7 @@ def body_fields(operator: Table) -> dict[str, Any]:
 
 
 def bodies_of(operator: Table) -> list[int]:
+    """The indices of the subgraphs that an operator calls."""
     return [int(each) for value in body_fields(operator).values() for each in np.ravel(value)]
 
 

@@ -57,6 +57,7 @@ class Table(SimpleNamespace):
 
 
 def changed(table: Table, **values: Any) -> Table:
+    """A shallow copy with other values in these fields."""
     return Table(**(vars(table) | values))
 
 
@@ -95,6 +96,7 @@ class Schema:
 
 @cache
 def schema_of(format: str) -> Schema:
+    """That of tflite or circle, from the tables that scripts/generate_schemas.py writes."""
     return Schema(json.loads(files(__package__).joinpath(f"{format}.schema.json").read_bytes()))
 
 
@@ -189,6 +191,7 @@ class _Reader:
 
 
 def pack(root: Table, schema: Schema, identifier: bytes) -> bytearray:
+    """A whole file's bytes. A table with fields that the schema lacks is refused."""
     import flatbuffers
 
     builder = flatbuffers.Builder()

@@ -29,6 +29,7 @@ _RECURRENT = {
 def layer_of(
     type: str, options: Mapping[str, Any], inputs: Sequence[Shape | None], output: Shape | None
 ) -> Layer:
+    """The Describer for TFLite and circle operators, whose data has its channels last."""
     data, weights, third = (*inputs, None, None, None)[:3]
     if type in _POOLS:
         taps = (options.get("filter_height"), options.get("filter_width"))

@@ -85,7 +85,7 @@ def _subgraph(document: Document, index: int) -> Subgraph:
             kind=Kind.OTHER,
             inputs=tuple(each.inputs),
             outputs=tuple(each.outputs),
-            options=plain_options(document, each),
+            options=_plain_options(document, each),
             version=code.version,
             is_custom=type == "CUSTOM",
             is_stateful=type in STATEFUL,
@@ -136,7 +136,7 @@ def _quantization(table: Table | None) -> Quantization | None:
     return Quantization(scales, zeros, table.quantized_dimension if len(scales) > 1 else None)
 
 
-def plain_options(document: Document, operator: Table) -> dict[str, Any]:
+def _plain_options(document: Document, operator: Table) -> dict[str, Any]:
     options = options_of(operator)
     plain: dict[str, Any] = {}
     for name, field in document.schema.tables[options.table_name].items() if options else ():

@@ -23,6 +23,7 @@ def values_of(tensor: Table, data: Array) -> Array:
 
 
 def is_compressed(tensor: Table) -> bool:
+    """Whether circle has encoded the tensor's bytes. TFLite has no such field."""
     return getattr(tensor, "compression_type", "NONE") != "NONE"
 
 

@@ -35,7 +35,7 @@ _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm")
 _PRECISIONS = {"float": "float32", "double": "float64", "uint8": "int8"}
 
 
-def layers_by_kernel(
+def _layers_by_kernel(
     source: GraphProto, executed: Sequence[NodeProto]
 ) -> dict[str, tuple[str, ...]]:
     lineage = _Lineage(source)
@@ -129,6 +129,7 @@ def _undecorated(name: str) -> Iterator[str]:
 
 
 def kernels(trace: Sequence[Event], source: onnx.GraphProto, optimized: Path) -> list[Kernel]:
+    """What ran, with the layers of `source` in each. `optimized` is the graph that was saved."""
     saved = onnx.load(optimized, load_external_data=False).graph.node if optimized.exists() else []
     nodes = {node.name: node for node in saved}
     runs: dict[str, list[Event]] = defaultdict(list)
@@ -138,7 +139,7 @@ def kernels(trace: Sequence[Event], source: onnx.GraphProto, optimized: Path) ->
         nodes.get(name) or onnx.NodeProto(name=name, op_type=events[0]["args"]["op_name"])
         for name, events in runs.items()
     ]
-    layers = layers_by_kernel(source, executed)
+    layers = _layers_by_kernel(source, executed)
     return [_kernel(node, runs[node.name], layers[node.name]) for node in executed]
 
 

@@ -32,11 +32,8 @@ _LOG_MARKS = re.compile(r"\x00|\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[.*?\] ")
 
 
 def device_name(provider: str) -> str:
+    """What `--device` calls it: cuda for CUDAExecutionProvider."""
     return provider.removesuffix("ExecutionProvider").lower()
-
-
-def kind(device: str) -> str:
-    return _KINDS.get(device, "cpu")
 
 
 def devices() -> list[Device]:
@@ -69,7 +66,8 @@ def start(model: str | bytes, settings: Any, device: str) -> Any:
 
 
 def _device(provider: str) -> Device:
-    return Device(device_name(provider), kind(device_name(provider)), provider)
+    name = device_name(provider)
+    return Device(name, _KINDS.get(name, "cpu"), provider)
 
 
 @cache
@@ -99,6 +97,7 @@ def _preload_cuda() -> None:
 
 
 def extend(settings: Any, library: Path) -> None:
+    """Register a library as a provider, for good, or as custom operators of these settings."""
     with extending("onnxruntime", library, _EXTENSION):
         path = str(library.resolve())
         if hasattr(ctypes.CDLL(path), "CreateEpFactories"):

@@ -8,16 +8,9 @@ from narrowgauge.graph import Graph, Kind
 
 CONVOLUTIONS = ("Convolution", "GroupConvolution")
 
-
 _PRODUCT = re.compile("Convolution|MatMul")
-
-
 _LABEL = re.compile(r"<(\d+)>")
-
-
 _PASSIVE = ("Constant", "Parameter", "Result")
-
-
 _CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "QUANTIZE", "DEQUANTIZE", "FakeQuantize"}
 
 

@@ -25,6 +25,7 @@ _DONOR = """<net name="donor" version="11"><layers>
 
 
 def prefer(core: Any, model: Any, labels: Labels, methods: Mapping[str, str]) -> None:
+    """Mark each convolution with the primitives of its layer's method, before compiling."""
     donors = {
         method: core.read_model(_DONOR.format(",".join(f"cpu:{x}" for x in names)).encode())
         for method, names in _PRIORITIES.items()
@@ -40,6 +41,7 @@ def prefer(core: Any, model: Any, labels: Labels, methods: Mapping[str, str]) ->
 
 
 def method_of(primitive: str) -> str:
+    """The convolution method behind one of the plug-in's primitives, such as jit_gemm."""
     if "winograd" in primitive:
         return "winograd"
     return "gemm" if "gemm" in primitive and "brgemm" not in primitive else "direct"
