@@ -12,15 +12,13 @@ _NAMES_IN_CIRCLE = {"adj_x": "adjoint_lhs", "adj_y": "adjoint_rhs"}
 
 def to_tflite(path: Path) -> bytes:
     """The bytes of a TFLite file that holds this circle model."""
-    return bytes(pack(load_as_tflite(path).model, schema_of("tflite"), IDENTIFIERS["tflite"]))
+    document = as_tflite(load_document(path))
+    return bytes(pack(document.model, document.schema, IDENTIFIERS["tflite"]))
 
 
-def load_as_tflite(path: Path) -> Document:
+def as_tflite(document: Document) -> Document:
     """The same model, with the same indices, unless it uses what only circle has."""
-    document, target = load_document(path), schema_of("tflite")
-    if document.format == "tflite":
-        return document
-    source = document.schema
+    path, source, target = document.files[0], document.schema, schema_of("tflite")
 
     def refusal(what: object) -> ModelError:
         return ModelError(f"{path} uses {what}, which only circle has. Run it with ONE's runtime.")

@@ -5,8 +5,14 @@ from copy import copy
 from pathlib import Path
 
 from narrowgauge.formats.limits import reading
-from narrowgauge.formats.tflite.circle import load_as_tflite
-from narrowgauge.formats.tflite.document import IDENTIFIERS, Document, bodies_of, body_fields
+from narrowgauge.formats.tflite.circle import as_tflite
+from narrowgauge.formats.tflite.document import (
+    IDENTIFIERS,
+    Document,
+    bodies_of,
+    body_fields,
+    load_document,
+)
 from narrowgauge.formats.tflite.flatbuffer import Table, changed, pack
 from narrowgauge.formats.tflite.read import graph_of
 from narrowgauge.graph import Graph
@@ -73,7 +79,8 @@ def cut_document(document: Document, graph: Graph, cut: Cut) -> Document:
 def open_pieces(path: Path) -> tuple[Graph, Callable[[Cut, Sequence[Sequence[int]]], bytes]]:
     """The Graph, and a function that gives a cut, with these input shapes, as TFLite to time."""
     with reading(path):
-        document = load_as_tflite(path)
+        document = load_document(path)
+        document = as_tflite(document) if document.format == "circle" else document
         graph = graph_of(document)
 
     def piece(cut: Cut, shapes: Sequence[Sequence[int]]) -> bytes:

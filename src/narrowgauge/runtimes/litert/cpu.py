@@ -102,7 +102,7 @@ def method_of(options: LoadOptions) -> str:
 
 
 def interpreter(source: Path | bytes, options: LoadOptions, **switches: bool) -> Any:
-    """LiteRT's own object, with the options' delegates and kernels, and no tensors allocated yet."""
+    """LiteRT's own object, with the options' delegates and kernels. Nothing is allocated yet."""
     delegates = [_delegate(each) for each in (*options.extensions, *options.gpu_extensions)]
     with native_logs_muted():
         return Interpreter(
