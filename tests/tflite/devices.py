@@ -8,11 +8,10 @@ from tests.support import needs
 
 
 def quantized(model, samples, name="int8", **options):
-    """The platform's first Plan, with no search."""
+    """The platform's first Plan, unless a search is asked for."""
     output = options.pop("output", model.with_name(name + model.suffix))
-    return narrowgauge.calibrate(
-        model, samples, search=False, output=output, progress="none", **options
-    )
+    options = {"search": False, "progress": "none"} | options
+    return narrowgauge.calibrate(model, samples, output=output, **options)
 
 
 def first_of(samples):

@@ -60,6 +60,31 @@ def test_integer_ports_hold_around_layers_in_float(model):
     assert_close(on_litert(result.output, PICTURE), on_litert(model, PICTURE))
 
 
+def test_the_search_puts_integer_ports_around_a_mixed_model(tmp_path):
+    b = TfliteBuilder()
+    x, a, bent, y = (b.tensor(name, (1, 16)) for name in ("x", "a", "bent", "y"))
+    # One channel a thousand times the others' ruins any 8-bit tensor between the two layers.
+    spike = np.float32([1000] + [1] * 15)
+    for data, values, result in ((x, np.diag(spike), a), (bent, np.diag(1 / spike), y)):
+        weights = b.tensor(f"w{result}", (16, 16), data=values)
+        b.operator(
+            "FULLY_CONNECTED", [data, weights, -1], [result], b.schema.FullyConnectedOptionsT()
+        )
+        if result == a:
+            b.operator("ABS", [a], [bent])
+    b.ends([x], [y])
+    model = b.write(tmp_path / "float.tflite")
+    rows = np.random.default_rng(0).uniform(0, 1, (200, 1, 16)).astype(np.float32)
+    options = {"io_type": "uint8", "platform": "arm64", "metric": "relative-error"}
+    result = quantized(model, {"x": rows}, search=True, **options)
+    assert result.verdict == "met"
+    assert [each.type for each in (*result.integer_inputs, *result.integer_outputs)] == [
+        "uint8"
+    ] * 2
+    assert result.integer_share < 1
+    assert_close(on_litert(result.output, {"x": rows[0]}), on_litert(model, {"x": rows[0]}))
+
+
 def test_an_excluded_layer_keeps_its_float16_weights(tmp_path):
     model = write_classifier(tmp_path / "half.tflite", half=True)
     result = quantized(model, pictures(), exclude="second")

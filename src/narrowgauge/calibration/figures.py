@@ -1,11 +1,10 @@
 """The figures of a result, from what was measured."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from narrowgauge.calibration.holdout import CANDIDATE, Checked, HoldoutValidator
-from narrowgauge.calibration.runner import DEFAULT, FLOAT, rival_in
+from narrowgauge.calibration.holdout import CANDIDATE, Checked
+from narrowgauge.calibration.runner import DEFAULT, FLOAT
 from narrowgauge.calibration.trials import layers_of
 from narrowgauge.graph.work import Work
 from narrowgauge.measure.timing import Timings
@@ -16,16 +15,11 @@ from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.placement import Placement
 from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.planner import Planner
-from narrowgauge.quantize.work import other_work, stored_bytes_saved, work_shares
-from narrowgauge.report.calibration import Attempt, FrontierPoint, LayerOutcome
+from narrowgauge.quantize.work import other_work, work_shares
+from narrowgauge.report.calibration import Attempt, LayerOutcome
 from narrowgauge.report.outcomes import outcome_of, tightest
 from narrowgauge.runtimes.contract import Kernel
 from narrowgauge.search.candidates import Candidate
-from narrowgauge.search.frontier import Point, cheapest_within, points_of
-from narrowgauge.search.search import Search
-
-_THRESHOLDS = (0.5, 1, 2, 3)
-"""Of the frontier, as multiples of the metric's default, which is one point for most."""
 
 
 def accuracy(checked: Checked, limits: Sequence[float]) -> dict[str, Any]:
@@ -128,46 +122,3 @@ def attempt(candidate: Candidate, description: str, chosen: bool) -> Attempt:
         failure=candidate.failure,
         chosen=chosen,
     )
-
-
-def frontier(
-    search: Search, validator: HoldoutValidator, float_size: int, delivered: Checked | None
-) -> list[FrontierPoint]:
-    """The best model that the search knows of, for each of a few thresholds."""
-    planning, (main, *others) = validator.planning, validator.holdout.metrics
-    platform = planning.planner.platform
-    is_timed = planning.objective == "latency" and platform.is_this_machine
-    known = {}
-    for each in validator.checked:
-        recipe, cost = each.candidate.recipe, each.candidate.cost.value
-        if is_timed and each.timings:
-            cost = 1 / each.timings.ratio(CANDIDATE, rival_in(each.timings)).value
-        drops = tuple(drop.value for drop in each.drops) or (math.inf,) * (1 + len(others))
-        known[recipe] = Point(recipe, cost, drops)
-    points, rows = points_of(search, known), []
-    # With bf16 as the rival, a cost is a share of that, but speed-ups are given against f32.
-    timings = delivered.timings if delivered else None
-    rival = timings.ratio(rival_in(timings), FLOAT).value if timings else 1.0
-    ceiling = math.inf if platform.needs_integers else 1.0
-    for threshold in (each * main.default_threshold for each in _THRESHOLDS):
-        point = cheapest_within(
-            points, [threshold, *(each.limit(threshold) for each in others)], ceiling
-        )
-        if point:
-            timed = search.candidates[point.recipe].cost.speedup
-            speedup = rival / point.cost if is_timed else rival * timed.value if timed else None
-            saved = stored_bytes_saved(planning.planner.network, planning.place(point.recipe))
-            is_size = planning.objective == "size"
-            rows.append(
-                FrontierPoint(
-                    threshold=threshold,
-                    recipe=planning.describe(point.recipe),
-                    speedup=speedup,
-                    size=round(point.cost * float_size if is_size else float_size - saved),
-                    drop=point.drops[0],
-                )
-            )
-        elif not platform.needs_integers:
-            speedup = 1.0 if platform.is_this_machine else None
-            rows.append(FrontierPoint(threshold=threshold, speedup=speedup, size=float_size))
-    return rows

@@ -33,8 +33,8 @@ _SECONDS_BETWEEN_SAVES = 20
 _LARGE_SAMPLE = 500_000
 """With this many activations to a sample, ranges and means settle in two groups, and the
 covariances that a search may want in three."""
-_STAGES, _LARGE_PICTURE = 4, 100_000
-"""A picture of this many values has activations that outweigh the model. Each stage reruns it."""
+_PICTURE, _MOST_STAGES = 3 * 224 * 224, 4
+"""From this many values on, a picture's activations outweigh the model. Each stage reruns it."""
 
 
 @dataclass
@@ -66,12 +66,13 @@ class Collector:
         return done, {name: total[name] for name in observers}
 
     def _stages(self, observers: Mapping[str, Observer]) -> list[dict[str, Observer]]:
-        """The tensors to observe at one time. A search holds two models later on, so needs none."""
+        """The tensors to observe at one time."""
         kinds = [each.kind for each in self.runner.source.network.layers if each.weights]
+        pictures = sum(each.size for each in self.runner.timed_inputs.values()) / _PICTURE
+        # A search will hold two models at once, so it has more room.
+        wanted = pictures if self.search_follows else pictures * _MOST_STAGES
         is_convolutional = 2 * kinds.count(Kind.MATMUL) < len(kinds)
-        is_large = sum(each.size for each in self.runner.timed_inputs.values()) >= _LARGE_PICTURE
-        is_staged = is_convolutional and is_large and not self.search_follows
-        count = min(_STAGES, len(observers) or 1) if is_staged else 1
+        count = max(1, min(int(wanted), _MOST_STAGES, len(observers))) if is_convolutional else 1
         # Dealt in turn, each stage gets its share of the large early tensors.
         return [dict(list(observers.items())[first::count]) for first in range(count)]
 

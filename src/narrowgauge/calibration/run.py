@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from narrowgauge.calibration import cache_keys, device, figures
 from narrowgauge.calibration.destination import Destination
+from narrowgauge.calibration.frontier import frontier
 from narrowgauge.calibration.holdout import Checked, HoldoutValidator
 from narrowgauge.calibration.observing import GROUP, Collector
 from narrowgauge.calibration.outcome import Outcome
@@ -102,7 +103,8 @@ class Calibration:
             del preview
             limits = gate.limits(request.threshold)
             self.outcome.remarks += [*gate.notes, *[_LEAKS] * self._split.leaks]
-            settings = Settings(limits, request.strict, self._platform.needs_integers)
+            ceiling = math.inf if self._platform.needs_integers else 1.0
+            settings = Settings(limits, request.strict, ceiling)
             asked = replace(
                 request,
                 batch_size=request.batch_size or 1,
@@ -174,10 +176,8 @@ class Calibration:
             self.outcome.holdout_groups = len(
                 set(self._split.holdout_groups[: checked.scores.count])
             )
-        frontier = figures.frontier(search, validator, self._runner.float_size, checked)
-        return self.outcome.result(
-            verdict, planning, checked, search, finalists=exported, frontier=frontier, **accuracy
-        )
+        known = {"finalists": exported, "frontier": frontier(search, validator) if checked else ()}
+        return self.outcome.result(verdict, planning, checked, search, **known, **accuracy)
 
     def _paired(self, gate: Gate, preview: Preview) -> list[PairedSet]:
         """The search samples and the holdout."""

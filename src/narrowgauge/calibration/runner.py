@@ -11,6 +11,7 @@ from statistics import geometric_mean
 from typing import TYPE_CHECKING
 
 from narrowgauge import formats
+from narrowgauge.calibration.destination import size_of
 from narrowgauge.errors import OptionError
 from narrowgauge.execution.client import Client, WorkerSession
 from narrowgauge.execution.run_folder import Cache
@@ -79,6 +80,10 @@ class TrialRunner:
         if len(self._built) > _FILES_KEPT:
             shutil.rmtree(self._built.pop(next(iter(self._built))).parent, ignore_errors=True)
         return path
+
+    def size(self, plan: Plan) -> int:
+        """Of the Plan's files, in bytes."""
+        return self.cache.within(plan.digest()).once("size", lambda: size_of(self.build(plan)))
 
     def load(self, plan: Plan) -> WorkerSession:
         path = self.build(plan)

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-from narrowgauge.calibration.destination import size_of
 from narrowgauge.calibration.runner import TrialRunner, speedups_of
 from narrowgauge.errors import DataError, ModelError
 from narrowgauge.execution.process import RuntimeLostError
@@ -99,10 +98,8 @@ class MeasuredTrials:
         if self._planning.objective == "size":
             plan = self._planning.plan(recipe)
             try:
-                with self._trial(digest := plan.digest()):
-                    size = runner.cache.within(digest).once(
-                        "size", lambda: size_of(runner.build(plan))
-                    )
+                with self._trial(plan.digest()):
+                    size = runner.size(plan)
             except TrialFailedError as failure:
                 return failure
             share = size / runner.float_size

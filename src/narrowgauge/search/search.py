@@ -27,8 +27,8 @@ class Settings:
     limits: tuple[float, ...]
     """The drop allowed in each guarded metric."""
     strict: bool = False
-    needs_integers: bool = False
-    """The float model is no answer, so one of any cost is better than none."""
+    ceiling: float = 1.0
+    """The cost to beat: the float model's, or infinite where that model is no answer."""
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,8 @@ class Search:
         return min(self._passing(goal), key=lambda each: each.error, default=None)
 
     def _ceiling(self, goal: _Goal) -> float:
-        """The cost to beat."""
-        in_float = math.inf if self._settings.needs_integers else 1.0
-        return min((each.cost.value for each in self._passing(goal)), default=in_float)
+        costs = (each.cost.value for each in self._passing(goal))
+        return min(costs, default=self._settings.ceiling)
 
     def _explore(self, goal: _Goal) -> None:
         self._bases = self._bases or self._worthwhile_starts()
@@ -136,7 +135,7 @@ class Search:
         if quickest and quickest.cost.value < math.inf:
             offers = [each for each in self._offers(quickest, missed=False) if each.error <= 0]
             trimmed = Path(Proposal(quickest.recipe, quickest.cost.value, 0), offers).cheapest()
-            if trimmed.cost * TIE < min(quickest.cost.value, 1):
+            if trimmed.cost * TIE < min(quickest.cost.value, self._settings.ceiling):
                 found += self.candidates.price([trimmed.recipe])
         found.sort(key=lambda each: each.cost.value)
         return list(dict.fromkeys(each.recipe for each in found if each.cost.beats_float))

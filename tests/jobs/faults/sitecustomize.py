@@ -2,6 +2,7 @@
 
 FAULT is `what:when:which`. `which` is a JSON file that lists the SHA-256 of the models at fault,
 or `integer` for every quantized one, or `any`. `when` is `load`, or the number of the run.
+With `clock`, it is the milliseconds that their runs seem to take, where any other takes one.
 """
 
 import ctypes
@@ -24,9 +25,12 @@ def strike(what):
 
 
 def install(what, when, which):
+    from narrowgauge.measure import timing
     from narrowgauge.runtimes.onnxruntime.adapter import OnnxSession
 
-    start, run = OnnxSession.__init__, OnnxSession.run
+    start, run, clock = OnnxSession.__init__, OnnxSession.run, [0.0]
+    if what == "clock":
+        timing.perf_counter = lambda: clock[0]
 
     def is_at_fault(model):
         content = model.read_bytes()
@@ -42,6 +46,7 @@ def install(what, when, which):
 
     def running(self, inputs):
         self.runs += 1
+        clock[0] += (float(when) if what == "clock" and self.at_fault else 1) / 1000
         if self.at_fault and when == str(self.runs):
             strike(what)
         outputs = run(self, inputs)

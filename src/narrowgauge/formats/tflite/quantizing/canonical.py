@@ -78,6 +78,9 @@ class TfliteEditor(Editor):
         strides = {key: factor * old.option(key) for key in ("stride_h", "stride_w")}
         table = changed(old.table, builtin_options=changed(old.table.builtin_options, **strides))
         self._body.nodes[at] = replace(old, table=table)
+        # XNNPACK declines new float32 weights beside a bias that is stored in float16.
+        if (bias := self.constant(old.input(2))) is not None:
+            self.connect(convolution, 2, self.add_constant(f"{convolution.name}/bias", bias))
 
     def _place(self, node: Node) -> int:
         return [each.name for each in self._body.nodes].index(node.name)
