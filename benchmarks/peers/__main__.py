@@ -41,7 +41,7 @@ def main():
     contests.sort(key=lambda each: (order.index(each["workload"]), each["runtime"]))
     (folder / "tables.md").write_text(tables.markdown(contests), encoding="utf-8")
     tables.plot(contests, folder / "plot.png")
-    sys.stdout.write(tables.goals(contests) + "\n\n" + tables.standings(contests) + "\n")
+    sys.stdout.write(tables.summary(contests) + "\n\n" + tables.standings(contests) + "\n")
 
 
 main()

@@ -1,11 +1,12 @@
-"""From the contests' results to the goals, the tables and the plot."""
+"""From the contests' results to the summary, the tables and the plot."""
 
 from statistics import geometric_mean, median
 
 import numpy as np
 
-from benchmarks.peers.contest import DEFAULT, FLOAT, OURS, SMALLEST, TIGHT, UNSEARCHED
+from benchmarks.peers.contest import DEFAULT, FLOAT, LAST, OURS, SMALLEST, TIGHT, UNSEARCHED
 from benchmarks.peers.quantizers import CONTROL, QUANTIZERS
+from benchmarks.peers.workloads import WORKLOADS
 
 _RUNTIMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "litert": "LiteRT"}
 
@@ -47,6 +48,13 @@ def standing(contest):
     if static and "milliseconds" in entries[UNSEARCHED]:
         for key in ("seconds", "memory"):
             found[key] = entries[UNSEARCHED][key] / min(entries[tool][key] for tool in static)
+        if not WORKLOADS[contest["workload"]].transformer:
+            found["convolutional memory"] = found["memory"]
+    if holds(entries[UNSEARCHED]):
+        found["unsearched"] = median(ratios(ours, entries[UNSEARCHED]))
+    if LAST in entries:
+        found["last seconds"] = entries[OURS]["seconds"] / entries[LAST]["seconds"]
+        found["last memory"] = entries[OURS]["memory"] / entries[LAST]["memory"]
     sizes = [entries[tool]["size"] for tool in peers if "size" in entries[tool]]
     if sizes and holds(entries.get(SMALLEST, {})):
         found["size"] = entries[SMALLEST]["size"] / min(sizes)
@@ -65,36 +73,43 @@ def _title(contest):
     return f"{contest['workload']}, {_RUNTIMES[contest['runtime']]}"
 
 
-def goals(contests):
-    standings = list(map(standing, contests))
+_FIGURES = {
+    "speed": "Speed ÷ the rival's",
+    "unsearched": "Speed ÷ that of `--no-search`, where its model holds",
+    "sqnr": "SQNR over the fastest INT8 peer, dB",
+    "last seconds": "Search time ÷ the last release's",
+    "last memory": "Search memory ÷ the last release's",
+    "search seconds": "Search time ÷ NNCF's accuracy control",
+    "search memory": "Search memory ÷ NNCF's accuracy control",
+    "seconds": "`--no-search` time ÷ the quickest static peer's",
+    "convolutional memory": "`--no-search` memory ÷ the leanest static peer's, no transformers",
+    "size": "File size for `--objective size` ÷ the smallest peer's",
+}
 
-    def over(key, summary, form):
-        values = [each[key] for each in standings if key in each]
-        if not values:
-            return "not measured"
-        low, high = (form.format(pick(values)) for pick in (min, max))
-        return form.format(summary(values)) + (f" ({low} to {high})" if len(values) > 1 else "")
 
-    transformers = "; ".join(
-        f"{_title(c)} {median(ratios(c['entries'][OURS], c['entries'][FLOAT])):.2f}"
-        + ("" if holds(c["entries"][OURS]) else " (does not hold)")
-        if "milliseconds" in c["entries"][OURS]
-        else f"{_title(c)} keeps float"
-        for c in contests
-        if c["workload"] in ("ViT-B/16", "DistilBERT")
+def _over(standings, key):
+    values = [each[key] for each in standings if key in each]
+    if not values:
+        return "not measured"
+    middle, form = (median, "{:+.1f}") if key == "sqnr" else (geometric_mean, "{:.2f}")
+    low, high = (form.format(pick(values)) for pick in (min, max))
+    return form.format(middle(values)) + (f" ({low} to {high})" if len(values) > 1 else "")
+
+
+def summary(contests):
+    parts = {
+        title: [each for each in contests if WORKLOADS[each["workload"]].untuned == untuned]
+        for title, untuned in (("tuned on", False), ("never tuned on", True))
+    }
+    standings = [list(map(standing, each)) for each in parts.values()]
+    rows = [[words, *(_over(each, key) for each in standings)] for key, words in _FIGURES.items()]
+    written = [[e for c in part if "size" in (e := c["entries"][OURS])] for part in parts.values()]
+    rows.append(
+        ["Written models that hold", *(f"{sum(map(holds, e))} of {len(e)}" for e in written)]
     )
-    mean, two = geometric_mean, "{:.2f}"
-    rows = [
-        ("Speed ÷ the rival's, geometric mean", over("speed", mean, two), "1.07, none below 0.97"),
-        ("SQNR over the fastest INT8 peer, median dB", over("sqnr", median, "{:+.1f}"), "+2"),
-        ("Transformers' speed ÷ f32", transformers or "not measured", "3"),
-        ("`--no-search` time ÷ the quickest static peer's", over("seconds", mean, two), "0.5"),
-        ("`--no-search` memory ÷ the leanest static peer's", over("memory", mean, two), "1"),
-        ("Search time ÷ NNCF's accuracy control", over("search seconds", mean, two), "0.33"),
-        ("Search memory ÷ NNCF's accuracy control", over("search memory", mean, two), "1"),
-        ("File size for `--objective size` ÷ the smallest peer's", over("size", mean, two), "0.8"),
-    ]
-    return _table(["figure", "measured (range)", "goal"], rows)
+    return _table(
+        ["figure", *(f"{title}, {len(each)} pairs" for title, each in parts.items())], rows
+    )
 
 
 def standings(contests):
@@ -103,10 +118,11 @@ def standings(contests):
         found, ours = standing(contest), contest["entries"][OURS]
         misses = "milliseconds" in ours and not holds(ours)
         speed = f"{found['speed']:.2f} ({min(found['rounds']):.2f} to {max(found['rounds']):.2f})"
-        forms = {"sqnr": "{:+.1f}", "seconds": "{:.2f}", "memory": "{:.2f}", "size": "{:.2f}"}
+        keys = ("unsearched", "last seconds", "seconds", "memory")
+        forms = {"sqnr": "{:+.1f}", **dict.fromkeys(keys, "{:.2f}")}
         rows.append(
             [
-                _title(contest),
+                _title(contest) + " †" * WORKLOADS[contest["workload"]].untuned,
                 f"{contest['given']} / {contest['scored']}",
                 ours.get("verdict", "failed") + (", does not hold" if misses else ""),
                 found["rival"],
@@ -115,7 +131,7 @@ def standings(contests):
             ]
         )
     header = ["workload", "rows given / scored", "verdict", "rival", "speed", "SQNR"]
-    return _table([*header, "time", "memory", "size"], rows)
+    return _table([*header, "÷ unsearched", "search time", "time", "memory"], rows)
 
 
 def details(contests):
@@ -142,7 +158,7 @@ def _cells(entry, reference):
 
 
 def markdown(contests):
-    return "\n\n".join(each(contests) for each in (goals, standings, details)) + "\n"
+    return "\n\n".join(each(contests) for each in (summary, standings, details)) + "\n"
 
 
 def _name_points(axes, points):

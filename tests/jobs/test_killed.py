@@ -98,7 +98,7 @@ narrowgauge.calibrate("model.onnx", "data.npz", output=sys.argv[1], **options)
     ("step", "output"),
     [
         ("onnxruntime.InferenceSession.end_profiling", "out.onnx"),
-        ("openvino.save_model", "out.xml"),
+        ("openvino.Core.compile_model", "out.xml"),
     ],
 )
 def test_the_next_run_removes_what_a_kill_left_in_a_runtime_step(model, step, output):

@@ -22,11 +22,11 @@ def test_the_run_off_overrules_a_lucky_first_timing():
         assert list(sessions) == ["lucky", "quick"]
         return timings(lucky=5.25, quick=5.0)
 
-    first = timings(float=10.0, lucky=4.9, quick=5.1, slow=7.0)
+    first = timings(float=10.0, lucky=4.95, quick=5.1, slow=7.0)
     runner = SimpleNamespace(time=lambda sessions: first, run_off=run_off)
     found = speedups_of(runner, dict.fromkeys(["lucky", "quick", "slow"]))
     assert found["quick"].value / found["lucky"].value == pytest.approx(1.05)
-    assert found["quick"].value * found["lucky"].value == pytest.approx(10 / 4.9 * 10 / 5.1)
+    assert found["quick"].value * found["lucky"].value == pytest.approx(10 / 4.95 * 10 / 5.1)
     assert found["slow"].value == pytest.approx(10 / 7)
     assert all(each.faster and each.low <= each.value <= each.high for each in found.values())
 

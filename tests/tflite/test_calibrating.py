@@ -82,7 +82,7 @@ def test_the_search_puts_integer_ports_around_a_mixed_model(tmp_path):
         "uint8"
     ] * 2
     assert result.integer_share < 1
-    assert_close(on_litert(result.output, {"x": rows[0]}), on_litert(model, {"x": rows[0]}))
+    assert_close(on_litert(result.output, [rows[0]]), on_litert(model, [rows[0]]))
 
 
 def test_an_excluded_layer_keeps_its_float16_weights(tmp_path):

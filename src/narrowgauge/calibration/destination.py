@@ -12,6 +12,7 @@ from narrowgauge.quantize.source import Source
 
 
 def output_for(model: Path, format: str, output: PathLike | None, folder: PathLike | None) -> Path:
+    """The path that --output or --output-dir asks for, or else `<stem>_i8` here."""
     if output is not None and folder is not None:
         raise OptionError("Give --output or --output-dir, not both.")
     if folder is not None and Path(folder).suffix.lower() in SUFFIXES.values():
@@ -22,6 +23,7 @@ def output_for(model: Path, format: str, output: PathLike | None, folder: PathLi
 
 
 def format_of(output: Path) -> str:
+    """The format that an output's suffix picks."""
     for name, suffix in SUFFIXES.items():
         if output.suffix.lower() == suffix:
             return name

@@ -25,6 +25,7 @@ _NAMES_SHOWN = 2
 
 
 def check_options(request: Request, platform: Platform, format: str) -> None:
+    """Refuse the options that the platform or the format cannot honour."""
     if format in ("tflite", "circle") and platform.runtime != "litert":
         raise OptionError(f"A .{format} model is calibrated on litert. Leave out --runtime.")
     if not platform.integers_only:

@@ -33,6 +33,7 @@ def report_calibration(
     shapes: Mapping[str, tuple[int, ...]],
     progress: Progress,
 ) -> None:
+    """Write the report, with the layers compared where there is a model to compare."""
     with report.following(result):
         evidence = Evidence()
         if outcome.delivered is not None and not result.interrupted:

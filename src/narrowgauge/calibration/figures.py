@@ -23,6 +23,7 @@ from narrowgauge.search.candidates import Candidate
 
 
 def accuracy(checked: Checked, limits: Sequence[float]) -> dict[str, Any]:
+    """The result's fields for the holdout's scores."""
     scores = checked.scores
     if scores is None:
         return {}
@@ -44,6 +45,7 @@ def accuracy(checked: Checked, limits: Sequence[float]) -> dict[str, Any]:
 
 
 def speed(timings: Timings | None) -> dict[str, Any]:
+    """The result's fields for the last timing."""
     if timings is None:
         return {}
     ratio = timings.ratio(CANDIDATE, FLOAT)
@@ -112,6 +114,7 @@ def needs_vnni(network: Network, plan: Plan) -> bool:
 
 
 def attempt(candidate: Candidate, description: str, chosen: bool) -> Attempt:
+    """A candidate, as the result lists it."""
     found, speedup = candidate.assessment, candidate.cost.speedup
     return Attempt(
         description=description,

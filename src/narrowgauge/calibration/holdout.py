@@ -62,7 +62,9 @@ class HoldoutValidator:
                 return checked
             if not checked.candidate.failure:
                 failed.append(checked)
-            if time.monotonic() > self.deadline or self._is_out_of_reach(checked):
+            # A later finalist has less error, and so is no faster.
+            is_hopeless = self.is_too_slow(checked) or self._is_out_of_reach(checked)
+            if is_hopeless or time.monotonic() > self.deadline:
                 break
         return min(failed, key=self._badness, default=None)
 

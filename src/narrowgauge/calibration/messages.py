@@ -25,6 +25,7 @@ _REASONS_SHOWN = _TYPES_SHOWN = 3
 
 
 def summary(result: CalibrationResult, closest: Candidate | None, out_of_time: bool = False) -> str:
+    """The sentence that follows the verdict."""
     metric = next((each for each in result.metrics if each.name == result.metric), None)
     if result.verdict == "unchecked":
         why = "It was interrupted" if result.interrupted else "The search was skipped"
@@ -126,6 +127,7 @@ def _shortfall(result: CalibrationResult, closest: Candidate) -> str:
 
 
 def notes(result: CalibrationResult, out_of_time: bool, noisy: bool) -> list[str]:
+    """What the user must know before deploying the model."""
     found = []
     written = result.output is not None
     if written and result.needs_vnni:
@@ -180,6 +182,7 @@ def left_over(paths: Sequence[Path]) -> list[str]:
 
 
 def losses(messages: Sequence[str]) -> list[str]:
+    """One note for each way in which candidates crashed or hung."""
     return [
         f"Candidates left out ({messages.count(each)}): {each}" for each in dict.fromkeys(messages)
     ]
@@ -204,6 +207,7 @@ def history(result: CalibrationResult, other_uses: int) -> list[str]:
 
 
 def signature_notes(source: Source) -> list[str]:
+    """A warning for a TFLite file with signatures that no sample ran."""
     if source.format not in ("tflite", "circle"):
         return []
     signatures = formats.load(source.files[0]).signatures

@@ -26,6 +26,7 @@ from narrowgauge.measure.timing import Ratio, Timings
 from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.source import Source
 from narrowgauge.runtimes.contract import Kernel, LoadOptions, Runtime
+from narrowgauge.search.candidates import TIE
 
 if TYPE_CHECKING:
     from narrowgauge.execution.cluster import Cluster
@@ -34,14 +35,14 @@ FLOAT, DEFAULT = "float", "default precision"
 
 _FILES_KEPT = 8
 _SECONDS_EACH = 0.4
+"""Of a timing, for each model. It is repeated at more length where that leaves doubt."""
 _WORTH_COLLECTING = 2**25
 _LARGE_MODEL = 2**27
 
-_SEEMS_FASTER = 1.04
-_CLOSE = 1.08
-"""A first timing can put candidates this far apart in the wrong order."""
 _RUN_OFF_ROUNDS = 24
-_RUN_OFF_SECONDS = (2.0, 20.0)
+"""Three times the fewest, which about halves the interval."""
+_LONGEST_RUN_OFF = 20.0
+"""Seconds. A slow model's runs vary little, so it needs fewer rounds."""
 
 
 @dataclass
@@ -118,7 +119,7 @@ class TrialRunner:
 
     def profile(self, path: Path | None, runs: int = 5) -> Sequence[Kernel]:
         """None stands for the float model."""
-        self.set_reference_aside()
+        self.set_reference_aside(for_good=True)
         _free_own_memory()
         options = self._options if path is None else replace(self._options, weights=None)
         return self._client.profile(path or self.model, options, self.timed_inputs, runs)
@@ -201,16 +202,16 @@ def speedups_of(runner: TrialRunner, sessions: Mapping[str, WorkerSession]) -> d
         return {}
     timings = runner.time(sessions)
     ratios = _against_float(timings, sessions)
-    best = max(each.value for each in ratios.values())
+    best = max(ratios.values(), key=lambda each: each.value)
     # Float must not win by noise.
-    if best > _SEEMS_FASTER and not any(each.faster for each in ratios.values()):
+    if best.value > TIE and not any(each.faster for each in ratios.values()):
         hopeful = {name: sessions[name] for name in sessions if ratios[name].value > 1}
         return ratios | _against_float(runner.time(hopeful, effort=4), hopeful)
-    close = [name for name, each in ratios.items() if each.faster and each.value * _CLOSE > best]
+    close = [name for name, each in ratios.items() if each.faster and each.high > best.low]
     if len(close) < 2:
         return ratios
     wanted = _RUN_OFF_ROUNDS * sum(timings[name].median_ms for name in close) / 1000
-    seconds = min(max(wanted, _RUN_OFF_SECONDS[0]), _RUN_OFF_SECONDS[1])
+    seconds = min(max(wanted, _SECONDS_EACH * len(close)), _LONGEST_RUN_OFF)
     run_off = runner.run_off({name: sessions[name] for name in close}, seconds)
     return ratios | _reordered({name: ratios[name] for name in close}, run_off)
 

@@ -71,6 +71,8 @@ def from_data(
     shapes: Mapping[str, tuple[int, ...]],
     options: Mapping[str, Any],
 ) -> Workload:
+    """For --data and --validation. The stack closes them."""
+
     def opened(source: Data, *without: str) -> Dataset:
         chosen = picked(DataOptions, {key: options[key] for key in options if key not in without})
         return stack.enter_context(
@@ -97,6 +99,7 @@ def from_data(
 def from_config(
     stack: ExitStack, job: "Job", session: Runnable, options: Mapping[str, Any]
 ) -> Workload:
+    """For an Accuracy Checker config, which admits no data or metric options."""
     for key in (*picked(DataOptions, options), *MetricOptions.__annotations__):
         if options.get(key):
             raise OptionError(

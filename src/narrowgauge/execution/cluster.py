@@ -133,11 +133,11 @@ class SpreadSession(Spread):
         """Each group with what `work` made of it, in order. Few are under way at a time."""
         waiting: deque[_Sent] = deque()
         for number, group in enumerate(groups):
-            bare = [bare(sample) for sample in group]
-            self._control = self._control or Control.of(self._local, bare[0], self._compared)
+            sent = list(map(bare, group))
+            self._control = self._control or Control.of(self._local, sent[0], self._compared)
             if number % 50 == 0:  # workers come and go
                 self._enlist()
-            waiting.append(self._submit(_Sent(cluster_worker.Task(self.key, work, bare), group)))
+            waiting.append(self._submit(_Sent(cluster_worker.Task(self.key, work, sent), group)))
             while len(waiting) > _TASKS_FOR_EACH_THREAD * sum(self._ready.values()):
                 yield waiting[0].samples, self._answer(waiting.popleft())
         while waiting:

@@ -67,6 +67,7 @@ _idle: list[tuple[tuple[str, bool], _Slot]] = []
 
 
 def receive(key: str, name: str, offset: int, data: bytes, dask_worker: Any) -> None:
+    """Store one piece of a model's file on this worker."""
     if key not in _folders:
         forget(list(_folders)[: 1 - _MODELS_KEPT])
         _folders[key] = TemporaryDirectory(prefix="narrowgauge-", dir=dask_worker.local_directory)
@@ -84,6 +85,7 @@ def register(key: str, model: Model) -> str:
 
 
 def forget(keys: Iterable[str]) -> None:
+    """Free these models' sessions and files."""
     with _lock:
         for key in keys:
             _models.pop(key, None)
@@ -98,6 +100,7 @@ def forget(keys: Iterable[str]) -> None:
 
 
 def perform(task: Task) -> Any:
+    """Do one task, with its model loaded on first use."""
     model = _models.get(task.model)
     if model is None:
         return Refusal(get_worker().address, None)

@@ -37,6 +37,7 @@ class NotStorableError(Exception):
 
 
 def write_entry(file: BinaryIO, value: Any) -> None:
+    """Raises NotStorableError for a value that could not be read back."""
     arrays: list[Array] = []
     tree = _encoded(value, arrays)
     layout = [(each.dtype.str, each.shape) for each in arrays]
@@ -52,6 +53,7 @@ def write_entry(file: BinaryIO, value: Any) -> None:
 
 
 def read_entry(path: Path) -> Any:
+    """The stored value. Raises DamagedEntryError unless it is whole."""
     with path.open("rb") as file:
         try:
             line = file.readline()

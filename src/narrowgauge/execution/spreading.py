@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def join_cluster(stack: ExitStack, address: str | None) -> "Cluster | None":
+    """Connect to a Dask scheduler, if one is named, until the stack closes."""
     if address is None:
         return None
     try:
@@ -31,6 +32,7 @@ def join_cluster(stack: ExitStack, address: str | None) -> "Cluster | None":
 def spread(
     cluster: "Cluster", session: WorkerSession, compared: Sequence[str] = ()
 ) -> "SpreadSession":
+    """The session on the cluster, with the files that its workers need."""
     return cluster.spread(session, _files_of(session.model, session.options.weights), compared)
 
 

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 
 def in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Lists of `size` items; the last may be shorter."""
     remaining = iter(items)
     while group := list(islice(remaining, size)):
         yield group

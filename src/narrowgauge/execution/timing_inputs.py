@@ -52,10 +52,12 @@ def batches(samples: Samples, ports: Sequence[Port], batch: int | None = None) -
 
 
 def shapes_of(feed: Mapping[str, Array]) -> Shapes:
+    """The shapes that a timing holds for."""
     return {name: array.shape for name, array in feed.items()}
 
 
 def runner_for(session: Session, feeds: Sequence[Feed]) -> Runner:
+    """What the timer calls, for these feeds."""
     run = to_time(session)
     if len(feeds) == 1:
         return partial(run, feeds[0])

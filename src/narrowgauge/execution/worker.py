@@ -85,6 +85,7 @@ def return_freed_memory() -> None:
 
 
 def send(pipe: Any, message: object) -> None:
+    """One message, in either direction."""
     pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
     pipe.flush()
 

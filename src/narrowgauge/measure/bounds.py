@@ -34,6 +34,7 @@ def _grouped(values: Array) -> tuple[Array, Array]:
 
 
 def standard_error(values: Array) -> float:
+    """Of their mean; zero for a single value."""
     return float(np.std(values, ddof=1) / np.sqrt(len(values))) if len(values) > 1 else 0.0
 
 

@@ -23,6 +23,7 @@ _HIT, _MISS, _IGNORED = 1, 0, -1
 def coco_average_precision(
     pictures: Sequence[tuple[Detections, Boxes]], overlaps: Sequence[float], most: int
 ) -> float:
+    """In percent, by COCO's own evaluation, with at most `most` boxes a picture."""
     from faster_coco_eval import COCO, COCOeval_faster
 
     found: list[dict[str, Any]] = []

@@ -271,6 +271,7 @@ def _numbered(groups: Sequence[int] | None, count: int) -> Groups:
 
 
 def mean_of(losses: Array) -> Estimate:
+    """The estimate that independent losses give."""
     return Estimate(float(losses.mean()), standard_error(losses))
 
 
@@ -300,4 +301,5 @@ def is_broken(outputs: Outputs, reference: Outputs) -> bool:
 
 
 def any_broken(records: Records) -> bool:
+    """Whether some sample gave NaN or infinity."""
     return any(record is None for record in records)

@@ -141,6 +141,7 @@ def time_interleaved(
 
 
 def time_once(runner: Runner) -> float:
+    """The milliseconds of one run."""
     return _time(runner, 1)[0]
 
 

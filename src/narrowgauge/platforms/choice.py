@@ -35,6 +35,7 @@ NAMES = (HOST, *_NAMED)
 
 
 def choose_platform(name: str | None, runtime: str, cpu: Cpu) -> Platform:
+    """The table for --platform on this runtime; `host` is fitted to this CPU."""
     wanted = (name or HOST).strip().lower().replace("_", "-")
     if wanted == HOST:
         table = _CPUS[runtime]

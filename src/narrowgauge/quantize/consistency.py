@@ -9,6 +9,7 @@ from narrowgauge.quantize.source import Source
 
 
 def first_misfit(plan: Plan, source: Source) -> str | None:
+    """How a stored Plan fails to fit the model, if it does."""
     for name in set(plan.rewrites) - set(source.rewrites):
         return f"the rewrite {name!r} does not apply to it"
     limits = np.iinfo(plan.activation_type)

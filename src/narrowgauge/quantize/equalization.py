@@ -34,6 +34,7 @@ _WORTH_MULTIPLYING = {True: 0.85, False: 0.5}
 
 
 def integer_readers(tensor: str, network: Network, placement: Placement) -> list[Layer]:
+    """The layers that compute on this tensor in integers."""
     precisions = placement.precisions
     return [
         layer
@@ -43,6 +44,7 @@ def integer_readers(tensor: str, network: Network, placement: Placement) -> list
 
 
 def can_fold(tensor: str, network: Network, placement: Placement) -> bool:
+    """Whether the weights on both sides of the tensor can absorb its scales."""
     producer, readers = network.producers.get(tensor), network.consumers(tensor)
     return (
         producer is not None
@@ -59,6 +61,7 @@ def can_fold(tensor: str, network: Network, placement: Placement) -> bool:
 
 
 def can_multiply(tensor: str, network: Network, placement: Placement) -> bool:
+    """Whether a float multiplication fits in, before matrix products alone."""
     return not placement.gives_integers(network.producers.get(tensor)) and all(
         reader.role is Role.WEIGHTED and reader.kind is Kind.MATMUL
         for reader in integer_readers(tensor, network, placement)

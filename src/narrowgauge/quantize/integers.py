@@ -11,6 +11,7 @@ from narrowgauge.quantize.plan import Equalization, Plan, Scale
 
 
 def weight_limits(precision: Precision) -> tuple[int, int]:
+    """The lowest and the highest integer that a weight may be."""
     return (-8, 7) if precision is Precision.INT4_WEIGHTS else (-127, 127)
 
 
@@ -43,6 +44,7 @@ def weight_steps(scales: Array, inputs: int) -> Array:
 
 
 def nearest(matrix: Array, scales: Array, precision: Precision) -> Array:
+    """The weights rounded to nearest, as int8."""
     ratios = matrix / weight_steps(scales, matrix.shape[2])
     np.rint(ratios, out=ratios)
     return np.asarray(np.clip(ratios, *weight_limits(precision), out=ratios), np.int8)

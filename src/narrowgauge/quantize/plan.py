@@ -105,6 +105,7 @@ class Plan(Document):
 
 
 def read_plan(path: Path) -> Plan:
+    """A stored Plan, of any released version."""
     try:
         return Plan.model_validate_json(path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeError) as cause:

@@ -26,10 +26,12 @@ _MASK_GAP = 20
 
 
 def min_max(tensor: TensorStatistics) -> Range:
+    """All that was seen, and zero."""
     return min(tensor.low, 0.0), max(tensor.high, 0.0)
 
 
 def percentile(tensor: TensorStatistics, percent: float) -> Range:
+    """The range that leaves out the rest of the values, at each end."""
     low, high = min_max(tensor)
     beyond = np.cumsum(tensor.counts[:, ::-1], axis=1)[:, ::-1]
     kept = (beyond > (1 - percent / 100) * tensor.counts.sum()).sum(axis=1)
@@ -69,6 +71,7 @@ def least_error(tensor: TensorStatistics) -> Range:
 
 
 def range_of(tensor: TensorStatistics, method: RangeMethod) -> Range:
+    """The range that the method gives."""
     if isinstance(method, str):
         return min_max(tensor) if method == "min-max" else least_error(tensor)
     return percentile(tensor, method)

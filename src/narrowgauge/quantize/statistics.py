@@ -40,6 +40,7 @@ _COVARIANCE_BLOCK = 512
 
 
 def empty() -> Array:
+    """A histogram with nothing counted."""
     return np.zeros((2, _PER_SIGN), np.int64)
 
 

@@ -73,12 +73,14 @@ class WeightJob:
 
 
 def block_size(inputs: int) -> int | None:
+    """How many 4-bit weights share a scale; None where no size divides a row."""
     return next((size for size in _BLOCKS if inputs % size == 0), None)
 
 
 def plan_weights(
     layer: Layer, job: WeightJob, equalizations: dict[str, Equalization], channels: Channels | None
 ) -> LayerPlan:
+    """One layer's scales, rounding and corrected bias."""
     assert layer.weights is not None
     matrix = integers.float_weights(layer, job.precision, equalizations)
     before, after = integers.equalization_of(layer, job.precision, equalizations)

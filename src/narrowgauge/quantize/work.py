@@ -52,6 +52,7 @@ def work_shares(network: Network, statistics: Statistics) -> dict[str, float]:
 
 
 def weight_bytes(layer: Layer, precision: Precision) -> float:
+    """What the layer's weights take in the file, at this precision."""
     if layer.weights is None:
         return 0.0
     longer_bias = 4 * layer.weights.outputs * (precision is Precision.INT16_ACTIVATIONS)

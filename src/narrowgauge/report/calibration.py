@@ -204,6 +204,7 @@ class ApplyResult(Document):
 
 
 def device_rows(result: CalibrationResult) -> dict[str, list[str]]:
+    """What firmware must know: the ports' scales, and the footprint."""
     rows = {
         "Inputs": list(map(_port, result.integer_inputs)),
         "Outputs": list(map(_port, result.integer_outputs)),

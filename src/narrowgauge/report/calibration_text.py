@@ -23,6 +23,7 @@ _NAMES_SHOWN = 3
 
 
 def show_calibration(result: CalibrationResult) -> RenderableType:
+    """The verdict, a table of figures, and the notes."""
     verdict = (f"{result.verdict}: ", f"bold {_COLOURS.get(result.verdict, 'red')}")
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)

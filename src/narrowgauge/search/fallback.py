@@ -50,16 +50,23 @@ class Fallback(Move):
         placement = self.planning.place(base.recipe)
         layers = self._able(placement, base.recipe.scheme.fallback)
         costs = self._costs(base, layers, placement, candidates.trials, missed)
-        heavy = [each.name for each in layers if each.is_heavy]
-        shares = self._error_shares(base.recipe, heavy, placement, candidates if missed else None)
         borders, saved = self._conversions(placement, costs.per_element)
+        if base.assessment:
+            heavy, measuring = (
+                [e.name for e in layers if e.is_heavy],
+                candidates if missed else None,
+            )
+            shares = self._error_shares(base.recipe, heavy, placement, measuring)
+            reason, errors = FOR_ACCURACY, {name: -base.error * shares[name] for name in shares}
+        else:
+            reason, errors = FOR_SPEED, {}
+        if not costs.are_measured:
+            saved = {}  # a count is too rough to promise that float is faster
         return [
             Offer(
-                Choice(
-                    self.name, name, FOR_ACCURACY if missed or not costs.are_measured else FOR_SPEED
-                ),
-                costs.layers[name] - saved[name] * costs.are_measured,
-                -shares[name] * base.error if name in shares and base.assessment else 0.0,
+                Choice(self.name, name, reason),
+                costs.layers[name] - saved.get(name, 0.0),
+                errors.get(name, 0.0),
                 borders[name],
             )
             for name in (each.name for each in layers)

@@ -35,7 +35,14 @@ def points_of(search: Search, checked: Mapping[Recipe, Point]) -> list[Point]:
             if each.cost > base.cost or each.error > base.error:
                 predicted[each.recipe] = _predicted(each, shift, anchors, measured)
     timed = {recipe: each for recipe, each in measured.items() if each.cost < math.inf}
-    return list((predicted | timed).values())
+    # What recovery has replaced differs from its successor only by the luck of its samples.
+    tried = search.candidates.tried()
+    replaced = {a.recipe for a in tried for b in tried if a.cost is b.cost and a.error > b.error}
+    return [
+        each
+        for each in (predicted | timed).values()
+        if each.recipe not in replaced.intersection(timed).difference(checked)
+    ]
 
 
 def _predicted(

@@ -1,6 +1,6 @@
 """From offers to proposals: the Recipe with the least cost + λ·error, for each λ."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 
 from narrowgauge.graph.tensor import Array
 from narrowgauge.search.candidates import TIE
-from narrowgauge.search.recipes import Offer, Recipe
+from narrowgauge.search.recipes import Choice, Offer, Recipe
 
 _NONE = -1
 """Picks the offer that changes nothing."""
@@ -66,14 +66,16 @@ class Path:
                 found.append(picks)
         return list(map(self._proposal, found))
 
-    def undoing(self, recipe: Recipe) -> list[Proposal]:
-        """The Recipe without each one of its picks in turn, the cheapest first."""
+    def cheapest_without_one(self, recipe: Recipe, needed: Container[Choice]) -> Proposal | None:
+        """The Recipe with one offer undone, other than the needed ones."""
+        taken = [at for at, offer in enumerate(self._offers) if offer.choice in recipe.choices]
         picks = np.full(self._count, _NONE)
-        for index, offer in enumerate(self._offers):
-            if offer.choice in recipe.choices:
-                picks[self._sites[index]] = index
-        fewer = (np.where(picks == index, _NONE, picks) for index in picks[picks != _NONE])
-        return sorted(map(self._proposal, fewer), key=lambda each: each.cost)
+        picks[self._sites[taken]] = taken
+        spare = (at for at in taken if self._offers[at].choice not in needed)
+        fewer = min(
+            (np.where(picks == at, _NONE, picks) for at in spare), key=self._cost, default=None
+        )
+        return None if fewer is None else self._proposal(fewer)
 
     def _between(self, low: Array, high: Array) -> list[Array]:
         """At the λ for which two corners of the convex hull tie, any third one beats both."""

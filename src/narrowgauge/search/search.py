@@ -9,7 +9,7 @@ from narrowgauge.search.candidates import TIE, Candidate, Candidates, is_clearly
 from narrowgauge.search.moves import Move
 from narrowgauge.search.path import Path, Proposal
 from narrowgauge.search.recipes import Choice, Offer, Recipe
-from narrowgauge.search.trials import OutOfTimeError, Trials
+from narrowgauge.search.trials import Cost, OutOfTimeError, Trials
 
 ALPHAS = (0.04, 0.005, 0.005)
 """Each finalist's share of the 5% chance that a bound is wrong. The first usually passes."""
@@ -108,10 +108,12 @@ class Search:
         return min(self._passing(goal), key=lambda each: each.error, default=None)
 
     def _ceiling(self, goal: _Goal) -> float:
+        """The cost to beat."""
         costs = (each.cost.value for each in self._passing(goal))
         return min(costs, default=self._settings.ceiling)
 
     def _explore(self, goal: _Goal) -> None:
+        """A base is a start, with any recovery. Those that could win are scored and walked from."""
         self._bases = self._bases or self._worthwhile_starts()
         for recipe in self._bases:
             if self.candidates[recipe].cost.value <= self._ceiling(goal) * TIE:
@@ -154,9 +156,10 @@ class Search:
     def _recover(self, bases: Sequence[Candidate], goal: _Goal) -> None:
         """Try each free choice on the first base. What suits it goes to others that it may save."""
         first, error = bases[0], self.candidates.proxy_error
-        self._trials.note(f"Recovering accuracy ({first.recipe.scheme.name})")
-        best = first.recipe
-        for offer in self._offers(first, not goal.passes(first), free=True):
+        best, offers = first.recipe, self._offers(first, not goal.passes(first), free=True)
+        if offers:
+            self._trials.note(f"Recovering accuracy ({first.recipe.scheme.name})")
+        for offer in offers:
             if error(trial := best.choosing([offer.choice])) < _HELPS * error(best):
                 best = trial
         kept: frozenset[Choice] = best.choices - first.recipe.choices
@@ -168,15 +171,32 @@ class Search:
                     self._bases[self._bases.index(base.recipe)] = recovered.recipe
 
     def _walk(self, base: Candidate, goal: _Goal) -> list[Proposal]:
-        """Measure proposals until the cheapest that passes is found. Returns them all."""
+        """Find the cheapest of the proposals from this base that passes. Returns them all."""
         missed, start = not goal.passes(base), Proposal(base.recipe, base.cost.value, base.error)
         if (key := (base.recipe, missed)) not in self._paths:
             self._paths[key] = Path(start, self._offers(base, missed))
-        ceiling, firm = self._ceiling(goal), replace(goal, gives_benefit_of_doubt=False)
-        proposals = self._paths[key].proposals
-        self.walks[base.recipe] = [start, *proposals]
-        left = [p for p in proposals if (p.error < base.error if missed else p.error > base.error)]
-        last, loads, found = start, [firm.load(base)], None
+        path, firm = self._paths[key], replace(goal, gives_benefit_of_doubt=False)
+        self.walks[base.recipe] = [start, *path.proposals]
+        left = [
+            p for p in path.proposals if (p.error < base.error if missed else p.error > base.error)
+        ]
+        passed: list[Proposal] = []
+        try:
+            passed += self._passes(start, left, firm, self._ceiling(goal))
+            if passed:
+                self.candidates.price([self._thinned(passed[-1], path, firm)])
+        except (OutOfTimeError, KeyboardInterrupt):
+            for each in passed[-1:]:  # its predicted cost must do, until the holdout's timing
+                self.candidates.assess(each.recipe, Cost(each.cost, beats_float=True))
+            raise
+        return path.proposals
+
+    def _passes(
+        self, last: Proposal, left: list[Proposal], goal: _Goal, ceiling: float
+    ) -> Iterator[Proposal]:
+        """Ever cheaper ones. Each step aims at the error that the last measurement calls for."""
+        base = self.candidates[last.recipe]
+        loads = [goal.load(base)]
         # Predictions have none of the clock's noise, so half a tie is worth a trial.
         while left := [each for each in left if each.cost * math.sqrt(TIE) < ceiling]:
             if len(loads) > 1 and (loads[-1] > 1) == (loads[-2] > 1):
@@ -184,33 +204,26 @@ class Search:
                 last = next(each for each in left if each.cost >= middle)
             else:
                 last = next((e for e in left if e.error * loads[-1] <= last.error), left[-1])
-            self._trials.note("Trading accuracy against cost, layer by layer")
             if not base.cost.speedup:  # with no clock to wait for, even a miss is worth pricing
                 self.candidates.price([last.recipe])
-            loads.append(firm.load(self.candidates.assess(last.recipe)))
+            loads.append(goal.load(self.candidates.assess(last.recipe)))
             if loads[-1] <= 1:
-                found, ceiling = last, last.cost
+                ceiling = last.cost
+                yield last
             else:
                 left = [each for each in left if each.cost > last.cost]
-        if found:
-            self.candidates.price([self._thinned(found, self._paths[key], firm)])
-        return proposals
 
     def _thinned(self, found: Proposal, path: Path, goal: _Goal) -> Recipe:
         """Without the costly choices that turn out to do little for its error."""
         error, best = self.candidates.proxy_error, found
-        spent, needed = goal.load(self.candidates[found.recipe]), set[frozenset[Choice]]()
-        while fewer := next(
-            (
-                each
-                for each in path.undoing(best.recipe)
-                if each.cost * TIE < best.cost
-                and best.recipe.choices - each.recipe.choices not in needed
-            ),
-            None,
-        ):
+        known, needed = self.candidates[found.recipe], set[Choice]()
+        # A drop that is low by luck must not pass for room to spare.
+        spent = min(max(goal.load(known), load(known.assessment, goal.limits, 1)), 1)
+        while fewer := path.cheapest_without_one(best.recipe, needed):
+            if fewer.cost * TIE >= best.cost:
+                break
             if spent * error(fewer.recipe) <= error(found.recipe):
                 best = fewer
             else:
-                needed.add(best.recipe.choices - fewer.recipe.choices)
+                needed |= best.recipe.choices - fewer.recipe.choices
         return best.recipe if goal.passes(self.candidates.assess(best.recipe)) else found.recipe

@@ -24,6 +24,7 @@ _TYPES = {"float": "float32", "double": "float64", "string": "object"}
 
 
 def read_named(model: Path) -> onnx.ModelProto:
+    """The model with its nodes named as `inspect` shows them."""
     proto = onnx.load(model, format="protobuf", load_external_data=False)
     _rename(proto)
     return proto

@@ -105,6 +105,7 @@ class OpenVino:
 
 @cache
 def core_with(extensions: tuple[Path, ...], gpu_extensions: tuple[Path, ...]) -> Any:
+    """One Core for each set of extensions, since starting one is slow."""
     core = ov.Core()
     for library in (*extensions, *gpu_extensions):
         with extending(NAME, library, "a library of extensions, or a GPU kernel's .xml file"):

@@ -11,24 +11,29 @@ from narrowgauge.graph.tensor import Array
 
 
 def array_of(value: ir.Value | None) -> Array | None:
+    """A constant's values; None for anything else."""
     tensor = constant_of(value)
     return None if tensor is None else tensor.numpy()
 
 
 def operand(node: ir.Node, slot: int) -> ir.Value | None:
+    """None for an optional input that is left out."""
     return node.inputs[slot] if slot < len(node.inputs) else None
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    """Its value, or the default where the node has none."""
     found = node.attributes.get(name)
     return default if found is None else found.value
 
 
 def is_standard(node: ir.Node | None, *types: str) -> bool:
+    """Whether it is one of these types, in ONNX's own domain."""
     return node is not None and not node.domain and node.op_type in types
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:
+    """None if anything else needs the value: another node, a body, or the user."""
     uses = list(value.uses())
     if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
         return None
@@ -36,6 +41,7 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
 
 
 def name_of(named: ir.Value | ir.Node | None) -> str:
+    """Empty for an input that is left out."""
     return "" if named is None else named.name or ""
 
 

@@ -16,6 +16,7 @@ from narrowgauge.graph.tensor import Array
 
 
 def fold_padding(model: ir.Model) -> bool:
+    """Move a Pad of zeros into the convolution that reads it."""
     changed = False
     for conv in [node for node in model.graph if is_standard(node, "Conv")]:
         pad = conv.inputs[0].producer() if conv.inputs[0] is not None else None
@@ -36,6 +37,7 @@ def fold_padding(model: ir.Model) -> bool:
 
 
 def is_zero_padding(node: ir.Node) -> bool:
+    """Whether it is a Pad that fills with a constant zero."""
     if not is_standard(node, "Pad") or attribute(node, "mode", "constant") != "constant":
         return False
     fill = array_of(operand(node, 2))

@@ -47,6 +47,7 @@ SHAPE_READERS = ("Shape", "Size")
 
 
 def network_of(model: ir.Model) -> Network:
+    """The prepared model as the quantizer sees it."""
     graph = model.graph
     layers = [_layer_of(node) for node in graph if not is_standard(node, *SHAPE_READERS)]
     work = other_work(model, {each.name for each in layers if each.role is Role.WEIGHTED})
@@ -129,6 +130,7 @@ def _has_integer_form(node: ir.Node) -> bool:
 
 
 def is_dilated(node: ir.Node) -> bool:
+    """Whether its window skips positions."""
     return any(step != 1 for step in attribute(node, "dilations", ()))
 
 

@@ -35,6 +35,7 @@ def scaling_slots(value: ir.Value) -> list[Slot]:
 
 
 def scale_operands(editor: Editor, slots: list[Slot], factors: Array) -> None:
+    """Multiply the constants that `scaling_slots` found, without touching shared ones."""
     for node, slot in slots:
         row = array_of(node.inputs[slot])
         assert row is not None

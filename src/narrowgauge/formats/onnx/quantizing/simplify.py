@@ -39,6 +39,7 @@ def lift_constants(model: ir.Model) -> None:
 
 
 def fold_constants(model: ir.Model) -> bool:
+    """Compute what depends on constants alone, unless that makes the file larger."""
     editor, changed = Editor(model), False
     for node in list(model.graph):
         if _is_foldable(node) and (results := _evaluate(node, model.opset_imports[""])):
@@ -66,6 +67,7 @@ def _evaluate(node: ir.Node, opset: int) -> list[np.ndarray] | None:
 
 
 def remove_no_ops(model: ir.Model) -> bool:
+    """Remove Identity, idle Dropout, and a Cast to the same type."""
     changed = False
     for node in list(model.graph):
         if _does_nothing(node) and not node.outputs[0].is_graph_output():

@@ -29,6 +29,7 @@ _CONVOLUTIONS = ("Convolution", "GroupConvolution", "ConvolutionBackpropData")
 
 
 def network_of(model: Prepared) -> Network:
+    """The prepared IR as the quantizer sees it."""
     graph = model.graph
     layers = [_layer_of(model, each) for each in graph.operators if each.type != "ShapeOf"]
     work = _other_work(model, {each.name for each in layers if each.role is Role.WEIGHTED})

@@ -14,6 +14,7 @@ from narrowgauge.graph import Operator
 
 
 def fuse_shuffles(model: Prepared) -> Document | None:
+    """None where the model has no such shuffle."""
     found = [each for operator in model.graph.operators if (each := _dealt(model, operator))]
     if not found:
         return None

@@ -23,6 +23,7 @@ from narrowgauge.quantize.plan import Plan
 def round_activations(
     editor: Editor, ids: Mapping[str, int], ends: Mapping[str, End], network: Network, plan: Plan
 ) -> None:
+    """Put a FakeQuantize on each tensor that the runtime's integer kernels must read."""
     precisions = {
         ids[name]: plan.layers[owner].precision
         for name, owner in network.owners.items()
@@ -119,6 +120,7 @@ def _fake_quantize(editor: Editor, source: End, tensor: str, plan: Plan) -> End:
 
 
 def applied(model: Prepared, network: Network, plan: Plan) -> Document:
+    """A copy of the IR, quantized as the Plan says."""
     editor, ends = Editor(model.document), dict(model.ends)
     for name, id in model.ids.items():
         editor.network.layers[id].set("name", name)  # as told apart, where the file repeats one

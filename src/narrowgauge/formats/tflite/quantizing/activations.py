@@ -23,10 +23,12 @@ _LOWEST = -128
 
 
 def unsigned(scale: Scale) -> Form:
+    """The uint8 form that holds the same values as this int8 scale."""
     return "UINT8", Scale(scale=scale.scale, zero_point=scale.zero_point + 128)
 
 
 def quantization(body: Body, scales: Array, zero_point: int = 0, axis: int = 0) -> Table:
+    """A tensor's parameters: one scale, or one for each channel along the axis."""
     return body.schema.new(
         "QuantizationParameters",
         scale=np.asarray(scales, np.float32),

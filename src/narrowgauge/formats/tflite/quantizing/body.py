@@ -121,11 +121,13 @@ class Body:
 
 
 def floats_of(stored: Value) -> Array:
+    """A constant in float32, however it is stored."""
     assert stored.data is not None
     return np.asarray(values_of(stored.table, stored.data), np.float32)
 
 
 def body_of(document: Document, subgraph: Table) -> Body:
+    """A subgraph, ready for editing."""
     model, ports = document.model, {*subgraph.inputs, *subgraph.outputs}
     names = _tensor_names(document, subgraph)
     values = {}

@@ -179,6 +179,7 @@ def _widened(body: Body, node: Node) -> Node:
 
 
 def dequantized(body: Body, name: str, wanted: str) -> str:
+    """Append a DEQUANTIZE of the tensor, and give its result's name."""
     table = body.values[name].table
     result = body.add(wanted, Value(changed(table, type="FLOAT32", quantization=None)))
     by_channel = len(table.quantization.scale) > 1
