@@ -6,6 +6,7 @@ from statistics import median
 import numpy as np
 
 THREADS = {"onnxruntime": 2, "openvino": 2, "litert": 1}
+SUFFIXES = {"onnxruntime": ".onnx", "openvino": ".xml", "litert": ".tflite"}
 ROUNDS = 5
 _TURNS, _TURN_SECONDS = 8, 0.04
 

@@ -30,7 +30,6 @@ _SHORT_ROWS = {
     "MiniLM": 300,
     "E5-small": 300,
 }
-_SUFFIXES = {"onnxruntime": ".onnx", "openvino": ".xml", "litert": ".tflite"}
 
 
 def watched(command, folder, **environment):
@@ -98,7 +97,7 @@ class Contest:
         }
 
     def _output(self, tool):
-        return self.folder / _plain(tool) / f"model{_SUFFIXES[self.runtime]}"
+        return self.folder / _plain(tool) / f"model{bare.SUFFIXES[self.runtime]}"
 
     def _entry(self, tool, threshold=1.0):
         output = self._output(tool)
