@@ -47,7 +47,7 @@ def chain(count):
 
 
 class Simulation:
-    """The search's `Trials`. A drop in points equals the true error."""
+    """The search's `Trials`. The output error is a hundredth of the drop in points."""
 
     def __init__(self, seed, count=14, moves=MOVES):
         self.random = random = np.random.default_rng(seed)
@@ -118,7 +118,7 @@ class Simulation:
 
     def error(self, recipe, samples):
         self.scored += samples
-        return float(self._noisy(self.true_drop(recipe), 0.2 / samples**0.5))
+        return float(self._noisy(self.true_drop(recipe) / 100, 0.2 / samples**0.5))
 
     def assess(self, recipe, is_clear):
         samples = 24

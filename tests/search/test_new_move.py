@@ -21,7 +21,9 @@ class Shrink(Move):
         shares = np.arange(0.95, 0.3, -0.05)
         return [
             Offer(
-                Choice(self.name, "input", each), (each - 1) * base.cost.value, 5 * (1 - each) ** 2
+                Choice(self.name, "input", each),
+                (each - 1) * base.cost.value,
+                0.05 * (1 - each) ** 2,
             )
             for each in shares
         ]

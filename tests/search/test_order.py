@@ -8,7 +8,7 @@ import pytest
 from narrowgauge.calibration.runner import speedups_of
 from narrowgauge.measure.metric import Estimate
 from narrowgauge.measure.timing import Ratio, Timing, Timings, WarmUp
-from narrowgauge.search.candidates import Candidate, is_clearly_within
+from narrowgauge.search.candidates import Candidate, is_clearly_within, suspicion
 from narrowgauge.search.trials import Assessment, Cost
 
 
@@ -68,3 +68,11 @@ def test_of_two_files_of_one_size_the_faster_wins():
 def test_a_few_samples_with_no_changed_answer_leave_doubt(samples, is_clear):
     unchanged = Assessment(0.01, (Estimate(0.0, 0.0),), samples)
     assert is_clearly_within(unchanged, [1.0]) is is_clear
+
+
+@pytest.mark.parametrize(
+    ("error", "standard_error", "is_suspect"), [(0.2, 2, True), (0.2, 0.2, False), (0.02, 2, False)]
+)
+def test_very_noisy_outputs_need_a_drop_that_is_clearly_within(error, standard_error, is_suspect):
+    seems_fine = Assessment(error, (Estimate(0.0, standard_error),), 36)
+    assert (suspicion(seems_fine, [1.0]) > 1) is is_suspect

@@ -1,11 +1,15 @@
 """The whole search, on models whose true costs and drops are known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from narrowgauge.search.frontier import cheapest_within, points_of
-from narrowgauge.search.trials import OutOfTimeError
-from tests.search.simulation import LIMIT, Simulation
+from narrowgauge.search.recipes import Recipe
+from narrowgauge.search.search import Search, Settings
+from narrowgauge.search.trials import LayerTimes, OutOfTimeError
+from tests.search.simulation import LIMIT, SCHEME, Simulation
 
 
 @pytest.mark.parametrize("layers", [14, 40])
@@ -67,3 +71,43 @@ def test_the_frontier_tells_what_other_limits_would_buy():
             assert model.true_drop(point.recipe) < 1.5 * limit
             misses.append(abs(point.cost / model.true_cost(point.recipe) - 1))
     assert np.mean(misses) < 0.04
+
+
+def test_a_profile_that_is_far_off_still_ends():
+    model = Simulation(0)
+    times = model.layer_times
+
+    def busy(recipe):
+        found = times(recipe)
+        return LayerTimes({name: ms * (9 if recipe else 1) for name, ms in found.layers.items()}, 0)
+
+    model.layer_times = busy
+    assert all(model.true_drop(each.recipe) <= 1.15 * LIMIT for each in model.search().finalists())
+
+
+def test_a_noisier_scheme_gets_its_turn_where_the_exact_one_gains_too_little():
+    exact = replace(SCHEME, name="exact")
+
+    class TwoSchemes(Simulation):
+        def true_cost(self, recipe):
+            cost = super().true_cost(recipe)
+            return 0.9 + 0.15 * cost if recipe.scheme == exact else cost
+
+        def true_drop(self, recipe):
+            return super().true_drop(recipe) * (0.9 if recipe.scheme == exact else 1)
+
+    model = TwoSchemes(0)
+    model.in_integers, model.errors = (
+        0.3 * model.in_float,
+        5 * model.in_float / model.in_float.sum(),
+    )
+    search = Search(
+        [Recipe(exact), Recipe(SCHEME)], model.planning.moves, model, Settings((LIMIT,))
+    )
+    assert model.true_cost(next(search.finalists()).recipe) < 0.9
+
+
+def test_an_interrupted_search_never_offers_what_the_holdout_turned_down():
+    first = next((search := Simulation(0).search()).finalists())
+    assert search.best_so_far([]) == first
+    assert search.best_so_far([first.recipe]) != first

@@ -85,6 +85,23 @@ def test_the_search_puts_integer_ports_around_a_mixed_model(tmp_path):
     assert_close(on_litert(result.output, [rows[0]]), on_litert(model, [rows[0]]))
 
 
+def test_an_output_that_is_cast_from_integers_gets_its_integer_port(tmp_path):
+    b = TfliteBuilder()
+    x, best, y = b.tensor("x", (1, 4)), b.tensor("best", (1,), "INT32"), b.tensor("y", (1,))
+    scores, swap = b.tensor("scores", (1, 4)), b.tensor("w", (4, 4), data=np.eye(4)[::-1])
+    b.operator("FULLY_CONNECTED", [x, swap, -1], [scores], b.schema.FullyConnectedOptionsT())
+    axis, options = (
+        b.tensor("axis", (), "INT32", 1),
+        b.schema.ArgMaxOptionsT(b.schema.TensorType.INT32),
+    )
+    b.operator("ARG_MAX", [scores, axis], [best], options)
+    b.operator("CAST", [best], [y])
+    b.ends([x], [y])
+    rows = np.eye(4, dtype=np.float32)[:, None]
+    result = quantized(b.write(tmp_path / "float.tflite"), {"x": rows}, io_type="uint8")
+    assert [round(float(on_litert(result.output, [row])[0][0])) for row in rows] == [3, 2, 1, 0]
+
+
 def test_an_excluded_layer_keeps_its_float16_weights(tmp_path):
     model = write_classifier(tmp_path / "half.tflite", half=True)
     result = quantized(model, pictures(), exclude="second")

@@ -12,16 +12,16 @@ from narrowgauge.calibration.trials import as_a_trial
 from narrowgauge.execution.client import WorkerSession
 from narrowgauge.execution.process import RuntimeLostError
 from narrowgauge.measure.gate import badness, judge
-from narrowgauge.measure.metric import Drop
+from narrowgauge.measure.metric import Drop, Estimate
 from narrowgauge.measure.open_axes import Coverage, larger_size_notes
 from narrowgauge.measure.paired import PairedSet, Scores
 from narrowgauge.measure.timing import Timings
 from narrowgauge.progress import Progress
-from narrowgauge.search.candidates import Candidate
+from narrowgauge.search.candidates import Candidate, suspicion
 from narrowgauge.search.moves import Planning
 from narrowgauge.search.recipes import Recipe
 from narrowgauge.search.search import ALPHAS, Settings
-from narrowgauge.search.trials import TrialFailedError
+from narrowgauge.search.trials import Assessment, TrialFailedError
 
 CANDIDATE = "candidate"
 
@@ -53,6 +53,11 @@ class HoldoutValidator:
     failures: dict[Recipe, str] = field(default_factory=dict)
     checked: list[Checked] = field(default_factory=list)
 
+    @property
+    def rejected(self) -> list[Recipe]:
+        """Those that crashed, were too slow, or missed on the holdout."""
+        return [*self.failures, *(e.candidate.recipe for e in self.checked if not e.verdict)]
+
     def first_to_pass(self, finalists: Iterable[Candidate]) -> Checked | None:
         """Or else the one that came closest, without a verdict."""
         failed = []
@@ -62,7 +67,7 @@ class HoldoutValidator:
                 return checked
             if not checked.candidate.failure:
                 failed.append(checked)
-            # A later finalist has less error, and so is no faster.
+            # A later finalist was measured as slower still, so it could pass only by luck.
             is_hopeless = self.is_too_slow(checked) or self._is_out_of_reach(checked)
             if is_hopeless or time.monotonic() > self.deadline:
                 break
@@ -126,6 +131,9 @@ class HoldoutValidator:
         holdout.gate.check_missable([own for _, own, _ in scores.pairs()], self.settings.limits)
         drops = scores.drops(alpha)
         verdict = judge(drops, self.settings.limits, self.settings.strict)
+        measured = tuple(Estimate(each.value, each.standard_error) for each in drops)
+        doubt = suspicion(Assessment(scores.error, measured, scores.count), self.settings.limits)
+        verdict = None if verdict == "inconclusive" and doubt > 1 else verdict
         return replace(checked, scores=scores, drops=drops, verdict=verdict)
 
     def _timed(self, session: WorkerSession) -> Timings:

@@ -83,7 +83,10 @@ def _obstacle(
     if is_over(metric.drop, metric.threshold):
         return f"{attempt} is over {limit(metric)}: on held-out samples, {change(metric)}."
     if not result.setting.strict:
-        return f"{attempt} did not pass, although {change(metric)}: within {limit(metric)}."
+        return (
+            f"{attempt} did not pass, although {change(metric)}: within {limit(metric)}. Its "
+            "outputs are so noisy that this may be luck, which more samples would settle."
+        )
     more = metric.samples_to_settle
     return (
         f"{attempt} is not proven: {change(metric)}, but --strict needs the drop's bound, "

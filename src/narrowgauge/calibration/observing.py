@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -50,9 +51,9 @@ class Collector:
         observers: Mapping[str, Observer],
         indices: Sequence[int],
         cache: Cache,
-        out_of_time: Callable[[int], bool],
+        has_spent: Callable[[float, int], bool],
     ) -> tuple[int, Statistics]:
-        """The number of samples that were seen, and their statistics."""
+        """The samples seen, and their statistics. `has_spent` asks after a share of its time."""
         first, *later = stages = self._stages(observers)
 
         def is_enough(samples: int, seen: Statistics) -> bool:
@@ -60,6 +61,7 @@ class Collector:
             is_large = len(stages) * sum(each.size for each in seen.values()) >= _LARGE_SAMPLE
             return is_large and samples >= (3 if self.search_follows else 2) * GROUP
 
+        out_of_time = partial(has_spent, 1 / len(stages))
         done, total = self._stage(first, indices, cache.within(first), is_enough, out_of_time)
         for stage in later:
             total |= self._stage(stage, indices[:done], cache.within(stage, done))[1]

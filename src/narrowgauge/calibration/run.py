@@ -140,7 +140,7 @@ class Calibration:
             try:
                 return self._decided(search, trials, validator)
             except KeyboardInterrupt:
-                best = search.best_so_far()
+                best = search.best_so_far(validator.rejected)
                 if best is None:
                     raise
                 unchecked = Checked(best)
@@ -215,7 +215,7 @@ class Calibration:
         cache = cache_keys.statistics_cache(runner.cache, workload, indices)
         collector = Collector(runner, workload.calibration, self._progress, request.search)
         self.outcome.calibrated, statistics = collector.collect(
-            observers, indices, cache, lambda done: self._has_spent(0.35, done)
+            observers, indices, cache, lambda share, done: self._has_spent(0.35 * share, done)
         )
         device.check_layers(source, self._platform, statistics)
         planner = Planner(source, runner.model_sha256, self._platform, statistics, self._excluded)

@@ -1,6 +1,6 @@
 """Layer classification. A format says what each operator is, and this makes a Network of them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.network import Layer, Network, Role, Weights
+from narrowgauge.quantize.network import Layer, Network, OtherWork, Role, Weights
 
 _MAX_POOLS = ("MaxPool", "MAX_POOL_2D")
 _CHANGES_OF_LAYOUT = ("Transpose", "TRANSPOSE", "Reshape", "RESHAPE")
@@ -66,18 +66,21 @@ def with_bias(layer: Layer, addition: str, result: str, bias: Array) -> Layer:
     return replace(layer, bias=bias, outputs=(result,), folded=(addition,))
 
 
+def without_idle(layers: Sequence[Layer], work: OtherWork) -> tuple[Layer, ...]:
+    """Without the operators that are folded into others, or that read no float and do no work."""
+    folded = {name for layer in layers for name in layer.folded}
+    return tuple(
+        each
+        for each in layers
+        if each.name not in folded and (each.inputs or each.weights or each.name in work.layers)
+    )
+
+
 def assembled(
     network: Network, clamps: Mapping[str, tuple[float, float]], fills: Mapping[str, float]
 ) -> Network:
-    """From a layer for each operator, with the limits of clamps and the values of paddings."""
-    folded = {name for layer in network.layers for name in layer.folded}
-    working = network.other_work.layers
-    layers = (
-        each
-        for each in network.layers
-        if each.name not in folded and (each.inputs or each.weights or each.name in working)
-    )
-    return _with_max_padding(_with_clamps(replace(network, layers=tuple(layers)), clamps), fills)
+    """Given the limits of each clamp and the value of each padding, by their names."""
+    return _with_max_padding(_with_clamps(network, clamps), fills)
 
 
 def _with_clamps(network: Network, clamps: Mapping[str, tuple[float, float]]) -> Network:

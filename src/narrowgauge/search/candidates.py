@@ -18,6 +18,8 @@ _CLEAR = 2.5
 """Standard errors. A race looks at its scores several times, so the usual two would be too few."""
 _INAUDIBLE = 1e-4
 """At 40 dB hardly an answer changes, so still less error is worth no time."""
+_LOUD = 0.1
+"""At 10 dB a model is seldom still right, so a small drop on few samples is more likely luck."""
 
 _UNKNOWN = Cost(math.inf, beats_float=False)
 
@@ -52,10 +54,20 @@ def load(assessment: Assessment | None, limits: Sequence[float], errors: float =
     )
 
 
+def suspicion(assessment: Assessment, limits: Sequence[float]) -> float:
+    """Above 1 where the outputs are very noisy, and no drop is clearly within to clear them."""
+    return min(assessment.error / _LOUD, load(assessment, limits, _CLEAR))
+
+
 def is_clearly_within(assessment: Assessment | None, limits: Sequence[float]) -> bool:
     """Whether more samples would be unlikely to show a drop over its limit."""
     enough = assessment is not None and assessment.samples >= _FEWEST_TO_PASS
     return enough and load(assessment, limits, _CLEAR) <= 1
+
+
+def is_clearly_over(assessment: Assessment | None, limits: Sequence[float]) -> bool:
+    """Whether more samples would be unlikely to bring every drop within its limit."""
+    return load(assessment, limits, -_CLEAR) > 1
 
 
 class Candidates:
@@ -89,7 +101,7 @@ class Candidates:
                 self._record(recipe, self.trials.assess(recipe, self._is_clear))
             except TrialFailedError as failure:
                 self._record(recipe, failure)
-        if cost and not self[recipe].failure:
+        if cost and self[recipe].cost is _UNKNOWN and not self[recipe].failure:
             self._record(recipe, cost)
         return self[recipe]
 
@@ -111,4 +123,4 @@ class Candidates:
             self._known[recipe] = Candidate(recipe, failure=str(found))
 
     def _is_clear(self, found: Assessment) -> bool:
-        return is_clearly_within(found, self._limits) or load(found, self._limits, -_CLEAR) > 1
+        return is_clearly_within(found, self._limits) or is_clearly_over(found, self._limits)

@@ -140,7 +140,8 @@ class Fallback(Move):
         converted = work.converted_tensors(planner.network, placement)
         elements = sum(planner.statistics[name].size for name in converted)
         rate = np.clip(now.conversions / max(elements, 1), *_MILLISECONDS_PER_ELEMENT)
-        total = sum(in_float.values()) or 1.0
+        if not (total := sum(in_float.values())):
+            raise TrialFailedError("the profile names no layer")
         more = {
             name: (in_float.get(name, 0) - now.layers.get(name, 0)) / total
             for name in placement.precisions

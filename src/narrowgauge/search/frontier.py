@@ -29,10 +29,18 @@ def points_of(search: Search, checked: Mapping[Recipe, Point]) -> list[Point]:
     predicted = {}
     for base, *proposals in search.walks.values():
         anchors = [each for each in (base, *proposals) if each.recipe in measured and each.error]
-        shift = measured[base.recipe].cost - base.cost
+        shifts = {
+            each.cost: measured[each.recipe].cost - each.cost
+            for each in (base, *proposals)
+            if each.recipe in measured and measured[each.recipe].cost < math.inf
+        }
         # A promise of both less cost and less error counts only once it has been timed.
         for each in proposals if anchors else ():
             if each.cost > base.cost or each.error > base.error:
+                # It gains no more than the dearest timed one before it turned out to.
+                shift = shifts[
+                    max((cost for cost in shifts if cost <= each.cost), default=base.cost)
+                ]
                 predicted[each.recipe] = _predicted(each, shift, anchors, measured)
     timed = {recipe: each for recipe, each in measured.items() if each.cost < math.inf}
     # What recovery has replaced differs from its successor only by the luck of its samples.
@@ -62,7 +70,7 @@ def cheapest_within(
     within = [
         each
         for each in points
-        if each.cost * TIE < ceiling
+        if 0 < each.cost * TIE < ceiling
         and all(drop <= limit for drop, limit in zip(each.drops, limits, strict=True))
     ]
     return min(within, key=lambda each: each.cost, default=None)

@@ -1,11 +1,19 @@
 """The search for the cheapest model within the limits. It has no way to reach the holdout."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from narrowgauge.search.candidates import TIE, Candidate, Candidates, is_clearly_within, load
+from narrowgauge.search.candidates import (
+    TIE,
+    Candidate,
+    Candidates,
+    is_clearly_over,
+    is_clearly_within,
+    load,
+    suspicion,
+)
 from narrowgauge.search.moves import Move
 from narrowgauge.search.path import Path, Proposal
 from narrowgauge.search.recipes import Choice, Offer, Recipe
@@ -41,10 +49,12 @@ class _Goal:
 
     def load(self, candidate: Candidate) -> float:
         """Above 1 it is missed, and by about that factor of error."""
-        drop = load(candidate.assessment, self.limits)
+        if (found := candidate.assessment) is None:
+            return math.inf
+        drop = load(found, self.limits)
         if self.gives_benefit_of_doubt:
-            drop = max(drop - 1, load(candidate.assessment, self.limits, -1))
-        return max(drop, candidate.error / self.most_error) if candidate.assessment else drop
+            drop = max(drop - 1, load(found, self.limits, -1))
+        return max(drop, suspicion(found, self.limits), found.error / self.most_error)
 
     def passes(self, candidate: Candidate) -> bool:
         return self.load(candidate) <= 1
@@ -84,9 +94,11 @@ class Search:
             if not goal.most_error:
                 return
 
-    def best_so_far(self) -> Candidate | None:
-        """For a search that was interrupted."""
-        return self._best(_Goal(self._settings.limits, gives_benefit_of_doubt=True))
+    def best_so_far(self, rejected: Container[Recipe]) -> Candidate | None:
+        """For a search that was interrupted, where no holdout will settle a doubt."""
+        firm, doubtful = _Goal(self._limits), _Goal(self._settings.limits, math.inf, True)
+        left = [each for each in self._passing(doubtful) if each.recipe not in rejected]
+        return min(left, key=lambda each: (not firm.passes(each), each.rank), default=None)
 
     def closest(self) -> Candidate | None:
         """For when nothing will do: the most accurate that beats float, or else the cheapest."""
@@ -120,14 +132,19 @@ class Search:
                 self.candidates.assess(recipe)
         if missed := self._missed(goal):
             self._recover(missed, goal)
+        for base in self._missed(goal):  # other schemes may need other settings
+            if not is_clearly_over(base.assessment, goal.limits):
+                self._recover([base], goal)
         if (leader := self._best(goal)) and leader.recipe in self._bases:
             if not is_clearly_within(leader.assessment, goal.limits):
                 self._recover([leader], goal)
             self._walk(self._best(goal) or leader, goal)
+        worthwhile = math.inf
         for base in self._missed(goal):
-            # Only where one base has nothing more to offer does a noisier one stand a chance.
-            if self._walk(base, goal)[-1].cost * TIE >= self._ceiling(goal):
-                break
+            could_win = base.cost.value * TIE < min(worthwhile, self._ceiling(goal))
+            # Once a walk has reached the ceiling, a noisier base needs more room to stand a chance.
+            if could_win and self._walk(base, goal)[-1].cost * TIE >= self._ceiling(goal):
+                worthwhile = 0 if self._passing(goal) else base.cost.value
 
     def _worthwhile_starts(self) -> list[Recipe]:
         """Those that beat float, cheapest first. One more takes the offers that are pure gain."""
@@ -208,7 +225,7 @@ class Search:
                 self.candidates.price([last.recipe])
             loads.append(goal.load(self.candidates.assess(last.recipe)))
             if loads[-1] <= 1:
-                ceiling = last.cost
+                ceiling, left = last.cost, left[: left.index(last)]
                 yield last
             else:
                 left = [each for each in left if each.cost > last.cost]

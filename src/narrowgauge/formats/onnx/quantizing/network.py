@@ -21,7 +21,14 @@ from narrowgauge.formats.onnx.quantizing.norms import scaling_slots
 from narrowgauge.formats.onnx.work import other_work
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Array
-from narrowgauge.passes.layers import assembled, convolution, embedding, weighted, with_bias
+from narrowgauge.passes.layers import (
+    assembled,
+    convolution,
+    embedding,
+    weighted,
+    with_bias,
+    without_idle,
+)
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.network import CONTROL_FLOW, Layer, Network, Role, Weights
 
@@ -51,11 +58,10 @@ def network_of(model: ir.Model) -> Network:
     graph = model.graph
     layers = [_layer_of(node) for node in graph if not is_standard(node, *SHAPE_READERS)]
     work = other_work(model, {each.name for each in layers if each.role is Role.WEIGHTED})
-    folded = {name for layer in layers for name in layer.folded}
-    readers = (each for each in layers if each.role is not Role.OPAQUE and each.name not in folded)
-    read = {tensor for layer in readers for tensor in layer.inputs}
+    kept = without_idle(layers, work)
+    read = {tensor for layer in kept if layer.role is not Role.OPAQUE for tensor in layer.inputs}
     network = Network(
-        tuple(layers),
+        kept,
         tuple(map(name_of, graph.inputs)),
         tuple(map(name_of, graph.outputs)),
         {name: _reader(value) for name, value in graph.initializers.items() if name in read},

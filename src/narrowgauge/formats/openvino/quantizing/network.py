@@ -9,7 +9,14 @@ from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.graph import Kind, Operator
 from narrowgauge.graph.tensor import Shape
 from narrowgauge.graph.work import Work, WorkCounter, open_operands, resized
-from narrowgauge.passes.layers import assembled, convolution, embedding, weighted, with_bias
+from narrowgauge.passes.layers import (
+    assembled,
+    convolution,
+    embedding,
+    weighted,
+    with_bias,
+    without_idle,
+)
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.network import CONTROL_FLOW, Layer, Network, OtherWork, Role, Weights
 
@@ -42,7 +49,7 @@ def network_of(model: Prepared) -> Network:
         if each.type in ("ReLU", "Clamp")
     }
     has_state = any(each.type == "Assign" for each in graph.operators)
-    network = Network(tuple(layers), inputs, outputs, {}, work, has_state)
+    network = Network(without_idle(layers, work), inputs, outputs, {}, work, has_state)
     fills = {
         each.name: float(fill().item())
         for each in graph.operators
