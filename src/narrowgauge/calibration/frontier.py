@@ -6,6 +6,7 @@ from narrowgauge.calibration.holdout import CANDIDATE, HoldoutValidator
 from narrowgauge.calibration.runner import FLOAT, rival_in
 from narrowgauge.quantize.work import stored_bytes_saved
 from narrowgauge.report.calibration import FrontierPoint
+from narrowgauge.search.candidates import trusted_drops
 from narrowgauge.search.frontier import Point, cheapest_within, points_of
 from narrowgauge.search.recipes import Recipe
 from narrowgauge.search.search import Search
@@ -45,7 +46,8 @@ def _checked(validator: HoldoutValidator) -> dict[Recipe, Point]:
         if each.timings and validator.planning.objective == "latency":
             cost = 1 / each.timings.ratio(CANDIDATE, rival_in(each.timings)).value
         unscored = (math.inf,) * len(validator.holdout.metrics)
-        points[recipe] = Point(recipe, cost, tuple(drop.value for drop in each.drops) or unscored)
+        drops = trusted_drops(each.assessment) if each.assessment else unscored
+        points[recipe] = Point(recipe, cost, drops)
     return points
 
 

@@ -38,6 +38,12 @@ class Checked:
     holds_for: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
+    @property
+    def assessment(self) -> Assessment | None:
+        """The holdout's figures, in the form of the search's."""
+        measured = tuple(Estimate(each.value, each.standard_error) for each in self.drops)
+        return self.scores and Assessment(self.scores.error, measured, self.scores.count)
+
 
 @dataclass
 class HoldoutValidator:
@@ -131,10 +137,9 @@ class HoldoutValidator:
         holdout.gate.check_missable([own for _, own, _ in scores.pairs()], self.settings.limits)
         drops = scores.drops(alpha)
         verdict = judge(drops, self.settings.limits, self.settings.strict)
-        measured = tuple(Estimate(each.value, each.standard_error) for each in drops)
-        doubt = suspicion(Assessment(scores.error, measured, scores.count), self.settings.limits)
-        verdict = None if verdict == "inconclusive" and doubt > 1 else verdict
-        return replace(checked, scores=scores, drops=drops, verdict=verdict)
+        checked = replace(checked, scores=scores, drops=drops, verdict=verdict)
+        is_suspect = checked.assessment and suspicion(checked.assessment, self.settings.limits) > 1
+        return replace(checked, verdict=None) if is_suspect and verdict != "met" else checked
 
     def _timed(self, session: WorkerSession) -> Timings:
         with self.progress.step("Timing the finalist beside the float model"):

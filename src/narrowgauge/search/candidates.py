@@ -59,6 +59,12 @@ def suspicion(assessment: Assessment, limits: Sequence[float]) -> float:
     return min(assessment.error / _LOUD, load(assessment, limits, _CLEAR))
 
 
+def trusted_drops(assessment: Assessment) -> tuple[float, ...]:
+    """The least limits that it would pass: its drops, with a margin where it is very noisy."""
+    errors = _CLEAR if assessment.error > _LOUD else 0
+    return tuple(each.value + errors * each.standard_error for each in assessment.estimates)
+
+
 def is_clearly_within(assessment: Assessment | None, limits: Sequence[float]) -> bool:
     """Whether more samples would be unlikely to show a drop over its limit."""
     enough = assessment is not None and assessment.samples >= _FEWEST_TO_PASS

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from narrowgauge.search.candidates import TIE
+from narrowgauge.search.candidates import TIE, trusted_drops
 from narrowgauge.search.path import Proposal
 from narrowgauge.search.recipes import Recipe
 from narrowgauge.search.search import Search
@@ -20,9 +20,7 @@ class Point(NamedTuple):
 def points_of(search: Search, checked: Mapping[Recipe, Point]) -> list[Point]:
     """A figure from the holdout replaces the search's, which replaces a prediction."""
     measured = {
-        each.recipe: Point(
-            each.recipe, each.cost.value, tuple(e.value for e in each.assessment.estimates)
-        )
+        each.recipe: Point(each.recipe, each.cost.value, trusted_drops(each.assessment))
         for each in search.candidates.tried()
         if each.assessment
     } | dict(checked)
