@@ -9,6 +9,7 @@ from narrowgauge.search.frontier import cheapest_within, points_of
 from narrowgauge.search.recipes import Recipe
 from narrowgauge.search.search import Search, Settings
 from narrowgauge.search.trials import LayerTimes, OutOfTimeError
+from tests.search import simulation
 from tests.search.simulation import LIMIT, SCHEME, Simulation
 
 
@@ -111,3 +112,18 @@ def test_an_interrupted_search_never_offers_what_the_holdout_turned_down():
     first = next((search := Simulation(0).search()).finalists())
     assert search.best_so_far([]) == first
     assert search.best_so_far([first.recipe]) != first
+
+
+@pytest.mark.parametrize(("share", "winner"), [(0.99, "static"), (0.95, "other")])
+def test_another_scheme_must_clearly_beat_the_platforms_first(monkeypatch, share, winner):
+    monkeypatch.setattr(simulation, "CLOCK_NOISE", 0)
+
+    class TwoSchemes(Simulation):
+        def true_cost(self, recipe):
+            return super().true_cost(recipe) * (1 if recipe.scheme == SCHEME else share)
+
+    model = TwoSchemes(0)
+    model.errors, model.in_integers = model.errors / 100, 0.3 * model.in_float
+    starts = [Recipe(SCHEME), Recipe(replace(SCHEME, name="other"))]
+    search = Search(starts, model.planning.moves, model, Settings((LIMIT,)))
+    assert next(search.finalists()).recipe.scheme.name == winner

@@ -68,6 +68,11 @@ class TrialRunner:
     def float_size(self) -> int:
         return sum(file.stat().st_size for file in self.source.files)
 
+    @property
+    def has_default_precision(self) -> bool:
+        """Whether the float model competes in a narrower type too, such as bf16."""
+        return bool(self._default_precision)
+
     def build(self, plan: Plan) -> Path:
         digest = plan.digest()
         path = self._built.pop(digest, None)

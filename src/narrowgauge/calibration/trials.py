@@ -48,6 +48,7 @@ class MeasuredTrials:
         self._failures: dict[str, TrialFailedError] = {}
         self._loaded: dict[str, Runnable] = {}
         self._times: dict[Recipe | None, LayerTimes] = {}
+        self._speedup: dict[Recipe, float] = {}
         self._assessed = 0
         self.note = progress.note
 
@@ -68,7 +69,11 @@ class MeasuredTrials:
                 kernels = runner.timing_cache(plan and plan.digest()).once(
                     "profile", lambda: runner.profile(runner.build(plan) if plan else None)
                 )
-            self._times[recipe] = _layer_times(kernels, self._planning.planner)
+            times = _layer_times(kernels, self._planning.planner)
+            if recipe in self._speedup and not runner.has_default_precision:
+                # The machine's speed drifts between two profiles, and not in an interleaved timing.
+                times = times.scaled_to(self.layer_times(None).total / self._speedup[recipe])
+            self._times[recipe] = times
         return self._times[recipe]
 
     def error(self, recipe: Recipe, samples: int) -> float:
@@ -105,6 +110,7 @@ class MeasuredTrials:
             share = size / runner.float_size
             return Cost(share, compulsory or share * TIE < 1, speedup, size)
         if speedup is not None:
+            self._speedup[recipe] = speedup.value
             return Cost(1 / speedup.value, compulsory or speedup.faster, speedup)
         share = counted_cost(planner.network, self._planning.place(recipe), planner.statistics)
         return Cost(share, compulsory or share * TIE < 1)

@@ -114,7 +114,12 @@ class Search:
         return [e for e in self.candidates.tried() if e.cost.beats_float and goal.passes(e)]
 
     def _best(self, goal: _Goal) -> Candidate | None:
-        return min(self._passing(goal), key=lambda each: each.rank, default=None)
+        """The platform's first scheme is usually the fastest, so another must beat it by a tie."""
+
+        def rank(each: Candidate) -> float:
+            return each.rank * (1 if each.recipe.scheme == self._starts[0].scheme else TIE)
+
+        return min(self._passing(goal), key=rank, default=None)
 
     def _most_accurate(self, goal: _Goal) -> Candidate | None:
         return min(self._passing(goal), key=lambda each: each.error, default=None)

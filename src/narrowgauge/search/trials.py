@@ -43,6 +43,17 @@ class LayerTimes:
     layers: Mapping[str, float]
     conversions: float
 
+    @property
+    def total(self) -> float:
+        """Of the whole model."""
+        return sum(self.layers.values()) + self.conversions
+
+    def scaled_to(self, total: float) -> "LayerTimes":
+        """The same shares of another total."""
+        factor = total / (self.total or 1.0)
+        layers = {name: factor * each for name, each in self.layers.items()}
+        return LayerTimes(layers, factor * self.conversions)
+
 
 class Trials(Protocol):
     def costs(self, recipes: Sequence[Recipe]) -> list[Cost | TrialFailedError]:
