@@ -42,7 +42,7 @@ class Checked:
     def assessment(self) -> Assessment | None:
         """The holdout's figures, in the form of the search's."""
         measured = tuple(Estimate(each.value, each.standard_error) for each in self.drops)
-        return self.scores and Assessment(self.scores.error, measured, self.scores.count)
+        return Assessment(self.scores.error, measured, self.scores.count) if self.scores else None
 
 
 @dataclass
