@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import narrowgauge
+from narrowgauge.calibration import trials
+from narrowgauge.measure.timing import Ratio
 from tests.calibrate.support import normal, outputs, write
 from tests.jobs.support import faulty
 from tests.support import command
@@ -51,3 +53,11 @@ def test_the_frontier_is_shown_as_not_yet_checked(model, monkeypatch, tmp_path):
     said = command.run("calibrate", model, "--data", "x.npy", "--threshold", 10, "--report", "r.md")
     assert "not yet checked" in said.stdout
     assert "not yet checked" in (tmp_path / "r.md").read_text(encoding="utf-8")
+
+
+def test_a_lead_that_only_the_last_timing_shows_is_taken(model, monkeypatch):
+    integers_take(0.8, monkeypatch)
+    in_doubt = Ratio(1.08, 0.95, 1.2)
+    monkeypatch.setattr(trials, "speedups_of", lambda _, all: dict.fromkeys(all, in_doubt))
+    result = narrowgauge.calibrate(model, IMAGES, threshold=10)
+    assert (result.verdict, result.speedup) == ("met", pytest.approx(1.25))

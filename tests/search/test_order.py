@@ -23,7 +23,7 @@ def test_the_run_off_overrules_a_lucky_first_timing():
         return timings(lucky=5.25, quick=5.0)
 
     first = timings(float=10.0, lucky=4.95, quick=5.1, slow=7.0)
-    runner = SimpleNamespace(time=lambda sessions: first, run_off=run_off)
+    runner = SimpleNamespace(time=lambda *_: first, run_off=run_off)
     found = speedups_of(runner, dict.fromkeys(["lucky", "quick", "slow"]))
     assert found["quick"].value / found["lucky"].value == pytest.approx(1.05)
     assert found["quick"].value * found["lucky"].value == pytest.approx(10 / 4.95 * 10 / 5.1)
@@ -32,7 +32,7 @@ def test_the_run_off_overrules_a_lucky_first_timing():
 
 
 def test_a_clear_winner_needs_no_run_off():
-    runner = SimpleNamespace(time=lambda sessions: timings(float=10.0, quick=5.0, slow=7.0))
+    runner = SimpleNamespace(time=lambda *_: timings(float=10.0, quick=5.0, slow=7.0))
     assert speedups_of(runner, dict.fromkeys(["quick", "slow"]))["quick"].value == 2
 
 
@@ -76,3 +76,18 @@ def test_a_few_samples_with_no_changed_answer_leave_doubt(samples, is_clear):
 def test_very_noisy_outputs_need_a_drop_that_is_clearly_within(error, standard_error, is_suspect):
     seems_fine = Assessment(error, (Estimate(0.0, standard_error),), 36)
     assert (suspicion(seems_fine, [1.0]) > 1) is is_suspect
+
+
+def test_a_lead_in_doubt_is_timed_again_until_it_is_clear():
+    efforts = []
+
+    def time(sessions, effort):
+        efforts.append(effort)
+        rounds = [(9.0,)] * 8 + [(11.0,)] * 4 * (len(efforts) < 3)
+        found = timings(float=10.0, quick=9.0)
+        base = Timing(((10.0,),) * len(rounds), found["float"].warm_up)
+        return Timings({"float": base, "quick": Timing(tuple(rounds), base.warm_up)})
+
+    assert speedups_of(SimpleNamespace(time=time), {"quick": None})["quick"].faster
+    assert efforts == sorted(set(efforts))
+    assert len(efforts) == 3

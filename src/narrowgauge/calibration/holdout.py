@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Literal
 
-from narrowgauge.calibration.runner import TrialRunner, rival_in
+from narrowgauge.calibration.runner import TrialRunner, rival_in, time_until_clear
 from narrowgauge.calibration.trials import as_a_trial
 from narrowgauge.execution.client import WorkerSession
 from narrowgauge.execution.process import RuntimeLostError
@@ -143,10 +143,7 @@ class HoldoutValidator:
 
     def _timed(self, session: WorkerSession) -> Timings:
         with self.progress.step("Timing the finalist beside the float model"):
-            timings = self.runner.time({CANDIDATE: session}, effort=2)
-            if timings.ratio(CANDIDATE, rival_in(timings)).faster:
-                return timings
-            return self.runner.time({CANDIDATE: session}, effort=4)
+            return time_until_clear(self.runner, {CANDIDATE: session}, effort=2)
 
     def _is_late(self, scored: int) -> bool:
         """The clock, unlike the scores, may cut the holdout short without biasing the bound."""

@@ -163,7 +163,10 @@ class Calibration:
         checked = validator.first_to_pass(finalists)
         if checked is None and (closest := search.closest()):
             # The search's estimate errs high for some models, so the holdout has the last word.
-            checked = validator.check(closest, ALPHAS[0] if closest.cost.beats_float else None)
+            # So has the last timing, where the first one left a lead in doubt.
+            is_timed = planning.objective == "latency" and closest.cost.speedup
+            may_win = closest.cost.beats_float or is_timed
+            checked = validator.check(closest, ALPHAS[0] if may_win else None)
         if checked and checked.candidate.failure:
             checked = None
         failed: Verdict = "missed" if self._platform.integers_only and checked else "keep-float"

@@ -36,6 +36,7 @@ FLOAT, DEFAULT = "float", "default precision"
 _FILES_KEPT = 8
 _SECONDS_EACH = 0.4
 """Of a timing, for each model. It is repeated at more length where that leaves doubt."""
+_FURTHER_EFFORTS = (4, 12)
 _WORTH_COLLECTING = 2**25
 _LARGE_MODEL = 2**27
 
@@ -201,17 +202,26 @@ def rival_in(timings: Timings) -> str:
     return min({FLOAT, DEFAULT} & timings.keys(), key=lambda name: timings[name].median_ms)
 
 
+def time_until_clear(
+    runner: TrialRunner, sessions: Mapping[str, WorkerSession], effort: float = 1
+) -> Timings:
+    """Float must not win by noise, so a lead that is in doubt is timed at more length."""
+    timings = runner.time(sessions, effort)
+    for more in _FURTHER_EFFORTS:
+        ratios = _against_float(timings, sessions).values()
+        if any(each.faster for each in ratios) or max(each.value for each in ratios) <= TIE:
+            break
+        timings = runner.time(sessions, more)
+    return timings
+
+
 def speedups_of(runner: TrialRunner, sessions: Mapping[str, WorkerSession]) -> dict[str, Ratio]:
     """Against the quickest way to run the float model."""
     if not sessions:
         return {}
-    timings = runner.time(sessions)
+    timings = time_until_clear(runner, sessions)
     ratios = _against_float(timings, sessions)
     best = max(ratios.values(), key=lambda each: each.value)
-    # Float must not win by noise.
-    if best.value > TIE and not any(each.faster for each in ratios.values()):
-        hopeful = {name: sessions[name] for name in sessions if ratios[name].value > 1}
-        return ratios | _against_float(runner.time(hopeful, effort=4), hopeful)
     close = [name for name, each in ratios.items() if each.faster and each.high > best.low]
     if len(close) < 2:
         return ratios
