@@ -89,6 +89,7 @@ class Contest:
         return {
             "workload": self.name,
             "runtime": self.runtime,
+            "vnni": "vnni" in this_cpu().features,
             "given": len(self._given),
             "scored": len(self._scored),
             "calibration": min(self.settings.calibration, len(list(self._samples.iterdir()))),

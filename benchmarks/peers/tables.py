@@ -123,6 +123,7 @@ def standings(contests):
         rows.append(
             [
                 _title(contest) + " †" * WORKLOADS[contest["workload"]].untuned,
+                "VNNI" if contest["vnni"] else "AVX2",
                 f"{contest['given']} / {contest['scored']}",
                 ours.get("verdict", "failed") + (", does not hold" if misses else ""),
                 found["rival"],
@@ -130,7 +131,7 @@ def standings(contests):
                 *(form.format(found[key]) if key in found else "" for key, form in forms.items()),
             ]
         )
-    header = ["workload", "rows given / scored", "verdict", "rival", "speed", "SQNR"]
+    header = ["workload", "CPU", "rows given / scored", "verdict", "rival", "speed", "SQNR"]
     return _table([*header, "÷ unsearched", "search time", "time", "memory"], rows)
 
 
