@@ -22,6 +22,7 @@ def settings():
     add("--short", action="store_true", help="the published run: fewer rows for the large models")
     add("--calibration", type=int, default=300, help="how many of them the peers calibrate on")
     add("--control", action="store_true", help="also race NNCF's accuracy control")
+    add("--spending", action="store_true", help="measure --allow instead, into spending.md")
     add("--last-release", metavar="PYTHON", help="one that has it installed, to run beside")
     add("--ai-edge-python", default=ROOT / ".cache/ai-edge/bin/python", help="it pins LiteRT")
     return parser.parse_args()
@@ -29,16 +30,22 @@ def settings():
 
 def main():
     chosen = settings()
-    folder = chosen.folder.resolve()
+    folder, record = chosen.folder.resolve(), "spending.json" if chosen.spending else "result.json"
     for name in chosen.workloads:
         for runtime in WORKLOADS[name].runtimes:
             if runtime in (chosen.runtime or [runtime]):
                 contest = Contest(name, runtime, folder, chosen)
-                if not (result := contest.folder / "result.json").exists():
-                    result.write_text(json.dumps(contest.run()))
+                if not (result := contest.folder / record).exists():
+                    run = contest.run_spending if chosen.spending else contest.run
+                    result.write_text(json.dumps(run()))
     order = list(WORKLOADS)
-    contests = [json.loads(each.read_text()) for each in folder.glob("*/result.json")]
+    contests = [json.loads(each.read_text()) for each in folder.glob(f"*/{record}")]
     contests.sort(key=lambda each: (order.index(each["workload"]), each["runtime"]))
+    if chosen.spending:
+        text = f"{tables.spending(contests)}\n\n{tables.details(contests)}\n"
+        (folder / "spending.md").write_text(text, encoding="utf-8")
+        sys.stdout.write(text)
+        return
     (folder / "tables.md").write_text(tables.markdown(contests), encoding="utf-8")
     tables.plot(contests, folder / "plot.png")
     sys.stdout.write(tables.summary(contests) + "\n\n" + tables.standings(contests) + "\n")

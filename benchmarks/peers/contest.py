@@ -20,12 +20,18 @@ from narrowgauge.platforms.cpu import this_cpu
 FLOAT, DEFAULT = "float", "float, default precision"
 OURS, UNSEARCHED, SMALLEST = "narrowgauge", "narrowgauge --no-search", "narrowgauge, size"
 TIGHT, LAST = "narrowgauge, same threshold", "narrowgauge, last release"
-_FLAGS = {UNSEARCHED: ["--no-search"], SMALLEST: ["--objective", "size"]}
+ALLOWED, LOOSE = "narrowgauge --allow all", ", 3 points"
+_FLAGS = {
+    UNSEARCHED: ["--no-search"],
+    SMALLEST: ["--objective", "size"],
+    ALLOWED: ["--allow", "all"],
+}
+_SPARSITIES = (0.1, 0.2, 0.35, 0.5)
 _SHORT_ROWS = {
     "ResNet-18": 650,
     "ResNet-50": 500,
     "EfficientNet-Lite0": 650,
-    "ViT-B/16": 120,
+    "ViT-B/16": 500,
     "DistilBERT": 500,
     "MiniLM": 300,
     "E5-small": 300,
@@ -76,6 +82,23 @@ class Contest:
         entries = {each: self._entry(each) for each in tools if each not in self._without}
         if self.settings.control and "NNCF" in entries and (limit := self._tight_threshold()):
             entries |= {tool: self._entry(tool, limit) for tool in (quantizers.CONTROL, TIGHT)}
+        return self._timed(entries)
+
+    def run_spending(self):
+        """With and without --allow, at one point and at three, and with onnxsim among the peers."""
+        peers = quantizers.peers_for(self.runtime, self.workload.transformer)
+        peers = [each for each in peers if each not in self._without]
+        entries = {each: self._entry(each) for each in (*peers, OURS, ALLOWED)}
+        entries |= {each + LOOSE: self._entry(each + LOOSE, 3.0) for each in (OURS, ALLOWED)}
+        last = [each for each in peers if each != "NNCF for ONNX"][-1]  # the fastest, as a rule
+        for sparsity in _SPARSITIES if self.runtime != "litert" else ():
+            tool = f"onnxsim {sparsity:.0%} + {last}"
+            entries[tool] = entry = self._entry(tool, quantizer=last, sparsity=sparsity)
+            if "failure" in entry or entry["drop"] - entry["error"] > 3:
+                break
+        return self._timed(entries)
+
+    def _timed(self, entries):
         loaders = {FLOAT: partial(bare.load, self.runtime, self.workload.model)}
         if self.runtime == "openvino" and bare.has_bfloat16():
             loaders[DEFAULT] = partial(loaders[FLOAT], default_precision=True)
@@ -100,12 +123,12 @@ class Contest:
     def _output(self, tool):
         return self.folder / _plain(tool) / f"model{bare.SUFFIXES[self.runtime]}"
 
-    def _entry(self, tool, threshold=1.0):
+    def _entry(self, tool, threshold=1.0, quantizer=None, **job):
         output = self._output(tool)
         record = output.with_name("entry.json")
         if not record.exists():
             output.parent.mkdir(exist_ok=True)
-            entry = {"threshold": threshold, **self._quantize(tool, output, threshold)}
+            entry = {"threshold": threshold, **self._quantize(quantizer or tool, output, threshold, job)}
             if output.exists():
                 files = {output, output.with_suffix(".bin")}
                 try:
@@ -120,10 +143,10 @@ class Contest:
             print(self.name, self.runtime, tool, entry, file=sys.stderr, flush=True)
         return json.loads(record.read_text())
 
-    def _quantize(self, tool, output, threshold):
+    def _quantize(self, tool, output, threshold, job):
         model = self.workload.model
         if tool in quantizers.QUANTIZERS:
-            job = {"model": str(model), "output": str(output), "samples": str(self._samples)}
+            job |= {"model": str(model), "output": str(output), "samples": str(self._samples)}
             job |= {"calibration": self.settings.calibration, "threshold": threshold}
             job |= {"transformer": self.workload.transformer}
             job |= {"saturates": choose_platform(HOST, self.runtime, this_cpu()).saturates}
@@ -134,7 +157,7 @@ class Contest:
         command = [python, "-m", "narrowgauge", "calibrate", model, "--json"]
         command += self.workload.for_narrowgauge(self._given, self.folder)
         command += ["--threshold", threshold, "--threads", bare.THREADS[self.runtime]]
-        command += ["--output", output, *_FLAGS.get(tool, ())]
+        command += ["--output", output, *_FLAGS.get(tool.removesuffix(LOOSE), ())]
         cost = watched(command, output.parent, NARROWGAUGE_RUN_DIR=str(output.with_name("run")))
         said = json.loads(output.with_name("stdout").read_text() or "{}")
         return cost | {key: said[key] for key in ("verdict", "recipe") if key in said}

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -20,6 +20,8 @@ class Job:
     saturates: bool
     """Without VNNI both ONNX Runtime and NNCF advise 7-bit weights."""
     threshold: float
+    sparsity: float = 0
+    """The share of the channels and heads that onnxsim removes first."""
 
     def files(self):
         return sorted(Path(self.samples).glob("*.npz"))
@@ -67,6 +69,19 @@ def _at_least_13(model):
 
     opset = next(each.version for each in model.opset_import if not each.domain)
     return model if opset >= 13 else version_converter.convert_version(model, 13)
+
+
+def _pruned(job):
+    import onnx
+    import onnxsim
+
+    model = onnx.load(job.model)
+    settings = {"calibration_data": list(job.feeds(_onnx_inputs(model)))[:32]}
+    model = onnxsim.apply_structured_wanda_pruning(model, sparsity=job.sparsity, **settings)
+    if job.transformer:
+        model = onnxsim.apply_attention_head_wanda_pruning(model, sparsity=job.sparsity, **settings)
+    onnx.save(model, path := Path(job.output).with_name("pruned.onnx"))
+    return replace(job, model=str(path))
 
 
 def ort_default(job):
@@ -186,4 +201,5 @@ def peers_for(runtime, transformer):
 
 if __name__ == "__main__":
     sys.modules["torch"] = None  # NNCF would import it where it is installed, and be charged for it
-    QUANTIZERS[sys.argv[1]](Job(**json.loads(sys.argv[2])))
+    asked = Job(**json.loads(sys.argv[2]))
+    QUANTIZERS[sys.argv[1]](_pruned(asked) if asked.sparsity else asked)

@@ -4,15 +4,15 @@ from statistics import geometric_mean, median
 
 import numpy as np
 
-from benchmarks.peers.contest import DEFAULT, FLOAT, LAST, OURS, SMALLEST, TIGHT, UNSEARCHED
+from benchmarks.peers.contest import ALLOWED, DEFAULT, FLOAT, LAST, LOOSE, OURS, SMALLEST, TIGHT, UNSEARCHED
 from benchmarks.peers.quantizers import CONTROL, QUANTIZERS
 from benchmarks.peers.workloads import WORKLOADS
 
 _RUNTIMES = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "litert": "LiteRT"}
 
 
-def holds(entry):
-    return "milliseconds" in entry and entry["drop"] - entry["error"] <= 1 + 1e-9
+def holds(entry, threshold=1):
+    return "milliseconds" in entry and entry["drop"] - entry["error"] <= threshold + 1e-9
 
 
 def is_quantized(entry):
@@ -25,8 +25,8 @@ def ratios(entry, other):
     return np.divide(other["milliseconds"], entry["milliseconds"])
 
 
-def fastest(entries, tools):
-    holding = [tool for tool in tools if tool in entries and holds(entries[tool])]
+def fastest(entries, tools, threshold=1):
+    holding = [tool for tool in tools if tool in entries and holds(entries[tool], threshold)]
     return max(holding, key=lambda t: median(ratios(entries[t], entries[FLOAT])), default=None)
 
 
@@ -135,6 +135,38 @@ def standings(contests):
     return _table([*header, "÷ unsearched", "search time", "time", "memory"], rows)
 
 
+def spending(contests):
+    """Speed over the rival's, with and without --allow."""
+    rows, speeds = [], {1: [], 3: []}
+    for contest in contests:
+        entries = contest["entries"]
+        others = [tool for tool in entries if not tool.startswith(OURS)]
+        title = _title(contest) + " †" * WORKLOADS[contest["workload"]].untuned
+        for threshold, ending in ((1, ""), (3, LOOSE)):
+            rival = fastest(entries, others, threshold)
+            whole, allowed = (entries[each + ending] for each in (OURS, ALLOWED))
+            counted = (
+                fastest(entries, [each + ending], threshold) or fastest(entries, [FLOAT, DEFAULT])
+                for each in (OURS, ALLOWED)
+            )
+            speeds[threshold].append([median(ratios(entries[e], entries[rival])) for e in counted])
+            figures = (f"{each:.2f}" for each in speeds[threshold][-1])
+            seconds = f"{allowed['seconds'] / whole['seconds']:.1f}"
+            rows.append([title, threshold, rival, *figures, _drop(allowed, threshold), seconds])
+            title = ""
+    for threshold, pairs in speeds.items():
+        means = (f"{geometric_mean(each):.2f}" for each in zip(*pairs, strict=True))
+        rows.append(["geometric mean", threshold, "", *means, "", ""])
+    header = ["workload", "points", "rival", "speed without", "with `--allow all`", "its drop"]
+    return _table([*header, "its search time"], rows)
+
+
+def _drop(entry, threshold):
+    if "milliseconds" not in entry:
+        return entry.get("verdict", "failed")
+    return f"{entry['drop']:.1f} ± {entry['error']:.1f}" + ("" if holds(entry, threshold) else " ✗")
+
+
 def details(contests):
     rows = []
     for contest in contests:
@@ -152,7 +184,7 @@ def _cells(entry, reference):
     cost = [f"{entry['seconds']:.0f}", f"{entry['memory'] / 1e9:.2f}"] if "seconds" in entry else []
     if "milliseconds" not in entry:
         return [entry.get("verdict", "failed"), "", "", "", *cost]
-    drop = f"{entry['drop']:.1f} ± {entry['error']:.1f}" + ("" if holds(entry) else " ✗")
+    drop = _drop(entry, 3 if entry.get("threshold") == 3 else 1)
     size = f"{entry['size'] / 1e6:.3g}" if "size" in entry else ""
     speed = f"{median(ratios(entry, reference)):.2f}"
     return [speed, drop, f"{entry['sqnr']:.1f}", size, *(cost or ["", ""])]

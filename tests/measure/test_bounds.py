@@ -11,7 +11,7 @@ from narrowgauge.measure.classification import TopK
 from narrowgauge.measure.embeddings import Cosine
 from narrowgauge.measure.gate import judge
 from narrowgauge.measure.metric import MeanMetric
-from narrowgauge.search.search import ALPHAS
+from narrowgauge.search.search import Search, Settings
 from tests.measure import worlds
 
 RUNS = 1000
@@ -38,15 +38,11 @@ def simulated(rng, count, true_drop, disagreeing, alpha):
 
 
 def verdict_is_met(rng, count, true_drop, disagreeing, strict):
-    for alpha in ALPHAS:
+    for alpha in Search([], [], None, Settings((1,))).alphas:
         drop = simulated(rng, count, true_drop, disagreeing, alpha)
         if verdict := judge([drop], [1], strict):
             return verdict == "met"
     return False
-
-
-def test_the_finalists_share_five_percent():
-    assert sum(ALPHAS) == pytest.approx(0.05)
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,10 @@ from pathlib import Path
 
 from narrowgauge.calibration.destination import format_of, size_of
 from narrowgauge.calibration.sources import open_source
-from narrowgauge.errors import OptionError
+from narrowgauge.errors import ModelError, OptionError
 from narrowgauge.files import PathLike, check_output, locate, staged
 from narrowgauge.formats.detection import SUFFIXES
+from narrowgauge.passes.restructuring import restructured
 from narrowgauge.quantize.consistency import first_misfit
 from narrowgauge.quantize.plan import read_plan, sha256_of
 from narrowgauge.report.calibration import ApplyResult
@@ -30,7 +31,12 @@ def apply(
             f"The plan {plan_path} was made for another model than {path}. "
             "Give the float model that was calibrated, or calibrate this one."
         )
-    if misfit := first_misfit(chosen, source):
+    try:
+        source = restructured(source, chosen.structure)
+        misfit = first_misfit(chosen, source)
+    except ModelError as cause:
+        misfit = str(cause).rstrip(".")
+    if misfit:
         raise OptionError(
             f"The plan {plan_path} does not fit the model: {misfit}. "
             "Use the plan as calibrate wrote it."

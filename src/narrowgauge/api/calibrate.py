@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 from narrowgauge import formats
 from narrowgauge.calibration import cache_keys, device, torch_module, workload
 from narrowgauge.calibration.destination import Destination, format_of, output_for
+from narrowgauge.calibration.padded_batches import skipping_padding
 from narrowgauge.calibration.run import Calibration
 from narrowgauge.calibration.runner import TrialRunner
 from narrowgauge.calibration.sources import open_source
@@ -80,6 +81,7 @@ def calibrate(
     report: PathLike | None = None,
     report_samples: bool = True,
     progress: str | bool | None = None,
+    allow: str | Sequence[str] | None = None,
     **options: Unpack[_Options],
 ) -> CalibrationResult:
     """Quantize a float model to the fastest, or smallest, one whose drop is within `threshold`.
@@ -153,11 +155,13 @@ def calibrate(
             runtime,
             reference,
             scratch,
-            inputs_to_time(reference, samples.calibration, shapes),
+            inputs_to_time(reference, samples.calibration, shapes, request.batch_size),
             request.timing_iterations,
             cache_keys.model_cache(folder, digest, source, runtime, load_options),
             cluster,
         )
+        if search and table.is_this_machine and request.objective == "latency":
+            runner = skipping_padding(runner, shown)
         run = Calibration(str(name), request, table, runner, samples, destination, shown, started)
         result = run.searched() if search else run.unchecked()
         if page:

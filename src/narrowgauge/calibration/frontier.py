@@ -67,9 +67,14 @@ def _size(point: Point, validator: HoldoutValidator) -> int:
     if planning.objective == "size":
         return round(point.cost * runner.float_size)
     finalist = validator.checked[-1].candidate.recipe
-    saved, by_finalist = (
-        stored_bytes_saved(planning.planner.network, planning.place(each))
-        for each in (point.recipe, finalist)
-    )
+
+    def saved_by(recipe: Recipe) -> float:
+        config = planning.config(recipe)
+        kept = {
+            name: share for e in planning.moves for name, share in e.weights_kept(config).items()
+        }
+        return stored_bytes_saved(planning.planner.network, planning.place(recipe), kept)
+
+    saved, by_finalist = saved_by(point.recipe), saved_by(finalist)
     known = runner.float_size - runner.size(planning.plan(finalist))
     return max(round(runner.float_size - known * saved / (by_finalist or 1)), 0)

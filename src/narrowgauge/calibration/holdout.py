@@ -20,7 +20,7 @@ from narrowgauge.progress import Progress
 from narrowgauge.search.candidates import Candidate, suspicion
 from narrowgauge.search.moves import Planning
 from narrowgauge.search.recipes import Recipe
-from narrowgauge.search.search import ALPHAS, Settings
+from narrowgauge.search.search import Settings
 from narrowgauge.search.trials import Assessment, TrialFailedError
 
 CANDIDATE = "candidate"
@@ -64,17 +64,19 @@ class HoldoutValidator:
         """Those that crashed, were too slow, or missed on the holdout."""
         return [*self.failures, *(e.candidate.recipe for e in self.checked if not e.verdict)]
 
-    def first_to_pass(self, finalists: Iterable[Candidate]) -> Checked | None:
+    def first_to_pass(
+        self, finalists: Iterable[Candidate], alphas: Sequence[float]
+    ) -> Checked | None:
         """Or else the one that came closest, without a verdict."""
         failed = []
-        for finalist, alpha in zip(finalists, ALPHAS, strict=False):
+        for finalist, alpha in zip(finalists, alphas, strict=False):
             checked = self.check(finalist, alpha)
             if checked.verdict:
                 return checked
             if not checked.candidate.failure:
                 failed.append(checked)
             # A later finalist was measured as slower still, so it could pass only by luck.
-            is_hopeless = self.is_too_slow(checked) or self._is_out_of_reach(checked)
+            is_hopeless = self.is_too_slow(checked) or self._is_out_of_reach(checked, alphas[1])
             if is_hopeless or time.monotonic() > self.deadline:
                 break
         return min(failed, key=self._badness, default=None)
@@ -156,12 +158,12 @@ class HoldoutValidator:
             return False
         return not timings.ratio(CANDIDATE, rival_in(timings)).faster
 
-    def _is_out_of_reach(self, checked: Checked) -> bool:
+    def _is_out_of_reach(self, checked: Checked, alpha: float) -> bool:
         """Whether --strict would turn down even the float model itself, for want of samples."""
         if not self.settings.strict or checked.scores is None:
             return False
         pairs, groups = checked.scores.pairs(), checked.scores.groups
-        perfect = [metric.drop(own, own, ALPHAS[1], groups) for metric, own, _ in pairs]
+        perfect = [metric.drop(own, own, alpha, groups) for metric, own, _ in pairs]
         return judge(perfect, self.settings.limits, strict=True) is None
 
     def _badness(self, checked: Checked) -> tuple[float, float]:

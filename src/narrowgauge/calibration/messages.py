@@ -20,6 +20,11 @@ STATE = (
     "ranges."
 )
 
+RESTRUCTURED = (
+    "This model does less work than the original, and is fitted to data like the samples. On "
+    "other kinds of input it may lose much more: check it on those, or leave out --allow."
+)
+
 _INTEGER = ("int8", "int8-dynamic")
 _REASONS_SHOWN = _TYPES_SHOWN = 3
 
@@ -174,6 +179,29 @@ def notes(result: CalibrationResult, out_of_time: bool, noisy: bool) -> list[str
     if noisy:
         found.append("The machine was busy during timing, so the speed-up is less certain.")
     return found
+
+
+def worth_trying(moves: Sequence[str]) -> str:
+    """For a model that leaves much of its threshold unspent."""
+    return f"Most of the threshold is unspent. --allow {','.join(moves)} may buy more with it."
+
+
+def nothing_spent(moves: Sequence[str], has_place: bool | None) -> str:
+    """For when --allow changed nothing. None is for a search that did not come to it."""
+    outcome = {
+        None: "was not tried, since INT8 took up the threshold or the time",
+        False: "found no place in this model",
+        True: "found nothing that was both better and safely within the threshold",
+    }
+    return f"--allow {','.join(moves)} {outcome[has_place]}."
+
+
+def skips_padding(share: float) -> str:
+    """For a model whose speed depends on how much of a batch is padding."""
+    return (
+        f"Most layers skip the padding, which was {share:.0%} of the batch that was timed. With "
+        "less of it the speed-up is smaller. An output for each token means nothing at padding."
+    )
 
 
 def left_over(paths: Sequence[Path]) -> list[str]:

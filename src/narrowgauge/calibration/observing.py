@@ -19,6 +19,7 @@ from narrowgauge.graph import Kind
 from narrowgauge.measure.inference import Runnable
 from narrowgauge.measure.output_error import powers, sqnr
 from narrowgauge.progress import Progress
+from narrowgauge.quantize.source import Source
 from narrowgauge.quantize.statistics import Observer, Statistics, TensorStatistics
 from narrowgauge.runtimes.failures import our_fault, own_copy
 
@@ -44,6 +45,8 @@ class Collector:
     samples: Samples
     progress: Progress
     search_follows: bool
+    changed: Source | None = None
+    """A copy with another structure, to observe in place of the model."""
     _control: Control | None = None
 
     def collect(
@@ -116,8 +119,9 @@ class Collector:
         )
         self._control = expected
         runner.set_reference_aside(for_good=True)
-        with runner.probe(observers) as (probe, ports):
-            self._confirm(probe, expected)
+        with runner.probe(observers, self.changed) as (probe, ports):
+            if self.changed is None:
+                self._confirm(probe, expected)
             work = Observation(ports, observers)
             samples = map(bare, _counted(self.samples.read(indices), advance))
             if runner.cluster is None:

@@ -13,11 +13,13 @@ from narrowgauge.calibration import device, figures, finite, messages
 from narrowgauge.calibration.cache_keys import HoldoutRecord
 from narrowgauge.calibration.destination import Destination, size_of
 from narrowgauge.calibration.holdout import Checked
+from narrowgauge.calibration.padded_batches import padding_share
 from narrowgauge.calibration.runner import TrialRunner
 from narrowgauge.calibration.split import Split
 from narrowgauge.calibration.workload import Workload
 from narrowgauge.errors import ModelError
 from narrowgauge.options.request import Request
+from narrowgauge.passes.restructuring import SKIP_PADDING
 from narrowgauge.platforms.cpu import this_cpu
 from narrowgauge.report.calibration import CalibrationResult, Reuse, SampleCounts, Setting, Verdict
 from narrowgauge.runtimes.contract import Kernel
@@ -141,7 +143,7 @@ class Outcome:
     def _deliver(self, verdict: Verdict, planning: Planning, checked: Checked) -> dict[str, Any]:
         """Write the model where the verdict calls for it, and read back how it runs."""
         runner, recipe = self.runner, checked.candidate.recipe
-        planner, plan, found = planning.planner, planning.plan(recipe), dict[str, Any]()
+        planner, plan, found = planning.planner_for(recipe), planning.plan(recipe), dict[str, Any]()
         runner.set_reference_aside(for_good=True)
         kernels: list[Kernel] = []
 
@@ -158,13 +160,17 @@ class Outcome:
             profile(path)
         else:
             place = self.destination.marked("missed") if verdict == "missed" else self.destination
-            path, size = place.model, place.write(runner.source, plan, profile)
+            path, size = place.model, place.write(runner.source_for(plan.structure), plan, profile)
             found = {"size": size, "output": path, "plan": place.plan}
         self.delivered = path
+        if plan.structure and "output" in found:
+            self.remarks.append(messages.RESTRUCTURED)
+        if SKIP_PADDING in plan.rewrites and "output" in found:
+            self.remarks.append(messages.skips_padding(padding_share(runner.timed_inputs)))
         return {
             **found,
             **figures.speed(checked.timings),
-            **figures.execution(planner, planning.place(recipe), kernels),
+            **figures.execution(planner, planner.place(planning.config(recipe)), kernels),
             "recipe": planning.describe(recipe),
             "moves": planning.changes(recipe),
             "needs_vnni": not planner.platform.saturates

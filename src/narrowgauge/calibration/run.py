@@ -2,16 +2,21 @@
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 
-from narrowgauge.calibration import cache_keys, device, figures
+from narrowgauge.calibration import cache_keys, device, figures, messages
 from narrowgauge.calibration.destination import Destination
 from narrowgauge.calibration.frontier import frontier
 from narrowgauge.calibration.holdout import Checked, HoldoutValidator
-from narrowgauge.calibration.observing import GROUP, Collector
+from narrowgauge.calibration.observing import GROUP
 from narrowgauge.calibration.outcome import Outcome
+from narrowgauge.calibration.restructuring import prune
+from narrowgauge.calibration.restructuring.merge_tokens import MergeTokens
+from narrowgauge.calibration.restructuring.resize import Resize
+from narrowgauge.calibration.restructuring.restructurer import Restructurer, StructuralMove
 from narrowgauge.calibration.runner import TrialRunner
 from narrowgauge.calibration.trials import MeasuredTrials
 from narrowgauge.calibration.workload import Workload
@@ -19,23 +24,27 @@ from narrowgauge.measure.gate import Gate
 from narrowgauge.measure.inference import infer
 from narrowgauge.measure.metric import Preview
 from narrowgauge.measure.open_axes import Coverage, timed_batch
+from narrowgauge.measure.output_error import OutputError
 from narrowgauge.measure.paired import PairedSet
 from narrowgauge.options.metrics import PREVIEW
 from narrowgauge.options.request import Request
 from narrowgauge.platforms.table import Platform
 from narrowgauge.progress import Progress
 from narrowgauge.quantize.exclusions import excluded_layers
-from narrowgauge.quantize.planner import Planner, observers_for
 from narrowgauge.report.calibration import CalibrationResult, Verdict
-from narrowgauge.search.candidates import Candidate
+from narrowgauge.search.candidates import Candidate, load
 from narrowgauge.search.fallback import Fallback, safeguarded
 from narrowgauge.search.moves import Move, Planning
 from narrowgauge.search.recipes import Recipe
 from narrowgauge.search.recovery import Recovery
-from narrowgauge.search.search import ALPHAS, Search, Settings
+from narrowgauge.search.search import FIRST_ALPHA, Search, Settings
 
 MOVES: list[type[Move]] = [Recovery, Fallback]
+ON_REQUEST: list[type[StructuralMove]] = [prune.Prune, MergeTokens, Resize]
+"""Those that --allow names."""
 
+_ROOM = 0.5
+"""With no more of its limits spent, a model could do less work."""
 _LEAKS = (
     "The samples form too few groups to hold any out whole, as the frames of one video do. "
     "They count as one piece of evidence, which proves nothing: add samples from other sources."
@@ -65,7 +74,10 @@ class Calibration:
         self._excluded = excluded_layers(
             runner.source.network, request.exclude, request.exclude_types, runner.original
         )
-        self._split = workload.divide(request.search, request.seed)
+        wanted = (
+            prune.samples_wanted(runner, workload.calibration) if "prune" in request.allow else 0
+        )
+        self._split = workload.divide(request.search, request.seed, wanted)
         self.outcome = Outcome(name, request, runner, workload, self._split, destination, started)
 
     def unchecked(self) -> CalibrationResult:
@@ -111,12 +123,14 @@ class Calibration:
                 export_finalists=None,
                 candidate_timeout=None,
             )
+            if not asked.allow:  # stored records of the holdout's use were made without it
+                del vars(asked)["allow"]
             options = asked, limits, [metric.name for metric in gate.metrics]
             record = self.outcome.holdout = cache_keys.HoldoutRecord(
                 runner.cache.folder, runner.model_sha256, samples, options
             )
             self._score_float(search_split, limits)
-            planning = self._planning()
+            planning = self._planning(gate.error)
             deadline = self._started + self._budget
             # Kept back: both models on the holdout and the final timing, but never most of it.
             reserve = min(1.8 * seconds_each * len(holdout) + 5, self._budget / 2)
@@ -158,15 +172,16 @@ class Calibration:
             finalists = list(finalists)
             for number, finalist in enumerate(finalists, start=1):
                 destination = self._destination.marked(f"finalist{number}", folder)
-                destination.write(self._runner.source, planning.plan(finalist.recipe))
+                plan = planning.plan(finalist.recipe)
+                destination.write(self._runner.source_for(plan.structure), plan)
                 exported.append(destination.model)
-        checked = validator.first_to_pass(finalists)
+        checked = validator.first_to_pass(finalists, search.alphas)
         if checked is None and (closest := search.closest()):
             # The search's estimate errs high for some models, so the holdout has the last word.
             # So has the last timing, where the first one left a lead in doubt.
             is_timed = planning.objective == "latency" and closest.cost.speedup
             may_win = closest.cost.beats_float or is_timed
-            checked = validator.check(closest, ALPHAS[0] if may_win else None)
+            checked = validator.check(closest, FIRST_ALPHA if may_win else None)
         if checked and checked.candidate.failure:
             checked = None
         failed: Verdict = "missed" if self._platform.integers_only and checked else "keep-float"
@@ -179,8 +194,24 @@ class Calibration:
             self.outcome.holdout_groups = len(
                 set(self._split.holdout_groups[: checked.scores.count])
             )
+        if checked and checked.verdict and not self._request.allow:
+            self.outcome.remarks += self._worth_trying(planning, checked, validator.settings.limits)
+        is_whole = not (checked and checked.verdict and search.spends(checked.candidate.recipe))
+        if self._request.allow and is_whole:
+            has_place = search.walk and len(search.walk.proposals) > 1
+            self.outcome.remarks.append(messages.nothing_spent(self._request.allow, has_place))
         known = {"finalists": exported, "frontier": frontier(search, validator) if checked else ()}
         return self.outcome.result(verdict, planning, checked, search, **known, **accuracy)
+
+    def _worth_trying(
+        self, planning: Planning, checked: Checked, limits: Sequence[float]
+    ) -> list[str]:
+        """A line on the moves that were not allowed, where there is room and a place for them."""
+        if load(checked.candidate.assessment, limits) > _ROOM:
+            return []
+        view, example = self._runner.source.view(), self._runner.timed_inputs
+        names = [each.name for each in ON_REQUEST if each.suits(view, planning.planner, example)]
+        return [messages.worth_trying(names)] if names else []
 
     def _paired(self, gate: Gate, preview: Preview) -> list[PairedSet]:
         """The search samples and the holdout."""
@@ -208,21 +239,28 @@ class Calibration:
         if len(samples) >= PREVIEW:  # fewer may score low by chance; the holdout is checked too
             samples.gate.check_missable(samples.reference_records, limits)
 
-    def _planning(self) -> Planning:
-        runner, request, workload = self._runner, self._request, self._workload
-        source, indices = runner.source, self._split.calibration
-        schemes = self._platform.schemes[request.objective]
-        observers = observers_for(
-            source.network, schemes, self._platform, covariance=request.search
+    def _planning(self, error: OutputError | None = None) -> Planning:
+        request = self._request
+        restructurer = Restructurer(
+            self._runner,
+            self._workload,
+            self._split,
+            self._platform,
+            self._excluded,
+            self._progress,
+            error,
         )
-        cache = cache_keys.statistics_cache(runner.cache, workload, indices)
-        collector = Collector(runner, workload.calibration, self._progress, request.search)
-        self.outcome.calibrated, statistics = collector.collect(
-            observers, indices, cache, lambda share, done: self._has_spent(0.35 * share, done)
+        self.outcome.calibrated, planner = restructurer.whole(
+            self._platform.schemes[request.objective],
+            request.search,
+            lambda share, done: self._has_spent(0.35 * share, done),
         )
-        device.check_layers(source, self._platform, statistics)
-        planner = Planner(source, runner.model_sha256, self._platform, statistics, self._excluded)
-        return Planning(planner, MOVES, request.objective, request.percentiles)
+        device.check_layers(self._runner.source, self._platform, planner.statistics)
+        allowed = (
+            partial(e, restructurer=restructurer) for e in ON_REQUEST if e.name in request.allow
+        )
+        moves: list[Callable[[Planning], Move]] = [*MOVES, *allowed]
+        return Planning(planner, moves, request.objective, request.percentiles, restructurer)
 
     def _has_spent(self, share: float, samples: int) -> bool:
         return samples >= GROUP and time.monotonic() - self._started > share * self._budget

@@ -23,7 +23,8 @@ from narrowgauge.graph import Graph
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Runnable
 from narrowgauge.measure.timing import Ratio, Timings
-from narrowgauge.quantize.plan import Plan
+from narrowgauge.passes.restructuring import restructured
+from narrowgauge.quantize.plan import Plan, Structure
 from narrowgauge.quantize.source import Source
 from narrowgauge.runtimes.contract import Kernel, LoadOptions, Runtime
 from narrowgauge.search.candidates import TIE
@@ -61,6 +62,9 @@ class TrialRunner:
     """A message for each candidate that crashed or hung the runtime."""
     _built: dict[str, Path] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self._changed: tuple[Structure | None, Source] = None, self.source
+
     @property
     def model(self) -> Path:
         return self.reference.model
@@ -74,13 +78,20 @@ class TrialRunner:
         """Whether the float model competes in a narrower type too, such as bf16."""
         return bool(self._default_precision)
 
+    def source_for(self, structure: Structure | None) -> Source:
+        """The float model with these changes. The last one is kept."""
+        if structure is not None and self._changed[0] is not structure:
+            self._changed = None, self.source
+            self._changed = structure, restructured(self.source, structure)
+        return self.source if structure is None else self._changed[1]
+
     def build(self, plan: Plan) -> Path:
         digest = plan.digest()
         path = self._built.pop(digest, None)
         if path is None:
             self.set_reference_aside()
             with self._writing(digest) as path:
-                self.source.write(plan, path)
+                self.source_for(plan.structure).write(plan, path)
             if self.float_size > _WORTH_COLLECTING:
                 gc.collect()  # the edited graph is a cycle, and holds a copy of the weights
         self._built[digest] = path
@@ -102,19 +113,34 @@ class TrialRunner:
         return spread(self.cluster, session) if self.cluster else session
 
     @contextmanager
-    def probe(self, tensors: Collection[str]) -> Iterator[tuple[WorkerSession, Mapping[str, str]]]:
-        """The float model with these outputs, and the name of each one's port."""
+    def probe(
+        self, tensors: Collection[str], source: Source | None = None, as_deployed: bool = False
+    ) -> Iterator[tuple[WorkerSession, Mapping[str, str]]]:
+        """The float model, or an edited copy, with these outputs; and each one's port name."""
         with self._writing("probe") as path:
-            ports = self.source.write_probe(tensors, path)
+            ports = (source or self.source).write_probe(tensors, path)
         _free_own_memory()
         watched = frozenset(ports.values()) - {port.name for port in self.reference.outputs}
-        options = replace(self._options, weights=None, lean=True, fleeting=watched)
-        session = self._client.session(path, options, trusted=True)
+        options = replace(self._options, weights=None, lean=not as_deployed, fleeting=watched)
+        session = self._client.session(path, options, trusted=source in (None, self.source))
         try:
             yield session, ports
         finally:
             self._client.unload(session)
         shutil.rmtree(path.parent, ignore_errors=True)
+
+    def part(
+        self, name: str, given: Collection[str], wanted: Collection[str]
+    ) -> tuple[Path, Mapping[str, str]]:
+        """Write a part of the float model. Gives its path, and each tensor's port name."""
+        with self._writing(name) as path:
+            return path, self.source.write_part(given, wanted, path)
+
+    def output_tensors(self) -> dict[str, str]:
+        """The source's name for each of the runtime's ports."""
+        ports, tensors = [e.name for e in self.reference.outputs], self.source.network.outputs
+        is_alike = len(tensors) != len(ports) or set(ports) <= self.source.view().outputs
+        return dict(zip(ports, ports if is_alike else tensors, strict=True))
 
     def set_reference_aside(self, for_good: bool = False) -> None:
         """Free the float model's memory, unless it is small and would soon be loaded again."""

@@ -9,6 +9,7 @@ from narrowgauge.errors import NarrowgaugeError, OptionError
 from narrowgauge.execution.client import Client
 from narrowgauge.formats.detection import TITLES
 from narrowgauge.formats.limits import reading
+from narrowgauge.passes.restructuring import rewritten
 from narrowgauge.quantize.source import Source
 from narrowgauge.runtimes.contract import LoadOptions
 from narrowgauge.runtimes.failures import our_fault, reason
@@ -27,21 +28,34 @@ def open_source(
     if weights is not None and found != "openvino":
         raise OptionError(f"Only OpenVINO IR takes --weights, and {model} is not. Leave it out.")
     with reading(model), _preparing(model, found, weights, extensions):
-        if found == output_format == "openvino":
-            from narrowgauge.formats.openvino.document import load_document
-            from narrowgauge.formats.openvino.quantizing.source import IrSource
+        source = _opened(model, weights, found, output_format, rewrites, only_these, extensions)
+        return rewritten(source, rewrites)
 
-            return IrSource(load_document(model, weights), rewrites)
-        if (found, output_format) == ("onnx", "openvino"):
-            return _onnx_as_ir(model, rewrites, extensions)
-        if found == output_format == "onnx":
-            from narrowgauge.formats.onnx.quantizing.source import OnnxSource
 
-            return OnnxSource(model, rewrites, only_these)
-        if found == output_format and found in ("tflite", "circle"):
-            from narrowgauge.formats.tflite.quantizing.source import TfliteSource
+def _opened(
+    model: Path,
+    weights: Path | None,
+    found: str,
+    output_format: str,
+    rewrites: Collection[str],
+    only_these: bool,
+    extensions: tuple[Path, ...],
+) -> Source:
+    if found == output_format == "openvino":
+        from narrowgauge.formats.openvino.document import load_document
+        from narrowgauge.formats.openvino.quantizing.source import IrSource
 
-            return TfliteSource(model, rewrites, only_these)
+        return IrSource(load_document(model, weights), rewrites)
+    if (found, output_format) == ("onnx", "openvino"):
+        return _onnx_as_ir(model, rewrites, extensions)
+    if found == output_format == "onnx":
+        from narrowgauge.formats.onnx.quantizing.source import OnnxSource
+
+        return OnnxSource(model, rewrites, only_these)
+    if found == output_format and found in ("tflite", "circle"):
+        from narrowgauge.formats.tflite.quantizing.source import TfliteSource
+
+        return TfliteSource(model, rewrites, only_these)
     raise OptionError(
         f"{model.name} is {TITLES[found]}, which cannot be calibrated into {output_format}. "
         "Give the output the model's own suffix."

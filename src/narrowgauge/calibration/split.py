@@ -13,6 +13,7 @@ _MOST_UNSEARCHED = 64
 """Enough for ranges and means. Only the search's compensated rounding gains from more."""
 _MOST_SEARCH = 500
 _CALIBRATION_SHARE = 0.2
+_REFIT_SHARE = 1 / 3
 _SEARCH_SHARE = 0.3
 
 
@@ -30,6 +31,11 @@ class Split:
     leaks: bool = False
     """There were too few groups to hold any out whole, so the holdout counts as one."""
 
+    @property
+    def observed(self) -> tuple[int, ...]:
+        """The calibration samples that give statistics. Any others serve a refit."""
+        return self.calibration[:MOST_CALIBRATION]
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -41,20 +47,22 @@ class Pool:
     """A query's rows are scored together, so they stay next to each other."""
 
 
-def calibration_only(count: int, seed: int, search: bool) -> Split:
+def calibration_only(count: int, seed: int, search: bool, wanted: int = 0) -> Split:
     """For when nothing is held out of these samples."""
     order = list(range(count))
     random.Random(seed).shuffle(order)
-    return Split(tuple(order[: MOST_CALIBRATION if search else _MOST_UNSEARCHED]))
+    return Split(tuple(order[: max(wanted, MOST_CALIBRATION) if search else _MOST_UNSEARCHED]))
 
 
-def three_ways(pool: Pool, seed: int) -> Split:
-    """For one set of samples that has to serve all three."""
+def three_ways(pool: Pool, seed: int, wanted: int = 0) -> Split:
+    """For one set of samples that has to serve all three. A refit may want more to calibrate."""
     groups, leaks = _shuffled_groups(pool, (), (), seed, needed=3)
     first = min(MOST_CALIBRATION, max(1, round(len(groups) * _CALIBRATION_SHARE)))
+    first = max(first, min(wanted, int(len(groups) * _REFIT_SHARE)))
     split = _search_and_holdout(pool, groups[first:], leaks)
     repeats = len(pool.groups) - sum(map(len, groups))
-    return replace(split, calibration=_in_turns(groups[:first])[:MOST_CALIBRATION], repeats=repeats)
+    calibration = _in_turns(groups[:first])[: max(wanted, MOST_CALIBRATION)]
+    return replace(split, calibration=calibration, repeats=repeats)
 
 
 def with_validation(calibration: Split, used: Pool, pool: Pool, seed: int) -> Split:

@@ -17,8 +17,8 @@ from narrowgauge.platforms.table import Precision
 from narrowgauge.progress import Progress
 from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.plan import Plan
-from narrowgauge.quantize.planner import Planner
-from narrowgauge.quantize.work import counted_cost, work_shares
+from narrowgauge.quantize.planner import Outline, Planner
+from narrowgauge.quantize.work import counted_cost, total_work, work_shares
 from narrowgauge.runtimes.contract import Kernel
 from narrowgauge.search.candidates import PROXY_SAMPLES, TIE, Candidate
 from narrowgauge.search.moves import Planning
@@ -64,7 +64,7 @@ class MeasuredTrials:
         if recipe not in self._times:
             if time.monotonic() > self._deadline:
                 raise TrialFailedError("no time is left for a profile")
-            runner, plan = self._runner, recipe and self._planning.plan(recipe)
+            runner, plan = self._runner, recipe and self._plan(recipe)
             with as_a_trial(runner):
                 kernels = runner.timing_cache(plan and plan.digest()).once(
                     "profile", lambda: runner.profile(runner.build(plan) if plan else None)
@@ -77,11 +77,11 @@ class MeasuredTrials:
         return self._times[recipe]
 
     def error(self, recipe: Recipe, samples: int) -> float:
-        scores = self._scored(self._planning.plan(recipe), samples, lambda: None)
+        scores = self._scored(self._plan(recipe), samples, lambda: None)
         return mean_error(scores.errors[:samples])
 
     def assess(self, recipe: Recipe, is_clear: Callable[[Assessment], bool]) -> Assessment:
-        total, plan, count = len(self._samples), self._planning.plan(recipe), PROXY_SAMPLES
+        total, plan, count = len(self._samples), self._plan(recipe), PROXY_SAMPLES
         with self._progress.step(f"Scoring candidate {self._assessed + 1}", total) as advance:
             while True:
                 scores = self._scored(plan, count, advance)
@@ -97,12 +97,19 @@ class MeasuredTrials:
             self._loaded.clear()
             yield finalist
 
+    def _plan(self, recipe: Recipe) -> Plan:
+        if self._planning.config(recipe).outline == Outline():
+            return self._planning.plan(recipe)
+        self._check_time()
+        with as_a_trial(self._runner):  # the changed model has to run, to be observed
+            return self._planning.plan(recipe)
+
     def _cost(self, recipe: Recipe, speedup: Ratio | None) -> Cost | TrialFailedError:
         runner, planner = self._runner, self._planning.planner
         compulsory = planner.platform.needs_integers
         if self._planning.objective == "size":
-            plan = self._planning.plan(recipe)
             try:
+                plan = self._plan(recipe)
                 with self._trial(plan.digest()):
                     size = runner.size(plan)
             except TrialFailedError as failure:
@@ -112,7 +119,11 @@ class MeasuredTrials:
         if speedup is not None:
             self._speedup[recipe] = speedup.value
             return Cost(1 / speedup.value, compulsory or speedup.faster, speedup)
-        share = counted_cost(planner.network, self._planning.place(recipe), planner.statistics)
+        own = self._planning.planner_for(recipe)
+        share = counted_cost(own.network, own.place(self._planning.config(recipe)), own.statistics)
+        share *= total_work(own.network, own.statistics) / total_work(
+            planner.network, planner.statistics
+        )
         return Cost(share, compulsory or share * TIE < 1)
 
     def _speedups(self, recipes: Sequence[Recipe]) -> list[Ratio | TrialFailedError]:

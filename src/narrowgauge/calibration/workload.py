@@ -43,8 +43,10 @@ class Workload:
         skipped = (*self.calibration.skipped, *self.checking.skipped)
         return tuple(dict.fromkeys(each.name for each in skipped))
 
-    def divide(self, search: bool, seed: int) -> split.Split:
-        alone, checking = split.calibration_only(len(self.calibration), seed, search), self.checking
+    def divide(self, search: bool, seed: int, wanted: int = 0) -> split.Split:
+        """`wanted` are the calibration samples that a refit could use."""
+        checking = self.checking
+        alone = split.calibration_only(len(self.calibration), seed, search, wanted)
         if not search:
             return alone
         from narrowgauge.data.groups import joint_groups  # SciPy takes time and memory
@@ -54,7 +56,7 @@ class Workload:
         fingerprints = [checking.fingerprint(index) for index in range(len(checking))]
         pool = split.Pool(fingerprints, groups, "query" in checking.load(0).details)
         if shared:
-            return split.three_ways(pool, seed)
+            return split.three_ways(pool, seed, wanted)
         used = split.Pool(
             [self.calibration.fingerprint(index) for index in alone.calibration],
             [others[0][index] for index in alone.calibration],

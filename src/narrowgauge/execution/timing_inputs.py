@@ -14,7 +14,8 @@ from narrowgauge.data.shapes import Shapes, axis_names, batch_axes, batch_size, 
 from narrowgauge.errors import DataError
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
-from narrowgauge.measure.inference import Runnable
+from narrowgauge.measure.inference import Runnable, fixed_batch
+from narrowgauge.measure.outputs import attention_mask
 from narrowgauge.measure.timing import Runner
 from narrowgauge.runtimes.contract import Session, to_time
 from narrowgauge.runtimes.integer_ports import as_stored
@@ -75,9 +76,36 @@ def _stacked(rows: Sequence[Mapping[str, Array]], axes: Mapping[str, int]) -> Fe
 
 
 def inputs_to_time(
+    session: Runnable,
+    samples: Samples,
+    shapes: Mapping[str, tuple[int, ...]],
+    texts_at_once: int | None = None,
+) -> dict[str, Array]:
+    """A real sample of middling size, repeated or cut to the deployed shapes.
+
+    A batch of texts is of different ones, padded as they would be, since padding may cost less.
+    """
+    inputs = _middling(session, samples, shapes)
+    if (mask := attention_mask(inputs)) is None:
+        return inputs
+    is_open = not shapes and fixed_batch(session.inputs) is None
+    count = (is_open and texts_at_once) or len(mask)
+    places = np.linspace(0, len(samples), count, endpoint=False).astype(int).tolist()
+    rows = [each.inputs for each in samples.read(places)] if count > 1 else []
+    texts = {tuple({each.shape[:2] for each in row.values()}) for row in rows}
+    if not rows or any(len(each) > 1 or each[0][:-1] != (1,) for each in texts):
+        return inputs
+    length = max(each[0][1] for each in texts) if is_open else mask.shape[1]
+
+    def padded(text: Array) -> Array:
+        return np.pad(text, [(0, length * (axis == 1)) for axis in range(text.ndim)])[:, :length]
+
+    return {name: np.concatenate([padded(row[name]) for row in rows]) for name in inputs}
+
+
+def _middling(
     session: Runnable, samples: Samples, shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, Array]:
-    """A real sample of middling size, repeated or cut to the deployed shapes."""
     spread = range(0, len(samples), -(-len(samples) // _SAMPLES_COMPARED))
     sizes = [sum(each.size for each in sample.inputs.values()) for sample in samples.read(spread)]
     middling = sorted(zip(sizes, spread, strict=True))[len(sizes) // 2][1]

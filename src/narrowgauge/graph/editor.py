@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -12,9 +12,19 @@ from narrowgauge.graph.tensor import Array, Shape
 class Op(Enum):
     """Canonical operators. One with settings that no pass expects is OTHER."""
 
+    ADD = auto()
+    MULTIPLY = auto()
+    DIVIDE = auto()
     ELEMENTWISE = auto()
+    """Any other."""
     MATMUL = auto()
     """Its one input, times a matrix."""
+    PRODUCT = auto()
+    """Of two batches of matrices. Its axes are the one that is summed over in each."""
+    SOFTMAX = auto()
+    """Along the last axis."""
+    ATTENTION = auto()
+    """Of queries, keys and values, with an optional addend to the scores in slot 3."""
     ALONG_AXES = auto()
     """A normalization or a reduction."""
     PICK = auto()
@@ -22,11 +32,40 @@ class Op(Enum):
     SLICE = auto()
     CONCAT = auto()
     TRANSPOSE = auto()
+    RESHAPE = auto()
+    """Its target is in slot 1. In one that is added, a size of 0 keeps the input's."""
+    SHAPE = auto()
+    """Reads no values. One that is added gives the sizes as floats."""
     PAD = auto()
     """With zeros. Its amounts are in slot 1, a row for each axis."""
     CONVOLUTION = auto()
     """In 2D, with one group and no dilation. Its weights are in slot 1."""
+    WINDOW = auto()
+    """Any other convolution, or a pool."""
     OTHER = auto()
+
+    # These are only added, and never told apart in a model.
+    LOG = auto()
+    SQRT = auto()
+    FLOOR = auto()
+    EQUAL = auto()
+    """Gives 1.0 or 0.0."""
+    SUM = auto()
+    MAX = auto()
+    """Both keep their axes."""
+    RANK = auto()
+    """The positions along the last axis, from the largest value down."""
+    GATHER_EACH = auto()
+    """Along axis 1, with a row of positions for each sample of the batch."""
+    RESIZE = auto()
+    """Bilinear, along two axes: to its sizes, or else to those in slot 1."""
+    PACK = auto()
+    """The tokens that a mask, in slot 1, marks as real, as a batch of one."""
+    UNPACK = auto()
+    """The reverse. Padding gets a copy of some real token."""
+
+
+ELEMENTWISE = (Op.ADD, Op.MULTIPLY, Op.DIVIDE, Op.ELEMENTWISE)
 
 
 @dataclass(frozen=True)
@@ -40,19 +79,63 @@ class Node:
     """Those that it works along; a transpose's order; a convolution's axis of channels."""
     slices: Mapping[int, slice] = field(default_factory=dict, hash=False)
     """By axis."""
+    sizes: tuple[int, ...] = ()
+    """A window's stride along each axis; the target of a RESHAPE or RESIZE that is added."""
+    has_activation: bool = False
+    """Whether one is fused into it."""
+
+    @property
+    def data(self) -> tuple[str, ...]:
+        """The inputs whose values reach its outputs."""
+        count = {Op.SHAPE: 0, Op.RESHAPE: 1}.get(self.op, len(self.inputs))
+        return tuple(filter(None, self.inputs[:count]))
 
 
 class Editor(ABC):
     """What it tells is of the model as it was before any edit."""
 
+    has_open_shapes = True
+    """Whether a size may be left for the runtime to find."""
+
     def __init__(self, nodes: Iterable[Node], outputs: Iterable[str]) -> None:
         """`outputs` are all the tensors that something other than these nodes reads."""
         self.nodes, self.outputs = list(nodes), set(outputs)
+        self.by_name = {node.name: node for node in self.nodes}
         self.producers = {tensor: node for node in self.nodes for tensor in node.outputs}
         self.consumers: dict[str, set[Node]] = defaultdict(set)
         for node in self.nodes:
             for tensor in node.inputs:
                 self.consumers[tensor].add(node)
+
+    def readers(self, tensor: str) -> list[Node]:
+        """Of the tensor's values, in a fixed order."""
+        found = (node for node in self.consumers[tensor] if tensor in node.data)
+        return sorted(found, key=lambda node: node.name)
+
+    def downstream(self, tensors: Iterable[str], until: Container[Node] = ()) -> list[Node]:
+        """In running order, the nodes that these values reach, without passing any of `until`."""
+        reached, found = set(tensors), []
+        for node in self.nodes:
+            if node not in until and not reached.isdisjoint(node.data):
+                reached.update(node.outputs)
+                found.append(node)
+        return found
+
+    def upstream(self, tensors: Iterable[str], until: Container[str] = ()) -> list[Node]:
+        """In running order, the nodes that make these values from the tensors `until`."""
+        found, waiting = set[Node](), list(tensors)
+        while waiting:
+            node = None if (tensor := waiting.pop()) in until else self.producers.get(tensor)
+            if node and node not in found:
+                found.add(node)
+                waiting += node.data
+        return [node for node in self.nodes if node in found]
+
+    def redirect(self, old: str, new: str, readers: Iterable[Node] | None = None) -> None:
+        """Make these nodes, or else all that read the old tensor, read the new one."""
+        for node in self.consumers[old] if readers is None else readers:
+            for slot in (at for at, tensor in enumerate(node.inputs) if tensor == old):
+                self.connect(node, slot, new)
 
     @abstractmethod
     def shape(self, tensor: str) -> Shape | None:
@@ -79,8 +162,27 @@ class Editor(ABC):
         """Insert a node that takes one position and keeps the axis. Gives its result."""
 
     @abstractmethod
+    def add(self, node: Node, shape: Shape) -> str:
+        """Insert a node with one result, of this shape. Gives the name that the result got."""
+
+    @abstractmethod
+    def retarget(self, reshape: Node, sizes: tuple[int, ...], shape: Shape) -> None:
+        """Make it reshape to these sizes, where 0 keeps the input's. That comes to `shape`."""
+
+    @abstractmethod
+    def replace_output(self, old: str, new: str) -> None:
+        """Make the model give `new`, which is computed from `old`, under the port's name."""
+
+    @abstractmethod
+    def set_sizes(self, tensor: str, sizes: Mapping[int, int | None]) -> None:
+        """Record that edits have changed these axes. None is for `has_open_shapes` only."""
+
+    def open_outputs(self) -> None:  # noqa: B027
+        """Let the outputs take other sizes, in a format that holds them to the declared ones."""
+
     def resize(self, tensor: str, sizes: Mapping[int, int]) -> None:
-        """Record that edits have changed these axes."""
+        """The same, for a tensor that no longer stands for what it did."""
+        self.set_sizes(tensor, sizes)
 
     @abstractmethod
     def spread_window(self, convolution: Node, factor: int) -> None:

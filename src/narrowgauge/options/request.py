@@ -14,6 +14,8 @@ from narrowgauge.options.declared import Flag, positive
 if TYPE_CHECKING:
     from narrowgauge.data.shapes import ShapeSpec
 
+ALLOWABLE = ("prune", "merge-tokens", "resize")
+
 _MOST_PERCENTILES = 50
 _UNITS = {"": 1, "k": 1024, "m": 1024**2, "g": 1024**3}
 
@@ -65,6 +67,14 @@ class Request:
     candidate_timeout: Annotated[
         float | None, Flag("After this long a load or a run has hung, such as 5m.")
     ] = None
+    allow: Annotated[
+        tuple[str, ...],
+        Flag(
+            "Also spend the threshold on less work: prune, merge-tokens, resize, or all.",
+            *("MOVES", "--allow"),
+            kind=list[str],
+        ),
+    ] = ()
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
@@ -72,6 +82,7 @@ class Request:
         parsers: dict[str, Callable[[Any], Any]] = {
             "time_budget": seconds_in,
             "batch_size": lambda count: positive(count, "--batch-size"),
+            "allow": _moves_in,
             "exclude": names_in,
             "exclude_types": names_in,
             "percentiles": tuple,
@@ -98,8 +109,9 @@ class Request:
                 raise OptionError(f"The {what} is {seconds}. Give a time above zero.")
         if not isinstance(self.seed, Integral):
             raise OptionError(f"The seed must be a whole number, not {self.seed!r}.")
-        if not self.search and (self.strict or self.export_finalists):
-            other = "--strict" if self.strict else "--export-finalists"
+        searching = ("strict", "export_finalists", "allow")
+        for name in () if self.search else (each for each in searching if getattr(self, each)):
+            other = "--" + name.replace("_", "-")
             raise OptionError(f"{other} needs the search, which --no-search skips. Drop one.")
         if not all(_is_between(each, 50, 100.0001) for each in self.percentiles):
             raise OptionError(f"Percentiles must be from 50 to 100, not {self.percentiles}.")
@@ -114,6 +126,13 @@ def names_in(given: str | Sequence[str] | None) -> tuple[str, ...]:
     texts = [given] if isinstance(given, str) else given or ()
     parts = (part.strip() for text in texts for part in text.replace("\n", ",").split(","))
     return tuple(part for part in parts if part)
+
+
+def _moves_in(given: str | Sequence[str]) -> tuple[str, ...]:
+    names = {word.lower().replace("_", "-") for each in names_in(given) for word in each.split()}
+    for name in sorted(names - {*ALLOWABLE, "all"}):
+        raise OptionError(f"Cannot allow {name!r}. Name {', '.join(ALLOWABLE)}, or all.")
+    return tuple(each for each in ALLOWABLE if names & {each, "all"})
 
 
 def seconds_in(budget: float | str | None, what: str = "time budget") -> float | None:

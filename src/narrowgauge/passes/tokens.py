@@ -4,7 +4,7 @@ A transformer that classifies reads one token of its last block's output. Everyt
 block's attention treats each token alone, so the token can be picked before it instead of after.
 """
 
-from narrowgauge.graph.editor import Editor, Node, Op
+from narrowgauge.graph.editor import ELEMENTWISE, Editor, Node, Op
 
 _RANK, _TOKENS = 3, 1
 """(batch, tokens, channels)"""
@@ -16,7 +16,7 @@ def select_token_early(editor: Editor) -> bool:
     """Says whether a matrix product was spared."""
     changed = False
     for pick in editor.nodes:
-        if (token := _token_of(editor, pick)) is not None:
+        if (token := token_of(editor, pick)) is not None:
             region = _only_feeding(editor, pick)
             if any(node.op is Op.MATMUL for node in region):
                 _narrow(editor, region, token)
@@ -24,14 +24,16 @@ def select_token_early(editor: Editor) -> bool:
     return changed
 
 
-def _token_of(editor: Editor, node: Node) -> int | None:
-    if node.op is not Op.PICK or not _has_tokens(editor, node.inputs[0]):
+def token_of(editor: Editor, node: Node) -> int | None:
+    """The one that the node picks, if that is the first or the last."""
+    if node.op is not Op.PICK or not has_tokens(editor, node.inputs[0]):
         return None
     ((axis, taken),) = node.slices.items()
     return taken.start if axis % _RANK == _TOKENS and taken.start in _ENDS else None
 
 
-def _has_tokens(editor: Editor, tensor: str) -> bool:
+def has_tokens(editor: Editor, tensor: str) -> bool:
+    """Whether it has the axes (batch, tokens, channels)."""
     return len(editor.shape(tensor) or ()) == _RANK and not editor.is_row(tensor)
 
 
@@ -41,25 +43,26 @@ def _only_feeding(editor: Editor, pick: Node) -> list[Node]:
     for node in reversed(editor.nodes):
         if len(node.outputs) == 1 and node.outputs[0] not in editor.outputs:
             readers = editor.consumers[node.outputs[0]]
-            if readers and readers <= region.keys() and _treats_tokens_alone(editor, node):
+            if readers and readers <= region.keys() and treats_tokens_alone(editor, node):
                 region[node] = None
     return list(reversed(region))[:-1]
 
 
-def _treats_tokens_alone(editor: Editor, node: Node) -> bool:
-    if not _has_tokens(editor, node.outputs[0]):
+def treats_tokens_alone(editor: Editor, node: Node) -> bool:
+    """Whether each token's result depends on that token and nothing else."""
+    if not has_tokens(editor, node.outputs[0]):
         return False
-    if node.op is Op.ELEMENTWISE:
-        return all(_has_tokens(editor, each) or editor.is_row(each) for each in node.inputs)
+    if node.op in ELEMENTWISE:
+        return all(has_tokens(editor, each) or editor.is_row(each) for each in node.inputs)
     along_channels = node.op is Op.ALONG_AXES and node.axes in ((-1,), (_RANK - 1,))
-    return (along_channels or node.op is Op.MATMUL) and _has_tokens(editor, node.inputs[0])
+    return (along_channels or node.op is Op.MATMUL) and has_tokens(editor, node.inputs[0])
 
 
 def _narrow(editor: Editor, region: list[Node], token: int) -> None:
     narrowed: dict[str, str] = {}
     for node in region:
         for slot, tensor in enumerate(node.inputs):
-            if _has_tokens(editor, tensor):
+            if has_tokens(editor, tensor):
                 if tensor not in narrowed:
                     narrowed[tensor] = editor.add_pick(node, tensor, _TOKENS, token)
                 editor.connect(node, slot, narrowed[tensor])

@@ -53,7 +53,7 @@ CPU = Platform(
         "size": (_SMALL, EIGHT_BITS, _STATIC),
     },
     activation_type="int8",
-    rewrites=("global-pool-as-mean", "select-token-early", "fold-focus"),
+    rewrites=("global-pool-as-mean", "select-token-early", "fold-focus", "select-query-early"),
 )
 # Dynamic convolutions convert every activation, which only a timing shows.
 UNTIMED_CPU = replace(CPU, schemes={**CPU.schemes, "latency": (_STATIC, FULL_INTEGER, _DYNAMIC)})

@@ -49,7 +49,7 @@ CPU = Platform(
         "size": (_SMALL, EIGHT_BITS, FOUR_BITS),
     },
     activation_type="uint8",
-    rewrites=("pad-input-channels",),
+    rewrites=("pad-input-channels", "select-query-early"),
 )
 
 # TensorRT fuses the conversions on a layer's inputs, and chooses each output's type itself.

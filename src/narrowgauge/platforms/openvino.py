@@ -44,5 +44,5 @@ CPU = Platform(
     },
     activation_type="uint8",
     scales_channels=_ARITHMETIC - {"AvgPool", "ReduceMean"},
-    rewrites=("select-token-early", "fuse-shuffles", "fold-focus"),
+    rewrites=("select-token-early", "fuse-shuffles", "fold-focus", "select-query-early"),
 )

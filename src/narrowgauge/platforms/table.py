@@ -85,6 +85,7 @@ class Platform:
         return self.integers_only or self.integer_ports
 
 
+FLOAT = Scheme("float", {})
 EIGHT_BITS = Scheme(
     "8-bit weights", dict.fromkeys(Kind, Precision.INT8_WEIGHTS), embeddings=Precision.INT8_WEIGHTS
 )

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field, PlainSerializer, PlainValidator, ValidationError
+from pydantic import Field, PlainSerializer, PlainValidator, PositiveInt, ValidationError
 
 from narrowgauge.document import Document, Record
 from narrowgauge.errors import OptionError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import ActivationType, Precision
 
-_ARRAY_TYPES = {"float32": "<f4", "int8": "i1"}
+_ARRAY_TYPES = {"float32": "<f4", "float16": "<f2", "int8": "i1"}
 _MOST_ELEMENTS = 2**31
 
 
@@ -69,10 +69,51 @@ class LayerPlan(Record):
     """In float, with any equalization and correction applied."""
 
 
+class Pruning(Record):
+    """Of one block: the neurons or heads that it keeps, and the refitted layer that sums them."""
+
+    kept: tuple[int, ...]
+    weights: Packed | None
+    """(outputs, kept channels). None where nothing is kept."""
+    bias: Packed | None
+
+
+class Coordinates(Record):
+    """The fields of an output that are in the input's pixels."""
+
+    axis: int
+    sides: tuple[Literal[0, 1] | None, ...]
+    """For each field: 0 along the height, 1 along the width, and None for anything else."""
+
+
+class Resizing(Record):
+    """A picture of the size `seen` is shrunk to `size`, and any other in proportion."""
+
+    input: str
+    axes: tuple[int, int]
+    seen: tuple[PositiveInt, PositiveInt]
+    size: tuple[PositiveInt, PositiveInt]
+    maps: dict[str, tuple[tuple[int, int], tuple[PositiveInt, PositiveInt]]] = Field(
+        default_factory=dict
+    )
+    """Outputs that are enlarged again, each with its two axes and their sizes for `seen`."""
+    coordinates: dict[str, Coordinates] = Field(default_factory=dict)
+
+
+class Structure(Record):
+    """The changes that make a model do less work. A block goes by the layer that ends it."""
+
+    pruned: dict[str, Pruning] = Field(default_factory=dict)
+    tokens: dict[str, PositiveInt] = Field(default_factory=dict)
+    """How many are left after each of these attention blocks."""
+    resizing: Resizing | None = None
+
+
 class Plan(Document):
     """Layers that are not listed stay in float."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 1
+    """2 where there is a `structure`, which a release that knows only 1 would pass over."""
     model_sha256: str
     format: str
     """Of the file that it writes."""
@@ -88,6 +129,7 @@ class Plan(Document):
     equalizations: dict[str, Equalization] = Field(
         {}, validation_alias="gains", serialization_alias="gains"
     )
+    structure: Structure | None = None
 
     def scales_in(self, precision: Precision) -> dict[str, Scale]:
         return self.int16_scales if precision is Precision.INT16_ACTIVATIONS else self.scales

@@ -18,7 +18,7 @@ from narrowgauge.quantize.int16 import int16_scales
 from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.noise import NoiseModel
 from narrowgauge.quantize.placement import Placement, feeders, place, without_padding
-from narrowgauge.quantize.plan import Equalization, LayerPlan, Plan, Scale
+from narrowgauge.quantize.plan import Equalization, LayerPlan, Plan, Scale, Structure
 from narrowgauge.quantize.ranges import STEPS, Range, RangeMethod, range_of
 from narrowgauge.quantize.scales import activation_scales
 from narrowgauge.quantize.source import Source
@@ -30,6 +30,18 @@ _RUINOUS = 0.1
 """Modelled noise over signal, in one layer, that no model survives."""
 _MATMUL_SHARE = 0.05
 """With less of the work in matrix products, the schemes that differ only there are not tried."""
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a Structure is made from."""
+
+    units: tuple[tuple[str, int], ...] = ()
+    """The neurons or heads that each of these blocks keeps."""
+    tokens: tuple[tuple[str, int], ...] = ()
+    """Those that are left after each of these blocks."""
+    size: tuple[int, int] | None = None
+    """To which the picture is shrunk."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,7 @@ class Config:
     """Layers that take the scheme's fallback precision."""
     kept: Mapping[str, str] = field(default_factory=dict)
     """Layers that stay in float, each with the reason."""
+    outline: Outline = Outline()
 
 
 def observers_for(
@@ -81,7 +94,9 @@ class Planner:
         platform: Platform,
         statistics: Statistics,
         excluded: Mapping[str, str],
+        structure: Structure | None = None,
     ) -> None:
+        """With a `structure`, `source` is the model that it has been applied to."""
         self.network = source.network
         self.platform = platform
         self.statistics = without_padding(self.network, statistics) | {
@@ -90,6 +105,7 @@ class Planner:
         self._source = source
         self._model_sha256 = model_sha256
         self._excluded = excluded
+        self._structure = structure
         self._ranges: dict[tuple[str, RangeMethod], Range] = {}
         self._noises: dict[str, float] = {}
         self._equalizations: dict[tuple[object, ...], Equalized | None] = {}
@@ -111,9 +127,8 @@ class Planner:
     def place(self, config: Config) -> Placement:
         """Each layer's precision."""
         kept, everything = {**config.kept, **self._excluded}, self.platform.integers_only
-        return place(
-            self.network, config.scheme, self.statistics, kept, config.fallbacks, everything
-        )
+        fallbacks = config.fallbacks.intersection(self.network.by_name)  # some may be pruned
+        return place(self.network, config.scheme, self.statistics, kept, fallbacks, everything)
 
     def plan(self, config: Config) -> Plan:
         """Each layer's precision, scales, rounding and bias."""
@@ -131,6 +146,8 @@ class Planner:
             self.network, placement.precisions, scales, lambda name: self._range(name, "min-max")
         )
         return Plan(
+            format_version=2 if self._structure else 1,
+            structure=self._structure,
             model_sha256=self._model_sha256,
             format=self._source.format,
             platform=self.platform.name,

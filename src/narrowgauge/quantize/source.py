@@ -1,9 +1,10 @@
 """What a format offers the quantizer."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Protocol
 
+from narrowgauge.graph.editor import Editor
 from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.plan import Plan
 
@@ -25,6 +26,17 @@ class Source(Protocol):
 
     @property
     def network(self) -> Network: ...
+
+    def view(self) -> Editor:
+        """To look at. `edited` makes changes."""
+
+    def edited(self, edit: Callable[[Editor], object], *rewrites: str) -> "Source":
+        """A copy, as this pass leaves it. An exact one gives its name, for Plans to rely on."""
+
+    def write_part(
+        self, given: Collection[str], wanted: Collection[str], path: Path
+    ) -> Mapping[str, str]:
+        """Write what computes `wanted` from `given` and the inputs; give each one's port name."""
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
         """Write the float model with these tensors among its outputs; give each one's port name."""

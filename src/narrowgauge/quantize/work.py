@@ -44,6 +44,11 @@ def _weighted(layer: Layer, statistics: Statistics) -> float:
     return statistics[layer.outputs[0]].size * weights.size / weights.outputs
 
 
+def total_work(network: Network, statistics: Statistics) -> float:
+    """The multiply-accumulates of all layers, and at least one."""
+    return sum(multiply_accumulates(network, statistics).values()) or 1.0
+
+
 def work_shares(network: Network, statistics: Statistics) -> dict[str, float]:
     """Each layer's share of the multiply-accumulates."""
     work = multiply_accumulates(network, statistics)
@@ -59,10 +64,14 @@ def weight_bytes(layer: Layer, precision: Precision) -> float:
     return layer.weights.size * _BYTES.get(precision, 1.0) + longer_bias
 
 
-def stored_bytes_saved(network: Network, placement: Placement) -> float:
-    """What the weights take less than in float32."""
-    layers = ((network.by_name[name], each) for name, each in placement.precisions.items())
-    return sum(weight_bytes(a, Precision.FLOAT) - weight_bytes(a, each) for a, each in layers)
+def stored_bytes_saved(network: Network, placement: Placement, kept: Mapping[str, float]) -> float:
+    """What the weights take less than whole and in float32. Pruned layers keep a share of them."""
+    return sum(
+        weight_bytes(each, Precision.FLOAT)
+        - kept.get(each.name, 1)
+        * weight_bytes(each, placement.precisions.get(each.name, Precision.FLOAT))
+        for each in network.layers
+    )
 
 
 def saving_over(fallback: Precision) -> float:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from narrowgauge.measure.timing import RESOLUTION
 from narrowgauge.search.recipes import Recipe
@@ -100,11 +101,14 @@ class Candidates:
             self._record(recipe, found)
         return [self[each] for each in recipes]
 
-    def assess(self, recipe: Recipe, cost: Cost | None = None) -> Candidate:
-        """Score it until its drop is clearly within or over. `cost` spares it a timing."""
+    def assess(self, recipe: Recipe, cost: Cost | None = None, fully: bool = False) -> Candidate:
+        """Score it until its drop is clearly within or over. `cost` spares it a timing.
+
+        `fully` goes on where it is clearly within, to tell how much room is left.
+        """
         if self[recipe].assessment is None and not self[recipe].failure:
             try:
-                self._record(recipe, self.trials.assess(recipe, self._is_clear))
+                self._record(recipe, self.trials.assess(recipe, partial(self._is_clear, fully)))
             except TrialFailedError as failure:
                 self._record(recipe, failure)
         if cost and self[recipe].cost is _UNKNOWN and not self[recipe].failure:
@@ -128,5 +132,6 @@ class Candidates:
         else:
             self._known[recipe] = Candidate(recipe, failure=str(found))
 
-    def _is_clear(self, found: Assessment) -> bool:
-        return is_clearly_within(found, self._limits) or is_clearly_over(found, self._limits)
+    def _is_clear(self, fully: bool, found: Assessment) -> bool:
+        is_within = not fully and is_clearly_within(found, self._limits)
+        return is_within or is_clearly_over(found, self._limits)

@@ -1,14 +1,14 @@
 """The contract of a move, and the way from a Recipe to its Plan."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from narrowgauge.platforms.table import Objective
 from narrowgauge.quantize.placement import Placement
 from narrowgauge.quantize.plan import Plan
-from narrowgauge.quantize.planner import Config, Planner
+from narrowgauge.quantize.planner import Config, Outline, Planner
 from narrowgauge.search.candidates import Candidate, Candidates
 from narrowgauge.search.recipes import Offer, Recipe
 
@@ -22,6 +22,8 @@ class Move(ABC):
     name: ClassVar[str]
     is_free: ClassVar[bool] = False
     """Its choices cost nothing, so each is simply tried, and kept if it helps."""
+    spends: ClassVar[bool] = False
+    """It buys speed with accuracy, so it has its turn once a model is within the limits."""
 
     @abstractmethod
     def offers(self, base: Candidate, candidates: Candidates, missed: bool) -> Sequence[Offer]:
@@ -35,6 +37,15 @@ class Move(ABC):
     def describe(self, config: Config, choices: Mapping[str, Hashable]) -> str:
         """A few words for the result."""
 
+    def weights_kept(self, config: Config) -> Mapping[str, float]:
+        """The share of its weights that a layer keeps, where that is not all."""
+        return {}
+
+
+class Restructuring(Protocol):
+    def planner(self, config: Config) -> Planner:
+        """For the model as the Config's outline leaves it."""
+
 
 class Planning:
     """One model's Planner, with the moves that may change what it is asked for."""
@@ -42,10 +53,12 @@ class Planning:
     def __init__(
         self,
         planner: Planner,
-        moves: Sequence[type[Move]],
+        moves: Sequence[Callable[["Planning"], Move]],
         objective: Objective,
         percentiles: Sequence[float] = (),
+        restructuring: Restructuring | None = None,
     ) -> None:
+        self._restructuring = restructuring
         self.planner, self.objective, self.percentiles = planner, objective, percentiles
         self.moves = [each(self) for each in moves]
 
@@ -58,12 +71,19 @@ class Planning:
         return config
 
     def place(self, recipe: Recipe) -> Placement:
-        """Each layer's precision, which is quick to work out."""
+        """Each layer's precision in the whole model, which is quick to work out."""
         return self.planner.place(self.config(recipe))
 
     def plan(self, recipe: Recipe) -> Plan:
         """Everything that a writer needs."""
-        return self.planner.plan(self.config(recipe))
+        return self.planner_for(recipe).plan(self.config(recipe))
+
+    def planner_for(self, recipe: Recipe) -> Planner:
+        """A change of structure takes a refit and new statistics, which is slow."""
+        config = self.config(recipe)
+        if self._restructuring is None or config.outline == Outline():
+            return self.planner
+        return self._restructuring.planner(config)
 
     def changes(self, recipe: Recipe) -> dict[str, str]:
         """In words, by move."""

@@ -4,7 +4,10 @@ import math
 from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 
+from narrowgauge.platforms.table import FLOAT
+from narrowgauge.search import spending
 from narrowgauge.search.candidates import (
     TIE,
     Candidate,
@@ -19,8 +22,8 @@ from narrowgauge.search.path import Path, Proposal
 from narrowgauge.search.recipes import Choice, Offer, Recipe
 from narrowgauge.search.trials import Cost, OutOfTimeError, Trials
 
-ALPHAS = (0.04, 0.005, 0.005)
-"""Each finalist's share of the 5% chance that a bound is wrong. The first usually passes."""
+FIRST_ALPHA, _OTHER_ALPHAS = 0.04, 0.01
+"""The finalists share the 5% chance that a bound is wrong. The first usually passes."""
 
 _LESS_ERROR = (0.8, 0.4)
 """The error that the next finalist may have: one failure may be chance, and two hardly are."""
@@ -68,18 +71,55 @@ class Search:
         self._limits = tuple(self._share * each for each in settings.limits)
         self.candidates = Candidates(trials, self._limits)
         self.ran_out_of_time = False
-        self.walks: dict[Recipe, list[Proposal]] = {}
-        """For each base: itself, and then what was proposed in its place."""
-        self._starts, self._moves, self._trials, self._settings = starts, moves, trials, settings
+        self.walks: dict[object, list[Proposal]] = {}
+        """For each walk: its base, and then what was proposed in its place."""
+        self.walk: spending.Walk | None = None
+        """That of the moves that spend, once they have had their turn."""
+        self._starts, self._trials, self._settings = starts, trials, settings
+        self._moves = [each for each in moves if not each.spends]
+        self._spending = [each for each in moves if each.spends]
         self._bases: list[Recipe] = []
         self._paths: dict[tuple[Recipe, bool], Path] = {}
 
-    def finalists(self) -> Iterator[Candidate]:
-        """Up to three, best first, each with less error than the one before.
+    @property
+    def alphas(self) -> tuple[float, ...]:
+        """One for each finalist that there may be."""
+        later = len(_LESS_ERROR) + spending.FINALISTS * bool(self._spending)
+        return FIRST_ALPHA, *[_OTHER_ALPHAS / later] * later
 
-        A later one is worked out only when it is asked for. That is the same as fixing all three
+    def finalists(self) -> Iterator[Candidate]:
+        """Best first, each with less error than the one before.
+
+        A later one is worked out only when it is asked for. That is the same as fixing them all
         first, since nothing learned from the holdout can come back in.
         """
+        whole = self._whole_finalists()
+        first = list(islice(whole, 1))
+        try:
+            if self._spending and (base := self._to_spend_from(first)):
+                self.walk = spending.Walk(base, self._spending, self.candidates, self._limits)
+                self.walks[self.walk] = self.walk.proposals
+                yield from self.walk.finalists(min(base.cost.value, self._settings.ceiling))
+        except OutOfTimeError:
+            self.ran_out_of_time = True
+        yield from first
+        yield from whole
+
+    def spends(self, recipe: Recipe) -> bool:
+        """Whether it buys speed with accuracy, by doing less of the model's work."""
+        return any(recipe.of(each.name) for each in self._spending)
+
+    def _to_spend_from(self, first: Sequence[Candidate]) -> Candidate | None:
+        """A model that does not beat float may yet, with less to do. So may float itself."""
+        options = list(first)
+        if not first and self._settings.ceiling < math.inf:
+            priced = self.candidates.price([*self._starts, Recipe(FLOAT)])
+            options = sorted(priced, key=lambda each: each.cost.value)
+        assessed = (self.candidates.assess(each.recipe) for each in options)
+        return next((e for e in assessed if spending.spent(e, self._limits) < 1), None)
+
+    def _whole_finalists(self) -> Iterator[Candidate]:
+        """Up to three that do all of the model's work."""
         goal = _Goal(self._limits, gives_benefit_of_doubt=not self._settings.strict)
         for shrink in (*_LESS_ERROR, 0):
             try:
@@ -102,7 +142,7 @@ class Search:
 
     def closest(self) -> Candidate | None:
         """For when nothing will do: the most accurate that beats float, or else the cheapest."""
-        tried = [each for each in self.candidates.tried() if each.cost.value < math.inf]
+        tried = [each for each in self._whole() if each.cost.value < math.inf]
         if better := [each for each in tried if each.cost.beats_float]:
             return min(better, key=lambda each: (each.error, each.cost.value))
         cheapest = min(tried, key=lambda each: each.cost.value, default=None)
@@ -111,7 +151,12 @@ class Search:
         return cheapest
 
     def _passing(self, goal: _Goal) -> list[Candidate]:
-        return [e for e in self.candidates.tried() if e.cost.beats_float and goal.passes(e)]
+        return [each for each in self._whole() if each.cost.beats_float and goal.passes(each)]
+
+    def _whole(self) -> list[Candidate]:
+        """One that spends is never given the benefit of the doubt, nor a turn by default."""
+        tried = (each for each in self.candidates.tried() if each.recipe.scheme != FLOAT)
+        return [each for each in tried if not self.spends(each.recipe)]
 
     def _best(self, goal: _Goal) -> Candidate | None:
         """The platform's first scheme is usually the fastest, so another must beat it by a tie."""

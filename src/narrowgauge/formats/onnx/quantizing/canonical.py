@@ -8,20 +8,31 @@ import onnx_ir as ir
 
 from narrowgauge.formats.onnx.quantizing import editor
 from narrowgauge.formats.onnx.quantizing.editor import array_of, attribute, name_of, operand
+from narrowgauge.formats.onnx.quantizing.spelling import spelled_out
+from narrowgauge.formats.onnx.shapes import infer_shapes
 from narrowgauge.formats.onnx.view import values_of
 from narrowgauge.graph.editor import Editor, Node, Op, slices_by_axis
 from narrowgauge.graph.tensor import Array, Shape
 
 # Stored Plans rely on what a pass makes of this: widen it only for a pass with a new name.
 _ELEMENTWISE = (
-    *("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Neg", "Cast"),
+    *("Sub", "Pow", "Sqrt", "Reciprocal", "Neg", "Cast"),
     *("Erf", "Gelu", "Relu", "Sigmoid", "Tanh"),
 )
+_PLAIN = {
+    "Add": Op.ADD,
+    "Mul": Op.MULTIPLY,
+    "Div": Op.DIVIDE,
+    "Reshape": Op.RESHAPE,
+    "Shape": Op.SHAPE,
+    "Size": Op.SHAPE,
+}
 
 
 class OnnxEditor(Editor):
     def __init__(self, model: ir.Model) -> None:
         graph, self._editor = model.graph, editor.Editor(model)
+        self._model, self._edited = model, list[ir.Node]()
         self._nodes = {name_of(node): node for node in graph}
         self._values = {name_of(value): value for value in values_of(graph)}
         outside = (
@@ -41,7 +52,8 @@ class OnnxEditor(Editor):
         return array_of(self._values[tensor])
 
     def connect(self, node: Node, slot: int, tensor: str) -> None:
-        self._nodes[node.name].replace_input_with(slot, self._values[tensor])
+        self._editor.set_input(self._nodes[node.name], slot, self._values[tensor])
+        self._edited.append(self._nodes[node.name])
 
     def add_constant(self, name: str, values: Array) -> str:
         return self._known(self._editor.constant(name, values))
@@ -56,6 +68,43 @@ class OnnxEditor(Editor):
         picked = self._editor.value(self._nodes[before.name], "Gather", inputs, name, axis=axis)
         picked.type, picked.shape = value.type, _resized(value, {axis: 1})
         return self._known(picked)
+
+    def add(self, node: Node, shape: Shape) -> str:
+        inputs = [self._values[each] for each in node.inputs]
+        result = spelled_out(self._editor, node, inputs, len(shape))
+        result.shape = ir.Shape(shape)
+        return self._known(result)
+
+    def retarget(self, reshape: Node, sizes: tuple[int, ...], shape: Shape) -> None:
+        target = self.add_constant(f"{reshape.name}/target", np.array(sizes, np.int64))
+        self.connect(reshape, 1, target)
+        self._nodes[reshape.name].attributes.pop("allowzero", None)
+
+    def replace_output(self, old: str, new: str) -> None:
+        value = self._values[old]
+        self._editor.hand_over(value, self._values[new], [use.node for use in value.uses()])
+
+    def set_sizes(self, tensor: str, sizes: Mapping[int, int | None]) -> None:
+        """Shapes are inferred anew by `finish`."""
+
+    def open_outputs(self) -> None:
+        for value in self._model.graph.outputs:
+            value.shape = None
+
+    def finish(self) -> None:
+        """Put the nodes in order, and the shapes right."""
+        graph, stale = self._model.graph, set(self._edited)
+        graph.sort()
+        for node in graph:
+            if node in stale or any(each and each.producer() in stale for each in node.inputs):
+                stale.add(node)
+                for value in (each for each in node.outputs if not each.is_graph_output()):
+                    value.shape = None
+        editor.drop_unused(self._model)
+        ports = [each.shape for each in graph.outputs]
+        infer_shapes(self._model)
+        for value, shape in zip(graph.outputs, ports, strict=True):
+            value.shape = shape or value.shape
 
     def resize(self, tensor: str, sizes: Mapping[int, int]) -> None:
         value = self._values[tensor]
@@ -82,8 +131,16 @@ def _canonical(node: ir.Node) -> Node:
     match "" if node.domain else node.op_type:
         case type if type in _ELEMENTWISE:
             return replace(other, op=Op.ELEMENTWISE)
+        case type if type in _PLAIN:
+            return replace(other, op=_PLAIN[type])
         case "MatMul" if ranks[1] == 2:
             return replace(other, op=Op.MATMUL)
+        case "MatMul":
+            return replace(other, op=Op.PRODUCT, axes=(-1, -2))
+        case "Softmax" if attribute(node, "axis", -1) in (-1, (ranks[0] or 4) - 1):
+            return replace(other, op=Op.SOFTMAX)
+        case "Transpose" if order := attribute(node, "perm"):
+            return replace(other, op=Op.TRANSPOSE, axes=tuple(order))
         case "ReduceMean":
             axes = attribute(node, "axes") or _integers(node, 1)
             return replace(other, op=Op.ALONG_AXES, axes=tuple(axes or ()))

@@ -45,6 +45,17 @@ def name_of(named: ir.Value | ir.Node | None) -> str:
     return "" if named is None else named.name or ""
 
 
+def drop_unused(model: ir.Model) -> None:
+    """Remove the nodes and initializers that no output needs."""
+    graph = model.graph
+    for node in reversed(list(graph)):
+        if not any(output.uses() or output.is_graph_output() for output in node.outputs):
+            graph.remove(node, safe=True)
+    for name, value in list(graph.initializers.items()):
+        if not value.uses() and not value.is_graph_output():
+            del graph.initializers[name]
+
+
 class Editor:
     """Edits a model's main graph, and adds nodes to its bodies."""
 

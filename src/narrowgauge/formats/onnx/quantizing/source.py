@@ -1,6 +1,7 @@
 """An ONNX file as the quantizer's Source."""
 
 from collections.abc import Callable, Collection, Mapping
+from copy import copy
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from narrowgauge.errors import ModelError
 from narrowgauge.formats.beside import mapped, part_of, release_all
 from narrowgauge.formats.onnx.quantizing import fusion, opset, simplify, writer
 from narrowgauge.formats.onnx.quantizing.canonical import OnnxEditor
-from narrowgauge.formats.onnx.quantizing.editor import Editor, name_of
+from narrowgauge.formats.onnx.quantizing.editor import Editor, drop_unused, name_of
 from narrowgauge.formats.onnx.quantizing.network import network_of, spread_float_type
 from narrowgauge.formats.onnx.quantizing.widening import widen_float16
 from narrowgauge.formats.onnx.read import infer_shapes, inline_functions, load_model, name_nodes
@@ -62,11 +63,44 @@ class OnnxSource:
             for name, rewrite in _REWRITES.items()
             if (name in rewrites or not only_these) and rewrite(model)
         ]
-        _drop_unused(model)
+        drop_unused(model)
         spread_float_type(model)
         self.rewrites = (*applied, *(name for name in writer.OPTIONS if name in rewrites))
         self.network = network_of(model)
         self._model = model
+
+    def view(self) -> OnnxEditor:
+        return OnnxEditor(self._model)
+
+    def edited(self, edit: Callable[[OnnxEditor], object], *rewrites: str) -> "OnnxSource":
+        twin, model = copy(self), self._model.clone()
+        edit(editor := OnnxEditor(model))
+        editor.finish()
+        twin.rewrites = (*self.rewrites, *rewrites)
+        spread_float_type(model)
+        vars(twin).pop("_for_four_bits", None)
+        twin._model, twin.network = model, network_of(model)
+        return twin
+
+    def write_part(
+        self, given: Collection[str], wanted: Collection[str], path: Path
+    ) -> Mapping[str, str]:
+        model = self._model.clone()
+        editor, values = Editor(model), {each.name: each for each in values_of(model.graph)}
+        model.graph.outputs.clear()
+        ports = {tensor: f"narrowgauge_{at}" for at, tensor in enumerate((*given, *wanted))}
+        for tensor in given:
+            port = ir.Value(name=ports[tensor], type=ir.TensorType(ir.DataType.FLOAT))
+            port.shape = values[tensor].shape
+            values[tensor].replace_all_uses_with(port)
+            model.graph.inputs.append(port)
+        for tensor in wanted:
+            port = editor.value(None, "Identity", [values[tensor]], ports[tensor])
+            port.type = ir.TensorType(ir.DataType.FLOAT)
+            model.graph.outputs.append(port)
+        drop_unused(model)
+        _save(model, path, external=True)
+        return ports
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
         model = self._model.clone()
@@ -87,7 +121,7 @@ class OnnxSource:
         four_bits = any(each.precision is Precision.INT4_WEIGHTS for each in plan.layers.values())
         model = (self._for_four_bits if four_bits else self._model).clone()
         writer.Writer(model, self.network, plan).apply()
-        _drop_unused(model)
+        drop_unused(model)
         release_all()  # saving takes several times the file's size
         _save(model, path)
 
@@ -121,16 +155,6 @@ def _map_external_weights(model: ir.Model) -> None:
         for value in graph.initializers.values():
             if isinstance(tensor := value.const_value, ir.ExternalTensor):
                 value.const_value = ir.Tensor(array_in(tensor), tensor.dtype, name=tensor.name)
-
-
-def _drop_unused(model: ir.Model) -> None:
-    graph = model.graph
-    for node in reversed(list(graph)):
-        if not any(output.uses() or output.is_graph_output() for output in node.outputs):
-            graph.remove(node, safe=True)
-    for name, value in list(graph.initializers.items()):
-        if not value.uses() and not value.is_graph_output():
-            del graph.initializers[name]
 
 
 def _save(model: ir.Model, path: Path, external: bool = False) -> None:

@@ -9,15 +9,24 @@ import numpy as np
 from narrowgauge.formats.openvino.document import End, data_of
 from narrowgauge.formats.openvino.quantizing import editor
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
+from narrowgauge.formats.openvino.quantizing.spelling import spelled_out
 from narrowgauge.graph import Operator
 from narrowgauge.graph.editor import Editor, Node, Op, slices_by_axis
 from narrowgauge.graph.tensor import Array, Shape
 
 # Stored Plans rely on what a pass makes of this: widen it only for a pass with a new name.
 _ELEMENTWISE = (
-    *("Add", "Subtract", "Multiply", "Divide", "Power", "Sqrt", "Erf", "Clamp", "Gelu"),
+    *("Subtract", "Power", "Sqrt", "Erf", "Clamp", "Gelu"),
     *("ReLU", "Sigmoid", "Swish", "Tanh"),
 )
+_PLAIN = {
+    "Add": Op.ADD,
+    "Multiply": Op.MULTIPLY,
+    "Divide": Op.DIVIDE,
+    "Reshape": Op.RESHAPE,
+    "ShapeOf": Op.SHAPE,
+}
+_WINDOWS = ("Convolution", "GroupConvolution", "MaxPool", "AvgPool")
 
 
 class IrEditor(Editor):
@@ -41,13 +50,11 @@ class IrEditor(Editor):
         return index in self._model.graph.fixed and shape is not None and set(shape[:-1]) <= {1}
 
     def constant(self, tensor: str) -> Array | None:
-        read = self._model.constant(self._indices[tensor])
-        return None if read is None else read()
+        read = self._model.constant(index := self._indices[tensor])
+        return self._model.graph.tensors[index].buffer if read is None else read()
 
     def connect(self, node: Node, slot: int, tensor: str) -> None:
-        self.edited.connect(
-            self._ends[tensor], self.edited.target(self._model.ids[node.name], slot)
-        )
+        self.edited.set_input(self._model.ids[node.name], slot, self._ends[tensor])
 
     def add_constant(self, name: str, values: Array) -> str:
         return self._known(self.edited.constant(name, values))
@@ -63,9 +70,24 @@ class IrEditor(Editor):
         edited.resize(picked, axis, 1)
         return self._known(picked)
 
-    def resize(self, tensor: str, sizes: Mapping[int, int]) -> None:
+    def add(self, node: Node, shape: Shape) -> str:
+        inputs = [self._ends[each] for each in node.inputs]
+        return self._known(spelled_out(self.edited, node, inputs, [size or -1 for size in shape]))
+
+    def retarget(self, reshape: Node, sizes: tuple[int, ...], shape: Shape) -> None:
+        target = self.add_constant(f"{reshape.name}/target", np.array(sizes, np.int64))
+        self.connect(reshape, 1, target)
+        self.edited.set_option(self._model.ids[reshape.name], "special_zero", "true")
+
+    def replace_output(self, old: str, new: str) -> None:
+        for target in self.edited.readers(self._ends[old]):
+            if self.edited.type_of(target[0]) == "Result":
+                self.edited.connect(self._ends[new], target)
+        self.edited.move_names(self._ends[old], self._ends[new])
+
+    def set_sizes(self, tensor: str, sizes: Mapping[int, int | None]) -> None:
         for axis, size in sizes.items():
-            self.edited.resize(self._ends[tensor], axis, size)
+            self.edited.resize(self._ends[tensor], axis, size or -1)
 
     def spread_window(self, convolution: Node, factor: int) -> None:
         options = data_of(self.edited.network.layers[self._model.ids[convolution.name]])
@@ -86,6 +108,17 @@ class IrEditor(Editor):
             case "MatMul" if operands[1] in model.graph.fixed and not options.get("transpose_a"):
                 is_matrix = len(model.graph.tensors[operands[1]].shape or ()) == 2
                 return replace(other, op=Op.MATMUL) if is_matrix else other
+            case type if type in _PLAIN:
+                return replace(other, op=_PLAIN[type])
+            case "MatMul":
+                first, second = (bool(options.get(f"transpose_{each}")) for each in "ab")
+                return replace(other, op=Op.PRODUCT, axes=(-1 - first, -2 + second))
+            case "SoftMax" | "Softmax" if options.get("axis") in (-1, _rank(model, operator) - 1):
+                return replace(other, op=Op.SOFTMAX)
+            case "ScaledDotProductAttention" if not options.get("causal"):
+                return replace(other, op=Op.ATTENTION)
+            case "Transpose" if order := model.integers(operands[1]):
+                return replace(other, op=Op.TRANSPOSE, axes=tuple(order))
             case "MVN" | "ReduceMean" if len(operands) == 2:
                 return replace(
                     other, op=Op.ALONG_AXES, axes=tuple(model.integers(operands[1]) or ())
@@ -99,7 +132,14 @@ class IrEditor(Editor):
                 return replace(other, op=Op.SLICE, slices=slices)
             case "Concat":
                 return replace(other, op=Op.CONCAT, axes=(options["axis"],))
-            case "Convolution" if options.get("auto_pad", "explicit") == "explicit":
-                if np.array_equal(options["dilations"], [1, 1]):
-                    return replace(other, op=Op.CONVOLUTION, axes=(1,))
+            case type if type in _WINDOWS:
+                steps = (1, 1, *np.atleast_1d(options["strides"]).tolist())
+                is_plain = options.get("auto_pad", "explicit") == "explicit"
+                is_plain &= type == "Convolution" and np.array_equal(options["dilations"], [1, 1])
+                op = Op.CONVOLUTION if is_plain else Op.WINDOW
+                return replace(other, op=op, axes=(1,), sizes=steps)
         return other
+
+
+def _rank(model: Prepared, operator: Operator) -> int:
+    return len(model.graph.tensors[operator.inputs[0]].shape or ())

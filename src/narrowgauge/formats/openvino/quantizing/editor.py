@@ -14,7 +14,11 @@ from narrowgauge.formats.openvino.elements import ELEMENT_TYPES, PRECISIONS
 from narrowgauge.graph.tensor import Array
 
 _ROOTS = ("Parameter", "Result", "Assign")
-_OPSETS = {"Gather": "opset8", "ShuffleChannels": "opset3"}
+_OPSETS = {
+    **dict.fromkeys(("CumSum", "NonZero", "ShapeOf", "ShuffleChannels"), "opset3"),
+    **dict.fromkeys(("Gather", "Slice", "SoftMax"), "opset8"),
+    **dict.fromkeys(("Interpolate", "TopK"), "opset11"),
+}
 
 
 class Editor:
@@ -66,6 +70,14 @@ class Editor:
         port.set("precision", self.network.port(source).get("precision", "UNSPECIFIED"))
         _set_sizes(port, self.sizes(source))
 
+    def set_input(self, layer: int, slot: int, source: End) -> None:
+        """An optional input that follows the last one is added."""
+        element = self.network.layers[layer]
+        if slot == len(element.findall("input/port")):
+            taken = max(id_of(port) for port in element.iterfind("*/port"))
+            SubElement(element.findall("input")[0], "port", id=str(taken + 1))
+        self.connect(source, self.target(layer, slot))
+
     def hand_over(self, old: End, new: End) -> None:
         """`new`, which may be computed from `old`, takes its readers and its names."""
         for target in self.readers(old):
@@ -102,6 +114,13 @@ class Editor:
         for part in range(parts):
             _set_sizes(SubElement(ports, "port", id=str(2 + part), precision="FP32"), sizes)
         return list(outputs_of(layer))
+
+    def second_output(self, first: End, precision: str) -> End:
+        """One more output of the same layer, and of the same shape."""
+        ports = self.network.layers[first[0]].findall("output")[0]
+        port = SubElement(ports, "port", id=str(first[1] + 1), precision=precision)
+        _set_sizes(port, self.sizes(first))
+        return first[0], first[1] + 1
 
     def convert(self, source: End, name: str, type_name: str = "FLOAT32") -> End:
         element, precision = ELEMENT_TYPES[type_name], PRECISIONS[type_name]

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from copy import copy
 from functools import partial
 from pathlib import Path
 
@@ -38,6 +39,8 @@ _QUANTIZERS = ("FakeQuantize", "FakeConvert")
 
 class IrSource:
     format = "openvino"
+    _origin: "IrSource | None" = None
+    """Of an edited copy. A converted model's scratch folder lasts as long as that does."""
 
     def __init__(self, document: Document, rewrites: Collection[str]) -> None:
         """`rewrites` are the optional ones that may be made."""
@@ -71,6 +74,36 @@ class IrSource:
             source = cls(Document(document.root, document.constants, files), rewrites)
             weakref.finalize(source, stack.pop_all().close)
         return source
+
+    def view(self) -> IrEditor:
+        return IrEditor(self._model)
+
+    def edited(self, edit: Callable[[IrEditor], object], *rewrites: str) -> "IrSource":
+        edit(editor := self.view())
+        twin = copy(self)
+        twin._origin, twin.rewrites = self, (*self.rewrites, *rewrites)
+        twin._model = Prepared(editor.edited.finish())
+        twin.network = network_of(twin._model)
+        return twin
+
+    def write_part(
+        self, given: Collection[str], wanted: Collection[str], path: Path
+    ) -> Mapping[str, str]:
+        editor, ends = Editor(self._model.document), self._model.ends
+        for id in [each for each in editor.network.layers if editor.type_of(each) == "Result"]:
+            del editor.network.sources[editor.target(id, 0)], editor.network.layers[id]
+        ports = {tensor: f"narrowgauge_{at}" for at, tensor in enumerate((*given, *wanted))}
+        for tensor in given:
+            sizes, name = editor.sizes(ends[tensor]), ports[tensor]
+            shape = ",".join(sizes).replace("-1", "?")
+            port = editor.add("Parameter", name, [], sizes, shape=shape, element_type="f32")
+            editor.network.port(port).set("names", name)
+            for target in editor.readers(ends[tensor]):
+                editor.connect(port, target)
+        for tensor in wanted:
+            editor.add_result(editor.convert(ends[tensor], f"{ports[tensor]}/copy"), ports[tensor])
+        save_document(editor.finish(), path)
+        return ports
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
         editor = Editor(self._model.document)

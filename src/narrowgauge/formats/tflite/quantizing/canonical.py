@@ -8,6 +8,7 @@ import numpy as np
 from narrowgauge.formats.tflite.flatbuffer import changed
 from narrowgauge.formats.tflite.quantizing import body
 from narrowgauge.formats.tflite.quantizing.body import ABSENT, Body, Value, floats_of
+from narrowgauge.formats.tflite.quantizing.spelling import spelled_out
 from narrowgauge.formats.tflite.values import values_of
 from narrowgauge.graph.editor import Editor, Node, Op
 from narrowgauge.graph.tensor import Array, Shape
@@ -17,10 +18,21 @@ _ELEMENTWISE = (
     *("ADD", "SUB", "MUL", "DIV", "POW", "SQUARED_DIFFERENCE", "SQUARE", "SQRT", "RSQRT", "NEG"),
     *("GELU", "RELU", "LOGISTIC", "TANH"),
 )
+_PLAIN = {
+    "ADD": Op.ADD,
+    "MUL": Op.MULTIPLY,
+    "DIV": Op.DIVIDE,
+    "RESHAPE": Op.RESHAPE,
+    "SHAPE": Op.SHAPE,
+    "SOFTMAX": Op.SOFTMAX,
+}
+_WINDOWS = ("CONV_2D", "DEPTHWISE_CONV_2D", "AVERAGE_POOL_2D", "MAX_POOL_2D")
 _TO_THE_END = np.iinfo(np.int32).max
 
 
 class TfliteEditor(Editor):
+    has_open_shapes = False
+
     def __init__(self, subgraph: Body) -> None:
         self._body, self._constants = subgraph, subgraph.stored_constants()
         self._before = dict(subgraph.values)
@@ -64,7 +76,37 @@ class TfliteEditor(Editor):
         subgraph.nodes.insert(self._place(before), node)
         return picked
 
-    def resize(self, tensor: str, sizes: Mapping[int, int]) -> None:
+    def add(self, node: Node, shape: Shape) -> str:
+        nodes, new = self._body.nodes, spelled_out(self._body, node, shape)
+        after = (at for at, each in enumerate(nodes, 1) if set(each.outputs) & set(node.inputs))
+        at = max(after, default=0)
+        nodes[at:at] = new
+        return new[-1].outputs[-1]
+
+    def retarget(self, reshape: Node, sizes: tuple[int, ...], shape: Shape) -> None:
+        target = np.array([size or -1 for size in shape], np.int32)
+        inputs = reshape.inputs[0], self.add_constant(f"{reshape.name}/target", target)
+        self._body.nodes[self._place(reshape)] = self._body.node("RESHAPE", inputs, reshape.name)
+
+    def replace_output(self, old: str, new: str) -> None:
+        """Signatures go by the names, so the two tensors trade theirs."""
+        subgraph, names = self._body, {old: new, new: old}
+        subgraph.values |= {
+            name: Value(
+                changed(subgraph.values[other].table, name=subgraph.values[name].table.name)
+            )
+            for name, other in names.items()
+        }
+        subgraph.nodes = [
+            replace(
+                each,
+                inputs=tuple(names.get(name, name) for name in each.inputs),
+                outputs=tuple(names.get(name, name) for name in each.outputs),
+            )
+            for each in subgraph.nodes
+        ]
+
+    def set_sizes(self, tensor: str, sizes: Mapping[int, int | None]) -> None:
         value = self._body.values[tensor]
         resized = {
             key: [sizes.get(axis, size) for axis, size in enumerate(shape)]
@@ -86,8 +128,16 @@ class TfliteEditor(Editor):
         return [each.name for each in self._body.nodes].index(node.name)
 
     def _canonical(self, node: body.Node) -> Node:
-        other = Node(node.name, Op.OTHER, node.inputs, node.outputs)
+        is_bent = node.option("fused_activation_function") not in (None, "NONE")
+        other = Node(node.name, Op.OTHER, node.inputs, node.outputs, has_activation=is_bent)
+        steps = (1, node.option("stride_h"), node.option("stride_w"), 1)
         match node.type:
+            case type if type in _PLAIN and not is_bent:
+                return replace(other, op=_PLAIN[type])
+            case "BATCH_MATMUL":
+                first = bool(node.option("adj_x") or node.option("adjoint_lhs"))
+                second = bool(node.option("adj_y") or node.option("adjoint_rhs"))
+                return replace(other, op=Op.PRODUCT, axes=(-1 - first, -2 + second))
             case type if type in _ELEMENTWISE:
                 return replace(other, op=Op.ELEMENTWISE)
             case "FULLY_CONNECTED" if node.option("keep_num_dims"):
@@ -116,7 +166,9 @@ class TfliteEditor(Editor):
             case "PAD":
                 return replace(other, op=Op.PAD)
             case "CONV_2D" if self._is_plain(node):
-                return replace(other, op=Op.CONVOLUTION, axes=(3,))
+                return replace(other, op=Op.CONVOLUTION, axes=(3,), sizes=steps)
+            case type if type in _WINDOWS:
+                return replace(other, op=Op.WINDOW, axes=(3,), sizes=steps)
         return other
 
     def _integers(self, node: body.Node, slot: int) -> tuple[int, ...]:

@@ -160,6 +160,10 @@ def constant_shapes(main: Body, _: Sequence[Body]) -> bool:
     return _each_node(main, rule)
 
 
+def _shared(rewrite: Callable[[TfliteEditor], bool]) -> Rewrite:
+    return lambda main, _: rewrite(TfliteEditor(main))
+
+
 # Stored Plans name these and rely on their results: change one only under a new name.
 ALWAYS: dict[str, Rewrite] = {
     "inline-composites": inline_composites,
@@ -170,6 +174,6 @@ ALWAYS: dict[str, Rewrite] = {
 ON_REQUEST: dict[str, Rewrite] = {
     "global-pool-as-mean": global_pool_as_mean,
     "constant-shapes": constant_shapes,
-    "select-token-early": lambda main, _: select_token_early(TfliteEditor(main)),
-    "fold-focus": lambda main, _: fold_focus(TfliteEditor(main)),
+    "select-token-early": _shared(select_token_early),
+    "fold-focus": _shared(fold_focus),
 }

@@ -1,13 +1,16 @@
 """A TFLite or circle file as the quantizer's Source."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
 from narrowgauge.errors import ModelError
 from narrowgauge.formats.tflite.document import Document, load_document
+from narrowgauge.formats.tflite.flatbuffer import changed
 from narrowgauge.formats.tflite.quantizing import operators
 from narrowgauge.formats.tflite.quantizing.body import Body, Value, body_of
+from narrowgauge.formats.tflite.quantizing.canonical import TfliteEditor
 from narrowgauge.formats.tflite.quantizing.network import AS_INT8, network_of
 from narrowgauge.formats.tflite.quantizing.rewrites import ALWAYS, ON_REQUEST
 from narrowgauge.formats.tflite.quantizing.saving import save
@@ -43,6 +46,38 @@ class TfliteSource:
         options = (name for name in (*PORT_TYPES, _INTEGER_EMBEDDINGS) if name in wanted)
         self.rewrites = (*applied, *options)
         self.network = network_of(document, main, _INTEGER_EMBEDDINGS not in wanted)
+
+    def view(self) -> TfliteEditor:
+        return TfliteEditor(self._bodies[self._main])
+
+    def edited(self, edit: Callable[[TfliteEditor], object], *rewrites: str) -> "TfliteSource":
+        twin = copy(self)
+        twin._bodies, twin.rewrites = list(self._bodies), (*self.rewrites, *rewrites)
+        twin._bodies[self._main] = main = self._bodies[self._main].copy()
+        edit(TfliteEditor(main))
+        main.drop_unused()
+        twin.network = network_of(self._document, main, _INTEGER_EMBEDDINGS not in self.rewrites)
+        return twin
+
+    def write_part(
+        self, given: Collection[str], wanted: Collection[str], path: Path
+    ) -> Mapping[str, str]:
+        bodies = list(self._bodies)
+        bodies[self._main] = main = bodies[self._main].copy()
+        ports = {tensor: f"narrowgauge_{at}" for at, tensor in enumerate((*given, *wanted))}
+        ports |= {each: main.values[each].table.name for each in main.inputs}
+        # Samples go by the signature's names for the inputs, and the part has no signature.
+        for each in reversed(self._document.model.signature_defs):
+            if each.subgraph_index == self._main:
+                ports |= {main.source_names[e.tensor_index]: e.name for e in each.inputs}
+        for tensor, port in ports.items():
+            main.values[tensor] = Value(changed(main.values[tensor].table, name=port))
+        main.nodes = [node for node in main.nodes if node.name not in given]
+        main.inputs, main.outputs = list(dict.fromkeys([*main.inputs, *given])), list(wanted)
+        main.drop_unused()
+        model = changed(self._document.model, signature_defs=[])
+        save(replace(self._document, model=model), bodies, path)
+        return ports
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
         bodies = list(self._bodies)

@@ -1,0 +1,58 @@
+"""Leaving the padding of a batch of texts out of the work, where that measures faster."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from narrowgauge.calibration.runner import FLOAT, TrialRunner
+from narrowgauge.data.samples import Sample
+from narrowgauge.errors import ModelError
+from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.output_error import powers, sqnr
+from narrowgauge.measure.outputs import attention_mask
+from narrowgauge.passes.restructuring import SKIP_PADDING, rewritten
+from narrowgauge.progress import Progress
+
+_LEAST_PADDING = 0.1
+"""With less, packing and unpacking take the time that it saves."""
+_SAME_DB = 60
+
+
+def padding_share(inputs: Mapping[str, Array]) -> float:
+    """Of a batch of texts. One text alone needs no padding, so it counts as having none."""
+    mask = attention_mask(inputs)
+    return 0.0 if mask is None or len(mask) < 2 else 1 - float(np.mean(mask))
+
+
+def skipping_padding(runner: TrialRunner, progress: Progress) -> TrialRunner:
+    """With the rewrite, if it changes no output of a real token and saves time."""
+    inputs = runner.timed_inputs
+    if padding_share(inputs) < _LEAST_PADDING:
+        return runner
+    source = rewritten(runner.source, [SKIP_PADDING])
+    if source is runner.source:
+        return runner
+    with (
+        suppress(ModelError),
+        progress.step("Timing the model without its padding"),
+        runner.probe((), source, as_deployed=True) as (session, _),
+    ):
+        expected, found = runner.reference.run(inputs), session.run(inputs)
+        if all(_agree(inputs, row, found, expected) for row in range(len(attention_mask(inputs)))):  # type: ignore[arg-type]
+            timings = runner.recorded_timings(
+                SKIP_PADDING, lambda: runner.time({"packed": session})
+            )
+            if timings.ratio("packed", FLOAT).faster:
+                return replace(runner, source=source, cache=runner.cache.within(SKIP_PADDING))
+    return runner
+
+
+def _agree(inputs: Mapping[str, Array], row: int, *outputs: Mapping[str, Array]) -> bool:
+    """Whether the padding of this text reaches nothing that counts, as an unmasked mean would."""
+    given, found, expected = (
+        {name: value[row : row + 1] if value.ndim else value for name, value in each.items()}
+        for each in (inputs, *outputs)
+    )
+    return sqnr(*powers(Sample("timed", given), found, expected)) >= _SAME_DB

@@ -1,0 +1,103 @@
+"""The move that merges a vision transformer's least attended tokens, on a searched schedule."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from narrowgauge.calibration.restructuring.restructurer import StructuralMove
+from narrowgauge.graph.editor import Editor
+from narrowgauge.graph.tensor import Array
+from narrowgauge.passes.blocks import Block, blocks_of
+from narrowgauge.passes.merging import MARK, merging_sites, tokens_after
+from narrowgauge.quantize.planner import Config, Outline, Planner
+from narrowgauge.search.candidates import Candidate, Candidates
+from narrowgauge.search.recipes import Choice, Offer
+
+_SLICES = 16
+"""The tokens, from the least attended on, in so many equal parts. The last is never merged."""
+_MOST_MERGES = 6
+"""Each takes some time of its own, which one after every block would not earn back."""
+_SAMPLES = 12
+_POWERS = (1.0, 4.0)
+"""Bounds on how steeply the error grows with the logarithm of the share that is left."""
+
+
+class MergeTokens(StructuralMove):
+    """Its sites are slices of the tokens, and a choice is the block after which one is merged.
+
+    Put so, savings add up: each slice spares its share of the work after its block.
+    """
+
+    name = "merge-tokens"
+    mark, reason = MARK, "merges tokens"
+
+    @classmethod
+    def suits(cls, view: Editor, planner: Planner, inputs: Mapping[str, Array]) -> bool:
+        return bool(merging_sites(view, blocks_of(view, planner.network)))
+
+    def offers(self, base: Candidate, candidates: Candidates, missed: bool) -> list[Offer]:
+        planner, sites = self.planning.planner, self._sites
+        if not sites or self.planning.objective == "size" or planner.platform.integers_only:
+            return []
+        candidates.trials.note("Finding where tokens can be merged")
+
+        def error(place: int, slices: int) -> float:
+            choices = (Choice(self.name, f"{each:02}", place) for each in range(slices))
+            return self.probed(candidates, choices, _SAMPLES)
+
+        spread = np.linspace(0, len(sites), _MOST_MERGES + 1, endpoint=False)[1:]
+        places = range(len(sites)) if len(sites) <= _MOST_MERGES else np.unique(spread.astype(int))
+        halves = {int(each): error(int(each), _SLICES // 2) for each in places}
+        halves = {place: each for place, each in halves.items() if each < math.inf}
+        if not halves:
+            return []
+        middle = sorted(halves)[len(halves) // 2]
+        growth = error(middle, 3 * _SLICES // 4) / (halves[middle] or 1.0)
+        power = np.clip(np.log2(max(growth, 1)), *_POWERS)
+        shares = np.diff(np.log2(_SLICES / (_SLICES - np.arange(_SLICES))) ** power)
+        after = self._costs_after(self.layer_costs(base, candidates))
+        return [
+            Offer(
+                Choice(self.name, f"{at:02}", place), -after[place] / _SLICES, float(half * share)
+            )
+            for place, half in halves.items()
+            for at, share in enumerate(shares)
+        ]
+
+    def apply(self, config: Config, choices: Mapping[str, Any]) -> Config:
+        total, merged, left = self._tokens, 0, {}
+        for place, slices in sorted(Counter(choices.values()).items()):
+            merged += slices
+            left[self._sites[place].name] = max(2, round(total * (1 - merged / _SLICES)))
+        return replace(config, outline=replace(config.outline, tokens=tuple(left.items())))
+
+    def structure(self, outline: Outline) -> Mapping[str, Any]:
+        return {"tokens": dict(outline.tokens)}
+
+    def describe(self, config: Config, choices: Mapping[str, Hashable]) -> str:
+        numbers = {each.name: at for at, each in enumerate(self._attending, 1)}
+        steps = (f"{count} in block {numbers[name]}" for name, count in config.outline.tokens)
+        return f"{self._tokens} tokens merged to {', '.join(steps)}"
+
+    def _costs_after(self, costs: Mapping[str, float]) -> list[float]:
+        layers = self.planning.planner.network.layers
+        places = {each.name: at for at, each in enumerate(layers)}
+        return [sum(costs[e.name] for e in layers[places[site.name] + 1 :]) for site in self._sites]
+
+    @cached_property
+    def _attending(self) -> list[Block]:
+        source = self.restructurer.runner.source
+        return [each for each in blocks_of(source.view(), source.network) if each.attention]
+
+    @cached_property
+    def _sites(self) -> list[Block]:
+        return merging_sites(self.restructurer.runner.source.view(), self._attending)
+
+    @cached_property
+    def _tokens(self) -> int:
+        return tokens_after(self.restructurer.runner.source.view(), self._sites[0])

@@ -1,0 +1,210 @@
+"""The move that shrinks the picture inside the model, for a network that takes other sizes."""
+
+import logging
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from narrowgauge.calibration.restructuring.restructurer import StructuralMove
+from narrowgauge.calibration.trials import as_a_trial
+from narrowgauge.errors import ModelError
+from narrowgauge.graph import Kind
+from narrowgauge.graph.editor import Editor
+from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.inference import Outputs, Runnable, infer
+from narrowgauge.passes.resizing import MARK, shrink_input
+from narrowgauge.quantize.plan import Coordinates, Resizing
+from narrowgauge.quantize.planner import Config, Outline, Planner
+from narrowgauge.search.candidates import PROXY_SAMPLES, Candidate, Candidates
+from narrowgauge.search.recipes import Choice, Offer
+from narrowgauge.search.trials import TrialFailedError
+
+_SMALLEST = 0.5
+"""Of each side."""
+_MOST_SIZES = 6
+_EXAMPLES = 8
+_GROWTH = 1.1
+"""A smaller picture is taken to cost at least so much more error, whatever a few samples say."""
+_OWN_COST = 0.04
+"""The resizing itself, as a share of a small network's time."""
+_IN_PIXELS = (0.25, 1.5)
+"""Of the picture's side: the range in which a coordinate's largest value lies."""
+
+
+@dataclass
+class Resize(StructuralMove):
+    """Its one site is the picture, and a choice is a height and a width."""
+
+    _coordinates: dict[str, Coordinates] = field(default_factory=dict)
+    _maps: dict[str, Any] = field(default_factory=dict)
+
+    name = "resize"
+    mark, reason = MARK, "resizes"
+
+    @classmethod
+    def suits(cls, view: Editor, planner: Planner, inputs: Mapping[str, Array]) -> bool:
+        """Only a trial tells for sure. One that pools its map into a vector usually does."""
+        layers, picture = planner.network.layers, _picture(view, planner, inputs)
+        products = sum(each.kind is Kind.MATMUL for each in layers)
+        pools = any(each.type in _GLOBAL_POOLS for each in layers)
+        return bool(picture and min(picture.seen) >= 128 and pools and products <= 2)
+
+    def offers(self, base: Candidate, candidates: Candidates, missed: bool) -> list[Offer]:
+        if self._whole is None or self.planning.objective == "size":
+            return []
+        candidates.trials.note("Trying smaller pictures")
+        found, least, seen = list[Offer](), 0.0, self._whole.seen
+        for size in self._sizes():
+            choice = Choice(self.name, self._whole.input, size)
+            if (error := self.probed(candidates, [choice], PROXY_SAMPLES)) < math.inf:
+                least = max(error, _GROWTH * least)
+                share = math.prod(size) / math.prod(seen) + _OWN_COST
+                found.append(Offer(choice, base.cost.value * (share - 1), least))
+        return found
+
+    def apply(self, config: Config, choices: Mapping[str, Any]) -> Config:
+        (size,) = choices.values()
+        return replace(config, outline=replace(config.outline, size=size))
+
+    def structure(self, outline: Outline) -> Mapping[str, Any]:
+        if self._whole is None or outline.size is None:
+            return {}
+        found = {"size": outline.size, "maps": self._maps, "coordinates": self._coordinates}
+        return {"resizing": self._whole.model_copy(update=found)}
+
+    def describe(self, config: Config, choices: Mapping[str, Hashable]) -> str:
+        assert self._whole is not None
+        seen, size = (
+            "×".join(map(str, each or ())) for each in (self._whole.seen, config.outline.size)
+        )
+        return f"picture shrunk from {seen} to {size}"
+
+    @cached_property
+    def _whole(self) -> Resizing | None:
+        runner = self.restructurer.runner
+        samples = self.restructurer.workload.calibration.read(self.restructurer.split.observed[:1])
+        return _picture(runner.source.view(), self.planning.planner, next(samples).inputs)
+
+    def _sizes(self) -> list[tuple[int, int]]:
+        """Falling. First the outputs are studied, at a size that any stride allows."""
+        assert self._whole is not None
+        seen = self._whole.seen
+        coarse, fine = (list(_smaller(seen, step)) for step in (32, 16 if min(seen) > 64 else 4))
+        trial = (coarse or fine or [seen])[-1]
+        try:
+            with as_a_trial(self.restructurer.runner):
+                self._study(trial)
+        except TrialFailedError as cause:
+            logging.getLogger(__name__).info("Cannot resize this model: %s", cause)
+            return []
+        sizes = (
+            coarse if len(coarse) >= _MOST_SIZES - 1 or self._maps or self._coordinates else fine
+        )
+        sizes = sizes or fine
+        return sizes[:: max(1, len(sizes) // _MOST_SIZES)][:_MOST_SIZES]
+
+    def _study(self, size: tuple[int, int]) -> None:
+        """Raises unless every output can be given back as the port has it."""
+        assert self._whole is not None
+        runner, seen = self.restructurer.runner, self._whole.seen
+        whole, small = self._outputs(runner.reference), self._outputs_at(size)
+        # With only one side shrunk, it shows which coordinates lie along which.
+        one_sided: list[list[Outputs]] = []
+        tensors = runner.output_tensors().values()
+        for port, tensor in zip(runner.reference.outputs, tensors, strict=True):
+            before, after = ([each[port.name] for each in side] for side in (whole, small))
+            changed = [
+                at
+                for at, (a, b) in enumerate(zip(before[0].shape, after[0].shape, strict=False))
+                if a != b
+            ]
+            if len(changed) == 2 and changed[1] == changed[0] + 1 and before[0].dtype.kind == "f":
+                self._maps[tensor] = tuple(changed), tuple(before[0].shape[at] for at in changed)
+            elif any(port.shape and port.shape[at] for at in changed):
+                raise ModelError(f"The output {port.name} would change its shape.")
+            elif (axis := _field_axis(before, after, max(seen))) is not None:
+                sizes = (size[0], seen[1]), (seen[0], size[1])
+                one_sided = one_sided or [self._outputs_at(each) for each in sizes]
+                shrunk = [[each[port.name] for each in side] for side in one_sided]
+                sides = _sides(before, shrunk, axis, np.divide(size, seen), max(seen))
+                if any(each is not None for each in sides):
+                    self._coordinates[tensor] = Coordinates(axis=axis, sides=sides)
+
+    def _outputs_at(self, size: tuple[int, int]) -> list[Outputs]:
+        assert self._whole is not None
+        runner, resizing = self.restructurer.runner, self._whole.model_copy(update={"size": size})
+        source = runner.source.edited(lambda each: shrink_input(each, resizing, keeps_ports=False))
+        with runner.probe((), source) as (session, _):
+            return self._outputs(session)
+
+    def _outputs(self, session: Runnable) -> list[Outputs]:
+        indices = self.restructurer.split.observed[:_EXAMPLES]
+        return [
+            out for _, out in infer(session, self.restructurer.workload.calibration.read(indices))
+        ]
+
+
+_GLOBAL_POOLS = ("GlobalAveragePool", "ReduceMean", "MEAN")
+
+
+def _picture(view: Editor, planner: Planner, inputs: Mapping[str, Array]) -> Resizing | None:
+    """The model's one input, if that is a picture in float, at its own size."""
+    if len(inputs) != 1 or len(planner.network.inputs) != 1:
+        return None
+    (name,), (values,) = planner.network.inputs, inputs.values()
+    if values.ndim != 4 or values.dtype != np.float32 or len(view.shape(name) or ()) != 4:
+        return None
+    axes = (1, 2) if values.shape[3] <= 4 < values.shape[1] else (2, 3)
+    seen = values.shape[axes[0]], values.shape[axes[1]]
+    return Resizing(input=name, axes=axes, seen=seen, size=seen)
+
+
+def _smaller(seen: tuple[int, int], step: int) -> Iterator[tuple[int, int]]:
+    """By whole steps, so that every stride divides what it divided before."""
+    longer = max(seen)
+    for less in range(step, int(longer * (1 - _SMALLEST)) + 1, step):
+        height, width = (side - step * round(less * side / longer / step) for side in seen)
+        if height < seen[0] and width < seen[1] and min(height, width) > 0:
+            yield height, width
+
+
+def _field_axis(before: list[Array], after: list[Array], side: int) -> int | None:
+    """Along which an output that may hold pixels has its coordinates: the shortest fixed one."""
+    first, everything = before[0], [*before, *after]
+    if (
+        first.dtype.kind != "f"
+        or max(each.max(initial=0) for each in before) < _IN_PIXELS[0] * side
+    ):
+        return None
+    fixed = [
+        at
+        for at in range(first.ndim)
+        if {each.shape[at] for each in everything} == {first.shape[at]}
+    ]
+    return min(
+        (at for at in fixed if first.shape[at] > 1),
+        key=lambda at: (first.shape[at] < 4, first.shape[at]),
+        default=None,
+    )
+
+
+def _sides(
+    whole: list[Array], shrunk: list[list[Array]], axis: int, shares: Array, side: int
+) -> tuple[Literal[0, 1] | None, ...]:
+    """For each field, the side of the picture that it shrinks with."""
+
+    def table(outputs: list[Array]) -> Array:
+        return np.hstack([np.moveaxis(e, axis, 0).reshape(e.shape[axis], -1) for e in outputs])
+
+    with np.errstate(all="ignore"), suppress(ValueError):
+        sizes = [np.log(np.abs(table(each)).mean(axis=1)) for each in (whole, *shrunk)]
+        following = (np.array(sizes[1:]) - sizes[0]) / np.log(shares)[:, None]
+        is_large = table(whole).max(axis=1) > _IN_PIXELS[0] * side / 4
+        lead = np.nan_to_num(following[1] - following[0]) * is_large
+        return tuple(None if abs(each) < 0.5 else 1 if each > 0 else 0 for each in lead)
+    return ()

@@ -1,0 +1,141 @@
+"""From an Outline to its Structure, its statistics and its Planner."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+from narrowgauge.calibration import cache_keys
+from narrowgauge.calibration.observing import Collector
+from narrowgauge.calibration.runner import TrialRunner
+from narrowgauge.calibration.split import Split
+from narrowgauge.calibration.workload import Workload
+from narrowgauge.execution.run_folder import Cache
+from narrowgauge.graph.editor import Editor
+from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.output_error import OutputError
+from narrowgauge.platforms.table import FLOAT, Platform, Precision, Scheme
+from narrowgauge.progress import Progress
+from narrowgauge.quantize import work
+from narrowgauge.quantize.plan import Structure
+from narrowgauge.quantize.planner import Config, Outline, Planner, observers_for
+from narrowgauge.search.candidates import Candidate, Candidates
+from narrowgauge.search.moves import Move
+from narrowgauge.search.recipes import Choice, Recipe
+from narrowgauge.search.trials import TrialFailedError
+
+PROBING = Scheme("probing", {})
+"""All in float, like FLOAT, but never delivered, so that it needs no statistics."""
+
+_PLANNERS_KEPT = 2
+
+
+@dataclass
+class Restructurer:
+    runner: TrialRunner
+    workload: Workload
+    split: Split
+    platform: Platform
+    excluded: Mapping[str, str]
+    progress: Progress
+    error: OutputError | None
+    """How the search measures outputs, if there is one."""
+    moves: list["StructuralMove"] = field(default_factory=list)
+    _structures: dict[Outline, Structure] = field(default_factory=dict)
+    _planners: dict[object, Planner] = field(default_factory=dict)
+
+    def whole(
+        self, schemes: Sequence[Scheme], search: bool, has_spent: Callable[[float, int], bool]
+    ) -> tuple[int, Planner]:
+        """The samples observed, and the Planner for the model as it is."""
+        runner, source = self.runner, self.runner.source
+        observers = observers_for(source.network, schemes, self.platform, covariance=search)
+        collector = Collector(runner, self.workload.calibration, self.progress, search)
+        seen, statistics = collector.collect(observers, self.split.observed, self._cache, has_spent)
+        self._observed = self.split.observed[:seen]
+        return seen, Planner(source, runner.model_sha256, self.platform, statistics, self.excluded)
+
+    def planner(self, config: Config) -> Planner:
+        """The last few are kept."""
+        key = config.outline, config.scheme, config.compensate
+        found = self._planners.pop(key, None) or self._planner(config)
+        self._planners = {**dict(list(self._planners.items())[1 - _PLANNERS_KEPT :]), key: found}
+        return found
+
+    def _planner(self, config: Config) -> Planner:
+        runner, outline = self.runner, config.outline
+        source = runner.source_for(structure := self._structure(outline))
+        if config.scheme == PROBING:
+            platform = replace(self.platform, integer_ports=False, integers_only=False)
+            return Planner(source, runner.model_sha256, platform, {}, {}, structure)
+        observers = observers_for(source.network, [config.scheme], self.platform, config.compensate)
+        collector = Collector(runner, self.workload.calibration, self.progress, True, source)
+        cache = self._cache.within(outline, self.split.calibration)
+        _, statistics = collector.collect(observers, self._observed, cache, lambda *_: False)
+        added = {
+            layer.name: move.reason
+            for move in self.moves
+            for layer in source.network.layers
+            if move.mark and move.mark in layer.name and not self.platform.integers_only
+        }
+        kept = {**added, **self.excluded}
+        return Planner(source, runner.model_sha256, self.platform, statistics, kept, structure)
+
+    def _structure(self, outline: Outline) -> Structure:
+        if outline not in self._structures:
+            fields = {k: v for move in self.moves for k, v in move.structure(outline).items()}
+            self._structures[outline] = Structure(**fields)
+        return self._structures[outline]
+
+    @cached_property
+    def _cache(self) -> Cache:
+        return cache_keys.statistics_cache(self.runner.cache, self.workload, self.split.observed)
+
+
+@dataclass
+class StructuralMove(Move):
+    restructurer: Restructurer
+
+    spends = True
+    mark: ClassVar[str] = ""
+    """In the names of the layers that it adds. They stay in float."""
+    reason: ClassVar[str] = ""
+
+    def __post_init__(self) -> None:
+        self.restructurer.moves.append(self)
+
+    @classmethod
+    @abstractmethod
+    def suits(cls, view: Editor, planner: Planner, inputs: Mapping[str, Array]) -> bool:
+        """Whether it has much of this model to work on, as far as a look at the graph tells."""
+
+    @abstractmethod
+    def structure(self, outline: Outline) -> Mapping[str, Any]:
+        """Its fields of the Structure."""
+
+    def probed(self, candidates: Candidates, choices: Iterable[Choice], samples: int) -> float:
+        """The output error that these choices cause in the float model."""
+        return candidates.proxy_error(Recipe(PROBING, frozenset(choices)), samples)
+
+    def layer_costs(self, base: Candidate, candidates: Candidates) -> dict[str, float]:
+        """The base's cost, shared among its layers: by measured time where there is a clock."""
+        planner = self.planning.planner
+        if self.planning.objective == "size":
+            now = self.planning.place(base.recipe).precisions
+            per_byte = base.cost.value / (base.cost.size or math.inf)
+            return {
+                each.name: per_byte * work.weight_bytes(each, now.get(each.name, Precision.FLOAT))
+                for each in planner.network.layers
+            }
+        shares = work.work_shares(planner.network, planner.statistics)
+        try:
+            if base.cost.speedup:
+                is_float = base.recipe == Recipe(FLOAT)
+                times = candidates.trials.layer_times(None if is_float else base.recipe).layers
+                if total := sum(times.values()):
+                    shares = {name: times.get(name, 0) / total for name in shares}
+        except TrialFailedError:
+            pass
+        return {name: base.cost.value * share for name, share in shares.items()}

@@ -1,0 +1,161 @@
+"""Finding a model's feed-forward and attention blocks, by how their channels flow."""
+
+from dataclasses import dataclass
+
+from narrowgauge.graph import Kind
+from narrowgauge.graph.editor import ELEMENTWISE, Editor, Node, Op
+from narrowgauge.quantize.network import Layer, Network, Role
+
+_CORES = (Op.SOFTMAX, Op.ATTENTION)
+_QUERY_KEY_VALUE = 3
+
+
+@dataclass(frozen=True)
+class Attention:
+    core: Node
+    """The softmax, or the operator that does it all."""
+    query: Layer
+    key: Layer
+    """The same layer as `query`, where one makes the queries, keys and values, in that order."""
+    splits: tuple[Node, ...]
+    join: Node
+    """The reshapes into heads, and back."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Neurons or heads, each of which only the last layer reads."""
+
+    projections: tuple[Layer, ...]
+    inner: tuple[Node, ...]
+    last: Layer
+    width: int
+    """The channels of each neuron or head."""
+    residual: Node | None
+    """The addition that joins its result to the stream, perhaps after a scaling."""
+    stream: str | None
+    """That addition's other input."""
+    attention: Attention | None = None
+
+    @property
+    def name(self) -> str:
+        return self.last.name
+
+    @property
+    def units(self) -> int:
+        assert self.last.weights is not None
+        return self.last.weights.inputs // self.width
+
+    def tails(self, heads: int) -> dict[Node, tuple[int, ...]]:
+        """What its reshapes make of the channels, given so many heads."""
+        if self.attention is None:
+            return {}
+        parts = (_QUERY_KEY_VALUE,) * (len(self.projections) == 1)
+        splits = dict.fromkeys(self.attention.splits, (*parts, heads, self.width))
+        return splits | {self.attention.join: (heads * self.width,)}
+
+
+def blocks_of(editor: Editor, network: Network) -> list[Block]:
+    """In running order."""
+    linear = {
+        layer.outputs[0]: layer
+        for layer in network.layers
+        if layer.role is Role.WEIGHTED and layer.kind is Kind.MATMUL
+    }
+    return [block for last in linear.values() if (block := _ending_in(last, editor, linear))]
+
+
+def nodes_of(layer: Layer, editor: Editor) -> list[Node]:
+    """Its product, and then the addition of its bias, if that is apart."""
+    return [editor.by_name[name] for name in (layer.name, *layer.folded) if name in editor.by_name]
+
+
+def _ending_in(last: Layer, editor: Editor, linear: dict[str, Layer]) -> Block | None:
+    before = editor.upstream(last.inputs, until=linear)
+    read = dict.fromkeys([*(tensor for node in before for tensor in node.data), *last.inputs])
+    projections = tuple(linear[tensor] for tensor in read if tensor in linear)
+    own, made = editor.by_name[last.name], [each.outputs[0] for each in projections]
+    inner = tuple(editor.downstream(made, until={own}))
+    tensors = {*made, *(tensor for node in inner for tensor in node.outputs)}
+    is_closed = set(inner) <= set(before) and editor.outputs.isdisjoint(tensors)
+    if not (projections and is_closed) or own.has_activation:
+        return None
+    assert last.weights is not None
+    widths = {each.weights.outputs / last.weights.inputs for each in projections if each.weights}
+    residual = _residual(editor, last.outputs[0])
+    if widths == {1} and all(_keeps_channels(editor, node, tensors) for node in inner):
+        return Block(projections, inner, last, 1, *residual)
+    if widths != {_QUERY_KEY_VALUE / len(projections)}:
+        return None
+    found = _attention(editor, projections, inner, last)
+    return found and Block(projections, inner, last, found[0], *residual, found[1])
+
+
+def _keeps_channels(editor: Editor, node: Node, inside: set[str]) -> bool:
+    def is_constant(tensor: str) -> bool:
+        return (values := editor.constant(tensor)) is not None and set(values.shape[:-1]) <= {1}
+
+    return node.op in ELEMENTWISE and all(each in inside or is_constant(each) for each in node.data)
+
+
+def _residual(editor: Editor, tensor: str) -> tuple[Node | None, str | None]:
+    while len(readers := editor.readers(tensor)) == 1 and tensor not in editor.outputs:
+        (node,) = readers
+        others = [each for each in node.data if each != tensor and editor.constant(each) is None]
+        if node.op is Op.ADD and others and len(editor.shape(others[0]) or "??") > 1:
+            return node, others[0]
+        if node.op not in (Op.ADD, Op.MULTIPLY) or others:
+            break
+        tensor = node.outputs[0]
+    return None, None
+
+
+def _attention(
+    editor: Editor, projections: tuple[Layer, ...], inner: tuple[Node, ...], last: Layer
+) -> tuple[int, Attention] | None:
+    cores = [node for node in inner if node.op in _CORES]
+    reshapes = [node for node in inner if node.op is Op.RESHAPE]
+    if len(cores) != 1 or not reshapes:
+        return None
+    (core,), join = cores, reshapes[-1]
+    splits = tuple(
+        split
+        for each in projections
+        for split in [node for node in editor.downstream(each.outputs, {core}) if node in reshapes][
+            :1
+        ]
+    )
+    products = [node for node in inner[: inner.index(core)] if node.op is Op.PRODUCT]
+    scores = core if core.op is Op.ATTENTION else products[0] if len(products) == 1 else None
+    tails = {_target(editor, node)[2:] for node in splits}
+    if scores is None or len(set(splits) - {join}) != len(projections) or len(tails) != 1:
+        return None
+    assert last.weights is not None
+    (tail,), channels = tails, last.weights.inputs
+    parts = (_QUERY_KEY_VALUE,) * (len(projections) == 1)
+    if len(_target(editor, join)) != 3 or len(tail) != len(parts) + 2 or tail[:-2] != parts:
+        return None
+    if not (width := tail[-1] or (tail[-2] and channels // tail[-2])) or channels % width:
+        return None
+    query, key = (
+        [each for each in projections if _reaches(editor, each.outputs[0], tensor, scores)]
+        for tensor in scores.inputs[:2]
+    )
+    if len(query) != 1 or len(key) != 1:
+        return None
+    return width, Attention(core, query[0], key[0], splits, join)
+
+
+def _reaches(editor: Editor, source: str, tensor: str, until: Node) -> bool:
+    return any(tensor in node.outputs for node in editor.downstream([source], {until}))
+
+
+def _target(editor: Editor, reshape: Node) -> tuple[int | None, ...]:
+    """Its result's sizes, as far as they are fixed. Exporters join them from single numbers."""
+    shape, maker = editor.shape(reshape.outputs[0]), editor.producers.get(reshape.inputs[-1])
+    if maker is None or maker.op is not Op.CONCAT or (shape and shape[-1]):
+        return shape or ()
+    sizes: list[int | None] = []
+    for part in map(editor.constant, maker.inputs):
+        sizes += [None] if part is None else [n if n > 0 else None for n in part.ravel().tolist()]
+    return tuple(sizes)

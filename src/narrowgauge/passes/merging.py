@@ -1,0 +1,166 @@
+"""Merging the tokens that a vision transformer's class token attends to least.
+
+Each is averaged into the kept token with the most similar key. A token's size is the number of
+patches in it: it weighs the average, and its logarithm is added to later attention scores.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from narrowgauge.graph.editor import ELEMENTWISE, Editor, Node, Op
+from narrowgauge.passes.blocks import Block, blocks_of
+from narrowgauge.passes.building import Term
+from narrowgauge.passes.sizes import Resizer
+from narrowgauge.quantize.network import Network
+
+MARK = "/merge_tokens/"
+"""In the name of each node that it adds."""
+
+_TOKENS, _RANK = 1, 3
+_FIRST = 1e4
+"""Outweighs any share of attention and any similarity."""
+_TINY = 1e-12
+
+
+def merging_sites(editor: Editor, blocks: list[Block]) -> list[Block]:
+    """The attention blocks after which only token 0 reaches the outputs, and no position counts."""
+    attending = [each for each in blocks if each.attention]
+    known = {node for each in attending for node in each.inner if _ignores_order(editor, each)}
+    picks = {node for node in editor.nodes if _picks_first(editor, node)}
+    # An attention with one query gives one token, however many it reads.
+    joins = (each.attention.join for each in attending if each.attention)
+    picks |= {node for node in joins if (editor.shape(node.outputs[0]) or ())[1:2] == (1,)}
+
+    def is_site(block: Block) -> bool:
+        if block.residual is None or not tokens_after(editor, block) or block.inner[0] not in known:
+            return False
+        later = editor.downstream(block.residual.outputs, picks)
+        made = {tensor for node in (block.residual, *later) for tensor in node.outputs}
+        return (
+            editor.outputs.isdisjoint(made)
+            and any(node.op is Op.MATMUL for node in later)
+            and all(node in known or _treats_alike(editor, node, made) for node in later)
+        )
+
+    return list(filter(is_site, attending))
+
+
+def tokens_after(editor: Editor, block: Block) -> int:
+    """0 where that is open, or where only one is computed."""
+    shape = (block.residual and editor.shape(block.residual.outputs[0])) or ()
+    count = shape[_TOKENS] if len(shape) == _RANK else None
+    return count if count and count > 1 else 0
+
+
+def merge_tokens(editor: Editor, network: Network, counts: Mapping[str, int]) -> None:
+    """`counts` are those left after each block. A block that was pruned away is passed over."""
+    blocks, resizer = blocks_of(editor, network), Resizer(editor)
+    sites = {each.name for each in merging_sites(editor, blocks)}
+    sizes: Term | None = None
+    bias: Term | None = None
+    for block in (each for each in blocks if each.attention):
+        if bias:
+            _weigh_scores(editor, block, bias)
+            resizer.tails |= block.tails(block.units)
+        before = sizes.shape[-1] if sizes else tokens_after(editor, block)
+        if block.name in sites and before and (count := counts.get(block.name, before)) < before:
+            assert block.residual is not None
+            (stream,) = block.residual.outputs
+            merged, sizes = _merged(editor, block, sizes, before, count)
+            bias = sizes.apply(Op.LOG).reshape(0, 1, 1, count)
+            editor.redirect(stream, merged.name)
+            resizer.read[stream] = {_TOKENS: count}
+    resizer.run()
+
+
+def _picks_first(editor: Editor, node: Node) -> bool:
+    taken = list(node.slices.items())
+    if node.op not in (Op.PICK, Op.SLICE) or len(editor.shape(node.inputs[0]) or ()) != _RANK:
+        return False
+    return (
+        len(taken) == 1
+        and (taken[0][0] % _RANK, taken[0][1].start) == (_TOKENS, 0)
+        and (node.op is Op.PICK or taken[0][1].stop == 1)
+    )
+
+
+def _ignores_order(editor: Editor, block: Block) -> bool:
+    """A mask, a relative bias or a rotation goes by position. Scalars and rows do not."""
+    inside = {
+        *(each.outputs[0] for each in block.projections),
+        *(tensor for node in block.inner for tensor in node.outputs),
+    }
+    mixing = (node for node in block.inner if node.op in (*ELEMENTWISE, Op.ATTENTION, Op.OTHER))
+    return all(each in inside or _is_small(editor, each) for node in mixing for each in node.data)
+
+
+def _is_small(editor: Editor, tensor: str) -> bool:
+    values = editor.constant(tensor)
+    return editor.is_row(tensor) or (values is not None and values.ndim <= 1)
+
+
+def _treats_alike(editor: Editor, node: Node, later: set[str]) -> bool:
+    if node.op in ELEMENTWISE:
+        return all(each in later or _is_small(editor, each) for each in node.data)
+    return node.op is Op.MATMUL or (node.op is Op.ALONG_AXES and node.axes in ((-1,), (2,)))
+
+
+def _weigh_scores(editor: Editor, block: Block, bias: Term) -> None:
+    assert block.attention is not None
+    core, count = block.attention.core, bias.shape[-1]
+    if core.op is Op.ATTENTION:
+        editor.connect(core, 3, bias.name)
+        return
+    batch, _, queries, _ = editor.shape(core.inputs[0]) or (None,) * 4
+    shape = (batch, block.units, 1 if queries == 1 else count, count)
+    editor.connect(core, 0, (Term(editor, block.name + MARK, core.inputs[0], shape) + bias).name)
+
+
+def _merged(
+    editor: Editor, block: Block, sizes: Term | None, before: int, count: int
+) -> tuple[Term, Term]:
+    """The tokens, and their sizes as (batch, 1, tokens)."""
+    assert block.attention is not None
+    assert block.residual is not None
+    assert block.last.weights is not None
+    heads, width, (stream,) = block.units, block.width, block.residual.outputs
+    batch, channels = (editor.shape(stream) or (None,))[0], heads * width
+
+    def term(tensor: str, size: int) -> Term:
+        return Term(editor, block.name + MARK, tensor, (batch, before, size))
+
+    tokens = term(stream, block.last.weights.outputs)
+    query, keys = (
+        term(e.outputs[0], channels) for e in (block.attention.query, block.attention.key)
+    )
+    if len(block.projections) == 1:
+        query = term(query.name, 3 * channels)
+        query, keys = (
+            query.slice(1, 0, 1).slice(2, 0, channels),
+            query.slice(2, channels, 2 * channels),
+        )
+    else:
+        query = query.slice(1, 0, 1)
+    # The attention's own scores are out of reach where a runtime fuses it, so one row is redone.
+    by_head = query * (np.repeat(np.eye(heads), width, axis=1) / np.sqrt(width))
+    scores = (keys @ by_head.swap()).swap()
+    shares = (scores + sizes.apply(Op.LOG) if sizes else scores).apply(Op.SOFTMAX).reduce(Op.SUM, 1)
+    worth = shares.reshape(0, before) + _FIRST * np.eye(1, before)
+    order = worth.then(Op.RANK, worth.shape, sizes=(before,))
+    kept, merging = order.slice(1, 0, count), order.slice(1, count, before)
+
+    keys = keys.reshape(0, before, heads, width).reduce(Op.SUM, 2).reshape(0, before, width)
+    keys = keys / ((keys * keys).reduce(Op.SUM, 2) + np.array(_TINY)).apply(Op.SQRT)
+    likeness = keys.gather(kept) @ keys.gather(merging).swap() + -_FIRST * np.eye(count, 1)
+    weights = likeness.equals(likeness.reduce(Op.MAX, 1))
+    if sizes:
+        column = sizes.reshape(0, before, 1)
+        weights = weights * column.gather(merging).reshape(0, 1, before - count)
+        own = column.gather(kept)
+        total = weights.reduce(Op.SUM, 2) + own
+        staying = tokens.gather(kept) * (own / total)
+    else:
+        total = weights.reduce(Op.SUM, 2) + np.ones(1)
+        staying = tokens.gather(kept) / total
+    return staying + (weights / total) @ tokens.gather(merging), total.reshape(0, 1, count)

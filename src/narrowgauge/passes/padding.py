@@ -1,0 +1,79 @@
+"""Running the layers that treat each token alone on the real tokens of a padded batch.
+
+They are packed into one row, and unpacked for the attention, which masks the padding out anyway.
+"""
+
+from functools import cache
+
+from narrowgauge.graph.editor import Editor, Node, Op
+from narrowgauge.passes.blocks import blocks_of
+from narrowgauge.passes.building import Term
+from narrowgauge.passes.tokens import has_tokens, treats_tokens_alone
+from narrowgauge.quantize.network import Network
+
+_MARK = "/skip_padding/"
+
+
+def packing_sites(editor: Editor, network: Network) -> list[Node]:
+    """The nodes that can work on packed tokens, in running order."""
+    blocks = [each for each in blocks_of(editor, network) if each.attention]
+    if not (blocks and editor.has_open_shapes and _mask(editor, network)):
+        return []
+    inner = {node for each in blocks for node in each.inner}
+    starts = {each.inputs[0] for each in blocks[0].projections}
+    starts |= {each.attention.join.outputs[0] for each in blocks if each.attention}
+    packed, found = set[str](), []
+    for node in (each for each in editor.nodes if each not in inner):
+        tokens = [each for each in node.data if has_tokens(editor, each)]
+        follows = not packed.isdisjoint(tokens) or (
+            node.op is Op.MATMUL and tokens[:1] and tokens[0] in starts
+        )
+        is_sized = all(each in packed or _width(editor, network, each) for each in tokens)
+        is_whole = all(_is_every_token(editor, each) for each in tokens)
+        if follows and is_sized and is_whole and treats_tokens_alone(editor, node):
+            packed.update(node.outputs)
+            found.append(node)
+    return found
+
+
+def skip_padding(editor: Editor, network: Network) -> None:
+    """An output for each token then has another token's values where there is padding."""
+    nodes, name = packing_sites(editor, network), _mask(editor, network)
+    assert name is not None
+    mask = Term(editor, _MARK, name, editor.shape(name) or ())
+    packed = {node.outputs[0]: None for node in nodes}
+
+    @cache
+    def converted(tensor: str) -> str:
+        shape, width = editor.shape(tensor) or (), _width(editor, network, tensor)
+        term = Term(editor, tensor + _MARK, tensor, shape)
+        if tensor in packed:
+            return term.then(Op.UNPACK, (*shape[:2], width or None), mask).name
+        return term.then(Op.PACK, (1, None, width), mask, sizes=(width,)).name
+
+    for node in nodes:
+        editor.set_sizes(node.outputs[0], {0: 1, 1: None})
+    for node in editor.nodes:
+        for tensor in dict.fromkeys(node.inputs):
+            is_packed = node.outputs and node.outputs[0] in packed
+            if tensor and has_tokens(editor, tensor) and bool(is_packed) != (tensor in packed):
+                editor.redirect(tensor, converted(tensor), [node])
+    for block in blocks_of(editor, network):  # their targets would need the tokens unpacked
+        for node, tail in block.tails(block.units).items():
+            editor.retarget(node, (0, 0, *tail), editor.shape(node.outputs[0]) or ())
+    for tensor in (each for each in packed if each in editor.outputs):
+        editor.replace_output(tensor, converted(tensor))
+
+
+def _mask(editor: Editor, network: Network) -> str | None:
+    named = (each for each in network.inputs if "mask" in each.lower())
+    return next((each for each in named if len(editor.shape(each) or ()) == 2), None)
+
+
+def _width(editor: Editor, network: Network, tensor: str) -> int:
+    weights = (each.weights.inputs for each in network.consumers(tensor) if each.weights)
+    return (editor.shape(tensor) or (None,))[-1] or next(weights, 0)
+
+
+def _is_every_token(editor: Editor, tensor: str) -> bool:
+    return (editor.shape(tensor) or ())[1] != 1

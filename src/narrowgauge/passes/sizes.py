@@ -1,0 +1,91 @@
+"""Carrying a change of size, such as fewer tokens, through the nodes that it reaches."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from narrowgauge.errors import ModelError
+from narrowgauge.graph.editor import Editor, Node, Op
+from narrowgauge.graph.tensor import Shape
+
+Sizes = dict[int, int | None]
+"""The new size along each axis that has changed. None where only a run would tell."""
+
+
+@dataclass
+class Resizer:
+    """A pass says what it changes, and `run` tells the editor all that follows."""
+
+    editor: Editor
+    made: dict[str, Sizes] = field(default_factory=lambda: defaultdict(dict))
+    """By tensor: what its node now makes of it."""
+    read: dict[str, Sizes] = field(default_factory=dict)
+    """By tensor: that of the one that its readers now get in its place."""
+    tails: dict[Node, tuple[int, ...]] = field(default_factory=dict)
+    """Reshapes that are to keep their first two axes, each with the sizes that follow those."""
+
+    def run(self) -> None:
+        """Raises where the format needs a size that cannot be known."""
+        for node in self.editor.nodes:
+            for tensor in node.outputs:
+                sizes = self._of(node, tensor) | self.made[tensor]
+                old = self.editor.shape(tensor) or ()
+                sizes = {at: size for at, size in sizes.items() if old[at:] and size != old[at]}
+                if None in sizes.values() and not self.editor.has_open_shapes:
+                    raise ModelError(f"The layer {node.name} takes no other size.")
+                if tensor in self.editor.outputs:  # a port keeps what it declares
+                    sizes = {axis: size for axis, size in sizes.items() if size}
+                self.made[tensor] = sizes
+                if sizes:
+                    self.editor.set_sizes(tensor, sizes)
+            if (tail := self.tails.get(node)) is not None:
+                self.editor.retarget(node, (0, 0, *tail), self.shape(node.outputs[0]))
+
+    def shape(self, tensor: str) -> Shape:
+        """As its node now makes it."""
+        sizes = enumerate(self.editor.shape(tensor) or ())
+        return tuple(self.made[tensor].get(axis, size) for axis, size in sizes)
+
+    def _of(self, node: Node, tensor: str) -> Sizes:
+        found, result = Sizes(), self.editor.shape(tensor)
+        for slot, name in enumerate(node.inputs):
+            sizes: Mapping[int, int | None] = self.read.get(name, self.made[name])
+            given = self.editor.shape(name) if sizes and name in node.data else None
+            for axis, size in sizes.items() if given and result else ():
+                assert given is not None
+                assert result is not None
+                if node not in self.tails:
+                    found |= _carried(node, slot, axis, size, given, result)
+                elif axis < 2:
+                    found[axis] = size
+        return found | dict(enumerate(self.tails.get(node, ()), 2))
+
+
+def _carried(
+    node: Node, slot: int, axis: int, size: int | None, given: Shape, result: Shape
+) -> Sizes:
+    from_end, old = axis - len(given), given[axis]
+    along = {each % len(given) for each in (*node.axes, *node.slices)}
+    match node.op:
+        case Op.TRANSPOSE:
+            return {node.axes.index(axis): size}
+        case Op.PRODUCT if from_end >= -2:
+            return {} if from_end == node.axes[slot] else {len(result) - 2 + slot: size}
+        case Op.ATTENTION:
+            return {} if slot else {axis: size}
+        case Op.MATMUL if from_end == -1:
+            return {}
+        case Op.ALONG_AXES | Op.PICK if axis in along and given != result:
+            return {}
+        case Op.ALONG_AXES | Op.PICK if len(result) < len(given):
+            return {axis - sum(each < axis for each in along): size}
+        case Op.CONVOLUTION | Op.WINDOW | Op.PAD:
+            # Whatever the window and the padding, a whole stride less is one position less.
+            stride, made = node.sizes[axis] if node.sizes else 1, result[axis]
+            if size is None or old is None or made is None or (old - size) % stride:
+                return {axis: None}
+            return {axis: left if (left := made - (old - size) // stride) > 0 else None}
+    for place in (len(result) + from_end, axis):
+        if node.op is not Op.RESHAPE and 0 <= place < len(result) and result[place] == old:
+            return {place: size}
+    return dict.fromkeys(range(len(result)))

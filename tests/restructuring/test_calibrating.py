@@ -1,0 +1,83 @@
+"""`calibrate --allow`, from the flag to the file and back through its Plan."""
+
+import json
+
+import numpy as np
+import pytest
+
+import narrowgauge
+from narrowgauge.errors import OptionError
+from tests.calibrate.support import COUNTED
+from tests.restructuring.support import run, transformer_for
+from tests.support import command, transformer
+
+X, UNSEEN = transformer.samples(400), transformer.samples(100, seed=7)
+BY_ERROR = {"metric": "relative-error", "threshold": 10}
+
+
+def calibrated(model, suffix, **options):
+    output = model.with_name(f"out{suffix}")
+    return narrowgauge.calibrate(model, X, output=output, **(COUNTED | BY_ERROR | options))
+
+
+def percent_off(path):
+    expected = np.array([transformer.reference(each, transformer.weights()) for each in UNSEEN])
+    return 100 * np.linalg.norm(run(path, UNSEEN) - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".xml", ".tflite"])
+def test_what_repeats_is_pruned_and_the_plan_replays_it(tmp_path, suffix):
+    model = transformer_for(tmp_path, suffix)
+    whole = calibrated(model, suffix, threshold=15)
+    assert "prune" not in whole.moves
+    assert json.loads(whole.plan.read_text())["format_version"] == 1
+    assert any("--allow prune,merge-tokens" in each for each in whole.notes)
+    result = calibrated(model, suffix, allow="prune", threshold=15)
+    assert result.verdict == "met"
+    assert result.moves["prune"].startswith("pruned to 3, 3, ")
+    assert any("fitted to data like the samples" in each for each in result.notes)
+    assert result.size < 0.92 * whole.size
+    assert percent_off(result.output) < 15
+    assert json.loads(result.plan.read_text())["format_version"] == 2
+    again = narrowgauge.apply(model, result.plan, tmp_path / f"again{suffix}")
+    assert again.output.read_bytes() == result.output.read_bytes()
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".xml", ".tflite"])
+def test_tokens_are_merged_within_the_threshold(tmp_path, suffix):
+    result = calibrated(
+        transformer_for(tmp_path, suffix), suffix, allow=["merge-tokens"], threshold=35
+    )
+    assert result.moves["merge-tokens"].startswith("16 tokens merged to ")
+    assert 10 < percent_off(result.output) < 35
+
+
+def test_a_move_with_no_place_changes_nothing(tmp_path):
+    model = transformer_for(tmp_path, ".onnx")
+    result = calibrated(model, ".onnx", allow="resize")
+    assert result.recipe == calibrated(model, ".onnx").recipe
+    assert any("--allow resize found no place" in each for each in result.notes)
+
+
+def test_the_size_objective_prunes_too_and_the_report_is_written(tmp_path):
+    model = transformer_for(tmp_path, ".onnx")
+    result = calibrated(
+        model, ".onnx", allow="all", objective="size", threshold=35, report=tmp_path / "r.md"
+    )
+    assert set(result.moves) >= {"prune"}
+    assert result.moves["prune"] in (tmp_path / "r.md").read_text(encoding="utf-8")
+
+
+def test_the_flag_takes_names_as_users_type_them(tmp_path):
+    model = transformer_for(tmp_path, ".onnx")
+    np.save(tmp_path / "x.npy", X)
+    flags = ["--data", tmp_path / "x.npy", "--output", tmp_path / "out.onnx", "--json"]
+    flags += ["--platform", "x86-avx2", "--metric", "relative-error"]
+    said = command.run("calibrate", model, *flags, "--allow", "Prune, merge_tokens")
+    assert "prune" in json.loads(said.stdout)["moves"]
+    with pytest.raises(
+        OptionError, match=r"Cannot allow 'purne'\. Name prune, merge-tokens, resize"
+    ):
+        calibrated(model, ".onnx", allow="purne")
+    with pytest.raises(OptionError, match="--allow needs the search"):
+        calibrated(model, ".onnx", allow="all", search=False)

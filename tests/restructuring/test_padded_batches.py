@@ -1,0 +1,54 @@
+"""Padding is skipped where a batch has enough of it, no output changes, and the clock agrees."""
+
+import json
+
+import numpy as np
+import pytest
+
+import narrowgauge
+from narrowgauge.measure.timing import Ratio, Timings
+from tests.restructuring.support import transformer_for
+from tests.support import transformer
+from tests.support.bare_runtimes import run_bare
+
+
+def texts(count, shortest=2):
+    lengths = np.random.default_rng(0).integers(shortest, transformer.TOKENS + 1, (count, 1))
+    mask = (np.arange(transformer.TOKENS) < lengths).astype(np.int64)
+    return {"x": transformer.samples(count), "attention_mask": mask}
+
+
+@pytest.mark.parametrize(
+    ("ending", "shortest", "batch_size", "packing_gains", "skips"),
+    [
+        ("first", 2, 8, 1.5, True),
+        ("first", 2, 8, 0.9, False),
+        ("first", 2, None, 1.5, False),
+        ("first", transformer.TOKENS, 8, 1.5, False),
+        ("mean", 2, 8, 1.5, False),
+    ],
+)
+def test_when_it_is_skipped(
+    tmp_path, monkeypatch, ending, shortest, batch_size, packing_gains, skips
+):
+    def ratio(_, name, other):
+        value = 1 if name == other else packing_gains if name == "packed" else 2
+        return Ratio(value, value, value)
+
+    monkeypatch.setattr(Timings, "ratio", ratio)
+    model = transformer_for(tmp_path, ".onnx", is_masked=True, ending=ending)
+    result = narrowgauge.calibrate(
+        model,
+        texts(96, shortest),
+        output=tmp_path / "out.onnx",
+        metric="relative-error",
+        batch_size=batch_size,
+        timing_iterations=2,
+        isolate=False,
+    )
+    assert ("skip-padding" in json.loads(result.plan.read_text())["rewrites"]) == skips
+    assert any("skip the padding" in each for each in result.notes) == skips
+    expected, found = (run_bare(each, texts(5))["logits"] for each in (model, result.output))
+    assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)
+    again = narrowgauge.apply(model, result.plan, tmp_path / "again.onnx")
+    assert again.output.read_bytes() == result.output.read_bytes()
