@@ -128,7 +128,10 @@ class Contest:
         record = output.with_name("entry.json")
         if not record.exists():
             output.parent.mkdir(exist_ok=True)
-            entry = {"threshold": threshold, **self._quantize(quantizer or tool, output, threshold, job)}
+            entry = {
+                "threshold": threshold,
+                **self._quantize(quantizer or tool, output, threshold, job),
+            }
             if output.exists():
                 files = {output, output.with_suffix(".bin")}
                 try:

@@ -4,7 +4,17 @@ from statistics import geometric_mean, median
 
 import numpy as np
 
-from benchmarks.peers.contest import ALLOWED, DEFAULT, FLOAT, LAST, LOOSE, OURS, SMALLEST, TIGHT, UNSEARCHED
+from benchmarks.peers.contest import (
+    ALLOWED,
+    DEFAULT,
+    FLOAT,
+    LAST,
+    LOOSE,
+    OURS,
+    SMALLEST,
+    TIGHT,
+    UNSEARCHED,
+)
 from benchmarks.peers.quantizers import CONTROL, QUANTIZERS
 from benchmarks.peers.workloads import WORKLOADS
 

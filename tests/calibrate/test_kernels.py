@@ -107,3 +107,23 @@ def test_features_in_their_own_units_stay_in_float(tmp_path, options):
     precisions = {layer.name: layer.precision for layer in result.layers}
     assert precisions["first"] == "float" != precisions["second"]
     assert sqnr(path, result.output, normal(8, 32, seed=9) * units) > 18
+
+
+@pytest.mark.parametrize(
+    ("body", "is_gated"),
+    [
+        ("c = HardSwish (a)", True),
+        ("s = Add (a, three)  t = Clip (s, zero, six)  u = Mul (a, t)  c = Div (u, six)", True),
+        ("s = Add (three, a)  t = Clip (s, zero, six)  u = Mul (t, sixth)  c = Mul (u, a)", True),
+        ("t = HardSigmoid <alpha = 0.3, beta = 0.4> (a)  c = Mul (a, t)", True),
+        ("s = Add (a, six)  t = Clip (s, zero, six)  u = Mul (a, t)  c = Div (u, six)", False),
+        ("s = Add (a, three)  t = Clip (s, zero, six)  u = Mul (a, t)  c = Div (u, three)", False),
+    ],
+)
+def test_hard_swish_runs_in_integers(tmp_path, body, is_gated):
+    numbers = {"zero": 0, "three": [3], "six": 6, "sixth": 1 / 6}
+    weights = {name: np.float32(each) for name, each in numbers.items()} | FILTERS
+    path = write(tmp_path, f"{IMAGE} {{ a = Conv (x, w)  {body}  y = Conv (c, v) }}", weights)
+    kernels = with_static_scales(path, 2 * normal(8, 8, 8, 8))
+    assert (kernels.count("DequantizeLinear") == 1) == is_gated
+    assert sqnr(path, path.with_name("p.onnx"), 2 * normal(2, 8, 8, 8)) > 100

@@ -1,11 +1,15 @@
 """Padding is skipped where a batch has enough of it, no output changes, and the clock agrees."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import narrowgauge
+from narrowgauge.data.samples import Sample
+from narrowgauge.execution.timing_inputs import inputs_to_time
+from narrowgauge.graph import Port
 from narrowgauge.measure.timing import Ratio, Timings
 from tests.restructuring.support import transformer_for
 from tests.support import transformer
@@ -52,3 +56,17 @@ def test_when_it_is_skipped(
     assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)
     again = narrowgauge.apply(model, result.plan, tmp_path / "again.onnx")
     assert again.output.read_bytes() == result.output.read_bytes()
+
+
+@pytest.mark.parametrize(("length", "timed"), [(None, 5), (8, 8)])
+def test_a_batch_is_timed_as_padded_to_its_longest_text(length, timed):
+    ports = [Port(name, "int64", (None, length)) for name in ("input_ids", "attention_mask")]
+    masks = [(np.arange(8) < each).astype(np.int64)[None] for each in (2, 5, 3)]
+
+    class Texts(list):
+        def read(self, places):
+            return (self[each] for each in places)
+
+    texts = Texts(Sample("text", {port.name: mask for port in ports}) for mask in masks)
+    batch = inputs_to_time(SimpleNamespace(inputs=ports), texts, {}, 3)
+    assert np.array_equal(batch["attention_mask"], np.concatenate(masks)[:, :timed])

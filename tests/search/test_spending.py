@@ -97,7 +97,7 @@ class Classifier:
 
 @cache
 def outcomes(limit, searched, held_out):
-    """For each delivered model: its true drop, its speed ÷ the best one's, and whether it is met."""
+    """For each delivered model: its true drop, its speed ÷ the best one's, and if it is met."""
     found = []
     for model in (Classifier(seed, searched) for seed in range(60)):
         search = Search([Recipe(SCHEME)], [Cut(None)], model, Settings((limit,)))

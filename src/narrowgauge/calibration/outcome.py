@@ -64,6 +64,7 @@ class Outcome:
             built = self.runner.build(planning.plan(chosen.recipe))
             known |= device.device_figures(built, platform, self.request)
         widened = bool(chosen and planning.config(chosen.recipe).fallbacks)
+        is_refitted = chosen and planning.config(chosen.recipe).outline.units
         too_large = device.excess(known.get("footprint"), widened)
         inaccurate = verdict == "missed"
         verdict = "missed" if too_large else verdict
@@ -84,7 +85,7 @@ class Outcome:
                 for each in (search.candidates.tried() if search else ())
             ),
             samples=SampleCounts(
-                calibration=self.calibrated,
+                calibration=len(self.split.calibration) if is_refitted else self.calibrated,
                 search=len(self.split.search),
                 holdout=checked.scores.count if checked and checked.scores else 0,
                 repeated=self.split.repeats,

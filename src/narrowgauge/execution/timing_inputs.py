@@ -15,6 +15,7 @@ from narrowgauge.errors import DataError
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Runnable, fixed_batch
+from narrowgauge.measure.open_axes import open_axes, unpadded
 from narrowgauge.measure.outputs import attention_mask
 from narrowgauge.measure.timing import Runner
 from narrowgauge.runtimes.contract import Session, to_time
@@ -83,7 +84,7 @@ def inputs_to_time(
 ) -> dict[str, Array]:
     """A real sample of middling size, repeated or cut to the deployed shapes.
 
-    A batch of texts is of different ones, padded as they would be, since padding may cost less.
+    A batch of texts is of different ones, padded to the longest, since padding may cost less.
     """
     inputs = _middling(session, samples, shapes)
     if (mask := attention_mask(inputs)) is None:
@@ -100,7 +101,8 @@ def inputs_to_time(
     def padded(text: Array) -> Array:
         return np.pad(text, [(0, length * (axis == 1)) for axis in range(text.ndim)])[:, :length]
 
-    return {name: np.concatenate([padded(row[name]) for row in rows]) for name in inputs}
+    batch = {name: np.concatenate([padded(row[name]) for row in rows]) for name in inputs}
+    return dict(unpadded(batch, open_axes(session.inputs))) if is_open else batch
 
 
 def _middling(

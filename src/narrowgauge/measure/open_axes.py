@@ -17,7 +17,7 @@ from narrowgauge.errors import ModelError
 from narrowgauge.graph.tensor import Array, Port
 from narrowgauge.measure.inference import Runnable, fixed_batch, infer
 from narrowgauge.measure.output_error import OutputError, mean_error, powers, sqnr
-from narrowgauge.measure.outputs import token_mask
+from narrowgauge.measure.outputs import attention_mask, token_mask
 
 LARGE_BATCH = 16
 PROBED = 4
@@ -120,6 +120,18 @@ def open_axes(ports: Sequence[Port]) -> dict[str, list[int]]:
         for port in ports
     }
     return {name: axes for name, axes in found.items() if axes}
+
+
+def unpadded(inputs: Mapping[str, Array], open_in: Mapping[str, list[int]]) -> Mapping[str, Array]:
+    """Texts cut to the longest one's length, where the model takes any length."""
+    mask = attention_mask(inputs)
+    if mask is None or not mask.any():
+        return inputs
+    along = [name for name, each in inputs.items() if each.shape[:2] == mask.shape]
+    if not all(1 in open_in.get(name, ()) for name in along):
+        return inputs
+    length = np.flatnonzero(mask.any(axis=0))[-1] + 1
+    return {name: each[:, :length] if name in along else each for name, each in inputs.items()}
 
 
 def sizes_seen(ports: Sequence[Port], samples: Sequence[Sample]) -> str | None:

@@ -15,7 +15,7 @@ from narrowgauge.platforms.table import (
 # Softmax has an integer kernel too, but it is no faster and 1/256 is a coarse step for it.
 _WEIGHTLESS = frozenset(
     {
-        *("Add", "Mul", "Concat", "Sigmoid", "LeakyRelu"),
+        *("Add", "Mul", "Concat", "Sigmoid", "HardSigmoid", "LeakyRelu"),
         *("AveragePool", "GlobalAveragePool", "MaxPool", "Resize"),
         *("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "DepthToSpace"),
         *("Gather", "Slice", "Split", "Pad", "Expand", "Tile"),

@@ -129,7 +129,7 @@ class Plan(Document):
     equalizations: dict[str, Equalization] = Field(
         {}, validation_alias="gains", serialization_alias="gains"
     )
-    structure: Structure | None = None
+    structure: Structure | None = Field(None, exclude_if=lambda each: each is None)
 
     def scales_in(self, precision: Precision) -> dict[str, Scale]:
         return self.int16_scales if precision is Precision.INT16_ACTIVATIONS else self.scales

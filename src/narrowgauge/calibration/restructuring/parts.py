@@ -18,8 +18,7 @@ from narrowgauge.data.spool import Spool
 from narrowgauge.execution.tasks import in_groups
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import fixed_batch
-from narrowgauge.measure.open_axes import PROBED, depends_on_batch, open_axes
-from narrowgauge.measure.outputs import attention_mask
+from narrowgauge.measure.open_axes import PROBED, depends_on_batch, open_axes, unpadded
 from narrowgauge.passes.blocks import Block
 
 _BATCH = 32
@@ -74,7 +73,7 @@ class Parts:
         for sample in samples:
             first += [sample] * (len(first) < PROBED)
             for text in filter(None, (sample, sample.second)):
-                inputs = _unpadded(text.inputs, lengths)
+                inputs = unpadded(text.inputs, lengths)
                 alike[tuple(each.shape for each in inputs.values())].append(Held(spool, inputs))
         fixed, found = fixed_batch(model.inputs), []
         is_open = depends_on_batch(model, first) is False
@@ -113,14 +112,3 @@ def _stacked(group: Sequence[Held]) -> dict[str, Array]:
         name: np.concatenate([row[name] for row in rows]) if each.ndim else each
         for name, each in rows[0].items()
     }
-
-
-def _unpadded(inputs: Mapping[str, Array], open_in: Mapping[str, list[int]]) -> Mapping[str, Array]:
-    mask = attention_mask(inputs)
-    if mask is None or not mask.any():
-        return inputs
-    along = [name for name, each in inputs.items() if each.shape[:2] == mask.shape]
-    if not all(1 in open_in.get(name, ()) for name in along):
-        return inputs
-    length = np.flatnonzero(mask.any(axis=0))[-1] + 1
-    return {name: each[:, :length] if name in along else each for name, each in inputs.items()}

@@ -37,7 +37,8 @@ _FIRST, _ALL = slice(1), slice(None)
 WEIGHTLESS: dict[str, tuple[Role, slice]] = {
     **dict.fromkeys(("Add", "Mul"), (Role.ARITHMETIC, _ALL)),
     **dict.fromkeys(
-        ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid"), (Role.ARITHMETIC, _FIRST)
+        ("AveragePool", "GlobalAveragePool", "HardSigmoid", "LeakyRelu", "Sigmoid"),
+        (Role.ARITHMETIC, _FIRST),
     ),
     "Concat": (Role.MOVE, _ALL),
     **dict.fromkeys(
@@ -116,7 +117,8 @@ def _layer_of(node: ir.Node) -> Layer:
         role, slots = WEIGHTLESS[node.op_type]
         data = node.inputs[slots]
         if all(value is not None and value.dtype is ir.DataType.FLOAT for value in data):
-            return replace(opaque, role=role, inputs=tuple(map(name_of, data)), obstacle="")
+            layer = replace(opaque, role=role, inputs=tuple(map(name_of, data)), obstacle="")
+            return replace(layer, output_limits=(0, 1)) if node.op_type == "HardSigmoid" else layer
     return opaque
 
 
@@ -126,6 +128,8 @@ def _has_integer_form(node: ir.Node) -> bool:
             return bool(attribute(node, "mode", "nearest") == "nearest")
         case "Pad":
             return is_zero_padding(node) or attribute(node, "mode", "constant") != "constant"
+        case "HardSigmoid":
+            return min(slope_and_offset(node)) > 0
         case "MaxPool":
             return len(node.outputs) == 1
         case "AveragePool":
@@ -133,6 +137,11 @@ def _has_integer_form(node: ir.Node) -> bool:
             overhangs = attribute(node, "ceil_mode", 0) and attribute(node, "count_include_pad", 0)
             return not overhangs and not is_dilated(node)
     return True
+
+
+def slope_and_offset(node: ir.Node) -> tuple[float, float]:
+    """Of a HardSigmoid."""
+    return attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
 
 
 def is_dilated(node: ir.Node) -> bool:

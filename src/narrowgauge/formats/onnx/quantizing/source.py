@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from narrowgauge.errors import ModelError
 from narrowgauge.formats.beside import mapped, part_of, release_all
-from narrowgauge.formats.onnx.quantizing import fusion, opset, simplify, writer
+from narrowgauge.formats.onnx.quantizing import activations, fusion, opset, simplify, writer
 from narrowgauge.formats.onnx.quantizing.canonical import OnnxEditor
 from narrowgauge.formats.onnx.quantizing.editor import Editor, drop_unused, name_of
 from narrowgauge.formats.onnx.quantizing.network import network_of, spread_float_type
@@ -31,6 +31,7 @@ _REWRITES: dict[str, Callable[[ir.Model], bool]] = {
     "split-resize": opset.split_resize,
     "remove-no-ops": simplify.remove_no_ops,
     "unflatten-softmax": simplify.unflatten_softmax,
+    "gate-hard-swish": activations.gate_hard_swish,
     "fold-padding": fusion.fold_padding,
     "plain-gemm": fusion.plain_gemm,
     "fold-batch-norm": fusion.fold_batch_norm,

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from narrowgauge.formats.onnx.quantizing.conversions import Conversions
 from narrowgauge.formats.onnx.quantizing.editor import Editor, is_standard, name_of, sole_reader
 from narrowgauge.formats.onnx.quantizing.fusion import is_zero_padding
-from narrowgauge.formats.onnx.quantizing.network import WEIGHTLESS, is_dilated
+from narrowgauge.formats.onnx.quantizing.network import WEIGHTLESS, is_dilated, slope_and_offset
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
@@ -75,6 +75,8 @@ class Writer:
                 node.replace_input_with(slot, self._conversions.restored(value, node))
             if layer.role is Role.WEIGHTED:
                 self._static_weights(layer, node)
+            elif node.op_type == "HardSigmoid":
+                self._as_addition(layer, node)
             for output in () if chosen.float_output else last.outputs:
                 self._conversions.quantize_output(output, self._marks[last])
 
@@ -226,6 +228,26 @@ class Writer:
         self._conversions.adopt(output, padded, node)
         self._editor.remove(node)
         padded.name = name
+
+    def _as_addition(self, layer: Layer, node: ir.Node) -> None:
+        """HardSigmoid has no integer kernel, but its slope fits a scale, and its range clamps."""
+        restored = node.inputs[0].producer() if node.inputs[0] is not None else None
+        assert restored is not None
+        (slope, offset), (stored, _, zero_point) = slope_and_offset(node), restored.inputs
+        step = np.array(slope * self._plan.scales[layer.inputs[0]].scale, np.float32)
+        one, zero = (np.array(each, self._plan.activation_type) for each in (1, 0))
+        addends = {
+            "sloped": (stored, step, zero_point),
+            "offset": (one, np.array(offset, np.float32), zero),
+        }
+        for slot, (what, operands) in enumerate(addends.items()):
+            name, editor = f"{node.name}/{what}", self._editor
+            inputs = [
+                editor.constant(name, e) if isinstance(e, np.ndarray) else e for e in operands
+            ]
+            editor.set_input(node, slot, editor.value(node, "DequantizeLinear", inputs, name))
+        node.op_type = "Add"
+        node.attributes.clear()
 
     def _shield(self, layer: Layer, node: ir.Node) -> None:
         """ONNX Runtime would quantize a float layer that it finds between two conversions."""
