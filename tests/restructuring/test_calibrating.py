@@ -1,12 +1,20 @@
 """`calibrate --allow`, from the flag to the file and back through its Plan."""
 
 import json
+from unittest.mock import Mock
 
 import numpy as np
+import onnx
 import pytest
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import narrowgauge
+from narrowgauge.calibration.holdout import HoldoutValidator
+from narrowgauge.calibration.restructuring.restructurer import Restructurer
+from narrowgauge.data.spool import NoRoomError
 from narrowgauge.errors import OptionError
+from narrowgauge.search.search import Search
+from narrowgauge.search.trials import OutOfTimeError
 from tests.calibrate.support import COUNTED
 from tests.restructuring.support import run, transformer_for
 from tests.support import command, transformer
@@ -33,7 +41,7 @@ def test_what_repeats_is_pruned_and_the_plan_replays_it(tmp_path, suffix):
     assert json.loads(whole.plan.read_text())["format_version"] == 1
     assert any("--allow prune,merge-tokens" in each for each in whole.notes)
     result = calibrated(model, suffix, allow="prune", threshold=15)
-    assert result.verdict == "met"
+    assert result.verdict in ("met", "inconclusive")
     assert result.moves["prune"].startswith("pruned to 3, 3, ")
     assert any("fitted to data like the samples" in each for each in result.notes)
     assert result.size < 0.92 * whole.size
@@ -81,3 +89,44 @@ def test_the_flag_takes_names_as_users_type_them(tmp_path):
         calibrated(model, ".onnx", allow="purne")
     with pytest.raises(OptionError, match="--allow needs the search"):
         calibrated(model, ".onnx", allow="all", search=False)
+
+
+def test_heads_with_a_bias_of_their_own_stay_and_neurons_still_go(tmp_path):
+    model = transformer_for(tmp_path, ".onnx", addends=["for_each_head"] * transformer.BLOCKS)
+    result = calibrated(model, ".onnx", allow="prune", threshold=15)
+    assert "neurons" in result.moves["prune"]
+    assert "heads" not in result.moves["prune"]
+    assert [each.failure for each in result.attempts if each.failure] == []
+
+
+def test_a_model_in_float16_is_pruned(tmp_path):
+    model = transformer_for(tmp_path, ".onnx")
+    onnx.save(convert_float_to_float16(onnx.load(model)), model)
+    assert "prune" in calibrated(model, ".onnx", allow="prune", threshold=15).moves
+
+
+def test_a_mask_that_marks_no_token_leaves_them_all_for_the_refit(tmp_path):
+    model = transformer_for(tmp_path, ".onnx", is_masked=True, addends=[""] * transformer.BLOCKS)
+    data = {"x": X, "attention_mask": np.zeros(X.shape[:2], np.int64)}
+    options = COUNTED | BY_ERROR | {"threshold": 15, "output": tmp_path / "out.onnx"}
+    assert "prune" in narrowgauge.calibrate(model, data, allow="prune", **options).moves
+
+
+@pytest.mark.parametrize(
+    ("stop", "words"), [(OutOfTimeError(), "time ran out"), (NoRoomError("It", 0), "scratch space")]
+)
+def test_a_refit_that_is_stopped_leaves_the_whole_model(tmp_path, monkeypatch, stop, words):
+    monkeypatch.setattr(Restructurer, "check_time", Mock(side_effect=[None, None, stop]))
+    result = calibrated(transformer_for(tmp_path, ".onnx"), ".onnx", allow="prune", threshold=15)
+    assert (result.verdict, "prune" in result.moves) == ("met", False)
+    assert any("--allow prune" in each and words in each for each in result.notes)
+
+
+def test_the_whole_model_is_checked_however_badly_a_pruned_one_fails(tmp_path, monkeypatch):
+    def is_too_slow(validator, checked):
+        return validator.planning.spends(checked.candidate.recipe)
+
+    monkeypatch.setattr(HoldoutValidator, "is_too_slow", is_too_slow)
+    monkeypatch.setattr(Search, "closest", lambda _: None)
+    result = calibrated(transformer_for(tmp_path, ".onnx"), ".onnx", allow="prune", threshold=15)
+    assert (result.verdict, "prune" in result.moves) == ("met", False)

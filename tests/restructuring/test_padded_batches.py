@@ -8,6 +8,7 @@ import pytest
 
 import narrowgauge
 from narrowgauge.data.samples import Sample
+from narrowgauge.errors import ModelError
 from narrowgauge.execution.timing_inputs import inputs_to_time
 from narrowgauge.graph import Port
 from narrowgauge.measure.timing import Ratio, Timings
@@ -58,8 +59,12 @@ def test_when_it_is_skipped(
     assert again.output.read_bytes() == result.output.read_bytes()
 
 
-@pytest.mark.parametrize(("length", "timed"), [(None, 5), (8, 8)])
-def test_a_batch_is_timed_as_padded_to_its_longest_text(length, timed):
+@pytest.mark.parametrize(("length", "shortest", "timed"), [(None, 1, 5), (8, 1, 8), (None, 8, 8)])
+def test_a_batch_is_timed_as_padded_to_its_longest_text(length, shortest, timed):
+    def run(inputs):
+        if inputs["input_ids"].shape[1] < shortest:
+            raise ModelError("The axis is open in name only.")
+
     ports = [Port(name, "int64", (None, length)) for name in ("input_ids", "attention_mask")]
     masks = [(np.arange(8) < each).astype(np.int64)[None] for each in (2, 5, 3)]
 
@@ -68,5 +73,5 @@ def test_a_batch_is_timed_as_padded_to_its_longest_text(length, timed):
             return (self[each] for each in places)
 
     texts = Texts(Sample("text", {port.name: mask for port in ports}) for mask in masks)
-    batch = inputs_to_time(SimpleNamespace(inputs=ports), texts, {}, 3)
+    batch = inputs_to_time(SimpleNamespace(inputs=ports, run=run), texts, {}, 3)
     assert np.array_equal(batch["attention_mask"], np.concatenate(masks)[:, :timed])

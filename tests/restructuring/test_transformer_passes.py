@@ -16,7 +16,7 @@ from tests.support.transformer import BLOCKS, CHANNELS, HEADS, NEURONS, WIDTH
 
 X = transformer.samples(3)
 VARIANTS = [(".onnx", {}), (".xml", {}), (".tflite", {})]
-VARIANTS += [(suffix, {"is_fused": True}) for suffix in (".onnx", ".xml")]
+VARIANTS += [(e, {kind: True}) for kind in ("is_fused", "is_sdpa") for e in (".onnx", ".xml")]
 EARLY = ("select-token-early", "select-query-early")
 
 
@@ -86,9 +86,9 @@ def test_a_pruning_of_another_shape_is_refused(tmp_path):
         restructured(source, Structure(pruned={"o0": wrong}))
 
 
-@pytest.mark.parametrize("suffix", [".onnx", ".xml", ".tflite"])
-def test_the_last_attention_asks_one_query(tmp_path, suffix):
-    source = opened(transformer_for(tmp_path, suffix), suffix, *EARLY)
+@pytest.mark.parametrize(("suffix", "variant"), [e for e in VARIANTS if "is_fused" not in e[1]])
+def test_the_last_attention_asks_one_query(tmp_path, suffix, variant):
+    source = opened(transformer_for(tmp_path, suffix, **variant), suffix, *EARLY)
     assert source.rewrites[-1] == "select-query-early"
     assert source.view().shape(blocks(source)[-2].attention.query.outputs[0])[1:] == (1, CHANNELS)
     assert_like_numpy(written(source, tmp_path, suffix), transformer.weights())
@@ -108,3 +108,9 @@ def test_padding_on_either_side_is_skipped_and_changes_no_real_token(tmp_path, s
     assert [*found.values()][-1].shape == (1, mask.sum(), NEURONS)
     real = mask > 0 if ending == "all" else ...
     np.testing.assert_allclose(found["logits"][real], expected[real], atol=1e-3)
+
+
+def test_padding_stays_where_an_attention_is_not_under_the_mask(tmp_path):
+    """As in a decoder, whose tokens are others."""
+    model = transformer_for(tmp_path, ".onnx", is_masked=True, addends=("bias", "", "bias"))
+    assert "skip-padding" not in opened(model, ".onnx", "skip-padding").rewrites

@@ -82,8 +82,18 @@ def _heads(n, is_fused):
     )
 
 
-def as_onnx(folder, w, is_fused=False, is_masked=False, ending="first"):
-    """With a mask, the count of tokens is open. It ends in the first token, all, or their mean."""
+def _mixing(n, is_sdpa):
+    if not is_sdpa:
+        return f"c{n} = MatMul (a{n}, vt{n})"
+    return f"""nan{n} = IsNaN (a{n})  sound{n} = Where (nan{n}, nothing, a{n})
+        mixed{n} = MatMul (sound{n}, vt{n})  c{n} = Reshape (mixed{n}, by_head)"""
+
+
+def as_onnx(folder, w, is_fused=False, is_masked=False, ending="first", is_sdpa=False, addends=()):
+    """With a mask, the count of tokens is open. It ends in the first token, all, or their mean.
+
+    `addends` name what is added to each block's scores, in place of the mask's bias.
+    """
     length, w = 0 if is_masked else TOKENS, dict(w)
     body = "x0 = Identity (x)\n"
     if is_masked:
@@ -92,10 +102,11 @@ def as_onnx(folder, w, is_fused=False, is_masked=False, ending="first"):
     for n in range(BLOCKS):
         for kind in "wb" * is_fused:
             w[f"{kind}qkv{n}"] = np.concatenate([w.pop(f"{kind}{e}{n}") for e in "qkv"], axis=-1)
-        masked = f"m{n} = Add (s{n}, bias)" if is_masked else f"m{n} = Identity (s{n})"
+        addend = addends[n] if addends else "bias" * is_masked
+        masked = f"m{n} = Add (s{n}, {addend})" if addend else f"m{n} = Identity (s{n})"
         body += f"""{_heads(n, is_fused)}
             p{n} = MatMul (qt{n}, kt{n})  s{n} = Mul (p{n}, scale)  {masked}
-            a{n} = Softmax <axis = -1> (m{n})  c{n} = MatMul (a{n}, vt{n})
+            a{n} = Softmax <axis = -1> (m{n})  {_mixing(n, is_sdpa)}
             ct{n} = Transpose <perm = [0, 2, 1, 3]> (c{n})  j{n} = Reshape (ct{n}, joined)
             {_linear("o", n, f"j{n}")}  z{n} = Add (o{n}, x{n})
             {_linear("up", n, f"z{n}")}  h{n} = Tanh (up{n})
@@ -117,6 +128,9 @@ def as_onnx(folder, w, is_fused=False, is_masked=False, ending="first"):
         "first": np.int64(0),
         "zero": np.int64([0]),
         "middle": np.int64([1, 2]),
+        "by_head": np.int64([0, HEADS, length, WIDTH]),
+        "for_each_head": np.zeros((1, HEADS, 1, 1), np.float32),
+        "nothing": np.float32(0),
         "one": np.float32(1),
         "big": np.float32(1e9),
     }

@@ -75,6 +75,8 @@ class HoldoutValidator:
                 return checked
             if not checked.candidate.failure:
                 failed.append(checked)
+            if self.planning.spends(finalist.recipe):  # its failure says nothing of the whole model
+                continue
             # A later finalist was measured as slower still, so it could pass only by luck.
             is_hopeless = self.is_too_slow(checked) or self._is_out_of_reach(checked, alphas[1])
             if is_hopeless or time.monotonic() > self.deadline:

@@ -1,7 +1,7 @@
 """A result's verdict and notes, in words."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from narrowgauge import formats
@@ -186,14 +186,17 @@ def worth_trying(moves: Sequence[str]) -> str:
     return f"Most of the threshold is unspent. --allow {','.join(moves)} may buy more with it."
 
 
-def nothing_spent(moves: Sequence[str], has_place: bool | None) -> str:
+def nothing_spent(
+    moves: Sequence[str], has_place: bool | None, obstacles: Mapping[str, str]
+) -> str:
     """For when --allow changed nothing. None is for a search that did not come to it."""
     outcome = {
-        None: "was not tried, since INT8 took up the threshold or the time",
+        None: "had no turn, since INT8 took up the threshold or the time ran out",
         False: "found no place in this model",
         True: "found nothing that was both better and safely within the threshold",
     }
-    return f"--allow {','.join(moves)} {outcome[has_place]}."
+    stopped = (f" What stopped {move}: {cause}" for move, cause in obstacles.items())
+    return f"--allow {','.join(moves)} {outcome[has_place]}.{''.join(stopped)}"
 
 
 def skips_padding(share: float) -> str:

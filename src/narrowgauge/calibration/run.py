@@ -130,10 +130,10 @@ class Calibration:
                 runner.cache.folder, runner.model_sha256, samples, options
             )
             self._score_float(search_split, limits)
-            planning = self._planning(gate.error)
             deadline = self._started + self._budget
             # Kept back: both models on the holdout and the final timing, but never most of it.
             reserve = min(1.8 * seconds_each * len(holdout) + 5, self._budget / 2)
+            planning = self._planning(gate.error, deadline - reserve)
             batch = max(coverage.batches, default=request.batch_size or 1)
             trials = MeasuredTrials(
                 runner, planning, search_split, deadline - reserve, self._progress, batch
@@ -196,10 +196,12 @@ class Calibration:
             )
         if checked and checked.verdict and not self._request.allow:
             self.outcome.remarks += self._worth_trying(planning, checked, validator.settings.limits)
-        is_whole = not (checked and checked.verdict and search.spends(checked.candidate.recipe))
+        is_whole = not (checked and checked.verdict and planning.spends(checked.candidate.recipe))
         if self._request.allow and is_whole:
-            has_place = search.walk and len(search.walk.proposals) > 1
-            self.outcome.remarks.append(messages.nothing_spent(self._request.allow, has_place))
+            walk = None if search.ran_out_of_time else search.walk
+            has_place = len(walk.proposals) > 1 if walk else None
+            said = messages.nothing_spent(self._request.allow, has_place, self._obstacles)
+            self.outcome.remarks.append(said)
         known = {"finalists": exported, "frontier": frontier(search, validator) if checked else ()}
         return self.outcome.result(verdict, planning, checked, search, **known, **accuracy)
 
@@ -239,7 +241,7 @@ class Calibration:
         if len(samples) >= PREVIEW:  # fewer may score low by chance; the holdout is checked too
             samples.gate.check_missable(samples.reference_records, limits)
 
-    def _planning(self, error: OutputError | None = None) -> Planning:
+    def _planning(self, error: OutputError | None = None, deadline: float = math.inf) -> Planning:
         request = self._request
         restructurer = Restructurer(
             self._runner,
@@ -249,7 +251,9 @@ class Calibration:
             self._excluded,
             self._progress,
             error,
+            deadline,
         )
+        self._obstacles = restructurer.obstacles
         self.outcome.calibrated, planner = restructurer.whole(
             self._platform.schemes[request.objective],
             request.search,

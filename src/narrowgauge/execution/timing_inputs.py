@@ -15,7 +15,7 @@ from narrowgauge.errors import DataError
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Runnable, fixed_batch
-from narrowgauge.measure.open_axes import open_axes, unpadded
+from narrowgauge.measure.open_axes import open_axes, takes, unpadded
 from narrowgauge.measure.outputs import attention_mask
 from narrowgauge.measure.timing import Runner
 from narrowgauge.runtimes.contract import Session, to_time
@@ -102,7 +102,8 @@ def inputs_to_time(
         return np.pad(text, [(0, length * (axis == 1)) for axis in range(text.ndim)])[:, :length]
 
     batch = {name: np.concatenate([padded(row[name]) for row in rows]) for name in inputs}
-    return dict(unpadded(batch, open_axes(session.inputs))) if is_open else batch
+    tried = [dict(unpadded(batch, open_axes(session.inputs)))] * is_open + [batch]
+    return next((each for each in tried if takes(session, each)), inputs)
 
 
 def _middling(

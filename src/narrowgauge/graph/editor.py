@@ -17,6 +17,8 @@ class Op(Enum):
     DIVIDE = auto()
     ELEMENTWISE = auto()
     """Any other."""
+    SELECT = auto()
+    """A test for NaN or a choice between two operands, position by position."""
     MATMUL = auto()
     """Its one input, times a matrix."""
     PRODUCT = auto()

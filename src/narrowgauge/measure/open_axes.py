@@ -122,6 +122,15 @@ def open_axes(ports: Sequence[Port]) -> dict[str, list[int]]:
     return {name: axes for name, axes in found.items() if axes}
 
 
+def takes(session: Runnable, inputs: Mapping[str, Array]) -> bool:
+    """An axis may be open in name only."""
+    try:
+        session.run(inputs)
+    except ModelError:
+        return False
+    return True
+
+
 def unpadded(inputs: Mapping[str, Array], open_in: Mapping[str, list[int]]) -> Mapping[str, Array]:
     """Texts cut to the longest one's length, where the model takes any length."""
     mask = attention_mask(inputs)

@@ -162,7 +162,7 @@ def _part(preview: Preview, name: str, class_axis: int | None, saturates: bool) 
     values = [part.clipped(unpadded(sample, name, outputs[name])) for sample, outputs in preview]
     part, moments = replace(part, channels=_split(values)), []
     for value in values:
-        counts = np.abs(value) < 1e20
+        counts = np.abs(value) < np.float32(1e20)
         kept = np.where(counts, value, 0).astype(np.float64)
         moments.append([part.by_group(each) for each in (counts, kept, kept**2)])
     count, total, energy = np.sum(moments, axis=0)

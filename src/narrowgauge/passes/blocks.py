@@ -20,6 +20,8 @@ class Attention:
     splits: tuple[Node, ...]
     join: Node
     """The reshapes into heads, and back."""
+    idle: tuple[Node, ...]
+    """Reshapes of the heads' results to the shape that they have, which PyTorch's SDPA exports."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,13 @@ class Block:
         return self.last.weights.inputs // self.width
 
     def tails(self, heads: int) -> dict[Node, tuple[int, ...]]:
-        """What its reshapes make of the channels, given so many heads."""
+        """What its reshapes make of the axes after the second, given so many heads. 0 keeps one."""
         if self.attention is None:
             return {}
         parts = (_QUERY_KEY_VALUE,) * (len(self.projections) == 1)
         splits = dict.fromkeys(self.attention.splits, (*parts, heads, self.width))
-        return splits | {self.attention.join: (heads * self.width,)}
+        idle = dict.fromkeys(self.attention.idle, (0, self.width))
+        return splits | idle | {self.attention.join: (heads * self.width,)}
 
 
 def blocks_of(editor: Editor, network: Network) -> list[Block]:
@@ -143,7 +146,15 @@ def _attention(
     )
     if len(query) != 1 or len(key) != 1:
         return None
-    return width, Attention(core, query[0], key[0], splits, join)
+    idle = tuple(each for each in reshapes[:-1] if _restates(editor, each, width))
+    return width, Attention(core, query[0], key[0], splits, join, idle)
+
+
+def _restates(editor: Editor, reshape: Node, width: int) -> bool:
+    maker = editor.producers.get(reshape.inputs[0])
+    before, after = (editor.shape(e[0]) or () for e in (reshape.inputs, reshape.outputs))
+    is_result = maker is not None and maker.op in (Op.PRODUCT, Op.ATTENTION)
+    return is_result and before == after and after[3:] == (width,)
 
 
 def _reaches(editor: Editor, source: str, tensor: str, until: Node) -> bool:

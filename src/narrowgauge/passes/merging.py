@@ -91,7 +91,9 @@ def _ignores_order(editor: Editor, block: Block) -> bool:
         *(each.outputs[0] for each in block.projections),
         *(tensor for node in block.inner for tensor in node.outputs),
     }
-    mixing = (node for node in block.inner if node.op in (*ELEMENTWISE, Op.ATTENTION, Op.OTHER))
+    mixing = (
+        node for node in block.inner if node.op in (*ELEMENTWISE, Op.SELECT, Op.ATTENTION, Op.OTHER)
+    )
     return all(each in inside or _is_small(editor, each) for node in mixing for each in node.data)
 
 

@@ -6,7 +6,7 @@ They are packed into one row, and unpacked for the attention, which masks the pa
 from functools import cache
 
 from narrowgauge.graph.editor import Editor, Node, Op
-from narrowgauge.passes.blocks import blocks_of
+from narrowgauge.passes.blocks import Block, blocks_of
 from narrowgauge.passes.building import Term
 from narrowgauge.passes.tokens import has_tokens, treats_tokens_alone
 from narrowgauge.quantize.network import Network
@@ -17,7 +17,8 @@ _MARK = "/skip_padding/"
 def packing_sites(editor: Editor, network: Network) -> list[Node]:
     """The nodes that can work on packed tokens, in running order."""
     blocks = [each for each in blocks_of(editor, network) if each.attention]
-    if not (blocks and editor.has_open_shapes and _mask(editor, network)):
+    mask = _mask(editor, network)
+    if not (blocks and editor.has_open_shapes and mask and _is_one_text(editor, blocks, mask)):
         return []
     inner = {node for each in blocks for node in each.inner}
     starts = {each.inputs[0] for each in blocks[0].projections}
@@ -68,6 +69,22 @@ def skip_padding(editor: Editor, network: Network) -> None:
 def _mask(editor: Editor, network: Network) -> str | None:
     named = (each for each in network.inputs if "mask" in each.lower())
     return next((each for each in named if len(editor.shape(each) or ()) == 2), None)
+
+
+def _is_one_text(editor: Editor, blocks: list[Block], mask: str) -> bool:
+    """A decoder or a second tower has tokens of its own, of which this mask says nothing."""
+    masked = editor.downstream([mask], {each for each in editor.nodes if each.op is Op.MATMUL})
+
+    def before_pick(tensor: str) -> str:
+        maker = editor.producers.get(tensor)
+        return maker.inputs[0] if maker and maker.op is Op.PICK else tensor
+
+    return all(
+        block.attention
+        and block.attention.core in masked
+        and len({before_pick(each.inputs[0]) for each in block.projections}) == 1
+        for block in blocks
+    )
 
 
 def _width(editor: Editor, network: Network, tensor: str) -> int:

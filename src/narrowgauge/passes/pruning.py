@@ -29,6 +29,13 @@ def prune(editor: Editor, network: Network, prunings: Mapping[str, Pruning]) -> 
     resizer.run()
 
 
+def without_a_unit(block: Block) -> Pruning:
+    """With no refit, to see whether the model runs at all."""
+    assert block.last.weights is not None
+    weights = block.last.weights.matrix()[:, 0, : -block.width]
+    return Pruning(kept=tuple(range(block.units - 1)), weights=weights, bias=block.last.bias)
+
+
 def channels_of(units: Array, width: int) -> Array:
     """Those of these neurons or heads, in their order."""
     return np.ravel(np.asarray(units, int)[:, None] * width + np.arange(width))

@@ -8,7 +8,7 @@ from narrowgauge.passes.sizes import Resizer
 from narrowgauge.passes.tokens import has_tokens, token_of
 from narrowgauge.quantize.network import Network
 
-_KEEP_QUERIES_APART = (*ELEMENTWISE, Op.TRANSPOSE, Op.PRODUCT, Op.SOFTMAX, Op.ATTENTION)
+_KEEP_QUERIES_APART = (*ELEMENTWISE, Op.SELECT, Op.TRANSPOSE, Op.PRODUCT, Op.SOFTMAX, Op.ATTENTION)
 
 
 class _Site(NamedTuple):

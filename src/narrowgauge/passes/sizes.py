@@ -56,9 +56,9 @@ class Resizer:
                 assert result is not None
                 if node not in self.tails:
                     found |= _carried(node, slot, axis, size, given, result)
-                elif axis < 2:
+                elif (0, 0, *self.tails[node])[axis : axis + 1] == (0,):
                     found[axis] = size
-        return found | dict(enumerate(self.tails.get(node, ()), 2))
+        return found | {at: size for at, size in enumerate(self.tails.get(node, ()), 2) if size}
 
 
 def _carried(

@@ -136,14 +136,19 @@ class Plan(Document):
 
     def digest(self) -> str:
         """Equal for Plans that write the same file."""
-        digest = hashlib.sha256()
+        return digest_of(self)
 
-        def absorb(array: Array) -> tuple[int, ...]:
-            digest.update(array.ravel(order="K").data)
-            return array.shape
 
-        digest.update(json.dumps(self.model_dump(), default=absorb).encode())
-        return digest.hexdigest()
+def digest_of(record: Record) -> str:
+    """Of a Plan or a part of one, without spelling out its arrays."""
+    digest = hashlib.sha256()
+
+    def absorb(array: Array) -> tuple[int, ...]:
+        digest.update(array.ravel(order="K").data)
+        return array.shape
+
+    digest.update(json.dumps(record.model_dump(), default=absorb).encode())
+    return digest.hexdigest()
 
 
 def read_plan(path: Path) -> Plan:

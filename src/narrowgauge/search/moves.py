@@ -85,6 +85,10 @@ class Planning:
             return self.planner
         return self._restructuring.planner(config)
 
+    def spends(self, recipe: Recipe) -> bool:
+        """Whether it buys speed with accuracy, by doing less of the model's work."""
+        return any(each.spends and recipe.of(each.name) for each in self.moves)
+
     def changes(self, recipe: Recipe) -> dict[str, str]:
         """In words, by move."""
         config, made = self.config(recipe), (m for m in self.moves if recipe.of(m.name))

@@ -105,10 +105,6 @@ class Search:
         yield from first
         yield from whole
 
-    def spends(self, recipe: Recipe) -> bool:
-        """Whether it buys speed with accuracy, by doing less of the model's work."""
-        return any(recipe.of(each.name) for each in self._spending)
-
     def _to_spend_from(self, first: Sequence[Candidate]) -> Candidate | None:
         """A model that does not beat float may yet, with less to do. So may float itself."""
         options = list(first)
@@ -156,7 +152,7 @@ class Search:
     def _whole(self) -> list[Candidate]:
         """One that spends is never given the benefit of the doubt, nor a turn by default."""
         tried = (each for each in self.candidates.tried() if each.recipe.scheme != FLOAT)
-        return [each for each in tried if not self.spends(each.recipe)]
+        return [each for each in tried if not any(each.recipe.of(m.name) for m in self._spending)]
 
     def _best(self, goal: _Goal) -> Candidate | None:
         """The platform's first scheme is usually the fastest, so another must beat it by a tie."""

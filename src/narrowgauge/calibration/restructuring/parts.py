@@ -18,7 +18,7 @@ from narrowgauge.data.spool import Spool
 from narrowgauge.execution.tasks import in_groups
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import fixed_batch
-from narrowgauge.measure.open_axes import PROBED, depends_on_batch, open_axes, unpadded
+from narrowgauge.measure.open_axes import PROBED, depends_on_batch, open_axes, takes, unpadded
 from narrowgauge.passes.blocks import Block
 
 _BATCH = 32
@@ -71,6 +71,8 @@ class Parts:
         model, first = self._runner.reference, list[Sample]()
         lengths, alike = open_axes(model.inputs), defaultdict(list)
         for sample in samples:
+            if len(first) < PROBED and not takes(model, unpadded(sample.inputs, lengths)):
+                lengths = {}
             first += [sample] * (len(first) < PROBED)
             for text in filter(None, (sample, sample.second)):
                 inputs = unpadded(text.inputs, lengths)

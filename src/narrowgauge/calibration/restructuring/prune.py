@@ -1,9 +1,9 @@
 """The move that removes neurons, heads and whole blocks, and refits the layer after them."""
 
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -16,10 +16,13 @@ from narrowgauge.calibration.restructuring.restructurer import StructuralMove
 from narrowgauge.calibration.runner import TrialRunner
 from narrowgauge.calibration.trials import as_a_trial
 from narrowgauge.data.samples import Samples
-from narrowgauge.graph.editor import Editor
+from narrowgauge.graph.editor import Editor, Op
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.outputs import attention_mask
 from narrowgauge.passes.blocks import Block, blocks_of
+from narrowgauge.passes.pruning import without_a_unit
+from narrowgauge.passes.restructuring import restructured
+from narrowgauge.quantize.plan import Structure
 from narrowgauge.quantize.planner import Config, Outline, Planner
 from narrowgauge.quantize.work import work_shares
 from narrowgauge.search.candidates import Candidate, Candidates
@@ -29,6 +32,8 @@ from narrowgauge.search.trials import TrialFailedError
 _ROWS_FOR_EACH_INPUT = 4
 """Of the widest layer. Twice as many leave only a few percent less error."""
 _MOST_SAMPLES = 4096
+_MOST_PADDED = 3
+"""Times the tokens that are wanted. At a fixed length, padding takes time and scratch space too."""
 _PROBED_TOKENS, _PROBED_SAMPLES = 1500, (6, 128)
 """A block's share in the error is measured on about so many tokens, and so many samples."""
 _WORTH_PROBING = 0.005
@@ -50,9 +55,10 @@ def _tokens_each(view: Editor, blocks: list[Block], samples: Samples) -> float:
     some = list(samples.read(range(0, len(samples), -(-len(samples) // 32))))
     texts = (text for each in some for text in (each, each.second) if text)
     masks = [mask for each in texts if (mask := attention_mask(each.inputs)) is not None]
-    if masks:
-        return max(float(sum(map(np.sum, masks))) / len(some), 1.0)
     shape = view.shape(blocks[0].last.outputs[0]) or ()
+    if masks:
+        computed = math.prod(size or 1 for size in shape[1:-1])
+        return max(float(sum(map(np.sum, masks))) / len(some), computed / _MOST_PADDED, 1.0)
     length = next((each.shape[1] for each in some[0].inputs.values() if each.ndim > 1), 1)
     return math.prod(size or length for size in shape[1:-1])
 
@@ -87,7 +93,7 @@ class Prune(StructuralMove):
             with as_a_trial(self.restructurer.runner):
                 errors = self._probed(worth) if worth else {}
         except TrialFailedError as cause:
-            logging.getLogger(__name__).info("Cannot prune this model: %s", cause)
+            self.restructurer.obstacles[self.name] = str(cause)
             return []
         return [
             Offer(
@@ -97,6 +103,7 @@ class Prune(StructuralMove):
             )
             for name, error in errors.items()
             for count, share in self._refitter.rankings[name].errors.items()
+            if not (count and self._blocks[name].attention) or self._may_lose_heads
         ]
 
     def apply(self, config: Config, choices: Mapping[str, Any]) -> Config:
@@ -124,6 +131,24 @@ class Prune(StructuralMove):
         source = self.restructurer.runner.source
         return {each.name: each for each in blocks_of(source.view(), source.network)}
 
+    @cached_property
+    def _may_lose_heads(self) -> bool:
+        """Not with a bias for each head, say. Then an attention block stays whole or goes whole."""
+        runner = self.restructurer.runner
+        blocks = [each for each in self._blocks.values() if each.attention and each.units > 1]
+        # A runtime may crash on a reshape that counts the heads, so that is not put to the test.
+        if any(n.op is Op.RESHAPE and n not in b.tails(1) for b in blocks for n in b.inner):
+            return False
+        fewer = Structure(pruned={each.name: without_a_unit(each) for each in blocks})
+        with (
+            suppress(TrialFailedError),
+            as_a_trial(runner),
+            runner.probe((), restructured(runner.source, fewer)) as (session, _),
+        ):
+            session.run(runner.timed_inputs)
+            return True
+        return False
+
     def _probed(self, names: Iterable[str]) -> dict[str, float]:
         """On search samples, since a refit flatters those that it was made from."""
         context, blocks = self.restructurer, list(self._blocks.values())
@@ -143,4 +168,7 @@ class Prune(StructuralMove):
         context, samples = self.restructurer, self.restructurer.workload.calibration
         chosen = context.split.calibration[: samples_wanted(context.runner, samples)]
         blocks = list(self._blocks.values())
-        return Refitter(self._parts, blocks, samples.read(chosen), context.progress)
+        context.check_time()
+        return Refitter(
+            self._parts, blocks, samples.read(chosen), context.progress, context.check_time
+        )

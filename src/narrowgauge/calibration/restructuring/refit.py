@@ -1,6 +1,6 @@
 """Ranking each block's neurons or heads, finding what their loss costs, and refitting the rest."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -35,9 +35,15 @@ class Ranking(NamedTuple):
 
 class Refitter:
     def __init__(
-        self, parts: Parts, blocks: Sequence[Block], samples: Iterable[Sample], progress: Progress
+        self,
+        parts: Parts,
+        blocks: Sequence[Block],
+        samples: Iterable[Sample],
+        progress: Progress,
+        check_time: Callable[[], None],
     ) -> None:
         self._parts, self._blocks, self._progress = parts, blocks, progress
+        self._check_time = check_time
         self._spool = Spool()
         self._floats = [parts.batches(samples, self._spool)]
         """What goes into each part, in the whole model."""
@@ -164,6 +170,7 @@ class Refitter:
         self, at: int, batches: Sequence[Batch]
     ) -> Iterator[tuple[Batch, Array, dict[str, Array]]]:
         """Each with the inputs of the block's last layer, and the stream, if it joins one."""
+        self._check_time()
         block = self._blocks[at]
         for batch, found in zip(batches, self._parts.run(at, batches), strict=True):
             stream = {block.stream: found[block.stream]} if block.stream else {}
@@ -187,7 +194,7 @@ class Refitter:
 def _rows(batch: Batch, values: Array) -> Array:
     """One for each token that is no padding."""
     mask = attention_mask(batch.inputs.read()) if values.ndim == 3 else None
-    if mask is not None and values.shape[:2] == mask.shape:
+    if mask is not None and values.shape[:2] == mask.shape and mask.any():
         values = values[mask != 0]
     return values.reshape(int(np.prod(values.shape[:-1])), values.shape[-1])
 

@@ -1,6 +1,5 @@
 """The move that shrinks the picture inside the model, for a network that takes other sizes."""
 
-import logging
 import math
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
@@ -57,6 +56,7 @@ class Resize(StructuralMove):
     def offers(self, base: Candidate, candidates: Candidates, missed: bool) -> list[Offer]:
         if self._whole is None or self.planning.objective == "size":
             return []
+        self.restructurer.check_time()
         candidates.trials.note("Trying smaller pictures")
         found, least, seen = list[Offer](), 0.0, self._whole.seen
         for size in self._sizes():
@@ -100,7 +100,7 @@ class Resize(StructuralMove):
             with as_a_trial(self.restructurer.runner):
                 self._study(trial)
         except TrialFailedError as cause:
-            logging.getLogger(__name__).info("Cannot resize this model: %s", cause)
+            self.restructurer.obstacles[self.name] = str(cause)
             return []
         sizes = (
             coarse if len(coarse) >= _MOST_SIZES - 1 or self._maps or self._coordinates else fine

@@ -1,6 +1,7 @@
 """From an Outline to its Structure, its statistics and its Planner."""
 
 import math
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,12 +20,12 @@ from narrowgauge.measure.output_error import OutputError
 from narrowgauge.platforms.table import FLOAT, Platform, Precision, Scheme
 from narrowgauge.progress import Progress
 from narrowgauge.quantize import work
-from narrowgauge.quantize.plan import Structure
+from narrowgauge.quantize.plan import Structure, digest_of
 from narrowgauge.quantize.planner import Config, Outline, Planner, observers_for
 from narrowgauge.search.candidates import Candidate, Candidates
 from narrowgauge.search.moves import Move
 from narrowgauge.search.recipes import Choice, Recipe
-from narrowgauge.search.trials import TrialFailedError
+from narrowgauge.search.trials import OutOfTimeError, TrialFailedError
 
 PROBING = Scheme("probing", {})
 """All in float, like FLOAT, but never delivered, so that it needs no statistics."""
@@ -42,7 +43,10 @@ class Restructurer:
     progress: Progress
     error: OutputError | None
     """How the search measures outputs, if there is one."""
+    deadline: float
     moves: list["StructuralMove"] = field(default_factory=list)
+    obstacles: dict[str, str] = field(default_factory=dict)
+    """What stopped a move, by its name."""
     _structures: dict[Outline, Structure] = field(default_factory=dict)
     _planners: dict[object, Planner] = field(default_factory=dict)
 
@@ -56,6 +60,11 @@ class Restructurer:
         seen, statistics = collector.collect(observers, self.split.observed, self._cache, has_spent)
         self._observed = self.split.observed[:seen]
         return seen, Planner(source, runner.model_sha256, self.platform, statistics, self.excluded)
+
+    def check_time(self) -> None:
+        """For work that is no trial, but takes as long."""
+        if time.monotonic() > self.deadline:
+            raise OutOfTimeError
 
     def planner(self, config: Config) -> Planner:
         """The last few are kept."""
@@ -72,7 +81,7 @@ class Restructurer:
             return Planner(source, runner.model_sha256, platform, {}, {}, structure)
         observers = observers_for(source.network, [config.scheme], self.platform, config.compensate)
         collector = Collector(runner, self.workload.calibration, self.progress, True, source)
-        cache = self._cache.within(outline, self.split.calibration)
+        cache = self._cache.within(digest_of(structure))
         _, statistics = collector.collect(observers, self._observed, cache, lambda *_: False)
         added = {
             layer.name: move.reason

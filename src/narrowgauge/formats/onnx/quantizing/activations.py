@@ -22,9 +22,9 @@ def gate_hard_swish(model: ir.Model) -> bool:
     for node in list(model.graph):
         data = operand(node, 0)
         if is_standard(node, "HardSwish") and data and data.dtype is ir.DataType.FLOAT:
-            gate = editor.value(node, "HardSigmoid", [data], f"{node.name}/gate", alpha=1 / 6)
+            gate = editor.add(node, "HardSigmoid", [data], f"{node.name}/gate", alpha=1 / 6)
             node.op_type, changed = "Mul", True
-            editor.set_input(node, 1, gate)
+            editor.set_input(node, 1, gate.outputs[0])
         elif chain := _spelled_out(node):
             data, division = chain
             gate = editor.add(node, "HardSigmoid", [data], name_of(node), alpha=1 / 6)

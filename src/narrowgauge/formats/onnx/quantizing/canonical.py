@@ -23,6 +23,7 @@ _PLAIN = {
     "Add": Op.ADD,
     "Mul": Op.MULTIPLY,
     "Div": Op.DIVIDE,
+    **dict.fromkeys(("IsNaN", "Where"), Op.SELECT),
     "Reshape": Op.RESHAPE,
     "Shape": Op.SHAPE,
     "Size": Op.SHAPE,

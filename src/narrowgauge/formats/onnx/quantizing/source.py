@@ -96,7 +96,7 @@ class OnnxSource:
             values[tensor].replace_all_uses_with(port)
             model.graph.inputs.append(port)
         for tensor in wanted:
-            port = editor.value(None, "Identity", [values[tensor]], ports[tensor])
+            port = editor.value(None, "Cast", [values[tensor]], ports[tensor], to=ir.DataType.FLOAT)
             port.type = ir.TensorType(ir.DataType.FLOAT)
             model.graph.outputs.append(port)
         drop_unused(model)

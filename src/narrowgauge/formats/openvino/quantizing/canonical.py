@@ -23,6 +23,7 @@ _PLAIN = {
     "Add": Op.ADD,
     "Multiply": Op.MULTIPLY,
     "Divide": Op.DIVIDE,
+    **dict.fromkeys(("IsNaN", "Select"), Op.SELECT),
     "Reshape": Op.RESHAPE,
     "ShapeOf": Op.SHAPE,
 }
