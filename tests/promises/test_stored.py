@@ -25,6 +25,19 @@ def test_a_plan_still_writes_its_model(tmp_path, format):
         assert np.abs(found - recorded["y"]).mean() < 0.3 * np.abs(exact - recorded["y"]).mean()
 
 
+@pytest.mark.parametrize("format", ["onnx", "tflite"])
+@pytest.mark.parametrize("name", ["transformer", "pictures"])
+def test_a_plan_with_a_structure_still_writes_its_model(tmp_path, name, format):
+    """The first is pruned and merges tokens, and the second shrinks its picture."""
+    model = STORED.with_name("2") / f"{name}.{format}"
+    again = narrowgauge.apply(model, f"{model}.plan.json", tmp_path / model.name).output
+    with np.load(f"{model}.npz") as recorded:
+        found, exact = (run_bare(each, {"x": recorded["x"]}) for each in (again, model))
+        for port in exact:
+            off, change = (np.abs(each[port] - recorded[port]).mean() for each in (found, exact))
+            assert off < 0.3 * change
+
+
 def test_hints_still_steer_a_run(tmp_path):
     with np.load(STORED / "onnx.npz") as recorded:
         result = narrowgauge.run(

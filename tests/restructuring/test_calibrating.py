@@ -53,9 +53,9 @@ def test_what_repeats_is_pruned_and_the_plan_replays_it(tmp_path, suffix):
 
 @pytest.mark.parametrize("suffix", [".onnx", ".xml", ".tflite"])
 def test_tokens_are_merged_within_the_threshold(tmp_path, suffix):
-    result = calibrated(
-        transformer_for(tmp_path, suffix), suffix, allow=["merge-tokens"], threshold=35
-    )
+    model = transformer_for(tmp_path, suffix)
+    result = calibrated(model, suffix, allow=["merge-tokens"], threshold=35, run_dir=tmp_path / "r")
+    assert not result.reused.statistics
     assert result.moves["merge-tokens"].startswith("16 tokens merged to ")
     assert 10 < percent_off(result.output) < 35
 

@@ -106,7 +106,8 @@ class RunFolder:
     def __init__(self, path: Path | None, limit: int = DEFAULT_LIMIT) -> None:
         self.path = path
         self.recalled: Counter[str] = Counter()
-        """How many entries of each kind were read."""
+        """How many entries of each kind were read that an earlier run had left."""
+        self._own: set[tuple[str, str]] = set()
         self._limit = limit
         self._used: int | None = None
         self._warned: set[str] = set()
@@ -125,10 +126,11 @@ class RunFolder:
             return None
         with suppress(OSError):
             os.utime(file)  # the least recently used go first
-        self.recalled[kind] += 1
+        self.recalled[kind] += (kind, key) not in self._own
         return value
 
     def write(self, kind: str, key: str, value: Any) -> None:
+        self._own.add((kind, key))
         part = self._file(f"{kind}-{uuid.uuid4().hex}.part")
         try:
             part.parent.mkdir(parents=True, exist_ok=True)
