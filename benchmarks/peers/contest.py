@@ -26,7 +26,7 @@ _FLAGS = {
     SMALLEST: ["--objective", "size"],
     ALLOWED: ["--allow", "all"],
 }
-_SPARSITIES = (0.1, 0.2, 0.35, 0.5)
+_SPARSITIES = (0.125, 0.25, 0.375, 0.5)
 _SHORT_ROWS = {
     "ResNet-18": 650,
     "ResNet-50": 500,
@@ -94,7 +94,8 @@ class Contest:
         for sparsity in _SPARSITIES if self.runtime != "litert" else ():
             tool = f"onnxsim {sparsity:.0%} + {last}"
             entries[tool] = entry = self._entry(tool, quantizer=last, sparsity=sparsity)
-            if "failure" in entry or entry["drop"] - entry["error"] > 3:
+            has_pruned = entry.get("size", 0) < 0.99 * entries[last].get("size", 0)
+            if "failure" in entry or entry["drop"] - entry["error"] > 3 or not has_pruned:
                 break
         return self._timed(entries)
 

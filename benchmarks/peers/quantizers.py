@@ -76,6 +76,10 @@ def _pruned(job):
     import onnxsim
 
     model = onnx.load(job.model)
+    if job.transformer:  # it follows channels only through a whole Gelu, and through no Reshape
+        to_gemm = ["fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_into_gemm_batched"]
+        model = onnx.version_converter.convert_version(model, 20)
+        model, _ = onnxsim.simplify(model, skipped_optimizers=to_gemm)
     settings = {"calibration_data": list(job.feeds(_onnx_inputs(model)))[:32]}
     model = onnxsim.apply_structured_wanda_pruning(model, sparsity=job.sparsity, **settings)
     if job.transformer:

@@ -23,8 +23,10 @@ _SLICES = 16
 _MOST_MERGES = 6
 """Each takes some time of its own, which one after every block would not earn back."""
 _SAMPLES = 12
+_HALVINGS = np.log2(_SLICES / (_SLICES - np.arange(_SLICES)))
+"""Of the count of tokens, with so many slices merged."""
 _POWERS = (1.0, 4.0)
-"""Bounds on how steeply the error grows with the logarithm of the share that is left."""
+"""The error grows as some such power of the halvings."""
 
 
 class MergeTokens(StructuralMove):
@@ -52,22 +54,18 @@ class MergeTokens(StructuralMove):
 
         spread = np.linspace(0, len(sites), _MOST_MERGES + 1, endpoint=False)[1:]
         places = range(len(sites)) if len(sites) <= _MOST_MERGES else np.unique(spread.astype(int))
-        halves = {int(each): error(int(each), _SLICES // 2) for each in places}
-        halves = {place: each for place, each in halves.items() if each < math.inf}
-        if not halves:
-            return []
-        middle = sorted(halves)[len(halves) // 2]
-        growth = error(middle, 3 * _SLICES // 4) / (halves[middle] or 1.0)
-        power = np.clip(np.log2(max(growth, 1)), *_POWERS)
-        shares = np.diff(np.log2(_SLICES / (_SLICES - np.arange(_SLICES))) ** power)
-        after = self._costs_after(self.layer_costs(base, candidates))
-        return [
-            Offer(
-                Choice(self.name, f"{at:02}", place), -after[place] / _SLICES, float(half * share)
-            )
-            for place, half in halves.items()
-            for at, share in enumerate(shares)
-        ]
+        after, found = self._costs_after(self.layer_costs(base, candidates)), []
+        for place in map(int, places):
+            # Each is also probed near where it is of use: early ones merge few, and late ones most.
+            slices = _SLICES // 8 if 2 * place < len(sites) else 3 * _SLICES // 4
+            half, other = error(place, _SLICES // 2), error(place, slices)
+            if 0 < half < math.inf and 0 < other < math.inf:
+                power = np.clip(math.log(other / half, _HALVINGS[slices]), *_POWERS)
+                found += [
+                    Offer(Choice(self.name, f"{at:02}", place), -after[place] / _SLICES, more)
+                    for at, more in enumerate(np.diff(half * _HALVINGS**power).tolist())
+                ]
+        return found
 
     def apply(self, config: Config, choices: Mapping[str, Any]) -> Config:
         total, merged, left = self._tokens, 0, {}
