@@ -26,7 +26,7 @@ _FLAGS = {
     SMALLEST: ["--objective", "size"],
     ALLOWED: ["--allow", "all"],
 }
-_SPARSITIES = (0.125, 0.25, 0.375, 0.5)
+_SPARSITIES = (0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875)
 _SHORT_ROWS = {
     "ResNet-18": 650,
     "ResNet-50": 500,
