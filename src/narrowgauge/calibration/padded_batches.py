@@ -10,6 +10,7 @@ from narrowgauge.calibration.runner import FLOAT, TrialRunner
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import ModelError
 from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.open_axes import SAME_DB
 from narrowgauge.measure.output_error import powers, sqnr
 from narrowgauge.measure.outputs import attention_mask
 from narrowgauge.passes.restructuring import SKIP_PADDING, rewritten
@@ -17,7 +18,6 @@ from narrowgauge.progress import Progress
 
 _LEAST_PADDING = 0.1
 """With less, packing and unpacking take the time that it saves."""
-_SAME_DB = 60
 
 
 def padding_share(inputs: Mapping[str, Array]) -> float:
@@ -55,4 +55,4 @@ def _agree(inputs: Mapping[str, Array], row: int, *outputs: Mapping[str, Array])
         {name: value[row : row + 1] if value.ndim else value for name, value in each.items()}
         for each in (inputs, *outputs)
     )
-    return sqnr(*powers(Sample("timed", given), found, expected)) >= _SAME_DB
+    return sqnr(*powers(Sample("timed", given), found, expected)) >= SAME_DB

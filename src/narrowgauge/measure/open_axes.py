@@ -23,7 +23,7 @@ LARGE_BATCH = 16
 PROBED = 4
 """Samples enough to see whether a size matters."""
 
-_SAME_DB = 60.0
+SAME_DB = 60.0
 """Float kernels add in another order at another size, which changes far less than this."""
 _WORSE = 1.5
 """In amplitude. Less than this, a few samples' errors differ by chance."""
@@ -40,7 +40,7 @@ def depends_on_batch(session: Runnable, samples: Sequence[Sample]) -> bool | Non
     except ModelError:
         return None
     pairs = zip(together, infer(session, samples), strict=True)
-    return any(sqnr(*powers(each, found, alone)) < _SAME_DB for (each, found), (_, alone) in pairs)
+    return any(sqnr(*powers(each, found, alone)) < SAME_DB for (each, found), (_, alone) in pairs)
 
 
 def _differ_in_size(samples: Sequence[Sample]) -> bool:

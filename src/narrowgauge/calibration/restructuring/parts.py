@@ -71,9 +71,10 @@ class Parts:
         model, first = self._runner.reference, list[Sample]()
         lengths, alike = open_axes(model.inputs), defaultdict(list)
         for sample in samples:
-            if len(first) < PROBED and not takes(model, unpadded(sample.inputs, lengths)):
-                lengths = {}
-            first += [sample] * (len(first) < PROBED)
+            if len(first) < PROBED:
+                first.append(sample)
+                if lengths and not takes(model, unpadded(sample.inputs, lengths)):
+                    lengths = {}
             for text in filter(None, (sample, sample.second)):
                 inputs = unpadded(text.inputs, lengths)
                 alike[tuple(each.shape for each in inputs.values())].append(Held(spool, inputs))

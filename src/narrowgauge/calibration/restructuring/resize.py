@@ -31,8 +31,8 @@ _GROWTH = 1.1
 """A smaller picture is taken to cost at least so much more error, whatever a few samples say."""
 _OWN_COST = 0.04
 """The resizing itself, as a share of a small network's time."""
-_IN_PIXELS = (0.25, 1.5)
-"""Of the picture's side: the range in which a coordinate's largest value lies."""
+_IN_PIXELS = 0.25
+"""Of the picture's side: a coordinate's largest value reaches at least so far."""
 
 
 @dataclass
@@ -176,10 +176,7 @@ def _smaller(seen: tuple[int, int], step: int) -> Iterator[tuple[int, int]]:
 def _field_axis(before: list[Array], after: list[Array], side: int) -> int | None:
     """Along which an output that may hold pixels has its coordinates: the shortest fixed one."""
     first, everything = before[0], [*before, *after]
-    if (
-        first.dtype.kind != "f"
-        or max(each.max(initial=0) for each in before) < _IN_PIXELS[0] * side
-    ):
+    if first.dtype.kind != "f" or max(each.max(initial=0) for each in before) < _IN_PIXELS * side:
         return None
     fixed = [
         at
@@ -204,7 +201,7 @@ def _sides(
     with np.errstate(all="ignore"), suppress(ValueError):
         sizes = [np.log(np.abs(table(each)).mean(axis=1)) for each in (whole, *shrunk)]
         following = (np.array(sizes[1:]) - sizes[0]) / np.log(shares)[:, None]
-        is_large = table(whole).max(axis=1) > _IN_PIXELS[0] * side / 4
+        is_large = table(whole).max(axis=1) > _IN_PIXELS * side / 4
         lead = np.nan_to_num(following[1] - following[0]) * is_large
         return tuple(None if abs(each) < 0.5 else 1 if each > 0 else 0 for each in lead)
     return ()
