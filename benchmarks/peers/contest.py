@@ -162,7 +162,9 @@ class Contest:
         command += self.workload.for_narrowgauge(self._given, self.folder)
         command += ["--threshold", threshold, "--threads", bare.THREADS[self.runtime]]
         command += ["--output", output, *_FLAGS.get(tool.removesuffix(LOOSE), ())]
-        cost = watched(command, output.parent, NARROWGAUGE_RUN_DIR=str(output.with_name("run")))
+        # A second threshold goes on from the first one's run folder, as a user's does.
+        folder = self._output(tool.removesuffix(LOOSE)).with_name("run")
+        cost = watched(command, output.parent, NARROWGAUGE_RUN_DIR=str(folder))
         said = json.loads(output.with_name("stdout").read_text() or "{}")
         return cost | {key: said[key] for key in ("verdict", "recipe") if key in said}
 

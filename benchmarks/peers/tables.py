@@ -161,7 +161,7 @@ def spending(contests):
             )
             speeds[threshold].append([median(ratios(entries[e], entries[rival])) for e in counted])
             figures = (f"{each:.2f}" for each in speeds[threshold][-1])
-            seconds = f"{allowed['seconds'] / whole['seconds']:.1f}"
+            seconds = f"{allowed['seconds'] / whole['seconds']:.1f}" * (not ending)
             rows.append([title, threshold, rival, *figures, _drop(allowed, threshold), seconds])
             title = ""
     for threshold, pairs in speeds.items():

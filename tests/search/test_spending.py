@@ -7,10 +7,12 @@ import pytest
 
 from narrowgauge.measure.classification import mean_with_unseen
 from narrowgauge.measure.gate import judge
+from narrowgauge.measure.metric import Estimate
 from narrowgauge.measure.timing import Ratio
 from narrowgauge.search.moves import Move
 from narrowgauge.search.recipes import Choice, Offer, Recipe
 from narrowgauge.search.search import Search, Settings
+from narrowgauge.search.spending import pooled
 from narrowgauge.search.trials import Assessment, Cost
 from tests.measure.test_bounds import Accuracy
 from tests.search.simulation import SCHEME
@@ -135,3 +137,16 @@ def test_the_finalists_share_five_percent_with_or_without_it():
     for moves in ([], [Cut(None)]):
         alphas = Search([Recipe(SCHEME)], moves, Classifier(0, 9), Settings((1,))).alphas
         assert sum(alphas) == pytest.approx(0.05)
+
+
+def test_a_noisy_drop_is_put_right_by_a_trial_with_more_error():
+    unlucky = Assessment(0.01, (Estimate(3.3, 1.5),), 100)
+    louder = Assessment(0.05, (Estimate(2.0, 2.0),), 100)
+    assert pooled(unlucky, [unlucky, louder], [3]).estimates[0].value < 1.5
+    assert pooled(louder, [unlucky, louder], [3]).estimates[0].value >= 2
+
+
+def test_a_sure_drop_stays_as_it_was_measured():
+    sure = Assessment(0.05, (Estimate(2.0, 0.01),), 100)
+    quieter = Assessment(0.02, (Estimate(0.1, 0.001),), 100)
+    assert pooled(sure, [sure, quieter], [1]).estimates[0].value == pytest.approx(2, abs=0.01)

@@ -6,23 +6,36 @@ the usual outcome otherwise.
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from narrowgauge.search.candidates import TIE, Candidate, Candidates, load, suspicion
+from narrowgauge.measure.metric import Estimate
+from narrowgauge.search.candidates import (
+    TIE,
+    Candidate,
+    Candidates,
+    is_clearly_over,
+    load,
+    suspicion,
+)
 from narrowgauge.search.moves import Move
 from narrowgauge.search.path import Path, Proposal
+from narrowgauge.search.trials import Assessment
 
 FINALISTS = 2
 """The second has half the first one's error. After them come those that do all the work."""
 
-_MARGIN = 0.5
-"""Standard errors. In simulation a delivered model is then over its limit in 1 run of 16; with no
-margin it is 1 of 10, for 4% more speed."""
+_MARGIN = 0.25
+"""Standard errors. In simulation a delivered model is then over its limit in 1 run of 12; with no
+margin it is up to 1 of 6, for hardly more speed."""
 _AIM = 0.9
 """Of the limits. Speed grows slowly with error, so a miss costs more than a tenth unspent."""
 _LEAST_LOAD = 0.2
 """A smaller one tells little of how far the limits are."""
+_REACH, _MISFIT = 8, 0.2
+"""Trials tell of each other within this ratio of error, and then to about this share of a limit
+for each factor of e."""
 _TRIALS = 4
 """For each finalist. Each takes a refit and new statistics, and seldom are more of use."""
 
@@ -32,6 +45,24 @@ def spent(candidate: Candidate, limits: Sequence[float]) -> float:
     if (found := candidate.assessment) is None:
         return math.inf
     return max(load(found, limits, _MARGIN), suspicion(found, limits))
+
+
+def pooled(one: Assessment, trials: Sequence[Assessment], limits: Sequence[float]) -> Assessment:
+    """Its drops as all the trials, itself among them, tell of them.
+
+    On a few hundred samples a drop is mostly noise, and the output error hardly any. A drop grows
+    about as that error does, so each trial is scaled to this one's error.
+    """
+    if not 0 < one.error < math.inf:
+        return one
+    near = [each for each in trials if 1 / _REACH < each.error / one.error < _REACH]
+    scales = np.array([[one.error / each.error] for each in near])
+    values, errors = np.moveaxis([each.estimates for each in near], -1, 0) * scales
+    doubts = errors**2 + (_MISFIT * np.log(scales) * limits) ** 2
+    weights = 1 / np.maximum(doubts, 1e-12)
+    # They were scored on the same samples, so their errors do not cancel.
+    means = (np.average(each, axis=0, weights=weights).tolist() for each in (values, errors))
+    return replace(one, estimates=tuple(map(Estimate, *means)))
 
 
 class Walk:
@@ -107,6 +138,10 @@ class Walk:
 
     def _load(self, place: int, most_error: float) -> float:
         candidate = self._candidate(place)
+        if candidate.assessment and not is_clearly_over(candidate.assessment, self._limits):
+            others = [found for at in self._tried if (found := self._candidate(at).assessment)]
+            found = pooled(candidate.assessment, others, self._limits)
+            candidate = replace(candidate, assessment=found)
         return max(spent(candidate, self._limits), candidate.error / (most_error or math.inf))
 
     def _candidate(self, place: int) -> Candidate:
