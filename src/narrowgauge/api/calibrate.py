@@ -82,6 +82,7 @@ def calibrate(
     report_samples: bool = True,
     progress: str | bool | None = None,
     allow: str | Sequence[str] | None = None,
+    standard_operators: bool = False,
     **options: Unpack[_Options],
 ) -> CalibrationResult:
     """Quantize a float model to the fastest, or smallest, one whose drop is within `threshold`.
@@ -123,6 +124,8 @@ def calibrate(
     table = with_io_type(choose_platform(platform, runtime.name, this_cpu()), io_type)
     if search and saturates(this_cpu(), table):
         table = replace(table, saturates=True)  # whatever the platform, accuracy is scored here
+    if request.standard_operators:
+        table = table.with_standard_operators()
     device.check_options(request, table, format_of(target))
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())

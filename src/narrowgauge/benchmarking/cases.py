@@ -68,7 +68,11 @@ def sample_opener(data: Any, model: PathLike, keywords: Mapping[str, Any]) -> Sa
         return None
 
     def opener(ports: Sequence[Port], shapes: Shapes) -> AbstractContextManager[Samples]:
-        return open_samples(data, ports, model, shapes or None, **picked(DataOptions, keywords))
+        options = picked(DataOptions, keywords)
+        is_stream = options.get("stream") or options.get("state")
+        weights = keywords.get("weights")
+        outputs = formats.load(locate(model, "model"), weights).outputs if is_stream else ()
+        return open_samples(data, ports, model, shapes or None, outputs, **options)
 
     return opener
 

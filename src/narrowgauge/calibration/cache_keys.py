@@ -65,6 +65,7 @@ def _as_prepared(samples: Dataset, indices: Sequence[int]) -> list[str | None]:
             hash_arrays(each.inputs),
             each.second and hash_arrays(each.second.inputs),
             each.details.get("geometry"),
+            each.stream and (each.stream.state, list(map(hash_arrays, each.stream.steps))),
         )
         for each in samples.read(indices)
     ]

@@ -11,12 +11,12 @@ from narrowgauge.measure.timing import Timings
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize import weights
 from narrowgauge.quantize.integers import integer_weights
-from narrowgauge.quantize.network import Network
+from narrowgauge.quantize.network import QUANTIZED, Network
 from narrowgauge.quantize.placement import Placement
 from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.planner import Planner
-from narrowgauge.quantize.work import other_work, work_shares
-from narrowgauge.report.calibration import Attempt, LayerOutcome
+from narrowgauge.quantize.work import other_work, total_work, with_weights, work_shares
+from narrowgauge.report.calibration import KEPT, Attempt, LayerOutcome
 from narrowgauge.report.outcomes import outcome_of, tightest
 from narrowgauge.runtimes.contract import Kernel
 from narrowgauge.search.candidates import Candidate
@@ -62,19 +62,25 @@ def execution(planner: Planner, placement: Placement, kernels: Sequence[Kernel])
     """Each layer as planned and as executed, and the share of the work done in integers."""
     network, as_planned = planner.network, planner.platform.has_own_kernels
     executed: dict[str, str] = {}
-    for kernel in () if as_planned else kernels:
+    for kernel in () if as_planned else (each for k in kernels for each in (k, *k.inside)):
         for name in layers_of(kernel, network):
             # A bias or clamp left outside the kernel does not make the layer a float one.
             if name in kernel.layers or name not in executed:
                 executed[name] = kernel.precision
     layers = layer_outcomes(planner, placement, executed)
-    share = sum(each.work_share for each in layers if _in_integers(each))
+    total = total_work(network, planner.statistics)
+    # Of a fused attention, only the projection is in integers.
+    share = sum(
+        with_weights(network.by_name[each.name], planner.statistics) / total or each.work_share
+        for each in layers
+        if _in_integers(each)
+    )
     return {"layers": layers, "integer_share": min(share, 1.0) if kernels or as_planned else None}
 
 
 def _in_integers(layer: LayerOutcome) -> bool:
     if layer.executed is None:
-        return Precision(layer.precision).computes_in_integers
+        return layer.precision != KEPT and Precision(layer.precision).computes_in_integers
     return layer.executed in ("int8", "int16")
 
 
@@ -91,7 +97,9 @@ def layer_outcomes(
         LayerOutcome(
             name=layer.name,
             type=layer.type,
-            precision=placement.precisions.get(layer.name, Precision.FLOAT).value,
+            precision=KEPT
+            if layer.obstacle == QUANTIZED
+            else placement.precisions.get(layer.name, Precision.FLOAT).value,
             executed=executed.get(layer.name),
             reason=placement.reasons.get(layer.name),
             work_share=shares[layer.name],
@@ -111,6 +119,12 @@ def needs_vnni(network: Network, plan: Plan) -> bool:
         and plan.layers[layer.name].precision.computes_in_integers
         and weights.can_saturate(layer)
     )
+
+
+def runtime_operators(network: Network, plan: Plan) -> list[str]:
+    """Those that the Plan adds, outside the format's standard."""
+    dynamic = (name for name, each in plan.layers.items() if each.precision is Precision.DYNAMIC)
+    return sorted({network.by_name[name].runtime_operator for name in dynamic} - {""})
 
 
 def attempt(candidate: Candidate, description: str, chosen: bool) -> Attempt:

@@ -15,9 +15,8 @@ from narrowgauge.search.candidates import Candidate
 from narrowgauge.terminal import some
 
 STATE = (
-    "The model keeps state between runs, and every sample started from the initial state. If you "
-    "will run it on a stream without resets, check a whole stream: later steps may need wider "
-    "ranges."
+    "The model keeps state between runs, and no sample carried its own on to the next step. Errors "
+    "may build up over a stream: to check that, give sequences as samples, with --stream."
 )
 
 RESTRUCTURED = (
@@ -143,6 +142,17 @@ def notes(result: CalibrationResult, out_of_time: bool, noisy: bool) -> list[str
             "On x86 this model needs VNNI to be right: without it, its sums can saturate. "
             "--platform x86-avx2 gives a model that is right on both."
         )
+    if written and result.runtime_operators:
+        found.append(
+            f"The model uses {some(result.runtime_operators)}, which only "
+            f"{result.setting.runtime} has. --standard-operators gives one that adds none such."
+        )
+    if written and result.unreached:
+        found.append(
+            f"No calibration sample reached {len(result.unreached)} of the layers with weights, "
+            f"such as {result.unreached[0]}. They got only what needs no statistics, and the "
+            "verdict may not hold for inputs that reach them."
+        )
     if result.speedup is None and result.setting.platform != "host":
         found.append(
             f"Latency was not measured, because {result.setting.platform} is not this machine. "
@@ -248,8 +258,7 @@ def signature_notes(source: Source) -> list[str]:
     first = min((each.subgraph for each in signatures), default=0)
     others = ", ".join(repr(each.name) for each in signatures if each.subgraph != first)
     note = (
-        f"The samples ran the first signature only. The rest ({others}) compute in float, and were "
-        "neither checked nor counted as work; where they share its weights, they may read "
-        "the 8-bit copy."
+        f"The samples ran the first signature only. The rest ({others}) were neither checked nor "
+        "counted as work."
     )
     return [note] if others else []

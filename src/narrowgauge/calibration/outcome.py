@@ -17,6 +17,7 @@ from narrowgauge.calibration.padded_batches import padding_share
 from narrowgauge.calibration.runner import TrialRunner
 from narrowgauge.calibration.split import Split
 from narrowgauge.calibration.workload import Workload
+from narrowgauge.data.streams import state_ports
 from narrowgauge.errors import ModelError
 from narrowgauge.options.request import Request
 from narrowgauge.passes.restructuring import SKIP_PADDING
@@ -134,12 +135,18 @@ class Outcome:
             *self.remarks,
             *messages.left_over(self._left_over(result)),
             *messages.notes(result, out_of_time, noisy),
-            *([messages.STATE] if result.output and runner.source.network.has_state else ()),
+            *([messages.STATE] if result.output and self._has_unchecked_state else ()),
             *(messages.signature_notes(runner.source) if result.output else ()),
             *messages.losses(runner.losses),
             *(runner.cluster.notes if runner.cluster else ()),
             *messages.history(result, self.holdout.other_uses if self.holdout else 0),
         )
+
+    @property
+    def _has_unchecked_state(self) -> bool:
+        ports = self.runner.reference.inputs, self.runner.reference.outputs
+        has_state = self.runner.source.network.has_state or bool(state_ports(*ports))
+        return has_state and self.workload.calibration.load(0).stream is None
 
     def _deliver(self, verdict: Verdict, planning: Planning, checked: Checked) -> dict[str, Any]:
         """Write the model where the verdict calls for it, and read back how it runs."""
@@ -168,10 +175,14 @@ class Outcome:
             self.remarks.append(messages.RESTRUCTURED)
         if SKIP_PADDING in plan.rewrites and "output" in found:
             self.remarks.append(messages.skips_padding(padding_share(runner.timed_inputs)))
+        placement = planner.place(planning.config(recipe))
+        weighted = (each.name for each in planner.network.layers if each.weights)
         return {
             **found,
             **figures.speed(checked.timings),
-            **figures.execution(planner, planner.place(planning.config(recipe)), kernels),
+            **figures.execution(planner, placement, kernels),
+            "runtime_operators": figures.runtime_operators(planner.network, plan),
+            "unreached": [name for name in weighted if name in placement.unreached],
             "recipe": planning.describe(recipe),
             "moves": planning.changes(recipe),
             "needs_vnni": not planner.platform.saturates

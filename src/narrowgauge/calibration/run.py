@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 
 from narrowgauge.calibration import cache_keys, device, figures, messages
@@ -117,15 +116,7 @@ class Calibration:
             self.outcome.remarks += [*gate.notes, *[_LEAKS] * self._split.leaks]
             ceiling = math.inf if self._platform.needs_integers else 1.0
             settings = Settings(limits, request.strict, ceiling)
-            asked = replace(
-                request,
-                batch_size=request.batch_size or 1,
-                export_finalists=None,
-                candidate_timeout=None,
-            )
-            if not asked.allow:  # stored records of the holdout's use were made without it
-                del vars(asked)["allow"]
-            options = asked, limits, [metric.name for metric in gate.metrics]
+            options = request.as_recorded(), limits, [metric.name for metric in gate.metrics]
             record = self.outcome.holdout = cache_keys.HoldoutRecord(
                 runner.cache.folder, runner.model_sha256, samples, options
             )

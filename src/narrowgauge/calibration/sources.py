@@ -5,12 +5,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from narrowgauge import formats, runtimes
-from narrowgauge.errors import NarrowgaugeError, OptionError
+from narrowgauge.errors import ModelError, NarrowgaugeError, OptionError
 from narrowgauge.execution.client import Client
 from narrowgauge.formats.detection import TITLES
 from narrowgauge.formats.limits import reading
 from narrowgauge.passes.restructuring import rewritten
-from narrowgauge.quantize.source import Source
+from narrowgauge.quantize.network import QUANTIZED
+from narrowgauge.quantize.source import FOLD_QUANTIZED_WEIGHTS, Source
 from narrowgauge.runtimes.contract import LoadOptions
 from narrowgauge.runtimes.failures import our_fault, reason
 
@@ -29,7 +30,18 @@ def open_source(
         raise OptionError(f"Only OpenVINO IR takes --weights, and {model} is not. Leave it out.")
     with reading(model), _preparing(model, found, weights, extensions):
         source = _opened(model, weights, found, output_format, rewrites, only_these, extensions)
+        _refuse_quantized(source, model)
         return rewritten(source, rewrites)
+
+
+def _refuse_quantized(source: Source, model: Path) -> None:
+    layers = source.network.layers
+    has_more = any(each.weights for each in layers) or FOLD_QUANTIZED_WEIGHTS in source.rewrites
+    if not has_more and any(each.obstacle == QUANTIZED for each in layers):
+        raise ModelError(
+            f"{model} is already quantized: none of its weights are left in float. "
+            "Calibrate the float model that it was made from."
+        )
 
 
 def _opened(

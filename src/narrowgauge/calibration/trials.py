@@ -223,10 +223,16 @@ def _layer_times(kernels: Sequence[Kernel], planner: Planner) -> LayerTimes:
     network, work = planner.network, work_shares(planner.network, planner.statistics)
     times: dict[str, float] = defaultdict(float)
     conversions = 0.0
+    inside: dict[str, dict[str, float]] = defaultdict(dict)
+    for layer in network.layers:
+        if layer.body and work[layer.name]:
+            inside[layer.body.callers[0]][layer.name] = work[layer.name]
     for kernel in kernels:
         names = layers_of(kernel, network)
         heavy = [name for name in names if work[name]] or names
-        for name in heavy:
-            times[name] += kernel.milliseconds / len(heavy)
+        # Names within bodies need not be distinct in the float file, so there the work decides.
+        shares = next((inside[e] for e in kernel.layers if e in inside), dict.fromkeys(heavy, 1.0))
+        for name, share in shares.items():
+            times[name] += kernel.milliseconds * share / sum(shares.values())
         conversions += 0 if kernel.layers else kernel.milliseconds
     return LayerTimes(times, conversions)

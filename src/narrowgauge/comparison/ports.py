@@ -9,6 +9,7 @@ from narrowgauge.data.shapes import fits
 from narrowgauge.errors import ModelError
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.inference import resumed
 from narrowgauge.measure.outputs import describe
 from narrowgauge.runtimes.contract import Session
 
@@ -36,7 +37,12 @@ class Twin:
         return feed
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        outputs = self._other.run(self.feed(inputs))
+        return self._as_expected(self._other.run(self.feed(inputs)))
+
+    def resume(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self._as_expected(resumed(self._other)(self.feed(inputs)))
+
+    def _as_expected(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
         return {
             name: outputs[source] if order is None else outputs[source].transpose(order)
             for name, (source, order) in self._results.items()

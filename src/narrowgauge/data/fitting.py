@@ -63,7 +63,8 @@ def match_names(given: Collection[str], ports: Sequence[Port], source: str) -> d
     if missing := [name for name, match in found.items() if match is None]:
         raise DataError(
             f"{source} has no array for the model's input {', '.join(missing)}. It has: "
-            f"{', '.join(given) or 'none'}. Name each array after the input that it feeds."
+            f"{', '.join(given) or 'none'}. Name each array after the input that it feeds. "
+            "State that the model hands on to its next run needs --stream, or else --state."
         )
     return {name: match for name, match in found.items() if match is not None}
 

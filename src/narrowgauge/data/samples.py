@@ -72,6 +72,16 @@ class Annotations:
 
 
 @dataclass(frozen=True)
+class Stream:
+    """What follows a sample's first step."""
+
+    steps: tuple[Mapping[str, Array], ...]
+    """The inputs of each further step, without the state."""
+    state: Mapping[str, str]
+    """For each input that holds state, the output that gives its next value."""
+
+
+@dataclass(frozen=True)
 class Sample:
     """One sample, ready to run: each input has the model's type and a batch axis of 1."""
 
@@ -85,6 +95,8 @@ class Sample:
     data, `query` is the first text."""
     second: "Sample | None" = None
     """The other text of a pair whose two texts run separately."""
+    stream: Stream | None = None
+    """Where the sample is a sequence. `inputs` are then its first step, with the initial state."""
 
 
 class Samples(Protocol):

@@ -52,9 +52,11 @@ class Client:
             self._loaded[session.number] = self._call("load", arguments, session.trusted)
         return self._loaded[session.number]
 
-    def run(self, session: "WorkerSession", inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def run(
+        self, session: "WorkerSession", inputs: Mapping[str, Array], how: str = "run"
+    ) -> dict[str, Array]:
         self.load(session)
-        outputs: dict[str, Array] = self._call("run", (session.number, inputs), session.trusted)
+        outputs: dict[str, Array] = self._call(how, (session.number, inputs), session.trusted)
         return outputs
 
     def apply(self, session: "WorkerSession", work: Callable[..., T], items: Iterable[Any]) -> T:
@@ -153,3 +155,6 @@ class WorkerSession:
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self.client.run(self, inputs)
+
+    def resume(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self.client.run(self, inputs, "resume")

@@ -10,8 +10,9 @@ from threadpoolctl import threadpool_limits
 from narrowgauge.data.samples import Sample
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
-from narrowgauge.measure.inference import Outputs, Runnable, infer
+from narrowgauge.measure.inference import Outputs, Runnable, infer, resumed
 from narrowgauge.measure.outputs import attention_mask
+from narrowgauge.quantize.bodies import LOG_PORT, entries
 from narrowgauge.quantize.statistics import Observer, Statistics, accumulate
 
 T = TypeVar("T")
@@ -26,7 +27,8 @@ def in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 def bare(sample: Sample) -> Sample:
     """Only its inputs go to a worker: labels and metrics stay with the client."""
-    return Sample(sample.name, sample.inputs, second=sample.second and bare(sample.second))
+    second = sample.second and bare(sample.second)
+    return Sample(sample.name, sample.inputs, second=second, stream=sample.stream)
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Observation:
         observer = _ObservedProbe(probe, self)
         # BLAS threads spin after each product, on the cores that the runtime needs next.
         with threadpool_limits(limits=1, user_api="blas"):
-            for _ in infer(observer, samples):
+            for _ in infer(observer, map(observer.noting_state, samples)):
                 pass
             for seen in observer.statistics.values():
                 if seen.channels is not None:
@@ -61,14 +63,28 @@ class _ObservedProbe:
 
     def __init__(self, probe: Runnable, wanted: Observation) -> None:
         self.statistics: Statistics = {}
+        self.state: Iterable[str] = ()
+        """The outputs that a stream's next step needs."""
         self.inputs = probe.inputs
         self._probe, self._wanted = probe, wanted
 
+    def noting_state(self, sample: Sample) -> Sample:
+        self.state = sample.stream.state.values() if sample.stream else ()
+        return sample
+
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        everything = self._probe.run(inputs)
-        tensors = {tensor: everything[port] for tensor, port in self._wanted.ports.items()}
+        return self._observed(inputs, self._probe.run(inputs))
+
+    def resume(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self._observed(inputs, resumed(self._probe)(inputs))
+
+    def _observed(self, inputs: Mapping[str, Array], everything: Outputs) -> Outputs:
+        tensors = {
+            tensor: entries(everything[port]) if port.startswith(LOG_PORT) else [everything[port]]
+            for tensor, port in self._wanted.ports.items()
+        }
         accumulate(self.statistics, tensors, self._wanted.observers, attention_mask(inputs))
-        return {}
+        return {name: everything[name] for name in self.state}
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from narrowgauge import runtimes
 from narrowgauge.errors import InternalError, ModelError, NarrowgaugeError
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.inference import resumed
 from narrowgauge.measure.timing import Runner, Timings, time_interleaved
 from narrowgauge.runtimes.contract import Kernel, LoadOptions, Session, Settings, to_time
 
@@ -46,6 +47,9 @@ class Worker:
 
     def run(self, number: int, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self._sessions[number].run(inputs)
+
+    def resume(self, number: int, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return resumed(self._sessions[number])(inputs)
 
     def apply(self, number: int, work: Callable[[Session, Any], Any], argument: Any) -> Any:
         """Work that is better done here, since the session's outputs are too many to send."""

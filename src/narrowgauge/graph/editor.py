@@ -152,6 +152,10 @@ class Editor(ABC):
         """None where it is computed."""
 
     @abstractmethod
+    def equation(self, node: Node) -> str | None:
+        """As an Einsum, for a product of two operands that is not an activation times a matrix."""
+
+    @abstractmethod
     def connect(self, node: Node, slot: int, tensor: str) -> None:
         """Make the node read this tensor."""
 

@@ -7,7 +7,7 @@ from enum import StrEnum
 
 from narrowgauge.graph.cost import is_marked_integer, weights_of
 from narrowgauge.graph.layers import Describer, described
-from narrowgauge.graph.model import Graph, Subgraph
+from narrowgauge.graph.model import Graph, Signature, Subgraph
 from narrowgauge.graph.operator import Kind, Operator
 from narrowgauge.graph.tensor import Shape, Tensor
 
@@ -162,6 +162,11 @@ def open_operands(subgraph: Subgraph, operator: Operator) -> list[Tensor]:
     is_convolution = operator.kind not in (Kind.OTHER, Kind.MATMUL)
     indices = (*subgraph.reads(operator), *operator.outputs[:is_convolution])
     return [each for at in indices if (each := subgraph.tensors[at]).element_count is None]
+
+
+def entered_at(graph: Graph, subgraph: int) -> Graph:
+    """The graph with this subgraph as its main one."""
+    return replace(graph, signatures=(Signature("", subgraph, {}, {}),))
 
 
 def resized(graph: Graph, shapes: Mapping[int, Shape], describe: Describer) -> Graph:

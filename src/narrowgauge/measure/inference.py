@@ -1,7 +1,7 @@
 """Running a model over samples, with one set of outputs for each sample."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, islice
 from typing import Protocol, TypeAlias
 
@@ -47,6 +47,9 @@ def infer(
         return
     fixed = fixed_batch(session.inputs)
     for batch in _batches(samples, fixed or batch_size):
+        if batch[0].stream:
+            yield from ((each, _streamed(session, each)) for each in batch)
+            continue
         results = _run(session, [sample.inputs for sample in batch], fixed)
         seconds = [sample.second.inputs for sample in batch if sample.second]
         if seconds:
@@ -55,9 +58,38 @@ def infer(
         yield from zip(batch, results, strict=True)
 
 
-def _real(session: Runnable, inputs: Mapping[str, Array]) -> Outputs:
+def resumed(session: Runnable) -> Callable[[Mapping[str, Array]], Outputs]:
+    """Runs it from the state that its last run left in its variables, if it has any."""
+    return getattr(session, "resume", session.run)
+
+
+def _streamed(session: Runnable, sample: Sample) -> Outputs:
+    """Each output but the state, as (1, steps, ...). The model gets its own state back."""
+    assert sample.stream is not None
+    state, steps = sample.stream.state, [_real(session, sample.inputs)]
+    for inputs in sample.stream.steps:
+        carried = {port: steps[-1][output] for port, output in state.items()}
+        steps[-1] = {name: steps[-1][name] for name in steps[-1] if name not in state.values()}
+        steps.append(_real(session, {**inputs, **carried}, resumed(session)))
+    found = {}
+    for name in (each for each in steps[0] if each not in state.values()):
+        if len({step[name].shape for step in steps}) > 1:
+            raise ModelError(
+                f"The output {name!r} changes its shape from one step of {sample.name} to the "
+                "next. If it is state, name it with --state INPUT=OUTPUT."
+            )
+        rows = np.stack([np.atleast_2d(step[name]) for step in steps])
+        found[name] = rows.swapaxes(0, 1) if rows.shape[1] == 1 else rows[None]
+    return found
+
+
+def _real(
+    session: Runnable,
+    inputs: Mapping[str, Array],
+    run: Callable[[Mapping[str, Array]], Outputs] | None = None,
+) -> Outputs:
     """The outputs as real numbers, also from a model that gives them quantized."""
-    outputs = session.run(inputs)
+    outputs = (run or session.run)(inputs)
     for port in session.outputs:
         if port.quantization and port.quantization.scales and port.dtype.kind in "iu":
             stored = outputs[port.name].astype(np.float32) - port.quantization.zero_points[0]

@@ -32,7 +32,7 @@ _WORSE = 1.5
 def depends_on_batch(session: Runnable, samples: Sequence[Sample]) -> bool | None:
     """Whether a sample's outputs change with its neighbours. None where it takes no batch."""
     rows = all(value.shape[:1] in ((), (1,)) for value in samples[0].inputs.values())
-    if fixed_batch(session.inputs) or len(samples) < 2 or not rows:
+    if fixed_batch(session.inputs) or len(samples) < 2 or not rows or samples[0].stream:
         return None
     samples = _cropped_alike(samples)
     try:
@@ -145,6 +145,8 @@ def unpadded(inputs: Mapping[str, Array], open_in: Mapping[str, list[int]]) -> M
 
 def sizes_seen(ports: Sequence[Port], samples: Sequence[Sample]) -> str | None:
     """The size of the largest input with an open axis, as a phrase."""
+    if steps := [1 + len(each.stream.steps) for each in samples if each.stream]:
+        return f"streams of up to about {max(steps):,} steps"
     if not (axes := open_axes(ports)):
         return None
     name = max(axes, key=lambda each: samples[0].inputs[each].size)
@@ -161,7 +163,7 @@ def larger_size_notes(
 
     Those have no labels and are like no real input, so they can raise a doubt but give no verdict.
     """
-    if not (axes := open_axes(reference.inputs)):
+    if not (axes := open_axes(reference.inputs)) or samples[0].stream:
         return []
 
     def relative_error(chosen: Sequence[Sample]) -> float:

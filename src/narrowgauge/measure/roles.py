@@ -260,7 +260,8 @@ class _Output:
         )
         of_tokens = _follows_tokens(self._sample, self._first)
         if self._first.shape[-1] == 1:
-            return [self._signal]
+            decides = self._sample.stream is not None and within_unit(*self._values)
+            return [self._as(Role.MASK, -1, probabilities=True)] * decides + [self._signal]
         if is_embedding(self._preview, self._name):
             return self._of_an_embedding(words)
         for reading, tasks in (

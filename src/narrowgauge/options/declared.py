@@ -65,6 +65,14 @@ class DataOptions(TypedDict, total=False):
     reader: Annotated[
         str | Function | None, Flag("Your own function that reads --data.", "FILE.py:FUNCTION")
     ]
+    stream: Annotated[
+        bool | None,
+        Flag("Each sample is a sequence of steps, through which the state is carried.", kind=bool),
+    ]
+    state: Annotated[
+        str | Mapping[str, str] | None,
+        Flag("The ports that carry a stream's state, if names do not tell.", "INPUT=OUTPUT,..."),
+    ]
 
 
 class MetricOptions(TypedDict, total=False):

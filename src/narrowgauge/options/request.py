@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -75,6 +75,19 @@ class Request:
             kind=list[str],
         ),
     ] = ()
+    standard_operators: Annotated[
+        bool, Flag("Add no operator that only one runtime has.", kind=bool)
+    ] = False
+
+    def as_recorded(self) -> Self:
+        """What it asks of a holdout. Stored records know no option that came later and is unset."""
+        asked = replace(
+            self, batch_size=self.batch_size or 1, export_finalists=None, candidate_timeout=None
+        )
+        for name in ("allow", "standard_operators"):
+            if not getattr(asked, name):
+                del vars(asked)[name]
+        return asked
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:

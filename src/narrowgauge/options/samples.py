@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, Unpack
 
 from narrowgauge import hub, plugins
-from narrowgauge.data import companions, folders, numpy_files, preprocess_spec
+from narrowgauge.data import companions, folders, numpy_files, preprocess_spec, streams
 from narrowgauge.data.annotations import lists
 from narrowgauge.data.arrays import ArraySamples
 from narrowgauge.data.columns import group_column
@@ -54,8 +54,11 @@ def open_samples(
         raise OptionError(f"--pairs is joined or separate, not {options['pairs']!r}.")
     if options.get("group_by") not in (None, "folder"):
         raise OptionError(f"--group-by takes only folder, not {options['group_by']!r}.")
-    opener = _Opener(ports, outputs, model_path, shapes or {}, options)
-    with opener.resources, opener.open(data) as samples:
+    state = _state_of_streams(ports, outputs, options)
+    taken = ports if state is None else streams.sequence_ports(ports, state)
+    opener = _Opener(taken, outputs, model_path, shapes or {}, options)
+    with opener.resources, opener.open(data) as read:
+        samples = read if state is None else streams.Streams(read, ports, state, shapes or {})
         report_skipped(samples)
         _name_groups(samples, options)
         gives = model_gives(ports, outputs)
@@ -66,6 +69,15 @@ def open_samples(
         samples.files += opener.files
         samples.load(0)  # whatever does not fit the model shows before any work is done
         yield samples
+
+
+def _state_of_streams(
+    inputs: Sequence[Port], outputs: Sequence[Port], options: DataOptions
+) -> Mapping[str, str] | None:
+    """None where the samples are no streams."""
+    if given := options.get("state"):
+        return streams.named_state(given, inputs, outputs)
+    return streams.state_ports(inputs, outputs) if options.get("stream") else None
 
 
 def _name_groups(samples: Dataset, options: DataOptions) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from narrowgauge.graph import Kind
 from narrowgauge.graph.editor import ELEMENTWISE, Editor, Node, Op
+from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.network import Layer, Network, Role
 
 _CORES = (Op.SOFTMAX, Op.ATTENTION)
@@ -64,6 +65,7 @@ def blocks_of(editor: Editor, network: Network) -> list[Block]:
         layer.outputs[0]: layer
         for layer in network.layers
         if layer.role is Role.WEIGHTED and layer.kind is Kind.MATMUL
+        if Precision.INT8 in layer.precisions and layer.body is None
     }
     return [block for last in linear.values() if (block := _ending_in(last, editor, linear))]
 

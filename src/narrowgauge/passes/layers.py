@@ -1,5 +1,6 @@
 """Layer classification. A format says what each operator is, and this makes a Network of them."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -8,11 +9,12 @@ import numpy as np
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.network import Layer, Network, OtherWork, Role, Weights
+from narrowgauge.quantize.network import QUANTIZED, Layer, Network, OtherWork, Role, Weights
 
 _MAX_POOLS = ("MaxPool", "MAX_POOL_2D")
 _CHANGES_OF_LAYOUT = ("Transpose", "TRANSPOSE", "Reshape", "RESHAPE")
 _HIGHEST_FILL = -1e3
+_FEWEST_STORED = 1024
 
 
 def weighted(
@@ -57,6 +59,38 @@ def embedding(
     return replace(
         opaque, role=Role.EMBEDDING, inputs=(), weights=table, precisions=able, obstacle=""
     )
+
+
+def storable(
+    name: str, shape: tuple[int, ...], axes: Iterable[int], read: Callable[[], Array]
+) -> Weights | None:
+    """With a scale for each channel of the longest of these axes; None for a vector or for few."""
+    if sum(size > 1 for size in shape) < 2 or math.prod(shape) < _FEWEST_STORED:
+        return None
+    outputs = max((axis % len(shape) for axis in axes), key=shape.__getitem__)
+    inputs = max(axis for axis in range(len(shape)) if axis != outputs)
+    return Weights(name, shape, outputs, inputs, read)
+
+
+def with_stored(layer: Layer, operands: Iterable[Weights | None], dynamic: bool = False) -> Layer:
+    """A layer with weights and no static form. `dynamic` says that it has a dynamic one."""
+    if not (found := tuple(filter(None, operands))):
+        return layer
+    able = frozenset({Precision.INT8_WEIGHTS, *[Precision.DYNAMIC] * dynamic})
+    return replace(
+        layer,
+        role=Role.STORAGE,
+        inputs=tuple(each for each in layer.inputs if each not in {w.name for w in found}),
+        weights=found[0],
+        more_weights=found[1:],
+        precisions=able,
+        obstacle="" if dynamic else layer.obstacle,
+    )
+
+
+def already_quantized(layer: Layer) -> Layer:
+    """A layer whose weights the model holds, or rounds, in integers."""
+    return replace(layer, role=Role.OPAQUE, precisions=frozenset(), obstacle=QUANTIZED)
 
 
 def with_bias(layer: Layer, addition: str, result: str, bias: Array) -> Layer:

@@ -3,7 +3,14 @@
 from dataclasses import replace
 
 from narrowgauge.graph import Kind
-from narrowgauge.platforms.table import EIGHT_BITS, Platform, Precision, Scheme, with_embeddings
+from narrowgauge.platforms.table import (
+    EIGHT_BITS,
+    Platform,
+    Precision,
+    Scheme,
+    for_size,
+    with_storage,
+)
 
 
 def _types(names: str) -> frozenset[str]:
@@ -24,7 +31,9 @@ _DELICATE = _types("""
     SQUARED_DIFFERENCE SUM
 """)
 
-_STATIC = Scheme("static", dict.fromkeys(Kind, Precision.INT8), weightless=_QUICK)
+_STATIC = with_storage(
+    Scheme("static", dict.fromkeys(Kind, Precision.INT8), may_be_dynamic=True, weightless=_QUICK)
+)
 FULL_INTEGER = replace(
     _STATIC,
     name="full integer",
@@ -39,11 +48,13 @@ _DYNAMIC = replace(
     needs_matmuls=True,
 )
 # XNNPACK has no dynamic depthwise kernel, but unpacks 8-bit weights once, while loading.
-_DYNAMIC_CONVOLUTIONS = Scheme(
-    "dynamic, with convolutions",
-    dict.fromkeys((Kind.CONVOLUTION, Kind.MATMUL), Precision.DYNAMIC),
+_DYNAMIC_CONVOLUTIONS = replace(
+    _STATIC,
+    name="dynamic, with convolutions",
+    weighted=dict.fromkeys((Kind.CONVOLUTION, Kind.MATMUL), Precision.DYNAMIC),
+    weightless=frozenset(),
 )
-_SMALL = with_embeddings(_DYNAMIC)
+_SMALL = for_size(_DYNAMIC)
 
 CPU = Platform(
     name="host",
@@ -53,7 +64,10 @@ CPU = Platform(
         "size": (_SMALL, EIGHT_BITS, _STATIC),
     },
     activation_type="int8",
-    rewrites=("global-pool-as-mean", "select-token-early", "fold-focus", "select-query-early"),
+    rewrites=(
+        *("open-bodies", "contractions-as-matmul", "store-stacked-weights", "global-pool-as-mean"),
+        *("select-token-early", "fold-focus", "select-query-early"),
+    ),
 )
 # Dynamic convolutions convert every activation, which only a timing shows.
 UNTIMED_CPU = replace(CPU, schemes={**CPU.schemes, "latency": (_STATIC, FULL_INTEGER, _DYNAMIC)})
@@ -78,7 +92,8 @@ _NPU_KERNELS = _types("""
 
 
 def _microcontroller(name: str, kernels: frozenset[str]) -> Platform:
-    schemes = (replace(FULL_INTEGER, weightless=kernels, fallback=Precision.INT16_ACTIVATIONS),)
+    fixed = replace(FULL_INTEGER, storage=Precision.FLOAT, may_be_dynamic=False)
+    schemes = (replace(fixed, weightless=kernels, fallback=Precision.INT16_ACTIVATIONS),)
     return Platform(
         name=name,
         runtime="litert",

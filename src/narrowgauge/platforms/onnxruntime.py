@@ -9,7 +9,8 @@ from narrowgauge.platforms.table import (
     Platform,
     Precision,
     Scheme,
-    with_embeddings,
+    for_size,
+    with_storage,
 )
 
 # Softmax has an integer kernel too, but it is no faster and 1/256 is a coarse step for it.
@@ -23,11 +24,15 @@ _WEIGHTLESS = frozenset(
 )
 _CONVOLUTIONS = dict.fromkeys((Kind.CONVOLUTION, Kind.DEPTHWISE), Precision.INT8)
 
-_STATIC = Scheme(
-    "static",
-    {**_CONVOLUTIONS, Kind.MATMUL: Precision.INT8},
-    weightless=_WEIGHTLESS,
-    float_outputs=frozenset({Kind.MATMUL}),
+_STATIC = with_storage(
+    Scheme(
+        "static",
+        {**_CONVOLUTIONS, Kind.MATMUL: Precision.INT8},
+        may_be_dynamic=True,
+        runtime_operators=True,
+        weightless=_WEIGHTLESS,
+        float_outputs=frozenset({Kind.MATMUL}),
+    )
 )
 _SMOOTHED = replace(_STATIC, name="static, smoothed", smooth=True, needs_matmuls=True)
 _DYNAMIC = replace(
@@ -37,9 +42,7 @@ _DYNAMIC = replace(
     needs_matmuls=True,
 )
 _DYNAMIC_SMOOTHED = replace(_DYNAMIC, name="dynamic, smoothed", smooth=True)
-_SMALL = with_embeddings(
-    replace(_DYNAMIC_SMOOTHED, weighted={**EIGHT_BITS.weighted, **_DYNAMIC.weighted})
-)
+_SMALL = for_size(_DYNAMIC_SMOOTHED)
 
 CPU = Platform(
     name="host",
@@ -49,7 +52,7 @@ CPU = Platform(
         "size": (_SMALL, EIGHT_BITS, FOUR_BITS),
     },
     activation_type="uint8",
-    rewrites=("pad-input-channels", "select-query-early"),
+    rewrites=("pad-input-channels", "gather-integers", "store-once", "select-query-early"),
 )
 
 # TensorRT fuses the conversions on a layer's inputs, and chooses each output's type itself.

@@ -7,7 +7,8 @@ from narrowgauge.platforms.table import (
     Platform,
     Precision,
     Scheme,
-    with_embeddings,
+    for_size,
+    with_storage,
 )
 
 _MOVERS = frozenset(
@@ -26,14 +27,16 @@ _ARITHMETIC = frozenset(
 _LAYERS = dict.fromkeys(set(Kind) - {Kind.OTHER}, Precision.INT8)
 
 # Smoothing is free here: the multiplication joins the step that rounds the activation.
-_STATIC = Scheme(
-    "static",
-    _LAYERS,
-    weightless=_MOVERS | _ARITHMETIC,
-    float_outputs=frozenset({Kind.MATMUL}),
-    smooth=True,
+_STATIC = with_storage(
+    Scheme(
+        "static",
+        _LAYERS,
+        weightless=_MOVERS | _ARITHMETIC,
+        float_outputs=frozenset({Kind.MATMUL}),
+        smooth=True,
+    )
 )
-_SMALL = with_embeddings(_STATIC)
+_SMALL = for_size(_STATIC)
 
 CPU = Platform(
     name="host",
@@ -44,5 +47,8 @@ CPU = Platform(
     },
     activation_type="uint8",
     scales_channels=_ARITHMETIC - {"AvgPool", "ReduceMean"},
-    rewrites=("select-token-early", "fuse-shuffles", "fold-focus", "select-query-early"),
+    rewrites=(
+        *("open-bodies", "contractions-as-matmul", "select-token-early", "fuse-shuffles"),
+        *("fold-focus", "select-query-early"),
+    ),
 )

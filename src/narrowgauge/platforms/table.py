@@ -37,9 +37,15 @@ class Scheme:
 
     name: str
     weighted: Mapping[Kind, Precision] = field(hash=False)
-    """For each kind of layer with constant weights. Kinds that are not listed stay in float."""
-    embeddings: Precision = Precision.FLOAT
-    """For embedding tables."""
+    """For each kind of layer with constant weights. Other kinds take `storage`."""
+    storage: Precision = Precision.FLOAT
+    """For embedding tables, and other weights that no integer kernel reads."""
+    least_stored: float = 0.0
+    """The share of the model's weights that a layer must have, to be given `storage`."""
+    may_be_dynamic: bool = False
+    """Whether a layer that cannot have fixed scales, such as an LSTM, finds them on each run."""
+    runtime_operators: bool = False
+    """Whether that may take an operator outside the format's standard."""
     activation_matmuls: bool = False
     """Whether a product of two activations, as in attention, runs in integers."""
     weightless: frozenset[str] = frozenset()
@@ -84,25 +90,38 @@ class Platform:
         """Whether the float model is no answer, so that one which costs more will do."""
         return self.integers_only or self.integer_ports
 
+    def with_standard_operators(self) -> "Platform":
+        """Its schemes then add no operator that only this runtime has."""
+        schemes = {
+            objective: tuple(replace(each, runtime_operators=False) for each in listed)
+            for objective, listed in self.schemes.items()
+        }
+        return replace(self, schemes=schemes)
+
 
 FLOAT = Scheme("float", {})
 EIGHT_BITS = Scheme(
-    "8-bit weights", dict.fromkeys(Kind, Precision.INT8_WEIGHTS), embeddings=Precision.INT8_WEIGHTS
+    "8-bit weights", dict.fromkeys(Kind, Precision.INT8_WEIGHTS), storage=Precision.INT8_WEIGHTS
 )
 FOUR_BITS = Scheme(
     "4-bit weights",
     {**EIGHT_BITS.weighted, Kind.MATMUL: Precision.INT4_WEIGHTS},
-    embeddings=Precision.INT4_WEIGHTS,
+    storage=Precision.INT4_WEIGHTS,
     fallback=Precision.INT8_WEIGHTS,
 )
 
 
-def with_embeddings(scheme: Scheme) -> Scheme:
-    """A scheme for latency, made one for size: its embeddings and its fallbacks keep 8 bits."""
+def with_storage(scheme: Scheme) -> Scheme:
+    """For a CPU, where 8-bit storage costs no time. Few weights are not worth their error."""
+    return replace(scheme, storage=Precision.INT8_WEIGHTS, least_stored=0.005)
+
+
+def for_size(scheme: Scheme) -> Scheme:
+    """A scheme for latency, made one for size: all its weights, and its fallbacks, keep 8 bits."""
     return replace(
         scheme,
         name="8-bit layers and tables",
-        embeddings=Precision.INT8_WEIGHTS,
+        least_stored=0.0,
         needs_matmuls=False,
         fallback=Precision.INT8_WEIGHTS,
     )

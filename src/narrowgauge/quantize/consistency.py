@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from narrowgauge.graph.tensor import Array
 from narrowgauge.quantize.integers import equalization_of
 from narrowgauge.quantize.network import Layer, Role
 from narrowgauge.quantize.plan import Plan
@@ -44,8 +45,10 @@ def _weights_misfit(layer: Layer, plan: Plan) -> str | None:
     if weights is None:
         return None
     scales = chosen.weight_scales
-    if scales is None or scales.ndim != 2 or not (np.isfinite(scales) & (scales > 0)).all():
+    if scales is None or not all(map(_are_scales, (scales, *chosen.more_scales))):
         return "has no valid weight scales"
+    if [e.shape for e in chosen.more_scales] != [(e.outputs, 1) for e in layer.more_weights]:
+        return "has arrays of the wrong shape"
     before, after = equalization_of(layer, chosen.precision, plan.equalizations)
     positions = weights.size // weights.outputs // weights.inputs
     shapes = (
@@ -59,3 +62,7 @@ def _weights_misfit(layer: Layer, plan: Plan) -> str | None:
     if wrong or weights.inputs % scales.shape[1] or (chosen.bias is None) != (layer.bias is None):
         return "has arrays of the wrong shape"
     return None
+
+
+def _are_scales(values: Array) -> bool:
+    return values.ndim == 2 and bool((np.isfinite(values) & (values > 0)).all())

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -10,6 +11,7 @@ from fnmatch import fnmatchcase
 from narrowgauge.errors import OptionError
 from narrowgauge.graph import Graph, Kind, Operator, Subgraph
 from narrowgauge.graph.naming import distinct_names
+from narrowgauge.quantize.bodies import AS_MATMUL, name_in_file
 from narrowgauge.quantize.network import Layer, Network
 
 REASON = "excluded"
@@ -41,11 +43,17 @@ def excluded_layers(
     `original` reads the user's file, whose operators a rewrite may have replaced or removed.
     """
     known = [_Named(each.name, each.type, each.kind, (each.name,)) for each in network.layers]
-    known += [_Named(name, "", Kind.OTHER, (owner,)) for name, owner in network.owners.items()]
+    known += [
+        _Named(spelling, "", Kind.OTHER, (owner,))
+        for name, owner in network.owners.items()
+        for spelling in dict.fromkeys((name, name_in_file(name)))
+    ]
     if original and (names or types):
         known += _operators(original(), network)
     found = [layer for name in names for layer in _by_name(name, known)]
-    return dict.fromkeys([*found, *_by_types(types, known)], REASON)
+    excluded = dict.fromkeys([*found, *_by_types(types, known)], REASON)
+    inside = (e.name for e in network.layers if e.body and excluded.keys() & e.body.callers)
+    return excluded | dict.fromkeys(inside, REASON)
 
 
 def _by_name(name: str, known: Sequence[_Named]) -> list[str]:
@@ -100,11 +108,16 @@ def _plain(name: str) -> str:
 
 
 def _operators(graph: Graph, network: Network) -> Iterator[_Named]:
-    """Every operator that `inspect` shows. One in a body stands for the operator that calls it."""
+    """Every operator that `inspect` shows. One in a body that is no layer stands for its caller."""
     lineage = _Lineage(graph.main, network)
+    owners: dict[str, tuple[str, ...]] = defaultdict(tuple)
+    for name, owner in network.owners.items():
+        if network.by_name[owner].body:
+            owners[name_in_file(name)] += (owner,)
     callers: dict[int, tuple[str, ...]] = {}
     for operator in graph.operators:
-        layers = lineage.layers(operator)
+        product = operator.name + AS_MATMUL
+        layers = (product,) if product in network.by_name else lineage.layers(operator)
         merged_into = tuple(
             name for name in layers if name in lineage.names and name != operator.name
         )
@@ -113,6 +126,9 @@ def _operators(graph: Graph, network: Network) -> Iterator[_Named]:
         yield _Named(operator.name, operator.type, operator.kind, own, merged_into)
     for subgraph in graph.subgraphs:
         for operator in () if subgraph is graph.main else subgraph.operators:
+            if operator.name in owners:
+                yield _Named(operator.name, operator.type, operator.kind, owners[operator.name])
+                continue
             yield _Named(operator.name, "", Kind.OTHER, callers.get(subgraph.index, ()))
             yield _Named(operator.name, operator.type, operator.kind)
 

@@ -1,12 +1,12 @@
 """The integers that a Plan stands for. Every format's writer takes its numbers from here."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.network import Layer, Role
+from narrowgauge.quantize.network import Layer, Role, Weights
 from narrowgauge.quantize.plan import Equalization, Plan, Scale
 
 
@@ -59,6 +59,23 @@ def integer_weights(layer: Layer, plan: Plan) -> Array:
     if chosen.rounding_offsets is not None:
         rounded += chosen.rounding_offsets
     return rounded
+
+
+def stored_weights(layer: Layer, plan: Plan) -> Iterator[tuple[Weights, Array, Array]]:
+    """Each operand with 8-bit weights: its integers in its own layout, and its channels' scales."""
+    chosen = plan.layers[layer.name]
+    assert layer.weights is not None
+    assert chosen.weight_scales is not None
+    first = layer.weights.native(integer_weights(layer, plan))
+    yield layer.weights, first, chosen.weight_scales[:, 0]
+    for each, scales in zip(layer.more_weights, chosen.more_scales, strict=True):
+        yield each, each.native(nearest(each.matrix(), scales, chosen.precision)), scales[:, 0]
+
+
+def along_outputs(weights: Weights, scales: Array) -> Array:
+    """The channels' scales, shaped to broadcast over the weights in their own layout."""
+    others = (axis for axis in range(len(weights.shape)) if axis != weights.output_axis)
+    return np.expand_dims(scales, tuple(others))
 
 
 def integer_bias(layer: Layer, plan: Plan) -> tuple[Array, Array]:

@@ -16,6 +16,10 @@ from narrowgauge.platforms.table import Precision
 
 UNBOUNDED = (-math.inf, math.inf)
 CONTROL_FLOW = "control flow is left as it is"
+QUANTIZED = "is already quantized"
+
+_SMALLEST_SHARED = 4096
+"""Of smaller weights, a second copy costs less than equalization and GPTQ gain."""
 
 
 class Role(Enum):
@@ -25,6 +29,8 @@ class Role(Enum):
     """A matrix product of two activations."""
     EMBEDDING = auto()
     """Looks rows up in constant weights."""
+    STORAGE = auto()
+    """Any other reader of weights. They can be stored in 8 bits, and some have a dynamic kernel."""
     ARITHMETIC = auto()
     """Weightless; its output has a scale of its own."""
     MOVE = auto()
@@ -63,6 +69,12 @@ class Weights:
         values = self.read()
         return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
 
+    @cached_property
+    def fingerprint(self) -> tuple[object, ...]:
+        """Equal for the same matrix, however it is laid out and whatever its name."""
+        matrix = self.matrix()
+        return matrix.shape, matrix[:: -(-len(matrix) // 8)].tobytes()
+
     @property
     def window(self) -> tuple[int, ...]:
         channels = (self.output_axis, self.input_axis)
@@ -82,6 +94,16 @@ class Weights:
         """A value for each channel of the layer's input, shaped to broadcast over the matrix."""
         grouped = per_input_channel.reshape(self.groups, 1, self.inputs)
         return np.repeat(grouped, self.outputs // self.groups, 0) if self.groups > 1 else grouped
+
+
+@dataclass(frozen=True)
+class Body:
+    """Where a layer lies that need not run just once."""
+
+    callers: tuple[str, ...]
+    """The branches and loops around it, from the outermost in."""
+    witness: str
+    """A tensor that is made once each time that it runs. Empty where no sample can run it."""
 
 
 @dataclass(frozen=True)
@@ -114,11 +136,20 @@ class Layer:
     """The names of the operators folded into it."""
     absorbs_equalization: bool = False
     """Whether its own constants can scale its output's channels, as a normalization's can."""
+    more_weights: tuple[Weights, ...] = ()
+    """Beside `weights`, such as an LSTM's recurrent ones. They take the same precision."""
+    runtime_operator: str = ""
+    """The operator, outside the format's standard, that its dynamic form takes."""
+    body: Body | None = None
+
+    @property
+    def all_weights(self) -> tuple[Weights, ...]:
+        return (self.weights, *self.more_weights) if self.weights else ()
 
     @property
     def is_heavy(self) -> bool:
         """Whether its precision is chosen for its own sake. The others follow their neighbours."""
-        return self.role in (Role.WEIGHTED, Role.ACTIVATION_MATMUL, Role.EMBEDDING)
+        return self.weights is not None or self.role is Role.ACTIVATION_MATMUL
 
 
 @dataclass(frozen=True)
@@ -153,6 +184,21 @@ class Network:
     """Whether the model remembers something from one run to the next."""
     padded: Mapping[str, str] = field(default_factory=dict)
     """Tensors whose padding no max pool will pick, each with the tensor that was padded."""
+    rounded: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """The ranges of the tensors that the model already rounds to 8 bits."""
+
+    @cached_property
+    def weight_count(self) -> int:
+        return sum(weights.size for layer in self.layers for weights in layer.all_weights)
+
+    @cached_property
+    def twins(self) -> dict[str, tuple[str, ...]]:
+        """For each layer that shares its weights, all the layers that have them."""
+        groups: dict[object, list[str]] = defaultdict(list)
+        for layer in self.layers:
+            if layer.weights and layer.weights.size >= _SMALLEST_SHARED:
+                groups[layer.weights.fingerprint].append(layer.name)
+        return {name: tuple(each) for each in groups.values() if each[1:] for name in each}
 
     @cached_property
     def by_name(self) -> dict[str, Layer]:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from narrowgauge.graph import Kind
 from narrowgauge.platforms.table import Precision, Scheme
+from narrowgauge.quantize.bodies import runs_of
 from narrowgauge.quantize.int16 import with_weightless
 from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.ranges import is_masked
@@ -13,6 +15,9 @@ from narrowgauge.quantize.statistics import LARGEST, Statistics
 from narrowgauge.quantize.weights import block_size
 
 WEIGHTLESS = (Role.ARITHMETIC, Role.MOVE)
+UNREACHED = "no calibration sample reached it"
+
+_NARROWEST_ROW = 16
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,8 @@ class Placement:
     float_outputs: frozenset[str]
     reasons: Mapping[str, str]
     """Why a layer is in float."""
+    unreached: frozenset[str] = frozenset()
+    """The layers that no calibration sample ran."""
 
     def is_static(self, layer: Layer | None) -> bool:
         return layer is not None and self.precisions.get(layer.name, Precision.FLOAT).is_static
@@ -56,17 +63,25 @@ def place(
         fallbacks = frozenset(with_weightless(network, able))
     precisions: dict[str, Precision] = {}
     reasons: dict[str, str] = {}
-    for layer in network.layers:
-        wanted = _wanted(layer, scheme)
-        if layer.name in fallbacks and wanted is not Precision.FLOAT:
+    unreached = frozenset(
+        e.name for e in network.layers if statistics is not None and not runs_of(e, statistics)
+    )
+    for layer in sorted(network.layers, key=lambda each: each.name in unreached):
+        wanted = _wanted(layer, scheme, network)
+        if layer.name in unreached:
+            twins = set(network.twins.get(layer.name, ())) - unreached
+            chosen = {precisions.get(name, Precision.FLOAT) for name in twins}
+            wanted = _without_statistics(layer, scheme, network, chosen)
+            reason = "" if wanted in layer.precisions else layer.obstacle or UNREACHED
+        elif layer.name in fallbacks and wanted is not Precision.FLOAT:
             wanted = scheme.fallback if scheme.fallback in layer.precisions else Precision.FLOAT
             reason = "falls back to keep accuracy" if wanted is Precision.FLOAT else ""
         else:
             reason = _objection(layer, wanted)
         if not reason and statistics is not None:
             reason = _objection_from_weights(layer, wanted)
-        if not reason and statistics is not None and wanted.computes_in_integers:
-            reason = _objection_from_data(layer, statistics, network, everything)
+            if not reason and wanted.computes_in_integers and layer.name not in unreached:
+                reason = _objection_from_data(layer, statistics, network, everything)
         if reason := kept.get(layer.name, reason):
             reasons[layer.name] = reason
         else:
@@ -76,7 +91,7 @@ def place(
         for layer in network.layers
         if precisions.get(layer.name) is Precision.INT8 and layer.kind in scheme.float_outputs
     )
-    placement = Placement(precisions, float_outputs, reasons)
+    placement = Placement(precisions, float_outputs, reasons, unreached)
     if not everything:
         for name in _stranded(network, placement):
             del precisions[name]
@@ -107,7 +122,7 @@ def feeders(layer: Layer, network: Network, placement: Placement) -> set[str]:
     return found
 
 
-def _wanted(layer: Layer, scheme: Scheme) -> Precision:
+def _wanted(layer: Layer, scheme: Scheme, network: Network) -> Precision:
     if layer.weights is None:
         chosen = (
             scheme.activation_matmuls
@@ -115,14 +130,53 @@ def _wanted(layer: Layer, scheme: Scheme) -> Precision:
             else layer.type in scheme.weightless
         )
         return Precision.INT8 if chosen else Precision.FLOAT
-    wanted = scheme.embeddings if layer.role is Role.EMBEDDING else scheme.weighted.get(layer.kind)
-    if wanted is Precision.INT4_WEIGHTS and (
-        wanted not in layer.precisions or not block_size(layer.weights.inputs)
-    ):
-        return Precision.INT8_WEIGHTS
-    if wanted is Precision.DYNAMIC and wanted not in layer.precisions:
+    has_no_kind = layer.role in (Role.EMBEDDING, Role.STORAGE)
+    wanted = scheme.weighted.get(Kind.MATMUL if has_no_kind else layer.kind)
+    if wanted is None or layer.role is Role.EMBEDDING:
+        return _storage(layer, scheme, network)
+    if not wanted.computes_in_integers:
+        return _stored_as(layer, wanted)
+    if _may_be_dynamic(layer, scheme) and wanted is Precision.DYNAMIC:
+        return wanted
+    if Precision.INT8 in layer.precisions:
         return Precision.INT8
-    return wanted or Precision.FLOAT
+    return Precision.DYNAMIC if _may_be_dynamic(layer, scheme) else _storage(layer, scheme, network)
+
+
+def _may_be_dynamic(layer: Layer, scheme: Scheme) -> bool:
+    is_allowed = scheme.runtime_operators or not layer.runtime_operator
+    return scheme.may_be_dynamic and is_allowed and Precision.DYNAMIC in layer.precisions
+
+
+def _storage(layer: Layer, scheme: Scheme, network: Network) -> Precision:
+    """For weights that no integer kernel reads. Narrow rows, such as boxes, are seldom weights."""
+    count = sum(each.size for each in layer.all_weights)
+    is_narrow = layer.role is Role.EMBEDDING and layer.all_weights[0].inputs < _NARROWEST_ROW
+    is_few = count < scheme.least_stored * network.weight_count and layer.name not in network.twins
+    if scheme.least_stored and (is_narrow or is_few):
+        return Precision.FLOAT
+    return _stored_as(layer, scheme.storage)
+
+
+def _stored_as(layer: Layer, wanted: Precision) -> Precision:
+    has_blocks = layer.weights is not None and block_size(layer.weights.inputs)
+    if wanted is Precision.INT4_WEIGHTS and not (wanted in layer.precisions and has_blocks):
+        return Precision.INT8_WEIGHTS
+    return wanted
+
+
+def _without_statistics(
+    layer: Layer, scheme: Scheme, network: Network, twins: set[Precision]
+) -> Precision:
+    """Nothing checks this layer, so it goes no further than a checked one with its weights."""
+    if layer.weights is None or twins == {Precision.FLOAT}:
+        return Precision.FLOAT
+    if any(each.computes_in_integers for each in twins) and _may_be_dynamic(layer, scheme):
+        return Precision.DYNAMIC
+    if twins == {Precision.INT4_WEIGHTS}:
+        return _stored_as(layer, Precision.INT4_WEIGHTS)
+    is_stored = _storage(layer, scheme, network) is not Precision.FLOAT
+    return Precision.INT8_WEIGHTS if is_stored else Precision.FLOAT
 
 
 def _objection(layer: Layer, wanted: Precision) -> str:
@@ -134,7 +188,7 @@ def _objection(layer: Layer, wanted: Precision) -> str:
 
 
 def _objection_from_weights(layer: Layer, wanted: Precision) -> str:
-    if layer.weights is not None and not layer.weights.peak < LARGEST:
+    if not all(each.peak < LARGEST for each in layer.all_weights):
         return "has weights that are not finite, or too large for any scale"
     if wanted.is_static and layer.bias is not None and not np.isfinite(layer.bias).all():
         return "has a bias that is not finite"

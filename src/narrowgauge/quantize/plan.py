@@ -67,6 +67,8 @@ class LayerPlan(Record):
     """Added to the weights after rounding to nearest: (outputs, positions, inputs)."""
     bias: Packed | None = None
     """In float, with any equalization and correction applied."""
+    more_scales: tuple[Packed, ...] = Field(default=(), exclude_if=lambda each: not each)
+    """As `weight_scales`, for each further operand with weights. Those are rounded to nearest."""
 
 
 class Pruning(Record):
@@ -113,7 +115,7 @@ class Plan(Document):
     """Layers that are not listed stay in float."""
 
     format_version: Literal[1, 2] = 1
-    """2 where there is a `structure`, which a release that knows only 1 would pass over."""
+    """2 with a `structure` or `more_scales`, which a release that knows only 1 would pass over."""
     model_sha256: str
     format: str
     """Of the file that it writes."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from narrowgauge.graph import Kind
 from narrowgauge.platforms.table import Objective, Platform, Precision, Scheme
+from narrowgauge.quantize.bodies import runs_of
 from narrowgauge.quantize.equalization import (
     Equalized,
     best_equalization,
@@ -21,7 +22,7 @@ from narrowgauge.quantize.placement import Placement, feeders, place, without_pa
 from narrowgauge.quantize.plan import Equalization, LayerPlan, Plan, Scale, Structure
 from narrowgauge.quantize.ranges import STEPS, Range, RangeMethod, range_of
 from narrowgauge.quantize.scales import activation_scales
-from narrowgauge.quantize.source import Source
+from narrowgauge.quantize.source import FOLD_QUANTIZED_WEIGHTS, Source
 from narrowgauge.quantize.statistics import LARGEST, Channels, Observer, Statistics, describe
 from narrowgauge.quantize.weights import WeightJob, plan_weights
 from narrowgauge.quantize.work import work_shares
@@ -71,8 +72,12 @@ def observers_for(
         placement = place(network, scheme, None, {}, everything=platform.integers_only)
         observers |= dict.fromkeys(placement.scaled_tensors(network), Observer())
     for layer in network.layers:
+        if layer.body and layer.body.witness:
+            observers[layer.body.witness] = Observer()
         if layer.role is Role.ACTIVATION_MATMUL:
             observers |= dict.fromkeys(layer.inputs, Observer())
+        elif layer.role is Role.STORAGE and Precision.DYNAMIC in layer.precisions:
+            observers |= dict.fromkeys(layer.inputs[:1], Observer())
         elif layer.role is Role.WEIGHTED and layer.kind is not Kind.MATMUL:
             observers.setdefault(layer.outputs[0], Observer())
     for layer in network.layers:
@@ -119,7 +124,7 @@ class Planner:
         for scheme in self.platform.schemes[objective]:
             if in_matmuls >= _MATMUL_SHARE or not scheme.needs_matmuls:
                 placed = self.place(Config(scheme))
-                if placed.precisions:
+                if placed.precisions or FOLD_QUANTIZED_WEIGHTS in self._source.rewrites:
                     key = (*placed.precisions.items(), placed.float_outputs, scheme.smooth)
                     distinct.setdefault(key, scheme)
         return list(distinct.values())
@@ -145,8 +150,9 @@ class Planner:
         in_int16 = int16_scales(
             self.network, placement.precisions, scales, lambda name: self._range(name, "min-max")
         )
+        has_more = any(self.network.by_name[name].more_weights for name in placement.precisions)
         return Plan(
-            format_version=2 if self._structure else 1,
+            format_version=2 if self._structure or has_more else 1,
             structure=self._structure,
             model_sha256=self._model_sha256,
             format=self._source.format,
@@ -174,9 +180,10 @@ class Planner:
         found = {}
         for tensor in self.statistics:
             readers = integer_readers(tensor, self.network, placement)
-            if not readers or any(self._channels(reader) is None for reader in readers):
+            if not readers or not all(map(self._may_change, readers)):
                 continue
             folded = config.equalize and can_fold(tensor, self.network, placement)
+            folded = folded and self.network.producers[tensor].name not in self.network.twins
             free = config.equalize and multiplies_for_free(tensor, self.network, placement)
             multiplied = (config.scheme.smooth or free) and can_multiply(
                 tensor, self.network, placement
@@ -192,6 +199,10 @@ class Planner:
                         equalized.span,
                     )
         return found
+
+    def _may_change(self, layer: Layer) -> bool:
+        """Whether its weights can be fitted to its input. Shared ones would be stored twice."""
+        return layer.name not in self.network.twins and self._channels(layer) is not None
 
     def fragile_layers(self, scheme: Scheme) -> frozenset[str]:
         """Those whose input one scale all but wipes out, with the layers that round that input."""
@@ -246,6 +257,8 @@ class Planner:
         return self._noises[layer.name]
 
     def _range(self, tensor: str, method: RangeMethod) -> Range:
+        if tensor in self.network.rounded:  # rounding to the same steps again changes nothing
+            return self.network.rounded[tensor]
         if (tensor, method) not in self._ranges:
             # A constant has no outliers, and an output's extremes are often its answer.
             exact = tensor in self.network.constants or tensor in self.network.outputs
@@ -257,6 +270,8 @@ class Planner:
     def _channels(self, layer: Layer) -> Channels | None:
         """Of the layer's input, where they were kept along the axis that the layer reads."""
         if layer.role is not Role.WEIGHTED or layer.kind is Kind.TRANSPOSED_CONVOLUTION:
+            return None
+        if not runs_of(layer, self.statistics):
             return None
         seen = self.statistics[layer.inputs[0]]
         readers = self.network.consumers(layer.inputs[0])
@@ -292,13 +307,15 @@ class Planner:
         if layer.weights is None:
             return LayerPlan(precision=precision, float_output=float_output)
         static = precision.is_static and layer.role is Role.WEIGHTED
+        twins = [placement.precisions.get(each) for each in self.network.twins.get(layer.name, ())]
         job = WeightJob(
             precision,
             float_output,
             scales[layer.inputs[0]].scale if static else None,
             self.platform.saturates,
             config.correct_bias,
-            config.compensate,
+            config.compensate and not twins,
+            any(each and each.computes_in_integers for each in twins),
         )
         near = [equalizations.get(tensor) for tensor in (*layer.inputs, *layer.outputs)]
         key = (

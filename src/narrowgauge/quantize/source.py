@@ -8,6 +8,9 @@ from narrowgauge.graph.editor import Editor
 from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.plan import Plan
 
+FOLD_QUANTIZED_WEIGHTS = "fold-quantized-weights"
+"""The rewrite that makes a quantization-aware model small, with no layer left to choose for."""
+
 
 class Source(Protocol):
     """A float model after its exact rewrites, which writes any Plan as a file."""
@@ -39,7 +42,10 @@ class Source(Protocol):
         """Write what computes `wanted` from `given` and the inputs; give each one's port name."""
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
-        """Write the float model with these tensors among its outputs; give each one's port name."""
+        """Write the float model with these tensors among its outputs; give each one's port name.
+
+        One in a body comes as a log (see `bodies`), and one that no sample can reach has no port.
+        """
 
     def write(self, plan: Plan, path: Path) -> None:
         """The same Plan always gives the same bytes. Other files may be written beside `path`."""

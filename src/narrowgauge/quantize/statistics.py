@@ -1,7 +1,7 @@
 """What calibration keeps of each activation. Nothing here grows with the number of samples."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -149,6 +149,8 @@ class TensorStatistics:
     """The count, sum and summed squares of the logarithms of the samples' largest magnitudes."""
     counts: Array = field(default_factory=empty)
     channels: Channels | None = None
+    runs: int = 0
+    """Of the model. In a branch or a loop, a tensor may have fewer or more samples than that."""
 
     @property
     def size(self) -> float:
@@ -178,6 +180,7 @@ class TensorStatistics:
     def merge(self, other: "TensorStatistics") -> None:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.samples += other.samples
+        self.runs += other.runs
         self.elements += other.elements
         if len(self.shapes) == len(other.shapes):
             self.shapes = self.shapes + other.shapes
@@ -197,17 +200,17 @@ Statistics: TypeAlias = dict[str, TensorStatistics]
 
 def accumulate(
     statistics: Statistics,
-    tensors: Mapping[str, Array],
+    tensors: Mapping[str, Iterable[Array]],
     observers: Mapping[str, Observer],
     token_mask: Array | None = None,
 ) -> None:
-    """Add one run's tensors."""
+    """Add the values that each tensor had in one run."""
     for name, observer in observers.items():
-        found = describe(tensors[name], observer, token_mask)
-        if name in statistics:
-            statistics[name].merge(found)
-        else:
-            statistics[name] = found
+        if name not in statistics:
+            statistics[name] = TensorStatistics()
+        statistics[name].runs += 1
+        for value in tensors.get(name, ()):
+            statistics[name].merge(describe(value, observer, token_mask))
 
 
 def describe(

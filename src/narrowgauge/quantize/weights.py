@@ -1,8 +1,8 @@
 """Deciding one layer's weight scales, rounding and bias.
 
-There, two neighbouring uint8 × int8 products are added in 16 bits, which saturates unless the two
-weights sum to at most 128 in size. Bounding those sums, instead of halving every weight, keeps
-most of the eighth bit, because a channel's largest weights are seldom neighbours.
+On x86 without VNNI, two neighbouring uint8 × int8 products are added in 16 bits, which saturates
+unless the two weights sum to at most 128 in size. Bounding those sums, instead of halving every
+weight, keeps most of the eighth bit, because a channel's largest weights are seldom neighbours.
 """
 
 from dataclasses import dataclass
@@ -70,6 +70,8 @@ class WeightJob:
     saturates: bool
     correct_bias: bool
     compensate: bool
+    has_integer_twin: bool = False
+    """An integer kernel reads the same weights, which must round alike to be stored once."""
 
 
 def block_size(inputs: int) -> int | None:
@@ -85,7 +87,8 @@ def plan_weights(
     matrix = integers.float_weights(layer, job.precision, equalizations)
     before, after = integers.equalization_of(layer, job.precision, equalizations)
     bias = layer.bias if layer.bias is None or after is None else layer.bias * after
-    bounded = job.saturates and job.precision.computes_in_integers and can_saturate(layer)
+    meets_kernel = job.precision.computes_in_integers or job.has_integer_twin
+    bounded = job.saturates and meets_kernel and can_saturate(layer)
     scales = _scales(matrix, job, bias, bounded)
     steps = integers.weight_steps(scales, matrix.shape[2])
     rounded = plain = integers.nearest(matrix, scales, job.precision)
@@ -108,6 +111,7 @@ def plan_weights(
         weight_scales=scales,
         rounding_offsets=None if rounded is plain else rounded - plain,
         bias=None if bias is None else bias.astype(np.float32),
+        more_scales=tuple(_scales(e.matrix(), job, None, bounded) for e in layer.more_weights),
     )
 
 

@@ -1,10 +1,12 @@
 """How much work layers and conversions are, counted from the shapes seen in calibration."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from narrowgauge.graph import Kind
 from narrowgauge.graph.work import Work
 from narrowgauge.platforms.table import Precision
+from narrowgauge.quantize.bodies import runs_of
 from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.placement import Placement
 from narrowgauge.quantize.statistics import Statistics
@@ -22,26 +24,38 @@ _BYTES = {Precision.FLOAT: 4.0, Precision.INT4_WEIGHTS: 0.5625}
 def other_work(network: Network, statistics: Statistics) -> Mapping[str, Work]:
     """Of the layers that are not WEIGHTED, at the samples' mean shapes."""
     other = network.other_work
-    return other.at({name: statistics[name].shape for name in other.sized_by if name in statistics})
+    seen = (name for name in other.sized_by if name in statistics and statistics[name].samples)
+    found = other.at({name: statistics[name].shape for name in seen})
+    runs = {
+        name: runs_of(network.by_name[name], statistics) for name in found.keys() & network.by_name
+    }
+    return {
+        name: replace(found[name], total=round(found[name].total * count))
+        if count
+        else Work(has_weights=found[name].has_weights)
+        for name, count in runs.items()
+    }
 
 
 def multiply_accumulates(network: Network, statistics: Statistics) -> dict[str, float]:
     """Of each layer, for a sample of the mean size."""
     other = other_work(network, statistics)
     return {
-        each.name: other[each.name].total if each.name in other else _weighted(each, statistics)
+        each.name: other[each.name].total if each.name in other else with_weights(each, statistics)
         for each in network.layers
     }
 
 
-def _weighted(layer: Layer, statistics: Statistics) -> float:
-    """Each weight is used once at each position."""
-    if layer.role is not Role.WEIGHTED or layer.weights is None:
+def with_weights(layer: Layer, statistics: Statistics) -> float:
+    """Of a WEIGHTED layer, where each weight is used once at each position."""
+    runs, weights = runs_of(layer, statistics), layer.weights
+    if layer.role is not Role.WEIGHTED or weights is None or not runs:
         return 0.0
-    weights = layer.weights
     if layer.kind in (Kind.MATMUL, Kind.TRANSPOSED_CONVOLUTION):
-        return statistics[layer.inputs[0]].size * weights.size / (weights.inputs * weights.groups)
-    return statistics[layer.outputs[0]].size * weights.size / weights.outputs
+        positions = statistics[layer.inputs[0]].size / (weights.inputs * weights.groups)
+    else:
+        positions = statistics[layer.outputs[0]].size / weights.outputs
+    return runs * positions * weights.size
 
 
 def total_work(network: Network, statistics: Statistics) -> float:
@@ -61,7 +75,7 @@ def weight_bytes(layer: Layer, precision: Precision) -> float:
     if layer.weights is None:
         return 0.0
     longer_bias = 4 * layer.weights.outputs * (precision is Precision.INT16_ACTIVATIONS)
-    return layer.weights.size * _BYTES.get(precision, 1.0) + longer_bias
+    return sum(each.size for each in layer.all_weights) * _BYTES.get(precision, 1.0) + longer_bias
 
 
 def stored_bytes_saved(network: Network, placement: Placement, kept: Mapping[str, float]) -> float:
@@ -71,6 +85,7 @@ def stored_bytes_saved(network: Network, placement: Placement, kept: Mapping[str
         - kept.get(each.name, 1)
         * weight_bytes(each, placement.precisions.get(each.name, Precision.FLOAT))
         for each in network.layers
+        if network.twins.get(each.name, [each.name])[0] == each.name
     )
 
 
@@ -111,7 +126,7 @@ def counted_cost(network: Network, placement: Placement, statistics: Statistics)
     dynamic = {
         network.by_name[name].inputs[0]
         for name, each in placement.precisions.items()
-        if each is Precision.DYNAMIC
+        if each is Precision.DYNAMIC and name not in placement.unreached
     }
     converted = sum(statistics[name].size for name in static)
     converted += _DYNAMIC_CONVERSIONS * sum(statistics[name].size for name in dynamic)

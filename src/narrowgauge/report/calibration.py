@@ -21,6 +21,8 @@ from narrowgauge.report.pages.page import Cell, Page, Table, Tile, Tone
 from narrowgauge.report.writing import Reportable
 
 Verdict = Literal["met", "inconclusive", "keep-float", "missed", "unchecked"]
+KEPT = "kept"
+"""The precision of a layer that the model had already quantized."""
 
 _TONES: dict[str, Tone] = {"met": "good", "inconclusive": "good", "unchecked": "plain"}
 
@@ -171,6 +173,10 @@ class CalibrationResult(Reportable):
     integer_share: float | None = None
     """Of the multiply-accumulates, from 0 to 1, as executed, or else as planned."""
     needs_vnni: bool | None = None
+    runtime_operators: tuple[str, ...] = ()
+    """Those that were added, and that only this runtime has."""
+    unreached: tuple[str, ...] = ()
+    """The layers with weights that no calibration sample ran."""
     layers: tuple[LayerOutcome, ...] = ()
     attempts: tuple[Attempt, ...] = ()
     frontier: tuple[FrontierPoint, ...] = ()

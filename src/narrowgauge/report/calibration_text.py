@@ -9,6 +9,7 @@ from rich.text import Text
 
 from narrowgauge.report import quantities as q
 from narrowgauge.report.calibration import (
+    KEPT,
     CalibrationResult,
     FrontierPoint,
     LayerOutcome,
@@ -49,6 +50,7 @@ def _rows(result: CalibrationResult) -> dict[str, list[str]]:
         "skipped": len(samples.unreadable),
     }
     threads = f", {setting.threads} threads" if (setting.threads or 0) > 1 else ""
+    kept = [each.name for each in result.layers if each.precision == KEPT]
     return {
         "Model": [str(result.output)] if result.output else [],
         "Plan": [str(result.plan)] if result.plan else [],
@@ -62,6 +64,7 @@ def _rows(result: CalibrationResult) -> dict[str, list[str]]:
         if result.integer_share is None
         else [" of the multiply-accumulates, ".join(integer_work(result))],
         "In 16 bits": _in_16_bits(result.layers),
+        "Already quantized": [some(kept, _NAMES_SHOWN)] if kept else [],
         "Left in float": _left_in_float(result.layers),
         "Frontier": _frontier(result.frontier),
         "Samples": [", ".join(f"{count:,} {what}" for what, count in counts.items() if count)],

@@ -8,6 +8,7 @@ from typing import Protocol
 from narrowgauge.graph import Graph, Port
 from narrowgauge.graph.cut import Cut
 from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.inference import resumed
 
 Piece = Callable[[Cut, Sequence[Sequence[int]]], bytes]
 """Gives a cut as a model of its own, whose inputs have these shapes."""
@@ -79,6 +80,8 @@ class Kernel:
     milliseconds: float
     method: str | None = None
     """For a convolution, where the runtime tells: gemm, direct or winograd."""
+    inside: tuple["Kernel", ...] = ()
+    """Those of the bodies that it ran, where the runtime tells. Its own time includes theirs."""
 
 
 class Session(Protocol):
@@ -92,6 +95,7 @@ class Session(Protocol):
         """Outputs by name, in the model's order. The caller owns the arrays.
 
         A stateful model starts from its initial state, so no sample depends on the one before.
+        Its session has a `resume` as well, which goes on from the last run.
         """
 
     @property
@@ -102,8 +106,8 @@ class Session(Protocol):
 
 
 def to_time(session: Session) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
-    """What a timer calls: the session's `step` if it has one, which spends no time on a reset."""
-    return getattr(session, "step", session.run)
+    """What a timer calls, which spends no time on a reset unless the session's `step` does."""
+    return getattr(session, "step", resumed(session))
 
 
 class Runtime(Protocol):

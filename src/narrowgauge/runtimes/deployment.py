@@ -1,14 +1,17 @@
 """The files and options that make a model run as its hints ask, cut into parts if need be."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from narrowgauge import runtimes
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.inference import resumed
 from narrowgauge.runtimes.contract import Kernel, LoadOptions, Session, Settings, to_time
 from narrowgauge.runtimes.failures import first_misfit
+
+_Run = Callable[[Mapping[str, Array]], dict[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -37,20 +40,26 @@ class Chain:
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self._outputs(self.trace(inputs))
 
+    def resume(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self._outputs(self.trace(inputs, resumed))
+
     def step(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        return self._outputs(self.trace(inputs, reset=False))
+        return self._outputs(self.trace(inputs, to_time))
 
     def _outputs(self, tensors: Mapping[int, Array]) -> dict[str, Array]:
         return {port.name: tensors[self._whole.outputs[port.name]] for port in self.outputs}
 
-    def trace(self, inputs: Mapping[str, Array], reset: bool = True) -> dict[int, Array]:
+    def trace(
+        self,
+        inputs: Mapping[str, Array],
+        way_to_run: Callable[[Session], _Run] = lambda part: part.run,
+    ) -> dict[int, Array]:
         """Every tensor that goes into or comes out of a part."""
         if misfit := first_misfit(self.inputs, inputs):
             raise misfit
         tensors = {self._whole.inputs[port.name]: inputs[port.name] for port in self.inputs}
         for part, wiring in self._parts:
-            run = part.run if reset else to_time(part)
-            for port, array in run(wiring.take(tensors)).items():
+            for port, array in way_to_run(part)(wiring.take(tensors)).items():
                 tensors[wiring.outputs[port]] = array
         return tensors
 

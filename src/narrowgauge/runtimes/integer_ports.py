@@ -7,6 +7,7 @@ import numpy as np
 
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.inference import resumed
 from narrowgauge.runtimes.contract import Session, to_time
 
 
@@ -30,6 +31,9 @@ class FloatPorts:
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self._as_floats(self._stored.run(as_stored(self.inputs, inputs)))
+
+    def resume(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return self._as_floats(resumed(self._stored)(as_stored(self.inputs, inputs)))
 
     def step(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self._as_floats(to_time(self._stored)(as_stored(self.inputs, inputs)))

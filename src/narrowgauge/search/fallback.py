@@ -27,6 +27,8 @@ _WORTH_PROFILING = 0.5
 """In a model that takes less than this share of float's time, no large region loses to float."""
 _MILLISECONDS_PER_ELEMENT = (5e-7, 3e-6)
 """Bounds on a conversion's time, since a profile may hold few conversions to learn it from."""
+_OF_A_LARGER_FILE = 1e-4
+"""Stored weights cost no time either way. This keeps them in 8 bits unless their error counts."""
 _SENSITIVITY_TRIALS = 24
 """A trial for each layer is too slow. With 16, a simulated search ends 3% off twice as often."""
 
@@ -42,14 +44,18 @@ class _Costs(NamedTuple):
 
 
 class Fallback(Move):
-    """Its sites are layers, and a choice is the reason why one falls back."""
+    """Its sites are layers, and a choice is the reason why one falls back.
+
+    Layers that share their weights fall back together, so that those are still stored once.
+    """
 
     name = "fallback"
 
     def offers(self, base: Candidate, candidates: Candidates, missed: bool) -> list[Offer]:
         placement = self.planning.place(base.recipe)
-        layers = self._able(placement, base.recipe.scheme.fallback)
-        costs = self._costs(base, layers, placement, candidates.trials, missed)
+        able = self._able(placement, base.recipe.scheme.fallback)
+        costs = self._costs(base, able, placement, candidates.trials, missed)
+        layers, costs = self._with_twins_joined(able, costs, placement)
         borders, saved = self._conversions(placement, costs.per_element)
         if base.assessment:
             heavy, measuring = (
@@ -73,6 +79,8 @@ class Fallback(Move):
         ]
 
     def apply(self, config: Config, choices: Mapping[str, Hashable]) -> Config:
+        twins = self.planning.planner.network.twins
+        choices = {each: choices[name] for name in choices for each in twins.get(name, [name])}
         slow = {
             name: "measured to be faster in float" for name in choices if choices[name] == FOR_SPEED
         }
@@ -97,9 +105,26 @@ class Fallback(Move):
             layer
             for layer in planner.network.layers
             if placement.precisions.get(layer.name, fallback) is not fallback
+            and layer.name not in placement.unreached
             and (layer.is_heavy or (fallback is Precision.FLOAT and self._is_for_latency))
             and (fallback in layer.precisions or not planner.platform.integers_only)
         ]
+
+    def _with_twins_joined(
+        self, layers: list[Layer], costs: _Costs, placement: Placement
+    ) -> tuple[list[Layer], _Costs]:
+        """The first of those that share weights stands for all."""
+        network, firsts, joined = self.planning.planner.network, dict[object, Layer](), {}
+        for layer in layers:
+            first = firsts.setdefault(network.twins.get(layer.name, layer.name), layer).name
+            cost = costs.layers[layer.name]
+            if not self._is_for_latency:
+                joined[first] = cost
+            elif placement.precisions[layer.name].computes_in_integers:
+                joined[first] = joined.get(first, 0.0) + cost
+            else:
+                joined[first] = joined.get(first, 0.0) + _OF_A_LARGER_FILE
+        return list(firsts.values()), costs._replace(layers=joined)
 
     @property
     def _is_for_latency(self) -> bool:

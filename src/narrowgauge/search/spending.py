@@ -57,7 +57,7 @@ def pooled(one: Assessment, trials: Sequence[Assessment], limits: Sequence[float
         return one
     near = [each for each in trials if 1 / _REACH < each.error / one.error < _REACH]
     scales = np.array([[one.error / each.error] for each in near])
-    values, errors = np.moveaxis([each.estimates for each in near], -1, 0) * scales
+    values, errors = np.array([each.estimates for each in near]).transpose(2, 0, 1) * scales
     doubts = errors**2 + (_MISFIT * np.log(scales) * limits) ** 2
     weights = 1 / np.maximum(doubts, 1e-12)
     # They were scored on the same samples, so their errors do not cancel.

@@ -14,11 +14,10 @@ from narrowgauge.graph.work import Gap, Work, WorkCounter, open_operands, resize
 from narrowgauge.quantize.network import OtherWork
 
 
-def other_work(model: ir.Model, weighted: Collection[str]) -> OtherWork:
-    """Of the operators that are not among the `weighted` layers."""
-    graph = graph_of(model)
+def other_work(model: ir.Model, graph: Graph, counted: Collection[str]) -> OtherWork:
+    """Of the operators in the view's main subgraph that are not `counted` otherwise."""
     main, working = graph.main, WorkCounter(graph).by_operator()
-    operators = [op for op in main.operators if op.name in working and op.name not in weighted]
+    operators = [op for op in main.operators if op.name in working and op.name not in counted]
     sized_by = {
         tensor.tensor_name: tensor.index
         for op in operators
@@ -26,7 +25,7 @@ def other_work(model: ir.Model, weighted: Collection[str]) -> OtherWork:
         if _is_float32(main, op, tensor)
     }
     in_bodies = any(op.subgraphs and Gap.SIZE in working[op.name].gaps for op in operators)
-    count = partial(_count, model if in_bodies else None, graph, sized_by)
+    count = partial(_count, model if in_bodies and not main.index else None, graph, sized_by)
     return OtherWork(frozenset(op.name for op in operators), tuple(sized_by), count)
 
 

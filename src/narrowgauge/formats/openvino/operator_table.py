@@ -30,7 +30,7 @@ _CONVOLUTIONS = {
 }
 _POOLS = {"MaxPool": Kind.MAX_POOL, "AvgPool": Kind.AVERAGE_POOL}
 # The position of the input weights; the recurrent ones follow.
-_RECURRENT = {
+RECURRENT = {
     "LSTMCell": 3,
     "GRUCell": 2,
     "RNNCell": 2,
@@ -78,8 +78,8 @@ def layer_of(
         keys = second and second[-2:-1]
         mixed = data and inputs[2] and data[:-1] + inputs[2][-1:]
         return Layer(Kind.OTHER, None, sum_of([products(data, keys), products(mixed, keys)]))
-    if type in _RECURRENT:
-        matrices = inputs[_RECURRENT[type] :][:2]
+    if type in RECURRENT:
+        matrices = inputs[RECURRENT[type] :][:2]
         return Layer(Kind.OTHER, None, sum_of(products(data and data[:-1], m) for m in matrices))
     if type == "Einsum":
         return Layer(Kind.OTHER, None, einsum_products(options["equation"], inputs))

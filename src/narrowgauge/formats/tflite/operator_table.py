@@ -17,7 +17,7 @@ STATEFUL = {
 _POOLS = {"MAX_POOL_2D": Kind.MAX_POOL, "AVERAGE_POOL_2D": Kind.AVERAGE_POOL}
 # The inputs that hold the matrices applied at each step.
 _LSTM = (*range(1, 9), 16)
-_RECURRENT = {
+RECURRENT = {
     "LSTM": _LSTM,
     "UNIDIRECTIONAL_SEQUENCE_LSTM": _LSTM,
     "BIDIRECTIONAL_SEQUENCE_LSTM": (*_LSTM, *(slot + 17 for slot in _LSTM)),
@@ -45,8 +45,8 @@ def layer_of(
         by_output = products(output, data and (data[-2:][0 if swap_left else -1],))
         count = first_known(matrix_products(data, weights, swap_left, swap_right), by_output)
         return Layer(Kind.MATMUL, None, count)
-    if type in _RECURRENT:
-        matrices = [inputs[slot] for slot in _RECURRENT[type] if slot < len(inputs)]
+    if type in RECURRENT:
+        matrices = [inputs[slot] for slot in RECURRENT[type] if slot < len(inputs)]
         return Layer(Kind.OTHER, None, sum_of(products(data and data[:-1], m) for m in matrices))
     weights = weights or (None,) * 4
     if type == "CONV_2D":  # weights are (outputs, height, width, inputs of a group)

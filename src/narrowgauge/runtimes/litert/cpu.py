@@ -55,7 +55,7 @@ class CpuSession:
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self._invoke(inputs, reset=True)
 
-    def step(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def resume(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self._invoke(inputs, reset=False)
 
     def _invoke(self, inputs: Mapping[str, Array], reset: bool) -> dict[str, Array]:

@@ -39,10 +39,10 @@ class GpuSession:
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         if self._is_stateful and self._has_run:  # a compiled model cannot be reset
-            return self.fork().step(inputs)
-        return self.step(inputs)
+            return self.fork().resume(inputs)
+        return self.resume(inputs)
 
-    def step(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def resume(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         self._has_run = True
         if misfit := first_misfit(self.inputs, inputs):
             raise misfit

@@ -6,13 +6,14 @@ takes the unclaimed nodes between its anchors and its inputs, which were fused i
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import onnx
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, NodeProto, helper
 
 from narrowgauge.runtimes.contract import Kernel
 from narrowgauge.runtimes.onnxruntime.providers import device_name
@@ -58,6 +59,8 @@ class _Lineage:
         self._producer = {tensor: node for node in source.node for tensor in node.output}
         self._consumers: dict[str, list[NodeProto]] = defaultdict(list)
         self._live = {each.name for each in source.input} - {w.name for w in source.initializer}
+        if not source.input:  # the nodes of bodies, whose inputs lie further out
+            self._live = set(self._producer)
         for node in source.node:
             for tensor in node.input:
                 self._consumers[tensor].append(node)
@@ -130,10 +133,21 @@ def _undecorated(name: str) -> Iterator[str]:
 
 def kernels(trace: Sequence[Event], source: onnx.GraphProto, optimized: Path) -> list[Kernel]:
     """What ran, with the layers of `source` in each. `optimized` is the graph that was saved."""
-    saved = onnx.load(optimized, load_external_data=False).graph.node if optimized.exists() else []
-    nodes = {node.name: node for node in saved}
+    saved = onnx.load(optimized, load_external_data=False).graph if optimized.exists() else None
+    outermost, inner = _by_caller(trace)
+    nodes = {node.name: node for node in _in_bodies(saved)} if saved else {}
+    bodies = GraphProto(node=_in_bodies(source))
+    inside = {caller: tuple(_kernels(events, bodies, nodes)) for caller, events in inner.items()}
+    nodes = {node.name: node for node in saved.node} if saved else {}
+    found = _kernels(outermost, source, nodes)
+    return [replace(each, inside=inside.get(each.name, ())) for each in found]
+
+
+def _kernels(
+    events: Sequence[Event], source: GraphProto, nodes: Mapping[str, NodeProto]
+) -> list[Kernel]:
     runs: dict[str, list[Event]] = defaultdict(list)
-    for event in _outermost(trace):
+    for event in events:
         runs[event["name"].removesuffix(_SUFFIX)].append(event)
     executed = [
         nodes.get(name) or onnx.NodeProto(name=name, op_type=events[0]["args"]["op_name"])
@@ -143,16 +157,26 @@ def kernels(trace: Sequence[Event], source: onnx.GraphProto, optimized: Path) ->
     return [_kernel(node, runs[node.name], layers[node.name]) for node in executed]
 
 
-def _outermost(trace: Sequence[Event]) -> Iterator[Event]:
-    """Skip the bodies of If and Loop, whose time their own event includes."""
+def _in_bodies(graph: GraphProto) -> Iterator[NodeProto]:
+    """Without their attributes, which may hold weights or further bodies."""
+    for body in (each.g for node in graph.node for each in node.attribute if each.HasField("g")):
+        for node in body.node:
+            yield helper.make_node(node.op_type, node.input, node.output, node.name, None, node.domain)
+        yield from _in_bodies(body)
+
+
+def _by_caller(trace: Sequence[Event]) -> tuple[list[Event], dict[str, list[Event]]]:
+    """The main graph's events, and by node those in its bodies, whose time its own includes."""
     events = [each for each in trace if each["cat"] == "Node" and each["name"].endswith(_SUFFIX)]
-    body_end = 0
+    outermost, inner, body_end = list[Event](), defaultdict[str, list[Event]](list), 0
     for event in sorted(events, key=lambda each: (each["ts"], -each["dur"])):
         if event["ts"] < body_end:
+            inner[outermost[-1]["name"].removesuffix(_SUFFIX)].append(event)
             continue
         if event["args"]["op_name"] in ("If", "Loop", "Scan"):
             body_end = event["ts"] + event["dur"]
-        yield event
+        outermost.append(event)
+    return outermost, inner
 
 
 def _kernel(node: onnx.NodeProto, events: Sequence[Event], layers: tuple[str, ...]) -> Kernel:

@@ -42,13 +42,13 @@ class OpenVinoSession:
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         if self._is_stateful:
             self.request.reset_state()
-        return self._infer(inputs)
+        return self.resume(inputs)
 
     def step(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """A state that grows, as a key-value cache does, would make each run slower."""
-        return self.run(inputs) if self._state_grows else self._infer(inputs)
+        return self.run(inputs) if self._state_grows else self.resume(inputs)
 
-    def _infer(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def resume(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         if misfit := first_misfit(self.inputs, inputs):  # OpenVINO would cast or reshape silently
             raise misfit
         try:

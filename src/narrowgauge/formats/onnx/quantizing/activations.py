@@ -11,6 +11,7 @@ from narrowgauge.formats.onnx.quantizing.editor import (
     array_of,
     is_standard,
     name_of,
+    open_nodes,
     operand,
     sole_reader,
 )
@@ -19,7 +20,7 @@ from narrowgauge.formats.onnx.quantizing.editor import (
 def gate_hard_swish(model: ir.Model) -> bool:
     """From HardSwish, and from Clip(x + 3, 0, 6) with its division by 6 before or after the Mul."""
     editor, changed = Editor(model), False
-    for node in list(model.graph):
+    for node in open_nodes(model):
         data = operand(node, 0)
         if is_standard(node, "HardSwish") and data and data.dtype is ir.DataType.FLOAT:
             gate = editor.add(node, "HardSigmoid", [data], f"{node.name}/gate", alpha=1 / 6)

@@ -13,6 +13,7 @@ from narrowgauge.formats.onnx.shapes import infer_shapes
 from narrowgauge.formats.onnx.view import values_of
 from narrowgauge.graph.editor import Editor, Node, Op, slices_by_axis
 from narrowgauge.graph.tensor import Array, Shape
+from narrowgauge.passes.contractions import matmul_equation
 
 # Stored Plans rely on what a pass makes of this: widen it only for a pass with a new name.
 _ELEMENTWISE = (
@@ -31,8 +32,10 @@ _PLAIN = {
 
 
 class OnnxEditor(Editor):
-    def __init__(self, model: ir.Model) -> None:
-        graph, self._editor = model.graph, editor.Editor(model)
+    def __init__(self, model: ir.Model, graph: ir.Graph | None = None) -> None:
+        """Of the main graph, or of a body."""
+        self._editor = editor.Editor(model, graph)
+        graph = self._editor.graph
         self._model, self._edited = model, list[ir.Node]()
         self._nodes = {name_of(node): node for node in graph}
         self._values = {name_of(value): value for value in values_of(graph)}
@@ -51,6 +54,17 @@ class OnnxEditor(Editor):
 
     def constant(self, tensor: str) -> Array | None:
         return array_of(self._values[tensor])
+
+    def equation(self, node: Node) -> str | None:
+        own = self._nodes[node.name]
+        if editor.is_standard(own, "Einsum"):
+            return str(attribute(own, "equation"))
+        if not editor.is_standard(own, "MatMul"):
+            return None
+        first, second = map(self.shape, node.inputs)
+        if not (first and second) or (len(second) < 3 and array_of(own.inputs[0]) is None):
+            return None
+        return matmul_equation((len(first), len(second)), False, False)
 
     def connect(self, node: Node, slot: int, tensor: str) -> None:
         self._editor.set_input(self._nodes[node.name], slot, self._values[tensor])
@@ -74,6 +88,8 @@ class OnnxEditor(Editor):
         inputs = [self._values[each] for each in node.inputs]
         result = spelled_out(self._editor, node, inputs, len(shape))
         result.shape = ir.Shape(shape)
+        if node.op in (Op.PRODUCT, Op.TRANSPOSE, Op.RESHAPE):
+            result.type = inputs[0].type
         return self._known(result)
 
     def retarget(self, reshape: Node, sizes: tuple[int, ...], shape: Shape) -> None:
@@ -83,7 +99,8 @@ class OnnxEditor(Editor):
 
     def replace_output(self, old: str, new: str) -> None:
         value = self._values[old]
-        self._editor.hand_over(value, self._values[new], [use.node for use in value.uses()])
+        own = (use.node for use in value.uses() if use.node.graph is self._editor.graph)
+        self._editor.hand_over(value, self._values[new], list(own))
 
     def set_sizes(self, tensor: str, sizes: Mapping[int, int | None]) -> None:
         """Shapes are inferred anew by `finish`."""

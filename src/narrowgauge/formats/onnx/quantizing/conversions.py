@@ -9,6 +9,9 @@ from narrowgauge.formats.onnx.quantizing.norms import scale_operands, scaling_sl
 from narrowgauge.quantize.integers import integer_constant
 from narrowgauge.quantize.plan import Plan
 
+_Use = tuple[str, ir.Graph | None]
+"""A tensor in one graph. A body makes its own conversions, or no kernel would take them in."""
+
 
 class Conversions:
     """Makes each form of a tensor once, ahead of the first node that asks for it."""
@@ -17,10 +20,12 @@ class Conversions:
         self._editor = editor
         self._plan = plan
         self._parameters: dict[str, list[ir.Value]] = {}
-        self._gained: dict[str, ir.Value] = {}
-        self._stored: dict[str, ir.Value] = {}
-        self._restored: dict[str, ir.Value] = {}
-        self._dynamic: dict[str, ir.Node] = {}
+        self._made: dict[str, ir.Value] = {}
+        """The integers that a tensor's own layer gives."""
+        self._gained: dict[_Use, ir.Value] = {}
+        self._stored: dict[_Use, ir.Value] = {}
+        self._restored: dict[_Use, ir.Value] = {}
+        self._dynamic: dict[_Use, ir.Node] = {}
 
     def parameters(self, tensor: str) -> list[ir.Value]:
         """Its scale and zero point."""
@@ -35,25 +40,24 @@ class Conversions:
 
     def stored(self, value: ir.Value, reader: ir.Node) -> ir.Value:
         """The tensor's integers."""
-        name = name_of(value)
-        if name in self._stored:
-            return self._stored[name]
+        name, use = name_of(value), (name_of(value), reader.graph)
+        if found := self._made.get(name) or self._stored.get(use):
+            return found
         if value.const_value is not None:
             data = integer_constant(value.const_value.numpy(), self._plan.scales[name], self._plan)
-            self._stored[name] = self._editor.constant(f"{name}/quantized", data)
+            self._stored[use] = self._editor.constant(f"{name}/quantized", data)
         else:
             inputs = [self._equalized(value, reader), *self.parameters(name)]
-            self._stored[name] = self._editor.value(
+            self._stored[use] = self._editor.value(
                 reader, "QuantizeLinear", inputs, f"{name}/quantized"
             )
-        return self._stored[name]
+        return self._stored[use]
 
     def restored(self, value: ir.Value, reader: ir.Node) -> ir.Value:
         """The tensor after a round trip through its integers."""
-        name = name_of(value)
-        if name not in self._restored:
-            self._restored[name] = self.dequantize(self.stored(value, reader), name, reader)
-        return self._restored[name]
+        if (use := (name_of(value), reader.graph)) not in self._restored:
+            self._restored[use] = self.dequantize(self.stored(value, reader), use[0], reader)
+        return self._restored[use]
 
     def dequantize(self, stored: ir.Value, tensor: str, before: ir.Node | None) -> ir.Value:
         inputs = [stored, *self.parameters(tensor)]
@@ -61,13 +65,12 @@ class Conversions:
 
     def dynamic(self, value: ir.Value, reader: ir.Node) -> tuple[ir.Value, ...]:
         """The tensor's integers, scale and zero point, as found on each run."""
-        name = name_of(value)
-        if name not in self._dynamic:
+        if (use := (name_of(value), reader.graph)) not in self._dynamic:
             inputs = [self._equalized(value, reader)]
-            self._dynamic[name] = self._editor.add(
-                reader, "DynamicQuantizeLinear", inputs, f"{name}/quantized", outputs=3
+            self._dynamic[use] = self._editor.add(
+                reader, "DynamicQuantizeLinear", inputs, f"{use[0]}/quantized", outputs=3
             )
-        return tuple(self._dynamic[name].outputs)
+        return tuple(self._dynamic[use].outputs)
 
     def quantize_output(self, value: ir.Value, before: ir.Node | None) -> None:
         """Everything that read the tensor now reads it after a round trip."""
@@ -82,9 +85,9 @@ class Conversions:
         for reader, slot in list(value.uses()):
             if is_standard(reader, *SHAPE_READERS):  # they need no float copy
                 reader.replace_input_with(slot, stored)
-        self._stored[name] = stored
-        self._restored[name] = self.dequantize(stored, name, before)
-        self._editor.hand_over(value, self._restored[name], spare=[maker])
+        self._made[name] = stored
+        restored = self._restored[name, maker.graph] = self.dequantize(stored, name, before)
+        self._editor.hand_over(value, restored, spare=[maker])
 
     def fold_equalization(self) -> None:
         """Spare each multiplication that the tensor's producer can make for all its readers."""
@@ -108,9 +111,9 @@ class Conversions:
         equalization = self._plan.equalizations.get(name)
         if equalization is None or equalization.folded:
             return value
-        if name not in self._gained:
+        if (use := (name, reader.graph)) not in self._gained:
             factors = self._editor.constant(f"{name}/gain", equalization.factors)
-            self._gained[name] = self._editor.value(
+            self._gained[use] = self._editor.value(
                 reader, "Mul", [value, factors], f"{name}/smoothed"
             )
-        return self._gained[name]
+        return self._gained[use]

@@ -9,6 +9,19 @@ import onnx_ir as ir
 from narrowgauge.formats.onnx.constants import constant_of
 from narrowgauge.graph.tensor import Array
 
+OPEN = "narrowgauge.open"
+"""In a body's `meta`: its operators are layers like any others."""
+
+
+def open_graphs(model: ir.Model) -> list[ir.Graph]:
+    """The main graph, and the bodies that were opened."""
+    return [each for each in model.graphs() if each is model.graph or each.meta.get(OPEN)]
+
+
+def open_nodes(model: ir.Model) -> list[ir.Node]:
+    """Those of `open_graphs`."""
+    return [node for graph in open_graphs(model) for node in graph]
+
 
 def array_of(value: ir.Value | None) -> Array | None:
     """A constant's values; None for anything else."""
@@ -47,20 +60,22 @@ def name_of(named: ir.Value | ir.Node | None) -> str:
 
 def drop_unused(model: ir.Model) -> None:
     """Remove the nodes and initializers that no output needs."""
-    graph = model.graph
-    for node in reversed(list(graph)):
-        if not any(output.uses() or output.is_graph_output() for output in node.outputs):
-            graph.remove(node, safe=True)
-    for name, value in list(graph.initializers.items()):
-        if not value.uses() and not value.is_graph_output():
-            del graph.initializers[name]
+    graphs = list(model.graphs())
+    for graph in reversed(graphs):
+        for node in reversed(list(graph)):
+            if not any(output.uses() or output.is_graph_output() for output in node.outputs):
+                graph.remove(node, safe=True)
+    for graph in graphs:
+        for name, value in list(graph.initializers.items()):
+            if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+                del graph.initializers[name]
 
 
 class Editor:
-    """Edits a model's main graph, and adds nodes to its bodies."""
+    """New constants go into `graph`, by default the main one, where all bodies can read them."""
 
-    def __init__(self, model: ir.Model) -> None:
-        self.graph = model.graph
+    def __init__(self, model: ir.Model, graph: ir.Graph | None = None) -> None:
+        self.graph = model.graph if graph is None else graph
         self._values = {
             value.name
             for graph in model.graphs()
@@ -70,7 +85,7 @@ class Editor:
                 *(output for node in graph for output in node.outputs),
             )
         }
-        self._nodes = {node.name for node in self.graph}
+        self._nodes = {node.name for node in open_nodes(model)}
 
     def constant(self, name: str, data: Array, dtype: ir.DataType | None = None) -> ir.Value:
         name = _claim(name, self._values)
@@ -83,28 +98,28 @@ class Editor:
 
     def add(
         self,
-        before: ir.Node | None,
+        before: ir.Node | ir.Graph | None,
         op_type: str,
         inputs: Sequence[ir.Value | None],
         name: str,
         outputs: int = 1,
         **attributes: Any,
     ) -> ir.Node:
-        """Insert a node ahead of another, or at the end. Its outputs are named after it."""
+        """Insert a node ahead of another, or at a graph's end. Its outputs are named after it."""
         node = ir.node(
             op_type, inputs, attributes, num_outputs=outputs, name=_claim(name, self._nodes)
         )
         for output in node.outputs:
             output.name = _claim(name, self._values)
-        if before is None:
-            self.graph.append(node)
-        else:
+        if isinstance(before, ir.Node):
             before.prepend(node)
+        else:
+            (self.graph if before is None else before).append(node)
         return node
 
     def value(
         self,
-        before: ir.Node | None,
+        before: ir.Node | ir.Graph | None,
         op_type: str,
         inputs: Sequence[ir.Value | None],
         name: str,
@@ -117,9 +132,9 @@ class Editor:
         for node, slot in list(old.uses()):
             if node not in spare:
                 node.replace_input_with(slot, new)
-        for position, output in enumerate(self.graph.outputs):
-            if output is old:
-                self.graph.outputs[position] = new
+        if old.is_graph_output() and (graph := old.graph) is not None:
+            for position in [at for at, output in enumerate(graph.outputs) if output is old]:
+                graph.outputs[position] = new
         if new.const_value is None:  # a constant knows its own
             new.type, new.shape = old.type, old.shape
         name = name_of(old)
@@ -130,9 +145,10 @@ class Editor:
         value.name = _claim(name, self._values)
 
     def remove(self, node: ir.Node) -> None:
-        self.graph.remove(node, safe=True)
+        assert node.graph is not None
+        node.graph.remove(node, safe=True)
 
-    def set_input(self, node: ir.Node, slot: int, value: ir.Value) -> None:
+    def set_input(self, node: ir.Node, slot: int, value: ir.Value | None) -> None:
         if slot >= len(node.inputs):
             node.resize_inputs(slot + 1)
         node.replace_input_with(slot, value)

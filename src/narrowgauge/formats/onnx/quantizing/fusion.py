@@ -9,6 +9,7 @@ from narrowgauge.formats.onnx.quantizing.editor import (
     attribute,
     is_standard,
     name_of,
+    open_nodes,
     operand,
     sole_reader,
 )
@@ -18,7 +19,7 @@ from narrowgauge.graph.tensor import Array
 def fold_padding(model: ir.Model) -> bool:
     """Move a Pad of zeros into the convolution that reads it."""
     changed = False
-    for conv in [node for node in model.graph if is_standard(node, "Conv")]:
+    for conv in [node for node in open_nodes(model) if is_standard(node, "Conv")]:
         pad = conv.inputs[0].producer() if conv.inputs[0] is not None else None
         if pad is None or not is_zero_padding(pad) or operand(pad, 3) is not None:
             continue
@@ -47,7 +48,7 @@ def is_zero_padding(node: ir.Node) -> bool:
 def fold_batch_norm(model: ir.Model) -> bool:
     """Also folds a multiplication or addition by a constant for each channel."""
     editor, changed = Editor(model), False
-    for node in [each for each in model.graph if is_standard(each, "Conv", "Gemm")]:
+    for node in [each for each in open_nodes(model) if is_standard(each, "Conv", "Gemm")]:
         if node.graph is None:
             continue
         while (after := sole_reader(node.outputs[0])) and _fold_into(editor, node, after):
@@ -100,7 +101,7 @@ def _affine(node: ir.Node, channels: int, rank: int) -> tuple[Array, Array] | No
 def batch_norm_as_convolution(model: ir.Model) -> bool:
     """A batch norm with nothing to fold into has no integer form, but a depthwise 1×1 has."""
     editor, changed = Editor(model), False
-    for node in [each for each in model.graph if is_standard(each, "BatchNormalization")]:
+    for node in [each for each in open_nodes(model) if is_standard(each, "BatchNormalization")]:
         data, gamma = node.inputs[0], array_of(node.inputs[1])
         if data is None or gamma is None or data.dtype is not ir.DataType.FLOAT:
             continue
@@ -124,7 +125,7 @@ def batch_norm_as_convolution(model: ir.Model) -> bool:
 def plain_gemm(model: ir.Model) -> bool:
     """Integer kernels take no alpha or beta, and want one bias for each output."""
     editor, changed = Editor(model), False
-    for node in [each for each in model.graph if is_standard(each, "Gemm")]:
+    for node in [each for each in open_nodes(model) if is_standard(each, "Gemm")]:
         if operand(node, 2) is None and attribute(node, "beta", 1.0) != 1:
             del node.attributes["beta"]  # it would scale the bias that correction adds
             changed = True

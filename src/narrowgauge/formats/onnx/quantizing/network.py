@@ -9,19 +9,26 @@ import onnx_ir as ir
 
 from narrowgauge.formats.onnx.constants import bodies_of, captures_of, constant_of
 from narrowgauge.formats.onnx.quantizing.editor import (
+    OPEN,
     array_of,
     attribute,
     is_standard,
     name_of,
+    open_nodes,
     operand,
     sole_reader,
 )
 from narrowgauge.formats.onnx.quantizing.fusion import is_zero_padding
 from narrowgauge.formats.onnx.quantizing.norms import scaling_slots
+from narrowgauge.formats.onnx.quantizing.operands import WITH_WEIGHTS, float_constant, with_weights
+from narrowgauge.formats.onnx.quantizing.quantized import is_quantized, rounded_ranges
+from narrowgauge.formats.onnx.view import graph_of, graphs_of, values_of
 from narrowgauge.formats.onnx.work import other_work
-from narrowgauge.graph import Kind
+from narrowgauge.graph import Graph, Kind
 from narrowgauge.graph.tensor import Array
+from narrowgauge.graph.work import entered_at
 from narrowgauge.passes.layers import (
+    already_quantized,
     assembled,
     convolution,
     embedding,
@@ -30,6 +37,7 @@ from narrowgauge.passes.layers import (
     without_idle,
 )
 from narrowgauge.platforms.table import Precision
+from narrowgauge.quantize.bodies import with_bodies
 from narrowgauge.quantize.network import CONTROL_FLOW, Layer, Network, Role, Weights
 
 _FIRST, _ALL = slice(1), slice(None)
@@ -56,21 +64,32 @@ SHAPE_READERS = ("Shape", "Size")
 
 def network_of(model: ir.Model) -> Network:
     """The prepared model as the quantizer sees it."""
-    graph = model.graph
+    return _network_of(model, graph_of(model), model.graph)
+
+
+def _network_of(model: ir.Model, view: Graph, graph: ir.Graph) -> Network:
     layers = [_layer_of(node) for node in graph if not is_standard(node, *SHAPE_READERS)]
-    work = other_work(model, {each.name for each in layers if each.role is Role.WEIGHTED})
+    bodies = {
+        name_of(node): [_network_of(model, view, each) for each in opened]
+        for node in graph
+        if (opened := [each for each in bodies_of(node) if each.meta.get(OPEN)])
+    }
+    counted = {e.name for e in layers if e.role is Role.WEIGHTED and not e.runtime_operator}
+    work = other_work(model, entered_at(view, graphs_of(model).index(graph)), {*counted, *bodies})
     kept = without_idle(layers, work)
     read = {tensor for layer in kept if layer.role is not Role.OPAQUE for tensor in layer.inputs}
+    values = {name_of(each): each for each in values_of(graph) if each.is_initializer()}
     network = Network(
         kept,
         tuple(map(name_of, graph.inputs)),
         tuple(map(name_of, graph.outputs)),
-        {name: _reader(value) for name, value in graph.initializers.items() if name in read},
+        {name: _reader(value) for name, value in values.items() if name in read},
         work,
+        rounded=rounded_ranges(graph),
     )
     clamps = {name_of(node): limits for node in graph if (limits := _clamp_limits(node))}
     fills = {name_of(node): fill for node in graph if (fill := _fill(node))}
-    return assembled(network, clamps, fills)
+    return with_bodies(assembled(network, clamps, fills), bodies)
 
 
 def _fill(node: ir.Node) -> float | None:
@@ -106,11 +125,16 @@ def _layer_of(node: ir.Node) -> Layer:
         obstacle=CONTROL_FLOW if bodies_of(node) else "has no integer form",
         absorbs_equalization=bool(node.outputs and scaling_slots(node.outputs[0])),
     )
-    if is_standard(node, "Conv", "ConvTranspose"):
-        return _convolution(node, opaque)
-    if is_standard(node, "MatMul", "Gemm"):
-        return _matmul(node, opaque)
-    if is_standard(node, "Gather") and (table := _float_constant(node.inputs[0])) is not None:
+    if is_quantized(node):
+        return already_quantized(opaque)
+    if node.op_type in WITH_WEIGHTS:
+        layer = opaque
+        if is_standard(node, "Conv", "ConvTranspose"):
+            layer = _convolution(node, opaque)
+        elif is_standard(node, "MatMul", "Gemm"):
+            layer = _matmul(node, opaque)
+        return layer if layer.weights else with_weights(node, layer)
+    if is_standard(node, "Gather") and (table := float_constant(node.inputs[0])) is not None:
         rows = embedding(opaque, name_of(node.inputs[0]), tuple(table.shape.numpy()), table.numpy)
         return rows if rows and not attribute(node, "axis", 0) else replace(opaque, inputs=())
     if is_standard(node, *WEIGHTLESS) and _has_integer_form(node):
@@ -152,8 +176,8 @@ def is_dilated(node: ir.Node) -> bool:
 def _convolution(node: ir.Node, opaque: Layer) -> Layer:
     transposed, groups = node.op_type == "ConvTranspose", attribute(node, "group", 1)
     kind = Kind.TRANSPOSED_CONVOLUTION if transposed else Kind.CONVOLUTION
-    tensor, bias = _float_constant(node.inputs[1]), operand(node, 2)
-    if tensor is None or (bias is not None and _float_constant(bias) is None):
+    tensor, bias = float_constant(node.inputs[1]), operand(node, 2)
+    if tensor is None or (bias is not None and float_constant(bias) is None):
         return replace(opaque, kind=kind, obstacle="its weights are not float32 constants")
     if transposed and groups > 1:
         return replace(opaque, kind=kind)
@@ -165,7 +189,7 @@ def _convolution(node: ir.Node, opaque: Layer) -> Layer:
 
 def _matmul(node: ir.Node, opaque: Layer) -> Layer:
     opaque = replace(opaque, kind=Kind.MATMUL)
-    tensor = _float_constant(node.inputs[1])
+    tensor = float_constant(node.inputs[1])
     if tensor is None or len(tensor.shape) != 2:
         floats = all(each is not None and each.dtype is ir.DataType.FLOAT for each in node.inputs)
         if node.op_type == "Gemm" or not floats:
@@ -196,11 +220,6 @@ def _with_following_bias(node: ir.Node, layer: Layer, outputs: int) -> Layer:
     return layer
 
 
-def _float_constant(value: ir.Value | None) -> ir.TensorProtocol | None:
-    tensor = constant_of(value)
-    return tensor if tensor is not None and tensor.dtype is ir.DataType.FLOAT else None
-
-
 def _may_be_float(value: ir.Value) -> bool:
     return value.dtype is None or value.dtype.is_floating_point()
 
@@ -212,7 +231,7 @@ def _reader(value: ir.Value) -> Callable[[], Array]:
 
 def spread_float_type(model: ir.Model) -> None:
     """Shape inference stops at an unknown operator; float weights still tell what follows it."""
-    for node in model.graph:
+    for node in open_nodes(model):
         if is_standard(node, "Conv", "Gemm", "MatMul"):
             operands = [*node.inputs, *node.outputs]
         elif is_standard(node, *WEIGHTLESS):
@@ -223,6 +242,6 @@ def spread_float_type(model: ir.Model) -> None:
         else:
             continue
         values = [each for each in operands if each is not None]
-        if any(each.dtype is ir.DataType.FLOAT or _float_constant(each) for each in values):
+        if any(each.dtype is ir.DataType.FLOAT or float_constant(each) for each in values):
             for each in values:
                 each.type = each.type or ir.TensorType(ir.DataType.FLOAT)

@@ -9,6 +9,8 @@ from narrowgauge.formats.onnx.quantizing.editor import (
     array_of,
     attribute,
     is_standard,
+    open_graphs,
+    open_nodes,
     operand,
     sole_reader,
 )
@@ -26,22 +28,22 @@ _SMALL = 1024
 
 def lift_constants(model: ir.Model) -> None:
     """Make every constant an initializer, and no initializer an input."""
-    graph = model.graph
-    for value in [each for each in graph.inputs if each.is_initializer()]:
-        graph.inputs.remove(value)
-    editor = Editor(model)
-    for node in list(graph):
-        if is_standard(node, "Constant") and not node.outputs[0].is_graph_output():
-            tensor = constant_of(node.outputs[0])
-            if tensor is not None and tensor.dtype is not ir.DataType.STRING:
-                editor.hand_over(node.outputs[0], editor.constant("constant", tensor.numpy()))
-                editor.remove(node)
+    for value in [each for each in model.graph.inputs if each.is_initializer()]:
+        model.graph.inputs.remove(value)
+    for graph in open_graphs(model):
+        editor = Editor(model, graph)
+        for node in list(graph):
+            if is_standard(node, "Constant") and not node.outputs[0].is_graph_output():
+                tensor = constant_of(node.outputs[0])
+                if tensor is not None and tensor.dtype is not ir.DataType.STRING:
+                    editor.hand_over(node.outputs[0], editor.constant("constant", tensor.numpy()))
+                    editor.remove(node)
 
 
 def fold_constants(model: ir.Model) -> bool:
     """Compute what depends on constants alone, unless that makes the file larger."""
     editor, changed = Editor(model), False
-    for node in list(model.graph):
+    for node in open_nodes(model):
         if _is_foldable(node) and (results := _evaluate(node, model.opset_imports[""])):
             for output, result in zip(node.outputs, results, strict=True):
                 editor.hand_over(output, editor.constant("constant", result))
@@ -68,20 +70,20 @@ def _evaluate(node: ir.Node, opset: int) -> list[np.ndarray] | None:
 
 def remove_no_ops(model: ir.Model) -> bool:
     """Remove Identity, idle Dropout, and a Cast to the same type."""
-    changed = False
-    for node in list(model.graph):
+    editor, changed = Editor(model), False
+    for node in open_nodes(model):
         if _does_nothing(node) and not node.outputs[0].is_graph_output():
             assert node.inputs[0] is not None
             node.outputs[0].replace_all_uses_with(node.inputs[0])
-            model.graph.remove(node, safe=True)
+            editor.remove(node)
             changed = True
     return changed
 
 
 def unflatten_softmax(model: ir.Model) -> bool:
     """Raising the opset puts a Softmax between a Flatten and a Reshape, even on the last axis."""
-    changed = False
-    for node in [each for each in model.graph if is_standard(each, "Softmax", "LogSoftmax")]:
+    editor, changed = Editor(model), False
+    for node in [each for each in open_nodes(model) if is_standard(each, "Softmax", "LogSoftmax")]:
         flatten = node.inputs[0].producer() if node.inputs[0] is not None else None
         reshape = sole_reader(node.outputs[0])
         if flatten is None or reshape is None or attribute(node, "axis", -1) not in (1, -1):
@@ -89,8 +91,8 @@ def unflatten_softmax(model: ir.Model) -> bool:
         if is_standard(flatten, "Flatten") and (data := _rows_kept_by(flatten, reshape)):
             node.replace_input_with(0, data)
             node.attributes.add(ir.AttrInt64("axis", -1))
-            Editor(model).hand_over(reshape.outputs[0], node.outputs[0])
-            model.graph.remove(reshape, safe=True)
+            editor.hand_over(reshape.outputs[0], node.outputs[0])
+            editor.remove(reshape)
             changed = True
     return changed
 

@@ -7,39 +7,68 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from narrowgauge.errors import ModelError
 from narrowgauge.formats.beside import mapped, part_of, release_all
-from narrowgauge.formats.onnx.quantizing import activations, fusion, opset, simplify, writer
+from narrowgauge.formats.onnx.quantizing import (
+    activations,
+    bodies,
+    fusion,
+    opset,
+    simplify,
+    unfusing,
+    writer,
+)
 from narrowgauge.formats.onnx.quantizing.canonical import OnnxEditor
-from narrowgauge.formats.onnx.quantizing.editor import Editor, drop_unused, name_of
+from narrowgauge.formats.onnx.quantizing.editor import Editor, drop_unused, name_of, open_graphs
 from narrowgauge.formats.onnx.quantizing.network import network_of, spread_float_type
+from narrowgauge.formats.onnx.quantizing.quantized import fold_quantized_weights
+from narrowgauge.formats.onnx.quantizing.weights import store_once
 from narrowgauge.formats.onnx.quantizing.widening import widen_float16
 from narrowgauge.formats.onnx.read import infer_shapes, inline_functions, load_model, name_nodes
 from narrowgauge.formats.onnx.save import save_model
 from narrowgauge.formats.onnx.view import values_of
 from narrowgauge.formats.onnx.weights import external_files
 from narrowgauge.graph.tensor import Array
+from narrowgauge.passes.contractions import CONTRACTIONS, contractions_as_matmul
 from narrowgauge.passes.focus import fold_focus
 from narrowgauge.passes.tokens import select_token_early
 from narrowgauge.platforms.table import Precision
+from narrowgauge.quantize.bodies import LOG_PORT, OPEN_BODIES
 from narrowgauge.quantize.plan import Plan
+from narrowgauge.quantize.source import FOLD_QUANTIZED_WEIGHTS
+
+
+def _contractions_as_matmul(model: ir.Model) -> bool:
+    changed = [
+        contractions_as_matmul(OnnxEditor(model, graph))
+        for graph in open_graphs(model)
+        if any(node.op_type in ("Einsum", "MatMul") for node in graph)
+    ]
+    if any(changed):
+        model.graph.sort()
+        drop_unused(model)
+    return any(changed)
+
 
 # Stored Plans name these and rely on their results: change one only under a new name.
 _REWRITES: dict[str, Callable[[ir.Model], bool]] = {
     "widen-float16": widen_float16,
+    OPEN_BODIES: bodies.open_bodies,
     "fold-constants": simplify.fold_constants,
+    FOLD_QUANTIZED_WEIGHTS: fold_quantized_weights,
+    "unfuse": unfusing.unfuse,
     "split-resize": opset.split_resize,
     "remove-no-ops": simplify.remove_no_ops,
     "unflatten-softmax": simplify.unflatten_softmax,
     "gate-hard-swish": activations.gate_hard_swish,
     "fold-padding": fusion.fold_padding,
     "plain-gemm": fusion.plain_gemm,
+    "split-gemm": unfusing.split_gemm,
+    CONTRACTIONS: _contractions_as_matmul,
     "fold-batch-norm": fusion.fold_batch_norm,
     "batch-norm-as-convolution": fusion.batch_norm_as_convolution,
     "select-token-early": lambda model: select_token_early(OnnxEditor(model)),
     "fold-focus": lambda model: fold_focus(OnnxEditor(model)),
 }
-_INTEGER_OPERATORS = ("QuantizeLinear", "DequantizeLinear", "QLinear", "Integer", "MatMulNBits")
 
 
 class OnnxSource:
@@ -48,7 +77,6 @@ class OnnxSource:
     def __init__(self, path: Path, rewrites: Collection[str], only_these: bool = False) -> None:
         """`rewrites` are the platform's options or, with `only_these`, all that a Plan names."""
         model = load_model(path)
-        _refuse_quantized(model, path)
         self.files = (path, *sorted(map(Path, external_files(model))))
         _map_external_weights(model)
         name_nodes(model)
@@ -105,9 +133,10 @@ class OnnxSource:
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
         model = self._model.clone()
-        editor, values = Editor(model), {each.name: each for each in values_of(model.graph)}
-        ports = {}
-        for tensor in tensors:
+        values = {each.name: each for graph in open_graphs(model) for each in values_of(graph)}
+        editor, ports = Editor(model), {}
+        inner = {name: values[name] for name in tensors if values[name].graph is not model.graph}
+        for tensor in [each for each in tensors if each not in inner]:
             value = values[tensor]
             if value.is_graph_input():
                 value = editor.value(None, "Identity", [value], f"{tensor}/probe")
@@ -115,6 +144,10 @@ class OnnxSource:
                 value.type = ir.TensorType(ir.DataType.FLOAT)
                 model.graph.outputs.append(value)
             ports[tensor] = name_of(value)
+        for tensor, log in bodies.Logs(model, editor).of(inner).items() if inner else ():
+            editor.rename(log, f"{LOG_PORT}{len(ports)}")
+            model.graph.outputs.append(log)
+            ports[tensor] = name_of(log)
         _save(model, path, external=True)  # straight from the source's pages, with no copy
         return ports
 
@@ -123,6 +156,11 @@ class OnnxSource:
         model = (self._for_four_bits if four_bits else self._model).clone()
         writer.Writer(model, self.network, plan).apply()
         drop_unused(model)
+        if self.network.twins and writer.STORE_ONCE in plan.rewrites:
+            store_once(model)
+            drop_unused(model)
+        if OPEN_BODIES in plan.rewrites:
+            bodies.sink_constants(model)
         release_all()  # saving takes several times the file's size
         _save(model, path)
 
@@ -131,15 +169,6 @@ class OnnxSource:
         model = opset.raised(self._model, opset.FOUR_BITS)
         name_nodes(model)
         return model
-
-
-def _refuse_quantized(model: ir.Model, path: Path) -> None:
-    for node in model.graph.all_nodes():
-        if any(part in node.op_type for part in _INTEGER_OPERATORS):
-            raise ModelError(
-                f"{path} is already quantized: it has a {node.op_type} operator. "
-                "Calibrate the float model that it was made from."
-            )
 
 
 def _map_external_weights(model: ir.Model) -> None:

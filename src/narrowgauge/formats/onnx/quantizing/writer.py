@@ -1,29 +1,31 @@
 """Applying a Plan to a prepared model."""
 
-import hashlib
-
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from narrowgauge.formats.onnx.quantizing.conversions import Conversions
+from narrowgauge.formats.onnx.quantizing.dynamic import DynamicKernels
 from narrowgauge.formats.onnx.quantizing.editor import Editor, is_standard, name_of, sole_reader
 from narrowgauge.formats.onnx.quantizing.fusion import is_zero_padding
 from narrowgauge.formats.onnx.quantizing.network import WEIGHTLESS, is_dilated, slope_and_offset
+from narrowgauge.formats.onnx.quantizing.weights import Constants
+from narrowgauge.formats.onnx.view import graphs_of
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.integers import integer_bias, integer_weights
-from narrowgauge.quantize.network import Layer, Network, Role
+from narrowgauge.quantize.network import QUANTIZED, Layer, Network, Role
 from narrowgauge.quantize.plan import Plan
 
 PAD_INPUT_CHANNELS = "pad-input-channels"
 """ONNX Runtime's quickest convolution kernel wants input channels in fours."""
 FLOAT_BIAS = "float-bias"
 """TensorRT scales biases itself."""
-OPTIONS = (PAD_INPUT_CHANNELS, FLOAT_BIAS)
-
-_FLOAT = ir.DataType.FLOAT
+GATHER_INTEGERS = "gather-integers"
+"""Rows are scaled after they are looked up, and not the whole table on loading."""
+STORE_ONCE = "store-once"
+"""Tied weights that the layers read in different layouts."""
+OPTIONS = (PAD_INPUT_CHANNELS, FLOAT_BIAS, GATHER_INTEGERS, STORE_ONCE)
 
 
 class Writer:
@@ -34,21 +36,23 @@ class Writer:
         self._plan = plan
         self._editor = Editor(model)
         self._conversions = Conversions(self._editor, plan)
-        nodes = list(model.graph)
+        self._constants = Constants(self._editor, plan)
+        self._constant = self._constants.of
+        self._dynamic = DynamicKernels(self._editor, self._constants, self._conversions, plan)
+        # A body that was not opened may repeat a name of the main graph.
+        nodes = [node for graph in reversed(graphs_of(model)) for node in graph]
         self._nodes = {name_of(node): node for node in nodes}
         # A placeholder after each node marks where its output's conversions go.
-        self._marks = {}
-        for node in nodes:
-            self._marks[node] = mark = ir.node("Mark", [], num_outputs=0, name="")
-            model.graph.insert_after(node, mark)
-        self._shared: dict[tuple[object, ...], ir.Value] = {}
-        self._last_alias: dict[ir.Value, ir.Value] = {}
+        self._marks = {node: ir.node("Mark", [], num_outputs=0, name="") for node in nodes}
+        for node, mark in self._marks.items():
+            node.append(mark)
 
     def apply(self) -> None:
         for layer in self._network.layers:
             if layer.name in self._plan.layers:
                 self._write(layer)
-        self._editor.graph.remove(list(self._marks.values()))
+        for mark in self._marks.values():
+            self._editor.remove(mark)
         self._conversions.fold_equalization()
         for layer in self._network.layers:
             node, chosen = self._nodes[layer.name], self._plan.layers.get(layer.name)
@@ -66,7 +70,9 @@ class Writer:
         if not chosen.precision.computes_in_integers:
             self._store_weights(layer, node)
         elif chosen.precision is Precision.DYNAMIC:
-            self._dynamic_matmul(layer, node, last)
+            if last is not node:
+                self._float_bias(layer, node)
+            self._dynamic.write(layer, node)
         elif node.op_type == "Pad":
             self._pad(node)
         else:
@@ -90,7 +96,10 @@ class Writer:
         scales = self._plan.layers[layer.name].weight_scales
         assert scales is not None
         node.replace_input_with(
-            1, self._dequantized(node, "weights", weights, scales[:, 0], layer.weights.output_axis)
+            1,
+            self._constants.dequantized(
+                node, "weights", weights, scales[:, 0], layer.weights.output_axis
+            ),
         )
         if layer.bias is None:
             return
@@ -98,7 +107,9 @@ class Writer:
         if stays_an_add or FLOAT_BIAS in self._plan.rewrites:
             self._float_bias(layer, node)
         else:
-            bias = self._dequantized(node, "bias", *integer_bias(layer, self._plan), axis=0)
+            bias = self._constants.dequantized(
+                node, "bias", *integer_bias(layer, self._plan), axis=0
+            )
             self._set_bias(layer, node, bias)
 
     def _may_become_gemm(self, product: ir.Node) -> bool:
@@ -140,69 +151,13 @@ class Writer:
         node.replace_input_with(0, self._conversions.dequantize(padded, tensor, node))
         return np.pad(weights, amounts.T)
 
-    def _dynamic_matmul(self, layer: Layer, node: ir.Node, last: ir.Node) -> None:
-        chosen, data, editor = self._plan.layers[layer.name], node.inputs[0], self._editor
-        assert data is not None
-        assert chosen.weight_scales is not None
-        stored, scale, zero_point = self._conversions.dynamic(data, node)
-        steps = self._constant(node, "scales", chosen.weight_scales[:, 0])
-        weights = self._operand(node, "weights", integer_weights(layer, self._plan)[:, 0].T)
-        name = name_of(node)
-        # It is optional, but ONNX Runtime 1.23 aborts without it under `session.x64quantprecision`.
-        zero = editor.constant(f"{name}/weights_zero_point", np.zeros((), np.int8))
-        product = editor.add(node, "MatMulInteger", [stored, weights, zero_point, zero], name)
-        sums = editor.value(node, "Cast", product.outputs, f"{name}/sums", to=_FLOAT)
-        step = editor.value(node, "Mul", [scale, steps], f"{name}/step")
-        result = editor.value(node, "Mul", [sums, step], f"{name}/scaled")
-        if node.op_type == "Gemm" and chosen.bias is not None:
-            bias = self._constant(node, "bias", chosen.bias)
-            result = editor.value(node, "Add", [result, bias], f"{name}/biased")
-        elif last is not node:
-            self._float_bias(layer, node)
-        editor.hand_over(node.outputs[0], result)
-        editor.remove(node)
-        product.name = name
-
     def _store_weights(self, layer: Layer, node: ir.Node) -> None:
-        """Cast and Mul, unlike DequantizeLinear, are folded on loading, so this costs no time."""
-        chosen, editor, name = self._plan.layers[layer.name], self._editor, name_of(node)
-        assert layer.weights is not None
-        assert chosen.weight_scales is not None
-        integers, scales = integer_weights(layer, self._plan), chosen.weight_scales
-        weights = layer.weights.native(integers)
-        if chosen.precision is Precision.INT4_WEIGHTS:
-            weights = weights.astype(ml_dtypes.int4)
-            block = layer.weights.inputs // scales.shape[1]
-            steps = scales if layer.weights.output_axis == 0 else scales.T
-            if layer.role is not Role.EMBEDDING:
-                inputs = [
-                    self._constant(node, "weights", weights),
-                    self._constant(node, "scales", steps),
-                ]
-                axis = layer.weights.input_axis
-                restored = editor.value(
-                    node,
-                    "DequantizeLinear",
-                    inputs,
-                    f"{name}/restored",
-                    axis=axis,
-                    block_size=block,
-                )
-                node.replace_input_with(1, restored)
-                self._float_bias(layer, node)
-                return
-            weights, steps = weights.reshape(len(weights), -1, block), steps[..., None]
+        if self._plan.layers[layer.name].precision is Precision.INT4_WEIGHTS:
+            self._constants.store_four_bits(layer, node)
+        elif layer.role is Role.EMBEDDING and GATHER_INTEGERS in self._plan.rewrites:
+            self._constants.gather_integers(layer, node, self._marks[node])
         else:
-            others = tuple(set(range(weights.ndim)) - {layer.weights.output_axis})
-            steps = np.expand_dims(scales[:, 0], others)
-        stored = self._constant(node, "weights", weights)
-        cast = editor.value(node, "Cast", [stored], f"{name}/cast", to=_FLOAT)
-        factors = self._constant(node, "scales", steps)
-        restored = editor.value(node, "Mul", [cast, factors], f"{name}/restored")
-        if weights.shape != layer.weights.shape:
-            shape = self._constant(node, "shape", np.array(layer.weights.shape, np.int64))
-            restored = editor.value(node, "Reshape", [restored, shape], f"{name}/joined")
-        node.replace_input_with(0 if layer.role is Role.EMBEDDING else 1, restored)
+            self._constants.store_eight_bits(layer, node)
         self._float_bias(layer, node)
 
     def _float_bias(self, layer: Layer, node: ir.Node) -> None:
@@ -253,7 +208,7 @@ class Writer:
         """ONNX Runtime would quantize a float layer that it finds between two conversions."""
         weighted = is_standard(node, "Conv", "ConvTranspose", "Gemm")
         unfit = is_standard(node, "AveragePool") and layer.role is Role.OPAQUE
-        if not (weighted or unfit) or node.inputs[0] is None:
+        if not (weighted or unfit) or node.inputs[0] is None or layer.obstacle == QUANTIZED:
             return
         maker = node.inputs[0].producer()
         while maker is not None and WEIGHTLESS.get(maker.op_type, (None,))[0] is Role.MOVE:
@@ -265,40 +220,3 @@ class Writer:
         """Unlike an Identity, a Sum of one operand survives the runtime's optimizer."""
         copy = self._editor.value(node, "Sum", node.inputs[:1], f"{node.name}/in_float")
         node.replace_input_with(0, copy)
-
-    def _dequantized(
-        self, node: ir.Node, what: str, stored: Array, scales: Array, axis: int
-    ) -> ir.Value:
-        zeros = np.zeros(len(scales), stored.dtype)
-        if stored.dtype == np.int8:
-            integers = self._operand(node, what, stored)
-            zero_points = self._editor.constant(f"{node.name}/{what}_zero_points", zeros)
-        else:
-            integers = self._constant(node, what, stored)
-            zero_points = self._constant(node, f"{what}_zero_points", zeros)
-        inputs = [integers, self._constant(node, f"{what}_scales", scales), zero_points]
-        name = f"{node.name}/{what}_dequantized"
-        return self._editor.value(node, "DequantizeLinear", inputs, name, axis=axis)
-
-    def _operand(self, node: ir.Node, what: str, data: Array) -> ir.Value:
-        """An integer kernel's int8 weights, under a name that no other kernel reads.
-
-        With `session.x64quantprecision`, ONNX Runtime makes a uint8 twin of each kernel's weights
-        and zero points, and fails if it meets a name twice. A Concat of one operand is folded
-        into a new name on loading, so shared weights are still stored once.
-        """
-        if self._plan.activation_type == "int8":  # TensorRT wants the constant itself
-            return self._editor.constant(f"{node.name}/{what}", data)
-        stored = alias = self._constant(node, what, data)
-        if earlier := self._last_alias.get(stored):  # in a chain, since equal nodes are merged
-            alias = self._editor.value(node, "Concat", [earlier], f"{node.name}/{what}", axis=0)
-        self._last_alias[stored] = alias
-        return alias
-
-    def _constant(self, node: ir.Node, what: str, data: Array) -> ir.Value:
-        """Equal constants are stored once, so that shared weights stay shared."""
-        data = np.ascontiguousarray(data)
-        key = (data.dtype, data.shape, hashlib.sha256(data.view(np.uint8).data).digest())
-        if key not in self._shared:
-            self._shared[key] = self._editor.constant(f"{node.name}/{what}", data)
-        return self._shared[key]

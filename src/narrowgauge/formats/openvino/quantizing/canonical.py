@@ -6,13 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from narrowgauge.formats.openvino.document import End, data_of
+from narrowgauge.formats.openvino.document import End, Network, data_of
 from narrowgauge.formats.openvino.quantizing import editor
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.formats.openvino.quantizing.spelling import spelled_out
 from narrowgauge.graph import Operator
 from narrowgauge.graph.editor import Editor, Node, Op, slices_by_axis
 from narrowgauge.graph.tensor import Array, Shape
+from narrowgauge.passes.contractions import matmul_equation
 
 # Stored Plans rely on what a pass makes of this: widen it only for a pass with a new name.
 _ELEMENTWISE = (
@@ -31,8 +32,10 @@ _WINDOWS = ("Convolution", "GroupConvolution", "MaxPool", "AvgPool")
 
 
 class IrEditor(Editor):
-    def __init__(self, model: Prepared) -> None:
-        self._model, self._ends = model, dict(model.ends)
+    def __init__(self, model: Prepared, edited: editor.Editor | None = None) -> None:
+        """A body comes with its part of the copy that takes the edits."""
+        self._model, self._ends, self._given = model, dict(model.ends), edited
+        self._operators = {each.name: each for each in model.graph.operators}
         self._indices = {name: index for index, name in enumerate(model.names)}
         outputs = (model.names[index] for index in model.graph.outputs)
         super().__init__(map(self._canonical, model.graph.operators), outputs)
@@ -40,7 +43,7 @@ class IrEditor(Editor):
     @cached_property
     def edited(self) -> editor.Editor:
         """The copy that takes the edits."""
-        return editor.Editor(self._model.document)
+        return self._given or editor.Editor(self._model.document)
 
     def shape(self, tensor: str) -> Shape | None:
         index, graph = self._indices[tensor], self._model.graph
@@ -53,6 +56,19 @@ class IrEditor(Editor):
     def constant(self, tensor: str) -> Array | None:
         read = self._model.constant(index := self._indices[tensor])
         return self._model.graph.tensors[index].buffer if read is None else read()
+
+    def equation(self, node: Node) -> str | None:
+        own, model = self._operators[node.name], self._model
+        if not all(map(model.is_float, own.inputs)):
+            return None
+        if own.type == "Einsum":
+            layer = Network(model.document.root).layers[model.ids[node.name]]
+            return data_of(layer)["equation"]
+        shapes = [model.graph.tensors[at].shape for at in own.inputs]
+        if own.type != "MatMul" or node.op is Op.MATMUL or not (shapes[0] and shapes[1]):
+            return None
+        swaps = (own.options.get(f"transpose_{each}") for each in "ab")
+        return matmul_equation((len(shapes[0]), len(shapes[1])), *swaps)
 
     def connect(self, node: Node, slot: int, tensor: str) -> None:
         self.edited.set_input(self._model.ids[node.name], slot, self._ends[tensor])

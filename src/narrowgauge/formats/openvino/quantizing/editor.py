@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from itertools import count
 from xml.etree.ElementTree import Element, SubElement
 
@@ -31,10 +31,21 @@ class Editor:
             new: document.constants[old] for old, new in twins if old in document.constants
         }
         self._files = document.files
-        self.network = Network(self._root)
+        self._stored: dict[bytes, Array] = {}
+        self._enter(self._root)
+
+    def _enter(self, element: Element) -> None:
+        self.network = Network(element)
         self._ids = count(max(self.network.layers) + 1)
         self._names = {layer.get("name") for layer in self.network.layers.values()}
-        self._stored: dict[bytes, Array] = {}
+        self._bodies: dict[tuple[int, str], Editor] = {}
+
+    def body(self, layer: int, tag: str) -> "Editor":
+        """For a body in the same copy."""
+        if (layer, tag) not in self._bodies:
+            self._bodies[layer, tag] = inner = copy(self)
+            inner._enter(self.network.layers[layer].findall(tag)[0])
+        return self._bodies[layer, tag]
 
     def target(self, layer: int, slot: int) -> End:
         """The layer's input port at this position."""
@@ -126,9 +137,11 @@ class Editor:
         element, precision = ELEMENT_TYPES[type_name], PRECISIONS[type_name]
         return self.add("Convert", name, [source], None, precision, destination_type=element)
 
-    def add_result(self, source: End, name: str) -> None:
-        self.network.port(source).set("names", name)
-        self._layer("Result", name, [source], {})
+    def add_result(self, source: End, name: str = "") -> int:
+        """A body's need no name. Gives the layer's id."""
+        if name:
+            self.network.port(source).set("names", name)
+        return id_of(self._layer("Result", name or "result", [source], {}))
 
     def constant(self, name: str, values: Array) -> End:
         """Equal constants are stored once, so that shared weights stay shared."""
@@ -149,6 +162,8 @@ class Editor:
 
     def finish(self) -> Document:
         """Without the layers that nothing reads any more."""
+        for each in self._bodies.values():
+            each.finish()
         network = self.network
         kept = {id for id in network.layers if self.type_of(id) in _ROOTS}
         waiting = list(kept)

@@ -1,20 +1,23 @@
 """Which of OpenVINO's layers have an integer form, and what each needs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from narrowgauge.formats.openvino.operator_table import KEEP_VALUES, layer_of
+from narrowgauge.formats.openvino.operator_table import KEEP_VALUES, RECURRENT, layer_of
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.graph import Kind, Operator
 from narrowgauge.graph.tensor import Shape
 from narrowgauge.graph.work import Work, WorkCounter, open_operands, resized
 from narrowgauge.passes.layers import (
+    already_quantized,
     assembled,
     convolution,
     embedding,
+    storable,
     weighted,
     with_bias,
+    with_stored,
     without_idle,
 )
 from narrowgauge.platforms.table import Precision
@@ -33,10 +36,19 @@ MOVERS = frozenset(KEEP_VALUES - {"Broadcast"} | {"Interpolate", "Pad"})
 
 _BINARY = ("Add", "Subtract", "Multiply")
 _CONVOLUTIONS = ("Convolution", "GroupConvolution", "ConvolutionBackpropData")
+_EITHER = (-1, -2)
+# Where each type may have weights: by slot, the axes whose channels can each have a scale.
+_SLOTS: dict[str, dict[int, tuple[int, ...]]] = {
+    **{type: {slot: (-2,), slot + 1: (-2,)} for type, slot in RECURRENT.items()},
+    **{type: {1: (0,)} for type in _CONVOLUTIONS},
+    **{type: {0: _EITHER, 1: _EITHER} for type in ("MatMul", "Einsum")},
+    "GroupConvolutionBackpropData": {1: (0, 1, 2)},
+    "DeformableConvolution": {2: (0,)},
+}
 
 
 def network_of(model: Prepared) -> Network:
-    """The prepared IR as the quantizer sees it."""
+    """One level of the prepared IR, as the quantizer sees it."""
     graph = model.graph
     layers = [_layer_of(model, each) for each in graph.operators if each.type != "ShapeOf"]
     work = _other_work(model, {each.name for each in layers if each.role is Role.WEIGHTED})
@@ -50,6 +62,7 @@ def network_of(model: Prepared) -> Network:
     }
     has_state = any(each.type == "Assign" for each in graph.operators)
     network = Network(without_idle(layers, work), inputs, outputs, {}, work, has_state)
+    network = replace(network, rounded=_rounded_ranges(model))
     fills = {
         each.name: float(fill().item())
         for each in graph.operators
@@ -59,8 +72,21 @@ def network_of(model: Prepared) -> Network:
     return assembled(network, clamps, fills)
 
 
+def _rounded_ranges(model: Prepared) -> dict[str, tuple[float, float]]:
+    """Of the activations that come from a FakeQuantize, or go to nothing but one."""
+    found = {}
+    for each in model.graph.operators:
+        if each.type == "FakeQuantize" and each.options.get("levels") == 256:
+            limits = [read() for at in each.inputs[1:] if (read := model.constant(at))]
+            if [limit.size for limit in limits] == [1] * 4:
+                found[model.names[each.outputs[0]]] = limits[2].item(), limits[3].item()
+                if model.sole_reader(each.inputs[0]):
+                    found[model.names[each.inputs[0]]] = limits[0].item(), limits[1].item()
+    return found
+
+
 def _other_work(model: Prepared, counted: set[str]) -> OtherWork:
-    names = WorkCounter(model.with_bodies).by_operator().keys() - counted
+    names = WorkCounter(model.with_bodies).by_operator().keys() - counted - model.bodies.keys()
     sized_by = {
         model.names[tensor.index]: tensor.index
         for operator in model.graph.operators
@@ -99,10 +125,15 @@ def _layer_of(model: Prepared, operator: Operator) -> Layer:
         return _embedding(model, operator, opaque)
     if not opaque.inputs:
         return opaque
-    if operator.type in _CONVOLUTIONS:
-        return _convolution(model, operator, replace(opaque, kind=operator.kind))
-    if operator.type == "MatMul":
-        return _matmul(model, operator, replace(opaque, kind=Kind.MATMUL))
+    if operator.type in _SLOTS and len(operator.inputs) > 1:
+        layer = opaque
+        if any(_is_rounded(model, operator.inputs[slot]) for slot in _SLOTS[operator.type]):
+            return already_quantized(opaque)
+        if operator.type in _CONVOLUTIONS:
+            layer = _convolution(model, operator, replace(opaque, kind=operator.kind))
+        elif operator.type == "MatMul":
+            layer = _matmul(model, operator, replace(opaque, kind=Kind.MATMUL))
+        return layer if layer.weights else with_stored(layer, _operands(model, operator))
     data = operator.inputs if operator.type in (*_BINARY, "Concat") else operator.inputs[:1]
     if opaque.inputs != _activations(model, data):
         return opaque
@@ -111,6 +142,22 @@ def _layer_of(model: Prepared, operator: Operator) -> Layer:
     if len(opaque.inputs) == len(data) and _only_moves(model, operator):
         return replace(opaque, role=Role.MOVE, obstacle="")
     return opaque
+
+
+def _is_rounded(model: Prepared, index: int) -> bool:
+    """Whether these are weights that the model holds, or rounds, in integers."""
+    while index in model.graph.fixed and (maker := model.graph.producers.get(index)):
+        if maker.type in ("FakeQuantize", "FakeConvert"):
+            return True
+        index = maker.inputs[0]
+    return index in model.graph.fixed and model.constant(index) is None
+
+
+def _operands(model: Prepared, operator: Operator) -> Iterator[Weights | None]:
+    for slot, axes in _SLOTS[operator.type].items():
+        index = operator.inputs[slot]
+        if (read := model.constant(index)) and (shape := model.fixed_shape(index)):
+            yield storable(model.names[index], shape, axes, read)
 
 
 def _only_moves(model: Prepared, operator: Operator) -> bool:

@@ -1,34 +1,59 @@
-"""An IR's top level, with the names that Plans use and the way back to its XML."""
+"""An IR's top level or a body, with the names that Plans use and the way back to its XML."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from narrowgauge.formats.openvino.document import Document, Network, id_of
+from narrowgauge.formats.openvino.document import Document, Network, bodies_of, id_of
 from narrowgauge.formats.openvino.read import graph_of, operator_layers, tensor_ends
-from narrowgauge.graph import Operator
+from narrowgauge.graph import Operator, Subgraph
 from narrowgauge.graph.naming import distinct_names
 from narrowgauge.graph.tensor import Array
+from narrowgauge.quantize.bodies import told_apart
 
 Reader = Callable[[], Array]
 
 _FLOATS = ("FLOAT32", "FLOAT16", "BFLOAT16", "FLOAT64")
 _RESHAPES = ("Convert", "Reshape", "Squeeze", "Unsqueeze")
+_CALLERS = ("If", "Loop", "TensorIterator")
+_HEAVY = re.compile("Convolution|MatMul|Einsum|Cell$|Sequence$")
 
 
 class Prepared:
-    def __init__(self, document: Document) -> None:
+    def __init__(
+        self, document: Document, opens: bool = False, taken: set[str] | None = None
+    ) -> None:
+        """With `opens`, so are the bodies with heavy layers. A body avoids the names `taken`."""
         self.document = document
         self.with_bodies = graph_of(document)
         self.graph = graph = self.with_bodies.main
         self.names = distinct_names(graph)
         """Of the tensors, by index."""
+        if taken is None:
+            taken = {*self.names, *(each.name for each in graph.operators)}
+        else:
+            self.names = [told_apart(each, taken) for each in self.names]
+            self.graph = graph = _with_operators_apart(graph, taken, self.names)
+            subgraphs = (graph, *self.with_bodies.subgraphs[1:])
+            self.with_bodies = replace(self.with_bodies, subgraphs=subgraphs)
         network = Network(document.root)
         self.ends = dict(zip(self.names, tensor_ends(network), strict=True))
         """The output port of each tensor."""
         layers = zip(graph.operators, operator_layers(network), strict=True)
         self.ids = {operator.name: id_of(layer) for operator, layer in layers}
+        self.bodies: dict[str, dict[str, Prepared]] = defaultdict(dict)
+        """The opened ones, by their caller's name and their tag."""
+        for operator in graph.operators if opens else ():
+            for body in bodies_of(network.layers[self.ids[operator.name]]):
+                types = (each.attrib["type"] for each in body.iter("layer"))
+                if operator.type in _CALLERS and any(map(_HEAVY.search, types)):
+                    # Every step of a TensorIterator must give a log of one length.
+                    deeper = operator.type != "TensorIterator"
+                    inner = Document(body, document.constants, document.files)
+                    self.bodies[operator.name][body.tag] = Prepared(inner, deeper, taken)
         self._readers: dict[int, list[Operator]] = defaultdict(list)
         for operator in graph.operators:
             if operator.type != "ShapeOf":
@@ -74,3 +99,11 @@ class Prepared:
             return None if order is None else lambda: first().transpose(order or None)
         second = self.constant(maker.inputs[1])
         return None if second is None else lambda: first() * second()
+
+
+def _with_operators_apart(graph: Subgraph, taken: set[str], tensors: list[str]) -> Subgraph:
+    """An operator may share its name with its own body's tensor."""
+    others = taken.difference(tensors)
+    operators = tuple(replace(e, name=told_apart(e.name, others)) for e in graph.operators)
+    taken |= others
+    return replace(graph, operators=operators)

@@ -1,24 +1,27 @@
 """An OpenVINO IR as the quantizer's Source."""
 
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
 from copy import copy
 from functools import partial
 from pathlib import Path
 
-from narrowgauge.errors import ModelError
 from narrowgauge.files import scratch_folder
 from narrowgauge.formats.openvino.document import Document, load_document, save_document
 from narrowgauge.formats.openvino.quantizing import writer
 from narrowgauge.formats.openvino.quantizing.canonical import IrEditor
 from narrowgauge.formats.openvino.quantizing.editor import Editor
+from narrowgauge.formats.openvino.quantizing.logs import logs_of
 from narrowgauge.formats.openvino.quantizing.network import network_of
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.formats.openvino.quantizing.shuffles import fuse_shuffles
 from narrowgauge.formats.openvino.quantizing.widening import widen_float16
+from narrowgauge.passes.contractions import CONTRACTIONS, contractions_as_matmul
 from narrowgauge.passes.focus import fold_focus
 from narrowgauge.passes.tokens import select_token_early
+from narrowgauge.quantize.bodies import LOG_PORT, OPEN_BODIES, with_bodies
+from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.plan import Plan
 
 
@@ -26,15 +29,29 @@ def _shared(rewrite: Callable[[IrEditor], bool], model: Prepared) -> Document | 
     return editor.edited.finish() if rewrite(editor := IrEditor(model)) else None
 
 
+def _levels(model: Prepared, editor: Editor) -> Iterator[tuple[Prepared, Editor]]:
+    """The top level and the opened bodies, each with its part of the editor's copy."""
+    yield model, editor
+    for caller, bodies in model.bodies.items():
+        for tag, body in bodies.items():
+            yield from _levels(body, editor.body(model.ids[caller], tag))
+
+
+def _contractions_as_matmul(model: Prepared) -> Document | None:
+    editor = Editor(model.document)
+    changed = [contractions_as_matmul(IrEditor(*each)) for each in _levels(model, editor)]
+    return editor.finish() if any(changed) else None
+
+
 # Stored Plans name these and rely on their results: change one only under a new name.
 _REWRITES: dict[str, Callable[[Prepared], Document | None]] = {
     "widen-float16": widen_float16,
+    CONTRACTIONS: _contractions_as_matmul,
     "select-token-early": partial(_shared, select_token_early),
     "fuse-shuffles": fuse_shuffles,
     "fold-focus": partial(_shared, fold_focus),
 }
 _ALWAYS = ("widen-float16",)
-_QUANTIZERS = ("FakeQuantize", "FakeConvert")
 
 
 class IrSource:
@@ -45,19 +62,24 @@ class IrSource:
     def __init__(self, document: Document, rewrites: Collection[str]) -> None:
         """`rewrites` are the optional ones that may be made."""
         self.files = document.files
-        for layer in document.root.iter("layer"):
-            if layer.get("type") in _QUANTIZERS:
-                raise ModelError(
-                    f"{self.files[0]} is already quantized: it has a {layer.get('type')} layer. "
-                    "Calibrate the float model that it was made from."
-                )
-        self._model = Prepared(document)
-        self.rewrites: tuple[str, ...] = ()
+        self._opens = OPEN_BODIES in rewrites
+        model = Prepared(document, self._opens)
+        self.rewrites: tuple[str, ...] = (OPEN_BODIES,) if model.bodies else ()
         for name, rewrite in _REWRITES.items():
-            if (name in rewrites or name in _ALWAYS) and (rewritten := rewrite(self._model)):
-                self._model = Prepared(rewritten)
+            if (name in rewrites or name in _ALWAYS) and (rewritten := rewrite(model)):
+                model = Prepared(rewritten, self._opens)
                 self.rewrites += (name,)
-        self.network = network_of(self._model)
+        self._classify(model)
+
+    def _classify(self, model: Prepared) -> None:
+        self._model, self._networks = model, dict[Prepared, Network]()
+
+        def whole(level: Prepared) -> Network:
+            self._networks[level] = network_of(level)
+            bodies = {name: [*map(whole, each.values())] for name, each in level.bodies.items()}
+            return with_bodies(self._networks[level], bodies)
+
+        self.network = whole(model)
 
     @classmethod
     def converted(
@@ -82,8 +104,7 @@ class IrSource:
         edit(editor := self.view())
         twin = copy(self)
         twin._origin, twin.rewrites = self, (*self.rewrites, *rewrites)
-        twin._model = Prepared(editor.edited.finish())
-        twin.network = network_of(twin._model)
+        twin._classify(Prepared(editor.edited.finish(), self._opens))
         return twin
 
     def write_part(
@@ -107,15 +128,20 @@ class IrSource:
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
         editor = Editor(self._model.document)
-        ports = {tensor: f"narrowgauge_probe_{index}" for index, tensor in enumerate(tensors)}
-        for tensor, port in ports.items():
+        logs, ports = logs_of(self._model, editor, set(tensors)), {}
+        for index, tensor in enumerate(tensors):
+            port = ports[tensor] = f"{LOG_PORT if tensor in logs else 'narrowgauge_probe_'}{index}"
             # A copy, so that the model's own inputs and outputs keep their names.
-            editor.add_result(editor.convert(self._model.ends[tensor], f"{port}/copy"), port)
+            end = logs.get(tensor) or self._model.ends[tensor]
+            editor.add_result(editor.convert(end, f"{port}/copy"), port)
         save_document(editor.finish(), path)
         return ports
 
     def write(self, plan: Plan, path: Path) -> None:
-        save_document(writer.applied(self._model, self.network, plan), path)
+        editor = Editor(self._model.document)
+        for level, part in _levels(self._model, editor):
+            writer.write(level, part, self._networks[level], plan)
+        save_document(editor.finish(), path)
 
 
 def adopt_names(document: Document, known: Mapping[str, str]) -> None:

@@ -9,13 +9,14 @@ from collections.abc import Mapping
 import ml_dtypes
 import numpy as np
 
-from narrowgauge.formats.openvino.document import Document, End
+from narrowgauge.formats.openvino.document import End
 from narrowgauge.formats.openvino.quantizing.editor import Editor
 from narrowgauge.formats.openvino.quantizing.network import POOLS, bias_shape
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.graph import Kind
+from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.integers import integer_weights
+from narrowgauge.quantize.integers import along_outputs, integer_weights, stored_weights
 from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.plan import Plan
 
@@ -119,17 +120,33 @@ def _fake_quantize(editor: Editor, source: End, tensor: str, plan: Plan) -> End:
     return editor.add("FakeQuantize", f"{tensor}/rounded", inputs, levels="256")
 
 
-def applied(model: Prepared, network: Network, plan: Plan) -> Document:
-    """A copy of the IR, quantized as the Plan says."""
-    editor, ends = Editor(model.document), dict(model.ends)
+def write(model: Prepared, editor: Editor, network: Network, plan: Plan) -> None:
+    """Quantize one level of the IR as the Plan says. `network` is that level's own."""
+    ends = dict(model.ends)
     for name, id in model.ids.items():
         editor.network.layers[id].set("name", name)  # as told apart, where the file repeats one
-    for layer in network.layers:
-        if layer.weights is not None and layer.name in plan.layers:
+    for layer in (each for each in network.layers if each.weights and each.name in plan.layers):
+        if layer.role is Role.STORAGE:
+            _store_weights(editor, model, layer, plan)
+        else:
             _write_weights(editor, model.ids[layer.name], layer, plan)
             _write_bias(editor, model, ends, layer, plan)
     round_activations(editor, model.ids, ends, network, plan)
-    return editor.finish()
+
+
+def _store_weights(editor: Editor, model: Prepared, layer: Layer, plan: Plan) -> None:
+    for weights, integers, scales in stored_weights(layer, plan):
+        restored = _restored(editor, layer.name, integers, along_outputs(weights, scales), True)
+        for target in editor.readers(model.ends[weights.name]):
+            if target[0] == model.ids[layer.name]:
+                editor.connect(restored, target)
+
+
+def _restored(editor: Editor, name: str, stored: Array, steps: Array, in_float: bool) -> End:
+    """A quotient is folded into floats on loading, and a product is left to integer kernels."""
+    widened = editor.convert(editor.constant(f"{name}/weights", stored), f"{name}/widened")
+    factors = editor.constant(f"{name}/scales", 1 / steps if in_float else steps)
+    return editor.add("Divide" if in_float else "Multiply", f"{name}/restored", [widened, factors])
 
 
 def _write_weights(editor: Editor, id: int, layer: Layer, plan: Plan) -> None:
@@ -147,19 +164,15 @@ def _write_weights(editor: Editor, id: int, layer: Layer, plan: Plan) -> None:
     elif layer.role is Role.EMBEDDING or layer.kind is Kind.MATMUL:
         stored, steps = integers[:, 0], scales
     else:
-        others = [axis for axis in range(len(weights.shape)) if axis != weights.output_axis]
-        stored, steps = weights.native(integers), np.expand_dims(scales[:, 0], others)
+        stored, steps = weights.native(integers), along_outputs(weights, scales[:, 0])
         if layer.type == "GroupConvolution":
             stored, steps = (
                 each.reshape(weights.groups, -1, *each.shape[1:]) for each in (stored, steps)
             )
-    widened = editor.convert(editor.constant(f"{name}/weights", stored), f"{name}/widened")
-    # A quotient is folded into floats on loading. Given a product, a convolution would turn
-    # integer whenever its input happens to be rounded for another reader.
+    # Given a product, a convolution would turn integer whenever its input happens to be rounded
+    # for another reader.
     in_float = bool(weights.window) and not chosen.precision.computes_in_integers
-    factors = editor.constant(f"{name}/scales", 1 / steps if in_float else steps)
-    scaling = "Divide" if in_float else "Multiply"
-    restored = editor.add(scaling, f"{name}/restored", [widened, factors])
+    restored = _restored(editor, name, stored, steps, in_float)
     if chosen.precision is Precision.INT4_WEIGHTS:
         shape = (weights.outputs, weights.inputs)
         inputs = [restored, editor.constant(f"{name}/shape", np.array(shape, np.int64))]

@@ -35,6 +35,13 @@ class Value:
     def is_float(self) -> bool:
         return bool(self.table.type == "FLOAT32")
 
+    @property
+    def is_quantized(self) -> bool:
+        parameters = self.table.quantization
+        if parameters is None or str(self.table.type).startswith("FLOAT"):
+            return False
+        return bool(parameters.details or (parameters.scale is not None and parameters.scale.any()))
+
 
 @dataclass(frozen=True)
 class Node:
@@ -70,9 +77,8 @@ class Body:
     """Of the source file's tensors, by index."""
 
     def copy(self) -> "Body":
-        return replace(
-            self, values=dict(self.values), nodes=list(self.nodes), outputs=list(self.outputs)
-        )
+        nodes, inputs, outputs = list(self.nodes), list(self.inputs), list(self.outputs)
+        return replace(self, values=dict(self.values), nodes=nodes, inputs=inputs, outputs=outputs)
 
     def add(self, wanted: str, value: Value) -> str:
         name = wanted
@@ -106,8 +112,9 @@ class Body:
         """What the file holds for each constant, be it behind operators that only unpack it."""
         found = {name: value for name, value in self.values.items() if value.data is not None}
         for node in self.nodes:
-            if node.type in UNPACKERS and node.input(0) in found:
-                found[node.name] = found[node.input(0)]
+            stored = found.get(node.input(0)) if node.type in UNPACKERS else None
+            if stored and not stored.is_quantized:
+                found[node.name] = stored
         return found
 
     def drop_unused(self) -> None:

@@ -12,6 +12,7 @@ from narrowgauge.formats.tflite.quantizing.spelling import spelled_out
 from narrowgauge.formats.tflite.values import values_of
 from narrowgauge.graph.editor import Editor, Node, Op
 from narrowgauge.graph.tensor import Array, Shape
+from narrowgauge.passes.contractions import matmul_equation
 
 # Stored Plans rely on what a pass makes of this: widen it only for a pass with a new name.
 _ELEMENTWISE = (
@@ -53,6 +54,12 @@ class TfliteEditor(Editor):
             return None
         is_float = self._before[tensor].is_float
         return floats_of(stored) if is_float else values_of(stored.table, stored.data)
+
+    def equation(self, node: Node) -> str | None:
+        if node.op is not Op.PRODUCT or not all(self._before[e].is_float for e in node.inputs):
+            return None
+        first, second = (len(self._before[each].shape) for each in node.inputs)
+        return matmul_equation((first, second), node.axes[0] == -2, node.axes[1] == -1)
 
     def connect(self, node: Node, slot: int, tensor: str) -> None:
         old = self._body.nodes[at := self._place(node)]

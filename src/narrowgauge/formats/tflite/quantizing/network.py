@@ -1,33 +1,47 @@
 """A subgraph as the quantizer's Network."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from narrowgauge.formats.tflite.document import Document, bodies_of
-from narrowgauge.formats.tflite.operator_table import layer_of
+from narrowgauge.formats.tflite.operator_table import RECURRENT, layer_of
 from narrowgauge.formats.tflite.quantizing import operators
 from narrowgauge.formats.tflite.quantizing.body import ABSENT, Body, Node, floats_of
 from narrowgauge.formats.tflite.read import graph_of
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Shape
 from narrowgauge.graph.work import Work, WorkCounter
-from narrowgauge.passes.layers import assembled, embedding, weighted
+from narrowgauge.passes.layers import (
+    already_quantized,
+    assembled,
+    embedding,
+    storable,
+    weighted,
+    with_stored,
+)
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.network import CONTROL_FLOW, Layer, Network, OtherWork, Role, Weights
 
 AS_INT8, AS_INT16, AS_FLOAT = "/int8", "/int16", "/float"
 """Added to a tensor's name for its copy in another type."""
 
+INTEGER_EMBEDDINGS = "integer-tables"
+"""A table has one scale, and its rows come out as integers."""
+STACKED_WEIGHTS = "store-stacked-weights"
+"""A BATCH_MATMUL's constant is weights, and not an operand that is rounded as activations are."""
+
 _SMALLEST_EMBEDDING = 1024
+_ROUNDERS = ("QUANTIZE", "DEQUANTIZE", "FAKE_QUANT")
 
 
-def network_of(document: Document, body: Body, row_scales: bool) -> Network:
-    """Without `row_scales` a table has one scale, and its rows come out as integers."""
-    view = _View(body, row_scales)
+def network_of(document: Document, body: Body, rewrites: Collection[str]) -> Network:
+    """Of one subgraph. `rewrites` may hold the two options above."""
+    view = _View(body, rewrites)
     layers = [view.layer(node) for node in body.nodes if view.is_layer(node)]
     work = _other_work(document, body, {each.name for each in layers if each.role is Role.WEIGHTED})
     if document.format == "circle":
@@ -45,6 +59,7 @@ def network_of(document: Document, body: Body, row_scales: bool) -> Network:
         work,
         any(each.type == "ASSIGN_VARIABLE" for each in body.nodes)
         or any(each.table.is_variable for each in body.values.values()),
+        rounded=_rounded_ranges(body),
     )
     fills = {
         each.name: float(floats_of(view.constants[each.input(2)]).item())
@@ -52,6 +67,21 @@ def network_of(document: Document, body: Body, row_scales: bool) -> Network:
         if each.type == "PADV2" and each.input(2) in view.constants
     }
     return assembled(network, {}, fills)  # its clamps are fused already
+
+
+def _rounded_ranges(body: Body) -> dict[str, tuple[float, float]]:
+    """Of the activations that come from a conversion, or go to nothing but one."""
+    found, readers = {}, Counter(name for node in body.nodes for name in node.inputs)
+    for node in (each for each in body.nodes if each.type in ("QUANTIZE", "DEQUANTIZE")):
+        real, stored = (node.input(0), node.name)[:: 1 if node.type == "QUANTIZE" else -1]
+        table = body.values[stored].table
+        is_plain = body.values[stored].is_quantized and table.type in ("INT8", "UINT8")
+        if is_plain and len(table.quantization.scale) == 1:
+            limits, step = np.iinfo(str(table.type).lower()), float(table.quantization.scale[0])
+            middle = int(np.sum(table.quantization.zero_point))
+            if real == node.name or readers[real] == 1:
+                found[real] = (limits.min - middle) * step, (limits.max - middle) * step
+    return found
 
 
 def _other_work(document: Document, body: Body, counted: set[str]) -> OtherWork:
@@ -89,10 +119,18 @@ def _other_work(document: Document, body: Body, counted: set[str]) -> OtherWork:
 
 
 class _View:
-    def __init__(self, body: Body, row_scales: bool) -> None:
-        self._body = body
-        self._row_scales = row_scales
+    def __init__(self, body: Body, rewrites: Collection[str]) -> None:
+        self._body, self._rewrites = body, rewrites
         self.constants = body.stored_constants()
+        self._rounded = {name for name, value in self.constants.items() if value.is_quantized}
+        """Weights that the model holds, or rounds, in integers."""
+        for node in body.nodes:
+            is_fixed = node.input(0) in self._rounded or node.input(0) in self.constants
+            if node.type in _ROUNDERS and is_fixed and node.name not in self.constants:
+                self._rounded.add(node.name)
+
+    def _is_quantized(self, node: Node) -> bool:
+        return node.type in operators.WITH_WEIGHTS and not self._rounded.isdisjoint(node.inputs)
 
     def floats(self, names: list[str] | tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name for name in names if name != ABSENT and self._body.values[name].is_float)
@@ -100,7 +138,7 @@ class _View:
     def is_layer(self, node: Node) -> bool:
         touches_floats = bool(self.floats((*node.inputs, *node.outputs)))
         is_idle = node.name in self.constants or node.type in operators.SHAPE_READERS
-        return touches_floats and not is_idle
+        return (touches_floats or self._is_quantized(node)) and not is_idle
 
     def layer(self, node: Node) -> Layer:
         custom = node.code.custom_code if node.code and node.type == "CUSTOM" else None
@@ -114,9 +152,16 @@ class _View:
             # The model's output keeps its name, so the operator that converts it goes by that.
             folded=copies if node.name in self._body.outputs else (),
         )
+        varying = tuple(name for name in layer.inputs if name not in self.constants)
+        if self._is_quantized(node):
+            return already_quantized(replace(layer, inputs=varying))
         if obstacle := self._obstacle(node):
-            varying = tuple(name for name in layer.inputs if name not in self.constants)
-            return replace(layer, inputs=varying, precisions=frozenset(), obstacle=obstacle)
+            opaque = replace(layer, inputs=varying, precisions=frozenset(), obstacle=obstacle)
+            return self._stored(node, opaque)
+        if STACKED_WEIGHTS in self._rewrites and node.type == "BATCH_MATMUL":
+            stacked = replace(layer, inputs=varying, kind=Kind.MATMUL)
+            if (stored := self._stored(node, stacked)).weights:
+                return stored
         if node.type in operators.WEIGHTED:
             return self._weighted(node, layer)
         if rows := self._embedding(node, layer):
@@ -131,6 +176,25 @@ class _View:
             return replace(layer, role=Role.ACTIVATION_MATMUL, kind=Kind.MATMUL)
         role = Role.MOVE if node.type in operators.MOVES else Role.ARITHMETIC
         return replace(layer, role=role, fixed_output=operators.FIXED_OUTPUTS.get(node.type))
+
+    def _stored(self, node: Node, layer: Layer) -> Layer:
+        """With whatever weights it has that no static kernel takes."""
+        axes = operators.STORED.get(node.type) or dict.fromkeys(RECURRENT.get(node.type, ()), 0)
+        names = {slot: node.input(slot) for slot in axes if node.input(slot) != ABSENT}
+        held = {
+            slot: (name, self.constants[name].shape, partial(floats_of, self.constants[name]))
+            for slot, name in names.items()
+            if name in self.constants and self._body.values[name].is_float
+        }
+        found = [
+            storable(name, shape, [axes[at]], read) for at, (name, shape, read) in held.items()
+        ]
+        is_hybrid = node.type in operators.HYBRID and held.keys() == names.keys() - {0}
+        is_hybrid &= not any(map(node.input, operators.BESIDE_MATRICES.get(node.type, ())))
+        if not (is_hybrid and any(found) and node.option("kernel_type") != "BASIC"):
+            return with_stored(layer, found)
+        whole = (Weights(n, (1, math.prod(shape)), 0, 1, read) for n, shape, read in held.values())
+        return with_stored(layer, whole, dynamic=True)
 
     def _can_be_int16(self, node: Node) -> bool:
         if node.type not in operators.SUMMING:
@@ -176,7 +240,7 @@ class _View:
         return replace(weighted(layer, form.kind, data, weights, form.versions), bias=bias)
 
     def _embedding(self, node: Node, layer: Layer) -> Layer | None:
-        if not self._row_scales or node.type not in operators.EMBEDDINGS:
+        if INTEGER_EMBEDDINGS in self._rewrites or node.type not in operators.EMBEDDINGS:
             return None
         name = node.input(operators.EMBEDDINGS[node.type][0])
         stored = self.constants.get(name)
@@ -187,6 +251,8 @@ class _View:
 
 
 def _on_onert(layer: Layer) -> Layer:
+    if layer.role is Role.STORAGE:
+        return replace(layer, precisions=frozenset(), obstacle="has no integer form")
     if layer.role is Role.OPAQUE:
         return layer
     grouped = layer.type == "CONV_2D" and layer.weights is not None and layer.weights.groups > 1

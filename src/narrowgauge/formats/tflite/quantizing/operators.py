@@ -35,6 +35,23 @@ WEIGHTED = {
 EMBEDDINGS = {"GATHER": (0, 1), "EMBEDDING_LOOKUP": (1, 0)}
 """The inputs that hold the table and the indices."""
 
+HYBRID = {
+    **dict.fromkeys(("LSTM", "BIDIRECTIONAL_SEQUENCE_LSTM"), 3),
+    **dict.fromkeys(("UNIDIRECTIONAL_SEQUENCE_LSTM", "SVDF"), 2),
+    **dict.fromkeys(("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_RNN"), 2),
+    "BATCH_MATMUL": 1,
+}
+"""They take float data with int8 weights that have one scale, from this version on."""
+BESIDE_MATRICES = {
+    **dict.fromkeys(("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"), (9, 10, 11)),
+    "BIDIRECTIONAL_SEQUENCE_LSTM": (9, 10, 11, 26, 27, 28, *range(40, 48)),
+    "BIDIRECTIONAL_SEQUENCE_RNN": (10, 11),
+}
+"""Peepholes and auxiliary weights, which a hybrid kernel would want in integers too."""
+STORED = {"CONV_3D": {1: -1}, "CONV_3D_TRANSPOSE": {1: -2}, "BATCH_MATMUL": {0: -2, 1: -1}}
+"""By slot, the axis whose channels each have a scale, where weights are only stored in int8."""
+WITH_WEIGHTS = frozenset({*WEIGHTED, *EMBEDDINGS, *HYBRID, *STORED})
+
 
 def _versions(version: int, types: str) -> dict[str, int]:
     return dict.fromkeys(types.split(), version)

@@ -10,6 +10,7 @@ from narrowgauge.formats.tflite.document import bodies_of
 from narrowgauge.formats.tflite.flatbuffer import changed
 from narrowgauge.formats.tflite.quantizing.body import ABSENT, Body, Node, Value, floats_of
 from narrowgauge.formats.tflite.quantizing.canonical import TfliteEditor
+from narrowgauge.passes.contractions import CONTRACTIONS, contractions_as_matmul
 from narrowgauge.passes.focus import fold_focus
 from narrowgauge.passes.tokens import select_token_early
 
@@ -160,6 +161,14 @@ def constant_shapes(main: Body, _: Sequence[Body]) -> bool:
     return _each_node(main, rule)
 
 
+def contractions_as_fully_connected(main: Body, bodies: Sequence[Body]) -> bool:
+    """For the products that `matmul_as_fully_connected` leaves."""
+    if changed := contractions_as_matmul(TfliteEditor(main)):
+        main.drop_unused()
+        matmul_as_fully_connected(main, bodies)
+    return changed
+
+
 def _shared(rewrite: Callable[[TfliteEditor], bool]) -> Rewrite:
     return lambda main, _: rewrite(TfliteEditor(main))
 
@@ -172,6 +181,7 @@ ALWAYS: dict[str, Rewrite] = {
     "explicit-flatten": explicit_flatten,
 }
 ON_REQUEST: dict[str, Rewrite] = {
+    CONTRACTIONS: contractions_as_fully_connected,
     "global-pool-as-mean": global_pool_as_mean,
     "constant-shapes": constant_shapes,
     "select-token-early": _shared(select_token_early),

@@ -1,33 +1,41 @@
 """A TFLite or circle file as the quantizer's Source."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
-from narrowgauge.errors import ModelError
-from narrowgauge.formats.tflite.document import Document, load_document
+from narrowgauge.formats.tflite.document import load_document
 from narrowgauge.formats.tflite.flatbuffer import changed
 from narrowgauge.formats.tflite.quantizing import operators
+from narrowgauge.formats.tflite.quantizing.bodies import called_by, logs_of, renamed, worth_opening
 from narrowgauge.formats.tflite.quantizing.body import Body, Value, body_of
 from narrowgauge.formats.tflite.quantizing.canonical import TfliteEditor
-from narrowgauge.formats.tflite.quantizing.network import AS_INT8, network_of
-from narrowgauge.formats.tflite.quantizing.rewrites import ALWAYS, ON_REQUEST
+from narrowgauge.formats.tflite.quantizing.network import (
+    AS_INT8,
+    INTEGER_EMBEDDINGS,
+    STACKED_WEIGHTS,
+    network_of,
+)
+from narrowgauge.formats.tflite.quantizing.rewrites import ALWAYS, ON_REQUEST, inline_composites
 from narrowgauge.formats.tflite.quantizing.saving import save
 from narrowgauge.formats.tflite.quantizing.writer import PORT_TYPES, Writer
 from narrowgauge.graph.naming import unique_names
+from narrowgauge.passes.contractions import CONTRACTIONS
+from narrowgauge.quantize.bodies import LOG_PORT, OPEN_BODIES, with_bodies
+from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.plan import Plan
 
-_INTEGER_EMBEDDINGS = "integer-tables"
+_OPTIONS = (*PORT_TYPES, INTEGER_EMBEDDINGS, STACKED_WEIGHTS)
+_IN_BODIES = (*ALWAYS, CONTRACTIONS)
 
 
 class TfliteSource:
-    """It quantizes the subgraph that samples run: the first that has a signature."""
+    """Its main subgraph is the one that samples run: the first that has a signature."""
 
     def __init__(self, path: Path, rewrites: Collection[str], only_these: bool = False) -> None:
         """`rewrites` are the platform's options or, with `only_these`, all that a Plan names."""
         self._document = document = load_document(path)
-        _refuse_quantized(document, path)
         self.format, self.files = document.format, document.files
         self._bodies = [body_of(document, each) for each in document.model.subgraphs]
         signatures = document.model.signature_defs
@@ -36,16 +44,47 @@ class TfliteSource:
         main = self._bodies[self._main]
         wanted = {*rewrites, *(() if only_these else ALWAYS)}
         if self.format == "circle":
-            wanted.discard("global-pool-as-mean")  # onert has the pool in int8, and not the mean
+            # onert has the pool in int8 and not the mean, and no dynamic kernels.
+            wanted -= {"global-pool-as-mean", OPEN_BODIES, CONTRACTIONS, STACKED_WEIGHTS}
         applied = [
             name
             for name, rewrite in (ALWAYS | ON_REQUEST).items()
             if name in wanted and rewrite(main, self._bodies)
         ]
         main.drop_unused()
-        options = (name for name in (*PORT_TYPES, _INTEGER_EMBEDDINGS) if name in wanted)
-        self.rewrites = (*applied, *options)
-        self.network = network_of(document, main, _INTEGER_EMBEDDINGS not in wanted)
+        self._opened = self._open_bodies() if OPEN_BODIES in wanted else []
+        options = (name for name in _OPTIONS if name in wanted)
+        self.rewrites = (*applied, *[OPEN_BODIES] * bool(self._opened), *options)
+        self._classify()
+
+    def _open_bodies(self) -> list[int]:
+        """Their rewrites go by this one's name."""
+        bodies, taken = self._bodies, set(self._bodies[self._main].values)
+        called = {at for body in bodies for node in body.nodes for at in called_by(node)}
+        for index in sorted((called | self._others) - {self._main}):
+            inline_composites(bodies[index], bodies)  # their heavy layers may all be in those
+        opened = worth_opening(bodies, self._main, self._others)
+        for index in opened:
+            for name in _IN_BODIES:
+                (ALWAYS | ON_REQUEST)[name](bodies[index], bodies)
+            bodies[index].drop_unused()
+            bodies[index] = renamed(bodies[index], taken)
+        return opened
+
+    def _classify(self) -> None:
+        self._networks = {
+            index: network_of(self._document, self._bodies[index], self.rewrites)
+            for index in (self._main, *self._opened)
+        }
+        self.network = self._with_bodies(self._main, sorted(self._others))
+
+    def _with_bodies(self, index: int, entries: Sequence[int] = ()) -> Network:
+        called = {node.name: called_by(node) for node in self._bodies[index].nodes}
+        bodies = {
+            caller: [self._with_bodies(each) for each in indices if each in self._opened]
+            for caller, indices in {**called, "": entries}.items()
+        }
+        return with_bodies(self._networks[index], bodies)
 
     def view(self) -> TfliteEditor:
         return TfliteEditor(self._bodies[self._main])
@@ -56,7 +95,7 @@ class TfliteSource:
         twin._bodies[self._main] = main = self._bodies[self._main].copy()
         edit(TfliteEditor(main))
         main.drop_unused()
-        twin.network = network_of(self._document, main, _INTEGER_EMBEDDINGS not in self.rewrites)
+        twin._classify()
         return twin
 
     def write_part(
@@ -80,18 +119,24 @@ class TfliteSource:
         return ports
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
-        bodies = list(self._bodies)
-        bodies[self._main] = main = bodies[self._main].copy()
+        bodies = [each.copy() for each in self._bodies]
+        main = bodies[self._main]
+        inner = {at: [e for e in tensors if e in bodies[at].values] for at in self._opened}
+        sources = {name: name for name in tensors if name in main.values}
+        for number, (name, log) in enumerate(logs_of(bodies, self._main, inner).items()):
+            main.values[log] = Value(changed(main.values[log].table, name=f"{LOG_PORT}{number}"))
+            sources[name] = log
         signed = {
             main.source_names[port.tensor_index]: port.name
             for each in reversed(self._document.model.signature_defs)
             if each.subgraph_index == self._main
             for port in each.outputs
         }
-        main.outputs += [name for name in tensors if name not in main.outputs]
+        main.outputs += [name for name in sources.values() if name not in main.outputs]
         if signed:
-            added = [name for name in tensors if name not in signed]
-            labels = unique_names([*signed.values(), *added], ["tensor"] * len([*signed, *added]))
+            added = [name for name in sources.values() if name not in signed]
+            wanted = [*signed.values(), *(main.values[name].table.name for name in added)]
+            labels = unique_names(wanted, ["tensor"] * len(wanted))
             more = dict(zip(added, labels[len(signed) :], strict=True))
             ports = signed | more
         else:
@@ -99,28 +144,19 @@ class TfliteSource:
             labels, more = unique_names(names, ["tensor"] * len(names)), {}
             ports = dict(zip(main.outputs, labels, strict=True))
         save(self._document, bodies, path, {self._main: more})
-        return {name: ports[name] for name in tensors}
+        return {name: ports[source] for name, source in sources.items()}
 
     def write(self, plan: Plan, path: Path) -> None:
         bodies = list(self._bodies)
-        bodies[self._main] = bodies[self._main].copy()
-        writer = Writer(bodies[self._main], self.network, plan)
-        writer.apply()
-        for index in self._others if self.format == "tflite" else ():
-            bodies[index] = with_stand_ins(bodies[index], writer.stand_ins)
+        writers = {}
+        for index, network in self._networks.items():
+            bodies[index] = bodies[index].copy()
+            writers[index] = Writer(bodies[index], network, plan, is_main=index == self._main)
+            writers[index].apply()
+        # As a Plan that names no OPEN_BODIES has it.
+        for index in self._others - writers.keys() if self.format == "tflite" else ():
+            bodies[index] = with_stand_ins(bodies[index], writers[self._main].stand_ins)
         save(self._document, bodies, path)
-
-
-def _refuse_quantized(document: Document, path: Path) -> None:
-    for tensor in (each for subgraph in document.model.subgraphs for each in subgraph.tensors):
-        parameters = tensor.quantization
-        if parameters is None or str(tensor.type).startswith("FLOAT"):
-            continue
-        if parameters.details or (parameters.scale is not None and parameters.scale.any()):
-            raise ModelError(
-                f"{path} is already quantized: its tensor {tensor.name!r} is {tensor.type}, with a "
-                "scale. Calibrate the float model that it was made from."
-            )
 
 
 def with_stand_ins(original: Body, stand_ins: Mapping[tuple[int, tuple[int, ...]], Value]) -> Body:

@@ -29,12 +29,14 @@ _FILL = 2
 
 
 class Writer:
-    def __init__(self, body: Body, network: Network, plan: Plan) -> None:
+    def __init__(self, body: Body, network: Network, plan: Plan, is_main: bool) -> None:
+        """`network` is that of this subgraph alone."""
         self._body = body
         self._network = network
         self._plan = plan
         self._constants = body.stored_constants()
-        self._ports = {name: self._port(name) for name in (*network.inputs, *network.outputs)}
+        ports = (*network.inputs, *network.outputs)
+        self._ports = {name: self._port(name) if is_main else FLOAT for name in ports}
         self._activations = Activations(body, plan, self._ports)
         self.stand_ins: dict[tuple[int, tuple[int, ...]], Value] = {}
         """Integer weights that dequantize to the source's, by its buffer and shape."""
@@ -52,6 +54,8 @@ class Writer:
                 written = self._in_forms(node, layer)
             elif layer.role is Role.EMBEDDING:
                 written = self._embedding(node, layer)
+            elif layer.role is Role.STORAGE:
+                written = self._stored(node, layer)
             elif layer.role is Role.WEIGHTED:
                 written = self._weighted(node, layer)
             else:
@@ -126,6 +130,18 @@ class Writer:
             )
         version = max(version, operators.KEEPING_DIMENSIONS if node.option("keep_num_dims") else 1)
         return replace(node, inputs=tuple(inputs), version=max(node.version, version), table=table)
+
+    def _stored(self, node: Node, layer: Layer) -> Node:
+        """A hybrid kernel reads the integers, and any other a DEQUANTIZE of them."""
+        body, node, new = self._body, self._in_forms(node, layer), {}
+        is_hybrid = self._plan.layers[layer.name].precision is Precision.DYNAMIC
+        for weights, values, scales in integers.stored_weights(layer, self._plan):
+            name, parameters = weights.name, quantization(body, scales, axis=weights.output_axis)
+            value = body.constant(values.reshape(body.values[name].shape), parameters)
+            stored = body.add(name + AS_INT8, value)
+            new[name] = stored if is_hybrid else dequantized(body, stored, name + AS_FLOAT)
+        version = max(node.version, operators.HYBRID[node.type] if is_hybrid else 1)
+        return replace(node, inputs=tuple(new.get(e, e) for e in node.inputs), version=version)
 
     def _weights(self, layer: Layer) -> Value:
         weights, chosen = layer.weights, self._plan.layers[layer.name]

@@ -1,0 +1,100 @@
+"""Any product of an activation and constant weights, as the one form that has integer kernels.
+
+That is the activation times a matrix, along its last axis. Transposes and reshapes do the rest.
+"""
+
+import math
+import re
+from string import ascii_letters
+
+import numpy as np
+
+from narrowgauge.graph.editor import Editor, Node, Op
+from narrowgauge.graph.tensor import Array, Shape
+from narrowgauge.passes.building import Term
+from narrowgauge.quantize.bodies import AS_MATMUL
+
+CONTRACTIONS = "contractions-as-matmul"
+
+
+def matmul_equation(ranks: tuple[int, int], swap_left: object, swap_right: object) -> str:
+    """The Einsum that a product of matrices, vectors or stacks of them stands for."""
+    left = "k" if ranks[0] == 1 else "...km" if swap_left else "...mk"
+    right = "k" if ranks[1] == 1 else "...nk" if swap_right else "...kn"
+    return f"{left},{right}->...{'m' * (ranks[0] > 1)}{'n' * (ranks[1] > 1)}"
+
+
+def contractions_as_matmul(editor: Editor) -> bool:
+    """Weights that differ along an axis of the batch are no one matrix, and are left."""
+    moved: dict[str, str] = {}
+    for node in editor.nodes:
+        if not (equation := editor.equation(node)) or len(node.inputs) != 2:
+            continue
+        constants = [editor.constant(each) for each in node.inputs]
+        slot = int(constants[0] is None)
+        weights, data = constants[slot], node.inputs[1 - slot]
+        if weights is None or weights.dtype != np.float32 or constants[1 - slot] is not None:
+            continue
+        shapes = [weights.shape if at == slot else editor.shape(data) for at in (0, 1)]
+        if weights.size and (terms := _labels(equation, shapes)):
+            shape = shapes[1 - slot] or (None,) * len(terms[1 - slot])
+            term = Term(editor, f"{node.name}/", moved.get(data, data), shape)
+            labels = terms[1 - slot], terms[slot], terms[2]
+            if result := _contracted(node, term, weights, *labels):
+                moved[node.outputs[0]] = result.name
+                editor.redirect(node.outputs[0], result.name)
+    for old, new in moved.items():
+        if old in editor.outputs:
+            editor.replace_output(old, new)
+    return bool(moved)
+
+
+def _labels(equation: str, shapes: list[Shape | None]) -> list[str] | None:
+    """A letter for each axis of both operands and the result; None where a rank is unknown."""
+    given, arrow, result = equation.replace(" ", "").partition("->")
+    spare = "".join(each for each in ascii_letters if each not in equation)
+    terms, most = [], 0
+    for term, shape in zip(given.split(","), shapes, strict=True):
+        if "..." in term:
+            if shape is None or (count := len(shape) - len(term) + len("...")) < 0:
+                return None
+            term, most = term.replace("...", spare[:count][::-1]), max(most, count)
+        terms.append(term)
+    if not arrow:
+        once = (each for each in re.findall(r"\w", given) if given.count(each) == 1)
+        result = "..." + "".join(sorted(once))
+    terms.append(result.replace("...", spare[:most][::-1]))
+    return terms if all(len(set(each)) == len(each) for each in terms) else None
+
+
+def _contracted(
+    node: Node, data: Term, weights: Array, left: str, right: str, result: str
+) -> Term | None:
+    sizes = dict(zip(right, weights.shape, strict=True))
+    kept = [each for each in left if each in result]
+    summed = [each for each in left if each not in result]
+    made = [each for each in result if each not in left]
+    others = [each for each in right if each not in (*summed, *made)]
+    given = dict(zip(left, data.shape, strict=True))
+    is_summed = summed and all(e in sizes and given[e] in (None, sizes[e]) for e in summed)
+    if not is_summed or not made or any(sizes[each] != 1 for each in others):
+        return None
+    width = math.prod(sizes[each] for each in summed)
+    order = [right.index(each) for each in (*others, *summed, *made)]
+    matrix = np.ascontiguousarray(weights.transpose(order)).reshape(width, -1)
+    rows = _transposed(data, [left.index(each) for each in (*kept, *summed)])
+    if len(summed) > 1:
+        rows = rows.reshape(*[0] * len(kept), width)
+    editor, shape = data.editor, (*rows.shape[:-1], matrix.shape[1])
+    inputs = rows.name, editor.add_constant(f"{node.name}/weights", matrix)
+    name = editor.add(Node(node.name + AS_MATMUL, Op.PRODUCT, inputs, ()), shape)
+    product = Term(editor, data.prefix, name, shape)
+    if len(made) > 1:
+        product = product.reshape(*[0] * len(kept), *(sizes[each] for each in made))
+    return _transposed(product, [[*kept, *made].index(each) for each in result])
+
+
+def _transposed(term: Term, order: list[int]) -> Term:
+    if order == sorted(order):
+        return term
+    return term.then(Op.TRANSPOSE, tuple(term.shape[each] for each in order), axes=tuple(order))

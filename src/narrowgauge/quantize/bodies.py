@@ -1,0 +1,110 @@
+"""The bodies of branches and loops, as layers of the network that calls them.
+
+A tensor in a body has any number of values in one run. A probe gives them as a log: a flat float
+tensor that holds, for each value, its shape, `END_OF_SHAPE` and its elements. Logs can be joined
+end to end, which is all that it takes to get one out of a branch or a loop in any format.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from narrowgauge.graph.tensor import Array, Shape
+from narrowgauge.graph.work import Work
+from narrowgauge.quantize.network import Body, Layer, Network, OtherWork
+from narrowgauge.quantize.statistics import Statistics
+
+OPEN_BODIES = "open-bodies"
+"""The rewrite. Without it, control flow is one opaque layer."""
+
+LOG_PORT = "narrowgauge_log_"
+"""Begins the name of a probe's port that gives a log."""
+END_OF_SHAPE, NO_ENTRY = -1.0, -2.0
+"""The second stands in for a log with nothing in it, since not every runtime takes empty ones."""
+
+AS_MATMUL = "#matmul"
+_ADDED_ENDING = re.compile(rf"(#\d+|{AS_MATMUL})+$")
+
+
+def told_apart(name: str, taken: set[str]) -> str:
+    """Claims a name for something in a body. Files keep them apart only within one graph."""
+    found, count = name, 1
+    while found in taken:
+        count += 1
+        found = f"{name}#{count}"
+    taken.add(found)
+    return found
+
+
+def name_in_file(name: str) -> str:
+    """Of the operator that a layer stands for."""
+    return _ADDED_ENDING.sub("", name)
+
+
+def entries(log: Array) -> Iterator[Array]:
+    """The values in a log."""
+    at, shape = 0, list[int]()
+    while at < len(log):
+        mark, at = log[at], at + 1
+        if mark == END_OF_SHAPE:
+            size = math.prod(shape)
+            yield log[at : at + size].reshape(shape)
+            at, shape = at + size, []
+        elif mark != NO_ENTRY:
+            shape.append(int(mark))
+
+
+def runs_of(layer: Layer, statistics: Statistics) -> float:
+    """How often it runs in one run of the model, on average."""
+    if layer.body is None:
+        return 1.0
+    seen = statistics.get(layer.body.witness)
+    return seen.samples / seen.runs if seen and seen.runs else 0.0
+
+
+def with_bodies(outer: Network, bodies: Mapping[str, Sequence[Network]]) -> Network:
+    """`bodies` go by their callers' names. Those under "" are entry points that no sample runs."""
+    if not any(bodies.values()):
+        return outer
+    inner = {
+        caller: [layer for each in called for layer in _called_by(caller, each)]
+        for caller, called in bodies.items()
+    }
+    layers = []
+    for layer in outer.layers:
+        if called := bodies.get(layer.name):
+            layers += inner.pop(layer.name)
+            results = (tensor for each in called for tensor in each.outputs)
+            inputs = tuple(dict.fromkeys((*layer.inputs, *results)))
+            layer = replace(layer, inputs=inputs, obstacle="only runs its bodies")
+        layers.append(layer)
+    parts = [outer, *(each for called in bodies.values() for each in called)]
+    return Network(
+        (*layers, *(layer for rest in inner.values() for layer in rest)),
+        outer.inputs,
+        outer.outputs,
+        {name: read for each in parts for name, read in each.constants.items()},
+        _joined([each.other_work for each in parts], {name for name in bodies if bodies[name]}),
+        any(each.has_state for each in parts),
+        {name: data for each in parts for name, data in each.padded.items()},
+        {name: span for each in parts for name, span in each.rounded.items()},
+    )
+
+
+def _called_by(caller: str, body: Network) -> Iterator[Layer]:
+    own = [each for each in body.layers if each.body is None and each.is_heavy]
+    witness = next((tensor for each in own for tensor in each.outputs), "")
+    for layer in body.layers:
+        place = layer.body or Body((), witness)
+        yield replace(layer, body=Body((caller, *place.callers), caller and place.witness))
+
+
+def _joined(parts: Sequence[OtherWork], callers: set[str]) -> OtherWork:
+    def count(shapes: Mapping[str, Shape]) -> dict[str, Work]:
+        own = ({name: shapes[name] for name in each.sized_by if name in shapes} for each in parts)
+        found = map(OtherWork.at, parts, own)
+        return {name: work for each in found for name, work in each.items()}
+
+    layers = frozenset(name for each in parts for name in each.layers) - callers
+    return OtherWork(layers, tuple(name for each in parts for name in each.sized_by), count)

@@ -1,0 +1,176 @@
+"""No heavy layer is left behind, in any format that has it. The bare runtimes are the judges."""
+
+import numpy as np
+import onnx
+import pytest
+
+import narrowgauge
+from tests.conformance import onnx_models, tflite_models
+from tests.conformance.test_formats_alike import files_of
+from tests.support import needs
+from tests.support.bare_runtimes import interpreter, run_bare
+
+SUFFIXES = {"onnx": ".onnx", "onnx-to-ir": ".xml", "tflite": ".tflite"}
+CASES = {
+    f"{route}: {name}": (route, model)
+    for route, models in (
+        ("onnx", onnx_models.MODELS | onnx_models.FUSED),
+        ("onnx-to-ir", onnx_models.MODELS),
+        ("tflite", tflite_models.MODELS),
+    )
+    for name, model in models.items()
+}
+
+
+def calibrated(route, model, folder, samples=None, **options):
+    needs.module({"onnx-to-ir": "openvino", "tflite": "ai_edge_litert"}.get(route, "onnxruntime"))
+    options = {"search": False, "output": folder / f"out{SUFFIXES[route]}", "threads": 1} | options
+    return narrowgauge.calibrate(model.write(folder), samples or model.samples(24), **options)
+
+
+def decibels(result, samples):
+    expected, found = (
+        np.concatenate([run_bare(path, each)["y"].ravel() for each in samples])
+        for path in (result.output.parent / result.model, result.output)
+    )
+    return 10 * np.log10(np.sum(expected**2) / np.sum((found - expected) ** 2))
+
+
+def weight_bytes(result):
+    """Without the graph, which in models this small is much of the file."""
+    graph = narrowgauge.load(result.output)
+    tensors = (each for subgraph in graph.subgraphs for each in subgraph.tensors)
+    return sum({e.buffer_index: e.memory_size for e in tensors if e.is_constant}.values())
+
+
+def weight_count(result):
+    graph = narrowgauge.load(result.model)
+    tensors = (each for subgraph in graph.subgraphs for each in subgraph.tensors)
+    distinct = {each.buffer.tobytes() for each in tensors if each.is_constant}
+    return sum(map(len, distinct)) / 4
+
+
+def precisions(result):
+    return {each.name: each.precision for each in result.layers if each.has_weights}
+
+
+def with_first(value, model, count=24, seed=0):
+    """Samples that all take one branch."""
+    samples = model.samples(count, seed)
+    for each in samples:
+        each["x"].flat[0] = value
+    return samples
+
+
+@pytest.mark.parametrize("objective", ["latency", "size"])
+@pytest.mark.parametrize("case", CASES)
+def test_every_weight_is_stored_once_in_8_bits_and_the_outputs_stay_close(
+    case, objective, tmp_path
+):
+    route, model = CASES[case]
+    result = calibrated(route, model, tmp_path, objective=objective)
+    assert "float" not in precisions(result).values()
+    assert weight_bytes(result) < 1.45 * weight_count(result)
+    assert 24 < decibels(result, model.samples(6, seed=1)) < 70
+    executed = {each.name: each.executed for each in result.layers}
+    assert {executed[name] for name in model.integer.get(route, ())} <= {"int8"}
+    assert not result.unreached
+    again = result.output.with_stem("again")
+    narrowgauge.apply(result.model, result.plan, again)
+    assert files_of(again) == files_of(result.output)
+
+
+@pytest.mark.parametrize("case", [e for e in CASES if e.endswith((": if", "lstm", "tied", "while"))])
+def test_a_search_takes_them_with_every_move(case, tmp_path):
+    route, model = CASES[case]
+    options = {"search": True, "objective": "size", "allow": "all", "timing_iterations": 2}
+    options |= {"metric": "relative-error", "threshold": 8, "isolate": False}
+    result = calibrated(route, model, tmp_path, model.samples(60), **options)
+    assert result.verdict in ("met", "inconclusive")
+    assert decibels(result, model.samples(6, seed=1)) > 20
+
+
+@pytest.mark.parametrize("route", SUFFIXES)
+def test_a_body_is_observed_and_counted_as_often_as_it_runs(route, tmp_path):
+    model = CASES[f"{route}: {'while' if route == 'tflite' else 'loop that grows, with an if'}"][1]
+    result = calibrated(route, model, tmp_path, with_first(1, model))
+    shares = [each.work_share for each in result.layers if each.has_weights]
+    assert shares == pytest.approx([0.5, 0.5])
+    assert set(precisions(result).values()) == {"int8-dynamic" if route == "onnx" else "int8"}
+
+
+@pytest.mark.parametrize("route", SUFFIXES)
+def test_a_branch_that_no_sample_reaches_gets_what_needs_no_statistics(route, tmp_path):
+    model = CASES[f"{route}: if"][1]
+    result = calibrated(route, model, tmp_path, with_first(-1, model))
+    found = sorted(precisions(result)[name] for name in result.unreached)
+    assert found == ["int8-weights" if route == "onnx-to-ir" else "int8-dynamic", "int8-weights"]
+    assert any("No calibration sample reached 2 of the layers" in each for each in result.notes)
+    assert weight_bytes(result) < 1.45 * weight_count(result)
+    assert decibels(result, with_first(1, model, 4, seed=1)) > 24
+
+
+@pytest.mark.parametrize("route", ["onnx", "tflite"])
+@pytest.mark.parametrize(
+    ("excluded", "in_float"),
+    [("own", {"own"}), ("shared", {"shared", "shared#2"}), (None, {"own", "shared", "shared#2"})],
+)
+def test_a_layer_in_a_body_is_excluded_by_its_name_or_its_callers(
+    route, excluded, in_float, tmp_path
+):
+    name = excluded or {"onnx": "branch", "tflite": "y"}[route]
+    found = precisions(calibrated(route, CASES[f"{route}: if"][1], tmp_path, exclude=name))
+    assert {name for name in found if found[name] == "float"} == in_float
+
+
+def test_an_einsum_is_excluded_by_its_name_and_by_its_type(tmp_path):
+    model = onnx_models.MODELS["einsum"]
+    found = precisions(calibrated("onnx", model, tmp_path, exclude="split"))
+    assert found == {"split#matmul": "float", "join#matmul": "int8-dynamic"}
+    result = calibrated("onnx", model, tmp_path, exclude_types="Einsum")
+    assert result.verdict == "keep-float"
+
+
+def test_another_signature_shares_the_8_bit_weights_and_still_runs(tmp_path):
+    model = tflite_models.SIGNED
+    result = calibrated("tflite", model, tmp_path)
+    assert [precisions(result)[each] for each in result.unreached] == ["int8-dynamic", "int8-weights"]
+    assert weight_bytes(result) < 1.45 * weight_count(result)
+    x = model.samples(1, seed=1)[0]["x"]
+    found = interpreter(result.output).get_signature_runner("second")(x=x)["y"]
+    np.testing.assert_allclose(found, x @ onnx_models.A.T @ onnx_models.B.T, atol=0.08)
+
+
+@pytest.mark.parametrize(
+    ("model", "operator"),
+    [
+        (onnx_models.MODELS["lstm"], "DynamicQuantizeLSTM"),
+        (onnx_models.FUSED["transformer"], "QAttention"),
+        (onnx_models.MODELS["einsum"], None),
+    ],
+)
+def test_a_runtimes_own_operator_is_named_and_can_be_forbidden(model, operator, tmp_path):
+    def added(result):
+        before, after = (onnx.load(each).graph.node for each in (result.model, result.output))
+        return {e.op_type for e in after if e.domain} - {e.op_type for e in before}
+
+    result = calibrated("onnx", model, tmp_path)
+    assert added(result) == set(result.runtime_operators) == {operator} - {None}
+    assert any("--standard-operators" in each for each in result.notes) == bool(operator)
+    result = calibrated("onnx", model, tmp_path, standard_operators=True)
+    assert added(result) == set(result.runtime_operators) == set()
+    assert weight_bytes(result) < 1.45 * weight_count(result)
+
+
+@pytest.mark.parametrize("route", SUFFIXES)
+def test_a_partly_quantized_model_keeps_what_it_has(route, tmp_path):
+    model = tflite_models.AWARE if route == "tflite" else onnx_models.AWARE
+    result = calibrated(route, model, tmp_path)
+    first, second = precisions(result).values()
+    assert (first, second[:4]) == ("kept", "int8")
+    assert decibels(result, model.samples(6, seed=1)) > 30
+    if route == "onnx":
+        stored = [onnx.numpy_helper.to_array(e) for e in onnx.load(result.output).graph.initializer]
+        trained = np.rint(onnx_models.A / np.float32(0.01))
+        assert any(each.dtype == np.int8 and np.array_equal(each, trained) for each in stored)
+        assert result.size < 0.35 * result.float_size
