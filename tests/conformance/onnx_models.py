@@ -72,7 +72,7 @@ MODELS = {
                     p = Tanh (h)  [shared] out = MatMul (p, a) }}>
         }}""",
         {"a": A, "b": B, "c": C, **BRANCHING},
-        integer={"onnx": ["before", "shared", "shared#2", "own"], "onnx-to-ir": ["before"]},
+        integer=both("before"),
     ),
     "convolutions in an if": Model(
         f"""net (float[1, 32, 6, 6] x) => (float[1, 32, 6, 6] y) {{
@@ -138,13 +138,14 @@ MODELS = {
         {"onnx": ["stack"]},
     ),
     "gemm": Model(
-        """net (float[64, 8] x) => (float[96, 8] y) {
-            [one] p = Gemm <transA = 1, alpha = 0.5, beta = 2.0> (x, a, c)
-            [two] y = Gemm <transA = 1, transB = 1, alpha = 3.0> (b, p)
+        """net (float[1, 64] x) => (float[1, 96] y) {
+            column = Transpose (x)  level = ReduceMean (x)
+            [one] p = Gemm <transA = 1, alpha = 0.5, beta = 2.0> (column, a, level)
+            [two] q = Gemm <transA = 1, transB = 1, alpha = 3.0> (b, p)  y = Transpose (q)
         }""",
-        {"a": kernel(64, 128), "b": kernel(128, 96), "c": kernel(8, 1)},
-        (64, 8),
-        both("one#matmul", "two#matmul"),
+        {"a": kernel(64, 128), "b": kernel(128, 96)},
+        (1, 64),
+        {"onnx": ["one#matmul", "two#matmul"], "onnx-to-ir": ["one", "two#matmul"]},
     ),
     "grouped transposed convolution": Model(
         """net (float[1, 64, 6, 6] x) => (float[1, 64, 8, 8] y) {

@@ -110,6 +110,14 @@ def test_a_branch_that_no_sample_reaches_gets_what_needs_no_statistics(route, tm
     assert decibels(result, with_first(1, model, 4, seed=1)) > 24
 
 
+def test_the_profile_shows_the_kernels_in_the_branch_that_ran(tmp_path):
+    model = onnx_models.MODELS["if"]
+    result = calibrated("onnx", model, tmp_path, with_first(1, model))
+    executed = [each.executed for each in result.layers if each.has_weights]
+    assert sorted(executed, key=str) == [None, "int8", "int8", "int8"]
+    assert result.integer_share == pytest.approx(1)
+
+
 @pytest.mark.parametrize("route", ["onnx", "tflite"])
 @pytest.mark.parametrize(
     ("excluded", "in_float"),

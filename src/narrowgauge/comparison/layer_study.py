@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from narrowgauge.comparison.errors import ErrorStudy, Watched
 from narrowgauge.comparison.ports import Twin
@@ -61,12 +61,14 @@ def study_layers(
     with progress.step("Profiling both models"):
         study.float_kernels = _profile(reference, timed, study.notes)
         study.kernels = _profile(other, twin.feed(timed), study.notes)
+    if next(samples.read(indices[:1])).stream:
+        study.notes.append("The layers' errors are those of each stream's first step.")
     with scratch_folder() as scratch:
         try:
             with progress.step("Matching tensors"):
                 errors = ErrorStudy(reference, other, twin, example, error.class_axes, scratch)
             with progress.step("Comparing layers", len(indices)) as advance:
-                for _ in infer(errors, samples.read(indices)):
+                for _ in infer(errors, (replace(e, stream=None) for e in samples.read(indices))):
                     advance()
         except ModelError as cause:
             # Both models ran, so what the runtime refuses is a part that we cut.

@@ -1,8 +1,8 @@
 """The work that is done on a few samples at a time, alike on this machine and on a worker."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
@@ -47,44 +47,53 @@ class Observation:
     observers: Mapping[str, Observer]
 
     def __call__(self, probe: Runnable, samples: Iterable[Sample]) -> Statistics:
-        observer = _ObservedProbe(probe, self)
+        statistics: Statistics = {}
+
+        def observe(inputs: Mapping[str, Array], found: Outputs) -> None:
+            tensors = {
+                tensor: entries(found[port]) if port.startswith(LOG_PORT) else [found[port]]
+                for tensor, port in self.ports.items()
+            }
+            accumulate(statistics, tensors, self.observers, attention_mask(inputs))
+
+        first = next(samples := iter(samples))
         # BLAS threads spin after each product, on the cores that the runtime needs next.
         with threadpool_limits(limits=1, user_api="blas"):
-            for _ in infer(observer, map(observer.noting_state, samples)):
+            for _ in infer(_Watched(probe, first, watch=observe), chain([first], samples)):
                 pass
-            for seen in observer.statistics.values():
+            for seen in statistics.values():
                 if seen.channels is not None:
                     seen.channels.products()  # so that groups add up alike wherever they were run
-        return observer.statistics
+        return statistics
 
 
-class _ObservedProbe:
-    outputs: tuple[Port, ...] = ()
+class _Watched:
+    """Gives only the named outputs and a stream's state: a probe's others may have no batch axis.
 
-    def __init__(self, probe: Runnable, wanted: Observation) -> None:
-        self.statistics: Statistics = {}
-        self.state: Iterable[str] = ()
-        """The outputs that a stream's next step needs."""
-        self.inputs = probe.inputs
-        self._probe, self._wanted = probe, wanted
+    `watch` sees each run's inputs and all of its outputs.
+    """
 
-    def noting_state(self, sample: Sample) -> Sample:
-        self.state = sample.stream.state.values() if sample.stream else ()
-        return sample
+    def __init__(
+        self,
+        session: Runnable,
+        sample: Sample,
+        names: Sequence[str] = (),
+        watch: Callable[[Mapping[str, Array], Outputs], None] = lambda *_: None,
+    ) -> None:
+        kept = {*names, *(sample.stream.state.values() if sample.stream else ())}
+        self.inputs = session.inputs
+        self.outputs = tuple(port for port in session.outputs if port.name in kept)
+        self._session, self._watch = session, watch
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        return self._observed(inputs, self._probe.run(inputs))
+        return self._seen(inputs, self._session.run(inputs))
 
     def resume(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        return self._observed(inputs, resumed(self._probe)(inputs))
+        return self._seen(inputs, resumed(self._session)(inputs))
 
-    def _observed(self, inputs: Mapping[str, Array], everything: Outputs) -> Outputs:
-        tensors = {
-            tensor: entries(everything[port]) if port.startswith(LOG_PORT) else [everything[port]]
-            for tensor, port in self._wanted.ports.items()
-        }
-        accumulate(self.statistics, tensors, self._wanted.observers, attention_mask(inputs))
-        return {name: everything[name] for name in self.state}
+    def _seen(self, inputs: Mapping[str, Array], everything: Outputs) -> Outputs:
+        self._watch(inputs, everything)
+        return {port.name: everything[port.name] for port in self.outputs}
 
 
 @dataclass(frozen=True)
@@ -97,5 +106,5 @@ class Control:
     @classmethod
     def of(cls, session: Runnable, sample: Sample, names: Sequence[str] = ()) -> "Control":
         """With `names`, only those outputs are compared."""
-        _, outputs = next(infer(session, [sample]))
-        return cls(sample, {name: outputs[name] for name in names or outputs})
+        narrowed = _Watched(session, sample, names) if names else session
+        return cls(sample, next(infer(narrowed, [sample]))[1])

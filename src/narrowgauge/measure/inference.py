@@ -102,6 +102,11 @@ def fixed_batch(ports: Sequence[Port]) -> int | None:
     return next((port.shape[0] for port in ports if port.shape), None)
 
 
+def has_open_batch(ports: Sequence[Port]) -> bool:
+    """Whether samples can be stacked. A flag of shape [1], say, holds for a whole run."""
+    return all(port.shape[0] is None for port in ports if port.shape)
+
+
 def _batches(samples: Iterable[Sample], size: int) -> Iterator[list[Sample]]:
     """Runs of at most `size` samples whose shapes agree."""
     for _, alike in groupby(samples, _shapes):
@@ -118,7 +123,8 @@ def _run(session: Runnable, rows: list[Mapping[str, Array]], fixed: int | None) 
     first = rows[0]
     size = fixed or len(rows)
     # A sample may fill the first axis by itself, where that axis is not a batch.
-    if size == 1 or any(value.shape[:1] != (1,) for value in first.values() if value.ndim):
+    is_whole = any(value.shape[:1] != (1,) for value in first.values() if value.ndim)
+    if size == 1 or is_whole or not (fixed or has_open_batch(session.inputs)):
         return [_real(session, row) for row in rows]
     padded = rows + [first] * (size - len(rows))
     outputs = _real(

@@ -15,7 +15,7 @@ import numpy as np
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import ModelError
 from narrowgauge.graph.tensor import Array, Port
-from narrowgauge.measure.inference import Runnable, fixed_batch, infer
+from narrowgauge.measure.inference import Runnable, has_open_batch, infer
 from narrowgauge.measure.output_error import OutputError, mean_error, powers, sqnr
 from narrowgauge.measure.outputs import attention_mask, token_mask
 
@@ -32,7 +32,7 @@ _WORSE = 1.5
 def depends_on_batch(session: Runnable, samples: Sequence[Sample]) -> bool | None:
     """Whether a sample's outputs change with its neighbours. None where it takes no batch."""
     rows = all(value.shape[:1] in ((), (1,)) for value in samples[0].inputs.values())
-    if fixed_batch(session.inputs) or len(samples) < 2 or not rows or samples[0].stream:
+    if not (has_open_batch(session.inputs) and rows and samples[1:]) or samples[0].stream:
         return None
     samples = _cropped_alike(samples)
     try:

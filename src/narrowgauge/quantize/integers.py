@@ -72,6 +72,12 @@ def stored_weights(layer: Layer, plan: Plan) -> Iterator[tuple[Weights, Array, A
         yield each, each.native(nearest(each.matrix(), scales, chosen.precision)), scales[:, 0]
 
 
+def in_bytes(scales: Array) -> tuple[np.float32, Array]:
+    """A power of two, and the multiples of it that are at least these scales."""
+    unit = np.float32(2 ** np.ceil(np.log2(float(scales.max()) / 255)))
+    return unit, np.ceil(scales / unit).astype(np.uint8)
+
+
 def along_outputs(weights: Weights, scales: Array) -> Array:
     """The channels' scales, shaped to broadcast over the weights in their own layout."""
     others = (axis for axis in range(len(weights.shape)) if axis != weights.output_axis)

@@ -24,6 +24,8 @@ _BIAS_LIMIT = 2**30
 _INT16_BIAS_LIMIT = 2**38
 """The same with 16-bit activations, whose bias an NPU keeps in 40 bits."""
 _SMALLEST_SCALE = 1e-12
+_MANY_SCALES, _FINE_ENOUGH = 8192, 16
+"""A vocabulary's scales are rounded up so that each fits a byte, where that costs 3% of a step."""
 _BLOCKS = (64, 32, 16)
 """The numbers of 4-bit weights that may share a scale, best first."""
 
@@ -147,6 +149,10 @@ def _scales(matrix: Array, job: WeightJob, bias: Array | None, bounded: bool) ->
         # A channel of near-zero weights would otherwise push its bias out of int32.
         limit = _INT16_BIAS_LIMIT if job.precision is Precision.INT16_ACTIVATIONS else _BIAS_LIMIT
         scales = np.maximum(scales, np.abs(bias) / (job.input_scale * limit))
+    if len(scales) >= _MANY_SCALES:
+        unit, multiples = integers.in_bytes(scales)
+        if np.median(multiples) >= _FINE_ENOUGH:
+            scales = multiples * unit
     return np.asarray(scales[:, None], np.float32)
 
 

@@ -38,7 +38,7 @@ class DynamicKernels:
         editor, name, bias = self._editor, name_of(node), self._plan.layers[layer.name].bias
         ((weights, integers, scales),) = stored_weights(layer, self._plan)
         stored, scale, zero_point = self._input(node)
-        steps = self._constants.of(node, "scales", scales)
+        steps = self._constants.scales(node, scales)
         matrix = np.moveaxis(integers, weights.output_axis, -1)
         inputs = [stored, self._constants.operand(node, "weights", matrix), zero_point]
         product = editor.add(node, "MatMulInteger", [*inputs, self._zero(node)], name)

@@ -193,7 +193,7 @@ def _save(model: ir.Model, path: Path, external: bool = False) -> None:
         for value in node.outputs:
             if not value.is_graph_output():
                 value.type = value.shape = None
-    for value in model.graph.initializers.values():
-        if not value.is_graph_output():
+    for value in (each for graph in model.graphs() for each in graph.initializers.values()):
+        if not (value.is_graph_output() or value.is_graph_input()):
             value.type = value.shape = None
     save_model(model, path, external)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from narrowgauge.formats.onnx.quantizing.editor import Editor, name_of
 from narrowgauge.graph.tensor import Array
-from narrowgauge.quantize.integers import along_outputs, integer_weights, stored_weights
+from narrowgauge.quantize.integers import along_outputs, in_bytes, integer_weights, stored_weights
 from narrowgauge.quantize.network import Layer, Role
 from narrowgauge.quantize.plan import Plan
 
@@ -32,6 +32,14 @@ class Constants:
         if key not in self._shared:
             self._shared[key] = self._editor.constant(f"{node.name}/{what}", data)
         return self._shared[key]
+
+    def scales(self, node: ir.Node, scales: Array) -> ir.Value:
+        """Many are stored as bytes, where that is exact."""
+        unit, multiples = in_bytes(scales)
+        if scales.size < _WORTH_SHARING or not np.array_equal(multiples * unit, scales):
+            return self.of(node, "scales", scales)
+        cast = self._add(node, "Cast", [self.of(node, "scales", multiples)], "scales", to=_FLOAT)
+        return self._add(node, "Mul", [cast, self.of(node, "unit", np.array(unit))], "scales")
 
     def operand(self, node: ir.Node, what: str, data: Array) -> ir.Value:
         """An integer kernel's int8 weights, under a name that no other kernel reads.
@@ -94,7 +102,7 @@ class Constants:
         ((_, integers, scales),) = stored_weights(layer, self._plan)
         editor, name, rows = self._editor, name_of(node), node.outputs[0]
         node.replace_input_with(0, self.of(node, "weights", integers))
-        inputs = [self.of(node, "scales", scales[:, None]), node.inputs[1]]
+        inputs = [self.scales(node, scales[:, None]), node.inputs[1]]
         steps = editor.value(mark, "Gather", inputs, f"{name}/steps")
         cast = editor.add(mark, "Cast", [rows], f"{name}/cast", to=_FLOAT)
         result = editor.value(mark, "Mul", [cast.outputs[0], steps], f"{name}/restored")
@@ -103,7 +111,7 @@ class Constants:
     def _restored(self, node: ir.Node, integers: Array, steps: Array) -> ir.Value:
         """Cast and Mul, unlike DequantizeLinear, are folded on loading, so this costs no time."""
         cast = self._add(node, "Cast", [self.of(node, "weights", integers)], "cast", to=_FLOAT)
-        return self._add(node, "Mul", [cast, self.of(node, "scales", steps)], "restored")
+        return self._add(node, "Mul", [cast, self.scales(node, steps)], "restored")
 
     def _add(
         self, node: ir.Node, type: str, inputs: list[ir.Value], what: str, **attributes: Any
@@ -118,7 +126,7 @@ def store_once(model: ir.Model) -> None:
         tensor = value.const_value
         if tensor is None or tensor.size < _WORTH_SHARING or value.is_graph_output():
             continue
-        if tensor.dtype not in (_FLOAT, ir.DataType.INT8):
+        if tensor.dtype not in (_FLOAT, ir.DataType.INT8, ir.DataType.UINT8):
             continue
         values = tensor.numpy()
         for other, view, is_transposed in known.get(_beginning(values), ()):

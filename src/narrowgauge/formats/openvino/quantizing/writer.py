@@ -132,6 +132,16 @@ def write(model: Prepared, editor: Editor, network: Network, plan: Plan) -> None
             _write_weights(editor, model.ids[layer.name], layer, plan)
             _write_bias(editor, model, ends, layer, plan)
     round_activations(editor, model.ids, ends, network, plan)
+    _fold_shapes_of_constants(editor, model)
+
+
+def _fold_shapes_of_constants(editor: Editor, model: Prepared) -> None:
+    """Float weights would stay in the file only to be measured, as an LSTM's are."""
+    for each in model.graph.operators:
+        if each.type == "ShapeOf" and model.constant(each.inputs[0]):
+            dtype = model.graph.tensors[each.outputs[0]].type_name.lower()
+            sizes = editor.constant(each.name, np.array(model.fixed_shape(each.inputs[0]), dtype))
+            editor.hand_over(editor.output(model.ids[each.name]), sizes)
 
 
 def _store_weights(editor: Editor, model: Prepared, layer: Layer, plan: Plan) -> None:
