@@ -17,7 +17,7 @@ from tests.calibrate.support import kernel, normal
 def gathered(samples, watch=None, mask=None):
     statistics = {}
     for sample in samples:
-        accumulate(statistics, {"t": sample}, {"t": watch or Observer()}, mask)
+        accumulate(statistics, {"t": [sample]}, {"t": watch or Observer()}, mask)
     return statistics["t"]
 
 

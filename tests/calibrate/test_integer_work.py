@@ -32,7 +32,7 @@ WEIGHTS = {
     "yes": np.array(True),
 }
 # Operators that read `x` and give `z`, and their work as counted by hand.
-IN_FLOAT = {
+HEAVY = {
     "Einsum": ('z = Einsum <equation = "btc,cd->btd"> (x, v)', DENSE),
     "GRU": ("z = GRU <hidden_size = 16> (x, gates, again)", 6 * DENSE),
     "MatMul": ("z = MatMul (left, x)", 5 * T * W),
@@ -54,6 +54,7 @@ IN_FLOAT = {
         DENSE,
     ),
 }
+BODIES = ("If", "Loop", "Scan")
 
 
 def beside_a_dense_layer(folder, operators):
@@ -69,21 +70,25 @@ def shown(result):
     return capture.get()
 
 
-@pytest.mark.parametrize("type", IN_FLOAT)
-def test_a_heavy_operator_in_float_counts(tmp_path, type):
-    operators, work = IN_FLOAT[type]
+@pytest.mark.parametrize("type", HEAVY)
+def test_any_heavy_operator_counts(tmp_path, type):
+    operators, work = HEAVY[type]
     path = beside_a_dense_layer(tmp_path, operators)
     assert narrowgauge.inspect(path, shape=f"1,{T},{W}").totals.multiply_accumulates == DENSE + work
     result = calibrated(path, DATA, search=False)
-    assert result.integer_share == pytest.approx(DENSE / (DENSE + work))
-    assert type not in shown(result).partition("weightless")[2]
+    assert result.layers[0].work_share == pytest.approx(DENSE / (DENSE + work))
+    in_float = {"GRU": work, "Attention": MIXING, "MultiHeadAttention": MIXING}.get(type, 0)
+    assert result.integer_share == pytest.approx(1 - in_float / (DENSE + work))
+    assert type in BODIES or type not in shown(result).partition("weightless")[2]
 
 
-def test_a_loop_of_unknown_length_makes_the_share_a_bound(tmp_path):
+def test_a_loop_of_unknown_length_counts_as_the_samples_ran_it(tmp_path):
     limit = "top = ReduceMax <keepdims = 0> (x)  trips = Cast <to = 7> (top)"
     path = beside_a_dense_layer(tmp_path, f"{limit}  z = Loop (trips, yes, x) <body = b {TURN}>")
     assert not narrowgauge.inspect(path, shape=f"1,{T},{W}").totals.work_is_whole
-    assert "at most 50.0%" in shown(calibrated(path, DATA, search=False))
+    trips = DATA.max(axis=(1, 2)).astype(int).mean()
+    result = calibrated(path, DATA, search=False)
+    assert result.layers[0].work_share == pytest.approx(1 / (1 + trips))
 
 
 def test_a_local_function_counts_at_each_call(tmp_path):
@@ -100,17 +105,17 @@ def test_a_local_function_counts_at_each_call(tmp_path):
 
 
 def test_shapes_pass_through_fused_attention(tmp_path):
-    operators, work = IN_FLOAT["Attention"]
+    operators, work = HEAVY["Attention"]
     path = beside_a_dense_layer(tmp_path, f"a{operators[1:]}  z = MatMul (a, v)")
     totals = narrowgauge.inspect(path, shape=f"1,{T},{W}").totals
     assert totals.multiply_accumulates == 2 * DENSE + work
 
 
 def test_a_tensor_iterator_counts_each_step(tmp_path):
-    path = write_ir(tmp_path / "m.xml", beside_a_dense_layer(tmp_path, IN_FLOAT["Scan"][0]))
+    path = write_ir(tmp_path / "m.xml", beside_a_dense_layer(tmp_path, HEAVY["Scan"][0]))
     assert narrowgauge.inspect(path, shape=f"1,{T},{W}").totals.multiply_accumulates == 2 * DENSE
     result = narrowgauge.calibrate(path, DATA, output_dir=tmp_path, search=False, threads=1)
-    assert result.integer_share == pytest.approx(1 / 2)
+    assert [e.work_share for e in result.layers if e.has_weights] == pytest.approx([1 / 2] * 2)
 
 
 def test_a_tflite_loop_counts_each_trip(tmp_path):
@@ -141,7 +146,7 @@ def test_a_tflite_loop_counts_each_trip(tmp_path):
     path = b.write(tmp_path / "m.tflite")
     assert narrowgauge.inspect(path).totals.multiply_accumulates == 4 * W * W
     result = narrowgauge.calibrate(path, DATA[0], output_dir=tmp_path, search=False, threads=1)
-    assert result.integer_share == pytest.approx(1 / 4)
+    assert [e.work_share for e in result.layers if e.has_weights] == pytest.approx([1 / 4, 3 / 4])
 
 
 def test_a_model_for_tensorrt_is_counted_as_planned(tmp_path):

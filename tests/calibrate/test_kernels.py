@@ -27,7 +27,7 @@ def with_static_scales(path, samples):
     ports = source.write_probe(observers, probe)
     for sample in np.split(samples, len(samples)):
         tensors = session(probe).run(list(ports.values()), {"x": sample})
-        accumulate(statistics, dict(zip(ports, tensors, strict=True)), observers)
+        accumulate(statistics, dict(zip(ports, zip(tensors), strict=True)), observers)
     source.write(Planner(source, "", platform, statistics, {}).plan(Config(scheme)), output)
     onnx.checker.check_model(output, full_check=True)
     assert sqnr(path, output, samples) > 25

@@ -46,7 +46,7 @@ def quantized(path, samples, platform, scheme):
     observers, statistics = observers_for(source.network, [scheme], platform, covariance=False), {}
     ports = source.write_probe(observers, probe)
     tensors = session(probe).run(list(ports.values()), {"x": samples}) if ports else []
-    accumulate(statistics, dict(zip(ports, tensors, strict=True)), observers)
+    accumulate(statistics, dict(zip(ports, zip(tensors), strict=True)), observers)
     source.write(Planner(source, "", platform, statistics, {}).plan(Config(scheme)), output)
     return output
 

@@ -1,5 +1,6 @@
 """A result says what happened, and no more."""
 
+import numpy as np
 import pytest
 
 from narrowgauge.calibration.messages import summary
@@ -77,10 +78,11 @@ def test_a_file_from_an_earlier_run_is_named_and_kept(written):
 
 
 def test_what_stands_in_the_way_is_named(tmp_path):
-    text = """net (int64[1] ids, bool[1] flag) => (float[1, 8] y) {
-        [choice] y = If (flag) <
-            then_branch = a () => (float[1, 8] p) { row = Gather (w, ids)  p = MatMul (row, w) },
-            else_branch = b () => (float[1, 8] q) { q = Gather (w, ids) }> }"""
-    data = {"ids": (normal(8, 1) > 0).astype("int64"), "flag": normal(8, 1) > 0}
+    text = """net (float[1, 1, 8] x, bool flag) => (float[1, 1, 8] y) {
+        y = Scan (x) <num_scan_inputs = 1, body = step (float[1, 8] row) => (float[1, 8] out) {
+            [choice] out = If (flag) <
+                then_branch = a () => (float[1, 8] p) { p = MatMul (row, w) },
+                else_branch = b () => (float[1, 8] q) { q = Neg (row) }> }> }"""
+    data = [{"x": each, "flag": np.array(True)} for each in normal(8, 1, 1, 8)]
     result = calibrated(write(tmp_path, text, {"w": (8, 8)}), data, search=False)
     assert "If (choice): control flow" in result.summary

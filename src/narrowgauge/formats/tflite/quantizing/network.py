@@ -130,7 +130,10 @@ class _View:
                 self._rounded.add(node.name)
 
     def _is_quantized(self, node: Node) -> bool:
-        return node.type in operators.WITH_WEIGHTS and not self._rounded.isdisjoint(node.inputs)
+        if node.type in operators.WITH_WEIGHTS and not self._rounded.isdisjoint(node.inputs):
+            return True
+        gives_integers = any(self._body.values[name].is_quantized for name in node.outputs if name)
+        return gives_integers and node.type not in _ROUNDERS
 
     def floats(self, names: list[str] | tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name for name in names if name != ABSENT and self._body.values[name].is_float)
