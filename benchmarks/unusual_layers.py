@@ -8,7 +8,7 @@ They are read from .cache/models, where `export_models.py` puts DistilBERT. For 
     optimum-cli export onnx -m cross-encoder/ms-marco-MiniLM-L6-v2 --task text-classification \\
         --library-name transformers reranker
     optimum-cli export onnx -m openai/whisper-tiny \\
-        --task automatic-speech-recognition-with-past whisper    # with accelerate, to tie its weights
+        --task automatic-speech-recognition-with-past whisper    # with accelerate installed
 """
 
 import logging
@@ -186,7 +186,12 @@ def race(task, folder):
         run_dir=False,
         **task.options,
     )
-    print(f"{ours.verdict} in {ours.seconds:.0f} s: {ours.summary}", ours.recipe, *ours.notes, sep="\n  ")
+    print(
+        f"{ours.verdict} in {ours.seconds:.0f} s: {ours.summary}",
+        ours.recipe,
+        *ours.notes,
+        sep="\n  ",
+    )
     paths = {"float": task.model, "narrowgauge": ours.output or task.model}
     for name, settings in PEERS.items():
         extra = {"EnableSubgraph": True, "DefaultTensorType": 1}

@@ -54,7 +54,9 @@ TABLE = kernel(256, 64)
 
 def recurrent(type, gates):
     return Model(
-        f'{STEPS} {{ [cell] y = {type} <hidden_size = 32, direction = "bidirectional"> (x, w, r) }}',
+        f"""{STEPS} {{
+            [cell] y = {type} <hidden_size = 32, direction = "bidirectional"> (x, w, r)
+        }}""",
         {"w": kernel(2, gates * 32, 64), "r": kernel(2, gates * 32, 32)},
         (6, 1, 64),
         {"onnx": ["cell"] * (type == "LSTM")},
@@ -104,7 +106,8 @@ MODELS = {
     "scan": Model(
         """net (float[6, 1, 64] x) => (float[6, 1, 64] y) {
             last, y = Scan (start, x) <num_scan_inputs = 1,
-                body = step (float[1, 64] h, float[1, 64] row) => (float[1, 64] new, float[1, 64] o) {
+                body = step (float[1, 64] h, float[1, 64] row)
+                => (float[1, 64] new, float[1, 64] o) {
                 [from_input] p = Gemm (row, a)  [from_state] q = Gemm (h, b, p)
                 new = Tanh (q)  o = Identity (new) }>
         }""",
@@ -185,7 +188,8 @@ _ONES, _ZEROS = np.ones(64, np.float32), np.zeros(64, np.float32)
 FUSED = {
     "transformer": Model(
         """net (int32[1, 6] x, int32[1, 6] mask) => (float[1, 6, 64] y) {
-            h, lengths = com.microsoft.EmbedLayerNormalization (x, , words, places, , one, zero, mask)
+            h, lengths = com.microsoft.EmbedLayerNormalization
+                (x, , words, places, , one, zero, mask)
             [attend] p = com.microsoft.Attention <num_heads = 4> (h, qkv, qkv_bias, lengths)
             q = com.microsoft.SkipLayerNormalization (p, h, one, zero)
             [up] r = MatMul (q, a)  s = com.microsoft.BiasGelu (r, zero)

@@ -80,7 +80,9 @@ def test_every_weight_is_stored_once_in_8_bits_and_the_outputs_stay_close(
     assert files_of(again) == files_of(result.output)
 
 
-@pytest.mark.parametrize("case", [e for e in CASES if e.endswith((": if", "lstm", "tied", "while"))])
+@pytest.mark.parametrize(
+    "case", [e for e in CASES if e.endswith((": if", "lstm", "tied", "while"))]
+)
 def test_a_search_takes_them_with_every_move(case, tmp_path):
     route, model = CASES[case]
     options = {"search": True, "objective": "size", "allow": "all", "timing_iterations": 2}
@@ -142,7 +144,10 @@ def test_an_einsum_is_excluded_by_its_name_and_by_its_type(tmp_path):
 def test_another_signature_shares_the_8_bit_weights_and_still_runs(tmp_path):
     model = tflite_models.SIGNED
     result = calibrated("tflite", model, tmp_path)
-    assert [precisions(result)[each] for each in result.unreached] == ["int8-dynamic", "int8-weights"]
+    assert [precisions(result)[each] for each in result.unreached] == [
+        "int8-dynamic",
+        "int8-weights",
+    ]
     assert weight_bytes(result) < 1.45 * weight_count(result)
     x = model.samples(1, seed=1)[0]["x"]
     found = interpreter(result.output).get_signature_runner("second")(x=x)["y"]

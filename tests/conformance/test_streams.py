@@ -68,7 +68,9 @@ def test_a_stream_is_calibrated_compared_and_timed(kind, tmp_path):
     assert result.verdict in ("met", "inconclusive")
     assert result.holds_for == ("streams of up to about 7 steps",)
     assert not any("--stream" in each for each in result.notes)
-    compared = narrowgauge.compare(model, output, sequences(seed=1), stream=True, metric=result.metric)
+    compared = narrowgauge.compare(
+        model, output, sequences(seed=1), stream=True, metric=result.metric
+    )
     assert compared.metrics[-1].drop == pytest.approx(result.drop, rel=0.5)
     timed = narrowgauge.benchmark(output, data=sequences(2), stream=True, seconds=0.05)
     assert timed.models[0].latency_ms.median > 0
@@ -144,4 +146,6 @@ def test_other_names_take_the_flag(tmp_path):
 
 def test_samples_of_one_step_each_are_refused(tmp_path):
     with pytest.raises(DataError, match="every sample has one step"):
-        narrowgauge.run(CELL.write(tmp_path), sequences()[0][:, None], tmp_path / "out.npz", stream=True)
+        narrowgauge.run(
+            CELL.write(tmp_path), sequences()[0][:, None], tmp_path / "out.npz", stream=True
+        )

@@ -134,7 +134,9 @@ MODELS = {
     "lstm": Built(lstm, (1, 6, 64)),
     "rnn": Built(rnn),
     "3d convolution": Built(convolution_3d, (1, 4, 4, 4, 16)),
-    "weights first": Built(product(kernel(96, 64), (1, 96, 8), first=True), (1, 64, 8), ["y#matmul"]),
+    "weights first": Built(
+        product(kernel(96, 64), (1, 96, 8), first=True), (1, 64, 8), ["y#matmul"]
+    ),
     "stacked weights": Built(product(kernel(4, 64, 64), (4, 6, 64)), (4, 6, 64)),
     "tied": Built(lambda b, x: looked_up(b, x, tied=True), (1, 6), ["y"], tokens=True),
     "table": Built(lambda b, x: looked_up(b, x, tied=False), (1, 6), ["y"], tokens=True),

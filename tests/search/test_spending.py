@@ -9,10 +9,11 @@ from narrowgauge.measure.classification import mean_with_unseen
 from narrowgauge.measure.gate import judge
 from narrowgauge.measure.metric import Estimate
 from narrowgauge.measure.timing import Ratio
+from narrowgauge.search.candidates import Candidate
 from narrowgauge.search.moves import Move
 from narrowgauge.search.recipes import Choice, Offer, Recipe
 from narrowgauge.search.search import Search, Settings
-from narrowgauge.search.spending import pooled
+from narrowgauge.search.spending import Walk, pooled
 from narrowgauge.search.trials import Assessment, Cost
 from tests.measure.test_bounds import Accuracy
 from tests.search.simulation import SCHEME
@@ -150,3 +151,14 @@ def test_a_sure_drop_stays_as_it_was_measured():
     sure = Assessment(0.05, (Estimate(2.0, 0.01),), 100)
     quieter = Assessment(0.02, (Estimate(0.1, 0.001),), 100)
     assert pooled(sure, [sure, quieter], [1]).estimates[0].value == pytest.approx(2, abs=0.01)
+
+
+def test_smaller_steps_come_before_the_best_trade():
+    class Shrink(Cut):
+        def offers(self, base, candidates, missed):
+            steps = enumerate([(-0.04, 0.15), (-0.1, 0.2), (-0.18, 0.25)], 1)
+            return [Offer(Choice(self.name, "0", level), *each) for level, each in steps]
+
+    base = Candidate(Recipe(SCHEME), Cost(BASE_COST, True), Assessment(0.01, (), 100))
+    proposals = Walk(base, [Shrink(None)], None, [3]).proposals
+    assert [each.recipe.of("cut").get("0") for each in proposals] == [None, 1, 2, 3]

@@ -142,7 +142,8 @@ class HoldoutValidator:
         drops = scores.drops(alpha)
         verdict = judge(drops, self.settings.limits, self.settings.strict)
         checked = replace(checked, scores=scores, drops=drops, verdict=verdict)
-        is_suspect = checked.assessment and suspicion(checked.assessment, self.settings.limits) > 1
+        found, spends = checked.assessment, self.planning.spends(checked.candidate.recipe)
+        is_suspect = found and suspicion(found, self.settings.limits, spends) > 1
         return replace(checked, verdict=None) if is_suspect and verdict != "met" else checked
 
     def _timed(self, session: WorkerSession) -> Timings:

@@ -8,7 +8,6 @@ from typing import TypeVar
 from threadpoolctl import threadpool_limits
 
 from narrowgauge.data.samples import Sample
-from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs, Runnable, infer, resumed
 from narrowgauge.measure.outputs import attention_mask

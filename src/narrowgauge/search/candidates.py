@@ -21,6 +21,8 @@ _INAUDIBLE = 1e-4
 """At 40 dB hardly an answer changes, so still less error is worth no time."""
 _LOUD = 0.1
 """At 10 dB a model is seldom still right, so a small drop on few samples is more likely luck."""
+_MEANT = 1.0
+"""Standard errors enough for one that does less work: a smaller picture is always that loud."""
 
 _UNKNOWN = Cost(math.inf, beats_float=False)
 
@@ -55,9 +57,9 @@ def load(assessment: Assessment | None, limits: Sequence[float], errors: float =
     )
 
 
-def suspicion(assessment: Assessment, limits: Sequence[float]) -> float:
+def suspicion(assessment: Assessment, limits: Sequence[float], spends: bool = False) -> float:
     """Above 1 where the outputs are very noisy, and no drop is clearly within to clear them."""
-    return min(assessment.error / _LOUD, load(assessment, limits, _CLEAR))
+    return min(assessment.error / _LOUD, load(assessment, limits, _MEANT if spends else _CLEAR))
 
 
 def trusted_drops(assessment: Assessment) -> tuple[float, ...]:

@@ -21,6 +21,7 @@ from narrowgauge.search.candidates import (
 )
 from narrowgauge.search.moves import Move
 from narrowgauge.search.path import Path, Proposal
+from narrowgauge.search.recipes import Offer
 from narrowgauge.search.trials import Assessment
 
 FINALISTS = 2
@@ -44,7 +45,7 @@ def spent(candidate: Candidate, limits: Sequence[float]) -> float:
     """The share of the limits that it takes, with the margin."""
     if (found := candidate.assessment) is None:
         return math.inf
-    return max(load(found, limits, _MARGIN), suspicion(found, limits))
+    return max(load(found, limits, _MARGIN), suspicion(found, limits, spends=True))
 
 
 def pooled(one: Assessment, trials: Sequence[Assessment], limits: Sequence[float]) -> Assessment:
@@ -65,6 +66,19 @@ def pooled(one: Assessment, trials: Sequence[Assessment], limits: Sequence[float
     return replace(one, estimates=tuple(map(Estimate, *means)))
 
 
+def _smaller_steps(
+    start: Proposal, offers: Sequence[Offer], path: list[Proposal]
+) -> list[Proposal]:
+    """Where any change at a site brings most of its error, the best trade is a large first step."""
+    sites = {each[:2] for each in path[0].recipe.choices - start.recipe.choices} if path else set()
+    steps = (
+        Proposal(start.recipe.choosing([e.choice]), start.cost + e.cost, start.error + e.error)
+        for e in sorted(offers, key=lambda each: each.error)
+        if sites == {e.choice[:2]}
+    )
+    return [each for each in steps if path[0].cost < each.cost < start.cost]
+
+
 class Walk:
     """Along the moves' proposals, steered by the measured drops."""
 
@@ -78,13 +92,13 @@ class Walk:
         self._candidates, self._limits = candidates, limits
         offers = [offer for each in moves for offer in each.offers(base, candidates, False)]
         start = Proposal(base.recipe, base.cost.value, base.error)
+        path = [each for each in reversed(Path(start, offers).proposals) if each.cost < start.cost]
         # Savings compound: a narrower layer has less to gain from fewer tokens.
         self.proposals = [
             start,
             *(
                 each._replace(cost=start.cost * math.exp(each.cost / start.cost - 1))
-                for each in reversed(Path(start, offers).proposals)
-                if each.cost < start.cost
+                for each in (*_smaller_steps(start, offers, path), *path)
             ),
         ]
         """The base, and then ever cheaper ones with ever more error."""

@@ -161,7 +161,9 @@ def _in_bodies(graph: GraphProto) -> Iterator[NodeProto]:
     """Without their attributes, which may hold weights or further bodies."""
     for body in (each.g for node in graph.node for each in node.attribute if each.HasField("g")):
         for node in body.node:
-            yield helper.make_node(node.op_type, node.input, node.output, node.name, None, node.domain)
+            yield helper.make_node(
+                node.op_type, node.input, node.output, node.name, None, node.domain
+            )
         yield from _in_bodies(body)
 
 
