@@ -1,5 +1,7 @@
 """No heavy layer is left behind, in any format that has it. The bare runtimes are the judges."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -187,3 +189,38 @@ def test_a_partly_quantized_model_keeps_what_it_has(route, tmp_path):
         trained = np.rint(onnx_models.A / np.float32(0.01))
         assert any(each.dtype == np.int8 and np.array_equal(each, trained) for each in stored)
         assert result.size < 0.35 * result.float_size
+
+
+def test_an_lstm_of_many_small_matrices_runs_on_its_dynamic_kernel(tmp_path):
+    model = next(needs.shared("models/tflite-micro").rglob("trained_lstm.tflite"))
+    samples, output = np.random.default_rng(0).random((8, 28, 28), np.float32), tmp_path / "q.tflite"
+    result = narrowgauge.calibrate(model, samples, output=output, search=False)
+    assert result.layers[0].precision == "int8-dynamic"
+    assert result.size < 0.45 * result.float_size
+
+
+def test_a_fourier_basis_is_not_padded_to_four_channels(tmp_path):
+    text = "net (float[1, 1, 512] x) => (float[1, 64, 2] y) { y = Conv <strides = [256]> (x, a) }"
+    model = onnx_models.Model(text, {"a": onnx_models.kernel(64, 1, 256)}, (1, 1, 512))
+    result = calibrated("onnx", model, tmp_path)
+    assert result.size < 0.35 * result.float_size
+
+
+def test_a_vocabularys_scales_take_a_byte_each(tmp_path):
+    weights = {"table": onnx_models.kernel(9000, 16), "a": onnx_models.kernel(16, 64)}
+    model = replace(onnx_models.MODELS["table"], weights=weights)
+    result = calibrated("onnx", model, tmp_path)
+    assert weight_bytes(result) < 9000 * 17.3
+    assert decibels(result, model.samples(6, seed=1)) > 35
+
+
+def test_a_flag_for_the_whole_run_keeps_samples_out_of_batches(tmp_path):
+    text = """net (float[N, 64] x, bool[1] flag) => (float[N, 64] y) { y = If (flag) <
+        then_branch = yes () => (float[N, 64] p) { p = MatMul (x, a) },
+        else_branch = no () => (float[N, 64] q) { q = MatMul (x, b) }> }"""
+    weights, flag = {"a": onnx_models.A, "b": onnx_models.B}, {"flag": np.array([True])}
+    model = onnx_models.Model(text, weights, (1, 64), more_inputs=flag)
+    options = {"search": True, "objective": "size", "timing_iterations": 2, "batch_size": 4}
+    result = calibrated("onnx", model, tmp_path, model.samples(60), isolate=False, **options)
+    assert result.verdict in ("met", "inconclusive")
+    assert not any("batches" in each for each in result.holds_for)

@@ -19,6 +19,7 @@ from narrowgauge.graph import Kind
 from narrowgauge.measure.inference import Runnable
 from narrowgauge.measure.output_error import powers, sqnr
 from narrowgauge.progress import Progress
+from narrowgauge.quantize.network import QUANTIZED
 from narrowgauge.quantize.source import Source
 from narrowgauge.quantize.statistics import Observer, Statistics, TensorStatistics
 from narrowgauge.runtimes.failures import our_fault, own_copy
@@ -28,6 +29,8 @@ GROUP = 16
 
 _SAME_DB = 25
 """Rewrites are exact, but a float16 model's own rounding is this loud at worst."""
+_SAME_DB_IF_ROUNDED = 10
+"""A probe splits up a partly quantized model's kernels, which then round at other places."""
 _BLANK = 1e-6
 """A sigmoid near 0 is this coarse, and a detector that finds nothing gives nothing else."""
 _COPY = "prepared copy"
@@ -136,9 +139,11 @@ class Collector:
         model, names = self.runner.model, list(expected.outputs)
         with own_copy(model, _COPY):
             found = Control.of(probe, expected.sample, names)
-        if _agree(found, expected):
+        network = self.runner.source.network
+        rounds = network.rounded or any(each.obstacle == QUANTIZED for each in network.layers)
+        if _agree(found, expected, _SAME_DB_IF_ROUNDED if rounds else _SAME_DB):
             return
-        if _agree(Control.of(probe, expected.sample, names), found):
+        if _agree(Control.of(probe, expected.sample, names), found, _SAME_DB):
             raise our_fault(model, _COPY, "it gives other outputs, before any quantization.")
         raise ModelError(
             f"{model} gave different outputs for one sample on two runs, before any quantization. "
@@ -146,8 +151,8 @@ class Collector:
         )
 
 
-def _agree(found: Control, expected: Control) -> bool:
-    if sqnr(*powers(expected.sample, found.outputs, expected.outputs)) >= _SAME_DB:
+def _agree(found: Control, expected: Control, decibels: float) -> bool:
+    if sqnr(*powers(expected.sample, found.outputs, expected.outputs)) >= decibels:
         return True
     pairs = ((found.outputs[name], array) for name, array in expected.outputs.items())
     return all(

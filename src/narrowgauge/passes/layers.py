@@ -1,6 +1,5 @@
 """Layer classification. A format says what each operator is, and this makes a Network of them."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -64,8 +63,8 @@ def embedding(
 def storable(
     name: str, shape: tuple[int, ...], axes: Iterable[int], read: Callable[[], Array]
 ) -> Weights | None:
-    """With a scale for each channel of the longest of these axes; None for a vector or for few."""
-    if sum(size > 1 for size in shape) < 2 or math.prod(shape) < _FEWEST_STORED:
+    """With a scale for each channel of the longest of these axes; None for a vector."""
+    if sum(size > 1 for size in shape) < 2:
         return None
     outputs = max((axis % len(shape) for axis in axes), key=shape.__getitem__)
     inputs = max(axis for axis in range(len(shape)) if axis != outputs)
@@ -74,7 +73,8 @@ def storable(
 
 def with_stored(layer: Layer, operands: Iterable[Weights | None], dynamic: bool = False) -> Layer:
     """A layer with weights and no static form. `dynamic` says that it has a dynamic one."""
-    if not (found := tuple(filter(None, operands))):
+    found = tuple(filter(None, operands))
+    if sum(each.size for each in found) < _FEWEST_STORED:
         return layer
     able = frozenset({Precision.INT8_WEIGHTS, *[Precision.DYNAMIC] * dynamic})
     return replace(

@@ -52,7 +52,7 @@ def with_weights(node: ir.Node, layer: Layer) -> Layer:
     }
     slots = {slot for slot in found if found[slot]}
     is_lstm = node.op_type == "LSTM" and found.keys() == {1, 2} and not attribute(node, "layout")
-    if is_lstm and slots:  # its kernel takes both in integers, even if one is small
+    if is_lstm and slots:  # its kernel takes both in integers, even if one is a vector
         operands = (_whole(node.inputs[slot], 1, 2) for slot in found)
         stored = with_stored(layer, operands, dynamic=True)
         return replace(stored, runtime_operator="DynamicQuantizeLSTM")

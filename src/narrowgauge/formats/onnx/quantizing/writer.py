@@ -27,6 +27,8 @@ STORE_ONCE = "store-once"
 """Tied weights that the layers read in different layouts."""
 OPTIONS = (PAD_INPUT_CHANNELS, FLOAT_BIAS, GATHER_INTEGERS, STORE_ONCE)
 
+_SMALL_KERNEL = 8192
+
 
 class Writer:
     """Edits the model in place."""
@@ -91,6 +93,8 @@ class Writer:
         weights = layer.weights.native(integer_weights(layer, self._plan))
         missing = -layer.weights.inputs % 4
         paddable = layer.kind is Kind.CONVOLUTION and layer.weights.groups == 1
+        # One channel would grow fourfold, which is much of the file for a Fourier basis.
+        paddable &= layer.weights.inputs >= 3 or layer.weights.size <= _SMALL_KERNEL
         if missing and paddable and PAD_INPUT_CHANNELS in self._plan.rewrites:
             weights = self._pad_channels(layer, node, weights, missing)
         scales = self._plan.layers[layer.name].weight_scales
