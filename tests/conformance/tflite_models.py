@@ -131,13 +131,13 @@ def partly_quantized(b, x):
 MODELS = {
     "if": Built(branching),
     "while": Built(looping),
-    "lstm": Built(lstm, (1, 6, 64)),
-    "rnn": Built(rnn),
+    "lstm": Built(lstm, (1, 6, 64), ["y"]),
+    "rnn": Built(rnn, integer=["y"]),
     "3d convolution": Built(convolution_3d, (1, 4, 4, 4, 16)),
     "weights first": Built(
         product(kernel(96, 64), (1, 96, 8), first=True), (1, 64, 8), ["y#matmul"]
     ),
-    "stacked weights": Built(product(kernel(4, 64, 64), (4, 6, 64)), (4, 6, 64)),
+    "stacked weights": Built(product(kernel(4, 64, 64), (4, 6, 64)), (4, 6, 64), ["y"]),
     "tied": Built(lambda b, x: looked_up(b, x, tied=True), (1, 6), ["y"], tokens=True),
     "table": Built(lambda b, x: looked_up(b, x, tied=False), (1, 6), ["y"], tokens=True),
 }

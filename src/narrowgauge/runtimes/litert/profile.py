@@ -106,6 +106,8 @@ def _precision(subgraph: Subgraph, operator: Operator) -> str:
     if operator.type in _PRODUCTS and name == "FLOAT32":
         # With integer weights, the activations are quantized on the fly.
         name = subgraph.tensors[operator.inputs[1]].type_name
+    elif operator.type.endswith(("LSTM", "RNN", "SVDF")) and name == "FLOAT32":
+        name = subgraph.tensors[operator.inputs[2]].type_name  # an LSTM may lack its first
     return "int8" if name in ("UINT8", "INT4") else name.lower()
 
 
