@@ -193,7 +193,10 @@ def test_a_partly_quantized_model_keeps_what_it_has(route, tmp_path):
 
 def test_an_lstm_of_many_small_matrices_runs_on_its_dynamic_kernel(tmp_path):
     model = next(needs.shared("models/tflite-micro").rglob("trained_lstm.tflite"))
-    samples, output = np.random.default_rng(0).random((8, 28, 28), np.float32), tmp_path / "q.tflite"
+    samples, output = (
+        np.random.default_rng(0).random((8, 28, 28), np.float32),
+        tmp_path / "q.tflite",
+    )
     result = narrowgauge.calibrate(model, samples, output=output, search=False)
     assert result.layers[0].precision == "int8-dynamic"
     assert result.size < 0.45 * result.float_size
@@ -224,3 +227,26 @@ def test_a_flag_for_the_whole_run_keeps_samples_out_of_batches(tmp_path):
     result = calibrated("onnx", model, tmp_path, model.samples(60), isolate=False, **options)
     assert result.verdict in ("met", "inconclusive")
     assert not any("batches" in each for each in result.holds_for)
+
+
+def test_an_ir_loop_that_may_run_no_step_only_stores_its_weights(tmp_path):
+    text = """net (float[1, 64] x, int64[1] trips) => (float[1, 64] y) { p = MatMul (x, b)
+        y = Loop (trips, yes, p) <body = step (int64 at, bool go, float[1, 64] h)
+            => (bool on, float[1, 64] new) { on = Identity (go)  new = MatMul (h, a) }> }"""
+    weights = {"a": onnx_models.A, "b": onnx_models.B, "yes": np.array(True)}
+    model = onnx_models.Model(text, weights, (1, 64))
+    samples = [each | {"trips": np.array([at % 3])} for at, each in enumerate(model.samples(12))]
+    result = calibrated("onnx-to-ir", model, tmp_path, samples)
+    assert list(precisions(result).values()) == ["int8", "int8-weights"]
+    assert decibels(result, samples) > 24
+
+
+def test_float16_layers_in_a_branch_are_widened(tmp_path):
+    text = """net (float16[1, 64] x, bool flag) => (float16[1, 64] y) { y = If (flag) <
+        then_branch = yes () => (float16[1, 64] p) { p = MatMul (x, a) },
+        else_branch = no () => (float16[1, 64] q) { q = Neg (x) }> }"""
+    model = onnx_models.Model(text, {"a": onnx_models.A.astype(np.float16)}, (1, 64))
+    samples = [{"x": e["x"].astype(np.float16), "flag": np.array(True)} for e in model.samples(8)]
+    result = calibrated("onnx", model, tmp_path, samples)
+    assert list(precisions(result).values()) == ["int8-dynamic"]
+    assert decibels(result, samples) > 24

@@ -66,7 +66,7 @@ def test_a_stream_is_calibrated_compared_and_timed(kind, tmp_path):
     output = model.with_stem("out")
     result = narrowgauge.calibrate(model, sequences(), stream=True, output=output, **options)
     assert result.verdict in ("met", "inconclusive")
-    assert result.holds_for == ("streams of up to about 7 steps",)
+    assert result.holds_for == ("streams of up to about 7 steps, one at a time",)
     assert not any("--stream" in each for each in result.notes)
     compared = narrowgauge.compare(
         model, output, sequences(seed=1), stream=True, metric=result.metric
@@ -149,3 +149,55 @@ def test_samples_of_one_step_each_are_refused(tmp_path):
         narrowgauge.run(
             CELL.write(tmp_path), sequences()[0][:, None], tmp_path / "out.npz", stream=True
         )
+
+
+def run(folder, text, data, weights=CELL.weights, **options):
+    model = write_onnx(folder / "m.onnx", text, weights)
+    narrowgauge.run(model, data, folder / "out.npz", stream=True, **options)
+    return dict(np.load(folder / "out.npz"))
+
+
+STEPS = np.stack([each[:5] for each in sequences(3)])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [STEPS, STEPS[:, :, None], list(STEPS[:, None]), {"x": STEPS}, [{"x": e} for e in STEPS]],
+    ids=["array", "steps with a batch", "samples with a batch", "dict", "dicts"],
+)
+@pytest.mark.parametrize("ports", ["float[N, 64] x", "float[1, 64] x"])
+def test_sequences_come_in_any_usual_form(data, ports, tmp_path):
+    found = run(tmp_path, CELL.text.replace("float[N, 64] x", ports), data)
+    np.testing.assert_allclose(found["y"], [*map(in_numpy, STEPS)], atol=1e-4)
+
+
+def test_a_batch_of_sequences_is_not_taken_for_one(tmp_path):
+    with pytest.raises(DataError, match="as a sample of its own"):
+        run(tmp_path, CELL.text, [STEPS])
+
+
+@pytest.mark.parametrize("port", ["float g", "float[1] g"])
+@pytest.mark.parametrize("gain", [np.float32(2), np.arange(5, dtype=np.float32)])
+def test_another_input_has_one_value_or_one_for_each_step(port, gain, tmp_path):
+    text = CELL.text.replace(") =>", f", {port}) =>").replace(
+        "p = MatMul (x,", "u = Mul (x, g) p = MatMul (u,"
+    )
+    found = run(tmp_path, text, [{"x": each, "g": gain} for each in STEPS])
+    expected = [in_numpy(each * np.reshape(gain, (-1, 1))) for each in STEPS]
+    np.testing.assert_allclose(found["y"], expected, atol=1e-4)
+
+
+def test_state_is_scored_where_there_is_no_other_output(tmp_path):
+    found = run(tmp_path, CELL.text.replace("float[N, 64] y, ", ""), STEPS)
+    np.testing.assert_allclose(found["stateN"][:, :, 0], [*map(in_numpy, STEPS)], atol=1e-4)
+
+
+def test_no_verdict_is_given_on_streams_without_state_or_in_batches(tmp_path, caplog):
+    options = {"stream": True, "output": tmp_path / "out.onnx"}
+    with pytest.raises(OptionError, match="one at a time"):
+        narrowgauge.calibrate(CELL.write(tmp_path), STEPS, batch_size=8, **options)
+    model = write_onnx(tmp_path / "m.onnx", CELL.text.replace("stateN", "kept"), CELL.weights)
+    data = [{"x": each, "state": np.zeros((1, 1, 64))} for each in STEPS]
+    with pytest.raises(OptionError, match="no state to carry"):
+        narrowgauge.calibrate(model, data, **options)
+    assert "--state state=kept" in caplog.text

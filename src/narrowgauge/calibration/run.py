@@ -19,6 +19,8 @@ from narrowgauge.calibration.restructuring.restructurer import Restructurer, Str
 from narrowgauge.calibration.runner import TrialRunner
 from narrowgauge.calibration.trials import MeasuredTrials
 from narrowgauge.calibration.workload import Workload
+from narrowgauge.data.samples import Stream
+from narrowgauge.errors import OptionError
 from narrowgauge.measure.gate import Gate
 from narrowgauge.measure.inference import infer
 from narrowgauge.measure.metric import Preview
@@ -70,6 +72,7 @@ class Calibration:
         self._progress = progress
         self._started = started
         self._budget = request.time_budget or math.inf
+        _check_stream(workload.calibration.load(0).stream, runner, request)
         self._excluded = excluded_layers(
             runner.source.network, request.exclude, request.exclude_types, runner.original
         )
@@ -259,3 +262,14 @@ class Calibration:
 
     def _has_spent(self, share: float, samples: int) -> bool:
         return samples >= GROUP and time.monotonic() - self._started > share * self._budget
+
+
+def _check_stream(stream: Stream | None, runner: TrialRunner, request: Request) -> None:
+    """Refuse where the verdict would seem to vouch for what no sample did."""
+    if stream and not (stream.state or runner.source.network.has_state):
+        raise OptionError(
+            "--stream found no state to carry: the model has no variables, and no ports that are "
+            "named as state. Name them with --state INPUT=OUTPUT, or give each step as a sample."
+        )
+    if stream and (request.batch_size or 1) > 1:
+        raise OptionError("Streams are checked one at a time, so leave out --batch-size.")

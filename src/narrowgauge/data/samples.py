@@ -79,6 +79,8 @@ class Stream:
     """The inputs of each further step, without the state."""
     state: Mapping[str, str]
     """For each input that holds state, the output that gives its next value."""
+    unscored: frozenset[str]
+    """Those outputs, unless the model has no others."""
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,20 @@
 """Samples that are sequences, for a model that runs once for each step and keeps state."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from narrowgauge.data.arrays import ArraySamples
 from narrowgauge.data.dataset import Dataset
-from narrowgauge.data.fitting import fit_all, has_batch_axis
+from narrowgauge.data.fitting import fit_all
 from narrowgauge.data.samples import Sample, Stream
 from narrowgauge.errors import DataError, OptionError
-from narrowgauge.graph.tensor import Array, Port
+from narrowgauge.graph.tensor import Array, Port, shape_text
 
 _WAY = r"in(put)?s?|out(put)?s?|init(ial)?|old|new|prev(ious)?|next|last|final|updated"
 _DECORATION = re.compile(rf"serving default|: ?\d+$|past key values|\b(past|present|{_WAY})\b")
@@ -67,23 +70,31 @@ def named_state(
 
 
 def sequence_ports(ports: Sequence[Port], state: Mapping[str, str]) -> list[Port]:
-    """What the data has to give: for each input but the state, a sequence with steps first."""
+    """What the data has to give: an array of any shape for each input but the state."""
+    return [replace(port, shape=None) for port in ports if port.name not in state]
+
+
+def by_sample(data: Any) -> Any:
+    """A dict of arrays has the samples on their first axis, as an .npz file has."""
+    if not isinstance(data, Mapping):
+        return data
+    counts = {len(each) for each in data.values() if np.ndim(each)}
+    if len(counts) != 1:
+        raise DataError("The arrays differ in their number of samples. Give one on each row.")
     return [
-        replace(port, shape=(None, None, *port.shape[has_batch_axis(port, ports) :]))
-        if port.shape
-        else port
-        for port in ports
-        if port.name not in state
+        {name: each[at] if np.ndim(each) else each for name, each in data.items()}
+        for at in range(counts.pop())
     ]
 
 
 class Streams(Dataset):
-    """`sequences` were read for `sequence_ports`. An input with one step holds for all."""
+    """`sequences` were read for `sequence_ports`."""
 
     def __init__(
         self,
         sequences: Dataset,
-        ports: Sequence[Port],
+        inputs: Sequence[Port],
+        outputs: Sequence[Port],
         state: Mapping[str, str],
         shapes: Mapping[str, Sequence[int | None]],
     ) -> None:
@@ -92,18 +103,22 @@ class Streams(Dataset):
         super().__init__()
         vars(self).update({name: vars(sequences)[name] for name in vars(self)})
         self._sequences, self._state = sequences, state
-        self._ports = [port for port in ports if port.name not in state]
-        has_open_batch = (self._ports[0].shape or (1,))[0] is None
-        self._initial = {
-            port.name: _zeros(port, shapes.get(port.name), has_open_batch)
-            for port in ports
-            if port.name in state
-        }
-        if len(self) and max(len(self._steps(at)) for at in range(len(self))) == 1:
+        self._ports = [port for port in inputs if port.name not in state]
+        self._initial = {e.name: _zeros(e, shapes.get(e.name)) for e in inputs if e.name in state}
+        answers = [port for port in outputs if port.name not in state.values()]
+        self._unscored = frozenset(state.values() if answers else ())
+        if len(self) and max(_length(self._steps(at)) for at in range(len(self))) == 1:
             raise DataError(
                 "--stream needs sequences, and every sample has one step. Give each sample as "
-                "(steps, ...), without an axis for the batch."
+                "(steps, ...)."
             )
+        for port in self._ports[1:] if len(self) else ():
+            is_fixed = port.shape and len(self._steps(0)[port.name]) == 1
+            if is_fixed and (alike := [each.name for each in answers if _fits(each, port)]):
+                logging.getLogger(__name__).warning(
+                    "The input %s is the same on every step. If it is state, pass --state %s=%s.",
+                    *(port.name, port.name, alike[-1]),
+                )
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -112,33 +127,59 @@ class Streams(Dataset):
         return self._sequences.fingerprint(index)
 
     def prepare(self, index: int) -> Sample:
-        name = f"sample {index}"
-        first, *later = (fit_all(each, self._ports, name) for each in self._steps(index))
-        return Sample(name, first | self._initial, stream=Stream(tuple(later), self._state))
+        steps = self._steps(index)
+        first, *later = (
+            {name: each[at % len(each)] for name, each in steps.items()}
+            for at in range(_length(steps))
+        )
+        stream = Stream(tuple(later), self._state, self._unscored)
+        return Sample(f"sample {index}", first | self._initial, stream=stream)
 
-    def _steps(self, index: int) -> list[dict[str, Array]]:
-        given = self._sequences.prepare(index).inputs
-        rows = {
-            port.name: each.reshape(-1, *each.shape[2:]) if port.shape else each.reshape(-1)
-            for port in self._ports
-            for each in [given[port.name]]
-        }
-        counts = {len(each) for each in rows.values()}
+    def _steps(self, index: int) -> dict[str, list[Array]]:
+        """For each input, its value on each step, or the one that holds for all."""
+        given, name = self._sequences.prepare(index).inputs, f"sample {index}"
+        steps = {port.name: self._of(port, given[port.name][0, ...], name) for port in self._ports}
+        counts = set(map(len, steps.values()))
         if 0 in counts or len(counts - {1}) > 1:
-            found = ", ".join(f"{name} has {len(each)}" for name, each in rows.items())
+            found = ", ".join(f"{port} has {len(each)}" for port, each in steps.items())
             raise DataError(
-                f"The inputs of sample {index} do not have one number of steps above 0: {found}. "
+                f"The inputs of {name} do not have one number of steps above 0: {found}. "
                 "Put the steps on the first axis of each."
             )
-        return [
-            {name: np.asarray(each[at % len(each)]) for name, each in rows.items()}
-            for at in range(max(counts))
-        ]
+        return steps
+
+    def _of(self, port: Port, array: Array, sample: str) -> list[Array]:
+        """Where both readings fit, the first input is a sequence and any other is one value."""
+        whole = None
+        with suppress(DataError):
+            whole = [self._one_step(port, array, sample)] if port.shape or array.size == 1 else None
+        if whole and (port is not self._ports[0] or not array.ndim):
+            return whole
+        try:
+            rows = np.atleast_1d(array)
+            return [self._one_step(port, np.asarray(row), f"a step of {sample}") for row in rows]
+        except DataError:
+            if whole is None:
+                raise
+            return whole
+
+    def _one_step(self, port: Port, array: Array, name: str) -> Array:
+        step = fit_all({port.name: array}, [port], name)[port.name]
+        if port.shape and port.shape[0] is None and len(step) != 1:
+            raise DataError(
+                f"The shape of {name} is {shape_text(array.shape)}, a batch for the input "
+                f"{port.name}. Give each sequence as a sample of its own, with its steps first."
+            )
+        return step
 
 
-def _zeros(port: Port, given: Sequence[int | None] | None, has_open_batch: bool) -> Array:
-    """The first open axis is the batch, if the model has one. Any other is a cache, and empty."""
-    if (shape := given or port.shape) is None:
-        return np.zeros((), port.dtype)
-    sizes = iter([1] * has_open_batch)
-    return np.zeros([next(sizes, 0) if each is None else each for each in shape], port.dtype)
+def _length(steps: Mapping[str, list[Array]]) -> int:
+    return max(map(len, steps.values()))
+
+
+def _zeros(port: Port, given: Sequence[int | None] | None) -> Array:
+    """An open axis is a batch of 1; but in a cache, one after the first is its length of 0."""
+    is_cache = bool(re.search("past|cache|kv", port.name.lower()))
+    sizes = enumerate(given or port.shape or ())
+    shape = [int(not (is_cache and axis)) if size is None else size for axis, size in sizes]
+    return np.zeros(shape, port.dtype)

@@ -66,13 +66,14 @@ def resumed(session: Runnable) -> Callable[[Mapping[str, Array]], Outputs]:
 def _streamed(session: Runnable, sample: Sample) -> Outputs:
     """Each output but the state, as (1, steps, ...). The model gets its own state back."""
     assert sample.stream is not None
-    state, steps = sample.stream.state, [_real(session, sample.inputs)]
+    state, unscored = sample.stream.state, sample.stream.unscored
+    steps = [_real(session, sample.inputs)]
     for inputs in sample.stream.steps:
         carried = {port: steps[-1][output] for port, output in state.items()}
-        steps[-1] = {name: steps[-1][name] for name in steps[-1] if name not in state.values()}
+        steps[-1] = {name: steps[-1][name] for name in steps[-1] if name not in unscored}
         steps.append(_real(session, {**inputs, **carried}, resumed(session)))
     found = {}
-    for name in (each for each in steps[0] if each not in state.values()):
+    for name in (each for each in steps[0] if each not in unscored):
         if len({step[name].shape for step in steps}) > 1:
             raise ModelError(
                 f"The output {name!r} changes its shape from one step of {sample.name} to the "
@@ -80,6 +81,11 @@ def _streamed(session: Runnable, sample: Sample) -> Outputs:
             )
         rows = np.stack([np.atleast_2d(step[name]) for step in steps])
         found[name] = rows.swapaxes(0, 1) if rows.shape[1] == 1 else rows[None]
+    if found and not any(each.size for each in found.values()):
+        raise ModelError(
+            f"The model's outputs for {sample.name} are empty. Give the initial state's sizes "
+            "with --shape."
+        )
     return found
 
 

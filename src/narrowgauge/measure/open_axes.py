@@ -146,7 +146,7 @@ def unpadded(inputs: Mapping[str, Array], open_in: Mapping[str, list[int]]) -> M
 def sizes_seen(ports: Sequence[Port], samples: Sequence[Sample]) -> str | None:
     """The size of the largest input with an open axis, as a phrase."""
     if steps := [1 + len(each.stream.steps) for each in samples if each.stream]:
-        return f"streams of up to about {max(steps):,} steps"
+        return f"streams of up to about {max(steps):,} steps, one at a time"
     if not (axes := open_axes(ports)):
         return None
     name = max(axes, key=lambda each: samples[0].inputs[each].size)

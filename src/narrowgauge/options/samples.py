@@ -57,8 +57,10 @@ def open_samples(
     state = _state_of_streams(ports, outputs, options)
     taken = ports if state is None else streams.sequence_ports(ports, state)
     opener = _Opener(taken, outputs, model_path, shapes or {}, options)
-    with opener.resources, opener.open(data) as read:
-        samples = read if state is None else streams.Streams(read, ports, state, shapes or {})
+    with opener.resources, opener.open(data if state is None else streams.by_sample(data)) as read:
+        samples = (
+            read if state is None else streams.Streams(read, ports, outputs, state, shapes or {})
+        )
         report_skipped(samples)
         _name_groups(samples, options)
         gives = model_gives(ports, outputs)

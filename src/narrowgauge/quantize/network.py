@@ -102,8 +102,9 @@ class Body:
 
     callers: tuple[str, ...]
     """The branches and loops around it, from the outermost in."""
-    witness: str
-    """A tensor that is made once each time that it runs. Empty where no sample can run it."""
+    witness: str | None
+    """A tensor that is made once each time that it runs. Empty where no sample can run it, and
+    None where it cannot be observed."""
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,8 @@ class Network:
     """Tensors whose padding no max pool will pick, each with the tensor that was padded."""
     rounded: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """The ranges of the tensors that the model already rounds to 8 bits."""
+    is_observable: bool = True
+    """False for a body whose tensors no probe can give."""
 
     @cached_property
     def weight_count(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from narrowgauge.graph import Kind
-from narrowgauge.graph.work import Work
+from narrowgauge.graph.work import Gap, Work
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.bodies import runs_of
 from narrowgauge.quantize.network import Layer, Network, Role
@@ -26,15 +26,16 @@ def other_work(network: Network, statistics: Statistics) -> Mapping[str, Work]:
     other = network.other_work
     seen = (name for name in other.sized_by if name in statistics and statistics[name].samples)
     found = other.at({name: statistics[name].shape for name in seen})
-    runs = {
-        name: runs_of(network.by_name[name], statistics) for name in found.keys() & network.by_name
-    }
-    return {
-        name: replace(found[name], total=round(found[name].total * count))
-        if count
-        else Work(has_weights=found[name].has_weights)
-        for name, count in runs.items()
-    }
+    layers = (each for each in network.layers if each.name in found)
+    return {each.name: _as_run(found[each.name], each, statistics) for each in layers}
+
+
+def _as_run(once: Work, layer: Layer, statistics: Statistics) -> Work:
+    if layer.body and layer.body.witness is None:
+        return replace(once, gaps=once.gaps | {Gap.TRIPS})
+    if runs := runs_of(layer, statistics):
+        return replace(once, total=round(once.total * runs))
+    return Work(has_weights=once.has_weights)
 
 
 def multiply_accumulates(network: Network, statistics: Statistics) -> dict[str, float]:

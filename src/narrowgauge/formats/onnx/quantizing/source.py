@@ -22,7 +22,7 @@ from narrowgauge.formats.onnx.quantizing.editor import Editor, drop_unused, name
 from narrowgauge.formats.onnx.quantizing.network import network_of, spread_float_type
 from narrowgauge.formats.onnx.quantizing.quantized import fold_quantized_weights
 from narrowgauge.formats.onnx.quantizing.weights import store_once
-from narrowgauge.formats.onnx.quantizing.widening import widen_float16
+from narrowgauge.formats.onnx.quantizing.widening import widen_float16, widen_other_float16
 from narrowgauge.formats.onnx.read import infer_shapes, inline_functions, load_model, name_nodes
 from narrowgauge.formats.onnx.save import save_model
 from narrowgauge.formats.onnx.view import values_of
@@ -52,6 +52,7 @@ def _contractions_as_matmul(model: ir.Model) -> bool:
 # Stored Plans name these and rely on their results: change one only under a new name.
 _REWRITES: dict[str, Callable[[ir.Model], bool]] = {
     "widen-float16": widen_float16,
+    "widen-other-float16": widen_other_float16,
     OPEN_BODIES: bodies.open_bodies,
     "fold-constants": simplify.fold_constants,
     FOLD_QUANTIZED_WEIGHTS: fold_quantized_weights,

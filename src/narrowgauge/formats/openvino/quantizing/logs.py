@@ -18,7 +18,7 @@ def logs_of(model: Prepared, editor: Editor, wanted: Container[str]) -> dict[str
     found = {}
     for caller, bodies in model.bodies.items():
         id = model.ids[caller]
-        for tag, body in bodies.items():
+        for tag, body in ((tag, each) for tag, each in bodies.items() if not each.only_stores):
             inner = editor.body(id, tag)
             own = {name: _entry(inner, end) for name, end in body.ends.items() if name in wanted}
             for name, log in (own | logs_of(body, inner, wanted)).items():

@@ -62,7 +62,7 @@ def network_of(model: Prepared) -> Network:
     }
     has_state = any(each.type == "Assign" for each in graph.operators)
     network = Network(without_idle(layers, work), inputs, outputs, {}, work, has_state)
-    network = replace(network, rounded=_rounded_ranges(model))
+    network = replace(network, rounded=_rounded_ranges(model), is_observable=not model.only_stores)
     fills = {
         each.name: float(fill().item())
         for each in graph.operators
@@ -121,7 +121,7 @@ def _layer_of(model: Prepared, operator: Operator) -> Layer:
     )
     if operator.is_custom or len(opaque.outputs) == 0:
         return opaque
-    if operator.type == "Gather" and not opaque.inputs:
+    if operator.type == "Gather" and not (opaque.inputs or model.only_stores):
         return _embedding(model, operator, opaque)
     if not opaque.inputs:
         return opaque
@@ -129,7 +129,9 @@ def _layer_of(model: Prepared, operator: Operator) -> Layer:
         layer = opaque
         if any(_is_rounded(model, operator.inputs[slot]) for slot in _SLOTS[operator.type]):
             return already_quantized(opaque)
-        if operator.type in _CONVOLUTIONS:
+        if model.only_stores:
+            layer = replace(opaque, obstacle="its loop may run no step, which would crash a kernel")
+        elif operator.type in _CONVOLUTIONS:
             layer = _convolution(model, operator, replace(opaque, kind=operator.kind))
         elif operator.type == "MatMul":
             layer = _matmul(model, operator, replace(opaque, kind=Kind.MATMUL))

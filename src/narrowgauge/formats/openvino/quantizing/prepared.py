@@ -24,10 +24,16 @@ _HEAVY = re.compile("Convolution|MatMul|Einsum|Cell$|Sequence$")
 
 class Prepared:
     def __init__(
-        self, document: Document, opens: bool = False, taken: set[str] | None = None
+        self,
+        document: Document,
+        opens: bool = False,
+        taken: set[str] | None = None,
+        only_stores: bool = False,
     ) -> None:
         """With `opens`, so are the bodies with heavy layers. A body avoids the names `taken`."""
         self.document = document
+        self.only_stores = only_stores
+        """OpenVINO 2026.5 crashes on integer kernels, and on logs, in a Loop that runs no step."""
         self.with_bodies = graph_of(document)
         self.graph = graph = self.with_bodies.main
         self.names = distinct_names(graph)
@@ -52,13 +58,18 @@ class Prepared:
                 if operator.type in _CALLERS and any(map(_HEAVY.search, types)):
                     # Every step of a TensorIterator must give a log of one length.
                     deeper = operator.type != "TensorIterator"
+                    stores = only_stores or self._may_run_no_step(operator)
                     inner = Document(body, document.constants, document.files)
-                    self.bodies[operator.name][body.tag] = Prepared(inner, deeper, taken)
+                    self.bodies[operator.name][body.tag] = Prepared(inner, deeper, taken, stores)
         self._readers: dict[int, list[Operator]] = defaultdict(list)
         for operator in graph.operators:
             if operator.type != "ShapeOf":
                 for index in operator.inputs:
                     self._readers[index].append(operator)
+
+    def _may_run_no_step(self, caller: Operator) -> bool:
+        settings = caller.inputs[:2] if caller.type == "Loop" else ()  # its trips and condition
+        return not all(any(self.integers(at) or ()) for at in settings)
 
     def is_float(self, index: int) -> bool:
         return self.graph.tensors[index].type_name == "FLOAT32"

@@ -129,7 +129,7 @@ class IrSource:
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
         editor = Editor(self._model.document)
         logs, ports = logs_of(self._model, editor, set(tensors)), {}
-        for index, tensor in enumerate(tensors):
+        for index, tensor in enumerate(e for e in tensors if e in logs or e in self._model.ends):
             port = ports[tensor] = f"{LOG_PORT if tensor in logs else 'narrowgauge_probe_'}{index}"
             # A copy, so that the model's own inputs and outputs keep their names.
             end = logs.get(tensor) or self._model.ends[tensor]

@@ -59,7 +59,7 @@ class TfliteSource:
 
     def _open_bodies(self) -> list[int]:
         """Their rewrites go by this one's name."""
-        bodies, taken = self._bodies, set(self._bodies[self._main].values)
+        bodies, taken = [each.copy() for each in self._bodies], set(self._bodies[self._main].values)
         called = {at for body in bodies for node in body.nodes for at in called_by(node)}
         for index in sorted((called | self._others) - {self._main}):
             inline_composites(bodies[index], bodies)  # their heavy layers may all be in those
@@ -68,7 +68,7 @@ class TfliteSource:
             for name in _IN_BODIES:
                 (ALWAYS | ON_REQUEST)[name](bodies[index], bodies)
             bodies[index].drop_unused()
-            bodies[index] = renamed(bodies[index], taken)
+            self._bodies[index] = renamed(bodies[index], taken)
         return opened
 
     def _classify(self) -> None:
