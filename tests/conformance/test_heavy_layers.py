@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import narrowgauge
+from tests.calibrate.support import executed
 from tests.conformance import onnx_models, tflite_models
 from tests.conformance.test_formats_alike import files_of
 from tests.support import needs
@@ -74,8 +75,8 @@ def test_every_weight_is_stored_once_in_8_bits_and_the_outputs_stay_close(
     assert "float" not in precisions(result).values()
     assert weight_bytes(result) < 1.45 * weight_count(result)
     assert 24 < decibels(result, model.samples(6, seed=1)) < 70
-    executed = {each.name: each.executed for each in result.layers}
-    assert {executed[name] for name in model.integer.get(route, ())} <= {"int8"}
+    ran = {each.name: each.executed for each in result.layers}
+    assert {ran[name] for name in model.integer.get(route, ())} <= {"int8"}
     assert not result.unreached
     again = result.output.with_stem("again")
     narrowgauge.apply(result.model, result.plan, again)
@@ -117,8 +118,8 @@ def test_a_branch_that_no_sample_reaches_gets_what_needs_no_statistics(route, tm
 def test_the_profile_shows_the_kernels_in_the_branch_that_ran(tmp_path):
     model = onnx_models.MODELS["if"]
     result = calibrated("onnx", model, tmp_path, with_first(1, model))
-    executed = [each.executed for each in result.layers if each.has_weights]
-    assert sorted(executed, key=str) == [None, "int8", "int8", "int8"]
+    ran = [each.executed for each in result.layers if each.has_weights]
+    assert sorted(ran, key=str) == [None, "int8", "int8", "int8"]
     assert result.integer_share == pytest.approx(1)
 
 
@@ -250,3 +251,14 @@ def test_float16_layers_in_a_branch_are_widened(tmp_path):
     result = calibrated("onnx", model, tmp_path, samples)
     assert list(precisions(result).values()) == ["int8-dynamic"]
     assert decibels(result, samples) > 24
+
+
+def test_a_gemms_four_bit_weights_are_unpacked_once(tmp_path):
+    text = "net (float[1, 64] x) => (float[1, 256] y) { y = Gemm <transB = 1> (x, a) }"
+    model = onnx_models.Model(text, {"a": onnx_models.TABLE}, (1, 64))
+    options = {"search": True, "objective": "size", "timing_iterations": 2, "isolate": False}
+    options |= {"metric": "relative-error", "threshold": 20}
+    result = calibrated("onnx", model, tmp_path, model.samples(60), **options)
+    assert precisions(result) == {"Gemm_0": "int4-weights"}
+    assert executed(result.output) == ["Gemm"]
+    assert decibels(result, model.samples(6, seed=1)) > 17

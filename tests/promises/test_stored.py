@@ -26,9 +26,9 @@ def test_a_plan_still_writes_its_model(tmp_path, format):
 
 
 @pytest.mark.parametrize("format", ["onnx", "tflite"])
-@pytest.mark.parametrize("name", ["transformer", "pictures"])
-def test_a_plan_with_a_structure_still_writes_its_model(tmp_path, name, format):
-    """The first is pruned and merges tokens, and the second shrinks its picture."""
+@pytest.mark.parametrize("name", ["transformer", "pictures", "branches", "recurrent"])
+def test_a_later_plan_still_writes_its_model(tmp_path, name, format):
+    """The transformer is pruned and merges tokens, and the pictures are shrunk."""
     model = STORED.with_name("2") / f"{name}.{format}"
     again = narrowgauge.apply(model, f"{model}.plan.json", tmp_path / model.name).output
     with np.load(f"{model}.npz") as recorded:

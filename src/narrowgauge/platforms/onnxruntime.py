@@ -52,7 +52,10 @@ CPU = Platform(
         "size": (_SMALL, EIGHT_BITS, FOUR_BITS),
     },
     activation_type="uint8",
-    rewrites=("pad-input-channels", "gather-integers", "store-once", "select-query-early"),
+    rewrites=(
+        *("pad-input-channels", "gather-integers", "store-once", "fold-four-bits"),
+        "select-query-early",
+    ),
 )
 
 # TensorRT fuses the conversions on a layer's inputs, and chooses each output's type itself.

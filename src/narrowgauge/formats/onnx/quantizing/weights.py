@@ -78,18 +78,19 @@ class Constants:
             for slot in [at for at, e in enumerate(node.inputs) if name_of(e) == weights.name]:
                 node.replace_input_with(slot, restored)
 
-    def store_four_bits(self, layer: Layer, node: ir.Node) -> None:
-        """With a scale for each block of inputs."""
+    def store_four_bits(self, layer: Layer, node: ir.Node, folded: bool) -> None:
+        """With a scale for each block of inputs. `folded` is for rows that are outputs."""
         weights, scales = layer.weights, self._plan.layers[layer.name].weight_scales
         assert weights is not None
         assert scales is not None
         integers = weights.native(integer_weights(layer, self._plan)).astype(ml_dtypes.int4)
         block = weights.inputs // scales.shape[1]
-        if layer.role is Role.EMBEDDING:
+        if folded:
             blocks = integers.reshape(len(integers), -1, block)
             inputs = [self._restored(node, blocks, scales[..., None])]
             inputs.append(self.of(node, "shape", np.array(weights.shape, np.int64)))
-            node.replace_input_with(0, self._add(node, "Reshape", inputs, "joined"))
+            slot = int(layer.role is not Role.EMBEDDING)
+            node.replace_input_with(slot, self._add(node, "Reshape", inputs, "joined"))
             return
         steps = scales if weights.output_axis == 0 else scales.T
         inputs = [self.of(node, "weights", integers), self.of(node, "scales", steps)]

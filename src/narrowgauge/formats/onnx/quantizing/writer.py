@@ -5,7 +5,13 @@ import onnx_ir as ir
 
 from narrowgauge.formats.onnx.quantizing.conversions import Conversions
 from narrowgauge.formats.onnx.quantizing.dynamic import DynamicKernels
-from narrowgauge.formats.onnx.quantizing.editor import Editor, is_standard, name_of, sole_reader
+from narrowgauge.formats.onnx.quantizing.editor import (
+    Editor,
+    attribute,
+    is_standard,
+    name_of,
+    sole_reader,
+)
 from narrowgauge.formats.onnx.quantizing.fusion import is_zero_padding
 from narrowgauge.formats.onnx.quantizing.network import WEIGHTLESS, is_dilated, slope_and_offset
 from narrowgauge.formats.onnx.quantizing.weights import Constants
@@ -25,7 +31,9 @@ GATHER_INTEGERS = "gather-integers"
 """Rows are scaled after they are looked up, and not the whole table on loading."""
 STORE_ONCE = "store-once"
 """Tied weights that the layers read in different layouts."""
-OPTIONS = (PAD_INPUT_CHANNELS, FLOAT_BIAS, GATHER_INTEGERS, STORE_ONCE)
+FOLD_FOUR_BITS = "fold-four-bits"
+"""No kernel reads a Gemm's transposed 4-bit weights, so they would be unpacked on every run."""
+OPTIONS = (PAD_INPUT_CHANNELS, FLOAT_BIAS, GATHER_INTEGERS, STORE_ONCE, FOLD_FOUR_BITS)
 
 _SMALL_KERNEL = 8192
 
@@ -157,7 +165,8 @@ class Writer:
 
     def _store_weights(self, layer: Layer, node: ir.Node) -> None:
         if self._plan.layers[layer.name].precision is Precision.INT4_WEIGHTS:
-            self._constants.store_four_bits(layer, node)
+            unfused = attribute(node, "transB") and FOLD_FOUR_BITS in self._plan.rewrites
+            self._constants.store_four_bits(layer, node, unfused or layer.role is Role.EMBEDDING)
         elif layer.role is Role.EMBEDDING and GATHER_INTEGERS in self._plan.rewrites:
             self._constants.gather_integers(layer, node, self._marks[node])
         else:
