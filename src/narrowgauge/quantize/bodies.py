@@ -27,12 +27,12 @@ AS_MATMUL = "#matmul"
 _ADDED_ENDING = re.compile(rf"(#\d+|{AS_MATMUL})+$")
 
 
-def told_apart(name: str, taken: set[str]) -> str:
-    """Claims a name for something in a body. Files keep them apart only within one graph."""
+def told_apart(name: str, taken: set[str], mark: str = "#") -> str:
+    """Claims a name that is not taken. Files keep names apart only within one graph."""
     found, count = name, 1
     while found in taken:
         count += 1
-        found = f"{name}#{count}"
+        found = f"{name}{mark}{count}"
     taken.add(found)
     return found
 

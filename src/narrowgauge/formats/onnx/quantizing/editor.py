@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from narrowgauge.formats.onnx.constants import constant_of
 from narrowgauge.graph.tensor import Array
+from narrowgauge.quantize.bodies import told_apart
 
 OPEN = "narrowgauge.open"
 """In a body's `meta`: its operators are layers like any others."""
@@ -77,7 +78,7 @@ class Editor:
     def __init__(self, model: ir.Model, graph: ir.Graph | None = None) -> None:
         self.graph = model.graph if graph is None else graph
         self._values = {
-            value.name
+            name_of(value)
             for graph in model.graphs()
             for value in (
                 *graph.inputs,
@@ -85,7 +86,7 @@ class Editor:
                 *(output for node in graph for output in node.outputs),
             )
         }
-        self._nodes = {node.name for node in open_nodes(model)}
+        self._nodes = set(map(name_of, open_nodes(model)))
 
     def constant(self, name: str, data: Array, dtype: ir.DataType | None = None) -> ir.Value:
         name = _claim(name, self._values)
@@ -154,10 +155,5 @@ class Editor:
         node.replace_input_with(slot, value)
 
 
-def _claim(wanted: str, taken: set[str | None]) -> str:
-    name, count = wanted, 1
-    while name in taken:
-        count += 1
-        name = f"{wanted}_{count}"
-    taken.add(name)
-    return name
+def _claim(wanted: str, taken: set[str]) -> str:
+    return told_apart(wanted, taken, "_")
