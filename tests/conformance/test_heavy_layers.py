@@ -192,17 +192,6 @@ def test_a_partly_quantized_model_keeps_what_it_has(route, tmp_path):
         assert result.size < 0.35 * result.float_size
 
 
-def test_an_lstm_of_many_small_matrices_runs_on_its_dynamic_kernel(tmp_path):
-    model = next(needs.shared("models/tflite-micro").rglob("trained_lstm.tflite"))
-    samples, output = (
-        np.random.default_rng(0).random((8, 28, 28), np.float32),
-        tmp_path / "q.tflite",
-    )
-    result = narrowgauge.calibrate(model, samples, output=output, search=False)
-    assert result.layers[0].precision == "int8-dynamic"
-    assert result.size < 0.45 * result.float_size
-
-
 def test_a_fourier_basis_is_not_padded_to_four_channels(tmp_path):
     text = "net (float[1, 1, 512] x) => (float[1, 64, 2] y) { y = Conv <strides = [256]> (x, a) }"
     model = onnx_models.Model(text, {"a": onnx_models.kernel(64, 1, 256)}, (1, 1, 512))

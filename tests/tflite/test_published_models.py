@@ -115,14 +115,15 @@ def test_mlperf_tiny_on_a_microcontroller_and_an_npu(name, reference, tmp_path):
         assert after_vela(npu, accelerator) == ["ethos-u"]
 
 
-def test_an_lstm_stays_in_float_or_is_named_before_any_sample_is_read(tmp_path):
+def test_an_lstm_is_dynamic_or_is_named_before_any_sample_is_read(tmp_path):
     model, output = needs.shared("models/tflite-micro/trained_lstm.tflite"), tmp_path / "q.tflite"
     with pytest.raises(ModelError, match=r"UNIDIRECTIONAL_SEQUENCE_LSTM .* has no integer form"):
         quantized(model, tmp_path / "absent.npz", output=output, platform="tflite-micro")
     assert not list(tmp_path.iterdir())
     samples = drawn(model)
     result = quantized(model, samples, output=output)
-    assert result.layers[0].reason == "has no integer form"
+    assert result.layers[0].executed == "int8"
+    assert result.size < 0.45 * result.float_size
     assert_close(on_litert(output, first_of(samples)), on_litert(model, first_of(samples)), 0.05)
 
 

@@ -84,7 +84,7 @@ def with_stored(layer: Layer, operands: Iterable[Weights | None], dynamic: bool 
         weights=found[0],
         more_weights=found[1:],
         precisions=able,
-        obstacle="" if dynamic else layer.obstacle,
+        obstacle="has no integer form with fixed scales" if dynamic else layer.obstacle,
     )
 
 
