@@ -214,4 +214,4 @@ if __name__ == "__main__":
     tasks = {each.__name__: each for each in (silero, reranker, whisper, distilbert)}
     for chosen in sys.argv[1:] or tasks:
         with tempfile.TemporaryDirectory() as scratch:
-            race(tasks[chosen](), Path(os.environ.get("KEEP_IN", scratch)))
+            race(tasks[chosen](), Path(scratch))
