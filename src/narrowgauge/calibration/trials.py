@@ -232,7 +232,8 @@ def _layer_times(kernels: Sequence[Kernel], planner: Planner) -> LayerTimes:
         heavy = [name for name in names if work[name]] or names
         # Names within bodies need not be distinct in the float file, so there the work decides.
         shares = next((inside[e] for e in kernel.layers if e in inside), dict.fromkeys(heavy, 1.0))
+        total = sum(shares.values())
         for name, share in shares.items():
-            times[name] += kernel.milliseconds * share / sum(shares.values())
+            times[name] += kernel.milliseconds * share / total
         conversions += 0 if kernel.layers else kernel.milliseconds
     return LayerTimes(times, conversions)

@@ -112,8 +112,9 @@ class Streams(Dataset):
                 "--stream needs sequences, and every sample has one step. Give each sample as "
                 "(steps, ...)."
             )
-        for port in self._ports[1:] if len(self) else ():
-            is_fixed = port.shape and len(self._steps(0)[port.name]) == 1
+        first = self._steps(0) if len(self) else {}
+        for port in self._ports[1:] if first else ():
+            is_fixed = port.shape and len(first[port.name]) == 1
             if is_fixed and (alike := [each.name for each in answers if _fits(each, port)]):
                 logging.getLogger(__name__).warning(
                     "The input %s is the same on every step. If it is state, pass --state %s=%s.",

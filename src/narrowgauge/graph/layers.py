@@ -86,15 +86,21 @@ def channels_first_convolution(
     return Layer(Kind.CONVOLUTION, window, count)
 
 
+def matmul_equation(ranks: tuple[int, int], swap_left: object, swap_right: object) -> str:
+    """The Einsum that a product of matrices, vectors or stacks of them stands for."""
+    left = "k" if ranks[0] == 1 else "...km" if swap_left else "...mk"
+    right = "k" if ranks[1] == 1 else "...nk" if swap_right else "...kn"
+    return f"{left},{right}->...{'m' * (ranks[0] > 1)}{'n' * (ranks[1] > 1)}"
+
+
 def matrix_products(
     left: Shape | None, right: Shape | None, swap_left: Any = False, swap_right: Any = False
 ) -> int | None:
     """Of a product of matrices, vectors or broadcast stacks of them, from its operands alone."""
     if not left or not right:
         return None
-    first = "k" if len(left) == 1 else "...km" if swap_left else "...mk"
-    second = "k" if len(right) == 1 else "...nk" if swap_right else "...kn"
-    return einsum_products(f"{first},{second}", [left, right])
+    equation = matmul_equation((len(left), len(right)), swap_left, swap_right)
+    return einsum_products(equation, [left, right])
 
 
 def summed_size(

@@ -17,13 +17,6 @@ from narrowgauge.quantize.bodies import AS_MATMUL
 CONTRACTIONS = "contractions-as-matmul"
 
 
-def matmul_equation(ranks: tuple[int, int], swap_left: object, swap_right: object) -> str:
-    """The Einsum that a product of matrices, vectors or stacks of them stands for."""
-    left = "k" if ranks[0] == 1 else "...km" if swap_left else "...mk"
-    right = "k" if ranks[1] == 1 else "...nk" if swap_right else "...kn"
-    return f"{left},{right}->...{'m' * (ranks[0] > 1)}{'n' * (ranks[1] > 1)}"
-
-
 def contractions_as_matmul(editor: Editor) -> bool:
     """Weights that differ along an axis of the batch are no one matrix, and are left."""
     moved: dict[str, str] = {}

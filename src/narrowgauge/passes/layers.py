@@ -93,6 +93,12 @@ def already_quantized(layer: Layer) -> Layer:
     return replace(layer, role=Role.OPAQUE, precisions=frozenset(), obstacle=QUANTIZED)
 
 
+def rounded_range(dtype: str, scale: float, zero_point: int) -> tuple[float, float]:
+    """The real values that a model's own integers stand for."""
+    limits = np.iinfo(dtype)
+    return (limits.min - zero_point) * scale, (limits.max - zero_point) * scale
+
+
 def with_bias(layer: Layer, addition: str, result: str, bias: Array) -> Layer:
     """With the addition after it folded in, unless no integer could hold what it adds."""
     if not np.isfinite(bias).all():

@@ -12,8 +12,8 @@ from narrowgauge.formats.onnx.quantizing.spelling import spelled_out
 from narrowgauge.formats.onnx.shapes import infer_shapes
 from narrowgauge.formats.onnx.view import values_of
 from narrowgauge.graph.editor import Editor, Node, Op, slices_by_axis
+from narrowgauge.graph.layers import matmul_equation
 from narrowgauge.graph.tensor import Array, Shape
-from narrowgauge.passes.contractions import matmul_equation
 
 # Stored Plans rely on what a pass makes of this: widen it only for a pass with a new name.
 _ELEMENTWISE = (

@@ -13,16 +13,19 @@ from narrowgauge.formats.onnx.quantizing.editor import (
     operand,
 )
 from narrowgauge.formats.onnx.quantizing.operands import WITH_WEIGHTS
+from narrowgauge.passes.layers import rounded_range
 
-_KERNELS = ("QLinearConv", "QLinearMatMul", "Integer", "NBits", "Bnb4", "QGemm", "QAttention")
-_DYNAMIC_KERNELS = ("DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
+_KERNELS = (
+    *("QLinearConv", "QLinearMatMul", "Integer", "NBits", "Bnb4", "QGemm", "QAttention"),
+    *("DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),
+)
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 _BYTES = (np.int8, np.uint8)
 
 
 def is_quantized(node: ir.Node) -> bool:
     """Whether it is an integer kernel, or reads weights that were rounded."""
-    if any(part in node.op_type for part in (*_KERNELS, *_DYNAMIC_KERNELS)):
+    if any(part in node.op_type for part in _KERNELS):
         return True
     return node.op_type in WITH_WEIGHTS and any(map(_is_rounded_constant, node.inputs[:2]))
 
@@ -64,6 +67,5 @@ def rounded_ranges(graph: ir.Graph) -> dict[str, tuple[float, float]]:
         value = node.inputs[0] if node.op_type == "QuantizeLinear" else node.outputs[0]
         assert value is not None
         if value is node.outputs[0] or len(value.uses()) == 1:
-            limits, step, middle = np.iinfo(zero.dtype), scale.item(), zero.item()
-            found[name_of(value)] = (limits.min - middle) * step, (limits.max - middle) * step
+            found[name_of(value)] = rounded_range(zero.dtype.name, scale.item(), zero.item())
     return found

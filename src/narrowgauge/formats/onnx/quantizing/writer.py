@@ -47,7 +47,6 @@ class Writer:
         self._editor = Editor(model)
         self._conversions = Conversions(self._editor, plan)
         self._constants = Constants(self._editor, plan)
-        self._constant = self._constants.of
         self._dynamic = DynamicKernels(self._editor, self._constants, self._conversions, plan)
         # A body that was not opened may repeat a name of the main graph.
         nodes = [node for graph in reversed(graphs_of(model)) for node in graph]
@@ -158,7 +157,7 @@ class Writer:
         assert restored is not None
         maker = restored.producer()
         assert maker is not None
-        inputs = [maker.inputs[0], self._constant(node, "padding", amounts.ravel())]
+        inputs = [maker.inputs[0], self._constants.of(node, "padding", amounts.ravel())]
         padded = self._editor.value(node, "Pad", inputs, f"{node.name}/padded")
         node.replace_input_with(0, self._conversions.dequantize(padded, tensor, node))
         return np.pad(weights, amounts.T)
@@ -176,7 +175,7 @@ class Writer:
     def _float_bias(self, layer: Layer, node: ir.Node) -> None:
         values = self._plan.layers[layer.name].bias
         if values is not None:
-            self._set_bias(layer, node, self._constant(node, "bias", values))
+            self._set_bias(layer, node, self._constants.of(node, "bias", values))
 
     def _set_bias(self, layer: Layer, node: ir.Node, bias: ir.Value) -> None:
         holder, slot = node, 2

@@ -6,14 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from narrowgauge.formats.openvino.document import End, Network, data_of
+from narrowgauge.formats.openvino.document import End, data_of
 from narrowgauge.formats.openvino.quantizing import editor
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.formats.openvino.quantizing.spelling import spelled_out
 from narrowgauge.graph import Operator
 from narrowgauge.graph.editor import Editor, Node, Op, slices_by_axis
+from narrowgauge.graph.layers import matmul_equation
 from narrowgauge.graph.tensor import Array, Shape
-from narrowgauge.passes.contractions import matmul_equation
 
 # Stored Plans rely on what a pass makes of this: widen it only for a pass with a new name.
 _ELEMENTWISE = (
@@ -62,8 +62,7 @@ class IrEditor(Editor):
         if not all(map(model.is_float, own.inputs)):
             return None
         if own.type == "Einsum":
-            layer = Network(model.document.root).layers[model.ids[node.name]]
-            return data_of(layer)["equation"]
+            return str(own.options["equation"])
         shapes = [model.graph.tensors[at].shape for at in own.inputs]
         if own.type != "MatMul" or node.op is Op.MATMUL or not (shapes[0] and shapes[1]):
             return None

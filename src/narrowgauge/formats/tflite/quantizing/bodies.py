@@ -39,16 +39,9 @@ def worth_opening(bodies: Sequence[Body], main: int, others: Collection[int]) ->
 def renamed(body: Body, taken: set[str]) -> Body:
     """With names that no other subgraph has."""
     names = {ABSENT: ABSENT} | {name: told_apart(name, taken) for name in body.values}
-
-    def new(old: Sequence[str]) -> tuple[str, ...]:
-        return tuple(names[each] for each in old)
-
-    nodes = [
-        replace(e, inputs=new(e.inputs), outputs=new(e.outputs), intermediates=new(e.intermediates))
-        for e in body.nodes
-    ]
+    nodes = [each.renamed(names) for each in body.nodes]
     values = {names[name]: value for name, value in body.values.items()}
-    ends = (list(new(each)) for each in (body.inputs, body.outputs, body.source_names))
+    ends = ([names[n] for n in each] for each in (body.inputs, body.outputs, body.source_names))
     return Body(body.schema, body.table, values, nodes, *ends)
 
 

@@ -1,6 +1,6 @@
 """A subgraph whose operators refer to tensors by name, so that edits need no renumbering."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -60,6 +60,14 @@ class Node:
 
     def input(self, slot: int) -> str:
         return self.inputs[slot] if slot < len(self.inputs) else ABSENT
+
+    def renamed(self, names: Mapping[str, str]) -> "Node":
+        """`names` has a new name for each of its tensors."""
+        inputs, outputs, intermediates = (
+            tuple(names[name] for name in each)
+            for each in (self.inputs, self.outputs, self.intermediates)
+        )
+        return replace(self, inputs=inputs, outputs=outputs, intermediates=intermediates)
 
     def option(self, name: str) -> Any:
         return getattr(self.table.builtin_options, name, None)

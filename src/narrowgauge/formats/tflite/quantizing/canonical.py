@@ -11,8 +11,8 @@ from narrowgauge.formats.tflite.quantizing.body import ABSENT, Body, Value, floa
 from narrowgauge.formats.tflite.quantizing.spelling import spelled_out
 from narrowgauge.formats.tflite.values import values_of
 from narrowgauge.graph.editor import Editor, Node, Op
+from narrowgauge.graph.layers import matmul_equation
 from narrowgauge.graph.tensor import Array, Shape
-from narrowgauge.passes.contractions import matmul_equation
 
 # Stored Plans rely on what a pass makes of this: widen it only for a pass with a new name.
 _ELEMENTWISE = (

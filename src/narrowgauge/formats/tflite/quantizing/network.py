@@ -20,6 +20,7 @@ from narrowgauge.passes.layers import (
     already_quantized,
     assembled,
     embedding,
+    rounded_range,
     storable,
     weighted,
     with_stored,
@@ -77,10 +78,9 @@ def _rounded_ranges(body: Body) -> dict[str, tuple[float, float]]:
         table = body.values[stored].table
         is_plain = body.values[stored].is_quantized and table.type in ("INT8", "UINT8")
         if is_plain and len(table.quantization.scale) == 1:
-            limits, step = np.iinfo(str(table.type).lower()), float(table.quantization.scale[0])
-            middle = int(np.sum(table.quantization.zero_point))
+            step, middle = table.quantization.scale[0], np.sum(table.quantization.zero_point)
             if real == node.name or readers[real] == 1:
-                found[real] = (limits.min - middle) * step, (limits.max - middle) * step
+                found[real] = rounded_range(str(table.type).lower(), float(step), int(middle))
     return found
 
 

@@ -46,15 +46,7 @@ def inline_composites(main: Body, bodies: Sequence[Body]) -> bool:
         for name, value in inner.values.items():
             if name not in names:
                 names[name] = main.add(f"{node.name}/{name}", value)
-        return [
-            replace(
-                each,
-                inputs=tuple(names[name] for name in each.inputs),
-                outputs=tuple(names[name] for name in each.outputs),
-                intermediates=tuple(names[name] for name in each.intermediates),
-            )
-            for each in inner.nodes
-        ]
+        return [each.renamed(names) for each in inner.nodes]
 
     depth = 0
     while depth < _DEEPEST_NESTING and _each_node(main, rule):
