@@ -24,7 +24,6 @@ from statistics import median
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
-import onnxruntime as ort
 import soundfile
 from onnxruntime.quantization import QuantType, quantize_dynamic
 from scipy.signal import resample_poly
@@ -32,6 +31,7 @@ from tokenizers import Tokenizer
 
 import narrowgauge
 from benchmarks.peers import bare
+from benchmarks.peers.bare import session
 from benchmarks.peers.workloads import DATA, EXPORTS, WORKLOADS
 
 RATE, FRAME, CONTEXT = 16000, 512, 64
@@ -52,13 +52,6 @@ class Task:
     """In words, from the float model's answer and another's."""
     timed: dict
     options: dict = field(default_factory=dict)
-
-
-def session(path):
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = bare.THREADS["onnxruntime"], 3
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
 def clips(pattern):

@@ -17,15 +17,19 @@ def load(runtime, path, default_precision=False):
     return _onnxruntime(path) if runtime == "onnxruntime" else _litert(path)
 
 
-def _onnxruntime(path):
+def session(path):
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = THREADS["onnxruntime"], 3
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    names = [each.name for each in session.get_inputs()]
-    return lambda arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0]
+    return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def _onnxruntime(path):
+    loaded = session(path)
+    names = [each.name for each in loaded.get_inputs()]
+    return lambda arrays: loaded.run(None, dict(zip(names, arrays, strict=True)))[0]
 
 
 def _openvino(path, default_precision):
