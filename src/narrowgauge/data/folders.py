@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from narrowgauge.data.annotations import boxes, class_lists, lists, yolo
+from narrowgauge.data.audio_files import AUDIO_SUFFIXES
 from narrowgauge.data.dataset import Skipped
 from narrowgauge.data.image_files import (
     are_photographs,
@@ -28,6 +29,7 @@ from narrowgauge.errors import DataError
 from narrowgauge.terminal import some
 
 YAML_SUFFIXES = (".yaml", ".yml")
+NO_LABEL = "no label"
 
 _PICTURE_FOLDERS = ("images", "JPEGImages")
 _SPLITS = frozenset({"train", "val", "valid", "validation", "test", "images", "masks", "labels"})
@@ -79,7 +81,7 @@ def label_pictures(
     text = read_text(labels)
     if labels.suffix.lower() == ".json" and re.search(r'"(annotations|images)"\s*:\s*\[', text):
         return _joined(pictures, boxes.coco_annotations(parse_json(text, labels), labels), labels)
-    if by_folder := _with_class_list(pictures, root, text, labels):
+    if by_folder := with_class_list(pictures, root, text, labels):
         return by_folder
     table = lists.read_label_table(labels, columns)
     if table.width > 1:
@@ -87,7 +89,7 @@ def label_pictures(
     if not is_numeric(table.cells(0)):
         raise DataError(
             f"{labels} has one column, which is neither numbers nor the names of class folders. "
-            "Put a picture's name and its label on each line."
+            f"Put a {_noun(pictures)}'s name and its label on each line."
         )
     return Listing(pictures, lists.labels_in_order(table, columns, len(pictures)))
 
@@ -101,8 +103,12 @@ def names_files(table: Table, files: list[Path]) -> bool:
 
 def with_label_list(files: list[Path], table: Table, columns: lists.Columns) -> Listing:
     """The files that the table names, with their labels and groups."""
-    annotations = lists.labels_by_name(table, columns)
-    listing = _joined(files, annotations, table.path)
+    return with_annotations(files, lists.labels_by_name(table, columns), table.path)
+
+
+def with_annotations(files: list[Path], annotations: Annotations, source: Path) -> Listing:
+    """The files that are named, with their labels and groups."""
+    listing = _joined(files, annotations, source)
     if annotations.groups is not None:
         listing.groups = _match(files, annotations.groups)[0]
     if all(label is None for label in listing.labels or ()):
@@ -123,6 +129,11 @@ def _with_found_labels(pictures: list[Path], root: Path) -> Listing:
         return _with_yolo(pictures, files, root)
     if (root.parent / "Annotations").is_dir() and root.name == "JPEGImages":
         return _from_folder(pictures, root.parent / "Annotations")
+    return with_class_folders(pictures, root)
+
+
+def with_class_folders(pictures: list[Path], root: Path) -> Listing:
+    """Labelled by their top folders, if there are several."""
     folders = _class_folders(pictures, root)
     names = set(folders) - {""}
     if len(names) < 2:
@@ -146,7 +157,8 @@ def _by_folder(pictures: list[Path], labels: list[Any]) -> Listing:
     )
 
 
-def _with_class_list(pictures: list[Path], root: Path, text: str, file: Path) -> Listing | None:
+def with_class_list(pictures: list[Path], root: Path, text: str, file: Path) -> Listing | None:
+    """Labelled by their top folders, if the file's `text` lists those."""
     folders = _class_folders(pictures, root)
     classes = class_lists.folder_classes(text, file, set(folders) - {""})
     stems = {key(picture.stem) for picture in pictures}
@@ -219,17 +231,22 @@ def _with_yolo(pictures: list[Path], files: Sequence[Path | None], source: Path)
     return listing
 
 
+def _noun(files: list[Path]) -> str:
+    return "clip" if files and files[0].suffix.lower() in AUDIO_SUFFIXES else "picture"
+
+
 def _joined(pictures: list[Path], annotations: Annotations, source: Path) -> Listing:
     found, absent = _match(pictures, annotations.labels)
+    noun = _noun(pictures)
     if not found:
         raise DataError(
-            f"{source} labels none of the pictures: it names {some(annotations.labels, 2)}, and "
+            f"{source} labels none of the {noun}s: it names {some(annotations.labels, 2)}, and "
             f"they are called {some((each.name for each in pictures), 2)}. Check --labels."
         )
     kept = [picture for picture in pictures if picture in found]
-    skipped = [Skipped(each.name, "no label") for each in pictures if each not in found]
+    skipped = [Skipped(each.name, NO_LABEL) for each in pictures if each not in found]
     folder = f"{source.as_posix()}/"
-    skipped += [Skipped(name.removeprefix(folder), "labelled, but no picture") for name in absent]
+    skipped += [Skipped(name.removeprefix(folder), f"labelled, but no {noun}") for name in absent]
     labels = [found[picture] for picture in kept]
     return Listing(kept, labels, annotations.class_names, skipped, annotations.files)
 
@@ -256,9 +273,10 @@ def _match(pictures: list[Path], labels: dict[str, Any]) -> tuple[dict[Path, Any
         options = exact or [each for same in alike.values() for each in same[:2]]
         likeness, picture = (depth, bool(exact)), options[0]
         if len(options) > 1 or best.get(picture) == likeness:
+            noun = _noun(pictures)
             raise DataError(
-                f"The label for {name} could belong to more than one picture, or {picture} has "
-                "two. Put each picture's folder in its name, or name one folder of labels."
+                f"The label for {name} could belong to more than one {noun}, or {picture} has "
+                f"two. Put each {noun}'s folder in its name, or name one folder of labels."
             )
         if likeness > best.get(picture, (0, False)):
             found[picture], best[picture] = label, likeness

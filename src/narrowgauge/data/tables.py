@@ -10,6 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from narrowgauge.data.audio_files import AUDIO_SUFFIXES
 from narrowgauge.data.delimited import Row, check_quotes, split_rows
 from narrowgauge.data.image_files import IMAGE_SUFFIXES
 from narrowgauge.data.json_tables import is_json_lines, json_records
@@ -19,7 +20,7 @@ from narrowgauge.terminal import some
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 SEPARATORS = "\t|;,"
-SAMPLE_SUFFIXES = IMAGE_SUFFIXES | {".npy", ".npz", ".wav", ".flac", ".mp3"}
+SAMPLE_SUFFIXES = IMAGE_SUFFIXES | AUDIO_SUFFIXES | {".npy", ".npz"}
 
 _HEADER_WITHIN = 12
 _SUFFIX = "(?i:" + "|".join(re.escape(suffix) for suffix in sorted(SAMPLE_SUFFIXES)) + ")"

@@ -59,7 +59,7 @@ def labels_by_name(table: Table, columns: Columns) -> Annotations:
     for row, value in zip(table.rows, values, strict=True):
         name = row.cells[named]
         if not name:
-            raise DataError(f"{table.place(row)}, names no picture. Add its name.")
+            raise DataError(f"{table.place(row)}, names no file. Add its name.")
         if (
             value
             and (first := labels.setdefault(name, value)) != value

@@ -1,0 +1,262 @@
+"""Audio files, paired with their transcripts or classes."""
+
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+
+from narrowgauge.data import folders
+from narrowgauge.data.annotations import lists
+from narrowgauge.data.audio_files import AUDIO_SUFFIXES, decode, resampled
+from narrowgauge.data.dataset import Skipped
+from narrowgauge.data.folders import Listing
+from narrowgauge.data.image_files import find_files
+from narrowgauge.data.label_values import Cell, ClassName
+from narrowgauge.data.samples import Annotations
+from narrowgauge.data.tables import Table, is_numeric
+from narrowgauge.data.text_files import numbered_lines, read_text
+from narrowgauge.errors import DataError
+from narrowgauge.files import PathLike
+from narrowgauge.graph.tensor import Array
+from narrowgauge.terminal import some
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".txt")
+_TABLE_NAME = re.compile(r"metadata\.(?!json$)\w+|transcript(ion)?s\.\w+", re.IGNORECASE)
+_CLIP_FOLDERS = ("wavs", "wav", "clips", "audio")
+_LIBRISPEECH = ".trans.txt"
+_ENDINGS = "|".join(map(re.escape, sorted(AUDIO_SUFFIXES)))
+_CLIP_NAME = re.compile(rf"""[^\s"',;|]+(?:{_ENDINGS})(?![^\s"',;|])""", re.IGNORECASE)
+_GLANCE_BYTES = 2**14
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Clip:
+    path: Path
+    name: str
+    label: str | None
+    """Its transcript or its class. A folder's name is a `ClassName`."""
+
+
+def is_audio(path: Path) -> bool:
+    """Whether it is an audio file, a folder that holds some, or a table that lists some."""
+    if path.is_dir():
+        return bool(find_files(path, AUDIO_SUFFIXES))
+    suffix = path.suffix.lower()
+    return suffix in AUDIO_SUFFIXES or (suffix in _TABLE_SUFFIXES and _lists_clips(path))
+
+
+def list_clips(path: Path, labels: PathLike | None = None) -> list[Clip]:
+    """In the order of their names. `labels` may be `none`. Warns of what is left out."""
+    unlabelled = isinstance(labels, str) and labels.lower() == "none"
+    file = None if labels is None or unlabelled else Path(labels).expanduser()
+    listing = find_clips(path, file, lists.Columns(), find=not unlabelled)
+    files, skipped = listing.pictures, listing.skipped
+    if skipped:
+        names = some(f"{each.name} ({each.reason})" for each in skipped)
+        log.warning("Skipped %d of %d samples: %s.", len(skipped), len(skipped) + len(files), names)
+    texts = [
+        str(each) if isinstance(each, Cell) else ClassName(each) for each in listing.labels or ()
+    ]
+    return list(map(Clip, files, clip_names(files), texts or [None] * len(files)))
+
+
+def read_clip(path: Path, rate: int) -> Array:
+    """Mono float32 at this rate, from −1 to 1 unless the file holds louder floats."""
+    try:
+        return resampled(*decode(path), rate)
+    except DataError as error:
+        raise DataError(f"Cannot read {path}: {error}. Repair or remove that file.") from error
+
+
+def clip_names(files: Sequence[Path]) -> list[str]:
+    """Their paths from the folder that they share."""
+    paths = [file.absolute() for file in files]
+    root = os.path.commonpath([each.parent for each in paths]) if paths else ""
+    return [each.relative_to(root).as_posix() for each in paths]
+
+
+def find_clips(data: Path, labels: Path | None, columns: lists.Columns, find: bool) -> Listing:
+    """The clips of a folder, a file or a table. With `find`, labels are looked for."""
+    if not data.exists():
+        raise DataError(f"The data path {data} does not exist. Check it.")
+    if data.is_dir() or data.suffix.lower() in AUDIO_SUFFIXES:
+        clips = find_files(data, AUDIO_SUFFIXES) if data.is_dir() else [data]
+        if not clips:
+            raise DataError(f"{data} holds no audio. Name a folder with WAV or FLAC files.")
+        listing = _with_found_labels(clips, data, columns) if find and not labels else None
+        listing = listing or Listing(clips)
+    else:
+        own = find and not labels
+        listing = _listed_clips(data, columns if own else columns._replace(label="none"))
+        listing.labels = listing.labels if own else None
+    if labels is not None:
+        root = data if data.is_dir() else data.parent
+        labelled = _with_labels(listing.pictures, root, labels, columns)
+        listing = replace(labelled, skipped=listing.skipped + labelled.skipped)
+    return _without_blanks(listing)
+
+
+def _without_blanks(listing: Listing) -> Listing:
+    if listing.labels is None:
+        return listing
+    pairs = list(zip(listing.pictures, listing.labels, strict=True))
+    kept = {clip: label for clip, label in pairs if label not in ("", None)}
+    if not kept:
+        raise DataError(
+            f"The labels in {some(listing.label_files, 2)} are all empty. Fill them in, or give "
+            "--labels none."
+        )
+    blank = [Skipped(clip.name, folders.NO_LABEL) for clip, _ in pairs if clip not in kept]
+    skipped = listing.skipped + blank
+    return replace(listing, pictures=list(kept), labels=list(kept.values()), skipped=skipped)
+
+
+def _glance(file: Path) -> list[str]:
+    """The first lines, well enough decoded to see file names in: the file may be a large corpus."""
+    try:
+        with file.open("rb") as stream:
+            start = stream.read(_GLANCE_BYTES)
+    except OSError:  # reading it as a table names the cause
+        return []
+    text = start.replace(b"\0", b"").decode("utf-8-sig", "ignore")
+    return [line.strip() for line in text.splitlines() if line.strip()]
+
+
+def _lists_clips(table: Path) -> bool:
+    lines = _glance(table)
+    if 2 * sum(bool(_CLIP_NAME.search(line)) for line in lines) >= max(len(lines), 1):
+        return True
+    stems = [re.split(r"[\s,;|]", line)[0].strip('"') for line in lines[:5]]
+    names = _CLIP_NAME.findall("\n".join(lines))[:5]
+    names += map("".join, product(stems, (".wav", ".flac")))
+    places = product(("", *_CLIP_FOLDERS), names)
+    return any(_is_file(table.parent / folder / name) for folder, name in places)
+
+
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 - pathlib raises if a text is too long for a name
+
+
+def _listed_clips(file: Path, columns: lists.Columns) -> Listing:
+    """Only those that the table names: by their paths from its folder, or anywhere below it."""
+    annotations = _read_table(file, columns)
+    named = [file.parent / name.replace("\\", "/") for name in annotations.labels]
+    clips = {Path(os.path.normpath(each)) for each in named if _is_file(each)}
+    if len(clips) < len(named):
+        clips |= {Path(os.path.normpath(e)) for e in find_files(file.parent, AUDIO_SUFFIXES)}
+    if not clips:
+        raise DataError(
+            f"{file} lists {some(annotations.labels, 2)}, which are not in its folder. Give the "
+            "folder of the clips as --data, and this file as --labels."
+        )
+    listing = folders.with_annotations(sorted(clips), annotations, file)
+    listing.skipped = [each for each in listing.skipped if each.reason != folders.NO_LABEL]
+    return listing
+
+
+def _read_table(file: Path, columns: lists.Columns) -> Annotations:
+    if file.name.lower().endswith(_LIBRISPEECH):
+        rows = [
+            (number, *line.split(None, 1), "") for number, line in numbered_lines(read_text(file))
+        ]
+        texts = {name: Cell.at(text, f"{file}, line {number}") for number, name, text, *_ in rows}
+        return Annotations(texts, files=[file])
+    table = lists.read_label_table(file, columns)
+    if columns.label is None and _is_ljspeech(table):
+        columns = columns._replace(label=3)
+    annotations = lists.labels_by_name(table, columns)
+    # A row with an empty label still names a clip, which must not vanish unnoticed.
+    blank = dict.fromkeys(filter(None, table.cells(lists.name_column(table))), "")
+    return replace(annotations, labels=blank | annotations.labels)
+
+
+def _is_ljspeech(table: Table) -> bool:
+    """A name, the text as printed, and the text as spoken, which is mostly the same."""
+    if table.header or table.width != 3 or is_numeric(table.cells(2)):
+        return False
+    return any(" " in row.cells[1] and row.cells[1] == row.cells[2] for row in table.rows)
+
+
+def _with_labels(clips: list[Path], root: Path, labels: Path, columns: lists.Columns) -> Listing:
+    if labels.is_dir():
+        if texts := _from_text_files(clips, labels):
+            return texts
+        raise DataError(f"{labels} holds no NAME.txt for any NAME.wav. Check --labels.")
+    if by_class := folders.with_class_list(clips, root, read_text(labels), labels):
+        return by_class
+    if not _lists_clips(labels):
+        table = lists.read_label_table(labels, columns)
+        if table.width == 1 and is_numeric(table.cells(0)):
+            return Listing(clips, lists.labels_in_order(table, columns, len(clips)))
+    listing = folders.with_annotations(clips, _read_table(labels, columns), labels)
+    if listing.labels is None and columns == lists.Columns():
+        raise DataError(f"{labels} has one column. Put a clip's name and its label on each line.")
+    return listing
+
+
+def _with_found_labels(clips: list[Path], data: Path, columns: lists.Columns) -> Listing | None:
+    if data.is_file():
+        own = data.with_suffix(".txt")
+        return _from_texts(clips, [own], data.parent) if own.is_file() else None
+    tables = _find_tables(clips, data)
+    if not tables:
+        return _from_text_files(clips, data) or folders.with_class_folders(clips, data)
+    parts = [_read_table(each, columns) for each in tables]
+    if len(parts) == 1:
+        return folders.with_annotations(clips, parts[0], tables[0])
+    labels, groups = {}, {}
+    for table, part in zip(tables, parts, strict=True):
+        folder = table.parent.as_posix()
+        labels |= {f"{folder}/{name}": label for name, label in part.labels.items()}
+        groups |= {f"{folder}/{name}": group for name, group in (part.groups or {}).items()}
+    return folders.with_annotations(clips, Annotations(labels, None, tables, groups or None), data)
+
+
+def _find_tables(clips: list[Path], root: Path) -> list[Path]:
+    """One in each folder at most, but all of LibriSpeech's."""
+    stems = {clip.with_suffix("") for clip in clips}
+    files = [e for e in find_files(root, _TABLE_SUFFIXES) if e.with_suffix("") not in stems]
+    if chapters := [each for each in files if each.name.lower().endswith(_LIBRISPEECH)]:
+        return chapters
+    tables = [each for each in files if _TABLE_NAME.fullmatch(each.name)] or [
+        each
+        for each in files
+        # Other .txt files are notes, or the bare lists of a split.
+        if each.parent == root and (each.suffix != ".txt" or each.stem == "labels")
+        if _lists_clips(each)
+    ]
+    if not tables and root.resolve().name.lower() in _CLIP_FOLDERS:
+        above = sorted(root.resolve().parent.iterdir())
+        tables = [each for each in above if _TABLE_NAME.fullmatch(each.name) and _lists_clips(each)]
+    by_folder = defaultdict(list)
+    for table in tables:
+        by_folder[table.parent].append(table.name)
+    for folder, names in by_folder.items():
+        if len(names) > 1:
+            raise DataError(
+                f"{folder} holds several tables of clips: {some(names)}. Name one as --data or "
+                "--labels, or give --labels none."
+            )
+    return tables
+
+
+def _from_text_files(clips: list[Path], folder: Path) -> Listing | None:
+    stems = {clip.stem for clip in clips}
+    files = [each for each in find_files(folder, [".txt"]) if each.stem in stems]
+    return _from_texts(clips, files, folder) if files else None
+
+
+def _from_texts(clips: list[Path], files: list[Path], folder: Path) -> Listing:
+    texts = {
+        file.absolute().with_suffix("").as_posix(): Cell.at(
+            " ".join(read_text(file).split()), str(file)
+        )
+        for file in files
+    }
+    return folders.with_annotations(clips, Annotations(texts, files=files), folder.absolute())

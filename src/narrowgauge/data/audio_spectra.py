@@ -1,0 +1,57 @@
+"""Short-time power spectra, and the mel filters that are laid over them."""
+
+from functools import cache
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from narrowgauge.graph.tensor import Array
+
+_PRE_EMPHASIS = 0.97
+_KALDI_LOWEST_HZ = 20
+_KNEE_HZ, _KNEE_MEL = 1000, 15
+"""Slaney's scale is linear up to here, and then grows 6.4-fold every 27 mels."""
+_LOG_STEP = np.log(6.4) / 27
+_WHISPER_HIGHEST_HZ = 8000
+
+
+def centred_power(waveform: Array, window: int, hop: int) -> Array:
+    """Frames by bins, as torch.stft frames a signal: mirrored ends and a periodic Hann window."""
+    frames = sliding_window_view(np.pad(waveform, window // 2, "reflect"), window)[::hop]
+    return _power(frames * np.hanning(window + 1)[:-1], window)
+
+
+def kaldi_power(waveform: Array, window: int, hop: int) -> Array:
+    """Frames by bins. Each whole frame loses its mean, and is pre-emphasised by itself."""
+    frames = sliding_window_view(waveform.astype(np.float64), window)[::hop]
+    frames = frames - frames.mean(axis=1, keepdims=True)
+    frames -= _PRE_EMPHASIS * np.concatenate([frames[:, :1], frames[:, :-1]], axis=1)
+    return _power(frames * np.hanning(window), 1 << (window - 1).bit_length())
+
+
+def _power(frames: Array, size: int) -> Array:
+    spectrum = np.fft.rfft(frames, size)
+    return np.asarray(spectrum.real**2 + spectrum.imag**2)
+
+
+@cache
+def slaney_filters(bands: int, window: int, rate: int) -> Array:
+    """Bands by bins: triangles of equal area."""
+    mels = np.linspace(0, _KNEE_MEL + np.log(_WHISPER_HIGHEST_HZ / _KNEE_HZ) / _LOG_STEP, bands + 2)
+    ratios = np.where(mels < _KNEE_MEL, mels / _KNEE_MEL, np.exp((mels - _KNEE_MEL) * _LOG_STEP))
+    edges = _KNEE_HZ * ratios
+    filters = _triangles(np.linspace(0, rate // 2, window // 2 + 1), edges)
+    return np.asarray(filters * (2 / (edges[2:] - edges[:-2]))[:, None])
+
+
+@cache
+def kaldi_filters(bands: int, bins: int, rate: int) -> Array:
+    """Bands by bins: triangles of height 1, whose sides are straight on the mel scale."""
+    places = np.log1p(np.linspace(0, rate / 2, bins) / 700)
+    return _triangles(places, np.linspace(np.log1p(_KALDI_LOWEST_HZ / 700), places[-1], bands + 2))
+
+
+def _triangles(places: Array, edges: Array) -> Array:
+    return np.array(
+        [np.interp(places, edges[at : at + 3], (0, 1, 0)) for at in range(len(edges) - 2)]
+    )
