@@ -60,7 +60,7 @@ def list_clips(path: Path, labels: PathLike | None = None) -> list[Clip]:
     if skipped:
         names = some(f"{each.name} ({each.reason})" for each in skipped)
         log.warning("Skipped %d of %d samples: %s.", len(skipped), len(skipped) + len(files), names)
-    texts = [
+    texts: list[str | None] = [
         str(each) if isinstance(each, Cell) else ClassName(each) for each in listing.labels or ()
     ]
     return list(map(Clip, files, clip_names(files), texts or [None] * len(files)))
@@ -162,10 +162,10 @@ def _listed_clips(file: Path, columns: lists.Columns) -> Listing:
 
 def _read_table(file: Path, columns: lists.Columns) -> Annotations:
     if file.name.lower().endswith(_LIBRISPEECH):
-        rows = [
-            (number, *line.split(None, 1), "") for number, line in numbered_lines(read_text(file))
-        ]
-        texts = {name: Cell.at(text, f"{file}, line {number}") for number, name, text, *_ in rows}
+        texts = {}
+        for number, line in numbered_lines(read_text(file)):
+            name, *words = line.split()
+            texts[name] = Cell.at(" ".join(words), f"{file}, line {number}")
         return Annotations(texts, files=[file])
     table = lists.read_label_table(file, columns)
     if columns.label is None and _is_ljspeech(table):
@@ -210,7 +210,8 @@ def _with_found_labels(clips: list[Path], data: Path, columns: lists.Columns) ->
     parts = [_read_table(each, columns) for each in tables]
     if len(parts) == 1:
         return folders.with_annotations(clips, parts[0], tables[0])
-    labels, groups = {}, {}
+    labels: dict[str, str] = {}
+    groups: dict[str, str] = {}
     for table, part in zip(tables, parts, strict=True):
         folder = table.parent.as_posix()
         labels |= {f"{folder}/{name}": label for name, label in part.labels.items()}

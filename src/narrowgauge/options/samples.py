@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any, TypeAlias, Unpack
 
 from narrowgauge import hub, plugins
-from narrowgauge.data import companions, folders, numpy_files, preprocess_spec, streams
+from narrowgauge.data import audio, companions, folders, numpy_files, preprocess_spec, streams
 from narrowgauge.data.annotations import lists
 from narrowgauge.data.arrays import ArraySamples
+from narrowgauge.data.audio_files import AUDIO_SUFFIXES
+from narrowgauge.data.audio_samples import AudioSamples, audio_port, takes_signal
+from narrowgauge.data.audio_spec import chosen_features
 from narrowgauge.data.columns import group_column
 from narrowgauge.data.dataset import Dataset, report_skipped
 from narrowgauge.data.fitting import picture_layout
@@ -134,6 +137,8 @@ class _Opener:
             group = None if self._label_list else self.options.get("group_column")
             samples = numpy_files.open_numpy_file(path, self.ports, self._steps(), group)
             return self._labelled(samples)
+        if self._holds_audio(path):
+            return self._from_audio(path)
         if suffix in TEXT_SUFFIXES:
             return self._from_text_file(path)
         if path.is_dir() and (files := find_files(path, NUMPY_SUFFIXES)) and not find_images(path):
@@ -141,8 +146,9 @@ class _Opener:
         if path.is_dir() or suffix in (*IMAGE_SUFFIXES, *folders.YAML_SUFFIXES):
             return self._from_pictures(path)
         raise DataError(
-            f"Cannot tell what {path} holds. Give a folder of pictures, a data.yaml, or a file "
-            f"ending in {', '.join((*NUMPY_SUFFIXES, *TEXT_SUFFIXES))}; or read it with --reader."
+            f"Cannot tell what {path} holds. Give a folder of pictures or audio, a data.yaml, or a "
+            f"file ending in {', '.join((*NUMPY_SUFFIXES, *TEXT_SUFFIXES))}; or read it with "
+            "--reader."
         )
 
     def _path(self, source: PathLike, what: str) -> Path:
@@ -187,19 +193,41 @@ class _Opener:
         samples.labels = listing.labels
         return _with_listing(samples, listing)
 
+    def _holds_audio(self, path: Path) -> bool:
+        if not path.is_dir():
+            # To a model that takes tokens, a table of transcripts is text.
+            is_clip = path.suffix.lower() in AUDIO_SUFFIXES
+            return is_clip or (any(map(takes_signal, self.ports)) and audio.is_audio(path))
+        if not (clips := len(find_files(path, AUDIO_SUFFIXES))):
+            return False
+        # Arrays or pictures for each clip were made from it. A few are a cover or a cache.
+        return clips > max(len(find_files(path, NUMPY_SUFFIXES)), len(find_images(path)))
+
+    def _from_audio(self, path: Path) -> Dataset:
+        if self.options.get("stream") or self.options.get("state"):
+            raise OptionError(
+                "A stream needs its steps as arrays. Cut each clip into steps with --reader."
+            )
+        ports = [self._deployed(port) for port in self.ports]
+        audio_port(ports)  # a model that takes no audio needs no advice on --preprocess
+        features, config = chosen_features(self.options.get("preprocess"), self.model)
+        self.files += filter(None, [config])
+        listing = self._listed(path, audio.find_clips)
+        samples = AudioSamples(listing.pictures, listing.labels, features, ports)
+        return self._marked(_with_listing(samples, listing))
+
     def _from_pictures(self, path: Path) -> Dataset:
+        return self._marked(self._from_listing(self._listed(path, folders.list_pictures)))
+
+    def _listed(self, path: Path, list_files: Callable[..., folders.Listing]) -> folders.Listing:
         labels = None if self._unlabelled else self.options.get("labels")
         file = self._path(labels, "labels") if isinstance(labels, str | os.PathLike) else None
         by_name = file is not None and file.suffix.lower() not in NUMPY_SUFFIXES
-        listing = folders.list_pictures(
-            path,
-            file if by_name else None,
-            self._columns,
-            find=self.options.get("labels") is None,
-        )
+        find = self.options.get("labels") is None
+        listing = list_files(path, file if by_name else None, self._columns, find=find)
         if not by_name:
             listing.labels = self._labels_in_order(len(listing.pictures), listing.labels)
-        return self._marked(self._from_listing(listing))
+        return listing
 
     def _marked(self, samples: Dataset) -> Dataset:
         about_labels = ("labels", "label_column", "label_offset")
