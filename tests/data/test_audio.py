@@ -168,6 +168,7 @@ def test_missing_clips_and_labels_are_named(tmp_path, caplog, data):
     [
         ({"metadata.csv": "file_name,text\nz.wav,so\n"}, "labels none of the clips"),
         ({"metadata.csv": "file_name,text\na.wav,\n"}, "all empty"),
+        ({"1.trans.txt": "\n"}, "is empty"),
         ({"x.csv": "a.wav,so\n", "y.csv": "a.wav,it\n"}, "several tables of clips: x.csv, y.csv"),
     ],
 )

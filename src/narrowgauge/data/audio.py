@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from narrowgauge.data import folders
 from narrowgauge.data.annotations import lists
 from narrowgauge.data.audio_files import AUDIO_SUFFIXES, decode, resampled
+from narrowgauge.data.columns import Column
 from narrowgauge.data.dataset import Skipped
 from narrowgauge.data.folders import Listing
 from narrowgauge.data.image_files import find_files
@@ -25,7 +27,7 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.terminal import some
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".txt")
-_TABLE_NAME = re.compile(r"metadata\.(?!json$)\w+|transcript(ion)?s\.\w+", re.IGNORECASE)
+_TABLE_NAME = re.compile(r"metadata\.(csv|tsv|jsonl)|transcript(ion)?s\.\w+", re.IGNORECASE)
 _CLIP_FOLDERS = ("wavs", "wav", "clips", "audio")
 _LIBRISPEECH = ".trans.txt"
 _ENDINGS = "|".join(map(re.escape, sorted(AUDIO_SUFFIXES)))
@@ -51,11 +53,14 @@ def is_audio(path: Path) -> bool:
     return suffix in AUDIO_SUFFIXES or (suffix in _TABLE_SUFFIXES and _lists_clips(path))
 
 
-def list_clips(path: Path, labels: PathLike | None = None) -> list[Clip]:
-    """In the order of their names. `labels` may be `none`. Warns of what is left out."""
+def list_clips(path: Path, labels: PathLike | None = None, column: Column = None) -> list[Clip]:
+    """In the order of their names. `labels` may be `none`; `column` is `--label-column`.
+
+    A clip without a label, and a label without a clip, are left out with a warning.
+    """
     unlabelled = isinstance(labels, str) and labels.lower() == "none"
     file = None if labels is None or unlabelled else Path(labels).expanduser()
-    listing = find_clips(path, file, lists.Columns(), find=not unlabelled)
+    listing = find_clips(path, file, lists.Columns(column), find=not unlabelled)
     files, skipped = listing.pictures, listing.skipped
     if skipped:
         names = some(f"{each.name} ({each.reason})" for each in skipped)
@@ -99,14 +104,15 @@ def find_clips(data: Path, labels: Path | None, columns: lists.Columns, find: bo
         root = data if data.is_dir() else data.parent
         labelled = _with_labels(listing.pictures, root, labels, columns)
         listing = replace(labelled, skipped=listing.skipped + labelled.skipped)
-    return _without_blanks(listing)
+    return _tidied(listing)
 
 
-def _without_blanks(listing: Listing) -> Listing:
+def _tidied(listing: Listing) -> Listing:
+    """Without blank labels, and with single spaces: a line break in a transcript is no error."""
     if listing.labels is None:
         return listing
     pairs = list(zip(listing.pictures, listing.labels, strict=True))
-    kept = {clip: label for clip, label in pairs if label not in ("", None)}
+    kept = {clip: _spaced(label) for clip, label in pairs if label not in ("", None)}
     if not kept:
         raise DataError(
             f"The labels in {some(listing.label_files, 2)} are all empty. Fill them in, or give "
@@ -115,6 +121,10 @@ def _without_blanks(listing: Listing) -> Listing:
     blank = [Skipped(clip.name, folders.NO_LABEL) for clip, _ in pairs if clip not in kept]
     skipped = listing.skipped + blank
     return replace(listing, pictures=list(kept), labels=list(kept.values()), skipped=skipped)
+
+
+def _spaced(label: Any) -> Any:
+    return Cell.at(" ".join(label.split()), label.place) if isinstance(label, Cell) else label
 
 
 def _glance(file: Path) -> list[str]:
@@ -162,10 +172,10 @@ def _listed_clips(file: Path, columns: lists.Columns) -> Listing:
 
 def _read_table(file: Path, columns: lists.Columns) -> Annotations:
     if file.name.lower().endswith(_LIBRISPEECH):
-        texts = {}
-        for number, line in numbered_lines(read_text(file)):
-            name, *words = line.split()
-            texts[name] = Cell.at(" ".join(words), f"{file}, line {number}")
+        lines = [(number, line.split()) for number, line in numbered_lines(read_text(file))]
+        if not lines:
+            raise DataError(f"{file} is empty. Put a clip's name and its transcript on each line.")
+        texts = {name: Cell.at(" ".join(words), f"{file}, line {n}") for n, (name, *words) in lines}
         return Annotations(texts, files=[file])
     table = lists.read_label_table(file, columns)
     if columns.label is None and _is_ljspeech(table):
@@ -229,7 +239,7 @@ def _find_tables(clips: list[Path], root: Path) -> list[Path]:
         each
         for each in files
         # Other .txt files are notes, or the bare lists of a split.
-        if each.parent == root and (each.suffix != ".txt" or each.stem == "labels")
+        if each.parent == root and (each.suffix != ".txt" or each.stem in ("labels", "metadata"))
         if _lists_clips(each)
     ]
     if not tables and root.resolve().name.lower() in _CLIP_FOLDERS:
@@ -255,9 +265,7 @@ def _from_text_files(clips: list[Path], folder: Path) -> Listing | None:
 
 def _from_texts(clips: list[Path], files: list[Path], folder: Path) -> Listing:
     texts = {
-        file.absolute().with_suffix("").as_posix(): Cell.at(
-            " ".join(read_text(file).split()), str(file)
-        )
+        file.absolute().with_suffix("").as_posix(): Cell.at(read_text(file).strip(), str(file))
         for file in files
     }
     return folders.with_annotations(clips, Annotations(texts, files=files), folder.absolute())
