@@ -5,7 +5,7 @@ import platform
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
@@ -76,6 +76,55 @@ def staged(output: Path, inputs: Iterable[PathLike] = ()) -> Iterator[Path]:
         ) from cause
     finally:
         if scratch is not None:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def check_output_folder(output: Path, names: Collection[str], inputs: Iterable[Path]) -> None:
+    """Refuse a folder whose replacement by one with these files would lose anything else."""
+    place = output.resolve()
+    for source in map(Path.resolve, inputs):
+        if source.is_relative_to(place) or place.is_relative_to(source):
+            raise OptionError(f"The output {output} overlaps the input {source}. Choose another.")
+    if output.exists() and not output.is_dir():
+        raise OptionError(f"The output {output} is a file, but a folder is to be written.")
+    found = (each.relative_to(output).as_posix() for each in output.rglob("*") if not each.is_dir())
+    for name in sorted(set(found) - set(names)):
+        raise OptionError(
+            f"The output folder {output} holds {name}, which is no part of this model. "
+            "Name a new folder."
+        )
+    check_output(place.with_name(f"{place.name}.part"))
+
+
+@contextmanager
+def staged_folder(output: Path) -> Iterator[Path]:
+    """Yield an empty folder, which on success takes the output's place in one step.
+
+    Files written beside it are moved too, just before.
+    """
+    place, scratch = output.resolve(), None
+    try:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        scratch = _own_folder(place.parent, ".narrowgauge")
+        (folder := scratch / place.name).mkdir()
+        yield folder
+        for file in filter(Path.is_file, scratch.rglob("*")):
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+        beside = list(filter(Path.is_file, scratch.iterdir()))
+        if place.exists():  # no rename replaces a folder that holds files
+            place.replace(scratch / f"{place.name}.old")
+        for file in beside:
+            file.replace(place.with_name(file.name))
+        folder.replace(place)
+    except OSError as cause:
+        raise OptionError(
+            f"Cannot write {output}: {cause.strerror or cause}. Choose another place for it."
+        ) from cause
+    finally:
+        if scratch is not None:
+            if (old := scratch / f"{place.name}.old").exists() and not place.exists():
+                old.replace(place)
             shutil.rmtree(scratch, ignore_errors=True)
 
 

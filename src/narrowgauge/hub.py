@@ -5,7 +5,7 @@ import mmap
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -137,6 +137,21 @@ def fetch_model(address: str) -> Path:
         with _asking(address):
             return _gathered(repository, snapshot, [model, *weights, *others]) / path
     return model
+
+
+def fetch_chosen(address: str, choose: Callable[[list[str]], list[str]]) -> Path | None:
+    """The folder, with those of its files that are chosen by their names. None if none are."""
+    repository, path = _parse(address)
+    names = [str(PurePosixPath(each).relative_to(path)) for each in repository.under(path)]
+    if not (wanted := [PurePosixPath(path, each) for each in choose(names)]):
+        return None
+    snapshot = repository.download(str(wanted[0])).parents[len(wanted[0].parts) - 1]
+    repository = replace(repository, revision=snapshot.name)
+    files = [repository.download(str(each)) for each in wanted]
+    for named, file in list(zip(wanted, files, strict=True)):
+        files += [repository.download(str(named.parent / each)) for each in _external_data(file)]
+    with _asking(address):
+        return _gathered(repository, snapshot, files) / path
 
 
 def fetch_companion(address: str, name: str) -> Path | None:

@@ -7,6 +7,7 @@ from narrowgauge.calibration.sources import open_source
 from narrowgauge.errors import ModelError, OptionError
 from narrowgauge.files import PathLike, check_output, locate, staged
 from narrowgauge.formats.detection import SUFFIXES
+from narrowgauge.options.folders import find_folder, refuse_for_folder
 from narrowgauge.passes.restructuring import restructured
 from narrowgauge.quantize.consistency import first_misfit
 from narrowgauge.quantize.plan import read_plan, sha256_of
@@ -17,6 +18,11 @@ def apply(
     model: PathLike, plan: PathLike, output: PathLike, *, weights: PathLike | None = None
 ) -> ApplyResult:
     """Write the model that `calibrate` wrote, byte for byte, from the float model and its Plan."""
+    if generative := find_folder(model, {}, Path(output).suffix in SUFFIXES.values()):
+        from narrowgauge.api.folders import apply_folder
+
+        refuse_for_folder({"weights": weights})
+        return apply_folder(str(model), generative, locate(plan, "plan", OptionError), output)
     path, plan_path = locate(model, "model"), locate(plan, "plan", OptionError)
     target = Path(output).expanduser()
     check_output(target, [path, plan_path])

@@ -3,25 +3,36 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any, Unpack
 
-from narrowgauge.benchmarking.cases import Sweep, cases_of, swept
+from narrowgauge.benchmarking.cases import Sweep, cases_of, counts_in, items_in, swept
+from narrowgauge.benchmarking.generative import FolderSubject, timed_requests
 from narrowgauge.benchmarking.hinting import Hints, context_of
 from narrowgauge.benchmarking.subject import Subject, latency_of, speedup_of
 from narrowgauge.configuration import BenchmarkConfiguration
 from narrowgauge.data.shapes import ShapeSpec
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, check_output, scratch_folder, staged
+from narrowgauge.measure.generation import time_requests
 from narrowgauge.measure.timing import Timings, time_interleaved
 from narrowgauge.options.declared import (
     CheckerOptions,
     DataOptions,
+    GenerationOptions,
     LoadingOptions,
     positive,
     refuse_unknown,
+)
+from narrowgauge.options.folders import (
+    GenerativeModel,
+    find_folder,
+    holds_arrays,
+    refuse_for_file,
+    refuse_for_folder,
 )
 from narrowgauge.options.samples import Data
 from narrowgauge.platforms.cpu import this_cpu, usable_cores
@@ -36,7 +47,7 @@ _SECONDS_EACH = 3.0
 _AT_DEFAULT = " at its default precision"
 
 
-class BenchmarkOptions(LoadingOptions, DataOptions, CheckerOptions, total=False):
+class BenchmarkOptions(LoadingOptions, DataOptions, GenerationOptions, CheckerOptions, total=False):
     pass
 
 
@@ -101,20 +112,29 @@ def benchmark(
         profile,
     )
     models = [*_listed(model), *others]
-    cases = swept(cases_of(models, data, shape, keywords), runtime, threads, batch)
+    of_files = {"shape": shape, "batch": batch, "hints": hints, "target": target}
+    of_files |= {"convolution_method": convolution_method, "streams": context.streams}
+    given = {**keywords, **of_files, "requests": method.requests > 1, "data": data}
+    cases = []
+    if not (folders := _folders(models, given, runtime, threads)):
+        refuse_for_file(keywords)
+        cases = swept(cases_of(models, data, shape, keywords), runtime, threads, batch)
     read = (*(case.model for case in cases), data, hints, keywords.get("config"))
     sources = [each for each in read if isinstance(each, str | Path)]
     if csv is not None:
         check_output(Path(csv), sources)
 
     with scratch_folder() as scratch:
-        subjects = []
-        with shown.step("Loading", len(cases)) as advance:
-            for case in cases:
-                subjects.append(Subject(case, context, strict, scratch))
-                advance()
-        shown.note("Timing")
-        result, timings = _timed(dict(zip(_names(subjects), subjects, strict=True)), method)
+        if folders:
+            result, timings = _timed_folders(folders, data, method, scratch, shown)
+        else:
+            subjects = []
+            with shown.step("Loading", len(cases)) as advance:
+                for case in cases:
+                    subjects.append(Subject(case, context, strict, scratch))
+                    advance()
+            shown.note("Timing")
+            result, timings = _timed(dict(zip(_names(subjects), subjects, strict=True)), method)
     if csv is not None:
         with staged(Path(csv), sources) as file:
             file.write_text(as_csv(result), "utf-8", "backslashreplace", newline="")
@@ -159,12 +179,58 @@ def _names(subjects: Sequence[Subject]) -> list[str]:
     files = [each.case.model.name for each in subjects]
     if len(set(files)) < len({each.case.given for each in subjects}):
         files = [each.case.given for each in subjects]
+    return _told_apart(files, columns)
+
+
+def _told_apart(files: Sequence[str], columns: Sequence[Sequence[str]]) -> list[str]:
     names, seen = [], Counter[str]()
     for row in zip(files, *(each for each in columns if len(set(each)) > 1), strict=True):
         name = " ".join(row)
         seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
     return names
+
+
+def _folders(
+    models: Sequence[PathLike], given: Mapping[str, Any], runtime: object, threads: Sweep
+) -> list[GenerativeModel]:
+    """Each with every runtime and thread count, if they are generative models' folders."""
+    as_file = bool(given["shape"] or given["batch"] or holds_arrays(given["data"]))
+    sources = [find_folder(each, {"runtime": runtime}, as_file) for each in models]
+    if not any(sources):
+        return []
+    if not all(sources):
+        raise OptionError(
+            "A generative model's folder is timed by whole requests, and a file by single runs. "
+            "Time them in separate commands."
+        )
+    refuse_for_folder(given, ["data"])
+    names = [None if each.lower() == "all" else each for each in items_in(runtime)] or [None]
+    return [
+        GenerativeModel(str(model), source, {**given, "runtime": name, "threads": count})
+        for model, source in zip(models, filter(None, sources), strict=True)
+        for name, count in product(names, counts_in(threads, "--threads"))
+    ]
+
+
+def _timed_folders(
+    models: Sequence[GenerativeModel], data: Any, method: _Method, scratch: Path, shown: Progress
+) -> tuple[Benchmark, Timings]:
+    requests, subjects = timed_requests(models, data), []
+    with shown.step("Loading", len(models)) as advance:
+        for model, request in zip(models, requests, strict=True):
+            subjects.append(FolderSubject(model, request, scratch))
+            advance()
+    shown.note("Timing")
+    columns = [[e.runtime.name for e in models], [f"threads={e.options.threads}" for e in models]]
+    names = _told_apart([each.name for each in models], columns)
+    generators, seconds = [each.generator for each in subjects], method.seconds * len(models)
+    timings, phases = time_requests(generators, names, requests, seconds, method.iterations)
+    rows = (
+        each.row(name, timings, phases[name], method.percentile, method.profile)
+        for name, each in zip(names, subjects, strict=True)
+    )
+    return Benchmark(cpu=this_cpu().name, noisy=timings.noisy, models=tuple(rows)), timings
 
 
 def _timed(subjects: dict[str, Subject], method: _Method) -> tuple[Benchmark, Timings]:

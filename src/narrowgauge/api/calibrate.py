@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from narrowgauge import formats
 from narrowgauge.calibration import cache_keys, device, torch_module, workload
-from narrowgauge.calibration.destination import Destination, format_of, output_for
+from narrowgauge.calibration.destination import Destination, folder_for, format_of, output_for
 from narrowgauge.calibration.padded_batches import skipping_padding
 from narrowgauge.calibration.run import Calibration
 from narrowgauge.calibration.runner import TrialRunner
@@ -25,12 +25,14 @@ from narrowgauge.files import PathLike, locate, scratch_folder
 from narrowgauge.options.declared import (
     CheckerOptions,
     DataOptions,
+    GenerationOptions,
     MetricOptions,
     RuntimeOptions,
     picked,
     refuse_unknown,
     split_checker_options,
 )
+from narrowgauge.options.folders import find_folder, holds_arrays, refuse_for_file
 from narrowgauge.options.request import Request, bytes_in
 from narrowgauge.options.runtime import choose_runtime
 from narrowgauge.options.samples import Data
@@ -45,7 +47,9 @@ if TYPE_CHECKING:
     from narrowgauge.accuracy_checker.job import Job
 
 
-class _Options(DataOptions, MetricOptions, RuntimeOptions, CheckerOptions, total=False):
+class _Options(
+    DataOptions, MetricOptions, GenerationOptions, RuntimeOptions, CheckerOptions, total=False
+):
     pass
 
 
@@ -90,6 +94,7 @@ def calibrate(
     `data` is a path, an array, a dict of arrays or any iterable of samples. The model and its Plan
     are written to `output` (by default `<stem>_i8` in the current folder), unless the result's
     `verdict` is `keep-float`. The arguments are the command's flags: see docs/calibrate.md.
+    A generative model's folder gives a folder: see docs/generative.md.
     A `torch.nn.Module` is first exported beside the output, as `<stem>.float.onnx`.
     """
     page = Report.wanted(report, report_samples, calibrate, locals())
@@ -111,6 +116,31 @@ def calibrate(
     request = Request.of(locals())
     limit = bytes_in(run_dir_limit, "--run-dir-limit") or DEFAULT_LIMIT
     folder = RunFolder(chosen_path(run_dir), limit)
+    as_file = bool(
+        job or shape or holds_arrays(data) or Path(output or "").suffix in formats.SUFFIXES.values()
+    )
+    if generative := find_folder(name, given, as_file):
+        from narrowgauge.api.folders import calibrate_folder
+
+        given |= {"io_type": io_type, "scheduler": scheduler, "config": job}
+        place = folder_for(str(name), output, output_dir)
+        result = calibrate_folder(
+            str(name),
+            generative,
+            data,
+            validation,
+            given,
+            request,
+            place,
+            folder,
+            isolate,
+            shown,
+            started,
+        )
+        if page:
+            page.write(result)
+        return result
+    refuse_for_file(given)
     if torch_module.is_module(name):
         to_ir = str(given.get("runtime")).lower() == "openvino"
         stem = Path(type(name).__name__)

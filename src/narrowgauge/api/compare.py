@@ -23,11 +23,19 @@ from narrowgauge.measure.open_axes import Coverage, larger_size_notes, timed_bat
 from narrowgauge.measure.timing import Timing
 from narrowgauge.options.declared import (
     DataOptions,
+    GenerationOptions,
     MetricOptions,
     RuntimeOptions,
     picked,
     positive,
     refuse_unknown,
+)
+from narrowgauge.options.folders import (
+    GenerativeModel,
+    find_folder,
+    holds_arrays,
+    refuse_for_file,
+    refuse_for_folder,
 )
 from narrowgauge.options.metrics import PREVIEW, open_gate
 from narrowgauge.options.runtime import choose_runtime, runtimes_for
@@ -43,7 +51,7 @@ from narrowgauge.runtimes.contract import Kernel
 _WORST_LISTED = 10
 
 
-class CompareOptions(DataOptions, MetricOptions, RuntimeOptions, total=False):
+class CompareOptions(DataOptions, MetricOptions, GenerationOptions, RuntimeOptions, total=False):
     pass
 
 
@@ -78,6 +86,18 @@ def compare(
     batch = None if batch_size is None else positive(batch_size, "--batch-size")
     shown = Progress(progress)
     given = {"data": data, **options, "shape": shape, "batch_size": batch, "threshold": threshold}
+    if folders := _folders(
+        float_model,
+        other_model,
+        given | {"layer_samples": layer_samples, "float_runtime": float_runtime},
+    ):
+        from narrowgauge.api.folders import compare_folders
+
+        result = compare_folders(*folders, data, threshold, strict, shown)
+        if page:
+            page.write(result)
+        return result
+    refuse_for_file(given)
     reference, other = _sides(
         float_model, other_model, float_runtime, picked(RuntimeOptions, options)
     )
@@ -161,6 +181,25 @@ def compare(
     return result
 
 
+def _folders(
+    first: PathLike, second: PathLike, given: Mapping[str, Any]
+) -> tuple[GenerativeModel, GenerativeModel] | None:
+    """Both, if they are generative models' folders."""
+    ours, theirs = (
+        find_folder(each, given, holds_arrays(given["data"])) for each in (first, second)
+    )
+    if not (ours or theirs):
+        return None
+    if not (ours and theirs):
+        folder, other = (first, second) if ours else (second, first)
+        raise OptionError(f"{folder} is a generative model's folder, so {other} must be one too.")
+    refuse_for_folder(given, ("data", "threshold", "metric", "float_runtime"))
+    own = {**given, "runtime": given["float_runtime"] or given.get("runtime")}
+    return GenerativeModel(os.fspath(first), ours, own), GenerativeModel(
+        os.fspath(second), theirs, given
+    )
+
+
 def _sides(
     first: PathLike, second: PathLike, float_runtime: str | None, options: RuntimeOptions
 ) -> tuple[Side, Side]:
@@ -210,5 +249,5 @@ def _notes(study: LayerStudy, noisy: bool) -> tuple[str, ...]:
             "That is not counted as error."
         )
     if noisy:
-        notes.append("The machine was busy during timing, so the times are less certain.")
+        notes.append(scoring.NOISY)
     return tuple(notes)

@@ -27,6 +27,7 @@ from narrowgauge.options.declared import (
     refuse_unknown,
     split_checker_options,
 )
+from narrowgauge.options.folders import find_folder, holds_arrays
 from narrowgauge.options.metrics import PREVIEW, metrics_to_report
 from narrowgauge.options.runtime import choose_runtime
 from narrowgauge.options.samples import Data, open_samples
@@ -117,6 +118,11 @@ class _Evaluator:
     """If given, it gains the samples that a classifier gets wrong."""
 
     def on_data(self, model: PathLike, data: Data, options: Mapping[str, Any]) -> EvaluationRun:
+        if generative := find_folder(model, options, holds_arrays(data)):
+            from narrowgauge.api.folders import evaluate_folder
+
+            given = {**options, "batch_size": self.batch, "scheduler": self.cluster}
+            return evaluate_folder(os.fspath(model), generative, data, given, self.progress)
         loaded = self._load(model, picked(RuntimeOptions, options))
         session = loaded.session
         with open_samples(

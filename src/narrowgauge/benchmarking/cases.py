@@ -103,7 +103,7 @@ def swept(
     cases: Sequence[Case], runtime: str | Sequence[str] | None, threads: Sweep, batch: Sweep
 ) -> list[Case]:
     """Every case on every runtime that reads it, with every thread count and batch size."""
-    names = [name.lower() for name in _items(runtime)]
+    names = [name.lower() for name in items_in(runtime)]
     found = {formats.detect(case.model) for case in cases}
     for name in (each for each in names if each != "all"):
         if found.isdisjoint(runtimes.entry(name).formats):
@@ -117,9 +117,9 @@ def swept(
             options={**case.options, "runtime": name, "threads": count},
             batch=size or case.batch,
         )
-        for size, case in product(_counts(batch, "--batch"), cases)
+        for size, case in product(counts_in(batch, "--batch"), cases)
         for name in _runtimes(case, names)
-        for count in _counts(threads, "--threads")
+        for count in counts_in(threads, "--threads")
     ]
 
 
@@ -139,14 +139,16 @@ def _runtimes(case: Case, names: Sequence[str]) -> Sequence[str | None]:
     return [name for name in names if name in able] or names[:1]  # which is then refused
 
 
-def _items(values: object) -> Iterator[str]:
+def items_in(values: object) -> Iterator[str]:
+    """Of a list, or of one text with commas."""
     for value in values if isinstance(values, list | tuple | range) else [values]:
         if value is not None:
             yield from str(value).replace(",", " ").split()
 
 
-def _counts(values: Sweep, flag: str) -> Sequence[int | None]:
+def counts_in(values: Sweep, flag: str) -> Sequence[int | None]:
+    """With None alone for the default."""
     try:
-        return [positive(int(each), flag) for each in _items(values)] or [None]
+        return [positive(int(each), flag) for each in items_in(values)] or [None]
     except ValueError:
         raise OptionError(f"{flag} takes whole numbers such as 1,2,4, not {values!r}.") from None

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from time import perf_counter
+from typing import Any, Protocol
 
 import psutil
 
@@ -19,13 +20,20 @@ import narrowgauge
 from narrowgauge import runtimes
 from narrowgauge.errors import ModelError
 from narrowgauge.graph.tensor import Array
-from narrowgauge.runtimes.deployment import Deployment
 
 _MEGABYTE = 2**20
 
 
+class Loadable(Protocol):
+    @property
+    def runtime(self) -> str: ...
+
+    def load(self) -> Any:
+        """Gives something to `run` on the inputs."""
+
+
 def cold_start(
-    deployment: Deployment, inputs: Mapping[str, Array], scratch: Path
+    deployment: Loadable, name: str, inputs: Mapping[str, Array], scratch: Path
 ) -> tuple[float, float, float]:
     """Milliseconds to load and to run once, and the megabytes that doing so took at its peak."""
     figures = scratch / "cold_start.json"
@@ -40,7 +48,7 @@ def cold_start(
     if done.returncode:
         last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise ModelError(
-            f"{deployment.runtime} crashed on {deployment.parts[0].model.name} "
+            f"{deployment.runtime} crashed on {name} "
             f"({last or f'status {done.returncode}'}). Try another --runtime."
         )
     load, first, memory = json.loads(figures.read_text())

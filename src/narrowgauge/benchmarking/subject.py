@@ -47,7 +47,7 @@ class Subject:
         self.kernels = self._profile()
         self.outcomes = self.hinted.outcomes(self.kernels)
         insist(self.outcomes, strict)
-        self.cold = cold_start(self.hinted.deployment, self.feeds[0], scratch)
+        self.cold = cold_start(self.hinted.deployment, case.model.name, self.feeds[0], scratch)
 
     @property
     def runner(self) -> Runner:
@@ -63,14 +63,7 @@ class Subject:
 
     @property
     def precision(self) -> str:
-        """Shape arithmetic in wide integers does not count."""
-        times: Counter[str] = Counter()
-        for kernel in self.kernels:
-            if kernel.layers and kernel.precision not in ("int32", "int64", "bool"):
-                times[kernel.precision] += 1 + round(kernel.milliseconds * 1e6)
-        floor = _NOTABLE_SHARE * times.total()
-        notable = [name for name, time in times.most_common() if time >= floor]
-        return "+".join(notable) or next((each.precision for each in self.kernels), "unknown")
+        return precision_of(self.kernels)
 
     def at_default_precision(self) -> tuple[str, Runner] | None:
         """Where the runtime would by itself compute floats in another type."""
@@ -106,6 +99,17 @@ class Subject:
                 raise
             _log.warning("No profile, so the precision is unknown. %s", error)
             return ()
+
+
+def precision_of(kernels: Sequence[Kernel]) -> str:
+    """Shape arithmetic in wide integers does not count."""
+    times: Counter[str] = Counter()
+    for kernel in kernels:
+        if kernel.layers and kernel.precision not in ("int32", "int64", "bool"):
+            times[kernel.precision] += 1 + round(kernel.milliseconds * 1e6)
+    floor = _NOTABLE_SHARE * times.total()
+    notable = [name for name, time in times.most_common() if time >= floor]
+    return "+".join(notable) or next((each.precision for each in kernels), "unknown")
 
 
 def latency_of(timing: Timing, percentile: float | None) -> Latency:

@@ -75,11 +75,14 @@ class HoldoutRecord:
     """Another seed holds out many of the same samples, so the record is of the whole set."""
 
     def __init__(
-        self, folder: RunFolder, model_sha256: str, samples: Dataset, options: tuple[Any, ...]
+        self,
+        folder: RunFolder,
+        model_sha256: str,
+        samples: Sequence[bytes],
+        options: tuple[Any, ...],
     ) -> None:
         self._folder = folder
-        fingerprints = sorted(_identity(samples, index) for index in range(len(samples)))
-        self._key = folder.cache(model_sha256, b"".join(fingerprints)).key
+        self._key = folder.cache(model_sha256, b"".join(sorted(samples))).key
         self._own = key_of(options) or key_of()
         self._earlier = folder.marks("holdout", self._key) if self._key else set()
 
@@ -97,8 +100,8 @@ class HoldoutRecord:
             self._folder.mark("holdout", self._key, self._own)
 
 
-def _identity(samples: Dataset, index: int) -> bytes:
+def identities(samples: Dataset) -> list[bytes]:
     """Stored records know a picture by its file's bytes."""
     if isinstance(samples, ImageSamples):
-        return hashlib.sha256(samples.sample_files[index].read_bytes()).digest()
-    return samples.fingerprint(index)
+        return [hashlib.sha256(file.read_bytes()).digest() for file in samples.sample_files]
+    return list(map(samples.fingerprint, range(len(samples))))

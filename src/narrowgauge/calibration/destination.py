@@ -22,6 +22,22 @@ def output_for(model: Path, format: str, output: PathLike | None, folder: PathLi
     return Path(folder or "").expanduser() / f"{model.stem}_i8{SUFFIXES[format]}"
 
 
+def folder_for(model: str, output: PathLike | None, folder: PathLike | None) -> Path:
+    """The same for a model that is a folder."""
+    if output is not None and folder is not None:
+        raise OptionError("Give --output or --output-dir, not both.")
+    stem = Path(model).expanduser().resolve().name.partition("@")[0]
+    place = Path(Path(folder or "") / f"{stem}_i8" if output is None else output).expanduser()
+    if place.suffix.lower() in SUFFIXES.values():
+        raise OptionError(f"{model} is a folder, so its output is one too, and not {place}.")
+    return place.resolve() if place.name in ("", "..") else place
+
+
+def plan_beside(folder: Path) -> Path:
+    """Not inside it, so that the folder holds just what the original does."""
+    return folder.with_name(f"{folder.name}.plan.json")
+
+
 def format_of(output: Path) -> str:
     """The format that an output's suffix picks."""
     for name, suffix in SUFFIXES.items():

@@ -24,6 +24,16 @@ RESTRUCTURED = (
     "other kinds of input it may lose much more: check it on those, or leave out --allow."
 )
 
+LEAKS = (
+    "The samples form too few groups to hold any out whole, as the frames of one video do. "
+    "They count as one piece of evidence, which proves nothing: add samples from other sources."
+)
+
+IN_F32 = (
+    "The model was checked with its float layers in f32, which is not the runtime's "
+    "default on this device. Load it with INFERENCE_PRECISION_HINT=f32 to get that."
+)
+
 _INTEGER = ("int8", "int8-dynamic")
 _REASONS_SHOWN = _TYPES_SHOWN = 3
 
@@ -159,10 +169,7 @@ def notes(result: CalibrationResult, out_of_time: bool, noisy: bool) -> list[str
             "--export-finalists writes candidates for `narrowgauge benchmark` to time there."
         )
     if written and result.default_precision_latency_ms is not None:
-        found.append(
-            "The model was checked with its float layers in f32, which is not the runtime's "
-            "default on this device. Load it with INFERENCE_PRECISION_HINT=f32 to get that."
-        )
+        found.append(IN_F32)
     demoted = [
         layer.name
         for layer in result.layers

@@ -46,10 +46,6 @@ ON_REQUEST: list[type[StructuralMove]] = [prune.Prune, MergeTokens, Resize]
 
 _ROOM = 0.5
 """With no more of its limits spent, a model could do less work."""
-_LEAKS = (
-    "The samples form too few groups to hold any out whole, as the frames of one video do. "
-    "They count as one piece of evidence, which proves nothing: add samples from other sources."
-)
 
 
 class Calibration:
@@ -116,12 +112,12 @@ class Calibration:
             )
             del preview
             limits = gate.limits(request.threshold)
-            self.outcome.remarks += [*gate.notes, *[_LEAKS] * self._split.leaks]
+            self.outcome.remarks += [*gate.notes, *[messages.LEAKS] * self._split.leaks]
             ceiling = math.inf if self._platform.needs_integers else 1.0
             settings = Settings(limits, request.strict, ceiling)
             options = request.as_recorded(), limits, [metric.name for metric in gate.metrics]
             record = self.outcome.holdout = cache_keys.HoldoutRecord(
-                runner.cache.folder, runner.model_sha256, samples, options
+                runner.cache.folder, runner.model_sha256, cache_keys.identities(samples), options
             )
             self._score_float(search_split, limits)
             deadline = self._started + self._budget

@@ -26,6 +26,7 @@ from narrowgauge.options.declared import (
     MODELS_HELP,
     CheckerOptions,
     DataOptions,
+    GenerationOptions,
     RuntimeOptions,
 )
 
@@ -95,12 +96,21 @@ def _flags(
 
 
 @with_flags(
-    _flags, hint_flags, RuntimeOptions, common_flags, DataOptions, report_flags, CheckerOptions
+    _flags,
+    hint_flags,
+    RuntimeOptions,
+    common_flags,
+    DataOptions,
+    GenerationOptions,
+    report_flags,
+    CheckerOptions,
 )
 def benchmark(
     files: Annotated[
         list[str] | None,
-        typer.Argument(metavar="MODEL...", help="Model files, or hf://owner/repo/path/to/file."),
+        typer.Argument(
+            metavar="MODEL...", help="Model files or folders, or hf://owner/repo[/path]."
+        ),
     ] = None,
     model: Annotated[list[str] | None, option("--model", "-m", help="A MODEL.")] = None,
     objective: Annotated[

@@ -23,7 +23,13 @@ from narrowgauge.cli.flags import (
 )
 from narrowgauge.errors import OptionError
 from narrowgauge.files import locate
-from narrowgauge.options.declared import CheckerOptions, DataOptions, MetricOptions, RuntimeOptions
+from narrowgauge.options.declared import (
+    CheckerOptions,
+    DataOptions,
+    GenerationOptions,
+    MetricOptions,
+    RuntimeOptions,
+)
 from narrowgauge.options.request import Request, percentile_sweep
 from narrowgauge.terminal import printable
 
@@ -102,6 +108,7 @@ def job_flags(
     Request,
     DataOptions,
     MetricOptions,
+    GenerationOptions,
     RuntimeOptions,
     common_flags,
     report_flags,
@@ -111,7 +118,7 @@ def job_flags(
 )
 def calibrate(
     model: Annotated[
-        str | None, typer.Argument(help="A float model, or hf://owner/repo/path/to/file.")
+        str | None, typer.Argument(help="A float model or its folder, or hf://owner/repo[/path].")
     ] = None,
     data: Data = None,
     validation: Annotated[
@@ -122,7 +129,8 @@ def calibrate(
         option("--threshold", "-th", help="The drop allowed. Default: 1 point for a percentage."),
     ] = None,
     output: Annotated[
-        Path | None, option("--output", help="The file to write. Default: <stem>_i8, here.")
+        Path | None,
+        option("--output", help="The file or folder to write. Default: <stem>_i8, here."),
     ] = None,
     io_type: Annotated[
         str | None,
@@ -144,7 +152,7 @@ def calibrate(
 def apply(
     model: Model,
     plan: Annotated[Path, typer.Argument(help="The .plan.json that calibrate wrote.")],
-    output: Annotated[Path, option("--output", help="The file to write.")],
+    output: Annotated[Path, option("--output", help="The file or folder to write.")],
     weights: Annotated[
         Path | None, option("--weights", help="An IR's .bin, if it is not beside the .xml.")
     ] = None,

@@ -20,6 +20,7 @@ from narrowgauge.cli.flags import (
 from narrowgauge.options.declared import (
     CheckerOptions,
     DataOptions,
+    GenerationOptions,
     MetricOptions,
     RuntimeOptions,
     split_checker_options,
@@ -30,7 +31,9 @@ from narrowgauge.options.declared import (
 def evaluate(
     model: Annotated[
         str | None,
-        typer.Argument(help="A model file or hf://…. With -c, it replaces the config's."),
+        typer.Argument(
+            help="A model file or folder, or hf://…. With -c, it replaces the config's."
+        ),
     ] = None,
     data: Data = None,
     batch_size: Annotated[
@@ -89,7 +92,15 @@ def _flags(
     """The flags that go to `compare` as they are."""
 
 
-@with_flags(_flags, DataOptions, MetricOptions, RuntimeOptions, common_flags, report_flags)
+@with_flags(
+    _flags,
+    DataOptions,
+    MetricOptions,
+    GenerationOptions,
+    RuntimeOptions,
+    common_flags,
+    report_flags,
+)
 def compare(
     float_model: Annotated[str, typer.Argument(metavar="FLOAT", help="The original model.")],
     other_model: Annotated[

@@ -18,6 +18,7 @@ _PANELS: dict[type, str] = {
     Request: "Search",
     declared.DataOptions: "Data",
     declared.MetricOptions: "Metric",
+    declared.GenerationOptions: "Generative models",
     declared.RuntimeOptions: "Runtime",
     declared.CheckerOptions: "Accuracy Checker config",
 }
@@ -75,7 +76,7 @@ Model = Annotated[str, typer.Argument(help="A model file, or hf://owner/repo/pat
 Json = Annotated[bool, option("--json", help="Print one JSON document and nothing else.")]
 Progress = Annotated[str, option("--progress", help="auto, bar, print or none.")]
 Data = Annotated[
-    str | None, option("--data", help="Pictures, a text table or an .npz.", metavar="PATH")
+    str | None, option("--data", help="Pictures, audio, text or an .npz.", metavar="PATH")
 ]
 Shape = Annotated[str | None, option("--shape", help=SHAPE_HELP)]
 Scheduler = Annotated[

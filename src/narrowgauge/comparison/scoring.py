@@ -17,6 +17,7 @@ from narrowgauge.report.outcomes import MetricOutcome, change, limit, outcome_of
 
 Verdict = Literal["met", "inconclusive", "keep-float", "unchecked"]
 
+NOISY = "The machine was busy during timing, so the times are less certain."
 _ALPHA = 0.05
 
 

@@ -45,8 +45,8 @@ class TextEncoder:
         try:
             self._padding = settings.get("padding") or {}
             self._subword_prefix = settings["model"].get("continuing_subword_prefix") or ""
-            self._whole = _tokenizer(settings, None)
-            self._cutting = _tokenizer(settings, self.length)
+            self._whole = tokenizer_from(settings, None)
+            self._cutting = tokenizer_from(settings, self.length)
         except Exception as cause:  # the library has no error class of its own
             raise DataError(
                 f"{file} is not a tokenizer.json ({cause}). Name the one saved with the model."
@@ -114,7 +114,8 @@ class TextEncoder:
         return next((n for n, token in enumerate(bare) if token != full[n]), len(bare))
 
 
-def _tokenizer(settings: dict[str, Any], length: int | None) -> Any:
+def tokenizer_from(settings: dict[str, Any], length: int | None) -> Any:
+    """From a tokenizer.json's content. It never pads, and cuts only to `length`."""
     from tokenizers import Tokenizer
 
     cut = {"direction": "Right", "max_length": length, "strategy": "LongestFirst", "stride": 0}

@@ -14,7 +14,7 @@ from narrowgauge.execution.worker import Description, Worker
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.timing import Timings
-from narrowgauge.runtimes.contract import Kernel, LoadOptions, Settings
+from narrowgauge.runtimes.contract import Kernel, LoadOptions, Session, Settings
 
 T = TypeVar("T")
 
@@ -65,6 +65,21 @@ class Client:
         sent = items if isinstance(self._worker, Worker) else list(items)
         return cast(T, self._call("apply", (session.number, work, sent), more=math.inf))
 
+    def together(
+        self,
+        sessions: Sequence["WorkerSession"],
+        work: Callable[..., T],
+        *arguments: object,
+        more: float = 0,
+    ) -> T:
+        """`work(sessions, *arguments)` in the worker, which has `more` seconds than for a run."""
+        for session in sessions:
+            session.client.load(session)
+        if isinstance(self._worker, Worker):  # then they may be on several runtimes
+            return work([each.client._own(each) for each in sessions], *arguments)
+        numbers, trusted = [e.number for e in sessions], all(e.trusted for e in sessions)
+        return cast(T, self._call("together", (numbers, work, *arguments), trusted, more))
+
     def call(self, function: Callable[..., T], *arguments: object) -> T:
         """`function(*arguments)` in the worker, for as long as it takes."""
         return cast(T, self._call("call", (function, *arguments), more=math.inf))
@@ -108,6 +123,10 @@ class Client:
         else:
             self._worker.drop(self._loaded)
         self._loaded.clear()
+
+    def _own(self, session: "WorkerSession") -> Session:
+        assert isinstance(self._worker, Worker)
+        return self._worker.sessions[session.number]
 
     def _call(
         self, method: str, arguments: tuple[Any, ...], trusted: bool = False, more: float = 0

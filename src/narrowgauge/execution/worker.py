@@ -33,27 +33,31 @@ class Worker:
     def __init__(self, runtime: str, sign_of_life: Callable[[], None] = lambda: None) -> None:
         self._runtime = runtimes.get(runtime)
         self._sign_of_life = sign_of_life
-        self._sessions: dict[int, Session] = {}
+        self.sessions: dict[int, Session] = {}
 
     def load(self, number: int, model: Path, options: LoadOptions) -> Description:
-        session = self._sessions[number] = self._runtime.load(model, options)
+        session = self.sessions[number] = self._runtime.load(model, options)
         return_freed_memory()
         return session.inputs, session.outputs, session.settings
 
     def drop(self, numbers: Iterable[int]) -> None:
         for number in numbers:
-            self._sessions.pop(number, None)
+            self.sessions.pop(number, None)
         return_freed_memory()
 
     def run(self, number: int, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        return self._sessions[number].run(inputs)
+        return self.sessions[number].run(inputs)
 
     def resume(self, number: int, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        return resumed(self._sessions[number])(inputs)
+        return resumed(self.sessions[number])(inputs)
 
     def apply(self, number: int, work: Callable[[Session, Any], Any], argument: Any) -> Any:
         """Work that is better done here, since the session's outputs are too many to send."""
-        return work(self._sessions[number], argument)
+        return work(self.sessions[number], argument)
+
+    def together(self, numbers: Sequence[int], work: Callable[..., Any], *arguments: Any) -> Any:
+        """The same for work that takes several sessions."""
+        return work([self.sessions[number] for number in numbers], *arguments)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Work whose imports and memory the client is to be spared."""
@@ -75,7 +79,7 @@ class Worker:
     ) -> Timings:
         """Every session and the clock are in this one process, so no time includes a message."""
         runners: dict[str, Runner] = {
-            name: partial(to_time(self._sessions[number]), inputs)
+            name: partial(to_time(self.sessions[number]), inputs)
             for name, number in numbers.items()
         }
         return time_interleaved(runners, seconds, iterations=iterations, advance=self._sign_of_life)

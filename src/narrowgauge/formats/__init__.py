@@ -15,7 +15,7 @@ from narrowgauge.formats.sizing import InputShapes
 from narrowgauge.graph import Graph
 from narrowgauge.graph.cut import Cut
 
-__all__ = ["Format", "detect", "extract", "load"]
+__all__ = ["SUFFIXES", "Format", "detect", "extract", "load"]
 
 
 def load(

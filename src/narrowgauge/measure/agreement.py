@@ -6,9 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from narrowgauge.data.samples import Sample
+from narrowgauge.errors import OptionError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.metric import Hits, MeanMetric, Records, Scorer, SetMetric
+from narrowgauge.measure.outputs import token_mask
 from narrowgauge.measure.roles import Reading, Role
 from narrowgauge.measure.segmentation import region_hits
 
@@ -16,6 +18,7 @@ _LEAST_SHARE = 1e-3
 """A class on fewer of the positions is a few specks, whose overlap is chance. But it counts if it
 comes back in many samples, or if the float model expects a fair overlap on it."""
 _RECURS, _FAIR_OVERLAP = 0.05, 0.25
+_MOST_NATS = 200
 
 
 class Agreement(MeanMetric):
@@ -52,6 +55,27 @@ class _OverPositions(SetMetric):
     def _scorer(self, records: Records) -> Scorer:
         sums, counts = np.array(records).T
         return lambda keep: float(sums[keep].sum() / max(1, counts[keep].sum()))
+
+
+class Perplexity(_OverPositions):
+    """Of each token, given those before it."""
+
+    name = "perplexity"
+    unit = "percent"
+    higher_is_better = False
+    caveat = "It holds for text like these samples. On other kinds the rise may be nearer to kl's."
+
+    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> list[float]:
+        if "input_ids" not in sample.inputs:
+            raise OptionError("perplexity needs a language model, whose input is input_ids.")
+        ids, mask = sample.inputs["input_ids"], token_mask(sample)
+        tokens = (ids if mask is None else ids[mask != 0]).reshape(-1, 1)[1:]
+        rows = self._reading.log_probabilities(sample, outputs)[:-1]
+        return [-float(np.take_along_axis(rows, tokens, 1).sum(dtype=np.float64)), len(tokens)]
+
+    def _scorer(self, records: Records) -> Scorer:
+        surprise = super()._scorer(records)
+        return lambda keep: math.exp(min(surprise(keep), _MOST_NATS))
 
 
 class KlDivergence(_OverPositions):

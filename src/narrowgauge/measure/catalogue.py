@@ -10,6 +10,7 @@ from narrowgauge.measure.agreement import (
     ExpectedIoU,
     KlDivergence,
     MaskAgreement,
+    Perplexity,
     TokenAgreement,
 )
 from narrowgauge.measure.classification import (
@@ -105,6 +106,7 @@ _EITHER_WAY: dict[str, Callable[[Task, bool], Metric]] = {
 """Without labels, the float model's outputs are the truth."""
 _WITHOUT_LABELS: dict[str, Callable[[Task], Metric]] = {
     "expected-drop": lambda task: ExpectedAccuracy(task.classes),
+    "perplexity": lambda task: Perplexity(task.reading_as(Role.VOCABULARY)),
     "kl": lambda task: KlDivergence(task.reading_as(Role.VOCABULARY)),
     "token-agreement": lambda task: TokenAgreement(task.reading_as(Role.VOCABULARY)),
     "expected-iou": _expected_iou,

@@ -57,7 +57,7 @@ class Gate:
             return
         for metric, records, limit in vacuous:
             if self.stand_ins or not metric.is_further:
-                raise DataError(_cannot_be_missed(metric, records, limit))
+                raise DataError(cannot_be_missed(metric, records, limit))
 
     def sample_notes(self, pairs: Iterable[tuple[Metric, Records, Records]]) -> list[str]:
         """The classes that clearly lose, and what the samples could not show."""
@@ -69,7 +69,8 @@ class Gate:
         return notes
 
 
-def _cannot_be_missed(metric: Metric, records: Records, limit: float) -> str:
+def cannot_be_missed(metric: Metric, records: Records, limit: float) -> str:
+    """The message for a threshold that even a ruined model would be within."""
     room = max(0.0, metric.headroom(records))
     unit = " points" if metric.unit == "points" else "%"
     advice = "lower the threshold"

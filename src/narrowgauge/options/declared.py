@@ -26,7 +26,8 @@ class DataOptions(TypedDict, total=False):
     labels: Annotated[
         PathLike | Iterable[Any] | None,
         Flag(
-            "A label list, COCO JSON, or a folder of YOLO text, VOC XML, masks or target pictures.",
+            "A list of labels or transcripts, COCO JSON, or a folder of YOLO text, VOC XML, masks "
+            "or target pictures.",
             "PATH",
         ),
     ]
@@ -37,7 +38,8 @@ class DataOptions(TypedDict, total=False):
     preprocess: Annotated[
         PathLike | Function | None,
         Flag(
-            "A preset (imagenet, inception, clip, unit, raw, yolo, yolox), steps such as "
+            "A preset (imagenet, inception, clip, unit, raw, yolo, yolox; for audio, wav2vec2, "
+            "whisper, ast), steps such as "
             "resize=256,crop=224,scale=255, both, or a preprocessor_config.json.",
             "SPEC",
         ),
@@ -45,7 +47,10 @@ class DataOptions(TypedDict, total=False):
     tokenizer: Annotated[
         PathLike | None, Flag("A tokenizer.json. Default: the one beside the model.", "FILE")
     ]
-    max_length: Annotated[int | None, Flag("Pad and cut text to this many tokens.", "N", kind=int)]
+    max_length: Annotated[
+        int | None,
+        Flag("Pad and cut text, or cut it into windows, of this many tokens.", "N", kind=int),
+    ]
     text_column: Annotated[
         str | int | None, Flag("The column with the text: a name, or a number from 1.", "COLUMN")
     ]
@@ -101,6 +106,15 @@ class MetricOptions(TypedDict, total=False):
     ]
     vocabulary: Annotated[
         PathLike | None, Flag("A CTC model's letters: a vocab.json, or one on each line.", "FILE")
+    ]
+
+
+class GenerationOptions(TypedDict, total=False):
+    prompt_length: Annotated[
+        int | None, Flag("Tokens in the prompt that is timed. Default: 128.", "N", kind=int)
+    ]
+    reply_length: Annotated[
+        int | None, Flag("Tokens in the reply that is timed. Default: 128.", "N", kind=int)
     ]
 
 

@@ -32,7 +32,7 @@ from narrowgauge.plugins import is_reference, load_function
 PREVIEW = 16
 """How many samples are enough to tell what kind of model it is."""
 
-_Request: TypeAlias = tuple[str | Function, float | None]
+Requested: TypeAlias = tuple[str | Function, float | None]
 
 
 def open_gate(
@@ -40,7 +40,7 @@ def open_gate(
 ) -> Gate:
     """The metrics that were asked for, or else those that suit the labels and the outputs."""
     task, labelled = _task(preview, model, options), samples.labelled
-    wanted = _requests(options.get("metric") or ())
+    wanted = requested(options.get("metric") or ())
     unasked = labelled and samples.labels_unasked and not wanted and not task.class_map
     if unasked and not labels_suit(task):
         labelled = False
@@ -77,7 +77,7 @@ def metrics_to_report(
 ) -> list[Metric]:
     """Those asked for, or else the labels' default and its companion, such as top-5."""
     task = _task(preview, model, options)
-    wanted = _requests(options.get("metric") or labelled_names(task))
+    wanted = requested(options.get("metric") or labelled_names(task))
     return _built(wanted, task, samples.labelled)
 
 
@@ -101,7 +101,7 @@ def _vocabulary(model: PathLike | None, given: PathLike | None) -> Sequence[str]
     return model_vocabulary(model, given)
 
 
-def _built(wanted: list[_Request], task: Task, labelled: bool) -> list[Metric]:
+def _built(wanted: list[Requested], task: Task, labelled: bool) -> list[Metric]:
     if not wanted:
         raise OptionError("--metric names no metric. Name one, or leave it out.")
     metrics: dict[str, Metric] = {}
@@ -121,7 +121,7 @@ def _users_own(function: Function, task: Task) -> Metric:
     return UserMetric(function, task.preview, transcribes(task), transcribe)
 
 
-def _requests(asked: Any) -> list[_Request]:
+def requested(asked: Any) -> list[Requested]:
     if callable(asked):
         return [(asked, None)]
     if isinstance(asked, str):
@@ -129,8 +129,8 @@ def _requests(asked: Any) -> list[_Request]:
     if not isinstance(asked, Sequence):
         raise OptionError(f"A metric is a name, file.py:function or a callable, not {asked!r}.")
     if len(asked) == 2 and isinstance(asked[1], int | float):
-        return [(source, _threshold(asked[1])) for source, _ in _requests(asked[0])]
-    return [request for each in asked for request in _requests(each)]
+        return [(source, _threshold(asked[1])) for source, _ in requested(asked[0])]
+    return [request for each in asked for request in requested(each)]
 
 
 def _with_threshold(text: str) -> tuple[str, float | None]:

@@ -6,7 +6,7 @@ import json
 import math
 import zlib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 from pydantic import Field, PlainSerializer, PlainValidator, PositiveInt, ValidationError
@@ -18,6 +18,7 @@ from narrowgauge.platforms.table import ActivationType, Precision
 
 _ARRAY_TYPES = {"float32": "<f4", "float16": "<f2", "int8": "i1"}
 _MOST_ELEMENTS = 2**31
+_Stored = TypeVar("_Stored", bound=Document)
 
 
 def _pack(array: Array) -> dict[str, Any]:
@@ -145,7 +146,8 @@ def digest_of(record: Record) -> str:
     """Of a Plan or a part of one, without spelling out its arrays."""
     digest = hashlib.sha256()
 
-    def absorb(array: Array) -> tuple[int, ...]:
+    def absorb(array: Array | bytes) -> tuple[int, ...]:
+        array = np.frombuffer(array, np.uint8) if isinstance(array, bytes) else array
         digest.update(array.ravel(order="K").data)
         return array.shape
 
@@ -155,8 +157,13 @@ def digest_of(record: Record) -> str:
 
 def read_plan(path: Path) -> Plan:
     """A stored Plan, of any released version."""
+    return read_stored(Plan, path)
+
+
+def read_stored(kind: type[_Stored], path: Path) -> _Stored:
+    """The plan of a file or of a folder."""
     try:
-        return Plan.model_validate_json(path.read_text(encoding="utf-8-sig"))
+        return kind.model_validate_json(path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeError) as cause:
         raise OptionError(
             f"Cannot read the plan {path}. Name the .plan.json that calibrate wrote."

@@ -13,7 +13,7 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.quantize.network import Weights
 from narrowgauge.quantize.statistics import Channels
 
-_DAMPING = 0.02
+_DAMPING, _MEDIAN_DAMPING = 0.02, 0.05
 _PANEL = 32
 _THREADS = ThreadpoolController()
 
@@ -91,10 +91,42 @@ def _spreader(covariance: Array) -> Array:
     """Row i tells how much of input i's error each later input takes on."""
     size = len(covariance)
     damped = covariance + np.eye(size) * max(_DAMPING * np.trace(covariance) / size, 1e-20)
+    return _factored(damped)[0]
+
+
+def _factored(damped: Array) -> tuple[Array, Array]:
+    """The spreader, and the variance of each input that the later ones do not explain."""
+    size = len(damped)
     try:
         # The upper Cholesky factor of the inverse, without forming the inverse.
         flipped = linalg.cholesky(damped[::-1, ::-1], lower=True)[::-1, ::-1]
     except (linalg.LinAlgError, ValueError):
-        return np.eye(size, dtype=np.float32)
+        return np.eye(size, dtype=np.float32), np.diag(damped)
     factor = linalg.solve_triangular(flipped, np.eye(size))
-    return np.asarray(factor / np.diag(factor)[:, None], np.float32)
+    return np.asarray(factor / np.diag(factor)[:, None], np.float32), np.diag(flipped) ** 2
+
+
+class MatrixRounding:
+    """For the matrices that read one input. The loudest inputs go first, while most can follow."""
+
+    def __init__(self, products: Array, rows: int) -> None:
+        """`products` is the mean of x·xᵀ over so many rows of the input."""
+        power = np.diag(products).astype(np.float64)
+        self._order = np.argsort(-power, kind="stable")
+        chance = (len(power) / (len(power) + rows)) ** 2
+        # By the median, since a few channels of a language model outweigh all the others.
+        floor = _MEDIAN_DAMPING * np.median(power) + 1e-6 * power.mean() + 1e-20
+        damped = (1 - chance) * products[np.ix_(self._order, self._order)].astype(np.float64)
+        np.fill_diagonal(damped, power[self._order] + floor)
+        self._spreader, unexplained = _factored(damped)
+        self.power: Array = (power + floor).astype(np.float32)
+        self.costs: Array = unexplained[np.argsort(self._order)].astype(np.float32)
+        """What a unit of squared rounding error costs at each input, once it is compensated."""
+
+    def rounded(self, matrix: Array, steps: Array, limits: tuple[int, int]) -> Array:
+        """int8 weights. `matrix` and `steps` are (outputs, inputs)."""
+        out = np.empty(matrix.shape[::-1], np.int8)
+        with _THREADS.limit(limits=1, user_api="blas"):
+            values, units = matrix.T[self._order], steps.T[self._order]
+            _round_channels(values, units, limits, [self._spreader], out)
+        return np.ascontiguousarray(out[np.argsort(self._order)].T)

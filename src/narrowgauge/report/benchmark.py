@@ -21,6 +21,8 @@ _SLOWEST = 30
 _LONGEST_NAME = 60
 _NESTED = {"latency_ms", "speedup", "default_precision", "hints", "profile", "shapes"}
 
+_OF_GENERATION = ("first_token_ms", "tokens_per_second")
+
 _MOST_TILES = 4
 _HEADINGS = ("Model", "Precision", "Median ms", "p90", "p99", "Speed-up", "Samples/s", "Load ms")
 _NOISY = "The machine was busy during timing. Trust the ratios more than the times."
@@ -88,6 +90,9 @@ class TimedModel(Record):
     requests: int
     throughput: float
     """Samples a second, with `requests` in flight."""
+    first_token_ms: float | None = None
+    tokens_per_second: float | None = None
+    """After the first. Both are for a generative model, whose sample is a whole request."""
     speedup: Speedup | None
     """Against the first model of this batch size."""
     baseline: str | None
@@ -117,6 +122,7 @@ class Benchmark(Reportable):
                 Table(
                     "Figures", (*_HEADINGS, "Peak MiB"), [_row(e) for e in models], text_columns=2
                 ),
+                *_generation(self),
                 *(_hints(each) for each in models if each.hints),
                 *(_profile_table(each) for each in models if each.profile),
             ],
@@ -133,6 +139,8 @@ def show_benchmark(result: Benchmark) -> str:
         parts += [show_hints(each.hints)] if each.hints else []
         parts += [_profile(each)] if each.profile else []
     parts.append(_latencies(result))
+    for table in _generation(result):
+        parts.append(columns([table.headings, *([e.text for e in row] for row in table.rows)]))
     parts.append("\n".join(map(printable, _comparisons(result))))
     return "\n\n".join(parts).rstrip()
 
@@ -176,10 +184,11 @@ def _flat(model: TimedModel) -> dict[str, object]:
     latency = model.latency_ms.model_dump(exclude={"percentiles"})
     latency |= {f"p{key}": value for key, value in model.latency_ms.percentiles.items()}
     return {
-        **model.model_dump(exclude=_NESTED),
+        **model.model_dump(exclude={*_NESTED, *_OF_GENERATION}),
         "shapes": _shapes(model),
         **{f"{key}_ms": value for key, value in latency.items()},
         **{f"speedup_{key}": getattr(model.speedup, key, None) for key in Speedup.model_fields},
+        **{key: getattr(model, key) for key in _OF_GENERATION if model.first_token_ms},
     }
 
 
@@ -265,6 +274,18 @@ def _row(model: TimedModel) -> list[Cell]:
         Cell(f"{speedup:.2f}×", speedup),
         *(Cell(q.number(each), each) for each in rest),
     ]
+
+
+def _generation(result: Benchmark) -> list[Table]:
+    rows = [
+        [
+            Cell(each.name),
+            *(Cell(q.number(e), e) for e in (each.first_token_ms, each.tokens_per_second)),
+        ]
+        for each in result.models
+        if each.first_token_ms
+    ]
+    return [Table("Generation", ("Model", "First token ms", "Tokens/s"), rows)] * bool(rows)
 
 
 def _hints(model: TimedModel) -> Table:

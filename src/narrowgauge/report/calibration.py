@@ -8,6 +8,12 @@ from pydantic import Field
 from narrowgauge.document import Document, Record
 from narrowgauge.report import layers
 from narrowgauge.report import quantities as q
+from narrowgauge.report.generation import (
+    Generation,
+    generation_setting,
+    generation_tiles,
+    replies_tables,
+)
 from narrowgauge.report.layers import Evidence
 from narrowgauge.report.outcomes import (
     MetricOutcome,
@@ -164,6 +170,8 @@ class CalibrationResult(Reportable):
     float_latency_ms: float | None = None
     default_precision_latency_ms: float | None = None
     """The float model's, where the runtime by default uses a narrower type such as bf16."""
+    generation: Generation | None = None
+    """For a generative model, whose latency is that of a whole request."""
     size: int | None = None
     float_size: int
     footprint: Footprint | None = None
@@ -256,6 +264,7 @@ def _calibration_page(result: CalibrationResult, evidence: Evidence) -> Page:
         findings=[each.text for each in evidence.findings],
         charts=[*layers.layer_charts(evidence.layers), *([candidates] if candidates else [])],
         tables=[
+            *replies_tables(result.generation, evidence.shows_samples),
             *_frontier(result),
             *_attempts(result),
             *([] if evidence.layers else _planned(result)),
@@ -271,6 +280,7 @@ def _tiles(result: CalibrationResult) -> list[Tile]:
     tiles = score_tiles(result.metrics)
     if result.speedup is not None:
         tiles.append(speed_tile(result.speedup, result.float_latency_ms, result.latency_ms))
+    tiles += generation_tiles(result.generation)
     if result.size:
         tiles.append(Tile("Size", q.size(result.size), f"float: {q.size(result.float_size)}"))
     if result.integer_share is not None:
@@ -353,6 +363,7 @@ def _setting(result: CalibrationResult) -> dict[str, str]:
     return {
         **({"Recipe": result.recipe} if result.recipe else {}),
         **{name: "; ".join(lines) for name, lines in device_rows(result).items() if lines},
+        **generation_setting(result.generation),
         "Runtime": f"{setting.runtime} {setting.runtime_version} on {setting.device}{threads}",
         "Target": f"{setting.objective} on the platform {setting.platform}",
         "Samples": f"{samples.calibration:,} calibration, {samples.search:,} search, "

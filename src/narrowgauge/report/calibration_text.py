@@ -16,6 +16,7 @@ from narrowgauge.report.calibration import (
     device_rows,
     integer_work,
 )
+from narrowgauge.report.generation import generation_rows
 from narrowgauge.report.outcomes import MetricOutcome, drop_text, scores_text
 from narrowgauge.terminal import printable, some
 
@@ -35,7 +36,7 @@ def show_calibration(result: CalibrationResult) -> RenderableType:
     parts: list[RenderableType] = [Text.assemble(verdict, printable(result.summary)), "", table]
     notes = [
         *result.notes,
-        *dict.fromkeys(f"{each.name}: {each.caveat}" for each in result.metrics),
+        *dict.fromkeys(f"{e.name}: {e.caveat}" for e in result.metrics if e.guarded),
     ]
     return Group(*parts, *([""] if notes else []), *(Text(printable(note)) for note in notes))
 
@@ -58,6 +59,7 @@ def _rows(result: CalibrationResult) -> dict[str, list[str]]:
         "Recipe" if result.output else "Closest": [result.recipe] if result.recipe else [],
         "Accuracy": [line for metric in result.metrics for line in _accuracy(metric)],
         "Latency": _latency(result),
+        **generation_rows(result.generation),
         "Size": [f"{q.size(result.float_size)} → {q.size(result.size)}"] if result.size else [],
         **device_rows(result),
         "Integer work": []
@@ -78,6 +80,8 @@ def _rows(result: CalibrationResult) -> dict[str, list[str]]:
 
 def _accuracy(metric: MetricOutcome) -> list[str]:
     scores = f"{q.score_label(metric.name)} {scores_text(metric)}"
+    if not metric.guarded:
+        return [f"{scores}, not guarded"]
     return [scores, f"{drop_text(metric)}, threshold {metric.threshold:g}"]
 
 

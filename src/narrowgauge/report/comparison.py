@@ -9,6 +9,13 @@ from typing import Literal
 from narrowgauge.document import Record
 from narrowgauge.report import layers
 from narrowgauge.report import quantities as q
+from narrowgauge.report.generation import (
+    Generation,
+    generation_rows,
+    generation_setting,
+    generation_tiles,
+    replies_tables,
+)
 from narrowgauge.report.layers import ComparedLayer, Evidence, Finding, by_own_error, layers_text
 from narrowgauge.report.outcomes import (
     MetricOutcome,
@@ -76,6 +83,8 @@ class Comparison(Reportable):
     layer_samples: int
     holds_for: tuple[str, ...] = ()
     """The sizes of the open axes at which the model was checked."""
+    generation: Generation | None = None
+    """For generative models, whose latency is that of a whole request."""
     notes: tuple[str, ...] = ()
 
     def _page(self, evidence: Evidence) -> Page:
@@ -83,6 +92,7 @@ class Comparison(Reportable):
         tiles = [
             *score_tiles(self.metrics),
             speed_tile(self.speedup, before.latency_ms, after.latency_ms),
+            *generation_tiles(self.generation),
             Tile("Size", q.size(after.size), f"float: {q.size(before.size)}"),
         ]
         if self.sqnr_db is not None:
@@ -99,13 +109,16 @@ class Comparison(Reportable):
             findings=[each.text for each in self.diagnosis],
             next_command=self.next_command,
             charts=layers.layer_charts(self.layers),
+            tables=replies_tables(self.generation, evidence.shows_samples),
             layers=layers.compared_layers(self.layers, evidence.histograms),
             latency=charts.latencies(evidence.latencies, f"Speed-up: {low:.2f} to {high:.2f}×."),
             notes=[*_notes(self), *(f"{each.name}: {each.caveat}" for each in self.metrics)],
             setting={
                 "Float model": _run_on(before),
                 "Second model": _run_on(after),
-                "Samples": f"{self.samples:,}; {self.layer_samples:,} of them for the layers",
+                "Samples": f"{self.samples:,}"
+                + f"; {self.layer_samples:,} of them for the layers" * bool(self.layer_samples),
+                **generation_setting(self.generation),
                 **({"Holds for": "; ".join(self.holds_for)} if self.holds_for else {}),
             },
         )
@@ -146,13 +159,20 @@ def _facts(result: Comparison) -> Iterator[tuple[str, str]]:
     low, high = result.speedup_interval
     times = f"{q.number(before.latency_ms)} → {q.number(after.latency_ms)} ms"
     yield "Latency", f"{times}: speed-up {result.speedup:.2f}× ({low:.2f} to {high:.2f})"
+    for label, lines in generation_rows(result.generation).items():
+        yield from zip([label, *[""] * len(lines)], lines, strict=False)
     yield "Size", f"{q.size(before.size)} → {q.size(after.size)}"
     yield "Run on", " → ".join(dict.fromkeys(f"{e.runtime} ({e.device})" for e in (before, after)))
-    yield "Samples", f"{result.samples:,}; {result.layer_samples:,} for the layers"
+    yield (
+        "Samples",
+        f"{result.samples:,}"
+        + f"; {result.layer_samples:,} for the layers" * bool(result.layer_samples),
+    )
     if result.holds_for:
         yield "Holds for", "; ".join(result.holds_for)
     by_name = sum(layer.matched_by == "name" for layer in result.layers)
-    yield "Matched", f"{by_name} tensors by name, {len(result.layers) - by_name} by structure"
+    if result.generation is None:
+        yield "Matched", f"{by_name} tensors by name, {len(result.layers) - by_name} by structure"
 
 
 def _wrapped(text: str, bullet: str = "") -> str:

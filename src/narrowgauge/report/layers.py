@@ -84,6 +84,7 @@ class Evidence:
     """The milliseconds of each run."""
     galleries: Sequence[Gallery] = ()
     notes: Sequence[str] = ()
+    shows_samples: bool = True
 
 
 def by_own_error(layers: Sequence[ComparedLayer]) -> list[ComparedLayer]:

@@ -28,6 +28,8 @@ class MetricOutcome(Record):
     standard_error: float
     samples_to_settle: int | None
     caveat: str
+    guarded: bool = True
+    """False for one that is only shown beside the others. Its threshold means nothing."""
 
 
 def outcome_of(
@@ -104,7 +106,7 @@ def _gauge(metric: MetricOutcome, gated: bool = True) -> Gauge:
         _UNITS[metric.unit],
         metric.drop,
         metric.drop_bound,
-        metric.threshold if gated else None,
+        metric.threshold if gated and metric.guarded else None,
     )
 
 

@@ -82,7 +82,7 @@ class Report:
         with self.following(result):
             from narrowgauge.report.pages.html import as_html  # slow to import
 
-            evidence = evidence or Evidence()
+            evidence = replace(evidence or Evidence(), shows_samples=self.samples)
             page = result._page(evidence)
             notes = (*page.notes, *evidence.notes)
             page = replace(page, command=self.command, galleries=evidence.galleries, notes=notes)

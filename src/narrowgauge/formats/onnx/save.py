@@ -10,8 +10,8 @@ _INSIDE_LIMIT = 2**31 - 2**26  # bytes of weights; a protobuf cannot pass 2 GB
 _SMALLEST_EXTERNAL = 1024  # runtimes infer shapes only from constants inside the file
 
 
-def save_model(model: ir.Model, path: Path, external: bool = False) -> None:
-    """Weights go to `<name>.data` if that is asked for, or if one file cannot hold them."""
+def save_model(model: ir.Model, path: Path, external: bool = False, data: str = "") -> None:
+    """Weights go to `data`, or `<name>.data`, if asked for or if one file cannot hold them."""
     external = external or sum(each.nbytes for each in stored_tensors(model)) > _INSIDE_LIMIT
     if not external and external_files(model):
         ir.external_data.load_to_model(model)
@@ -20,7 +20,7 @@ def save_model(model: ir.Model, path: Path, external: bool = False) -> None:
         model,
         path,
         format="protobuf",
-        external_data=f"{path.name}.data" if external else None,
+        external_data=(data or f"{path.name}.data") if external else None,
         size_threshold_bytes=_SMALLEST_EXTERNAL,
         convert_attributes=True,
     )

@@ -1,0 +1,240 @@
+"""What each site of a generative model could be, and the error that each choice would cause.
+
+There are no gradients, so a site's weight in the whole is measured: its own rounding error is added
+to the float model there and nowhere else, and the KL divergence is read off the logits.
+"""
+
+import math
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from narrowgauge.calibration.generative.trials import FolderTrials
+from narrowgauge.data.passages import Passage
+from narrowgauge.errors import ModelError
+from narrowgauge.execution.generators import WorkerGenerator, generate
+from narrowgauge.execution.run_folder import Cache
+from narrowgauge.execution.worker import return_freed_memory
+from narrowgauge.formats.beside import release_all
+from narrowgauge.formats.folder_source import Site, offset_port, tap_port
+from narrowgauge.graph.tensor import Array
+from narrowgauge.measure import divergence
+from narrowgauge.platforms.encodings import INT4_BLOCKS, INT4_TIED, INT8_BLOCKS, Encoding
+from narrowgauge.quantize.folder_plan import MatrixPlan, encode
+from narrowgauge.quantize.matrix_fitting import InputMoments, MatrixFitter, output_error
+
+_PROBE_LENGTH, _PROBE_TOKENS, _MOST_PROBES = 80, 160, 4
+_PROBED_AT_ONCE = 16
+_FITTERS = 2
+"""Threads. Each holds a few copies of a site's covariance."""
+
+Stop = Callable[[int], bool]
+
+
+@dataclass
+class Choices:
+    """Of one site."""
+
+    plans: dict[Encoding, list[MatrixPlan]]
+    """One for each matrix."""
+    noise: dict[Encoding, float]
+    """In its own outputs, on any one scale."""
+    rows: float = 0
+    """That it reads, for each token that the decoder does."""
+    tied_to: int | None = None
+    """For an embedding: the site of the output layer that has the same weights."""
+
+
+class Fitting:
+    def __init__(
+        self,
+        trials: FolderTrials,
+        encodings: Sequence[Encoding],
+        excluded: Collection[Site],
+        cache: Cache,
+    ) -> None:
+        """`cache` is that of the calibration samples."""
+        self._trials, self._encodings, self._excluded = trials, encodings, excluded
+        self._sites, self._progress = trials.model.source.sites, trials.runner.progress
+        self._cache = cache.within(trials.rewrites, encodings)
+        self.choices = [Choices({}, {}) for _ in self._sites]
+        self.observed = 0
+
+    def fit(self, passages: Sequence[Passage], is_for_size: bool, stop: Stop) -> None:
+        """Fills in `choices`, and keeps each in the run folder as it is done."""
+        wanted = {
+            at: self._cache.within(at)
+            for at, e in enumerate(self._sites)
+            if e not in self._excluded
+        }
+        matmuls = {at: cache for at, cache in wanted.items() if not self._sites[at].is_embedding}
+        kept = {at: found for at, cache in matmuls.items() if (found := cache.get("statistics"))}
+        if missing := [at for at in matmuls if at not in kept]:
+            moments, tokens = self._observe(missing, passages, stop)
+            self.release()
+            with (
+                self._progress.step("Fitting the weights", len(missing)) as advance,
+                threadpool_limits(1, "blas"),
+            ):
+                pool = ThreadPoolExecutor(_FITTERS)
+                try:
+                    fitted = pool.map(lambda at: self._fitted(at, moments.pop(at), tokens), missing)
+                    for at, entry in zip(missing, fitted, strict=True):
+                        kept[at] = entry
+                        matmuls[at].put("statistics", entry)
+                        release_all()
+                        advance()
+                finally:
+                    pool.shutdown(cancel_futures=True)
+            return_freed_memory()
+        for at, entry in kept.items():
+            self.choices[at], self.observed = self._read(entry), entry["samples"]
+        for at in wanted.keys() - matmuls.keys():
+            self.choices[at] = self._embedding(self._sites[at], is_for_size)
+
+    def errors(self, passages: Sequence[Passage], stop: Stop) -> list[dict[Encoding, float]]:
+        """The KL divergence for each token, were a site alone to take an encoding."""
+        trials = [(at, each) for at, own in enumerate(self.choices) for each in _to_probe(own)]
+        passages, measured = _probe_passages(passages), dict[tuple[int, Encoding], list[float]]()
+        title = "Measuring each layer's sensitivity"
+        with self._progress.step(title, len(trials) * len(passages)) as advance:
+            for passage in passages:
+                for trial, kl in self._probed(passage, trials, stop):
+                    measured.setdefault(trial, []).append(kl if math.isfinite(kl) else 1e3)
+                    advance()
+        self.release()
+        tokens = np.cumsum([len(each.reply or ()) for each in passages])
+        kls = {trial: sum(each) / tokens[len(each) - 1] for trial, each in measured.items()}
+        typical = float(np.median(list(kls.values()) or [1.0]))
+        found = []
+        for at, own in enumerate(self.choices):
+            known = {each: kls.get((at, each), typical) for each in _to_probe(own)}
+            gain = next((kl / max(own.noise[each], 1e-30) for each, kl in known.items()), 0.0)
+            found.append({each: known.get(each, gain * own.noise[each]) for each in own.plans})
+        return found
+
+    def release(self) -> None:
+        """The probed model's memory. It is loaded again when it is needed."""
+        if "_probe" in vars(self):
+            self._probe.unload()
+
+    def close(self) -> None:
+        self.release()
+        shutil.rmtree(self._trials.scratch / "probe", ignore_errors=True)
+
+    @cached_property
+    def _probe(self) -> WorkerGenerator:
+        trials, folder = self._trials, self._trials.scratch / "probe"
+        trials.reference.unload()
+        route = trials.model.source.write_probe(trials.rewrites, folder)
+        return trials.model.load(trials.client, folder, route, trusted=True)
+
+    def _observe(
+        self, sites: Sequence[int], passages: Sequence[Passage], stop: Stop
+    ) -> tuple[dict[int, InputMoments], int]:
+        moments, tokens = {at: InputMoments(self._sites[at].width) for at in sites}, 0
+        with self._progress.step("Collecting statistics", len(passages)) as advance:
+            for self.observed, passage in enumerate(passages, 1):
+                taps = generate(divergence.taps, [self._probe], passage)
+                for at, each in moments.items():
+                    if (read := taps.pop(tap_port(at), None)) is None:
+                        continue
+                    if not np.isfinite(read).all():
+                        raise ModelError(
+                            f"The float model gives NaN or infinity for {passage.name}."
+                        )
+                    each.add(read)
+                tokens += len(passage.tokens)
+                advance()
+                if stop(self.observed):
+                    break
+        return moments, tokens
+
+    def _fitted(self, at: int, moments: InputMoments, tokens: int) -> dict[str, Any]:
+        """As the run folder keeps it. A site inside a branch or a loop has no tap, so no choice."""
+        site, fits = self._sites[at], {}
+        fitter = MatrixFitter([e.weights for e in site.matrices], moments) if moments.rows else None
+        for encoding in self._encodings:
+            if fitter and encoding.block_for(site.width):
+                plans, noise = fitter.fit(encoding)
+                fits[encoding.name] = [_stored(each) for each in plans], noise
+        return {"fits": fits, "rows": moments.rows / tokens, "samples": self.observed}
+
+    def _read(self, entry: Mapping[str, Any]) -> Choices:
+        fits = {e: entry["fits"][e.name] for e in self._encodings if e.name in entry["fits"]}
+        plans = {each: list(map(_restored, stored)) for each, (stored, _) in fits.items()}
+        return Choices(plans, {each: noise for each, (_, noise) in fits.items()}, entry["rows"])
+
+    def _embedding(self, site: Site, is_for_size: bool) -> Choices:
+        """Looking up a row takes no time, so only size is worth the error of 4 bits."""
+        table, found = site.matrices[0].weights, Choices({}, {})
+        for each in (INT8_BLOCKS, INT4_BLOCKS) if is_for_size else (INT8_BLOCKS,):
+            if block := each.block_for(site.width):
+                found.plans[each] = [MatrixPlan(encoding=each.name, block=block)]
+        for at, other in enumerate(self._sites if is_for_size else ()):
+            twin, plans = other.matrices[0].weights, self.choices[at].plans.get(INT4_BLOCKS)
+            is_twin = twin.shape == table.shape and np.array_equal(twin[:64], table[:64])
+            if plans and is_twin and not other.is_embedding:
+                found.plans[INT4_TIED] = [plans[0].model_copy(update={"encoding": INT4_TIED.name})]
+                found.tied_to = at
+        found.noise = {each: 4.0**-each.bits for each in found.plans}
+        return found
+
+    def _probed(
+        self, passage: Passage, trials: Sequence[tuple[int, Encoding]], stop: Stop
+    ) -> Iterator[tuple[tuple[int, Encoding], float]]:
+        taps: dict[str, Array] = {}
+        for start in range(0, len(trials), _PROBED_AT_ONCE):
+            some = trials[start : start + _PROBED_AT_ONCE]
+            cache = self._cache.within(passage, some)
+            if (found := cache.get("scores")) is None:
+                if stop(start):
+                    return
+                taps = taps or generate(divergence.taps, [self._probe], passage)
+                offsets = [self._offsets(at, each, taps[tap_port(at)]) for at, each in some]
+                found = generate(divergence.with_offsets, [self._probe], passage, offsets)
+                cache.put("scores", found)
+            yield from zip(some, found, strict=True)
+
+    def _offsets(self, at: int, encoding: Encoding, read: Array) -> dict[str, Array]:
+        site, found = self._sites[at], {}
+        for member, matrix in enumerate(site.matrices):
+            encoded = encode(matrix.weights, self.choices[at].plans[encoding][member])
+            if site.is_embedding:
+                rows = read.reshape(-1)
+                error = encoded.restored(rows) - matrix.weights[rows]
+            else:
+                error = output_error(read, matrix.weights, encoded)
+            found[offset_port(at, member)] = error.astype(np.float32, copy=False)
+        release_all()
+        return found
+
+
+def _to_probe(choices: Choices) -> list[Encoding]:
+    """The one with the fewest bits, whose error is clearest. The rest follow from their noise."""
+    coarsest = sorted((each for each in choices.plans if each != INT4_TIED), key=lambda e: e.bits)
+    return coarsest[:1] + [INT4_TIED] * (INT4_TIED in choices.plans)
+
+
+def _probe_passages(passages: Sequence[Passage]) -> list[Passage]:
+    chosen: list[Passage] = []
+    for each in passages[:_MOST_PROBES]:
+        if sum(len(e.reply or ()) for e in chosen) < _PROBE_TOKENS:
+            chosen.append(replace(each, reply=(each.reply or ())[:_PROBE_LENGTH]))
+    return chosen
+
+
+def _stored(plan: MatrixPlan) -> dict[str, Any]:
+    return {**dict(plan), "rounding_offsets": np.frombuffer(plan.rounding_offsets or b"", np.uint8)}
+
+
+def _restored(stored: Mapping[str, Any]) -> MatrixPlan:
+    return MatrixPlan(
+        **{**stored, "rounding_offsets": stored["rounding_offsets"].tobytes() or None}
+    )

@@ -1,0 +1,143 @@
+"""Writing, loading and timing the candidates of a generative model."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from narrowgauge.comparison.generation import FLOAT, OTHER, PassageRunner, Timed
+from narrowgauge.data.passages import Passage
+from narrowgauge.errors import DataError, ModelError
+from narrowgauge.execution.client import Client
+from narrowgauge.execution.generators import WorkerGenerator, generate
+from narrowgauge.execution.run_folder import Cache, RunFolder, own_code
+from narrowgauge.execution.worker import return_freed_memory
+from narrowgauge.measure import divergence
+from narrowgauge.measure.generation import TimedRequest
+from narrowgauge.platforms.cpu import this_cpu, usable_cores
+from narrowgauge.quantize.folder_plan import FolderPlan, MatrixPlan
+from narrowgauge.quantize.plan import digest_of, sha256_of
+
+_SAME = 2e-3
+"""Log-probabilities differ by up to this when sums are only taken in another order."""
+_FEW_STEPS = 9
+"""A reply that is long enough to tell the time for each token."""
+
+
+class Candidate:
+    """A Plan, whose files are written to scratch once something needs them."""
+
+    def __init__(self, trials: "FolderTrials", plan: FolderPlan, is_trial: bool) -> None:
+        self._is_trial = is_trial
+        self.plan, self._trials, digest = plan, trials, digest_of(plan)
+        self.folder, self.cache = trials.scratch / digest, trials.cache.within(digest)
+        self._loaded: dict[int, WorkerGenerator] = {}
+
+    def written(self, names: Sequence[str]) -> Path:
+        if missing := [each for each in names if not (self.folder / each).exists()]:
+            self._trials.model.source.write(self.plan, self.folder, missing, self._is_trial)
+            return_freed_memory()
+        return self.folder
+
+    def load(self, route: int = 0) -> WorkerGenerator:
+        if route not in self._loaded:
+            self.unload()
+            model, files = self._trials.model, self._trials.model.source.layout.routes[route]
+            folder = self.written(list(files.values()))
+            self._loaded[route] = model.load(self._trials.client, folder, files)
+        return self._loaded[route]
+
+    def unload(self) -> None:
+        while self._loaded:
+            self._loaded.popitem()[1].unload()
+
+    def discard(self) -> None:
+        self.unload()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class FolderTrials:
+    def __init__(
+        self,
+        runner: PassageRunner,
+        client: Client,
+        scratch: Path,
+        folder: RunFolder,
+        standard: bool,
+    ) -> None:
+        self.runner, self.model, self.client, self.scratch = runner, runner.model, client, scratch
+        self._folder, self._standard = folder, standard
+        self.reference = self.model.load(client, trusted=True)
+        self.rewrites: tuple[str, ...] = ()
+
+    @cached_property
+    def cache(self) -> Cache:
+        """For all that this code learns of this model, on this runtime and CPU."""
+        model, options = self.model, self.model.options
+        libraries = [sha256_of(each) for each in (*options.extensions, *options.gpu_extensions)]
+        return self._folder.cache(
+            (own_code(), version("numpy")),
+            (model.source.sha256, model.decoding),
+            (model.runtime.name, model.runtime.version, options.device, libraries),
+            (this_cpu(), options.threads or usable_cores()),
+        )
+
+    def candidate(
+        self, layers: Mapping[str, MatrixPlan], rewrites: tuple[str, ...] | None = None, is_trial: bool = True
+    ) -> Candidate:
+        plan = FolderPlan(
+            folder_sha256=self.model.source.sha256,
+            rewrites=self.rewrites if rewrites is None else rewrites,
+            standard_operators=self._standard,
+            layers=dict(layers),
+        )
+        return Candidate(self, plan, is_trial)
+
+    def choose_rewrites(self, passage: Passage, request: TimedRequest) -> Timed | None:
+        """The boldest that leave the outputs as they are, unless they measure slower.
+
+        Gives their timing beside the original.
+        """
+        for rewrites in self.model.source.rewrites:
+            fused = self.candidate({}, rewrites)
+            agrees = partial(self._agrees, fused, passage)
+            try:
+                if not fused.cache.within(passage).once("scores", agrees):
+                    continue
+                timed = self.timed({FLOAT: None, OTHER: fused}, request, briefly=True)
+            except (ModelError, DataError):  # the runtime is too old for it, say
+                continue
+            finally:
+                fused.discard()
+            if not timed.timings.ratio(OTHER, FLOAT).slower:
+                self.rewrites = rewrites
+                return timed
+        return None
+
+    def _agrees(self, fused: Candidate, passage: Passage) -> bool:
+        expected = generate(divergence.padded_batch, [self.reference], passage)
+        for route in reversed(range(len(self.model.source.layout.routes))):
+            found = generate(divergence.padded_batch, [fused.load(route)], passage)
+            if found.shape != expected.shape or not np.abs(found - expected).max() <= _SAME:
+                return False
+        return True
+
+    def timed(
+        self,
+        candidates: Mapping[str, Candidate | None],
+        request: TimedRequest,
+        briefly: bool = False,
+    ) -> Timed:
+        """None stands for the original."""
+        if briefly:
+            request = request._replace(reply_length=min(request.reply_length, _FEW_STEPS))
+        cache = self.cache.within([each and each.cache.key for each in candidates.values()])
+        every = list(candidates.values())
+
+        def models() -> list[WorkerGenerator]:
+            return [each.load() if each else self.reference for each in every]
+
+        return self.runner.timed(list(candidates), models, cache, request)

@@ -1,0 +1,59 @@
+"""A generative model's sessions in a worker, where whole passages and requests are run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from narrowgauge.data.decoding import Decoding
+from narrowgauge.execution.client import Client
+from narrowgauge.measure.generation import DECODER, Generator
+from narrowgauge.runtimes.contract import LoadOptions, Session, Settings
+
+T = TypeVar("T")
+
+
+class WorkerGenerator:
+    """Its files are loaded when they are needed."""
+
+    def __init__(
+        self,
+        client: Client,
+        folder: Path,
+        route: Mapping[str, str],
+        options: LoadOptions,
+        decoding: Decoding,
+        trusted: bool = False,
+    ) -> None:
+        self.client, self.folder, self.decoding = client, folder, decoding
+        self.sessions = {
+            role: client.session(folder / name, options, trusted) for role, name in route.items()
+        }
+
+    @property
+    def settings(self) -> Settings:
+        return self.sessions[DECODER].settings
+
+    def unload(self) -> None:
+        for session in self.sessions.values():
+            self.client.unload(session)
+
+
+def generate(
+    work: Callable[..., T], models: Sequence[WorkerGenerator], *arguments: object, more: float = 0
+) -> T:
+    """`work(generators, *arguments)` in the worker that holds all these models."""
+    sessions = [session for model in models for session in model.sessions.values()]
+    makeup = [(list(model.sessions), model.decoding) for model in models]
+    found: T = models[0].client.together(sessions, _assembled, makeup, work, *arguments, more=more)
+    return found
+
+
+def _assembled(
+    sessions: Sequence[Session],
+    makeup: Sequence[tuple[Sequence[str], Decoding]],
+    work: Callable[..., T],
+    *arguments: Any,
+) -> T:
+    left = iter(sessions)
+    models = [Generator({role: next(left) for role in roles}, how) for roles, how in makeup]
+    return work(models, *arguments)

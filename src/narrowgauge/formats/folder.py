@@ -1,0 +1,70 @@
+"""Which files of a folder make up a generative model, by the names that Optimum gives them."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from narrowgauge import checkpoints
+from narrowgauge.measure.generation import DECODER, ENCODER, WITH_PAST
+
+_MERGED = "merged"
+_NAMES = {
+    "onnx": {
+        "encoder_model.onnx": ENCODER,
+        "decoder_model_merged.onnx": _MERGED,
+        "decoder_model.onnx": DECODER,
+        "decoder_with_past_model.onnx": WITH_PAST,
+        "model.onnx": _MERGED,
+    },
+    "openvino": {
+        "openvino_encoder_model.xml": ENCODER,
+        "openvino_decoder_model.xml": DECODER,
+        "openvino_decoder_with_past_model.xml": WITH_PAST,
+        "openvino_model.xml": _MERGED,
+    },
+}
+_OTHER_WEIGHTS = (".onnx", ".ort", ".tflite", ".gguf", ".h5", ".msgpack", ".ot", ".mlmodel")
+
+
+@dataclass(frozen=True)
+class Layout:
+    format: str
+    parts: Mapping[str, str]
+    """The path of each model file within the folder, by its role."""
+    companions: tuple[str, ...]
+    """The configs, the tokenizer, and whatever else is not another form of the weights."""
+
+    @property
+    def routes(self) -> list[dict[str, str]]:
+        """Each way to load it, as the files for each step. Optimum takes the first by default."""
+        encoder = {role: name for role, name in self.parts.items() if role == ENCODER}
+        merged = [{**encoder, DECODER: self.parts[_MERGED]}] if _MERGED in self.parts else []
+        split = {role: name for role, name in self.parts.items() if role != _MERGED}
+        return merged + [split] * (DECODER in split)
+
+
+def find_layout(names: Collection[str], wanted: str | None = None) -> Layout | None:
+    """From the paths of a folder's files. Of two formats, the `wanted` one is taken."""
+    for format in sorted(_NAMES, key=lambda each: each != wanted):
+        for place in ("", f"{format}/"):
+            parts: dict[str, str] = {}
+            for name, role in _NAMES[format].items():
+                if place + name in names:
+                    parts.setdefault(role, place + name)
+            if "config.json" in names and parts.keys() & {DECODER, _MERGED}:
+                return Layout(format, parts, tuple(sorted(filter(_is_companion, names))))
+    return None
+
+
+def _is_companion(name: str) -> bool:
+    path = PurePosixPath(name)
+    is_hidden = any(part.startswith(".") for part in path.parts)
+    is_ir = path.suffix in (".xml", ".bin") and "tokenizer" not in path.stem
+    is_weights = path.suffix in _OTHER_WEIGHTS or ".onnx" in path.name or is_ir
+    return not (is_hidden or is_weights or checkpoints.is_checkpoint(name))
+
+
+def names_in(folder: Path) -> list[str]:
+    """Of its files, and those one level down."""
+    files = (each for pattern in ("*", "*/*") for each in folder.glob(pattern) if each.is_file())
+    return [each.relative_to(folder).as_posix() for each in files]

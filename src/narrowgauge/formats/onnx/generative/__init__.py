@@ -1,0 +1,1 @@
+"""The files of a generative model: their matrices, their fusions, and their integer forms."""

@@ -1,0 +1,154 @@
+"""One ONNX file of a generative model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import onnx_ir as ir
+
+from narrowgauge.formats.generative import (
+    FUSE_ATTENTION,
+    FUSE_NORMS,
+    LEAST_WIDTH,
+    Encoder,
+    Matrix,
+    matrix_key,
+)
+from narrowgauge.formats.onnx.constants import constant_of
+from narrowgauge.formats.onnx.generative.attention import AttentionFuser
+from narrowgauge.formats.onnx.generative.fusions import Fuser
+from narrowgauge.formats.onnx.generative.writer import Writer
+from narrowgauge.formats.onnx.quantizing import opset
+from narrowgauge.formats.onnx.quantizing.editor import (
+    Editor,
+    attribute,
+    drop_unused,
+    is_standard,
+    name_of,
+    operand,
+)
+from narrowgauge.formats.onnx.read import load_model
+from narrowgauge.formats.onnx.save import save_model
+from narrowgauge.formats.onnx.weights import external_files
+from narrowgauge.quantize.folder_plan import FolderPlan
+
+_AXES_AS_INPUTS, _FUSED, _FUSED_IR = 18, 23, 10
+
+
+class OnnxPart:
+    rewrites = ((FUSE_NORMS, FUSE_ATTENTION), (FUSE_NORMS,))
+
+    def __init__(self, path: Path) -> None:
+        self._model = model = load_model(path)
+        self.files = [path, *map(Path, sorted(external_files(model)))]
+        self.port_names = set(map(name_of, (*model.graph.inputs, *model.graph.outputs)))
+        self._keys: dict[tuple[int, bool], tuple[str, ir.TensorProtocol]] = {}
+        self._rewritten: dict[tuple[str, ...], ir.Model] = {}
+
+    @cached_property
+    def matrices(self) -> list[Matrix]:
+        return [matrix for _, matrix in self._found(self._first_step(self._model.clone()))]
+
+    def write(self, path: Path, plan: FolderPlan, encoder: Encoder, is_trial: bool) -> None:
+        model = self._copy(plan.rewrites)
+        Writer(model, plan.standard_operators).write(list(self._found(model)), encoder)
+        drop_unused(model)
+        model.graph.sort()
+        beside = (f"{path.name}_data", f"{path.name}.data")
+        data = next((name for name in beside if self.files[0].with_name(name).exists()), "")
+        save_model(model, path, is_trial or len(self.files) > 1, data)
+
+    def write_probe(
+        self,
+        path: Path,
+        rewrites: Sequence[str],
+        taps: Mapping[str, str],
+        offsets: Mapping[str, str],
+    ) -> None:
+        model = self._first_step(self._copy(tuple(rewrites)))
+        editor, graph, left = Editor(model), model.graph, dict(taps)
+        ports: dict[str, ir.Value] = {}
+        for node, matrix in list(self._found(model)):
+            if node.graph is graph and (name := left.pop(matrix.key, None)):
+                read = node.inputs[matrix.is_embedding]
+                dtype = ir.DataType.INT64 if matrix.is_embedding else ir.DataType.FLOAT
+                graph.outputs.append(editor.value(node, "Cast", [read], name, to=dtype))
+                graph.outputs[-1].dtype = dtype
+            if name := offsets.get(matrix.key):
+                if name not in ports:
+                    ports[name] = ir.val(name, ir.DataType.FLOAT, [None, matrix.outputs])
+                    graph.inputs.append(ports[name])
+                add = editor.add(node, "Add", [node.outputs[0], ports[name]], f"{name}/sum")
+                editor.hand_over(node.outputs[0], add.outputs[0], spare=[add])
+        drop_unused(model)
+        graph.sort()
+        save_model(model, path, external=True)
+
+    def _copy(self, rewrites: tuple[str, ...]) -> ir.Model:
+        if rewrites not in self._rewritten:
+            is_old = self._model.opset_imports.get("", 0) < _AXES_AS_INPUTS
+            has_rewrites = bool(rewrites)
+            model = self._model
+            model = (
+                opset.raised(model, opset.FOUR_BITS) if is_old or has_rewrites else model.clone()
+            )
+            if has_rewrites:
+                model.opset_imports[""] = max(model.opset_imports[""], _FUSED)
+                model.ir_version = max(model.ir_version, _FUSED_IR)
+            for name, fuser in ((FUSE_NORMS, Fuser), (FUSE_ATTENTION, AttentionFuser)):
+                if name in rewrites:
+                    fuser(model).run()
+                    model.graph.sort()
+                    drop_unused(model)
+            self._rewritten = {rewrites: model}
+        return self._rewritten[rewrites].clone()
+
+    def _first_step(self, model: ir.Model) -> ir.Model:
+        """Of a merged decoder, the branch that has no cache to read."""
+        for node in list(model.graph):
+            if is_standard(node, "If") and name_of(node.inputs[0]) == "use_cache_branch":
+                body, editor = attribute(node, "else_branch"), Editor(model)
+                results, nodes = list(body.outputs), list(body)
+                body.outputs.clear()
+                body.remove(nodes)
+                model.graph.insert_before(node, nodes)
+                for value in list(body.initializers.values()):
+                    model.graph.register_initializer(body.initializers.pop(value.name))
+                for old, new in zip(node.outputs, results, strict=True):
+                    editor.hand_over(old, new)
+                model.graph.remove(node, safe=True)
+        return model
+
+    def _found(self, model: ir.Model) -> Iterator[tuple[ir.Node, Matrix]]:
+        for node in model.graph.all_nodes():
+            is_embedding = is_standard(node, "Gather") and attribute(node, "axis", 0) == 0
+            usual = {"alpha": 1, "beta": 1, "transA": 0}
+            is_plain = all(attribute(node, key, value) == value for key, value in usual.items())
+            if not (is_embedding or (is_standard(node, "MatMul", "Gemm") and is_plain)):
+                continue
+            if operand(node, 2) is not None and constant_of(operand(node, 2)) is None:
+                continue
+            tensor, turns = _stored(operand(node, 0 if is_embedding else 1))
+            if tensor is None or tensor.dtype != ir.DataType.FLOAT or len(tensor.shape) != 2:
+                continue
+            if min(tensor.shape.numpy()) >= LEAST_WIDTH:
+                by_output = (is_embedding or bool(attribute(node, "transB", 0))) != turns
+                weights, key = tensor.numpy(), self._key(tensor, is_embedding)
+                rows, name = weights if by_output else weights.T, node.name or node.op_type
+                yield node, Matrix(name, key, rows, node.inputs[is_embedding], is_embedding)
+
+    def _key(self, tensor: ir.TensorProtocol, is_embedding: bool) -> str:
+        """Copies of the model share their tensors, so each is read once."""
+        if (id(tensor), is_embedding) not in self._keys:
+            self._keys[id(tensor), is_embedding] = matrix_key(tensor.numpy(), is_embedding), tensor
+        return self._keys[id(tensor), is_embedding][0]
+
+
+def _stored(value: ir.Value | None) -> tuple[ir.TensorProtocol | None, bool]:
+    """The constant behind an operand, and whether it is transposed on its way, as tied ones are."""
+    node = value.producer() if value else None
+    if node is None or not is_standard(node, "Identity", "Transpose"):
+        return constant_of(value), False
+    tensor, turns = _stored(node.inputs[0])
+    is_turn = node.op_type == "Transpose" and list(attribute(node, "perm", [1, 0])) == [1, 0]
+    return tensor, turns != is_turn

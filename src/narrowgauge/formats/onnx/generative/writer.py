@@ -1,0 +1,188 @@
+"""Writing encoded matrices as ONNX Runtime's integer kernels."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from narrowgauge.formats.beside import release_all
+from narrowgauge.formats.generative import Encoder, Matrix
+from narrowgauge.formats.onnx.quantizing.editor import (
+    Editor,
+    array_of,
+    is_standard,
+    operand,
+    sole_reader,
+)
+from narrowgauge.graph.tensor import Array
+from narrowgauge.quantize.folder_plan import TINY, Encoded
+
+_MICROSOFT = "com.microsoft"
+_INT8_ARITHMETIC = 4
+"""MatMulNBits' accuracy level at which it quantizes its input too."""
+
+
+class Writer:
+    def __init__(self, model: ir.Model, standard_operators: bool) -> None:
+        self._model, self._editor, self._is_standard = model, Editor(model), standard_operators
+        self._stored: dict[Hashable, ir.Value] = {}
+
+    def write(self, found: Sequence[tuple[ir.Node, Matrix]], encoder: Encoder) -> None:
+        """Matrices that read one input alike become one, as the query, key and value do."""
+        readers: dict[Hashable, list[tuple[ir.Node, Matrix]]] = defaultdict(list)
+        for node, matrix in found:
+            readers[node.graph, matrix.source, matrix.is_embedding].append((node, matrix))
+        for members in readers.values():
+            alike: dict[Hashable, dict[ir.Node, Encoded]] = defaultdict(dict)
+            for node, matrix in members:
+                if (encoded := encoder(matrix)) and matrix.is_embedding:
+                    self._embedding(node, encoded)
+                elif encoded:
+                    smoothing = None if encoded.smoothing is None else encoded.smoothing.tobytes()
+                    alike[encoded.encoding, smoothing][node] = encoded
+            for group in alike.values():
+                self._matmuls(group)
+            release_all()
+
+    def _matmuls(self, group: dict[ir.Node, Encoded]) -> None:
+        (node, first), every = next(iter(group.items())), list(group.values())
+        sizes = [len(each.integers) for each in every]
+        results, biases = zip(*map(_with_bias, group, sizes), strict=True)
+        bias = np.concatenate(biases)
+        joined = Encoded(
+            first.encoding,
+            np.concatenate([each.integers for each in every]) if every[1:] else first.integers,
+            np.concatenate([each.scales for each in every]),
+            first.smoothing,
+        )
+        kernel = self._blocks if first.encoding.blocks else self._dynamic
+        source = self._smoothed(list(group), first.smoothing)
+        outputs = [kernel(node, source, joined, self._constant(node, bias) if bias.any() else None)]
+        if every[1:]:
+            inputs = [outputs[0], self._constant(node, np.array(sizes, np.int64))]
+            split = self._editor.add(
+                node, "Split", inputs, f"{node.name}/parts", len(sizes), axis=-1
+            )
+            outputs = list(split.outputs)
+        for old, new in zip(results, outputs, strict=True):
+            self._editor.hand_over(old, new)
+
+    def _smoothed(self, nodes: list[ir.Node], smoothing: Array | None) -> ir.Value:
+        """A norm that only these read takes the factors into its own weights."""
+        source = nodes[0].inputs[0]
+        assert source is not None
+        if smoothing is None:
+            return source
+        norm, readers = source.producer(), (use.node for use in source.uses())
+        is_own = all(each in nodes or is_standard(each, "Shape") for each in readers)
+        if norm and is_standard(norm, "LayerNormalization", "RMSNormalization") and is_own:
+            arrays = [array_of(each) for each in norm.inputs[1:]]
+            fitting = [e for e in arrays if e is not None and e.shape == smoothing.shape]
+            if len(fitting) == len(arrays) and not source.is_graph_output():
+                for slot, array in enumerate(fitting, 1):
+                    norm.replace_input_with(slot, self._constant(norm, array / smoothing))
+                return source
+        return self._apply(nodes[0], "Mul", source, 1 / smoothing)
+
+    def _blocks(
+        self, node: ir.Node, source: ir.Value, encoded: Encoded, bias: ir.Value | None
+    ) -> ir.Value:
+        outputs, inputs = encoded.integers.shape
+        return self._runtime_operator(
+            node,
+            "MatMulNBits",
+            [source, _packed(encoded), encoded.scales, *([None, None, bias] if bias else [])],
+            K=inputs,
+            N=outputs,
+            bits=encoded.encoding.bits,
+            block_size=encoded.block,
+            accuracy_level=_INT8_ARITHMETIC,
+        )
+
+    def _dynamic(
+        self, node: ir.Node, source: ir.Value, encoded: Encoded, bias: ir.Value | None
+    ) -> ir.Value:
+        """The kernel has one scale for all tokens, so for one each they are first made as loud."""
+        weights, scales, peak = encoded.integers.T, encoded.scales[:, 0], None
+        if encoded.encoding.activations == "token":
+            sizes = self._apply(node, "Abs", source)
+            peak = self._apply(node, "ReduceMax", sizes, np.array([-1], np.int64))
+            peak = self._apply(node, "Add", peak, np.array(TINY, np.float32))
+            source = self._apply(node, "Div", source, peak)
+        if self._is_standard:
+            name = f"{node.name}/quantized"
+            whole, step, zero = self._editor.add(
+                node, "DynamicQuantizeLinear", [source], name, 3
+            ).outputs
+            sums = self._apply(node, "MatMulInteger", whole, weights, zero)
+            sums = self._apply(node, "Cast", sums, to=ir.DataType.FLOAT)
+            result = self._apply(node, "Mul", sums, self._apply(node, "Mul", step, scales))
+        else:
+            own, bias = ([None, bias], None) if bias and not peak else ([], bias)
+            inputs = [source, weights, scales, *own]
+            result = self._runtime_operator(node, "DynamicQuantizeMatMul", inputs)
+        result = self._apply(node, "Mul", result, peak) if peak else result
+        return self._apply(node, "Add", result, bias) if bias else result
+
+    def _embedding(self, node: ir.Node, encoded: Encoded) -> None:
+        """In the layout of MatMulNBits, so that an output layer that is tied to it can share it."""
+        tokens, bits, codes = node.inputs[1], encoded.encoding.bits, np.arange(256)[:, None]
+        numbers = (codes >> np.arange(0, 8, bits)) % 2**bits - 2 ** (bits - 1)
+        stored = self._apply(node, "Gather", _packed(encoded), tokens)
+        stored = self._apply(node, "Cast", stored, to=ir.DataType.INT32)
+        whole = self._apply(node, "Gather", numbers.astype(np.float32), stored)
+        scales = self._apply(node, "Gather", encoded.scales, tokens)
+        scales = self._apply(node, "Unsqueeze", scales, np.array([-2, -1], np.int64))
+        width = np.array(encoded.integers.shape[1:], np.int64)
+        shape = self._apply(node, "Concat", self._apply(node, "Shape", tokens), width, axis=0)
+        rows = self._apply(node, "Reshape", self._apply(node, "Mul", whole, scales), shape)
+        if encoded.smoothing is not None:
+            rows = self._apply(node, "Div", rows, encoded.smoothing)
+        self._editor.hand_over(node.outputs[0], rows)
+
+    def _runtime_operator(
+        self, node: ir.Node, kind: str, inputs: Sequence[ir.Value | Array | None], **options: Any
+    ) -> ir.Value:
+        result = self._apply(node, kind, *inputs, **options)
+        self._model.opset_imports[_MICROSOFT] = 1
+        made = result.producer()
+        assert made is not None
+        made.domain = _MICROSOFT
+        return result
+
+    def _apply(
+        self, node: ir.Node, kind: str, *inputs: ir.Value | Array | None, **options: Any
+    ) -> ir.Value:
+        values = [self._constant(node, e) if isinstance(e, np.ndarray) else e for e in inputs]
+        return self._editor.value(node, kind, values, f"{node.name}/{kind}", **options)
+
+    def _constant(self, node: ir.Node, array: Array) -> ir.Value:
+        """Equal ones are stored once: both branches of a merged decoder read the same weights."""
+        array = np.asarray(array, order="C")
+        key = hashlib.sha256(array.data).digest(), array.shape, array.dtype
+        if key not in self._stored:
+            self._stored[key] = self._editor.constant(f"{node.name}/constant", array)
+        return self._stored[key]
+
+
+def _with_bias(node: ir.Node, outputs: int) -> tuple[ir.Value, Array]:
+    """Where a layer's result is, with its bias added, and that bias."""
+    result, none = node.outputs[0], np.zeros(outputs, np.float32)
+    if is_standard(node, "Gemm") and (given := array_of(operand(node, 2))) is not None:
+        return result, none + given.reshape(-1)
+    add = sole_reader(result)
+    for each in add.inputs if add and is_standard(add, "Add") else ():
+        if add and (bias := array_of(each)) is not None and bias.shape == none.shape:
+            return add.outputs[0], bias
+    return result, none
+
+
+def _packed(encoded: Encoded) -> Array:
+    """(outputs, blocks, bytes), unsigned, with the first of two 4-bit weights in the low half."""
+    codes: Array = encoded.integers.view(np.uint8) + np.uint8(2 ** (encoded.encoding.bits - 1))
+    if encoded.encoding.bits == 4:
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+    return codes.reshape(*encoded.scales.shape, -1)

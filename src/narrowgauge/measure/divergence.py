@@ -1,0 +1,187 @@
+"""How far a generative model strays from its float original, passage by passage.
+
+Logits are reduced where they are made, a few rows at a time, so that memory never grows with
+vocabulary × samples. The functions that take Generators are run by the worker.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from narrowgauge.data.passages import Passage, Recording
+from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.generation import ENCODER, Generator, batch_of, source_of
+from narrowgauge.measure.inference import Outputs
+from narrowgauge.measure.outputs import log_softmax
+
+LONGEST_TRANSCRIPT = 448
+_SKETCHED = 64
+_LEAST_LOG = -80.0
+"""A token that is ruled out would give NaN in a difference, and denormal numbers are slow."""
+
+
+class Divergence(NamedTuple):
+    """Sums over a reply's tokens, in nats."""
+
+    tokens: int
+    float_surprise: float
+    surprise: float
+    kl: float
+    distance: float
+    """The total variation, which is about the chance that the best token changes."""
+    agreed: int
+    heard: tuple[int, ...] = ()
+    """A clip's transcript, by real generation."""
+
+
+class Sketch(NamedTuple):
+    """A priority sample (Duffield et al., 2007) of the float model's distribution at each token.
+
+    The likely tokens are all in it and a few stand for the rest, so sums over it are unbiased.
+    """
+
+    ids: Array
+    logs: Array
+    weights: Array
+    best: Array
+    surprise: float
+
+
+def _log_rows(logits: Array) -> Iterator[Array]:
+    for row in logits:
+        with np.errstate(invalid="ignore"):
+            yield np.maximum(log_softmax(row.astype(np.float32, copy=False)), _LEAST_LOG)
+
+
+def exact(expected: Array, found: Array, reply: Sequence[int]) -> Divergence:
+    """From both models' logits."""
+    sums = np.zeros(4)
+    for before, after, token in zip(_log_rows(expected), _log_rows(found), reply, strict=True):
+        shares = np.exp(before)
+        kl, distance = np.sum(shares * (before - after)), np.abs(shares - np.exp(after)).sum() / 2
+        sums += -before[token], -after[token], np.maximum(kl, 0), distance
+    agreed = int(np.sum(expected.argmax(axis=1) == found.argmax(axis=1)))
+    float_surprise, surprise, kl, distance = map(float, sums)
+    return Divergence(len(reply), float_surprise, surprise, kl, distance, agreed)
+
+
+def sketches(models: Sequence[Generator], passages: Sequence[Passage]) -> list[Sketch]:
+    """Of the one model."""
+    return [_sketch(models[0].logits(each), each.reply or ()) for each in passages]
+
+
+def _sketch(logits: Array, reply: Sequence[int]) -> Sketch:
+    count, rows, surprise = min(_SKETCHED, logits.shape[1] - 1), [], 0.0
+    luck = np.random.default_rng(list(reply)).exponential(size=2 * logits.shape[1]).astype("f")
+    for at, (logs, token) in enumerate(zip(_log_rows(logits), reply, strict=True)):
+        priorities = logs + luck[at % len(logs) :][: len(logs)]
+        next_best, *_ = chosen = np.argpartition(priorities, -count - 1)[-count - 1 :]
+        ids = chosen[1:].astype(np.int32)
+        rows.append((ids, logs[ids], np.exp(np.maximum(logs[ids], priorities[next_best]))))
+        surprise -= float(logs[token])
+    ids, logs, weights = map(np.stack, zip(*rows, strict=True))
+    return Sketch(ids, logs, weights, logits.argmax(axis=1), surprise)
+
+
+def against_sketches(
+    models: Sequence[Generator], pairs: Sequence[tuple[Passage, Sketch]]
+) -> list[Divergence]:
+    """Of the one model. `kl` and `distance` are estimates, and the rest is exact."""
+    found = []
+    for passage, sketch in pairs:
+        logits, reply = models[0].logits(passage), passage.reply or ()
+        rows = zip(_log_rows(logits), sketch.ids, reply, strict=True)
+        logs = np.array([row[np.append(ids, token)] for row, ids, token in rows], np.float64)
+        gaps = logs[:, :-1] - sketch.logs
+        kl = float(np.sum(sketch.weights * (np.expm1(gaps) - gaps)))
+        distance = float(np.sum(sketch.weights * np.abs(np.expm1(gaps)))) / 2
+        agreed, surprise = int(np.sum(logits.argmax(axis=1) == sketch.best)), -logs[:, -1].sum()
+        own = Divergence(len(reply), sketch.surprise, float(surprise), kl, distance, agreed)
+        found.append(own._replace(heard=_heard(models[0], passage)))
+    return found
+
+
+def paired(models: Sequence[Generator], passages: Sequence[Passage]) -> list[Divergence]:
+    """Of the second model from the first, or of one model from itself."""
+    found = []
+    for passage in passages:
+        logits = [each.logits(passage) for each in models]
+        heard = _heard(models[1], passage) if models[1:] else passage.reply or ()
+        found.append(exact(logits[0], logits[-1], passage.reply or ())._replace(heard=heard))
+    return found
+
+
+def _heard(model: Generator, passage: Passage) -> tuple[int, ...]:
+    if not isinstance(passage.source, Recording):
+        return ()
+    unsettled = replace(passage, prompt=model.decoding.start)
+    return tuple(model.answered(unsettled, LONGEST_TRANSCRIPT)[1])
+
+
+def replies(
+    models: Sequence[Generator], passages: Sequence[Passage], most: int
+) -> list[tuple[list[int], list[int]]]:
+    """Of the one model, each with its prompt."""
+    return [models[0].answered(each, most) for each in passages]
+
+
+def replies_of_each(
+    models: Sequence[Generator], passages: Sequence[Passage], most: int
+) -> list[list[tuple[list[int], list[int]]]]:
+    """The same for every model."""
+    return [replies([each], passages, most) for each in models]
+
+
+def through_cache(
+    models: Sequence[Generator], passage: Passage, steps: int
+) -> tuple[Divergence, Divergence]:
+    """Of the second model: over the reply's start, read at once, and its end, token by token."""
+    reply = passage.reply or ()
+    steps = min(steps, len(reply) - 1)
+    read, stepped, cut = [], [], len(passage.tokens) - steps
+    for model in models:
+        context = model.encode(source_of(passage))
+        read.append(
+            model.start(batch_of(passage.tokens[:cut]), context)[0, len(passage.prompt) - 1 :]
+        )
+        rows = [model.step(np.array([token], np.int64))[0] for token in passage.tokens[cut:]]
+        stepped.append(np.array(rows).reshape(steps, read[-1].shape[1]))
+    first = len(reply) - steps
+    return exact(read[0], read[1], reply[:first]), exact(stepped[0], stepped[1], reply[first:])
+
+
+def padded_batch(models: Sequence[Generator], passage: Passage) -> Array:
+    """Some of the one model's logits for two sequences, one of them padded, and two steps on."""
+    model, tokens, source = models[0], batch_of(passage.tokens[:12]), source_of(passage)
+    context = model.encode(None if source is None else np.concatenate([source, source[..., ::-1]]))
+    tokens, mask = np.concatenate([tokens, tokens[:, ::-1]]), np.ones((2, tokens.size), np.int64)
+    if source is None:
+        mask[1, : tokens.shape[1] // 2] = 0
+    elif source.dtype.kind != "f":
+        context["encoder_attention_mask"][1, source.shape[1] // 2 + 1 :] = 0
+    rows = [model.start(tokens, context, mask)[mask == 1]]
+    rows += [model.step(tokens[:, 0]) for _ in range(2)]
+    return np.array([each[:2048] for each in _log_rows(np.concatenate(rows))])
+
+
+def taps(models: Sequence[Generator], passage: Passage) -> Outputs:
+    """What each site of the one model reads."""
+    models[0].logits(passage)
+    return models[0].taps
+
+
+def with_offsets(
+    models: Sequence[Generator], passage: Passage, trials: Sequence[Mapping[str, Array]]
+) -> list[float]:
+    """The KL divergence that each set of offsets causes in the one model, summed over tokens."""
+    model, found = models[0], []
+    context = model.encode(source_of(passage))
+    expected = model.logits(passage, context)
+    in_encoder = {port.name for port in model.sessions[ENCODER].inputs} if context else set()
+    for offsets in trials:
+        model.offsets = dict(offsets)
+        logits = model.logits(passage, None if in_encoder & offsets.keys() else context)
+        found.append(exact(expected, logits, passage.reply or ()).kl)
+    return found

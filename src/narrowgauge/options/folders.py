@@ -1,0 +1,264 @@
+"""From a folder and the user's options to a generative model, its samples and its metrics."""
+
+import logging
+import math
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, cycle, islice
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from narrowgauge import checkpoints, hub
+from narrowgauge.data import audio
+from narrowgauge.data.audio_features import AudioFeatures
+from narrowgauge.data.audio_spec import chosen_features
+from narrowgauge.data.chat import ChatTokenizer
+from narrowgauge.data.companions import locate_settings
+from narrowgauge.data.decoding import DETECTED, Decoding, read_decoding, read_settings
+from narrowgauge.data.passages import Corpus, Passage, TextReader, clip_corpus
+from narrowgauge.errors import DataError, ModelError, OptionError
+from narrowgauge.execution.client import Client
+from narrowgauge.execution.generators import WorkerGenerator
+from narrowgauge.files import locate
+from narrowgauge.formats.folder import Layout, find_layout, names_in
+from narrowgauge.formats.folder_source import FolderSource
+from narrowgauge.measure import language
+from narrowgauge.measure.generation import DECODER, ENCODER, TimedRequest, batch_of, source_of
+from narrowgauge.measure.language import LanguageGate
+from narrowgauge.options.declared import GenerationOptions, RuntimeOptions, picked, positive
+from narrowgauge.options.metrics import requested
+from narrowgauge.options.runtime import choose_runtime
+from narrowgauge.terminal import some
+
+WINDOW, _TIMED_TOKENS, _TIMED_TRANSCRIPT = 256, 128, 32
+_CAUSAL = ("ForCausalLM", "LMHeadModel")
+_ALWAYS = (
+    *("tokenizer", "max_length", "text_column", "labels", "label_column", "preprocess"),
+    *("runtime", "device", "threads", "cpu_extension", "gpu_extension"),
+    *GenerationOptions.__annotations__,
+)
+
+
+def find_folder(
+    model: object, options: Mapping[str, Any], as_file: bool = False
+) -> FolderSource | None:
+    """The generative model that a folder or a repository holds, if that is what was named.
+
+    `as_file` says that the call treats it as one file, as a repository's only model can be.
+    """
+    if not isinstance(model, str | os.PathLike):
+        return None
+    root: Path | None = Path(model).expanduser()
+    wanted = "openvino" if str(options.get("runtime")).strip().lower() == "openvino" else "onnx"
+    if (address := os.fspath(model)).startswith(hub.PREFIX):
+        root = None if as_file else _fetched(address.rstrip("/"), wanted)
+    layout = find_layout(names_in(root), wanted) if root and root.is_dir() else None
+    if root is None or layout is None:
+        return None
+    source = FolderSource(root, layout)
+    ports = source.parts[layout.routes[0][DECODER]].port_names
+    has_cache = "beam_idx" in ports or any(each.startswith("past_key_values") for each in ports)
+    is_decoder = "logits" in ports and (has_cache or _may_generate(layout, root / "config.json"))
+    return source if is_decoder else None
+
+
+def _may_generate(layout: Layout, config: Path) -> bool:
+    kinds = read_settings(config).get("architectures", ())
+    return ENCODER in layout.parts or any(str(each).endswith(_CAUSAL) for each in kinds)
+
+
+def _fetched(address: str, wanted: str) -> Path | None:
+    def choose(names: list[str]) -> list[str]:
+        layout = find_layout(names, wanted)
+        if not layout or not _may_generate(layout, hub.fetch_file(f"{address}/config.json")):
+            return []
+        weights = (name.removesuffix(".xml") + ".bin" for name in layout.parts.values())
+        own = (name for name in layout.companions if "/" not in name)
+        return [*layout.parts.values(), *(each for each in weights if each in names), *own]
+
+    if PurePosixPath(address).suffix.lower() in checkpoints.MODEL_SUFFIXES:
+        return None
+    return hub.fetch_chosen(address, choose)
+
+
+def holds_arrays(data: object) -> bool:
+    """Whether the data is a model's inputs themselves, which only a single file takes."""
+    if isinstance(data, str | os.PathLike):
+        return Path(data).suffix.lower() in (".npz", ".npy")
+    return isinstance(data, np.ndarray | Mapping)
+
+
+def refuse_for_folder(given: Mapping[str, Any], also: Collection[str] = ()) -> None:
+    """An option that would be passed over must not seem to have been followed."""
+    for key, value in given.items():
+        is_set = not (
+            value is None or value is False or (isinstance(value, list | tuple) and not value)
+        )
+        if is_set and key not in (*_ALWAYS, *also):
+            raise OptionError(
+                f"--{key.replace('_', '-')} does not apply to a generative model's folder. Leave "
+                "it out, or name one model file."
+            )
+
+
+def refuse_for_file(given: dict[str, Any]) -> None:
+    """Takes the options of generation out of `given`."""
+    for key in GenerationOptions.__annotations__:
+        if given.pop(key, None) is not None:
+            raise OptionError(
+                f"--{key.replace('_', '-')} is for a generative model's folder. Name the folder, "
+                "or give a file's input sizes with --shape."
+            )
+
+
+@dataclass
+class GenerativeModel:
+    name: str
+    source: FolderSource
+    given: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        layout, root = self.source.layout, self.source.root
+        self.runtime, self.options = choose_runtime(
+            root / layout.routes[0][DECODER], **picked(RuntimeOptions, self.given)
+        )
+        self.decoding: Decoding = read_decoding(root, ENCODER in layout.parts)
+        ports = self.source.parts[layout.parts[ENCODER]].port_names if self.decoding.start else ()
+        self.is_speech = "input_features" in ports or "input_values" in ports
+        if ports and not self.is_speech and "input_ids" not in ports:
+            raise ModelError(
+                f"The encoder in {self.name} takes neither text nor audio, so its folder is not "
+                "supported. Name one of its files, and give that file's inputs as --data."
+            )
+        unsuited = ("max_length", "text_column", "prompt_length")
+        for key in unsuited if self.is_speech else ("labels", "label_column", "preprocess"):
+            if self.given.get(key) is not None:
+                kind = "speech" if self.is_speech else "text"
+                raise OptionError(f"Leave out --{key.replace('_', '-')}: this model reads {kind}.")
+
+    def load(
+        self,
+        client: Client,
+        folder: Path | None = None,
+        route: Mapping[str, str] | None = None,
+        trusted: bool = False,
+    ) -> WorkerGenerator:
+        """Itself, or what has been written of it to another folder."""
+        place, files = folder or self.source.root, route or self.source.layout.routes[0]
+        return WorkerGenerator(client, place, files, self.options, self.decoding, trusted)
+
+    @cached_property
+    def tokenizer(self) -> ChatTokenizer:
+        given, root = self.given.get("tokenizer"), self.source.root
+        file = locate_settings(given, "tokenizer.json") if given else root / "tokenizer.json"
+        return ChatTokenizer(file, root)
+
+    @cached_property
+    def _features(self) -> AudioFeatures:
+        return chosen_features(self.given.get("preprocess"), self.source.root / "config.json")[0]
+
+    def read(self, data: Any) -> Corpus:
+        """With a warning of what had to be skipped."""
+        if isinstance(data, str | os.PathLike):
+            is_folder = Path(data).expanduser().is_dir()
+            data = Path(data).expanduser() if is_folder else locate(data, "data", DataError)
+        if self.is_speech != (isinstance(data, Path) and audio.is_audio(data)) or holds_arrays(
+            data
+        ):
+            wanted = "WAV or FLAC files" if self.is_speech else "running text, prompts or chats"
+            raise DataError(f"The model in {self.name} takes {wanted}. Give those with --data.")
+        corpus = self._clips(data) if self.is_speech else self._texts(data)
+        skipped = some((f"{each.name} ({each.reason})" for each in corpus.skipped), 3)
+        if not corpus.passages or len(corpus.skipped) > len(corpus.passages):
+            amount = "too few samples" if corpus.passages else "no sample"
+            raise DataError(f"The data holds {amount} to use: {skipped or 'it is empty'}.")
+        if skipped:
+            logging.getLogger(__name__).warning("Skipped %d: %s.", len(corpus.skipped), skipped)
+        texts = (e.source if isinstance(e.source, tuple) else () for e in corpus.passages)
+        own = ((*e.prompt, *(e.reply or ())) for e in corpus.passages)
+        if max(map(max, filter(None, chain(texts, own)))) >= (self.decoding.vocabulary or math.inf):
+            raise DataError("The tokenizer has tokens that the model lacks. Use the model's own.")
+        return corpus
+
+    def _clips(self, data: Path) -> Corpus:
+        clips = audio.list_clips(data, self.given.get("labels"), self.given.get("label_column"))
+        return clip_corpus(clips, self._features, self.decoding)
+
+    def _texts(self, data: Any) -> Corpus:
+        window = self._length("max_length", WINDOW, self.decoding.positions)
+        column = self.given.get("text_column")
+        return TextReader(self.tokenizer, self.decoding, window, column and str(column)).read(data)
+
+    def _length(self, key: str, usual: int, room: int) -> int:
+        if (given := self.given.get(key)) is None:
+            return min(usual, room)
+        if (length := positive(given, flag := f"--{key.replace('_', '-')}")) > room:
+            raise OptionError(
+                f"{flag} is {length:,}, but the model has {self.decoding.positions:,} positions "
+                f"in all. Give at most {room:,}."
+            )
+        return length
+
+    def gate(self, labelled: bool, threshold: float | None) -> LanguageGate:
+        """The metrics that were asked for, or the usual one; and then those to show beside it."""
+        usual = language.FOR_SPEECH if self.is_speech else language.FOR_TEXT
+        asked = requested(self.given.get("metric") or ())
+        metrics, limits = [], []
+        for name, own in asked or [(usual[0], None)]:
+            metrics.append(language.language_metric(str(name), self.is_speech, labelled))
+            limits.append(metrics[-1].limit(threshold) if own is None else own)
+        for name in (each for each in usual if each not in [m.name for m in metrics]):
+            metrics.append(language.language_metric(name, self.is_speech, labelled))
+            metrics[-1].is_further = True
+            is_guard = name == "kl" and not asked
+            limits.append(language.KL_ALLOWANCE * limits[0] if is_guard else math.inf)
+        return LanguageGate(metrics, limits, self.tokenizer.decode)
+
+    @property
+    def has_own_thresholds(self) -> bool:
+        return any(own is not None for _, own in requested(self.given.get("metric") or ()))
+
+    def scored_metrics(self, corpus: Corpus) -> LanguageGate:
+        """Those that one model has by itself, with no other to compare it to."""
+        able = ("wer", "cer") if self.is_speech else ("perplexity",)
+        names = [str(name) for name, _ in requested(self.given.get("metric") or ())] or able
+        metrics = [language.language_metric(name, self.is_speech, True) for name in names]
+        for name in {each.name for each in metrics} - {*able, "perplexity"}:
+            raise OptionError(
+                f"{name} is measured against the float model. Use `narrowgauge compare`."
+            )
+        if not (corpus.labelled or all(each.reply for each in corpus.passages)):
+            truth = "transcripts" if self.is_speech else "replies"
+            raise DataError(
+                f"Not all of the samples have {truth} to score against. Add them, or measure the "
+                "model against its float original with `narrowgauge compare`."
+            )
+        return LanguageGate(metrics, [math.inf] * len(metrics), self.tokenizer.decode)
+
+    def timed_request(self, passages: Sequence[Passage] = ()) -> TimedRequest:
+        """Made of the samples, or else of arbitrary tokens or of silence."""
+        decoding, start = self.decoding, self.decoding.start
+        start = tuple(decoding.languages[0] if each == DETECTED else each for each in start)
+        if self.is_speech:
+            lengths = [len(each.reply) for each in passages if each.reply] or [_TIMED_TRANSCRIPT]
+            room, silence = decoding.positions - len(start), np.zeros(5 * self._features.rate, "f")
+            sound = source_of(passages[0]) if passages else self._features(silence)[None]
+            return TimedRequest(
+                sound, start, self._length("reply_length", int(np.median(lengths)), room)
+            )
+        texts = (e.source if isinstance(e.source, tuple) else e.tokens for e in passages)
+        known = list(islice(chain.from_iterable(texts), 2**16))
+        usual = min(_TIMED_TOKENS, decoding.positions // 2)
+        count = self._length("prompt_length", usual, decoding.positions - 1)
+        prompt = tuple(islice(cycle(known or range(min(decoding.vocabulary or 2, 1000))), count))
+        room = decoding.positions - (len(start) or count)
+        reply = self._length("reply_length", _TIMED_TOKENS, room)
+        return (
+            TimedRequest(batch_of(prompt), start, reply)
+            if start
+            else TimedRequest(None, prompt, reply)
+        )

@@ -1,0 +1,44 @@
+"""The ways in which each runtime can hold and multiply the weights of a generative model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Encoding:
+    name: str
+    bits: int
+    blocks: tuple[int, ...] = ()
+    """How many weights may share a scale, best first. With none, a whole row does."""
+    activations: Literal["tensor", "token"] | None = None
+    """What shares a scale where the file itself quantizes the input, anew on every run."""
+    is_fitted: bool = True
+    """Whether scaling, clipping and GPTQ are worth their time, and their room in a Plan."""
+
+    def block_for(self, inputs: int) -> int | None:
+        """None where no block divides a row."""
+        return next((size for size in self.blocks or (inputs,) if inputs % size == 0), None)
+
+
+FLOAT = Encoding("float", 32)
+INT4_BLOCKS = Encoding("int4-blocks", 4, (32, 16))
+INT8_BLOCKS = Encoding("int8-blocks", 8, (32, 16), is_fitted=False)
+INT8_PER_TOKEN = Encoding("int8-per-token", 8, activations="token")
+INT8_DYNAMIC = Encoding("int8-dynamic", 8, activations="tensor")
+INT8_CHANNELS = Encoding("int8-channels", 8)
+INT4_TIED = Encoding("int4-tied", 4, INT4_BLOCKS.blocks)
+"""An embedding that reads the 4-bit blocks of the output layer, to which it is tied."""
+
+_FOR_MATMULS = {
+    "onnxruntime": (INT8_PER_TOKEN, INT8_DYNAMIC, INT8_BLOCKS, INT4_BLOCKS),
+    "openvino": (INT8_CHANNELS, INT4_BLOCKS),
+}
+BY_NAME = {e.name: e for group in (*_FOR_MATMULS.values(), [INT4_TIED]) for e in group}
+
+
+def for_matmuls(runtime: str, standard_operators: bool, batches: bool) -> tuple[Encoding, ...]:
+    """The first is the one to take unchecked. In a batch, no scale may span several samples."""
+    found = _FOR_MATMULS[runtime]
+    if standard_operators and runtime == "onnxruntime":
+        found = tuple(each for each in found if not each.blocks)
+    return tuple(each for each in found if not (batches and each.activations == "tensor"))

@@ -1,0 +1,131 @@
+"""The Plan of a folder: how each weight matrix is encoded, whichever files hold it."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from pydantic import ConfigDict, PositiveInt, field_validator
+
+from narrowgauge.document import Document, Record
+from narrowgauge.graph.tensor import Array
+from narrowgauge.platforms.encodings import BY_NAME, Encoding
+from narrowgauge.quantize.plan import Packed
+
+_SLAB = 2**19
+"""Weights to work on at once: fresh memory costs more than the arithmetic does."""
+TINY = 1e-20
+
+
+class MatrixPlan(Record):
+    """stored = round(weight × smoothing ÷ scale) + offset, and the input is ÷ smoothing."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    encoding: str
+    block: PositiveInt
+    smoothing: Packed | None = None
+    scales: Packed | None = None
+    """(outputs, blocks). Without them, each block's largest weight gets the lowest integer."""
+    rounding_offsets: bytes | None = None
+    """An int8 for each weight, as (outputs, inputs), through zlib."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        if name not in BY_NAME:
+            raise ValueError(f"{name!r} is not an encoding that this release knows")
+        return name
+
+
+class FolderPlan(Document):
+    """Layers that are not listed stay in float."""
+
+    format_version: Literal[1] = 1
+    folder_sha256: str
+    rewrites: tuple[str, ...]
+    standard_operators: bool = False
+    layers: dict[str, MatrixPlan]
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A matrix as a writer stores it. Its arrays have a row for each output."""
+
+    encoding: Encoding
+    integers: Array
+    scales: Array
+    smoothing: Array | None
+
+    @property
+    def block(self) -> int:
+        return int(self.integers.shape[1] // self.scales.shape[1])
+
+    def restored(self, rows: slice | Array) -> Array:
+        """The float weights that these outputs now stand for."""
+        weights = self.integers[rows] * np.repeat(self.scales[rows], self.block, axis=1)
+        return np.asarray(weights if self.smoothing is None else weights / self.smoothing)
+
+
+def limits_of(encoding: Encoding) -> tuple[int, int]:
+    """Blocks use the one further negative integer too, by giving their scales either sign."""
+    highest = 2 ** (encoding.bits - 1) - 1
+    return -highest - bool(encoding.blocks), highest
+
+
+def slabs(matrix: Array, size: int = _SLAB) -> Iterator[slice]:
+    """Its rows, a few at a time."""
+    step = max(1, size // matrix.shape[1])
+    return (slice(start, start + step) for start in range(0, len(matrix), step))
+
+
+def plain_scales(weights: Array, block: int, encoding: Encoding) -> Array:
+    """(outputs, blocks): those of rounding to nearest, which clip nothing."""
+    blocks = weights.reshape(len(weights), -1, block)
+    peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=2)[..., None], axis=2)[..., 0]
+    scales = (peaks if encoding.blocks else -np.abs(peaks)) / np.float32(limits_of(encoding)[0])
+    return np.where(np.abs(scales) > TINY, scales, np.float32(TINY))
+
+
+def nearest(weights: Array, scales: Array, encoding: Encoding) -> Array:
+    """int8, for weights that are already smoothed."""
+    steps = weights.reshape(*scales.shape, -1) / scales[..., None]
+    whole = np.clip(np.rint(steps, out=steps), *limits_of(encoding), out=steps)
+    return np.asarray(whole.astype(np.int8).reshape(weights.shape))
+
+
+def smoothed(weights: Array, smoothing: Array | None) -> Array:
+    """In float32, with each row contiguous."""
+    rows = np.ascontiguousarray(weights, np.float32)
+    return rows if smoothing is None else np.asarray(rows * smoothing)
+
+
+def pack_offsets(offsets: Array) -> bytes:
+    """They are noise, in which looking for repeats only costs time."""
+    packer = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
+    return packer.compress(offsets.data) + packer.flush()
+
+
+def encode(weights: Array, plan: MatrixPlan) -> Encoded:
+    """Apply a Plan to (outputs, inputs). Raises ValueError where it is not this matrix's."""
+    encoding, (outputs, inputs) = BY_NAME[plan.encoding], weights.shape
+    shape = outputs, inputs // plan.block
+    for part, wanted in ((plan.scales, shape), (plan.smoothing, (inputs,))):
+        if part is not None and (part.shape, part.dtype) != (wanted, np.float32):
+            raise ValueError("its scales have another shape or type")
+    if plan.block != encoding.block_for(inputs):
+        raise ValueError("its blocks have another size")
+    scales, integers = np.empty(shape, np.float32), np.empty(weights.shape, np.int8)
+    for rows in slabs(weights):
+        part = smoothed(weights[rows], plan.smoothing)
+        given = plan.scales
+        scales[rows] = plain_scales(part, plan.block, encoding) if given is None else given[rows]
+        integers[rows] = nearest(part, scales[rows], encoding)
+    if plan.rounding_offsets:
+        try:
+            offsets = zlib.decompressobj().decompress(plan.rounding_offsets, integers.size + 1)
+        except zlib.error as cause:
+            raise ValueError("its rounding offsets are damaged") from cause
+        integers += np.frombuffer(offsets, np.int8).reshape(integers.shape)
+    return Encoded(encoding, integers, scales, plan.smoothing)
