@@ -86,7 +86,9 @@ class FolderSource:
         release_all()
         return [Site(role, tuple(members)) for (role, *_), members in readers.items()]
 
-    def write(self, plan: FolderPlan, folder: Path, only: Sequence[str] = (), is_trial: bool = False) -> None:
+    def write(
+        self, plan: FolderPlan, folder: Path, only: Sequence[str] = (), is_trial: bool = False
+    ) -> None:
         """The model files, or `only` these."""
         names = {each.key: each.name for site in self.sites for each in site.matrices}
         for name in sorted(plan.layers.keys() - set(names.values())):

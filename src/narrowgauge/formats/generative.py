@@ -75,5 +75,5 @@ class Part(Protocol):
     ) -> None:
         """The float model's first step, with further ports that are named by matrix key.
 
-        A tap gives what the matrix reads, and an offset, as (rows, outputs), is added to its result.
+        A tap gives what the matrix reads. An offset, as (rows, outputs), is added to its result.
         """

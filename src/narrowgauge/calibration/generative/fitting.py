@@ -15,12 +15,11 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from narrowgauge.calibration.generative.trials import FolderTrials
+from narrowgauge.calibration.generative.trials import FolderTrials, tidy_memory
 from narrowgauge.data.passages import Passage
 from narrowgauge.errors import ModelError
 from narrowgauge.execution.generators import WorkerGenerator, generate
 from narrowgauge.execution.run_folder import Cache
-from narrowgauge.execution.worker import return_freed_memory
 from narrowgauge.formats.beside import release_all
 from narrowgauge.formats.folder_source import Site, offset_port, tap_port
 from narrowgauge.graph.tensor import Array
@@ -92,7 +91,7 @@ class Fitting:
                         advance()
                 finally:
                     pool.shutdown(cancel_futures=True)
-            return_freed_memory()
+            tidy_memory()
         for at, entry in kept.items():
             self.choices[at], self.observed = self._read(entry), entry["samples"]
         for at in wanted.keys() - matmuls.keys():
@@ -126,6 +125,7 @@ class Fitting:
 
     def close(self) -> None:
         self.release()
+        tidy_memory()
         shutil.rmtree(self._trials.scratch / "probe", ignore_errors=True)
 
     @cached_property
@@ -133,6 +133,7 @@ class Fitting:
         trials, folder = self._trials, self._trials.scratch / "probe"
         trials.reference.unload()
         route = trials.model.source.write_probe(trials.rewrites, folder)
+        tidy_memory()
         return trials.model.load(trials.client, folder, route, trusted=True)
 
     def _observe(

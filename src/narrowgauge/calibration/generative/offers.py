@@ -10,7 +10,14 @@ from narrowgauge.calibration.generative.fitting import Choices
 from narrowgauge.formats.folder_source import Site
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.generation import ENCODER, Phases, TimedRequest
-from narrowgauge.platforms.encodings import BY_NAME, FLOAT, INT4_BLOCKS, INT4_TIED, INT8_BLOCKS, Encoding
+from narrowgauge.platforms.encodings import (
+    BY_NAME,
+    FLOAT,
+    INT4_BLOCKS,
+    INT4_TIED,
+    INT8_BLOCKS,
+    Encoding,
+)
 from narrowgauge.quantize.folder_plan import MatrixPlan
 from narrowgauge.search.mixed_precision import Offers
 

@@ -224,7 +224,9 @@ class FolderCalibration:
 
     def _checked(self, mixture: Mixture, alpha: float) -> Checked | None:
         try:
-            return self._check(Checked(mixture, self._candidate(mixture.picks, is_trial=False)), alpha)
+            return self._check(
+                Checked(mixture, self._candidate(mixture.picks, is_trial=False)), alpha
+            )
         except ModelError as failure:
             self.tried[mixture] = Tried(failure=str(failure))
             return None

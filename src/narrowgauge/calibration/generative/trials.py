@@ -1,5 +1,6 @@
 """Writing, loading and timing the candidates of a generative model."""
 
+import gc
 import shutil
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
@@ -27,6 +28,12 @@ _FEW_STEPS = 9
 """A reply that is long enough to tell the time for each token."""
 
 
+def tidy_memory() -> None:
+    """A graph is full of cycles, which hold on to its weights until they are collected."""
+    gc.collect()
+    return_freed_memory()
+
+
 class Candidate:
     """A Plan, whose files are written to scratch once something needs them."""
 
@@ -39,7 +46,7 @@ class Candidate:
     def written(self, names: Sequence[str]) -> Path:
         if missing := [each for each in names if not (self.folder / each).exists()]:
             self._trials.model.source.write(self.plan, self.folder, missing, self._is_trial)
-            return_freed_memory()
+            tidy_memory()
         return self.folder
 
     def load(self, route: int = 0) -> WorkerGenerator:
@@ -86,7 +93,10 @@ class FolderTrials:
         )
 
     def candidate(
-        self, layers: Mapping[str, MatrixPlan], rewrites: tuple[str, ...] | None = None, is_trial: bool = True
+        self,
+        layers: Mapping[str, MatrixPlan],
+        rewrites: tuple[str, ...] | None = None,
+        is_trial: bool = True,
     ) -> Candidate:
         plan = FolderPlan(
             folder_sha256=self.model.source.sha256,
