@@ -86,6 +86,13 @@ def export_steps(checkpoint: Path) -> str:
     )
 
 
+def only_model(folder: Path) -> str | None:
+    """The name of the model in a folder that holds just one, beside a config.json."""
+    names = [each.name for each in folder.glob("*")]
+    models = [each for each in names if is_model(each, names) and "tokenizer" not in each]
+    return models[0] if len(models) == 1 and "config.json" in names else None
+
+
 def folder_export_steps(folder: Path) -> str | None:
     """The same for a folder from `save_pretrained`, unless it holds a model that can be read."""
     names = [str(file) for pattern in ("*", "*/*") for file in folder.glob(pattern)]

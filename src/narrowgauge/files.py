@@ -20,7 +20,7 @@ def locate(source: PathLike, what: str, error: type[NarrowgaugeError] = ModelErr
     """The local file for a path or an `hf://` address.
 
     From the Hub, a `what` that ends in "model" comes with all that it needs, and data (whose
-    `error` is DataError) may be a folder.
+    `error` is DataError) may be a folder. An export's folder stands for its one model.
     """
     is_model = what.endswith("model")
     if os.fspath(source).startswith(hub.PREFIX):
@@ -31,6 +31,8 @@ def locate(source: PathLike, what: str, error: type[NarrowgaugeError] = ModelErr
             raise error(str(cause)) from cause
     path = Path(source).expanduser()
     if path.is_dir():
+        if is_model and (name := checkpoints.only_model(path)):
+            return path / name
         steps = checkpoints.folder_export_steps(path) if is_model else None
         raise error(f"The {what} {path} is a folder. {steps or 'Name the file inside it.'}")
     if not path.exists():
@@ -77,6 +79,10 @@ def staged(output: Path, inputs: Iterable[PathLike] = ()) -> Iterator[Path]:
     finally:
         if scratch is not None:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def bytes_in_folder(folder: Path) -> int:
+    return sum(each.stat().st_size for each in folder.rglob("*") if each.is_file())
 
 
 def check_output_folder(output: Path, names: Collection[str], inputs: Iterable[Path]) -> None:

@@ -302,3 +302,19 @@ def test_the_commands_take_a_folder_of_speech_with_no_further_option(tmp_path, c
     with np.load(tmp_path / "out.npz") as saved:
         assert [each.shape[1] for each in saved.values()] == [2 * len(text) for text in said]
     narrowgauge.compare(ctc_model, ctc_model, data, threads=1)
+
+
+def test_a_folder_with_one_model_comes_out_as_a_folder(tmp_path, ctc_model):
+    data, folder = tmp_path / "speech", ctc_model.parent
+    data.mkdir()
+    for index in range(4):
+        soundfile.write(data / f"{index}.wav", np.roll(LEVELS, index).repeat(FRAME), 16000)
+    result = narrowgauge.calibrate(folder, data, search=False, output=tmp_path / "fast")
+    again = narrowgauge.apply(folder, tmp_path / "fast.plan.json", tmp_path / "again").output
+    assert result.output == tmp_path / "fast/model.onnx"
+    assert again.read_bytes() == result.output.read_bytes() != ctc_model.read_bytes()
+    for place in (result.output.parent, again.parent):
+        assert {each.name for each in place.iterdir()} == {each.name for each in folder.iterdir()}
+    assert narrowgauge.compare(folder, tmp_path / "fast", data, threads=1).metric == "cer"
+    single = narrowgauge.calibrate(folder, data, search=False, output=tmp_path / "one.onnx")
+    assert single.output.read_bytes() == again.read_bytes()

@@ -2,11 +2,18 @@
 
 from pathlib import Path
 
-from narrowgauge.calibration.destination import format_of, size_of
+from narrowgauge.calibration.destination import (
+    Destination,
+    folder_for,
+    format_of,
+    is_whole_folder,
+    size_of,
+)
 from narrowgauge.calibration.sources import open_source
 from narrowgauge.errors import ModelError, OptionError
-from narrowgauge.files import PathLike, check_output, locate, staged
+from narrowgauge.files import PathLike, check_output, check_output_folder, locate
 from narrowgauge.formats.detection import SUFFIXES
+from narrowgauge.formats.folder import names_in
 from narrowgauge.options.folders import find_folder, refuse_for_folder
 from narrowgauge.passes.restructuring import restructured
 from narrowgauge.quantize.consistency import first_misfit
@@ -25,6 +32,9 @@ def apply(
         return apply_folder(str(model), generative, locate(plan, "plan", OptionError), output)
     path, plan_path = locate(model, "model"), locate(plan, "plan", OptionError)
     target = Path(output).expanduser()
+    if original := path.parent if is_whole_folder(model, output) else None:
+        target = folder_for(str(model), output, None) / path.name
+        check_output_folder(target.parent, names_in(original), [original, plan_path])
     check_output(target, [path, plan_path])
     chosen = read_plan(plan_path)
     if format_of(target) != chosen.format:
@@ -47,7 +57,7 @@ def apply(
             f"The plan {plan_path} does not fit the model: {misfit}. "
             "Use the plan as calibrate wrote it."
         )
-    with staged(target, [*source.files, plan_path]) as scratch:
+    with Destination(target, (*source.files, plan_path), original).staged() as scratch:
         source.write(chosen, scratch)
         size = size_of(scratch)
     return ApplyResult(model=str(model), plan=plan_path, output=target, size=size)

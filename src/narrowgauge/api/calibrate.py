@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from narrowgauge import formats
 from narrowgauge.calibration import cache_keys, device, torch_module, workload
-from narrowgauge.calibration.destination import Destination, folder_for, format_of, output_for
+from narrowgauge.calibration.destination import (
+    Destination,
+    folder_for,
+    format_of,
+    is_whole_folder,
+    output_for,
+)
 from narrowgauge.calibration.padded_batches import skipping_padding
 from narrowgauge.calibration.run import Calibration
 from narrowgauge.calibration.runner import TrialRunner
@@ -140,7 +146,6 @@ def calibrate(
         if page:
             page.write(result)
         return result
-    refuse_for_file(given)
     if torch_module.is_module(name):
         to_ir = str(given.get("runtime")).lower() == "openvino"
         stem = Path(type(name).__name__)
@@ -149,6 +154,9 @@ def calibrate(
         with shown.step("Exporting the module"):
             data = torch_module.export_module(module, data, request.shape, given, name)
     path = locate(name, "model")
+    refuse_for_file(given)
+    if original := path.parent if is_whole_folder(name, output) else None:
+        output, output_dir = folder_for(str(name), output, output_dir) / path.name, None
     target = _settle_output(path, output, output_dir, given)
     runtime, load_options = choose_runtime(path, **picked(RuntimeOptions, given))
     table = with_io_type(choose_platform(platform, runtime.name, this_cpu()), io_type)
@@ -181,7 +189,7 @@ def calibrate(
             samples = workload.from_data(stack, data, validation, name, reference, shapes, given)
         else:
             samples = workload.from_config(stack, job, reference, given)
-        destination = Destination.checked(target, [*source.files, *samples.files])
+        destination = Destination.checked(target, [*source.files, *samples.files], original)
         runner = TrialRunner(
             source,
             digest,

@@ -22,6 +22,7 @@ from narrowgauge.execution.generators import WorkerGenerator
 from narrowgauge.execution.run_folder import Cache, RunFolder
 from narrowgauge.files import (
     PathLike,
+    bytes_in_folder,
     check_output,
     check_output_folder,
     scratch_folder,
@@ -44,6 +45,7 @@ _NOWHERE = Cache(RunFolder(None), None)
 _OF_A_REQUEST = (
     *("threshold", "objective", "strict", "search", "time_budget", "seed", "batch_size"),
     *("exclude", "exclude_types", "candidate_timeout", "standard_operators", "metric"),
+    "timing_iterations",
 )
 _ALPHA = 0.05
 
@@ -76,16 +78,16 @@ def calibrate_folder(
     check_output(plan_beside(output), read)
     with shown.step("Reading the model and the samples"):
         corpus, others = model.read(data), None if validation is None else model.read(validation)
-        if not source.sites:
+        if all(each.is_embedding for each in source.sites):
             raise ModelError(
-                f"{name} has no float32 matrix to quantize. Export the model in float32, as "
+                f"{name} multiplies by no float32 matrix. Export the model in float32, as "
                 "`optimum-cli export` does without --dtype or --weight-format."
             )
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
         client = Client(model.runtime.name, isolate, request.candidate_timeout)
         stack.enter_context(closing(client))
-        runner = PassageRunner(model, shown)
+        runner = PassageRunner(model, shown, request.timing_iterations)
         trials = FolderTrials(runner, client, scratch, runs, request.standard_operators)
         run = FolderCalibration(trials, request, started, corpus, others)
         question = request.as_recorded(), run.gate.limits, [e.name for e in run.gate.metrics]
@@ -109,7 +111,7 @@ def apply_folder(name: str, source: FolderSource, plan_path: Path, output: PathL
         )
     with staged_folder(target) as folder:
         source.write(plan, folder)
-        size = sum(each.stat().st_size for each in folder.rglob("*") if each.is_file())
+        size = bytes_in_folder(folder)
         source.copy_companions(folder)
     return ApplyResult(model=name, plan=plan_path, output=target, size=size)
 

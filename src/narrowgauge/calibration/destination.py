@@ -1,12 +1,15 @@
 """Where a calibration's files go."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from narrowgauge.errors import OptionError
-from narrowgauge.files import PathLike, check_output, staged
+from narrowgauge.files import PathLike, check_output, check_output_folder, staged, staged_folder
 from narrowgauge.formats.detection import SUFFIXES
+from narrowgauge.formats.folder import companions_among, copy_companions, names_in
 from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.source import Source
 
@@ -54,14 +57,26 @@ def size_of(model: Path) -> int:
     return sum(file.stat().st_size for file in model.parent.iterdir())
 
 
+def is_whole_folder(model: object, output: PathLike | None) -> bool:
+    """Whether the folder of one model is to come out as a folder, with its configs."""
+    is_folder = isinstance(model, str | os.PathLike) and Path(model).expanduser().is_dir()
+    return is_folder and Path(output or "").suffix.lower() not in SUFFIXES.values()
+
+
 @dataclass(frozen=True)
 class Destination:
     model: Path
     inputs: tuple[Path, ...]
+    original: Path | None = None
+    """A folder whose other files go with the model, into a folder of its own."""
 
     @classmethod
-    def checked(cls, model: Path, inputs: Iterable[Path]) -> "Destination":
-        found = cls(model, tuple(inputs))
+    def checked(
+        cls, model: Path, inputs: Iterable[Path], original: Path | None = None
+    ) -> "Destination":
+        found = cls(model, tuple(inputs), original)
+        if original:
+            check_output_folder(model.parent, names_in(original), [original, *found.inputs])
         weights = [model.with_suffix(".bin")] if model.suffix.lower() == ".xml" else []
         for file in (model, found.plan, *weights):
             check_output(file, found.inputs)
@@ -69,11 +84,25 @@ class Destination:
 
     @property
     def plan(self) -> Path:
+        if self.original:
+            return plan_beside(self.model.parent)
         return self.model.with_name(f"{self.model.stem}.plan.json")
 
     def marked(self, word: str, folder: Path | None = None) -> "Destination":
-        name = f"{self.model.stem}.{word}{self.model.suffix}"
-        return Destination((folder or self.model.parent) / name, self.inputs)
+        place = self.model.parent if self.original else self.model.with_suffix("")
+        name = f"{place.name}.{word}{self.model.suffix}"
+        return Destination((folder or place.parent) / name, self.inputs)
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """Yield where to write the model. It takes its place, whole, on success."""
+        if not self.original:
+            with staged(self.model, self.inputs) as path:
+                yield path
+            return
+        with staged_folder(self.model.parent) as folder:
+            yield folder / self.model.name
+            copy_companions(self.original, companions_among(names_in(self.original)), folder)
 
     def write(
         self, source: Source, plan: Plan, check: Callable[[Path], None] = lambda path: None
@@ -82,9 +111,9 @@ class Destination:
 
         `check` gets the model before it takes its place, and may raise to keep it from there.
         """
-        with staged(self.model, self.inputs) as path:
+        with self.staged() as path:
             source.write(plan, path)
             size = size_of(path)
             check(path)
-            path.with_name(self.plan.name).write_text(plan.model_dump_json(), encoding="utf-8")
+            replace(self, model=path).plan.write_text(plan.model_dump_json(), encoding="utf-8")
         return size

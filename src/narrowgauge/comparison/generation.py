@@ -54,6 +54,7 @@ class PassageRunner:
 
     model: GenerativeModel
     progress: Progress
+    timing_iterations: int | None = None
 
     def each(
         self,
@@ -114,13 +115,12 @@ class PassageRunner:
         self, names: Sequence[str], models: Models, cache: Cache, request: TimedRequest
     ) -> Timed:
         def measure() -> tuple[dict[str, Any], dict[str, Phases]]:
-            seconds = _TIMED_SECONDS * len(names)
-            timings, phases = generate(
-                time_requests, models(), names, [request] * len(names), seconds, more=math.inf
-            )
+            method = [request] * len(names), _TIMED_SECONDS * len(names), self.timing_iterations
+            timings, phases = generate(time_requests, models(), names, *method, more=math.inf)
             return dict(timings), phases
 
-        timings, phases = cache.within(names, request).once("timings", measure)
+        own = cache.within(names, request, self.timing_iterations)
+        timings, phases = own.once("timings", measure)
         return Timed(Timings(timings), phases)
 
     def checks(

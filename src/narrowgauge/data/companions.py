@@ -19,7 +19,8 @@ def find_companion(model: PathLike | None, name: str) -> Path | None:
         return None
     if os.fspath(model).startswith(hub.PREFIX):
         return hub.fetch_companion(os.fspath(model), name)
-    path = Path(model).expanduser().absolute()
+    path = locate(model, "model") if Path(model).expanduser().is_dir() else Path(model)
+    path = path.expanduser().absolute()
     places = [path.with_name(f"{path.stem}.{name}"), path.parent / name, path.parent.parent / name]
     return next((place for place in places if place.is_file()), None)
 

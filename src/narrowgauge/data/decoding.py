@@ -69,7 +69,8 @@ def _start(settings: Mapping[str, Any]) -> tuple[int, ...]:
     if "lang_to_id" in settings and settings.get("is_multilingual", True):
         named = str(settings.get("language", "")).strip("<|>")
         language = settings["lang_to_id"].get(f"<|{named}|>", forced.get(1))
-        task = settings.get("task_to_id", {}).get(settings.get("task", "transcribe"))
+        asked = settings.get("task", "transcribe" if named else None)
+        task = settings.get("task_to_id", {}).get(asked, forced.get(2))
         rest = [DETECTED if language is None else language, *_tokens(task)]
     rest += _tokens(settings.get("no_timestamps_token_id"))
     return tuple(map(int, [first, *(rest or [forced[at] for at in sorted(forced)])]))

@@ -1,5 +1,6 @@
 """Which files of a folder make up a generative model, by the names that Optimum gives them."""
 
+import shutil
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -52,8 +53,18 @@ def find_layout(names: Collection[str], wanted: str | None = None) -> Layout | N
                 if place + name in names:
                     parts.setdefault(role, place + name)
             if "config.json" in names and parts.keys() & {DECODER, _MERGED}:
-                return Layout(format, parts, tuple(sorted(filter(_is_companion, names))))
+                return Layout(format, parts, companions_among(names))
     return None
+
+
+def companions_among(names: Collection[str]) -> tuple[str, ...]:
+    return tuple(sorted(filter(_is_companion, names)))
+
+
+def copy_companions(root: Path, names: Collection[str], folder: Path) -> None:
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(root / name, folder / name)
 
 
 def _is_companion(name: str) -> bool:

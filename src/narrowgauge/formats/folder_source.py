@@ -1,6 +1,5 @@
 """A generative model's files as one model: its layers, and the folder that a Plan makes of it."""
 
-import shutil
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from narrowgauge.errors import OptionError
 from narrowgauge.formats.beside import release_all
-from narrowgauge.formats.folder import Layout
+from narrowgauge.formats.folder import Layout, copy_companions
 from narrowgauge.formats.generative import Matrix, Part
 from narrowgauge.measure.generation import DECODER, ENCODER, OFFSET, TAP
 from narrowgauge.quantize.bodies import told_apart
@@ -107,9 +106,7 @@ class FolderSource:
             release_all()
 
     def copy_companions(self, folder: Path) -> None:
-        for name in self.layout.companions:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self.root / name, folder / name)
+        copy_companions(self.root, self.layout.companions, folder)
 
     def write_probe(self, rewrites: Sequence[str], folder: Path) -> dict[str, str]:
         """The first step, with a tap before each site and an offset after each matrix."""

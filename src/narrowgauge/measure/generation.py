@@ -104,6 +104,7 @@ class Generator:
         tokens = np.ascontiguousarray(self._tokens[:, -count:])
         self._known.update(
             input_ids=tokens,
+            decoder_input_ids=tokens,
             attention_mask=self._mask,
             decoder_attention_mask=self._mask,
             position_ids=np.ascontiguousarray(positions[:, -count:]),

@@ -16,13 +16,14 @@ from narrowgauge.calibration.destination import plan_beside
 from narrowgauge.calibration.generative.offers import ENCODINGS
 from narrowgauge.calibration.generative.run import Checked, FolderCalibration
 from narrowgauge.comparison.generation import FLOAT, OTHER, generation_of, holds_for, outcomes_of
-from narrowgauge.files import staged_folder
+from narrowgauge.files import bytes_in_folder, staged_folder
 from narrowgauge.formats.generative import FUSE_ATTENTION
 from narrowgauge.measure.language import kl_exponent
 from narrowgauge.platforms import encodings
 from narrowgauge.platforms.cpu import this_cpu
 from narrowgauge.platforms.table import Scheme
 from narrowgauge.quantize.exclusions import REASON
+from narrowgauge.report import quantities as q
 from narrowgauge.report.calibration import (
     Attempt,
     CalibrationResult,
@@ -101,13 +102,12 @@ class FolderOutcome:
 
     def _deliver(self, checked: Checked, verdict: Verdict) -> dict[str, Any]:
         """The very files that were checked."""
-        candidate, written = checked.candidate, checked.candidate.written(list(self._source.parts))
+        candidate, size = checked.candidate, self._size(checked.mixture, checked)
         candidate.unload()
-        size = sum(each.stat().st_size for each in written.rglob("*") if each.is_file())
         if verdict == "keep-float":
             return {"size": size}
         with staged_folder(self._output) as folder:
-            shutil.copytree(written, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+            shutil.copytree(candidate.folder, folder, dirs_exist_ok=True)
             self._source.copy_companions(folder)
             plan_beside(folder).write_text(candidate.plan.model_dump_json(), encoding="utf-8")
         return {"size": size, "output": self._output, "plan": plan_beside(self._output)}
@@ -127,7 +127,6 @@ class FolderOutcome:
             "recipe": "; ".join(self._moves(picks).values()),
             "moves": self._moves(picks),
             "layers": self._layers(picks),
-            "integer_share": float(self._shares[np.array(picks) > 0].sum()) if on_onnx else None,
             "needs_vnni": False,
             "runtime_operators": sorted(operators)
             * (on_onnx and not run.request.standard_operators),
@@ -153,7 +152,7 @@ class FolderOutcome:
         rewrites = self._run.trials.rewrites
         moves = {
             "precision": ", ".join(
-                f"{n / weights.total():.0%} {e}" for e, n in weights.most_common()
+                f"{q.share(n / weights.total())} {e}" for e, n in weights.most_common()
             ),
             "embeddings": f"embeddings {' and '.join(dict.fromkeys(tables))}" * bool(tables),
             "fusion": f"fused {'attention and ' * (FUSE_ATTENTION in rewrites)}norms"
@@ -191,7 +190,7 @@ class FolderOutcome:
             Attempt(
                 description="; ".join(self._moves(mixture.picks).values()),
                 speedup=self._speedup(mixture, checked, speedup) if checked else None,
-                size=self._size(mixture),
+                size=self._size(mixture, checked) if checked else None,
                 estimated_drop=tried.estimates[0].value if tried.estimates else None,
                 output_error=tried.kl,
                 failure=tried.failure,
@@ -218,7 +217,7 @@ class FolderOutcome:
                         threshold=threshold,
                         recipe="; ".join(self._moves(mixture.picks).values()),
                         speedup=self._speedup(mixture, checked, speedup),
-                        size=self._size(mixture),
+                        size=self._size(mixture, checked),
                         drop=drop * (mixture.error / own.error) ** (1 / power),
                     )
                 )
@@ -229,11 +228,11 @@ class FolderOutcome:
             return measured if mixture == checked.mixture else None
         return measured * checked.mixture.cost / mixture.cost
 
-    def _size(self, mixture: Mixture) -> int:
-        """The float files', scaled as the weights are."""
-        sizes = self._sites.sizes()
-        kept = sizes[np.arange(len(sizes)), mixture.picks].sum() / sizes[:, 0].sum()
-        return round(self._source.size * float(kept))
+    def _size(self, mixture: Mixture, checked: Checked) -> int:
+        """That of the finalist's files, scaled as the weights are."""
+        sizes, written = self._sites.sizes(), checked.candidate.written(list(self._source.parts))
+        own, known = (sizes[range(len(sizes)), e.picks].sum() for e in (mixture, checked.mixture))
+        return round(bytes_in_folder(written) * float(own / known))
 
     def _remarks(self, result: CalibrationResult) -> list[str]:
         run, generation = self._run, result.generation

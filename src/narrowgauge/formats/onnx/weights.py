@@ -103,6 +103,22 @@ def external_files(model: ir.Model) -> set[str]:
     return {each.path for each in stored_tensors(model) if isinstance(each, ir.ExternalTensor)}
 
 
+def map_external_weights(model: ir.Model) -> None:
+    """Saving would close their file, which the network and later candidates still read."""
+    files = cache(mapped)
+
+    def array_in(tensor: ir.ExternalTensor) -> Array:
+        if tensor.dtype.bitwidth < 8:
+            return tensor.numpy()
+        raw = part_of(files(Path(tensor.path)), tensor.offset or 0, tensor.nbytes)
+        return raw.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
+
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if isinstance(tensor := value.const_value, ir.ExternalTensor):
+                value.const_value = ir.Tensor(array_in(tensor), tensor.dtype, name=tensor.name)
+
+
 def _holds_tensor(attribute: ir.Attr) -> bool:
     return attribute.type is ir.AttributeType.TENSOR and not attribute.is_ref()
 

@@ -29,7 +29,7 @@ from narrowgauge.formats.onnx.quantizing.editor import (
 )
 from narrowgauge.formats.onnx.read import load_model
 from narrowgauge.formats.onnx.save import save_model
-from narrowgauge.formats.onnx.weights import external_files
+from narrowgauge.formats.onnx.weights import external_files, map_external_weights
 from narrowgauge.quantize.folder_plan import FolderPlan
 
 _AXES_AS_INPUTS, _FUSED, _FUSED_IR = 18, 23, 10
@@ -41,6 +41,8 @@ class OnnxPart:
     def __init__(self, path: Path) -> None:
         self._model = model = load_model(path)
         self.files = [path, *map(Path, sorted(external_files(model)))]
+        map_external_weights(model)
+        _read_copies_directly(model)
         self.port_names = set(map(name_of, (*model.graph.inputs, *model.graph.outputs)))
         self._keys: dict[tuple[int, bool], tuple[str, ir.TensorProtocol]] = {}
         self._rewritten: dict[tuple[str, ...], ir.Model] = {}
@@ -144,11 +146,17 @@ class OnnxPart:
         return self._keys[id(tensor), is_embedding][0]
 
 
+def _read_copies_directly(model: ir.Model) -> None:
+    """The exporter stores equal weights once, and gives each further use an Identity."""
+    for node in model.graph.all_nodes():
+        if is_standard(node, "Identity") and constant_of(node.inputs[0]) is not None:
+            for reader, slot in list(node.outputs[0].uses()):
+                reader.replace_input_with(slot, node.inputs[0])
+
+
 def _stored(value: ir.Value | None) -> tuple[ir.TensorProtocol | None, bool]:
     """The constant behind an operand, and whether it is transposed on its way, as tied ones are."""
     node = value.producer() if value else None
-    if node is None or not is_standard(node, "Identity", "Transpose"):
+    if node is None or not is_standard(node, "Transpose"):
         return constant_of(value), False
-    tensor, turns = _stored(node.inputs[0])
-    is_turn = node.op_type == "Transpose" and list(attribute(node, "perm", [1, 0])) == [1, 0]
-    return tensor, turns != is_turn
+    return constant_of(node.inputs[0]), list(attribute(node, "perm", [1, 0])) == [1, 0]

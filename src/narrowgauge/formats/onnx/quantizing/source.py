@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Collection, Mapping
 from copy import copy
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
 
-from narrowgauge.formats.beside import mapped, part_of, release_all
+from narrowgauge.formats.beside import release_all
 from narrowgauge.formats.onnx.quantizing import (
     activations,
     bodies,
@@ -26,8 +26,7 @@ from narrowgauge.formats.onnx.quantizing.widening import widen_float16, widen_ot
 from narrowgauge.formats.onnx.read import infer_shapes, inline_functions, load_model, name_nodes
 from narrowgauge.formats.onnx.save import save_model
 from narrowgauge.formats.onnx.view import values_of
-from narrowgauge.formats.onnx.weights import external_files
-from narrowgauge.graph.tensor import Array
+from narrowgauge.formats.onnx.weights import external_files, map_external_weights
 from narrowgauge.passes.contractions import CONTRACTIONS, contractions_as_matmul
 from narrowgauge.passes.focus import fold_focus
 from narrowgauge.passes.tokens import select_token_early
@@ -79,7 +78,7 @@ class OnnxSource:
         """`rewrites` are the platform's options or, with `only_these`, all that a Plan names."""
         model = load_model(path)
         self.files = (path, *sorted(map(Path, external_files(model))))
-        _map_external_weights(model)
+        map_external_weights(model)
         name_nodes(model)
         if model.functions:
             inline_functions(model)
@@ -170,22 +169,6 @@ class OnnxSource:
         model = opset.raised(self._model, opset.FOUR_BITS)
         name_nodes(model)
         return model
-
-
-def _map_external_weights(model: ir.Model) -> None:
-    """Saving would close their file, which the network and later candidates still read."""
-    files = cache(mapped)
-
-    def array_in(tensor: ir.ExternalTensor) -> Array:
-        if tensor.dtype.bitwidth < 8:
-            return tensor.numpy()
-        raw = part_of(files(Path(tensor.path)), tensor.offset or 0, tensor.nbytes)
-        return raw.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
-
-    for graph in model.graphs():
-        for value in graph.initializers.values():
-            if isinstance(tensor := value.const_value, ir.ExternalTensor):
-                value.const_value = ir.Tensor(array_in(tensor), tensor.dtype, name=tensor.name)
 
 
 def _save(model: ir.Model, path: Path, external: bool = False) -> None:
