@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from tests.support.command import run
 from tests.support.tiny_models import write_ir, write_onnx
 
 SAMPLES = normal(8, 16, 8, 8)
+STORED = Path(__file__).parents[1] / "promises" / "stored" / "3"
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +92,16 @@ def test_an_ir_comes_with_its_bin(hub, tmp_path):
     hub.call(narrowgauge.run, "hf://acme/ir", SAMPLES, output=tmp_path / "y.npz")
     found = np.load(tmp_path / "y.npz")["y"].reshape(8, 10)
     np.testing.assert_allclose(found, outputs(model, SAMPLES)[0], atol=1e-4)
+
+
+def test_a_generative_repository_comes_without_its_other_weights(hub, tmp_path):
+    local, others = STORED / "decoder", {"model.safetensors": b"1", "onnx/model_q4.onnx": b"2"}
+    files = files_in(local)
+    hub.publish("acme/decoder", others | {"onnx/model.onnx": files.pop("model.onnx")} | files)
+    options = {"search": False, "output": tmp_path / "out", "reply_length": 2}
+    hub.call(narrowgauge.calibrate, "hf://acme/decoder", ["bada kiki lu " * 40], **options)
+    assert files_in(tmp_path / "out").keys() == {"onnx/model.onnx", *files}
+    assert not others.keys() & hub.downloads
 
 
 def test_companions_come_too_and_serve_offline(hub, tmp_path, monkeypatch):

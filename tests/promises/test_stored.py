@@ -38,6 +38,17 @@ def test_a_later_plan_still_writes_its_model(tmp_path, name, format):
             assert off < 0.3 * change
 
 
+def test_a_folders_plan_still_writes_its_model(tmp_path):
+    """It has each of ONNX Runtime's encodings, and both rewrites."""
+    model = STORED.with_name("3") / "decoder"
+    again = narrowgauge.apply(model, f"{model}.plan.json", tmp_path / "again").output
+    with np.load(f"{model}.npz") as recorded:
+        inputs = {name: recorded[name] for name in recorded if name != "logits"}
+        found, exact = (run_bare(each / "model.onnx", inputs)["logits"] for each in (again, model))
+        off, change = (np.abs(each - recorded["logits"]).mean() for each in (found, exact))
+    assert off < 0.3 * change
+
+
 def test_hints_still_steer_a_run(tmp_path):
     with np.load(STORED / "onnx.npz") as recorded:
         result = narrowgauge.run(

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, cycle, islice
 from pathlib import Path, PurePosixPath
@@ -146,10 +146,12 @@ class GenerativeModel:
         folder: Path | None = None,
         route: Mapping[str, str] | None = None,
         trusted: bool = False,
+        default_precision: bool = False,
     ) -> WorkerGenerator:
         """Itself, or what has been written of it to another folder."""
         place, files = folder or self.source.root, route or self.source.layout.routes[0]
-        return WorkerGenerator(client, place, files, self.options, self.decoding, trusted)
+        options = replace(self.options, default_precision=default_precision)
+        return WorkerGenerator(client, place, files, options, self.decoding, trusted)
 
     @cached_property
     def tokenizer(self) -> ChatTokenizer:

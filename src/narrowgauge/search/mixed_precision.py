@@ -23,9 +23,9 @@ _LESS_ERROR = (0.6, 0.25)
 _MOST_TRIALS = 5
 _AIM = 0.95
 """Of the error that should just pass, since a miss costs a trial."""
-_FIRST_TOKEN_WEIGHTS = (0, 0.5, 1.5, 4)
-_FOR_FIRST_TOKEN = 1.2
-"""How much dearer a mixture may be, and win because its first token is no later than float's."""
+_FIRST_TOKEN_WEIGHTS = (0, 0.5, 1.5, 4, 10)
+_LATE_FIRST_TOKEN = (0.8, 1.0), (1.0, 1.25)
+"""As a first token nears float's, the cost counts this much more. Estimates are off by a tenth."""
 
 
 @dataclass(frozen=True)
@@ -37,15 +37,15 @@ class Offers:
     """On the same scale as `cost`."""
     error: Array
     """Infinite where a site cannot take an encoding."""
-    latest_first_token: float = math.inf
+    float_first_token: float = math.inf
 
 
 class Mixture(NamedTuple):
     picks: tuple[int, ...]
     cost: float
     error: float
-    is_prompt: bool
-    """Whether its first token comes no later than the float model's."""
+    first_token: float
+    """Its time, over the float model's."""
 
 
 def mixtures(offers: Offers) -> list[Mixture]:
@@ -54,7 +54,7 @@ def mixtures(offers: Offers) -> list[Mixture]:
     error, found = np.where(able, offers.error, 0), set[tuple[int, ...]]()
     # The output layer can be half of the model, which leaves a gap that no λ fills.
     largest = np.ptp(np.where(able, offers.cost, offers.cost[:, :1]), axis=1).argmax()
-    for weight in _FIRST_TOKEN_WEIGHTS if math.isfinite(offers.latest_first_token) else (0,):
+    for weight in _FIRST_TOKEN_WEIGHTS if math.isfinite(offers.float_first_token) else (0,):
         cost = np.where(able, offers.cost + weight * offers.first_token, np.inf)
         for price in np.geomspace(1e-6, 1e9, 700):
             picks = (cost + price * error).argmin(axis=1)
@@ -66,7 +66,7 @@ def mixtures(offers: Offers) -> list[Mixture]:
             each,
             float(offers.cost[sites, each].sum()),
             float(error[sites, each].sum()),
-            bool(offers.first_token[sites, each].sum() * TIE <= offers.latest_first_token),
+            float(offers.first_token[sites, each].sum() / offers.float_first_token),
         )
         for each in sorted(found)
     ]
@@ -122,4 +122,4 @@ class MixtureSearch:
 
 
 def _rank(mixture: Mixture) -> float:
-    return mixture.cost * (1 if mixture.is_prompt else _FOR_FIRST_TOKEN)
+    return mixture.cost * float(np.interp(mixture.first_token, *_LATE_FIRST_TOKEN))

@@ -242,8 +242,6 @@ class FolderOutcome:
                 "Its first token comes later than the float model's. If your prompts are longer "
                 "or your replies shorter than those timed, give --prompt-length and --reply-length."
             )
-        if run.model.runtime.default_precision(run.model.options.device) != "float32":
-            found.append(messages.IN_F32)
         return found
 
     def _setting(self) -> Setting:

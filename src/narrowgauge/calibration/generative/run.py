@@ -113,7 +113,7 @@ class FolderCalibration:
         self.trials.choose_rewrites(self.calibration[0], self.timed_request)
         with closing(self._fit(self.encodings[:1])):
             picks = self.sites.uniform(self.encodings[0])
-        return Checked(Mixture(picks, 0, 0, True), self._candidate(picks, is_trial=False))
+        return Checked(Mixture(picks, 0, 0, 0), self._candidate(picks, is_trial=False))
 
     def decided(self, note_use: Callable[[], None]) -> Checked | None:
         """The first finalist to pass, or else the one that came closest, without a verdict."""
@@ -233,10 +233,11 @@ class FolderCalibration:
 
     def _check(self, checked: Checked, alpha: float) -> Checked:
         candidate, gate = checked.candidate, self.gate
+        rivals = dict.fromkeys(self.trials.rivals)
         with self._progress.step("Timing the finalist beside the float model"):
-            timed = self.trials.timed({FLOAT: None, OTHER: candidate}, self.timed_request)
+            timed = self.trials.timed(rivals | {OTHER: candidate}, self.timed_request)
         checked = replace(checked, timed=timed)
-        is_better = timed.timings.ratio(OTHER, FLOAT).faster
+        is_better = all(timed.timings.ratio(OTHER, each).faster for each in rivals)
         if not (is_better if self.request.objective == "latency" else any(checked.mixture.picks)):
             return checked
         self._note_use()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from narrowgauge.calibration.runner import DEFAULT
 from narrowgauge.comparison.generation import FLOAT, OTHER, PassageRunner, Timed
 from narrowgauge.data.passages import Passage
 from narrowgauge.errors import DataError, ModelError
@@ -141,13 +142,23 @@ class FolderTrials:
         request: TimedRequest,
         briefly: bool = False,
     ) -> Timed:
-        """None stands for the original."""
+        """None stands for the original: under the name DEFAULT, at the runtime's own precision."""
         if briefly:
             request = request._replace(reply_length=min(request.reply_length, _FEW_STEPS))
         cache = self.cache.within([each and each.cache.key for each in candidates.values()])
-        every = list(candidates.values())
+        at_default = self.model.load(self.client, trusted=True, default_precision=True)
 
         def models() -> list[WorkerGenerator]:
-            return [each.load() if each else self.reference for each in every]
+            originals = {FLOAT: self.reference, DEFAULT: at_default}
+            return [each.load() if each else originals[name] for name, each in candidates.items()]
 
-        return self.runner.timed(list(candidates), models, cache, request)
+        try:
+            return self.runner.timed(list(candidates), models, cache, request)
+        finally:
+            at_default.unload()
+
+    @property
+    def rivals(self) -> list[str]:
+        """The ways to run the original, all of which a finalist must beat."""
+        precision = self.model.runtime.default_precision(self.model.options.device)
+        return [FLOAT] + [DEFAULT] * (precision != "float32")
