@@ -1,0 +1,1 @@
+"""Language and speech models beside the peers: `python -m benchmarks.generative`."""
