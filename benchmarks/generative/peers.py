@@ -85,8 +85,6 @@ def nncf_weights(source, output, text, mode, fitted=False, **options):
 
 
 _ALL_4_BIT = {"mode": "int4_sym", "group_size": 32, "all_layers": True}
-PLAIN_ROUNDING = {"onnxruntime": "ORT all 4-bit", "openvino": "NNCF all 4-bit"}
-NNCF_FITTED = ("NNCF all 4-bit, AWQ and scale estimation",)
 RECIPES = {
     "onnxruntime": {
         "ORT dynamic": ort_dynamic,
@@ -99,11 +97,16 @@ RECIPES = {
     "openvino": {
         "NNCF int8": partial(nncf_weights, mode="int8_asym"),
         "NNCF int8, symmetric": partial(nncf_weights, mode="int8_sym"),
-        "NNCF 4-bit, AWQ and scale estimation": partial(
-            nncf_weights, mode="int4_asym", group_size=64, ratio=0.5, fitted=True
+        "NNCF a fifth 4-bit, AWQ and scale estimation": partial(
+            nncf_weights, mode="int4_asym", group_size=64, ratio=0.2, fitted=True
         ),
         "NNCF all 4-bit": partial(nncf_weights, **_ALL_4_BIT),
-        NNCF_FITTED[0]: partial(nncf_weights, fitted=True, **_ALL_4_BIT),
+        "NNCF all 4-bit, AWQ and scale estimation": partial(
+            nncf_weights, fitted=True, **_ALL_4_BIT
+        ),
+        "NNCF all 4-bit, asymmetric, the same and GPTQ": partial(
+            nncf_weights, fitted=True, gptq=True, **_ALL_4_BIT | {"mode": "int4_asym"}
+        ),
     },
 }
 

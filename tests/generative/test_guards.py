@@ -10,9 +10,8 @@ from onnx import helper, numpy_helper
 
 import narrowgauge
 from narrowgauge import DataError, ModelError, OptionError
-from narrowgauge.formats.generative import FUSE_ATTENTION, FUSE_NORMS
 from narrowgauge.options.folders import GenerativeModel, find_folder
-from narrowgauge.quantize.folder_plan import FolderPlan
+from narrowgauge.quantize.folder_plan import FUSE_ATTENTION, FUSE_NORMS, FolderPlan
 from tests.generative.support import SHORT, contents, prose, smallest
 
 CHAT = [{"role": "user", "content": prose(5)}, {"role": "assistant", "content": prose(6, seed=1)}]
@@ -72,6 +71,37 @@ def test_a_fault_that_only_generation_shows_is_no_pass(exported, text, tmp_path,
     assert said in result.summary
 
 
+def test_each_form_of_a_decoder_is_checked_from_its_first_step(exported, text, tmp_path):
+    other = shutil.copytree(exported("t5"), tmp_path / "other")
+    proto = onnx.load(other / "decoder_model.onnx")
+    for node in proto.graph.node:
+        node.output[:] = ["exact" if each == "logits" else each for each in node.output]
+    proto.graph.node.append(helper.make_node("Neg", ["exact"], ["logits"]))
+    onnx.save(proto, other / "decoder_model.onnx")
+    data = [{"prompt": prose(6, seed)} for seed in range(12)]
+    result = narrowgauge.compare(exported("t5"), other, data, threshold=1, **SHORT)
+    assert (result.drop, result.verdict) == (0, "keep-float")
+
+
+def test_copies_are_no_evidence_for_compare(exported, text, tmp_path):
+    model, record = exported("gpt2"), {"prompt": prose(6), "completion": prose(9, seed=1)}
+    other = smallest(model, text, tmp_path / "out", search=False).output
+    result = narrowgauge.compare(model, other, [record] * 200, threshold=5, **SHORT)
+    assert result.verdict == "inconclusive"
+
+
+def test_text_that_was_calibrated_on_is_not_held_out_however_it_is_cut(exported, text, tmp_path):
+    with pytest.raises(DataError, match="not also calibration samples"):
+        smallest(exported("gpt2"), text, tmp_path / "out", validation=[f"ba ki lu {prose()}"])
+
+
+def test_compare_refuses_a_folder_that_reads_text_in_another_way(exported, text, tmp_path):
+    other = shutil.copytree(exported("llama"), tmp_path / "other")
+    (other / "chat_template.jinja").unlink()
+    with pytest.raises(OptionError, match="other configs or tokenizers"):
+        narrowgauge.compare(exported("llama"), other, text, threshold=1)
+
+
 def test_the_bound_resamples_windows(exported, text, tmp_path):
     result = smallest(exported("gpt2"), text, tmp_path / "out", threshold=5)
     assert result.samples.holdout == result.samples.holdout_groups
@@ -91,6 +121,8 @@ def test_a_text_that_repeats_itself_proves_nothing(exported, tmp_path):
         {"messages": CHAT},
         CHAT,
         {"prompt": CHAT[0]["content"], "completion": CHAT[1]["content"]},
+        {"prompt": CHAT[:1], "completion": CHAT[1:]},
+        [each | {"content": [{"type": "text", "text": each["content"]}]} for each in CHAT],
         {"instruction": CHAT[0]["content"], "input": "", "output": CHAT[1]["content"]},
         {
             "conversations": [
@@ -106,6 +138,14 @@ def test_a_chat_goes_through_the_template_as_in_transformers(exported, optimum, 
     (passage,) = passages(model, file)
     assert [*passage.prompt, *passage.reply] == optimum("chat_tokens", model, CHAT, False)
     assert list(passage.prompt) == optimum("chat_tokens", model, CHAT[:1], True)
+
+
+def test_a_records_system_prompt_and_context_are_part_of_its_prompt(exported, optimum):
+    record = {"system": "ba", "instruction": "ki", "context": "lu"}
+    turns = [{"role": "system", "content": "ba"}, {"role": "user", "content": "ki\n\nlu"}]
+    picture = [{"role": "user", "content": [{"type": "image_url", "image_url": "a.png"}]}]
+    (passage,) = passages(exported("llama"), [record, picture])
+    assert list(passage.prompt) == optimum("chat_tokens", exported("llama"), turns, True)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -157,6 +197,27 @@ def test_no_folder_with_other_files_is_replaced(exported, text, tmp_path):
         smallest(exported("gpt2"), text, tmp_path)
     with pytest.raises(OptionError, match="overlaps the input"):
         smallest(exported("gpt2"), text, exported("gpt2"))
+    with pytest.raises(OptionError, match="holds another model"):
+        smallest(exported("llama"), text, shutil.copytree(exported("gpt2"), tmp_path / "other"))
+
+
+def test_samples_in_the_folder_are_not_copied(exported, text, tmp_path, monkeypatch):
+    model = shutil.copytree(exported("gpt2"), tmp_path / "gpt2")
+    (model / "data").mkdir()
+    for name in ("mine.txt", "data/more.txt", "chats.jsonl"):
+        shutil.copyfile(text, model / name)
+    monkeypatch.chdir(model)
+    narrowgauge.calibrate(".", "mine.txt", search=False, max_length=32)
+    assert contents(tmp_path / "gpt2_i8").keys() == contents(exported("gpt2")).keys()
+
+
+def test_a_missing_file_is_named(exported, text, tmp_path):
+    model = shutil.copytree(exported("t5"), tmp_path / "t5")
+    for name in ("tokenizer.json", "decoder_model.onnx", "config.json"):
+        (model / name).unlink()
+        with pytest.raises(narrowgauge.NarrowgaugeError, match=name):
+            narrowgauge.evaluate(model, text)
+        (model / "decoder_model_merged.onnx").unlink(missing_ok=True)
 
 
 def test_a_failed_write_leaves_the_earlier_folder_whole(exported, text, tmp_path, monkeypatch):

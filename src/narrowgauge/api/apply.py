@@ -4,6 +4,7 @@ from pathlib import Path
 
 from narrowgauge.calibration.destination import (
     Destination,
+    check_folder,
     folder_for,
     format_of,
     is_whole_folder,
@@ -11,7 +12,7 @@ from narrowgauge.calibration.destination import (
 )
 from narrowgauge.calibration.sources import open_source
 from narrowgauge.errors import ModelError, OptionError
-from narrowgauge.files import PathLike, check_output, check_output_folder, locate
+from narrowgauge.files import PathLike, check_output, locate
 from narrowgauge.formats.detection import SUFFIXES
 from narrowgauge.formats.folder import names_in
 from narrowgauge.options.folders import find_folder, refuse_for_folder
@@ -34,7 +35,7 @@ def apply(
     target = Path(output).expanduser()
     if original := path.parent if is_whole_folder(model, output) else None:
         target = folder_for(str(model), output, None) / path.name
-        check_output_folder(target.parent, names_in(original), [original, plan_path])
+        check_folder(target.parent, original, names_in(original), [plan_path])
     check_output(target, [path, plan_path])
     chosen = read_plan(plan_path)
     if format_of(target) != chosen.format:

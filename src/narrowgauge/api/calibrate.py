@@ -126,26 +126,12 @@ def calibrate(
         job or shape or holds_arrays(data) or Path(output or "").suffix in formats.SUFFIXES.values()
     )
     if generative := find_folder(name, given, as_file):
-        from narrowgauge.api.folders import calibrate_folder
+        from narrowgauge.api.folders import FolderTask, calibrate_folder
 
         given |= {"io_type": io_type, "scheduler": scheduler, "config": job}
         place = folder_for(str(name), output, output_dir)
-        result = calibrate_folder(
-            str(name),
-            generative,
-            data,
-            validation,
-            given,
-            request,
-            place,
-            folder,
-            isolate,
-            shown,
-            started,
-        )
-        if page:
-            page.write(result)
-        return result
+        task = FolderTask(str(name), generative, data, validation, given, request)
+        return calibrate_folder(task, place, page, folder, isolate, shown, started)
     if torch_module.is_module(name):
         to_ir = str(given.get("runtime")).lower() == "openvino"
         stem = Path(type(name).__name__)
@@ -155,7 +141,7 @@ def calibrate(
             data = torch_module.export_module(module, data, request.shape, given, name)
     path = locate(name, "model")
     refuse_for_file(given)
-    if original := path.parent if is_whole_folder(name, output) else None:
+    if whole := path.parent if is_whole_folder(name, output) else None:
         output, output_dir = folder_for(str(name), output, output_dir) / path.name, None
     target = _settle_output(path, output, output_dir, given)
     runtime, load_options = choose_runtime(path, **picked(RuntimeOptions, given))
@@ -189,7 +175,7 @@ def calibrate(
             samples = workload.from_data(stack, data, validation, name, reference, shapes, given)
         else:
             samples = workload.from_config(stack, job, reference, given)
-        destination = Destination.checked(target, [*source.files, *samples.files], original)
+        destination = Destination.checked(target, [*source.files, *samples.files], whole)
         runner = TrialRunner(
             source,
             digest,

@@ -4,18 +4,19 @@ import math
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from narrowgauge.calibration.cache_keys import HoldoutRecord
-from narrowgauge.calibration.destination import folder_for, plan_beside
+from narrowgauge.calibration.destination import check_folder, folder_for, plan_beside
 from narrowgauge.calibration.generative.outcome import FolderOutcome
 from narrowgauge.calibration.generative.run import FolderCalibration
 from narrowgauge.calibration.generative.trials import FolderTrials
 from narrowgauge.comparison import generation, scoring
 from narrowgauge.comparison.generation import FLOAT, OTHER, PassageRunner
+from narrowgauge.data.passages import originals
 from narrowgauge.errors import ModelError, OptionError
 from narrowgauge.execution.client import Client
 from narrowgauge.execution.generators import WorkerGenerator
@@ -24,7 +25,6 @@ from narrowgauge.files import (
     PathLike,
     bytes_in_folder,
     check_output,
-    check_output_folder,
     scratch_folder,
     staged_folder,
 )
@@ -40,6 +40,7 @@ from narrowgauge.report.calibration import ApplyResult, CalibrationResult
 from narrowgauge.report.comparison import ComparedModel, Comparison, Unmatched
 from narrowgauge.report.evaluation import EvaluationRun, SkippedSample
 from narrowgauge.report.outcomes import tightest
+from narrowgauge.report.writing import Report
 
 _NOWHERE = Cache(RunFolder(None), None)
 _OF_A_REQUEST = (
@@ -50,20 +51,28 @@ _OF_A_REQUEST = (
 _ALPHA = 0.05
 
 
+class FolderTask(NamedTuple):
+    name: str
+    source: FolderSource
+    data: Any
+    validation: Any
+    given: Mapping[str, Any]
+    """The options other than the request's."""
+    request: Request
+
+
 def calibrate_folder(
-    name: str,
-    source: FolderSource,
-    data: Any,
-    validation: Any,
-    given: Mapping[str, Any],
-    request: Request,
+    task: FolderTask,
     output: Path,
+    page: Report | None,
     runs: RunFolder,
     isolate: bool,
     shown: Progress,
     started: float,
 ) -> CalibrationResult:
-    """`given` are the options other than the request's."""
+    name, source, data, validation, given, request = task
+    if page and page.path.resolve().is_relative_to(output.resolve()):
+        raise OptionError(f"The folder {output} is for the model alone. Put the report beside it.")
     asked = {each.name: getattr(request, each.name) for each in fields(request)}
     is_host = str(request.platform).strip().lower() == "host"
     refuse_for_folder({**given, **asked, **({"platform": None} if is_host else {})}, _OF_A_REQUEST)
@@ -74,7 +83,8 @@ def calibrate_folder(
             "calibrate what `optimum-cli export openvino` writes."
         )
     read = [Path(e).expanduser() for e in (data, validation) if isinstance(e, str | os.PathLike)]
-    check_output_folder(output, source.file_names, [source.root, *read])
+    source.leave_out(read)
+    check_folder(output, source.root, source.file_names, read)
     check_output(plan_beside(output), read)
     with shown.step("Reading the model and the samples"):
         corpus, others = model.read(data), None if validation is None else model.read(validation)
@@ -96,13 +106,16 @@ def calibrate_folder(
         record = HoldoutRecord(runs, source.sha256, identities, (*question, lengths))
         checked = run.decided(record.note_use) if request.search else run.unchecked()
         skipped = [each.name for own in (corpus, others) if own for each in own.skipped]
-        return FolderOutcome(run, output, record).result(checked, skipped)
+        result = FolderOutcome(run, output, record).result(checked, skipped)
+    if page:
+        page.write(result)
+    return result
 
 
 def apply_folder(name: str, source: FolderSource, plan_path: Path, output: PathLike) -> ApplyResult:
     """The folder that `calibrate` wrote, byte for byte."""
     target = folder_for(name, output, None)
-    check_output_folder(target, source.file_names, [source.root, plan_path])
+    check_folder(target, source.root, source.file_names, [plan_path])
     plan = read_stored(FolderPlan, plan_path)
     if plan.folder_sha256 != source.sha256:
         raise OptionError(
@@ -151,10 +164,10 @@ def compare_folders(
     shown: Progress,
 ) -> Comparison:
     """As a whole: their layers have other names in each tool's files, and are not compared."""
-    if first.decoding != second.decoding:
+    if first.conventions != second.conventions:
         raise OptionError(
-            f"{first.name} and {second.name} have other configs, so they are not two versions of "
-            "one model. Give the second folder the first one's config files."
+            f"{first.name} and {second.name} have other configs or tokenizers, so they are not "
+            "two versions of one model. Give the second folder those files of the first."
         )
     corpus, runner = first.read(data), PassageRunner(first, shown)
     with ExitStack() as stack:
@@ -165,7 +178,9 @@ def compare_folders(
         reference = first.load(ours, trusted=True)
         others = [second.load(theirs, route=each) for each in second.source.layout.routes]
         pairs: list[generation.Models] = [partial(list, (reference, each)) for each in others]
-        passages = runner.with_replies(corpus.passages, lambda: [reference], _NOWHERE)
+        copies = zip(corpus.passages, originals(corpus.passages), strict=True)
+        passages = [replace(each, document=original.document) for each, original in copies]
+        passages = runner.with_replies(passages, lambda: [reference], _NOWHERE)
         gate = runner.gate_for(passages, threshold)
         is_gate = threshold is not None or first.has_own_thresholds
         if strict and not is_gate:

@@ -1,7 +1,7 @@
 """Where a calibration's files go."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,11 +29,25 @@ def folder_for(model: str, output: PathLike | None, folder: PathLike | None) -> 
     """The same for a model that is a folder."""
     if output is not None and folder is not None:
         raise OptionError("Give --output or --output-dir, not both.")
-    stem = Path(model).expanduser().resolve().name.partition("@")[0]
+    original = Path(model).expanduser().resolve()
+    if folder is None and Path.cwd().is_relative_to(original):
+        folder = original.parent
+    stem = original.name.partition("@")[0]
     place = Path(Path(folder or "") / f"{stem}_i8" if output is None else output).expanduser()
     if place.suffix.lower() in SUFFIXES.values():
         raise OptionError(f"{model} is a folder, so its output is one too, and not {place}.")
     return place.resolve() if place.name in ("", "..") else place
+
+
+def check_folder(
+    output: Path, original: Path, names: Collection[str], inputs: Iterable[Path]
+) -> None:
+    """Every export has the same file names, so another model's is told by its config."""
+    check_output_folder(output, names, [original, *inputs])
+    config = output / "config.json"
+    is_other = config.is_file() and config.read_bytes() != (original / config.name).read_bytes()
+    if is_other and not plan_beside(output).exists():
+        raise OptionError(f"The output folder {output} holds another model. Name a new folder.")
 
 
 def plan_beside(folder: Path) -> Path:
@@ -76,7 +90,7 @@ class Destination:
     ) -> "Destination":
         found = cls(model, tuple(inputs), original)
         if original:
-            check_output_folder(model.parent, names_in(original), [original, *found.inputs])
+            check_folder(model.parent, original, names_in(original), found.inputs)
         weights = [model.with_suffix(".bin")] if model.suffix.lower() == ".xml" else []
         for file in (model, found.plan, *weights):
             check_output(file, found.inputs)

@@ -135,7 +135,7 @@ class PassageRunner:
         with self.progress.step("Generating through the cache"):
             by_route = [
                 [
-                    self.once(divergence.through_cache, pair, cache.within(at), each, _STEPS)[1]
+                    self.once(divergence.through_cache, pair, cache.within(at), each, _STEPS)
                     for each in stepped
                 ]
                 for at, pair in enumerate(pairs)
@@ -145,19 +145,19 @@ class PassageRunner:
             ]
             replies = self._replies(pairs[0], cache, passages, found)
         return Checks(
-            max(map(mean_kl, by_route)) if stepped else None,
+            max(map(_cache_kl, by_route)) if stepped else None,
             mean_kl(list(chain(*far))) if far else None,
-            max((len(_text_of(each)) for each in long_texts), default=None),
+            max((len(each.text) for each in long_texts), default=None),
             replies,
         )
 
     def _long_texts(self, passages: Sequence[Passage]) -> list[Passage]:
         """Passages joined to twice the length of the longest, as far as the model has room."""
-        longest = max(len(_text_of(each)) for each in passages)
+        longest = max(len(each.text) for each in passages)
         length = min(2 * longest, self.model.decoding.positions)
         if self.model.is_speech or length <= longest:
             return []
-        tokens = cycle(chain.from_iterable(map(_text_of, passages)))
+        tokens = cycle(chain.from_iterable(each.text for each in passages))
         found = []
         for each in passages[:_LONG_TEXTS]:
             text = tuple(islice(tokens, length))
@@ -204,10 +204,9 @@ def as_float(passages: Sequence[Passage]) -> list[Divergence]:
     return [Divergence(1, 0.0, 0.0, 0.0, 0.0, 1, each.reply or ()) for each in passages]
 
 
-def _text_of(passage: Passage) -> tuple[int, ...]:
-    if isinstance(passage.source, tuple):
-        return passage.source
-    return (*passage.prompt, *(passage.reply or ()))
+def _cache_kl(found: Sequence[tuple[Divergence, Divergence]]) -> float:
+    """The first step may have a file of its own, and must not hide a fault in the later ones."""
+    return max(mean_kl([stepped for _, stepped in found]), mean_kl(list(chain(*found))))
 
 
 def _enough_to_step(passages: Sequence[Passage]) -> list[Passage]:
@@ -263,6 +262,6 @@ def holds_for(
     model: GenerativeModel, passages: Sequence[Passage], any_batch: bool = False
 ) -> tuple[str, ...]:
     """What the scores were taken on."""
-    longest = max(len(_text_of(each)) for each in passages)
+    longest = max(len(each.text) for each in passages)
     extent = "greedy transcripts" if model.is_speech else f"texts of up to {longest:,} tokens"
     return extent, "batches of any size" if any_batch else "batches of 1"

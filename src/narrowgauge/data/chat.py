@@ -51,6 +51,11 @@ class ChatTokenizer:
         return framed[:at], framed[at + len(bare) :]
 
     @property
+    def conventions(self) -> tuple[object, ...]:
+        """What two copies share, however each was saved."""
+        return self._tokenizer.get_vocab(), self.frame, self._template_text.strip()
+
+    @property
     def has_template(self) -> bool:
         return bool(self._template_text)
 

@@ -1,38 +1,22 @@
 """The samples of a generative model: windows of text, prompts, chats and clips."""
 
-import logging
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import chain, takewhile
-from operator import eq
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from narrowgauge.data.audio import Clip, read_clip
 from narrowgauge.data.audio_features import AudioFeatures
-from narrowgauge.data.chat import ChatTokenizer, Message, Tokens
+from narrowgauge.data.chat import Tokens
 from narrowgauge.data.dataset import Skipped, hash_arrays
 from narrowgauge.data.decoding import Decoding
 from narrowgauge.data.label_values import ClassName
-from narrowgauge.data.text_files import numbered_lines, parse_json, read_text
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
 
-_RECORDS, _PLAIN = (".jsonl", ".ndjson", ".json"), (".txt", ".md", ".raw", ".tokens")
-_NOT_TEXT = (".csv", ".tsv", ".npz", ".npy", ".parquet", ".arrow", ".xlsx", ".gz", ".zip")
-_CHATS, _PROMPTS = (
-    ("messages", "conversations", "conversation"),
-    ("prompt", "instruction", "question"),
-)
-_REPLIES = ("completion", "response", "reply", "output", "answer")
-_SPEAKERS = {"human": "user", "gpt": "assistant"}
-_STRETCH, _MOST_STRETCHES = 2**17, 64
-"""Characters that are tokenized at once, and how many such are taken of a very long text."""
-_MANY_DOCUMENTS = 100
-"""With so many, a document's windows count as one piece of evidence."""
+_PHRASE = 8
+"""Tokens in a row that seldom recur by chance."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +44,7 @@ class Passage:
     transcript: str | None = None
     document: str = ""
     """Passages of one document are not independent."""
+    is_window: bool = False
 
     @property
     def tokens(self) -> Tokens:
@@ -67,9 +52,33 @@ class Passage:
         return (*self.prompt, *(self.reply or ())[:-1])
 
     @property
+    def text(self) -> Tokens:
+        """What the encoder reads, or else all that the decoder does."""
+        if isinstance(self.source, tuple):
+            return self.source
+        return (*self.prompt, *(self.reply or ()))
+
+    @property
     def fingerprint(self) -> bytes:
         heard = self.source.fingerprint if isinstance(self.source, Recording) else self.source
         return hash_arrays({repr((self.prompt, self.reply, heard)): np.zeros(0)})
+
+
+def originals(passages: Iterable[Passage]) -> Iterator[Passage]:
+    """For each passage, the first that it is a copy of, or itself.
+
+    Running text that recurs is cut in other places, so a window is a copy if half of it was seen.
+    """
+    firsts, phrases = dict[bytes, Passage](), dict[Tokens, Passage]()
+    for passage in passages:
+        text, first = passage.text, firsts.get(passage.fingerprint, passage)
+        starts = range(len(text) - _PHRASE + 1 if passage.is_window else 0)
+        seen = {at: found for at in starts if (found := phrases.get(text[at : at + _PHRASE]))}
+        if 2 * len({at + step for at in seen for step in range(_PHRASE)}) > len(text):
+            first = next(iter(seen.values()))
+        for at in starts[::_PHRASE]:
+            phrases.setdefault(text[at : at + _PHRASE], first)
+        yield firsts.setdefault(passage.fingerprint, first)
 
 
 @dataclass
@@ -105,147 +114,3 @@ def clip_corpus(clips: Sequence[Clip], features: AudioFeatures, decoding: Decodi
             name = f"{clip.name} from {start / features.rate:g} s" if start else clip.name
             corpus.passages.append(Passage(name, decoding.start, None, heard, text, clip.name))
     return corpus
-
-
-@dataclass(frozen=True)
-class TextReader:
-    tokenizer: ChatTokenizer
-    decoding: Decoding
-    window: int
-    column: str | None = None
-    """The field that holds a record's prompt, where its name does not tell."""
-
-    def read(self, data: Path | Iterable[Any]) -> Corpus:
-        """From a file, a folder of files, or texts and records themselves."""
-        if isinstance(data, Path):
-            records = list(chain.from_iterable(map(_records_in, _text_files(data))))
-        else:
-            records = [(f"sample {number}", each) for number, each in enumerate(data, 1)]
-        corpus, documents = Corpus([], "windows"), []
-        for name, record in records:
-            try:
-                if (text := self._document(record)) is not None:
-                    documents.append((name, text))
-                else:
-                    corpus.passages.append(self._exchange(name, record))
-                    corpus.kind = "prompts"
-            except DataError as error:
-                corpus.skipped.append(Skipped(name, str(error)))
-        corpus.passages += self._windows(documents)
-        return corpus
-
-    def _document(self, record: Any) -> str | None:
-        """Running text, as a bare string or a record's `text` is."""
-        if isinstance(record, Mapping) and (self.column or "text") == "text":
-            has_more = not self.column and record.keys() & {*_CHATS, *_PROMPTS}
-            record = None if has_more else record.get("text")
-        return record if isinstance(record, str) else None
-
-    def _windows(self, documents: Sequence[tuple[str, str]]) -> Iterator[Passage]:
-        before, after = self.tokenizer.frame
-        after = after if self.decoding.start else ()
-        room = max(2, self.window - len(before) - len(after))
-        every = math.ceil(sum(len(text) for _, text in documents) / (_STRETCH * _MOST_STRETCHES))
-        if every > 1:
-            logging.getLogger(__name__).warning("The text is long, so 1 part in %d is used.", every)
-        stretches = [(name, each) for name, text in documents for each in _stretches(text)]
-        texts: dict[str, list[int]] = {}
-        for name, stretch in stretches[:: every or 1]:
-            texts.setdefault(name, []).extend(self.tokenizer.encode(stretch))
-        for name, tokens in texts.items():
-            # A short remainder is too little to judge by, unless it is all there is.
-            starts = range(0, max(len(tokens) - room // 2, len(tokens) > 1), room)
-            for number, start in enumerate(starts, 1):
-                window = (*before, *tokens[start : start + room], *after)
-                own = f"{name}, window {number}"
-                document = name if len(texts) >= _MANY_DOCUMENTS else own
-                if self.decoding.start:
-                    yield Passage(own, self.decoding.start, None, window, document=document)
-                else:
-                    yield Passage(own, window[:1], window[1:], document=document)
-
-    def _exchange(self, name: str, record: Any) -> Passage:
-        asked, answer = self._turns(record)
-        tokenizer, reply = self.tokenizer, None
-        if isinstance(asked, str):
-            prompt = tokenizer.encode(asked, special=True)
-            after = tokenizer.frame[1] if self.decoding.start else ()
-            reply = (*tokenizer.encode(answer), *after) if answer else None
-        else:
-            prompt = tokenizer.chat(asked, awaits_reply=True)
-            if answer:
-                whole = tokenizer.chat([*asked, {"role": "assistant", "content": answer}], False)
-                same = sum(takewhile(bool, map(eq, prompt, whole)))
-                prompt, reply = whole[:same], whole[same:]
-        if not 0 < len(prompt) < self.decoding.positions:
-            most = self.decoding.positions - 1
-            raise DataError(f"its prompt has {len(prompt):,} tokens, not from 1 to {most:,}")
-        passage = Passage(name, prompt, None, document=name)
-        if self.decoding.start:
-            passage = replace(passage, prompt=self.decoding.start, source=prompt)
-        room = min(self.window, self.decoding.positions - len(passage.prompt))
-        return replace(passage, reply=reply[:room] if reply else None)
-
-    def _turns(self, record: Any) -> tuple[str | list[Message], str | None]:
-        """What is asked, as text or as a chat, and any answer that is given."""
-        fields = record if isinstance(record, Mapping) else {"messages": record}
-        keys = [self.column] if self.column else [*_CHATS, *_PROMPTS]
-        asked = next((fields[key] for key in keys if fields.get(key)), None)
-        answer = next((fields[k] for k in _REPLIES if isinstance(fields.get(k), str)), None)
-        if isinstance(asked, str):
-            if "instruction" in fields and fields.get("input"):
-                asked = f"{asked}\n\n{fields['input']}"
-            is_chat = self.tokenizer.has_template
-            return [{"role": "user", "content": asked}] if is_chat else asked, answer
-        if not isinstance(asked, list):
-            wanted = repr(self.column) if self.column else '"prompt", "messages" or "text"'
-            raise DataError(f"it has no {wanted}. Name the prompt's field with --text-column")
-        messages = list(map(_message, asked))
-        if len(messages) > 1 and messages[-1]["role"] == "assistant":
-            return messages[:-1], str(messages[-1]["content"])
-        return messages, answer
-
-
-def _message(turn: Any) -> Message:
-    """OpenAI's form, or ShareGPT's."""
-    if isinstance(turn, Mapping) and {"from", "value"} <= turn.keys():
-        return {"role": _SPEAKERS.get(str(turn["from"]), turn["from"]), "content": turn["value"]}
-    if not isinstance(turn, Mapping) or not {"role", "content"} <= turn.keys():
-        raise DataError('a message lacks its "role" or "content"')
-    return turn
-
-
-def _text_files(path: Path) -> list[Path]:
-    if path.suffix.lower() in _NOT_TEXT and path.is_file():
-        raise DataError(
-            f"A language model's folder takes running text as .txt, or prompts and chats as "
-            f".jsonl, and {path} is neither. Save its texts in one of those forms."
-        )
-    if not path.is_dir():
-        return [path]
-    found = (each for each in path.rglob("*") if each.suffix.lower() in (*_PLAIN, *_RECORDS))
-    shown = (e for e in found if not any(p.startswith(".") for p in e.relative_to(path).parts))
-    return sorted(filter(Path.is_file, shown))
-
-
-def _records_in(file: Path) -> Iterator[tuple[str, Any]]:
-    text = read_text(file)
-    if file.suffix.lower() not in _RECORDS:
-        yield str(file), text
-    elif file.suffix.lower() == ".json" and text.lstrip().startswith("["):
-        for number, record in enumerate(parse_json(text, file), 1):
-            yield f"{file}, entry {number}", record
-    else:
-        for number, line in numbered_lines(text):
-            yield f"{file}, line {number}", parse_json(line, file, number)
-
-
-def _stretches(text: str) -> Iterator[str]:
-    """Cut before a space that follows a letter, where most tokenizers cut too."""
-    start = 0
-    while start < len(text):
-        end = start + _STRETCH
-        near = range(end, min(end + 200, len(text)))
-        end = next((at for at in near if text[at] == " " and text[at - 1].isalpha()), end)
-        yield text[start:end]
-        start = end

@@ -56,7 +56,8 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as cause:
         line = first_line + cause.lineno - 1
-        raise DataError(f"{path}, line {line}, is not valid JSON: {cause.msg}.") from cause
+        problem = cause.msg.removesuffix(" at").removesuffix(" starting")
+        raise DataError(f"{path}, line {line}, is not valid JSON: {problem}.") from cause
     except RecursionError as cause:
         raise DataError(f"{path} is nested too deeply to be data. Check the path.") from cause
     except ValueError as cause:

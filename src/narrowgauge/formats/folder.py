@@ -57,6 +57,15 @@ def find_layout(names: Collection[str], wanted: str | None = None) -> Layout | N
     return None
 
 
+def lacking(names: Collection[str]) -> str | None:
+    """Where these are some of an export's files, but make no Layout: the one that is missing."""
+    for known in _NAMES.values():
+        if known.keys() & set(names):
+            decoder = next(name for name, role in known.items() if role == DECODER)
+            return decoder if "config.json" in names else "config.json"
+    return None
+
+
 def companions_among(names: Collection[str]) -> tuple[str, ...]:
     return tuple(sorted(filter(_is_companion, names)))
 
@@ -72,7 +81,9 @@ def _is_companion(name: str) -> bool:
     is_hidden = any(part.startswith(".") for part in path.parts)
     is_ir = path.suffix in (".xml", ".bin") and "tokenizer" not in path.stem
     is_weights = path.suffix in _OTHER_WEIGHTS or ".onnx" in path.name or is_ir
-    return not (is_hidden or is_weights or checkpoints.is_checkpoint(name))
+    is_nested = len(path.parts) > 1 and path.suffix not in (".json", ".jinja", ".model")
+    is_data = is_nested or path.suffix in (".jsonl", ".wav", ".flac", ".npz")
+    return not (is_hidden or is_data or is_weights or checkpoints.is_checkpoint(name))
 
 
 def names_in(folder: Path) -> list[str]:

@@ -105,6 +105,15 @@ class FolderSource:
             self.parts[name].write(folder / name, plan, encoder, is_trial)
             release_all()
 
+    def leave_out(self, data: Sequence[Path]) -> None:
+        """Samples that lie in the folder are not to be published with it."""
+        kept = (
+            name
+            for name in self.layout.companions
+            if not any((self.root / name).resolve().is_relative_to(e.resolve()) for e in data)
+        )
+        self.layout = replace(self.layout, companions=tuple(kept))
+
     def copy_companions(self, folder: Path) -> None:
         copy_companions(self.root, self.layout.companions, folder)
 

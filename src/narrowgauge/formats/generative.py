@@ -11,7 +11,6 @@ import numpy as np
 from narrowgauge.graph.tensor import Array
 from narrowgauge.quantize.folder_plan import Encoded, FolderPlan
 
-FUSE_NORMS, FUSE_ATTENTION = "fuse-norms", "fuse-attention"
 LEAST_WIDTH = 16
 """A narrower matrix is a bias table or a router, not a part of the work."""
 

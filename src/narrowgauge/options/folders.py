@@ -19,12 +19,13 @@ from narrowgauge.data.audio_spec import chosen_features
 from narrowgauge.data.chat import ChatTokenizer
 from narrowgauge.data.companions import locate_settings
 from narrowgauge.data.decoding import DETECTED, Decoding, read_decoding, read_settings
-from narrowgauge.data.passages import Corpus, Passage, TextReader, clip_corpus
+from narrowgauge.data.passages import Corpus, Passage, clip_corpus
+from narrowgauge.data.text_corpus import TextReader
 from narrowgauge.errors import DataError, ModelError, OptionError
 from narrowgauge.execution.client import Client
 from narrowgauge.execution.generators import WorkerGenerator
 from narrowgauge.files import locate
-from narrowgauge.formats.folder import Layout, find_layout, names_in
+from narrowgauge.formats.folder import Layout, find_layout, lacking, names_in
 from narrowgauge.formats.folder_source import FolderSource
 from narrowgauge.measure import language
 from narrowgauge.measure.generation import DECODER, ENCODER, TimedRequest, batch_of, source_of
@@ -56,8 +57,13 @@ def find_folder(
     wanted = "openvino" if str(options.get("runtime")).strip().lower() == "openvino" else "onnx"
     if (address := os.fspath(model)).startswith(hub.PREFIX):
         root = None if as_file else _fetched(address.rstrip("/"), wanted)
-    layout = find_layout(names_in(root), wanted) if root and root.is_dir() else None
-    if root is None or layout is None:
+    names = names_in(root) if root and root.is_dir() else []
+    if root is None or (layout := find_layout(names, wanted)) is None:
+        if missing := lacking(names):
+            raise ModelError(
+                f"The folder {model} lacks {missing}. Export the whole model again, or name one "
+                "model file inside it."
+            )
         return None
     source = FolderSource(root, layout)
     ports = source.parts[layout.routes[0][DECODER]].port_names
@@ -162,6 +168,11 @@ class GenerativeModel:
     @cached_property
     def _features(self) -> AudioFeatures:
         return chosen_features(self.given.get("preprocess"), self.source.root / "config.json")[0]
+
+    @property
+    def conventions(self) -> tuple[object, ...]:
+        """All but the weights that turns a sample into a reply."""
+        return self.decoding, self.tokenizer.conventions, self.is_speech and self._features
 
     def read(self, data: Any) -> Corpus:
         """With a warning of what had to be skipped."""

@@ -16,6 +16,7 @@ from narrowgauge.quantize.plan import Packed
 _SLAB = 2**19
 """Weights to work on at once: fresh memory costs more than the arithmetic does."""
 TINY = 1e-20
+FUSE_NORMS, FUSE_ATTENTION = "fuse-norms", "fuse-attention"
 
 
 class MatrixPlan(Record):
@@ -47,6 +48,13 @@ class FolderPlan(Document):
     rewrites: tuple[str, ...]
     standard_operators: bool = False
     layers: dict[str, MatrixPlan]
+
+    @field_validator("rewrites")
+    @classmethod
+    def _are_known(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in set(names) - {FUSE_NORMS, FUSE_ATTENTION}:
+            raise ValueError(f"{name!r} is not a rewrite that this release knows")
+        return names
 
 
 @dataclass(frozen=True)

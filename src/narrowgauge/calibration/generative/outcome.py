@@ -17,12 +17,12 @@ from narrowgauge.calibration.generative.offers import ENCODINGS
 from narrowgauge.calibration.generative.run import Checked, FolderCalibration
 from narrowgauge.comparison.generation import FLOAT, OTHER, generation_of, holds_for, outcomes_of
 from narrowgauge.files import bytes_in_folder, staged_folder
-from narrowgauge.formats.generative import FUSE_ATTENTION
 from narrowgauge.measure.language import kl_exponent
 from narrowgauge.platforms import encodings
 from narrowgauge.platforms.cpu import this_cpu
 from narrowgauge.platforms.table import Scheme
 from narrowgauge.quantize.exclusions import REASON
+from narrowgauge.quantize.folder_plan import FUSE_ATTENTION
 from narrowgauge.report import quantities as q
 from narrowgauge.report.calibration import (
     Attempt,

@@ -16,7 +16,7 @@ from narrowgauge.calibration.generative.fitting import Fitting
 from narrowgauge.calibration.generative.offers import Sites
 from narrowgauge.calibration.generative.trials import Candidate, FolderTrials
 from narrowgauge.comparison.generation import FLOAT, OTHER, Checks, Timed, strays
-from narrowgauge.data.passages import Corpus, Passage
+from narrowgauge.data.passages import Corpus, Passage, originals
 from narrowgauge.errors import ModelError, OptionError
 from narrowgauge.execution.generators import WorkerGenerator
 from narrowgauge.formats.folder_source import Site
@@ -85,7 +85,7 @@ class FolderCalibration:
     def _divide(self, corpus: Corpus, validation: Corpus | None) -> None:
         """Into calibration, search and held-out passages, each with a reply to score."""
         own, others, seed = corpus.passages, (validation or corpus).passages, self.request.seed
-        pools = _pools(own, others)
+        pools = _pools(own, others if validation else ())
         if self.request.search and not validation:
             self.split = split.three_ways(pools[0], seed)
         else:
@@ -279,8 +279,9 @@ class FolderCalibration:
 
 def _pools(*sets: Sequence[Passage]) -> list[split.Pool]:
     numbers = {each.document: at for at, each in enumerate(chain(*sets))}
+    firsts = originals(chain(*sets))
     return [
-        split.Pool([each.fingerprint for each in own], [numbers[each.document] for each in own])
+        split.Pool([next(firsts).fingerprint for _ in own], [numbers[e.document] for e in own])
         for own in sets
     ]
 

@@ -7,8 +7,6 @@ from pathlib import Path
 import onnx_ir as ir
 
 from narrowgauge.formats.generative import (
-    FUSE_ATTENTION,
-    FUSE_NORMS,
     LEAST_WIDTH,
     Encoder,
     Matrix,
@@ -30,7 +28,7 @@ from narrowgauge.formats.onnx.quantizing.editor import (
 from narrowgauge.formats.onnx.read import load_model
 from narrowgauge.formats.onnx.save import save_model
 from narrowgauge.formats.onnx.weights import external_files, map_external_weights
-from narrowgauge.quantize.folder_plan import FolderPlan
+from narrowgauge.quantize.folder_plan import FUSE_ATTENTION, FUSE_NORMS, FolderPlan
 
 _AXES_AS_INPUTS, _FUSED, _FUSED_IR = 18, 23, 10
 
