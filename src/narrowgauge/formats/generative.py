@@ -1,15 +1,19 @@
 """A generative model's folder as Optimum exports it, and what each of its files offers."""
 
 import hashlib
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from narrowgauge.formats.beside import release_all
 from narrowgauge.graph.tensor import Array
 from narrowgauge.quantize.folder_plan import Encoded, FolderPlan
+
+Node = TypeVar("Node", bound=Hashable)
 
 LEAST_WIDTH = 16
 """A narrower matrix is a bias table or a router, not a part of the work."""
@@ -42,6 +46,31 @@ def matrix_key(stored: Array, is_embedding: bool) -> str:
 
 Encoder: TypeAlias = Callable[[Matrix], Encoded | None]
 """None leaves it in float."""
+
+
+def encoded_alike(
+    found: Iterable[tuple[Node, Matrix]], encoder: Encoder
+) -> Iterator[dict[Node, Encoded]]:
+    """Those that read one input alike, as the query, key and value do, and can become one."""
+    readers: dict[Hashable, list[tuple[Node, Matrix]]] = defaultdict(list)
+    for node, matrix in found:
+        readers[(node,) if matrix.is_embedding else matrix.source].append((node, matrix))
+    for members in readers.values():
+        alike: dict[Hashable, dict[Node, Encoded]] = defaultdict(dict)
+        for node, matrix in members:
+            if encoded := encoder(matrix):
+                smoothing = None if encoded.smoothing is None else encoded.smoothing.tobytes()
+                alike[encoded.encoding, smoothing][node] = encoded
+        yield from alike.values()
+        release_all()
+
+
+def joined(parts: Sequence[Encoded]) -> Encoded:
+    """With the outputs of each, one after another."""
+    if len(parts) == 1:
+        return parts[0]
+    integers, scales = zip(*((each.integers, each.scales) for each in parts), strict=True)
+    return replace(parts[0], integers=np.concatenate(integers), scales=np.concatenate(scales))
 
 
 class Part(Protocol):

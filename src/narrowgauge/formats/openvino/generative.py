@@ -7,8 +7,14 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from narrowgauge.formats.beside import release_all
-from narrowgauge.formats.generative import LEAST_WIDTH, Encoder, Matrix, matrix_key
+from narrowgauge.formats.generative import (
+    LEAST_WIDTH,
+    Encoder,
+    Matrix,
+    encoded_alike,
+    joined,
+    matrix_key,
+)
 from narrowgauge.formats.limits import reading
 from narrowgauge.formats.openvino.document import (
     End,
@@ -48,22 +54,19 @@ class IrPart:
 
     def write(self, path: Path, plan: FolderPlan, encoder: Encoder, is_trial: bool) -> None:
         editor = Editor(self._document)
-        smoothed: dict[tuple[End, bytes], End] = {}
-        for layer, matrix in self._found.items():
-            if (encoded := encoder(matrix)) is None:
-                continue
+        for group in encoded_alike(self._found.items(), encoder):
+            layer = next(iter(group))
+            matrix = self._found[layer]
+            encoded = joined(list(group.values()))
             weights = _decompressed(editor, matrix.name, encoded)
             if matrix.is_embedding:
                 _use_table(editor, layer, weights, encoded.smoothing)
                 continue
-            editor.set_input(layer, 1, weights)
-            editor.set_option(layer, "transpose_b", "true")
+            source = editor.network.sources[editor.target(layer, 0)]
             if encoded.smoothing is not None:
-                source = editor.network.sources[editor.target(layer, 0)]
-                if (key := (source, encoded.smoothing.tobytes())) not in smoothed:
-                    smoothed[key] = _divided(editor, source, encoded.smoothing, matrix.name)
-                editor.set_input(layer, 0, smoothed[key])
-            release_all()
+                source = _divided(editor, source, encoded.smoothing, matrix.name)
+            widths = {layer: len(each.integers) for layer, each in group.items()}
+            _multiply(editor, widths, source, weights, matrix.name)
         save_document(editor.finish(), path)
 
     def write_probe(
@@ -130,6 +133,31 @@ def _decompressed(editor: Editor, name: str, encoded: Encoded) -> End:
     shape = encoded.integers.shape
     inputs = [weights, editor.constant(f"{name}/shape", np.array(shape, np.int64))]
     return editor.add("Reshape", f"{name}/joined", inputs, shape, special_zero="false")
+
+
+def _multiply(
+    editor: Editor, widths: Mapping[int, int], source: End, weights: End, name: str
+) -> None:
+    """One product takes the place of these layers, whose outputs have these widths."""
+    first, *others = widths
+    if not others:
+        editor.set_input(first, 0, source)
+        editor.set_input(first, 1, weights)
+        editor.set_option(first, "transpose_b", "true")
+        return
+    rows, how = editor.sizes(editor.output(first))[:-1], {"transpose_b": "true"}
+    sizes = [*rows, sum(widths.values())]
+    whole = editor.add(
+        "MatMul", f"{name}/all", [source, weights], sizes, transpose_a="false", **how
+    )
+    axis = editor.constant(f"{name}/axis", np.array(-1, np.int64))
+    lengths = editor.constant(f"{name}/widths", np.array(list(widths.values()), np.int64))
+    parts = [editor.add("VariadicSplit", f"{name}/parts", [whole, axis, lengths])]
+    for _ in others:
+        parts.append(editor.second_output(parts[-1], "FP32"))
+    for (layer, width), part in zip(widths.items(), parts, strict=True):
+        editor.resize(part, -1, width)
+        editor.hand_over(editor.output(layer), part)
 
 
 def _divided(editor: Editor, source: End, smoothing: Array, name: str) -> End:

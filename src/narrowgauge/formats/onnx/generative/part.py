@@ -135,7 +135,8 @@ class OnnxPart:
                 by_output = (is_embedding or bool(attribute(node, "transB", 0))) != turns
                 weights, key = tensor.numpy(), self._key(tensor, is_embedding)
                 rows, name = weights if by_output else weights.T, node.name or node.op_type
-                yield node, Matrix(name, key, rows, node.inputs[is_embedding], is_embedding)
+                source = node.graph, node.inputs[is_embedding]
+                yield node, Matrix(name, key, rows, source, is_embedding)
 
     def _key(self, tensor: ir.TensorProtocol, is_embedding: bool) -> str:
         """Copies of the model share their tensors, so each is read once."""

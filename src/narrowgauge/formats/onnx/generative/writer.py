@@ -1,15 +1,13 @@
 """Writing encoded matrices as ONNX Runtime's integer kernels."""
 
 import hashlib
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from narrowgauge.formats.beside import release_all
-from narrowgauge.formats.generative import Encoder, Matrix
+from narrowgauge.formats.generative import Encoder, Matrix, encoded_alike, joined
 from narrowgauge.formats.onnx.quantizing.editor import (
     Editor,
     array_of,
@@ -31,36 +29,22 @@ class Writer:
         self._stored: dict[Hashable, ir.Value] = {}
 
     def write(self, found: Sequence[tuple[ir.Node, Matrix]], encoder: Encoder) -> None:
-        """Matrices that read one input alike become one, as the query, key and value do."""
-        readers: dict[Hashable, list[tuple[ir.Node, Matrix]]] = defaultdict(list)
-        for node, matrix in found:
-            readers[node.graph, matrix.source, matrix.is_embedding].append((node, matrix))
-        for members in readers.values():
-            alike: dict[Hashable, dict[ir.Node, Encoded]] = defaultdict(dict)
-            for node, matrix in members:
-                if (encoded := encoder(matrix)) and matrix.is_embedding:
-                    self._embedding(node, encoded)
-                elif encoded:
-                    smoothing = None if encoded.smoothing is None else encoded.smoothing.tobytes()
-                    alike[encoded.encoding, smoothing][node] = encoded
-            for group in alike.values():
+        tables = {node for node, matrix in found if matrix.is_embedding}
+        for group in encoded_alike(found, encoder):
+            if (node := next(iter(group))) in tables:
+                self._embedding(node, group[node])
+            else:
                 self._matmuls(group)
-            release_all()
 
     def _matmuls(self, group: dict[ir.Node, Encoded]) -> None:
         (node, first), every = next(iter(group.items())), list(group.values())
         sizes = [len(each.integers) for each in every]
         results, biases = zip(*map(_with_bias, group, sizes), strict=True)
         bias = np.concatenate(biases)
-        joined = Encoded(
-            first.encoding,
-            np.concatenate([each.integers for each in every]) if every[1:] else first.integers,
-            np.concatenate([each.scales for each in every]),
-            first.smoothing,
-        )
         kernel = self._blocks if first.encoding.blocks else self._dynamic
         source = self._smoothed(list(group), first.smoothing)
-        outputs = [kernel(node, source, joined, self._constant(node, bias) if bias.any() else None)]
+        addend = self._constant(node, bias) if bias.any() else None
+        outputs = [kernel(node, source, joined(every), addend)]
         if every[1:]:
             inputs = [outputs[0], self._constant(node, np.array(sizes, np.int64))]
             split = self._editor.add(
