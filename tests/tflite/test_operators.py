@@ -9,7 +9,9 @@ import narrowgauge
 from narrowgauge import ModelError
 from narrowgauge.formats.tflite.quantizing import operators
 from narrowgauge.platforms import choice, litert
-from tests.tflite.cases import CASES, Case, Input, S, X, ints, weights
+from narrowgauge.platforms.ethos_u import npu_obstacle
+from tests.support import needs
+from tests.tflite.cases import CASES, STEP, Case, Input, S, X, ints, weights
 from tests.tflite.devices import (
     after_vela,
     as_circle,
@@ -115,6 +117,54 @@ def test_the_npus_limits_are_velas(wrong, words, tmp_path):
     assert wrong.type in after_vela(
         quantized(model, wrong.samples(), platform="tflite-micro").output
     )
+
+
+def _mean(*shape):
+    return Case("MEAN", (Input((1, *shape, 2)), ints(1, 2)), ((1, 2),), "Reducer")
+
+
+def _transposed(shape, order):
+    return Case("TRANSPOSE", (Input(shape), ints(*order)), (tuple(shape[at] for at in order),))
+
+
+def _strided(size, taps, type="CONV_2D"):
+    data, steps = Input((1, size, size, 8)), {"padding": 0, "strideW": 4, "strideH": 4}
+    result = ((1, -(-size // 4), -(-size // 4), 8),)
+    if type == "CONV_2D":
+        return Case(type, (data, weights(8, taps, taps, 8), weights(8)), result, "Conv2D", steps)
+    return Case(
+        type, (data,), result, "Pool2D", steps | {"filterWidth": taps, "filterHeight": taps}
+    )
+
+
+@pytest.mark.parametrize(
+    "near",
+    [
+        *(_mean(1, length) for length in (4096, 4097, 8000)),
+        _mean(100, 100),
+        _transposed((2, 260, 260, 2), (0, 2, 1, 3)),
+        _transposed((2, 256, 256, 2), (0, 2, 1, 3)),
+        _transposed((1, 260, 260, 2), (0, 3, 1, 2)),
+        _transposed((1, 260, 260, 2), (1, 0, 3, 2)),
+        *(_strided(*sizes) for sizes in ((16, 4), (18, 4), (16, 5), (17, 1))),
+        *(_strided(size, 4, f"{e}_POOL_2D") for size in (16, 18) for e in ("MAX", "AVERAGE")),
+    ],
+)
+def test_the_table_agrees_with_vela_on_both_sides_of_a_limit(near, tmp_path):
+    model = near.write(tmp_path / "float.tflite")
+    graph = narrowgauge.load(model).main
+    left = after_vela(quantized(model, near.samples(2), platform="tflite-micro").output)
+    assert bool(npu_obstacle(graph, graph.operators[0])) == (near.type in left)
+
+
+def test_vela_has_the_last_word(tmp_path):
+    """The sum of a filter's integers is limited, which the float model does not show."""
+    needs.module("ethosu.vela")
+    operands = Input((1, 4, 4, 4200)), np.ones((2, 4, 4, 4200), np.float32), weights(2)
+    heavy = Case("CONV_2D", operands, ((1, 1, 1, 2),), "Conv2D", STEP | {"padding": 1})
+    with pytest.raises(ModelError, match="on the CPU: CONV_2D"):
+        quantized(heavy.write(tmp_path / "float.tflite"), heavy.samples(2), platform="ethos-u")
+    assert [each.name for each in tmp_path.iterdir()] == ["float.tflite"]
 
 
 def test_a_divisor_that_rounds_to_zero_does_not_stop_the_run(tmp_path):

@@ -1,7 +1,10 @@
 """What would stop a model from running on its device, and what firmware must know of it."""
 
+import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -72,10 +75,7 @@ def _check_prepared(graph: Graph, name: str, platform: Platform) -> None:
     running = [each for each in main.operators if not _only_unpacks(main, each)]
     if platform.name == litert.ETHOS_U.name:
         if left := [(op.type, why, op.name) for op in running if (why := npu_obstacle(main, op))]:
-            raise ModelError(
-                f"Vela would leave operators of {name} on the CPU: {_listed(left)}. "
-                "Replace them, or accept that with --platform tflite-micro."
-            )
+            raise _left_on_cpu(name, left)
     elif lacking := [
         (op.type, "has no kernel", op.name)
         for op in running
@@ -85,6 +85,38 @@ def _check_prepared(graph: Graph, name: str, platform: Platform) -> None:
             f"{platform.name} cannot run {name}: {_listed(lacking)}. "
             "Replace them, or cut them off with `narrowgauge extract`."
         )
+
+
+def ask_vela(model: Path, platform: Platform) -> None:
+    """Where it is installed it has the last word, since it also sees weights and 16-bit layers."""
+    if platform.name != litert.ETHOS_U.name or not find_spec("ethosu"):
+        return
+    with scratch_folder() as scratch:
+        command = [sys.executable, "-m", "ethosu.vela", model.absolute(), "--output-dir", scratch]
+        done = subprocess.run(
+            [*map(str, command), "--accelerator-config", "ethos-u55-128"],
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if done.returncode or not (compiled := next(scratch.glob("*.tflite"), None)):
+            said = (done.stderr or done.stdout).strip().rpartition("\n")[2]
+            raise ModelError(
+                f"Vela cannot compile the integer model: {said} Use --platform tflite-micro."
+            )
+        running = formats.load(compiled).operators
+        left = [
+            (op.type, "is beyond its limits", op.name) for op in running if op.type != "ethos-u"
+        ]
+    if left:
+        raise _left_on_cpu(model.name, left)
+
+
+def _left_on_cpu(name: str, obstacles: Iterable[tuple[str, str, str]]) -> ModelError:
+    return ModelError(
+        f"Vela would leave operators of {name} on the CPU: {_listed(obstacles)}. "
+        "Replace them, or accept that with --platform tflite-micro."
+    )
 
 
 def _only_unpacks(subgraph: Subgraph, operator: Operator) -> bool:

@@ -159,6 +159,7 @@ class Outcome:
             if verdict != "keep-float" and not checked.scores:
                 samples = self.workload.calibration.read(self.split.calibration[: finite.SAMPLES])
                 finite.require_finite(runner, path, plan, samples)
+            device.ask_vela(path, planner.platform)
             with suppress(ModelError):  # a model that cannot be profiled may still run
                 kernels.extend(runner.profile(path, runs=1))
 

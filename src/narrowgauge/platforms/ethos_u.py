@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import combinations
 
 from narrowgauge.graph import Operator, Subgraph
 from narrowgauge.platforms.litert import ETHOS_U
@@ -11,6 +12,7 @@ _Rule = Callable[[Operator, _Sizes, _Sizes], str]
 """Takes the shapes of the operator's data and of its result, and gives what is wrong."""
 
 _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
+_LONGEST_MEAN = 4096
 _CONSTANT_SETTINGS = ("MEAN", "MIRROR_PAD", "PAD", "PADV2", "SLICE", "STRIDED_SLICE", "TRANSPOSE")
 
 
@@ -26,17 +28,36 @@ def npu_obstacle(subgraph: Subgraph, operator: Operator) -> str:
         steps = strides.tolist()
         if min(steps) < 1 or any(step > 1 for step in (*steps[:-3], *steps[-1:])):
             return "steps backwards, or over the batch or the channels"
+    if type == "TRANSPOSE" and (order := subgraph.tensors[settings[0]].buffer) is not None:
+        return _transpose(_sizes(subgraph, operator.inputs[0]), order.tolist())
     ends = (operator.inputs[2 if type == "TRANSPOSE_CONV" else 0], operator.outputs[0])
-    data, result = (
-        tuple(size or 1 for size in subgraph.tensors[index].working_shape or ()) for index in ends
-    )
+    data, result = (_sizes(subgraph, index) for index in ends)
+    if type == "MEAN" and (axes := subgraph.tensors[settings[0]].buffer) is not None:
+        reduced = [data[axis] for axis in axes.ravel().tolist()]
+        if max(reduced, default=0) > _LONGEST_MEAN or math.prod(reduced) > 2**24:
+            return f"averages over {_LONGEST_MEAN:,} values along an axis, or 16 million in all"
     return _RULES[type](operator, data, result) if type in _RULES else ""
 
 
-def _sliding(operator: Operator, *_: _Sizes) -> str:
+def _sizes(subgraph: Subgraph, tensor: int) -> _Sizes:
+    return tuple(size or 1 for size in subgraph.tensors[tensor].working_shape or ())
+
+
+def _transpose(data: _Sizes, order: list[int]) -> str:
+    if order == sorted(order):
+        return ""
+    is_picture = math.prod(data[:-3]) == 1 and order[:-3] == list(range(len(data) - 3))
+    groups = combinations(data, 1 if is_picture else len(data) - 2)
+    return "moves more than 65,536 rows" if max(map(math.prod, groups)) > 2**16 else ""
+
+
+def _sliding(operator: Operator, data: _Sizes, result: _Sizes) -> str:
     window = operator.window
     assert window is not None
-    padded, (height, width) = window.padding != "VALID", (size or 1 for size in window.filter)
+    height, width = (size or 1 for size in window.filter)
+    # SAME adds nothing where the windows fit as they are.
+    axes = zip(data[1:3], result[1:3], window.stride, (height, width), strict=True)
+    padded = any((count - 1) * stride + taps > size for size, count, stride, taps in axes)
     if max(window.stride) > 3:
         if operator.type == "DEPTHWISE_CONV_2D":
             return "has a stride above 3"
