@@ -52,6 +52,12 @@ def on_litert(path, inputs, xnnpack=True):
 def on_micro(result, inputs, arena_size=None):
     """As firmware would run it: with only the arena and the scales that the result reports."""
     runtime = needs.module("tflite_micro.python.tflite_micro.runtime")
+    kinds = needs.module("ai_edge_litert.interpreter")
+    # A search scores on the reference kernels, so they must have whatever the device runs.
+    reference = kinds.OpResolverType.BUILTIN_REF
+    kinds.Interpreter(
+        str(result.output), experimental_op_resolver_type=reference
+    ).allocate_tensors()
     size = arena_size or result.footprint.arena_size
     model = runtime.Interpreter.from_file(str(result.output), arena_size=size)
     ports = (*result.integer_inputs, *result.integer_outputs)

@@ -7,7 +7,7 @@ import narrowgauge
 from narrowgauge import ModelError, OptionError
 from tests.support import command
 from tests.support.tiny_models import TfliteBuilder, write_onnx, write_tflite_loop
-from tests.tflite.cases import CASES, pictures, weights, write_classifier
+from tests.tflite.cases import CASES, STEP, Case, Input, pictures, weights, write_classifier
 from tests.tflite.devices import (
     after_vela,
     as_circle,
@@ -46,6 +46,22 @@ def test_ports_have_the_type_asked_for_and_keep_their_names(model, io_type, plat
     assert_close(on_litert(result.output, PICTURE), on_litert(model, PICTURE))
     if platform == "tflite-micro":
         assert_close(on_micro(result, PICTURE), on_litert(model, PICTURE))
+
+
+def test_a_microcontrollers_verdict_is_on_the_outputs_that_it_gives(tmp_path):
+    """Rounding twice, as its convolutions do, changes a few values of so small a sum."""
+    operands = Input((1, 16, 16, 1)), weights(16, 1, 2, 1), weights(16)
+    case, scored = Case("CONV_2D", operands, ((1, 16, 16, 16),), "Conv2D", STEP), []
+
+    def noting(outputs, _):
+        scored.append(np.ravel(outputs["y0"]))
+        return True
+
+    model, samples = case.write(tmp_path / "float.tflite"), case.samples(30)
+    result = quantized(model, samples, search=True, platform="tflite-micro", metric=noting)
+    on_device = [on_micro(result, [each])[0].ravel() for each in samples["x0"]]
+    matched = [any(np.allclose(each, e, atol=1e-5) for e in scored) for each in on_device]
+    assert sum(matched) >= result.samples.holdout > 0
 
 
 def test_uint8_ports_stay_on_the_npu(model):

@@ -24,6 +24,7 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Runnable
 from narrowgauge.measure.timing import Ratio, Timings
 from narrowgauge.passes.restructuring import restructured
+from narrowgauge.platforms import litert
 from narrowgauge.quantize.plan import Plan, Structure
 from narrowgauge.quantize.source import Source
 from narrowgauge.runtimes.contract import Kernel, LoadOptions, Runtime
@@ -106,7 +107,11 @@ class TrialRunner:
     def load(self, plan: Plan) -> WorkerSession:
         path = self.build(plan)
         _free_own_memory()
-        return self._client.session(path, replace(self._options, weights=None))
+        options = replace(self._options, weights=None)
+        if plan.platform in (litert.MICRO.name, litert.ETHOS_U.name):
+            # The reference kernels round as a microcontroller does, and XNNPACK's do not.
+            options = replace(options, methods={"": "direct"})
+        return self._client.session(path, options)
 
     def for_samples(self, session: WorkerSession) -> Runnable:
         """On the cluster, if there is one."""
