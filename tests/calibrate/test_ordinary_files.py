@@ -4,7 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
+import narrowgauge
 from narrowgauge import ModelError
+from narrowgauge.platforms.choice import choose_platform
+from narrowgauge.platforms.cpu import this_cpu
 from tests.calibrate import support
 from tests.calibrate.support import CLASSIFIER, calibrated, executed, kernel, normal, sqnr, write
 
@@ -154,6 +157,34 @@ def test_a_quantized_model_is_refused(tmp_path):
     done = calibrated(write(tmp_path), IMAGES, search=False).output
     with pytest.raises(ModelError, match=r"already quantized.*float model"):
         calibrated(done, IMAGES, output=tmp_path / "again.onnx")
+
+
+RESIDUAL = """net (float[N, 16, 8, 8] x) => (float[N, 16, 8, 8] y) {
+    a = Conv (x, w1)  [plain] b = Add (x, a)
+    c = Conv (b, w2)  d = Relu (c)  e = Conv (d, w3)  s = Conv (b, w4)  [projected] y = Add (e, s)
+}"""
+
+
+def test_tensorrt_gets_each_skip_rounded_and_the_main_branch_in_float(tmp_path):
+    path = write(tmp_path, RESIDUAL, {f"w{n}": kernel(16, 16, 1, 1, seed=n) for n in range(1, 5)})
+
+    def operands(**options):
+        result = calibrated(path, IMAGES, search=False, platform="tensorrt", **options)
+        again = narrowgauge.apply(path, result.plan, tmp_path / "again.onnx").output
+        assert again.read_bytes() == result.output.read_bytes()
+        assert sqnr(path, again, IMAGES) > 25
+        nodes = onnx.load(again).graph.node
+        makers = {each.output[0]: each.op_type for each in nodes}
+        return [[makers.get(e) for e in node.input] for node in nodes if node.op_type == "Add"]
+
+    assert operands() == [["DequantizeLinear", "Conv"], ["Conv", "DequantizeLinear"]]
+    assert operands(exclude="plain")[0] == [None, "Conv"]
+
+
+def test_the_device_tensorrt_gets_its_platforms_integers():
+    table = choose_platform(None, "onnxruntime", this_cpu(), "tensorrt")
+    assert (table.activation_type, table.symmetric_activations) == ("int8", True)
+    assert table.is_this_machine
 
 
 def test_tensorrt_gets_symmetric_int8_and_float_biases(tmp_path):

@@ -145,7 +145,8 @@ def calibrate(
         output, output_dir = folder_for(str(name), output, output_dir) / path.name, None
     target = _settle_output(path, output, output_dir, given)
     runtime, load_options = choose_runtime(path, **picked(RuntimeOptions, given))
-    table = with_io_type(choose_platform(platform, runtime.name, this_cpu()), io_type)
+    table = choose_platform(platform, runtime.name, this_cpu(), load_options.device)
+    table = with_io_type(table, io_type)
     if search and saturates(this_cpu(), table):
         table = replace(table, saturates=True)  # whatever the platform, accuracy is scored here
     if request.standard_operators:

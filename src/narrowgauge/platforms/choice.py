@@ -34,9 +34,11 @@ _NAMED = {
 NAMES = (HOST, *_NAMED)
 
 
-def choose_platform(name: str | None, runtime: str, cpu: Cpu) -> Platform:
-    """The table for --platform on this runtime; `host` is fitted to this CPU."""
+def choose_platform(name: str | None, runtime: str, cpu: Cpu, device: str = "cpu") -> Platform:
+    """The table for --platform on this runtime; `host` is fitted to this CPU and device."""
     wanted = (name or HOST).strip().lower().replace("_", "-")
+    if wanted == HOST and device == onnxruntime.TENSORRT.name:
+        return replace(onnxruntime.TENSORRT, name=HOST)  # its importer takes no uint8
     if wanted == HOST:
         table = _CPUS[runtime]
         return replace(table, saturates=saturates(cpu, table))

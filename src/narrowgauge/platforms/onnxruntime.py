@@ -63,6 +63,7 @@ _EXPLICIT = Scheme(
     "static",
     dict.fromkeys(set(Kind) - {Kind.OTHER}, Precision.INT8),
     float_outputs=frozenset(Kind),
+    rounds_skips=True,  # or the convolution, with the addition fused into it, gives float
     smooth=True,
 )
 

@@ -52,6 +52,8 @@ class Scheme:
     """Types of weightless operator that run in integers when they lie between integer layers."""
     float_outputs: frozenset[Kind] = frozenset()
     """Kinds whose integer kernel gives its result in float."""
+    rounds_skips: bool = False
+    """Whether the shortcut around integer convolutions is rounded before a float addition."""
     smooth: bool = False
     """Whether a matrix product's input may be multiplied to even out its channels."""
     needs_matmuls: bool = False

@@ -20,6 +20,10 @@ def first_misfit(plan: Plan, source: Source) -> str | None:
     for tensor, scale in plan.int16_scales.items():
         if scale.zero_point:
             return f"the 16-bit zero point of {tensor!r} is not 0"
+    for name, tensor in plan.skips.items():
+        layer = source.network.by_name.get(name)
+        if layer is None or tensor not in layer.inputs or tensor not in plan.scales:
+            return f"no addition {name!r} has the scaled input {tensor!r}"
     for name in plan.layers:
         layer = source.network.by_name.get(name)
         if layer is None:

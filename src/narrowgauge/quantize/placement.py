@@ -1,7 +1,8 @@
 """Which layers get which precision, and why the others stay in float."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -29,6 +30,8 @@ class Placement:
     """Why a layer is in float."""
     unreached: frozenset[str] = frozenset()
     """The layers that no calibration sample ran."""
+    skips: Mapping[str, str] = field(default_factory=dict)
+    """The input that is rounded, for each of these additions in float."""
 
     def is_static(self, layer: Layer | None) -> bool:
         return layer is not None and self.precisions.get(layer.name, Precision.FLOAT).is_static
@@ -41,6 +44,7 @@ class Placement:
             yield from layer.inputs
             if self.gives_integers(layer):
                 yield from layer.outputs
+        yield from self.skips.values()
 
 
 def place(
@@ -96,7 +100,29 @@ def place(
         for name in _stranded(network, placement):
             del precisions[name]
             reasons[name] = "not between integer layers"
-    return placement
+    if not scheme.rounds_skips:
+        return placement
+    skips = {
+        layer.name: tensor
+        for layer, tensor in _skips(network, placement)
+        if layer.name not in kept
+        and not (statistics and _objection_from_data(layer, statistics, network, everything))
+    }
+    return replace(placement, skips=skips)
+
+
+def _skips(network: Network, placement: Placement) -> Iterator[tuple[Layer, str]]:
+    """Each addition that ends a longer branch in an integer convolution, with its other input."""
+    depths: dict[str, int] = defaultdict(int)
+    for layer in network.layers:
+        operands = sorted(network.activations(layer), key=depths.__getitem__)
+        depths |= dict.fromkeys(
+            layer.outputs, 1 + max(map(depths.__getitem__, operands), default=0)
+        )
+        if layer.type == "Add" and layer.role is Role.ARITHMETIC and len(set(operands)) == 2:
+            last = network.producers.get(operands[1])
+            if last and last.kind is Kind.CONVOLUTION and placement.is_static(last):
+                yield layer, operands[0]
 
 
 def without_padding(network: Network, statistics: Statistics) -> Statistics:

@@ -116,7 +116,7 @@ class Plan(Document):
     """Layers that are not listed stay in float."""
 
     format_version: Literal[1, 2] = 1
-    """2 with a `structure` or `more_scales`, which a release that knows only 1 would pass over."""
+    """2 with a `structure`, `more_scales` or `skips`, which a reader of 1 would pass over."""
     model_sha256: str
     format: str
     """Of the file that it writes."""
@@ -133,6 +133,8 @@ class Plan(Document):
         {}, validation_alias="gains", serialization_alias="gains"
     )
     structure: Structure | None = Field(None, exclude_if=lambda each: each is None)
+    skips: dict[str, str] = Field({}, exclude_if=lambda each: not each)
+    """The input that is rounded, for each of these additions in float."""
 
     def scales_in(self, precision: Precision) -> dict[str, Scale]:
         return self.int16_scales if precision is Precision.INT16_ACTIVATIONS else self.scales

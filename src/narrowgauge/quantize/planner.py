@@ -151,8 +151,9 @@ class Planner:
             self.network, placement.precisions, scales, lambda name: self._range(name, "min-max")
         )
         has_more = any(self.network.by_name[name].more_weights for name in placement.precisions)
+        skips = {name: each for name, each in placement.skips.items() if each not in equalizations}
         return Plan(
-            format_version=2 if self._structure or has_more else 1,
+            format_version=2 if self._structure or has_more or skips else 1,
             structure=self._structure,
             model_sha256=self._model_sha256,
             format=self._source.format,
@@ -172,6 +173,7 @@ class Planner:
             scales=scales,
             int16_scales=in_int16,
             equalizations=equalizations,
+            skips=skips,
         )
 
     def _choose_equalizations(

@@ -48,7 +48,8 @@ def activation_scales(
                 if _can_adopt(tensor, span(shared), network, placement)
             }
     ports = (*network.inputs, *network.outputs) if platform.integer_ports else ()
-    return scales | {p: scale_for(range_of(p), platform) for p in ports if p not in scales}
+    rest = (each for each in (*ports, *placement.skips.values()) if each not in scales)
+    return scales | {each: scale_for(range_of(each), platform) for each in rest}
 
 
 def _can_adopt(tensor: str, span: Range, network: Network, placement: Placement) -> bool:

@@ -60,6 +60,8 @@ class Writer:
         for layer in self._network.layers:
             if layer.name in self._plan.layers:
                 self._write(layer)
+            elif skip := self._plan.skips.get(layer.name):
+                self._round_input(self._nodes[layer.name], layer.inputs.index(skip))
         for mark in self._marks.values():
             self._editor.remove(mark)
         self._conversions.fold_equalization()
@@ -85,15 +87,19 @@ class Writer:
         elif node.op_type == "Pad":
             self._pad(node)
         else:
-            for slot, value in enumerate(node.inputs[: len(layer.inputs)]):
-                assert value is not None
-                node.replace_input_with(slot, self._conversions.restored(value, node))
+            for slot in range(len(layer.inputs)):
+                self._round_input(node, slot)
             if layer.role is Role.WEIGHTED:
                 self._static_weights(layer, node)
             elif node.op_type == "HardSigmoid":
                 self._as_addition(layer, node)
             for output in () if chosen.float_output else last.outputs:
                 self._conversions.quantize_output(output, self._marks[last])
+
+    def _round_input(self, node: ir.Node, slot: int) -> None:
+        value = node.inputs[slot]
+        assert value is not None
+        node.replace_input_with(slot, self._conversions.restored(value, node))
 
     def _static_weights(self, layer: Layer, node: ir.Node) -> None:
         assert layer.weights is not None
