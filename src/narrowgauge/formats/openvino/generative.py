@@ -146,7 +146,7 @@ def _multiply(
         editor.set_option(first, "transpose_b", "true")
         return
     rows, how = editor.sizes(editor.output(first))[:-1], {"transpose_b": "true"}
-    sizes = [*rows, sum(widths.values())]
+    sizes = [*rows, str(sum(widths.values()))]
     whole = editor.add(
         "MatMul", f"{name}/all", [source, weights], sizes, transpose_a="false", **how
     )
