@@ -39,7 +39,7 @@ def test_a_written_folder_generates_in_optimum(
     exported, optimum, text, clips, tmp_path, kind, format
 ):
     model, is_speech = exported(kind, format), kind == "whisper"
-    options = {"metric": "kl", "threshold": 0.02}
+    options = {"metric": "kl", "threshold": 1}
     result = smallest(model, clips if is_speech else text, tmp_path / "out", **options)
 
     assert result.verdict in ("met", "inconclusive")
@@ -110,7 +110,7 @@ def test_each_form_of_a_decoder(exported, optimum, text, tmp_path, kept, options
     for each in model.glob("decoder*"):
         if each.name not in kept:
             each.unlink()
-    result = smallest(model, text, tmp_path / "out", metric="kl", threshold=0.02)
+    result = smallest(model, text, tmp_path / "out", metric="kl", threshold=1)
     assert contents(result.output).keys() == contents(model).keys()
     before, after = (optimum("generate", e, PROMPTS, **options) for e in (model, result.output))
     assert 0 < first_kl(before, after) < 0.08
@@ -119,7 +119,7 @@ def test_each_form_of_a_decoder(exported, optimum, text, tmp_path, kept, options
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_decoder_with_no_cache(exported, optimum, text, tmp_path, format):
     model = exported("gpt2", format, cache=False)
-    result = smallest(model, text, tmp_path / "out", metric="kl", threshold=0.02)
+    result = smallest(model, text, tmp_path / "out", metric="kl", threshold=1)
     before, after = (
         optimum("generate", e, PROMPTS, use_cache=False) for e in (model, result.output)
     )
@@ -130,7 +130,7 @@ def test_weights_that_were_beside_the_model_stay_beside_it(exported, optimum, te
     model = shutil.copytree(exported("gpt2"), tmp_path / "gpt2")
     file = model / "model.onnx"
     onnx.save(onnx.load(file), file, save_as_external_data=True, location="model.onnx_data")
-    result = smallest(model, text, tmp_path / "out", metric="kl", threshold=0.02)
+    result = smallest(model, text, tmp_path / "out", metric="kl", threshold=1)
     assert contents(result.output).keys() == contents(model).keys()
     assert 0 < first_kl(*(optimum("generate", e, PROMPTS) for e in (model, result.output))) < 0.08
 

@@ -162,7 +162,7 @@ def test_a_file_saved_on_windows_reads_the_same(exported, tmp_path, name, encodi
 
 def test_prompts_with_no_replies_are_scored_on_the_float_models(exported, tmp_path):
     data = [{"prompt": prose(6, seed)} for seed in range(40)]
-    result = smallest(exported("llama"), data, tmp_path / "out", metric="kl", threshold=0.05)
+    result = smallest(exported("llama"), data, tmp_path / "out", metric="kl", threshold=5)
     assert result.output
     assert 0 < result.metrics[0].drop < 5
 

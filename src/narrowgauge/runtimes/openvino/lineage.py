@@ -33,10 +33,10 @@ class Labels:
         found = dict.fromkeys(self._layers[int(index)] for index in _LABEL.findall(text))
         return tuple(layer for layer in found if layer and layer not in self._conversions)
 
-    def product(self, text: str) -> tuple[str, ...]:
-        """The product that leads to the first label. A fused step may bear only a later name."""
+    def products_before(self, text: str) -> tuple[str, ...]:
+        """The product that leads to each label. A fused step may bear only a later name."""
         found = (self._products[int(index)] for index in _LABEL.findall(text))
-        return tuple(filter(None, found))[:1]
+        return tuple(filter(None, found))
 
     def readable(self, text: str) -> str:
         return _LABEL.sub(lambda label: self._names[int(label[1])], text)

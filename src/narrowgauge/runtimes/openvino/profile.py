@@ -55,7 +55,11 @@ def kernels(session: Any, labels: Labels, run: Callable[[], object], runs: int) 
             # The stated precision is the narrowest input's, even of weights that it only unpacks.
             precision = node.get_input_element_type(0).get_type_name()
             if labels.products.isdisjoint(layers):
-                layers = (*labels.product(names), *layers)
+                layers = (*labels.products_before(names)[:1], *layers)
+        elif _fuses_integer_products(node, varying) and not labels.products.isdisjoint(layers):
+            earlier = {name for each in found if each.type in _PRODUCTS for name in each.layers}
+            unnamed = (each for each in labels.products_before(names) if each not in earlier)
+            precision, layers = "i8", tuple(dict.fromkeys((*layers, *unnamed)))
         found.append(
             Kernel(
                 name=labels.readable(node.friendly_name),
@@ -71,6 +75,14 @@ def kernels(session: Any, labels: Labels, run: Callable[[], object], runs: int) 
             )
         )
     return _without_helpers(found, labels)
+
+
+def _fuses_integer_products(node: Any, varying: set[str]) -> bool:
+    """With AMX, small integer products in a row become one step, which takes and gives float."""
+    return node.rt_info["layerType"].astype(str) == "Subgraph" and any(
+        each.element_type.get_type_name() == "i8" and each.get_node().name not in varying
+        for each in node.input_values()
+    )
 
 
 def _without_helpers(found: list[Kernel], labels: Labels) -> list[Kernel]:
