@@ -43,6 +43,7 @@ def test_a_written_folder_generates_in_optimum(
     result = smallest(model, clips if is_speech else text, tmp_path / "out", **options)
 
     assert result.verdict in ("met", "inconclusive")
+    assert not any(each.failure for each in result.attempts)
     assert contents(result.output).keys() == contents(model).keys()
     assert result.size < 0.8 * result.float_size  # much of so small a file is its graph
     inputs = sorted(clips.iterdir())[:1] if is_speech else PROMPTS

@@ -54,19 +54,20 @@ class IrPart:
 
     def write(self, path: Path, plan: FolderPlan, encoder: Encoder, is_trial: bool) -> None:
         editor = Editor(self._document)
+        # The runtime fails to load a Split in what fills the cache of an encoder's states.
+        may_join = "encoder_hidden_states" not in self.port_names
         for group in encoded_alike(self._found.items(), encoder):
-            layer = next(iter(group))
+            layer, first = next(iter(group.items()))
             matrix = self._found[layer]
-            encoded = joined(list(group.values()))
-            weights = _decompressed(editor, matrix.name, encoded)
             if matrix.is_embedding:
-                _use_table(editor, layer, weights, encoded.smoothing)
+                table = _decompressed(editor, matrix.name, first)
+                _use_table(editor, layer, table, first.smoothing)
                 continue
             source = editor.network.sources[editor.target(layer, 0)]
-            if encoded.smoothing is not None:
-                source = _divided(editor, source, encoded.smoothing, matrix.name)
-            widths = {layer: len(each.integers) for layer, each in group.items()}
-            _multiply(editor, widths, source, weights, matrix.name)
+            if first.smoothing is not None:
+                source = _divided(editor, source, first.smoothing, matrix.name)
+            for some in [group] if may_join else ({at: each} for at, each in group.items()):
+                _multiply(editor, source, some, self._found[next(iter(some))].name)
         save_document(editor.finish(), path)
 
     def write_probe(
@@ -135,10 +136,10 @@ def _decompressed(editor: Editor, name: str, encoded: Encoded) -> End:
     return editor.add("Reshape", f"{name}/joined", inputs, shape, special_zero="false")
 
 
-def _multiply(
-    editor: Editor, widths: Mapping[int, int], source: End, weights: End, name: str
-) -> None:
-    """One product takes the place of these layers, whose outputs have these widths."""
+def _multiply(editor: Editor, source: End, group: Mapping[int, Encoded], name: str) -> None:
+    """One product takes the place of these layers."""
+    weights = _decompressed(editor, name, joined(list(group.values())))
+    widths = {layer: len(each.integers) for layer, each in group.items()}
     first, *others = widths
     if not others:
         editor.set_input(first, 0, source)
