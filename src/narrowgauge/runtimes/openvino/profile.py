@@ -37,7 +37,7 @@ def kernels(session: Any, labels: Labels, run: Callable[[], object], runs: int) 
             totals.setdefault(step.node_name, []).append(
                 step.real_time.total_seconds() * 1000 * count
             )
-    found = []
+    found: list[Kernel] = []
     varying: set[str] = set()  # what depends on the inputs; the rest is computed once
     for node in session.compiled.get_runtime_model().get_ordered_ops():
         info = {key: value.astype(str) for key, value in node.rt_info.items()}
