@@ -31,11 +31,11 @@ class _OnnxRuntime:
 
 
 class _OpenVino:
-    def __init__(self, file, precision):
+    def __init__(self, file):
         import openvino
 
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": THREADS["openvino"]}
-        settings |= {"INFERENCE_PRECISION_HINT": precision} if precision else {}
+        settings |= {"INFERENCE_PRECISION_HINT": "f32"}
         compiled = openvino.Core().compile_model(file, "CPU", settings)
         self._request, self._inputs = compiled.create_infer_request(), compiled.inputs
 
@@ -48,10 +48,10 @@ class _OpenVino:
 
 
 class Model:
-    def __init__(self, folder, precision="f32"):
+    def __init__(self, folder):
         def load(*names):
             for file in (folder / each for each in names if (folder / each).exists()):
-                return _OpenVino(file, precision) if file.suffix == ".xml" else _OnnxRuntime(file)
+                return _OpenVino(file) if file.suffix == ".xml" else _OnnxRuntime(file)
             return None
 
         self._encoder = load("encoder_model.onnx", "openvino_encoder_model.xml")

@@ -48,7 +48,6 @@ _OF_A_REQUEST = (
     *("exclude", "exclude_types", "candidate_timeout", "standard_operators", "metric"),
     "timing_iterations",
 )
-_ALPHA = 0.05
 
 
 class FolderTask(NamedTuple):
@@ -195,7 +194,7 @@ def compare_folders(
             timed = runner.timed([FLOAT, OTHER], pairs[0], _NOWHERE, request)
         sides = ((first, reference, FLOAT), (second, others[0], OTHER))
         described = [_described(m, e, timed.timings[key].median_ms) for m, e, key in sides]
-    drops, objection = scores.drops(_ALPHA), generation.strays(checks, scores, gate)
+    drops, objection = scores.drops(scoring.ALPHA), generation.strays(checks, scores, gate)
     passed = None if objection else judge(drops, gate.limits, strict)
     verdict: scoring.Verdict = (passed or "keep-float") if is_gate else "unchecked"
     outcomes = generation.outcomes_of(scores, drops, gate)

@@ -7,7 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from narrowgauge.errors import OptionError
-from narrowgauge.files import PathLike, check_output, check_output_folder, staged, staged_folder
+from narrowgauge.files import (
+    PathLike,
+    bytes_in_folder,
+    check_output,
+    check_output_folder,
+    staged,
+    staged_folder,
+)
 from narrowgauge.formats.detection import SUFFIXES
 from narrowgauge.formats.folder import companions_among, copy_companions, names_in
 from narrowgauge.quantize.plan import Plan
@@ -16,8 +23,7 @@ from narrowgauge.quantize.source import Source
 
 def output_for(model: Path, format: str, output: PathLike | None, folder: PathLike | None) -> Path:
     """The path that --output or --output-dir asks for, or else `<stem>_i8` here."""
-    if output is not None and folder is not None:
-        raise OptionError("Give --output or --output-dir, not both.")
+    _refuse_both(output, folder)
     if folder is not None and Path(folder).suffix.lower() in SUFFIXES.values():
         output = folder  # to most people, -o names a file
     if output is not None:
@@ -27,8 +33,7 @@ def output_for(model: Path, format: str, output: PathLike | None, folder: PathLi
 
 def folder_for(model: str, output: PathLike | None, folder: PathLike | None) -> Path:
     """The same for a model that is a folder."""
-    if output is not None and folder is not None:
-        raise OptionError("Give --output or --output-dir, not both.")
+    _refuse_both(output, folder)
     original = Path(model).expanduser().resolve()
     if folder is None and Path.cwd().is_relative_to(original):
         folder = original.parent
@@ -37,6 +42,11 @@ def folder_for(model: str, output: PathLike | None, folder: PathLike | None) -> 
     if place.suffix.lower() in SUFFIXES.values():
         raise OptionError(f"{model} is a folder, so its output is one too, and not {place}.")
     return place.resolve() if place.name in ("", "..") else place
+
+
+def _refuse_both(output: PathLike | None, folder: PathLike | None) -> None:
+    if output is not None and folder is not None:
+        raise OptionError("Give --output or --output-dir, not both.")
 
 
 def check_folder(
@@ -68,7 +78,7 @@ def format_of(output: Path) -> str:
 
 def size_of(model: Path) -> int:
     """With its weights, for a model that is alone in its folder."""
-    return sum(file.stat().st_size for file in model.parent.iterdir())
+    return bytes_in_folder(model.parent)
 
 
 def is_whole_folder(model: object, output: PathLike | None) -> bool:

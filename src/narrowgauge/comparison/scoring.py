@@ -18,7 +18,7 @@ from narrowgauge.report.outcomes import MetricOutcome, change, limit, outcome_of
 Verdict = Literal["met", "inconclusive", "keep-float", "unchecked"]
 
 NOISY = "The machine was busy during timing, so the times are less certain."
-_ALPHA = 0.05
+ALPHA = 0.05
 
 
 def paired(
@@ -74,7 +74,7 @@ class Scoring:
 
     @cached_property
     def _drops(self) -> list[Drop]:
-        return [metric.drop(was, now, _ALPHA, self._groups) for metric, was, now in self.pairs()]
+        return [metric.drop(was, now, ALPHA, self._groups) for metric, was, now in self.pairs()]
 
     def verdict(self, strict: bool) -> Verdict:
         if not self._is_gate:

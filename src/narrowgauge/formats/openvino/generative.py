@@ -146,10 +146,9 @@ def _multiply(editor: Editor, source: End, group: Mapping[int, Encoded], name: s
         editor.set_input(first, 1, weights)
         editor.set_option(first, "transpose_b", "true")
         return
-    rows, how = editor.sizes(editor.output(first))[:-1], {"transpose_b": "true"}
-    sizes = [*rows, str(sum(widths.values()))]
+    sizes = [*editor.sizes(editor.output(first))[:-1], str(sum(widths.values()))]
     whole = editor.add(
-        "MatMul", f"{name}/all", [source, weights], sizes, transpose_a="false", **how
+        "MatMul", f"{name}/all", [source, weights], sizes, transpose_a="false", transpose_b="true"
     )
     axis = editor.constant(f"{name}/axis", np.array(-1, np.int64))
     lengths = editor.constant(f"{name}/widths", np.array(list(widths.values()), np.int64))
