@@ -22,7 +22,7 @@ def command_of(function: Callable[..., object], arguments: Mapping[str, object])
     for key, parameter in parameters.items():
         value: Any = arguments[key]
         if parameter.kind is parameter.VAR_KEYWORD:
-            given += [f"{name}={_literal(each)}" for name, each in value.items()]
+            given += [f"{name}={_literal(each)}" for name, each in _as_given(value).items()]
         elif parameter.kind is parameter.VAR_POSITIONAL:
             given += map(_literal, value)
         elif _literal(value) != _literal(parameter.default) or _literal(value) == "...":
@@ -34,13 +34,18 @@ def command_of(function: Callable[..., object], arguments: Mapping[str, object])
 def flags_of(arguments: Mapping[str, object]) -> list[str]:
     """Keywords as flags. Those that only Python can give, such as arrays, are left out."""
     flags = []
-    for key, given in arguments.items():
+    for key, given in _as_given(arguments).items():
         values = given if key == "metric" and isinstance(given, list) else [given]
         for value in values:
             if isinstance(value, str | int | float | os.PathLike):
                 text = f"{value:g}" if isinstance(value, float) else str(value)
                 flags += [f"--{key.replace('_', '-')}", text]
     return flags
+
+
+def _as_given(arguments: Mapping[str, object]) -> dict[str, object]:
+    """By now, `on` is the machine at that address."""
+    return {key: str(each) if key == "on" and each else each for key, each in arguments.items()}
 
 
 def _literal(value: object) -> str:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from itertools import product
 from pathlib import Path
@@ -16,6 +16,7 @@ from narrowgauge.benchmarking.subject import Subject, latency_of, speedup_of
 from narrowgauge.configuration import BenchmarkConfiguration
 from narrowgauge.data.shapes import ShapeSpec
 from narrowgauge.errors import OptionError
+from narrowgauge.execution.machine import Machine, machine_in
 from narrowgauge.files import PathLike, check_output, scratch_folder, staged
 from narrowgauge.measure.generation import time_requests
 from narrowgauge.measure.timing import Timings, time_interleaved
@@ -34,8 +35,8 @@ from narrowgauge.options.folders import (
     refuse_for_file,
     refuse_for_folder,
 )
+from narrowgauge.options.machine import host_of, opens_machine
 from narrowgauge.options.samples import Data
-from narrowgauge.platforms.cpu import this_cpu, usable_cores
 from narrowgauge.progress import Progress
 from narrowgauge.report.benchmark import Benchmark, DefaultPrecision, LayerTime, TimedModel, as_csv
 from narrowgauge.report.layers import Evidence
@@ -60,6 +61,7 @@ class _Method:
     profile: bool
 
 
+@opens_machine
 def benchmark(
     model: PathLike | Sequence[PathLike] | BenchmarkConfiguration | None = None,
     *others: PathLike,
@@ -92,7 +94,7 @@ def benchmark(
     """
     page = Report.wanted(report, report_samples, benchmark, locals())
     refuse_unknown("benchmark", options, BenchmarkOptions)
-    shown = Progress(progress)
+    shown, machine = Progress(progress), machine_in(options)
     keywords: dict[str, Any] = dict(options)
     iterations = benchmark_iterations_count
     if isinstance(model, BenchmarkConfiguration):
@@ -103,7 +105,7 @@ def benchmark(
     if streams is not None:
         context.streams = positive(streams, "--streams")
     if check_objective(objective) == "throughput":
-        context.streams = context.streams or usable_cores()
+        context.streams = context.streams or machine.cores
     method = _Method(
         check_seconds(_SECONDS_EACH if seconds is None else seconds),
         None if iterations is None else positive(iterations, "The number of iterations"),
@@ -126,7 +128,7 @@ def benchmark(
 
     with scratch_folder() as scratch:
         if folders:
-            result, timings = _timed_folders(folders, data, method, scratch, shown)
+            result, timings = _timed_folders(machine, folders, data, method, shown)
         else:
             subjects = []
             with shown.step("Loading", len(cases)) as advance:
@@ -134,7 +136,8 @@ def benchmark(
                     subjects.append(Subject(case, context, strict, scratch))
                     advance()
             shown.note("Timing")
-            result, timings = _timed(dict(zip(_names(subjects), subjects, strict=True)), method)
+            named = dict(zip(_names(subjects), subjects, strict=True))
+            result, timings = _timed(machine, named, method)
     if csv is not None:
         with staged(Path(csv), sources) as file:
             file.write_text(as_csv(result), "utf-8", "backslashreplace", newline="")
@@ -214,50 +217,61 @@ def _folders(
 
 
 def _timed_folders(
-    models: Sequence[GenerativeModel], data: Any, method: _Method, scratch: Path, shown: Progress
+    machine: Machine, models: Sequence[GenerativeModel], data: Any, method: _Method, shown: Progress
 ) -> tuple[Benchmark, Timings]:
     requests, subjects = timed_requests(models, data), []
     with shown.step("Loading", len(models)) as advance:
         for model, request in zip(models, requests, strict=True):
-            subjects.append(FolderSubject(model, request, scratch))
+            subjects.append(FolderSubject(model, request))
             advance()
     shown.note("Timing")
     columns = [[e.runtime.name for e in models], [f"threads={e.options.threads}" for e in models]]
     names = _told_apart([each.name for each in models], columns)
     generators, seconds = [each.generator for each in subjects], method.seconds * len(models)
-    timings, phases = time_requests(generators, names, requests, seconds, method.iterations)
+    timings, phases = machine.call(
+        time_requests, generators, names, requests, seconds, method.iterations
+    )
     rows = (
         each.row(name, timings, phases[name], method.percentile, method.profile)
         for name, each in zip(names, subjects, strict=True)
     )
-    return Benchmark(cpu=this_cpu().name, noisy=timings.noisy, models=tuple(rows)), timings
+    return _result(machine, timings, rows), timings
 
 
-def _timed(subjects: dict[str, Subject], method: _Method) -> tuple[Benchmark, Timings]:
+def _timed(
+    machine: Machine, subjects: dict[str, Subject], method: _Method
+) -> tuple[Benchmark, Timings]:
     runners = {name: each.runner for name, each in subjects.items()}
     precisions = {}
     for name, subject in subjects.items():
         if default := subject.at_default_precision():
             precisions[name], runners[name + _AT_DEFAULT] = default
-    timings = time_interleaved(
-        runners, method.seconds * len(runners), iterations=method.iterations, exhaust=True
+    timings = machine.call(
+        time_interleaved,
+        runners,
+        method.seconds * len(runners),
+        iterations=method.iterations,
+        exhaust=True,
     )
     if timings.noisy:
         _log.warning(
-            "This machine is noisy: the rounds differ by up to %.0f%%. Trust the ratios more "
+            "%s is noisy: the rounds differ by up to %.0f%%. Trust the ratios more "
             "than the times, or stop other work and run again.",
+            machine.address or "This machine",
             100 * max(each.spread for each in timings.values()),
         )
     baselines = {each.batch: name for name, each in reversed(subjects.items())}
-    result = Benchmark(
-        cpu=this_cpu().name,
-        noisy=timings.noisy,
-        models=tuple(
-            _row(name, each, timings, baselines[each.batch], precisions.get(name), method)
-            for name, each in subjects.items()
-        ),
+    rows = (
+        _row(name, each, timings, baselines[each.batch], precisions.get(name), method)
+        for name, each in subjects.items()
     )
-    return result, timings
+    return _result(machine, timings, rows), timings
+
+
+def _result(machine: Machine, timings: Timings, rows: Iterable[TimedModel]) -> Benchmark:
+    return Benchmark(
+        models=tuple(rows), cpu=machine.cpu.name, noisy=timings.noisy, on=host_of(machine)
+    )
 
 
 def _row(

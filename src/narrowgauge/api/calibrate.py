@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from narrowgauge import formats
-from narrowgauge.calibration import cache_keys, device, torch_module, workload
+from narrowgauge.calibration import agreement, cache_keys, device, torch_module, workload
 from narrowgauge.calibration.destination import (
     Destination,
     folder_for,
@@ -23,7 +23,7 @@ from narrowgauge.calibration.sources import open_source
 from narrowgauge.configuration import CalibratorConfiguration
 from narrowgauge.data.shapes import ShapeSpec, parse_shapes
 from narrowgauge.errors import OptionError
-from narrowgauge.execution.client import Client
+from narrowgauge.execution.machine import HERE, machine_in
 from narrowgauge.execution.run_folder import DEFAULT_LIMIT, RunFolder, chosen_path
 from narrowgauge.execution.spreading import join_cluster
 from narrowgauge.execution.timing_inputs import inputs_to_time
@@ -39,11 +39,11 @@ from narrowgauge.options.declared import (
     split_checker_options,
 )
 from narrowgauge.options.folders import find_folder, holds_arrays, refuse_for_file
+from narrowgauge.options.machine import opens_machine
 from narrowgauge.options.request import Request, bytes_in
 from narrowgauge.options.runtime import choose_runtime
 from narrowgauge.options.samples import Data
 from narrowgauge.platforms.choice import choose_platform, saturates, with_io_type
-from narrowgauge.platforms.cpu import this_cpu
 from narrowgauge.progress import Progress
 from narrowgauge.quantize.plan import sha256_of
 from narrowgauge.report.calibration import CalibrationResult
@@ -59,6 +59,7 @@ class _Options(
     pass
 
 
+@opens_machine
 def calibrate(
     model: PathLike | CalibratorConfiguration | torch_module.Module | None = None,
     data: Data | None = None,
@@ -145,18 +146,22 @@ def calibrate(
         output, output_dir = folder_for(str(name), output, output_dir) / path.name, None
     target = _settle_output(path, output, output_dir, given)
     runtime, load_options = choose_runtime(path, **picked(RuntimeOptions, given))
-    table = choose_platform(platform, runtime.name, this_cpu(), load_options.device)
+    machine = machine_in(given)
+    table = choose_platform(
+        platform, runtime.name, machine.cpu, load_options.device, machine.address
+    )
     table = with_io_type(table, io_type)
-    if search and saturates(this_cpu(), table):
-        table = replace(table, saturates=True)  # whatever the platform, accuracy is scored here
+    if search and any(saturates(each.cpu, table) for each in (HERE, machine)):
+        table = replace(table, saturates=True)  # whatever the platform, these score the accuracy
     if request.standard_operators:
         table = table.with_standard_operators()
     device.check_options(request, table, format_of(target))
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
         # Without a search no candidate has another to take its place, so isolation gains nothing.
-        client = Client(runtime.name, isolate and search, request.candidate_timeout)
-        stack.enter_context(closing(client))
+        how = runtime.name, isolate and search, request.candidate_timeout
+        client = stack.enter_context(closing(machine.client(*how)))
+        local = stack.enter_context(closing(HERE.client(*how))) if client.is_remote else None
         cluster = join_cluster(stack, scheduler)
         with shown.step("Reading the model"):
             source = open_source(
@@ -168,24 +173,29 @@ def calibrate(
             )
             device.check_operators(source, table)
             digest = sha256_of(*source.files)
-            reference = client.session(path, load_options, trusted=True)
-            client.load(reference)
-        shapes = parse_shapes(request.shape, reference.inputs)
+            deployed = client.session(path, load_options, trusted=True)
+            client.load(deployed)
+        shapes = parse_shapes(request.shape, deployed.inputs)
         if job is None:
             assert data is not None
-            samples = workload.from_data(stack, data, validation, name, reference, shapes, given)
+            samples = workload.from_data(stack, data, validation, name, deployed, shapes, given)
         else:
-            samples = workload.from_config(stack, job, reference, given)
+            samples = workload.from_config(stack, job, deployed, given)
         destination = Destination.checked(target, [*source.files, *samples.files], whole)
+        twin = local and agreement.local_twin(local, deployed, samples.calibration)
+        reference, home = (twin, HERE) if twin else (deployed, machine)
+        setting = cache_keys.setting_of(home, home.runtime(runtime.name), reference.options)
         runner = TrialRunner(
             source,
             digest,
+            machine,
             runtime,
+            deployed,
             reference,
             scratch,
             inputs_to_time(reference, samples.calibration, shapes, request.batch_size),
             request.timing_iterations,
-            cache_keys.model_cache(folder, digest, source, runtime, load_options),
+            cache_keys.model_cache(folder, (digest, source.format, source.rewrites), setting),
             cluster,
         )
         if search and table.is_this_machine and request.objective == "latency":
@@ -196,7 +206,7 @@ def calibrate(
             from narrowgauge.calibration.evidence import report_calibration
             from narrowgauge.comparison.sides import Side
 
-            original = Side(str(name), path, runtime, load_options)
+            original = Side(str(name), path, runtime, load_options, machine)
             report_calibration(page, result, run.outcome, original, shapes, shown)
         return result
 

@@ -14,6 +14,7 @@ from narrowgauge.comparison.sides import Side
 from narrowgauge.comparison.times import conversion_ms, timed_side_by_side
 from narrowgauge.data.shapes import ShapeSpec, parse_shapes
 from narrowgauge.errors import OptionError
+from narrowgauge.execution.machine import machine_in
 from narrowgauge.execution.timing_inputs import inputs_to_time
 from narrowgauge.files import PathLike, locate
 from narrowgauge.invocation import flags_of
@@ -37,6 +38,7 @@ from narrowgauge.options.folders import (
     refuse_for_file,
     refuse_for_folder,
 )
+from narrowgauge.options.machine import host_of, opens_machine
 from narrowgauge.options.metrics import PREVIEW, open_gate
 from narrowgauge.options.runtime import choose_runtime, runtimes_for
 from narrowgauge.options.samples import Data, open_samples
@@ -55,6 +57,7 @@ class CompareOptions(DataOptions, MetricOptions, GenerationOptions, RuntimeOptio
     pass
 
 
+@opens_machine
 def compare(
     float_model: PathLike,
     other_model: PathLike,
@@ -173,6 +176,7 @@ def compare(
         layer_samples=len(chosen),
         holds_for=holds_for,
         notes=(*notes, *_notes(study, timings.noisy)),
+        on=host_of(reference.machine),
     )
     if page:
         latencies = {"Float": timings["float"].runs, other.path.name: timings["other"].runs}
@@ -210,7 +214,11 @@ def _sides(
         float_runtime = wanted
     ours = choose_runtime(paths[0], **picked(RuntimeOptions, {**options, "runtime": float_runtime}))
     theirs = choose_runtime(paths[1], **picked(RuntimeOptions, {**options, "weights": None}))
-    return Side(os.fspath(first), paths[0], *ours), Side(os.fspath(second), paths[1], *theirs)
+    machine = machine_in(options)
+    return (
+        Side(os.fspath(first), paths[0], *ours, machine),
+        Side(os.fspath(second), paths[1], *theirs, machine),
+    )
 
 
 def _described(side: Side, timing: Timing, kernels: Sequence[Kernel]) -> ComparedModel:
@@ -232,7 +240,8 @@ def _next_command(
 ) -> str:
     """Calibrate anew where the model is worse or no faster. Otherwise time it properly."""
     if not poor and all(each.kind == "sound" for each in findings):
-        flags = flags_of({key: given.get(key) for key in ("runtime", "device", "threads", "shape")})
+        shared = ("runtime", "device", "threads", "shape", "on")
+        flags = flags_of({key: given.get(key) for key in shared})
         return shlex.join(["narrowgauge", "benchmark", reference.name, other.name, *flags])
     data = given["data"] if isinstance(given["data"], str | os.PathLike) else "PATH"
     able = other.runtime.name in runtimes_for(formats.detect(reference.path))

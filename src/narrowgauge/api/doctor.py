@@ -1,12 +1,12 @@
 """`doctor`: what this machine can run, and what to install for more."""
 
-import platform
 from importlib.metadata import packages_distributions
 from importlib.util import find_spec
 
 from narrowgauge import __version__, runtimes
 from narrowgauge.errors import MissingExtraError
-from narrowgauge.platforms.cpu import this_cpu, usable_cores
+from narrowgauge.execution.machine import Machine, machine_in
+from narrowgauge.options.machine import host_of, opens_machine
 from narrowgauge.report.doctor import (
     CpuReport,
     DeviceReport,
@@ -25,30 +25,33 @@ _FOR_A_GPU = {
 }
 
 
-def doctor() -> Diagnosis:
-    """List the runtimes, their devices and the CPU's features, with what to install for more."""
-    cpu = this_cpu()
-    reports, advice = [], []
-    for name in runtimes.RUNTIMES:
-        report, tip = _examine(name)
-        reports.append(report)
-        advice += [tip] if tip else []
-    if cpu.architecture == "x86_64" and "vnni" not in cpu.features:
+@opens_machine
+def doctor(*, on: str | None = None) -> Diagnosis:
+    """List the runtimes, their devices and the CPU's features, with what to install for more.
+
+    `on` names another machine to examine, as `ssh://[user@]host[:port]`.
+    """
+    machine = machine_in({"on": on})
+    cpu, examined = machine.cpu, [_examine(machine, name) for name in runtimes.RUNTIMES]
+    advice = [tip for _, tip in examined if tip]
+    is_known = not machine.system.get("lacks")  # NumPy tells the features
+    if is_known and cpu.architecture == "x86_64" and "vnni" not in cpu.features:
         advice.append(
             "This CPU has no VNNI: INT8 gains less here, and full 8-bit weights can saturate."
         )
     return Diagnosis(
         version=__version__,
-        python=platform.python_version(),
-        system=f"{platform.system()} {platform.release()}",
+        python=machine.system["python"],
+        system=machine.system["system"],
         cpu=CpuReport(
             name=cpu.name,
             architecture=cpu.architecture,
-            cores=usable_cores(),
+            cores=machine.cores,
             features=tuple(sorted(cpu.features)),
         ),
-        runtimes=tuple(reports),
-        advice=(*advice, *_overlaps()),
+        runtimes=tuple(report for report, _ in examined),
+        advice=(*dict.fromkeys(advice), *([] if on else _overlaps())),
+        on=host_of(machine),
     )
 
 
@@ -63,10 +66,10 @@ def _overlaps() -> list[str]:
     ]
 
 
-def _examine(name: str) -> tuple[RuntimeReport, str | None]:
+def _examine(machine: Machine, name: str) -> tuple[RuntimeReport, str | None]:
     formats = runtimes.entry(name).formats
     try:
-        runtime = runtimes.get(name)
+        runtime = machine.runtime(name)
     except MissingExtraError as error:
         return RuntimeReport(name=name, installed=False, formats=formats), str(error)
     devices = tuple(DeviceReport(**vars(each)) for each in runtime.devices())
@@ -82,7 +85,7 @@ def _examine(name: str) -> tuple[RuntimeReport, str | None]:
             for device, why in unavailable_devices(runtime).items()
         ),
     )
-    if any(each.kind == "gpu" for each in devices):
+    if machine.address or any(each.kind == "gpu" for each in devices):
         return report, None
     if any(each.name == "cuda" for each in report.unavailable_devices):
         return report, f"For CUDA, install NVIDIA's driver, and the libraries with: {_CUDA}"

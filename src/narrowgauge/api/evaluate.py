@@ -12,6 +12,7 @@ import numpy as np
 from narrowgauge.data.dataset import Dataset
 from narrowgauge.errors import DataError, OptionError
 from narrowgauge.execution.client import Client
+from narrowgauge.execution.machine import machine_in
 from narrowgauge.execution.spreading import join_cluster, spread
 from narrowgauge.files import PathLike, locate
 from narrowgauge.measure.inference import Runnable, infer
@@ -28,6 +29,7 @@ from narrowgauge.options.declared import (
     split_checker_options,
 )
 from narrowgauge.options.folders import find_folder, holds_arrays
+from narrowgauge.options.machine import host_of, opens_machine
 from narrowgauge.options.metrics import PREVIEW, metrics_to_report
 from narrowgauge.options.runtime import choose_runtime
 from narrowgauge.options.samples import Data, open_samples
@@ -53,6 +55,7 @@ class _Loaded(NamedTuple):
     session: Runnable
 
 
+@opens_machine
 def evaluate(
     model: PathLike | None = None,
     data: Data | None = None,
@@ -92,6 +95,7 @@ def evaluate(
         },
         passed=all(check.met for run in runs for check in run.references),
         runs=runs,
+        on=host_of(machine_in(options)),
     )
     if page:
         page.write(result, Evidence(galleries=galleries or ()))

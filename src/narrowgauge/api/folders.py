@@ -32,6 +32,7 @@ from narrowgauge.formats.folder_source import FolderSource
 from narrowgauge.measure import divergence
 from narrowgauge.measure.gate import judge
 from narrowgauge.options.folders import GenerativeModel, refuse_for_folder
+from narrowgauge.options.machine import host_of
 from narrowgauge.options.request import Request
 from narrowgauge.progress import Progress
 from narrowgauge.quantize.folder_plan import FolderPlan
@@ -94,11 +95,12 @@ def calibrate_folder(
             )
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
-        client = Client(model.runtime.name, isolate, request.candidate_timeout)
-        stack.enter_context(closing(client))
+        how = model.runtime.name, isolate, request.candidate_timeout
+        client = stack.enter_context(closing(model.machine.client(*how)))
+        local = stack.enter_context(closing(Client(*how))) if client.is_remote else None
         runner = PassageRunner(model, shown, request.timing_iterations)
         trials = FolderTrials(runner, client, scratch, runs, request.standard_operators)
-        run = FolderCalibration(trials, request, started, corpus, others)
+        run = FolderCalibration(trials, request, started, corpus, others, local)
         question = request.as_recorded(), run.gate.limits, [e.name for e in run.gate.metrics]
         lengths = run.timed_request.prompt_length, run.timed_request.reply_length
         identities = [each.fingerprint for each in (others or corpus).passages]
@@ -136,7 +138,7 @@ def evaluate_folder(
     model = GenerativeModel(name, source, given)
     corpus, runner = model.read(data), PassageRunner(model, shown)
     metrics = model.scored_metrics(corpus)
-    with closing(Client(model.runtime.name, isolated=False)) as client:
+    with closing(model.machine.client(model.runtime.name, isolated=False)) as client:
         loaded = [model.load(client)]
         passages = runner.with_replies(corpus.passages, lambda: loaded, _NOWHERE)
         found = generation.as_float(passages)
@@ -171,7 +173,7 @@ def compare_folders(
     corpus, runner = first.read(data), PassageRunner(first, shown)
     with ExitStack() as stack:
         ours, theirs = (
-            stack.enter_context(closing(Client(each.runtime.name, isolated=False)))
+            stack.enter_context(closing(each.machine.client(each.runtime.name, isolated=False)))
             for each in (first, second)
         )
         reference = first.load(ours, trusted=True)
@@ -224,6 +226,7 @@ def compare_folders(
         holds_for=generation.holds_for(first, passages),
         generation=generation.generation_of(request, timed, checks),
         notes=(scoring.NOISY,) * timed.timings.noisy,
+        on=host_of(first.machine),
     )
 
 

@@ -18,6 +18,7 @@ from narrowgauge.options.declared import (
     positive,
     refuse_unknown,
 )
+from narrowgauge.options.machine import host_of, opens_machine
 from narrowgauge.options.samples import Data, open_samples
 from narrowgauge.progress import Progress
 from narrowgauge.report.hints import Run, SavedOutput
@@ -27,6 +28,7 @@ class RunOptions(RuntimeOptions, DataOptions, total=False):
     pass
 
 
+@opens_machine
 def run(
     model: PathLike,
     data: Data,
@@ -53,14 +55,14 @@ def run(
     shapes = parse_shapes(shape, graph.inputs) or None
     with scratch_folder() as scratch:
         hinted = deploy(path, graph, context, picked(RuntimeOptions, options), scratch)
-        session = hinted.deployment.load()
+        session = hinted.load()
         archive, names = OutputArchive(scratch), []
         reading = picked(DataOptions, options)
         with open_samples(data, graph.inputs, model, shapes, graph.outputs, **reading) as samples:
             sources = [path, *samples.files]
             check_output(saved, sources)
             kernels = (
-                hinted.deployment.profile(batches(samples, graph.inputs)[0], runs=1)
+                hinted.profile(batches(samples, graph.inputs)[0], runs=1)
                 if hinted.has_hints
                 else []
             )
@@ -84,4 +86,5 @@ def run(
         samples=len(names),
         sample_names=tuple(names),
         hints=outcomes,
+        on=host_of(hinted.machine),
     )

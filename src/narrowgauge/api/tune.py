@@ -11,10 +11,12 @@ from narrowgauge.benchmarking.subject import speedup_of
 from narrowgauge.benchmarking.tuner import Deployer, Search
 from narrowgauge.data.shapes import ShapeSpec, parse_shapes
 from narrowgauge.errors import OptionError
+from narrowgauge.execution.machine import machine_in
 from narrowgauge.execution.timing_inputs import timing_feeds
 from narrowgauge.files import PathLike, check_output, locate, scratch_folder
 from narrowgauge.formats.detection import SUFFIXES
 from narrowgauge.options.declared import RuntimeOptions, picked, refuse_unknown
+from narrowgauge.options.machine import host_of, opens_machine
 from narrowgauge.options.runtime import choose_runtime
 from narrowgauge.options.samples import Data
 from narrowgauge.progress import Progress
@@ -22,6 +24,7 @@ from narrowgauge.report.tuning import Tuning
 from narrowgauge.tuning.context import GraphContext
 
 
+@opens_machine
 def tune(
     model: PathLike,
     output: PathLike,
@@ -54,9 +57,9 @@ def tune(
     parallel = check_objective(objective) == "throughput"
     with scratch_folder() as scratch:
         deployer = Deployer(path, graph, given, feeds, parallel, scratch)
-        found = Search(deployer, check_seconds(seconds), shown.note).run(default)
+        found = Search(deployer, check_seconds(seconds), shown.note, machine_in(given)).run(default)
         with deployer.deployed(found.context) as hinted:
-            kernels = hinted.deployment.profile(feeds[0], runs=1) if hinted.has_hints else []
+            kernels = hinted.profile(feeds[0], runs=1) if hinted.has_hints else []
             outcomes = hinted.outcomes(kernels)
     found.context.save(saved)
     return Tuning(
@@ -72,4 +75,5 @@ def tune(
         speedup=speedup_of(found.speedup) if found.speedup else None,
         trials=tuple(found.trials),
         hints=outcomes,
+        on=host_of(hinted.machine),
     )

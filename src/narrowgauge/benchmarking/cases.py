@@ -12,6 +12,7 @@ from narrowgauge import formats, runtimes
 from narrowgauge.data.samples import Samples
 from narrowgauge.data.shapes import Shapes, ShapeSpec
 from narrowgauge.errors import OptionError
+from narrowgauge.execution.machine import machine_in
 from narrowgauge.execution.timing_inputs import SampleOpener
 from narrowgauge.files import PathLike, locate
 from narrowgauge.graph import Port
@@ -133,7 +134,7 @@ def _job_samples(
 def _runtimes(case: Case, names: Sequence[str]) -> Sequence[str | None]:
     able = runtimes_for(formats.detect(case.model))
     if "all" in names:
-        return [name for name in able if runtimes.installed(name)] or able[:1]
+        return [name for name in able if machine_in(case.options).has_runtime(name)] or able[:1]
     if not names:
         return [case.options.get("runtime")]
     return [name for name in names if name in able] or names[:1]  # which is then refused

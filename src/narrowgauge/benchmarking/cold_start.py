@@ -3,10 +3,6 @@
 In the caller's process, an earlier model would have warmed the runtime and grown the heap.
 """
 
-import json
-import os
-import pickle
-import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,11 +10,10 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, Protocol
 
-import psutil
-
-import narrowgauge
 from narrowgauge import runtimes
 from narrowgauge.errors import ModelError
+from narrowgauge.execution.machine import Machine
+from narrowgauge.execution.process import RuntimeLostError
 from narrowgauge.graph.tensor import Array
 
 _MEGABYTE = 2**20
@@ -33,46 +28,33 @@ class Loadable(Protocol):
 
 
 def cold_start(
-    deployment: Loadable, name: str, inputs: Mapping[str, Array], scratch: Path
+    machine: Machine, deployment: Loadable, name: str, inputs: Mapping[str, Array]
 ) -> tuple[float, float, float]:
     """Milliseconds to load and to run once, and the megabytes that doing so took at its peak."""
-    figures = scratch / "cold_start.json"
-    search = [str(Path(narrowgauge.__file__).parents[1]), os.environ.get("PYTHONPATH")]
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", __name__, str(figures)],
-        input=pickle.dumps((deployment, inputs), protocol=5),  # which reads arrays with no copy
-        capture_output=True,
-        check=False,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, search))},
-    )
-    if done.returncode:
-        last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise ModelError(
-            f"{deployment.runtime} crashed on {name} "
-            f"({last or f'status {done.returncode}'}). Try another --runtime."
-        )
-    load, first, memory = json.loads(figures.read_text())
-    return load, first, memory
+    try:
+        return machine.call_afresh(_measured, deployment, inputs)
+    except RuntimeLostError as cause:
+        raise ModelError(f"{cause} It was running {name}. Try another --runtime.") from None
 
 
-def _measure(figures: Path) -> None:
-    deployment, inputs = pickle.load(sys.stdin.buffer)
+def _measured(deployment: Loadable, inputs: Mapping[str, Array]) -> tuple[float, float, float]:
     runtimes.get(deployment.runtime)
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak, on Linux
-    idle = psutil.Process().memory_info().rss
+    idle = _peak_bytes()
     start = perf_counter()
     session = deployment.load()
     loaded = perf_counter()
     session.run(inputs)
     ran = perf_counter()
     session.run(inputs)  # a runtime may plan its memory from the first run
-    memory = max(0, _peak_bytes() - idle) / _MEGABYTE
-    figures.write_text(json.dumps([(loaded - start) * 1000, (ran - loaded) * 1000, memory]))
+    return (loaded - start) * 1000, (ran - loaded) * 1000, max(0, _peak_bytes() - idle) / _MEGABYTE
 
 
 def _peak_bytes() -> int:
     if sys.platform == "win32":
+        import psutil
+
         return psutil.Process().memory_info().peak_wset
     with suppress(OSError, StopIteration):  # on Linux, getrusage keeps the parent's peak
         lines = Path("/proc/self/status").read_text().splitlines()
@@ -81,7 +63,3 @@ def _peak_bytes() -> int:
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else 1024 * peak
-
-
-if __name__ == "__main__":
-    _measure(Path(sys.argv[1]))

@@ -23,7 +23,7 @@ from narrowgauge.measure.generation import (
 from narrowgauge.measure.timing import Timings
 from narrowgauge.options.folders import GenerativeModel
 from narrowgauge.report.benchmark import LayerTime, TimedModel
-from narrowgauge.runtimes.contract import Kernel, LoadOptions, Session
+from narrowgauge.runtimes.contract import Kernel, LoadOptions, Runtime, Session
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,11 @@ class _Deployment:
     decoding: Decoding
     request: TimedRequest
 
-    def sessions(self) -> dict[str, Session]:
-        load = runtimes.get(self.runtime).load
-        return {role: load(file, self.options) for role, file in self.files.items()}
+    def sessions(self, runtime: Runtime) -> dict[str, Session]:
+        return {role: runtime.load(file, self.options) for role, file in self.files.items()}
 
     def load(self) -> "_FirstToken":
-        generator = Generator(self.sessions(), self.decoding)
+        generator = Generator(self.sessions(runtimes.get(self.runtime)), self.decoding)
         return _FirstToken(generator, self.request._replace(reply_length=1))
 
 
@@ -54,21 +53,27 @@ class _FirstToken:
         return answer_timed(self.generator, self.request)
 
 
+def _first_inputs(generator: Generator, request: TimedRequest) -> dict[str, Array]:
+    """The decoder's, for one token."""
+    generator.start(batch_of(request.prompt[:1]), generator.encode(request.source))
+    return generator.fed
+
+
 class FolderSubject:
     """A folder that is loaded, and has run once."""
 
-    def __init__(self, model: GenerativeModel, request: TimedRequest, scratch: Path) -> None:
+    def __init__(self, model: GenerativeModel, request: TimedRequest) -> None:
         source, self.model, self.request = model.source, model, request
         files = {role: source.root / name for role, name in source.layout.routes[0].items()}
         deployment = _Deployment(model.runtime.name, files, model.options, model.decoding, request)
-        sessions = deployment.sessions()
-        self.generator = Generator(sessions, model.decoding)
+        sessions = deployment.sessions(model.runtime)
+        self.generator = model.machine.make(Generator, sessions, model.decoding)
         self._settings = sessions[DECODER].settings
-        self.generator.start(batch_of(request.prompt[:1]), self.generator.encode(request.source))
+        fed = model.machine.call(_first_inputs, self.generator, request)
         self._kernels: Sequence[Kernel] = ()
         with suppress(ModelError):  # a model that cannot be profiled may still run
-            self._kernels = model.runtime.profile(files[DECODER], model.options, self.generator.fed)
-        self._cold = cold_start(deployment, model.name, {}, scratch)
+            self._kernels = model.runtime.profile(files[DECODER], model.options, fed)
+        self._cold = cold_start(model.machine, deployment, model.name, {})
 
     def row(
         self, name: str, timings: Timings, phases: Phases, percentile: float | None, profile: bool

@@ -12,13 +12,15 @@ from typing import TypeAlias
 from narrowgauge import formats
 from narrowgauge.data.shapes import fits
 from narrowgauge.errors import OptionError
+from narrowgauge.execution.machine import Machine, machine_in
 from narrowgauge.files import PathLike
 from narrowgauge.graph import Graph, Operator
 from narrowgauge.graph.cut import Cut, cut_operators
+from narrowgauge.graph.tensor import Array
 from narrowgauge.options.declared import RuntimeOptions, positive
 from narrowgauge.options.runtime import choose_runtime
 from narrowgauge.report.hints import HintOutcome
-from narrowgauge.runtimes.contract import Kernel, LoadOptions, Runtime
+from narrowgauge.runtimes.contract import Kernel, LoadOptions, Runtime, Session
 from narrowgauge.runtimes.deployment import Deployment, Part, Wiring
 from narrowgauge.runtimes.devices import find_device, require_device
 from narrowgauge.tuning.context import GraphContext
@@ -78,6 +80,7 @@ Hints: TypeAlias = GraphContext | GraphHints | PathLike
 class Hinted:
     """A model, ready to load under its hints."""
 
+    machine: Machine
     runtime: Runtime
     deployment: Deployment
     layers: Mapping[str, LayerHints]
@@ -87,6 +90,12 @@ class Hinted:
     @property
     def has_hints(self) -> bool:
         return any((h.target, h.method) != ("any", "default") for h in self.layers.values())
+
+    def load(self) -> Session:
+        return self.machine.load(self.deployment)
+
+    def profile(self, inputs: Mapping[str, Array], runs: int = 5) -> list[Kernel]:
+        return self.machine.call(Deployment.profile, self.deployment, inputs, runs)
 
     def outcomes(self, kernels: Sequence[Kernel]) -> tuple[HintOutcome, ...]:
         by_layer: dict[str, list[Kernel]] = defaultdict(list)
@@ -157,7 +166,7 @@ def deploy(
         for target, device in named.items()
         if find_device(runtime, target, load.gpu_extensions)
     }
-    return Hinted(runtime, deployment, layers, granted)
+    return Hinted(machine_in(options), runtime, deployment, layers, granted)
 
 
 def _device(runtime: Runtime, target: str, load: LoadOptions) -> str:

@@ -11,7 +11,8 @@ from narrowgauge.benchmarking.cold_start import cold_start
 from narrowgauge.benchmarking.hinting import deploy, insist
 from narrowgauge.data.shapes import Shapes, batch_size, fits, parse_shapes
 from narrowgauge.errors import DataError, ModelError, OptionError
-from narrowgauge.execution.timing_inputs import runner_for, shapes_of, timing_feeds
+from narrowgauge.execution.timed_work import requests_for, runner_for
+from narrowgauge.execution.timing_inputs import shapes_of, timing_feeds
 from narrowgauge.graph import Port
 from narrowgauge.measure.timing import Ratio, Runner, Timing, runs_per_second
 from narrowgauge.report.benchmark import Latency, Speedup
@@ -42,16 +43,19 @@ class Subject:
         self.shapes = shapes_of(self.feeds[0])
         self.batch = case.batch or _batch_of(graph.inputs, self.shapes)
         self.hinted = deploy(case.model, graph, context, case.options, scratch, self.shapes)
+        self._machine = self.hinted.machine
         self._rebatched = any(not fits(self.shapes[port.name], port) for port in graph.inputs)
         self._load()
         self.kernels = self._profile()
         self.outcomes = self.hinted.outcomes(self.kernels)
         insist(self.outcomes, strict)
-        self.cold = cold_start(self.hinted.deployment, case.model.name, self.feeds[0], scratch)
+        self.cold = cold_start(
+            self._machine, self.hinted.deployment, case.model.name, self.feeds[0]
+        )
 
     @property
     def runner(self) -> Runner:
-        return runner_for(self.session, self.feeds)
+        return self._machine.make(runner_for, self.session, self.feeds)
 
     @property
     def device(self) -> str:
@@ -71,18 +75,18 @@ class Subject:
         default = self.hinted.runtime.default_precision(device)
         if default == "float32":
             return None
-        return default, runner_for(self.hinted.deployment.at_default_precision().load(), self.feeds)
+        session = self._machine.load(self.hinted.deployment.at_default_precision())
+        return default, self._machine.make(runner_for, session, self.feeds)
 
     def throughput(self, requests: int, seconds: float) -> float:
-        sessions = [self.session, *(self.session.fork() for _ in range(requests - 1))]
-        runners = [runner_for(each, self.feeds) for each in sessions]
-        return self.batch * runs_per_second(runners, seconds)
+        runners = self._machine.make(requests_for, self.session, self.feeds, requests)
+        return self.batch * self._machine.call(runs_per_second, runners, seconds)
 
     def _load(self) -> None:
         fixed = f"{self.case.model.name} has a fixed batch size and cannot take {self.batch}"
         fix = "Export it with an open batch axis."
         try:
-            self.session = self.hinted.deployment.load()
+            self.session = self.hinted.load()
             outputs = self.session.run(self.feeds[0])
         except ModelError as cause:
             if self._rebatched:
@@ -93,7 +97,7 @@ class Subject:
 
     def _profile(self) -> Sequence[Kernel]:
         try:
-            return self.hinted.deployment.profile(self.feeds[0])
+            return self.hinted.profile(self.feeds[0])
         except ModelError as error:
             if self.hinted.has_hints:
                 raise

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from narrowgauge import runtimes
 from narrowgauge.benchmarking.hinting import Hinted, deploy
 from narrowgauge.errors import ModelError
-from narrowgauge.execution.timing_inputs import Feed, runner_for, shapes_of
+from narrowgauge.execution.machine import HERE, Machine, machine_in
+from narrowgauge.execution.timed_work import requests_for, runner_for
+from narrowgauge.execution.timing_inputs import Feed, shapes_of
 from narrowgauge.graph import Graph
 from narrowgauge.graph.tensor import Array
-from narrowgauge.measure.timing import Ratio, Runner, in_parallel, time_interleaved, time_once
+from narrowgauge.measure.timing import Ratio, Runner, first_times, in_parallel, time_interleaved
 from narrowgauge.options.declared import RuntimeOptions
 from narrowgauge.options.runtime import runtimes_for
-from narrowgauge.platforms.cpu import usable_cores
 from narrowgauge.report.tuning import Trial
 from narrowgauge.tuning.context import GraphContext
 from narrowgauge.tuning.resolution import is_convolution
@@ -56,7 +56,8 @@ class Deployer:
         self._model, self._graph, self._options = model, graph, options
         self._feeds, self._parallel, self._scratch = feeds, parallel, scratch
         self.layers = [each.name for each in graph.operators]
-        self.runs_each = _RUNS_FOR_EACH_CORE * usable_cores() if parallel else 1
+        self._machine = machine_in(options)
+        self.runs_each = _RUNS_FOR_EACH_CORE * self._machine.cores if parallel else 1
 
     @contextmanager
     def deployed(self, context: GraphContext) -> Iterator[Hinted]:
@@ -67,39 +68,37 @@ class Deployer:
     @contextmanager
     def load(self, context: GraphContext) -> Iterator[Loaded]:
         with self.deployed(context) as hinted:
-            session = hinted.deployment.load()
+            session, make = hinted.load(), self._machine.make
             outputs = [session.run(feed) for feed in self._feeds]
-            if not self._parallel:
-                yield Loaded(runner_for(session, self._feeds), outputs)
-                return
-            sessions = [session, *(session.fork() for _ in range((context.streams or 1) - 1))]
-            requests = [runner_for(each, self._feeds) for each in sessions]
-            with in_parallel(requests, self.runs_each) as burst:
-                yield Loaded(burst, outputs)
+            if self._parallel:
+                requests = make(requests_for, session, self._feeds, context.streams or 1)
+                yield Loaded(make(in_parallel, requests, self.runs_each), outputs)
+            else:
+                yield Loaded(make(runner_for, session, self._feeds), outputs)
 
     def settings(self, context: GraphContext) -> Sequence[Sequence[dict[str, Any]]]:
         """Groups of alternatives, each a change to the context's runtime, threads or streams.
 
         Threads come first: a runtime that defaults to one would lose to any other.
         """
-        cores = self._options.get("threads") or usable_cores()
+        cores = self._options.get("threads") or self._machine.cores
         counts = sorted({cores, max(1, cores // 2), max(1, cores // 4), 1}, reverse=True)
         with self.deployed(context) as hinted:
-            usual = hinted.deployment.load().settings.threads
+            usual = hinted.load().settings.threads
         threads = [{"threads": n} for n in counts if n != usual and context.threads is None]
         streams = [{"threads": cores, "streams": each} for each in counts if each > 1]
         others = [
             {"runtime": name}
             for name in runtimes_for(self._graph.format)
-            if name != context.runtime and runtimes.installed(name)
+            if name != context.runtime and self._machine.has_runtime(name)
         ]
         # Extensions and device names belong to one runtime.
-        tied = any(value for key, value in self._options.items() if key != "threads")
+        tied = any(value for key, value in self._options.items() if key not in ("threads", "on"))
         return [threads, streams if self._parallel else [], [] if tied else others]
 
     def devices(self, context: GraphContext) -> Sequence[str]:
         """Those besides the one where the model runs by default."""
-        available = runtimes.get(context.runtime or "").devices()
+        available = self._machine.runtime(context.runtime or "").devices()
         own = "cpu" if context.hints.target == "any" else context.hints.target
         return [each.name for each in available if each.name != own]
 
@@ -107,7 +106,7 @@ class Deployer:
         """For `default` and each method, the milliseconds of the layers where it took effect."""
         convolutions = {each.name for each in self._graph.operators if is_convolution(each)}
         times = {}
-        for method in ("default", *runtimes.get(context.runtime or "").methods):
+        for method in ("default", *self._machine.runtime(context.runtime or "").methods):
             uniform = copy.deepcopy(context)
             uniform.hints.convolution_method = method
             try:
@@ -118,7 +117,7 @@ class Deployer:
 
     def _layer_times(self, context: GraphContext, layers: set[str]) -> dict[str, float]:
         with self.deployed(context) as hinted:
-            kernels = hinted.deployment.profile(self._feeds[0], runs=3)
+            kernels = hinted.profile(self._feeds[0], runs=3)
             missed = {each.layer for each in hinted.outcomes(kernels) if each.status != "applied"}
         totals: dict[str, float] = defaultdict(float)
         for kernel in kernels:
@@ -137,8 +136,15 @@ class Outcome:
 
 
 class Search:
-    def __init__(self, deployer: Deployer, seconds: float, note: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        deployer: Deployer,
+        seconds: float,
+        note: Callable[[str], None],
+        machine: Machine = HERE,
+    ) -> None:
         self._deployer, self._seconds, self._note = deployer, seconds, note
+        self._machine = machine
         self._trials: list[Trial] = []
 
     def run(self, default: GraphContext) -> Outcome:
@@ -159,7 +165,7 @@ class Search:
             runners = {
                 k: stack.enter_context(self._deployer.load(v)).runner for k, v in contexts.items()
             }
-            timings = time_interleaved(runners, self._seconds * len(runners))
+            timings = self._machine.call(time_interleaved, runners, self._seconds * len(runners))
         before = timings["default"].median_ms
         if best is default or not (ratio := timings.ratio("tuned", "default")).faster:
             return Outcome(default, None, before, before, self._trials)
@@ -179,10 +185,11 @@ class Search:
                 if differing := _first_difference(self._reference, challenger.outputs):
                     return Trial(choice=choice, outcome="outputs differ", reason=differing)
                 runners = {"best": holder.runner, "new": challenger.runner}
-                held, new = (min(time_once(each), time_once(each)) for each in runners.values())
+                held, new = self._machine.call(first_times, list(runners.values()))
                 if new > _HOPELESS * held:
                     return Trial(choice=choice, outcome="no gain", speedup=held / new)
-                ratio = time_interleaved(runners, 2 * self._seconds).ratio("new", "best")
+                timings = self._machine.call(time_interleaved, runners, 2 * self._seconds)
+                ratio = timings.ratio("new", "best")
         except ModelError as error:
             return Trial(choice=choice, outcome="cannot run", reason=str(error))
         return Trial(

@@ -8,29 +8,26 @@ from typing import Any
 from narrowgauge.calibration.workload import Workload
 from narrowgauge.data.dataset import Dataset, hash_arrays
 from narrowgauge.data.images import ImageSamples
+from narrowgauge.execution.machine import Machine
 from narrowgauge.execution.run_folder import Cache, RunFolder, key_of, own_code
 from narrowgauge.measure.gate import Gate
 from narrowgauge.measure.metric import Preview
 from narrowgauge.measure.paired import LARGEST_KEPT, ScoreCaches
-from narrowgauge.platforms.cpu import this_cpu, usable_cores
 from narrowgauge.quantize.plan import sha256_of
-from narrowgauge.quantize.source import Source
 from narrowgauge.runtimes.contract import LoadOptions, Runtime
 
 
-def model_cache(
-    folder: RunFolder, model_sha256: str, source: Source, runtime: Runtime, options: LoadOptions
-) -> Cache:
-    """For all that this code learns of this model, on this runtime and CPU."""
-    if folder.path is None:
-        return Cache(folder, None)
+def model_cache(folder: RunFolder, model: object, setting: object) -> Cache:
+    """For all that this code learns of a model, in one setting."""
+    code = folder.path and (own_code(), version("numpy"))  # which takes time
+    return folder.cache(code, model, setting)
+
+
+def setting_of(machine: Machine, runtime: Runtime, options: LoadOptions) -> tuple[object, ...]:
+    """All but the model that results and times depend on."""
     libraries = [sha256_of(each) for each in (*options.extensions, *options.gpu_extensions)]
-    return folder.cache(
-        (own_code(), version("numpy")),
-        (model_sha256, source.format, source.rewrites),
-        (runtime.name, runtime.version, options.device, libraries),
-        (this_cpu(), options.threads or usable_cores()),
-    )
+    own = runtime.name, runtime.version, options.device, libraries
+    return own, machine.identity(options.threads)
 
 
 def statistics_cache(cache: Cache, workload: Workload, indices: Sequence[int]) -> Cache:

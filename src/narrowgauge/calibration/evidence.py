@@ -53,7 +53,9 @@ def _evidence(
     progress: Progress,
 ) -> Evidence:
     path, samples, split = Path(outcome.delivered or ""), outcome.workload.checking, outcome.split
-    other = Side(path.name, path, reference.runtime, replace(reference.options, weights=None))
+    other = replace(
+        reference, name=path.name, path=path, options=replace(reference.options, weights=None)
+    )
     among, indices = "held-out samples", list(split.holdout[:_MOST_SEARCHED_FOR_CHANGES])
     if not indices:
         among, indices = "samples", spread(len(samples), _MOST_WITHOUT_A_HOLDOUT)

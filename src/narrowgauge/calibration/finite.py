@@ -26,7 +26,7 @@ _NAMES_SHOWN = 3
 
 def require_finite(runner: TrialRunner, path: Path, plan: Plan, samples: Iterable[Sample]) -> None:
     """Raise unless the model in `path` runs, and is finite wherever the float model is."""
-    with runner.written(path) as session:
+    with runner.written(path, runner.deployed) as session:
         for sample in samples:
             try:
                 ((_, outputs),) = infer(session, [sample])

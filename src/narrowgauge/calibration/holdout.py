@@ -104,7 +104,7 @@ class HoldoutValidator:
         if alpha is None or self.is_too_slow(checked):
             return checked
         self.note_use()
-        sizes = runner.cache.within(digest, self.coverage.batches, self.coverage.size)
+        sizes = runner.deployed_cache.within(digest, self.coverage.batches, self.coverage.size)
         probed = sizes.within([each.inputs for each in self.coverage.probes])
         batches, holds_for = probed.once("batches", lambda: self.coverage.of_candidate(session()))
         passes = [self._scored(checked, digest, session, size, alpha) for size in batches or [None]]
@@ -116,7 +116,7 @@ class HoldoutValidator:
             error = self.holdout.gate.error
             notes += probed.within(self.holdout.gate.error.names).once(
                 "sizes",
-                lambda: larger_size_notes(runner.reference, session(), self.coverage.probes, error),
+                lambda: larger_size_notes(runner.deployed, session(), self.coverage.probes, error),
             )
         return replace(worst, holds_for=holds_for, notes=tuple(notes))
 

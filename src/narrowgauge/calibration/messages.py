@@ -163,10 +163,12 @@ def notes(result: CalibrationResult, out_of_time: bool, noisy: bool) -> list[str
             f"such as {result.unreached[0]}. They got only what needs no statistics, and the "
             "verdict may not hold for inputs that reach them."
         )
-    if result.speedup is None and result.setting.platform != "host":
+    is_at_hand = result.on or result.setting.platform == "host"
+    if result.speedup is None and not is_at_hand:
         found.append(
             f"Latency was not measured, because {result.setting.platform} is not this machine. "
-            "--export-finalists writes candidates for `narrowgauge benchmark` to time there."
+            "--on calibrates on a device that has SSH. For any other, --export-finalists writes "
+            "candidates to time there."
         )
     if written and result.default_precision_latency_ms is not None:
         found.append(IN_F32)
@@ -176,7 +178,7 @@ def notes(result: CalibrationResult, out_of_time: bool, noisy: bool) -> list[str
         if layer.work_share and layer.precision in _INTEGER
         if layer.executed not in (None, "int8")
     ]
-    if written and demoted and result.setting.platform == "host":
+    if written and demoted and is_at_hand:
         found.append(
             f"The runtime executed {len(demoted)} of the INT8 layers in float, such as "
             f"{demoted[0]}."
@@ -230,6 +232,21 @@ def left_over(paths: Sequence[Path]) -> list[str]:
     verb, it = ("are", "them") if len(paths) > 1 else ("is", "it")
     note = f"{subject} {verb} from an earlier run. This run did not write, check or remove {it}."
     return [note] if paths else []
+
+
+def division(result: CalibrationResult, has_twin: bool, scored_there: bool) -> list[str]:
+    """Of work that a device had to do, where this machine would have been quicker."""
+    if result.on is None or (has_twin and not scored_there):
+        return []
+    if has_twin:
+        return [
+            f"Candidates' errors differ between this machine and {result.on.address}, so the "
+            "search scored them there."
+        ]
+    return [
+        f"This machine does not run the float model as {result.on.address} does, so the "
+        "statistics and the search's scores were taken there too."
+    ]
 
 
 def losses(messages: Sequence[str]) -> list[str]:

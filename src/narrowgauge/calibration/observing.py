@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-import numpy as np
-
+from narrowgauge.calibration.agreement import agree
 from narrowgauge.calibration.runner import TrialRunner
 from narrowgauge.data.samples import Sample, Samples
 from narrowgauge.errors import ModelError
@@ -17,7 +16,6 @@ from narrowgauge.execution.spreading import spread
 from narrowgauge.execution.tasks import Control, Observation, bare, in_groups
 from narrowgauge.graph import Kind
 from narrowgauge.measure.inference import Runnable
-from narrowgauge.measure.output_error import powers, sqnr
 from narrowgauge.progress import Progress
 from narrowgauge.quantize.network import QUANTIZED
 from narrowgauge.quantize.source import Source
@@ -31,8 +29,6 @@ _SAME_DB = 25
 """Rewrites are exact, but a float16 model's own rounding is this loud at worst."""
 _SAME_DB_IF_ROUNDED = 10
 """A probe splits up a partly quantized model's kernels, which then round at other places."""
-_BLANK = 1e-6
-"""A sigmoid near 0 is this coarse, and a detector that finds nothing gives nothing else."""
 _COPY = "prepared copy"
 _SECONDS_BETWEEN_SAVES = 20
 _LARGE_SAMPLE = 500_000
@@ -141,25 +137,14 @@ class Collector:
             found = Control.of(probe, expected.sample, names)
         network = self.runner.source.network
         rounds = network.rounded or any(each.obstacle == QUANTIZED for each in network.layers)
-        if _agree(found, expected, _SAME_DB_IF_ROUNDED if rounds else _SAME_DB):
+        if agree(found, expected, _SAME_DB_IF_ROUNDED if rounds else _SAME_DB):
             return
-        if _agree(Control.of(probe, expected.sample, names), found, _SAME_DB):
+        if agree(Control.of(probe, expected.sample, names), found, _SAME_DB):
             raise our_fault(model, _COPY, "it gives other outputs, before any quantization.")
         raise ModelError(
             f"{model} gave different outputs for one sample on two runs, before any quantization. "
             "If it has random operators (dropout, say), export it in evaluation mode."
         )
-
-
-def _agree(found: Control, expected: Control, decibels: float) -> bool:
-    if sqnr(*powers(expected.sample, found.outputs, expected.outputs)) >= decibels:
-        return True
-    pairs = ((found.outputs[name], array) for name, array in expected.outputs.items())
-    return all(
-        ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=_BLANK)
-        for ours, theirs in pairs
-        if isinstance(theirs, np.ndarray) and theirs.dtype.kind in "biuf"
-    )
 
 
 def _counted(samples: Iterable[Sample], advance: Callable[[], None]) -> Iterator[Sample]:

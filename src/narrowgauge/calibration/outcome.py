@@ -19,9 +19,9 @@ from narrowgauge.calibration.split import Split
 from narrowgauge.calibration.workload import Workload
 from narrowgauge.data.streams import state_ports
 from narrowgauge.errors import ModelError
+from narrowgauge.options.machine import host_of
 from narrowgauge.options.request import Request
 from narrowgauge.passes.restructuring import SKIP_PADDING
-from narrowgauge.platforms.cpu import this_cpu
 from narrowgauge.report.calibration import CalibrationResult, Reuse, SampleCounts, Setting, Verdict
 from narrowgauge.runtimes.contract import Kernel
 from narrowgauge.search.moves import Planning
@@ -99,6 +99,7 @@ class Outcome:
             holdout_used_before=bool(self.holdout and self.holdout.used_before),
             **(self._deliver(verdict, planning, checked) if checked else {}),
             **known,
+            on=host_of(self.runner.machine),
             seconds=time.monotonic() - self.started,
         )
         out_of_time = self._ran_out_of_time(result, search)
@@ -137,6 +138,7 @@ class Outcome:
             *messages.notes(result, out_of_time, noisy),
             *([messages.STATE] if result.output and self._has_unchecked_state else ()),
             *(messages.signature_notes(runner.source) if result.output else ()),
+            *messages.division(result, runner.has_twin, runner.scored_on_device),
             *messages.losses(runner.losses),
             *(runner.cluster.notes if runner.cluster else ()),
             *messages.history(result, self.holdout.other_uses if self.holdout else 0),
@@ -205,9 +207,9 @@ class Outcome:
             narrowgauge=__version__,
             runtime=runner.runtime.name,
             runtime_version=runner.runtime.version,
-            device=runner.reference.settings.device,
-            threads=runner.reference.settings.threads,
-            cpu=this_cpu().name,
+            device=runner.deployed.settings.device,
+            threads=runner.deployed.settings.threads,
+            cpu=runner.machine.cpu.name,
             platform=platform,
             objective=request.objective,
             strict=request.strict,

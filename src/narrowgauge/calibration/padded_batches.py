@@ -39,7 +39,7 @@ def skipping_padding(runner: TrialRunner, progress: Progress) -> TrialRunner:
         progress.step("Timing the model without its padding"),
         runner.probe((), source, as_deployed=True) as (session, _),
     ):
-        expected, found = runner.reference.run(inputs), session.run(inputs)
+        expected, found = runner.deployed.run(inputs), session.run(inputs)
         if all(_agree(inputs, row, found, expected) for row in range(len(attention_mask(inputs)))):  # type: ignore[arg-type]
             timings = runner.recorded_timings(
                 SKIP_PADDING, lambda: runner.time({"packed": session})

@@ -46,6 +46,7 @@ ON_REQUEST: list[type[StructuralMove]] = [prune.Prune, MergeTokens, Resize]
 
 _ROOM = 0.5
 """With no more of its limits spent, a model could do less work."""
+_PACED = 4
 
 
 class Calibration:
@@ -102,6 +103,10 @@ class Calibration:
             start = time.monotonic()
             preview = list(infer(runner.reference, samples.read(self._split.search[:PREVIEW])))
             seconds_each = (time.monotonic() - start) / len(preview)
+            if runner.has_twin and request.time_budget:  # the holdout goes at the device's pace
+                few, start = [each for each, _ in preview[:_PACED]], time.monotonic()
+                list(infer(runner.deployed, few))
+                seconds_each = (time.monotonic() - start) / len(few)
             gate = self._workload.gate_for(preview)
             search_split, holdout = (
                 stack.enter_context(closing(each)) for each in self._paired(gate, preview)
@@ -208,19 +213,22 @@ class Calibration:
     def _paired(self, gate: Gate, preview: Preview) -> list[PairedSet]:
         """The search samples and the holdout."""
         runner, samples, split = self._runner, self._workload.checking, self._split
-        reference, batch_size = runner.for_samples(runner.reference), self._request.batch_size or 1
+        batch_size = self._request.batch_size or 1
         return [
             PairedSet(
                 samples,
                 indices,
-                reference,
+                runner.for_samples(reference),
                 gate,
-                cache_keys.score_caches(runner.cache, samples, indices, gate, preview, batch_size),
+                cache_keys.score_caches(cache, samples, indices, gate, preview, batch_size),
                 batch_size,
                 keeps_outputs=groups is None,
                 groups=groups,
             )
-            for indices, groups in ((split.search, None), (split.holdout, split.holdout_groups))
+            for indices, groups, reference, cache in (
+                (split.search, None, runner.reference, runner.cache),
+                (split.holdout, split.holdout_groups, runner.deployed, runner.deployed_cache),
+            )
         ]
 
     def _score_float(self, samples: PairedSet, limits: Sequence[float]) -> None:

@@ -11,9 +11,11 @@ from statistics import geometric_mean
 from typing import TYPE_CHECKING
 
 from narrowgauge import formats
+from narrowgauge.calibration.cache_keys import setting_of
 from narrowgauge.calibration.destination import size_of
 from narrowgauge.errors import OptionError
 from narrowgauge.execution.client import Client, WorkerSession
+from narrowgauge.execution.machine import Machine
 from narrowgauge.execution.run_folder import Cache
 from narrowgauge.execution.spreading import spread
 from narrowgauge.execution.worker import return_freed_memory
@@ -52,15 +54,22 @@ _LONGEST_RUN_OFF = 20.0
 class TrialRunner:
     source: Source
     model_sha256: str
+    machine: Machine
     runtime: Runtime
+    deployed: WorkerSession
+    """The float model on that machine, where candidates are timed and the holdout is scored."""
     reference: WorkerSession
+    """The same, or its twin on this machine, for statistics and the search's scores."""
     scratch: Path
     timed_inputs: Mapping[str, Array]
     iterations: int | None
     cache: Cache
+    """For what is learned where `reference` is."""
     cluster: "Cluster | None"
     losses: list[str] = field(default_factory=list)
     """A message for each candidate that crashed or hung the runtime."""
+    scored_on_device: bool = False
+    """Some candidates' errors were of another size on the twin's machine."""
     _built: dict[str, Path] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -69,6 +78,17 @@ class TrialRunner:
     @property
     def model(self) -> Path:
         return self.reference.model
+
+    @property
+    def has_twin(self) -> bool:
+        return self.reference is not self.deployed
+
+    @cached_property
+    def deployed_cache(self) -> Cache:
+        """For what is learned where `deployed` is."""
+        if not self.has_twin:
+            return self.cache
+        return self.cache.within(setting_of(self.machine, self.runtime, self._options))
 
     @property
     def float_size(self) -> int:
@@ -104,14 +124,15 @@ class TrialRunner:
         """Of the Plan's files, in bytes."""
         return self.cache.within(plan.digest()).once("size", lambda: size_of(self.build(plan)))
 
-    def load(self, plan: Plan) -> WorkerSession:
-        path = self.build(plan)
+    def load(self, plan: Plan, beside: WorkerSession | None = None) -> WorkerSession:
+        """Where `deployed` is, or beside another session."""
+        path, beside = self.build(plan), beside or self.deployed
         _free_own_memory()
-        options = replace(self._options, weights=None)
+        options = replace(beside.options, weights=None)
         if plan.platform in (litert.MICRO.name, litert.ETHOS_U.name):
             # The reference kernels round as a microcontroller does, and XNNPACK's do not.
             options = replace(options, methods={"": "direct"})
-        return self._client.session(path, options)
+        return beside.client.session(path, options)
 
     def for_samples(self, session: WorkerSession) -> Runnable:
         """On the cluster, if there is one."""
@@ -126,12 +147,13 @@ class TrialRunner:
             ports = (source or self.source).write_probe(tensors, path)
         _free_own_memory()
         watched = frozenset(ports.values()) - {port.name for port in self.reference.outputs}
-        options = replace(self._options, weights=None, lean=not as_deployed, fleeting=watched)
-        session = self._client.session(path, options, trusted=source in (None, self.source))
+        beside = self.deployed if as_deployed else self.reference
+        options = replace(beside.options, weights=None, lean=not as_deployed, fleeting=watched)
+        session = beside.client.session(path, options, trusted=source in (None, self.source))
         try:
             yield session, ports
         finally:
-            self._client.unload(session)
+            beside.client.unload(session)
         shutil.rmtree(path.parent, ignore_errors=True)
 
     def part(
@@ -150,9 +172,9 @@ class TrialRunner:
     def set_reference_aside(self, for_good: bool = False) -> None:
         """Free the float model's memory, unless it is small and would soon be loaded again."""
         if for_good or self.float_size > _LARGE_MODEL:
-            for session in (self.reference, *self._default_precision.values()):
-                self._client.unload(session)
-        self._client.tidy()
+            for session in (self.reference, self.deployed, *self._default_precision.values()):
+                session.client.unload(session)
+        self.reference.client.tidy()
 
     def profile(self, path: Path | None, runs: int = 5) -> Sequence[Kernel]:
         """None stands for the float model."""
@@ -162,20 +184,20 @@ class TrialRunner:
         return self._client.profile(path or self.model, options, self.timed_inputs, runs)
 
     @contextmanager
-    def written(self, path: Path) -> Iterator[WorkerSession]:
+    def written(self, path: Path, beside: WorkerSession) -> Iterator[WorkerSession]:
         """A session on a written model, which holds its file no longer than this."""
-        session = self._client.session(path, replace(self._options, weights=None))
+        session = beside.client.session(path, replace(beside.options, weights=None))
         try:
             yield session
         finally:
-            self._client.unload(session)
+            beside.client.unload(session)
 
     def original(self) -> Graph:
         """The user's file, as `inspect` shows it."""
         return formats.load(self.model, self._options.weights)
 
     def time(self, sessions: Mapping[str, WorkerSession], effort: float = 1.0) -> Timings:
-        everything = {FLOAT: self.reference, **self._default_precision, **sessions}
+        everything = {FLOAT: self.deployed, **self._default_precision, **sessions}
         seconds = effort * _SECONDS_EACH * len(everything)
         return self._client.time(everything, self.timed_inputs, seconds, self.iterations)
 
@@ -191,15 +213,15 @@ class TrialRunner:
 
     @property
     def _client(self) -> Client:
-        return self.reference.client
+        return self.deployed.client
 
     @property
     def _options(self) -> LoadOptions:
-        return self.reference.options
+        return self.deployed.options
 
     @cached_property
     def _timing_cache(self) -> Cache:
-        return self.cache.within(self.timed_inputs, self.iterations)
+        return self.deployed_cache.within(self.timed_inputs, self.iterations)
 
     @cached_property
     def _default_precision(self) -> dict[str, WorkerSession]:

@@ -6,8 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
+from narrowgauge.calibration.agreement import errors_agree
 from narrowgauge.calibration.runner import TrialRunner, speedups_of
 from narrowgauge.errors import DataError, ModelError
+from narrowgauge.execution.client import WorkerSession
 from narrowgauge.execution.process import RuntimeLostError
 from narrowgauge.measure.inference import Runnable
 from narrowgauge.measure.output_error import mean_error
@@ -50,6 +52,8 @@ class MeasuredTrials:
         self._times: dict[Recipe | None, LayerTimes] = {}
         self._speedup: dict[Recipe, float] = {}
         self._assessed = 0
+        self._differs: dict[object, bool] = {}
+        """For each kind of Plan, whether a probe showed that it must be scored on the device."""
         self.note = progress.note
 
     def costs(self, recipes: Sequence[Recipe]) -> list[Cost | TrialFailedError]:
@@ -162,23 +166,39 @@ class MeasuredTrials:
                     return {}
 
     def _scored(self, plan: Plan, count: int, advance: Callable[[], None]) -> Scores:
-        digest = plan.digest()
-        if digest not in self._scores:
+        runner = self._runner
+        kind = plan.activation_type, frozenset(each.precision for each in plan.layers.values())
+        if runner.has_twin and kind not in self._differs:
+            here, there = (
+                mean_error(self._scored_beside(each, plan, PROXY_SAMPLES, lambda: None).errors)
+                for each in (runner.reference, runner.deployed)
+            )
+            self._differs[kind] = not errors_agree(here, there)
+            runner.scored_on_device |= self._differs[kind]
+        beside = runner.deployed if self._differs.get(kind) else runner.reference
+        return self._scored_beside(beside, plan, count, advance)
+
+    def _scored_beside(
+        self, beside: WorkerSession, plan: Plan, count: int, advance: Callable[[], None]
+    ) -> Scores:
+        runner, digest = self._runner, plan.digest()
+        name = digest if beside is runner.reference else f"{digest} {runner.deployed_cache.key}"
+        if name not in self._scores:
             # A scale that is found on each run spans the batch, so the largest is the worst.
             dynamic = any(each.precision is Precision.DYNAMIC for each in plan.layers.values())
             batch = self._largest_batch if dynamic else None
-            self._scores[digest] = self._samples.new_scores(digest, batch)
-        scores = self._scores[digest]
+            self._scores[name] = self._samples.new_scores(name, batch)
+        scores = self._scores[name]
         with self._trial(digest):
-            self._samples.extend(scores, lambda: self._session(digest, plan), count, advance)
+            self._samples.extend(scores, lambda: self._session(name, plan, beside), count, advance)
         return scores
 
-    def _session(self, digest: str, plan: Plan) -> Runnable:
+    def _session(self, name: str, plan: Plan, beside: WorkerSession) -> Runnable:
         self._check_time()
-        if digest not in self._loaded:
+        if name not in self._loaded:
             self._loaded.clear()
-            self._loaded[digest] = self._runner.for_samples(self._runner.load(plan))
-        return self._loaded[digest]
+            self._loaded[name] = self._runner.for_samples(self._runner.load(plan, beside))
+        return self._loaded[name]
 
     @contextmanager
     def _trial(self, digest: str) -> Iterator[None]:

@@ -179,9 +179,17 @@ def tune(
     print(json_text(result) if json else show_tuning(result))
 
 
-def doctor(json: Json = False) -> None:
+def doctor(
+    on: Annotated[
+        str | None,
+        option(
+            "--on", help="Examine another machine: ssh://[user@]host[:port].", metavar="ADDRESS"
+        ),
+    ] = None,
+    json: Json = False,
+) -> None:
     """List runtimes, devices and CPU features, and what to install for more."""
     from narrowgauge.report.doctor import show_diagnosis
 
-    result = narrowgauge.doctor()
+    result = narrowgauge.doctor(on=on)
     print(json_text(result) if json else show_diagnosis(result))

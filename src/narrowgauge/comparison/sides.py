@@ -9,6 +9,7 @@ from tempfile import mkdtemp
 import numpy as np
 
 from narrowgauge.comparison.structure import Structure, has_scale
+from narrowgauge.execution.machine import HERE, Machine
 from narrowgauge.formats.cutter import Cutter, open_cutter
 from narrowgauge.graph import Tensor
 from narrowgauge.graph.cut import Cut
@@ -25,6 +26,7 @@ class Side:
     path: Path
     runtime: Runtime
     options: LoadOptions
+    machine: Machine = HERE
 
     @cached_property
     def session(self) -> Session:

@@ -4,14 +4,14 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 from narrowgauge.comparison.ports import Twin
 from narrowgauge.comparison.sides import Side
 from narrowgauge.comparison.structure import PRODUCTS, Structure
+from narrowgauge.execution.timed_work import runner_for
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.timing import Timings, time_interleaved, time_once
-from narrowgauge.runtimes.contract import Kernel, to_time
+from narrowgauge.runtimes.contract import Kernel
 from narrowgauge.runtimes.integer_ports import as_stored
 
 _RUNS, _LEAST_SECONDS, _MOST_SECONDS = 400, 0.1, 2.0
@@ -25,12 +25,13 @@ def timed_side_by_side(
 ) -> Timings:
     """Under the names `float` and `other`."""
     stored = as_stored(other.session.inputs, twin.feed(inputs))
+    machine = reference.machine
     runners = {
-        "float": partial(to_time(reference.session), inputs),
-        "other": partial(to_time(other.session), stored),
+        "float": machine.make(runner_for, reference.session, [inputs]),
+        "other": machine.make(runner_for, other.session, [stored]),
     }
-    seconds = _RUNS * time_once(runners["float"]) / 1000
-    return time_interleaved(runners, min(max(seconds, _LEAST_SECONDS), _MOST_SECONDS))
+    seconds = _RUNS * machine.call(time_once, runners["float"]) / 1000
+    return machine.call(time_interleaved, runners, min(max(seconds, _LEAST_SECONDS), _MOST_SECONDS))
 
 
 @dataclass

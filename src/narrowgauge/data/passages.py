@@ -33,13 +33,23 @@ class Recording:
 
 
 @dataclass(frozen=True)
+class ReadRecording:
+    """A Recording as it is sent to a device, which can read no audio."""
+
+    features: Array
+
+    def read(self) -> Array:
+        return self.features
+
+
+@dataclass(frozen=True)
 class Passage:
     name: str
     prompt: Tokens
     """What the decoder is given."""
     reply: Tokens | None
     """The tokens that are scored. None until the float model has given its own."""
-    source: Tokens | Recording | None = None
+    source: Tokens | Recording | ReadRecording | None = None
     """What the encoder is given."""
     transcript: str | None = None
     document: str = ""

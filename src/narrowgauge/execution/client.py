@@ -1,36 +1,59 @@
-"""Loading, running and timing models, in this process or isolated from it."""
+"""Loading, running and timing models: in this process, in a child, or on a device."""
 
 import itertools
 import math
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
+from narrowgauge.data.samples import Sample
 from narrowgauge.execution.process import RuntimeLostError, WorkerProcess
+from narrowgauge.execution.tasks import bare
 from narrowgauge.execution.worker import Description, Worker
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.inference import Outputs, Spread, batches_of, fixed_batch
 from narrowgauge.measure.timing import Timings
 from narrowgauge.runtimes.contract import Kernel, LoadOptions, Session, Settings
+from narrowgauge.runtimes.deployment import Deployment
 
 T = TypeVar("T")
 
 _LEAST_PATIENCE = 60.0
 _TIMES_THE_FLOAT_MODEL = 30
+_GROUP_SAMPLES, _GROUP_BYTES, _GROUP_SECONDS = 32, 2**22, 1.0
+"""The most that one message to a device holds, and the time that it may take there."""
+
+_numbers = itertools.count()
+
+
+class SessionNumber(int):
+    """A device's worker can tell from these which sessions a request needs."""
+
+
+class DeviceWorker(Protocol):
+    """One that many clients share, and that itself restores the sessions that it loses."""
+
+    def call(self, method: str, arguments: tuple[Any, ...], patience: float) -> Any: ...
 
 
 class Client:
     """After a crash it starts afresh, and each session is loaded again when it is next used."""
 
-    def __init__(self, runtime: str, isolated: bool, timeout: float | None = None) -> None:
-        self.runtime = runtime
-        self._worker = Worker(runtime) if not isolated else WorkerProcess(runtime)
+    def __init__(
+        self,
+        runtime: str,
+        isolated: bool,
+        timeout: float | None = None,
+        device: DeviceWorker | None = None,
+    ) -> None:
+        self.runtime, self.is_remote = runtime, device is not None
+        self._worker = device or (WorkerProcess(runtime) if isolated else Worker())
         self.timeout = timeout
         self._slowest_trusted = 0.0
-        self._numbers = itertools.count()
         self._loaded: dict[int, Description] = {}
         self._unwanted: list[int] = []
 
@@ -41,14 +64,19 @@ class Client:
 
     def session(self, model: Path, options: LoadOptions, trusted: bool = False) -> "WorkerSession":
         """A trusted model takes as long as it likes, and shows how long others may take."""
-        session = WorkerSession(self, next(self._numbers), model, options, trusted)
+        return self.deployed(Deployment.of(self.runtime, model, options), trusted)
+
+    def deployed(self, deployment: Deployment, trusted: bool = False) -> "WorkerSession":
+        """The same for a model that may be in several parts."""
+        kind = DeviceSession if self.is_remote else WorkerSession
+        session = kind(self, SessionNumber(next(_numbers)), deployment, trusted)
         weakref.finalize(session, self._unwanted.append, session.number)
         return session
 
     def load(self, session: "WorkerSession") -> Description:
         self.tidy()
         if session.number not in self._loaded:
-            arguments = session.number, session.model, session.options
+            arguments = session.number, session.deployment
             self._loaded[session.number] = self._call("load", arguments, session.trusted)
         return self._loaded[session.number]
 
@@ -59,8 +87,17 @@ class Client:
         outputs: dict[str, Array] = self._call(how, (session.number, inputs), session.trusted)
         return outputs
 
+    def infer(
+        self, session: "WorkerSession", samples: Sequence[Sample], batch_size: int
+    ) -> list[Outputs]:
+        self.load(session)
+        arguments = session.number, list(map(bare, samples)), batch_size
+        return cast(list[Outputs], self._call("infer", arguments, session.trusted))
+
     def apply(self, session: "WorkerSession", work: Callable[..., T], items: Iterable[Any]) -> T:
         """`work(session, items)` in the worker, for as long as it takes."""
+        if self.is_remote:  # a device lacks the code
+            return work(session, items)
         self.load(session)
         sent = items if isinstance(self._worker, Worker) else list(items)
         return cast(T, self._call("apply", (session.number, work, sent), more=math.inf))
@@ -92,7 +129,8 @@ class Client:
         self, model: Path, options: LoadOptions, inputs: Mapping[str, Array], runs: int
     ) -> Sequence[Kernel]:
         self.tidy()
-        kernels: Sequence[Kernel] = self._call("profile", (model, options, inputs, runs))
+        deployment = Deployment.of(self.runtime, model, options)
+        kernels: Sequence[Kernel] = self._call("profile", (deployment, inputs, runs))
         return kernels
 
     def time(
@@ -121,7 +159,7 @@ class Client:
         if isinstance(self._worker, WorkerProcess):
             self._worker.close()
         else:
-            self._worker.drop(self._loaded)
+            self._call("drop", (list(self._loaded),))
         self._loaded.clear()
 
     def _own(self, session: "WorkerSession") -> Session:
@@ -151,10 +189,11 @@ class WorkerSession:
     """It is loaded when it is needed."""
 
     def __init__(
-        self, client: Client, number: int, model: Path, options: LoadOptions, trusted: bool
+        self, client: Client, number: SessionNumber, deployment: Deployment, trusted: bool
     ) -> None:
         self.client, self.number, self.trusted = client, number, trusted
-        self.model, self.options = model, options
+        self.deployment = deployment
+        self.model, self.options = deployment.parts[0].model, deployment.parts[0].options
 
     @cached_property
     def _description(self) -> Description:
@@ -177,3 +216,24 @@ class WorkerSession:
 
     def resume(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self.client.run(self, inputs, "resume")
+
+    def fork(self) -> "WorkerSession":
+        return self.client.deployed(self.deployment, self.trusted)
+
+
+class DeviceSession(WorkerSession, Spread):
+    """Samples go to it several at a time, since a message may take longer than a run."""
+
+    def infer(self, samples: Iterable[Sample], batch_size: int) -> Iterator[tuple[Sample, Outputs]]:
+        batches, count = batches_of(samples, fixed_batch(self.inputs) or batch_size), 1
+        while group := list(itertools.chain.from_iterable(itertools.islice(batches, count))):
+            start = time.monotonic()
+            found = self.client.infer(self, group, batch_size)
+            arrays = (e for each in (*found, *(e.inputs for e in group)) for e in each.values())
+            fullness = max(
+                len(group) / _GROUP_SAMPLES,
+                sum(getattr(each, "nbytes", 0) for each in arrays) / _GROUP_BYTES,
+                (time.monotonic() - start) / _GROUP_SECONDS,
+            )
+            count = max(1, int(count / fullness))
+            yield from zip(group, found, strict=True)

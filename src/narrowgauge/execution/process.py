@@ -28,6 +28,21 @@ class RuntimeLostError(ModelError):
     """The runtime crashed or hung, and its sessions are gone."""
 
 
+def hung(runtime: str, patience: float) -> RuntimeLostError:
+    return RuntimeLostError(
+        f"{runtime} gave no answer for {patience:.0f} s and was stopped. "
+        "If it was only slow, raise --candidate-timeout."
+    )
+
+
+def crashed(runtime: str, status: int, last_words: str = "") -> RuntimeLostError:
+    """`status` is the process's own, or minus the signal that ended it."""
+    is_known = -status in signal.valid_signals()
+    how = signal.strsignal(-status) if is_known else last_words or f"exit status {status}"
+    memory = ", perhaps for want of memory" if status == -9 else ""
+    return RuntimeLostError(f"{runtime} crashed ({how}){memory}.")
+
+
 class WorkerProcess:
     def __init__(self, runtime: str) -> None:
         self._runtime = runtime
@@ -77,19 +92,13 @@ class WorkerProcess:
                 pipe.close()
 
     def _lost(self, patience: float) -> RuntimeLostError:
-        hung = self._seconds_left < 0
+        has_hung = self._seconds_left < 0
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(5)  # for its own exit status
         self.close()
-        if hung:
-            return RuntimeLostError(
-                f"{self._runtime} gave no answer for {patience:.0f} s and was stopped. "
-                "If it was only slow, raise --candidate-timeout."
-            )
-        status = self._child.returncode
-        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        memory = ", perhaps for want of memory" if status == -9 else ""
-        return RuntimeLostError(f"{self._runtime} crashed ({how}){memory}.")
+        if has_hung:
+            return hung(self._runtime, patience)
+        return crashed(self._runtime, self._child.returncode)
 
     def _watch(self) -> None:
         # Ticks are counted instead of reading a clock, so that a suspended job has not hung.

@@ -1,12 +1,13 @@
 """From `--scheduler` to sessions whose samples run on a cluster."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from narrowgauge import formats, runtimes
-from narrowgauge.errors import MissingExtraError
+from narrowgauge.errors import MissingExtraError, ModelError
 from narrowgauge.execution.client import WorkerSession
 
 if TYPE_CHECKING:
@@ -33,23 +34,30 @@ def spread(
     cluster: "Cluster", session: WorkerSession, compared: Sequence[str] = ()
 ) -> "SpreadSession":
     """The session on the cluster, with the files that its workers need."""
-    return cluster.spread(session, _files_of(session.model, session.options.weights), compared)
+    return cluster.spread(session, files_of(session.model, session.options.weights), compared)
 
 
-def _files_of(model: Path, weights: Path | None) -> dict[str, Path]:
-    """A model's files, by the names that they have from its folder."""
+def files_of(model: Path, weights: Path | None = None) -> dict[str, Path]:
+    """A model's files, by the names that they have from its folder. Any other file is alone."""
     files = {model.name: model}
-    found = formats.detect(model)
-    if found == "openvino":
-        weights = weights or model.with_suffix(".bin")
-        files |= {weights.name: weights} if weights.exists() else {}
-    elif found == "onnx":
-        from narrowgauge.formats.onnx.read import load_model
-        from narrowgauge.formats.onnx.weights import external_files
+    with suppress(ModelError):
+        found = formats.detect(model)
+        if found == "openvino":
+            weights = weights or model.with_suffix(".bin")
+            files[weights.name] = weights
+        elif found == "onnx":
+            files |= _external_files(model, model.stat().st_mtime_ns)
+    return {name: file for name, file in files.items() if file.exists()}
 
-        folder = model.parent.resolve()
-        links = {each.resolve(): each.name for each in folder.iterdir() if each.is_symlink()}
-        for file in (Path(each).resolve() for each in external_files(load_model(model))):
-            inside = file.relative_to(folder).as_posix() if file.is_relative_to(folder) else None
-            files[links.get(file) or inside or file.name] = file
+
+@lru_cache
+def _external_files(model: Path, modified: int) -> dict[str, Path]:
+    from narrowgauge.formats.onnx.read import load_model
+    from narrowgauge.formats.onnx.weights import external_files
+
+    folder, files = model.parent.resolve(), {}
+    links = {each.resolve(): each.name for each in folder.iterdir() if each.is_symlink()}
+    for file in (Path(each).resolve() for each in external_files(load_model(model))):
+        inside = file.relative_to(folder).as_posix() if file.is_relative_to(folder) else None
+        files[links.get(file) or inside or file.name] = file
     return files

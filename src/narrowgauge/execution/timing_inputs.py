@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from itertools import cycle, islice
 from typing import TypeAlias
 
@@ -17,8 +16,6 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Runnable, fixed_batch
 from narrowgauge.measure.open_axes import open_axes, takes, unpadded
 from narrowgauge.measure.outputs import attention_mask
-from narrowgauge.measure.timing import Runner
-from narrowgauge.runtimes.contract import Session, to_time
 from narrowgauge.runtimes.integer_ports import as_stored
 
 Feed: TypeAlias = dict[str, Array]
@@ -56,15 +53,6 @@ def batches(samples: Samples, ports: Sequence[Port], batch: int | None = None) -
 def shapes_of(feed: Mapping[str, Array]) -> Shapes:
     """The shapes that a timing holds for."""
     return {name: array.shape for name, array in feed.items()}
-
-
-def runner_for(session: Session, feeds: Sequence[Feed]) -> Runner:
-    """What the timer calls, for these feeds."""
-    run = to_time(session)
-    if len(feeds) == 1:
-        return partial(run, feeds[0])
-    upcoming = cycle(feeds)
-    return lambda: run(next(upcoming))
 
 
 def _stacked(rows: Sequence[Mapping[str, Array]], axes: Mapping[str, int]) -> Feed:

@@ -11,16 +11,17 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, BinaryIO
 
-from narrowgauge import runtimes
+from narrowgauge.data.samples import Sample
 from narrowgauge.errors import InternalError, ModelError, NarrowgaugeError
+from narrowgauge.execution.timed_work import runner_for
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
-from narrowgauge.measure.inference import resumed
-from narrowgauge.measure.timing import Runner, Timings, time_interleaved
-from narrowgauge.runtimes.contract import Kernel, LoadOptions, Session, Settings, to_time
+from narrowgauge.measure.inference import Outputs, infer, resumed
+from narrowgauge.measure.timing import Timings, time_interleaved
+from narrowgauge.runtimes.contract import Kernel, Session, Settings
+from narrowgauge.runtimes.deployment import Deployment
 
 Description = tuple[tuple[Port, ...], tuple[Port, ...], Settings]
 
@@ -30,13 +31,12 @@ _SECONDS_BETWEEN_SIGNS = 0.5
 
 
 class Worker:
-    def __init__(self, runtime: str, sign_of_life: Callable[[], None] = lambda: None) -> None:
-        self._runtime = runtimes.get(runtime)
-        self._sign_of_life = sign_of_life
+    def __init__(self, sign_of_life: Callable[[], None] = lambda: None) -> None:
+        self._send_sign, self._last_sign = sign_of_life, 0.0
         self.sessions: dict[int, Session] = {}
 
-    def load(self, number: int, model: Path, options: LoadOptions) -> Description:
-        session = self.sessions[number] = self._runtime.load(model, options)
+    def load(self, number: int, deployment: Deployment) -> Description:
+        session = self.sessions[number] = deployment.load()
         return_freed_memory()
         return session.inputs, session.outputs, session.settings
 
@@ -51,6 +51,13 @@ class Worker:
     def resume(self, number: int, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return resumed(self.sessions[number])(inputs)
 
+    def infer(self, number: int, samples: Sequence[Sample], batch_size: int) -> list[Outputs]:
+        found = []
+        for _, outputs in infer(self.sessions[number], samples, batch_size):
+            found.append(outputs)
+            self._sign_of_life()
+        return found
+
     def apply(self, number: int, work: Callable[[Session, Any], Any], argument: Any) -> Any:
         """Work that is better done here, since the session's outputs are too many to send."""
         return work(self.sessions[number], argument)
@@ -64,9 +71,9 @@ class Worker:
         return function(*arguments)
 
     def profile(
-        self, model: Path, options: LoadOptions, inputs: Mapping[str, Array], runs: int
+        self, deployment: Deployment, inputs: Mapping[str, Array], runs: int
     ) -> Sequence[Kernel]:
-        kernels = list(self._runtime.profile(model, options, inputs, runs))
+        kernels = deployment.profile(inputs, runs)
         return_freed_memory()
         return kernels
 
@@ -78,11 +85,26 @@ class Worker:
         iterations: int | None,
     ) -> Timings:
         """Every session and the clock are in this one process, so no time includes a message."""
-        runners: dict[str, Runner] = {
-            name: partial(to_time(self.sessions[number]), inputs)
-            for name, number in numbers.items()
-        }
+        runners = {name: runner_for(self.sessions[at], [inputs]) for name, at in numbers.items()}
         return time_interleaved(runners, seconds, iterations=iterations, advance=self._sign_of_life)
+
+    def _sign_of_life(self) -> None:
+        if time.monotonic() - self._last_sign > _SECONDS_BETWEEN_SIGNS:
+            self._last_sign = time.monotonic()
+            self._send_sign()
+
+
+def outcome(runtime: str, work: Callable[[], Any]) -> tuple[str, Any]:
+    """DONE with what the work gives, or FAILED with an error of our own."""
+    try:
+        return DONE, work()
+    except NarrowgaugeError as error:
+        return FAILED, error
+    except Exception as cause:
+        kind = ModelError if isinstance(cause, (MemoryError, OSError)) else InternalError
+        failure = kind(f"{runtime} failed: {type(cause).__name__}: {cause}.")
+        failure.__notes__ = [traceback.format_exc()]
+        return FAILED, failure
 
 
 def return_freed_memory() -> None:
@@ -104,26 +126,10 @@ def serve(runtime: str) -> None:
     os.dup2(2, 1)  # whatever a runtime prints must not mix with the answers
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(sys.stdin.buffer, requests), daemon=True).start()
-    last_sign = 0.0
-
-    def sign_of_life() -> None:
-        nonlocal last_sign
-        if time.monotonic() - last_sign > _SECONDS_BETWEEN_SIGNS:
-            last_sign = time.monotonic()
-            send(answers, (ALIVE, None))
-
-    worker = Worker(runtime, sign_of_life)
+    worker = Worker(partial(send, answers, (ALIVE, None)))
     while True:
         method, arguments = requests.get()
-        try:
-            answer = DONE, getattr(worker, method)(*arguments)
-        except NarrowgaugeError as error:
-            answer = FAILED, error
-        except Exception as cause:
-            kind = ModelError if isinstance(cause, MemoryError | OSError) else InternalError
-            failure = kind(f"{runtime} failed: {type(cause).__name__}: {cause}.")
-            failure.add_note(traceback.format_exc())
-            answer = FAILED, failure
+        answer = outcome(runtime, partial(getattr(worker, method), *arguments))
         try:
             send(answers, answer)
         except (OSError, MemoryError):  # the parent is gone, or will say that this process is

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowgauge.data.passages import Passage, Recording
+from narrowgauge.data.passages import Passage
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.generation import ENCODER, Generator, batch_of, source_of
 from narrowgauge.measure.inference import Outputs
@@ -114,7 +114,7 @@ def paired(models: Sequence[Generator], passages: Sequence[Passage]) -> list[Div
 
 
 def _heard(model: Generator, passage: Passage) -> tuple[int, ...]:
-    if not isinstance(passage.source, Recording):
+    if passage.source is None or isinstance(passage.source, tuple):
         return ()
     unsettled = replace(passage, prompt=model.decoding.start)
     return tuple(model.answered(unsettled, LONGEST_TRANSCRIPT)[1])

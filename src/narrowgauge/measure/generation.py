@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from narrowgauge.data.decoding import DETECTED, Decoding
-from narrowgauge.data.passages import Passage, Recording
+from narrowgauge.data.passages import Passage
 from narrowgauge.errors import ModelError
 from narrowgauge.graph.tensor import Array, Port
 from narrowgauge.measure.inference import Outputs, Runnable, resumed
@@ -152,9 +152,9 @@ def batch_of(tokens: Sequence[int]) -> Array:
 
 def source_of(passage: Passage) -> Array | None:
     """The encoder's input, as a batch of one."""
-    if isinstance(passage.source, Recording):
-        return passage.source.read()[None]
-    return None if passage.source is None else batch_of(passage.source)
+    if isinstance(passage.source, tuple):
+        return batch_of(passage.source)
+    return None if passage.source is None else passage.source.read()[None]
 
 
 class TimedRequest(NamedTuple):

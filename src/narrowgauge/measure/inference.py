@@ -46,7 +46,7 @@ def infer(
         yield from session.infer(samples, batch_size)
         return
     fixed = fixed_batch(session.inputs)
-    for batch in _batches(samples, fixed or batch_size):
+    for batch in batches_of(samples, fixed or batch_size):
         if batch[0].stream:
             yield from ((each, _streamed(session, each)) for each in batch)
             continue
@@ -113,7 +113,7 @@ def has_open_batch(ports: Sequence[Port]) -> bool:
     return all(port.shape[0] is None for port in ports if port.shape)
 
 
-def _batches(samples: Iterable[Sample], size: int) -> Iterator[list[Sample]]:
+def batches_of(samples: Iterable[Sample], size: int) -> Iterator[list[Sample]]:
     """Runs of at most `size` samples whose shapes agree."""
     for _, alike in groupby(samples, _shapes):
         while batch := list(islice(alike, size)):

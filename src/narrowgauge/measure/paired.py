@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 from narrowgauge.data.samples import Sample, Samples
 from narrowgauge.data.spool import GIB, NoRoomError, Slot, Spool
+from narrowgauge.errors import OptionError
 from narrowgauge.measure.gate import Gate
 from narrowgauge.measure.inference import Outputs, Runnable, infer
 from narrowgauge.measure.metric import Drop, Estimate, Metric
@@ -188,12 +189,11 @@ class PairedSet:
         while self.references_known < count and (row := self._trail.recall()):
             self._note_reference(*row)
             advance()
-        for _ in self._references(self.references_known, count):
-            advance()
-            if enough(self.references_known):
-                break
-        self._trail.save()
-        self._outputs.save()
+        with _saving(self._trail, self._outputs):
+            for _ in self._references(self.references_known, count):
+                advance()
+                if enough(self.references_known):
+                    break
 
     def extend(
         self,
@@ -218,16 +218,15 @@ class PairedSet:
                 waiting.append(outputs)
                 yield sample
 
-        for sample, outputs in _replayed(scores.outputs, session, samples(), scores.batch_size):
-            reference = waiting.popleft()
-            observed = [metric.observe(sample, outputs, reference) for metric in self.metrics]
-            scores.add(row := (observed, *self.gate.error.measure(sample, outputs, reference)))
-            scores.trail.add(row)
-            advance()
-            if enough(scores.count):
-                break
-        for trail in (self._trail, self._outputs, scores.trail, scores.outputs):
-            trail.save()
+        with _saving(self._trail, self._outputs, scores.trail, scores.outputs):
+            for sample, outputs in _replayed(scores.outputs, session, samples(), scores.batch_size):
+                reference = waiting.popleft()
+                observed = [metric.observe(sample, outputs, reference) for metric in self.metrics]
+                scores.add(row := (observed, *self.gate.error.measure(sample, outputs, reference)))
+                scores.trail.add(row)
+                advance()
+                if enough(scores.count):
+                    break
 
     def _references(self, start: int, stop: int) -> Iterator[tuple[Sample, Outputs]]:
         """Those samples with the float model's outputs. Earlier ones must have their records."""
@@ -260,6 +259,19 @@ class PairedSet:
         if at not in self._slots and not any(each.dtype.hasobject for each in outputs.values()):
             with suppress(NoRoomError):
                 self._slots[at] = {name: self._spool.put(outputs[name]) for name in outputs}
+
+
+@contextmanager
+def _saving(*trails: Trail) -> Iterator[None]:
+    """Also when the link to a device is lost, which is always between two batches."""
+    try:
+        yield
+    except OptionError:
+        for trail in trails:
+            trail.save()
+        raise
+    for trail in trails:
+        trail.save()
 
 
 def _replayed(

@@ -7,11 +7,11 @@ one median for each, and ratios are taken round by round.
 import gc
 import math
 import random
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import count
 from statistics import NormalDist, fmean, median
 from time import perf_counter
 
@@ -199,35 +199,33 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def first_times(runners: Sequence[Runner]) -> list[float]:
+    """For each, the milliseconds of the quicker of two runs."""
+    return [min(_time(each, 2)) for each in runners]
+
+
 def runs_per_second(requests: Sequence[Runner], seconds: float) -> float:
     """Each request runs in a thread of its own, again and again, for about `seconds`."""
-    with in_parallel(requests, _RUNS_IN_A_BURST * len(requests)) as burst:
-        start = perf_counter()
-        burst()
-        each = (perf_counter() - start) / (_RUNS_IN_A_BURST * len(requests))
+    few = _RUNS_IN_A_BURST * len(requests)
+    each = time_once(in_parallel(requests, few)) / 1000 / few
     total = max(_RUNS_IN_A_BURST, round(seconds / each / len(requests))) * len(requests)
-    with in_parallel(requests, total) as burst:
-        start = perf_counter()
-        burst()
-        return total / (perf_counter() - start)
+    return 1000 * total / time_once(in_parallel(requests, total))
 
 
-@contextmanager
-def in_parallel(requests: Sequence[Runner], total: int) -> Iterator[Runner]:
-    """Yield a runner that shares `total` runs among the requests, and waits for them."""
-    stopped = False
+def in_parallel(requests: Sequence[Runner], total: int) -> Runner:
+    """A runner that shares `total` runs among the requests, and waits for them."""
+    pool = ThreadPoolExecutor(len(requests))  # its threads end when the runner is let go
 
     def work(request: Runner, tickets: Iterator[int]) -> None:
-        while next(tickets) < total and not stopped:
+        for _ in tickets:
             request()
 
     def burst() -> None:
-        tickets = count()
-        for future in [pool.submit(work, request, tickets) for request in requests]:
-            future.result()
-
-    with ThreadPoolExecutor(len(requests)) as pool:
+        tickets = iter(range(total))
         try:
-            yield burst
+            for future in [pool.submit(work, request, tickets) for request in requests]:
+                future.result()
         finally:
-            stopped = True  # so that an interruption does not wait for the rest
+            deque(tickets, maxlen=0)  # so that an interruption leaves no more to do
+
+    return burst

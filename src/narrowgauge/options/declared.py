@@ -123,6 +123,10 @@ _Libraries: TypeAlias = PathLike | Sequence[PathLike] | None
 
 
 class LoadingOptions(TypedDict, total=False):
+    on: Annotated[
+        str | None,
+        Flag("Run and time models on another machine: ssh://[user@]host[:port].", "ADDRESS"),
+    ]
     device: Annotated[str | None, Flag(DEVICE_HELP, "NAME", "--device", "--target-devices", "-td")]
     weights: Annotated[
         PathLike | None, Flag("An IR's .bin, if it is not beside the .xml.", kind=Path)

@@ -24,6 +24,7 @@ from narrowgauge.data.text_corpus import TextReader
 from narrowgauge.errors import DataError, ModelError, OptionError
 from narrowgauge.execution.client import Client
 from narrowgauge.execution.generators import WorkerGenerator
+from narrowgauge.execution.machine import machine_in
 from narrowgauge.files import locate
 from narrowgauge.formats.folder import Layout, find_layout, lacking, names_in
 from narrowgauge.formats.folder_source import FolderSource
@@ -39,7 +40,7 @@ WINDOW, _TIMED_TOKENS, _TIMED_TRANSCRIPT = 256, 128, 32
 _CAUSAL = ("ForCausalLM", "LMHeadModel")
 _ALWAYS = (
     *("tokenizer", "max_length", "text_column", "labels", "label_column", "preprocess"),
-    *("runtime", "device", "threads", "cpu_extension", "gpu_extension"),
+    *("runtime", "device", "threads", "cpu_extension", "gpu_extension", "on"),
     *GenerationOptions.__annotations__,
 )
 
@@ -129,6 +130,7 @@ class GenerativeModel:
 
     def __post_init__(self) -> None:
         layout, root = self.source.layout, self.source.root
+        self.machine = machine_in(self.given)
         self.runtime, self.options = choose_runtime(
             root / layout.routes[0][DECODER], **picked(RuntimeOptions, self.given)
         )
@@ -157,6 +159,8 @@ class GenerativeModel:
         """Itself, or what has been written of it to another folder."""
         place, files = folder or self.source.root, route or self.source.layout.routes[0]
         options = replace(self.options, default_precision=default_precision)
+        if self.machine.address and not client.is_remote:
+            options = options.on_the_cpu()
         return WorkerGenerator(client, place, files, options, self.decoding, trusted)
 
     @cached_property

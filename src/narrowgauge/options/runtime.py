@@ -8,6 +8,7 @@ from typing import Unpack
 
 from narrowgauge import formats, runtimes
 from narrowgauge.errors import OptionError
+from narrowgauge.execution.machine import machine_in
 from narrowgauge.files import PathLike, locate
 from narrowgauge.options.declared import RuntimeOptions, positive
 from narrowgauge.runtimes.contract import LoadOptions, Runtime
@@ -18,7 +19,7 @@ from narrowgauge.runtimes.failures import libraries_beside
 def choose_runtime(model: Path, **options: Unpack[RuntimeOptions]) -> tuple[Runtime, LoadOptions]:
     """The runtime that was asked for, or else the format's own, and the options to load with."""
     found = formats.detect(model)
-    runtime = runtimes.get(_runtime_name(model, found, options.get("runtime")))
+    runtime = machine_in(options).runtime(_runtime_name(model, found, options.get("runtime")))
     weights = options.get("weights")
     if weights is not None and found != "openvino":
         raise OptionError(f"Only OpenVINO IR takes --weights, and {model} is not. Leave it out.")

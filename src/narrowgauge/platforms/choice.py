@@ -12,6 +12,7 @@ HOST = "host"
 
 _CPUS = {table.runtime: table for table in (onnxruntime.CPU, openvino.CPU, litert.CPU)}
 """Each runtime's table for x86 with VNNI."""
+_ARM_CPUS = _CPUS
 _OTHER_CPUS = _CPUS | {"litert": litert.UNTIMED_CPU}
 
 
@@ -34,16 +35,29 @@ _NAMED = {
 NAMES = (HOST, *_NAMED)
 
 
-def choose_platform(name: str | None, runtime: str, cpu: Cpu, device: str = "cpu") -> Platform:
-    """The table for --platform on this runtime; `host` is fitted to this CPU and device."""
+def choose_platform(
+    name: str | None, runtime: str, cpu: Cpu, device: str = "cpu", address: str | None = None
+) -> Platform:
+    """The table for --platform on this runtime. `host` is fitted to the CPU and the device.
+
+    With an `address` those are another machine's, which the platform must describe.
+    """
     wanted = (name or HOST).strip().lower().replace("_", "-")
-    if wanted == HOST and device == onnxruntime.TENSORRT.name:
-        return replace(onnxruntime.TENSORRT, name=HOST)  # its importer takes no uint8
-    if wanted == HOST:
-        table = _CPUS[runtime]
-        return replace(table, saturates=saturates(cpu, table))
-    if wanted not in _NAMED:
+    if wanted not in NAMES:
         raise OptionError(f"Unknown platform {name!r}. Use one of: {', '.join(NAMES)}.")
+    if wanted == HOST or address:
+        is_tensorrt = device == onnxruntime.TENSORRT.name  # whose importer takes no uint8
+        tables = _ARM_CPUS if cpu.architecture == "aarch64" else _CPUS
+        table = onnxruntime.TENSORRT if is_tensorrt else tables[runtime]
+        own = table.name if is_tensorrt else name_of(cpu)
+        is_older = (wanted, own) == ("x86-avx2", "x86-vnni")
+        if wanted not in (HOST, own) and not is_older:
+            raise OptionError(
+                f"{address} is {own}, not {wanted}. Leave out --platform: the device tells it."
+            )
+        called = wanted if is_older or not address else own
+        bounds = saturates(cpu, table) or (is_older and table.activation_type == "uint8")
+        return replace(table, name=called, saturates=bounds)
     named = _NAMED[wanted]
     if runtime not in named.tables:
         raise OptionError(
@@ -53,6 +67,12 @@ def choose_platform(name: str | None, runtime: str, cpu: Cpu, device: str = "cpu
     table = named.tables[runtime]
     changes = named.changes if table.activation_type == "uint8" else {}
     return replace(table, name=wanted, is_this_machine=False, **changes)
+
+
+def name_of(cpu: Cpu) -> str:
+    """The platform that it belongs to."""
+    x86 = "x86-vnni" if "vnni" in cpu.features else "x86-avx2"
+    return {"x86_64": x86, "aarch64": "arm64"}.get(cpu.architecture, HOST)
 
 
 def with_io_type(table: Platform, io_type: str | None) -> Platform:

@@ -12,9 +12,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
+import numpy as np
 
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 _NUMPY_FEATURES = {
@@ -52,7 +53,8 @@ def this_cpu() -> Cpu:
     """Asks the CPU itself where it can, since under an emulator /proc describes the host."""
     machine = platform.machine().lower()
     architecture = _ARCHITECTURES.get(machine, machine)
-    table = import_module("numpy._core._multiarray_umath").__cpu_features__
+    core = "core" if np.__version__.startswith("1.") else "_core"  # a device's may be old
+    table = import_module(f"numpy.{core}._multiarray_umath").__cpu_features__
     features = {name for key, name in _NUMPY_FEATURES.items() if table.get(key)}
     name = ""
     if architecture == "x86_64":
@@ -68,13 +70,21 @@ def this_cpu() -> Cpu:
 
 def usable_cores() -> int:
     """Physical cores, less those that affinity or a container's quota keeps from this process."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    limits = [_physical_cores() or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         limits.append(max(1, int(quota) // int(period)))
     return min(limits)
+
+
+def _physical_cores() -> int | None:
+    if find_spec("psutil"):  # a device lacks it
+        count: int | None = import_module("psutil").cpu_count(logical=False)
+        return count
+    siblings = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings_list")
+    return len({each.read_text() for each in siblings})
 
 
 def _ask_x86(cpuid: Cpuid, known: set[str]) -> tuple[str, set[str]]:

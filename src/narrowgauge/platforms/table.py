@@ -82,6 +82,7 @@ class Platform:
     integer_ports: bool = False
     """The model takes and gives integers, so its inputs and outputs need scales."""
     is_this_machine: bool = True
+    """Or the one that --on names. Candidates are then timed."""
     has_own_kernels: bool = False
     """Another runtime will run the file, so the profile here says nothing of its precisions."""
     rewrites: tuple[str, ...] = ()

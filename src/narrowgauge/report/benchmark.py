@@ -133,7 +133,7 @@ class Benchmark(Reportable):
 
 def show_benchmark(result: Benchmark) -> str:
     """For the terminal: each model's setting, one table of latencies, and the speed-ups."""
-    parts = [printable(f"On {result.cpu}")]
+    parts = [printable(f"On {result.on or result.cpu}")]
     for each in result.models:
         parts.append(_details(each))
         parts += [show_hints(each.hints)] if each.hints else []

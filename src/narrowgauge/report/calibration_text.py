@@ -36,6 +36,7 @@ def show_calibration(result: CalibrationResult) -> RenderableType:
     parts: list[RenderableType] = [Text.assemble(verdict, printable(result.summary)), "", table]
     notes = [
         *result.notes,
+        *(result.on.warnings if result.on else ()),
         *dict.fromkeys(f"{e.name}: {e.caveat}" for e in result.metrics if e.guarded),
     ]
     return Group(*parts, *([""] if notes else []), *(Text(printable(note)) for note in notes))
@@ -72,7 +73,7 @@ def _rows(result: CalibrationResult) -> dict[str, list[str]]:
         "Samples": [", ".join(f"{count:,} {what}" for what, count in counts.items() if count)],
         "Holds for": list(result.holds_for),
         "Run on": [
-            f"{setting.runtime} {setting.runtime_version}{threads}, {setting.cpu}, "
+            f"{setting.runtime} {setting.runtime_version}{threads}, {result.on or setting.cpu}, "
             f"in {result.seconds:.0f} s"
         ],
     }

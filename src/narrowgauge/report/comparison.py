@@ -163,6 +163,8 @@ def _facts(result: Comparison) -> Iterator[tuple[str, str]]:
         yield from zip([label, *[""] * len(lines)], lines, strict=False)
     yield "Size", f"{q.size(before.size)} → {q.size(after.size)}"
     yield "Run on", " → ".join(dict.fromkeys(f"{e.runtime} ({e.device})" for e in (before, after)))
+    if result.on:
+        yield "", str(result.on)
     yield (
         "Samples",
         f"{result.samples:,}"

@@ -1,7 +1,9 @@
 """The result of `doctor`, and its terminal view."""
 
-from narrowgauge.document import Document, Record
+from narrowgauge.document import Record
+from narrowgauge.report.host import Hosted
 from narrowgauge.report.quantities import columns
+from narrowgauge.terminal import printable
 
 
 class CpuReport(Record):
@@ -33,7 +35,7 @@ class RuntimeReport(Record):
     """Installed, but no session starts on them."""
 
 
-class Diagnosis(Document):
+class Diagnosis(Hosted):
     version: str
     python: str
     system: str
@@ -46,7 +48,8 @@ def show_diagnosis(result: Diagnosis) -> str:
     """For the terminal: the machine, a table of runtimes and their devices, and the advice."""
     cpu = result.cpu
     machine = (
-        f"narrowgauge {result.version}, Python {result.python}, {result.system}\n"
+        f"{result.on.address if result.on else f'narrowgauge {result.version}'}, "
+        f"Python {result.python}, {result.system}\n"
         f"CPU: {cpu.name} ({cpu.architecture}), {cpu.cores} usable core{'s' * (cpu.cores > 1)}\n"
         f"Features: {', '.join(cpu.features) or 'none that speed up inference'}"
     )
@@ -62,6 +65,5 @@ def show_diagnosis(result: Diagnosis) -> str:
         for each in result.runtimes
         for device in each.unavailable_devices
     ]
-    return "\n\n".join(
-        [machine, columns(rows, left=4), *failures, "\n".join(result.advice)]
-    ).rstrip()
+    parts = [machine, columns(rows, left=4), *failures, "\n".join(result.advice)]
+    return printable("\n\n".join(parts).rstrip(), keep="\n")

@@ -120,7 +120,7 @@ def show_check(check: ConfigCheck) -> str:
 
 def show_evaluation(result: Evaluation) -> str:
     """For the terminal: each run's scores, and whether they match a config's references."""
-    return "\n\n".join(map(_show_run, result.runs))
+    return "\n\n".join([*[f"On {result.on}"] * bool(result.on), *map(_show_run, result.runs)])
 
 
 def _show_run(run: EvaluationRun) -> str:

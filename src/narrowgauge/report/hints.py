@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
-from narrowgauge.document import Document, Record
+from narrowgauge.document import Record
+from narrowgauge.report.host import Hosted
 from narrowgauge.report.quantities import clipped, columns
 from narrowgauge.terminal import printable, some
 
@@ -39,7 +40,7 @@ class SavedOutput(Record):
     """None where it differs between samples: sample N is then saved as `name/N`."""
 
 
-class Run(Document):
+class Run(Hosted):
     model: str
     runtime: str
     device: str
@@ -53,7 +54,8 @@ class Run(Document):
 def show_run(result: Run) -> str:
     """For the terminal: the outputs that were saved, and what became of the hints."""
     samples = f"{result.samples} sample{'s' * (result.samples != 1)}"
-    heading = f"Ran {samples} on {result.runtime} ({result.device}) and wrote {result.output}"
+    place = f"{result.device} of {result.on.address}" if result.on else result.device
+    heading = f"Ran {samples} on {result.runtime} ({place}) and wrote {result.output}"
     rows = [
         (f"  {each.name}", each.type, list(each.shape or ()) or f"varies: {each.name}/0, ...")
         for each in result.outputs

@@ -2,9 +2,10 @@
 
 from typing import Literal
 
-from narrowgauge.document import Document, Record
+from narrowgauge.document import Record
 from narrowgauge.report.benchmark import Speedup, milliseconds, show_speedup
 from narrowgauge.report.hints import HintOutcome, show_hints
+from narrowgauge.report.host import Hosted
 from narrowgauge.report.quantities import columns
 from narrowgauge.terminal import printable
 
@@ -17,7 +18,7 @@ class Trial(Record):
     reason: str | None = None
 
 
-class Tuning(Document):
+class Tuning(Hosted):
     model: str
     output: str
     objective: Literal["latency", "throughput"]
@@ -45,7 +46,8 @@ def show_tuning(result: Tuning) -> str:
         )
         for each in result.trials
     ]
-    parts = [columns([("Tried", "Speed", "Outcome"), *rows], left=3)] if rows else []
+    parts = [f"On {result.on}"] if result.on else []
+    parts += [columns([("Tried", "Speed", "Outcome"), *rows], left=3)] if rows else []
     parts += [show_hints(result.hints)] if result.hints else []
     before, after = milliseconds(result.default_ms), milliseconds(result.tuned_ms)
     verdict = (

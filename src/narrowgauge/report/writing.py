@@ -11,6 +11,7 @@ from narrowgauge.document import Document
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, check_output, staged
 from narrowgauge.invocation import SHOW_RESULT, command_of
+from narrowgauge.report.host import Hosted
 from narrowgauge.report.layers import Evidence
 from narrowgauge.report.pages.markdown import as_markdown
 from narrowgauge.report.pages.page import Page
@@ -18,21 +19,28 @@ from narrowgauge.report.pages.page import Page
 _HTML, _MARKDOWN = (".html", ".htm"), (".md", ".markdown")
 
 
-class Reportable(Document):
+class Reportable(Hosted):
     """A result that has a report."""
 
     @abstractmethod
     def _page(self, evidence: Evidence) -> Page: ...
 
+    def _hosted_page(self, evidence: Evidence) -> Page:
+        page = self._page(evidence)
+        if self.on is None:
+            return page
+        setting = {**page.setting, "Measured on": f"{self.on}, usable cores: {self.on.cores}"}
+        return replace(page, setting=setting, notes=(*page.notes, *self.on.warnings))
+
     def _repr_html_(self) -> str:
         """What a notebook shows."""
         from narrowgauge.report.pages.html import as_cell  # slow to import
 
-        return as_cell(self._page(Evidence()))
+        return as_cell(self._hosted_page(Evidence()))
 
     def to_markdown(self) -> str:
         """The verdict and the main figures, for a pull request."""
-        return as_markdown(self._page(Evidence()))
+        return as_markdown(self._hosted_page(Evidence()))
 
 
 @dataclass(frozen=True)
@@ -83,7 +91,7 @@ class Report:
             from narrowgauge.report.pages.html import as_html  # slow to import
 
             evidence = replace(evidence or Evidence(), shows_samples=self.samples)
-            page = result._page(evidence)
+            page = result._hosted_page(evidence)
             notes = (*page.notes, *evidence.notes)
             page = replace(page, command=self.command, galleries=evidence.galleries, notes=notes)
             text = as_html(page) if self.is_html else as_markdown(page)

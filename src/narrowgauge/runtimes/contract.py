@@ -1,7 +1,7 @@
 """What every runtime adapter offers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -42,6 +42,10 @@ class LoadOptions:
     """Turns a file that the runtime cannot read into one that it can."""
     open_pieces: Callable[[Path], tuple[Graph, Piece]] | None = None
     """Reads a model to cut it up, for a runtime that must time each operator alone."""
+
+    def on_the_cpu(self) -> "LoadOptions":
+        """For a machine that stands in for a device, and need not have its accelerator."""
+        return replace(self, device="cpu", gpu_extensions=())
 
     def threads_per_stream(self, default: int) -> int:
         return max(1, (self.threads or default) // (self.streams or 1))

@@ -87,6 +87,11 @@ class Deployment:
     wiring: Wiring | None = None
     """The whole model's, where it was cut."""
 
+    @staticmethod
+    def of(runtime: str, model: Path, options: LoadOptions) -> "Deployment":
+        """In one part."""
+        return Deployment(runtime, (Part(model, options),))
+
     def load(self) -> Session:
         if self.wiring:
             return self._chain(self.wiring)

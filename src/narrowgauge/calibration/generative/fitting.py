@@ -131,10 +131,10 @@ class Fitting:
     @cached_property
     def _probe(self) -> WorkerGenerator:
         trials, folder = self._trials, self._trials.scratch / "probe"
-        trials.reference.unload()
+        trials.twin.unload()
         route = trials.model.source.write_probe(trials.rewrites, folder)
         tidy_memory()
-        return trials.model.load(trials.client, folder, route, trusted=True)
+        return trials.model.load(trials.twin.client, folder, route, trusted=True)
 
     def _observe(
         self, sites: Sequence[int], passages: Sequence[Passage], stop: Stop

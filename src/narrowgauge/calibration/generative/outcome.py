@@ -18,8 +18,9 @@ from narrowgauge.calibration.generative.run import Checked, FolderCalibration
 from narrowgauge.comparison.generation import FLOAT, OTHER, generation_of, holds_for, outcomes_of
 from narrowgauge.files import bytes_in_folder, staged_folder
 from narrowgauge.measure.language import kl_exponent
+from narrowgauge.options.machine import host_of
 from narrowgauge.platforms import encodings
-from narrowgauge.platforms.cpu import this_cpu
+from narrowgauge.platforms.choice import HOST, name_of
 from narrowgauge.platforms.table import Scheme
 from narrowgauge.quantize.exclusions import REASON
 from narrowgauge.quantize.folder_plan import FUSE_ATTENTION
@@ -82,6 +83,7 @@ class FolderOutcome:
             reused=Reuse(run_dir=cache.path, **{k: bool(n) for k, n in cache.recalled.items()}),
             holdout_used_before=self._holdout.used_before,
             **(self._figures(checked) | self._deliver(checked, verdict) if checked else {}),
+            on=host_of(run.model.machine),
             seconds=time.monotonic() - run.started,
         )
         out_of_time = bool(run.search and run.search.ran_out_of_time)
@@ -91,11 +93,13 @@ class FolderOutcome:
             summary = f"Float is best. The closest attempt did not pass. {checked.objection}"
         noisy = bool(checked and checked.timed and checked.timed.timings.noisy)
         left = [each for each in (self._output, plan_beside(self._output)) if each.exists()]
+        has_twin = run.trials.twin is not run.trials.reference
         notes = (
             *[messages.LEAKS] * run.split.leaks,
             *messages.left_over([] if result.output else left),
             *(self._remarks(result) if result.output else ()),
             *messages.notes(result, out_of_time, noisy),
+            *messages.division(result, has_twin, run.scored_on_device),
             *messages.history(result, self._holdout.other_uses),
         )
         return result.model_copy(update={"summary": summary, "notes": notes})
@@ -245,7 +249,7 @@ class FolderOutcome:
         return found
 
     def _setting(self) -> Setting:
-        run, timed = self._run, self._run.timed_request
+        run, timed, machine = self._run, self._run.timed_request, self._run.model.machine
         shapes: dict[str, tuple[int, ...]] = {"input_ids": (1, len(timed.prompt))}
         return Setting(
             narrowgauge=__version__,
@@ -253,8 +257,8 @@ class FolderOutcome:
             runtime_version=run.model.runtime.version,
             device=run.settings.device,
             threads=run.settings.threads,
-            cpu=this_cpu().name,
-            platform="host",
+            cpu=machine.cpu.name,
+            platform=name_of(machine.cpu) if machine.address else HOST,
             objective=run.request.objective,
             strict=run.request.strict,
             seed=run.request.seed,

@@ -12,18 +12,20 @@ from itertools import chain
 from typing import Literal
 
 from narrowgauge.calibration import split
+from narrowgauge.calibration.agreement import errors_agree
 from narrowgauge.calibration.generative.fitting import Fitting
 from narrowgauge.calibration.generative.offers import Sites
 from narrowgauge.calibration.generative.trials import Candidate, FolderTrials
 from narrowgauge.comparison.generation import FLOAT, OTHER, Checks, Timed, strays
 from narrowgauge.data.passages import Corpus, Passage, originals
 from narrowgauge.errors import ModelError, OptionError
+from narrowgauge.execution.client import Client
 from narrowgauge.execution.generators import WorkerGenerator
 from narrowgauge.formats.folder_source import Site
 from narrowgauge.measure import divergence
 from narrowgauge.measure.gate import badness, judge
 from narrowgauge.measure.generation import Phases
-from narrowgauge.measure.language import LanguageScores, kl_exponent
+from narrowgauge.measure.language import LanguageScores, kl_exponent, mean_kl
 from narrowgauge.measure.metric import Drop, Estimate
 from narrowgauge.options.request import Request
 from narrowgauge.platforms import encodings
@@ -69,7 +71,9 @@ class FolderCalibration:
         started: float,
         corpus: Corpus,
         validation: Corpus | None,
+        local: Client | None,
     ) -> None:
+        """`local` is this machine's client, where the trials' own is a device's."""
         self.trials, self.request, self.started = trials, request, started
         self.model, self._runner = trials.model, trials.runner
         self._progress, self._reference = trials.runner.progress, lambda: [trials.reference]
@@ -80,7 +84,11 @@ class FolderCalibration:
         self.tried: dict[Mixture, Tried] = {}
         self.search: MixtureSearch | None = None
         self.settings = trials.reference.settings
+        self.scored_on_device = False
+        self._probed: dict[frozenset[int], Client] = {}
         self._divide(corpus, validation)
+        if local:
+            trials.look_for_twin(local, self.calibration[0])
 
     def _divide(self, corpus: Corpus, validation: Corpus | None) -> None:
         """Into calibration, search and held-out passages, each with a reply to score."""
@@ -121,7 +129,7 @@ class FolderCalibration:
         sketches = self._runner.each(
             "Running the float model",
             divergence.sketches,
-            self._reference,
+            lambda: [self.trials.twin],
             self.trials.cache,
             self.searched,
             stop=self._by(0.25),
@@ -200,10 +208,7 @@ class FolderCalibration:
             raise OutOfTimeError
         candidate = self._candidate(mixture.picks)
         try:
-            title, work = "Scoring a mixture of precisions", divergence.against_sketches
-            found = self._runner.each(
-                title, work, lambda: [candidate.load()], candidate.cache, self._sketched
-            )
+            found = self._scored(candidate, self._scorer(mixture, candidate), self._sketched)
         except ModelError as failure:
             self.tried[mixture] = Tried(failure=str(failure))
             return math.inf
@@ -221,6 +226,23 @@ class FolderCalibration:
             if (wanted := each.value + max(margin, 0)) > 1e-6:
                 loads.append((wanted / limit if limit else math.inf) ** kl_exponent(metric))
         return max(loads)
+
+    def _scorer(self, mixture: Mixture, candidate: Candidate) -> Client:
+        """This machine's, unless a probe shows that these encodings lose more or less there."""
+        clients, kind = (self.trials.twin.client, self.trials.client), frozenset(mixture.picks)
+        if clients[0] is not clients[1] and kind not in self._probed:
+            kls = (mean_kl(self._scored(candidate, e, self._sketched[:_FEWEST])) for e in clients)
+            differs = not errors_agree(*kls)
+            self._probed[kind] = clients[differs]
+            self.scored_on_device |= differs
+        return self._probed.get(kind, clients[0])
+
+    def _scored(
+        self, candidate: Candidate, client: Client, sketched: Sequence[object]
+    ) -> list[divergence.Divergence]:
+        title, work = "Scoring a mixture of precisions", divergence.against_sketches
+        cache = candidate.cache.within(client.is_remote)
+        return self._runner.each(title, work, lambda: [candidate.load(0, client)], cache, sketched)
 
     def _checked(self, mixture: Mixture, alpha: float) -> Checked | None:
         try:

@@ -4,27 +4,29 @@ import gc
 import shutil
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 
+from narrowgauge.calibration import agreement, cache_keys
 from narrowgauge.calibration.runner import DEFAULT
 from narrowgauge.comparison.generation import FLOAT, OTHER, PassageRunner, Timed
 from narrowgauge.data.passages import Passage
 from narrowgauge.errors import DataError, ModelError
 from narrowgauge.execution.client import Client
 from narrowgauge.execution.generators import WorkerGenerator, generate
-from narrowgauge.execution.run_folder import Cache, RunFolder, own_code
+from narrowgauge.execution.run_folder import Cache, RunFolder
 from narrowgauge.execution.worker import return_freed_memory
+from narrowgauge.graph.tensor import Array
 from narrowgauge.measure import divergence
 from narrowgauge.measure.generation import TimedRequest
-from narrowgauge.platforms.cpu import this_cpu, usable_cores
 from narrowgauge.quantize.folder_plan import FolderPlan, MatrixPlan
-from narrowgauge.quantize.plan import digest_of, sha256_of
+from narrowgauge.quantize.plan import digest_of
 
 _SAME = 2e-3
 """Log-probabilities differ by up to this when sums are only taken in another order."""
+_ALIKE = 0.02
+"""And by up to this between two machines, without changing what a search would find."""
 _FEW_STEPS = 9
 """A reply that is long enough to tell the time for each token."""
 
@@ -35,6 +37,11 @@ def tidy_memory() -> None:
     return_freed_memory()
 
 
+def _gives(model: WorkerGenerator, passage: Passage, expected: Array, within: float) -> bool:
+    found = generate(divergence.padded_batch, [model], passage)
+    return found.shape == expected.shape and bool(np.abs(found - expected).max() <= within)
+
+
 class Candidate:
     """A Plan, whose files are written to scratch once something needs them."""
 
@@ -42,7 +49,7 @@ class Candidate:
         self._is_trial = is_trial
         self.plan, self._trials, digest = plan, trials, digest_of(plan)
         self.folder, self.cache = trials.scratch / digest, trials.cache.within(digest)
-        self._loaded: dict[int, WorkerGenerator] = {}
+        self._loaded: dict[tuple[int, Client], WorkerGenerator] = {}
 
     def written(self, names: Sequence[str]) -> Path:
         if missing := [each for each in names if not (self.folder / each).exists()]:
@@ -50,13 +57,15 @@ class Candidate:
             tidy_memory()
         return self.folder
 
-    def load(self, route: int = 0) -> WorkerGenerator:
-        if route not in self._loaded:
+    def load(self, route: int = 0, client: Client | None = None) -> WorkerGenerator:
+        """Where it will run, unless another client is given."""
+        client = client or self._trials.client
+        if (route, client) not in self._loaded:
             self.unload()
             model, files = self._trials.model, self._trials.model.source.layout.routes[route]
             folder = self.written(list(files.values()))
-            self._loaded[route] = model.load(self._trials.client, folder, files)
-        return self._loaded[route]
+            self._loaded[route, client] = model.load(client, folder, files)
+        return self._loaded[route, client]
 
     def unload(self) -> None:
         while self._loaded:
@@ -79,19 +88,23 @@ class FolderTrials:
         self.runner, self.model, self.client, self.scratch = runner, runner.model, client, scratch
         self._folder, self._standard = folder, standard
         self.reference = self.model.load(client, trusted=True)
+        self.twin = self.reference
+        """The same, or the float model on this machine, for statistics and the search's scores."""
         self.rewrites: tuple[str, ...] = ()
+
+    def look_for_twin(self, local: Client, passage: Passage) -> None:
+        """`local` is this machine's client, where the models are to run on a device."""
+        expected = generate(divergence.padded_batch, [self.reference], passage)
+        twin = self.model.load(local, trusted=True)
+        if agreement.holds_here(local, lambda: _gives(twin, passage, expected, _ALIKE)):
+            self.twin = twin
 
     @cached_property
     def cache(self) -> Cache:
         """For all that this code learns of this model, on this runtime and CPU."""
-        model, options = self.model, self.model.options
-        libraries = [sha256_of(each) for each in (*options.extensions, *options.gpu_extensions)]
-        return self._folder.cache(
-            (own_code(), version("numpy")),
-            (model.source.sha256, model.decoding),
-            (model.runtime.name, model.runtime.version, options.device, libraries),
-            (this_cpu(), options.threads or usable_cores()),
-        )
+        model = self.model
+        setting = cache_keys.setting_of(model.machine, model.runtime, model.options)
+        return cache_keys.model_cache(self._folder, (model.source.sha256, model.decoding), setting)
 
     def candidate(
         self,
@@ -130,11 +143,8 @@ class FolderTrials:
 
     def _agrees(self, fused: Candidate, passage: Passage) -> bool:
         expected = generate(divergence.padded_batch, [self.reference], passage)
-        for route in reversed(range(len(self.model.source.layout.routes))):
-            found = generate(divergence.padded_batch, [fused.load(route)], passage)
-            if found.shape != expected.shape or not np.abs(found - expected).max() <= _SAME:
-                return False
-        return True
+        routes = reversed(range(len(self.model.source.layout.routes)))
+        return all(_gives(fused.load(route), passage, expected, _SAME) for route in routes)
 
     def timed(
         self,

@@ -103,7 +103,7 @@ class Parts:
             yield from ({name: each[name] for name in self._ends[at]} for each in carried)
             return
         path, ports = file
-        with self._runner.written(path) as session:
+        with self._runner.written(path, self._runner.reference) as session:
             for batch, given in zip(batches, carried, strict=True):
                 found = session.run(batch.inputs.read() | {ports[e]: given[e] for e in given})
                 yield {e: given[e] if e in given else found[ports[e]] for e in self._ends[at]}

@@ -56,8 +56,10 @@ class LiteRt:
 
     @cached_property
     def _accelerator(self) -> str | None:
-        from narrowgauge.runtimes.litert.gpu import find_gpu
-
+        try:
+            from narrowgauge.runtimes.litert.gpu import find_gpu
+        except ImportError:  # a device may have a release from before the accelerator
+            return None
         return find_gpu()
 
 

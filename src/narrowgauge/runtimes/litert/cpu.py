@@ -104,9 +104,10 @@ def method_of(options: LoadOptions) -> str:
 def interpreter(source: Path | bytes, options: LoadOptions, **switches: bool) -> Any:
     """LiteRT's own object, with the options' delegates and kernels. Nothing is allocated yet."""
     delegates = [_delegate(each) for each in (*options.extensions, *options.gpu_extensions)]
+    model = {"model_content": source} if isinstance(source, bytes) else {"model_path": str(source)}
     with native_logs_muted():
         return Interpreter(
-            **{"model_content" if isinstance(source, bytes) else "model_path": source},
+            **model,
             num_threads=options.threads_per_stream(1),
             experimental_delegates=delegates,
             experimental_op_resolver_type=RESOLVERS.get(method_of(options), OpResolverType.AUTO),

@@ -74,7 +74,8 @@ def by_operator(
 def _traced(content: bytes, options: LoadOptions, inputs: Mapping[str, Array]) -> CpuSession | None:
     """A session that has run and kept every tensor. None where only XNNPACK has some operator."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             session = CpuSession(content, options, experimental_preserve_all_tensors=True)
     except RuntimeError:
         return None

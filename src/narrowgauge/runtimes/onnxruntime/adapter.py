@@ -1,52 +1,23 @@
 """Loading, running and profiling on ONNX Runtime."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime as ort
 
 from narrowgauge.errors import ModelError
 from narrowgauge.files import scratch_folder
 from narrowgauge.graph import Port
-from narrowgauge.graph.naming import unique_names
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.cpu import usable_cores
 from narrowgauge.runtimes.contract import Device, Kernel, LoadOptions, Settings
 from narrowgauge.runtimes.failures import loading, run_failure
-from narrowgauge.runtimes.onnxruntime import providers
+from narrowgauge.runtimes.onnxruntime import editing, providers
 
 NAME = "onnxruntime"
 _TYPES = {"float": "float32", "double": "float64", "string": "object"}
-
-
-def read_named(model: Path) -> onnx.ModelProto:
-    """The model with its nodes named as `inspect` shows them."""
-    proto = onnx.load(model, format="protobuf", load_external_data=False)
-    _rename(proto)
-    return proto
-
-
-def read_outline(model: Path) -> tuple[onnx.GraphProto, bool]:
-    """Its graph without the weights, and whether the file's own names had to be changed."""
-    proto = onnx.load(model, format="protobuf", load_external_data=False)
-    renamed = _rename(proto)
-    for tensor in proto.graph.initializer:
-        tensor.ClearField("raw_data")
-    # Only a new message lets go of the memory.
-    return onnx.GraphProto.FromString(proto.graph.SerializeToString()), renamed
-
-
-def _rename(proto: onnx.ModelProto) -> bool:
-    nodes = proto.graph.node
-    own = [node.name for node in nodes]
-    names = list(unique_names(own, [node.op_type for node in nodes]))
-    for node, name in zip(nodes, names, strict=True):
-        node.name = name
-    return names != own
 
 
 class OnnxSession:
@@ -101,13 +72,12 @@ class OnnxRuntime:
 
     def load(self, model: Path, options: LoadOptions) -> OnnxSession:
         with loading(NAME, model):
-            source = _named(model) if options.targets or options.shapes else None
             try:
-                return _open(model, source, options, _settings(options))
+                return _open(model, options, _settings(options), renames=False)
             except Exception as cause:
                 if "same node name" not in str(cause):
                     raise
-                return _open(model, _named(model), options, _settings(options))
+                return _open(model, options, _settings(options), renames=True)
 
     def profile(
         self, model: Path, options: LoadOptions, inputs: Mapping[str, Array], runs: int = 5
@@ -115,26 +85,19 @@ class OnnxRuntime:
         from narrowgauge.runtimes.onnxruntime.profile import kernels
 
         with scratch_folder() as scratch, loading(NAME, model):
-            graph, renamed = read_outline(model)
-            source = _named(model) if renamed or options.targets or options.shapes else None
-            optimized = scratch / "optimized.onnx"
+            renames, optimized = editing.lacks_names(model), scratch / "optimized.onnx"
             try:
-                session = _open(model, source, options, _profiling(options, optimized, save=True))
+                session = _open(model, options, _profiling(options, optimized, save=True), renames)
             except Exception:  # a provider that compiles the graph refuses to save it
-                session = _open(model, source, options, _profiling(options, optimized, save=False))
+                session = _open(model, options, _profiling(options, optimized, save=False), renames)
             try:
                 for _ in range(runs + 1):
                     session.run(inputs)
             finally:
                 trace = Path(session.native.end_profiling())
                 del session  # it may hold the saved weights open
-            events = json.loads(trace.read_text("utf-8", "replace"), strict=False)
-            return kernels(events, graph, optimized)
-
-
-def _named(model: Path) -> Any:
-
-    return read_named(model)
+            saved = optimized.read_bytes() if optimized.exists() else b""
+            return kernels(model, trace.read_bytes(), saved)
 
 
 def _settings(options: LoadOptions) -> Any:
@@ -162,47 +125,26 @@ def _profiling(options: LoadOptions, optimized: Path, save: bool) -> Any:
     return settings
 
 
-def _open(model: Path, source: Any, options: LoadOptions, settings: Any) -> OnnxSession:
-    """Open the file, or `source` in its place if that is given."""
+def _open(model: Path, options: LoadOptions, settings: Any, renames: bool) -> OnnxSession:
+    """Open the file, or an edited copy where the options or its names call for one."""
     accelerators = sorted({options.device, *options.targets.values()} - {"cpu"})
     if len(accelerators) > 1:
         raise ModelError(
             f"{NAME} uses one device beside the CPU, not {' and '.join(accelerators)}."
         )
-    device = accelerators[0] if accelerators else "cpu"
+    content: str | bytes = str(model)
+    devices = None
     if options.targets and accelerators:
-        _keep_on_cpu(source, options, settings)
-    if source is not None:
-        _fix_shapes(source, options.shapes)
+        # The accelerator takes every node that it can, except those marked for the CPU.
+        devices = {"": options.device, **options.targets}
+        settings.add_session_config_entry("session.layer_assignment_settings", "cpu(host)")
+    if renames or options.targets or options.shapes:
+        content = editing.edited(model, options.shapes, devices)
         settings.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", str(model.absolute().parent)
         )
-    content = str(model) if source is None else source.SerializeToString()
-    native = providers.start(content, settings, device)
+    native = providers.start(content, settings, accelerators[0] if accelerators else "cpu")
     return OnnxSession(native, model, options)
-
-
-def _fix_shapes(source: Any, shapes: Mapping[str, tuple[int, ...]]) -> None:
-    if not shapes:
-        return
-    for value in source.graph.input:
-        if value.name in shapes:
-            del value.type.tensor_type.shape.dim[:]
-            for size in shapes[value.name]:
-                value.type.tensor_type.shape.dim.add(dim_value=size)
-    del source.graph.value_info[:]
-    for value in source.graph.output:
-        if value.type.HasField("tensor_type"):
-            value.type.tensor_type.ClearField("shape")
-
-
-def _keep_on_cpu(source: Any, options: LoadOptions, settings: Any) -> None:
-    """The accelerator takes every node that it can, except those marked for the CPU."""
-    for node in source.graph.node:
-        del node.metadata_props[:]
-        if options.targets.get(node.name, options.device) == "cpu":
-            node.metadata_props.add(key="layer_ann", value="host")
-    settings.add_session_config_entry("session.layer_assignment_settings", "cpu(host)")
 
 
 def _port(argument: Any) -> Port:

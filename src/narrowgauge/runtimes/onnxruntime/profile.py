@@ -4,6 +4,7 @@ A kernel is anchored by what survives of the file in it: a node's name, or a ten
 takes the unclaimed nodes between its anchors and its inputs, which were fused into it.
 """
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ import onnx
 from onnx import GraphProto, NodeProto, helper
 
 from narrowgauge.runtimes.contract import Kernel
+from narrowgauge.runtimes.onnxruntime.editing import read_outline
 from narrowgauge.runtimes.onnxruntime.providers import device_name
 
 CONVERSIONS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
@@ -131,10 +133,11 @@ def _undecorated(name: str) -> Iterator[str]:
         yield name
 
 
-def kernels(trace: Sequence[Event], source: onnx.GraphProto, optimized: Path) -> list[Kernel]:
-    """What ran, with the layers of `source` in each. `optimized` is the graph that was saved."""
-    saved = onnx.load(optimized, load_external_data=False).graph if optimized.exists() else None
-    outermost, inner = _by_caller(trace)
+def kernels(model: Path, trace: bytes, optimized: bytes) -> list[Kernel]:
+    """What ran, with the model's layers in each. `optimized` is any model that was saved."""
+    source = read_outline(model)
+    saved = onnx.ModelProto.FromString(optimized).graph if optimized else None
+    outermost, inner = _by_caller(json.loads(trace.decode(errors="replace"), strict=False))
     nodes = {node.name: node for node in _in_bodies(saved)} if saved else {}
     bodies = GraphProto(node=_in_bodies(source))
     inside = {caller: tuple(_kernels(events, bodies, nodes)) for caller, events in inner.items()}

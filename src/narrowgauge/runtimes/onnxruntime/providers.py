@@ -27,7 +27,11 @@ _KINDS = {
     **dict.fromkeys(("qnn", "vitisai", "cann", "nnapi"), "npu"),
 }
 _EXTENSION = "a shared library that exports RegisterCustomOps or CreateEpFactories"
-_PROBE = '<ir_version: 8, opset_import: ["" : 13]> g (float[4] x) => (float[4] y) { y = Relu (x) }'
+# A model that is y = Relu(x), of four floats. A device has no `onnx` package to make it.
+_PROBE = bytes.fromhex(
+    "08083a350a0e0a0178120179220452656c753a001201675a0f0a0178120a0a08080112040a020804"
+    "620f0a0179120a0a08080112040a02080442040a00100d"
+)
 _LOG_MARKS = re.compile(r"\x00|\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[.*?\] ")
 
 
@@ -56,7 +60,7 @@ def start(model: str | bytes, settings: Any, device: str) -> Any:
         return ort.InferenceSession(model, settings, providers=[_CPU], enable_fallback=False)
     provider = {device_name(each): each for each in _providers()}[device]
     names: list[str] | None = [provider, _CPU]
-    if plugged := [each for each in ort.get_ep_devices() if each.ep_name == provider]:
+    if plugged := [each for each in _plugged() if each.ep_name == provider]:
         settings.add_provider_for_devices(plugged[:1], {})
         names = None
     session = ort.InferenceSession(model, settings, providers=names, enable_fallback=False)
@@ -72,14 +76,12 @@ def _device(provider: str) -> Device:
 
 @cache
 def _failure(provider: str) -> str | None:
-    from onnx import parser  # slow to import
-
-    model, settings = parser.parse_model(_PROBE).SerializeToString(), ort.SessionOptions()
+    settings = ort.SessionOptions()
     settings.log_severity_level = FATAL_ONLY
     with native_logs_muted() as log:
         ort.set_default_logger_severity(_WARNINGS)  # a missing library is only logged
         try:
-            start(model, settings, device_name(provider)).run(None, {"x": np.zeros(4, np.float32)})
+            start(_PROBE, settings, device_name(provider)).run(None, {"x": np.zeros(4, np.float32)})
         except Exception as cause:  # the runtime has no common base for its errors
             lines = [*_LOG_MARKS.sub("", log()).splitlines(), str(cause)]
             return ". ".join(reason(RuntimeError(line)) for line in lines if line.strip())
@@ -91,7 +93,7 @@ def _failure(provider: str) -> str | None:
 @cache
 def _preload_cuda() -> None:
     """CUDA from pip lies where the system does not look. What is missing, a session will say."""
-    if "CUDAExecutionProvider" in ort.get_available_providers():
+    if "CUDAExecutionProvider" in ort.get_available_providers() and hasattr(ort, "preload_dlls"):
         with redirect_stdout(io.StringIO()):
             ort.preload_dlls()
 
@@ -110,8 +112,13 @@ def _providers() -> list[str]:
     _preload_cuda()
     if find_spec("onnxruntime_ep_webgpu"):
         _register(import_module("onnxruntime_ep_webgpu").get_library_path())
-    names = [*ort.get_available_providers(), *(each.ep_name for each in ort.get_ep_devices())]
+    names = [*ort.get_available_providers(), *(each.ep_name for each in _plugged())]
     return [name for name in dict.fromkeys(names) if name not in (_CPU, _REMOTE)]
+
+
+def _plugged() -> list[Any]:
+    """A device may have a release from before there were plug-ins."""
+    return list(getattr(ort, "get_ep_devices", list)())
 
 
 @cache

@@ -99,8 +99,8 @@ class OpenVino:
     ) -> Sequence[Kernel]:
         with loading(NAME, model):
             session, labels = _open(model, options, profiling=True)
-        stored = as_stored(session.inputs, inputs)
-        return profile.kernels(session, labels, lambda: session.run(stored), runs)
+            stored = as_stored(session.inputs, inputs)
+            return profile.kernels(session, labels, lambda: session.run(stored), runs)
 
 
 @cache

@@ -82,7 +82,7 @@ def _tflite_products(operations: Sequence[Any], graph: Graph) -> dict[str, str]:
         (("MatMul",), (Kind.MATMUL,)),
     ):
         made = [each for each in operations if each.get_type_name() in types]
-        made.sort(key=lambda each: each.get_instance_id())
+        made.sort(key=lambda each: int(each.name.rpartition("_")[2]))  # as in MatMul_7
         names = [op.name for op in graph.operators if op.kind in kinds]
         if len(made) == len(names):
             layers.update(zip((each.name for each in made), names, strict=True))

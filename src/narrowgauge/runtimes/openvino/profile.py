@@ -53,7 +53,7 @@ def kernels(session: Any, labels: Labels, run: Callable[[], object], runs: int) 
         layers = () if type_ in _CONVERTING_KERNELS else labels.layers(names)
         if type_ in _PRODUCTS:
             # The stated precision is the narrowest input's, even of weights that it only unpacks.
-            precision = node.get_input_element_type(0).get_type_name()
+            precision = node.input_value(0).get_element_type().get_type_name()
             if labels.products.isdisjoint(layers):
                 layers = (*labels.products_before(names)[:1], *layers)
         elif _fuses_integer_products(node, varying) and not labels.products.isdisjoint(layers):
