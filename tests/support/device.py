@@ -1,4 +1,4 @@
-"""A device on loopback: a real OpenSSH server with keys of its own, behind a link that can be cut."""
+"""A device on loopback: a real OpenSSH server with its own keys, behind a link that can be cut."""
 
 import getpass
 import os
@@ -41,7 +41,7 @@ def script(file, text):
 
 
 class Device:
-    """`environment` makes `ssh` use its config, in which the host `board` leads through the link."""
+    """`environment` gives `ssh` a config in which the host `board` leads through the link."""
 
     def __init__(self, folder):
         self.folder, self.port = folder, free_port()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from narrowgauge import formats
+from narrowgauge.calibration.runner import TrialRunner
 from narrowgauge.errors import ModelError, OptionError
 from narrowgauge.files import scratch_folder
 from narrowgauge.graph import Graph, Operator, Port, Subgraph
@@ -19,6 +20,7 @@ from narrowgauge.platforms.ethos_u import npu_obstacle
 from narrowgauge.platforms.table import Platform
 from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.placement import place
+from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.source import Source
 from narrowgauge.quantize.statistics import Statistics
 from narrowgauge.report.calibration import Footprint, IntegerPort
@@ -175,6 +177,27 @@ def _footprint(graph: Graph, path: Path, request: Request) -> Footprint:
     )
 
 
+class Limits:
+    """A microcontroller's memory, which the search is to keep within."""
+
+    def __init__(self, runner: TrialRunner, request: Request) -> None:
+        self._runner, self._request = runner, request
+        self.have_refused = False
+
+    def excess(self, plan: Plan) -> str:
+        """In words. Nothing where the Plan's model fits."""
+
+        def measured() -> dict[str, Any]:
+            path = self._runner.build(plan)
+            return _footprint(formats.load(path), path, self._request).model_dump()
+
+        cache = self._runner.cache.within(plan.digest())
+        limits = {name: getattr(self._request, name) for name in ("ram_limit", "flash_limit")}
+        found = _over(Footprint(**cache.once("footprint", measured) | limits))
+        self.have_refused |= bool(found)
+        return found
+
+
 def _integer_ports(ports: Iterable[Port]) -> list[IntegerPort]:
     return [
         IntegerPort(
@@ -190,16 +213,18 @@ def _integer_ports(ports: Iterable[Port]) -> list[IntegerPort]:
 
 def excess(footprint: Footprint | None, widened: bool) -> str:
     """A sentence on the limits that it passes, if any."""
-    if footprint is None:
-        return ""
+    form = "With the 16-bit layers that accuracy calls for" if widened else "In 8 bits throughout"
+    over = footprint and _over(footprint)
+    return f"{form}, the model needs {over}." if over else ""
+
+
+def _over(footprint: Footprint) -> str:
     needs = (
         ("RAM", footprint.arena_size, footprint.ram_limit),
         ("flash", footprint.flash_size, footprint.flash_limit),
     )
-    form = "With the 16-bit layers that accuracy calls for" if widened else "In 8 bits throughout"
-    over = [
+    return " and ".join(
         f"{needed:,} bytes of {what}, over the limit of {limit:,}"
         for what, needed, limit in needs
         if limit and needed > limit
-    ]
-    return f"{form}, the model needs {' and '.join(over)}." if over else ""
+    )

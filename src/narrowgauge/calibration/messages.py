@@ -29,6 +29,16 @@ LEAKS = (
     "They count as one piece of evidence, which proves nothing: add samples from other sources."
 )
 
+NOT_ON_MICRO = (
+    "The model was scored on LiteRT's reference kernels, where a few outputs differ from TFLite "
+    "Micro's by a step. With the package tflite-micro installed, it is scored on that instead."
+)
+
+HELD_BACK = (
+    "--ram-limit or --flash-limit kept some layers from 16 bits. A higher limit may meet the "
+    "threshold."
+)
+
 IN_F32 = (
     "The model was checked with its float layers in f32, which is not the runtime's "
     "default on this device. Load it with INFERENCE_PRECISION_HINT=f32 to get that."

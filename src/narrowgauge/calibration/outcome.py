@@ -22,6 +22,7 @@ from narrowgauge.errors import ModelError
 from narrowgauge.options.machine import host_of
 from narrowgauge.options.request import Request
 from narrowgauge.passes.restructuring import SKIP_PADDING
+from narrowgauge.platforms.litert import MICRO
 from narrowgauge.report.calibration import CalibrationResult, Reuse, SampleCounts, Setting, Verdict
 from narrowgauge.runtimes.contract import Kernel
 from narrowgauge.search.moves import Planning
@@ -132,6 +133,7 @@ class Outcome:
     ) -> tuple[str, ...]:
         runner = self.runner
         noisy = bool(checked and checked.timings and checked.timings.noisy)
+        is_for_micro = result.setting.platform == MICRO.name and bool(result.metrics)
         return (
             *self.remarks,
             *messages.left_over(self._left_over(result)),
@@ -139,6 +141,7 @@ class Outcome:
             *([messages.STATE] if result.output and self._has_unchecked_state else ()),
             *(messages.signature_notes(runner.source) if result.output else ()),
             *messages.division(result, runner.has_twin, runner.scored_on_device),
+            *[messages.NOT_ON_MICRO] * (is_for_micro and not runner.has_micro(MICRO.name)),
             *messages.losses(runner.losses),
             *(runner.cluster.notes if runner.cluster else ()),
             *messages.history(result, self.holdout.other_uses if self.holdout else 0),

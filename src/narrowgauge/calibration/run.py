@@ -135,6 +135,7 @@ class Calibration:
             )
             plain = [Recipe(each) for each in planning.planner.schemes(request.objective)]
             starts = [*plain, *(safeguarded(planning, each) for each in plain)]
+            self._heed_limits(planning, plain)
             search = Search(starts, planning.moves, trials, settings)
             validator = HoldoutValidator(
                 runner,
@@ -156,6 +157,13 @@ class Calibration:
                 return self.outcome.result(
                     "unchecked", planning, unchecked, search, interrupted=True
                 )
+
+    def _heed_limits(self, planning: Planning, plain: Sequence[Recipe]) -> None:
+        """Where even 8 bits do not fit, the result is to say what the threshold would need."""
+        request, self._limits = self._request, device.Limits(self._runner, self._request)
+        if (request.ram_limit or request.flash_limit) and plain:
+            fits = not self._limits.excess(planning.plan(plain[0]))
+            planning.excess = self._limits.excess if fits else None
 
     def _decided(
         self, search: Search, trials: MeasuredTrials, validator: HoldoutValidator
@@ -183,6 +191,8 @@ class Calibration:
         verdict = (checked and checked.verdict) or failed
         accuracy = figures.accuracy(checked, validator.settings.limits) if checked else {}
         self.outcome.failures = validator.failures
+        if verdict == "missed" and planning.excess and self._limits.have_refused:
+            self.outcome.remarks.append(messages.HELD_BACK)
         if checked and checked.scores:
             self.outcome.remarks[:0] = checked.notes
             self.outcome.holds_for = checked.holds_for

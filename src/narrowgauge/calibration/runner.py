@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import geometric_mean
 from typing import TYPE_CHECKING
@@ -131,8 +132,15 @@ class TrialRunner:
         options = replace(beside.options, weights=None)
         if plan.platform in (litert.MICRO.name, litert.ETHOS_U.name):
             # The reference kernels round as a microcontroller does, and XNNPACK's do not.
-            options = replace(options, methods={"": "direct"})
+            options = replace(
+                options, methods={"": "direct"}, on_micro=self.has_micro(plan.platform)
+            )
         return beside.client.session(path, options)
+
+    def has_micro(self, platform: str) -> bool:
+        """Whether TFLite Micro itself scores the candidates. It takes no delegates."""
+        is_wanted = platform == litert.MICRO.name and not self._options.extensions
+        return is_wanted and find_spec("tflite_micro") is not None
 
     def for_samples(self, session: WorkerSession) -> Runnable:
         """On the cluster, if there is one."""

@@ -111,13 +111,11 @@ class MeasuredTrials:
     def _cost(self, recipe: Recipe, speedup: Ratio | None) -> Cost | TrialFailedError:
         runner, planner = self._runner, self._planning.planner
         compulsory = planner.platform.needs_integers
-        if self._planning.objective == "size":
-            try:
-                plan = self._plan(recipe)
-                with self._trial(plan.digest()):
-                    size = runner.size(plan)
-            except TrialFailedError as failure:
-                return failure
+        try:
+            size = self._size(recipe)
+        except TrialFailedError as failure:
+            return failure
+        if size is not None:
             share = size / runner.float_size
             return Cost(share, compulsory or share * TIE < 1, speedup, size)
         if speedup is not None:
@@ -129,6 +127,17 @@ class MeasuredTrials:
             planner.network, planner.statistics
         )
         return Cost(share, compulsory or share * TIE < 1)
+
+    def _size(self, recipe: Recipe) -> int | None:
+        """Under the size objective. A model that the device has no room for fails."""
+        is_wanted, excess = self._planning.objective == "size", self._planning.excess
+        if not (is_wanted or excess):
+            return None
+        plan = self._plan(recipe)
+        with self._trial(plan.digest()):
+            if excess and (over := excess(plan)):
+                raise TrialFailedError(f"It needs {over}.")
+            return self._runner.size(plan) if is_wanted else None
 
     def _speedups(self, recipes: Sequence[Recipe]) -> list[Ratio | TrialFailedError]:
         """Against the quickest way to run the float model."""

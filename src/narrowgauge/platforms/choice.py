@@ -12,7 +12,7 @@ HOST = "host"
 
 _CPUS = {table.runtime: table for table in (onnxruntime.CPU, openvino.CPU, litert.CPU)}
 """Each runtime's table for x86 with VNNI."""
-_ARM_CPUS = _CPUS
+_ARM_CPUS = _CPUS | {"onnxruntime": onnxruntime.ARM, "openvino": openvino.ARM}
 _OTHER_CPUS = _CPUS | {"litert": litert.UNTIMED_CPU}
 
 
@@ -27,7 +27,10 @@ class _Named:
 _NAMED = {
     "x86-avx2": _Named(_OTHER_CPUS, {"saturates": True}),
     "x86-vnni": _Named(_OTHER_CPUS),
-    "arm64": _Named(_OTHER_CPUS),
+    "arm64": _Named(
+        _OTHER_CPUS | {"onnxruntime": onnxruntime.UNTIMED_ARM, "openvino": openvino.ARM},
+        {"has_own_kernels": True},
+    ),
     "tensorrt": _Named({"onnxruntime": onnxruntime.TENSORRT}),
     "tflite-micro": _Named({"litert": litert.MICRO}),
     "ethos-u": _Named({"litert": litert.ETHOS_U}),
@@ -65,7 +68,7 @@ def choose_platform(
             "Give a model in that runtime's format."
         )
     table = named.tables[runtime]
-    changes = named.changes if table.activation_type == "uint8" else {}
+    changes = {} if runtime == "litert" else named.changes  # XNNPACK is alike on them all
     return replace(table, name=wanted, is_this_machine=False, **changes)
 
 
@@ -103,4 +106,5 @@ def with_io_type(table: Platform, io_type: str | None) -> Platform:
 def saturates(cpu: Cpu, table: Platform) -> bool:
     """Whether this CPU's kernels for the table's runtime add pairs of products in 16 bits."""
     lacks_vnni = cpu.architecture == "x86_64" and "vnni" not in cpu.features
-    return lacks_vnni and table.activation_type == "uint8"
+    is_exact = table.runtime == "litert" or "float-bias" in table.rewrites  # which nothing fuses
+    return lacks_vnni and not is_exact

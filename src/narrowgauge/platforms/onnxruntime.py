@@ -58,6 +58,24 @@ CPU = Platform(
     ),
 )
 
+
+def _signed(*schemes: Scheme) -> tuple[Scheme, ...]:
+    return tuple(replace(each, name=f"{each.name}, signed", signed=True) for each in schemes)
+
+
+# On Arm, MLAS packs symmetric weights for its quickest products only where activations are signed.
+# Which type wins still depends on the core, so a device that can be timed gets both.
+UNTIMED_ARM = replace(
+    CPU,
+    schemes={
+        "latency": _signed(*CPU.schemes["latency"]),
+        "size": (*_signed(_SMALL), EIGHT_BITS, FOUR_BITS),
+    },
+)
+ARM = replace(
+    CPU, schemes={key: (*each, *CPU.schemes[key]) for key, each in UNTIMED_ARM.schemes.items()}
+)
+
 # TensorRT fuses the conversions on a layer's inputs, and chooses each output's type itself.
 _EXPLICIT = Scheme(
     "static",
@@ -74,5 +92,5 @@ TENSORRT = Platform(
     activation_type="int8",
     symmetric_activations=True,
     has_own_kernels=True,
-    rewrites=("float-bias",),
+    rewrites=("float-bias", "keep-float16"),
 )

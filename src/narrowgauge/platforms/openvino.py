@@ -1,5 +1,7 @@
 """What OpenVINO's CPU plug-in runs fast in integers."""
 
+from dataclasses import replace
+
 from narrowgauge.graph import Kind
 from narrowgauge.platforms.table import (
     EIGHT_BITS,
@@ -51,4 +53,24 @@ CPU = Platform(
         *("open-bodies", "contractions-as-matmul", "select-token-early", "fuse-shuffles"),
         *("fold-focus", "select-query-early"),
     ),
+)
+
+# On Arm a convolution is in integers only with no zero point, and with a FakeQuantize of its own
+# type straight after its bias. Any other mix falls to a reference kernel in float16.
+_ON_ARM = replace(
+    _STATIC,
+    weighted=dict.fromkeys((Kind.CONVOLUTION, Kind.MATMUL), Precision.INT8),
+    plain_convolutions=True,
+)
+# 2026.5 prefers Winograd in float for these, and then their rounding only costs.
+_BESIDE_WINOGRAD = replace(_ON_ARM, name="static, small 3×3 in float", winograd_below=512)
+
+ARM = replace(
+    CPU,
+    schemes={
+        "latency": (_ON_ARM, _BESIDE_WINOGRAD),
+        "size": (for_size(_ON_ARM), EIGHT_BITS, FOUR_BITS),
+    },
+    activation_type="int8",
+    symmetric_activations=True,
 )

@@ -54,6 +54,12 @@ class Scheme:
     """Kinds whose integer kernel gives its result in float."""
     rounds_skips: bool = False
     """Whether the shortcut around integer convolutions is rounded before a float addition."""
+    signed: bool = False
+    """Whether its activations are int8, whatever the platform's usual type."""
+    plain_convolutions: bool = False
+    """Whether only two-dimensional convolutions of one group have an integer kernel."""
+    winograd_below: int = 0
+    """With fewer channels on either side, a 3×3 convolution of stride 1 stays in float."""
     smooth: bool = False
     """Whether a matrix product's input may be multiplied to even out its channels."""
     needs_matmuls: bool = False
@@ -84,7 +90,7 @@ class Platform:
     is_this_machine: bool = True
     """Or the one that --on names. Candidates are then timed."""
     has_own_kernels: bool = False
-    """Another runtime will run the file, so the profile here says nothing of its precisions."""
+    """Another runtime or architecture will run it, so a profile here tells no precisions."""
     rewrites: tuple[str, ...] = ()
     """Optional exact rewrites, by the format's names for them, that make this runtime faster."""
 
@@ -92,6 +98,9 @@ class Platform:
     def needs_integers(self) -> bool:
         """Whether the float model is no answer, so that one which costs more will do."""
         return self.integers_only or self.integer_ports
+
+    def for_scheme(self, scheme: Scheme) -> "Platform":
+        return replace(self, activation_type="int8") if scheme.signed else self
 
     def with_standard_operators(self) -> "Platform":
         """Its schemes then add no operator that only this runtime has."""

@@ -142,6 +142,8 @@ class Layer:
     runtime_operator: str = ""
     """The operator, outside the format's standard, that its dynamic form takes."""
     body: Body | None = None
+    stride: tuple[int, ...] = ()
+    """Of a convolution, where its format's kernels depend on it."""
 
     @property
     def all_weights(self) -> tuple[Weights, ...]:

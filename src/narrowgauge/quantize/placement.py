@@ -158,7 +158,7 @@ def _wanted(layer: Layer, scheme: Scheme, network: Network) -> Precision:
         return Precision.INT8 if chosen else Precision.FLOAT
     has_no_kind = layer.role in (Role.EMBEDDING, Role.STORAGE)
     wanted = scheme.weighted.get(Kind.MATMUL if has_no_kind else layer.kind)
-    if wanted is None or layer.role is Role.EMBEDDING:
+    if wanted is None or layer.role is Role.EMBEDDING or _lacks_kernel(layer, scheme):
         return _storage(layer, scheme, network)
     if not wanted.computes_in_integers:
         return _stored_as(layer, wanted)
@@ -167,6 +167,15 @@ def _wanted(layer: Layer, scheme: Scheme, network: Network) -> Precision:
     if Precision.INT8 in layer.precisions:
         return Precision.INT8
     return Precision.DYNAMIC if _may_be_dynamic(layer, scheme) else _storage(layer, scheme, network)
+
+
+def _lacks_kernel(layer: Layer, scheme: Scheme) -> bool:
+    if layer.kind is not Kind.CONVOLUTION or (weights := layer.weights) is None:
+        return False
+    if scheme.plain_convolutions and (weights.groups > 1 or len(weights.window) != 2):
+        return True
+    is_winograd = (weights.window, layer.stride) == ((3, 3), (1, 1))
+    return is_winograd and min(weights.inputs, weights.outputs) < scheme.winograd_below
 
 
 def _may_be_dynamic(layer: Layer, scheme: Scheme) -> bool:

@@ -125,7 +125,8 @@ class Planner:
             if in_matmuls >= _MATMUL_SHARE or not scheme.needs_matmuls:
                 placed = self.place(Config(scheme))
                 if placed.precisions or FOLD_QUANTIZED_WEIGHTS in self._source.rewrites:
-                    key = (*placed.precisions.items(), placed.float_outputs, scheme.smooth)
+                    signed = scheme.signed and any(e.is_static for e in placed.precisions.values())
+                    key = (*placed.precisions.items(), placed.float_outputs, scheme.smooth, signed)
                     distinct.setdefault(key, scheme)
         return list(distinct.values())
 
@@ -146,7 +147,8 @@ class Planner:
                 equalized[tensor][1] if tensor in equalized else self._range(tensor, config.ranges)
             )
 
-        scales = activation_scales(self.network, placement, self.platform, span)
+        platform = self.platform.for_scheme(config.scheme)
+        scales = activation_scales(self.network, placement, platform, span)
         in_int16 = int16_scales(
             self.network, placement.precisions, scales, lambda name: self._range(name, "min-max")
         )
@@ -158,7 +160,7 @@ class Planner:
             model_sha256=self._model_sha256,
             format=self._source.format,
             platform=self.platform.name,
-            activation_type=self.platform.activation_type,
+            activation_type=platform.activation_type,
             rewrites=self._source.rewrites,
             layers={
                 name: self._layer(

@@ -36,6 +36,8 @@ class LoadOptions:
     """Devices by layer, where they differ from `device`. Needs `Runtime.places_layers`."""
     methods: Mapping[str, str] = field(default_factory=dict)
     """Convolution methods by layer, as far as the runtime can be told them."""
+    on_micro: bool = False
+    """Run it on TFLite Micro's interpreter, in place of LiteRT's."""
     read_graph: Callable[[Path, Path | None], Graph] | None = None
     """Reads a model and its weights, for a runtime that forgets the file's names."""
     translate: Callable[[Path], bytes] | None = None

@@ -64,6 +64,7 @@ class Fallback(Move):
             )
             shares = self._error_shares(base.recipe, heavy, placement, measuring)
             reason, errors = FOR_ACCURACY, {name: -base.error * shares[name] for name in shares}
+            layers = self._that_fit(base.recipe, layers, errors) if missed else layers
         else:
             reason, errors = FOR_SPEED, {}
         if not costs.are_measured:
@@ -109,6 +110,30 @@ class Fallback(Move):
             and (layer.is_heavy or (fallback is Precision.FLOAT and self._is_for_latency))
             and (fallback in layer.precisions or not planner.platform.integers_only)
         ]
+
+    def _that_fit(
+        self, base: Recipe, layers: list[Layer], errors: Mapping[str, float]
+    ) -> list[Layer]:
+        """As many as fit the device's memory together, by the error that they remove."""
+        planning, names = self.planning, [each.name for each in layers]
+
+        def fits(chosen: Iterable[str]) -> bool:
+            return not (
+                planning.excess and planning.excess(planning.plan(falling_back(base, chosen)))
+            )
+
+        if planning.excess is None or fits(names):
+            return layers
+        chosen: frozenset[str] = frozenset()
+        names.sort(key=lambda name: errors.get(name, 0.0))
+        # One that stays isolated costs nothing, but keeps its neighbours out. So it is left out of
+        # a second turn.
+        for _ in range(2):
+            for name in names:
+                chosen |= {name} if name not in chosen and fits({*chosen, name}) else set()
+            kept = planning.config(falling_back(base, chosen)).fallbacks
+            names, chosen = [name for name in names if name not in chosen], chosen & kept
+        return [each for each in layers if each.name in chosen]
 
     def _with_twins_joined(
         self, layers: list[Layer], costs: _Costs, placement: Placement

@@ -61,6 +61,8 @@ class Planning:
         self._restructuring = restructuring
         self.planner, self.objective, self.percentiles = planner, objective, percentiles
         self.moves = [each(self) for each in moves]
+        self.excess: Callable[[Plan], str] | None = None
+        """Says what a Plan needs beyond the device's memory, where the search is to heed that."""
 
     def config(self, recipe: Recipe) -> Config:
         """The scheme, after each move's choices."""

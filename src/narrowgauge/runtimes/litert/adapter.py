@@ -31,6 +31,10 @@ class LiteRt:
 
     def load(self, model: Path, options: LoadOptions) -> Session:
         with loading(NAME, model):
+            if options.on_micro:
+                from narrowgauge.runtimes.litert.micro import MicroSession
+
+                return with_float_ports(MicroSession(model, options))
             source = options.translate(model) if options.translate else model
             if _is_interpreted(options):
                 return with_float_ports(CpuSession(source, options))

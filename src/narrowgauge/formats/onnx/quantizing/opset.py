@@ -19,9 +19,10 @@ from narrowgauge.formats.onnx.quantizing.editor import (
 )
 
 PER_CHANNEL = 13
+FLOAT16_SCALES = 19
 FOUR_BITS = 21
 
-_IR_VERSIONS = {PER_CHANNEL: 7, FOUR_BITS: 10}
+_IR_VERSIONS = {PER_CHANNEL: 7, FLOAT16_SCALES: 9, FOUR_BITS: 10}
 _SMALL = 256
 _LAST_CONVERTED = 20
 """Opset 21 only adds types and options, but for GroupNormalization, which the converter skips."""

@@ -15,6 +15,7 @@ from narrowgauge.formats.onnx.quantizing import (
     opset,
     simplify,
     unfusing,
+    widening,
     writer,
 )
 from narrowgauge.formats.onnx.quantizing.canonical import OnnxEditor
@@ -22,7 +23,6 @@ from narrowgauge.formats.onnx.quantizing.editor import Editor, drop_unused, name
 from narrowgauge.formats.onnx.quantizing.network import network_of, spread_float_type
 from narrowgauge.formats.onnx.quantizing.quantized import fold_quantized_weights
 from narrowgauge.formats.onnx.quantizing.weights import store_once
-from narrowgauge.formats.onnx.quantizing.widening import widen_float16, widen_other_float16
 from narrowgauge.formats.onnx.read import infer_shapes, inline_functions, load_model, name_nodes
 from narrowgauge.formats.onnx.save import save_model
 from narrowgauge.formats.onnx.view import values_of
@@ -50,8 +50,8 @@ def _contractions_as_matmul(model: ir.Model) -> bool:
 
 # Stored Plans name these and rely on their results: change one only under a new name.
 _REWRITES: dict[str, Callable[[ir.Model], bool]] = {
-    "widen-float16": widen_float16,
-    "widen-other-float16": widen_other_float16,
+    "widen-float16": widening.widen_float16,
+    "widen-other-float16": widening.widen_other_float16,
     OPEN_BODIES: bodies.open_bodies,
     "fold-constants": simplify.fold_constants,
     FOLD_QUANTIZED_WEIGHTS: fold_quantized_weights,
@@ -87,11 +87,14 @@ class OnnxSource:
         simplify.lift_constants(model)
         name_nodes(model)
         infer_shapes(model)
+        self._in_float32 = widening.nodes_in_float32(model)
         applied = [
             name
             for name, rewrite in _REWRITES.items()
             if (name in rewrites or not only_these) and rewrite(model)
         ]
+        was_float16 = "widen-float16" in applied and len(list(model.graphs())) == 1
+        applied += [widening.KEEP_FLOAT16] * (was_float16 and widening.KEEP_FLOAT16 in rewrites)
         drop_unused(model)
         spread_float_type(model)
         self.rewrites = (*applied, *(name for name in writer.OPTIONS if name in rewrites))
@@ -154,8 +157,14 @@ class OnnxSource:
     def write(self, plan: Plan, path: Path) -> None:
         four_bits = any(each.precision is Precision.INT4_WEIGHTS for each in plan.layers.values())
         model = (self._for_four_bits if four_bits else self._model).clone()
+        if narrows := widening.KEEP_FLOAT16 in plan.rewrites:
+            name_nodes(model := opset.raised(model, opset.FLOAT16_SCALES))
         writer.Writer(model, self.network, plan).apply()
         drop_unused(model)
+        if narrows:
+            widening.narrow_float16(model, self._in_float32)
+            simplify.remove_no_ops(model)
+            drop_unused(model)
         if self.network.twins and writer.STORE_ONCE in plan.rewrites:
             store_once(model)
             drop_unused(model)

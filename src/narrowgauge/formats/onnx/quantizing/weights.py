@@ -13,6 +13,9 @@ from narrowgauge.quantize.integers import along_outputs, in_bytes, integer_weigh
 from narrowgauge.quantize.network import Layer, Role
 from narrowgauge.quantize.plan import Plan
 
+FLOAT_BIAS = "float-bias"
+"""TensorRT scales biases itself."""
+
 _FLOAT = ir.DataType.FLOAT
 _WORTH_SHARING = 1024
 
@@ -48,7 +51,7 @@ class Constants:
         and zero points, and fails if it meets a name twice. A Concat of one operand is folded
         into a new name on loading, so shared weights are still stored once.
         """
-        if self._plan.activation_type == "int8":  # TensorRT wants the constant itself
+        if FLOAT_BIAS in self._plan.rewrites:  # TensorRT wants the constant itself
             return self._editor.constant(f"{node.name}/{what}", data)
         stored = alias = self.of(node, what, data)
         # In a chain, since equal nodes are merged.

@@ -1,13 +1,27 @@
-"""Turning a model that computes in float16 into one that computes in float32."""
+"""A model that computes in float16 is quantized in float32, and may then be turned back."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
-from narrowgauge.formats.onnx.quantizing.editor import Editor, attribute, is_standard, name_of
+from narrowgauge.formats.onnx.quantizing.editor import (
+    Editor,
+    array_of,
+    attribute,
+    is_standard,
+    name_of,
+    operand,
+)
 from narrowgauge.formats.onnx.quantizing.operands import WITH_WEIGHTS
+from narrowgauge.formats.onnx.read import infer_shapes
+from narrowgauge.graph.tensor import Array
 
+KEEP_FLOAT16 = "keep-float16"
+"""TensorRT computes in the types that the file gives."""
+
+_BIASED, _DEQUANTIZE = ("Conv", "ConvTranspose", "Gemm"), "DequantizeLinear"
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
@@ -62,3 +76,98 @@ def _widen_graph(graph: ir.Graph) -> None:
 
 def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.Tensor(tensor.numpy().astype(np.float32), name=tensor.name)
+
+
+def nodes_in_float32(model: ir.Model) -> frozenset[str]:
+    """Those that a float16 model keeps in float32, for fear of overflow."""
+
+    def is_single(node: ir.Node) -> bool:
+        floats = (e.dtype for e in (*node.outputs, *node.inputs) if e is not None)
+        return next((each for each in floats if each in (_HALF, _SINGLE)), None) is _SINGLE
+
+    return frozenset(name_of(node) for node in model.graph if is_single(node))
+
+
+def narrow_float16(model: ir.Model, in_float32: Collection[str]) -> None:
+    """Put the main graph back into float16, with the conversions and constants that it gained."""
+    editor, made = Editor(model), dict[tuple[ir.Value, ir.DataType], ir.Value]()
+    _set_biases_apart(editor)
+    infer_shapes(model)
+    declared = [each.dtype for each in model.graph.outputs]
+
+    def as_type(value: ir.Value, dtype: ir.DataType, before: ir.Node | None) -> ir.Value:
+        if value.dtype is not dtype and (value, dtype) not in made:
+            name = f"{name_of(value)}/{dtype.name.lower()}"
+            if value.const_value is None:
+                made[value, dtype] = editor.value(before, "Cast", [value], name, to=dtype)
+                made[value, dtype].type = ir.TensorType(dtype)
+            else:
+                made[value, dtype] = editor.constant(name, _as(value.const_value.numpy(), dtype))
+        return made.get((value, dtype), value)
+
+    for node in list(model.graph):
+        wanted = _type_for(node, in_float32)
+        for slot, value in enumerate(node.inputs):
+            if value is not None and value.dtype in (_HALF, _SINGLE) and node.op_type != "Cast":
+                dtype = wanted if _takes_float16(model, node, slot) else _SINGLE
+                node.replace_input_with(slot, as_type(value, dtype, node))
+        if wanted is _HALF:
+            _narrow_results(node)
+    for value, dtype_ in zip(list(model.graph.outputs), declared, strict=True):
+        if dtype_ is not None and value.dtype is not dtype_:
+            cast = editor.add(None, "Cast", [value], f"{name_of(value)}/port", to=dtype_)
+            inside = [reader for reader, _ in value.uses()]
+            editor.hand_over(value, cast.outputs[0], spare=inside)
+            cast.outputs[0].type = ir.TensorType(dtype_)
+
+
+def _set_biases_apart(editor: Editor) -> None:
+    """ONNX Runtime would make integers of them by dividing in float16, which overflows."""
+    for node in [each for each in editor.graph if is_standard(each, *_BIASED)]:
+        maker = weights.producer() if (weights := operand(node, 1)) else None
+        integers = array_of(maker.inputs[0]) if maker and maker.op_type == _DEQUANTIZE else None
+        if integers is None or (bias := array_of(operand(node, 2))) is None:
+            continue
+        if node.op_type != "Gemm":
+            bias = bias.reshape(-1, *[1] * (integers.ndim - 2))
+        node.resize_inputs(2)
+        addend = editor.constant(f"{node.name}/bias", bias * attribute(node, "beta", 1))
+        add = editor.add(None, "Add", [node.outputs[0], addend], f"{node.name}/biased")
+        node.append(add)
+        editor.hand_over(node.outputs[0], add.outputs[0], spare=[add])
+
+
+def _type_for(node: ir.Node, in_float32: Collection[str]) -> ir.DataType:
+    """A node that was added goes with the layer that it serves."""
+    if is_standard(node, _DEQUANTIZE) and (readers := node.outputs[0].consumers()):
+        return _type_for(readers[0], in_float32)
+    if is_standard(node, "QuantizeLinear") and node.inputs[0] is not None:
+        return node.inputs[0].dtype or _HALF
+    names = (name_of(node), name_of(node).rpartition("/")[0])
+    return _SINGLE if any(each in in_float32 for each in names) else _HALF
+
+
+def _as(values: Array, dtype: ir.DataType) -> Array:
+    """No scale may become 0, and no finite value infinite."""
+    limits = np.finfo(dtype.numpy())
+    sizes = np.clip(np.abs(values), limits.smallest_subnormal, limits.max)
+    return np.where(np.isfinite(values), np.sign(values) * sizes, values).astype(dtype.numpy())
+
+
+def _takes_float16(model: ir.Model, node: ir.Node, slot: int) -> bool:
+    """Resize's scales do not, for one."""
+    if node.domain:
+        return True
+    formal = onnx.defs.get_schema(node.op_type, model.opset_imports[""]).inputs
+    return "tensor(float16)" in formal[min(slot, len(formal) - 1)].types
+
+
+def _narrow_results(node: ir.Node) -> None:
+    for value in node.outputs:
+        if value.dtype is _SINGLE:
+            value.type = ir.TensorType(_HALF)
+    for name, found in list(node.attributes.items()):
+        if name in ("to", "dtype") and not node.domain and found.value == _SINGLE:
+            node.attributes.add(ir.AttrInt64(name, _HALF))
+        elif found.type is ir.AttributeType.TENSOR and found.value.dtype is _SINGLE:
+            node.attributes.add(ir.AttrTensor(name, ir.Tensor(_as(found.value.numpy(), _HALF))))

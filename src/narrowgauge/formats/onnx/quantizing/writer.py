@@ -14,7 +14,7 @@ from narrowgauge.formats.onnx.quantizing.editor import (
 )
 from narrowgauge.formats.onnx.quantizing.fusion import is_zero_padding
 from narrowgauge.formats.onnx.quantizing.network import WEIGHTLESS, is_dilated, slope_and_offset
-from narrowgauge.formats.onnx.quantizing.weights import Constants
+from narrowgauge.formats.onnx.quantizing.weights import FLOAT_BIAS, Constants
 from narrowgauge.formats.onnx.view import graphs_of
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Array
@@ -25,8 +25,6 @@ from narrowgauge.quantize.plan import Plan
 
 PAD_INPUT_CHANNELS = "pad-input-channels"
 """ONNX Runtime's quickest convolution kernel wants input channels in fours."""
-FLOAT_BIAS = "float-bias"
-"""TensorRT scales biases itself."""
 GATHER_INTEGERS = "gather-integers"
 """Rows are scaled after they are looked up, and not the whole table on loading."""
 STORE_ONCE = "store-once"
@@ -153,7 +151,7 @@ class Writer:
         if clamp is None or not is_standard(clamp, "Clip", "Relu"):
             return
         scale = self._plan.scales.get(name_of(clamp.outputs[0]))
-        if scale and (clamp.op_type == "Clip" or scale.zero_point):
+        if scale and (clamp.op_type == "Clip" or scale.zero_point not in (0, -128)):
             self._set_apart(clamp)
 
     def _pad_channels(self, layer: Layer, node: ir.Node, weights: Array, missing: int) -> Array:

@@ -179,6 +179,7 @@ def _convolution(model: Prepared, operator: Operator, opaque: Layer) -> Layer:
     if operator.type == "GroupConvolution":
         groups, shape = shape[0], (shape[0] * shape[1], *shape[2:])
     weights = Weights(model.names[operator.inputs[1]], shape, *axes, read, groups)
+    opaque = replace(opaque, stride=operator.window.stride if operator.window else ())
     return _with_following_bias(model, operator, convolution(opaque, opaque.inputs[0], weights))
 
 

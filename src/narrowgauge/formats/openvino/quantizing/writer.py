@@ -2,6 +2,7 @@
 
 An integer kernel takes the arithmetic after it and the next FakeQuantize along, and gives float
 where there is none. So a tensor is rounded only where something goes on to read integers.
+The Arm plug-in's convolution takes nothing along but its bias and a FakeQuantize, which it needs.
 """
 
 from collections.abc import Mapping
@@ -35,22 +36,34 @@ def round_activations(
         equalization = plan.equalizations.get(tensor)
         # A kernel can round its own result only if nothing reads that unrounded.
         in_kernel = _gives_integers(producer, plan)
+        others = {} if _is_for_arm(plan) else precisions
         targets = [
             target
             for target in editor.readers(source)
             if precisions.get(target[0]) is Precision.INT8
-            or (in_kernel and target[0] not in precisions and editor.type_of(target[0]) != "Result")
+            or (in_kernel and target[0] not in others and editor.type_of(target[0]) != "Result")
         ]
+        if not targets and _is_for_arm(plan):
+            continue
         if equalization is not None and not equalization.folded:
             shape = [1] * len(editor.sizes(source))
             shape[_channel_axis(tensor, network)] = -1
             factors = editor.constant(f"{tensor}/gains", equalization.factors.reshape(shape))
             source = editor.add("Multiply", f"{tensor}/evened", [source, factors])
         elif in_kernel and producer and producer.folded and _is_clamp(editor, source):
-            source = editor.network.sources[editor.target(source[0], 0)]  # the range implies it
+            clamped = editor.target(source[0], 0)
+            sums = editor.network.sources[clamped]
+            if _is_for_arm(plan):
+                editor.connect(_fake_quantize(editor, sums, tensor, plan), clamped)
+            else:
+                source = sums  # the range implies the clamp
         rounded = _fake_quantize(editor, source, tensor, plan)
         for target in targets:
             editor.connect(rounded, target)
+
+
+def _is_for_arm(plan: Plan) -> bool:
+    return plan.activation_type == "int8"
 
 
 def _channel_axis(tensor: str, network: Network) -> int:
@@ -73,6 +86,8 @@ def _rounded_tensors(network: Network, plan: Plan) -> list[str]:
     static = [layer for layer in network.layers if _is_static(layer, plan)]
     read: set[str] = set()
     for layer in reversed(static):
+        if _is_for_arm(plan) and layer.kind is Kind.CONVOLUTION:
+            read.update(layer.outputs)
         passes_on = layer.role is Role.MOVE or layer.type in POOLS
         if layer.is_heavy or (passes_on and not read.isdisjoint(layer.outputs)):
             read.update(layer.inputs)
@@ -82,7 +97,8 @@ def _rounded_tensors(network: Network, plan: Plan) -> list[str]:
     for layer in static:
         # The runtime pads in float where the value is out of range, so the result is rounded anew.
         pads = layer.type == "Pad" and layer.outputs[0] in network.padded
-        if layer.role is Role.MOVE and not pads and not _is_mistaken(layer, network):
+        widens = layer.type == "Interpolate" and _is_for_arm(plan)
+        if layer.role is Role.MOVE and not (pads or widens or _is_mistaken(layer, network)):
             read -= {name for name in layer.outputs if _keeps_scale(layer, name, plan)}
     return sorted(read)
 
@@ -132,7 +148,23 @@ def write(model: Prepared, editor: Editor, network: Network, plan: Plan) -> None
             _write_weights(editor, model.ids[layer.name], layer, plan)
             _write_bias(editor, model, ends, layer, plan)
     round_activations(editor, model.ids, ends, network, plan)
+    if _is_for_arm(plan):
+        _keep_padded_averages_in_float(editor, model)
     _fold_shapes_of_constants(editor, model)
+
+
+def _keep_padded_averages_in_float(editor: Editor, model: Prepared) -> None:
+    """2026.5 picks an integer kernel that cannot count padding, and then fails to load the model.
+
+    Integers do not pass a Maximum.
+    """
+    for each in model.graph.operators:
+        is_padded = each.type == "AvgPool" and each.window and each.window.padding != "VALID"
+        if is_padded and not each.options.get("exclude-pad"):
+            target = editor.target(model.ids[each.name], 0)
+            lowest = editor.constant(f"{each.name}/lowest", np.array(np.finfo(np.float32).min))
+            inputs = [editor.network.sources[target], lowest]
+            editor.connect(editor.add("Maximum", f"{each.name}/in_float", inputs), target)
 
 
 def _fold_shapes_of_constants(editor: Editor, model: Prepared) -> None:
