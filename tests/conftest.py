@@ -1,7 +1,12 @@
+import logging
+
 import pytest
 from hypothesis import settings
 
 import narrowgauge  # noqa: F401  (switches telemetry off before any runtime is imported)
+from tests.support import needs
+from tests.support.command_line import CommandLine
+from tests.support.device import SSHD, serving
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -21,3 +26,27 @@ def run_dir(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("runs")
     monkeypatch.setenv("NARROWGAUGE_RUN_DIR", str(folder))
     return folder
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logging.getLogger("narrowgauge"), "handlers", [])
+    return CommandLine(monkeypatch, capfd)
+
+
+@pytest.fixture(scope="session")
+def _server(tmp_path_factory):
+    if not SSHD:
+        needs.lacking("the OpenSSH server is not installed")
+    with serving(tmp_path_factory.mktemp("device")) as device:
+        yield device
+
+
+@pytest.fixture
+def device(_server, monkeypatch):
+    """`ssh://board`, with an empty cache. No process may be left on it."""
+    monkeypatch.setenv("PATH", _server.environment["PATH"])
+    _server.reset()
+    yield _server
+    _server.wait_until_idle()

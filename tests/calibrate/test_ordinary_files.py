@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import narrowgauge
 from narrowgauge import ModelError
@@ -179,6 +180,31 @@ def test_tensorrt_gets_each_skip_rounded_and_the_main_branch_in_float(tmp_path):
 
     assert operands() == [["DequantizeLinear", "Conv"], ["Conv", "DequantizeLinear"]]
     assert operands(exclude="plain")[0] == [None, "Conv"]
+
+
+@pytest.mark.parametrize("ports", [np.float16, np.float32])
+def test_for_tensorrt_a_float16_model_stays_so_but_for_its_own_float32_layers(tmp_path, ports):
+    values = support.classifier_weights()
+    values["w1"][0] /= 1000  # its bias, counted in its sums' steps, is then beyond float16
+    values["b1"][0] = 2
+    halved = convert_float_to_float16(
+        onnx.load(write(tmp_path, weights=values)),
+        keep_io_types=ports is np.float32,
+        node_block_list=["join"],
+    )
+    onnx.save(halved, path := tmp_path / "half.onnx")
+    result = calibrated(path, IMAGES.astype(ports), search=False, platform="tensorrt")
+    onnx.checker.check_model(result.output, full_check=True)
+    graph = onnx.shape_inference.infer_shapes(onnx.load(result.output)).graph
+    types = {
+        each.name: each.type.tensor_type.elem_type for each in (*graph.value_info, *graph.output)
+    }
+    single = [e for e in graph.node if types[e.output[0]] == onnx.TensorProto.FLOAT]
+    assert [e.name for e in single if e.op_type not in ("Cast", "DequantizeLinear")] == ["join"]
+    assert sum(each.op_type == "QuantizeLinear" for each in graph.node) >= 3
+    assert sqnr(path, result.output, FRESH.astype(ports)) > 25
+    again = narrowgauge.apply(path, result.plan, tmp_path / "again.onnx").output
+    assert again.read_bytes() == result.output.read_bytes()
 
 
 def test_the_device_tensorrt_gets_its_platforms_integers():

@@ -8,6 +8,7 @@ import pytest
 
 import narrowgauge
 from narrowgauge import ModelError, OptionError
+from narrowgauge.platforms.cpu import this_cpu
 from tests.conformance import classifier
 from tests.conformance.classifier import LAYERS, pictures, reference, weights
 from tests.support import needs
@@ -32,6 +33,9 @@ class Route:
         needs.module(package)
         self.output = self.folder / "out" / f"quantized{suffix}"
         self.model = self.build(VALUES)
+        # On Arm, OpenVINO keeps small 3×3 convolutions in float. `test_residual` has other kinds.
+        is_winograd = self.runtime == "openvino" and this_cpu().architecture == "aarch64"
+        self.convolutions = "float32" if is_winograd else "int8"
 
     def build(self, values):
         return self._build(self.folder, values)
@@ -80,8 +84,9 @@ def test_the_float_model_gives_what_numpy_gives(route):
 def test_the_result_runs_in_integers_on_the_bare_runtime_and_stays_close(route):
     result = route.calibrate()
     assert (result.verdict, result.setting.runtime) == ("unchecked", route.runtime)
-    assert [each.executed for each in result.layers if each.has_weights] == ["int8"] * 3
-    assert result.integer_share == pytest.approx(1)
+    executed = [each.executed for each in result.layers if each.has_weights]
+    assert executed == [route.convolutions, route.convolutions, "int8"]
+    assert (result.integer_share == pytest.approx(1)) is (route.convolutions == "int8")
     assert result.size == sum(map(len, files_of(route.output))) < result.float_size / 2
     assert 30 < route.decibels() < 70
 
@@ -99,7 +104,7 @@ def test_the_same_call_and_the_plan_give_the_same_bytes(route):
 def test_an_excluded_layer_is_executed_in_float(route):
     result = route.calibrate(exclude="second")
     executed = {each.name: each.executed for each in result.layers if each.has_weights}
-    assert executed == {"first": "int8", "second": "float32", "y": "int8"}
+    assert executed == {"first": route.convolutions, "second": "float32", "y": "int8"}
     assert route.decibels() > 30
 
 

@@ -211,3 +211,22 @@ def test_the_commands(exported, text, tmp_path):
     assert compared["verdict"] == "keep-float"
     timed = command.run("benchmark", model, other, *lengths, "--iterations", 3)
     assert "first token" in timed.stdout.lower()
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize(("kind", "format"), [("llama", "onnx"), ("whisper", "openvino")])
+def test_a_folder_is_calibrated_and_timed_on_a_device(
+    exported, text, clips, tmp_path, kind, format
+):
+    model, data = exported(kind, format), clips if kind == "whisper" else text
+    options = {"metric": "kl", "threshold": 1, "on": "ssh://board"}
+    result = smallest(model, data, tmp_path / "out", **options)
+    assert result.verdict in ("met", "inconclusive")
+    assert (result.on.address, [note for note in result.notes if "there" in note]) == (
+        "ssh://board",
+        [],
+    )
+    timed = narrowgauge.benchmark(
+        result.output, reply_length=3, benchmark_iterations_count=2, on="ssh://board"
+    )
+    assert timed.models[0].tokens_per_second > 0

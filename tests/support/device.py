@@ -22,15 +22,20 @@ SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 RUNTIMES = ("numpy", "onnxruntime", "openvino", "ai_edge_litert", "flatbuffers")
 
 
-def bare_python(folder, packages=RUNTIMES, before=""):
-    """This Python with nothing but those packages. `before` is a line of shell."""
+def bare_python(folder, packages=RUNTIMES, before="", first=None):
+    """This Python with nothing but those packages.
+
+    `before` is a line of shell, and `first` a module that runs at its start.
+    """
     site = folder / "site"
     site.mkdir(parents=True)
     for each in Path(sysconfig.get_path("purelib")).iterdir():
         if each.name.partition("-")[0].removesuffix(".libs") in packages:
             (site / each.name).symlink_to(each)
-    python = shlex.quote(str(Path(sys.executable).resolve()))
-    return script(folder / "python3", f'{before}\nPYTHONPATH={site} exec {python} -S "$@"')
+    if first:
+        (site / "sitecustomize.py").symlink_to(first)
+    python = f"{shlex.quote(str(Path(sys.executable).resolve()))} {'-s' if first else '-S'}"
+    return script(folder / "python3", f'{before}\nPYTHONPATH={site} exec {python} "$@"')
 
 
 def script(file, text):
@@ -45,13 +50,14 @@ class Device:
 
     def __init__(self, folder):
         self.folder, self.port = folder, free_port()
+        self.link = Link(self.port)
         self.cache = folder / "home/.cache/narrowgauge/models"
-        (folder / "home/tmp").mkdir(parents=True)
+        self.scratch = folder / "home/tmp"
+        self.reset()
         bare_python(folder / "bin")
         for name in ("host_key", "user_key"):
             command = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / name]
             subprocess.run(command, check=True)
-        self.link = Link(self.port)
         self._configure()
         self.environment = {"PATH": f"{folder / 'client'}{os.pathsep}{os.environ['PATH']}"}
         if os.geteuid() == 0:
@@ -92,6 +98,11 @@ class Device:
         """)
         script(folder / "client/ssh", f'exec {shutil.which("ssh")} -F {folder}/ssh "$@"')
 
+    def reset(self):
+        shutil.rmtree(self.folder / "home", ignore_errors=True)
+        self.scratch.mkdir(parents=True)
+        self.link.mend()
+
     def processes(self):
         """Those that were started through it, wherever their parents went."""
         found = []
@@ -99,6 +110,12 @@ class Device:
             with suppress(psutil.Error):
                 found += [each] * (each.environ().get("DEVICE") == str(self.folder))
         return found
+
+    def wait_until_idle(self, seconds=30):
+        deadline = time.monotonic() + seconds
+        while left := self.processes():
+            assert time.monotonic() < deadline, [each.cmdline() for each in left]
+            time.sleep(0.02)
 
     def close(self):
         self.link.close()

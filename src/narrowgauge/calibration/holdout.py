@@ -56,25 +56,29 @@ class HoldoutValidator:
     progress: Progress
     note_use: Callable[[], None]
     """Called before the holdout is read."""
-    failures: dict[Recipe, str] = field(default_factory=dict)
+    note_failure: Callable[[Recipe, TrialFailedError], None]
+    """Tells the search of a crash or a hang, which is all that it may learn from here."""
     checked: list[Checked] = field(default_factory=list)
+    _failures: dict[str, str] = field(default_factory=dict)
 
     @property
     def rejected(self) -> list[Recipe]:
-        """Those that crashed, were too slow, or missed on the holdout."""
-        return [*self.failures, *(e.candidate.recipe for e in self.checked if not e.verdict)]
+        """Those that were too slow, or missed on the holdout."""
+        return [each.candidate.recipe for each in self.checked if not each.verdict]
 
     def first_to_pass(
         self, finalists: Iterable[Candidate], alphas: Sequence[float]
     ) -> Checked | None:
         """Or else the one that came closest, without a verdict."""
-        failed = []
-        for finalist, alpha in zip(finalists, alphas, strict=False):
-            checked = self.check(finalist, alpha)
+        failed: list[Checked] = []
+        for finalist in finalists:
+            checked = self.check(finalist, alphas[len(failed)])
             if checked.verdict:
                 return checked
-            if not checked.candidate.failure:
+            if not checked.candidate.failure:  # which gave no figure, and so spent no confidence
                 failed.append(checked)
+            if len(failed) == len(alphas):
+                break
             if self.planning.spends(finalist.recipe):  # its failure says nothing of the whole model
                 continue
             # A later finalist was measured as slower still, so it could pass only by luck.
@@ -85,14 +89,15 @@ class HoldoutValidator:
 
     def check(self, candidate: Candidate, alpha: float | None) -> Checked:
         """Without `alpha` it is only timed."""
-        if candidate.recipe not in self.failures:
+        if (digest := self.planning.plan(candidate.recipe).digest()) not in self._failures:
             try:
                 with as_a_trial(self.runner, (RuntimeLostError,)):
                     self.checked.append(self._check(candidate, alpha))
                 return self.checked[-1]
             except TrialFailedError as failure:
-                self.failures[candidate.recipe] = str(failure)
-        return Checked(replace(candidate, failure=self.failures[candidate.recipe]))
+                self._failures[digest] = str(failure)
+        self.note_failure(candidate.recipe, TrialFailedError(self._failures[digest]))
+        return Checked(replace(candidate, failure=self._failures[digest]))
 
     def _check(self, candidate: Candidate, alpha: float | None) -> Checked:
         runner, plan = self.runner, self.planning.plan(candidate.recipe)

@@ -175,10 +175,11 @@ def notes(result: CalibrationResult, out_of_time: bool, noisy: bool) -> list[str
         )
     is_at_hand = result.on or result.setting.platform == "host"
     if result.speedup is None and not is_at_hand:
+        way = "--export-finalists writes candidates to time there"
+        way = way if result.footprint else f"--on calibrates on a device that has SSH, and {way}"
         found.append(
             f"Latency was not measured, because {result.setting.platform} is not this machine. "
-            "--on calibrates on a device that has SSH. For any other, --export-finalists writes "
-            "candidates to time there."
+            f"{way}."
         )
     if written and result.default_precision_latency_ms is not None:
         found.append(IN_F32)

@@ -2,9 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +44,6 @@ class Outcome:
     delivered: Path | None = None
     """The written model, or the closest attempt's scratch file."""
     holdout: HoldoutRecord | None = None
-    failures: Mapping[Recipe, str] = field(default_factory=dict)
-    """Of finalists that got through the search and then failed."""
     remarks: list[str] = field(default_factory=list)
     """Sentences that come first in the result's notes."""
     holds_for: tuple[str, ...] = ()
@@ -80,7 +77,7 @@ class Outcome:
             float_size=self.runner.float_size,
             attempts=tuple(
                 figures.attempt(
-                    replace(each, failure=each.failure or self.failures.get(each.recipe)),
+                    each,
                     planning.describe(each.recipe),
                     each.recipe == (chosen and chosen.recipe),
                 )

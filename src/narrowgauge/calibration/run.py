@@ -146,6 +146,7 @@ class Calibration:
                 deadline,
                 self._progress,
                 record.note_use,
+                search.candidates.note_failure,
             )
             try:
                 return self._decided(search, trials, validator)
@@ -190,7 +191,6 @@ class Calibration:
         failed: Verdict = "missed" if self._platform.integers_only and checked else "keep-float"
         verdict = (checked and checked.verdict) or failed
         accuracy = figures.accuracy(checked, validator.settings.limits) if checked else {}
-        self.outcome.failures = validator.failures
         if verdict == "missed" and planning.excess and self._limits.have_refused:
             self.outcome.remarks.append(messages.HELD_BACK)
         if checked and checked.scores:

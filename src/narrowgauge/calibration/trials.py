@@ -153,26 +153,36 @@ class MeasuredTrials:
 
     def _timed(self, plans: Mapping[str, Plan]) -> dict[str, Ratio]:
         self._loaded.clear()
-        runner, sessions = self._runner, {}
         with self._progress.step("Timing candidates", len(plans)) as advance:
+            if len(plans) > 1:
+                with suppress(ModelError, DataError):
+                    return self._timed_together(plans, advance)
+            # Alone, to find the one at fault, or because together they take too much memory.
+            ratios: dict[str, Ratio] = {}
             for name, plan in plans.items():
                 with suppress(TrialFailedError), self._trial(name):
-                    session = runner.load(plan)
-                    session.run(runner.timed_inputs)
-                    sessions[name] = session
-                advance()
-            try:
-                return speedups_of(runner, sessions)
-            except ModelError as cause:
-                for name, session in sessions.items():  # alone, to find the one at fault
-                    with suppress(TrialFailedError), self._trial(name):
-                        runner.time({name: session})
-                sound = {name: sessions[name] for name in sessions if name not in self._failures}
+                    ratios |= speedups_of(self._runner, {name: self._runner.load(plan)})
+            return ratios
+
+    def _timed_together(
+        self, plans: Mapping[str, Plan], advance: Callable[[], None]
+    ) -> dict[str, Ratio]:
+        runner, sessions = self._runner, dict[str, WorkerSession]()
+        try:
+            for name in (each for each in plans if each not in self._failures):
                 try:
-                    return speedups_of(runner, sound)
-                except ModelError:  # together they take too much memory, say
-                    self._failures |= dict.fromkeys(sound, TrialFailedError(str(cause)))
-                    return {}
+                    sessions[name] = runner.load(plans[name])
+                    sessions[name].run(runner.timed_inputs)
+                except (ModelError, DataError) as cause:
+                    if isinstance(cause, RuntimeLostError):
+                        raise
+                    sessions.pop(name, None)
+                    self._failures[name] = TrialFailedError(str(cause))
+                advance()
+            return speedups_of(runner, sessions)
+        finally:
+            for session in sessions.values():
+                session.client.unload(session)
 
     def _scored(self, plan: Plan, count: int, advance: Callable[[], None]) -> Scores:
         runner = self._runner

@@ -120,7 +120,7 @@ def options_text(options: Mapping[str, Any]) -> str:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return f"[{', '.join(map(_text, value))}]"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{name}: {_text(each)}" for name, each in value.items()) + "}"

@@ -126,6 +126,10 @@ class Candidates:
                 self._errors[key] = math.inf
         return self._errors[key]
 
+    def note_failure(self, recipe: Recipe, failure: TrialFailedError) -> None:
+        """Of a finalist that crashed or hung after its trials."""
+        self._record(recipe, failure)
+
     def _record(self, recipe: Recipe, found: Cost | Assessment | TrialFailedError) -> None:
         if isinstance(found, Cost):
             self._known[recipe] = replace(self[recipe], cost=found)

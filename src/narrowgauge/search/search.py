@@ -117,7 +117,8 @@ class Search:
     def _whole_finalists(self) -> Iterator[Candidate]:
         """Up to three that do all of the model's work."""
         goal = _Goal(self._limits, gives_benefit_of_doubt=not self._settings.strict)
-        for shrink in (*_LESS_ERROR, 0):
+        shrinks = iter((*_LESS_ERROR, 0))
+        while goal.most_error:
             try:
                 self._explore(goal)
             except OutOfTimeError:
@@ -126,9 +127,8 @@ class Search:
             if not (found := self._best(goal) or self._most_accurate(doubtful)):
                 return
             yield found
-            goal = _Goal(self._limits, found.error * shrink * self._share)
-            if not goal.most_error:
-                return
+            if not self.candidates[found.recipe].failure:  # or the next best takes its place
+                goal = _Goal(self._limits, found.error * next(shrinks) * self._share)
 
     def best_so_far(self, rejected: Container[Recipe]) -> Candidate | None:
         """For a search that was interrupted, where no holdout will settle a doubt."""

@@ -148,19 +148,21 @@ def write(model: Prepared, editor: Editor, network: Network, plan: Plan) -> None
             _write_weights(editor, model.ids[layer.name], layer, plan)
             _write_bias(editor, model, ends, layer, plan)
     round_activations(editor, model.ids, ends, network, plan)
-    if _is_for_arm(plan):
-        _keep_padded_averages_in_float(editor, model)
+    _keep_padded_averages_in_float(editor, model, plan)
     _fold_shapes_of_constants(editor, model)
 
 
-def _keep_padded_averages_in_float(editor: Editor, model: Prepared) -> None:
-    """2026.5 picks an integer kernel that cannot count padding, and then fails to load the model.
+def _keep_padded_averages_in_float(editor: Editor, model: Prepared, plan: Plan) -> None:
+    """2026.5 pads their integers with 0 in place of the zero point, and on Arm fails to load.
 
     Integers do not pass a Maximum.
     """
     for each in model.graph.operators:
         is_padded = each.type == "AvgPool" and each.window and each.window.padding != "VALID"
-        if is_padded and not each.options.get("exclude-pad"):
+        if not is_padded or each.options.get("exclude-pad"):
+            continue
+        scale = plan.scales.get(model.names[each.inputs[0]])
+        if scale and (scale.zero_point or _is_for_arm(plan)):
             target = editor.target(model.ids[each.name], 0)
             lowest = editor.constant(f"{each.name}/lowest", np.array(np.finfo(np.float32).min))
             inputs = [editor.network.sources[target], lowest]

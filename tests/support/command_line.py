@@ -1,5 +1,6 @@
+"""The command line, without a process of its own."""
+
 import json
-import logging
 import sys
 
 import pytest
@@ -30,10 +31,3 @@ class CommandLine:
         shown = self(*arguments, status=2)
         assert shown.out == ""
         return shown.err
-
-
-@pytest.fixture
-def cli(monkeypatch, capfd, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(logging.getLogger("narrowgauge"), "handlers", [])
-    return CommandLine(monkeypatch, capfd)

@@ -1,0 +1,96 @@
+"""A residual network runs in integer kernels on every runtime, by the runtime's own account."""
+
+import numpy as np
+import pytest
+
+import narrowgauge
+from tests.calibrate.support import decibels, executed, kernel, normal
+from tests.support import needs
+from tests.support.bare_runtimes import run_bare
+from tests.support.tiny_models import TfliteBuilder, write_onnx
+
+WIDTH = 32
+WEIGHTS = {
+    "stem": kernel(WIDTH, 8, 3, 3),
+    **{name: kernel(WIDTH, WIDTH, 1, 1, seed=at) for at, name in enumerate(("in", "out", "last"))},
+}
+BIAS = normal(WIDTH) / 4
+BLOCK = """net (float[1, 8, 13, 13] x) => (float[1, 32, 1, 1] y) {
+    [stem] a = Conv <strides = [2, 2]> (x, stem, bias)  skip = Relu (a)
+    [in] b = Conv (skip, in, bias)  gate = Sigmoid (b)  c = Mul (b, gate)
+    [out] d = Conv (c, out, bias)  e = Add (d, skip)
+    smooth = AveragePool <kernel_shape = [3, 3], pads = [1, 1, 1, 1], count_include_pad = 1> (e)
+    [last] f = Conv (smooth, last, bias)  y = GlobalAveragePool (f)
+}"""
+
+
+def as_onnx(folder):
+    return write_onnx(folder / "float.onnx", BLOCK, WEIGHTS | {"bias": BIAS})
+
+
+def as_tflite(folder):
+    b, shape = TfliteBuilder(), [1, 6, 6, WIDTH]
+    x, bias = b.tensor("x", [1, 13, 13, 8]), b.tensor("bias", [WIDTH], data=BIAS)
+
+    def apply(type, name, inputs, options=None):
+        b.operator(type, inputs, [result := b.tensor(name, shape)], options)
+        return result
+
+    def convolve(name, source, stride=1, relu=0):
+        values = np.ascontiguousarray(np.moveaxis(WEIGHTS[name], 1, 3))
+        inputs = [source, b.tensor(f"{name}/w", values.shape, data=values), bias]
+        return apply("CONV_2D", name, inputs, b.schema.Conv2DOptionsT(1, stride, stride, relu))
+
+    skip = convolve("stem", x, stride=2, relu=1)
+    inner = convolve("in", skip)
+    gated = apply("MUL", "c", [inner, apply("LOGISTIC", "gate", [inner])], b.schema.MulOptionsT())
+    added = apply("ADD", "e", [convolve("out", gated), skip], b.schema.AddOptionsT())
+    last, y = convolve("last", added), b.tensor("y", [1, WIDTH])
+    b.operator(
+        "MEAN", [last, b.tensor("axes", [2], "INT32", [1, 2])], [y], b.schema.ReducerOptionsT()
+    )
+    b.ends([x], [y])
+    return b.write(folder / "float.tflite")
+
+
+def on_onnxruntime(model):
+    return [each == "QLinearConv" for each in executed(model) if "Conv" in each]
+
+
+def on_openvino(model):
+    compiled = needs.module("openvino").Core().compile_model(model, "CPU")
+    steps = (each.rt_info for each in compiled.get_runtime_model().get_ordered_ops())
+    kernels = (e["primitiveType"].astype(str) for e in steps if e["layerType"] == "Convolution")
+    return [each.lower().endswith("i8") and "ref" not in each for each in kernels]
+
+
+def on_litert(model):
+    """With no node fusion, a delegated convolution is a node of its own."""
+    litert = needs.module("ai_edge_litert.interpreter")
+    loaded = litert.Interpreter(str(model), experimental_disable_delegate_node_fusion=True)
+    loaded.allocate_tensors()
+    types = {each["index"]: each["dtype"] for each in loaded.get_tensor_details()}
+    nodes = loaded._get_ops_details()
+    delegated = {at for each in nodes if each["op_name"] == "DELEGATE" for at in each["outputs"]}
+    results = (each["outputs"][0] for each in nodes if each["op_name"] == "CONV_2D")
+    return [each in delegated and types[each] == np.int8 for each in results]
+
+
+@pytest.mark.parametrize(
+    ("make", "suffix", "in_integers"),
+    [
+        (as_onnx, ".onnx", on_onnxruntime),
+        (as_onnx, ".xml", on_openvino),
+        (as_tflite, ".tflite", on_litert),
+    ],
+)
+def test_every_convolution_has_an_integer_kernel(tmp_path, make, suffix, in_integers):
+    needs.module({".xml": "openvino", ".tflite": "ai_edge_litert"}.get(suffix, "onnxruntime"))
+    model = make(tmp_path)
+    shape = narrowgauge.load(model).inputs[0].shape
+    options = {"search": False, "output": tmp_path / f"out{suffix}", "threads": 1}
+    result = narrowgauge.calibrate(model, normal(32, *shape[1:]), **options)
+    assert in_integers(result.output) == [True] * 4
+    assert [each.executed for each in result.layers if each.has_weights] == ["int8"] * 4
+    x = {"x": normal(*shape, seed=7)}
+    assert decibels(run_bare(model, x)["y"], run_bare(result.output, x)["y"]) > 25
