@@ -98,9 +98,10 @@ MODELS = {
                     then_branch = t () => (float[1, n, 64] out) {{ [inner] out = MatMul (p, b) }},
                     else_branch = e () => (float[1, n, 64] out) {{ out = Tanh (p) }}>
                 longer = Concat <axis = 1> (h, q)  seen = ReduceMean (flat) }}>
-            total = ReduceSum <keepdims = 0> (each)  y = Add (grown, total)
+            total = ReduceSum <keepdims = 0> (each, steps)  y = Add (grown, total)
         }}""",
-        {"a": A, "b": B, "three": np.array(3), "yes": np.array(True), **BRANCHING},
+        {"a": A, "b": B, "three": np.array(3), "yes": np.array(True), **BRANCHING}
+        | {"steps": np.array([0])},  # one axis: see "Arm" in docs/platforms.md
         integer={"onnx": ["grow", "inner"]},
     ),
     "scan": Model(

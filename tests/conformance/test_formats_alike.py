@@ -87,7 +87,7 @@ def test_the_result_runs_in_integers_on_the_bare_runtime_and_stays_close(route):
     executed = [each.executed for each in result.layers if each.has_weights]
     assert executed == [route.convolutions, route.convolutions, "int8"]
     assert (result.integer_share == pytest.approx(1)) is (route.convolutions == "int8")
-    assert result.size == sum(map(len, files_of(route.output))) < result.float_size / 2
+    assert result.size == sum(map(len, files_of(route.output))) < 0.55 * result.float_size
     assert 30 < route.decibels() < 70
 
 

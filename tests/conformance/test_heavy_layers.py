@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import narrowgauge
+from narrowgauge.platforms.cpu import this_cpu
 from tests.calibrate.support import executed
 from tests.conformance import onnx_models, tflite_models
 from tests.conformance.test_formats_alike import files_of
@@ -76,7 +77,9 @@ def test_every_weight_is_stored_once_in_8_bits_and_the_outputs_stay_close(
     assert weight_bytes(result) < 1.45 * weight_count(result)
     assert 24 < decibels(result, model.samples(6, seed=1)) < 70
     ran = {each.name: each.executed for each in result.layers}
-    assert {ran[name] for name in model.integer.get(route, ())} <= {"int8"}
+    has_kernel = (case, this_cpu().architecture) != ("onnx-to-ir: 3d convolution", "aarch64")
+    wanted = "int8" if has_kernel else "float32"
+    assert {ran[name] for name in model.integer.get(route, ())} <= {wanted}
     assert not result.unreached
     again = result.output.with_stem("again")
     narrowgauge.apply(result.model, result.plan, again)

@@ -1,9 +1,14 @@
 """A residual network runs in integer kernels on every runtime, by the runtime's own account."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import narrowgauge
+from narrowgauge.graph import Kind
+from narrowgauge.platforms import openvino
+from narrowgauge.platforms.table import Precision
 from tests.calibrate.support import decibels, executed, kernel, normal
 from tests.support import needs
 from tests.support.bare_runtimes import run_bare
@@ -93,4 +98,23 @@ def test_every_convolution_has_an_integer_kernel(tmp_path, make, suffix, in_inte
     assert in_integers(result.output) == [True] * 4
     assert [each.executed for each in result.layers if each.has_weights] == ["int8"] * 4
     x = {"x": normal(*shape, seed=7)}
+    assert decibels(run_bare(model, x)["y"], run_bare(result.output, x)["y"]) > 25
+
+
+@pytest.mark.parametrize("head", ["int8", "int8-weights"])
+def test_an_ir_classifier_is_right_where_its_batch_is_free(tmp_path, monkeypatch, head):
+    """OpenVINO on Arm drops the scales of a product whose channels each have their own."""
+    needs.module("openvino")
+    text = """net (float[N, 8, 3, 3] x) => (float[N, 10] y) {
+        a = Conv (x, stem, bias)  b = Relu (a)  c = Flatten (b)  [head] y = MatMul (c, head) }"""
+    matrix = normal(WIDTH, 10) * np.linspace(0.5, 1, 10, dtype=np.float32)
+    weights = {"stem": WEIGHTS["stem"], "bias": BIAS, "head": matrix}
+    model = write_onnx(tmp_path / "float.onnx", text, weights)
+    scheme = openvino.ARM.schemes["latency"][0]
+    scheme = replace(scheme, weighted={**scheme.weighted, Kind.MATMUL: Precision(head)})
+    monkeypatch.setitem(openvino.ARM.schemes, "latency", (scheme,))
+    options = {"search": False, "output": tmp_path / "out.xml", "platform": "arm64"}
+    result = narrowgauge.calibrate(model, normal(64, 8, 3, 3), **options)
+    assert {each.name: each.precision for each in result.layers}["head"] == head
+    x = {"x": normal(3, 8, 3, 3, seed=7)}
     assert decibels(run_bare(model, x)["y"], run_bare(result.output, x)["y"]) > 25

@@ -38,6 +38,19 @@ def test_a_later_plan_still_writes_its_model(tmp_path, name, format):
             assert off < 0.3 * change
 
 
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [("residual", "arm64.onnx"), ("residual", "arm64.xml"), ("residual-float16", "tensorrt.onnx")],
+)
+def test_a_plan_for_another_platform_still_writes_its_model(tmp_path, name, written):
+    model = STORED.with_name("2") / f"{name}.onnx"
+    again = narrowgauge.apply(model, model.with_name(f"{written}.plan.json"), tmp_path / written)
+    with np.load(model.with_name(f"{written}.npz")) as recorded:
+        found, exact = (run_bare(each, {"x": recorded["x"]})["y"] for each in (again.output, model))
+        off, change = (np.abs(each - recorded["y"]).mean() for each in (found, exact))
+    assert off < 0.3 * change
+
+
 def test_a_folders_plan_still_writes_its_model(tmp_path):
     """It has each of ONNX Runtime's encodings, and both rewrites."""
     model = STORED.with_name("3") / "decoder"

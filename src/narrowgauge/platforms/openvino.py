@@ -73,4 +73,6 @@ ARM = replace(
     },
     activation_type="int8",
     symmetric_activations=True,
+    # With free sizes, or in or before a body, 2026.5 leaves out scales that differ by channel.
+    one_matmul_scale=True,
 )

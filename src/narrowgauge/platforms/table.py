@@ -82,6 +82,8 @@ class Platform:
     symmetric_activations: bool = False
     saturates: bool = False
     """x86 without VNNI adds neighbouring uint8 × int8 products in 16 bits."""
+    one_matmul_scale: bool = False
+    """Whether an integer matrix product takes one scale for all its weights, not one a channel."""
     scales_channels: frozenset[str] = frozenset()
     """Types of operator whose result can be equalized for free, in the step that rounds it."""
     integers_only: bool = False

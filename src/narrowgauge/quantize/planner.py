@@ -320,6 +320,7 @@ class Planner:
             config.correct_bias,
             config.compensate and not twins,
             any(each and each.computes_in_integers for each in twins),
+            self.platform.one_matmul_scale,
         )
         near = [equalizations.get(tensor) for tensor in (*layer.inputs, *layer.outputs)]
         key = (

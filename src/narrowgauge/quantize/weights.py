@@ -74,6 +74,7 @@ class WeightJob:
     compensate: bool
     has_integer_twin: bool = False
     """An integer kernel reads the same weights, which must round alike to be stored once."""
+    one_matmul_scale: bool = False
 
 
 def block_size(inputs: int) -> int | None:
@@ -92,6 +93,8 @@ def plan_weights(
     meets_kernel = job.precision.computes_in_integers or job.has_integer_twin
     bounded = job.saturates and meets_kernel and can_saturate(layer)
     scales = _scales(matrix, job, bias, bounded)
+    if job.one_matmul_scale and meets_kernel and not layer.weights.window:
+        scales = np.full_like(scales, scales.max())
     steps = integers.weight_steps(scales, matrix.shape[2])
     rounded = plain = integers.nearest(matrix, scales, job.precision)
     if job.compensate and channels is not None:

@@ -10,6 +10,7 @@ from pydantic import Field
 from narrowgauge.document import Record
 from narrowgauge.report import quantities as q
 from narrowgauge.report.hints import HintOutcome, show_hints
+from narrowgauge.report.host import Hosted
 from narrowgauge.report.layers import Evidence
 from narrowgauge.report.pages import charts
 from narrowgauge.report.pages.page import Cell, Page, Table, Tile
@@ -101,7 +102,7 @@ class TimedModel(Record):
     profile: tuple[LayerTime, ...]
 
 
-class Benchmark(Reportable):
+class Benchmark(Reportable, Hosted):
     cpu: str
     noisy: bool
     models: tuple[TimedModel, ...]

@@ -14,6 +14,7 @@ from narrowgauge.report.generation import (
     generation_tiles,
     replies_tables,
 )
+from narrowgauge.report.host import Hosted
 from narrowgauge.report.layers import Evidence
 from narrowgauge.report.outcomes import (
     MetricOutcome,
@@ -143,7 +144,7 @@ class Reuse(Record):
     timings: bool = False
 
 
-class CalibrationResult(Reportable):
+class CalibrationResult(Reportable, Hosted):
     """The figures are those of the written file or, for `keep-float`, of the closest attempt."""
 
     verdict: Verdict

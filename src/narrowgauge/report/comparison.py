@@ -16,6 +16,7 @@ from narrowgauge.report.generation import (
     generation_tiles,
     replies_tables,
 )
+from narrowgauge.report.host import Hosted
 from narrowgauge.report.layers import ComparedLayer, Evidence, Finding, by_own_error, layers_text
 from narrowgauge.report.outcomes import (
     MetricOutcome,
@@ -55,7 +56,7 @@ class ComparedModel(Record):
     profiled_ms: float
 
 
-class Comparison(Reportable):
+class Comparison(Reportable, Hosted):
     verdict: Literal["met", "inconclusive", "keep-float", "unchecked"]
     """Of accuracy alone; `unchecked` without a threshold."""
     summary: str

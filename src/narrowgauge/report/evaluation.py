@@ -4,6 +4,7 @@ from pathlib import PurePath
 
 from narrowgauge.document import Document, Record
 from narrowgauge.report import quantities as q
+from narrowgauge.report.host import Hosted
 from narrowgauge.report.layers import Evidence
 from narrowgauge.report.pages.page import Cell, Page, Table, Tile
 from narrowgauge.report.writing import Reportable
@@ -67,7 +68,7 @@ class EvaluationRun(Record):
     warnings: tuple[str, ...] = ()
 
 
-class Evaluation(Reportable):
+class Evaluation(Reportable, Hosted):
     metrics: dict[str, float]
     """Every score. Where a config has several runs, each name starts with its run's number."""
     passed: bool

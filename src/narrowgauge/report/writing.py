@@ -19,7 +19,7 @@ from narrowgauge.report.pages.page import Page
 _HTML, _MARKDOWN = (".html", ".htm"), (".md", ".markdown")
 
 
-class Reportable(Hosted):
+class Reportable(Document):
     """A result that has a report."""
 
     @abstractmethod
@@ -27,7 +27,7 @@ class Reportable(Hosted):
 
     def _hosted_page(self, evidence: Evidence) -> Page:
         page = self._page(evidence)
-        if self.on is None:
+        if not isinstance(self, Hosted) or self.on is None:
             return page
         setting = {**page.setting, "Measured on": f"{self.on}, usable cores: {self.on.cores}"}
         return replace(page, setting=setting, notes=(*page.notes, *self.on.warnings))

@@ -16,7 +16,7 @@ Manifest = Mapping[str, tuple[str, int]]
 """Each file's SHA-256 and size, by its name within the folder."""
 
 _SPARE = 2**25
-"""Bytes of the disk that are left to others."""
+"""Bytes of the disk that are left to others; of a small one, a fiftieth."""
 
 
 def sha256(file: Path) -> str:
@@ -81,7 +81,8 @@ def make_room(size: int, limit: int, kept: Collection[str] = ()) -> bool:
     used = sum(taken for _, taken in folders.values())
 
     def fits() -> bool:
-        return not size or shutil.disk_usage(_root()).free >= size + _SPARE
+        disk = shutil.disk_usage(_root())
+        return not size or disk.free >= size + min(_SPARE, disk.total // 50)
 
     for folder in sorted(folders, key=folders.__getitem__):
         if folder.name not in kept and (used + size > limit or not fits()):

@@ -214,8 +214,9 @@ def _write_weights(editor: Editor, id: int, layer: Layer, plan: Plan) -> None:
                 each.reshape(weights.groups, -1, *each.shape[1:]) for each in (stored, steps)
             )
     # Given a product, a convolution would turn integer whenever its input happens to be rounded
-    # for another reader.
-    in_float = bool(weights.window) and not chosen.precision.computes_in_integers
+    # for another reader. So would a matrix product, which on Arm then loses its scales.
+    may_turn = _is_for_arm(plan) and plan.scales and layer.role is Role.WEIGHTED
+    in_float = bool(weights.window or may_turn) and chosen.precision is Precision.INT8_WEIGHTS
     restored = _restored(editor, name, stored, steps, in_float)
     if chosen.precision is Precision.INT4_WEIGHTS:
         shape = (weights.outputs, weights.inputs)
