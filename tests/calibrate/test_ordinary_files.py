@@ -222,3 +222,11 @@ def test_tensorrt_gets_symmetric_int8_and_float_biases(tmp_path):
     assert len(zeros) >= 9
     assert all(each.dtype == np.int8 and not each.any() for each in zeros)
     assert not any(each.dtype == np.int32 for each in constants.values())
+
+
+@pytest.mark.parametrize("search", [True, False])
+def test_an_output_that_is_a_sequence_is_refused(tmp_path, search):
+    text = """net (float[N, 16, 8, 8] x) => (float[N, 16, 8, 8] y, seq(float[N, 16, 8, 8]) z) {
+        y = Conv (x, w)  z = SequenceConstruct (y) }"""
+    with pytest.raises(ModelError, match="'z' is a sequence or a map"):
+        calibrated(write(tmp_path, text, {"w": kernel(16, 16, 1, 1)}), IMAGES, search=search)

@@ -25,6 +25,8 @@ def strike(what):
         os.killpg(0, signal.SIGKILL)
     if what == "exhaust":
         os.kill(os.getpid(), signal.SIGKILL)
+    if what == "refuse":
+        raise RuntimeError("no such kernel")
     if what == "hang":
         time.sleep(600)
 

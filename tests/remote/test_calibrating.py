@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from narrowgauge import OptionError
+from narrowgauge.calibration.trials import MeasuredTrials
 from narrowgauge.calibration.workload import Workload
 from narrowgauge.platforms import onnxruntime
 from tests.calibrate.test_search import transformer
@@ -102,6 +103,28 @@ def test_integers_that_are_wrong_only_on_the_device_are_not_passed(faulty, model
     result = calibrated(model, data, faulty.address, threshold=20)  # in the same run folder
     assert (result.verdict, result.drop > 90) == ("keep-float", True)
     assert any("the search scored them there" in note for note in result.notes)
+
+
+def test_a_finalist_that_only_the_device_refuses_gives_way(faulty, model, data, monkeypatch):
+    def unprobed(trials, *arguments):  # as are all candidates but the first of their kind
+        return trials._scored_beside(trials._runner.reference, *arguments)
+
+    monkeypatch.setattr(MeasuredTrials, "_scored", unprobed)
+    options = {"threshold": 20, "objective": "size", "run_dir": False}
+    usual = digest(calibrated(model, data, faulty.address, **options).output)
+    faulty.strike("refuse", [usual], "load")
+    result = calibrated(model, data, faulty.address, **options)
+    assert result.output is None or digest(result.output) != usual
+    assert any("no such kernel" in (each.failure or "") for each in result.attempts)
+
+
+def test_a_holdout_that_another_machine_has_seen_counts_as_used(faulty, model, data):
+    options = {"threshold": 20, "objective": "size"}
+    calibrated(model, data, None, **options)
+    result = calibrated(model, data, faulty.address, **options)
+    assert result.holdout_used_before
+    assert not any("same settings" in note for note in result.notes)
+    assert "Hardware of the controlling machine" in result.to_markdown()
 
 
 def test_a_float_model_that_differs_is_observed_on_the_device(faulty, model):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import narrowgauge
-from narrowgauge.calibration import runner
+from narrowgauge.calibration import cache_keys
 from narrowgauge.calibration.messages import HELD_BACK, NOT_ON_MICRO
 from tests.support.tiny_models import TfliteBuilder
 from tests.tflite.cases import weights
@@ -77,5 +77,13 @@ def test_the_holdout_is_scored_on_tflite_micro_itself(model, monkeypatch):
     on_its_own = {on_micro(result, [row])[0].tobytes() for row in SAMPLES}
     assert len(seen & on_its_own) >= result.samples.holdout + 24
     assert NOT_ON_MICRO not in result.notes
-    monkeypatch.setattr(runner, "find_spec", lambda name: None)
+    monkeypatch.setattr(cache_keys, "find_spec", lambda name: None)
     assert NOT_ON_MICRO in searched(model, metric=noted, threshold=99).notes
+
+
+def test_scores_from_before_tflite_micro_was_installed_are_not_reused(model, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(cache_keys, "find_spec", lambda name: None)
+        searched(model, threshold=99)
+    assert not searched(model, threshold=99).reused.scores
+    assert searched(model, threshold=99).reused.scores

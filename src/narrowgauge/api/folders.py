@@ -104,7 +104,8 @@ def calibrate_folder(
         question = request.as_recorded(), run.gate.limits, [e.name for e in run.gate.metrics]
         lengths = run.timed_request.prompt_length, run.timed_request.reply_length
         identities = [each.fingerprint for each in (others or corpus).passages]
-        record = HoldoutRecord(runs, source.sha256, identities, (*question, lengths))
+        setting = *question, lengths, *filter(None, [run.model.machine.address])
+        record = HoldoutRecord(runs, source.sha256, identities, setting)
         checked = run.decided(record.note_use) if request.search else run.unchecked()
         skipped = [each.name for own in (corpus, others) if own for each in own.skipped]
         result = FolderOutcome(run, output, record).result(checked, skipped)

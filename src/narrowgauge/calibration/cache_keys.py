@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from importlib.metadata import version
+from importlib.util import find_spec
 from typing import Any
 
 from narrowgauge.calibration.workload import Workload
@@ -27,7 +28,12 @@ def setting_of(machine: Machine, runtime: Runtime, options: LoadOptions) -> tupl
     """All but the model that results and times depend on."""
     libraries = [sha256_of(each) for each in (*options.extensions, *options.gpu_extensions)]
     own = runtime.name, runtime.version, options.device, libraries
-    return own, machine.identity(options.threads)
+    return own, machine.identity(options.threads), runtime.name == "litert" and micro_version()
+
+
+def micro_version() -> str | None:
+    """Of TFLite Micro, which scores a microcontroller's candidates where it is installed."""
+    return version("tflite-micro") if find_spec("tflite_micro") else None
 
 
 def statistics_cache(cache: Cache, workload: Workload, indices: Sequence[int]) -> Cache:

@@ -17,6 +17,7 @@ from narrowgauge.measure.open_axes import Coverage, larger_size_notes
 from narrowgauge.measure.paired import PairedSet, Scores
 from narrowgauge.measure.timing import Timings
 from narrowgauge.progress import Progress
+from narrowgauge.quantize.plan import Plan
 from narrowgauge.search.candidates import Candidate, suspicion
 from narrowgauge.search.moves import Planning
 from narrowgauge.search.recipes import Recipe
@@ -101,7 +102,7 @@ class HoldoutValidator:
 
     def _check(self, candidate: Candidate, alpha: float | None) -> Checked:
         runner, plan = self.runner, self.planning.plan(candidate.recipe)
-        digest, session = plan.digest(), cache(lambda: runner.load(plan))
+        digest, session = plan.digest(), cache(lambda: self._loaded(plan))
         checked = Checked(candidate)
         if self.planning.planner.platform.is_this_machine:
             timings = runner.recorded_timings(("final", digest), lambda: self._timed(session()))
@@ -124,6 +125,14 @@ class HoldoutValidator:
                 lambda: larger_size_notes(runner.deployed, session(), self.coverage.probes, error),
             )
         return replace(worst, holds_for=holds_for, notes=tuple(notes))
+
+    def _loaded(self, plan: Plan) -> WorkerSession:
+        """A device may refuse what the search scored on this machine."""
+        with as_a_trial(self.runner):
+            session = self.runner.load(plan)
+            if session.client.is_remote:
+                session.client.load(session)
+            return session
 
     def _scored(
         self,

@@ -34,6 +34,10 @@ NOT_ON_MICRO = (
     "Micro's by a step. With the package tflite-micro installed, it is scored on that instead."
 )
 
+NEVER_FITS = (
+    "The model is over its limits even in 8 bits throughout, so the search did not heed them."
+)
+
 HELD_BACK = (
     "--ram-limit or --flash-limit kept some layers from 16 bits. A higher limit may meet the "
     "threshold."

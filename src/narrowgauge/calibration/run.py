@@ -121,8 +121,9 @@ class Calibration:
             ceiling = math.inf if self._platform.needs_integers else 1.0
             settings = Settings(limits, request.strict, ceiling)
             options = request.as_recorded(), limits, [metric.name for metric in gate.metrics]
+            asked = *options, *filter(None, [runner.machine.address])
             record = self.outcome.holdout = cache_keys.HoldoutRecord(
-                runner.cache.folder, runner.model_sha256, cache_keys.identities(samples), options
+                runner.cache.folder, runner.model_sha256, cache_keys.identities(samples), asked
             )
             self._score_float(search_split, limits)
             deadline = self._started + self._budget
@@ -165,6 +166,7 @@ class Calibration:
         if (request.ram_limit or request.flash_limit) and plain:
             fits = not self._limits.excess(planning.plan(plain[0]))
             planning.excess = self._limits.excess if fits else None
+            self.outcome.remarks += [messages.NEVER_FITS] * (not fits)
 
     def _decided(
         self, search: Search, trials: MeasuredTrials, validator: HoldoutValidator

@@ -6,13 +6,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from statistics import geometric_mean
 from typing import TYPE_CHECKING
 
 from narrowgauge import formats
-from narrowgauge.calibration.cache_keys import setting_of
+from narrowgauge.calibration.cache_keys import micro_version, setting_of
 from narrowgauge.calibration.destination import size_of
 from narrowgauge.errors import OptionError
 from narrowgauge.execution.client import Client, WorkerSession
@@ -140,7 +139,7 @@ class TrialRunner:
     def has_micro(self, platform: str) -> bool:
         """Whether TFLite Micro itself scores the candidates. It takes no delegates."""
         is_wanted = platform == litert.MICRO.name and not self._options.extensions
-        return is_wanted and find_spec("tflite_micro") is not None
+        return is_wanted and micro_version() is not None
 
     def for_samples(self, session: WorkerSession) -> Runnable:
         """On the cluster, if there is one."""

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from narrowgauge.data.samples import Sample
-from narrowgauge.errors import DataError
+from narrowgauge.errors import DataError, ModelError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.bounds import (
     group_terms,
@@ -288,9 +288,19 @@ def steadied(noisy: Estimate, steady: Estimate, bias: float) -> Estimate:
     return Estimate(weight * noisy.value + (1 - weight) * steady.value, error)
 
 
+def only_tensors(outputs: Outputs) -> Outputs:
+    """The same outputs. ONNX has other kinds too, which nothing here can measure."""
+    if name := next((each for each in outputs if isinstance(outputs[each], list | dict)), ""):
+        raise ModelError(
+            f"The output {name!r} is a sequence or a map, which cannot be measured. "
+            "Export the model with tensors as outputs."
+        )
+    return outputs
+
+
 def is_broken(outputs: Outputs, reference: Outputs) -> bool:
     """Whether an output has NaN, or infinities where the reference has none."""
-    for name, value in outputs.items():
+    for name, value in only_tensors(outputs).items():
         if value.dtype.kind == "f" and not np.isfinite(value).all():
             expected = reference.get(name)
             if expected is None or expected.shape != value.shape:

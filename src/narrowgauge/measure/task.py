@@ -19,7 +19,7 @@ from narrowgauge.measure.detector import (
 )
 from narrowgauge.measure.embeddings import pair_similarity
 from narrowgauge.measure.inference import SECOND, Outputs
-from narrowgauge.measure.metric import Preview
+from narrowgauge.measure.metric import Preview, only_tensors
 from narrowgauge.measure.outputs import Decode, describe, first_text, picture_size, within_unit
 from narrowgauge.measure.ranking import ranking_score
 from narrowgauge.measure.roles import (
@@ -79,7 +79,7 @@ class Task:
 
     @cached_property
     def preview(self) -> Preview:
-        return [(sample, self.view(sample, outputs)) for sample, outputs in self.seen]
+        return [(sample, only_tensors(self.view(sample, outputs))) for sample, outputs in self.seen]
 
     @cached_property
     def readings(self) -> list[Reading]:

@@ -14,7 +14,7 @@ from narrowgauge.invocation import SHOW_RESULT, command_of
 from narrowgauge.report.host import Hosted
 from narrowgauge.report.layers import Evidence
 from narrowgauge.report.pages.markdown import as_markdown
-from narrowgauge.report.pages.page import Page
+from narrowgauge.report.pages.page import MEASURED_ON, Page
 
 _HTML, _MARKDOWN = (".html", ".htm"), (".md", ".markdown")
 
@@ -29,7 +29,7 @@ class Reportable(Document):
         page = self._page(evidence)
         if not isinstance(self, Hosted) or self.on is None:
             return page
-        setting = {**page.setting, "Measured on": f"{self.on}, usable cores: {self.on.cores}"}
+        setting = {**page.setting, MEASURED_ON: f"{self.on}, usable cores: {self.on.cores}"}
         return replace(page, setting=setting, notes=(*page.notes, *self.on.warnings))
 
     def _repr_html_(self) -> str:

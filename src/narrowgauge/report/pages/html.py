@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from narrowgauge.report.pages.layout import laid_out
-from narrowgauge.report.pages.page import Layers, Page, provenance
+from narrowgauge.report.pages.page import Layers, Page, whole_setting
 
 _ROWS_IN_A_CELL = 10
 _SCRIPTS = ("tables.js", "graph.js", "charts.js", "page.js")
@@ -30,7 +30,7 @@ def as_html(page: Page) -> str:
     }
     return _TEMPLATES.get_template("page.html.j2").render(
         page=page,
-        setting={**page.setting, **provenance()},
+        setting=whole_setting(page),
         data=_finite(data),
         style=_asset("page.css"),
         script="\n".join(map(_asset, _SCRIPTS)),

@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
-from narrowgauge.report.pages.page import Page, Table, provenance
+from narrowgauge.report.pages.page import Page, Table, whole_setting
 from narrowgauge.terminal import printable
 
 _MOST_ROWS = 10
@@ -28,7 +28,7 @@ def as_markdown(page: Page) -> str:
         tables.insert(0, page.layers.table.worst(page.layers.ranked_by, _MOST_ROWS))
     parts += map(_table, tables)
     parts.append(_list([*(f"{e.title}: {e.caption}" for e in page.galleries), *page.notes]))
-    setting = _list(f"{name}: {text}" for name, text in {**page.setting, **provenance()}.items())
+    setting = _list(f"{name}: {text}" for name, text in whole_setting(page).items())
     command = _code(page.command) if page.command else ""
     parts += ["<details><summary>Reproduce</summary>", command, setting, "</details>"]
     return "\n\n".join(filter(None, parts)) + "\n"

@@ -13,6 +13,7 @@ from narrowgauge.report.pages.charts import Chart
 
 Tone = Literal["good", "bad", "plain"]
 
+MEASURED_ON = "Measured on"
 _PACKAGES = ("numpy", "onnxruntime", "openvino", "ai-edge-litert")
 
 
@@ -147,14 +148,16 @@ class Page:
     command: str = ""
 
 
-def provenance() -> dict[str, str]:
-    """The versions and the hardware, with which a report's setting ends."""
+def whole_setting(page: Page) -> dict[str, str]:
+    """It ends with this machine's versions and hardware."""
     versions = [f"narrowgauge {__version__}", f"Python {platform.python_version()}"]
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
             versions.append(f"{package} {version(package)}")
     system = f"{platform.system()} {platform.machine()}"
+    whose = " of the controlling machine" * (MEASURED_ON in page.setting)
     return {
-        "Versions": ", ".join(versions),
-        "Hardware": f"{this_cpu().name}, usable cores: {usable_cores()}; {system}",
+        **page.setting,
+        f"Versions{whose}": ", ".join(versions),
+        f"Hardware{whose}": f"{this_cpu().name}, usable cores: {usable_cores()}; {system}",
     }
