@@ -9,8 +9,10 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.base
 	$(BIN)/narrowgauge demo
 
+# Each core has a worker, so threads that spin would only take turns from another test.
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 \
+		$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

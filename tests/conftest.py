@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -18,6 +19,13 @@ def _no_run_folder_between_tests():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NARROWGAUGE_RUN_DIR", "none")
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Each full collection would walk PyTorch and all else that the suite has imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
