@@ -1,17 +1,7 @@
 import pytest
 
-from tests.jobs.support import write_job
+from tests.jobs.conftest import data, model  # noqa: F401  (the same job is run on a device)
 from tests.remote.support import Faulty
-
-
-@pytest.fixture
-def model(tmp_path):
-    return write_job(tmp_path)
-
-
-@pytest.fixture
-def data(model):
-    return model.with_name("data.npz")
 
 
 @pytest.fixture

@@ -116,13 +116,13 @@ class Fallback(Move):
     ) -> list[Layer]:
         """As many as fit the device's memory together, by the error that they remove."""
         planning, names = self.planning, [each.name for each in layers]
+        if (excess := planning.excess) is None:
+            return layers
 
         def fits(chosen: Iterable[str]) -> bool:
-            return not (
-                planning.excess and planning.excess(planning.plan(falling_back(base, chosen)))
-            )
+            return not excess(planning.plan(falling_back(base, chosen)))
 
-        if planning.excess is None or fits(names):
+        if fits(names):
             return layers
         chosen: frozenset[str] = frozenset()
         names.sort(key=lambda name: errors.get(name, 0.0))

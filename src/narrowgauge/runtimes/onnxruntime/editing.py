@@ -31,10 +31,11 @@ def edited(
     _rename(proto)
     if shapes:
         _fix_shapes(proto.graph, shapes)
-    for node in proto.graph.node if devices else ():
-        del node.metadata_props[:]
-        if devices and devices.get(node.name, devices[""]) == "cpu":
-            node.metadata_props.add(key="layer_ann", value="host")
+    if devices:
+        for node in proto.graph.node:
+            del node.metadata_props[:]
+            if devices.get(node.name, devices[""]) == "cpu":
+                node.metadata_props.add(key="layer_ann", value="host")
     return proto.SerializeToString()
 
 
