@@ -21,7 +21,7 @@ import numpy as np
 import narrowgauge
 from narrowgauge.benchmarking.cases import Case
 from narrowgauge.benchmarking.subject import Subject
-from narrowgauge.measure.timing import time_interleaved
+from narrowgauge.measure.timing import TimingMethod, time_interleaved
 
 
 def bare_onnxruntime(model, x):
@@ -94,7 +94,7 @@ def agreement(what, subject, reference, turns, runs, goal):
     """Each of the reference's turns is compared with the mean of ours before and after it."""
 
     def ours():
-        return time_interleaved({"": subject.runner}, 0.1, iterations=runs)[""].median_ms
+        return time_interleaved({"": subject.runner}, TimingMethod(0.1, runs))[""].median_ms
 
     before, ratios, times = ours(), [], []
     for _ in range(turns):

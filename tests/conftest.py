@@ -14,10 +14,11 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _no_run_folder_between_tests():
+def _no_run_folder_between_tests(tmp_path_factory):
     """Fixtures of a wider scope calibrate too, and must leave the user's cache alone."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NARROWGAUGE_RUN_DIR", "none")
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 
 

@@ -9,6 +9,10 @@ class ModelError(NarrowgaugeError):
     """The model is missing, damaged, or cannot be used for the job."""
 
 
+class RuntimeLostError(ModelError):
+    """The runtime crashed or hung, and its sessions are gone."""
+
+
 class DataError(NarrowgaugeError):
     """The samples, labels or preprocessing cannot be read or do not fit the model."""
 

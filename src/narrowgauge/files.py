@@ -1,11 +1,12 @@
-"""Finding input files, and writing outputs whole or not at all."""
+"""Finding input files, and making scratch folders."""
 
+import hashlib
 import os
 import platform
 import shutil
 import tempfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
@@ -40,105 +41,26 @@ def locate(source: PathLike, what: str, error: type[NarrowgaugeError] = ModelErr
     return path
 
 
-def check_output(output: Path, inputs: Iterable[PathLike] = ()) -> None:
-    """Refuse, before any work is done, an output that is an input or cannot be written."""
-    if output.is_dir():
-        raise OptionError(f"The output {output} is a folder. Name a file.")
-    for source in inputs:
-        if output.exists() and Path(source).exists() and output.samefile(source):
-            raise OptionError(f"The output {output} is also an input. Choose another name.")
-    folder = next(parent for parent in output.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise OptionError(f"Cannot write {output}: {folder} is not a writable folder.")
-
-
-@contextmanager
-def staged(output: Path, inputs: Iterable[PathLike] = ()) -> Iterator[Path]:
-    """Yield a scratch path with the output's name, and move it into place on success.
-
-    Files written beside it (external weights, a .bin) are moved too, the named one last.
-    """
-    inputs = tuple(inputs)
-    check_output(output, inputs)
-    scratch = None
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        scratch = _own_folder(output.parent, ".narrowgauge")
-        yield scratch / output.name
-        written = sorted(scratch.iterdir(), key=lambda file: file.name == output.name)
-        for file in written:
-            check_output(output.with_name(file.name), inputs)
-        for file in written:
-            with file.open("rb+") as handle:
-                os.fsync(handle.fileno())
-            file.replace(output.with_name(file.name))
-    except OSError as cause:
-        raise OptionError(
-            f"Cannot write {output}: {cause.strerror or cause}. Choose another place for it."
-        ) from cause
-    finally:
-        if scratch is not None:
-            shutil.rmtree(scratch, ignore_errors=True)
+def sha256_of(*files: Path) -> str:
+    """Return the SHA-256 of the files' bytes in turn. For one file, sha256sum prints the same."""
+    digest = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as handle:
+            while chunk := handle.read(1 << 20):
+                digest.update(chunk)
+    return digest.hexdigest()
 
 
 def bytes_in_folder(folder: Path) -> int:
+    """Return the total size of the files in a folder, at any depth."""
     return sum(each.stat().st_size for each in folder.rglob("*") if each.is_file())
-
-
-def check_output_folder(output: Path, names: Collection[str], inputs: Iterable[Path]) -> None:
-    """Refuse a folder whose replacement by one with these files would lose anything else."""
-    place = output.resolve()
-    for source in map(Path.resolve, inputs):
-        if source.is_relative_to(place) or place.is_relative_to(source):
-            raise OptionError(f"The output {output} overlaps the input {source}. Choose another.")
-    if output.exists() and not output.is_dir():
-        raise OptionError(f"The output {output} is a file, but a folder is to be written.")
-    found = (each.relative_to(output).as_posix() for each in output.rglob("*") if not each.is_dir())
-    for name in sorted(set(found) - set(names)):
-        raise OptionError(
-            f"The output folder {output} holds {name}, which is no part of this model. "
-            "Name a new folder."
-        )
-    check_output(place.with_name(f"{place.name}.part"))
-
-
-@contextmanager
-def staged_folder(output: Path) -> Iterator[Path]:
-    """Yield an empty folder, which on success takes the output's place in one step.
-
-    Files written beside it are moved too, just before.
-    """
-    place, scratch = output.resolve(), None
-    try:
-        place.parent.mkdir(parents=True, exist_ok=True)
-        scratch = _own_folder(place.parent, ".narrowgauge")
-        (folder := scratch / place.name).mkdir()
-        yield folder
-        for file in filter(Path.is_file, scratch.rglob("*")):
-            with file.open("rb+") as handle:
-                os.fsync(handle.fileno())
-        beside = list(filter(Path.is_file, scratch.iterdir()))
-        if place.exists():  # no rename replaces a folder that holds files
-            place.replace(scratch / f"{place.name}.old")
-        for file in beside:
-            file.replace(place.with_name(file.name))
-        folder.replace(place)
-    except OSError as cause:
-        raise OptionError(
-            f"Cannot write {output}: {cause.strerror or cause}. Choose another place for it."
-        ) from cause
-    finally:
-        if scratch is not None:
-            if (old := scratch / f"{place.name}.old").exists() and not place.exists():
-                old.replace(place)
-            shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """A temporary folder that, should this process be killed, a later one removes."""
     try:
-        folder = _own_folder(Path(tempfile.gettempdir()), "narrowgauge")
+        folder = own_folder(Path(tempfile.gettempdir()), "narrowgauge")
     except OSError as cause:
         raise OptionError(
             f"Cannot make a scratch folder: {cause.strerror or cause}. "
@@ -150,16 +72,34 @@ def scratch_folder() -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _own_folder(parent: Path, word: str) -> Path:
-    """Named after this process, so that those of dead ones can be told and removed."""
+@contextmanager
+def writing_scratch(scratch: Path) -> Iterator[None]:
+    """Turn a failure to write into the scratch folder into a message that names the fix."""
+    try:
+        yield
+    except OSError as cause:
+        raise OptionError(
+            f"Cannot write a scratch model in {scratch.parent}: {cause.strerror or cause}. "
+            "Free some space, or set TMPDIR to another folder."
+        ) from cause
+
+
+def own_folder(
+    parent: Path, word: str, may_remove: Callable[[Path], bool] = lambda folder: True
+) -> Path:
+    """Make a private folder that is named after this process, and remove those of dead ones."""
     place = platform.node()
     with suppress(OSError):  # containers may share a folder and a name, but not process numbers
         place += str(Path("/proc/self/ns/pid").readlink())
     prefix = f"{word}-{zlib.crc32(place.encode()):08x}-"
-    for left in parent.glob(f"{prefix}*"):
+    leftovers = list(parent.glob(f"{prefix}*"))
+    folder = Path(tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-", dir=parent))
+    for leftover in leftovers:
         import psutil
 
-        owner = left.name.removeprefix(prefix).partition("-")[0]
-        if owner.isdecimal() and not psutil.pid_exists(int(owner)):
-            shutil.rmtree(left, ignore_errors=True)
-    return Path(tempfile.mkdtemp(prefix=f"{prefix}{os.getpid()}-", dir=parent))
+        process = leftover.name.removeprefix(prefix).partition("-")[0]
+        with suppress(OSError):  # another run may be removing it too
+            is_dead = process.isdecimal() and not psutil.pid_exists(int(process))
+            if is_dead and leftover.lstat().st_uid == folder.stat().st_uid and may_remove(leftover):
+                shutil.rmtree(leftover, ignore_errors=True)
+    return folder

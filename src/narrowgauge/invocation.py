@@ -12,6 +12,9 @@ COMMAND_LINE: ContextVar[Sequence[str] | None] = ContextVar("command_line", defa
 SHOW_RESULT: ContextVar[Callable[[Any], None] | None] = ContextVar("show_result", default=None)
 """Prints the command's result, once; a report calls it before it is built."""
 
+_SAMPLES = ("data", "validation")
+"""Arguments that may be the samples themselves, which a report must not repeat."""
+
 
 def command_of(function: Callable[..., object], arguments: Mapping[str, object]) -> str:
     """`arguments` are the function's locals, before it has changed any."""
@@ -21,8 +24,13 @@ def command_of(function: Callable[..., object], arguments: Mapping[str, object])
     given = []
     for key, parameter in parameters.items():
         value: Any = arguments[key]
+        if key in _SAMPLES and not isinstance(value, str | os.PathLike | None):
+            value = ...
         if parameter.kind is parameter.VAR_KEYWORD:
-            given += [f"{name}={_literal(each)}" for name, each in _as_given(value).items()]
+            options = _as_given(value)
+            if not isinstance(options.get("labels"), str | os.PathLike | None):
+                options["labels"] = ...
+            given += [f"{name}={_literal(option)}" for name, option in options.items()]
         elif parameter.kind is parameter.VAR_POSITIONAL:
             given += map(_literal, value)
         elif _literal(value) != _literal(parameter.default) or _literal(value) == "...":

@@ -1,42 +1,43 @@
 """`apply`: a saved Plan, written again without data."""
 
+from functools import partial
 from pathlib import Path
 
-from narrowgauge.calibration.destination import (
-    Destination,
-    check_folder,
-    folder_for,
-    format_of,
-    is_whole_folder,
-    size_of,
-)
+from narrowgauge.calibration.destination import destination_of_file
+from narrowgauge.calibration.output_paths import folder_for, format_of, is_whole_folder
 from narrowgauge.calibration.sources import open_source
+from narrowgauge.delivery import Delivery
 from narrowgauge.errors import ModelError, OptionError
-from narrowgauge.files import PathLike, check_output, locate
+from narrowgauge.files import PathLike, locate, sha256_of
 from narrowgauge.formats.detection import SUFFIXES
-from narrowgauge.formats.folder import names_in
 from narrowgauge.options.folders import find_folder, refuse_for_folder
 from narrowgauge.passes.restructuring import restructured
 from narrowgauge.quantize.consistency import first_misfit
-from narrowgauge.quantize.plan import read_plan, sha256_of
+from narrowgauge.quantize.plan import read_plan
 from narrowgauge.report.calibration import ApplyResult
 
 
 def apply(
-    model: PathLike, plan: PathLike, output: PathLike, *, weights: PathLike | None = None
+    model: PathLike,
+    plan: PathLike,
+    output: PathLike,
+    *,
+    weights: PathLike | None = None,
+    force: bool = False,
 ) -> ApplyResult:
     """Write the model that `calibrate` wrote, byte for byte, from the float model and its Plan."""
+    delivery = Delivery.for_command(locals())
     if generative := find_folder(model, {}, Path(output).suffix in SUFFIXES.values()):
         from narrowgauge.api.folders import apply_folder
 
         refuse_for_folder({"weights": weights})
-        return apply_folder(str(model), generative, locate(plan, "plan", OptionError), output)
+        return apply_folder(
+            str(model), generative, locate(plan, "plan", OptionError), output, delivery
+        )
     path, plan_path = locate(model, "model"), locate(plan, "plan", OptionError)
     target = Path(output).expanduser()
-    if original := path.parent if is_whole_folder(model, output) else None:
+    if is_folder := is_whole_folder(model, output):
         target = folder_for(str(model), output, None) / path.name
-        check_folder(target.parent, original, names_in(original), [plan_path])
-    check_output(target, [path, plan_path])
     chosen = read_plan(plan_path)
     if format_of(target) != chosen.format:
         suffix = SUFFIXES.get(chosen.format, chosen.format)
@@ -58,7 +59,9 @@ def apply(
             f"The plan {plan_path} does not fit the model: {misfit}. "
             "Use the plan as calibrate wrote it."
         )
-    with Destination(target, (*source.files, plan_path), original).staged() as scratch:
-        source.write(chosen, scratch)
-        size = size_of(scratch)
-    return ApplyResult(model=str(model), plan=plan_path, output=target, size=size)
+    delivery.protect(source.files)
+    destination = destination_of_file(
+        delivery, target, chosen.model_sha256, path if is_folder else None
+    )
+    written = destination.write(partial(source.write, chosen))
+    return ApplyResult(model=str(model), plan=plan_path, output=written.model, size=written.size)

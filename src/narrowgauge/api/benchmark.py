@@ -15,11 +15,12 @@ from narrowgauge.benchmarking.hinting import Hints, context_of
 from narrowgauge.benchmarking.subject import Subject, latency_of, speedup_of
 from narrowgauge.configuration import BenchmarkConfiguration
 from narrowgauge.data.shapes import ShapeSpec
+from narrowgauge.delivery import Delivery, Output
 from narrowgauge.errors import OptionError
 from narrowgauge.execution.machine import Machine, machine_in
-from narrowgauge.files import PathLike, check_output, scratch_folder, staged
+from narrowgauge.files import PathLike, scratch_folder
 from narrowgauge.measure.generation import time_requests
-from narrowgauge.measure.timing import Timings, time_interleaved
+from narrowgauge.measure.timing import TimingMethod, Timings, time_interleaved
 from narrowgauge.options.declared import (
     CheckerOptions,
     DataOptions,
@@ -83,7 +84,9 @@ def benchmark(
     profile: bool = False,
     csv: PathLike | None = None,
     report: PathLike | None = None,
-    report_samples: bool = True,
+    samples: bool = False,
+    report_samples: bool = False,
+    force: bool = False,
     progress: str | bool | None = None,
     **options: Unpack[BenchmarkOptions],
 ) -> Benchmark:
@@ -92,7 +95,9 @@ def benchmark(
     `runtime`, `threads` and `batch` each take several values; every combination is timed, for
     `seconds` or for `benchmark_iterations_count` runs. Without `data` the inputs are generated.
     """
-    page = Report.wanted(report, report_samples, benchmark, locals())
+    arguments = dict(locals())
+    delivery = Delivery.for_command(arguments)
+    page = Report.wanted(benchmark, arguments, delivery)
     refuse_unknown("benchmark", options, BenchmarkOptions)
     shown, machine = Progress(progress), machine_in(options)
     keywords: dict[str, Any] = dict(options)
@@ -122,9 +127,8 @@ def benchmark(
         refuse_for_file(keywords)
         cases = swept(cases_of(models, data, shape, keywords), runtime, threads, batch)
     read = (*(case.model for case in cases), data, hints, keywords.get("config"))
-    sources = [each for each in read if isinstance(each, str | Path)]
-    if csv is not None:
-        check_output(Path(csv), sources)
+    delivery.protect(read)
+    table = None if csv is None else delivery.reserve(Output(Path(csv).expanduser()))
 
     with scratch_folder() as scratch:
         if folders:
@@ -138,12 +142,12 @@ def benchmark(
             shown.note("Timing")
             named = dict(zip(_names(subjects), subjects, strict=True))
             result, timings = _timed(machine, named, method)
-    if csv is not None:
-        with staged(Path(csv), sources) as file:
-            file.write_text(as_csv(result), "utf-8", "backslashreplace", newline="")
+    if table:
+        text = as_csv(result)
+        delivery.deliver(table, lambda file: file.write_text(text, "utf-8", "backslashreplace", ""))
     if page:
         runs = {name: timing.runs for name, timing in timings.items()}
-        page.write(result, Evidence(latencies=runs), sources)
+        page.write(result, Evidence(latencies=runs))
     return result
 
 
@@ -228,11 +232,11 @@ def _timed_folders(
     columns = [[e.runtime.name for e in models], [f"threads={e.options.threads}" for e in models]]
     names = _told_apart([each.name for each in models], columns)
     generators, seconds = [each.generator for each in subjects], method.seconds * len(models)
-    timings, phases = machine.call(
-        time_requests, generators, names, requests, seconds, method.iterations
+    timings = machine.call(
+        time_requests, generators, names, requests, TimingMethod(seconds, method.iterations)
     )
     rows = (
-        each.row(name, timings, phases[name], method.percentile, method.profile)
+        each.row(name, timings, method.percentile, method.profile)
         for name, each in zip(names, subjects, strict=True)
     )
     return _result(machine, timings, rows), timings
@@ -246,13 +250,8 @@ def _timed(
     for name, subject in subjects.items():
         if default := subject.at_default_precision():
             precisions[name], runners[name + _AT_DEFAULT] = default
-    timings = machine.call(
-        time_interleaved,
-        runners,
-        method.seconds * len(runners),
-        iterations=method.iterations,
-        exhaust=True,
-    )
+    how = TimingMethod(method.seconds * len(runners), method.iterations, exhaust=True)
+    timings = machine.call(time_interleaved, runners, how)
     if timings.noisy:
         _log.warning(
             "%s is noisy: the rounds differ by up to %.0f%%. Trust the ratios more "

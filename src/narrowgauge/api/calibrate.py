@@ -1,33 +1,34 @@
 """`calibrate`: the fastest model within a threshold, or word that float is best."""
 
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from narrowgauge import formats
 from narrowgauge.calibration import agreement, cache_keys, device, torch_module, workload
-from narrowgauge.calibration.destination import (
-    Destination,
-    folder_for,
-    format_of,
-    is_whole_folder,
-    output_for,
-)
+from narrowgauge.calibration.budget import Budget
+from narrowgauge.calibration.contract import Job
+from narrowgauge.calibration.destination import destination_of_file
+from narrowgauge.calibration.file_calibrator import FileCalibrator
+from narrowgauge.calibration.output_paths import folder_for, format_of, is_whole_folder, output_for
 from narrowgauge.calibration.padded_batches import skipping_padding
-from narrowgauge.calibration.run import Calibration
+from narrowgauge.calibration.run import calibrate_with
 from narrowgauge.calibration.runner import TrialRunner
 from narrowgauge.calibration.sources import open_source
 from narrowgauge.configuration import CalibratorConfiguration
 from narrowgauge.data.shapes import ShapeSpec, parse_shapes
+from narrowgauge.delivery import Delivery, Output
 from narrowgauge.errors import OptionError
 from narrowgauge.execution.machine import HERE, machine_in
 from narrowgauge.execution.run_folder import DEFAULT_LIMIT, RunFolder, chosen_path
 from narrowgauge.execution.spreading import join_cluster
-from narrowgauge.execution.timing_inputs import inputs_to_time
-from narrowgauge.files import PathLike, locate, scratch_folder
+from narrowgauge.execution.timing_inputs import feeds_to_time, work_depends_on_data
+from narrowgauge.files import PathLike, locate, scratch_folder, sha256_of
 from narrowgauge.options.declared import (
     CheckerOptions,
     DataOptions,
@@ -45,12 +46,11 @@ from narrowgauge.options.runtime import choose_runtime
 from narrowgauge.options.samples import Data
 from narrowgauge.platforms.choice import choose_platform, saturates, with_io_type
 from narrowgauge.progress import Progress
-from narrowgauge.quantize.plan import sha256_of
 from narrowgauge.report.calibration import CalibrationResult
-from narrowgauge.report.writing import Report
+from narrowgauge.report.writing import Report, wants_samples
 
 if TYPE_CHECKING:
-    from narrowgauge.accuracy_checker.job import Job
+    from narrowgauge.accuracy_checker.job import Job as CheckerJob
 
 
 class _Options(
@@ -90,7 +90,9 @@ def calibrate(
     candidate_timeout: float | str | None = None,
     scheduler: str | None = None,
     report: PathLike | None = None,
-    report_samples: bool = True,
+    samples: bool = False,
+    report_samples: bool = False,
+    force: bool = False,
     progress: str | bool | None = None,
     allow: str | Sequence[str] | None = None,
     standard_operators: bool = False,
@@ -104,7 +106,9 @@ def calibrate(
     A generative model's folder gives a folder: see docs/generative.md.
     A `torch.nn.Module` is first exported beside the output, as `<stem>.float.onnx`.
     """
-    page = Report.wanted(report, report_samples, calibrate, locals())
+    arguments = dict(locals())
+    delivery = Delivery.for_command(arguments)
+    page = Report.wanted(calibrate, arguments, delivery)
     started = time.monotonic()
     given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
     refuse_unknown("calibrate", options, _Options)
@@ -116,37 +120,48 @@ def calibrate(
         progress = _first(progress, stored.pop("progress"))
         given = stored | given
     shown = Progress(progress)
-    job, name, given = _subject(model, data, validation, given)
-    if job:
-        batch_size, shape = _first(batch_size, job.batch), shape or job.shapes
+    config, name, given = _subject(model, data, validation, given)
+    if config:
+        batch_size, shape = _first(batch_size, config.batch), shape or config.shapes
     shape = shape or None
     request = Request.of(locals())
     limit = bytes_in(run_dir_limit, "--run-dir-limit") or DEFAULT_LIMIT
     folder = RunFolder(chosen_path(run_dir), limit)
+    machine = machine_in(given)
+    budget = Budget(request.time_budget or math.inf, started)
+    job = Job(str(name), request, machine, budget, shown, folder, wants_samples(arguments))
     as_file = bool(
-        job or shape or holds_arrays(data) or Path(output or "").suffix in formats.SUFFIXES.values()
+        config
+        or shape
+        or holds_arrays(data)
+        or Path(output or "").suffix in formats.SUFFIXES.values()
     )
     if generative := find_folder(name, given, as_file):
-        from narrowgauge.api.folders import FolderTask, calibrate_folder
+        from narrowgauge.api.folders import calibrate_folder
 
-        given |= {"io_type": io_type, "scheduler": scheduler, "config": job}
+        given |= {"io_type": io_type, "scheduler": scheduler, "config": config}
         place = folder_for(str(name), output, output_dir)
-        task = FolderTask(str(name), generative, data, validation, given, request)
-        return calibrate_folder(task, place, page, folder, isolate, shown, started)
+        result = calibrate_folder(
+            job, generative, data, validation, given, place, delivery, isolate
+        )
+        if page:
+            page.write(result)
+        return result
     if torch_module.is_module(name):
         to_ir = str(given.get("runtime")).lower() == "openvino"
         stem = Path(type(name).__name__)
         output = output_for(stem, "openvino" if to_ir else "onnx", output, output_dir)
         module, name, output_dir = name, output.with_suffix(".float.onnx"), None
         with shown.step("Exporting the module"):
-            data = torch_module.export_module(module, data, request.shape, given, name)
+            deliver = partial(_deliver_export, delivery, name, output)
+            data = torch_module.export_module(module, data, request.shape, given, deliver)
+        job = replace(job, name=str(name))
     path = locate(name, "model")
     refuse_for_file(given)
-    if whole := path.parent if is_whole_folder(name, output) else None:
+    if is_folder := is_whole_folder(name, output):
         output, output_dir = folder_for(str(name), output, output_dir) / path.name, None
     target = _settle_output(path, output, output_dir, given)
     runtime, load_options = choose_runtime(path, **picked(RuntimeOptions, given))
-    machine = machine_in(given)
     table = choose_platform(
         platform, runtime.name, machine.cpu, load_options.device, machine.address
     )
@@ -176,15 +191,36 @@ def calibrate(
             deployed = client.session(path, load_options, trusted=True)
             client.load(deployed)
         shapes = parse_shapes(request.shape, deployed.inputs)
-        if job is None:
+        if config is None:
             assert data is not None
-            samples = workload.from_data(stack, data, validation, name, deployed, shapes, given)
+            work = workload.from_data(stack, data, validation, name, deployed, shapes, given)
         else:
-            samples = workload.from_config(stack, job, deployed, given)
-        destination = Destination.checked(target, [*source.files, *samples.files], whole)
-        twin = local and agreement.local_twin(local, deployed, samples.calibration)
+            work = workload.from_config(stack, config, deployed, given)
+        delivery.protect([*source.files, *work.files])
+        destination = destination_of_file(
+            delivery,
+            target,
+            digest,
+            path if is_folder else None,
+            [data, validation, given.get("labels")],
+            has_plan=True,
+        )
+        delivery.reserve(destination.output)
+        twin = local and agreement.local_twin(local, deployed, work.calibration)
         reference, home = (twin, HERE) if twin else (deployed, machine)
         setting = cache_keys.setting_of(home, home.runtime(runtime.name), reference.options)
+        layers = source.network.layers
+        depends_on_data = any(layer.body for layer in layers) or work_depends_on_data(
+            layer.type for layer in layers
+        )
+        feeds = feeds_to_time(
+            reference,
+            work.calibration,
+            shapes,
+            request.batch_size,
+            work.keeps_padding,
+            depends_on_data,
+        )
         runner = TrialRunner(
             source,
             digest,
@@ -193,22 +229,35 @@ def calibrate(
             deployed,
             reference,
             scratch,
-            inputs_to_time(reference, samples.calibration, shapes, request.batch_size),
+            feeds,
             request.timing_iterations,
             cache_keys.model_cache(folder, (digest, source.format, source.rewrites), setting),
             cluster,
         )
         if search and table.is_this_machine and request.objective == "latency":
-            runner = skipping_padding(runner, shown)
-        run = Calibration(str(name), request, table, runner, samples, destination, shown, started)
-        result = run.searched() if search else run.unchecked()
+            runner = skipping_padding(runner, shown, budget.share(0.05))
+        calibrator = FileCalibrator(job, table, runner, work, stack)
+        result, decision = calibrate_with(calibrator, job, destination)
         if page:
             from narrowgauge.calibration.evidence import report_calibration
             from narrowgauge.comparison.sides import Side
 
             original = Side(str(name), path, runtime, load_options, machine)
-            report_calibration(page, result, run.outcome, original, shapes, shown)
+            report_calibration(page, result, calibrator, decision, original, shapes, shown)
         return result
+
+
+def _deliver_export(
+    delivery: Delivery, export: Path, output: Path, write: Callable[[Path], None]
+) -> None:
+    """Write a module's export, unless the output beside it stands for another module."""
+
+    def write_and_check(draft: Path) -> None:
+        write(draft)
+        files = sorted(draft.parent.iterdir(), key=lambda file: (file != draft, file))
+        delivery.check(Output(output, sha256_of(*files), has_plan=True))
+
+    delivery.deliver(Output(export), write_and_check)
 
 
 def _first(*choices: Any) -> Any:
@@ -217,7 +266,7 @@ def _first(*choices: Any) -> Any:
 
 def _subject(
     model: Any, data: Data | None, validation: Data | None, given: Mapping[str, Any]
-) -> tuple["Job | None", PathLike, dict[str, Any]]:
+) -> tuple["CheckerJob | None", PathLike, dict[str, Any]]:
     """The config's job if there is one, the model, and the options with the config's filled in."""
     for_config, rest = split_checker_options(given)
     if not for_config:
@@ -234,8 +283,8 @@ def _subject(
     from narrowgauge.options.checker_job import launched_by, resolve_job  # slow to import
 
     options = {key: rest.get(key) for key in ("weights", "runtime", "device")}
-    job = resolve_job(model, **options, **for_config)
-    return job, job.model, launched_by(job, rest)
+    config = resolve_job(model, **options, **for_config)
+    return config, config.model, launched_by(config, rest)
 
 
 def _settle_output(

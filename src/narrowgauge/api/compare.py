@@ -4,6 +4,7 @@ import math
 import os
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Unpack
 
 from narrowgauge import formats
@@ -13,14 +14,17 @@ from narrowgauge.comparison.ports import Twin
 from narrowgauge.comparison.sides import Side
 from narrowgauge.comparison.times import conversion_ms, timed_side_by_side
 from narrowgauge.data.shapes import ShapeSpec, parse_shapes
+from narrowgauge.data.streams import is_reset, refuse_blank_state, state_ports
+from narrowgauge.delivery import Delivery
 from narrowgauge.errors import OptionError
 from narrowgauge.execution.machine import machine_in
-from narrowgauge.execution.timing_inputs import inputs_to_time
+from narrowgauge.execution.timing_inputs import feeds_to_time, inputs_to_time, work_depends_on_data
 from narrowgauge.files import PathLike, locate
 from narrowgauge.invocation import flags_of
 from narrowgauge.measure.gate import is_over
 from narrowgauge.measure.inference import infer
-from narrowgauge.measure.open_axes import Coverage, larger_size_notes, timed_batch
+from narrowgauge.measure.open_axes import Batching, batch_notes, longest_sample, timed_batch
+from narrowgauge.measure.probes import MOST_SAMPLES, Probes, tolerance_of
 from narrowgauge.measure.timing import Timing
 from narrowgauge.options.declared import (
     DataOptions,
@@ -46,8 +50,8 @@ from narrowgauge.progress import Progress
 from narrowgauge.report.comparison import ComparedModel, Comparison
 from narrowgauge.report.gallery import Collector
 from narrowgauge.report.layers import Evidence, Finding, by_own_error
-from narrowgauge.report.outcomes import tightest
-from narrowgauge.report.writing import Report
+from narrowgauge.report.outcomes import outcomes_of, tightest
+from narrowgauge.report.writing import Report, wants_samples
 from narrowgauge.runtimes.contract import Kernel
 
 _WORST_LISTED = 10
@@ -70,7 +74,9 @@ def compare(
     layer_samples: int | None = None,
     float_runtime: str | None = None,
     report: PathLike | None = None,
-    report_samples: bool = True,
+    samples: bool = False,
+    report_samples: bool = False,
+    force: bool = False,
     progress: str | bool | None = None,
     **options: Unpack[CompareOptions],
 ) -> Comparison:
@@ -79,7 +85,9 @@ def compare(
     With `threshold` the result's `verdict` says whether the drop is within it. `runtime` runs
     both models, or only the second where it cannot read the first or `float_runtime` is given.
     """
-    page = Report.wanted(report, report_samples, compare, locals())
+    arguments = dict(locals())
+    delivery = Delivery.for_command(arguments)
+    page = Report.wanted(compare, arguments, delivery)
     refuse_unknown("compare", options, CompareOptions)
     if data is None:
         raise OptionError("Both models need samples to run on. Give them with --data.")
@@ -96,7 +104,7 @@ def compare(
     ):
         from narrowgauge.api.folders import compare_folders
 
-        result = compare_folders(*folders, data, threshold, strict, shown)
+        result = compare_folders(*folders, data, threshold, strict, wants_samples(arguments), shown)
         if page:
             page.write(result)
         return result
@@ -108,45 +116,71 @@ def compare(
     shapes = parse_shapes(shape, session.inputs)
     with open_samples(
         data, session.inputs, float_model, shapes, session.outputs, **picked(DataOptions, options)
-    ) as samples:
-        example = inputs_to_time(session, samples, {})
-        twin = Twin(session, other.session, example)
-        preview = list(infer(session, samples.read(spread(len(samples), PREVIEW))))
-        gate = open_gate(samples, preview, float_model, **picked(MetricOptions, options))
+    ) as dataset:
+        delivery.protect(dataset.files)
+        example = inputs_to_time(session, dataset, {})
+        as_deployed = _at_default_precision(other)
+        in_f32 = Twin(session, other.session, example)
+        twin = in_f32 if as_deployed is other else Twin(session, as_deployed.session, example)
+        preview = list(infer(session, dataset.read(spread(len(dataset), PREVIEW))))
+        gate = open_gate(dataset, preview, float_model, **picked(MetricOptions, options))
         if strict and not gate.has_threshold(threshold):
             raise OptionError("--strict applies to a threshold. Add --threshold.")
-        shows_samples = page is not None and report_samples
-        collector = (
-            Collector(samples, float_model, preview, gate.metrics) if shows_samples else None
+        collector = None
+        if page and page.shows_samples:
+            collector = Collector(dataset, float_model, preview, gate.metrics)
+        types = (op.type for part in reference.cutter.graph.subgraphs for op in part.operators)
+        keeps_padding = options.get("max_length") is not None
+        feeds = feeds_to_time(
+            session, dataset, shapes, None, keeps_padding, work_depends_on_data(types)
         )
-        timed = inputs_to_time(session, samples, shapes) if shapes else example
-        coverage = Coverage.of(session, [each for each, _ in preview], batch, timed_batch(timed))
+        timed, seen = feeds[len(feeds) // 2], [sample for sample, _ in preview]
         del preview
-        batches, holds_for = coverage.of_candidate(twin)
-        groups = samples.groups()
-        passes = [scoring.Scoring(gate, threshold, groups, size) for size in batches or [1]]
-        for each in passes:
-            with shown.step("Scoring both models", len(samples)) as advance:
-                every = samples.read(range(len(samples)))
-                results = scoring.paired(session, twin, every, each.batch_size)
-                each.add_all(results, collector if each is passes[-1] else None, advance)
-        scores = max(passes, key=lambda each: each.badness(strict))
-        notes = [
-            *gate.sample_notes(scores.pairs()),
-            *coverage.batch_notes(batches, scores.batch_size),
-            *larger_size_notes(session, twin, coverage.probes, gate.error),
-            *gate.notes,
-        ]
+        limits, batching = (
+            gate.limits(threshold),
+            Batching.of(session, seen, batch, timed_batch(timed)),
+        )
+        longest = longest_sample(session.inputs, dataset)
+        probes = Probes(
+            session,
+            seen[:MOST_SAMPLES],
+            gate.error,
+            tolerance_of(gate, limits),
+            seen[0] if longest is None else dataset.load(longest),
+            None if is_reset(options.get("state")) or seen[0].stream else _state_of(reference),
+        )
+        if probes.state and not probes.carries_state and gate.has_threshold(threshold):
+            refuse_blank_state(probes.state, seen)
+        sizes, groups = batching.sizes_for(twin), dataset.groups()
+        ways = [(twin, size) for size in sizes or [1]]
+        if twin is not in_f32:  # as on a CPU without the narrower type
+            ways.insert(0, (in_f32, ways[-1][1]))
+        passes = []
+        for model, size in ways:
+            results = scoring.paired(session, model, dataset.read(range(len(dataset))), size)
+            is_last = (model, size) == ways[-1]
+            with shown.step("Scoring both models", len(dataset)) as advance:
+                passes.append(
+                    scoring.scored(gate, groups, results, collector if is_last else None, advance)
+                )
+        checks = probes.checks(lambda: twin)
+        judged = scoring.worst_of(
+            passes, checks, gate, limits, strict, gate.has_threshold(threshold)
+        )
+        worst_size = next(
+            size for s, (_, size) in zip(passes, ways, strict=True) if s is judged.scores
+        )
+        notes = [*gate.sample_notes(judged.scores), *batch_notes(sizes, worst_size), *gate.notes]
+        holds_for = (*batching.holds_for(sizes), *probes.holds_for)
         with shown.step("Timing"):
-            timings = timed_side_by_side(reference, other, twin, timed)
-        chosen = spread(len(samples), wanted)
+            timings = timed_side_by_side(reference, as_deployed, twin, feeds)
+        chosen = spread(len(dataset), wanted)
         study = study_layers(
-            reference, other, twin, example, timed, samples, chosen, gate.error, shown
+            reference, other, in_f32, example, timed, dataset, chosen, gate.error, shown
         )
         galleries = [collector.changes()] if collector else []
-        count, files = len(samples), samples.files
 
-    verdict, outcomes = scores.verdict(strict), scores.outcomes()
+    outcomes = outcomes_of(judged.scores, judged.drops, limits)
     metric, speed = tightest(outcomes, gate.metrics), timings.ratio("other", "float")
     lost = is_over(metric.drop, metric.threshold)
     findings = [
@@ -155,8 +189,8 @@ def compare(
     ]
     findings.sort(key=lambda each: each.kind == "sound")
     result = Comparison(
-        verdict=verdict,
-        summary=scoring.summary(verdict, metric, speed, count, len(set(groups))),
+        verdict=judged.verdict,
+        summary=scoring.summary(judged, metric, speed, timings.busy),
         float_model=_described(reference, timings["float"], study.float_kernels),
         other_model=_described(other, timings["other"], study.kernels),
         metric=metric.name,
@@ -164,7 +198,7 @@ def compare(
         drop=metric.drop,
         drop_bound=metric.drop_bound,
         metrics=tuple(outcomes),
-        sqnr_db=scores.sqnr_db,
+        sqnr_db=judged.scores.sqnr_db,
         speedup=speed.value,
         speedup_interval=(speed.low, speed.high),
         layers=tuple(study.layers),
@@ -172,16 +206,16 @@ def compare(
         unmatched=study.unmatched,
         diagnosis=tuple(findings),
         next_command=_next_command(reference, other, given, findings, lost or not speed.faster),
-        samples=count,
+        samples=judged.scores.count,
         layer_samples=len(chosen),
         holds_for=holds_for,
-        notes=(*notes, *_notes(study, timings.noisy)),
+        notes=(*notes, *_notes(study), *scoring.timing_notes(timings)),
         on=host_of(reference.machine),
     )
     if page:
         latencies = {"Float": timings["float"].runs, other.path.name: timings["other"].runs}
         evidence = Evidence(study.layers, study.histograms, findings, latencies, galleries)
-        page.write(result, evidence, [reference.path, other.path, *files])
+        page.write(result, evidence)
     return result
 
 
@@ -221,6 +255,23 @@ def _sides(
     )
 
 
+def _at_default_precision(side: Side) -> Side:
+    """Return the model as users load it, which on some CPUs is not in f32."""
+    if side.runtime.default_precision(side.options.device) == "float32":
+        return side
+    return replace(side, options=replace(side.options, default_precision=True))
+
+
+def _state_of(side: Side) -> Mapping[str, str] | None:
+    """Return the ports of the model's state: none for variables, and None if it has no state."""
+    ports = state_ports(side.session.inputs, side.session.outputs)
+    main = side.cutter.graph.main
+    has_variables = any(tensor.is_variable for tensor in main.tensors) or any(
+        operator.is_stateful for operator in main.operators
+    )
+    return ports if ports or has_variables else None
+
+
 def _described(side: Side, timing: Timing, kernels: Sequence[Kernel]) -> ComparedModel:
     return ComparedModel(
         model=side.name,
@@ -250,13 +301,11 @@ def _next_command(
     return shlex.join(["narrowgauge", "calibrate", reference.name, *flags])
 
 
-def _notes(study: LayerStudy, noisy: bool) -> tuple[str, ...]:
+def _notes(study: LayerStudy) -> tuple[str, ...]:
     notes = list(study.notes)
     if rescaled := sum(layer.rescaled for layer in study.layers):
         notes.append(
             f"In {rescaled} of the layers the channels are rescaled, and the next layers undo it. "
             "That is not counted as error."
         )
-    if noisy:
-        notes.append(scoring.NOISY)
     return tuple(notes)

@@ -19,6 +19,7 @@ def demo(
     output_dir: PathLike = "narrowgauge-demo",
     *,
     threads: int | None = None,
+    force: bool = False,
     progress: str | bool | None = None,
 ) -> CalibrationResult:
     """Download a sentence encoder (90 MB) and calibrate it on Python's own documentation."""
@@ -30,6 +31,7 @@ def demo(
         time_budget=100,
         output=Path(output_dir) / "all-MiniLM-L6-v2_i8.onnx",
         threads=threads,
+        force=force,
         progress=progress,
     )
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 import numpy as np
 
 from narrowgauge.data.dataset import Dataset
+from narrowgauge.delivery import Delivery
 from narrowgauge.errors import DataError, OptionError
 from narrowgauge.execution.client import Client
 from narrowgauge.execution.machine import machine_in
@@ -63,12 +64,16 @@ def evaluate(
     batch_size: int | None = None,
     scheduler: str | None = None,
     report: PathLike | None = None,
-    report_samples: bool = True,
+    samples: bool = False,
+    report_samples: bool = False,
+    force: bool = False,
     progress: str | bool | None = None,
     **options: Unpack[EvaluateOptions],
 ) -> Evaluation:
     """Score a model on labelled `data`, or as the Accuracy Checker file `config` describes."""
-    page = Report.wanted(report, report_samples, evaluate, locals())
+    arguments = dict(locals())
+    delivery = Delivery.for_command(arguments)
+    page = Report.wanted(evaluate, arguments, delivery)
     refuse_unknown("evaluate", options, EvaluateOptions)
     batch = None if batch_size is None else positive(batch_size, "--batch-size")
     config, rest = split_checker_options(options)
@@ -78,7 +83,7 @@ def evaluate(
         )
     elif model is None or data is None:
         raise OptionError("Name a model and its --data, or an Accuracy Checker config with -c.")
-    galleries: list[Gallery] | None = [] if page and report_samples else None
+    galleries: list[Gallery] | None = [] if page and page.shows_samples else None
     with ExitStack() as stack:
         evaluator = _Evaluator(batch, Progress(progress), join_cluster(stack, scheduler), galleries)
         if config:

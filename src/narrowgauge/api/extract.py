@@ -7,8 +7,9 @@ from pathlib import Path
 
 from narrowgauge import formats
 from narrowgauge.api.inspect import ends_of
+from narrowgauge.delivery import Delivery
 from narrowgauge.errors import OptionError
-from narrowgauge.files import PathLike, check_output, locate
+from narrowgauge.files import PathLike, locate
 from narrowgauge.graph import Graph, Subgraph
 from narrowgauge.graph.cut import Cut, cut_between, cut_operators, find_tensor
 from narrowgauge.options.indices import Indices, choose_subgraph, parse_indices, read_list
@@ -26,20 +27,21 @@ def extract(
     to_tensors: str | Sequence[str] = (),
     subgraph: int | None = None,
     weights: PathLike | None = None,
+    force: bool = False,
 ) -> Extraction:
     """Write a part of a model, in its own format, as a model that runs by itself.
 
     Choose the part by `ops` (indices, text like "3-7,9", or a file of them), or as what lies
     between `from_tensors` and `to_tensors`. `subgraph` says where; alone, it cuts out all of it.
     """
+    delivery = Delivery.for_command(locals())
     by_tensors = bool(from_tensors or to_tensors)
     if ops is not None and by_tensors:
         raise OptionError("Cut either by operators or between tensors, not both.")
     if ops is None and not by_tensors and subgraph is None:
         raise OptionError("Say what to cut out, with --ops 3-7,9, --from and --to, or --subgraph.")
     path, output = locate(model, "model"), Path(output).expanduser()
-    list_file, indices = _listed(ops)
-    check_output(output, filter(None, [path, list_file]))
+    indices = _listed(ops)
 
     def choose(graph: Graph) -> Cut:
         source = choose_subgraph(graph, subgraph or 0)
@@ -48,7 +50,7 @@ def extract(
         ends = (_tensors(graph, source, names) for names in (from_tensors, to_tensors))
         return cut_between(source, *ends) if by_tensors else _whole(source)
 
-    cut = formats.extract(path, choose, output, weights)
+    cut = formats.extract(path, choose, output, weights, delivery)
     written = formats.load(output)
     inputs, outputs = ends_of(written)
     return Extraction(
@@ -62,12 +64,11 @@ def extract(
     )
 
 
-def _listed(ops: Indices | PathLike | None) -> tuple[Path | None, Indices | None]:
-    """The list file, if `ops` names one, and the indices."""
+def _listed(ops: Indices | PathLike | None) -> Indices | None:
+    """Return the indices, from the list file if `ops` names one."""
     if isinstance(ops, os.PathLike) or (isinstance(ops, str) and _FILE_NAME.fullmatch(ops)):
-        path = locate(ops, "list of operators", OptionError)
-        return path, read_list(path)
-    return None, ops
+        return read_list(locate(ops, "list of operators", OptionError))
+    return ops
 
 
 def _whole(source: Subgraph) -> Cut:

@@ -2,46 +2,41 @@
 
 import math
 import os
+import random
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from narrowgauge.calibration.cache_keys import HoldoutRecord
-from narrowgauge.calibration.destination import check_folder, folder_for, plan_beside
-from narrowgauge.calibration.generative.outcome import FolderOutcome
-from narrowgauge.calibration.generative.run import FolderCalibration
-from narrowgauge.calibration.generative.trials import FolderTrials
-from narrowgauge.comparison import generation, scoring
-from narrowgauge.comparison.generation import FLOAT, OTHER, PassageRunner
+from narrowgauge.calibration.contract import Job
+from narrowgauge.calibration.destination import Destination
+from narrowgauge.calibration.generative.calibrator import FolderCalibrator
+from narrowgauge.calibration.generative.trials import SECONDS_EACH, FolderTrials
+from narrowgauge.calibration.output_paths import folder_for
+from narrowgauge.calibration.run import calibrate_with
+from narrowgauge.comparison import generation, generation_checks, scoring
+from narrowgauge.comparison.generation import PassageRunner
 from narrowgauge.data.passages import originals
+from narrowgauge.delivery import Delivery, Output
 from narrowgauge.errors import ModelError, OptionError
 from narrowgauge.execution.client import Client
 from narrowgauge.execution.generators import WorkerGenerator
 from narrowgauge.execution.run_folder import Cache, RunFolder
-from narrowgauge.files import (
-    PathLike,
-    bytes_in_folder,
-    check_output,
-    scratch_folder,
-    staged_folder,
-)
+from narrowgauge.files import PathLike, scratch_folder
 from narrowgauge.formats.folder_source import FolderSource
 from narrowgauge.measure import divergence
-from narrowgauge.measure.gate import judge
+from narrowgauge.measure.timing import TimingMethod
 from narrowgauge.options.folders import GenerativeModel, refuse_for_folder
 from narrowgauge.options.machine import host_of
-from narrowgauge.options.request import Request
 from narrowgauge.progress import Progress
 from narrowgauge.quantize.folder_plan import FolderPlan
 from narrowgauge.quantize.plan import read_stored
 from narrowgauge.report.calibration import ApplyResult, CalibrationResult
 from narrowgauge.report.comparison import ComparedModel, Comparison, Unmatched
 from narrowgauge.report.evaluation import EvaluationRun, SkippedSample
-from narrowgauge.report.outcomes import tightest
-from narrowgauge.report.writing import Report
+from narrowgauge.report.outcomes import outcomes_of, tightest
 
 _NOWHERE = Cache(RunFolder(None), None)
 _OF_A_REQUEST = (
@@ -51,28 +46,18 @@ _OF_A_REQUEST = (
 )
 
 
-class FolderTask(NamedTuple):
-    name: str
-    source: FolderSource
-    data: Any
-    validation: Any
-    given: Mapping[str, Any]
-    """The options other than the request's."""
-    request: Request
-
-
 def calibrate_folder(
-    task: FolderTask,
+    job: Job,
+    source: FolderSource,
+    data: Any,
+    validation: Any,
+    given: Mapping[str, Any],
     output: Path,
-    page: Report | None,
-    runs: RunFolder,
+    delivery: Delivery,
     isolate: bool,
-    shown: Progress,
-    started: float,
 ) -> CalibrationResult:
-    name, source, data, validation, given, request = task
-    if page and page.path.resolve().is_relative_to(output.resolve()):
-        raise OptionError(f"The folder {output} is for the model alone. Put the report beside it.")
+    """`given` are the options other than the request's."""
+    name, request, shown = job.name, job.request, job.progress
     asked = {each.name: getattr(request, each.name) for each in fields(request)}
     is_host = str(request.platform).strip().lower() == "host"
     refuse_for_folder({**given, **asked, **({"platform": None} if is_host else {})}, _OF_A_REQUEST)
@@ -82,10 +67,11 @@ def calibrate_folder(
             f"A folder keeps its format, so leave out --runtime {model.runtime.name}. For an IR, "
             "calibrate what `optimum-cli export openvino` writes."
         )
-    read = [Path(e).expanduser() for e in (data, validation) if isinstance(e, str | os.PathLike)]
-    source.leave_out(read)
-    check_folder(output, source.root, source.file_names, read)
-    check_output(plan_beside(output), read)
+    delivery.protect([source.root, *source.model_files])
+    place = delivery.reserve(Output(output, source.sha256, is_folder=True, has_plan=True))
+    destination = Destination(
+        delivery, place, source.companions([data, validation, given.get("labels")])
+    )
     with shown.step("Reading the model and the samples"):
         corpus, others = model.read(data), None if validation is None else model.read(validation)
         if all(each.is_embedding for each in source.sites):
@@ -98,37 +84,27 @@ def calibrate_folder(
         how = model.runtime.name, isolate, request.candidate_timeout
         client = stack.enter_context(closing(model.machine.client(*how)))
         local = stack.enter_context(closing(Client(*how))) if client.is_remote else None
-        runner = PassageRunner(model, shown, request.timing_iterations)
-        trials = FolderTrials(runner, client, scratch, runs, request.standard_operators)
-        run = FolderCalibration(trials, request, started, corpus, others, local)
-        question = request.as_recorded(), run.gate.limits, [e.name for e in run.gate.metrics]
-        lengths = run.timed_request.prompt_length, run.timed_request.reply_length
-        identities = [each.fingerprint for each in (others or corpus).passages]
-        setting = *question, lengths, *filter(None, [run.model.machine.address])
-        record = HoldoutRecord(runs, source.sha256, identities, setting)
-        checked = run.decided(record.note_use) if request.search else run.unchecked()
-        skipped = [each.name for own in (corpus, others) if own for each in own.skipped]
-        result = FolderOutcome(run, output, record).result(checked, skipped)
-    if page:
-        page.write(result)
-    return result
+        runner = PassageRunner(model, shown, chunk=2 if request.time_budget else 8)
+        calibrator = FolderCalibrator(
+            job, FolderTrials(job, runner, client, scratch), corpus, others, local
+        )
+        return calibrate_with(calibrator, job, destination)[0]
 
 
-def apply_folder(name: str, source: FolderSource, plan_path: Path, output: PathLike) -> ApplyResult:
-    """The folder that `calibrate` wrote, byte for byte."""
-    target = folder_for(name, output, None)
-    check_folder(target, source.root, source.file_names, [plan_path])
+def apply_folder(
+    name: str, source: FolderSource, plan_path: Path, output: PathLike, delivery: Delivery
+) -> ApplyResult:
+    """Write the folder that `calibrate` wrote, byte for byte."""
     plan = read_stored(FolderPlan, plan_path)
     if plan.folder_sha256 != source.sha256:
         raise OptionError(
             f"The plan {plan_path} was made for another model than {name}. "
             "Give the float folder that was calibrated, or calibrate this one."
         )
-    with staged_folder(target) as folder:
-        source.write(plan, folder)
-        size = bytes_in_folder(folder)
-        source.copy_companions(folder)
-    return ApplyResult(model=name, plan=plan_path, output=target, size=size)
+    delivery.protect([source.root, *source.model_files])
+    place = Output(folder_for(name, output, None), source.sha256, is_folder=True)
+    written = Destination(delivery, place, source.companions()).write(partial(source.write, plan))
+    return ApplyResult(model=name, plan=plan_path, output=written.model, size=written.size)
 
 
 def evaluate_folder(
@@ -145,7 +121,7 @@ def evaluate_folder(
         found = generation.as_float(passages)
         if any(each.name == "perplexity" for each in metrics.metrics):
             found = runner.each("Evaluating", divergence.paired, lambda: loaded, _NOWHERE, passages)
-    pairs = metrics.scores(passages, found).pairs
+    pairs = metrics.scores(passages, found).pairs()
     return EvaluationRun(
         model=name,
         dataset=os.fspath(data) if isinstance(data, str | os.PathLike) else "the given samples",
@@ -163,6 +139,7 @@ def compare_folders(
     data: Any,
     threshold: float | None,
     strict: bool,
+    shows_samples: bool,
     shown: Progress,
 ) -> Comparison:
     """As a whole: their layers have other names in each tool's files, and are not compared."""
@@ -178,7 +155,11 @@ def compare_folders(
             for each in (first, second)
         )
         reference = first.load(ours, trusted=True)
-        others = [second.load(theirs, route=each) for each in second.source.layout.routes]
+        narrower = second.runtime.default_precision(second.options.device) != "float32"
+        others = [
+            second.load(theirs, route=route, default_precision=narrower)
+            for route in second.source.layout.routes
+        ]
         pairs: list[generation.Models] = [partial(list, (reference, each)) for each in others]
         copies = zip(corpus.passages, originals(corpus.passages), strict=True)
         passages = [replace(each, document=original.document) for each, original in copies]
@@ -187,26 +168,36 @@ def compare_folders(
         is_gate = threshold is not None or first.has_own_thresholds
         if strict and not is_gate:
             raise OptionError("--strict applies to a threshold. Add --threshold.")
-        found = runner.each("Scoring both models", divergence.paired, pairs[0], _NOWHERE, passages)
-        scores = gate.scores(passages, found)
-        if is_gate:
-            scores.require_missable(gate.limits)
-        checks = runner.checks(pairs, _NOWHERE, passages, found)
+        limits, passes = gate.limits(None), [pairs[0]]
+        if narrower:  # as on a CPU without that type
+            passes.append(partial(list, (reference, second.load(theirs))))
+        all_divergences = [
+            runner.each("Scoring both models", divergence.paired, pair, _NOWHERE, passages)
+            for pair in passes
+        ]
+        drawn = random.Random(0).sample(passages, len(passages))
+        checks = generation_checks.run_checks(runner, pairs, _NOWHERE, drawn)
+        judged = scoring.worst_of(
+            [gate.scores(passages, divergences) for divergences in all_divergences],
+            checks.as_checks(limits),
+            gate,
+            limits,
+            strict,
+            is_gate,
+        )
+        replies = []
+        if shows_samples:
+            replies = runner.replies(pairs[0], _NOWHERE, passages, all_divergences[0])
         with shown.step("Timing"):
-            request = first.timed_request(passages)
-            timed = runner.timed([FLOAT, OTHER], pairs[0], _NOWHERE, request)
-        sides = ((first, reference, FLOAT), (second, others[0], OTHER))
-        described = [_described(m, e, timed.timings[key].median_ms) for m, e, key in sides]
-    drops, objection = scores.drops(scoring.ALPHA), generation.strays(checks, scores, gate)
-    passed = None if objection else judge(drops, gate.limits, strict)
-    verdict: scoring.Verdict = (passed or "keep-float") if is_gate else "unchecked"
-    outcomes = generation.outcomes_of(scores, drops, gate)
-    metric, speed = tightest(outcomes, gate.metrics), timed.timings.ratio(OTHER, FLOAT)
-    told = "unchecked" if objection else verdict
-    summary = scoring.summary(told, metric, speed, len(passages), len(set(scores.groups)))
+            request, models = first.timed_request(drawn), {"float": reference, "other": others[0]}
+            timings = generation.time_generators(models, request, TimingMethod(2 * SECONDS_EACH))
+        sides = ((first, reference, "float"), (second, others[0], "other"))
+        described = [_described(m, e, timings[key].median_ms) for m, e, key in sides]
+    outcomes = outcomes_of(judged.scores, judged.drops, limits)
+    metric, speed = tightest(outcomes, gate.metrics), timings.ratio("other", "float")
     return Comparison(
-        verdict=verdict,
-        summary=f"{summary} {objection or ''}".strip(),
+        verdict=judged.verdict,
+        summary=scoring.summary(judged, metric, speed, timings.busy),
         float_model=described[0],
         other_model=described[1],
         metric=metric.name,
@@ -224,9 +215,11 @@ def compare_folders(
         next_command=None,
         samples=len(passages),
         layer_samples=0,
-        holds_for=generation.holds_for(first, passages),
-        generation=generation.generation_of(request, timed, checks),
-        notes=(scoring.NOISY,) * timed.timings.noisy,
+        holds_for=checks.holds_for(passages, first.is_speech, any_batch=False),
+        generation=generation_checks.generation_of(
+            request, timings["float"], timings["other"], checks, replies
+        ),
+        notes=scoring.timing_notes(timings),
         on=host_of(first.machine),
     )
 

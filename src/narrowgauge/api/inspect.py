@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from narrowgauge.api.load import load
 from narrowgauge.data.shapes import ShapeSpec
+from narrowgauge.delivery import Delivery, Output
 from narrowgauge.errors import OptionError
-from narrowgauge.files import PathLike, locate, staged
+from narrowgauge.files import PathLike, locate
 from narrowgauge.graph import Graph, Operator, Port, Subgraph, Tensor
 from narrowgauge.graph.cost import (
     is_marked_integer,
@@ -46,6 +49,7 @@ def inspect(
     config: bool = False,
     prefix: str | None = None,
     report: PathLike | None = None,
+    force: bool = False,
 ) -> Inspection:
     """Describe a model's subgraphs, operators and tensors, with their costs. No runtime is used.
 
@@ -53,7 +57,9 @@ def inspect(
     `values` adds each constant's first values. `shape` gives the inputs' open dimensions.
     `config` writes a .config file of settings for each type of operator, named after `prefix`.
     """
-    page = Report.wanted(report, False, inspect, locals())
+    arguments = dict(locals())
+    delivery = Delivery.for_command(arguments)
+    page = Report.wanted(inspect, arguments, delivery)
     if prefix and not config:
         raise OptionError("A prefix names the files that --config writes. Add --config.")
     path = locate(model, "model")
@@ -64,8 +70,7 @@ def inspect(
     operator_ids = _selection(operators, "operator", [each.operators for each in shown], place)
     settings = settings_files(shown, operator_ids, path.stem, prefix) if config else {}
     for file, text in settings.items():
-        with staged(file, [path]) as scratch:
-            scratch.write_text(text, encoding="utf-8")
+        delivery.deliver(Output(file), partial(Path.write_text, data=text, encoding="utf-8"))
     work = WorkCounter(graph)
     infos = tuple(_subgraph(each, work, tensor_ids, operator_ids, values) for each in shown)
     inputs, outputs = ends_of(graph)
@@ -83,7 +88,7 @@ def inspect(
     )
     if page:
         whole = tuple(_subgraph(e, work, range(len(e.tensors)), operator_ids, False) for e in shown)
-        page.write(result.model_copy(update={"subgraphs": whole}), inputs=[path])
+        page.write(result.model_copy(update={"subgraphs": whole}))
     return result
 
 

@@ -7,9 +7,10 @@ from narrowgauge import formats
 from narrowgauge.benchmarking.hinting import Hints, context_of, deploy, insist
 from narrowgauge.data.output_archive import OutputArchive
 from narrowgauge.data.shapes import ShapeSpec, parse_shapes
+from narrowgauge.delivery import Delivery, Output
 from narrowgauge.errors import OptionError
 from narrowgauge.execution.timing_inputs import batches
-from narrowgauge.files import PathLike, check_output, locate, scratch_folder, staged
+from narrowgauge.files import PathLike, locate, scratch_folder
 from narrowgauge.measure.inference import infer
 from narrowgauge.options.declared import (
     DataOptions,
@@ -40,15 +41,17 @@ def run(
     strict: bool = False,
     shape: ShapeSpec | None = None,
     batch_size: int = 1,
+    force: bool = False,
     progress: str | bool | None = None,
     **options: Unpack[RunOptions],
 ) -> Run:
     """Run every sample, and save each output under its name with the samples on the first axis."""
+    delivery = Delivery.for_command(locals())
     refuse_unknown("run", options, RunOptions)
     shown, path, saved = Progress(progress), locate(model, "model"), Path(output).expanduser()
     if saved.suffix.lower() != ".npz":
         raise OptionError(f"The outputs are saved as NumPy arrays. End {saved.name} in .npz.")
-    check_output(saved, [path])
+    place = delivery.reserve(Output(saved))
     batch_size = positive(batch_size, "--batch-size")
     context = context_of(hints, target, convolution_method)
     graph = formats.load(path, options.get("weights"))
@@ -59,8 +62,7 @@ def run(
         archive, names = OutputArchive(scratch), []
         reading = picked(DataOptions, options)
         with open_samples(data, graph.inputs, model, shapes, graph.outputs, **reading) as samples:
-            sources = [path, *samples.files]
-            check_output(saved, sources)
+            delivery.protect(samples.files)
             kernels = (
                 hinted.profile(batches(samples, graph.inputs)[0], runs=1)
                 if hinted.has_hints
@@ -75,8 +77,8 @@ def run(
                     archive.add(outputs)
                     names.append(sample.name)
                     advance()
-        with staged(saved, sources) as file:
-            written = archive.save(file)
+        written = {}
+        saved = delivery.deliver(place, lambda file: written.update(archive.save(file))).path
     return Run(
         model=str(model),
         runtime=hinted.runtime.name,

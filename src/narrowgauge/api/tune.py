@@ -10,10 +10,11 @@ from narrowgauge.benchmarking.cases import sample_opener
 from narrowgauge.benchmarking.subject import speedup_of
 from narrowgauge.benchmarking.tuner import Deployer, Search
 from narrowgauge.data.shapes import ShapeSpec, parse_shapes
+from narrowgauge.delivery import Delivery, Output
 from narrowgauge.errors import OptionError
 from narrowgauge.execution.machine import machine_in
 from narrowgauge.execution.timing_inputs import timing_feeds
-from narrowgauge.files import PathLike, check_output, locate, scratch_folder
+from narrowgauge.files import PathLike, locate, scratch_folder
 from narrowgauge.formats.detection import SUFFIXES
 from narrowgauge.options.declared import RuntimeOptions, picked, refuse_unknown
 from narrowgauge.options.machine import host_of, opens_machine
@@ -33,6 +34,7 @@ def tune(
     shape: ShapeSpec | None = None,
     objective: str = "latency",
     seconds: float = 1.0,
+    force: bool = False,
     progress: str | bool | None = None,
     **options: Unpack[RunOptions],
 ) -> Tuning:
@@ -41,12 +43,12 @@ def tune(
     A runtime or thread count that is given stays as it is. Each choice is timed for `seconds`.
     The file holds the defaults unless something else is clearly faster with the same outputs.
     """
+    delivery = Delivery.for_command(locals())
     refuse_unknown("tune", options, RunOptions)
     shown, path, saved = Progress(progress), locate(model, "model"), Path(output).expanduser()
-    check_output(saved, [each for each in (path, data) if isinstance(each, str | Path)])
     if saved.suffix.lower() in (*SUFFIXES.values(), ".bin", ".json"):
         raise OptionError(f"Hints are written as YAML. End {saved.name} in .yaml.")
-    given = picked(RuntimeOptions, options)
+    place, given = delivery.reserve(Output(saved)), picked(RuntimeOptions, options)
     runtime, load = choose_runtime(path, **given)
     graph = formats.load(path, load.weights)
     opener = sample_opener(data, model, options)
@@ -61,7 +63,7 @@ def tune(
         with deployer.deployed(found.context) as hinted:
             kernels = hinted.profile(feeds[0], runs=1) if hinted.has_hints else []
             outcomes = hinted.outcomes(kernels)
-    found.context.save(saved)
+    saved = delivery.deliver(place, found.context._write).path
     return Tuning(
         model=str(model),
         output=str(saved),

@@ -11,9 +11,8 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from narrowgauge import runtimes
-from narrowgauge.errors import ModelError
+from narrowgauge.errors import ModelError, RuntimeLostError
 from narrowgauge.execution.machine import Machine
-from narrowgauge.execution.process import RuntimeLostError
 from narrowgauge.graph.tensor import Array
 
 _MEGABYTE = 2**20

@@ -76,9 +76,10 @@ class FolderSubject:
         self._cold = cold_start(model.machine, deployment, model.name, {})
 
     def row(
-        self, name: str, timings: Timings, phases: Phases, percentile: float | None, profile: bool
+        self, name: str, timings: Timings, percentile: float | None, profile: bool
     ) -> TimedModel:
         timing, request, runtime = timings[name], self.request, self.model.runtime
+        phases = Phases(*timing.phases)
         (load, first, memory), baseline = self._cold, next(iter(timings))
         source = {} if request.source is None else {"encoder": request.source.shape}
         return TimedModel(

@@ -18,7 +18,14 @@ from narrowgauge.execution.timed_work import requests_for, runner_for
 from narrowgauge.execution.timing_inputs import Feed, shapes_of
 from narrowgauge.graph import Graph
 from narrowgauge.graph.tensor import Array
-from narrowgauge.measure.timing import Ratio, Runner, first_times, in_parallel, time_interleaved
+from narrowgauge.measure.timing import (
+    Ratio,
+    Runner,
+    TimingMethod,
+    first_times,
+    in_parallel,
+    time_interleaved,
+)
 from narrowgauge.options.declared import RuntimeOptions
 from narrowgauge.options.runtime import runtimes_for
 from narrowgauge.report.tuning import Trial
@@ -165,7 +172,8 @@ class Search:
             runners = {
                 k: stack.enter_context(self._deployer.load(v)).runner for k, v in contexts.items()
             }
-            timings = self._machine.call(time_interleaved, runners, self._seconds * len(runners))
+            method = TimingMethod(self._seconds * len(runners))
+            timings = self._machine.call(time_interleaved, runners, method)
         before = timings["default"].median_ms
         if best is default or not (ratio := timings.ratio("tuned", "default")).faster:
             return Outcome(default, None, before, before, self._trials)
@@ -188,7 +196,8 @@ class Search:
                 held, new = self._machine.call(first_times, list(runners.values()))
                 if new > _HOPELESS * held:
                     return Trial(choice=choice, outcome="no gain", speedup=held / new)
-                timings = self._machine.call(time_interleaved, runners, 2 * self._seconds)
+                method = TimingMethod(2 * self._seconds)
+                timings = self._machine.call(time_interleaved, runners, method)
                 ratio = timings.ratio("new", "best")
         except ModelError as error:
             return Trial(choice=choice, outcome="cannot run", reason=str(error))

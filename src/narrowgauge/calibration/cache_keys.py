@@ -1,20 +1,17 @@
-"""What each kind of saved work depends on, and the record of which holdouts have been seen."""
+"""What each kind of saved work depends on."""
 
-import hashlib
 from collections.abc import Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
-from typing import Any
 
 from narrowgauge.calibration.workload import Workload
 from narrowgauge.data.dataset import Dataset, hash_arrays
-from narrowgauge.data.images import ImageSamples
 from narrowgauge.execution.machine import Machine
 from narrowgauge.execution.run_folder import Cache, RunFolder, key_of, own_code
-from narrowgauge.measure.gate import Gate
+from narrowgauge.files import sha256_of
+from narrowgauge.measure.gate import TensorGate
 from narrowgauge.measure.metric import Preview
 from narrowgauge.measure.paired import LARGEST_KEPT, ScoreCaches
-from narrowgauge.quantize.plan import sha256_of
 from narrowgauge.runtimes.contract import LoadOptions, Runtime
 
 
@@ -44,7 +41,12 @@ def statistics_cache(cache: Cache, workload: Workload, indices: Sequence[int]) -
 
 
 def score_caches(
-    cache: Cache, samples: Dataset, indices: Sequence[int], gate: Gate, preview: Preview, batch: int
+    cache: Cache,
+    samples: Dataset,
+    indices: Sequence[int],
+    gate: TensorGate,
+    preview: Preview,
+    batch: int,
 ) -> ScoreCaches:
     """Thresholds are left out: they judge scores, and change none."""
     nowhere = Cache(cache.folder, None)
@@ -72,39 +74,3 @@ def _as_prepared(samples: Dataset, indices: Sequence[int]) -> list[str | None]:
         )
         for each in samples.read(indices)
     ]
-
-
-class HoldoutRecord:
-    """Another seed holds out many of the same samples, so the record is of the whole set."""
-
-    def __init__(
-        self,
-        folder: RunFolder,
-        model_sha256: str,
-        samples: Sequence[bytes],
-        options: tuple[Any, ...],
-    ) -> None:
-        self._folder = folder
-        self._key = folder.cache(model_sha256, b"".join(sorted(samples))).key
-        self._own = key_of(options) or key_of()
-        self._earlier = folder.marks("holdout", self._key) if self._key else set()
-
-    @property
-    def used_before(self) -> bool:
-        return bool(self._earlier)
-
-    @property
-    def other_uses(self) -> int:
-        """Earlier runs that asked something else of it. The same question is no second look."""
-        return len(self._earlier - {self._own})
-
-    def note_use(self) -> None:
-        if self._key and self._own:
-            self._folder.mark("holdout", self._key, self._own)
-
-
-def identities(samples: Dataset) -> list[bytes]:
-    """Stored records know a picture by its file's bytes."""
-    if isinstance(samples, ImageSamples):
-        return [hashlib.sha256(file.read_bytes()).digest() for file in samples.sample_files]
-    return list(map(samples.fingerprint, range(len(samples))))

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from narrowgauge.calibration.outcome import Outcome
+from narrowgauge.calibration.contract import Decision
+from narrowgauge.calibration.file_calibrator import FileCalibrator
 from narrowgauge.comparison import diagnosis, scoring
 from narrowgauge.comparison.layer_study import LAYER_SAMPLES, spread, study_layers
 from narrowgauge.comparison.ports import Twin
@@ -28,7 +29,8 @@ _MOST_WITHOUT_A_HOLDOUT = 64
 def report_calibration(
     report: Report,
     result: CalibrationResult,
-    outcome: Outcome,
+    calibrator: FileCalibrator,
+    decision: Decision,
     reference: Side,
     shapes: Mapping[str, tuple[int, ...]],
     progress: Progress,
@@ -36,23 +38,25 @@ def report_calibration(
     """Write the report, with the layers compared where there is a model to compare."""
     with report.following(result):
         evidence = Evidence()
-        if outcome.delivered is not None and not result.interrupted:
+        if decision.chosen and not result.interrupted:
             try:
-                evidence = _evidence(report, result, outcome, reference, shapes, progress)
+                path = result.output or calibrator.built(decision.chosen.candidate.recipe)
+                evidence = _evidence(report, result, calibrator, path, reference, shapes, progress)
             except NarrowgaugeError as error:  # the model is written, and its verdict stands
                 evidence = Evidence(notes=[f"The layers could not be compared. {error}"])
-        report.write(result, evidence, [reference.path, *outcome.workload.files])
+        report.write(result, evidence)
 
 
 def _evidence(
     report: Report,
     result: CalibrationResult,
-    outcome: Outcome,
+    calibrator: FileCalibrator,
+    path: Path,
     reference: Side,
     shapes: Mapping[str, tuple[int, ...]],
     progress: Progress,
 ) -> Evidence:
-    path, samples, split = Path(outcome.delivered or ""), outcome.workload.checking, outcome.split
+    samples, split = calibrator.workload.checking, calibrator.samples
     other = replace(
         reference, name=path.name, path=path, options=replace(reference.options, weights=None)
     )
@@ -62,8 +66,8 @@ def _evidence(
     example, timed = (inputs_to_time(reference.session, samples, each) for each in ({}, shapes))
     twin, galleries, latencies = Twin(reference.session, other.session, example), [], {}
     preview = list(infer(reference.session, samples.read(indices[:PREVIEW])))
-    gate = outcome.workload.gate_for(preview)
-    if report.samples:
+    gate = calibrator.workload.gate_for(preview)
+    if report.shows_samples:
         with progress.step("Looking for changed answers"):
             collector = Collector(samples, reference.name, preview, gate.metrics)
             for seen in scoring.paired(reference.session, twin, samples.read(indices)):
@@ -71,7 +75,7 @@ def _evidence(
             galleries = [collector.changes(among)]
     del preview
     if result.speedup is not None and report.is_html:
-        timings = timed_side_by_side(reference, other, twin, timed)
+        timings = timed_side_by_side(reference, other, twin, calibrator.runner.feeds)
         name = result.output.name if result.output else "Closest attempt"
         latencies = {"Float": timings["float"].runs, name: timings["other"].runs}
     chosen = [indices[at] for at in spread(len(indices), LAYER_SAMPLES)]

@@ -3,12 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from narrowgauge.calibration.holdout import CANDIDATE, Checked
-from narrowgauge.calibration.runner import DEFAULT, FLOAT
 from narrowgauge.calibration.trials import layers_of
 from narrowgauge.graph.work import Work
-from narrowgauge.measure.metric import Metric
-from narrowgauge.measure.timing import Timings
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize import weights
 from narrowgauge.quantize.integers import integer_weights
@@ -18,50 +14,8 @@ from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.planner import Planner
 from narrowgauge.quantize.work import other_work, total_work, with_weights, work_shares
 from narrowgauge.report.calibration import KEPT, Attempt, LayerOutcome
-from narrowgauge.report.outcomes import MetricOutcome, outcome_of, tightest
 from narrowgauge.runtimes.contract import Kernel
 from narrowgauge.search.candidates import Candidate
-
-
-def accuracy(checked: Checked, limits: Sequence[float]) -> dict[str, Any]:
-    """The result's fields for the holdout's scores."""
-    scores = checked.scores
-    if scores is None:
-        return {}
-    metrics = [
-        outcome_of(metric, before, after, drop, limit)
-        for (metric, before, after), drop, limit in zip(
-            scores.pairs(), checked.drops, limits, strict=True
-        )
-    ]
-    guarded = [metric for metric, _, _ in scores.pairs()]
-    return {**headline(metrics, guarded), "sqnr_db": scores.sqnr_db}
-
-
-def headline(outcomes: Sequence[MetricOutcome], metrics: Sequence[Metric]) -> dict[str, Any]:
-    """The result's fields for all the metrics, and for the one that came nearest to its limit."""
-    nearest = tightest(outcomes, metrics)
-    return {
-        "metric": nearest.name,
-        "threshold": nearest.threshold,
-        "drop": nearest.drop,
-        "drop_bound": nearest.drop_bound,
-        "metrics": outcomes,
-    }
-
-
-def speed(timings: Timings | None, candidate: str = CANDIDATE) -> dict[str, Any]:
-    """The result's fields for the last timing."""
-    if timings is None:
-        return {}
-    ratio = timings.ratio(candidate, FLOAT)
-    return {
-        "speedup": ratio.value,
-        "speedup_interval": (ratio.low, ratio.high),
-        "latency_ms": timings[candidate].median_ms,
-        "float_latency_ms": timings[FLOAT].median_ms,
-        "default_precision_latency_ms": timings[DEFAULT].median_ms if DEFAULT in timings else None,
-    }
 
 
 def execution(planner: Planner, placement: Placement, kernels: Sequence[Kernel]) -> dict[str, Any]:

@@ -1,189 +1,170 @@
-"""Checking finalists: each is loaded afresh from its file, timed, and scored on the holdout."""
+"""Checking finalists: each is loaded from its files, timed, tried out, and scored on the holdout.
+
+Whatever is found wrong with a finalist turns it down, and the next one gets its turn.
+"""
 
 import math
-import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache
-from typing import Literal
+from dataclasses import replace
 
-from narrowgauge.calibration.runner import TrialRunner, rival_in, time_until_clear
-from narrowgauge.calibration.trials import as_a_trial
-from narrowgauge.execution.client import WorkerSession
-from narrowgauge.execution.process import RuntimeLostError
+from narrowgauge.calibration.contract import (
+    Calibrator,
+    Checked,
+    Decision,
+    Finalist,
+    Job,
+    Searcher,
+)
+from narrowgauge.calibration.stopwatch import Speed
+from narrowgauge.measure.checks import Check
 from narrowgauge.measure.gate import badness, judge
-from narrowgauge.measure.metric import Drop, Estimate
-from narrowgauge.measure.open_axes import Coverage, larger_size_notes
-from narrowgauge.measure.paired import PairedSet, Scores
-from narrowgauge.measure.timing import Timings
-from narrowgauge.progress import Progress
-from narrowgauge.quantize.plan import Plan
+from narrowgauge.measure.scores import Scores
+from narrowgauge.report.calibration import Verdict
 from narrowgauge.search.candidates import Candidate, suspicion
-from narrowgauge.search.moves import Planning
-from narrowgauge.search.recipes import Recipe
-from narrowgauge.search.search import Settings
-from narrowgauge.search.trials import Assessment, TrialFailedError
+from narrowgauge.search.trials import TrialFailedError
 
-CANDIDATE = "candidate"
-
-_FEWEST_UNDER_A_BUDGET = 32
+_FEWEST_SCORED, _FEWEST_WHEN_LATE = 32, 4
+"""The samples that a time budget leaves of the holdout: within its grace, and beyond it."""
 
 
-@dataclass(frozen=True)
-class Checked:
-    candidate: Candidate
-    timings: Timings | None = None
-    scores: Scores | None = None
-    drops: Sequence[Drop] = ()
-    verdict: Literal["met", "inconclusive"] | None = None
-    holds_for: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
+class Holdout:
+    """The verdict on a search's finalists."""
 
-    @property
-    def assessment(self) -> Assessment | None:
-        """The holdout's figures, in the form of the search's."""
-        measured = tuple(Estimate(each.value, each.standard_error) for each in self.drops)
-        return Assessment(self.scores.error, measured, self.scores.count) if self.scores else None
+    def __init__(self, job: Job, calibrator: Calibrator, search: Searcher) -> None:
+        self._job, self._calibrator, self._search = job, calibrator, search
+        self._gate, self._limits = calibrator.gate, calibrator.limits
+        self._strict = job.request.strict
+        self._checked: list[Checked] = []
+        self._ran_out_of_time = False
 
+    def decide(self, finalists: Iterable[Candidate]) -> Decision:
+        """Return the first finalist that passes, or else the attempt that came closest."""
+        chosen = self._first_to_pass(finalists) or self._closest()
+        failed: Verdict = (
+            "missed" if chosen and self._calibrator.runs_only_integers else "keep-float"
+        )
+        late = self._search.ran_out_of_time or self._ran_out_of_time
+        return Decision((chosen and chosen.verdict) or failed, chosen, self._checked, None, late)
 
-@dataclass
-class HoldoutValidator:
-    runner: TrialRunner
-    planning: Planning
-    holdout: PairedSet
-    coverage: Coverage
-    settings: Settings
-    deadline: float
-    progress: Progress
-    note_use: Callable[[], None]
-    """Called before the holdout is read."""
-    note_failure: Callable[[Recipe, TrialFailedError], None]
-    """Tells the search of a crash or a hang, which is all that it may learn from here."""
-    checked: list[Checked] = field(default_factory=list)
-    _failures: dict[str, str] = field(default_factory=dict)
+    def interrupted(self) -> Decision | None:
+        """Return the best candidate so far, unchecked, unless the holdout has turned it down."""
+        rejected = [checked.candidate.recipe for checked in self._checked if not checked.verdict]
+        best = self._search.best_so_far(rejected)
+        if best is None:
+            return None
+        return Decision("unchecked", Checked(best), self._checked, interrupted=True)
 
-    @property
-    def rejected(self) -> list[Recipe]:
-        """Those that were too slow, or missed on the holdout."""
-        return [each.candidate.recipe for each in self.checked if not each.verdict]
-
-    def first_to_pass(
-        self, finalists: Iterable[Candidate], alphas: Sequence[float]
-    ) -> Checked | None:
-        """Or else the one that came closest, without a verdict."""
-        failed: list[Checked] = []
-        for finalist in finalists:
-            checked = self.check(finalist, alphas[len(failed)])
-            if checked.verdict:
+    def _first_to_pass(self, finalists: Iterable[Candidate]) -> Checked | None:
+        alphas = list(self._search.alphas)
+        for candidate in finalists:
+            checked = self._check(candidate, alphas[0])
+            if checked and checked.verdict:
                 return checked
-            if not checked.candidate.failure:  # which gave no figure, and so spent no confidence
-                failed.append(checked)
-            if len(failed) == len(alphas):
+            if checked and (checked.scores or not checked.objection):
+                del alphas[0]
+                if not alphas or self._is_hopeless(checked, alphas[0]):
+                    break
+            if checked and self._job.budget.left_to_check < 0:
+                self._ran_out_of_time = True
                 break
-            if self.planning.spends(finalist.recipe):  # its failure says nothing of the whole model
-                continue
-            # A later finalist was measured as slower still, so it could pass only by luck.
-            is_hopeless = self.is_too_slow(checked) or self._is_out_of_reach(checked, alphas[1])
-            if is_hopeless or time.monotonic() > self.deadline:
-                break
-        return min(failed, key=self._badness, default=None)
+        return None
 
-    def check(self, candidate: Candidate, alpha: float | None) -> Checked:
-        """Without `alpha` it is only timed."""
-        if (digest := self.planning.plan(candidate.recipe).digest()) not in self._failures:
-            try:
-                with as_a_trial(self.runner, (RuntimeLostError,)):
-                    self.checked.append(self._check(candidate, alpha))
-                return self.checked[-1]
-            except TrialFailedError as failure:
-                self._failures[digest] = str(failure)
-        self.note_failure(candidate.recipe, TrialFailedError(self._failures[digest]))
-        return Checked(replace(candidate, failure=self._failures[digest]))
+    def _closest(self) -> Checked | None:
+        """Return the best that failed. If there was no finalist, the closest gets a turn."""
+        if not self._checked and (closest := self._search.closest()):
+            # The search's estimate errs high for some models, so the holdout has the last word.
+            # So has the last timing, where the first one left a lead in doubt.
+            is_timed = self._job.request.objective == "latency" and closest.cost.speedup
+            may_win = closest.cost.beats_float or is_timed
+            self._check(closest, self._search.alphas[0] if may_win else None)
+        return min(self._checked, key=self._badness, default=None)
 
-    def _check(self, candidate: Candidate, alpha: float | None) -> Checked:
-        runner, plan = self.runner, self.planning.plan(candidate.recipe)
-        digest, session = plan.digest(), cache(lambda: self._loaded(plan))
-        checked = Checked(candidate)
-        if self.planning.planner.platform.is_this_machine:
-            timings = runner.recorded_timings(("final", digest), lambda: self._timed(session()))
-            checked = replace(checked, timings=timings)
-        if alpha is None or self.is_too_slow(checked):
+    def _check(self, candidate: Candidate, alpha: float | None) -> Checked | None:
+        """Return None for one that crashes or hangs. Without `alpha` it is only timed."""
+        try:
+            with self._calibrator.finalist(candidate.recipe) as finalist:
+                checked = self._examine(candidate, finalist, alpha)
+        except TrialFailedError as failure:
+            self._search.note_failure(candidate.recipe, failure)
+            return None
+        self._checked.append(checked)
+        if checked.objection:
+            self._job.progress.note(f"Turned down. {checked.objection}")
+        return checked
+
+    def _examine(self, candidate: Candidate, finalist: Finalist, alpha: float | None) -> Checked:
+        checked = Checked(candidate, finalist.speed())
+        if alpha is None or self._is_too_slow(checked.speed):
             return checked
-        self.note_use()
-        sizes = runner.deployed_cache.within(digest, self.coverage.batches, self.coverage.size)
-        probed = sizes.within([each.inputs for each in self.coverage.probes])
-        batches, holds_for = probed.once("batches", lambda: self.coverage.of_candidate(session()))
-        passes = [self._scored(checked, digest, session, size, alpha) for size in batches or [None]]
-        worst = max(passes, key=self._badness)
-        assert worst.scores is not None
-        notes = self.holdout.gate.sample_notes(worst.scores.pairs())
-        notes += self.coverage.batch_notes(batches, worst.scores.batch_size)
-        if worst.verdict and self.coverage.size:
-            error = self.holdout.gate.error
-            notes += probed.within(self.holdout.gate.error.names).once(
-                "sizes",
-                lambda: larger_size_notes(runner.deployed, session(), self.coverage.probes, error),
-            )
-        return replace(worst, holds_for=holds_for, notes=tuple(notes))
+        checks = finalist.checks()
+        estimates = candidate.assessment.estimates if candidate.assessment else ()
+        drops = [estimate.value for estimate in estimates]
+        if objection := self._gate.failed_check(checks, drops, self._limits):
+            # No held-out sample has a part in this, so the search may learn of it for free.
+            self._search.note_failure(candidate.recipe, TrialFailedError(objection))
+            return replace(checked, objection=objection)
+        if record := self._calibrator.holdout_record:
+            record.note_use()
+        settings, results = finalist.settings(), list[Checked]()
+        first_count = None
+        for setting in settings:
+            scores = finalist.score(setting, self._stop_rule(len(settings), first_count))
+            first_count = first_count or scores.count
+            coverage = finalist.coverage(setting, scores)
+            results.append(self._judged(replace(checked, coverage=coverage), scores, checks, alpha))
+        return max(results, key=self._badness)
 
-    def _loaded(self, plan: Plan) -> WorkerSession:
-        """A device may refuse what the search scored on this machine."""
-        with as_a_trial(self.runner):
-            session = self.runner.load(plan)
-            if session.client.is_remote:
-                session.client.load(session)
-            return session
-
-    def _scored(
-        self,
-        checked: Checked,
-        digest: str,
-        session: Callable[[], WorkerSession],
-        batch_size: int | None,
-        alpha: float,
-    ) -> Checked:
-        holdout, scores = self.holdout, self.holdout.new_scores(digest, batch_size)
-        title = "Checking on held-out samples" + f", {batch_size} at a time" * bool(batch_size)
-        with self.progress.step(title, len(holdout)) as advance:
-            holdout.extend(
-                scores,
-                lambda: self.runner.for_samples(session()),
-                len(holdout),
-                advance,
-                self._is_late,
-            )
-        holdout.gate.check_missable([own for _, own, _ in scores.pairs()], self.settings.limits)
-        drops = scores.drops(alpha)
-        verdict = judge(drops, self.settings.limits, self.settings.strict)
-        checked = replace(checked, scores=scores, drops=drops, verdict=verdict)
-        found, spends = checked.assessment, self.planning.spends(checked.candidate.recipe)
-        is_suspect = found and suspicion(found, self.settings.limits, spends) > 1
-        return replace(checked, verdict=None) if is_suspect and verdict != "met" else checked
-
-    def _timed(self, session: WorkerSession) -> Timings:
-        with self.progress.step("Timing the finalist beside the float model"):
-            return time_until_clear(self.runner, {CANDIDATE: session}, effort=2)
-
-    def _is_late(self, scored: int) -> bool:
+    def _stop_rule(self, settings: int, first_count: int | None) -> Callable[[int], bool]:
         """The clock, unlike the scores, may cut the holdout short without biasing the bound."""
-        return scored >= _FEWEST_UNDER_A_BUDGET and time.monotonic() > self.deadline
+        budget = self._job.budget
+        # The first setting runs the float model too, and must leave time for the others.
+        kept_back = 0.0 if first_count else (settings - 1) / (settings + 1) * budget.left_to_check
+        kept_back = kept_back if math.isfinite(kept_back) else 0.0
 
-    def is_too_slow(self, checked: Checked) -> bool:
-        """Float wins a tie."""
-        timings, platform = checked.timings, self.planning.planner.platform
-        if timings is None or self.planning.objective != "latency" or platform.needs_integers:
+        def is_enough(scored: int) -> bool:
+            if first_count and scored >= first_count:
+                return True
+            fewest = _FEWEST_WHEN_LATE if budget.is_past_its_grace else _FEWEST_SCORED
+            return scored >= fewest and budget.left_to_check < kept_back
+
+        return is_enough
+
+    def _judged(
+        self, checked: Checked, scores: Scores, checks: Sequence[Check], alpha: float
+    ) -> Checked:
+        self._gate.check_missable([records for _, records, _ in scores.pairs()], self._limits)
+        drops = scores.drops(alpha)
+        checked = replace(checked, scores=scores, drops=drops)
+        if not (verdict := judge(drops, self._limits, self._strict)):
+            return checked
+        if objection := self._gate.objection(scores, drops, checks, self._limits):
+            return replace(checked, objection=objection)
+        assert checked.assessment is not None
+        does_less = self._calibrator.does_less_work(checked.candidate.recipe)
+        may_be_luck = (
+            verdict != "met" and suspicion(checked.assessment, self._limits, does_less) > 1
+        )
+        return checked if may_be_luck else replace(checked, verdict=verdict)
+
+    def _is_too_slow(self, speed: Speed | None) -> bool:
+        """Float wins a tie. Where the timing cannot tell, the likelier one wins."""
+        is_race = self._job.request.objective == "latency" and not self._calibrator.needs_integers
+        return is_race and speed is not None and not speed.ratio.favoured
+
+    def _is_hopeless(self, checked: Checked, next_alpha: float) -> bool:
+        """Say whether every later finalist would fail as this one did."""
+        if self._calibrator.does_less_work(checked.candidate.recipe):
+            return False  # its failure says nothing of the whole model
+        if self._is_too_slow(checked.speed):
+            return True  # a later one was measured as slower still
+        if not self._strict or checked.scores is None:
             return False
-        return not timings.ratio(CANDIDATE, rival_in(timings)).faster
+        # With too few samples, --strict would turn down even the float model itself.
+        groups, pairs = checked.scores.groups, checked.scores.pairs()
+        perfect = [metric.drop(own, own, next_alpha, groups) for metric, own, _ in pairs]
+        return judge(perfect, self._limits, strict=True) is None
 
-    def _is_out_of_reach(self, checked: Checked, alpha: float) -> bool:
-        """Whether --strict would turn down even the float model itself, for want of samples."""
-        if not self.settings.strict or checked.scores is None:
-            return False
-        pairs, groups = checked.scores.pairs(), checked.scores.groups
-        perfect = [metric.drop(own, own, alpha, groups) for metric, own, _ in pairs]
-        return judge(perfect, self.settings.limits, strict=True) is None
-
-    def _badness(self, checked: Checked) -> tuple[float, float]:
+    def _badness(self, checked: Checked) -> tuple[bool, float, float]:
         if not checked.drops:
-            return math.inf, math.inf
-        return badness(checked.drops, self.settings.limits, self.settings.strict)
+            return True, math.inf, 0.0 if checked.objection else math.inf
+        return not checked.verdict, *badness(checked.drops, self._limits, self._strict)

@@ -1,23 +1,20 @@
 """A result's verdict and notes, in words."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from narrowgauge import formats
+from narrowgauge.calibration.contract import Checked, Decision, SpotCheck
+from narrowgauge.execution.machine import Machine
 from narrowgauge.measure.gate import is_over
 from narrowgauge.quantize.network import CONTROL_FLOW
 from narrowgauge.quantize.source import Source
 from narrowgauge.report.calibration import CalibrationResult, LayerOutcome
 from narrowgauge.report.outcomes import MetricOutcome, amount, change, limit
 from narrowgauge.report.quantities import short
-from narrowgauge.search.candidates import Candidate
 from narrowgauge.terminal import some
-
-STATE = (
-    "The model keeps state between runs, and no sample carried its own on to the next step. Errors "
-    "may build up over a stream: to check that, give sequences as samples, with --stream."
-)
 
 RESTRUCTURED = (
     "This model does less work than the original, and is fitted to data like the samples. On "
@@ -43,24 +40,20 @@ HELD_BACK = (
     "threshold."
 )
 
-IN_F32 = (
-    "The model was checked with its float layers in f32, which is not the runtime's "
-    "default on this device. Load it with INFERENCE_PRECISION_HINT=f32 to get that."
-)
-
 _INTEGER = ("int8", "int8-dynamic")
 _REASONS_SHOWN = _TYPES_SHOWN = 3
 
 
-def summary(result: CalibrationResult, closest: Candidate | None, out_of_time: bool = False) -> str:
-    """The sentence that follows the verdict."""
-    metric = next((each for each in result.metrics if each.name == result.metric), None)
-    if result.verdict == "unchecked":
-        why = "It was interrupted" if result.interrupted else "The search was skipped"
-        return f"{why}, so the model's accuracy and speed were not confirmed."
+def summary(result: CalibrationResult, decision: Decision, timing_left_doubt: bool) -> str:
+    """Return the sentences that follow the verdict."""
+    metric = next((outcome for outcome in result.metrics if outcome.name == result.metric), None)
+    if decision.interrupted:
+        return "It was interrupted, so the model's accuracy and speed were not confirmed."
+    if decision.spot_check:
+        return _spot_check_summary(decision, decision.spot_check)
     if result.verdict in ("keep-float", "missed") or metric is None:
-        opening = _opening(result, metric, closest, out_of_time)
-        return f"{opening} {_obstacle(result, metric, closest)}"
+        opening = _opening(result, metric, decision, timing_left_doubt)
+        return f"{opening} {_obstacle(result, metric, decision.chosen)}"
     measured = f"{_benefit(result)}, and {change(metric)}"
     if result.verdict == "met":
         return f"{measured}: within {limit(metric)}, with 95% confidence."
@@ -71,39 +64,62 @@ def summary(result: CalibrationResult, closest: Candidate | None, out_of_time: b
     return f"{measured}: within {limit(metric)}. {samples} are too few to prove it{proof}."
 
 
+def _spot_check_summary(decision: Decision, spot_check: SpotCheck) -> str:
+    error = f"output error is {100 * math.sqrt(spot_check.error):.3g}%"
+    if spot_check.is_kl:
+        error = f"kl is {spot_check.error:.3g}"
+    measured = f"On {spot_check.samples} calibration samples its {error}."
+    if decision.delivers:
+        return (
+            "The search was skipped, so the model's accuracy and speed were not confirmed. "
+            + measured
+        )
+    objection = decision.chosen.objection if decision.chosen else None
+    return (
+        f"The first plan ruins the model, so nothing was written. {objection or measured} "
+        "Leave out --no-search, so that the search finds the layers to keep in float."
+    )
+
+
 def _opening(
     result: CalibrationResult,
     metric: MetricOutcome | None,
-    closest: Candidate | None,
-    out_of_time: bool,
+    decision: Decision,
+    timing_left_doubt: bool,
 ) -> str:
     """Float is called best only where a finished search measured the alternatives as worse."""
     if result.verdict != "keep-float":
-        return f"The target was missed{' in the time allowed' * out_of_time}."
-    if out_of_time:
+        return f"The target was missed{' in the time allowed' if decision.ran_out_of_time else ''}."
+    if decision.ran_out_of_time:
         return "Nothing better than float was found in the time allowed."
-    if closest is None:
+    if decision.chosen is None:
         return "The model stays in float."
-    if metric and not is_over(metric.drop, metric.threshold):
+    speed_is_unproven = timing_left_doubt and result.setting.objective == "latency"
+    drop_is_within = metric and not is_over(metric.drop, metric.threshold)
+    if speed_is_unproven or drop_is_within or decision.chosen.objection:
         return "Nothing was proven better than float."
     return "Float is best."
 
 
 def _benefit(result: CalibrationResult) -> str:
     if result.setting.objective == "latency" and result.speedup:
+        if not result.speed_confirmed:
+            return f"The model's speed is not confirmed (about {result.speedup:.2f}× float's)"
         return f"The model is {result.speedup:.2f}× as fast as float"
     return f"The model is {(result.size or 0) / result.float_size:.0%} of the float model's size"
 
 
 def _obstacle(
-    result: CalibrationResult, metric: MetricOutcome | None, closest: Candidate | None
+    result: CalibrationResult, metric: MetricOutcome | None, closest: Checked | None
 ) -> str:
     if closest is None:
-        failure = next((each.failure for each in result.attempts if each.failure), None)
+        failure = next((attempt.failure for attempt in result.attempts if attempt.failure), None)
         if failure:
             return f"No integer candidate would run: {failure}"
         return "No candidate was checked." if result.attempts else _unquantizable(result.layers)
-    attempt = f"The closest attempt ({closest.recipe.scheme.name})"
+    attempt = f"The closest attempt ({closest.candidate.recipe.scheme.name})"
+    if closest.objection:
+        return f"{attempt} was turned down. {closest.objection}"
     if metric is None:
         return f"{attempt} {_shortfall(result, closest)}."
     if metric.score is None:
@@ -142,14 +158,13 @@ def _unquantizable(layers: Sequence[LayerOutcome]) -> str:
     return f"No layer can be quantized. {'; '.join(causes[:_REASONS_SHOWN])}.{advice}"
 
 
-def _shortfall(result: CalibrationResult, closest: Candidate) -> str:
+def _shortfall(result: CalibrationResult, closest: Checked) -> str:
     if result.setting.objective == "size":
         share = (result.size or 0) / result.float_size
         return f"is not clearly smaller: {share:.0%} of the float model's size"
     if result.speedup is None or result.latency_ms is None:
-        return (
-            f"saves too little: it counts {closest.cost.value:.0%} of the float model's operations"
-        )
+        share = closest.candidate.cost.value
+        return f"saves too little: it counts {share:.0%} of the float model's operations"
     default = result.default_precision_latency_ms
     if default is not None and default < (result.float_latency_ms or 0):
         rate = default / result.latency_ms
@@ -157,8 +172,8 @@ def _shortfall(result: CalibrationResult, closest: Candidate) -> str:
     return f"was not clearly faster: {result.speedup:.2f}× the float model's speed"
 
 
-def notes(result: CalibrationResult, out_of_time: bool, noisy: bool) -> list[str]:
-    """What the user must know before deploying the model."""
+def deployment(result: CalibrationResult) -> list[str]:
+    """Return what the user must know before deploying the model."""
     found = []
     written = result.output is not None
     if written and result.needs_vnni:
@@ -174,8 +189,8 @@ def notes(result: CalibrationResult, out_of_time: bool, noisy: bool) -> list[str
     if written and result.unreached:
         found.append(
             f"No calibration sample reached {len(result.unreached)} of the layers with weights, "
-            f"such as {result.unreached[0]}. They got only what needs no statistics, and the "
-            "verdict may not hold for inputs that reach them."
+            f"such as {result.unreached[0]}, so they stay in float. Samples that reach them "
+            "would give a smaller or faster model."
         )
     is_at_hand = result.on or result.setting.platform == "host"
     if result.speedup is None and not is_at_hand:
@@ -185,8 +200,6 @@ def notes(result: CalibrationResult, out_of_time: bool, noisy: bool) -> list[str
             f"Latency was not measured, because {result.setting.platform} is not this machine. "
             f"{way}."
         )
-    if written and result.default_precision_latency_ms is not None:
-        found.append(IN_F32)
     demoted = [
         layer.name
         for layer in result.layers
@@ -208,11 +221,42 @@ def notes(result: CalibrationResult, out_of_time: bool, noisy: bool) -> list[str
             f"The runtime's profile does not show {len(unseen)} of the integer layers, such as "
             f"{unseen[0]}. They count as planned."
         )
-    if out_of_time:
-        found.append("The time budget ended the search early. More time may find a better model.")
-    if noisy:
-        found.append("The machine was busy during timing, so the speed-up is less certain.")
     return found
+
+
+def timing(decision: Decision, is_on_cpu: bool) -> list[str]:
+    """Say why the last timing proves nothing, if it does not."""
+    speed = decision.chosen.speed if decision.chosen else None
+    if speed is None:
+        return []
+    if speed.timings.busy:
+        evidence = "the speed-up is less certain"
+        if is_on_cpu:
+            evidence = "the times are those that the models ran for on one thread"
+        return [
+            f"The machine was too busy to tell the model's speed, so {evidence}. "
+            "Run again when it is idle."
+        ]
+    if not speed.has_enough_rounds:
+        return ["The model was timed too few times to confirm its speed. `benchmark` will tell."]
+    if speed.ratio.in_doubt:
+        return ["The machine stayed too busy or noisy to tell whether the model is faster."]
+    if speed.timings.noisy:
+        return ["The timing was noisy, so trust the speed-up more than the times."]
+    return []
+
+
+def budget(result: CalibrationResult, decision: Decision, holdout_size: int) -> list[str]:
+    """Say what the time budget cut short."""
+    notes = []
+    if decision.ran_out_of_time:
+        notes.append("The time budget ended the search early. More time may find a better model.")
+    if 0 < result.samples.holdout < holdout_size:
+        notes.append(
+            f"The time budget cut the holdout to {result.samples.holdout:,} of its "
+            f"{holdout_size:,} samples, which widens the bound."
+        )
+    return notes
 
 
 def worth_trying(moves: Sequence[str]) -> str:
@@ -241,25 +285,27 @@ def skips_padding(share: float) -> str:
     )
 
 
-def left_over(paths: Sequence[Path]) -> list[str]:
-    """Of files that could be taken for this run's."""
+def left_over(result: CalibrationResult, paths: Sequence[Path]) -> list[str]:
+    """Name the files at the output's place that could be taken for this run's."""
+    if result.output in paths:
+        return []
     subject = " and ".join(map(str, paths))
     verb, it = ("are", "them") if len(paths) > 1 else ("is", "it")
     note = f"{subject} {verb} from an earlier run. This run did not write, check or remove {it}."
     return [note] if paths else []
 
 
-def division(result: CalibrationResult, has_twin: bool, scored_there: bool) -> list[str]:
-    """Of work that a device had to do, where this machine would have been quicker."""
-    if result.on is None or (has_twin and not scored_there):
+def division(machine: Machine, has_twin: bool, scored_there: bool) -> list[str]:
+    """Name the work that a device had to do, although this machine would have been quicker."""
+    if machine.address is None or (has_twin and not scored_there):
         return []
     if has_twin:
         return [
-            f"Candidates' errors differ between this machine and {result.on.address}, so the "
+            f"Candidates' errors differ between this machine and {machine.address}, so the "
             "search scored them there."
         ]
     return [
-        f"This machine does not run the float model as {result.on.address} does, so the "
+        f"This machine does not run the float model as {machine.address} does, so the "
         "statistics and the search's scores were taken there too."
     ]
 
@@ -297,7 +343,7 @@ def signature_notes(source: Source) -> list[str]:
     first = min((each.subgraph for each in signatures), default=0)
     others = ", ".join(repr(each.name) for each in signatures if each.subgraph != first)
     note = (
-        f"The samples ran the first signature only. The rest ({others}) were neither checked nor "
-        "counted as work."
+        f"The samples ran the first signature only. The rest ({others}) stay in float, and are "
+        "not counted as work."
     )
     return [note] if others else []

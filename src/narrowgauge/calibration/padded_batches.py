@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from narrowgauge.calibration.runner import FLOAT, TrialRunner
+from narrowgauge.calibration.runner import SECONDS_EACH, TrialRunner
+from narrowgauge.calibration.stopwatch import FLOAT
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import ModelError
 from narrowgauge.graph.tensor import Array
@@ -26,7 +27,7 @@ def padding_share(inputs: Mapping[str, Array]) -> float:
     return 0.0 if mask is None or len(mask) < 2 else 1 - float(np.mean(mask))
 
 
-def skipping_padding(runner: TrialRunner, progress: Progress) -> TrialRunner:
+def skipping_padding(runner: TrialRunner, progress: Progress, most_seconds: float) -> TrialRunner:
     """With the rewrite, if it changes no output of a real token and saves time."""
     inputs = runner.timed_inputs
     if padding_share(inputs) < _LEAST_PADDING:
@@ -41,8 +42,10 @@ def skipping_padding(runner: TrialRunner, progress: Progress) -> TrialRunner:
     ):
         expected, found = runner.deployed.run(inputs), session.run(inputs)
         if all(_agree(inputs, row, found, expected) for row in range(len(attention_mask(inputs)))):  # type: ignore[arg-type]
-            timings = runner.recorded_timings(
-                SKIP_PADDING, lambda: runner.time({"packed": session})
+            timer, stopwatch = runner.timer({"packed": session}), runner.stopwatch
+            timings = stopwatch.remembered(
+                runner.timing_cache(SKIP_PADDING),
+                lambda: stopwatch.time(timer, [FLOAT, "packed"], SECONDS_EACH, most_seconds),
             )
             if timings.ratio("packed", FLOAT).faster:
                 return replace(runner, source=source, cache=runner.cache.within(SKIP_PADDING))

@@ -2,52 +2,44 @@
 
 import gc
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from statistics import geometric_mean
 from typing import TYPE_CHECKING
 
 from narrowgauge import formats
 from narrowgauge.calibration.cache_keys import micro_version, setting_of
-from narrowgauge.calibration.destination import size_of
-from narrowgauge.errors import OptionError
+from narrowgauge.calibration.stopwatch import DEFAULT, FLOAT, Stopwatch, Timer
 from narrowgauge.execution.client import Client, WorkerSession
 from narrowgauge.execution.machine import Machine
 from narrowgauge.execution.run_folder import Cache
 from narrowgauge.execution.spreading import spread
 from narrowgauge.execution.worker import return_freed_memory
+from narrowgauge.files import bytes_in_folder, writing_scratch
 from narrowgauge.formats.beside import release_all
 from narrowgauge.formats.detection import SUFFIXES
 from narrowgauge.graph import Graph
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Runnable
-from narrowgauge.measure.timing import Ratio, Timings
+from narrowgauge.measure.timing import TimingMethod, Timings
 from narrowgauge.passes.restructuring import restructured
 from narrowgauge.platforms import litert
 from narrowgauge.quantize.plan import Plan, Structure
 from narrowgauge.quantize.source import Source
 from narrowgauge.runtimes.contract import Kernel, LoadOptions, Runtime
-from narrowgauge.search.candidates import TIE
 
 if TYPE_CHECKING:
     from narrowgauge.execution.cluster import Cluster
 
-FLOAT, DEFAULT = "float", "default precision"
+SECONDS_EACH = 0.4
+"""Of a timing, for each model. It is repeated at more length where that leaves doubt."""
 
 _FILES_KEPT = 8
-_SECONDS_EACH = 0.4
-"""Of a timing, for each model. It is repeated at more length where that leaves doubt."""
-_FURTHER_EFFORTS = (4, 12)
 _WORTH_COLLECTING = 2**25
 _LARGE_MODEL = 2**27
-
-_RUN_OFF_ROUNDS = 24
-"""Three times the fewest, which about halves the interval."""
-_LONGEST_RUN_OFF = 20.0
-"""Seconds. A slow model's runs vary little, so it needs fewer rounds."""
 
 
 @dataclass
@@ -61,7 +53,8 @@ class TrialRunner:
     reference: WorkerSession
     """The same, or its twin on this machine, for statistics and the search's scores."""
     scratch: Path
-    timed_inputs: Mapping[str, Array]
+    feeds: Sequence[Mapping[str, Array]]
+    """The inputs that models are timed on, from the smallest to the largest."""
     iterations: int | None
     cache: Cache
     """For what is learned where `reference` is."""
@@ -70,6 +63,8 @@ class TrialRunner:
     """A message for each candidate that crashed or hung the runtime."""
     scored_on_device: bool = False
     """Some candidates' errors were of another size on the twin's machine."""
+    seconds_to_build: float = 0.0
+    """The longest that writing a candidate has taken."""
     _built: dict[str, Path] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -78,6 +73,16 @@ class TrialRunner:
     @property
     def model(self) -> Path:
         return self.reference.model
+
+    @property
+    def timed_inputs(self) -> Mapping[str, Array]:
+        """Return the timed feed of middling size."""
+        return self.feeds[len(self.feeds) // 2]
+
+    @cached_property
+    def stopwatch(self) -> Stopwatch:
+        rivals = [FLOAT, *self._default_precision]
+        return Stopwatch(rivals, self.iterations, self._options.device == "cpu")
 
     @property
     def has_twin(self) -> bool:
@@ -110,11 +115,13 @@ class TrialRunner:
         digest = plan.digest()
         path = self._built.pop(digest, None)
         if path is None:
+            started = time.monotonic()
             self.set_reference_aside()
             with self._writing(digest) as path:
                 self.source_for(plan.structure).write(plan, path)
             if self.float_size > _WORTH_COLLECTING:
                 gc.collect()  # the edited graph is a cycle, and holds a copy of the weights
+            self.seconds_to_build = max(self.seconds_to_build, time.monotonic() - started)
         self._built[digest] = path
         if len(self._built) > _FILES_KEPT:
             shutil.rmtree(self._built.pop(next(iter(self._built))).parent, ignore_errors=True)
@@ -122,13 +129,18 @@ class TrialRunner:
 
     def size(self, plan: Plan) -> int:
         """Of the Plan's files, in bytes."""
-        return self.cache.within(plan.digest()).once("size", lambda: size_of(self.build(plan)))
+        return self.cache.within(plan.digest()).once(
+            "size", lambda: bytes_in_folder(self.build(plan).parent)
+        )
 
-    def load(self, plan: Plan, beside: WorkerSession | None = None) -> WorkerSession:
-        """Where `deployed` is, or beside another session."""
+    def load(
+        self, plan: Plan, beside: WorkerSession | None = None, in_f32: bool = False
+    ) -> WorkerSession:
+        """Load it as a user would, at the runtime's default precision, unless `in_f32` is set."""
         path, beside = self.build(plan), beside or self.deployed
         _free_own_memory()
-        options = replace(beside.options, weights=None)
+        at_default = self.has_default_precision and not in_f32
+        options = replace(beside.options, weights=None, default_precision=at_default)
         if plan.platform in (litert.MICRO.name, litert.ETHOS_U.name):
             # The reference kernels round as a microcontroller does, and XNNPACK's do not.
             options = replace(
@@ -187,12 +199,13 @@ class TrialRunner:
         """None stands for the float model."""
         self.set_reference_aside(for_good=True)
         _free_own_memory()
-        options = self._options if path is None else replace(self._options, weights=None)
+        options = replace(self._options, default_precision=self.has_default_precision)
+        options = options if path is None else replace(options, weights=None)
         return self._client.profile(path or self.model, options, self.timed_inputs, runs)
 
     @contextmanager
     def written(self, path: Path, beside: WorkerSession) -> Iterator[WorkerSession]:
-        """A session on a written model, which holds its file no longer than this."""
+        """Yield a session on a written model, which holds its file no longer than this."""
         session = beside.client.session(path, replace(beside.options, weights=None))
         try:
             yield session
@@ -203,20 +216,28 @@ class TrialRunner:
         """The user's file, as `inspect` shows it."""
         return formats.load(self.model, self._options.weights)
 
-    def time(self, sessions: Mapping[str, WorkerSession], effort: float = 1.0) -> Timings:
-        everything = {FLOAT: self.deployed, **self._default_precision, **sessions}
-        seconds = effort * _SECONDS_EACH * len(everything)
-        return self._client.time(everything, self.timed_inputs, seconds, self.iterations)
+    def timer(self, candidates: Mapping[str, WorkerSession]) -> Timer:
+        """Return a Timer for these candidates and the float model."""
+        sessions = {FLOAT: self.deployed, **self._default_precision, **candidates}
 
-    def run_off(self, sessions: Mapping[str, WorkerSession], seconds: float) -> Timings:
-        """Without the float model, which would take most of the time."""
-        return self._client.time(sessions, self.timed_inputs, seconds, self.iterations)
+        def timed(names: Sequence[str], method: TimingMethod) -> Timings:
+            chosen = {name: sessions[name] for name in names}
+            if not method.on_cpu_clock or self.deployed.settings.threads == 1:
+                return self._client.time(chosen, self.feeds, method)
+            if self.float_size > _LARGE_MODEL:
+                for session in chosen.values():
+                    self._client.unload(session)
+            single = {name: session.on_one_thread() for name, session in chosen.items()}
+            try:
+                return self._client.time(single, self.feeds, method)
+            finally:
+                for session in single.values():
+                    self._client.unload(session)
+
+        return timed
 
     def timing_cache(self, *subject: object) -> Cache:
         return self._timing_cache.within(*subject)
-
-    def recorded_timings(self, subject: object, measure: Callable[[], Timings]) -> Timings:
-        return Timings(self.timing_cache(subject).once("timings", lambda: dict(measure())))
 
     @property
     def _client(self) -> Client:
@@ -228,7 +249,7 @@ class TrialRunner:
 
     @cached_property
     def _timing_cache(self) -> Cache:
-        return self.deployed_cache.within(self.timed_inputs, self.iterations)
+        return self.deployed_cache.within(self.feeds, self.iterations)
 
     @cached_property
     def _default_precision(self) -> dict[str, WorkerSession]:
@@ -241,66 +262,12 @@ class TrialRunner:
     @contextmanager
     def _writing(self, name: str) -> Iterator[Path]:
         """A path for a model, in a scratch folder of its own."""
-        try:
+        with writing_scratch(self.scratch):
             (self.scratch / name).mkdir(exist_ok=True)
             yield self.scratch / name / f"model{SUFFIXES[self.source.format]}"
-        except OSError as cause:
-            raise OptionError(
-                f"Cannot write a scratch model in {self.scratch.parent}: "
-                f"{cause.strerror or cause}. Free some space, or set TMPDIR to another folder."
-            ) from cause
 
 
 def _free_own_memory() -> None:
     """Before a runtime takes its share: the weights that were read, and what was made of them."""
     release_all()
     return_freed_memory()
-
-
-def rival_in(timings: Timings) -> str:
-    """The quickest way to run the float model."""
-    return min({FLOAT, DEFAULT} & timings.keys(), key=lambda name: timings[name].median_ms)
-
-
-def time_until_clear(
-    runner: TrialRunner, sessions: Mapping[str, WorkerSession], effort: float = 1
-) -> Timings:
-    """Float must not win by noise, so a lead that is in doubt is timed at more length."""
-    timings = runner.time(sessions, effort)
-    for more in _FURTHER_EFFORTS:
-        ratios = _against_float(timings, sessions).values()
-        if any(each.faster for each in ratios) or max(each.value for each in ratios) <= TIE:
-            break
-        timings = runner.time(sessions, more)
-    return timings
-
-
-def speedups_of(runner: TrialRunner, sessions: Mapping[str, WorkerSession]) -> dict[str, Ratio]:
-    """Against the quickest way to run the float model."""
-    if not sessions:
-        return {}
-    timings = time_until_clear(runner, sessions)
-    ratios = _against_float(timings, sessions)
-    best = max(ratios.values(), key=lambda each: each.value)
-    close = [name for name, each in ratios.items() if each.faster and each.high > best.low]
-    if len(close) < 2:
-        return ratios
-    wanted = _RUN_OFF_ROUNDS * sum(timings[name].median_ms for name in close) / 1000
-    seconds = min(max(wanted, _SECONDS_EACH * len(close)), _LONGEST_RUN_OFF)
-    run_off = runner.run_off({name: sessions[name] for name in close}, seconds)
-    return ratios | _reordered({name: ratios[name] for name in close}, run_off)
-
-
-def _against_float(timings: Timings, sessions: Mapping[str, WorkerSession]) -> dict[str, Ratio]:
-    return {name: timings.ratio(name, rival_in(timings)) for name in sessions}
-
-
-def _reordered(ratios: Mapping[str, Ratio], run_off: Timings) -> dict[str, Ratio]:
-    """Together they keep their lead over float, and the run-off shares it out."""
-    relative = {name: run_off.ratio(name, next(iter(ratios))).value for name in ratios}
-    level = geometric_mean(ratios[name].value / relative[name] for name in ratios)
-    values = {name: level * relative[name] for name in ratios}
-    return {
-        name: Ratio(value, min(ratios[name].low, value), max(ratios[name].high, value))
-        for name, value in values.items()
-    }

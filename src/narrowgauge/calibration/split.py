@@ -1,5 +1,6 @@
 """Dividing the samples among calibration, the search and the holdout, a group at a time."""
 
+import math
 import random
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ _MOST_SEARCH = 500
 _CALIBRATION_SHARE = 0.2
 _REFIT_SHARE = 1 / 3
 _SEARCH_SHARE = 0.3
+_DOMINANT_SHARE, _DOMINANT_SIZE = 0.05, 4
+"""A group dominates if it has this share of the samples, and this many times the mean size."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Pool:
     groups: Sequence[int]
     are_queries: bool = False
     """A query's rows are scored together, so they stay next to each other."""
+    longest: int | None = None
+    """The longest sample, if lengths differ. It is held out, so that the verdict covers it."""
 
 
 def calibration_only(count: int, seed: int, search: bool, wanted: int = 0) -> Split:
@@ -59,7 +64,7 @@ def three_ways(pool: Pool, seed: int, wanted: int = 0) -> Split:
     groups, leaks = _shuffled_groups(pool, (), (), seed, needed=3)
     first = min(MOST_CALIBRATION, max(1, round(len(groups) * _CALIBRATION_SHARE)))
     first = max(first, min(wanted, int(len(groups) * _REFIT_SHARE)))
-    split = _search_and_holdout(pool, groups[first:], leaks)
+    split = _search_and_holdout(pool, groups[first:], leaks, seed)
     repeats = len(pool.groups) - sum(map(len, groups))
     calibration = _in_turns(groups[:first])[: max(wanted, MOST_CALIBRATION)]
     return replace(split, calibration=calibration, repeats=repeats)
@@ -68,17 +73,52 @@ def three_ways(pool: Pool, seed: int, wanted: int = 0) -> Split:
 def with_validation(calibration: Split, used: Pool, pool: Pool, seed: int) -> Split:
     """`used` are the samples that calibrate. Their groups are numbered as those of `pool`."""
     groups, leaks = _shuffled_groups(pool, set(used.fingerprints), set(used.groups), seed, needed=2)
-    split = _search_and_holdout(pool, groups, leaks)
+    split = _search_and_holdout(pool, groups, leaks, seed)
     repeats = len(pool.groups) - sum(map(len, groups))
     return replace(split, calibration=calibration.calibration, repeats=repeats)
 
 
-def _search_and_holdout(pool: Pool, groups: list[list[int]], leaks: bool) -> Split:
+def _search_and_holdout(pool: Pool, groups: list[list[int]], leaks: bool, seed: int) -> Split:
+    """Work may stop after the first few samples, so those must be a fair draw from all of them."""
     count = min(_MOST_SEARCH, max(1, round(len(groups) * _SEARCH_SHARE)))
-    order = (lambda some: tuple(chain(*some))) if pool.are_queries else _in_turns
-    search, holdout = order(groups[:count])[:_MOST_SEARCH], order(groups[count:])
+    shuffle = random.Random(seed).shuffle
+
+    def in_random_order(some_groups: Sequence[list[int]]) -> list[list[int]]:
+        units = list(some_groups) if pool.are_queries else [[at] for at in chain(*some_groups)]
+        shuffle(units)
+        return units
+
+    search = tuple(chain(*in_random_order(groups[:count])))[:_MOST_SEARCH]
+    held_out = in_random_order(_thinned(groups[count:], pool))
+    held_out.sort(key=lambda unit: not _has_longest(unit, pool))
+    holdout = tuple(chain(*held_out))
     numbers = tuple(0 if leaks else pool.groups[index] for index in holdout)
     return Split((), search, holdout, numbers, leaks=leaks)
+
+
+def _has_longest(group: Sequence[int], pool: Pool) -> bool:
+    if pool.longest is None:
+        return False
+    return any(pool.fingerprints[index] == pool.fingerprints[pool.longest] for index in group)
+
+
+def _is_dominant(group: Sequence[int], pool: Pool, group_count: int) -> bool:
+    """Say whether so much of the data is in it that a holdout without it would not be fair."""
+    samples = len(pool.groups)
+    return len(group) > samples * max(_DOMINANT_SHARE, _DOMINANT_SIZE / group_count)
+
+
+def _thinned(held_out: list[list[int]], pool: Pool) -> list[list[int]]:
+    """Cut each dominant group to the share that is held out of the other samples."""
+    group_count = len(set(pool.groups))
+    dominant = [group for group in held_out if _is_dominant(group, pool, group_count)]
+    others = [group for group in held_out if not _is_dominant(group, pool, group_count)]
+    if not (dominant and others) or pool.are_queries:
+        return held_out
+    share = sum(map(len, others)) / (len(pool.groups) - sum(map(len, dominant)))
+    for group in dominant:
+        group.sort(key=lambda index: not _has_longest([index], pool))
+    return [*others, *(group[: math.ceil(share * len(group))] for group in dominant)]
 
 
 def _in_turns(groups: Sequence[Sequence[int]]) -> tuple[int, ...]:
@@ -111,4 +151,7 @@ def _shuffled_groups(
     shuffle(groups)
     for group in groups:
         shuffle(group)
+    # The holdout is taken from the end.
+    group_count = len(set(pool.groups))
+    groups.sort(key=lambda g: _has_longest(g, pool) or _is_dominant(g, pool, group_count))
     return groups, leaks

@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 from importlib.util import find_spec
@@ -19,7 +19,6 @@ from narrowgauge import runtimes
 from narrowgauge.data.shapes import ShapeSpec, parse_shapes
 from narrowgauge.data.text_tables import TEXT_SUFFIXES
 from narrowgauge.errors import ModelError, NarrowgaugeError, OptionError
-from narrowgauge.files import staged
 from narrowgauge.graph.tensor import Array, Port
 from narrowgauge.options.declared import DataOptions, picked
 from narrowgauge.options.samples import NUMPY_SUFFIXES, open_samples
@@ -42,9 +41,16 @@ def is_module(model: object) -> bool:
 
 
 def export_module(
-    module: Any, data: Any, shape: ShapeSpec | None, options: Mapping[str, Any], file: Path
+    module: Any,
+    data: Any,
+    shape: ShapeSpec | None,
+    options: Mapping[str, Any],
+    deliver: Callable[[Callable[[Path], None]], object],
 ) -> Any:
-    """Write the module to `file`, traced on the first sample, and give the data back whole."""
+    """Export the module, traced on the first sample, and give the data back whole.
+
+    `deliver` gets the function that writes the file.
+    """
     torch = import_module("torch")
     head = data
     if isinstance(data, Iterator):  # it can be gone through only once
@@ -57,9 +63,12 @@ def export_module(
             sample = samples.load(0).inputs
         # The exporter takes a size of 1 for a constant.
         example = {name: np.concatenate([each, each]) for name, each in sample.items()}
-        with staged(file) as scratch:
-            _export(module, example, scratch)
-            _check(module, sample, scratch)
+
+        def write(file: Path) -> None:
+            _export(module, example, file)
+            _check(module, sample, file)
+
+        deliver(write)
     return data
 
 

@@ -3,17 +3,21 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from narrowgauge.calibration.agreement import errors_agree
-from narrowgauge.calibration.runner import TrialRunner, speedups_of
-from narrowgauge.errors import DataError, ModelError
+from narrowgauge.calibration.budget import Budget
+from narrowgauge.calibration.run_off import speedups_of
+from narrowgauge.calibration.runner import TrialRunner
+from narrowgauge.errors import DataError, ModelError, RuntimeLostError
 from narrowgauge.execution.client import WorkerSession
-from narrowgauge.execution.process import RuntimeLostError
+from narrowgauge.measure.checks import Check, room_for_error
 from narrowgauge.measure.inference import Runnable
 from narrowgauge.measure.output_error import mean_error
-from narrowgauge.measure.paired import PairedSet, Scores
+from narrowgauge.measure.paired import PairedSet, ResumableScores
+from narrowgauge.measure.probes import Probes
 from narrowgauge.measure.timing import Ratio
 from narrowgauge.platforms.table import Precision
 from narrowgauge.progress import Progress
@@ -22,10 +26,14 @@ from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.planner import Outline, Planner
 from narrowgauge.quantize.work import counted_cost, total_work, work_shares
 from narrowgauge.runtimes.contract import Kernel
-from narrowgauge.search.candidates import PROXY_SAMPLES, TIE, Candidate
+from narrowgauge.search.candidates import PROXY_SAMPLES, TIE, is_clearly_over
 from narrowgauge.search.moves import Planning
 from narrowgauge.search.recipes import Recipe
 from narrowgauge.search.trials import Assessment, Cost, LayerTimes, OutOfTimeError, TrialFailedError
+
+_RUINED = 1.0
+"""As much noise as signal, which stands for a check in which the model does not run."""
+_MOST_EXCESS, _EXCESS_OF_A_LOST_CLASS = 1e4, 4.0
 
 
 class MeasuredTrials:
@@ -36,19 +44,27 @@ class MeasuredTrials:
         runner: TrialRunner,
         planning: Planning,
         samples: PairedSet,
-        deadline: float,
+        limits: Sequence[float],
+        probes: Probes,
+        budget: Budget,
         progress: Progress,
         largest_batch: int,
     ) -> None:
         self._runner = runner
         self._planning = planning
         self._samples = samples
-        self._deadline = deadline
+        self._limits = limits
+        self._probes = probes
+        self._budget = budget
+        self._step_started, self._longest_step = time.monotonic(), 0.0
+        self._has_failed_a_check = False
+        self._may_store = False
+        """Whether the last timings were quiet and clear enough for a later run to reuse."""
         self._progress = progress
         self._largest_batch = largest_batch
-        self._scores: dict[str, Scores] = {}
+        self._scores: dict[str, ResumableScores] = {}
         self._failures: dict[str, TrialFailedError] = {}
-        self._loaded: dict[str, Runnable] = {}
+        self._loaded: dict[str, WorkerSession] = {}
         self._times: dict[Recipe | None, LayerTimes] = {}
         self._speedup: dict[Recipe, float] = {}
         self._assessed = 0
@@ -66,45 +82,77 @@ class MeasuredTrials:
 
     def layer_times(self, recipe: Recipe | None) -> LayerTimes:
         if recipe not in self._times:
-            if time.monotonic() > self._deadline:
+            if self._budget.left_to_search < self._longest_step:
                 raise TrialFailedError("no time is left for a profile")
             runner, plan = self._runner, recipe and self._plan(recipe)
-            with as_a_trial(runner):
-                kernels = runner.timing_cache(plan and plan.digest()).once(
-                    "profile", lambda: runner.profile(runner.build(plan) if plan else None)
-                )
+            cache = runner.timing_cache(plan and plan.digest())
+            if (kernels := cache.get("profile")) is None:
+                with as_a_trial(runner):
+                    kernels = runner.profile(runner.build(plan) if plan else None)
+                if not runner.stopwatch.was_disturbed:
+                    cache.put("profile", kernels)
             times = _layer_times(kernels, self._planning.planner)
-            if recipe in self._speedup and not runner.has_default_precision:
+            if recipe in self._speedup:
                 # The machine's speed drifts between two profiles, and not in an interleaved timing.
                 times = times.scaled_to(self.layer_times(None).total / self._speedup[recipe])
             self._times[recipe] = times
         return self._times[recipe]
 
     def error(self, recipe: Recipe, samples: int) -> float:
-        scores = self._scored(self._plan(recipe), samples, lambda: None)
-        return mean_error(scores.errors[:samples])
+        plan = self._plan(recipe)
+        error = mean_error(self._scored(plan, samples, lambda: None).errors[:samples])
+        if not self._has_failed_a_check:
+            return error
+        # Then the layers at fault are those that fail there, and they must show in the error.
+        return max([error, *(min(check.error, _RUINED) for check in self._checks(plan))])
 
     def assess(self, recipe: Recipe, is_clear: Callable[[Assessment], bool]) -> Assessment:
         total, plan, count = len(self._samples), self._plan(recipe), PROXY_SAMPLES
         with self._progress.step(f"Scoring candidate {self._assessed + 1}", total) as advance:
             while True:
                 scores = self._scored(plan, count, advance)
-                found = Assessment(scores.error, scores.estimates(), scores.count)
-                if scores.count == total or is_clear(found):
-                    self._assessed += 1
-                    return found
+                assessment = Assessment(scores.error, scores.estimates(), scores.count)
+                is_late = self._assessed and self._budget.left_to_search < 0
+                if scores.count == total or is_clear(assessment) or is_late:
+                    break
                 count = 2 * scores.count
+            if not is_clearly_over(assessment, self._limits):
+                assessment = self._with_checks(assessment, plan, scores)
+        self._assessed += 1
+        return assessment
 
-    def clearing_before(self, finalists: Iterable[Candidate]) -> Iterator[Candidate]:
-        """The finalists, each with the search's last session out of memory."""
-        for finalist in finalists:
-            self._loaded.clear()
-            yield finalist
+    def release(self) -> None:
+        """Free the memory of the last candidate that was scored."""
+        self._loaded.clear()
+
+    def _with_checks(
+        self, assessment: Assessment, plan: Plan, scores: ResumableScores
+    ) -> Assessment:
+        """Add what the holdout would turn it down for, so that the search can avoid that."""
+        drops = (estimate.value for estimate in assessment.estimates)
+        room, checks = room_for_error(scores.metrics, drops, self._limits), self._checks(plan)
+        excess = max((check.excess(room) for check in checks), default=0.0)
+        if excess > 1:
+            self._has_failed_a_check = True
+            error = max(assessment.error, *(min(check.error, _RUINED) for check in checks))
+            return replace(assessment, error=error, excess=min(excess, _MOST_EXCESS))
+        if self._samples.gate.lost_class(scores, self._limits):
+            return replace(assessment, excess=_EXCESS_OF_A_LOST_CLASS)
+        return assessment
+
+    def _checks(self, plan: Plan) -> list[Check]:
+        runner, digest = self._runner, plan.digest()
+
+        def run() -> list[Check]:
+            return self._probes.checks(lambda: self._session(digest, plan, runner.reference))
+
+        with self._trial(digest):
+            return runner.cache.within(digest, self._probes.key).once("checks", run)
 
     def _plan(self, recipe: Recipe) -> Plan:
+        self._check_time()
         if self._planning.config(recipe).outline == Outline():
             return self._planning.plan(recipe)
-        self._check_time()
         with as_a_trial(self._runner):  # the changed model has to run, to be observed
             return self._planning.plan(recipe)
 
@@ -147,12 +195,14 @@ class MeasuredTrials:
         ratios: dict[str, Ratio] = cache.get("timings") or {}
         if not ratios:
             ratios = self._timed(dict(made))
-            if all(name in ratios for name, _ in made):  # a failure may not happen again
+            # A failure may not happen again.
+            if self._may_store and all(name in ratios for name, _ in made):
                 cache.put("timings", ratios)
         return [self._failures.get(name) or ratios[name] for name, _ in made]
 
     def _timed(self, plans: Mapping[str, Plan]) -> dict[str, Ratio]:
         self._loaded.clear()
+        self._may_store = True
         with self._progress.step("Timing candidates", len(plans)) as advance:
             if len(plans) > 1:
                 with suppress(ModelError, DataError):
@@ -161,7 +211,7 @@ class MeasuredTrials:
             ratios: dict[str, Ratio] = {}
             for name, plan in plans.items():
                 with suppress(TrialFailedError), self._trial(name):
-                    ratios |= speedups_of(self._runner, {name: self._runner.load(plan)})
+                    ratios |= self._speedups_of({name: self._runner.load(plan)})
             return ratios
 
     def _timed_together(
@@ -170,6 +220,9 @@ class MeasuredTrials:
         runner, sessions = self._runner, dict[str, WorkerSession]()
         try:
             for name in (each for each in plans if each not in self._failures):
+                if sessions and self._budget.left_to_search < 2 * runner.seconds_to_build:
+                    self._failures[name] = TrialFailedError("The time budget left no room for it.")
+                    continue
                 try:
                     sessions[name] = runner.load(plans[name])
                     sessions[name].run(runner.timed_inputs)
@@ -179,12 +232,18 @@ class MeasuredTrials:
                     sessions.pop(name, None)
                     self._failures[name] = TrialFailedError(str(cause))
                 advance()
-            return speedups_of(runner, sessions)
+            return self._speedups_of(sessions)
         finally:
             for session in sessions.values():
                 session.client.unload(session)
 
-    def _scored(self, plan: Plan, count: int, advance: Callable[[], None]) -> Scores:
+    def _speedups_of(self, sessions: Mapping[str, WorkerSession]) -> dict[str, Ratio]:
+        most_seconds = max(min(self._budget.share(0.12), self._budget.left_to_search), 1.0)
+        ratios, may_store = speedups_of(self._runner, sessions, most_seconds)
+        self._may_store &= may_store
+        return ratios
+
+    def _scored(self, plan: Plan, count: int, advance: Callable[[], None]) -> ResumableScores:
         runner = self._runner
         kind = plan.activation_type, frozenset(each.precision for each in plan.layers.values())
         if runner.has_twin and kind not in self._differs:
@@ -199,7 +258,7 @@ class MeasuredTrials:
 
     def _scored_beside(
         self, beside: WorkerSession, plan: Plan, count: int, advance: Callable[[], None]
-    ) -> Scores:
+    ) -> ResumableScores:
         runner, digest = self._runner, plan.digest()
         name = digest if beside is runner.reference else f"{digest} {runner.deployed_cache.key}"
         if name not in self._scores:
@@ -208,15 +267,20 @@ class MeasuredTrials:
             batch = self._largest_batch if dynamic else None
             self._scores[name] = self._samples.new_scores(name, batch)
         scores = self._scores[name]
+
+        def session() -> Runnable:
+            self._check_time()
+            return runner.for_samples(self._session(name, plan, beside))
+
         with self._trial(digest):
-            self._samples.extend(scores, lambda: self._session(name, plan, beside), count, advance)
+            self._samples.extend(scores, session, count, advance)
         return scores
 
-    def _session(self, name: str, plan: Plan, beside: WorkerSession) -> Runnable:
-        self._check_time()
+    def _session(self, name: str, plan: Plan, beside: WorkerSession) -> WorkerSession:
         if name not in self._loaded:
             self._loaded.clear()
-            self._loaded[name] = self._runner.for_samples(self._runner.load(plan, beside))
+            # A plan with no integer layer probes a structural move, whose error alone is wanted.
+            self._loaded[name] = self._runner.load(plan, beside, in_f32=not plan.layers)
         return self._loaded[name]
 
     @contextmanager
@@ -232,9 +296,19 @@ class MeasuredTrials:
             raise
 
     def _check_time(self) -> None:
+        """Stop the search if a step as long as the longest so far would end too late."""
+        now = time.monotonic()
+        self._longest_step = max(0.8 * self._longest_step, now - self._step_started)
+        self._step_started = now
+        self._budget.seconds_to_deliver = seconds_to_deliver(self._runner)
         # One candidate is always seen through, so that a budget leaves something.
-        if self._assessed and time.monotonic() > self._deadline:
+        if self._assessed and self._budget.left_to_search < self._longest_step:
             raise OutOfTimeError
+
+
+def seconds_to_deliver(runner: TrialRunner) -> float:
+    """Estimate the time to profile the winner and write it, which both take about a build's."""
+    return 3 * runner.seconds_to_build
 
 
 @contextmanager

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from narrowgauge.calibration import split
 from narrowgauge.data.dataset import Dataset
+from narrowgauge.data.streams import is_reset
 from narrowgauge.errors import DataError, OptionError
 from narrowgauge.files import PathLike
-from narrowgauge.measure.gate import Gate
+from narrowgauge.measure.gate import TensorGate
 from narrowgauge.measure.inference import Runnable
 from narrowgauge.measure.metric import Preview
 from narrowgauge.measure.output_error import OutputError
@@ -32,7 +33,11 @@ class Workload:
     calibration: Dataset
     checking: Dataset
     """The search and holdout samples: the same set, unless there is validation data."""
-    gate_for: Callable[[Preview], Gate]
+    gate_for: Callable[[Preview], TensorGate]
+    keeps_padding: bool = False
+    """The user has said to which length texts are padded."""
+    resets_state: bool = False
+    """The user has said that any state starts afresh for each sample."""
 
     @property
     def files(self) -> list[Path]:
@@ -43,7 +48,7 @@ class Workload:
         skipped = (*self.calibration.skipped, *self.checking.skipped)
         return tuple(dict.fromkeys(each.name for each in skipped))
 
-    def divide(self, search: bool, seed: int, wanted: int = 0) -> split.Split:
+    def divide(self, search: bool, seed: int, wanted: int, longest: int | None) -> split.Split:
         """`wanted` are the calibration samples that a refit could use."""
         checking = self.checking
         alone = split.calibration_only(len(self.calibration), seed, search, wanted)
@@ -54,7 +59,7 @@ class Workload:
         shared = checking is self.calibration
         *others, groups = joint_groups(*([] if shared else [self.calibration]), checking)
         fingerprints = [checking.fingerprint(index) for index in range(len(checking))]
-        pool = split.Pool(fingerprints, groups, "query" in checking.load(0).details)
+        pool = split.Pool(fingerprints, groups, "query" in checking.load(0).details, longest)
         if shared:
             return split.three_ways(pool, seed, wanted)
         used = split.Pool(
@@ -95,7 +100,13 @@ def from_data(
         checking = opened(validation)
         calibration = for_calibration()
     wanted = picked(MetricOptions, options)
-    return Workload(calibration, checking, lambda seen: open_gate(checking, seen, model, **wanted))
+    return Workload(
+        calibration,
+        checking,
+        lambda seen: open_gate(checking, seen, model, **wanted),
+        options.get("max_length") is not None,
+        is_reset(options.get("state")),
+    )
 
 
 def from_config(
@@ -113,8 +124,8 @@ def from_config(
     dataset = job.pipeline.dataset
     scoring = job.pipeline.adapter, dataset.postprocessing, dataset.metrics
 
-    def gate_for(seen: Preview) -> Gate:
+    def gate_for(seen: Preview) -> TensorGate:
         error = OutputError(seen, Task(seen).own_readings)
-        return Gate(task.metrics, error, class_names=samples.class_names or (), key=scoring)
+        return TensorGate(task.metrics, error, class_names=samples.class_names or (), key=scoring)
 
-    return Workload(samples, samples, gate_for)
+    return Workload(samples, samples, gate_for, keeps_padding=True)

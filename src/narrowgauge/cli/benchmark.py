@@ -10,6 +10,7 @@ import narrowgauge
 from narrowgauge.cli.command import conclude, json_text
 from narrowgauge.cli.flags import (
     SHAPE_HELP,
+    Force,
     Json,
     Model,
     Shape,
@@ -147,13 +148,16 @@ def run(
     output: Annotated[Path, typer.Option("--output", "-o", help="The .npz file to write.")],
     shape: Shape = None,
     batch_size: Annotated[int, option("--batch-size", help="Samples in one run of the model.")] = 1,
+    force: Force = False,
     json: Json = False,
     **options: Any,
 ) -> None:
     """Run a model on your data, under hints, and save its outputs."""
     from narrowgauge.report.hints import show_run
 
-    result = narrowgauge.run(model, data, output, shape=shape, batch_size=batch_size, **options)
+    result = narrowgauge.run(
+        model, data, output, shape=shape, batch_size=batch_size, force=force, **options
+    )
     print(json_text(result) if json else show_run(result))
 
 
@@ -167,6 +171,7 @@ def tune(
         str, typer.Option(help="latency, or throughput, which also tries streams.")
     ] = "latency",
     seconds: Annotated[float, typer.Option(help="How long to time each choice.")] = 1.0,
+    force: Force = False,
     json: Json = False,
     **options: Any,
 ) -> None:
@@ -174,7 +179,14 @@ def tune(
     from narrowgauge.report.tuning import show_tuning
 
     result = narrowgauge.tune(
-        model, output, data=data, shape=shape, objective=objective, seconds=seconds, **options
+        model,
+        output,
+        data=data,
+        shape=shape,
+        objective=objective,
+        seconds=seconds,
+        force=force,
+        **options,
     )
     print(json_text(result) if json else show_tuning(result))
 

@@ -12,6 +12,7 @@ from narrowgauge.cli import GATE_FAILED, INTERRUPTED
 from narrowgauge.cli.command import conclude, json_text
 from narrowgauge.cli.flags import (
     Data,
+    Force,
     Json,
     Model,
     Progress,
@@ -137,7 +138,13 @@ def calibrate(
         option("--io-type", help="A TFLite model's inputs and outputs: float, int8 or uint8."),
     ] = None,
     no_search: Annotated[
-        bool, option("--no-search", "-sm", "--simplified-mode", help="Quantize with no check.")
+        bool,
+        option(
+            "--no-search",
+            "-sm",
+            "--simplified-mode",
+            help="Take the first plan, with only a spot check.",
+        ),
     ] = False,
     as_json: Json = False,
     **flags: Any,
@@ -156,10 +163,11 @@ def apply(
     weights: Annotated[
         Path | None, option("--weights", help="An IR's .bin, if it is not beside the .xml.")
     ] = None,
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Write a calibrated model again from its saved plan, without data."""
-    result = narrowgauge.apply(model, plan, output, weights=weights)
+    result = narrowgauge.apply(model, plan, output, weights=weights, force=force)
     line = printable(f"Wrote {result.output} ({result.size:,} bytes).")
     print(json_text(result) if as_json else line)
 
@@ -178,11 +186,15 @@ def demo(
         "narrowgauge-demo"
     ),
     threads: Annotated[int | None, option("--threads", help="CPU threads.")] = None,
+    force: Force = False,
     progress: Progress = "auto",
     as_json: Json = False,
 ) -> None:
     """Download a small sentence encoder and calibrate it, in about two minutes."""
-    _conclude(lambda: narrowgauge.demo(output_dir, threads=threads, progress=progress), as_json)
+    _conclude(
+        lambda: narrowgauge.demo(output_dir, threads=threads, force=force, progress=progress),
+        as_json,
+    )
 
 
 def _conclude(work: Callable[[], "CalibrationResult"], as_json: bool) -> None:

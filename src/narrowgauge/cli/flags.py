@@ -92,6 +92,9 @@ ReportFile = Annotated[
         panel="Report",
     ),
 ]
+Force = Annotated[
+    bool, option("--force", help="Replace an output that narrowgauge did not write for this model.")
+]
 
 
 def common_flags(progress: Progress = "auto") -> None:
@@ -100,15 +103,16 @@ def common_flags(progress: Progress = "auto") -> None:
 
 def report_flags(
     report: ReportFile = None,
-    report_samples: Annotated[
+    samples: Annotated[
         bool,
         option(
-            " /--no-samples",
-            help="Keep the samples' pictures, texts and names out of the report.",
+            "--samples/--no-samples",
+            help="Show samples' pictures, texts and names in the result and the HTML report.",
             show_default=False,
             panel="Report",
         ),
-    ] = True,
+    ] = False,
+    force: Force = False,
 ) -> None:
     """Of every command that writes a report."""
 

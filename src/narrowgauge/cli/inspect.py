@@ -10,7 +10,7 @@ import typer
 
 import narrowgauge
 from narrowgauge.cli.command import Command, json_text
-from narrowgauge.cli.flags import Json, Model, ReportFile
+from narrowgauge.cli.flags import Force, Json, Model, ReportFile
 from narrowgauge.errors import OptionError
 from narrowgauge.terminal import printable
 
@@ -72,7 +72,8 @@ def inspect(
     ] = None,
     weights: Weights = None,
     report: ReportFile = None,
-    no_samples: Annotated[bool, typer.Option("--no-samples", hidden=True)] = False,
+    samples: Annotated[bool, typer.Option("--samples/--no-samples", hidden=True)] = False,
+    force: Force = False,
     json: Json = False,
 ) -> None:
     """Show what is in a model, and what it costs."""
@@ -89,6 +90,7 @@ def inspect(
         config=config,
         prefix=prefix,
         report=report,
+        force=force,
     )
     lines: Iterable[str]
     if json:
@@ -135,6 +137,7 @@ def extract(
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")
     ] = None,
     weights: Weights = None,
+    force: Force = False,
     json: Json = False,
 ) -> None:
     """Cut a part out of a model, as a model that runs by itself."""
@@ -152,6 +155,7 @@ def extract(
         to_tensors=to_tensors or (),
         subgraph=subgraph,
         weights=weights,
+        force=force,
     )
     if json:
         print(json_text(result))

@@ -2,10 +2,9 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, cycle, islice
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from narrowgauge.data.passages import Passage
 from narrowgauge.errors import DataError
@@ -13,39 +12,20 @@ from narrowgauge.execution.generators import WorkerGenerator, generate
 from narrowgauge.execution.run_folder import Cache
 from narrowgauge.measure import divergence
 from narrowgauge.measure.divergence import Divergence
-from narrowgauge.measure.generation import Phases, TimedRequest, time_requests
-from narrowgauge.measure.language import LanguageGate, LanguageScores, mean_kl
-from narrowgauge.measure.metric import Drop
-from narrowgauge.measure.timing import Timings
+from narrowgauge.measure.generation import TimedRequest, time_requests
+from narrowgauge.measure.language import LanguageGate
+from narrowgauge.measure.timing import TimingMethod, Timings
 from narrowgauge.options.folders import GenerativeModel
 from narrowgauge.progress import Progress
-from narrowgauge.report.generation import Generation, Reply
-from narrowgauge.report.outcomes import MetricOutcome, outcome_of
+from narrowgauge.report.generation import Reply
 
 T = TypeVar("T")
 Models: TypeAlias = Callable[[], Sequence[WorkerGenerator]]
 """Called only where the run folder lacks the answer, since a candidate must first be written."""
 
-FLOAT, OTHER = "float", "other"
-_CHUNK = 8
 _OWN_REPLY = 48
 """Tokens of the float model's reply to a prompt that comes with none."""
-_STEPPED_TOKENS, _STEPS, _LONG_TEXTS, _SHOWN, _SHOWN_TOKENS = 192, 32, 2, 3, 24
-_TIMED_SECONDS = 1.0
-_STRAYS = 2.0
-"""A few hundred tokens measure a divergence to well within this factor."""
-
-
-class Timed(NamedTuple):
-    timings: Timings
-    phases: dict[str, Phases]
-
-
-class Checks(NamedTuple):
-    cache_kl: float | None
-    long_kl: float | None
-    long_length: int | None
-    replies: Sequence[Reply]
+_SHOWN, _SHOWN_TOKENS = 3, 24
 
 
 @dataclass
@@ -54,7 +34,8 @@ class PassageRunner:
 
     model: GenerativeModel
     progress: Progress
-    timing_iterations: int | None = None
+    chunk: int = 8
+    """The passages that go to the worker at a time, and between two looks at the clock."""
 
     def each(
         self,
@@ -70,7 +51,7 @@ class PassageRunner:
         found: list[T] = []
         with self.progress.step(title, len(items)) as advance:
             while len(found) < len(items) and not stop(len(found)):
-                chunk = items[len(found) : len(found) + _CHUNK]
+                chunk = items[len(found) : len(found) + self.chunk]
                 found += self.once(work, models, cache, chunk, *arguments)
                 for _ in chunk:
                     advance()
@@ -100,7 +81,7 @@ class PassageRunner:
         """Transcripts that the float model gets nearly all wrong could show no drop."""
         labelled = all(each.transcript is not None for each in passages)
         gate = self.model.gate(labelled, threshold)
-        pairs = gate.scores(passages, as_float(passages)).pairs
+        pairs = gate.scores(passages, as_float(passages)).pairs()
         if labelled and (doubt := next(filter(None, (m.doubt(was) for m, was, _ in pairs)), None)):
             problem = doubt.partition(" Check")[0]
             if self.model.given.get("labels"):
@@ -111,65 +92,10 @@ class PassageRunner:
             return self.model.gate(False, threshold)
         return gate
 
-    def timed(
-        self, names: Sequence[str], models: Models, cache: Cache, request: TimedRequest
-    ) -> Timed:
-        def measure() -> tuple[dict[str, Any], dict[str, Phases]]:
-            method = [request] * len(names), _TIMED_SECONDS * len(names), self.timing_iterations
-            timings, phases = generate(time_requests, models(), names, *method, more=math.inf)
-            return dict(timings), phases
-
-        own = cache.within(names, request, self.timing_iterations)
-        timings, phases = own.once("timings", measure)
-        return Timed(Timings(timings), phases)
-
-    def checks(
-        self,
-        pairs: Sequence[Models],
-        cache: Cache,
-        passages: Sequence[Passage],
-        found: Sequence[Divergence],
-    ) -> Checks:
-        """`pairs` are the float model with the other, loaded in each way that it can be."""
-        stepped, long_texts = _enough_to_step(passages), self._long_texts(passages)
-        with self.progress.step("Generating through the cache"):
-            by_route = [
-                [
-                    self.once(divergence.through_cache, pair, cache.within(at), each, _STEPS)
-                    for each in stepped
-                ]
-                for at, pair in enumerate(pairs)
-            ]
-            far = [
-                self.once(divergence.through_cache, pairs[0], cache, e, _STEPS) for e in long_texts
-            ]
-            replies = self._replies(pairs[0], cache, passages, found)
-        return Checks(
-            max(map(_cache_kl, by_route)) if stepped else None,
-            mean_kl(list(chain(*far))) if far else None,
-            max((len(each.text) for each in long_texts), default=None),
-            replies,
-        )
-
-    def _long_texts(self, passages: Sequence[Passage]) -> list[Passage]:
-        """Passages joined to twice the length of the longest, as far as the model has room."""
-        longest = max(len(each.text) for each in passages)
-        length = min(2 * longest, self.model.decoding.positions)
-        if self.model.is_speech or length <= longest:
-            return []
-        tokens = cycle(chain.from_iterable(each.text for each in passages))
-        found = []
-        for each in passages[:_LONG_TEXTS]:
-            text = tuple(islice(tokens, length))
-            if each.source is not None:
-                found.append(replace(each, source=text))
-            else:
-                found.append(replace(each, prompt=text[:1], reply=text[1:]))
-        return found
-
-    def _replies(
+    def replies(
         self, pair: Models, cache: Cache, passages: Sequence[Passage], found: Sequence[Divergence]
     ) -> list[Reply]:
+        """Return a few replies of both models, to show side by side."""
         decode = self.model.tokenizer.decode
         if self.model.is_speech:
             heard = [
@@ -204,64 +130,10 @@ def as_float(passages: Sequence[Passage]) -> list[Divergence]:
     return [Divergence(1, 0.0, 0.0, 0.0, 0.0, 1, each.reply or ()) for each in passages]
 
 
-def _cache_kl(found: Sequence[tuple[Divergence, Divergence]]) -> float:
-    """The first step may have a file of its own, and must not hide a fault in the later ones."""
-    return max(mean_kl([stepped for _, stepped in found]), mean_kl(list(chain(*found))))
-
-
-def _enough_to_step(passages: Sequence[Passage]) -> list[Passage]:
-    chosen, count = [], 0
-    for each in passages:
-        if count < _STEPPED_TOKENS and (steps := min(_STEPS, len(each.reply or ()) - 1)) > 0:
-            chosen.append(each)
-            count += steps
-    return chosen
-
-
-def strays(checks: Checks, scores: LanguageScores, gate: LanguageGate) -> str | None:
-    """A sentence, where generation is far worse than both the scores and the threshold allow."""
-    allowed = _STRAYS * max(scores.kl, min(gate.limits) / 100, 1e-6)
-    places = {
-        "token by token through its cache": checks.cache_kl,
-        f"on texts of {checks.long_length} tokens": checks.long_kl,
-    }
-    for place, kl in places.items():
-        if kl is not None and kl > allowed:
-            return f"Run {place}, its kl is {kl:.3g}, against {scores.kl:.3g} on the samples."
-    return None
-
-
-def outcomes_of(
-    scores: LanguageScores, drops: Sequence[Drop], gate: LanguageGate
-) -> list[MetricOutcome]:
-    """A metric that is only reported has a threshold that any model is within."""
-    rows = zip(scores.pairs, drops, gate.limits, strict=True)
-    return [
-        outcome_of(*pair, drop, limit)
-        if math.isfinite(limit)
-        else outcome_of(*pair, drop, max(100.0, drop.bound)).model_copy(update={"guarded": False})
-        for pair, drop, limit in rows
-    ]
-
-
-def generation_of(request: TimedRequest, timed: Timed, checks: Checks | None) -> Generation:
-    """For a result."""
-    before, after = timed.phases[FLOAT], timed.phases[OTHER]
-    return Generation(
-        prompt_length=request.prompt_length,
-        reply_length=request.reply_length,
-        first_token_ms=after.first_token,
-        float_first_token_ms=before.first_token,
-        tokens_per_second=after.tokens_per_second,
-        float_tokens_per_second=before.tokens_per_second,
-        **(checks._asdict() if checks else {}),
-    )
-
-
-def holds_for(
-    model: GenerativeModel, passages: Sequence[Passage], any_batch: bool = False
-) -> tuple[str, ...]:
-    """What the scores were taken on."""
-    longest = max(len(each.text) for each in passages)
-    extent = "greedy transcripts" if model.is_speech else f"texts of up to {longest:,} tokens"
-    return extent, "batches of any size" if any_batch else "batches of 1"
+def time_generators(
+    generators: Mapping[str, WorkerGenerator], request: TimedRequest, method: TimingMethod
+) -> Timings:
+    """Time the same request on each, in turns."""
+    names, requests = list(generators), [request] * len(generators)
+    models = list(generators.values())
+    return generate(time_requests, models, names, requests, method, more=math.inf)

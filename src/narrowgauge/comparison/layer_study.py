@@ -1,5 +1,6 @@
 """The table of layers: errors from the probes, precision and time from the profiles."""
 
+import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -40,9 +41,9 @@ class LayerStudy:
 
 
 def spread(total: int, wanted: int) -> list[int]:
-    """Evenly spaced positions, since data is often sorted by class."""
-    count = min(total, wanted)
-    return [at * total // count for at in range(count)]
+    """Pick one position at random from each equal part, since data may be sorted or interleaved."""
+    count, rng = min(total, wanted), random.Random(0)
+    return [rng.randrange(at * total // count, (at + 1) * total // count) for at in range(count)]
 
 
 def study_layers(

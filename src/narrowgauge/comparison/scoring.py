@@ -1,23 +1,21 @@
 """Both models' scores on the same samples, and the verdict on them."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from itertools import islice
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 from narrowgauge.data.samples import Sample
-from narrowgauge.measure.gate import Gate, badness, is_over, judge
+from narrowgauge.measure.checks import Check
+from narrowgauge.measure.gate import Gate, TensorGate, badness, is_over, judge
 from narrowgauge.measure.inference import Outputs, Runnable, fixed_batch, infer
-from narrowgauge.measure.metric import Drop, Metric
-from narrowgauge.measure.output_error import sqnr
-from narrowgauge.measure.timing import Ratio
+from narrowgauge.measure.metric import Drop
+from narrowgauge.measure.scores import Scores
+from narrowgauge.measure.timing import Ratio, Timings
 from narrowgauge.report.gallery import Collector
-from narrowgauge.report.outcomes import MetricOutcome, change, limit, outcome_of
+from narrowgauge.report.outcomes import MetricOutcome, change, limit
 
 Verdict = Literal["met", "inconclusive", "keep-float", "unchecked"]
 
-NOISY = "The machine was busy during timing, so the times are less certain."
 ALPHA = 0.05
 
 
@@ -32,83 +30,84 @@ def paired(
             yield sample, outputs, wanted
 
 
-class Scoring:
-    """Both models' records at one batch size."""
-
-    def __init__(
-        self, gate: Gate, threshold: float | None, groups: Sequence[int], batch_size: int
-    ) -> None:
-        self.batch_size = batch_size
-        self._gate, self._groups = gate, groups
-        self._limits, self._is_gate = gate.limits(threshold), gate.has_threshold(threshold)
-        self._before: list[list[Any]] = [[] for _ in gate.metrics]
-        self._after: list[list[Any]] = [[] for _ in gate.metrics]
-        self._signal = self._noise = 0.0
-
-    def add_all(
-        self,
-        results: Iterable[tuple[Sample, Outputs, Outputs]],
-        collector: Collector | None,
-        advance: Callable[[], None],
-    ) -> None:
-        for sample, outputs, expected in results:
-            for metric, before, after in self.pairs():
-                before.append(metric.observe(sample, expected, expected))
-                after.append(metric.observe(sample, outputs, expected))
-            _, signal, noise = self._gate.error.measure(sample, outputs, expected)
-            self._signal, self._noise = self._signal + signal, self._noise + noise
-            if collector:
-                collector.compare(sample, outputs, expected)
-            advance()
-        self._gate.check_plausible(self._before)
-        if self._is_gate:
-            self._gate.check_missable(self._before, self._limits)
-
-    def pairs(self) -> Iterator[tuple[Metric, list[Any], list[Any]]]:
-        return zip(self._gate.metrics, self._before, self._after, strict=True)
-
-    @property
-    def sqnr_db(self) -> float | None:
-        decibels = sqnr(self._signal, self._noise)
-        return decibels if math.isfinite(decibels) else None
-
-    @cached_property
-    def _drops(self) -> list[Drop]:
-        return [metric.drop(was, now, ALPHA, self._groups) for metric, was, now in self.pairs()]
-
-    def verdict(self, strict: bool) -> Verdict:
-        if not self._is_gate:
-            return "unchecked"
-        return judge(self._drops, self._limits, strict) or "keep-float"
-
-    def badness(self, strict: bool) -> tuple[int, float]:
-        return badness(self._drops, self._limits, strict)
-
-    def outcomes(self) -> list[MetricOutcome]:
-        rows = zip(self.pairs(), self._drops, self._limits, strict=True)
-        return [outcome_of(*pair, drop, allowed) for pair, drop, allowed in rows]
+def scored(
+    gate: TensorGate,
+    groups: Sequence[int],
+    results: Iterable[tuple[Sample, Outputs, Outputs]],
+    collector: Collector | None,
+    advance: Callable[[], None],
+) -> Scores:
+    """Score what `paired` gives. Raise if the float model's own score is near chance."""
+    scores = Scores(gate.metrics, groups)
+    for sample, outputs, expected in results:
+        scores.rows.append(gate.row(sample, outputs, expected))
+        if collector:
+            collector.compare(sample, outputs, expected)
+        advance()
+    gate.check_plausible([records for _, records, _ in scores.pairs()])
+    return scores
 
 
-def summary(
-    verdict: Verdict, metric: MetricOutcome, speed: Ratio, samples: int, groups: int
-) -> str:
-    """The headline of a comparison: its speed, its drop, and what the samples prove."""
+class Judged(NamedTuple):
+    """A second model's scores, and the verdict on them."""
+
+    scores: Scores
+    drops: Sequence[Drop]
+    verdict: Verdict
+    objection: str | None
+    """What is wrong with it beside its drop: a lost class, or a check that failed."""
+
+
+def worst_of(
+    passes: Sequence[Scores],
+    checks: Sequence[Check],
+    gate: Gate,
+    limits: Sequence[float],
+    strict: bool,
+    is_gate: bool,
+) -> Judged:
+    """Judge each way in which the model was run, and return the worst."""
+    results = []
+    for scores in passes:
+        if is_gate:
+            gate.check_missable([records for _, records, _ in scores.pairs()], limits)
+        drops = scores.drops(ALPHA)
+        objection = gate.objection(scores, drops, checks, limits)
+        passed = None if objection else judge(drops, limits, strict)
+        verdict: Verdict = (passed or "keep-float") if is_gate else "unchecked"
+        results.append(Judged(scores, drops, verdict, objection))
+    return max(results, key=lambda r: (r.verdict == "keep-float", badness(r.drops, limits, strict)))
+
+
+def timing_notes(timings: Timings) -> tuple[str, ...]:
+    """Warn of a timing that other work disturbed."""
+    if timings.busy or timings.noisy:
+        return ("The machine was busy during timing, so the times are less certain.",)
+    return ()
+
+
+def summary(judged: Judged, metric: MetricOutcome, speed: Ratio, was_busy: bool) -> str:
+    """Return the headline of a comparison: its speed, its drop, and what the samples prove."""
     pace = "not clearly faster than float"
-    if speed.faster:
+    if was_busy:
+        pace = f"at about {speed.value:.2f}× float's speed on a machine too busy to tell"
+    elif speed.faster:
         pace = f"{speed.value:.2f}× as fast as float"
     elif speed.slower:
         pace = f"slower than float, at {speed.value:.2f}× its speed"
     measured = f"The model is {pace}, and {change(metric)}"
-    if verdict == "unchecked":
-        return f"{measured}."
-    if verdict == "met":
+    if judged.verdict != "unchecked" and is_over(metric.drop, metric.threshold):
+        return f"{measured}: over {limit(metric)}. {judged.objection or ''}".strip()
+    if judged.verdict == "unchecked" or judged.objection:
+        return f"{measured}. {judged.objection or ''}".strip()
+    if judged.verdict == "met":
         return f"{measured}: within {limit(metric)}, with 95% confidence."
-    if is_over(metric.drop, metric.threshold):
-        return f"{measured}: over {limit(metric)}."
-    more = f"; about {metric.samples_to_settle:,} would settle it" * bool(metric.samples_to_settle)
-    demand = ", as --strict demands" * (verdict == "keep-float")
-    grouped = f", in {groups:,} group{'s' * (groups > 1)}," * (groups < samples)
-    return (
-        f"{measured}: within {limit(metric)}. "
-        f"{samples:,} samples{grouped} are too few to prove it{demand}{more}."
+    count, groups = judged.scores.count, judged.scores.group_count
+    samples = f"{count:,} samples"
+    if groups < count:
+        samples += f", in {groups:,} {'groups' if groups > 1 else 'group'},"
+    demand = ", as --strict demands" if judged.verdict == "keep-float" else ""
+    more = (
+        f"; about {metric.samples_to_settle:,} would settle it" if metric.samples_to_settle else ""
     )
+    return f"{measured}: within {limit(metric)}. {samples} are too few to prove it{demand}{more}."

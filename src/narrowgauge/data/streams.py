@@ -15,6 +15,7 @@ from narrowgauge.data.fitting import fit_all
 from narrowgauge.data.samples import Sample, Stream
 from narrowgauge.errors import DataError, OptionError
 from narrowgauge.graph.tensor import Array, Port, shape_text
+from narrowgauge.terminal import some
 
 _WAY = r"in(put)?s?|out(put)?s?|init(ial)?|old|new|prev(ious)?|next|last|final|updated"
 _DECORATION = re.compile(rf"serving default|: ?\d+$|past key values|\b(past|present|{_WAY})\b")
@@ -30,6 +31,21 @@ def state_ports(inputs: Sequence[Port], outputs: Sequence[Port]) -> dict[str, st
         if len(alike) == 1:
             found[port.name] = alike[0].name
     return found
+
+
+def is_reset(state: object) -> bool:
+    """Say whether --state is `none`, by which the user says that no state is ever carried on."""
+    return isinstance(state, str) and state.strip().lower() == "none"
+
+
+def refuse_blank_state(ports: Mapping[str, str], samples: Sequence[Sample]) -> None:
+    """Stop where a state can be neither carried on nor learned about from the samples."""
+    if ports and not any(np.any(sample.inputs[port]) for sample in samples for port in ports):
+        raise OptionError(
+            f"The model's state ({some(ports)}) is zero or empty in the samples, so nothing would "
+            "be known about any later step. Give sequences as samples, with --stream; or a "
+            "generative model's whole folder; or --state none, if it is never carried on."
+        )
 
 
 def _stem(name: str) -> str:

@@ -5,18 +5,20 @@ import math
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
 from narrowgauge.data.samples import Sample
-from narrowgauge.execution.process import RuntimeLostError, WorkerProcess
+from narrowgauge.errors import RuntimeLostError
+from narrowgauge.execution.process import WorkerProcess
 from narrowgauge.execution.tasks import bare
 from narrowgauge.execution.worker import Description, Worker
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs, Spread, batches_of, fixed_batch
-from narrowgauge.measure.timing import Timings
+from narrowgauge.measure.timing import TimingMethod, Timings
 from narrowgauge.runtimes.contract import Kernel, LoadOptions, Session, Settings
 from narrowgauge.runtimes.deployment import Deployment
 
@@ -136,14 +138,13 @@ class Client:
     def time(
         self,
         sessions: Mapping[str, "WorkerSession"],
-        inputs: Mapping[str, Array],
-        seconds: float,
-        iterations: int | None,
+        feeds: Sequence[Mapping[str, Array]],
+        method: TimingMethod,
     ) -> Timings:
         for session in sessions.values():
             self.load(session)
         numbers = {name: session.number for name, session in sessions.items()}
-        timings: Timings = self._call("time", (numbers, inputs, seconds, iterations), more=seconds)
+        timings: Timings = self._call("time", (numbers, feeds, method), more=method.seconds)
         return timings
 
     def tidy(self) -> None:
@@ -216,6 +217,10 @@ class WorkerSession:
 
     def resume(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return self.client.run(self, inputs, "resume")
+
+    def on_one_thread(self) -> "WorkerSession":
+        """Return a session on the same model with a single thread."""
+        return self.client.session(self.model, replace(self.options, threads=1), self.trusted)
 
     def fork(self) -> "WorkerSession":
         return self.client.deployed(self.deployment, self.trusted)

@@ -1,6 +1,7 @@
 """A generative model's sessions in a worker, where whole passages and requests are run."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +33,12 @@ class WorkerGenerator:
     @property
     def settings(self) -> Settings:
         return self.sessions[DECODER].settings
+
+    def on_one_thread(self) -> "WorkerGenerator":
+        """Return the same model, to be loaded with a single thread."""
+        single = copy(self)
+        single.sessions = {role: own.on_one_thread() for role, own in self.sessions.items()}
+        return single
 
     def unload(self) -> None:
         for session in self.sessions.values():

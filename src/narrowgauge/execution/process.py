@@ -13,7 +13,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from narrowgauge.errors import ModelError
+from narrowgauge.errors import RuntimeLostError
 from narrowgauge.execution.worker import ALIVE, FAILED, send
 
 _PROGRAM = (
@@ -22,10 +22,6 @@ _PROGRAM = (
     "from narrowgauge.execution.worker import serve; serve(sys.argv[1])"
 )
 _TICK = 0.25
-
-
-class RuntimeLostError(ModelError):
-    """The runtime crashed or hung, and its sessions are gone."""
 
 
 def hung(runtime: str, patience: float) -> RuntimeLostError:

@@ -2,6 +2,7 @@
 
 Nothing here may stop a run: what cannot be read is done again, and what cannot be written is lost.
 Entries appear whole, by renaming, so runs can share a folder without locks.
+They hold raw samples and the model's outputs, so only their owner may read them.
 """
 
 import hashlib
@@ -39,6 +40,8 @@ DEFAULT_LIMIT = 4 * 2**30
 
 _OFF = ("none", "off")
 _OURS = re.compile(r"[a-z]+-[0-9a-f]{32}(-[0-9a-f]{32})?\.(entry|part|mark)")
+_OTHERS = 0o077
+"""The permissions of all but the owner."""
 _ABANDONED_SECONDS = 3600
 _log = logging.getLogger(__name__)
 
@@ -111,6 +114,8 @@ class RunFolder:
         self._limit = limit
         self._used: int | None = None
         self._warned: set[str] = set()
+        with suppress(OSError):
+            self._make_private()
 
     def cache(self, *parts: Any) -> "Cache":
         return Cache(self, key_of(*parts) if self.path else None)
@@ -133,7 +138,8 @@ class RunFolder:
         self._own.add((kind, key))
         part = self._file(f"{kind}-{uuid.uuid4().hex}.part")
         try:
-            part.parent.mkdir(parents=True, exist_ok=True)
+            part.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            part.touch(mode=0o600)
             with part.open("wb") as file:
                 write_entry(file, value)
                 size = file.tell()
@@ -152,17 +158,21 @@ class RunFolder:
             with suppress(OSError):
                 part.unlink()
 
-    def marks(self, kind: str, key: str) -> set[str]:
-        """What `mark` left under this key. Marks are empty files, and only `clear` removes them."""
-        found = self._file(".").glob(f"{kind}-{key}-*.mark")
+    def marks(self, kind: str, key: str) -> dict[str, bytes]:
+        """Return what `mark` left under this key. Unlike entries, only `clear` removes marks."""
+        contents = {}
         with suppress(OSError):
-            return {file.stem.rpartition("-")[2] for file in found}
-        return set()
+            for file in self._file(".").glob(f"{kind}-{key}-*.mark"):
+                contents[file.stem.rpartition("-")[2]] = file.read_bytes()
+        return contents
 
-    def mark(self, kind: str, key: str, mark: str) -> None:
+    def mark(self, kind: str, key: str, name: str, content: bytes) -> None:
+        """Keep a small record under this key, beside any others with other names."""
         with suppress(OSError):
-            self._file(".").mkdir(parents=True, exist_ok=True)
-            self._file(f"{kind}-{key}-{mark}.mark").touch()
+            file = self._file(f"{kind}-{key}-{name}.mark")
+            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            file.touch(mode=0o600)
+            file.write_bytes(content)
 
     def clear(self) -> tuple[int, int]:
         """Remove what runs wrote and nothing else. Gives the numbers of files and of bytes."""
@@ -176,6 +186,18 @@ class RunFolder:
         if message not in self._warned:
             self._warned.add(message)
             _log.warning(message, self.path, *more)
+
+    def _make_private(self) -> None:
+        """Close an existing folder to others, or only our files if it serves other ends too."""
+        if self.path is None or not self.path.stat().st_mode & _OTHERS:
+            return
+        files = self._files()
+        for file, status in files:
+            if status.st_mode & _OTHERS:
+                with suppress(OSError):  # it may be another user's
+                    file.chmod(0o600)
+        if all(_OURS.fullmatch(file.name) for file in self.path.iterdir()):
+            self.path.chmod(0o700)
 
     def _file(self, name: str) -> Path:
         assert self.path is not None

@@ -18,6 +18,17 @@ def runner_for(session: Session, feeds: Sequence[Mapping[str, Array]]) -> Runner
     return lambda: run(next(upcoming))
 
 
+def runner_of_all(session: Session, feeds: Sequence[Mapping[str, Array]]) -> Runner:
+    """Return a runner whose every call runs all the feeds, so that its time is their sum."""
+    run = to_time(session)
+
+    def run_all() -> None:
+        for feed in feeds:
+            run(feed)
+
+    return run_all
+
+
 def requests_for(
     session: Session, feeds: Sequence[Mapping[str, Array]], count: int
 ) -> list[Runner]:

@@ -1,6 +1,7 @@
 """What a model is fed while it is timed: the user's samples, or generated values."""
 
-from collections.abc import Callable, Mapping, Sequence
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import cycle, islice
 from typing import TypeAlias
@@ -16,6 +17,7 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Runnable, fixed_batch
 from narrowgauge.measure.open_axes import open_axes, takes, unpadded
 from narrowgauge.measure.outputs import attention_mask
+from narrowgauge.measure.timing import time_once
 from narrowgauge.runtimes.integer_ports import as_stored
 
 Feed: TypeAlias = dict[str, Array]
@@ -23,6 +25,12 @@ SampleOpener: TypeAlias = Callable[[Sequence[Port], Shapes], AbstractContextMana
 
 _FEEDS = 8
 _SAMPLES_COMPARED = 5
+_FEEDS_BY_MILLISECONDS = ((5, 32), (60, 8), (float("inf"), 4))
+"""A model whose run takes less than the first is timed on this many feeds."""
+_DATA_DEPENDENT = {
+    *("if", "loop", "while", "scan", "tensoriterator"),
+    *("nonzero", "compress", "unique", "nonmaxsuppression"),
+}
 
 
 def timing_feeds(
@@ -38,16 +46,21 @@ def timing_feeds(
 
 
 def batches(samples: Samples, ports: Sequence[Port], batch: int | None = None) -> list[Feed]:
-    """The first samples, stacked. Those of another shape than the very first are left out."""
+    """Stack a few random samples. Those of another shape than the very first are left out."""
     if not len(samples):
         raise DataError("The data holds no samples. Check the path.")
     axes = batch_axes(ports)
     fixed = (port.shape[0] for port in ports if port.shape and not axes.get(port.name))
     size = batch or next(fixed, None) or 1
-    rows = [each.inputs for each in samples.read(range(min(len(samples), max(size, _FEEDS))))]
+    rows = [each.inputs for each in samples.read(_some(len(samples), max(size, _FEEDS)))]
     rows = [row for row in rows if shapes_of(row) == shapes_of(rows[0])]
     endless = cycle(rows)
     return [_stacked(list(islice(endless, size)), axes) for _ in range(max(1, len(rows) // size))]
+
+
+def _some(count: int, most: int) -> list[int]:
+    """Choose the first position and others at random, since data is often sorted or interleaved."""
+    return [0, *sorted(random.Random(0).sample(range(1, count), min(count, most) - 1))]
 
 
 def shapes_of(feed: Mapping[str, Array]) -> Shapes:
@@ -62,6 +75,51 @@ def _stacked(rows: Sequence[Mapping[str, Array]], axes: Mapping[str, int]) -> Fe
         if first.shape[axis : axis + 1] == (1,):
             feed[name] = np.concatenate([row[name] for row in rows], axis)
     return feed
+
+
+def work_depends_on_data(operator_types: Iterable[str]) -> bool:
+    """Say whether a model with these operators may do more work for one input than another."""
+    return any(name.lower() in _DATA_DEPENDENT for name in operator_types)
+
+
+def feeds_to_time(
+    session: Runnable,
+    samples: Samples,
+    shapes: Mapping[str, tuple[int, ...]],
+    texts_at_once: int | None = None,
+    keeps_padding: bool = False,
+    depends_on_data: bool = False,
+) -> list[Feed]:
+    """Return real inputs whose mean time stands for the data's, from the smallest to the largest.
+
+    One is enough where every sample takes the same work. Unless `shapes` or `keeps_padding` say
+    otherwise, each has its own length.
+    """
+    typical, axes = (
+        inputs_to_time(session, samples, shapes, texts_at_once),
+        open_axes(session.inputs),
+    )
+    mask = attention_mask(typical)
+    is_batch_of_texts = mask is not None and len(mask) > 1
+    if is_batch_of_texts or not (depends_on_data or (axes and not shapes)):
+        return [typical]
+    positions = random.Random(0).sample(range(len(samples)), min(len(samples), 32))
+    feeds = [_at_shapes(session, sample.inputs, shapes) for sample in samples.read(positions)]
+    if not (shapes or keeps_padding):
+        shortened = [dict(unpadded(feed, axes)) for feed in feeds]
+        if mask is not None and takes(session, min(shortened, key=_size_of)):
+            feeds = shortened
+    feeds.sort(key=_size_of)
+    middle = feeds[len(feeds) // 2]
+    if not depends_on_data and _size_of(feeds[0]) == _size_of(feeds[-1]):
+        return [middle]
+    milliseconds = time_once(lambda: session.run(middle))
+    count = min(len(feeds), next(n for most, n in _FEEDS_BY_MILLISECONDS if milliseconds < most))
+    return [feeds[int((stratum + 0.5) * len(feeds) / count)] for stratum in range(count)]
+
+
+def _size_of(feed: Mapping[str, Array]) -> int:
+    return sum(array.size for array in feed.values())
 
 
 def inputs_to_time(
@@ -100,7 +158,14 @@ def _middling(
     spread = range(0, len(samples), -(-len(samples) // _SAMPLES_COMPARED))
     sizes = [sum(each.size for each in sample.inputs.values()) for sample in samples.read(spread)]
     middling = sorted(zip(sizes, spread, strict=True))[len(sizes) // 2][1]
-    inputs = dict(next(samples.read([middling])).inputs)
+    return _at_shapes(session, next(samples.read([middling])).inputs, shapes)
+
+
+def _at_shapes(
+    session: Runnable, sample_inputs: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]]
+) -> Feed:
+    """Repeat or cut a sample's inputs to the deployed shapes."""
+    inputs = dict(sample_inputs)
     named = named_sizes(session.inputs, shapes)
     axes, batch = batch_axes(session.inputs), batch_size(session.inputs, shapes)
     for port in session.inputs:

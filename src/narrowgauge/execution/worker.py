@@ -15,11 +15,11 @@ from typing import Any, BinaryIO
 
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import InternalError, ModelError, NarrowgaugeError
-from narrowgauge.execution.timed_work import runner_for
+from narrowgauge.execution.timed_work import runner_of_all
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs, infer, resumed
-from narrowgauge.measure.timing import Timings, time_interleaved
+from narrowgauge.measure.timing import TimingMethod, Timings, time_interleaved
 from narrowgauge.runtimes.contract import Kernel, Session, Settings
 from narrowgauge.runtimes.deployment import Deployment
 
@@ -78,15 +78,12 @@ class Worker:
         return kernels
 
     def time(
-        self,
-        numbers: Mapping[str, int],
-        inputs: Mapping[str, Array],
-        seconds: float,
-        iterations: int | None,
+        self, numbers: Mapping[str, int], feeds: Sequence[Mapping[str, Array]], method: TimingMethod
     ) -> Timings:
-        """Every session and the clock are in this one process, so no time includes a message."""
-        runners = {name: runner_for(self.sessions[at], [inputs]) for name, at in numbers.items()}
-        return time_interleaved(runners, seconds, iterations=iterations, advance=self._sign_of_life)
+        """Time the mean run over the feeds. The clock is here too, so no time holds a message."""
+        runners = {name: runner_of_all(self.sessions[at], feeds) for name, at in numbers.items()}
+        timings = time_interleaved(runners, method, self._sign_of_life)
+        return Timings({name: timing.per_run(len(feeds)) for name, timing in timings.items()})
 
     def _sign_of_life(self) -> None:
         if time.monotonic() - self._last_sign > _SECONDS_BETWEEN_SIGNS:

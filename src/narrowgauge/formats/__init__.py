@@ -4,10 +4,12 @@ A format's code is imported only when a file needs it.
 """
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+from narrowgauge.delivery import Delivery, Output
 from narrowgauge.errors import OptionError
-from narrowgauge.files import PathLike, locate, staged
+from narrowgauge.files import PathLike, locate, sha256_of
 from narrowgauge.formats.cutter import open_cutter
 from narrowgauge.formats.detection import SUFFIXES, TITLES, Format, detect
 from narrowgauge.formats.limits import reading
@@ -39,9 +41,16 @@ def load(
 
 
 def extract(
-    path: PathLike, choose: Callable[[Graph], Cut], output: Path, weights: PathLike | None = None
+    path: PathLike,
+    choose: Callable[[Graph], Cut],
+    output: Path,
+    weights: PathLike | None = None,
+    delivery: Delivery | None = None,
 ) -> Cut:
-    """Write the part that `choose` picks from the model's Graph, in the model's own format."""
+    """Write the part that `choose` picks from the model's Graph, in the model's own format.
+
+    Without a `delivery` the output is a scratch file, which is simply written.
+    """
     path, found = _identify(path, weights)
     suffix, wanted = output.suffix.lower(), SUFFIXES[found]
     if suffix != wanted and (suffix in SUFFIXES.values() or found == "openvino"):
@@ -52,8 +61,11 @@ def extract(
     with reading(path):
         cut = choose(cutter.graph)
         part = cutter.cut(cut)
-        with staged(output, cutter.files) as scratch:
-            cutter.save(part, scratch)
+        if delivery is None:
+            cutter.save(part, output)
+        else:
+            delivery.protect(cutter.files)
+            delivery.deliver(Output(output, sha256_of(*cutter.files)), partial(cutter.save, part))
     return cut
 
 

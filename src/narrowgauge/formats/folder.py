@@ -1,11 +1,10 @@
 """Which files of a folder make up a generative model, by the names that Optimum gives them."""
 
-import shutil
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from narrowgauge import checkpoints
+from narrowgauge.formats.companions import is_companion
 from narrowgauge.measure.generation import DECODER, ENCODER, WITH_PAST
 
 _MERGED = "merged"
@@ -24,7 +23,6 @@ _NAMES = {
         "openvino_model.xml": _MERGED,
     },
 }
-_OTHER_WEIGHTS = (".onnx", ".ort", ".tflite", ".gguf", ".h5", ".msgpack", ".ot", ".mlmodel")
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Layout:
     parts: Mapping[str, str]
     """The path of each model file within the folder, by its role."""
     companions: tuple[str, ...]
-    """The configs, the tokenizer, and whatever else is not another form of the weights."""
+    """The configs, the tokenizer and the licence."""
 
     @property
     def routes(self) -> list[dict[str, str]]:
@@ -53,7 +51,7 @@ def find_layout(names: Collection[str], wanted: str | None = None) -> Layout | N
                 if place + name in names:
                     parts.setdefault(role, place + name)
             if "config.json" in names and parts.keys() & {DECODER, _MERGED}:
-                return Layout(format, parts, companions_among(names))
+                return Layout(format, parts, tuple(sorted(filter(is_companion, names))))
     return None
 
 
@@ -64,26 +62,6 @@ def lacking(names: Collection[str]) -> str | None:
             decoder = next(name for name, role in known.items() if role == DECODER)
             return decoder if "config.json" in names else "config.json"
     return None
-
-
-def companions_among(names: Collection[str]) -> tuple[str, ...]:
-    return tuple(sorted(filter(_is_companion, names)))
-
-
-def copy_companions(root: Path, names: Collection[str], folder: Path) -> None:
-    for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(root / name, folder / name)
-
-
-def _is_companion(name: str) -> bool:
-    path = PurePosixPath(name)
-    is_hidden = any(part.startswith(".") for part in path.parts)
-    is_ir = path.suffix in (".xml", ".bin") and "tokenizer" not in path.stem
-    is_weights = path.suffix in _OTHER_WEIGHTS or ".onnx" in path.name or is_ir
-    is_nested = len(path.parts) > 1 and path.suffix not in (".json", ".jinja", ".model")
-    is_data = is_nested or path.suffix in (".jsonl", ".wav", ".flac", ".npz")
-    return not (is_hidden or is_data or is_weights or checkpoints.is_checkpoint(name))
 
 
 def names_in(folder: Path) -> list[str]:

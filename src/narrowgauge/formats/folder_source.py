@@ -1,19 +1,20 @@
 """A generative model's files as one model: its layers, and the folder that a Plan makes of it."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from narrowgauge.errors import OptionError
+from narrowgauge.files import sha256_of
 from narrowgauge.formats.beside import release_all
-from narrowgauge.formats.folder import Layout, copy_companions
+from narrowgauge.formats.companions import companion_files
+from narrowgauge.formats.folder import Layout
 from narrowgauge.formats.generative import Matrix, Part
 from narrowgauge.measure.generation import DECODER, ENCODER, OFFSET, TAP
 from narrowgauge.quantize.bodies import told_apart
 from narrowgauge.quantize.folder_plan import Encoded, FolderPlan, encode
-from narrowgauge.quantize.plan import sha256_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +50,6 @@ class FolderSource:
     @cached_property
     def model_files(self) -> list[Path]:
         return list(dict.fromkeys(file for part in self.parts.values() for file in part.files))
-
-    @property
-    def file_names(self) -> set[str]:
-        """All that a written folder may hold."""
-        beside = ("{}", "{}_data", "{}.data")
-        models = {form.format(name) for name in self.parts for form in beside}
-        return {*models, *(e.replace(".xml", ".bin") for e in models), *self.layout.companions}
 
     @property
     def size(self) -> int:
@@ -105,17 +99,10 @@ class FolderSource:
             self.parts[name].write(folder / name, plan, encoder, is_trial)
             release_all()
 
-    def leave_out(self, data: Sequence[Path]) -> None:
-        """Samples that lie in the folder are not to be published with it."""
-        kept = (
-            name
-            for name in self.layout.companions
-            if not any((self.root / name).resolve().is_relative_to(e.resolve()) for e in data)
-        )
-        self.layout = replace(self.layout, companions=tuple(kept))
-
-    def copy_companions(self, folder: Path) -> None:
-        copy_companions(self.root, self.layout.companions, folder)
+    def companions(self, samples: Iterable[object] = ()) -> dict[str, Path]:
+        """Return the configs and tokenizer files to copy. `samples` are paths that stay out."""
+        model = self.root / next(iter(self.parts))
+        return companion_files(self.root, self.layout.companions, model, samples)
 
     def write_probe(self, rewrites: Sequence[str], folder: Path) -> dict[str, str]:
         """The first step, with a tap before each site and an offset after each matrix."""

@@ -61,6 +61,7 @@ class Perplexity(_OverPositions):
     """Of each token, given those before it."""
 
     name = "perplexity"
+    noise_exponent = 1
     unit = "percent"
     higher_is_better = False
     caveat = "It holds for text like these samples. On other kinds the rise may be nearer to kl's."
@@ -83,6 +84,7 @@ class KlDivergence(_OverPositions):
     would bring if the float model's probabilities were the truth."""
 
     name = "kl"
+    noise_exponent = 1
     unit = "percent"
     higher_is_better = False
     caveat = (

@@ -51,6 +51,7 @@ class Cosine(MeanMetric):
     """Cosine to the float model's embedding, times 100, on the output where it is lowest."""
 
     name = "cosine"
+    noise_exponent = 1
     needs_labels = False
     span = None
     caveat = (

@@ -1,15 +1,20 @@
 """The verdict: the metrics and the space of errors that it is measured by, and what drops say."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
 
 import scipy  # which loads `special` on first use
 
+from narrowgauge.data.samples import Sample
 from narrowgauge.errors import DataError
+from narrowgauge.measure.checks import Check, room_for_error, worst_failure
+from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.metric import Drop, Metric, Records, any_broken
 from narrowgauge.measure.output_error import OutputError
+from narrowgauge.measure.scores import Row, Scores
 from narrowgauge.terminal import some
 
 _ROUNDING = 1e-9
@@ -20,19 +25,21 @@ _FALSE_ALARMS = 0.01
 _LEAST_RATE = 0.05
 """Classes that are easily confused change this often even where the others hardly do."""
 _FEWEST_LOST, _LEAST_SHARE = 3, 0.1
+_GUARDS_EACH_CLASS = "worst-class"
+"""With this metric, the user has set each class a threshold of their own."""
 
 
 @dataclass(frozen=True)
 class Gate:
+    """The metrics that a verdict is measured by."""
+
     metrics: Sequence[Metric]
-    error: OutputError
+    _: KW_ONLY
     notes: Sequence[str] = ()
-    """On how the metrics were chosen."""
+    """Sentences on how the metrics were chosen."""
     class_names: Sequence[str] = ()
     stand_ins: bool = False
     """The metrics guard the outputs' roles, for want of labels and of a choice by the user."""
-    key: Any = None
-    """What decides the records, beside the samples. None where the user's code has a part."""
 
     def limits(self, threshold: float | None) -> tuple[float, ...]:
         """The drop allowed in each metric."""
@@ -59,14 +66,72 @@ class Gate:
             if self.stand_ins or not metric.is_further:
                 raise DataError(cannot_be_missed(metric, records, limit))
 
-    def sample_notes(self, pairs: Iterable[tuple[Metric, Records, Records]]) -> list[str]:
-        """The classes that clearly lose, and what the samples could not show."""
-        rows = list(pairs)
-        found = (class_notes(*row, () if row[0].is_further else self.class_names) for row in rows)
-        notes = next(filter(None, found), [])
-        if idle := [m.name for m, before, _ in rows if m.headroom(before) <= m.limit(None) / 10]:
+    def objection(
+        self,
+        scores: Scores,
+        drops: Sequence[Drop],
+        checks: Sequence[Check],
+        limits: Sequence[float],
+    ) -> str | None:
+        """Return what turns a model down although its drops may be within their limits."""
+        values = [drop.value for drop in drops]
+        return self.lost_class(scores, limits) or self.failed_check(checks, values, limits)
+
+    def failed_check(
+        self, checks: Sequence[Check], drops: Sequence[float] | None, limits: Sequence[float]
+    ) -> str | None:
+        """Return the objection of the worst check that fails, given the drops if they are known."""
+        room = room_for_error(self.metrics, drops, limits) if drops else math.inf
+        failure = worst_failure(checks, room)
+        return failure.objection if failure else None
+
+    def lost_class(self, scores: Scores, limits: Sequence[float]) -> str | None:
+        """Return the objection to a model that clearly loses some class, which a mean can hide."""
+        if any(metric.name.startswith(_GUARDS_EACH_CLASS) for metric in self.metrics):
+            return None
+        for (metric, before, after), limit in zip(scores.pairs(), limits, strict=True):
+            if losses := lost_classes(metric, before, after, allowed_rate=limit / 100):
+                names = () if metric.is_further else self.class_names
+                listed = some(
+                    f"{_named(loss.number, names)}, from {loss.before}/{loss.total} to "
+                    f"{loss.after}/{loss.total}"
+                    for loss in losses
+                )
+                truth = "right answers" if metric.needs_labels else "the float model's answers"
+                lost = "a class" if len(losses) == 1 else "some classes"
+                return f"It loses {lost}, counting {truth}: {listed}."
+        return None
+
+    def sample_notes(self, scores: Scores) -> list[str]:
+        """Say what the samples could not show."""
+        float_records = [(metric, before) for metric, before, _ in scores.pairs()]
+        unseen = (_unseen_classes(metric, records) for metric, records in float_records)
+        notes = list(filter(None, unseen))[:1]
+        idle = [
+            metric.name
+            for metric, records in float_records
+            if metric.headroom(records) <= metric.limit(None) / 10 < math.inf
+        ]
+        if idle:
             notes.append(f"The float model has nothing to lose in {some(idle)} on these samples.")
         return notes
+
+
+@dataclass(frozen=True)
+class TensorGate(Gate):
+    """The Gate of a model whose outputs are compared as tensors."""
+
+    error: OutputError
+    key: Any = None
+    """What decides the records, beside the samples. None where the user's code has a part."""
+
+    def row(self, sample: Sample, outputs: Outputs, expected: Outputs) -> Row:
+        """Score one sample's outputs beside the float model's."""
+        return Row(
+            [metric.observe(sample, expected, expected) for metric in self.metrics],
+            [metric.observe(sample, outputs, expected) for metric in self.metrics],
+            *self.error.measure(sample, outputs, expected),
+        )
 
 
 def cannot_be_missed(metric: Metric, records: Records, limit: float) -> str:
@@ -120,53 +185,50 @@ class ClassLoss(NamedTuple):
     after: int
 
 
-def lost_classes(metric: Metric, before: Records, after: Records) -> list[ClassLoss]:
-    """The classes that lose far more than the others' rate would explain, the worst first."""
+def lost_classes(
+    metric: Metric, before: Records, after: Records, allowed_rate: float = 0.0
+) -> list[ClassLoss]:
+    """List the classes that lose far more than the others and than allowed, the worst first."""
     if any_broken(after):
         return []
-    total, was, now = (Counter[int]() for _ in range(3))
-    for one, other in zip(map(metric.hits, before), map(metric.hits, after), strict=True):
-        if one and other:
-            total.update(one.wanted)
-            was.update(one.found)
-            now.update(other.found)
-    lost, found = was - now, []
-    tested = sum(count >= _FEWEST_LOST for count in was.values())
-    for index, count in lost.items():
-        if count >= max(_FEWEST_LOST, _LEAST_SHARE * was[index]):
-            # The median, since other classes may be lost too.
-            rates = sorted(lost[each] / was[each] for each in was if each != index) or [0.0]
-            rate = max(_LEAST_RATE, rates[(len(rates) - 1) // 2])
-            if tested * scipy.special.bdtrc(count - 1, was[index], rate) < _FALSE_ALARMS:
-                found.append(ClassLoss(index, total[index], was[index], now[index]))
-    return sorted(found, key=lambda each: (each.after / each.before, -each.before))
-
-
-def class_notes(metric: Metric, before: Records, after: Records, names: Sequence[str]) -> list[str]:
-    """Sentences on both, for the result."""
-    notes = []
-    if lost := lost_classes(metric, before, after):
-        listed = some(
-            f"{_named(each.number, names)}, from {each.before}/{each.total} to "
-            f"{each.after}/{each.total}"
-            for each in lost
+    wanted, found_before, found_after, samples_with_loss = (Counter[int]() for _ in range(4))
+    for float_hits, hits in zip(map(metric.hits, before), map(metric.hits, after), strict=True):
+        if float_hits and hits:
+            wanted.update(float_hits.wanted)
+            found_before.update(float_hits.found)
+            found_after.update(hits.found)
+            samples_with_loss.update(set(Counter(float_hits.found) - Counter(hits.found)))
+    lost, losses = found_before - found_after, []
+    classes_tested = sum(count >= _FEWEST_LOST for count in found_before.values())
+    for number, count in lost.items():
+        had = found_before[number]
+        # The objects of one picture are lost together, so they are no independent evidence.
+        if (
+            count < max(_FEWEST_LOST, _LEAST_SHARE * had)
+            or samples_with_loss[number] < _FEWEST_LOST
+        ):
+            continue
+        # The median, since other classes may be lost too.
+        rates = sorted(
+            lost[other] / total for other, total in found_before.items() if other != number
         )
-        truth = "right answers" if metric.needs_labels else "the float model's answers"
-        remedy = " --metric worst-class guards each class." * bool(_class_count(metric, before))
-        opening = "One class clearly loses" if len(lost) == 1 else "Some classes clearly lose"
-        notes.append(f"{opening}, counting {truth}: {listed}.{remedy}")
-    seen = {each for hits in map(metric.hits, before) if hits for each in hits.wanted}
-    if (classes := _class_count(metric, before)) and 2 * len(seen) <= classes:
-        notes.append(
-            f"The scored samples hold only {len(seen):,} of the model's {classes:,} classes, so "
-            "the others were not checked."
-        )
-    return notes
+        usual_rate = rates[(len(rates) - 1) // 2] if rates else 0.0
+        rate = min(1.0, max(_LEAST_RATE, usual_rate, allowed_rate))
+        if classes_tested * scipy.special.bdtrc(count - 1, had, rate) < _FALSE_ALARMS:
+            losses.append(ClassLoss(number, wanted[number], had, found_after[number]))
+    return sorted(losses, key=lambda loss: (loss.after / loss.before, -loss.before))
 
 
-def _class_count(metric: Metric, records: Records) -> int | None:
-    hits = metric.hits(records[0])
-    return hits.classes if hits else None
+def _unseen_classes(metric: Metric, records: Records) -> str | None:
+    all_hits = list(filter(None, map(metric.hits, records)))
+    classes = all_hits[0].classes if all_hits else None
+    seen = {number for hits in all_hits for number in hits.wanted}
+    if not classes or 2 * len(seen) > classes:
+        return None
+    return (
+        f"The scored samples hold only {len(seen):,} of the model's {classes:,} classes, so the "
+        "others were not checked."
+    )
 
 
 def _named(index: int, names: Sequence[str]) -> str:

@@ -1,6 +1,7 @@
 """Running a generative model: its caches, masks and positions, a greedy reply, and its timing."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from statistics import median
@@ -14,7 +15,7 @@ from narrowgauge.data.passages import Passage
 from narrowgauge.errors import ModelError
 from narrowgauge.graph.tensor import Array, Port
 from narrowgauge.measure.inference import Outputs, Runnable, resumed
-from narrowgauge.measure.timing import Timings, time_interleaved
+from narrowgauge.measure.timing import Clock, TimingMethod, Timings, time_interleaved
 
 ENCODER, DECODER, WITH_PAST = "encoder", "decoder", "with-past"
 TAP, OFFSET = "narrowgauge_tap_", "narrowgauge_offset_"
@@ -38,19 +39,19 @@ class Generator:
         self._has_cache = "beam_idx" in names or any(name.startswith(_PAST) for name in names)
         self._known: Outputs = {}
 
-    def encode(self, source: Array | None) -> Outputs:
-        """What the decoder needs of a batch of the encoder's tokens or features."""
+    def encode(self, source: Array | None, mask: Array | None = None) -> Outputs:
+        """Return what the decoder needs of a batch of tokens or features. Padding has mask 0."""
         if source is None:
             return {}
-        mask = np.ones((len(source), source.shape[-1]), np.int64)
+        if mask is None:
+            mask = np.ones((len(source), source.shape[-1]), np.int64)
         names = _SIGNALS if source.dtype.kind == "f" else ("input_ids",)
         known = {**dict.fromkeys(names, source), "attention_mask": mask}
         outputs = self._run(self.sessions[ENCODER], known, goes_on=False)
         states = outputs.get("last_hidden_state", next(iter(outputs.values())))
-        return {
-            "encoder_hidden_states": states,
-            "encoder_attention_mask": np.ones(states.shape[:2], np.int64),
-        }
+        if mask.shape != states.shape[:2]:  # a speech encoder has fewer positions than its input
+            mask = np.ones(states.shape[:2], np.int64)
+        return {"encoder_hidden_states": states, "encoder_attention_mask": mask.copy()}
 
     def start(self, tokens: Array, context: Outputs, mask: Array | None = None) -> Array:
         """The logits after each of (batch, tokens). The mask is 0 for padding on the left."""
@@ -188,31 +189,35 @@ class Phases(NamedTuple):
         return 1000 / self.token if self.token else None
 
 
-def answer_timed(generator: Generator, request: TimedRequest) -> Phases:
-    """Of one whole request."""
-    started = perf_counter()
+def answer_timed(
+    generator: Generator, request: TimedRequest, clock: Clock = perf_counter
+) -> Phases:
+    """Answer one whole request, and return the time that each phase took."""
+    started = clock()
     context = generator.encode(request.source)
-    encoded, tokens = perf_counter(), generator.greedy(request.prompt, context)
+    encoded, tokens = clock(), generator.greedy(request.prompt, context)
     next(tokens)
-    first = perf_counter()
+    first = clock()
     later = sum(1 for _ in islice(tokens, request.reply_length - 1))
-    each = (perf_counter() - first) / later if later else 0
-    return Phases(1000 * (encoded - started), 1000 * (first - encoded), 1000 * each)
+    per_token = (clock() - first) / later if later else 0
+    return Phases(1000 * (encoded - started), 1000 * (first - encoded), 1000 * per_token)
 
 
 def time_requests(
     generators: Sequence[Generator],
     names: Sequence[str],
     requests: Sequence[TimedRequest],
-    seconds: float,
-    iterations: int | None = None,
-) -> tuple[Timings, dict[str, Phases]]:
-    """Whole requests, taking turns."""
-    seen: dict[str, list[Phases]] = {name: [] for name in names}
+    method: TimingMethod,
+) -> Timings:
+    """Time whole requests in turns. Each Timing holds its `Phases` too."""
+    phases: dict[str, list[Phases]] = {name: [] for name in names}
 
     def run(name: str, generator: Generator, request: TimedRequest) -> None:
-        seen[name].append(answer_timed(generator, request))
+        phases[name].append(answer_timed(generator, request, method.clock))
 
     runners = {row[0]: partial(run, *row) for row in zip(names, generators, requests, strict=True)}
-    timings = time_interleaved(runners, seconds, iterations=iterations, exhaust=True)
-    return timings, {n: Phases(*map(median, zip(*e[1:], strict=True))) for n, e in seen.items()}
+    timings = time_interleaved(runners, method._replace(exhaust=True))
+    for name, (_first_run, *later_runs) in phases.items():
+        medians = tuple(map(median, zip(*later_runs, strict=True)))
+        timings[name] = replace(timings[name], phases=medians)
+    return timings

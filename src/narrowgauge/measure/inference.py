@@ -67,11 +67,11 @@ def _streamed(session: Runnable, sample: Sample) -> Outputs:
     """Each output but the state, as (1, steps, ...). The model gets its own state back."""
     assert sample.stream is not None
     state, unscored = sample.stream.state, sample.stream.unscored
-    steps = [_real(session, sample.inputs)]
+    steps = [real_outputs(session, sample.inputs)]
     for inputs in sample.stream.steps:
         carried = {port: steps[-1][output] for port, output in state.items()}
         steps[-1] = {name: steps[-1][name] for name in steps[-1] if name not in unscored}
-        steps.append(_real(session, {**inputs, **carried}, resumed(session)))
+        steps.append(real_outputs(session, {**inputs, **carried}, resumed(session)))
     found = {}
     for name in (each for each in steps[0] if each not in unscored):
         if len({step[name].shape for step in steps}) > 1:
@@ -89,12 +89,12 @@ def _streamed(session: Runnable, sample: Sample) -> Outputs:
     return found
 
 
-def _real(
+def real_outputs(
     session: Runnable,
     inputs: Mapping[str, Array],
     run: Callable[[Mapping[str, Array]], Outputs] | None = None,
 ) -> Outputs:
-    """The outputs as real numbers, also from a model that gives them quantized."""
+    """Run the model, and return its outputs as real numbers even if it gives them quantized."""
     outputs = (run or session.run)(inputs)
     for port in session.outputs:
         if port.quantization and port.quantization.scales and port.dtype.kind in "iu":
@@ -131,9 +131,9 @@ def _run(session: Runnable, rows: list[Mapping[str, Array]], fixed: int | None) 
     # A sample may fill the first axis by itself, where that axis is not a batch.
     is_whole = any(value.shape[:1] != (1,) for value in first.values() if value.ndim)
     if size == 1 or is_whole or not (fixed or has_open_batch(session.inputs)):
-        return [_real(session, row) for row in rows]
+        return [real_outputs(session, row) for row in rows]
     padded = rows + [first] * (size - len(rows))
-    outputs = _real(
+    outputs = real_outputs(
         session,
         {
             name: np.concatenate([row[name] for row in padded]) if value.ndim else value
@@ -147,7 +147,7 @@ def _run(session: Runnable, rows: list[Mapping[str, Array]], fixed: int | None) 
                     f"The output {name!r} has shape {list(value.shape)}, which cannot be split "
                     f"among a batch of {size}. Export the model with a batch of 1."
                 )
-            return [_real(session, row) for row in rows]
+            return [real_outputs(session, row) for row in rows]
     return [
         {name: value[row : row + 1].copy() for name, value in outputs.items()}
         for row in range(len(rows))

@@ -11,18 +11,21 @@ import numpy as np
 
 from narrowgauge.data.passages import Passage
 from narrowgauge.data.samples import Sample
-from narrowgauge.errors import DataError, OptionError
+from narrowgauge.errors import OptionError
 from narrowgauge.measure.agreement import KlDivergence, Perplexity, TokenAgreement
 from narrowgauge.measure.divergence import Divergence
-from narrowgauge.measure.gate import cannot_be_missed
-from narrowgauge.measure.metric import Drop, Estimate, Metric, Records, steadied
+from narrowgauge.measure.gate import Gate
+from narrowgauge.measure.metric import Estimate, Metric, steadied
 from narrowgauge.measure.roles import Reading, Role
+from narrowgauge.measure.scores import Row, Scores
 from narrowgauge.measure.transcripts import ErrorRate
 
 FOR_TEXT, FOR_SPEECH = ("perplexity", "kl", "token-agreement"), ("wer", "kl", "token-agreement")
 KL_ALLOWANCE = 2.0
 """Beside the main metric, kl may take this many thresholds. It stops a pass by luck."""
 
+_BROKEN_KL = 1e3
+"""Stands for logits that are not finite."""
 _LOGITS = Reading("logits", Role.VOCABULARY, -1)
 _CHANGES_THAT_HARM = 0.5
 """Of a transcript's changed tokens. The rest mend a word, or change only case or punctuation."""
@@ -51,25 +54,24 @@ def plain_words(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class LanguageGate:
-    metrics: Sequence[Metric]
-    limits: Sequence[float]
-    """Infinite for a metric that is only reported."""
+class LanguageGate(Gate):
+    """The Gate of a generative model. A metric that is only shown has an infinite threshold."""
+
     decode: Callable[[Sequence[int]], str]
 
-    def scores(self, passages: Sequence[Passage], found: Sequence[Divergence]) -> "LanguageScores":
-        """There may be fewer divergences than passages."""
-        pairs = list(zip(passages, found, strict=False))
-        records = [
-            [
-                [self._record(metric, *pair, is_float) for pair in pairs]
-                for is_float in (True, False)
-            ]
-            for metric in self.metrics
+    def scores(self, passages: Sequence[Passage], divergences: Sequence[Divergence]) -> Scores:
+        """Score the first passages, as far as there are divergences. A document is one group."""
+        pairs = list(zip(passages, divergences, strict=False))
+        numbers = {passage.document: number for number, (passage, _) in enumerate(pairs)}
+        rows = [
+            Row(
+                [self._record(metric, passage, divergence, True) for metric in self.metrics],
+                [self._record(metric, passage, divergence, False) for metric in self.metrics],
+                min(mean_kl([divergence]), _BROKEN_KL),
+            )
+            for passage, divergence in pairs
         ]
-        numbers = {passage.document: at for at, (passage, _) in enumerate(pairs)}
-        rows = [(m, was, now) for m, (was, now) in zip(self.metrics, records, strict=True)]
-        return LanguageScores(rows, found, [numbers[each.document] for each, _ in pairs])
+        return Scores(self.metrics, [numbers[passage.document] for passage, _ in pairs], rows)
 
     def _record(self, metric: Metric, passage: Passage, found: Divergence, is_float: bool) -> Any:
         if not is_float and not math.isfinite(found.kl + found.surprise):
@@ -89,55 +91,32 @@ class LanguageGate:
         return [before if is_float else after, found.tokens]
 
 
-@dataclass(frozen=True)
-class LanguageScores:
-    pairs: Sequence[tuple[Metric, Records, Records]]
-    divergences: Sequence[Divergence]
-    groups: Sequence[int]
+def steadied_estimates(scores: Scores, divergences: Sequence[Divergence]) -> tuple[Estimate, ...]:
+    """Guess each drop for a search. The divergence steadies a few samples' noisy metric."""
+    tokens = max(1, sum(divergence.tokens for divergence in divergences))
+    kl = mean_kl(divergences)
+    changed = 100 * sum(divergence.distance for divergence in divergences) / tokens
 
-    @property
-    def kl(self) -> float:
-        return mean_kl(self.divergences)
-
-    def require_missable(self, limits: Sequence[float]) -> None:
-        for (metric, was, _), limit in zip(self.pairs, limits, strict=True):
-            if metric.headroom(was) <= limit < math.inf:
-                raise DataError(cannot_be_missed(metric, was, limit))
-
-    def drops(self, alpha: float) -> list[Drop]:
-        """Their bounds resample passages, or documents, and never tokens."""
-        return [metric.drop(was, now, alpha, self.groups) for metric, was, now in self.pairs]
-
-    def estimates(self) -> list[Estimate]:
-        """For a search. A few samples' perplexity or error rate is steadied by the divergence."""
-        tokens = max(1, sum(each.tokens for each in self.divergences))
-        changed = 100 * sum(each.distance for each in self.divergences) / tokens
-        found = []
-        for metric, was, now in self.pairs:
-            estimate = metric.estimate(was, now)
-            if isinstance(metric, Perplexity) and math.isfinite(self.kl):
-                estimate = self._steadied(estimate, 100 * self.kl, 0.3)
-            elif isinstance(metric, ErrorRate) and math.isfinite(changed):
-                steady = changed * (_CHANGES_THAT_HARM if metric.needs_labels else 1)
-                # No edit in a few clips shows no error either, so the count's own is put in.
-                least = math.sqrt(100 * max(steady, estimate.value) / tokens)
-                noisy = Estimate(estimate.value, max(estimate.standard_error, least))
-                estimate = self._steadied(noisy, steady, 0.4)
-            found.append(estimate)
-        return found
-
-    def _steadied(self, noisy: Estimate, steady: float, bias: float) -> Estimate:
-        if len(self.divergences) < 4:  # too few to show their own error
+    def blended(noisy: Estimate, steady: float, bias: float) -> Estimate:
+        if len(divergences) < 4:  # too few to show their own error
             return Estimate(max(noisy.value, steady), bias * steady)
         return steadied(noisy, Estimate(steady, 0.0), bias)
+
+    estimates = []
+    for metric, estimate in zip(scores.metrics, scores.estimates(), strict=True):
+        if isinstance(metric, Perplexity) and math.isfinite(kl):
+            estimate = blended(estimate, 100 * kl, 0.3)
+        elif isinstance(metric, ErrorRate) and math.isfinite(changed):
+            steady = changed * (_CHANGES_THAT_HARM if metric.needs_labels else 1)
+            # A few clips with no edit show no error either, so a count's own error is put in.
+            least = math.sqrt(100 * max(steady, estimate.value) / tokens)
+            noisy = Estimate(estimate.value, max(estimate.standard_error, least))
+            estimate = blended(noisy, steady, 0.4)
+        estimates.append(estimate)
+    return tuple(estimates)
 
 
 def mean_kl(divergences: Sequence[Divergence]) -> float:
     """For each token, in nats. Infinite where some logits were not finite."""
     total = sum(each.kl for each in divergences) / max(1, sum(e.tokens for e in divergences))
     return total if math.isfinite(total) else math.inf
-
-
-def kl_exponent(metric: Metric) -> int:
-    """The KL divergence grows about as this power of the metric's drop."""
-    return 1 if metric.unit == "percent" else 2

@@ -71,6 +71,8 @@ class Metric(ABC):
     """A default guard beside the main one."""
     needs_labels: bool = True
     higher_is_better: bool = True
+    noise_exponent: int = 2
+    """The noise power in the outputs grows about as this power of the drop."""
     view: Callable[[Sample, Outputs], Outputs] | None = None
     """Picks or makes the outputs to score, where they are not the model's own."""
 

@@ -213,6 +213,13 @@ class OutputError:
         error = min(_BROKEN / 2, float(self._weights @ (noise / self._signal)))
         return error, float(signal.sum()), float(noise.sum())
 
+    def relative(self, sample: Sample, outputs: Outputs, reference: Outputs) -> float:
+        """Return the error of a sample that may be larger or louder than those of the preview."""
+        if is_broken(outputs, reference):
+            return math.inf
+        signal, noise = self.energies(sample, outputs, reference)
+        return float(self._weights @ (noise / np.maximum(signal, self._signal)))
+
     def energies(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array:
         """Signal and noise, with a column for each group. A loud sample is scaled down."""
         columns = [part.energies(sample, outputs, reference) for part in self._parts]

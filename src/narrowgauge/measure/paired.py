@@ -3,24 +3,20 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 from narrowgauge.data.samples import Sample, Samples
 from narrowgauge.data.spool import GIB, NoRoomError, Slot, Spool
 from narrowgauge.errors import OptionError
-from narrowgauge.measure.gate import Gate
+from narrowgauge.measure.gate import TensorGate
 from narrowgauge.measure.inference import Outputs, Runnable, infer
-from narrowgauge.measure.metric import Drop, Estimate, Metric
-from narrowgauge.measure.output_error import mean_error, sqnr
+from narrowgauge.measure.scores import Row, Scores
 
 _OUTPUT_CACHE = 4 * GIB
 LARGEST_KEPT = 2**18
 """Bytes of one sample's outputs. Larger ones would crowd everything else out of a run folder."""
-
-Row = tuple[list[Any], float, float, float]
-"""One sample's record for each metric, its output error, and its signal and noise."""
 
 
 class ScoreCache(Protocol):
@@ -79,53 +75,13 @@ class ScoreCaches(NamedTuple):
     outputs: ScoreCache
 
 
-@dataclass
-class Scores:
-    """One candidate's results on the first `count` samples of a set."""
+@dataclass(kw_only=True)
+class ResumableScores(Scores):
+    """Scores that are saved as they come."""
 
-    metrics: Sequence[Metric]
-    reference: Sequence[list[Any]]
-    records: list[list[Any]]
     batch_size: int
     trail: Trail
     outputs: Trail
-    groups: Sequence[int] | None = None
-    errors: list[float] = field(default_factory=list)
-    signal: float = 0.0
-    noise: float = 0.0
-
-    @property
-    def count(self) -> int:
-        return len(self.errors)
-
-    @property
-    def error(self) -> float:
-        return mean_error(self.errors)
-
-    @property
-    def sqnr_db(self) -> float:
-        return sqnr(self.signal, self.noise)
-
-    def add(self, row: Row) -> None:
-        observed, error, signal, noise = row
-        for records, record in zip(self.records, observed, strict=True):
-            records.append(record)
-        self.signal += signal
-        self.noise += noise
-        self.errors.append(error)
-
-    def pairs(self) -> Iterator[tuple[Metric, list[Any], list[Any]]]:
-        """Each metric, with the float model's records and the candidate's."""
-        for metric, before, after in zip(self.metrics, self.reference, self.records, strict=True):
-            yield metric, before[: self.count], after
-
-    def estimates(self) -> tuple[Estimate, ...]:
-        return tuple(metric.estimate(before, after) for metric, before, after in self.pairs())
-
-    def drops(self, alpha: float) -> tuple[Drop, ...]:
-        return tuple(
-            metric.drop(before, after, alpha, self.groups) for metric, before, after in self.pairs()
-        )
 
 
 class PairedSet:
@@ -136,7 +92,7 @@ class PairedSet:
         samples: Samples,
         indices: Sequence[int],
         reference: Runnable,
-        gate: Gate,
+        gate: TensorGate,
         caches: ScoreCaches,
         batch_size: int = 1,
         keeps_outputs: bool = False,
@@ -170,13 +126,12 @@ class PairedSet:
     def close(self) -> None:
         self._spool.close()
 
-    def new_scores(self, candidate: str, batch_size: int | None = None) -> Scores:
+    def new_scores(self, candidate: str, batch_size: int | None = None) -> ResumableScores:
         """`candidate` is a digest of the model that is to be scored."""
         size = batch_size or self._batch_size
         trail, outputs = (Trail(e.within(candidate, size), "scores", size) for e in self._caches)
-        records: list[list[Any]] = [[] for _ in self.metrics]
-        return Scores(
-            self.metrics, self.reference_records, records, size, trail, outputs, self._groups
+        return ResumableScores(
+            self.metrics, self._groups, batch_size=size, trail=trail, outputs=outputs
         )
 
     def score_reference(
@@ -197,7 +152,7 @@ class PairedSet:
 
     def extend(
         self,
-        scores: Scores,
+        scores: ResumableScores,
         session: Callable[[], Runnable],
         count: int,
         advance: Callable[[], None],
@@ -206,9 +161,9 @@ class PairedSet:
         """Score further samples, until there are `count`. Only new ones need the session."""
         count = min(count, len(self))
         while scores.count < count and (recalled := scores.trail.recall()):
-            scores.add(recalled)
+            self.score_reference(scores.count + 1)
+            scores.rows.append(Row(self._float_records(scores.count), *recalled))
             advance()
-        self.score_reference(scores.count)
         if scores.count >= count:
             return
         waiting: deque[Outputs] = deque()  # itertools.tee would hold dozens of samples
@@ -222,11 +177,15 @@ class PairedSet:
             for sample, outputs in _replayed(scores.outputs, session, samples(), scores.batch_size):
                 reference = waiting.popleft()
                 observed = [metric.observe(sample, outputs, reference) for metric in self.metrics]
-                scores.add(row := (observed, *self.gate.error.measure(sample, outputs, reference)))
-                scores.trail.add(row)
+                measured = (observed, *self.gate.error.measure(sample, outputs, reference))
+                scores.rows.append(Row(self._float_records(scores.count), *measured))
+                scores.trail.add(measured)
                 advance()
                 if enough(scores.count):
                     break
+
+    def _float_records(self, position: int) -> list[Any]:
+        return [records[position] for records in self.reference_records]
 
     def _references(self, start: int, stop: int) -> Iterator[tuple[Sample, Outputs]]:
         """Those samples with the float model's outputs. Earlier ones must have their records."""

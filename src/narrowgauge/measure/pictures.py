@@ -133,6 +133,7 @@ class Ssim(_PictureMetric):
     """Structural similarity over square windows, times 100, as a mean over the channels."""
 
     name = "ssim"
+    noise_exponent = 1
     caveat = "It judges local structure, and hardly shows a shift in brightness or colour."
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> float:

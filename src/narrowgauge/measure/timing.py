@@ -11,20 +11,26 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean, median
-from time import perf_counter
+from time import perf_counter, process_time
+from typing import NamedTuple
 
 import numpy as np
 
+from narrowgauge.measure.disturbance import BUSY, Disturbance, disturbances_since, read_load
+
 Runner = Callable[[], object]
+Clock = Callable[[], float]
 
 CONFIDENCE = 0.99
 RESOLUTION = 0.02
 """Two sessions of one model differ by about this much, from where their memory happens to lie."""
 NOISY_SPREAD = 0.2
+_WORTHWHILE = 1.05 * (1 + RESOLUTION)
+"""An interval that ends below this rules out any gain worth having."""
 
-_FEWEST_ROUNDS = 8  # the fewest whose extremes bracket the median with that confidence
+FEWEST_ROUNDS = 8  # the fewest whose extremes bracket the median with that confidence
 _PLANNED_ROUNDS = 40
 _LONGEST_TURN = 0.05
 _MOST_RUNS_IN_A_TURN = 200
@@ -50,6 +56,35 @@ class Ratio:
     def slower(self) -> bool:
         return self.high < 1
 
+    @property
+    def in_doubt(self) -> bool:
+        """Say whether the interval neither shows a gain nor rules one out."""
+        return not self.faster and self.high > _WORTHWHILE
+
+    @property
+    def favoured(self) -> bool:
+        """Say whether it is faster, or more likely so than not where the interval cannot tell."""
+        return self.faster or (self.in_doubt and self.value > 1 + RESOLUTION)
+
+
+class TimingMethod(NamedTuple):
+    """How long to time for, and by which clock."""
+
+    seconds: float = 2.0
+    """For all runners together. Slow ones take longer, since they need eight rounds."""
+    iterations: int | None = None
+    """If given, each runner runs exactly this often instead."""
+    exhaust: bool = False
+    """Quick runners finish early unless this is set."""
+    most_seconds: float = math.inf
+    """No further round is begun that would end later, however few were made."""
+    on_cpu_clock: bool = False
+    """Count only the time in which this process ran, which other work hardly changes."""
+
+    @property
+    def clock(self) -> Clock:
+        return process_time if self.on_cpu_clock else perf_counter
+
 
 @dataclass(frozen=True)
 class WarmUp:
@@ -64,6 +99,14 @@ class Timing:
 
     rounds: tuple[tuple[float, ...], ...]
     warm_up: WarmUp
+    disturbances: tuple[Disturbance, ...] = ()
+    phases: tuple[float, ...] = ()
+    """The median milliseconds of each phase, for work that has phases."""
+
+    def per_run(self, runs_in_a_call: int) -> "Timing":
+        """Return the timing of one run, where each timed call made several."""
+        rounds = tuple(tuple(ms / runs_in_a_call for ms in turn) for turn in self.rounds)
+        return replace(self, rounds=rounds)
 
     @property
     def runs(self) -> list[float]:
@@ -97,6 +140,15 @@ class Timings(dict[str, Timing]):
     def noisy(self) -> bool:
         return any(timing.spread > NOISY_SPREAD for timing in self.values())
 
+    @property
+    def disturbances(self) -> tuple[Disturbance, ...]:
+        """List what slowed the machine. All were timed together, so it is the same for each."""
+        return next(iter(self.values())).disturbances
+
+    @property
+    def busy(self) -> bool:
+        return any(disturbance.kind == BUSY for disturbance in self.disturbances)
+
 
 def median_ratio(ratios: Sequence[float]) -> Ratio:
     """The median and its sign-test interval, which assumes nothing about the noise."""
@@ -104,44 +156,44 @@ def median_ratio(ratios: Sequence[float]) -> Ratio:
     reach = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * math.sqrt(len(ordered)) / 2
     outside = max(0, math.floor((len(ordered) - 1) / 2 - reach))
     low, high = ordered[outside] / (1 + RESOLUTION), ordered[-1 - outside] * (1 + RESOLUTION)
-    if len(ordered) < _FEWEST_ROUNDS:  # too few to show any difference
+    if len(ordered) < FEWEST_ROUNDS:  # too few to show any difference
         low, high = min(low, 1.0), max(high, 1.0)
     return Ratio(median(ordered), low, high)
 
 
 def time_interleaved(
-    runners: Mapping[str, Runner],
-    seconds: float = 2.0,
-    *,
-    iterations: int | None = None,
-    exhaust: bool = False,
-    advance: Callable[[], None] = lambda: None,
+    runners: Mapping[str, Runner], method: TimingMethod, advance: Callable[[], None] = lambda: None
 ) -> Timings:
-    """Time the runners for about `seconds` in all, or exactly `iterations` times each.
-
-    Slow runners overrun, since eight rounds are always made. Quick ones finish early, unless
-    `exhaust` is set. `advance` is called after each round.
-    """
+    """Time the runners in turns. `advance` is called after each round."""
+    load_before, deadline = read_load(), perf_counter() + method.most_seconds
+    seconds = min(method.seconds, method.most_seconds)
     share = seconds / len(runners)
-    warm = {name: _warm_up(runner, share / 4) for name, runner in runners.items()}
+    most_warm_up = method.most_seconds / len(runners) / 4
+    warm = {name: _warm_up(runner, share / 4, most_warm_up) for name, runner in runners.items()}
     turn = min(share / _PLANNED_ROUNDS, _LONGEST_TURN)
     rounds: dict[str, list[tuple[float, ...]]] = {name: [] for name in runners}
     order = list(runners)
     shuffle = random.Random(0).shuffle
+    sizes = _counted(method.iterations) if method.iterations else _timed(seconds, method.exhaust)
     with _collector_paused():
-        for size in _counted(iterations) if iterations else _timed(seconds, exhaust):
+        for size in sizes:
+            round_started = perf_counter()
             shuffle(order)
             for name in order:
-                each = warm[name].seconds_each
-                if len(runners) > 1 and each < _LONGEST_TURN:
+                seconds_each = warm[name].seconds_each
+                if len(runners) > 1 and seconds_each < _LONGEST_TURN:
                     runners[name]()  # takes the caches back from the one before
-                rounds[name].append(_time(runners[name], size or _runs_in(turn, each)))
+                runs = size or _runs_in(turn, seconds_each)
+                rounds[name].append(_time(runners[name], runs, method.clock))
             advance()
-    return Timings({name: Timing(tuple(rounds[name]), warm[name]) for name in runners})
+            if 2 * perf_counter() - round_started > deadline:
+                break
+    disturbances = disturbances_since(load_before)
+    return Timings({n: Timing(tuple(rounds[n]), warm[n], disturbances) for n in runners})
 
 
 def time_once(runner: Runner) -> float:
-    """The milliseconds of one run."""
+    """Return the milliseconds of one run."""
     return _time(runner, 1)[0]
 
 
@@ -157,18 +209,20 @@ def _counted(iterations: int) -> Iterator[int | None]:
 def _timed(seconds: float, exhaust: bool) -> Iterator[int | None]:
     deadline = perf_counter() + seconds
     done = 0
-    while done < _FEWEST_ROUNDS or (
+    while done < FEWEST_ROUNDS or (
         perf_counter() < deadline and (exhaust or done < 2 * _PLANNED_ROUNDS)
     ):
         yield None
         done += 1
 
 
-def _warm_up(runner: Runner, seconds: float) -> WarmUp:
-    """Run until one batch takes as long as the one before it."""
+def _warm_up(runner: Runner, seconds: float, most_seconds: float) -> WarmUp:
+    """Run until one batch takes as long as the one before it, or only once if time is short."""
     deadline = perf_counter() + seconds
     previous = time_once(runner)
     runs = 1
+    if 2 * previous / 1000 > most_seconds:
+        return WarmUp(runs, False, previous / 1000)
     while True:
         batch = _time(runner, max(1, min(int(10 / previous), _MOST_RUNS_IN_A_TURN)))
         runs += len(batch)
@@ -179,13 +233,13 @@ def _warm_up(runner: Runner, seconds: float) -> WarmUp:
         previous = current
 
 
-def _time(runner: Runner, count: int) -> tuple[float, ...]:
-    times = []
+def _time(runner: Runner, count: int, clock: Clock | None = None) -> tuple[float, ...]:
+    clock, times = clock or perf_counter, []
     for _ in range(count):
-        start = perf_counter()
+        start = clock()
         runner()
-        times.append(perf_counter() - start)
-    return tuple(max(each, 1e-9) * 1000 for each in times)
+        times.append(clock() - start)
+    return tuple(max(seconds, 1e-9) * 1000 for seconds in times)
 
 
 @contextmanager

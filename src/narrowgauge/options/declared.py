@@ -76,7 +76,10 @@ class DataOptions(TypedDict, total=False):
     ]
     state: Annotated[
         str | Mapping[str, str] | None,
-        Flag("The ports that carry a stream's state, if names do not tell.", "INPUT=OUTPUT,..."),
+        Flag(
+            "The ports that carry a stream's state, if names do not tell; or none.",
+            "INPUT=OUTPUT,...",
+        ),
     ]
 
 

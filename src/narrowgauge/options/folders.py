@@ -31,6 +31,7 @@ from narrowgauge.formats.folder_source import FolderSource
 from narrowgauge.measure import language
 from narrowgauge.measure.generation import DECODER, ENCODER, TimedRequest, batch_of, source_of
 from narrowgauge.measure.language import LanguageGate
+from narrowgauge.measure.metric import Metric
 from narrowgauge.options.declared import GenerationOptions, RuntimeOptions, picked, positive
 from narrowgauge.options.metrics import requested
 from narrowgauge.options.runtime import choose_runtime
@@ -233,7 +234,7 @@ class GenerativeModel:
             metrics[-1].is_further = True
             is_guard = name == "kl" and not asked
             limits.append(language.KL_ALLOWANCE * limits[0] if is_guard else math.inf)
-        return LanguageGate(metrics, limits, self.tokenizer.decode)
+        return self._gate_with(metrics, limits)
 
     @property
     def has_own_thresholds(self) -> bool:
@@ -254,7 +255,12 @@ class GenerativeModel:
                 f"Not all of the samples have {truth} to score against. Add them, or measure the "
                 "model against its float original with `narrowgauge compare`."
             )
-        return LanguageGate(metrics, [math.inf] * len(metrics), self.tokenizer.decode)
+        return self._gate_with(metrics, [math.inf] * len(metrics))
+
+    def _gate_with(self, metrics: Sequence[Metric], limits: Sequence[float]) -> LanguageGate:
+        pairs = zip(metrics, limits, strict=True)
+        limited = [metric.renamed(metric.name, limit) for metric, limit in pairs]
+        return LanguageGate(limited, self.tokenizer.decode)
 
     def timed_request(self, passages: Sequence[Passage] = ()) -> TimedRequest:
         """Made of the samples, or else of arbitrary tokens or of silence."""

@@ -21,7 +21,7 @@ from narrowgauge.measure.defaults import (
     labels_suit,
     transcribes,
 )
-from narrowgauge.measure.gate import Gate
+from narrowgauge.measure.gate import TensorGate
 from narrowgauge.measure.metric import Metric, Preview
 from narrowgauge.measure.output_error import OutputError
 from narrowgauge.measure.outputs import describe
@@ -37,7 +37,7 @@ Requested: TypeAlias = tuple[str | Function, float | None]
 
 def open_gate(
     samples: Dataset, preview: Preview, model: PathLike | None, **options: Unpack[MetricOptions]
-) -> Gate:
+) -> TensorGate:
     """The metrics that were asked for, or else those that suit the labels and the outputs."""
     task, labelled = _task(preview, model, options), samples.labelled
     wanted = requested(options.get("metric") or ())
@@ -62,11 +62,11 @@ def open_gate(
         task.config,
         vars(task).get("letters"),
     )
-    return Gate(
+    return TensorGate(
         guards.metrics,
         OutputError(task.scored, task.own_readings),
-        guards.notes,
-        (labelled and samples.class_names) or model_class_names(model),
+        notes=guards.notes,
+        class_names=(labelled and samples.class_names) or model_class_names(model),
         stand_ins=not wanted and not labelled,
         key=None if is_users else ([each.name for each in guards.metrics], labelled, settings),
     )

@@ -79,15 +79,10 @@ class Request:
         bool, Flag("Add no operator that only one runtime has.", kind=bool)
     ] = False
 
-    def as_recorded(self) -> Self:
-        """What it asks of a holdout. Stored records know no option that came later and is unset."""
-        asked = replace(
-            self, batch_size=self.batch_size or 1, export_finalists=None, candidate_timeout=None
-        )
-        for name in ("allow", "standard_operators"):
-            if not getattr(asked, name):
-                del vars(asked)[name]
-        return asked
+    @property
+    def question(self) -> Self:
+        """Return what it asks of a holdout, without the options that change no verdict."""
+        return replace(self, export_finalists=None, candidate_timeout=None)
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:

@@ -80,7 +80,7 @@ def _state_of_streams(
     inputs: Sequence[Port], outputs: Sequence[Port], options: DataOptions
 ) -> Mapping[str, str] | None:
     """None where the samples are no streams."""
-    if given := options.get("state"):
+    if (given := options.get("state")) and not streams.is_reset(given):
         return streams.named_state(given, inputs, outputs)
     return streams.state_ports(inputs, outputs) if options.get("stream") else None
 

@@ -182,13 +182,3 @@ def read_stored(kind: type[_Stored], path: Path) -> _Stored:
             f"{path} is not a valid plan ({place}: {problem['msg']}). "
             "Name the .plan.json that calibrate wrote."
         ) from cause
-
-
-def sha256_of(*files: Path) -> str:
-    """For one file, what sha256sum prints."""
-    digest = hashlib.sha256()
-    for file in files:
-        with file.open("rb") as handle:
-            while chunk := handle.read(1 << 20):
-                digest.update(chunk)
-    return digest.hexdigest()

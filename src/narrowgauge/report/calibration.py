@@ -167,6 +167,8 @@ class CalibrationResult(Reportable, Hosted):
     speedup: float | None = None
     """Against the float model in f32. None where latency was not measured."""
     speedup_interval: tuple[float, float] | None = None
+    speed_confirmed: bool | None = None
+    """False where a busy machine, noise or the time budget left the speed-up an estimate."""
     latency_ms: float | None = None
     float_latency_ms: float | None = None
     default_precision_latency_ms: float | None = None

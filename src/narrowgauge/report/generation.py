@@ -31,7 +31,10 @@ class Generation(Record):
     long_kl: float | None = None
     long_length: int | None = None
     """The same over texts of this many tokens, which is more than any sample has."""
+    batch_kl: float | None = None
+    """The same in a padded batch."""
     replies: tuple[Reply, ...] = ()
+    """They hold the user's samples, so there are none without --samples."""
 
 
 def generation_rows(found: Generation | None) -> dict[str, list[str]]:
@@ -67,6 +70,7 @@ def checks_text(found: Generation) -> list[str]:
     places = {
         "through the cache": found.cache_kl,
         f"over {found.long_length} tokens": found.long_kl,
+        "in a padded batch": found.batch_kl,
     }
     return [f"kl {q.score(kl)} {where}" for where, kl in places.items() if kl is not None]
 

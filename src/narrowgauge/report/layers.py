@@ -84,7 +84,7 @@ class Evidence:
     """The milliseconds of each run."""
     galleries: Sequence[Gallery] = ()
     notes: Sequence[str] = ()
-    shows_samples: bool = True
+    shows_samples: bool = False
 
 
 def by_own_error(layers: Sequence[ComparedLayer]) -> list[ComparedLayer]:

@@ -7,6 +7,7 @@ from typing import Literal
 from narrowgauge.document import Record
 from narrowgauge.measure.gate import is_over
 from narrowgauge.measure.metric import Drop, Metric, Records
+from narrowgauge.measure.scores import Scores
 from narrowgauge.report import quantities as q
 from narrowgauge.report.pages.page import Gauge, Tile
 from narrowgauge.report.quantities import score_label
@@ -37,6 +38,9 @@ def outcome_of(
 ) -> MetricOutcome:
     """A measured drop for a result, with both scores and how many samples would settle it."""
     float_score, score = metric.scores(before, after)
+    guarded = math.isfinite(threshold)
+    if not guarded:  # a threshold that any model is within, since JSON has no infinity
+        threshold = max(100.0, drop.bound)
     return MetricOutcome(
         name=metric.name,
         unit=metric.unit,
@@ -48,7 +52,16 @@ def outcome_of(
         standard_error=drop.standard_error,
         samples_to_settle=metric.samples_to_settle(drop, len(after), threshold),
         caveat=metric.caveat,
+        guarded=guarded,
     )
+
+
+def outcomes_of(
+    scores: Scores, drops: Sequence[Drop], limits: Sequence[float]
+) -> list[MetricOutcome]:
+    """Return every metric's outcome."""
+    rows = zip(scores.pairs(), drops, limits, strict=True)
+    return [outcome_of(*pair, drop, limit) for pair, drop, limit in rows]
 
 
 def tightest(outcomes: Sequence[MetricOutcome], metrics: Sequence[Metric]) -> MetricOutcome:

@@ -2,14 +2,15 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from narrowgauge.delivery import Delivery, Output
 from narrowgauge.document import Document
 from narrowgauge.errors import OptionError
-from narrowgauge.files import PathLike, check_output, staged
 from narrowgauge.invocation import SHOW_RESULT, command_of
 from narrowgauge.report.host import Hosted
 from narrowgauge.report.layers import Evidence
@@ -45,18 +46,19 @@ class Reportable(Document):
 
 @dataclass(frozen=True)
 class Report:
-    path: Path
-    samples: bool
+    """A report that a command is to write."""
+
+    output: Output
+    delivery: Delivery
+    wants_samples: bool
     command: str
 
     @staticmethod
     def wanted(
-        file: PathLike | None,
-        samples: bool,
-        function: Callable[..., object],
-        arguments: Mapping[str, object],
+        function: Callable[..., object], arguments: Mapping[str, Any], delivery: Delivery
     ) -> "Report | None":
-        if file is None:
+        """Reserve the report that a command's arguments ask for, if they ask for one."""
+        if (file := arguments["report"]) is None:
             return None
         path = Path(file).expanduser()
         if path.suffix.lower() not in (*_HTML, *_MARKDOWN):
@@ -64,8 +66,17 @@ class Report:
                 f"The report {path} must end in .html, or in .md for Markdown. "
                 "For JSON, use --json."
             )
-        check_output(path)
-        return Report(path, samples, command_of(function, arguments))
+        output = delivery.reserve(Output(path))
+        return Report(output, delivery, wants_samples(arguments), command_of(function, arguments))
+
+    @property
+    def path(self) -> Path:
+        return self.output.path
+
+    @property
+    def shows_samples(self) -> bool:
+        """Markdown is for pull requests, so it never holds samples."""
+        return self.wants_samples and self.is_html
 
     @property
     def is_html(self) -> bool:
@@ -84,16 +95,21 @@ class Report:
             # From Python, raising would keep the caller from the result.
             logging.getLogger(__name__).error("%s was not written. %r", self.path, error)
 
-    def write(
-        self, result: Reportable, evidence: Evidence | None = None, inputs: Iterable[PathLike] = ()
-    ) -> None:
+    def write(self, result: Reportable, evidence: Evidence | None = None) -> None:
+        """Write the report of a result."""
         with self.following(result):
             from narrowgauge.report.pages.html import as_html  # slow to import
 
-            evidence = replace(evidence or Evidence(), shows_samples=self.samples)
+            evidence = replace(evidence or Evidence(), shows_samples=self.shows_samples)
             page = result._hosted_page(evidence)
             notes = (*page.notes, *evidence.notes)
             page = replace(page, command=self.command, galleries=evidence.galleries, notes=notes)
             text = as_html(page) if self.is_html else as_markdown(page)
-            with staged(self.path, inputs) as scratch:
-                scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
+            self.delivery.deliver(
+                self.output, lambda path: path.write_text(text, "utf-8", "backslashreplace")
+            )
+
+
+def wants_samples(arguments: Mapping[str, Any]) -> bool:
+    """Say whether a command's arguments allow samples in its result and its report."""
+    return bool(arguments.get("samples") or arguments.get("report_samples"))

@@ -64,6 +64,8 @@ def suspicion(assessment: Assessment, limits: Sequence[float], spends: bool = Fa
 
 def trusted_drops(assessment: Assessment) -> tuple[float, ...]:
     """The least limits that it would pass: its drops, with a margin where it is very noisy."""
+    if assessment.excess > 1:
+        return (math.inf,) * len(assessment.estimates)
     errors = _CLEAR if assessment.error > _LOUD else 0
     return tuple(each.value + errors * each.standard_error for each in assessment.estimates)
 

@@ -20,7 +20,7 @@ from narrowgauge.search.candidates import (
 from narrowgauge.search.moves import Move
 from narrowgauge.search.path import Path, Proposal
 from narrowgauge.search.recipes import Choice, Offer, Recipe
-from narrowgauge.search.trials import Cost, OutOfTimeError, Trials
+from narrowgauge.search.trials import Cost, OutOfTimeError, TrialFailedError, Trials
 
 FIRST_ALPHA, _OTHER_ALPHAS = 0.04, 0.01
 """The finalists share the 5% chance that a bound is wrong. The first usually passes."""
@@ -57,7 +57,8 @@ class _Goal:
         drop = load(found, self.limits)
         if self.gives_benefit_of_doubt:
             drop = max(drop - 1, load(found, self.limits, -1))
-        return max(drop, suspicion(found, self.limits), found.error / self.most_error)
+        noise = max(suspicion(found, self.limits), found.error / self.most_error)
+        return max(drop, noise, found.excess)
 
     def passes(self, candidate: Candidate) -> bool:
         return self.load(candidate) <= 1
@@ -129,6 +130,14 @@ class Search:
             yield found
             if not self.candidates[found.recipe].failure:  # or the next best takes its place
                 goal = _Goal(self._limits, found.error * next(shrinks) * self._share)
+
+    def tried(self) -> list[Candidate]:
+        """List every candidate, in the order of their first trials."""
+        return self.candidates.tried()
+
+    def note_failure(self, recipe: Recipe, failure: TrialFailedError) -> None:
+        """Rule out a finalist that failed before any held-out sample was scored."""
+        self.candidates.note_failure(recipe, failure)
 
     def best_so_far(self, rejected: Container[Recipe]) -> Candidate | None:
         """For a search that was interrupted, where no holdout will settle a doubt."""

@@ -45,7 +45,7 @@ def spent(candidate: Candidate, limits: Sequence[float]) -> float:
     """The share of the limits that it takes, with the margin."""
     if (found := candidate.assessment) is None:
         return math.inf
-    return max(load(found, limits, _MARGIN), suspicion(found, limits, spends=True))
+    return max(load(found, limits, _MARGIN), suspicion(found, limits, spends=True), found.excess)
 
 
 def pooled(one: Assessment, trials: Sequence[Assessment], limits: Sequence[float]) -> Assessment:

@@ -34,6 +34,8 @@ class Assessment:
     estimates: tuple[Estimate, ...]
     """Of the drop in each guarded metric."""
     samples: int
+    excess: float = 0.0
+    """Above 1 it fails a check beside the metrics, and by about that factor of error."""
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StrictInt, ValidationError
 
 from narrowgauge.data.text_files import MOST_YAML_BYTES, YamlLoader, parse_yaml, read_text
+from narrowgauge.delivery import Delivery, Output
 from narrowgauge.errors import NarrowgaugeError, OptionError
-from narrowgauge.files import PathLike, locate, staged
+from narrowgauge.files import PathLike, locate
 from narrowgauge.tuning.hints import GraphHints, method_name, target_name
 
 FORMAT_VERSION = 1
@@ -56,9 +57,12 @@ class GraphContext:
         return self._add(layer, False, target, convolution_method)
 
     def save(self, path: PathLike) -> None:
-        with staged(Path(path).expanduser()) as scratch:
-            text = yaml.safe_dump(self._document(), sort_keys=False, allow_unicode=True)
-            scratch.write_text(text, encoding="utf-8")
+        """Write the hints as YAML, whole or not at all, in place of any file at `path`."""
+        Delivery(force=True).deliver(Output(Path(path).expanduser()), self._write)
+
+    def _write(self, file: Path) -> None:
+        text = yaml.safe_dump(self._document(), sort_keys=False, allow_unicode=True)
+        file.write_text(text, encoding="utf-8")
 
     @classmethod
     def load(cls, path: PathLike) -> Self:

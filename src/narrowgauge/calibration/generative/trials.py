@@ -2,6 +2,7 @@
 
 import gc
 import shutil
+import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -9,19 +10,25 @@ from pathlib import Path
 import numpy as np
 
 from narrowgauge.calibration import agreement, cache_keys
-from narrowgauge.calibration.runner import DEFAULT
-from narrowgauge.comparison.generation import FLOAT, OTHER, PassageRunner, Timed
+from narrowgauge.calibration.contract import Job
+from narrowgauge.calibration.stopwatch import CANDIDATE, DEFAULT, FLOAT, Stopwatch, Timer
+from narrowgauge.comparison.generation import PassageRunner, time_generators
 from narrowgauge.data.passages import Passage
 from narrowgauge.errors import DataError, ModelError
 from narrowgauge.execution.client import Client
 from narrowgauge.execution.generators import WorkerGenerator, generate
-from narrowgauge.execution.run_folder import Cache, RunFolder
+from narrowgauge.execution.run_folder import Cache
 from narrowgauge.execution.worker import return_freed_memory
+from narrowgauge.files import writing_scratch
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure import divergence
 from narrowgauge.measure.generation import TimedRequest
+from narrowgauge.measure.timing import TimingMethod, Timings
 from narrowgauge.quantize.folder_plan import FolderPlan, MatrixPlan
 from narrowgauge.quantize.plan import digest_of
+
+SECONDS_EACH = 1.0
+"""Of a timing, for each model."""
 
 _SAME = 2e-3
 """Log-probabilities differ by up to this when sums are only taken in another order."""
@@ -29,6 +36,8 @@ _ALIKE = 0.02
 """And by up to this between two machines, without changing what a search would find."""
 _FEW_STEPS = 9
 """A reply that is long enough to tell the time for each token."""
+_BRIEF_TIMING_SHARE = 0.06
+"""The most of a time budget that one timing within the search may take."""
 
 
 def tidy_memory() -> None:
@@ -49,23 +58,29 @@ class Candidate:
         self._is_trial = is_trial
         self.plan, self._trials, digest = plan, trials, digest_of(plan)
         self.folder, self.cache = trials.scratch / digest, trials.cache.within(digest)
-        self._loaded: dict[tuple[int, Client], WorkerGenerator] = {}
+        self._loaded: dict[tuple[int, Client, bool], WorkerGenerator] = {}
 
     def written(self, names: Sequence[str]) -> Path:
         if missing := [each for each in names if not (self.folder / each).exists()]:
-            self._trials.model.source.write(self.plan, self.folder, missing, self._is_trial)
+            trials, started = self._trials, time.monotonic()
+            with writing_scratch(trials.scratch):
+                trials.model.source.write(self.plan, self.folder, missing, self._is_trial)
             tidy_memory()
+            trials.seconds_to_write = max(trials.seconds_to_write, time.monotonic() - started)
         return self.folder
 
-    def load(self, route: int = 0, client: Client | None = None) -> WorkerGenerator:
-        """Where it will run, unless another client is given."""
-        client = client or self._trials.client
-        if (route, client) not in self._loaded:
+    def load(
+        self, route: int = 0, client: Client | None = None, in_f32: bool = False
+    ) -> WorkerGenerator:
+        """Load it as a user would, where it will run, unless the arguments say otherwise."""
+        key = route, client or self._trials.client, in_f32
+        if key not in self._loaded:
             self.unload()
             model, files = self._trials.model, self._trials.model.source.layout.routes[route]
             folder = self.written(list(files.values()))
-            self._loaded[route, client] = model.load(client, folder, files)
-        return self._loaded[route, client]
+            at_default = DEFAULT in self._trials.stopwatch.rivals and not in_f32
+            self._loaded[key] = model.load(key[1], folder, files, default_precision=at_default)
+        return self._loaded[key]
 
     def unload(self) -> None:
         while self._loaded:
@@ -77,16 +92,18 @@ class Candidate:
 
 
 class FolderTrials:
-    def __init__(
-        self,
-        runner: PassageRunner,
-        client: Client,
-        scratch: Path,
-        folder: RunFolder,
-        standard: bool,
-    ) -> None:
+    def __init__(self, job: Job, runner: PassageRunner, client: Client, scratch: Path) -> None:
         self.runner, self.model, self.client, self.scratch = runner, runner.model, client, scratch
-        self._folder, self._standard = folder, standard
+        self._job = job
+        device = self.model.options.device
+        rivals = (
+            [FLOAT]
+            if self.model.runtime.default_precision(device) == "float32"
+            else [FLOAT, DEFAULT]
+        )
+        self.stopwatch = Stopwatch(rivals, job.request.timing_iterations, device == "cpu")
+        self.seconds_to_write = 0.0
+        """The longest that writing a candidate has taken."""
         self.reference = self.model.load(client, trusted=True)
         self.twin = self.reference
         """The same, or the float model on this machine, for statistics and the search's scores."""
@@ -104,7 +121,9 @@ class FolderTrials:
         """For all that this code learns of this model, on this runtime and CPU."""
         model = self.model
         setting = cache_keys.setting_of(model.machine, model.runtime, model.options)
-        return cache_keys.model_cache(self._folder, (model.source.sha256, model.decoding), setting)
+        return cache_keys.model_cache(
+            self._job.run_folder, (model.source.sha256, model.decoding), setting
+        )
 
     def candidate(
         self,
@@ -115,12 +134,12 @@ class FolderTrials:
         plan = FolderPlan(
             folder_sha256=self.model.source.sha256,
             rewrites=self.rewrites if rewrites is None else rewrites,
-            standard_operators=self._standard,
+            standard_operators=self._job.request.standard_operators,
             layers=dict(layers),
         )
         return Candidate(self, plan, is_trial)
 
-    def choose_rewrites(self, passage: Passage, request: TimedRequest) -> Timed | None:
+    def choose_rewrites(self, passage: Passage, request: TimedRequest) -> Timings | None:
         """The boldest that leave the outputs as they are, unless they measure slower.
 
         Gives their timing beside the original.
@@ -131,12 +150,12 @@ class FolderTrials:
             try:
                 if not fused.cache.within(passage).once("scores", agrees):
                     continue
-                timed = self.timed({FLOAT: None, OTHER: fused}, request, briefly=True)
+                timed = self.timed_briefly([FLOAT], {CANDIDATE: fused}, request)
             except (ModelError, DataError):  # the runtime is too old for it, say
                 continue
             finally:
                 fused.discard()
-            if not timed.timings.ratio(OTHER, FLOAT).slower:
+            if not timed.ratio(CANDIDATE, FLOAT).slower:
                 self.rewrites = rewrites
                 return timed
         return None
@@ -144,31 +163,39 @@ class FolderTrials:
     def _agrees(self, fused: Candidate, passage: Passage) -> bool:
         expected = generate(divergence.padded_batch, [self.reference], passage)
         routes = reversed(range(len(self.model.source.layout.routes)))
-        return all(_gives(fused.load(route), passage, expected, _SAME) for route in routes)
+        return all(
+            _gives(fused.load(route, in_f32=True), passage, expected, _SAME) for route in routes
+        )
 
-    def timed(
-        self,
-        candidates: Mapping[str, Candidate | None],
-        request: TimedRequest,
-        briefly: bool = False,
-    ) -> Timed:
-        """None stands for the original: under the name DEFAULT, at the runtime's own precision."""
-        if briefly:
-            request = request._replace(reply_length=min(request.reply_length, _FEW_STEPS))
-        cache = self.cache.within([each and each.cache.key for each in candidates.values()])
-        at_default = self.model.load(self.client, trusted=True, default_precision=True)
+    def timed_briefly(
+        self, originals: Sequence[str], candidates: Mapping[str, Candidate], request: TimedRequest
+    ) -> Timings:
+        """Time these forms of the float model and the candidates on a short reply."""
+        request = request._replace(reply_length=min(request.reply_length, _FEW_STEPS))
+        names, timer = [*originals, *candidates], self.timer(candidates, request)
+        keys = [candidate.cache.key for candidate in candidates.values()]
+        cache = self.cache.within(names, keys, request, self.stopwatch.iterations)
+        most_seconds = self._job.budget.share(_BRIEF_TIMING_SHARE)
+        return self.stopwatch.remembered(
+            cache, lambda: self.stopwatch.time(timer, names, SECONDS_EACH, most_seconds)
+        )
 
-        def models() -> list[WorkerGenerator]:
-            originals = {FLOAT: self.reference, DEFAULT: at_default}
-            return [each.load() if each else originals[name] for name, each in candidates.items()]
+    def timer(self, candidates: Mapping[str, Candidate], request: TimedRequest) -> Timer:
+        """Return a Timer for these candidates and the float model."""
 
-        try:
-            return self.runner.timed(list(candidates), models, cache, request)
-        finally:
-            at_default.unload()
+        def timed(names: Sequence[str], method: TimingMethod) -> Timings:
+            at_default = self.model.load(self.client, trusted=True, default_precision=True)
+            originals, extra = {FLOAT: self.reference, DEFAULT: at_default}, [at_default]
+            models = {name: originals.get(name) or candidates[name].load() for name in names}
+            if method.on_cpu_clock and self.model.options.threads != 1:
+                for model in models.values():
+                    model.unload()
+                models = {name: model.on_one_thread() for name, model in models.items()}
+                extra += models.values()
+            try:
+                return time_generators(models, request, method)
+            finally:
+                for model in extra:
+                    model.unload()
 
-    @property
-    def rivals(self) -> list[str]:
-        """The ways to run the original, all of which a finalist must beat."""
-        precision = self.model.runtime.default_precision(self.model.options.device)
-        return [FLOAT] + [DEFAULT] * (precision != "float32")
+        return timed

@@ -1,7 +1,6 @@
 """From an Outline to its Structure, its statistics and its Planner."""
 
 import math
-import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +8,7 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from narrowgauge.calibration import cache_keys
+from narrowgauge.calibration.budget import Budget
 from narrowgauge.calibration.observing import Collector
 from narrowgauge.calibration.runner import TrialRunner
 from narrowgauge.calibration.split import Split
@@ -43,7 +43,7 @@ class Restructurer:
     progress: Progress
     error: OutputError | None
     """How the search measures outputs, if there is one."""
-    deadline: float
+    budget: Budget
     moves: list["StructuralMove"] = field(default_factory=list)
     obstacles: dict[str, str] = field(default_factory=dict)
     """What stopped a move, by its name."""
@@ -63,7 +63,7 @@ class Restructurer:
 
     def check_time(self) -> None:
         """For work that is no trial, but takes as long."""
-        if time.monotonic() > self.deadline:
+        if self.budget.left_to_search < 0:
             raise OutOfTimeError
 
     def planner(self, config: Config) -> Planner:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from narrowgauge import runtimes
 from narrowgauge.errors import ModelError
-from narrowgauge.execution.remote import health, wire
+from narrowgauge.execution.remote import wire
 from narrowgauge.execution.remote.supervisor import ALIVE, HEADER, REPLY, REQUEST, read_exactly
 from narrowgauge.execution.worker import DONE, Worker, outcome
 from narrowgauge.measure.timing import Timings
@@ -49,10 +49,8 @@ class _Agent:
 
     def _answer(self, payload: bytes) -> list[memoryview]:
         method, arguments = wire.unpacked(payload, self.resolve)
-        before = health.Reading.now() if method in ("time", "together", "call") else None
         answer = getattr(self._worker, method)(*arguments)
-        is_timing = isinstance(answer[0] if type(answer) is tuple and answer else answer, Timings)
-        return _packed((answer, health.disturbances(before) if before and is_timing else []))
+        return _packed((answer, answer.disturbances if isinstance(answer, Timings) else []))
 
     def send(self, kind: int, pieces: Sequence[memoryview]) -> None:
         self._link.sendall(HEADER.pack(kind, 0, 0, sum(map(len, pieces))))

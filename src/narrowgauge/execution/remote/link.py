@@ -21,10 +21,11 @@ OLDEST_PYTHON = 3, 9
 SENT = """
     __init__ errors files graph/* tuning/hints platforms/cpu data/samples data/shapes data/decoding
     data/passages measure/timing measure/inference measure/outputs measure/generation
-    measure/divergence runtimes/* runtimes/litert/* runtimes/openvino/*
+    measure/divergence measure/padded_batch
+    runtimes/* runtimes/litert/* runtimes/openvino/*
     runtimes/onnxruntime/__init__ runtimes/onnxruntime/adapter runtimes/onnxruntime/providers
     execution/worker execution/generators execution/plain_data execution/timed_work
-    execution/remote/agent execution/remote/health execution/remote/importer execution/remote/store
+    execution/remote/agent measure/disturbance execution/remote/importer execution/remote/store
     execution/remote/supervisor execution/remote/wire benchmarking/cold_start
     benchmarking/generative
 """

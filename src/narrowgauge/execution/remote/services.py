@@ -11,6 +11,7 @@ from narrowgauge import errors, formats
 from narrowgauge.execution.remote.wire import name_of
 from narrowgauge.graph import Graph, Port, Quantization
 from narrowgauge.graph.cut import Cut
+from narrowgauge.measure.disturbance import Disturbance
 from narrowgauge.measure.divergence import Divergence, Sketch
 from narrowgauge.measure.generation import Phases
 from narrowgauge.measure.timing import Timing, WarmUp
@@ -22,7 +23,7 @@ RECORDS: Mapping[str, Callable[..., Any]] = {
     name_of(each): each
     for each in (
         *(Cpu, Cut, Device, Divergence, Kernel, Phases, Port, Quantization, Settings, Sketch),
-        *(Timing, WarmUp, RefusalError, errors.DataError, errors.InternalError),
+        *(Disturbance, Timing, WarmUp, RefusalError, errors.DataError, errors.InternalError),
         *(errors.ModelError, errors.OptionError),
     )
 }

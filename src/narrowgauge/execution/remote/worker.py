@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from narrowgauge.data.passages import ReadRecording, Recording
-from narrowgauge.errors import InternalError, ModelError, NarrowgaugeError
+from narrowgauge.errors import InternalError, ModelError, NarrowgaugeError, RuntimeLostError
 from narrowgauge.execution import plain_data
 from narrowgauge.execution.client import SessionNumber, WorkerSession
-from narrowgauge.execution.process import RuntimeLostError, crashed, hung
+from narrowgauge.execution.process import crashed, hung
 from narrowgauge.execution.remote import store, wire
 from narrowgauge.execution.remote.address import Address
 from narrowgauge.execution.remote.link import DroppedError, Link, LinkError, UnreachableError

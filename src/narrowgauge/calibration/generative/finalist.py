@@ -1,0 +1,102 @@
+"""A generative model's finalist, loaded from the files that would be delivered."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from narrowgauge.calibration.contract import Coverage, Job, ScoredSetting
+from narrowgauge.calibration.generative.trials import SECONDS_EACH, Candidate, FolderTrials
+from narrowgauge.calibration.stopwatch import CANDIDATE, DEFAULT, Speed
+from narrowgauge.comparison.generation_checks import GenerationChecks, run_checks
+from narrowgauge.data.passages import Passage
+from narrowgauge.execution.generators import WorkerGenerator
+from narrowgauge.measure import divergence
+from narrowgauge.measure.checks import Check
+from narrowgauge.measure.generation import TimedRequest
+from narrowgauge.measure.language import LanguageGate
+from narrowgauge.measure.scores import Scores
+from narrowgauge.platforms.encodings import BY_NAME
+from narrowgauge.report.generation import Reply
+
+TIMING_SHARE = 0.12
+"""The most of a time budget that a finalist's timing may take."""
+
+
+@dataclass(frozen=True)
+class Examination:
+    """What every finalist of a generative model is put through."""
+
+    job: Job
+    trials: FolderTrials
+    gate: LanguageGate
+    request: TimedRequest
+    searched: Sequence[Passage]
+    """The checks are made from these, so that the search may learn of their outcome."""
+    holdout: Sequence[Passage]
+    effort_on_checks: float
+
+
+@dataclass
+class FolderFinalist:
+    """It keeps what generation showed of it, for the result."""
+
+    examination: Examination
+    candidate: Candidate
+    generation_checks: GenerationChecks | None = None
+    replies: Sequence[Reply] = field(default_factory=list)
+
+    def speed(self) -> Speed:
+        job, trials, request = (
+            self.examination.job,
+            self.examination.trials,
+            self.examination.request,
+        )
+        timer = trials.timer({CANDIDATE: self.candidate}, request)
+        cache = self.candidate.cache.within("final", request, job.request.timing_iterations)
+        with job.progress.step("Timing the finalist beside the float model"):
+            most_seconds = job.budget.share(TIMING_SHARE)
+            return trials.stopwatch.final_speed(cache, timer, SECONDS_EACH, most_seconds)
+
+    def checks(self) -> Sequence[Check]:
+        examination, trials = self.examination, self.examination.trials
+        routes = range(len(trials.model.source.layout.routes))
+        self.generation_checks = run_checks(
+            trials.runner,
+            [partial(self._beside_float, route) for route in routes],
+            self.candidate.cache,
+            examination.searched,
+            examination.job.request.batch_size,
+            examination.effort_on_checks,
+        )
+        return self.generation_checks.as_checks(examination.gate.limits(None))
+
+    def settings(self) -> list[ScoredSetting]:
+        if DEFAULT in self.examination.trials.stopwatch.rivals:  # as on a CPU without that type
+            return [ScoredSetting(), ScoredSetting(in_f32=True)]
+        return [ScoredSetting()]
+
+    def score(self, setting: ScoredSetting, is_enough: Callable[[int], bool]) -> Scores:
+        runner, holdout = self.examination.trials.runner, self.examination.holdout
+        pair, cache = (
+            partial(self._beside_float, 0, setting.in_f32),
+            self.candidate.cache.within(setting),
+        )
+        title = "Checking on held-out samples" + (", in f32" if setting.in_f32 else "")
+        divergences = runner.each(title, divergence.paired, pair, cache, holdout, stop=is_enough)
+        if self.examination.job.shows_samples and not self.replies:
+            self.replies = runner.replies(pair, cache, holdout, divergences)
+        return self.examination.gate.scores(holdout, divergences)
+
+    def coverage(self, setting: ScoredSetting, scores: Scores) -> Coverage:
+        assert self.generation_checks is not None
+        encodings = (BY_NAME[layer.encoding] for layer in self.candidate.plan.layers.values())
+        return Coverage(
+            self.generation_checks.holds_for(
+                self.examination.holdout[: scores.count],
+                self.examination.trials.model.is_speech,
+                any_batch=all(encoding.activations != "tensor" for encoding in encodings),
+            )
+        )
+
+    def _beside_float(self, route: int, in_f32: bool = False) -> list[WorkerGenerator]:
+        return [self.examination.trials.reference, self.candidate.load(route, in_f32=in_f32)]

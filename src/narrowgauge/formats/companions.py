@@ -1,0 +1,88 @@
+"""The files that go with a model into its output folder. Only those listed here ever do.
+
+An output folder is often published, and the original may hold samples, logs or links to anything.
+"""
+
+import logging
+import os
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from narrowgauge.errors import ModelError
+from narrowgauge.terminal import some
+
+_SETTINGS = (
+    *("config.json", "generation_config.json", "genai_config.json", "quantize_config.json"),
+    *("ort_config.json", "openvino_config.json", "preprocessor_config.json"),
+    *("processor_config.json", "video_preprocessor_config.json", "feature_extractor_config.json"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    "[0-9]_*/config.json",
+)
+_TOKENIZERS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "vocab-src.json", "vocab-tgt.json", "target_vocab.json"),
+    *("entity_vocab.json", "merges.txt", "bpe.codes", "normalizer.json", "tekken.json"),
+    *("tokenizer.model", "tokenizer.model.v[0-9]", "spiece.model", "spm*.model"),
+    *("sentencepiece*.model", "source.spm", "target.spm", "*.tiktoken"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("openvino_tokenizer.xml", "openvino_tokenizer.bin"),
+    *("openvino_detokenizer.xml", "openvino_detokenizer.bin"),
+)
+_CODE = (
+    *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "processing_*.py"),
+    *("image_processing_*.py", "feature_extraction_*.py"),
+)
+"""The names under which transformers saves the classes that a config refers to."""
+_PAPERS = tuple(
+    f"{name}{suffix}"
+    for name in ("readme", "license", "licence", "notice", "copying", "use_policy")
+    for suffix in ("", ".md", ".txt")
+)
+
+
+def is_companion(name: str) -> bool:
+    """Say whether a file of this name, within a model's folder, is one that goes with it."""
+    patterns = (*_SETTINGS, *_TOKENIZERS, *_CODE, *_PAPERS)
+    return any(
+        fnmatchcase(name.lower(), pattern) and name.count("/") == pattern.count("/")
+        for pattern in patterns
+    )
+
+
+def companion_files(
+    root: Path, names: Iterable[str], model: Path, samples: Iterable[object] = ()
+) -> dict[str, Path]:
+    """Choose what to copy from the files of these names in `root`, which holds `model`.
+
+    `samples` are the paths of the user's data, which stay out whatever they are called.
+    """
+    private = {
+        Path(path).expanduser().resolve() for path in samples if isinstance(path, str | os.PathLike)
+    }
+    files = {name: root / name for name in names if is_companion(name)}
+    files = {name: file for name, file in files.items() if file.resolve() not in private}
+    strays = [name for name, file in files.items() if not _belongs(file, name, root, model)]
+    if "config.json" in strays:
+        raise ModelError(
+            f"{root / 'config.json'} is a link to a file outside the model's folder, and such "
+            "files are not copied to the output. Put the file itself in the link's place."
+        )
+    if strays:
+        logging.getLogger(__name__).warning(
+            "Links that lead out of the model's folder are not copied to the output: %s.",
+            some(strays),
+        )
+    return {name: file for name, file in files.items() if name not in strays}
+
+
+def _belongs(file: Path, name: str, root: Path, model: Path) -> bool:
+    """Say whether a file is the model's own, even if it is reached through a link."""
+    real = file.resolve()
+    if real.is_relative_to(root.resolve()):
+        return real.name == file.name or is_companion(real.relative_to(root.resolve()).as_posix())
+    # In the Hugging Face cache every file is a link into one folder of blobs.
+    is_beside_weights = model.is_symlink() and real.parent == model.resolve().parent
+    # A fine-tune may link to its base model's tokenizer. The other names are too common to trust.
+    is_shared = real.name == file.name and name != "config.json" and name.lower() not in _PAPERS
+    return is_beside_weights or is_shared
