@@ -5,9 +5,11 @@ import pytest
 from hypothesis import settings
 
 import narrowgauge  # noqa: F401  (switches telemetry off before any runtime is imported)
+from narrowgauge.measure import timing
 from tests.support import needs
 from tests.support.command_line import CommandLine
 from tests.support.device import SSHD, serving
+from tests.support.kinds import subject_of
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -19,6 +21,8 @@ def _no_run_folder_between_tests(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NARROWGAUGE_RUN_DIR", "none")
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        # The other test workers keep the machine busy. Tests of that say so themselves.
+        patch.setattr(timing, "disturbances_since", lambda before: ())
         yield
 
 
@@ -35,6 +39,17 @@ def run_dir(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("runs")
     monkeypatch.setenv("NARROWGAUGE_RUN_DIR", str(folder))
     return folder
+
+
+@pytest.fixture(params=["file", "folder"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def subject(kind, tmp_path):
+    """A model of each kind, with its data."""
+    return subject_of(kind, tmp_path)
 
 
 @pytest.fixture

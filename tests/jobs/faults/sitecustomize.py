@@ -31,6 +31,7 @@ def install(what, when, which):
     start, run, clock = OnnxSession.__init__, OnnxSession.run, [0.0]
     if what == "clock":
         timing.perf_counter = lambda: clock[0]
+        timing.disturbances_since = lambda before: ()
 
     def is_at_fault(model):
         content = model.read_bytes()
