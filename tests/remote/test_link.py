@@ -18,7 +18,7 @@ from tests.support.device import bare_python, free_port, script
     [
         (" SSH://Pi-4.local/ ", "-- Pi-4.local", "python3"),
         ("ssh://me@corp@10.0.0.2:2222", "-l me@corp -p 2222 -- 10.0.0.2", "python3"),
-        ("ssh://[fe80::1%eth0]:22/~/my venv/python", "-p 22 -- fe80::1%eth0", "./my venv/python"),
+        ("ssh://[fe80::1%eth0]:22/~/my venv/python", "-p 22 -- fe80::1%eth0", "~/my venv/python"),
     ],
 )
 def test_an_address_is_read_as_it_is_typed(text, arguments, python):

@@ -19,6 +19,7 @@ CACHE = Path(__file__).parents[2] / ".cache"
 ARM_PYTHON = CACHE / "arm64/bin/python3"
 OLD_PYTHON = CACHE / "old-python/bin/python3"
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
+BANNER = "Authorized users only"
 RUNTIMES = ("numpy", "onnxruntime", "openvino", "ai_edge_litert", "flatbuffers")
 
 
@@ -35,7 +36,8 @@ def bare_python(folder, packages=RUNTIMES, before="", first=None):
     if first:
         (site / "sitecustomize.py").symlink_to(first)
     python = f"{shlex.quote(str(Path(sys.executable).resolve()))} {'-s' if first else '-S'}"
-    return script(folder / "python3", f'{before}\nPYTHONPATH={site} exec {python} "$@"')
+    command = f'PYTHONPATH={shlex.quote(str(site))} exec {python} "$@"'
+    return script(folder / "python3", f"{before}\n{command}")
 
 
 def script(file, text):
@@ -78,10 +80,14 @@ class Device:
             KbdInteractiveAuthentication no
             StrictModes no
             PidFile none
+            Banner {folder}/banner
+            ForceCommand . {folder}/start-up; eval "exec $SSH_ORIGINAL_COMMAND"
             SetEnv HOME={home} TMPDIR={home}/tmp PATH={folder}/bin:/usr/bin:/bin DEVICE={folder}
         """)
+        (folder / "banner").write_text(f"{BANNER}\n")
         (folder / "known_hosts").write_text(f"board {(folder / 'host_key.pub').read_text()}")
         (folder / "ssh").write_text(f"""
+            Include {folder}/settings
             Host board
                 Port {self.link.port}
             Host stranger
@@ -102,6 +108,20 @@ class Device:
         shutil.rmtree(self.folder / "home", ignore_errors=True)
         self.scratch.mkdir(parents=True)
         self.link.mend()
+        self.set_ssh_config("")
+        self.set_start_up_file("")
+
+    def set_ssh_config(self, text):
+        """Put these lines at the top of the user's SSH config, where they win over the others."""
+        (self.folder / "settings").write_text(f"{text}\n")
+
+    def set_start_up_file(self, text):
+        """Have the device's shell run these lines before each command, as it would a .bashrc."""
+        (self.folder / "start-up").write_text(f"{text}\n")
+
+    def logins(self):
+        """Count the logins that the server has accepted so far."""
+        return (self.folder / "log").read_text().count("Accepted publickey")
 
     def processes(self):
         """Those that were started through it, wherever their parents went."""

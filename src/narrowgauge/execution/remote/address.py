@@ -1,6 +1,8 @@
-"""What `--on` names."""
+"""Reads the address that `--on` names, and works out how `ssh` must be called to reach it."""
 
 import re
+import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from narrowgauge.errors import OptionError
@@ -12,13 +14,40 @@ _FORM = re.compile(
     r"(?::(?P<port>[0-9]{1,5}))?(?P<python>/[^\x00-\x1f]*)?"
 )
 
+_NO_TERMINAL_OR_FORWARDING = ("-T", "-x", "-a")
+# The user's config decides how to log in. These override its settings for what happens afterwards.
+_OVERRIDES = {
+    # A port that is already in use would end the login, and the link needs none.
+    "ClearAllForwardings": "yes",
+    # Each of these would replace our command, or take its input away.
+    "RemoteCommand": "none",
+    "SessionType": "default",
+    "StdinNull": "no",
+    "ForkAfterAuthentication": "no",
+    # A LocalCommand shares ssh's input and output, which carry the frames.
+    "PermitLocalCommand": "no",
+    # QUIET would hide why a login failed. Higher levels bury it under the banner and debug lines.
+    "LogLevel": "ERROR",
+}
+_UNKNOWN_OPTION = re.compile(r"command-line.*Bad configuration option: (\w+)")
+
+
+@dataclass(frozen=True)
+class SshSetup:
+    """Holds what this machine's `ssh` needs for one address, given its version and its config."""
+
+    options: tuple[str, ...]
+    has_control_master: bool
+    """Whether a shared connection is already open, through which ssh would go."""
+
 
 @dataclass(frozen=True)
 class Address:
     text: str
     ssh_arguments: tuple[str, ...]
-    """Those that name the destination."""
+    """The arguments of `ssh` that name the destination."""
     python: str
+    """A program name or a path on the device, where `~/` stands for the home folder."""
 
     @staticmethod
     def parse(given: object) -> "Address":
@@ -36,9 +65,45 @@ class Address:
         user = ("-l", found["user"]) if found["user"] else ()
         port = ("-p", found["port"]) if found["port"] else ()
         path = (found["python"] or "").rstrip("/")
-        # A command starts in the home folder.
-        python = f".{path[2:]}" if path.startswith("/~/") else path or "python3"
+        python = path[1:] if path.startswith("/~/") else path or "python3"
         return Address(text, (*user, *port, "--", found["host"] or found["ipv6"]), python)
 
     def __str__(self) -> str:
         return self.text
+
+    def ssh_command(self, *options: str) -> str:
+        """Spell an `ssh` command for this address as a user would type it, for messages."""
+        return " ".join(["ssh", *options, *(word for word in self.ssh_arguments if word != "--")])
+
+    def ssh_setup(self, seconds: float) -> SshSetup:
+        """Ask `ssh` about its settings for this address, without connecting.
+
+        Raises OSError if ssh does not start, and TimeoutExpired if it takes over `seconds`.
+        """
+        overrides = {name.lower(): f"-o{name}={value}" for name, value in _OVERRIDES.items()}
+        # An older client refuses the options that it lacks, so its config cannot set them either.
+        # IgnoreUnknown is no way round that, since it would replace the user's own list.
+        while True:
+            answer = self._ask_ssh([*overrides.values(), "-G"], seconds)
+            unknown = _UNKNOWN_OPTION.search(answer.stderr)
+            if not unknown or not overrides.pop(unknown[1].lower(), None):
+                break
+        settings = dict(line.partition(" ")[::2] for line in answer.stdout.splitlines())
+        options = [*_NO_TERMINAL_OR_FORWARDING, *overrides.values()]
+        if "controlpath" not in settings:
+            return SshSetup(tuple(options), has_control_master=False)
+        if settings.get("controlpersist") == "no":
+            # Our own process would be the master, and ending it would end the user's other
+            # sessions. It still goes through a master that is already there.
+            options.append("-oControlMaster=no")
+        check = self._ask_ssh([*options, "-O", "check"], seconds)
+        return SshSetup(tuple(options), has_control_master=check.returncode == 0)
+
+    def _ask_ssh(self, options: Sequence[str], seconds: float) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            ["ssh", *options, *self.ssh_arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=seconds,
+        )

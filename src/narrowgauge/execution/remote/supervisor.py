@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 import traceback
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
@@ -27,6 +28,8 @@ from pathlib import Path
 HEADER = struct.Struct("!BBdQ")
 """A frame's kind, its worker, the seconds that this may be silent, and the bytes to follow."""
 PULSE, REQUEST, REPLY, ALIVE, ENDED, HELLO = range(6)
+CHECKSUM = struct.Struct("!I")
+"""The payload's CRC-32 ends each frame to the client, since other programs share that output."""
 
 SECONDS_BETWEEN_PULSES = 2
 SILENCE = 20
@@ -156,7 +159,12 @@ class _Supervisor:
             self._send(PULSE, 0, b"")
 
     def _send(self, kind: int, number: int, payload: bytes) -> None:
-        for data in (memoryview(HEADER.pack(kind, number, 0, len(payload))), memoryview(payload)):
+        header = HEADER.pack(kind, number, 0, len(payload))
+        pieces = [header, payload, CHECKSUM.pack(zlib.crc32(payload))]
+        if len(payload) <= PIECE // 8:  # in one write, another program cannot print in between
+            pieces = [b"".join(pieces)]
+        for piece in pieces:
+            data = memoryview(piece)
             while data:
                 data = data[os.write(1, data[: PIECE // 8]) :]
                 if len(payload) > PIECE // 8:  # pulses wait while a long answer is being taken
