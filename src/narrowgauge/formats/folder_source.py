@@ -1,7 +1,7 @@
 """A generative model's files as one model: its layers, and the folder that a Plan makes of it."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,8 +9,9 @@ from pathlib import Path
 from narrowgauge.errors import OptionError
 from narrowgauge.formats.beside import release_all
 from narrowgauge.formats.folder import Layout, copy_companions
-from narrowgauge.formats.generative import Matrix, Part
+from narrowgauge.formats.generative import LEAST_WIDTH, Matrix, Part, StoredMatrix
 from narrowgauge.measure.generation import DECODER, ENCODER, OFFSET, TAP
+from narrowgauge.platforms.encodings import INT4_BLOCKS, INT4_TIED
 from narrowgauge.quantize.bodies import told_apart
 from narrowgauge.quantize.folder_plan import Encoded, FolderPlan, encode
 from narrowgauge.quantize.plan import sha256_of
@@ -32,6 +33,10 @@ class Site:
         return self.matrices[0].is_embedding
 
     @property
+    def reads_encoder_states(self) -> bool:
+        return self.matrices[0].reads_encoder_states
+
+    @property
     def width(self) -> int:
         return int(self.matrices[0].weights.shape[1])
 
@@ -39,6 +44,14 @@ class Site:
     def size(self) -> int:
         """In weights."""
         return sum(each.weights.size for each in self.matrices)
+
+
+@dataclass(frozen=True)
+class WeightCounts:
+    """Says how many weights are stored in each way, by the names of `StoredMatrix.storage`."""
+
+    matmuls: Counter[str]
+    embeddings: Counter[str]
 
 
 class FolderSource:
@@ -78,12 +91,50 @@ class FolderSource:
             for matrix in self.parts[file].matrices:
                 if matrix.key not in keys:
                     keys.add(matrix.key)
-                    own = f"{role}/{matrix.name.lstrip('/')}" if role == ENCODER else matrix.name
                     source = matrix.key if matrix.is_embedding else matrix.source
-                    named = replace(matrix, name=told_apart(own, names))
+                    named = replace(matrix, name=told_apart(_layer_name(role, matrix.name), names))
                     readers[role, source, matrix.is_embedding].append(named)
         release_all()
         return [Site(role, tuple(members)) for (role, *_), members in readers.items()]
+
+    @cached_property
+    def stored_matrices(self) -> list[StoredMatrix]:
+        """List each constant matrix once, with the obstacle to encoding it, if there is one.
+
+        The matrices of `sites` have the same names here. Convolutions are not listed.
+        """
+        site_names = {matrix.key: matrix.name for site in self.sites for matrix in site.matrices}
+        taken_names, described = set(site_names.values()), []
+        first_step = self._stored_for_first_step()
+        for matrix in (*first_step.values(), *self._float_copies_for_later_steps(first_step)):
+            obstacle = _obstacle(matrix, matrix.key in site_names, matrix.key in first_step)
+            name = site_names.get(matrix.key) or told_apart(matrix.name, taken_names)
+            described.append(replace(matrix, name=name, obstacle=obstacle))
+        release_all()
+        return described
+
+    def _stored_for_first_step(self) -> dict[str, StoredMatrix]:
+        by_key: dict[str, StoredMatrix] = {}
+        for role, file in self._first_step():
+            for matrix in self.parts[file].stored_matrices(first_step_only=True):
+                # One use outside a subgraph is enough to calibrate it.
+                if matrix.key not in by_key or by_key[matrix.key].is_in_subgraph:
+                    by_key[matrix.key] = replace(matrix, name=_layer_name(role, matrix.name))
+        return by_key
+
+    def _float_copies_for_later_steps(self, first_step: Collection[str]) -> list[StoredMatrix]:
+        """Find the float weights that only a later step holds.
+
+        Quantized ones are left out. They are the first step's weights, but may be joined into
+        other groups, and so cannot be recognized by their content.
+        """
+        by_key = {
+            matrix.key: matrix
+            for part in self.parts.values()
+            for matrix in part.stored_matrices(first_step_only=False)
+            if matrix.is_float and matrix.key not in first_step
+        }
+        return list(by_key.values())
 
     def write(
         self, plan: FolderPlan, folder: Path, only: Sequence[str] = (), is_trial: bool = False
@@ -135,6 +186,44 @@ class FolderSource:
     def _first_step(self) -> Iterator[tuple[str, str]]:
         route = self.layout.routes[-1]
         return ((role, route[role]) for role in (ENCODER, DECODER) if role in route)
+
+
+def count_stored_weights(folder: Path, layout: Layout) -> WeightCounts:
+    """Read a folder's model files, and count the weights that are stored in each encoding or type.
+
+    All of `layout.parts` must be there. Weights that several files hold count once.
+    """
+    matrices = FolderSource(folder, layout).stored_matrices
+    multiplied = {matrix.digest for matrix in matrices if not matrix.is_embedding}
+    counts = WeightCounts(matmuls=Counter(), embeddings=Counter())
+    for matrix in matrices:
+        if not matrix.is_embedding:
+            counts.matmuls[matrix.storage] += matrix.size
+        elif matrix.storage == INT4_BLOCKS.name and matrix.digest in multiplied:
+            counts.embeddings[INT4_TIED.name] += matrix.size
+        else:
+            counts.embeddings[matrix.storage] += matrix.size
+    return counts
+
+
+def _layer_name(role: str, name: str) -> str:
+    return f"{role}/{name.lstrip('/')}" if role == ENCODER else name
+
+
+def _obstacle(matrix: StoredMatrix, is_in_site: bool, is_in_first_step: bool) -> str | None:
+    """Say why a matrix cannot be encoded, in words that follow "It stays as it is, since"."""
+    if not matrix.is_float:
+        return "it is already quantized"
+    if not is_in_first_step:
+        return "only the steps after the first use it"
+    if len(matrix.shape) > 2:
+        return "it is a stack of matrices"
+    if min(matrix.shape) < LEAST_WIDTH:
+        return "it is too narrow"
+    # An embedding needs no statistics, which cannot be taken inside a subgraph.
+    if matrix.is_in_subgraph and not (is_in_site and matrix.is_embedding):
+        return "it is inside a branch or a loop"
+    return None if is_in_site else f"there is no integer form of this use of {matrix.storage}"
 
 
 def tap_port(site: int) -> str:

@@ -1,6 +1,7 @@
 """A generative model's folder as Optimum exports it, and what each of its files offers."""
 
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,9 +15,13 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.quantize.folder_plan import Encoded, FolderPlan
 
 Node = TypeVar("Node", bound=Hashable)
+Value = TypeVar("Value", bound=Hashable)
 
 LEAST_WIDTH = 16
 """A narrower matrix is a bias table or a router, not a part of the work."""
+ENCODER_STATES, TOKEN_PORTS = "encoder_hidden_states", ("input_ids", "decoder_input_ids")
+FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
+_NARROW_TYPES = ("float8", "float4", "nf4", "int8", "uint8", "int4", "uint4", "int2", "uint2")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +36,8 @@ class Matrix:
     source: Hashable
     """What it reads, within its file."""
     is_embedding: bool
+    reads_encoder_states: bool = False
+    """In a decoder, it runs once on the encoder's output, and not on each token."""
 
     @property
     def outputs(self) -> int:
@@ -38,10 +45,69 @@ class Matrix:
         return int(self.weights.shape[self.is_embedding])
 
 
-def matrix_key(stored: Array, is_embedding: bool) -> str:
-    """Exports name the same weights differently in each file, so they go by their content."""
+@dataclass(frozen=True)
+class StoredMatrix:
+    """Describes constant weights as a file holds them, whether or not they could be encoded."""
+
+    name: str
+    digest: str
+    shape: tuple[int, ...]
+    """Packed weights are counted one by one. A stack of matrices has further dimensions."""
+    storage: str
+    """An encoding's name, such as `int4-blocks`, or else an element type, such as `float16`."""
+    is_embedding: bool
+    is_in_subgraph: bool
+    obstacle: str | None = None
+    """Why calibration cannot encode it. Only `FolderSource.stored_matrices` fills this in."""
+
+    @property
+    def key(self) -> str:
+        return matrix_key(self.digest, self.is_embedding)
+
+    @property
+    def size(self) -> int:
+        """The number of weights."""
+        return math.prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.storage in FLOAT_TYPES
+
+
+def is_weight_matrix(element_type: str, shape: Sequence[int]) -> bool:
+    """Tell weights from the other constants that operators read: vectors, masks and indices."""
+    is_weight_type = element_type in FLOAT_TYPES or element_type.startswith(_NARROW_TYPES)
+    return is_weight_type and sum(size > 1 for size in shape) >= 2
+
+
+def weights_digest(stored: Array) -> str:
+    """Identify weights by their content, since exports name them differently in each file."""
     digest = hashlib.sha256(np.ascontiguousarray(stored).view(np.uint8).data).hexdigest()
-    return f"{digest}{stored.shape}{is_embedding}"
+    return f"{digest}{stored.shape}"
+
+
+def matrix_key(digest: str, is_embedding: bool) -> str:
+    """Identify a use of weights. An embedding and the output layer tied to it are two uses."""
+    return f"{digest}{is_embedding}"
+
+
+def computed_from_encoder_alone(
+    ports: Mapping[str, Value], operators: Iterable[tuple[Sequence[Value], Sequence[Value]]]
+) -> set[Value]:
+    """Find a decoder's values that depend on the encoder's states and on none of its own tokens.
+
+    `operators` gives the inputs and outputs of each, in running order. Leave out those that read
+    only a shape, through which everything would depend on the tokens.
+    """
+    if ENCODER_STATES not in ports:
+        return set()
+    from_encoder = {ports[ENCODER_STATES]}
+    from_tokens = {ports[name] for name in TOKEN_PORTS if name in ports}
+    for inputs, outputs in operators:
+        for dependents in (from_encoder, from_tokens):
+            if not dependents.isdisjoint(inputs):
+                dependents.update(outputs)
+    return from_encoder - from_tokens
 
 
 Encoder: TypeAlias = Callable[[Matrix], Encoded | None]
@@ -85,7 +151,13 @@ class Part(Protocol):
 
     @property
     def matrices(self) -> Sequence[Matrix]:
-        """In running order."""
+        """The matrices that the first step runs and that can be encoded, in running order."""
+
+    def stored_matrices(self, first_step_only: bool) -> Sequence[StoredMatrix]:
+        """List every constant matrix that is multiplied by or looked up, once for each use.
+
+        `first_step_only` leaves out the branch of a merged decoder that reads the KV cache.
+        """
 
     @property
     def rewrites(self) -> Sequence[tuple[str, ...]]:

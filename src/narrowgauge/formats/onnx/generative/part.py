@@ -1,6 +1,7 @@
 """One ONNX file of a generative model."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -10,11 +11,16 @@ from narrowgauge.formats.generative import (
     LEAST_WIDTH,
     Encoder,
     Matrix,
+    StoredMatrix,
+    computed_from_encoder_alone,
     matrix_key,
+    weights_digest,
 )
-from narrowgauge.formats.onnx.constants import constant_of
+from narrowgauge.formats.onnx.constants import captures_of, constant_of
+from narrowgauge.formats.onnx.generative import inventory
 from narrowgauge.formats.onnx.generative.attention import AttentionFuser
 from narrowgauge.formats.onnx.generative.fusions import Fuser
+from narrowgauge.formats.onnx.generative.operands import compute_type, weights_of
 from narrowgauge.formats.onnx.generative.writer import Writer
 from narrowgauge.formats.onnx.quantizing import opset
 from narrowgauge.formats.onnx.quantizing.editor import (
@@ -23,9 +29,8 @@ from narrowgauge.formats.onnx.quantizing.editor import (
     drop_unused,
     is_standard,
     name_of,
-    operand,
 )
-from narrowgauge.formats.onnx.read import load_model
+from narrowgauge.formats.onnx.read import inline_functions, load_model
 from narrowgauge.formats.onnx.save import save_model
 from narrowgauge.formats.onnx.weights import external_files, map_external_weights
 from narrowgauge.quantize.folder_plan import FUSE_ATTENTION, FUSE_NORMS, FolderPlan
@@ -42,16 +47,29 @@ class OnnxPart:
         map_external_weights(model)
         _read_copies_directly(model)
         self.port_names = set(map(name_of, (*model.graph.inputs, *model.graph.outputs)))
-        self._keys: dict[tuple[int, bool], tuple[str, ir.TensorProtocol]] = {}
+        self._digests: dict[int, tuple[str, ir.TensorProtocol]] = {}
         self._rewritten: dict[tuple[str, ...], ir.Model] = {}
 
     @cached_property
     def matrices(self) -> list[Matrix]:
-        return [matrix for _, matrix in self._found(self._first_step(self._model.clone()))]
+        model = self._first_step(self._model.clone())
+        from_encoder = _computed_from_encoder_alone(model)
+        return [
+            replace(matrix, reads_encoder_states=node.inputs[0] in from_encoder)
+            for node, matrix in self._encodable(model)
+        ]
+
+    def stored_matrices(self, first_step_only: bool) -> list[StoredMatrix]:
+        model = self._model.clone()
+        if model.functions:
+            inline_functions(model)
+        if first_step_only:
+            model = self._first_step(model)
+        return list(inventory.stored_matrices(model, self._digest))
 
     def write(self, path: Path, plan: FolderPlan, encoder: Encoder, is_trial: bool) -> None:
         model = self._copy(plan.rewrites)
-        Writer(model, plan.standard_operators).write(list(self._found(model)), encoder)
+        Writer(model, plan.standard_operators).write(list(self._encodable(model)), encoder)
         drop_unused(model)
         model.graph.sort()
         beside = (f"{path.name}_data", f"{path.name}.data")
@@ -68,7 +86,7 @@ class OnnxPart:
         model = self._first_step(self._copy(tuple(rewrites)))
         editor, graph, left = Editor(model), model.graph, dict(taps)
         ports: dict[str, ir.Value] = {}
-        for node, matrix in list(self._found(model)):
+        for node, matrix in list(self._encodable(model)):
             if node.graph is graph and (name := left.pop(matrix.key, None)):
                 read = node.inputs[matrix.is_embedding]
                 dtype = ir.DataType.INT64 if matrix.is_embedding else ir.DataType.FLOAT
@@ -78,7 +96,10 @@ class OnnxPart:
                 if name not in ports:
                     ports[name] = ir.val(name, ir.DataType.FLOAT, [None, matrix.outputs])
                     graph.inputs.append(ports[name])
-                add = editor.add(node, "Add", [node.outputs[0], ports[name]], f"{name}/sum")
+                offset = ports[name]
+                if (dtype := compute_type(node)) != ir.DataType.FLOAT:
+                    offset = editor.value(node, "Cast", [offset], f"{name}/cast", to=dtype)
+                add = editor.add(node, "Add", [node.outputs[0], offset], f"{name}/sum")
                 editor.hand_over(node.outputs[0], add.outputs[0], spare=[add])
         drop_unused(model)
         graph.sort()
@@ -119,30 +140,37 @@ class OnnxPart:
                 model.graph.remove(node, safe=True)
         return model
 
-    def _found(self, model: ir.Model) -> Iterator[tuple[ir.Node, Matrix]]:
+    def _encodable(self, model: ir.Model) -> Iterator[tuple[ir.Node, Matrix]]:
+        """Yield each operator whose weights the Writer can encode, with those weights."""
         for node in model.graph.all_nodes():
-            is_embedding = is_standard(node, "Gather") and attribute(node, "axis", 0) == 0
-            usual = {"alpha": 1, "beta": 1, "transA": 0}
-            is_plain = all(attribute(node, key, value) == value for key, value in usual.items())
-            if not (is_embedding or (is_standard(node, "MatMul", "Gemm") and is_plain)):
+            weights = weights_of(node)
+            if weights is None or min(weights.tensor.shape.numpy()) < LEAST_WIDTH:
                 continue
-            if operand(node, 2) is not None and constant_of(operand(node, 2)) is None:
-                continue
-            tensor, turns = _stored(operand(node, 0 if is_embedding else 1))
-            if tensor is None or tensor.dtype != ir.DataType.FLOAT or len(tensor.shape) != 2:
-                continue
-            if min(tensor.shape.numpy()) >= LEAST_WIDTH:
-                by_output = (is_embedding or bool(attribute(node, "transB", 0))) != turns
-                weights, key = tensor.numpy(), self._key(tensor, is_embedding)
-                rows, name = weights if by_output else weights.T, node.name or node.op_type
-                source = node.graph, node.inputs[is_embedding]
-                yield node, Matrix(name, key, rows, source, is_embedding)
+            is_embedding = is_standard(node, "Gather")
+            by_output = (
+                is_embedding or bool(attribute(node, "transB", 0))
+            ) != weights.is_transposed
+            rows = weights.tensor.numpy() if by_output else weights.tensor.numpy().T
+            key = matrix_key(self._digest(weights.tensor), is_embedding)
+            source = node.graph, node.inputs[is_embedding]
+            yield node, Matrix(node.name or node.op_type, key, rows, source, is_embedding)
 
-    def _key(self, tensor: ir.TensorProtocol, is_embedding: bool) -> str:
-        """Copies of the model share their tensors, so each is read once."""
-        if (id(tensor), is_embedding) not in self._keys:
-            self._keys[id(tensor), is_embedding] = matrix_key(tensor.numpy(), is_embedding), tensor
-        return self._keys[id(tensor), is_embedding][0]
+    def _digest(self, tensor: ir.TensorProtocol) -> str:
+        """Hash each tensor once, although all copies of the model share it."""
+        if id(tensor) not in self._digests:
+            # The tensor is kept, so that no other can get its id.
+            self._digests[id(tensor)] = weights_digest(tensor.numpy()), tensor
+        return self._digests[id(tensor)][0]
+
+
+def _computed_from_encoder_alone(model: ir.Model) -> set[ir.Value | None]:
+    ports: dict[str, ir.Value | None] = {name_of(port): port for port in model.graph.inputs}
+    operators = (
+        ([*node.inputs, *captures_of(node)], node.outputs)
+        for node in model.graph
+        if not is_standard(node, "Shape", "Size")
+    )
+    return computed_from_encoder_alone(ports, operators)
 
 
 def _read_copies_directly(model: ir.Model) -> None:
@@ -151,11 +179,3 @@ def _read_copies_directly(model: ir.Model) -> None:
         if is_standard(node, "Identity") and constant_of(node.inputs[0]) is not None:
             for reader, slot in list(node.outputs[0].uses()):
                 reader.replace_input_with(slot, node.inputs[0])
-
-
-def _stored(value: ir.Value | None) -> tuple[ir.TensorProtocol | None, bool]:
-    """The constant behind an operand, and whether it is transposed on its way, as tied ones are."""
-    node = value.producer() if value else None
-    if node is None or not is_standard(node, "Transpose"):
-        return constant_of(value), False
-    return constant_of(node.inputs[0]), list(attribute(node, "perm", [1, 0])) == [1, 0]

@@ -1,4 +1,8 @@
-"""Writing encoded matrices as ONNX Runtime's integer kernels."""
+"""Writing encoded matrices as ONNX Runtime's integer kernels.
+
+The kernels work in float32. In a float16 model each gets a Cast before and after it, so that all
+other operators and the ports keep their types.
+"""
 
 import hashlib
 from collections.abc import Hashable, Sequence
@@ -8,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowgauge.formats.generative import Encoder, Matrix, encoded_alike, joined
+from narrowgauge.formats.onnx.generative.operands import compute_type
 from narrowgauge.formats.onnx.quantizing.editor import (
     Editor,
     array_of,
@@ -52,12 +57,23 @@ class Writer:
             )
             outputs = list(split.outputs)
         for old, new in zip(results, outputs, strict=True):
-            self._editor.hand_over(old, new)
+            self._editor.hand_over(old, self._in_own_type(node, new))
+
+    def _in_own_type(self, node: ir.Node, result: ir.Value) -> ir.Value:
+        """Cast a float32 result to the type that the replaced operator gave."""
+        dtype = compute_type(node)
+        return result if dtype == ir.DataType.FLOAT else self._apply(node, "Cast", result, to=dtype)
 
     def _smoothed(self, nodes: list[ir.Node], smoothing: Array | None) -> ir.Value:
-        """A norm that only these read takes the factors into its own weights."""
+        """Give the operators' input in float32, divided by the smoothing factors.
+
+        A float32 norm that only they read takes the factors into its own weights. One in float16
+        does not, since its weights or its output could overflow.
+        """
         source = nodes[0].inputs[0]
         assert source is not None
+        if compute_type(nodes[0]) != ir.DataType.FLOAT:
+            source = self._apply(nodes[0], "Cast", source, to=ir.DataType.FLOAT)
         if smoothing is None:
             return source
         norm, readers = source.producer(), (use.node for use in source.uses())
@@ -125,7 +141,7 @@ class Writer:
         rows = self._apply(node, "Reshape", self._apply(node, "Mul", whole, scales), shape)
         if encoded.smoothing is not None:
             rows = self._apply(node, "Div", rows, encoded.smoothing)
-        self._editor.hand_over(node.outputs[0], rows)
+        self._editor.hand_over(node.outputs[0], self._in_own_type(node, rows))
 
     def _runtime_operator(
         self, node: ir.Node, kind: str, inputs: Sequence[ir.Value | Array | None], **options: Any
@@ -153,14 +169,14 @@ class Writer:
 
 
 def _with_bias(node: ir.Node, outputs: int) -> tuple[ir.Value, Array]:
-    """Where a layer's result is, with its bias added, and that bias."""
+    """Where a layer's result is, with its bias added, and that bias in float32."""
     result, none = node.outputs[0], np.zeros(outputs, np.float32)
     if is_standard(node, "Gemm") and (given := array_of(operand(node, 2))) is not None:
         return result, none + given.reshape(-1)
     add = sole_reader(result)
     for each in add.inputs if add and is_standard(add, "Add") else ():
         if add and (bias := array_of(each)) is not None and bias.shape == none.shape:
-            return add.outputs[0], bias
+            return add.outputs[0], bias.astype(np.float32)
     return result, none
 
 
