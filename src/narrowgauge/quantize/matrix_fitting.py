@@ -27,6 +27,9 @@ _STRENGTHS = (0.25, 0.5, 0.75)
 _MIGRATIONS = ((0.35, 0.35), (0.5, 0.5), (0.65, 0.35), (0.8, 0.2), (0.65, 0.65), (0.8, 0.5))
 """The powers of an input's size, and of its weights', whose ratio is the smoothing."""
 _WORTH_SMOOTHING = 0.95
+FEWEST_ROWS_TO_FIT = 32
+"""A fit to fewer rows follows chance. On other text it left SmolLM2's feed-forward layers with up
+to 2.8 times the error of rounding to nearest, and from 32 rows on with about as much or less."""
 
 
 class InputMoments:
@@ -35,12 +38,20 @@ class InputMoments:
     def __init__(self, width: int) -> None:
         self._sums = np.zeros((width, width), np.float32, order="F")
         self._kept: list[Array] = []
+        self.rows_read = 0
         self.rows = 0
+        """The number of rows in the statistics, which leave out those that are all zero."""
         self.peaks: Array = np.zeros(width, np.float32)
 
     def add(self, activations: Array) -> None:
-        """Of one sample."""
+        """Add one sample's activations. An expert that gets none of its tokens has none."""
         rows = activations.reshape(-1, len(self.peaks))
+        self.rows_read += len(rows)
+        # Some exports give an expert every token, with zeros for those that went elsewhere.
+        if not (is_used := rows.any(axis=1)).all():
+            rows = rows[is_used]
+        if not len(rows):
+            return
         emphasis = _emphasis(rows)
         evened = rows * emphasis
         self._sums = blas.ssyrk(1.0, evened.T, 1.0, self._sums, overwrite_c=True)
@@ -89,11 +100,18 @@ def output_error(inputs: Array, weights: Array, encoded: Encoded) -> Array:
 
 
 class MatrixFitter:
-    """For the matrices that read one input, which share its smoothing."""
+    """Fits the matrices that read one input, and so share its smoothing and its Hessian.
+
+    An input with too few rows, such as a rare expert's, is taken to be white noise of the same
+    power. Then nothing is smoothed, and GPTQ rounds each weight to nearest.
+    """
 
     def __init__(self, matrices: Sequence[Array], moments: InputMoments) -> None:
         self._matrices, self._peaks, self._examples = matrices, moments.peaks, moments.examples
-        self._rounding = MatrixRounding(moments.products, moments.rows)
+        self._has_enough_rows, hessian = moments.rows >= FEWEST_ROWS_TO_FIT, moments.products
+        if not self._has_enough_rows:
+            hessian = np.eye(len(hessian), dtype=np.float32) * np.diag(hessian).mean()
+        self._rounding = MatrixRounding(hessian, moments.rows)
         every = max(1, sum(map(len, matrices)) // _TRIED_OUTPUTS)
         self._tried = np.concatenate([plans.smoothed(each[::every], None) for each in matrices])
 
@@ -106,7 +124,7 @@ class MatrixFitter:
             # Its kernel rounds the input in blocks too, which adds about as much again.
             return [plan] * len(self._matrices), 2 * self._error(encoding, block, None)
         best, least = None, _WORTH_SMOOTHING * self._error(encoding, block, None)
-        for smoothing in self._smoothings(encoding):
+        for smoothing in self._smoothings(encoding) if self._has_enough_rows else ():
             if (error := self._error(encoding, block, smoothing)) < least:
                 best, least = smoothing, error
         return [self._plan(each, encoding, block, best) for each in self._matrices], least

@@ -45,7 +45,9 @@ class Choices:
     noise: dict[Encoding, float]
     """In its own outputs, on any one scale."""
     rows: float = 0
-    """That it reads, for each token that the decoder does."""
+    """The rows that it reads for each of the decoder's tokens. For an expert, that is under 1."""
+    is_unreached: bool = False
+    """No input was seen, as for an unused expert or inside a subgraph. It stays in float."""
     tied_to: int | None = None
     """For an embedding: the site of the output layer that has the same weights."""
 
@@ -98,18 +100,26 @@ class Fitting:
             self.choices[at] = self._embedding(self._sites[at], is_for_size)
 
     def errors(self, passages: Sequence[Passage], stop: Stop) -> list[dict[Encoding, float]]:
-        """The KL divergence for each token, were a site alone to take an encoding."""
+        """Estimate the KL divergence for each token, were a site alone to take an encoding.
+
+        A site that the probes do not reach, for lack of time or as a rare expert, gets the median.
+        """
         trials = [(at, each) for at, own in enumerate(self.choices) for each in _to_probe(own)]
         passages, measured = _probe_passages(passages), dict[tuple[int, Encoding], list[float]]()
+        reached = set[tuple[int, Encoding]]()
         title = "Measuring each layer's sensitivity"
         with self._progress.step(title, len(trials) * len(passages)) as advance:
             for passage in passages:
                 for trial, kl in self._probed(passage, trials, stop):
+                    if kl is None:  # then the site's error costs this passage nothing
+                        kl = 0.0
+                    else:
+                        reached.add(trial)
                     measured.setdefault(trial, []).append(kl if math.isfinite(kl) else 1e3)
                     advance()
         self.release()
         tokens = np.cumsum([len(each.reply or ()) for each in passages])
-        kls = {trial: sum(each) / tokens[len(each) - 1] for trial, each in measured.items()}
+        kls = {trial: sum(measured[trial]) / tokens[len(measured[trial]) - 1] for trial in reached}
         typical = float(np.median(list(kls.values()) or [1.0]))
         found = []
         for at, own in enumerate(self.choices):
@@ -158,19 +168,29 @@ class Fitting:
         return moments, tokens
 
     def _fitted(self, at: int, moments: InputMoments, tokens: int) -> dict[str, Any]:
-        """As the run folder keeps it. A site inside a branch or a loop has no tap, so no choice."""
+        """Fit a site in each encoding, and give the result as the run folder keeps it.
+
+        A site without statistics gets no choice: an expert that no sample reached, or a site
+        inside a subgraph, which has no tap.
+        """
         site, fits = self._sites[at], {}
         fitter = MatrixFitter([e.weights for e in site.matrices], moments) if moments.rows else None
         for encoding in self._encodings:
             if fitter and encoding.block_for(site.width):
                 plans, noise = fitter.fit(encoding)
                 fits[encoding.name] = [_stored(each) for each in plans], noise
-        return {"fits": fits, "rows": moments.rows / tokens, "samples": self.observed}
+        return {
+            "fits": fits,
+            "rows": moments.rows_read / tokens,
+            "is_unreached": not moments.rows,
+            "samples": self.observed,
+        }
 
     def _read(self, entry: Mapping[str, Any]) -> Choices:
         fits = {e: entry["fits"][e.name] for e in self._encodings if e.name in entry["fits"]}
         plans = {each: list(map(_restored, stored)) for each, (stored, _) in fits.items()}
-        return Choices(plans, {each: noise for each, (_, noise) in fits.items()}, entry["rows"])
+        noises = {encoding: noise for encoding, (_, noise) in fits.items()}
+        return Choices(plans, noises, entry["rows"], entry["is_unreached"])
 
     def _embedding(self, site: Site, is_for_size: bool) -> Choices:
         """Looking up a row takes no time, so only size is worth the error of 4 bits."""
@@ -189,19 +209,28 @@ class Fitting:
 
     def _probed(
         self, passage: Passage, trials: Sequence[tuple[int, Encoding]], stop: Stop
-    ) -> Iterator[tuple[tuple[int, Encoding], float]]:
+    ) -> Iterator[tuple[tuple[int, Encoding], float | None]]:
+        """Yield each trial's KL divergence, or None where the passage does not reach its site."""
         taps: dict[str, Array] = {}
         for start in range(0, len(trials), _PROBED_AT_ONCE):
             some = trials[start : start + _PROBED_AT_ONCE]
             cache = self._cache.within(passage, some)
-            if (found := cache.get("scores")) is None:
+            if (kls := cache.get("scores")) is None:
                 if stop(start):
                     return
                 taps = taps or generate(divergence.taps, [self._probe], passage)
-                offsets = [self._offsets(at, each, taps[tap_port(at)]) for at, each in some]
-                found = generate(divergence.with_offsets, [self._probe], passage, offsets)
-                cache.put("scores", found)
-            yield from zip(some, found, strict=True)
+                offsets = {
+                    (at, encoding): self._offsets(at, encoding, read)
+                    for at, encoding in some
+                    if (read := taps.get(tap_port(at))) is not None and _has_input(read)
+                }
+                scores = generate(
+                    divergence.with_offsets, [self._probe], passage, [*offsets.values()]
+                )
+                by_trial = dict(zip(offsets, scores, strict=True))
+                kls = [by_trial.get(trial) for trial in some]
+                cache.put("scores", kls)
+            yield from zip(some, kls, strict=True)
 
     def _offsets(self, at: int, encoding: Encoding, read: Array) -> dict[str, Array]:
         site, found = self._sites[at], {}
@@ -215,6 +244,11 @@ class Fitting:
             found[offset_port(at, member)] = error.astype(np.float32, copy=False)
         release_all()
         return found
+
+
+def _has_input(read: Array) -> bool:
+    """Tell whether a site got any token. An embedding reads integers, of which 0 is a token too."""
+    return bool(read.any() if read.dtype.kind == "f" else read.size)
 
 
 def _to_probe(choices: Choices) -> list[Encoding]:

@@ -55,10 +55,11 @@ class Sites:
         for row, site, own in zip(work, self.sites, self.choices, strict=True):
             if site.role == ENCODER:
                 row[0] = own.rows
-            elif own.rows == 1:
-                row[1:] = max(len(request.prompt), _FEWEST_ROWS), 1
-            else:  # it reads the encoder's states, once
+            elif site.reads_encoder_states:  # only once, with the prompt
                 row[1] = own.rows * request.reply_length
+            else:
+                row[1] = _rows_paid_for(own.rows, len(request.prompt))
+                row[2] = _rows_paid_for(own.rows, 1) / _FEWEST_ROWS
             row *= site.size
         return np.asarray(work / np.maximum(work.sum(axis=0), 1))
 
@@ -101,6 +102,12 @@ class Sites:
                 pair, together = [at, own.tied_to], apart.copy()
                 together[pair] = np.where(others, math.inf, error[pair])
                 yield together
+
+
+def _rows_paid_for(rows_per_token: float, tokens: int) -> float:
+    """Estimate a product's time for so many tokens, in rows. An idle expert takes none."""
+    chance_of_running = 1 - (1 - min(rows_per_token, 1)) ** tokens
+    return max(rows_per_token * tokens, _FEWEST_ROWS * chance_of_running)
 
 
 def _bytes(site: Site, encoding: Encoding) -> float:
