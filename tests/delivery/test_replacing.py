@@ -23,11 +23,11 @@ def refused(call, tmp_path, match):
 
 def test_its_own_output_is_replaced_even_where_no_receipt_was_kept(subject, tmp_path, monkeypatch):
     subject.calibrate(search=False)
-    first = subject.written_model.read_bytes()
+    first = subject.written_model.stat().st_ino
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another home"))
     result = subject.calibrate(search=False, seed=1)
     assert (result.output, result.plan) == (subject.output, subject.plan)
-    assert subject.written_model.read_bytes() != first
+    assert subject.written_model.stat().st_ino != first
     assert not list(tmp_path.glob(".narrowgauge*"))
 
 

@@ -43,9 +43,11 @@ def test_the_search_finds_a_model_that_holds_on_longer_inputs(summing):
     assert "On x of up to 64×64 its output error is" in compared.summary
 
 
-RECURRENT = """g (float[1,64,4] x, float[1,64,4] state) => (float[1,8,4] y, float[1,64,4] stateN) {
+RECURRENT = """g (float[1,64,4] x, float[1,64,4] state)
+    => (float[1,8,4] y, float[1,64,4] stateN) {
     [input] a = Conv(x, w)  [memory] b = Conv(state, u)  s = Add(a, b)  stateN = Relu(s)
-    [wide] h = Conv(x, m)  r = Relu(h)  [narrow] g = Conv(r, n)  j = Add(g, stateN)  y = Conv(j, v) }"""
+    [wide] h = Conv(x, m)  r = Relu(h)  [narrow] g = Conv(r, n)  j = Add(g, stateN)
+    y = Conv(j, v) }"""
 STEPS = {"x": normal(120, 64, 4), "state": np.zeros((120, 64, 4), "f")}
 
 
@@ -80,14 +82,12 @@ def test_no_search_writes_nothing_if_it_ruins_the_state(recurrent):
 
 
 def test_a_blank_state_that_cannot_be_carried_stops_the_run(tmp_path):
-    text = """g (float[1,64] x, float[n,64] past) => (float[1,64] y, float[m,64] present) {
-        y = MatMul(x, w)  present = Concat<axis=0>(past, y)  z = Reshape(past, one) }"""
-    text = text.replace("z = Reshape(past, one)", "").replace(
-        "y = MatMul(x, w)", "k = Reshape(past, one)  j = Add(x, k)  y = MatMul(j, w)"
-    )
+    text = """g (float[1,64] x, float[n,64] cache) => (float[1,64] y, float[m,64] new_cache) {
+        k = Reshape(cache, one)  j = Add(x, k)  y = MatMul(j, w)
+        new_cache = Concat<axis=0>(cache, y) }"""
     model = write(tmp_path, text, {"w": kernel(64, 64), "one": np.array([1, 64])})
-    with pytest.raises(OptionError, match=r"state \(past\) is zero.*--stream"):
-        calibrated(model, {"x": normal(40, 64), "past": np.zeros((40, 64), "f")})
+    with pytest.raises(OptionError, match=r"state \(cache\) is zero.*--stream"):
+        calibrated(model, {"x": normal(40, 64), "cache": np.zeros((40, 64), "f")})
 
 
 def test_a_lost_class_turns_a_model_down(tmp_path):
@@ -100,7 +100,8 @@ def test_a_lost_class_turns_a_model_down(tmp_path):
     w, v = normal(64, 256, seed=2) / 100, normal(256, 10, seed=3) / 100
     w[10], w[range(10), range(10)], v[range(10), range(10)] = 0, 10, 1
     w[10, 9] = 0.01
-    text = "g (float[1,64] x) => (float[1,10] logits) { h = MatMul(x, w)  r = Relu(h)  logits = MatMul(r, v) }"
+    text = """g (float[1,64] x) => (float[1,10] logits) {
+        h = MatMul(x, w)  r = Relu(h)  logits = MatMul(r, v) }"""
     model = write(tmp_path, text, {"w": w, "v": v})
     result = calibrated(model, {"x": x, "labels": labels}, objective="size", threshold=5)
     if result.output:

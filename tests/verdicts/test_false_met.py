@@ -32,7 +32,7 @@ SLACK = 2 * np.sqrt(0.05 * 0.95 / RUNS)
 class Accuracy(TopK):
     """Top-1, whose records are simply 0 and 100."""
 
-    _values = MeanMetric._values
+    _values, headroom = MeanMetric._values, MeanMetric.headroom
 
     def hits(self, record):
         return None

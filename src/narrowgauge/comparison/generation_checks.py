@@ -23,6 +23,7 @@ from narrowgauge.report.generation import Generation, Reply
 USUAL_BATCH, _LARGEST_BATCH = 8, 32
 
 _STEPPED_TOKENS, _STEPS, _LONG_TEXTS, _BATCHES = 192, 32, 2, 2
+_FEWEST_STEPS = 2
 _CHANCE_ON_OTHER_TOKENS = 2.0
 """A few hundred tokens measure a divergence to well within this factor."""
 _CHANCE_ON_THE_SAME_TOKENS = 1.5
@@ -93,14 +94,15 @@ def run_checks(
 
     An `effort` below 1 runs them on fewer tokens.
     """
+    steps = max(_FEWEST_STEPS, round(effort * _STEPS))
     stepped = _enough_to_step(passages, effort * _STEPPED_TOKENS)
     long_texts = _long_texts(runner, passages)[: math.ceil(effort * _LONG_TEXTS)]
-    size = min(max(batch_size or USUAL_BATCH, 2), _LARGEST_BATCH, max(len(passages), 2))
+    size = min(max(batch_size or USUAL_BATCH, 2), _LARGEST_BATCH, len(passages) + 1)
     with runner.progress.step("Generating through the cache, and in a padded batch"):
         controls = list(dict.fromkeys([*stepped, *passages[:_LONG_TEXTS]]))
         usual = runner.once(divergence.paired, pairs[0], cache, controls)
         far = [
-            runner.once(divergence.through_cache, pairs[0], cache, text, _STEPS)
+            runner.once(divergence.through_cache, pairs[0], cache, text, steps)
             for text in long_texts
         ]
         rows = cycle(passages)
@@ -108,7 +110,7 @@ def run_checks(
         batch_kl, unbatched_kl = _padded_kls(runner, pairs[0], cache, batches)
         by_route = [
             [
-                runner.once(divergence.through_cache, pair, cache.within(route), passage, _STEPS)
+                runner.once(divergence.through_cache, pair, cache.within(route), passage, steps)
                 for passage in stepped
             ]
             for route, pair in enumerate(pairs)

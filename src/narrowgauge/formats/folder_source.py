@@ -15,7 +15,7 @@ from narrowgauge.formats.generative import LEAST_WIDTH, Matrix, Part, StoredMatr
 from narrowgauge.measure.generation import DECODER, ENCODER, OFFSET, TAP
 from narrowgauge.platforms.encodings import INT4_BLOCKS, INT4_TIED
 from narrowgauge.quantize.bodies import told_apart
-from narrowgauge.quantize.folder_plan import Encoded, FolderPlan, encode
+from narrowgauge.quantize.folder_plan import FUSE_ATTENTION, FUSE_NORMS, Encoded, FolderPlan, encode
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +74,10 @@ class FolderSource:
 
     @property
     def rewrites(self) -> Sequence[tuple[str, ...]]:
-        return next(iter(self.parts.values())).rewrites
+        """Return the sets of fusions that are worth trying, the boldest first."""
+        known = (FUSE_NORMS, FUSE_ATTENTION)
+        matching = tuple(n for n in known if any(n in part.fusions for part in self.parts.values()))
+        return [matching[:count] for count in range(len(matching), 0, -1)]
 
     @cached_property
     def sites(self) -> list[Site]:

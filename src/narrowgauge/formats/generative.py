@@ -160,8 +160,8 @@ class Part(Protocol):
         """
 
     @property
-    def rewrites(self) -> Sequence[tuple[str, ...]]:
-        """The sets that are worth trying, the boldest first."""
+    def fusions(self) -> Collection[str]:
+        """Return the names of the fusions that find something to fuse in it."""
 
     def write(self, path: Path, plan: FolderPlan, encoder: Encoder, is_trial: bool) -> None:
         """A trial may keep its weights in a further file, which takes far less memory."""

@@ -217,7 +217,7 @@ def time_requests(
 
     runners = {row[0]: partial(run, *row) for row in zip(names, generators, requests, strict=True)}
     timings = time_interleaved(runners, method._replace(exhaust=True))
-    for name, (_first_run, *later_runs) in phases.items():
-        medians = tuple(map(median, zip(*later_runs, strict=True)))
+    for name, runs in phases.items():
+        medians = tuple(map(median, zip(*(runs[1:] or runs), strict=True)))  # the first is cold
         timings[name] = replace(timings[name], phases=medians)
     return timings

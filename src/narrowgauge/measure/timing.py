@@ -169,12 +169,18 @@ def time_interleaved(
     seconds = min(method.seconds, method.most_seconds)
     share = seconds / len(runners)
     most_warm_up = method.most_seconds / len(runners) / 4
-    warm = {name: _warm_up(runner, share / 4, most_warm_up) for name, runner in runners.items()}
+    warm = {
+        name: _warm_up(runner, share / 4, most_warm_up, method.clock)
+        for name, runner in runners.items()
+    }
     turn = min(share / _PLANNED_ROUNDS, _LONGEST_TURN)
     rounds: dict[str, list[tuple[float, ...]]] = {name: [] for name in runners}
     order = list(runners)
     shuffle = random.Random(0).shuffle
     sizes = _counted(method.iterations) if method.iterations else _timed(seconds, method.exhaust)
+    if perf_counter() + sum(warm_up.seconds_each for warm_up in warm.values()) > deadline:
+        # There is no time for a round, so the warm-up must do.
+        sizes, rounds = iter(()), {n: [(1000 * w.seconds_each,)] for n, w in warm.items()}
     with _collector_paused():
         for size in sizes:
             round_started = perf_counter()
@@ -216,15 +222,15 @@ def _timed(seconds: float, exhaust: bool) -> Iterator[int | None]:
         done += 1
 
 
-def _warm_up(runner: Runner, seconds: float, most_seconds: float) -> WarmUp:
+def _warm_up(runner: Runner, seconds: float, most_seconds: float, clock: Clock) -> WarmUp:
     """Run until one batch takes as long as the one before it, or only once if time is short."""
     deadline = perf_counter() + seconds
-    previous = time_once(runner)
+    (previous,) = _time(runner, 1, clock)
     runs = 1
     if 2 * previous / 1000 > most_seconds:
         return WarmUp(runs, False, previous / 1000)
     while True:
-        batch = _time(runner, max(1, min(int(10 / previous), _MOST_RUNS_IN_A_TURN)))
+        batch = _time(runner, max(1, min(int(10 / previous), _MOST_RUNS_IN_A_TURN)), clock)
         runs += len(batch)
         current = median(batch)
         steady = abs(current - previous) <= _STEADY * current

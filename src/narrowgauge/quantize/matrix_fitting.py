@@ -115,8 +115,11 @@ class MatrixFitter:
         every = max(1, sum(map(len, matrices)) // _TRIED_OUTPUTS)
         self._tried = np.concatenate([plans.smoothed(each[::every], None) for each in matrices])
 
-    def fit(self, encoding: Encoding) -> tuple[list[MatrixPlan], float]:
-        """A Plan for each matrix, and the mean squared error that is expected in their outputs."""
+    def fit(self, encoding: Encoding, quickly: bool = False) -> tuple[list[MatrixPlan], float]:
+        """Return a Plan for each matrix, and the mean squared error expected in their outputs.
+
+        `quickly` leaves out GPTQ and the search for clipping, which take most of the time.
+        """
         block = encoding.block_for(len(self._peaks))
         assert block is not None
         if not encoding.is_fitted:
@@ -127,7 +130,9 @@ class MatrixFitter:
         for smoothing in self._smoothings(encoding) if self._has_enough_rows else ():
             if (error := self._error(encoding, block, smoothing)) < least:
                 best, least = smoothing, error
-        return [self._plan(each, encoding, block, best) for each in self._matrices], least
+        return [
+            self._plan(matrix, encoding, block, best, quickly) for matrix in self._matrices
+        ], least
 
     @cached_property
     def _weight_power(self) -> Array:
@@ -155,7 +160,7 @@ class MatrixFitter:
         return error
 
     def _plan(
-        self, matrix: Array, encoding: Encoding, block: int, smoothing: Array | None
+        self, matrix: Array, encoding: Encoding, block: int, smoothing: Array | None, quickly: bool
     ) -> MatrixPlan:
         scales = np.empty((len(matrix), matrix.shape[1] // block), np.float32)
         offsets, unit = np.empty(matrix.shape, np.int8), 1 if smoothing is None else smoothing
@@ -163,15 +168,17 @@ class MatrixFitter:
             weights = plans.smoothed(matrix[rows], None)
             even = plans.smoothed(weights, smoothing)
             scales[rows] = _unclipped(even, block, encoding)
-            if encoding.blocks:
+            if encoding.blocks and not quickly:
                 costs = self._rounding.costs / unit**2
                 for part in plans.slabs(even, 2**16):
                     _clip(even[part], scales[rows][part], costs, encoding)
-            steps = np.repeat(scales[rows], block, axis=1) / unit
-            whole = self._rounding.rounded(weights, steps, plans.limits_of(encoding))
+            whole = nearest = plans.nearest(even, scales[rows], encoding)
+            if not quickly:
+                steps = np.repeat(scales[rows], block, axis=1) / unit
+                whole = self._rounding.rounded(weights, steps, plans.limits_of(encoding))
             if encoding.activations:
-                whole = within_pair_limit(whole[:, None])[:, 0]
-            offsets[rows] = whole - plans.nearest(even, scales[rows], encoding)
+                whole = within_pair_limit(whole.copy()[:, None])[:, 0]
+            offsets[rows] = whole - nearest
         return MatrixPlan(
             encoding=encoding.name,
             block=block,

@@ -103,7 +103,7 @@ class FolderCalibrator:
             [own[at] for at in self._split.calibration[:_CALIBRATION]], 0.05
         )
         self._searched = self._answered([others[at] for at in self._split.search[:_SEARCH]], 0.1)
-        self._holdout = self._answered(held_out, 0.3)
+        self._holdout = self._answered(held_out, 0.25)
         scored = [*self._searched, *self._holdout] or self._calibration
         self.gate = self._runner.gate_for(scored, request.threshold)
         self.limits = self.gate.limits(None)
@@ -123,7 +123,10 @@ class FolderCalibrator:
         wanted = self._encodings if job.request.search else self._encodings[:1]
         cache = trials.cache.within(self._calibration, job.request.time_budget)
         with closing(Fitting(trials, wanted, self._excluded, cache)) as fitting:
-            fitting.fit(self._calibration, job.request.objective == "size", self._by(0.3))
+            is_for_size = job.request.objective == "size"
+            fitting.fit(
+                self._calibration, is_for_size, self._by(0.25), lambda: self._leaves_less_than(0.3)
+            )
             self._calibration = self._calibration[: fitting.observed or None]
             self._sites = Sites(self._model.source.sites, fitting.choices)
             if job.request.search:

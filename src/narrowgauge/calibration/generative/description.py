@@ -13,6 +13,7 @@ from narrowgauge import __version__
 from narrowgauge.calibration import messages
 from narrowgauge.calibration.contract import Checked, Decision, Description, Job
 from narrowgauge.calibration.generative.finalist import FolderFinalist
+from narrowgauge.calibration.generative.fitting import Choices
 from narrowgauge.calibration.generative.offers import ENCODINGS, Sites
 from narrowgauge.calibration.generative.searcher import FolderSearcher
 from narrowgauge.calibration.generative.trials import FolderTrials
@@ -20,16 +21,16 @@ from narrowgauge.calibration.split import Split
 from narrowgauge.calibration.stopwatch import CANDIDATE, FLOAT
 from narrowgauge.comparison.generation_checks import generation_of
 from narrowgauge.files import bytes_in_folder
-from narrowgauge.formats.folder_source import Site
+from narrowgauge.formats.folder_source import Site, count_stored_weights
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.generation import TimedRequest
 from narrowgauge.measure.metric import Metric
 from narrowgauge.platforms import encodings
 from narrowgauge.platforms.choice import HOST, name_of
 from narrowgauge.quantize.exclusions import REASON
-from narrowgauge.quantize.folder_plan import FUSE_ATTENTION
 from narrowgauge.report import quantities as q
 from narrowgauge.report.calibration import (
+    KEPT,
     Attempt,
     FrontierPoint,
     LayerOutcome,
@@ -50,30 +51,26 @@ _LATE_FIRST_TOKEN = (
 )
 
 
-def moves_in_words(
-    sites: Sequence[Site], picks: Sequence[int], rewrites: Collection[str]
-) -> dict[str, str]:
-    """Describe a mixture by the share of the weights in each encoding, and by its fusions."""
-    weights, embeddings = Counter[str](), list[str]()
+def recipe_in_words(sites: Sequence[Site], picks: Sequence[int], rewrites: Collection[str]) -> str:
+    """Describe a mixture that has not been written, in one line."""
+    matmuls, embeddings = Counter[str](), Counter[str]()
     for site, pick in zip(sites, picks, strict=True):
-        if site.is_embedding:
-            embeddings.append(ENCODINGS[pick].name)
-        else:
-            weights[ENCODINGS[pick].name] += site.size
-    shares = (f"{q.share(n / weights.total())} {name}" for name, n in weights.most_common())
+        (embeddings if site.is_embedding else matmuls)[ENCODINGS[pick].name] += site.size
+    return "; ".join(_moves_in_words(matmuls, embeddings, rewrites).values())
+
+
+def _moves_in_words(
+    matmuls: Counter[str], embeddings: Counter[str], rewrites: Collection[str]
+) -> dict[str, str]:
+    """Describe a model by the share of its weights in each encoding, and by its fusions."""
+    shares = (f"{q.share(n / matmuls.total())} {name}" for name, n in matmuls.most_common())
     moves = {"precision": ", ".join(shares)}
     if embeddings:
-        moves["embeddings"] = f"embeddings {' and '.join(dict.fromkeys(embeddings))}"
+        moves["embeddings"] = f"embeddings {' and '.join(embeddings)}"
     if rewrites:
-        moves["fusion"] = (
-            "fused attention and norms" if FUSE_ATTENTION in rewrites else "fused norms"
-        )
+        fused = sorted(rewrite.removeprefix("fuse-") for rewrite in rewrites)
+        moves["fusion"] = f"fused {' and '.join(fused)}"
     return moves
-
-
-def recipe_in_words(sites: Sequence[Site], picks: Sequence[int], rewrites: Collection[str]) -> str:
-    """Describe a mixture in one line."""
-    return "; ".join(moves_in_words(sites, picks, rewrites).values())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,13 +102,20 @@ class FolderDescriber:
         """Describe the chosen mixture, whose written files are in this folder."""
         chosen, size = decision.chosen, bytes_in_folder(files)
         assert chosen is not None
-        moves = moves_in_words(self.sites.sites, picks, self.trials.rewrites)
+        stored = count_stored_weights(files, self.trials.model.source.layout)
+        moves = _moves_in_words(stored.matmuls, stored.embeddings, self.trials.rewrites)
         fields = self._common_fields(decision) | {
             "size": size,
             "recipe": "; ".join(moves.values()),
             "moves": moves,
             "layers": list(self._layers(picks)),
             "needs_vnni": False,
+            "unreached": [
+                matrix.name
+                for site, choices in zip(self.sites.sites, self.sites.choices, strict=True)
+                for matrix in site.matrices
+                if choices.is_unreached
+            ],
             "runtime_operators": self._runtime_operators(picks),
         }
         speedup = generation = None
@@ -168,23 +172,41 @@ class FolderDescriber:
         return np.asarray(work / max(work.sum(), 1e-30))
 
     def _layers(self, picks: Sequence[int]) -> Iterator[LayerOutcome]:
+        obstacles = {matrix.name: matrix for matrix in self.trials.model.source.stored_matrices}
         rows = zip(self.sites.sites, self.sites.choices, picks, self._work_shares, strict=True)
         for site, choices, pick, share in rows:
-            reason = (
-                "too sensitive, or no quicker in integers"
-                if choices.plans
-                else "no encoding fits it"
-            )
             for matrix in site.matrices:
+                stored = obstacles.pop(matrix.name, None)
+                reason = (stored and stored.obstacle) or self._why_in_float(site, choices)
                 yield LayerOutcome(
                     name=matrix.name,
                     type="Gather" if site.is_embedding else "MatMul",
                     precision=ENCODINGS[pick].name,
                     executed=None,
-                    reason=None if pick else REASON if site in self.excluded else reason,
+                    reason=None if pick else reason,
                     work_share=share * matrix.weights.size / site.size,
                     has_weights=True,
                 )
+        for left in obstacles.values():
+            yield LayerOutcome(
+                name=left.name,
+                type="Gather" if left.is_embedding else "MatMul",
+                precision="float" if "float" in left.storage else KEPT,
+                executed=None,
+                reason=left.obstacle,
+                work_share=0.0,
+                has_weights=True,
+                work_is_whole=left.is_embedding,
+            )
+
+    def _why_in_float(self, site: Site, choices: Choices) -> str:
+        if site in self.excluded:
+            return REASON
+        if choices.is_unreached:
+            return "no calibration sample reached it"
+        return (
+            "too sensitive, or no quicker in integers" if choices.plans else "no encoding fits it"
+        )
 
     def _attempts(
         self, chosen: Mixture | None, speedup: float | None, size: int | None

@@ -20,6 +20,7 @@ from narrowgauge.data.passages import Passage
 from narrowgauge.errors import ModelError
 from narrowgauge.execution.generators import WorkerGenerator, generate
 from narrowgauge.execution.run_folder import Cache
+from narrowgauge.files import writing_scratch
 from narrowgauge.formats.beside import release_all
 from narrowgauge.formats.folder_source import Site, offset_port, tap_port
 from narrowgauge.graph.tensor import Array
@@ -67,8 +68,17 @@ class Fitting:
         self.choices = [Choices({}, {}) for _ in self._sites]
         self.observed = 0
 
-    def fit(self, passages: Sequence[Passage], is_for_size: bool, stop: Stop) -> None:
-        """Fills in `choices`, and keeps each in the run folder as it is done."""
+    def fit(
+        self,
+        passages: Sequence[Passage],
+        is_for_size: bool,
+        stop: Stop,
+        is_late: Callable[[], bool],
+    ) -> None:
+        """Fill in `choices`, and keep each in the run folder as it is done.
+
+        `stop` ends the statistics early. Once `is_late` says so, weights are rounded to nearest.
+        """
         wanted = {
             at: self._cache.within(at)
             for at, e in enumerate(self._sites)
@@ -85,7 +95,9 @@ class Fitting:
             ):
                 pool = ThreadPoolExecutor(_FITTERS)
                 try:
-                    fitted = pool.map(lambda at: self._fitted(at, moments.pop(at), tokens), missing)
+                    fitted = pool.map(
+                        lambda at: self._fitted(at, moments.pop(at), tokens, is_late()), missing
+                    )
                     for at, entry in zip(missing, fitted, strict=True):
                         kept[at] = entry
                         matmuls[at].put("statistics", entry)
@@ -110,7 +122,9 @@ class Fitting:
         title = "Measuring each layer's sensitivity"
         with self._progress.step(title, len(trials) * len(passages)) as advance:
             for passage in passages:
-                for trial, kl in self._probed(passage, trials, stop):
+                for trial, kl in self._probed(
+                    passage, trials, lambda at: bool(measured) and stop(at)
+                ):
                     if kl is None:  # then the site's error costs this passage nothing
                         kl = 0.0
                     else:
@@ -142,7 +156,8 @@ class Fitting:
     def _probe(self) -> WorkerGenerator:
         trials, folder = self._trials, self._trials.scratch / "probe"
         trials.twin.unload()
-        route = trials.model.source.write_probe(trials.rewrites, folder)
+        with writing_scratch(trials.scratch):
+            route = trials.model.source.write_probe(trials.rewrites, folder)
         tidy_memory()
         return trials.model.load(trials.twin.client, folder, route, trusted=True)
 
@@ -167,7 +182,7 @@ class Fitting:
                     break
         return moments, tokens
 
-    def _fitted(self, at: int, moments: InputMoments, tokens: int) -> dict[str, Any]:
+    def _fitted(self, at: int, moments: InputMoments, tokens: int, quickly: bool) -> dict[str, Any]:
         """Fit a site in each encoding, and give the result as the run folder keeps it.
 
         A site without statistics gets no choice: an expert that no sample reached, or a site
@@ -177,7 +192,7 @@ class Fitting:
         fitter = MatrixFitter([e.weights for e in site.matrices], moments) if moments.rows else None
         for encoding in self._encodings:
             if fitter and encoding.block_for(site.width):
-                plans, noise = fitter.fit(encoding)
+                plans, noise = fitter.fit(encoding, quickly)
                 fits[encoding.name] = [_stored(each) for each in plans], noise
         return {
             "fits": fits,

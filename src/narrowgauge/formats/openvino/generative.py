@@ -55,7 +55,7 @@ Origins: TypeAlias = dict[End, list[Element]]
 
 
 class IrPart:
-    rewrites = ()
+    fusions = ()
 
     def __init__(self, path: Path) -> None:
         self._document = load_document(path)

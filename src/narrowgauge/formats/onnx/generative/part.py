@@ -1,12 +1,14 @@
 """One ONNX file of a generative model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
 
+from narrowgauge.errors import ModelError
 from narrowgauge.formats.generative import (
     LEAST_WIDTH,
     Encoder,
@@ -39,8 +41,6 @@ _AXES_AS_INPUTS, _FUSED, _FUSED_IR = 18, 23, 10
 
 
 class OnnxPart:
-    rewrites = ((FUSE_NORMS, FUSE_ATTENTION), (FUSE_NORMS,))
-
     def __init__(self, path: Path) -> None:
         self._model = model = load_model(path)
         self.files = [path, *map(Path, sorted(external_files(model)))]
@@ -49,6 +49,13 @@ class OnnxPart:
         self.port_names = set(map(name_of, (*model.graph.inputs, *model.graph.outputs)))
         self._digests: dict[int, tuple[str, ir.TensorProtocol]] = {}
         self._rewritten: dict[tuple[str, ...], ir.Model] = {}
+        self._matched: set[str] = set()
+
+    @cached_property
+    def fusions(self) -> Collection[str]:
+        with suppress(ModelError):  # its opset cannot be raised
+            self._copy((FUSE_NORMS, FUSE_ATTENTION))
+        return self._matched
 
     @cached_property
     def matrices(self) -> list[Matrix]:
@@ -118,7 +125,10 @@ class OnnxPart:
                 model.ir_version = max(model.ir_version, _FUSED_IR)
             for name, fuser in ((FUSE_NORMS, Fuser), (FUSE_ATTENTION, AttentionFuser)):
                 if name in rewrites:
+                    nodes_before = set(model.graph.all_nodes())
                     fuser(model).run()
+                    if not nodes_before.issuperset(model.graph.all_nodes()):
+                        self._matched.add(name)
                     model.graph.sort()
                     drop_unused(model)
             self._rewritten = {rewrites: model}
