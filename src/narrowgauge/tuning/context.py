@@ -161,7 +161,8 @@ def _problem(error: Any) -> str:
 class _Loader(YamlLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         """YAML would turn layers named 1.10, 010 or `on` into other values."""
-        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        # Only the newer stubs of PyYAML annotate this method.
+        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call, unused-ignore]
         is_guess = tag.removeprefix(_TAG) in ("bool", "float", "int", "timestamp")
         return f"{_TAG}str" if is_guess and not _INDEX.fullmatch(value) else tag
 
