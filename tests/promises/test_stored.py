@@ -9,7 +9,7 @@ import pytest
 import narrowgauge
 from narrowgauge.execution.entries import read_entry
 from narrowgauge.report.calibration import CalibrationResult
-from tests.support.bare_runtimes import run_bare
+from tests.support.bare_runtimes import run_bare, run_ir_on_float_kernels
 
 STORED = Path(__file__).with_name("stored") / "1"
 
@@ -40,7 +40,7 @@ def test_a_later_plan_still_writes_its_model(tmp_path, name, format):
 
 @pytest.mark.parametrize(
     ("name", "written"),
-    [("residual", "arm64.onnx"), ("residual", "arm64.xml"), ("residual-float16", "tensorrt.onnx")],
+    [("residual", "arm64.onnx"), ("residual-float16", "tensorrt.onnx")],
 )
 def test_a_plan_for_another_platform_still_writes_its_model(tmp_path, name, written):
     model = STORED.with_name("2") / f"{name}.onnx"
@@ -48,6 +48,21 @@ def test_a_plan_for_another_platform_still_writes_its_model(tmp_path, name, writ
     with np.load(model.with_name(f"{written}.npz")) as recorded:
         found, exact = (run_bare(each, {"x": recorded["x"]})["y"] for each in (again.output, model))
         off, change = (np.abs(each - recorded["y"]).mean() for each in (found, exact))
+    assert off < 0.3 * change
+
+
+def test_a_plan_for_openvino_on_arm_still_writes_its_model(tmp_path):
+    """Its weights are not bounded, so integer kernels would saturate on x86 without VNNI.
+
+    `arm64.xml.npz` has the output of those kernels with VNNI, which skip some of the rounding.
+    """
+    folder = STORED.with_name("2")
+    model, plan = folder / "residual.onnx", folder / "arm64.xml.plan.json"
+    again = narrowgauge.apply(model, plan, tmp_path / "again.xml").output
+    with np.load(folder / "arm64.xml.float-kernels.npz") as recorded:
+        inputs, expected = {"x": recorded["x"]}, recorded["y"]
+    off = np.abs(run_ir_on_float_kernels(again, inputs)["y"] - expected).mean()
+    change = np.abs(run_bare(model, inputs)["y"] - expected).mean()
     assert off < 0.3 * change
 
 

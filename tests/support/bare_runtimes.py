@@ -16,6 +16,11 @@ def run_bare(path, values):
     return _RUNNERS[path.suffix](path, values)
 
 
+def run_ir_on_float_kernels(path, values):
+    """The outputs by name, with each FakeQuantize rounding in float, so that no sum saturates."""
+    return _openvino(path, values, LP_TRANSFORMS_MODE="NO")
+
+
 def _onnx(path, values):
     runtime = needs.module("onnxruntime")
     options = runtime.SessionOptions()
@@ -35,8 +40,8 @@ def _tflite(path, values):
     return {each["name"]: model.get_tensor(each["index"]) for each in model.get_output_details()}
 
 
-def _openvino(path, values):
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+def _openvino(path, values, **more_settings):
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1, **more_settings}
     model = needs.module("openvino").Core().compile_model(path, "CPU", settings)
     outputs = model([values[each.any_name] for each in model.inputs])
     return {each.any_name: np.array(outputs[each]) for each in model.outputs}
