@@ -9,14 +9,12 @@ import pytest
 import narrowgauge
 from narrowgauge.platforms import openvino
 from narrowgauge.platforms.choice import choose_platform
-from narrowgauge.platforms.cpu import Cpu
 from tests.calibrate.support import calibrated, decibels, normal, sqnr, write
 from tests.conformance.test_residual import as_onnx
 from tests.openvino.support import RESIDUAL, RESIDUAL_WEIGHTS
 from tests.support import needs
 from tests.support.bare_runtimes import run_bare
-
-NEOVERSE = Cpu("Neoverse N1", "aarch64", frozenset({"neon", "dotprod"}))
+from tests.support.cpus import NEOVERSE
 
 
 def after_each_convolution(model):
@@ -79,6 +77,6 @@ def test_onnx_runtime_gets_signed_activations_and_symmetric_weights(tmp_path):
 def test_an_arm_cpu_that_can_be_timed_is_offered_both_types(address, name):
     table = choose_platform(None, "onnxruntime", NEOVERSE, address=address)
     schemes = table.schemes["latency"]
-    assert (table.name, table.is_this_machine, table.saturates) == (name, True, False)
+    assert (table.name, table.is_this_machine) == (name, True)
     assert {table.for_scheme(each).activation_type for each in schemes} == {"int8", "uint8"}
     assert len({replace(each, name="") for each in schemes}) == len(schemes)

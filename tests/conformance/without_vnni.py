@@ -1,4 +1,7 @@
-"""Run under an emulator: prints the CPU's features and each model's output for one input."""
+"""Run under an emulator: prints the CPU's features and each model's first output.
+
+A model's inputs are in the file whose name is the model's with `.npz` added.
+"""
 
 import json
 import sys
@@ -6,13 +9,13 @@ import sys
 import numpy as np
 
 
-def main(sample, *models):
+def main(*models):
     import onnxruntime
     import openvino
 
-    feed, outputs = {"x": np.load(sample)}, {}
-    core = openvino.Core()
+    core, outputs = openvino.Core(), {}
     for model in models:
+        feed = dict(np.load(f"{model}.npz"))
         if model.endswith(".xml"):
             output = core.compile_model(model, "CPU", {"INFERENCE_NUM_THREADS": 1})(feed)[0]
         else:

@@ -1,7 +1,6 @@
 """Finding the table for a platform's name."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 from narrowgauge.errors import OptionError
 from narrowgauge.platforms import litert, onnxruntime, openvino
@@ -9,72 +8,74 @@ from narrowgauge.platforms.cpu import Cpu
 from narrowgauge.platforms.table import Platform
 
 HOST = "host"
+_X86_AVX2, _X86_VNNI = "x86-avx2", "x86-vnni"
 
 _CPUS = {table.runtime: table for table in (onnxruntime.CPU, openvino.CPU, litert.CPU)}
 """Each runtime's table for x86 with VNNI."""
 _ARM_CPUS = _CPUS | {"onnxruntime": onnxruntime.ARM, "openvino": openvino.ARM}
 _OTHER_CPUS = _CPUS | {"litert": litert.UNTIMED_CPU}
-
-
-@dataclass(frozen=True)
-class _Named:
-    """A platform that is not this machine: the tables of the runtimes that can stand for it."""
-
-    tables: dict[str, Platform]
-    changes: dict[str, Any] = field(default_factory=dict)
-
+_OTHER_ARM_CPUS = _OTHER_CPUS | {  # LiteRT's XNNPACK is alike on every CPU
+    table.runtime: replace(table, has_own_kernels=True)
+    for table in (onnxruntime.UNTIMED_ARM, openvino.ARM)
+}
 
 _NAMED = {
-    "x86-avx2": _Named(_OTHER_CPUS, {"saturates": True}),
-    "x86-vnni": _Named(_OTHER_CPUS),
-    "arm64": _Named(
-        _OTHER_CPUS | {"onnxruntime": onnxruntime.UNTIMED_ARM, "openvino": openvino.ARM},
-        {"has_own_kernels": True},
-    ),
-    "tensorrt": _Named({"onnxruntime": onnxruntime.TENSORRT}),
-    "tflite-micro": _Named({"litert": litert.MICRO}),
-    "ethos-u": _Named({"litert": litert.ETHOS_U}),
+    _X86_AVX2: _OTHER_CPUS,
+    _X86_VNNI: _OTHER_CPUS,
+    "arm64": _OTHER_ARM_CPUS,
+    "tensorrt": {"onnxruntime": onnxruntime.TENSORRT},
+    "tflite-micro": {"litert": litert.MICRO},
+    "ethos-u": {"litert": litert.ETHOS_U},
 }
+"""For each platform that is not at hand, the tables of the runtimes that can stand for it."""
 NAMES = (HOST, *_NAMED)
 
 
 def choose_platform(
     name: str | None, runtime: str, cpu: Cpu, device: str = "cpu", address: str | None = None
 ) -> Platform:
-    """The table for --platform on this runtime. `host` is fitted to the CPU and the device.
+    """Return the table for --platform on this runtime. `host` is fitted to the CPU and the device.
 
     With an `address` those are another machine's, which the platform must describe.
+
+    A model is seldom run only where it was made, so its weights are bounded for x86 CPUs without
+    VNNI, whatever CPU this is. Only `x86-vnni` lifts the bound, or a device that does not need it.
     """
     wanted = (name or HOST).strip().lower().replace("_", "-")
     if wanted not in NAMES:
         raise OptionError(f"Unknown platform {name!r}. Use one of: {', '.join(NAMES)}.")
-    if wanted == HOST or address:
-        is_tensorrt = device == onnxruntime.TENSORRT.name  # whose importer takes no uint8
+    if device == onnxruntime.TENSORRT.name:  # whose importer takes no uint8
+        own_name, own_table = device, onnxruntime.TENSORRT
+    else:
         tables = _ARM_CPUS if cpu.architecture == "aarch64" else _CPUS
-        table = onnxruntime.TENSORRT if is_tensorrt else tables[runtime]
-        own = table.name if is_tensorrt else name_of(cpu)
-        is_older = (wanted, own) == ("x86-avx2", "x86-vnni")
-        if wanted not in (HOST, own) and not is_older:
+        own_name, own_table = name_of(cpu), tables[runtime]
+    if address:
+        is_older = (wanted, own_name) == (_X86_AVX2, _X86_VNNI)
+        if wanted not in (HOST, own_name) and not is_older:
             raise OptionError(
-                f"{address} is {own}, not {wanted}. Leave out --platform: the device tells it."
+                f"{address} is {own_name}, not {wanted}. Leave out --platform: the device tells it."
             )
-        called = wanted if is_older or not address else own
-        bounds = saturates(cpu, table) or (is_older and table.activation_type == "uint8")
-        return replace(table, name=called, saturates=bounds)
-    named = _NAMED[wanted]
-    if runtime not in named.tables:
+        is_bounded = saturates(cpu, own_table) or (is_older and own_table.is_inexact_without_vnni)
+        return replace(own_table, name=wanted if is_older else own_name, saturates=is_bounded)
+    is_at_hand = wanted == HOST or wanted == own_name == _X86_VNNI
+    table = own_table if is_at_hand else _table_for_elsewhere(wanted, runtime)
+    is_bounded = table.is_inexact_without_vnni and wanted != _X86_VNNI
+    return replace(table, name=wanted, saturates=is_bounded)
+
+
+def _table_for_elsewhere(name: str, runtime: str) -> Platform:
+    tables = _NAMED[name]
+    if runtime not in tables:
         raise OptionError(
-            f"A model for {wanted} is calibrated on {' or '.join(named.tables)}, not on {runtime}. "
+            f"A model for {name} is calibrated on {' or '.join(tables)}, not on {runtime}. "
             "Give a model in that runtime's format."
         )
-    table = named.tables[runtime]
-    changes = {} if runtime == "litert" else named.changes  # XNNPACK is alike on them all
-    return replace(table, name=wanted, is_this_machine=False, **changes)
+    return replace(tables[runtime], is_this_machine=False)
 
 
 def name_of(cpu: Cpu) -> str:
-    """The platform that it belongs to."""
-    x86 = "x86-vnni" if "vnni" in cpu.features else "x86-avx2"
+    """Return the name of the platform that this CPU belongs to."""
+    x86 = _X86_VNNI if "vnni" in cpu.features else _X86_AVX2
     return {"x86_64": x86, "aarch64": "arm64"}.get(cpu.architecture, HOST)
 
 
@@ -106,5 +107,4 @@ def with_io_type(table: Platform, io_type: str | None) -> Platform:
 def saturates(cpu: Cpu, table: Platform) -> bool:
     """Whether this CPU's kernels for the table's runtime add pairs of products in 16 bits."""
     lacks_vnni = cpu.architecture == "x86_64" and "vnni" not in cpu.features
-    is_exact = table.runtime == "litert" or "float-bias" in table.rewrites  # which nothing fuses
-    return lacks_vnni and not is_exact
+    return lacks_vnni and table.is_inexact_without_vnni

@@ -48,6 +48,7 @@ CPU = Platform(
         "size": (_SMALL, EIGHT_BITS, FOUR_BITS),
     },
     activation_type="uint8",
+    promotes_stored_matmuls=True,
     scales_channels=_ARITHMETIC - {"AvgPool", "ReduceMean"},
     rewrites=(
         *("open-bodies", "contractions-as-matmul", "select-token-early", "fuse-shuffles"),
@@ -73,6 +74,7 @@ ARM = replace(
     },
     activation_type="int8",
     symmetric_activations=True,
+    promotes_stored_matmuls=False,  # for Arm, the writer has their weights folded into floats
     # With free sizes, or in or before a body, 2026.5 leaves out scales that differ by channel.
     one_matmul_scale=True,
 )

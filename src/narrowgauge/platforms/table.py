@@ -81,7 +81,9 @@ class Platform:
     activation_type: ActivationType
     symmetric_activations: bool = False
     saturates: bool = False
-    """x86 without VNNI adds neighbouring uint8 × int8 products in 16 bits."""
+    """Whether the model may run where sums saturate, so that its pairs of weights are bounded."""
+    promotes_stored_matmuls: bool = False
+    """Whether a MatMul that only stores 8-bit weights turns integer if its input is quantized."""
     one_matmul_scale: bool = False
     """Whether an integer matrix product takes one scale for all its weights, not one a channel."""
     scales_channels: frozenset[str] = frozenset()
@@ -100,6 +102,14 @@ class Platform:
     def needs_integers(self) -> bool:
         """Whether the float model is no answer, so that one which costs more will do."""
         return self.integers_only or self.integer_ports
+
+    @property
+    def is_inexact_without_vnni(self) -> bool:
+        """Whether the runtime adds pairs of 8-bit products in 16 bits on x86 without VNNI.
+
+        ONNX Runtime and OpenVINO do, for int8 activations too. LiteRT widens its operands first.
+        """
+        return self.runtime != "litert"
 
     def for_scheme(self, scheme: Scheme) -> "Platform":
         return replace(self, activation_type="int8") if scheme.signed else self

@@ -38,28 +38,51 @@ def can_saturate(layer: Layer) -> bool:
     )
 
 
+def _position_orders(positions: int, inputs: int, window: tuple[int, ...]) -> list[Array | slice]:
+    """List the orders in which a kernel may walk through a convolution's window.
+
+    The order matters only with an odd number of inputs, where a pair can span two positions.
+    Most kernels go row by row, but OpenVINO's for AVX-512 goes column by column over one channel.
+    """
+    by_rows = slice(None)
+    if inputs % 2 == 0 or len(window) < 2:
+        return [by_rows]
+    return [by_rows, np.arange(positions).reshape(window).swapaxes(-1, -2).ravel()]
+
+
 def _pairs(rows: Array, inputs: int) -> list[tuple[Array, Array]]:
     # With an odd number of inputs, which weights meet depends on the kernel's padding.
     firsts = (0,) if inputs % 2 == 0 else (0, 1)
     return [(rows[:, first:-1:2], rows[:, first + 1 :: 2]) for first in firsts]
 
 
-def largest_pair_sums(matrix: Array) -> Array:
-    """For each output channel of (outputs, positions, inputs)."""
-    pairs = _pairs(matrix.reshape(len(matrix), -1), matrix.shape[2])
-    sums = [np.abs(np.add(a, b, dtype=np.float32)).max(axis=1, initial=0) for a, b in pairs]
+def largest_pair_sums(matrix: Array, window: tuple[int, ...] = ()) -> Array:
+    """Return the largest |a + b| over the weights that a kernel may pair, for each output channel.
+
+    `matrix` is (outputs, positions, inputs), and `window` is the shape of its positions.
+    """
+    outputs, positions, inputs = matrix.shape
+    sums = [
+        np.abs(np.add(first, second, dtype=np.float32)).max(axis=1, initial=0)
+        for order in _position_orders(positions, inputs, window)
+        for first, second in _pairs(matrix[:, order].reshape(outputs, -1), inputs)
+    ]
     return np.asarray(np.max(sums, axis=0))
 
 
-def within_pair_limit(integers: Array) -> Array:
-    """The same int8 weights, with any pair that is too large shrunk to fit."""
-    rows = integers.reshape(len(integers), -1).astype(np.int16)
-    for first, second in _pairs(rows, integers.shape[2]):
-        total = first + second
-        excess = total - np.clip(total, -PAIR_LIMIT, PAIR_LIMIT)
-        first -= excess // 2
-        second -= excess - excess // 2
-    return rows.astype(np.int8).reshape(integers.shape)
+def within_pair_limit(integers: Array, window: tuple[int, ...] = ()) -> Array:
+    """Return the same int8 weights, with any pair that is too large shrunk to fit."""
+    outputs, positions, inputs = integers.shape
+    bounded = integers.copy()
+    for order in _position_orders(positions, inputs, window):
+        rows = bounded[:, order].reshape(outputs, -1).astype(np.int16)
+        for first, second in _pairs(rows, inputs):
+            total = first + second
+            excess = total - np.clip(total, -PAIR_LIMIT, PAIR_LIMIT)
+            first -= excess // 2
+            second -= excess - excess // 2
+        bounded[:, order] = rows.reshape(integers.shape)
+    return bounded
 
 
 @dataclass(frozen=True)
@@ -72,8 +95,8 @@ class WeightJob:
     saturates: bool
     correct_bias: bool
     compensate: bool
-    has_integer_twin: bool = False
-    """An integer kernel reads the same weights, which must round alike to be stored once."""
+    may_meet_integer_kernel: bool = False
+    """Whether an integer kernel may read these weights even if the layer only stores them."""
     one_matmul_scale: bool = False
 
 
@@ -90,9 +113,9 @@ def plan_weights(
     matrix = integers.float_weights(layer, job.precision, equalizations)
     before, after = integers.equalization_of(layer, job.precision, equalizations)
     bias = layer.bias if layer.bias is None or after is None else layer.bias * after
-    meets_kernel = job.precision.computes_in_integers or job.has_integer_twin
+    meets_kernel = job.precision.computes_in_integers or job.may_meet_integer_kernel
     bounded = job.saturates and meets_kernel and can_saturate(layer)
-    scales = _scales(matrix, job, bias, bounded)
+    scales = _scales(matrix, layer.weights.window, job, bias, bounded)
     if job.one_matmul_scale and meets_kernel and not layer.weights.window:
         scales = np.full_like(scales, scales.max())
     steps = integers.weight_steps(scales, matrix.shape[2])
@@ -103,7 +126,7 @@ def plan_weights(
         limits = integers.weight_limits(job.precision)
         rounded = compensated(matrix, steps, limits, layer.weights, channels, before)
         if bounded:
-            rounded = within_pair_limit(rounded)
+            rounded = within_pair_limit(rounded, layer.weights.window)
     if job.correct_bias and bias is not None and channels is not None:
         mean = channels.mean if before is None else channels.mean * before
         bias = bias - _response(layer.weights, rounded * steps - matrix, mean)
@@ -116,7 +139,10 @@ def plan_weights(
         weight_scales=scales,
         rounding_offsets=None if rounded is plain else rounded - plain,
         bias=None if bias is None else bias.astype(np.float32),
-        more_scales=tuple(_scales(e.matrix(), job, None, bounded) for e in layer.more_weights),
+        more_scales=tuple(
+            _scales(weights.matrix(), weights.window, job, None, bounded)
+            for weights in layer.more_weights
+        ),
     )
 
 
@@ -141,12 +167,14 @@ def _rounding_drift(channels: Channels, equalization: Array | None, step: float)
     return np.asarray(step * trust * mean)
 
 
-def _scales(matrix: Array, job: WeightJob, bias: Array | None, bounded: bool) -> Array:
+def _scales(
+    matrix: Array, window: tuple[int, ...], job: WeightJob, bias: Array | None, bounded: bool
+) -> Array:
     if job.precision is Precision.INT4_WEIGHTS:
         return _block_scales(matrix)
     largest = np.maximum(matrix.max(axis=(1, 2)), -matrix.min(axis=(1, 2)))
     if bounded:
-        largest = np.maximum(largest, largest_pair_sums(matrix))
+        largest = np.maximum(largest, largest_pair_sums(matrix, window))
     scales = np.maximum(largest / 127, _SMALLEST_SCALE)
     if bias is not None and job.input_scale is not None:
         # A channel of near-zero weights would otherwise push its bias out of int32.
