@@ -1,18 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXPORTS := .cache/exports-venv
+OPTIMUM := .cache/optimum-packages
+
+# Each core has a worker, so threads that spin would only take turns from another test.
+ONE_THREAD := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
+IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist loadfile
 
 # Many tests start the command, and each start would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test test-exports install-exports lint
 
 demo: .venv/.base
 	$(BIN)/narrowgauge demo
 
-# Each core has a worker, so threads that spin would only take turns from another test.
 test: .venv/.dev
-	OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 \
-		$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+	$(ONE_THREAD) $(BIN)/pytest $(IN_PARALLEL) -m "not exports"
+
+# The tests that need PyTorch or Optimum, which are too large to ask of everyone.
+test-exports: install-exports
+	$(ONE_THREAD) $(EXPORTS)/bin/python -m pytest $(IN_PARALLEL) -m exports
+
+install-exports: $(EXPORTS)/.installed $(OPTIMUM)/.installed
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -29,4 +39,15 @@ $(BIN)/pip:
 
 .venv/.dev: pyproject.toml requirements-dev.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+# This environment imports from .venv too, but not the other way round.
+$(EXPORTS)/.installed: tests/exports-requirements.txt .venv/.dev
+	$(BIN)/python -m venv --clear --without-pip $(EXPORTS)
+	$(BIN)/python scripts/share_packages.py $(EXPORTS)
+	$(EXPORTS)/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+$(OPTIMUM)/.installed: tests/generative/optimum-requirements.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(OPTIMUM) --requirement $<
 	touch $@

@@ -13,6 +13,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects by marker
+def pytest_collection_modifyitems(items):
+    """Mark as `exports` every test that uses PyTorch or Optimum through a fixture."""
+    for item in items:
+        if {"torch", "optimum"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.exports)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _no_run_folder_between_tests():
     """Fixtures of a wider scope calibrate too, and must leave the user's cache alone."""

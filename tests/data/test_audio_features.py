@@ -5,12 +5,21 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import transformers
 
 from narrowgauge.data.audio_features import audio_features
 from narrowgauge.errors import DataError
+from tests.support import needs
 
 pytestmark = pytest.mark.filterwarnings("ignore:At least one mel filter")
+
+
+@pytest.fixture
+def transformers():
+    return needs.module("transformers")
+
+
+def needing_torch(*values):
+    return pytest.param(*values, marks=pytest.mark.exports)
 
 
 def sound(samples):
@@ -36,12 +45,14 @@ def written(tmp_path, config, name="preprocessor_config.json"):
         ("Whisper", {}),
         ("Whisper", {"feature_size": 128, "chunk_length": 2}),
         ("Whisper", {"sampling_rate": 24000, "n_fft": 600, "hop_length": 240, "chunk_length": 1}),
-        ("AST", {}),
-        ("AST", {"max_length": 128, "num_mel_bins": 64, "mean": -6.8, "std": 5.6}),
-        ("AST", {"do_normalize": False}),
+        needing_torch("AST", {}),
+        needing_torch("AST", {"max_length": 128, "num_mel_bins": 64, "mean": -6.8, "std": 5.6}),
+        needing_torch("AST", {"do_normalize": False}),
     ],
 )
-def test_features_equal_transformers(tmp_path, kind, settings, samples):
+def test_features_equal_transformers(transformers, tmp_path, kind, settings, samples):
+    if kind == "AST":
+        needs.module("torch")
     extractor = getattr(transformers, f"{kind}FeatureExtractor")(**settings)
     features = audio_features(written(tmp_path, extractor.to_dict()))
     expected = extractor(sound(samples), sampling_rate=features.rate, return_tensors="np")
@@ -52,7 +63,7 @@ def test_features_equal_transformers(tmp_path, kind, settings, samples):
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("samples", [500, 1500])
-def test_a_waveform_of_fixed_length_equals_transformers(tmp_path, masked, samples):
+def test_a_waveform_of_fixed_length_equals_transformers(transformers, tmp_path, masked, samples):
     extractor = transformers.Wav2Vec2FeatureExtractor(return_attention_mask=masked)
     features = replace(audio_features(written(tmp_path, extractor.to_dict())), length=1000)
     fixed = {"padding": "max_length", "max_length": 1000, "truncation": True}
@@ -60,7 +71,7 @@ def test_a_waveform_of_fixed_length_equals_transformers(tmp_path, masked, sample
     np.testing.assert_allclose(features(sound(samples)), expected, atol=1e-5)
 
 
-def test_a_processor_config_nests_the_extractor(tmp_path):
+def test_a_processor_config_nests_the_extractor(transformers, tmp_path):
     config = {"feature_extractor": transformers.WhisperFeatureExtractor().to_dict()}
     features = audio_features(written(tmp_path, config, "processor_config.json"))
     assert (features.rate, features.most_seconds) == (16000, 30)

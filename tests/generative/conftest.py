@@ -18,7 +18,7 @@ def optimum(tmp_path_factory):
     """Calls a function of `in_optimum.py`."""
     needs.module("torch")
     if not (OPTIMUM / "optimum").is_dir():
-        needs.lacking("Optimum is not installed; .ci/run has the command")
+        needs.lacking("Optimum is not installed; `make test-exports` installs it")
     command = [sys.executable, Path(__file__).with_name("in_optimum.py")]
     environment = {**os.environ, "PYTHONPATH": str(OPTIMUM), "HF_HUB_OFFLINE": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}

@@ -1,4 +1,4 @@
-"""Modules and checkpoints. PyTorch is too large for the dev extra: CI installs it by itself."""
+"""Modules and checkpoints. PyTorch is too large for the dev extra: see `make test-exports`."""
 
 import functools
 import re

@@ -140,6 +140,7 @@ def test_a_users_metric_gets_a_transcription_as_text(tmp_path):
     assert set(labels) == set(SPOKEN)
 
 
+@pytest.mark.exports
 def test_answers(rng):
     squad = module("torchmetrics.functional.text").squad
     words = ["The", "cat,", "a", "big", "cat,", "sat", "on", "the", "Red", "mat", "today"]

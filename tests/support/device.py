@@ -7,12 +7,12 @@ import shutil
 import socket
 import subprocess
 import sys
-import sysconfig
 import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 CACHE = Path(__file__).parents[2] / ".cache"
@@ -29,7 +29,7 @@ def bare_python(folder, packages=RUNTIMES, before="", first=None):
     """
     site = folder / "site"
     site.mkdir(parents=True)
-    for each in Path(sysconfig.get_path("purelib")).iterdir():
+    for each in Path(np.__file__).parents[1].iterdir():
         if each.name.partition("-")[0].removesuffix(".libs") in packages:
             (site / each.name).symlink_to(each)
     if first:
