@@ -87,7 +87,7 @@ def largest_sum_down_the_columns(integers, side):
 
 
 def test_a_convolution_over_one_channel_is_bounded_down_its_columns_too(tmp_path):
-    """OpenVINO pairs those on AVX-512 without VNNI, which the emulator does not offer."""
+    """OpenVINO pairs those with AVX-512 VBMI and no VNNI, which the emulator does not offer."""
     vertical_line = np.zeros((32, 1, 5, 5), np.float32)
     vertical_line[..., 2] = 1
     text = "net (float[N, 1, 8, 8] x) => (float[N, 32, 4, 4] y) { [line] y = Conv (x, w) }"

@@ -41,11 +41,11 @@ def can_saturate(layer: Layer) -> bool:
 def _position_orders(positions: int, inputs: int, window: tuple[int, ...]) -> list[Array | slice]:
     """List the orders in which a kernel may walk through a convolution's window.
 
-    The order matters only with an odd number of inputs, where a pair can span two positions.
-    Most kernels go row by row, but OpenVINO's for AVX-512 goes column by column over one channel.
+    With one input channel, each pair spans two positions. Most kernels go row by row, but OpenVINO
+    goes column by column on a CPU that has AVX-512 VBMI.
     """
     by_rows = slice(None)
-    if inputs % 2 == 0 or len(window) < 2:
+    if inputs > 1 or len(window) < 2:
         return [by_rows]
     return [by_rows, np.arange(positions).reshape(window).swapaxes(-1, -2).ravel()]
 
