@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.peers import bare, quantizers, scores
 from benchmarks.peers.workloads import ROOT, WORKLOADS
-from narrowgauge.platforms.choice import HOST, choose_platform
+from narrowgauge.platforms.choice import HOST, choose_platform, saturates
 from narrowgauge.platforms.cpu import this_cpu
 
 FLOAT, DEFAULT = "float", "float, default precision"
@@ -153,7 +153,8 @@ class Contest:
             job |= {"model": str(model), "output": str(output), "samples": str(self._samples)}
             job |= {"calibration": self.settings.calibration, "threshold": threshold}
             job |= {"transformer": self.workload.transformer}
-            job |= {"saturates": choose_platform(HOST, self.runtime, this_cpu()).saturates}
+            table = choose_platform(HOST, self.runtime, this_cpu())
+            job |= {"saturates": saturates(this_cpu(), table)}
             python = self.settings.ai_edge_python if "ai-edge" in tool else sys.executable
             command = [python, "-m", "benchmarks.peers.quantizers", tool, json.dumps(job)]
             return watched(command, output.parent)

@@ -117,3 +117,11 @@ def test_a_matmul_that_only_stores_integers_may_be_promoted(table, other_precisi
     network = Network((other, stored), ("x",), ("y",))
     precisions = {"other": other_precision, "stored": Precision.INT8_WEIGHTS}
     assert may_meet_integer_kernel(stored, network, precisions, table) is expected
+
+
+def test_a_result_for_x86_vnni_made_on_such_a_cpu(tmp_path, monkeypatch):
+    pretend_to_have(monkeypatch, ICE_LAKE)
+    model = MODELS["lstm"]
+    result = calibrated(model.write(tmp_path), model.samples(8), search=False, platform="x86-vnni")
+    assert result.needs_vnni
+    assert not any("is not this machine" in note for note in result.notes)

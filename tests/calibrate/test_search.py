@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from narrowgauge import DataError
-from narrowgauge.calibration import holdout, runner, split
+from narrowgauge.calibration import file_calibrator, split, stopwatch
 from narrowgauge.execution import worker
 from narrowgauge.measure.timing import Timing, Timings, WarmUp
 from narrowgauge.quantize.plan import read_plan
@@ -27,7 +27,7 @@ def labelled(model):
 
 def integers_take(share, monkeypatch):
     def timed(runners, *_, **__):
-        times = {name: 1.0 if name == runner.FLOAT else share for name in runners}
+        times = {name: 1.0 if name == stopwatch.FLOAT else share for name in runners}
         warm = WarmUp(1, True, 0.001)
         return Timings({name: Timing(((each,),) * 12, warm) for name, each in times.items()})
 
@@ -69,13 +69,13 @@ def test_the_reported_drop_is_the_bare_runtimes(model, labelled, monkeypatch):
 def test_the_search_cannot_read_the_holdout(model, labelled, monkeypatch):
     """With the held-out samples replaced by nonsense, the first finalist is the same."""
     finalists = []
-    check = holdout.HoldoutValidator.check
+    load = file_calibrator.FileCalibrator.finalist
 
-    def record(self, candidate, alpha):
-        finalists.append(self.planning.plan(candidate.recipe).digest())
-        return check(self, candidate, alpha)
+    def record(calibrator, recipe):
+        finalists.append(calibrator.plan_json(recipe))
+        return load(calibrator, recipe)
 
-    monkeypatch.setattr(holdout.HoldoutValidator, "check", record)
+    monkeypatch.setattr(file_calibrator.FileCalibrator, "finalist", record)
     calibrated(model, labelled, threshold=2)
     honest = finalists[0]
 

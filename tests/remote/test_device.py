@@ -8,7 +8,8 @@ import pytest
 
 import narrowgauge
 from narrowgauge import OptionError
-from narrowgauge.execution.remote import health, worker
+from narrowgauge.execution.remote import worker
+from narrowgauge.measure import disturbance
 from tests.calibrate.support import kernel, normal
 from tests.calibrate.test_search import transformer
 from tests.remote.support import BOARD, calibrated
@@ -92,9 +93,9 @@ def test_a_busy_and_throttled_device_is_reported(device, tmp_path, caplog):
 def test_a_lowered_clock_is_throttling_and_a_fan_is_not(
     tmp_path, monkeypatch, kind, state, is_throttled
 ):
-    monkeypatch.setattr(health, "SYSTEM", tmp_path)
+    monkeypatch.setattr(disturbance, "SYSTEM", tmp_path)
     (cooler := tmp_path / "class/thermal/cooling_device0").mkdir(parents=True)
     (cooler / "type").write_text(f"{kind}\n")
     (cooler / "cur_state").write_text(f"{state}\n")
-    found = health.disturbances(health.Reading.now())
+    found = list(disturbance.disturbances_since(disturbance.read_load()))
     assert found == [("throttled", "it is hot")] * is_throttled

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from narrowgauge.measure import timing
-from narrowgauge.measure.timing import time_interleaved
+from narrowgauge.measure.timing import TimingMethod, time_interleaved
 
 
 class Machine:
@@ -26,7 +26,7 @@ class Machine:
 
 def test_warm_up_lasts_until_steady_and_is_not_counted(monkeypatch):
     job = Machine(monkeypatch).job(90, 60, 40, 30, 20)
-    timed = time_interleaved({"a": job}, iterations=123)["a"]
+    timed = time_interleaved({"a": job}, TimingMethod(iterations=123))["a"]
     assert (timed.warm_up.steady, timed.warm_up.runs) == (True, 6)
     assert timed.runs == pytest.approx([20] * 123)
 
@@ -35,7 +35,7 @@ def test_equal_jobs_show_no_difference_while_the_machine_drifts(monkeypatch):
     differences = 0
     for seed in range(50):
         machine = Machine(monkeypatch, seed, noise=0.2, slowness=lambda now: 1 + now)
-        timings = time_interleaved({"a": machine.job(5), "b": machine.job(5)})
+        timings = time_interleaved({"a": machine.job(5), "b": machine.job(5)}, TimingMethod())
         ratio = timings.ratio("a", "b")
         differences += ratio.faster or ratio.slower
         assert timings.noisy
@@ -44,7 +44,7 @@ def test_equal_jobs_show_no_difference_while_the_machine_drifts(monkeypatch):
 
 def test_a_real_difference_is_found_and_lies_in_the_interval(monkeypatch):
     machine = Machine(monkeypatch, noise=0.03)
-    timings = time_interleaved({"a": machine.job(5), "b": machine.job(5.5)})
+    timings = time_interleaved({"a": machine.job(5), "b": machine.job(5.5)}, TimingMethod())
     ratio = timings.ratio("a", "b")
     assert 1 < ratio.low < 1.1 < ratio.high
     assert timings.ratio("b", "a").slower
@@ -53,5 +53,7 @@ def test_a_real_difference_is_found_and_lies_in_the_interval(monkeypatch):
 
 def test_too_few_runs_show_nothing(monkeypatch):
     machine = Machine(monkeypatch)
-    timings = time_interleaved({"a": machine.job(1), "b": machine.job(2)}, iterations=3)
+    timings = time_interleaved(
+        {"a": machine.job(1), "b": machine.job(2)}, TimingMethod(iterations=3)
+    )
     assert not timings.ratio("a", "b").faster

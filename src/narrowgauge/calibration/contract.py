@@ -155,6 +155,8 @@ class Description(NamedTuple):
     notes: Sequence[str] = ()
     over_limits: str = ""
     """A sentence on the memory limits of a device that the model passes."""
+    is_at_hand: bool = True
+    """The machine on which the model will run was there to time and profile it."""
 
 
 class Calibrator(Protocol):

@@ -6,8 +6,6 @@ from typing import Any
 from narrowgauge.calibration.trials import layers_of
 from narrowgauge.graph.work import Work
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize import weights
-from narrowgauge.quantize.integers import integer_weights
 from narrowgauge.quantize.network import QUANTIZED, Network
 from narrowgauge.quantize.placement import Placement
 from narrowgauge.quantize.plan import Plan
@@ -68,17 +66,6 @@ def layer_outcomes(
         )
         for layer in network.layers
     ]
-
-
-def needs_vnni(network: Network, plan: Plan) -> bool:
-    """Whether some pair of weights can saturate an x86 kernel that lacks VNNI."""
-    return plan.activation_type == "uint8" and any(
-        weights.largest_pair_sums(integer_weights(layer, plan)).max() > weights.PAIR_LIMIT
-        for layer in network.layers
-        if layer.name in plan.layers
-        and plan.layers[layer.name].precision.computes_in_integers
-        and weights.can_saturate(layer)
-    )
 
 
 def runtime_operators(network: Network, plan: Plan) -> list[str]:

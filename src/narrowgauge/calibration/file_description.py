@@ -16,6 +16,7 @@ from narrowgauge.errors import ModelError
 from narrowgauge.files import bytes_in_folder
 from narrowgauge.passes.restructuring import SKIP_PADDING
 from narrowgauge.platforms.litert import MICRO
+from narrowgauge.quantize.saturation import needs_vnni
 from narrowgauge.report.calibration import SampleCounts, Setting
 from narrowgauge.runtimes.contract import Kernel
 from narrowgauge.search.moves import Planning
@@ -56,7 +57,9 @@ class FileDescriber:
         elif not planner.schemes(self.job.request.objective):
             first = Recipe(planner.platform.schemes[self.job.request.objective][0])
             fields["layers"] = figures.layer_outcomes(planner, planning.place(first), {})
-        return Description(fields, list(self._notes(decision)), over_limits)
+        return Description(
+            fields, list(self._notes(decision)), over_limits, planner.platform.is_this_machine
+        )
 
     def _of_model(self, recipe: Recipe, is_delivered: bool) -> dict[str, Any]:
         runner, planning = self.runner, self.planning
@@ -79,8 +82,7 @@ class FileDescriber:
             "unreached": [name for name in weighted if name in placement.unreached],
             "recipe": planning.describe(recipe),
             "moves": planning.changes(recipe),
-            "needs_vnni": not planner.platform.saturates
-            and figures.needs_vnni(planner.network, plan),
+            "needs_vnni": needs_vnni(planner.network, plan, planner.platform),
         }
 
     def _sample_counts(self, decision: Decision) -> SampleCounts:

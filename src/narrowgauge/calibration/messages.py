@@ -172,14 +172,14 @@ def _shortfall(result: CalibrationResult, closest: Checked) -> str:
     return f"was not clearly faster: {result.speedup:.2f}× the float model's speed"
 
 
-def deployment(result: CalibrationResult) -> list[str]:
+def deployment(result: CalibrationResult, is_at_hand: bool) -> list[str]:
     """Return what the user must know before deploying the model."""
     found = []
     written = result.output is not None
     if written and result.needs_vnni:
         found.append(
             "On x86 this model needs VNNI to be right: without it, its sums can saturate. "
-            "--platform x86-avx2 gives a model that is right on both."
+            "Without --platform and --on, calibrate gives a model that is right on any x86 CPU."
         )
     if written and result.runtime_operators:
         found.append(
@@ -192,7 +192,6 @@ def deployment(result: CalibrationResult) -> list[str]:
             f"such as {result.unreached[0]}, so they stay in float. Samples that reach them "
             "would give a smaller or faster model."
         )
-    is_at_hand = result.on or result.setting.platform == "host"
     if result.speedup is None and not is_at_hand:
         way = "--export-finalists writes candidates to time there"
         way = way if result.footprint else f"--on calibrates on a device that has SSH, and {way}"

@@ -62,7 +62,7 @@ def deliver(
         *(calibrator.gate.sample_notes(chosen.scores) if chosen and chosen.scores else ()),
         *description.notes,
         *messages.left_over(result, destination.earlier_files),
-        *messages.deployment(result),
+        *messages.deployment(result, description.is_at_hand),
         *messages.timing(decision, calibrator.stopwatch.is_on_cpu),
         *messages.budget(result, decision, calibrator.holdout_size),
         *messages.history(result, record.other_uses if record else 0),

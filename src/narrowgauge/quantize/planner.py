@@ -21,6 +21,7 @@ from narrowgauge.quantize.noise import NoiseModel
 from narrowgauge.quantize.placement import Placement, feeders, place, without_padding
 from narrowgauge.quantize.plan import Equalization, LayerPlan, Plan, Scale, Structure
 from narrowgauge.quantize.ranges import STEPS, Range, RangeMethod, range_of
+from narrowgauge.quantize.saturation import may_meet_integer_kernel
 from narrowgauge.quantize.scales import activation_scales
 from narrowgauge.quantize.source import FOLD_QUANTIZED_WEIGHTS, Source
 from narrowgauge.quantize.statistics import LARGEST, Channels, Observer, Statistics, describe
@@ -311,15 +312,14 @@ class Planner:
         if layer.weights is None:
             return LayerPlan(precision=precision, float_output=float_output)
         static = precision.is_static and layer.role is Role.WEIGHTED
-        twins = [placement.precisions.get(each) for each in self.network.twins.get(layer.name, ())]
         job = WeightJob(
             precision,
             float_output,
             scales[layer.inputs[0]].scale if static else None,
             self.platform.saturates,
             config.correct_bias,
-            config.compensate and not twins,
-            any(each and each.computes_in_integers for each in twins),
+            config.compensate and layer.name not in self.network.twins,
+            may_meet_integer_kernel(layer, self.network, placement.precisions, self.platform),
             self.platform.one_matmul_scale,
         )
         near = [equalizations.get(tensor) for tensor in (*layer.inputs, *layer.outputs)]
