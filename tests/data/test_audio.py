@@ -318,3 +318,26 @@ def test_a_folder_with_one_model_comes_out_as_a_folder(tmp_path, ctc_model):
     assert narrowgauge.compare(folder, tmp_path / "fast", data, threads=1).metric == "cer"
     single = narrowgauge.calibrate(folder, data, search=False, output=tmp_path / "one.onnx")
     assert single.output.read_bytes() == again.read_bytes()
+
+
+def test_a_clip_is_not_cut_away_from_its_transcript(tmp_path):
+    write(save_clips(tmp_path, "a.wav", "b.wav"), {"a.txt": "so it is", "b.txt": "and it was"})
+    with opened(tmp_path, [port(1, 1700)], outputs=[port(1, 5, 30)]) as samples:
+        assert samples.labels == ["so it is"]
+        (skipped,) = samples.skipped
+    assert skipped.name == "b.wav"
+    assert "--labels none" in skipped.reason
+    with opened(tmp_path, [port(1, 1700)], outputs=[port(1, 2)]) as classified:
+        assert len(classified) == 2
+
+
+def test_a_long_clip_is_skipped_by_name_unless_the_length_is_fixed(tmp_path):
+    for seconds in (60, 91):
+        soundfile.write(tmp_path / f"{seconds}.wav", tone(seconds, 1000, 100), 1000)
+    with opened(tmp_path, preprocess="rate=1000") as samples:
+        assert samples.load(0).inputs["x"].shape == (1, 60_000)
+        (skipped,) = samples.skipped
+    assert skipped.name == "91.wav"
+    assert "90 s" in skipped.reason
+    with opened(tmp_path, preprocess="rate=1000", shapes={"x": (1, 100_000)}) as samples:
+        assert len(samples) == 2

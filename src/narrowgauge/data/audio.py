@@ -4,7 +4,8 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 
 from narrowgauge.data import folders
 from narrowgauge.data.annotations import lists
-from narrowgauge.data.audio_files import AUDIO_SUFFIXES, decode, resampled
+from narrowgauge.data.audio_files import AUDIO_SUFFIXES, MOST_SECONDS, decode_parts
 from narrowgauge.data.columns import Column
 from narrowgauge.data.dataset import Skipped
 from narrowgauge.data.folders import Listing
@@ -71,10 +72,20 @@ def list_clips(path: Path, labels: PathLike | None = None, column: Column = None
     return list(map(Clip, files, clip_names(files), texts or [None] * len(files)))
 
 
-def read_clip(path: Path, rate: int) -> Array:
-    """Mono float32 at this rate, from −1 to 1 unless the file holds louder floats."""
+def read_clip(path: Path, rate: int, most: int | None = None) -> Array:
+    """Return mono float32 at this rate, decoding no more than the first `most` samples.
+
+    The values are from −1 to 1, unless the file holds louder floats.
+    """
+    with naming_clip(path), closing(decode_parts(path, rate, most or MOST_SECONDS * rate)) as parts:
+        return next(parts)
+
+
+@contextmanager
+def naming_clip(path: Path) -> Iterator[None]:
+    """Turn the bare reason of a decoder's DataError into a message that names the file."""
     try:
-        return resampled(*decode(path), rate)
+        yield
     except DataError as error:
         raise DataError(f"Cannot read {path}: {error}. Repair or remove that file.") from error
 

@@ -15,6 +15,8 @@ from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
 
 RATES = range(1000, 768_001)
+SHORTEST_SECONDS = 0.025
+"""One frame of a speech model. Its first convolutions fail on less."""
 
 _OLDEST_KEYS = {
     *("do_normalize", "feature_size", "padding_side", "padding_value"),
@@ -48,6 +50,11 @@ class AudioFeatures(ABC):
     def most_seconds(self) -> float | None:
         """Longer clips are cut."""
         return None if self.length is None else self.samples(self.length) / self.rate
+
+    def check_not_too_short(self, samples: int) -> None:
+        """Raise a DataError with a reason if so few samples, unpadded, would fail in the model."""
+        if self.length is None and samples < SHORTEST_SECONDS * self.rate:
+            raise DataError(f"shorter than {1000 * SHORTEST_SECONDS:g} ms")
 
 
 @dataclass(frozen=True, kw_only=True)

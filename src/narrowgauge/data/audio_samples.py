@@ -1,5 +1,6 @@
 """Audio files as samples."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,16 +11,14 @@ import numpy as np
 
 from narrowgauge.data.audio import clip_names, read_clip
 from narrowgauge.data.audio_features import AudioFeatures, Waveform
-from narrowgauge.data.audio_files import decode
-from narrowgauge.data.dataset import Dataset, Skipped, hash_arrays
+from narrowgauge.data.audio_files import open_sound
+from narrowgauge.data.dataset import Dataset, Skipped
 from narrowgauge.data.fitting import fit_all
+from narrowgauge.data.limits import MOST_SECONDS_AT_ONCE
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array, Port, shape_text
 from narrowgauge.terminal import some
-
-SHORTEST_SECONDS = 0.025
-"""One frame of a speech model. Its first convolutions fail on less."""
 
 log = logging.getLogger(__name__)
 
@@ -86,8 +85,11 @@ class AudioSamples(Dataset):
         labels: Sequence[Any] | None,
         features: AudioFeatures,
         ports: Sequence[Port],
+        are_transcribed: bool,
     ) -> None:
+        """`are_transcribed` says that the labels are transcripts, which a cut clip would belie."""
         super().__init__()
+        self._are_transcribed = are_transcribed
         self._ports, self._port = ports, audio_port(ports)
         self._layout = _layout(self._port, features)
         self._features = replace(features, length=self._layout.length or features.length)
@@ -119,7 +121,8 @@ class AudioSamples(Dataset):
 
     def prepare(self, index: int) -> Sample:
         name, features = self._names[index], self._features
-        waveform = read_clip(self.sample_files[index], features.rate)
+        most = features.length and features.samples(features.length)
+        waveform = read_clip(self.sample_files[index], features.rate, most)
         mask = np.arange(features.length or len(waveform)) < features.steps(len(waveform))
         arrays = {port.name: mask for port in self._ports}
         arrays[self._port.name] = self._layout.arranged(features(waveform))
@@ -127,12 +130,31 @@ class AudioSamples(Dataset):
         return Sample(name, fit_all(arrays, self._ports, name), details={"token_mask": None})
 
     def _examine(self, file: Path) -> tuple[bytes, int]:
-        """Its fingerprint, and its length in steps."""
-        waveform, rate = decode(file)
-        if len(waveform) < SHORTEST_SECONDS * rate and self._features.length is None:
-            raise DataError(f"shorter than {1000 * SHORTEST_SECONDS:g} ms")
-        samples = max(1, round(len(waveform) * self._features.rate / rate))
-        return hash_arrays({str(rate): waveform}), self._features.steps(samples)
+        """Return its fingerprint and its length in steps, or raise the reason for skipping it."""
+        features = self._features
+        with open_sound(file) as sound:
+            digest, frames = hashlib.sha256(f"{sound.rate} Hz".encode()), 0
+            for block in sound.blocks():
+                digest.update(block.tobytes())
+                frames += len(block)
+                samples = max(1, round(frames * features.rate / sound.rate))
+                self._check_not_too_long(samples)
+        features.check_not_too_short(samples)
+        return digest.digest(), features.steps(samples)
+
+    def _check_not_too_long(self, samples: int) -> None:
+        features = self._features
+        if features.length is None:
+            if samples > MOST_SECONDS_AT_ONCE * features.rate:
+                raise DataError(
+                    f"over the limit of {MOST_SECONDS_AT_ONCE} s at once; cut it, or fix the "
+                    "input's length with --shape"
+                )
+        elif self._are_transcribed and features.steps(samples) > features.length:
+            raise DataError(
+                f"over the model's {features.most_seconds:.4g} s; cut it and its transcript, or "
+                "give --labels none"
+            )
 
     def _warn_of_lengths(self, lengths: list[int], padding_is_usual: bool) -> None:
         if (most := self._features.length) is None:
@@ -140,9 +162,11 @@ class AudioSamples(Dataset):
         takes = f"The model takes {self._features.most_seconds:.4g} s of audio"
         if cut := [name for name, n in zip(self._names, lengths, strict=True) if n > most]:
             log.warning(
-                "%s, so %d of %d clips are cut at the end: %s.%s",
-                *(takes, len(cut), len(self), some(cut)),
-                " Their labels still describe the whole clip." * (self.labels is not None),
+                "%s, so %d of %d clips are cut at the end: %s.",
+                takes,
+                len(cut),
+                len(self),
+                some(cut),
             )
         if (padded := sum(n < most for n in lengths)) and not padding_is_usual:
             log.warning("%s, so %d of %d clips are padded with silence.", takes, padded, len(self))

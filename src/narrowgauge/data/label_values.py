@@ -147,7 +147,7 @@ def settle_labels(
     labels = list(samples.labels)
     if all(isinstance(label, str) for label in labels):
         samples.label_texts = [str(label) for label in labels]
-        if not samples.class_names and _are_transcriptions(labels, gives, model_classes):
+        if not samples.class_names and are_transcriptions(labels, gives, model_classes):
             labels = list(samples.label_texts)
         else:
             labels = cell_values(labels) if isinstance(labels[0], Cell) else samples.label_texts
@@ -159,15 +159,18 @@ def settle_labels(
     samples.labels = [_shifted(label, offset) for label in labels] if offset else labels
 
 
-def _are_transcriptions(
-    labels: list[str], gives: Gives, model_classes: Callable[[], Sequence[str]]
+def are_transcriptions(
+    labels: Sequence[Any], gives: Gives, model_classes: Callable[[], Sequence[str]]
 ) -> bool:
+    """Tell whether the labels are texts that the model should write, and not names of classes."""
+    if not labels or not all(isinstance(label, str) for label in labels):
+        return False
     if gives is Gives.CLASS_SCORES or isinstance(labels[0], ClassName):
         return False
     distinct = {spelling(label) for label in labels}
     if 2 * len(distinct) <= len(labels) and (len(distinct) <= _HANDFUL or gives is Gives.UNKNOWN):
         return False
-    if isinstance(labels[0], Cell) and is_numeric(labels):
+    if isinstance(labels[0], Cell) and is_numeric(list(labels)):
         padded = any(label[:1] == "0" and label[1:].isdecimal() for label in labels)
         return gives is Gives.SEQUENCE or (padded and gives is Gives.UNKNOWN)
     return not {key(label) for label in labels} <= {*_TRUTH, *map(key, model_classes())}

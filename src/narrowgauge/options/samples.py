@@ -23,7 +23,13 @@ from narrowgauge.data.image_files import IMAGE_SUFFIXES, decode_pillow, find_fil
 from narrowgauge.data.image_steps import Step, UserStep
 from narrowgauge.data.images import ImageSamples, picture_port
 from narrowgauge.data.iterables import gather
-from narrowgauge.data.label_values import Gives, model_gives, plain_labels, settle_labels
+from narrowgauge.data.label_values import (
+    Gives,
+    are_transcriptions,
+    model_gives,
+    plain_labels,
+    settle_labels,
+)
 from narrowgauge.data.processor_config import from_processor_config
 from narrowgauge.data.spool import Spool
 from narrowgauge.data.tables import Table, number
@@ -213,7 +219,12 @@ class _Opener:
         features, config = chosen_features(self.options.get("preprocess"), self.model)
         self.files += filter(None, [config])
         listing = self._listed(path, audio.find_clips)
-        samples = AudioSamples(listing.pictures, listing.labels, features, ports)
+        are_transcribed = not listing.class_names and are_transcriptions(
+            listing.labels or (),
+            model_gives(self.ports, self.outputs),
+            partial(companions.model_class_names, self.model),
+        )
+        samples = AudioSamples(listing.pictures, listing.labels, features, ports, are_transcribed)
         return self._marked(_with_listing(samples, listing))
 
     def _from_pictures(self, path: Path) -> Dataset:
