@@ -1,10 +1,11 @@
 """How a generative model starts, continues and ends a reply, from the configs in its folder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from narrowgauge.data.limits import most_tokens
 from narrowgauge.data.text_files import read_json
 from narrowgauge.errors import ModelError
 
@@ -12,6 +13,9 @@ DETECTED = -1
 """In a prompt: the language's token, which the model itself is to choose."""
 
 _POSITIONS = ("max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len")
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
+_LARGE_VOCABULARY = 2**18
+"""Assumed where a config names none."""
 
 
 @dataclass(frozen=True)
@@ -25,8 +29,10 @@ class Decoding:
     suppressed_first: tuple[int, ...] = ()
     languages: tuple[int, ...] = ()
     positions: int = 2**20
-    """The longest sequence that the model takes."""
+    """The longest sequence that is run: the model's own limit, or what fits in memory."""
     vocabulary: int | None = None
+    is_limited_by_memory: bool = False
+    """Whether the model itself would take more than `positions`."""
 
 
 def read_settings(file: Path) -> Mapping[str, Any]:
@@ -42,20 +48,28 @@ def read_decoding(folder: Path, has_encoder: bool) -> Decoding:
     files = ("config.json", "generation_config.json")
     settings = {key: v for name in files for key, v in read_settings(folder / name).items()}
     try:
+        vocabulary = _first_number(settings, ["vocab_size"])
+        own_positions = _first_number(settings, _POSITIONS) or Decoding.positions
+        fitting = most_tokens(vocabulary or _LARGE_VOCABULARY, _first_number(settings, _HEADS))
         return Decoding(
             _start(settings) if has_encoder else (),
             _tokens(settings.get("eos_token_id")),
             _tokens(settings.get("suppress_tokens")),
             _tokens(settings.get("begin_suppress_tokens")),
             _tokens(list(settings.get("lang_to_id", {}).values())),
-            next((int(settings[key]) for key in _POSITIONS if key in settings), Decoding.positions),
-            int(settings["vocab_size"]) if "vocab_size" in settings else None,
+            min(own_positions, fitting),
+            vocabulary,
+            is_limited_by_memory=fitting < own_positions,
         )
     except (LookupError, TypeError, ValueError, AttributeError) as cause:
         raise ModelError(
             f"Cannot tell from the configs in {folder} how a reply starts and ends ({cause!r}). "
             "Use the config.json and generation_config.json that were exported with the model."
         ) from cause
+
+
+def _first_number(settings: Mapping[str, Any], keys: Sequence[str]) -> int | None:
+    return next((int(settings[key]) for key in keys if key in settings), None)
 
 
 def _tokens(given: Any) -> tuple[int, ...]:

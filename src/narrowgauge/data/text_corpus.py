@@ -1,17 +1,20 @@
 """From running text, prompts and chats to a language model's passages."""
 
 import logging
-import math
+import random
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, takewhile
+from itertools import accumulate, chain, takewhile
 from operator import eq
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from narrowgauge.data.chat import ChatTokenizer, Message
 from narrowgauge.data.dataset import Skipped
 from narrowgauge.data.decoding import Decoding
+from narrowgauge.data.limits import MOST_CHARACTERS
 from narrowgauge.data.passages import Corpus, Passage
 from narrowgauge.data.text_files import numbered_lines, parse_json, read_text
 from narrowgauge.errors import DataError
@@ -25,10 +28,21 @@ _CHATS, _PROMPTS = (
 _REPLIES = ("completion", "response", "reply", "output", "answer")
 _CONTEXTS = ("input", "context")
 _SPEAKERS = {"human": "user", "gpt": "assistant"}
-_STRETCH, _MOST_STRETCHES = 2**17, 64
-"""Characters that are tokenized at once, and how many such are taken of a very long text."""
+_TOKENIZED_AT_ONCE = 2**17
+_MOST_TEXT = 2**23
+"""Characters. Of more running text than this, a random sample is used."""
+_SHORTEST_STRETCH, _STRETCH_PER_TOKEN = 2**13, 32
+"""Characters in each unit of that sample: few, so that many are drawn, but several windows."""
 _MANY_DOCUMENTS = 100
 """With so many, a document's windows count as one piece of evidence."""
+
+
+class _Span(NamedTuple):
+    """A range of one document's characters."""
+
+    document: int
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -69,20 +83,19 @@ class TextReader:
         before, after = self.tokenizer.frame
         after = after if self.decoding.start else ()
         room = max(2, self.window - len(before) - len(after))
-        every = math.ceil(sum(len(text) for _, text in documents) / (_STRETCH * _MOST_STRETCHES))
-        if every > 1:
-            logging.getLogger(__name__).warning("The text is long, so 1 part in %d is used.", every)
-        stretches = [(name, each) for name, text in documents for each in _stretches(text)]
-        texts: dict[str, list[int]] = {}
-        for name, stretch in stretches[:: every or 1]:
-            texts.setdefault(name, []).extend(self.tokenizer.encode(stretch))
-        for name, tokens in texts.items():
+        texts = [text for _, text in documents]
+        spans = _sampled_spans(texts, max(_SHORTEST_STRETCH, _STRETCH_PER_TOKEN * room))
+        are_many = len({span.document for span in spans}) >= _MANY_DOCUMENTS
+        counts = Counter[int]()
+        for span in spans:
+            name, text = documents[span.document]
+            tokens = self._tokens(text[span.start : span.end])
             # A short remainder is too little to judge by, unless it is all there is.
-            starts = range(0, max(len(tokens) - room // 2, len(tokens) > 1), room)
-            for number, start in enumerate(starts, 1):
+            for start in range(0, max(len(tokens) - room // 2, len(tokens) > 1), room):
                 window = (*before, *tokens[start : start + room], *after)
-                own = f"{name}, window {number}"
-                document = name if len(texts) >= _MANY_DOCUMENTS else own
+                counts[span.document] += 1
+                own = f"{name}, window {counts[span.document]}"
+                document = name if are_many else own
                 passage = Passage(own, window[:1], window[1:], document=document, is_window=True)
                 if self.decoding.start:
                     passage = replace(
@@ -90,8 +103,16 @@ class TextReader:
                     )
                 yield passage
 
+    def _tokens(self, text: str) -> list[int]:
+        pieces = (text[start:end] for start, end in _stretches(text, _TOKENIZED_AT_ONCE))
+        return list(chain.from_iterable(map(self.tokenizer.encode, pieces)))
+
     def _exchange(self, name: str, record: Any) -> Passage:
         asked, answer = self._turns(record)
+        said = [asked] if isinstance(asked, str) else [turn["content"] for turn in asked]
+        if sum(map(len, said)) > MOST_CHARACTERS:
+            raise DataError(f"its prompt has over {MOST_CHARACTERS:,} characters; shorten it")
+        answer = answer and answer[:MOST_CHARACTERS]  # only a window of it is scored
         tokenizer, reply = self.tokenizer, None
         if isinstance(asked, str):
             prompt = tokenizer.encode(asked, special=True)
@@ -180,12 +201,40 @@ def _records_in(file: Path) -> Iterator[tuple[str, Any]]:
             yield f"{file}, line {number}", parse_json(line, file, number)
 
 
-def _stretches(text: str) -> Iterator[str]:
-    """Cut before a space that follows a letter, where most tokenizers cut too."""
+def _sampled_spans(texts: Sequence[str], stretch_length: int) -> list[_Span]:
+    """Return the texts whole or, if they are too long, a random sample of their stretches.
+
+    The seed is fixed, so that every command sees the same sample. Stretches are merged only where
+    they were neighbours, so a window never holds text that did not follow on.
+    """
+    total = sum(map(len, texts))
+    if total <= _MOST_TEXT:
+        return [_Span(document, 0, len(text)) for document, text in enumerate(texts)]
+    logging.getLogger(__name__).warning(
+        "The text is long, so a random %.3g%% of it is used.", 100 * _MOST_TEXT / total
+    )
+    stretches = [
+        _Span(document, start, end)
+        for document, text in enumerate(texts)
+        for start, end in _stretches(text, stretch_length)
+    ]
+    random.Random(0).shuffle(stretches)
+    totals = list(accumulate(stretch.end - stretch.start for stretch in stretches))
+    spans: list[_Span] = []
+    for stretch in sorted(stretches[: bisect_right(totals, _MOST_TEXT)]):
+        if spans and (spans[-1].document, spans[-1].end) == (stretch.document, stretch.start):
+            spans[-1] = spans[-1]._replace(end=stretch.end)
+        else:
+            spans.append(stretch)
+    return spans
+
+
+def _stretches(text: str, length: int) -> Iterator[tuple[int, int]]:
+    """Yield ranges of about this length, cut before a space, where most tokenizers cut too."""
     start = 0
     while start < len(text):
-        end = start + _STRETCH
+        end = min(start + length, len(text))
         near = range(end, min(end + 200, len(text)))
-        end = next((at for at in near if text[at] == " " and text[at - 1].isalpha()), end)
-        yield text[start:end]
+        end = next((at for at in near if text[at] == " " and text[at - 1].isalnum()), end)
+        yield start, end
         start = end

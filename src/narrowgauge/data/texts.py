@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from narrowgauge.data.dataset import Dataset, Skipped
+from narrowgauge.data.limits import MOST_CHARACTERS
 from narrowgauge.data.samples import Sample
 from narrowgauge.data.tokenizing import TextEncoder
 
@@ -36,7 +37,9 @@ class Texts:
 class TextSamples(Dataset):
     def __init__(self, texts: Texts, encoder: TextEncoder, separate: bool) -> None:
         super().__init__()
-        self._texts, self._names = texts.texts, texts.names
+        # A tokenizer goes through all of a text before it cuts it to the model's length.
+        self._texts = [tuple(text[:MOST_CHARACTERS] for text in row) for row in texts.texts]
+        self._names = texts.names
         self._encoder, self._separate = encoder, separate
         self.labels, self.skipped = texts.labels, texts.skipped
         self._words, self._ranked = texts.words, texts.are_ranked()

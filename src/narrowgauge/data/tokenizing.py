@@ -1,7 +1,6 @@
 """Text to the inputs of a transformer."""
 
 import json
-import logging
 import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from narrowgauge.data.fitting import fit_all
+from narrowgauge.data.limits import most_tokens
 from narrowgauge.data.samples import Sample
 from narrowgauge.data.text_files import read_json
 from narrowgauge.errors import DataError, OptionError
@@ -37,10 +37,17 @@ class TextEncoder:
     """Uses only what tokenizers 0.2x and 1.x share: settings as JSON, and `encode_batch`."""
 
     def __init__(
-        self, file: Path, ports: Sequence[Port], max_length: int | None, usual: int = USUAL_LENGTH
+        self,
+        file: Path,
+        ports: Sequence[Port],
+        outputs: Sequence[Port],
+        max_length: int | None,
+        usual: int,
     ) -> None:
         self._ports, self._roles = ports, {port.name: _role(port, ports) for port in ports}
-        self.length = _length(ports, max_length, usual)
+        self.length = _length(ports, outputs, max_length, usual)
+        # Without a mask, padding would change the model's answers, so it is added only on demand.
+        self._pads = "mask" in self._roles.values() or bool(max_length or _fixed_length(ports))
         settings = read_json(file)
         try:
             self._padding = settings.get("padding") or {}
@@ -57,11 +64,6 @@ class TextEncoder:
         self._unknown_id = self._whole.token_to_id(unknown) if unknown else None
         if self.length <= len(_encode(self._whole, [""]).ids):
             raise OptionError(f"A length of {self.length} leaves no room for text. Raise it.")
-        if "mask" not in self._roles.values() and not max_length:
-            logging.getLogger(__name__).warning(
-                "The model takes no attention mask, so it sees the padding to %d tokens.",
-                self.length,
-            )
 
     def sample(self, name: str, texts: Sequence[str], words: Sequence[str] = ()) -> Sample:
         """One text, or two joined in one sequence. A text with `words` is those, with spaces."""
@@ -88,9 +90,10 @@ class TextEncoder:
 
     def _padded(self, values: Any, fill: int) -> Array:
         array = np.asarray(values, np.int64)
-        padded = np.full((self.length, *array.shape[1:]), fill, np.int64)
+        length = self.length if self._pads else max(1, len(array))
+        padded = np.full((length, *array.shape[1:]), fill, np.int64)
         left = str(self._padding.get("direction")).lower() == "left"
-        padded[self.length - len(array) if left else 0 :][: len(array)] = array
+        padded[length - len(array) if left else 0 :][: len(array)] = array
         return padded
 
     def _offsets(self, ids: list[int], texts: Sequence[str]) -> Array:
@@ -142,8 +145,12 @@ def _role(port: Port, ports: Sequence[Port]) -> str:
     )
 
 
-def _length(ports: Sequence[Port], asked: int | None, usual: int) -> int:
-    fixed = next((port.shape[-1] for port in ports if port.shape and port.shape[-1]), None)
+def _fixed_length(ports: Sequence[Port]) -> int | None:
+    return next((port.shape[-1] for port in ports if port.shape and port.shape[-1]), None)
+
+
+def _length(ports: Sequence[Port], outputs: Sequence[Port], asked: int | None, usual: int) -> int:
+    fixed = _fixed_length(ports)
     if asked is None:
         return fixed or usual
     if asked < 1:
@@ -152,6 +159,13 @@ def _length(ports: Sequence[Port], asked: int | None, usual: int) -> int:
         raise OptionError(
             f"--max-length is {asked}, but the model or --shape fixes the length at {fixed}. "
             "Leave --max-length out."
+        )
+    # A language model gives a score for each word of its vocabulary at each token.
+    widths = (port.shape[-1] or 1 for port in outputs if port.shape and len(port.shape) == 3)
+    if not fixed and asked > (most := most_tokens(max(widths, default=1))):
+        raise OptionError(
+            f"--max-length is {asked:,}, but over {most:,} tokens the model's outputs or attention "
+            f"may exceed 2 GiB. Give at most {most:,}, or fix a longer input with --shape."
         )
     return asked
 

@@ -214,10 +214,13 @@ class GenerativeModel:
         if (given := self.given.get(key)) is None:
             return min(usual, room)
         if (length := positive(given, flag := f"--{key.replace('_', '-')}")) > room:
-            raise OptionError(
-                f"{flag} is {length:,}, but the model has {self.decoding.positions:,} positions "
-                f"in all. Give at most {room:,}."
+            most = self.decoding.positions
+            cause = (
+                f"over {most:,} tokens in all, the model's logits or attention exceed 2 GiB"
+                if self.decoding.is_limited_by_memory
+                else f"the model has {most:,} positions in all"
             )
+            raise OptionError(f"{flag} is {length:,}, but {cause}. Give at most {room:,}.")
         return length
 
     def gate(self, labelled: bool, threshold: float | None) -> LanguageGate:

@@ -272,7 +272,7 @@ class _Opener:
         self.files.append(file)
         ports = [self._deployed(port) for port in self.ports]
         usual = QUESTION_LENGTH if texts.are_questions else USUAL_LENGTH
-        encoder = TextEncoder(file, ports, self.options.get("max_length"), usual)
+        encoder = TextEncoder(file, ports, self.outputs, self.options.get("max_length"), usual)
         return self._labelled(TextSamples(texts, encoder, self._pairs_run_separately(texts)))
 
     def _pairs_run_separately(self, texts: Texts) -> bool:
