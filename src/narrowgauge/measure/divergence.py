@@ -89,28 +89,32 @@ def against_sketches(
     models: Sequence[Generator], pairs: Sequence[tuple[Passage, Sketch]]
 ) -> list[Divergence]:
     """Of the one model. `kl` and `distance` are estimates, and the rest is exact."""
-    found = []
-    for passage, sketch in pairs:
-        logits, reply = models[0].logits(passage), passage.reply or ()
-        rows = zip(_log_rows(logits), sketch.ids, reply, strict=True)
-        logs = np.array([row[np.append(ids, token)] for row, ids, token in rows], np.float64)
-        gaps = logs[:, :-1] - sketch.logs
-        kl = float(np.sum(sketch.weights * (np.expm1(gaps) - gaps)))
-        distance = float(np.sum(sketch.weights * np.abs(np.expm1(gaps)))) / 2
-        agreed, surprise = int(np.sum(logits.argmax(axis=1) == sketch.best)), -logs[:, -1].sum()
-        own = Divergence(len(reply), sketch.surprise, float(surprise), kl, distance, agreed)
-        found.append(own._replace(heard=_heard(models[0], passage)))
-    return found
+    return [_against_sketch(models[0], passage, sketch) for passage, sketch in pairs]
+
+
+def _against_sketch(model: Generator, passage: Passage, sketch: Sketch) -> Divergence:
+    """Score one passage. Its logits are freed on return, before those of the next are made."""
+    logits, reply = model.logits(passage), passage.reply or ()
+    rows = zip(_log_rows(logits), sketch.ids, reply, strict=True)
+    logs = np.array([row[np.append(ids, token)] for row, ids, token in rows], np.float64)
+    gaps = logs[:, :-1] - sketch.logs
+    kl = float(np.sum(sketch.weights * (np.expm1(gaps) - gaps)))
+    distance = float(np.sum(sketch.weights * np.abs(np.expm1(gaps)))) / 2
+    agreed, surprise = int(np.sum(logits.argmax(axis=1) == sketch.best)), -float(logs[:, -1].sum())
+    heard = _heard(model, passage)
+    return Divergence(len(reply), sketch.surprise, surprise, kl, distance, agreed, heard)
 
 
 def paired(models: Sequence[Generator], passages: Sequence[Passage]) -> list[Divergence]:
-    """Of the second model from the first, or of one model from itself."""
-    found = []
-    for passage in passages:
-        logits = [each.logits(passage) for each in models]
-        heard = _heard(models[1], passage) if models[1:] else passage.reply or ()
-        found.append(exact(logits[0], logits[-1], passage.reply or ())._replace(heard=heard))
-    return found
+    """Measure how far the second model strays from the first, or one model from itself."""
+    return [_paired(models, passage) for passage in passages]
+
+
+def _paired(models: Sequence[Generator], passage: Passage) -> Divergence:
+    """Score one passage. Its logits are freed on return, before those of the next are made."""
+    logits = [model.logits(passage) for model in models]
+    heard = _heard(models[1], passage) if models[1:] else passage.reply or ()
+    return exact(logits[0], logits[-1], passage.reply or ())._replace(heard=heard)
 
 
 def _heard(model: Generator, passage: Passage) -> tuple[int, ...]:
@@ -140,16 +144,20 @@ def through_cache(
     """Of the second model: over the reply's start, read at once, and its end, token by token."""
     reply = passage.reply or ()
     steps = min(steps, len(reply) - 1)
-    read, stepped, cut = [], [], len(passage.tokens) - steps
-    for model in models:
-        context = model.encode(source_of(passage))
-        read.append(
-            model.start(batch_of(passage.tokens[:cut]), context)[0, len(passage.prompt) - 1 :]
-        )
-        rows = [model.step(np.array([token], np.int64))[0] for token in passage.tokens[cut:]]
-        stepped.append(np.array(rows).reshape(steps, read[-1].shape[1]))
-    first = len(reply) - steps
-    return exact(read[0], read[1], reply[:first]), exact(stepped[0], stepped[1], reply[first:])
+    cut, first = len(passage.tokens) - steps, len(reply) - steps
+    start, scored = batch_of(passage.tokens[:cut]), slice(len(passage.prompt) - 1, None)
+    before, after = (
+        model.start(start, model.encode(source_of(passage)))[0, scored] for model in models
+    )
+    at_once = exact(before, after, reply[:first])
+    # A row of logits keeps all of its run's alive, and with no KV cache a step gives all of them.
+    # So these are freed, and each step's row is copied.
+    stepped = np.empty((len(models), steps, before.shape[1]), before.dtype)
+    del before, after
+    for model, rows in zip(models, stepped, strict=True):
+        for row, token in zip(rows, passage.tokens[cut:], strict=True):
+            row[:] = model.step(np.array([token], np.int64))[0]
+    return at_once, exact(stepped[0], stepped[1], reply[first:])
 
 
 def padded_batch(models: Sequence[Generator], passage: Passage) -> Array:
@@ -178,10 +186,10 @@ def with_offsets(
     """The KL divergence that each set of offsets causes in the one model, summed over tokens."""
     model, found = models[0], []
     context = model.encode(source_of(passage))
-    expected = model.logits(passage, context)
+    expected = model.logits(passage, context).copy()  # to free the rows of the prompt
     in_encoder = {port.name for port in model.sessions[ENCODER].inputs} if context else set()
     for offsets in trials:
         model.offsets = dict(offsets)
-        logits = model.logits(passage, None if in_encoder & offsets.keys() else context)
-        found.append(exact(expected, logits, passage.reply or ()).kl)
+        own_context = None if in_encoder & offsets.keys() else context
+        found.append(exact(expected, model.logits(passage, own_context), passage.reply or ()).kl)
     return found
