@@ -52,3 +52,9 @@ def test_spaces_in_a_vocabulary(tmp_path):
     file.write_text("a\n   \nb\n")
     with pytest.raises(DataError, match="line 2, holds only spaces"):
         model_vocabulary(None, file)
+
+
+def test_one_stray_byte_does_not_garble_a_utf8_file(tmp_path):
+    (tmp_path / "a.txt").write_bytes("le café était très bon\n".encode() * 9 + b"caf\xe9 noir\n")
+    with pytest.raises(DataError, match="line 10, is not UTF-8"):
+        read_text(tmp_path / "a.txt")

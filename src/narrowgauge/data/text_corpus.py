@@ -16,18 +16,16 @@ from narrowgauge.data.dataset import Skipped
 from narrowgauge.data.decoding import Decoding
 from narrowgauge.data.limits import MOST_CHARACTERS
 from narrowgauge.data.passages import Corpus, Passage
-from narrowgauge.data.text_files import numbered_lines, parse_json, read_text
+from narrowgauge.data.text_records import field_name, read_records
 from narrowgauge.errors import DataError
 
-_RECORDS, _PLAIN = (".jsonl", ".ndjson", ".jl", ".json"), (".txt", ".md", ".raw", ".tokens")
-_NOT_TEXT = (".csv", ".tsv", ".npz", ".npy", ".parquet", ".arrow", ".xlsx", ".gz", ".zip")
 _CHATS, _PROMPTS = (
     ("messages", "conversations", "conversation"),
     ("prompt", "instruction", "question"),
 )
 _REPLIES = ("completion", "response", "reply", "output", "answer")
 _CONTEXTS = ("input", "context")
-_SPEAKERS = {"human": "user", "gpt": "assistant"}
+_SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _TOKENIZED_AT_ONCE = 2**17
 _MOST_TEXT = 2**23
 """Characters. Of more running text than this, a random sample is used."""
@@ -51,22 +49,24 @@ class TextReader:
     decoding: Decoding
     window: int
     column: str | None = None
-    """The field that holds a record's prompt, where its name does not tell."""
+    """The `field_name` of a record's prompt, where it is none of the usual ones."""
 
     def read(self, data: Path | Iterable[Any]) -> Corpus:
         """From a file, a folder of files, or texts and records themselves."""
         if isinstance(data, Path):
-            records = list(chain.from_iterable(map(_records_in, _text_files(data))))
+            fields = {"text", *_CHATS, *_PROMPTS, *_REPLIES, *filter(None, [self.column])}
+            records = list(read_records(data, fields))
         else:
             records = [(f"sample {number}", each) for number, each in enumerate(data, 1)]
         corpus, documents = Corpus([], "windows"), []
-        for name, record in records:
+        for name, written in records:
+            record = _with_plain_names(written)
             try:
-                if (text := self._document(record)) is not None:
-                    documents.append((name, text))
-                else:
+                if (text := self._document(record)) is None:
                     corpus.passages.append(self._exchange(name, record))
                     corpus.kind = "prompts"
+                elif text.strip():  # an export by lines, as WikiText's, has many blank records
+                    documents.append((name, text))
             except DataError as error:
                 corpus.skipped.append(Skipped(name, str(error)))
         corpus.passages += self._windows(documents)
@@ -75,7 +75,7 @@ class TextReader:
     def _document(self, record: Any) -> str | None:
         """Running text, as a bare string or a record's `text` is."""
         if isinstance(record, Mapping) and (self.column or "text") == "text":
-            has_more = not self.column and record.keys() & {*_CHATS, *_PROMPTS}
+            has_more = not self.column and any(map(record.get, (*_CHATS, *_PROMPTS)))
             record = None if has_more else record.get("text")
         return record if isinstance(record, str) else None
 
@@ -138,9 +138,8 @@ class TextReader:
         fields = record if isinstance(record, Mapping) else {"messages": record}
         keys = [self.column] if self.column else [*_CHATS, *_PROMPTS]
         asked = next((fields[key] for key in keys if fields.get(key)), None)
-        answer = next((fields[k] for k in _REPLIES if isinstance(fields.get(k), str | list)), None)
-        if isinstance(answer, list):
-            answer = "".join(_message(each)["content"] for each in answer)
+        answers = (_reply_text(fields.get(key)) for key in _REPLIES if key != self.column)
+        answer = next(filter(None, answers), None)
         system = [str(fields["system"])] if fields.get("system") else []
         if isinstance(asked, str):
             context = (fields.get(key) for key in _CONTEXTS if key != self.column)
@@ -159,46 +158,36 @@ class TextReader:
         return messages, answer
 
 
+def _with_plain_names(record: Any) -> Any:
+    if not isinstance(record, Mapping):
+        return record
+    return {field_name(name): value for name, value in record.items()}
+
+
+def _reply_text(value: Any) -> str | None:
+    """Return a reply that is given as text, a number, messages, or a list of accepted answers."""
+    if isinstance(value, list) and value:
+        if isinstance(value[0], Mapping):
+            return "".join(_message(turn)["content"] for turn in value)
+        value = value[0]
+    return str(value) if isinstance(value, str | int | float) else None
+
+
 def _message(turn: Any) -> Message:
-    """OpenAI's form, or ShareGPT's."""
+    """Read a message in OpenAI's form or in ShareGPT's."""
+    turn = _with_plain_names(turn)
     if isinstance(turn, Mapping) and {"from", "value"} <= turn.keys():
-        turn = {"role": _SPEAKERS.get(str(turn["from"]), turn["from"]), "content": turn["value"]}
+        turn = {"role": turn["from"], "content": turn["value"]}
     if not isinstance(turn, Mapping) or not {"role", "content"} <= turn.keys():
         raise DataError('a message lacks its "role" or "content"')
-    content = turn["content"] or ""  # a call of a tool has none
+    content = "" if turn["content"] is None else turn["content"]  # a call of a tool has none
+    content = str(content) if isinstance(content, int | float) else content
     parts = content if isinstance(content, list) else [content]
     texts: list[Any] = [each.get("text") if isinstance(each, Mapping) else each for each in parts]
     if not all(isinstance(each, str) for each in texts):
         raise DataError("a message holds something other than text")
-    return {**turn, "content": "".join(texts)}
-
-
-def _text_files(path: Path) -> list[Path]:
-    if path.suffix.lower() in _NOT_TEXT and path.is_file():
-        raise DataError(
-            f"A language model's folder takes running text as .txt, or prompts and chats as "
-            f".jsonl, and {path} is neither. Save its texts in one of those forms."
-        )
-    if not path.is_dir():
-        return [path]
-    found = (each for each in path.rglob("*") if each.suffix.lower() in (*_PLAIN, *_RECORDS))
-    shown = (e for e in found if not any(p.startswith(".") for p in e.relative_to(path).parts))
-    return sorted(filter(Path.is_file, shown))
-
-
-def _records_in(file: Path) -> Iterator[tuple[str, Any]]:
-    text = read_text(file)
-    if file.suffix.lower() not in _RECORDS:
-        if text.startswith('{"'):
-            advice = "%s is read as running text. If it holds records, name it .jsonl."
-            logging.getLogger(__name__).warning(advice, file)
-        yield str(file), text
-    elif file.suffix.lower() == ".json" and text.lstrip().startswith("["):
-        for number, record in enumerate(parse_json(text, file), 1):
-            yield f"{file}, entry {number}", record
-    else:
-        for number, line in numbered_lines(text):
-            yield f"{file}, line {number}", parse_json(line, file, number)
+    speaker = field_name(turn["role"])
+    return {**turn, "role": _SPEAKERS.get(speaker, speaker), "content": "".join(texts)}
 
 
 def _sampled_spans(texts: Sequence[str], stretch_length: int) -> list[_Span]:

@@ -42,12 +42,25 @@ def _decode(content: bytes, path: Path) -> str:
             "characters."
         ) from cause
     if not encoding.lower().startswith(("utf", "ascii")):
+        _refuse_damaged_utf8(content, path)
         logging.getLogger(__name__).warning(
             "%s is not UTF-8 and was read as %s, which is a guess. Save it as UTF-8 to be sure.",
             path,
             encoding,
         )
     return text
+
+
+def _refuse_damaged_utf8(content: bytes, path: Path) -> None:
+    """One stray byte makes UTF-8 pass for another encoding, which would garble every accent."""
+    text = content.decode(errors="replace")
+    damaged = text.count("\ufffd")
+    sound = len(text) - len(text.encode("ascii", "ignore")) - damaged
+    if 0 < 2 * damaged < sound:
+        line = text.count("\n", 0, text.index("\ufffd")) + 1
+        raise DataError(
+            f"{path}, line {line}, is not UTF-8 as the rest is. Correct or remove that line."
+        )
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:

@@ -21,6 +21,7 @@ from narrowgauge.data.companions import locate_settings
 from narrowgauge.data.decoding import DETECTED, Decoding, read_decoding, read_settings
 from narrowgauge.data.passages import Corpus, Passage, clip_corpus
 from narrowgauge.data.text_corpus import TextReader
+from narrowgauge.data.text_records import field_name
 from narrowgauge.errors import DataError, ModelError, OptionError
 from narrowgauge.execution.client import Client
 from narrowgauge.execution.generators import WorkerGenerator
@@ -208,7 +209,8 @@ class GenerativeModel:
     def _texts(self, data: Any) -> Corpus:
         window = self._length("max_length", WINDOW, self.decoding.positions)
         column = self.given.get("text_column")
-        return TextReader(self.tokenizer, self.decoding, window, column and str(column)).read(data)
+        column = column and field_name(column)
+        return TextReader(self.tokenizer, self.decoding, window, column).read(data)
 
     def _length(self, key: str, usual: int, room: int) -> int:
         if (given := self.given.get(key)) is None:

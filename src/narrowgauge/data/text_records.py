@@ -1,0 +1,93 @@
+"""The files of a language model's data, as running text or as records."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from narrowgauge.data.json_tables import is_json_lines, json_records
+from narrowgauge.data.text_files import numbered_lines, parse_json, read_text
+from narrowgauge.errors import DataError
+
+_RECORDS, _PLAIN = (".jsonl", ".ndjson", ".jl", ".json"), (".txt", ".md", ".raw", ".tokens")
+_NOT_TEXT = (".csv", ".tsv", ".npz", ".npy", ".parquet", ".arrow", ".xlsx", ".gz", ".zip")
+
+
+def read_records(path: Path, fields: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """Yield each record, or each file of running text, with a name that says where it is.
+
+    `fields` are the names that a record's fields may have, as `field_name` spells them.
+    """
+    for file in _text_files(path):
+        text = read_text(file)
+        if file.suffix.lower() in _RECORDS or _starts_with_record(text, fields):
+            yield from _records_in(text, file, fields)
+        else:
+            yield str(file), text
+
+
+def field_name(written: object) -> str:
+    """Return the name of a record's field or a speaker, whatever its case and spacing."""
+    return str(written).strip().casefold()
+
+
+def _text_files(path: Path) -> list[Path]:
+    if path.suffix.lower() in _NOT_TEXT and path.is_file():
+        raise DataError(
+            f"A language model's folder takes running text as .txt, or prompts and chats as "
+            f".jsonl, and {path} is neither. Save its texts in one of those forms."
+        )
+    if not path.is_dir():
+        return [path]
+    return sorted(
+        file
+        for file in path.rglob("*")
+        if file.suffix.lower() in (*_PLAIN, *_RECORDS) and file.is_file()
+        if not any(part.startswith(".") for part in file.relative_to(path).parts)
+    )
+
+
+def _starts_with_record(text: str, fields: Collection[str]) -> bool:
+    """Tell JSON Lines that were saved under another suffix, as Notepad does, from prose."""
+    record = _first_line_as_json(text)
+    return isinstance(record, dict) and any(field_name(name) in fields for name in record)
+
+
+def _first_line_as_json(text: str) -> Any:
+    if not (text := text.lstrip()).startswith(("{", "[")):
+        return None
+    try:
+        return json.loads(text.partition("\n")[0])
+    except (ValueError, RecursionError):
+        return None
+
+
+def _records_in(text: str, file: Path, fields: Collection[str]) -> Iterator[tuple[str, Any]]:
+    first = _first_line_as_json(text)
+    if _is_chat(first) or is_json_lines(text, file):
+        for number, line in numbered_lines(text):
+            yield f"{file}, line {number}", parse_json(line, file, number)
+    elif _is_one_record(whole := parse_json(text, file), fields):
+        yield str(file), whole
+    else:
+        for number, record in json_records(text, file, lambda name: field_name(name) in fields):
+            yield f"{file}, entry {number}", record
+
+
+def _is_chat(value: Any) -> bool:
+    """Tell a list of messages from a list of records."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, Mapping) and any(
+        keys <= set(map(field_name, first)) for keys in ({"role", "content"}, {"from", "value"})
+    )
+
+
+def _is_one_record(value: Any, fields: Collection[str]) -> bool:
+    """Tell a single sample from a table, whose fields hold a value for each sample."""
+    if not isinstance(value, Mapping):
+        return _is_chat(value)
+    known = [content for name, content in value.items() if field_name(name) in fields]
+    if known:
+        return any(isinstance(content, str) or _is_chat(content) for content in known)
+    # Other JSON, such as a data set's description, is then skipped by name.
+    return not any(isinstance(content, list) for content in value.values())
