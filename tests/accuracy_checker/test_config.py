@@ -83,7 +83,8 @@ def test_aliases_work_within_a_bound(tmp_path):
     (tmp_path / "a.yml").write_text(
         merged.replace("size: 8", "size: 8\n          - {<<: *r, size: 4}")
     )
-    job = resolve_job(tmp_path / "a.yml", config=tmp_path / "a.yml")
+    (tmp_path / "net.onnx").touch()
+    job = resolve_job(tmp_path / "net.onnx", config=tmp_path / "a.yml")
     assert [step.size for step in job.pipeline.dataset.preprocessing] == [8, 4]
     levels = [f"l{n}: &l{n} [{', '.join([f'*l{n - 1}'] * 9)}]" for n in range(1, 12)]
     assert "expands to more than" in refusal(tmp_path, "\n".join(["l0: &l0 [1]", *levels]))
@@ -119,6 +120,14 @@ def test_choosing_a_launcher(two, model, options, expected):
     job = resolve_job(model and two["models"] / model, **two, **options)
     framework = job.pipeline.target.launcher.framework
     assert f"{job.model.name} {framework} {job.runtime} {job.device}" == expected
+
+
+def test_a_launcher_for_another_format_must_be_asked_for(two):
+    (model := two["models"] / "net.tflite").touch()
+    config = write_config(two["models"], model_entry())
+    with pytest.raises(OptionError, match="--target-framework onnx_runtime"):
+        resolve_job(model, config=config)
+    assert resolve_job(model, config=config, target_framework="onnx_runtime").runtime == "litert"
 
 
 def test_the_files_that_exist_decide(two):

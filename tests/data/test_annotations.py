@@ -8,6 +8,7 @@ from narrowgauge import DataError
 from narrowgauge.data import folders
 from narrowgauge.data.annotations.class_lists import class_names
 from narrowgauge.data.annotations.lists import Columns
+from narrowgauge.data.image_files import mask_reader
 from narrowgauge.data.samples import Picture
 from tests.data.support import labels_of, noise, port, read_all, save_pictures
 from tests.support import needs
@@ -256,14 +257,51 @@ def test_a_score_beside_class_names_is_asked_about(tmp_path):
         labels_of(tmp_path, labels=tmp_path / "l.csv")
 
 
-def test_a_class_list_that_lacks_a_folder_or_has_a_title_is_named(tmp_path, caplog):
+def test_a_class_list_that_lacks_a_folder_or_has_a_title_is_named(tmp_path):
     file = save_pictures(tmp_path, "cat/1.png", "dog/1.png") / "c.txt"
     file.write_text("0 dog\n1 kitten\n")
     with pytest.raises(DataError, match="but not the folder cat"):
         labels_of(tmp_path, labels=file)
     file.write_text("My pets\ndog\ncat\n")
-    labels_of(tmp_path, labels=file, outputs=[port(1, 2)])
-    assert "has 3 names (My pets, dog, cat), but the model scores 2" in caplog.text
+    with pytest.raises(DataError, match=r"3 names \(My pets, dog, cat\), but the model scores 2"):
+        labels_of(tmp_path, labels=file, outputs=[port(1, 2)])
+
+
+def test_a_missing_class_folder_does_not_shift_the_others(tmp_path):
+    save_pictures(tmp_path, "ant/1.png", "bee/1.png", "dog/1.png")
+    with pytest.raises(DataError, match=r"3 classes .* the model 4.* --labels"):
+        labels_of(tmp_path, outputs=[port(1, 4)])
+    assert list(labels_of(tmp_path, outputs=[port(1, 4)], label_offset=0).values()) == [0, 1, 2]
+    assert len(labels_of(tmp_path, outputs=[port(1, 384)])) == 3
+
+
+def test_yolo_boxes_with_named_classes_are_not_taken_for_a_header(tmp_path):
+    save_pictures(tmp_path, "images/a.png")
+    (tmp_path / "labels").mkdir()
+    (tmp_path / "labels/a.txt").write_text("class x y w h\n1 0.5 0.5 0.5 0.5\n")
+    assert labels_of(tmp_path)["a.png"].classes.tolist() == [1]
+    (tmp_path / "labels/a.txt").write_text("cat 0.5 0.5 0.5 0.5\n")
+    with pytest.raises(DataError, match="line 1: a field is not a number"):
+        labels_of(tmp_path)
+
+
+def test_the_order_of_ones_own_voc_classes_is_not_guessed(tmp_path):
+    save_pictures(tmp_path, "JPEGImages/a.jpg")
+    box = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>5</xmax><ymax>5</ymax></bndbox>"
+    objects = "".join(f"<object><name>{name}</name>{box}</object>" for name in ("nut", "bolt"))
+    (tmp_path / "Annotations").mkdir()
+    (tmp_path / "Annotations/a.xml").write_text(f"<annotation>{objects}</annotation>")
+    with pytest.raises(DataError, match=r"classes\.txt"):
+        labels_of(tmp_path)
+    (tmp_path / "Annotations/classes.txt").write_text("nut\nbolt\n")
+    assert labels_of(tmp_path)["a.jpg"].classes.tolist() == [0, 1]
+
+
+def test_a_class_that_one_mask_holds_is_not_lost(tmp_path):
+    files = [tmp_path / f"{number}.png" for number in range(70)]
+    for number, file in enumerate(files):
+        Image.fromarray(np.array([[0, 255, 7 if number == 33 else 0]], np.uint8)).save(file)
+    assert mask_reader(files)(files[33]).tolist() == [[0, 255, 7]]
 
 
 def test_numbered_pictures_are_not_taken_for_numbered_folders(tmp_path):

@@ -87,7 +87,11 @@ def test_fractions_are_never_cut_off_for_an_integer_input():
 
 def test_raw_pixels_are_noticed_and_can_be_preprocessed(caplog):
     pixels = np.full((2, 8, 8, 3), 51, np.uint8)
-    assert stacked(read_all(pixels)).max() == 51
+    with pytest.raises(DataError, match="--preprocess raw"):
+        read_all(pixels)
+    for ports in ([port(None, 3, 8, 8)], [port(None, 3, None, None)]):
+        assert (stacked(read_all(pixels, ports, preprocess="raw")) == 51).all()
+    assert stacked(read_all(pixels.astype("f"))).max() == 51
     assert "0 to 255" in caplog.text
     assert stacked(read_all(pixels, preprocess="unit")).max() == np.float32(0.2)
 

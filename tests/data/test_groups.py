@@ -89,7 +89,7 @@ def digits():
     ids=["text-lines", "digits", "photographs", "noise", "vectors"],
 )
 def test_distinct_samples_stay_apart(make):
-    data = list(make())
+    data = [np.asarray(sample, np.float32) for sample in make()]
     assert groups_of(data, [port(None, *data[0].shape)]) == list(range(len(data)))
 
 

@@ -3,8 +3,9 @@
 import pytest
 
 from narrowgauge import DataError
-from narrowgauge.data import text_files
-from tests.data.support import labels_of, save_pictures
+from narrowgauge.data import images, text_files
+from narrowgauge.options.samples import open_samples
+from tests.data.support import labels_of, port, read_all, save_pictures
 
 DOUBLING = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 
@@ -42,3 +43,17 @@ def test_a_file_past_its_limit_is_not_read(tmp_path, read, limit):
         file.truncate(limit + 1)
     with pytest.raises(DataError, match="over the limit"):
         read(tmp_path / "sparse")
+
+
+def test_a_huge_image_is_skipped_unless_it_is_resized_for_the_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(images, "MOST_PIXELS_AT_ONCE", 1000)
+    save_pictures(save_pictures(tmp_path, "small.png"), "huge.png", height=40, width=40)
+    any_size = [port(None, 3, None, None)]
+    with open_samples(tmp_path, any_size, None, preprocess="raw,resize=none") as samples:
+        (skipped,) = samples.skipped
+    assert skipped.name == "huge.png"
+    assert "40×40 pixels" in skipped.reason
+    assert len(read_all(tmp_path, any_size, preprocess="raw,resize=8x8")) == 2
+    assert len(read_all(tmp_path, [port(1, 3, 40, 40)], preprocess="raw")) == 2
+    with pytest.raises(DataError, match=r"small\.png: the model would get 50×50"):
+        read_all(tmp_path, any_size, preprocess="raw,resize=50x50")

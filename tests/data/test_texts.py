@@ -249,3 +249,35 @@ def test_a_querys_rows_are_one_group_unless_a_column_says_otherwise(model, colum
 def test_pairs_that_seldom_repeat_are_not_ranked(model):
     pairs = [(first, f"very {n}", n % 2) for n, first in enumerate("aabcd")]
     assert not any("query" in each.details for each in read_all(pairs, IDS, model))
+
+
+def test_a_model_without_a_mask_sees_no_padding_unless_asked(model):
+    def ids(**options):
+        samples = read_all(["very good", "bad " * 200], IDS[:1], model, **options)
+        return [sample.inputs["input_ids"][0].tolist() for sample in samples]
+
+    assert ids() == [[4, 2], [3] * 128]
+    assert ids(max_length=3) == [[4, 2, 1], [3, 3, 3]]
+
+
+@pytest.mark.parametrize(("output", "most"), [((1, 2), 4096), ((1, None, 250_000), 2147)])
+def test_a_length_that_would_exhaust_the_memory_is_refused(model, output, most):
+    def length(**options):
+        (sample,) = read_all(["good"], IDS, model, outputs=[port(*output)], **options)
+        return sample.inputs["input_ids"].shape[1]
+
+    assert length(max_length=most) == most
+    with pytest.raises(OptionError, match=f"at most {most:,}, or .* --shape"):
+        length(max_length=most + 1)
+    assert length(shapes={"input_ids": (1, 8192)}) == 8192
+
+
+def test_only_the_start_of_a_huge_text_is_tokenized(model):
+    (sample,) = read_all(["good " * 300_000], IDS, model)
+    assert len(sample.details["text"]) == 1_000_000
+
+
+@pytest.mark.parametrize(("last", "count"), [("total,1", 4), ("Total,2", 3), ("Total,", 3)])
+def test_a_sample_is_not_taken_for_a_total(model, last, count):
+    model.with_name("a.csv").write_text(f"text,label\ngood,1\nbad,0\nvery good,1\n{last}\n")
+    assert len(read_all(model.with_name("a.csv"), IDS, model)) == count

@@ -1,7 +1,7 @@
 """Reading a config and its definitions into validated pipelines."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from narrowgauge.accuracy_checker import tables
@@ -24,6 +24,8 @@ class Target:
     launcher: Launcher
     section: Section = field(repr=False)
     model_entry: Section = field(repr=False)
+    is_requested: bool = False
+    """Whether the user chose it, by its framework or its tags."""
 
     def __str__(self) -> str:
         tags = f", tags {', '.join(self.launcher.tags)}" if self.launcher.tags else ""
@@ -95,7 +97,7 @@ class Config:
             self._parser.finish()
             choices = "".join(f"\n  {each}" for each in every)
             raise OptionError(f"No launcher has that framework and those tags. There are:{choices}")
-        return chosen
+        return [replace(target, is_requested=bool(framework or tags)) for target in chosen]
 
     def _targets_of(self, model: Section) -> Iterator[Target]:
         self._parser.only_keys(model, ("name", "launchers", "datasets"), "a model entry")

@@ -1,14 +1,11 @@
 """Choosing among a config's launchers, and finding their model files."""
 
-import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from narrowgauge.accuracy_checker.config import Pipeline, Target
 from narrowgauge.accuracy_checker.launchers import OWN_RUNTIMES
 from narrowgauge.errors import ModelError, OptionError
-
-_log = logging.getLogger(__name__)
 
 
 def _prefer(targets: Sequence[Target], test: Callable[[Target], bool]) -> Sequence[Target]:
@@ -98,10 +95,11 @@ def with_models(
 def runtime_for(target: Target, model: Path, wished: str | None) -> str:
     """The user's choice, else the launcher's if it reads the file, else the format's own."""
     launcher, suffix = target.launcher, model.suffix.lower()
-    if suffix != launcher.model_suffix:
-        _log.warning(
-            "The launcher at %s is for a %s file. Check that its preprocessing suits %s.",
-            *(launcher.place, launcher.model_suffix, model.name),
+    if suffix != launcher.model_suffix and not target.is_requested:
+        raise OptionError(
+            f"The launcher at {launcher.place} is for a {launcher.model_suffix} file, so its "
+            f"preprocessing may not suit {model.name}. If it does, give --target-framework "
+            f"{launcher.framework}; if not, add a launcher for {suffix} files."
         )
     own = launcher.runtime if launcher.runs(suffix) else OWN_RUNTIMES.get(suffix, launcher.runtime)
     return wished or own

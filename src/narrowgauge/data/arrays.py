@@ -10,7 +10,7 @@ from narrowgauge.data.dataset import Dataset, Seen, hash_arrays
 from narrowgauge.data.fitting import CHANNEL_COUNTS, check_finite, fit_all, picture_layout
 from narrowgauge.data.geometry import Geometry
 from narrowgauge.data.image_steps import Picture, Step
-from narrowgauge.data.images import laid_out, picture_port, preparing, seen
+from narrowgauge.data.images import check_open_size, laid_out, picture_port, preparing, seen
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array, Port
@@ -30,7 +30,7 @@ class ArraySamples(Dataset):
         self._fetch, self._ports, self._steps = fetch, ports, steps
         self._fingerprints = [self._check(index) for index in range(count)]
         if count and steps is None:
-            self._warn_of_raw_pixels()
+            self._check_for_raw_pixels()
 
     def __len__(self) -> int:
         return len(self._fingerprints)
@@ -55,6 +55,7 @@ class ArraySamples(Dataset):
                 picture = _as_picture(arrays[port.name])
                 for step in self._steps:
                     picture = step(picture)
+                check_open_size(picture, port)
             arrays[port.name], details["geometry"] = laid_out(picture, port), picture.geometry
         inputs = fit_all(arrays, self._ports, name)
         return Sample(name, inputs, details=self._details(inputs) | details)
@@ -79,23 +80,29 @@ class ArraySamples(Dataset):
                 details.setdefault("geometry", Geometry(size, size))
         return details
 
-    def _warn_of_raw_pixels(self) -> None:
+    def _check_for_raw_pixels(self) -> None:
+        """Refuse integer pixels, which need preprocessing as files do. Floats are fed as given."""
         arrays = self._fetch(0)
         for port in self._ports:
             array = arrays[port.name]
             if len(port.shape or ()) != 4 or not picture_layout(port) or port.dtype.kind != "f":
                 continue
-            if (
-                array.size
-                and array.min() >= 0
-                and 32 < array.max() <= 255
-                and not (array % 1).any()
-            ):
-                logging.getLogger(__name__).warning(
-                    "The data for %s looks like pixels from 0 to 255, and is fed as it is. If the "
-                    "model wants them normalised, give --preprocess; if not, --preprocess raw.",
-                    port.name,
+            is_in_range = array.size and array.min() >= 0 and 32 < array.max() <= 255
+            if not is_in_range or (array % 1).any():
+                continue
+            advice = (
+                "If the model wants them normalised, give --preprocess; if not, --preprocess raw."
+            )
+            if array.dtype.kind in "iu":
+                raise DataError(
+                    f"The data for {port.name} is {array.dtype} pixels from 0 to 255, and the "
+                    f"model takes {port.dtype}. {advice}"
                 )
+            logging.getLogger(__name__).warning(
+                "The data for %s looks like pixels from 0 to 255, and is fed as it is. %s",
+                port.name,
+                advice,
+            )
 
 
 def _holds_picture(port: Port, array: Array) -> bool:

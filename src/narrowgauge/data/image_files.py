@@ -2,6 +2,7 @@
 
 import logging
 import os
+import random
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -95,6 +96,12 @@ def _ends_whole(path: Path) -> bool:
         return file.read() == _JPEG_END
 
 
+def pixel_count(path: Path) -> int:
+    """Return the number of pixels in an image file, from its header alone."""
+    with _opened(path) as image:
+        return image.width * image.height
+
+
 def picture_size(path: Path) -> Size:
     """Of the upright picture, from the header alone."""
     with _opened(path) as image:
@@ -131,7 +138,7 @@ def decode_opencv(path: Path) -> Array:
 
 def are_photographs(files: Sequence[Path]) -> bool:
     """Whether they hold more shades than masks hold classes."""
-    for file in files[:: max(1, len(files) // _MASKS_TO_JUDGE_BY)]:
+    for file in random.Random(0).sample(files, min(len(files), _MASKS_TO_JUDGE_BY)):
         with suppress(DataError), _opened(file) as image:  # reading it as a label names the fault
             if image.mode != "P" and not image.mode.startswith("I"):
                 most = min(_MOST_MASK_COLOURS, max(8, image.width * image.height // 2))
@@ -152,7 +159,7 @@ def read_target(path: Path) -> Array:
 def mask_reader(files: Sequence[Path]) -> Callable[[Path], Array]:
     """255 marks ignored pixels, unless the masks are black and white: then it is class 1."""
     seen: set[int] = set()
-    for file in files[:: max(1, len(files) // _MASKS_TO_JUDGE_BY)]:
+    for file in files:  # all of them: a class that few masks hold would be taken for background
         seen.update(np.unique(read_mask(file)).tolist())
         if not seen <= {0, 255}:
             return read_mask

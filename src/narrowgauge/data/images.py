@@ -11,8 +11,9 @@ import numpy as np
 from narrowgauge.data.dataset import Dataset, Seen, Skipped, hash_arrays
 from narrowgauge.data.fitting import fit_all, picture_layout
 from narrowgauge.data.geometry import Geometry
-from narrowgauge.data.image_files import why_unreadable
+from narrowgauge.data.image_files import pixel_count, why_unreadable
 from narrowgauge.data.image_steps import Picture, Step
+from narrowgauge.data.limits import MOST_PIXELS_AT_ONCE
 from narrowgauge.data.samples import Sample
 from narrowgauge.data.spool import GIB, NoRoomError, Slot, Spool
 from narrowgauge.errors import DataError
@@ -39,6 +40,21 @@ def laid_out(picture: Picture, port: Port) -> Array:
     if layout and not layout.channels_first:
         return picture.pixels
     return np.moveaxis(picture.pixels, -1, 0)
+
+
+def _has_open_size(port: Port) -> bool:
+    layout = picture_layout(port)
+    return not (layout and layout.height and layout.width)
+
+
+def check_open_size(picture: Picture, port: Port) -> None:
+    """Raise a DataError with a reason if the model takes any size and this one is too large."""
+    height, width = picture.size
+    if _has_open_size(port) and height * width > MOST_PIXELS_AT_ONCE:
+        raise DataError(
+            f"the model would get {width}×{height} pixels, over the limit of "
+            f"{MOST_PIXELS_AT_ONCE:,}; resize it with --preprocess"
+        )
 
 
 def seen(sample: Sample, port: Port) -> Seen:
@@ -76,7 +92,7 @@ class ImageSamples(Dataset):
         super().__init__()
         self._decoder, self._steps, self._extra_inputs = decoder, steps, extra_inputs
         self._ports, self._port = ports, picture_port(ports)
-        faults = [why_unreadable(file) for file in files]
+        faults = [why_unreadable(file) or self._why_too_large(file) for file in files]
         kept = [index for index, fault in enumerate(faults) if fault is None]
         self.sample_files = [files[index] for index in kept]
         self._root = _common_folder(files)
@@ -112,9 +128,23 @@ class ImageSamples(Dataset):
             picture, done = self._recall(index) if index in self._cached else self._decode(index)
             for step in self._steps[done:]:
                 picture = step(picture)
+            check_open_size(picture, self._port)
         name = self._name(file)
         inputs = fit_all(self._arrays(picture), self._ports, name)
         return Sample(name, inputs, details={"path": file, "geometry": picture.geometry})
+
+    def _why_too_large(self, file: Path) -> str | None:
+        """Prepare a very large image now, to skip it if no step shrinks it for the model."""
+        if not _has_open_size(self._port) or pixel_count(file) <= MOST_PIXELS_AT_ONCE:
+            return None
+        try:
+            picture = Picture.of(self._decoder(file))
+            for step in self._steps:
+                picture = step(picture)
+            check_open_size(picture, self._port)
+        except DataError as error:
+            return str(error)
+        return None
 
     def _name(self, file: Path) -> str:
         return "/".join(file.parts[self._root :])

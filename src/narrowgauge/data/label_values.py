@@ -152,7 +152,10 @@ def settle_labels(
         else:
             labels = cell_values(labels) if isinstance(labels[0], Cell) else samples.label_texts
             if isinstance(labels[0], str):
+                is_listed = bool(samples.class_names)
                 samples.class_names = _class_order(labels, samples, model_classes(), class_count)
+                if offset is None and class_count and gives is Gives.CLASS_SCORES:
+                    _check_numbering(samples.class_names, is_listed, class_count)
                 labels, class_count = _positions(labels, samples.class_names), None
     if offset is None and class_count and all(isinstance(label, int) for label in labels):
         offset = _needed_offset(min(labels), max(labels), class_count)
@@ -197,14 +200,6 @@ def _class_order(
     labels: list[str], samples: Dataset, model_classes: Sequence[str], class_count: int | None
 ) -> tuple[str, ...]:
     if samples.class_names:
-        if class_count and len(samples.class_names) > class_count:
-            log.warning(
-                "The class list has %d names (%s), but the model scores %d classes. Remove any "
-                "line that is no class: it shifts those below it.",
-                len(samples.class_names),
-                some(samples.class_names),
-                class_count,
-            )
         return samples.class_names
     if {key(label) for label in labels} <= {key(name) for name in model_classes}:
         return tuple(model_classes)
@@ -219,6 +214,26 @@ def _class_order(
             f", but the model has {class_count}" if class_count not in (None, len(names)) else "",
         )
     return names
+
+
+def _check_numbering(names: Sequence[str], is_listed: bool, class_count: int) -> None:
+    """Refuse a name too many or too few, which shifts the numbers of the classes after it.
+
+    The score then stays well above chance, so nothing else would notice. With far fewer names than
+    outputs, the output may be an embedding, and a classifier's score falls to chance.
+    """
+    as_they_are = "If the numbers are right as they are, give --label-offset 0."
+    if is_listed and len(names) > class_count:
+        raise DataError(
+            f"The class list has {len(names)} names ({some(names)}), but the model scores "
+            f"{class_count} classes. Remove any line that is no class. {as_they_are}"
+        )
+    if not is_listed and class_count / 2 < len(names) < class_count:
+        raise DataError(
+            f"The data has {len(names)} classes ({some(names)}) and the model {class_count}, so "
+            "the order of their names does not give their numbers. List the model's classes in a "
+            f"file as --labels, give numbers as labels, or give --labels none. {as_they_are}"
+        )
 
 
 def _needed_offset(low: int, high: int, class_count: int) -> int:

@@ -158,8 +158,17 @@ def _ends_with_total(rows: list[Row]) -> bool:
     """A spreadsheet's last row: the word, and sums or nothing."""
     if len(rows) < 3 or len(rows[-1].cells) < 2:
         return False
-    words = [key(cell) for cell in rows[-1].cells if cell and not is_numeric([cell])]
-    return words in (["total"], ["totals"], ["grandtotal"], ["sum"])
+    *body, last = rows
+    words = [key(cell) for cell in last.cells if cell and not is_numeric([cell])]
+    if words not in (["total"], ["totals"], ["grandtotal"], ["sum"]):
+        return False
+    # A sample may be that word too. Its label is then one that other rows have, and is no sum.
+    for column, cell in enumerate(last.cells):
+        above = [number(row.cells[column]) for row in body if column < len(row.cells)]
+        value = number(cell)
+        if value is not None and value in above and value != sum(filter(None, above)):
+            return False
+    return True
 
 
 def _rectangular(path: Path, header: list[str] | None, rows: list[Row], width: int) -> Table:

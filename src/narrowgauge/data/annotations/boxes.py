@@ -90,7 +90,12 @@ def read_voc(files: Sequence[Path], class_names: Sequence[str] | None = None) ->
 
 def _usual_order(used: Sequence[str]) -> Sequence[str]:
     names = VOC_CLASSES if {key(name) for name in used} <= set(VOC_CLASSES) else used
-    if len(used) < len(VOC_CLASSES) or names != VOC_CLASSES:
+    if len(names) > 1 and names != VOC_CLASSES:
+        raise DataError(
+            f"The XML files name classes ({some(names)}) but not their numbers. List them in the "
+            "model's order in a classes.txt beside the XML files, or give --labels none."
+        )
+    if len(used) < len(VOC_CLASSES):
         logging.getLogger(__name__).warning(
             "The classes were numbered as: %s. If the model's order differs, list its classes in a "
             "classes.txt beside the XML files.",

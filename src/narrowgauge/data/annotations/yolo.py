@@ -1,6 +1,5 @@
 """YOLO text labels, and the data.yaml that may come with them."""
 
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,8 +24,8 @@ def read_yolo(file: Path, size: Size) -> Boxes:
     for line, text in numbered_lines(read_text(file)):
         cells = re.split(r"\s*;\s*|,?\s+" if re.search(r"[\s;]", text) else ",", text.strip(",;"))
         values = [number(cell.strip('"').replace(",", ".")) for cell in cells]
-        if text.startswith("#") or (not boxes and values[0] is None):
-            logging.getLogger(__name__).warning("%s: ignored line %d, %r.", file, line, text)
+        is_header = not boxes and all(value is None for value in values)
+        if text.startswith("#") or is_header:
             continue
         row = np.array(values, float)
         if fault := _fault(row):
