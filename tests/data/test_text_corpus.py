@@ -1,6 +1,7 @@
 """A language model's data: how it may be saved, how long it may be, and what is used of it."""
 
 import json
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -12,7 +13,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import narrowgauge
 from narrowgauge import OptionError
 from narrowgauge.data import text_corpus
+from narrowgauge.data.decoding import Decoding
+from narrowgauge.data.passages import Passage
+from narrowgauge.measure import divergence
+from narrowgauge.measure.generation import DECODER, Generator
 from narrowgauge.options.folders import GenerativeModel, find_folder
+from tests.data.support import port
 
 WORDS = 1000
 RECORDS = [{"prompt": "1 2 3", "completion": "4 5"}, {"prompt": "6 7", "completion": "8"}]
@@ -84,6 +90,7 @@ def test_prompts_as_people_save_them(folder, name, text):
         ("a.json", json.dumps([CHAT], indent=2)),
         ("a.json", json.dumps({"messages": CHAT}, indent=2)),
         ("a.jsonl", json.dumps({"messages": CHAT}).title()),
+        ("a.jsonl", json.dumps({"messages": CHAT}).replace("assistant", "assistant.")),
     ],
 )
 def test_a_chat_as_people_save_it(folder, name, text):
@@ -151,3 +158,25 @@ def test_a_window_holds_only_text_that_followed_on(folder, monkeypatch):
     assert len({passage.name for passage in passages}) == len(passages) > 400
     for passage in passages:
         assert set(np.diff(passage.text) % 997) == {1}
+
+
+def test_stepping_without_a_kv_cache_keeps_no_earlier_logits():
+    """Each step of such a model gives the logits of the whole sequence."""
+    given, most_alive = [], 0
+
+    class Session:
+        inputs = (port(1, None, name="input_ids", dtype="int64"),)
+
+        def run(self, inputs):
+            nonlocal most_alive
+            logits = np.zeros((*inputs["input_ids"].shape, WORDS), np.float32)
+            given.append(weakref.ref(logits))
+            most_alive = max(most_alive, sum(earlier() is not None for earlier in given))
+            return {"logits": logits}
+
+    pair = [Generator({DECODER: Session()}, Decoding()) for _ in range(2)]
+    passage = Passage("a", (1,), tuple(range(40)))
+    at_once, stepped = divergence.through_cache(pair, passage, 16)
+    divergence.paired(pair, [passage] * 3)
+    assert (at_once.tokens, stepped.tokens) == (24, 16)
+    assert most_alive == 2

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from narrowgauge.data.json_tables import is_json_lines, json_records
+from narrowgauge.data.tables import spelling
 from narrowgauge.data.text_files import numbered_lines, parse_json, read_text
 from narrowgauge.errors import DataError
 
@@ -27,8 +28,8 @@ def read_records(path: Path, fields: Collection[str]) -> Iterator[tuple[str, Any
 
 
 def field_name(written: object) -> str:
-    """Return the name of a record's field or a speaker, whatever its case and spacing."""
-    return str(written).strip().casefold()
+    """Return the name of a record's field or a speaker, however it was typed."""
+    return spelling(str(written))
 
 
 def _text_files(path: Path) -> list[Path]:
