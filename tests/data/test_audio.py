@@ -332,12 +332,12 @@ def test_a_clip_is_not_cut_away_from_its_transcript(tmp_path):
 
 
 def test_a_long_clip_is_skipped_by_name_unless_the_length_is_fixed(tmp_path):
-    for seconds in (60, 91):
+    for seconds in (60, 65):
         soundfile.write(tmp_path / f"{seconds}.wav", tone(seconds, 1000, 100), 1000)
     with opened(tmp_path, preprocess="rate=1000") as samples:
         assert samples.load(0).inputs["x"].shape == (1, 60_000)
         (skipped,) = samples.skipped
-    assert skipped.name == "91.wav"
-    assert "90 s" in skipped.reason
+    assert skipped.name == "65.wav"
+    assert "64 s" in skipped.reason
     with opened(tmp_path, preprocess="rate=1000", shapes={"x": (1, 100_000)}) as samples:
         assert len(samples) == 2

@@ -160,10 +160,10 @@ def test_only_the_start_is_decoded_for_a_model_of_fixed_length(tmp_path, frames_
     assert sum(frames_read) < 70 * RATE  # once to check it, and then its start
 
 
-def test_an_encoder_of_open_length_gets_at_most_90_seconds(tmp_path):
-    soundfile.write(file := tmp_path / "a.wav", sound(12.5), 1000)
+def test_an_encoder_of_open_length_gets_at_most_64_seconds(tmp_path):
+    soundfile.write(file := tmp_path / "a.wav", sound(10), 1000)
     corpus = corpus_of(file, Waveform(rate=1000))
-    assert [len(passage.source.read()) for passage in corpus.passages] == [90_000, 90_000, 20_000]
+    assert [len(passage.source.read()) for passage in corpus.passages] == [64_000, 64_000, 32_000]
     (skipped,) = corpus_of(file, Waveform(rate=1000), "so it is").skipped
     assert skipped.name == "a.wav"
-    assert "90 s" in skipped.reason
+    assert "64 s" in skipped.reason

@@ -6,8 +6,8 @@ largest tensor of a typical model to about 2 GiB. The table in docs/data.md list
 
 import math
 
-MOST_SECONDS_AT_ONCE = 90
-"""wav2vec 2.0 makes 4,500 frames of this, and its 12 to 16 heads take over 1 GiB for each layer."""
+MOST_SECONDS_AT_ONCE = 64
+"""wav2vec 2.0's attention then takes 0.5 GiB for each layer, and calibration holds every layer."""
 MOST_PIXELS_AT_ONCE = 4096 * 4096
 """ResNet's first layer gives 1 GiB for such an image."""
 MOST_CHARACTERS = 1_000_000
