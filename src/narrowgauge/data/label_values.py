@@ -147,27 +147,33 @@ def settle_labels(
     labels = list(samples.labels)
     if all(isinstance(label, str) for label in labels):
         samples.label_texts = [str(label) for label in labels]
-        if not samples.class_names and _are_transcriptions(labels, gives, model_classes):
+        if not samples.class_names and are_transcriptions(labels, gives, model_classes):
             labels = list(samples.label_texts)
         else:
             labels = cell_values(labels) if isinstance(labels[0], Cell) else samples.label_texts
             if isinstance(labels[0], str):
+                is_listed = bool(samples.class_names)
                 samples.class_names = _class_order(labels, samples, model_classes(), class_count)
+                if offset is None and class_count and gives is Gives.CLASS_SCORES:
+                    _check_numbering(samples.class_names, is_listed, class_count)
                 labels, class_count = _positions(labels, samples.class_names), None
     if offset is None and class_count and all(isinstance(label, int) for label in labels):
         offset = _needed_offset(min(labels), max(labels), class_count)
     samples.labels = [_shifted(label, offset) for label in labels] if offset else labels
 
 
-def _are_transcriptions(
-    labels: list[str], gives: Gives, model_classes: Callable[[], Sequence[str]]
+def are_transcriptions(
+    labels: Sequence[Any], gives: Gives, model_classes: Callable[[], Sequence[str]]
 ) -> bool:
+    """Tell whether the labels are texts that the model should write, and not names of classes."""
+    if not labels or not all(isinstance(label, str) for label in labels):
+        return False
     if gives is Gives.CLASS_SCORES or isinstance(labels[0], ClassName):
         return False
     distinct = {spelling(label) for label in labels}
     if 2 * len(distinct) <= len(labels) and (len(distinct) <= _HANDFUL or gives is Gives.UNKNOWN):
         return False
-    if isinstance(labels[0], Cell) and is_numeric(labels):
+    if isinstance(labels[0], Cell) and is_numeric(list(labels)):
         padded = any(label[:1] == "0" and label[1:].isdecimal() for label in labels)
         return gives is Gives.SEQUENCE or (padded and gives is Gives.UNKNOWN)
     return not {key(label) for label in labels} <= {*_TRUTH, *map(key, model_classes())}
@@ -194,14 +200,6 @@ def _class_order(
     labels: list[str], samples: Dataset, model_classes: Sequence[str], class_count: int | None
 ) -> tuple[str, ...]:
     if samples.class_names:
-        if class_count and len(samples.class_names) > class_count:
-            log.warning(
-                "The class list has %d names (%s), but the model scores %d classes. Remove any "
-                "line that is no class: it shifts those below it.",
-                len(samples.class_names),
-                some(samples.class_names),
-                class_count,
-            )
         return samples.class_names
     if {key(label) for label in labels} <= {key(name) for name in model_classes}:
         return tuple(model_classes)
@@ -216,6 +214,26 @@ def _class_order(
             f", but the model has {class_count}" if class_count not in (None, len(names)) else "",
         )
     return names
+
+
+def _check_numbering(names: Sequence[str], is_listed: bool, class_count: int) -> None:
+    """Refuse a name too many or too few, which shifts the numbers of the classes after it.
+
+    The score then stays well above chance, so nothing else would notice. With far fewer names than
+    outputs, the output may be an embedding, and a classifier's score falls to chance.
+    """
+    as_they_are = "If the numbers are right as they are, give --label-offset 0."
+    if is_listed and len(names) > class_count:
+        raise DataError(
+            f"The class list has {len(names)} names ({some(names)}), but the model scores "
+            f"{class_count} classes. Remove any line that is no class. {as_they_are}"
+        )
+    if not is_listed and class_count / 2 < len(names) < class_count:
+        raise DataError(
+            f"The data has {len(names)} classes ({some(names)}) and the model {class_count}, so "
+            "the order of their names does not give their numbers. List the model's classes in a "
+            f"file as --labels, give numbers as labels, or give --labels none. {as_they_are}"
+        )
 
 
 def _needed_offset(low: int, high: int, class_count: int) -> int:
