@@ -145,7 +145,7 @@ def test_an_interruption_leaves_the_best_so_far_unchecked(model, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(holdout.HoldoutValidator, "check", interrupt)
+    monkeypatch.setattr(file_calibrator.FileCalibrator, "finalist", interrupt)
     result = calibrated(model, IMAGES, threshold=50)
     assert (result.verdict, result.interrupted, result.drop) == ("unchecked", True, None)
     assert sqnr(model, result.output, IMAGES[:8]) > 20

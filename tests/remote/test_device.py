@@ -82,7 +82,7 @@ def test_a_busy_and_throttled_device_is_reported(device, tmp_path, caplog):
         finally:
             other_work.kill()
     assert ["was busy" in each for each in result.on.warnings] == [True, False]
-    assert "voltage is too low and it is hot" in result.on.warnings[1]
+    assert "its supply's voltage is too low. " in result.on.warnings[1]
     assert result.on.warnings[1] in caplog.text
 
 
@@ -99,3 +99,18 @@ def test_a_lowered_clock_is_throttling_and_a_fan_is_not(
     (cooler / "cur_state").write_text(f"{state}\n")
     found = list(disturbance.disturbances_since(disturbance.read_load()))
     assert found == [("throttled", "it is hot")] * is_throttled
+
+
+@pytest.mark.parametrize(
+    ("flags", "evidence"),
+    [
+        ("5", "its supply's voltage is too low"),
+        ("c", "it is hot"),
+        ("4", "its firmware slows it down"),
+    ],
+)
+def test_a_raspberry_pi_is_called_hot_only_where_it_says_so(tmp_path, monkeypatch, flags, evidence):
+    monkeypatch.setattr(disturbance, "SYSTEM", tmp_path)
+    (firmware := tmp_path / "devices/platform/soc/soc:firmware").mkdir(parents=True)
+    (firmware / "get_throttled").write_text(flags)
+    assert disturbance.disturbances_since(disturbance.read_load()) == (("throttled", evidence),)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 from scipy.optimize import LinearConstraint, milp
 
-from narrowgauge.calibration.run import MOVES
+from narrowgauge.calibration.file_calibrator import MOVES
 from narrowgauge.graph import Kind
 from narrowgauge.measure.metric import Estimate
 from narrowgauge.measure.timing import Ratio

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from narrowgauge.calibration import run
+from narrowgauge.calibration import file_calibrator
 from narrowgauge.quantize.plan import read_plan
 from narrowgauge.search.moves import Move
 from narrowgauge.search.recipes import Choice, Offer
@@ -44,7 +44,7 @@ class Shrinkable(Simulation):
 
 
 def test_the_search_spends_the_threshold_on_a_new_move():
-    model = Shrinkable(0, moves=[*run.MOVES, Shrink])
+    model = Shrinkable(0, moves=[*file_calibrator.MOVES, Shrink])
     model.errors, model.in_integers = model.errors / model.errors.sum() / 20, 0.3 * model.in_float
     found = next(model.search().finalists()).recipe
     assert model.planning.describe(found) == "static; input at 70%"
@@ -65,7 +65,7 @@ class IntegerAttention(Move):
 
 
 def test_a_new_move_reaches_the_file_and_the_result(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "MOVES", [*run.MOVES, IntegerAttention])
+    monkeypatch.setattr(file_calibrator, "MOVES", [*file_calibrator.MOVES, IntegerAttention])
     text = """net (float[N, 96, 128] x) => (float[N, 96, 96] y) {
         q = MatMul (x, w)  k = Transpose <perm = [0, 2, 1]> (x)  [scores] y = MatMul (q, k) }"""
     path, x = write(tmp_path, text, {"w": kernel(128, 128)}), normal(100, 96, 128)

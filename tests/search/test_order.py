@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from narrowgauge.calibration.runner import speedups_of
+from narrowgauge.calibration.run_off import speedups_of
 from narrowgauge.measure.metric import Estimate
 from narrowgauge.measure.timing import Ratio, Timing, Timings, WarmUp
 from narrowgauge.search.candidates import Candidate, is_clearly_within, suspicion

@@ -189,7 +189,10 @@ def compare_folders(
         if shows_samples:
             replies = runner.replies(pairs[0], _NOWHERE, passages, all_divergences[0])
         with shown.step("Timing"):
-            request, models = first.timed_request(drawn), {"float": reference, "other": others[0]}
+            request, models = (
+                first.timed_request(drawn, like=corpus.passages),
+                {"float": reference, "other": others[0]},
+            )
             timings = generation.time_generators(models, request, TimingMethod(2 * SECONDS_EACH))
         sides = ((first, reference, "float"), (second, others[0], "other"))
         described = [_described(m, e, timings[key].median_ms) for m, e, key in sides]

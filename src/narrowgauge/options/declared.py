@@ -114,10 +114,12 @@ class MetricOptions(TypedDict, total=False):
 
 class GenerationOptions(TypedDict, total=False):
     prompt_length: Annotated[
-        int | None, Flag("Tokens in the prompt that is timed. Default: 128.", "N", kind=int)
+        int | None,
+        Flag("Tokens in the timed prompt. Default: the samples' mean, or 128.", "N", kind=int),
     ]
     reply_length: Annotated[
-        int | None, Flag("Tokens in the reply that is timed. Default: 128.", "N", kind=int)
+        int | None,
+        Flag("Tokens in the timed reply. Default: the samples' mean, or 128.", "N", kind=int),
     ]
 
 

@@ -267,8 +267,13 @@ class GenerativeModel:
         limited = [metric.renamed(metric.name, limit) for metric, limit in pairs]
         return LanguageGate(limited, self.tokenizer.decode)
 
-    def timed_request(self, passages: Sequence[Passage] = ()) -> TimedRequest:
-        """Made of the samples, or else of arbitrary tokens or of silence."""
+    def timed_request(
+        self, passages: Sequence[Passage] = (), like: Sequence[Passage] = ()
+    ) -> TimedRequest:
+        """Make a request from the passages, or else from arbitrary tokens or from silence.
+
+        Unless the user gave lengths, it has the mean ones of any prompts and replies in `like`.
+        """
         decoding, start = self.decoding, self.decoding.start
         start = tuple(decoding.languages[0] if each == DETECTED else each for each in start)
         if self.is_speech:
@@ -276,15 +281,18 @@ class GenerativeModel:
             room, silence = decoding.positions - len(start), np.zeros(5 * self._features.rate, "f")
             sound = source_of(passages[0]) if passages else self._features(silence)[None]
             return TimedRequest(
-                sound, start, self._length("reply_length", int(np.median(lengths)), room)
+                sound, start, self._length("reply_length", round(np.mean(lengths)), room)
             )
         texts = (e.source if isinstance(e.source, tuple) else e.tokens for e in passages)
         known = list(islice(chain.from_iterable(texts), 2**16))
-        usual = min(_TIMED_TOKENS, decoding.positions // 2)
+        exchanges = [passage for passage in like if not passage.is_window]
+        prompts = [len(p.source if isinstance(p.source, tuple) else p.prompt) for p in exchanges]
+        replies = [len(passage.reply) for passage in exchanges if passage.reply]
+        usual = round(np.mean(prompts)) if prompts else min(_TIMED_TOKENS, decoding.positions // 2)
         count = self._length("prompt_length", usual, decoding.positions - 1)
         prompt = tuple(islice(cycle(known or range(min(decoding.vocabulary or 2, 1000))), count))
         room = decoding.positions - (len(start) or count)
-        reply = self._length("reply_length", _TIMED_TOKENS, room)
+        reply = self._length("reply_length", round(np.mean(replies or [_TIMED_TOKENS])), room)
         return (
             TimedRequest(batch_of(prompt), start, reply)
             if start

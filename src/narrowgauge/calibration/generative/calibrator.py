@@ -107,7 +107,7 @@ class FolderCalibrator:
         scored = [*self._searched, *self._holdout] or self._calibration
         self.gate = self._runner.gate_for(scored, request.threshold)
         self.limits = self.gate.limits(None)
-        self._timed_request = self._model.timed_request(self._calibration)
+        self._timed_request = self._model.timed_request(self._calibration, like=own)
         if request.search:
             self.holdout_record = self._holdout_record(others)
 
