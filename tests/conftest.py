@@ -1,5 +1,6 @@
 import gc
 import logging
+import os
 
 import pytest
 from hypothesis import settings
@@ -8,8 +9,12 @@ import narrowgauge  # noqa: F401  (switches telemetry off before any runtime is 
 from narrowgauge.measure import timing
 from tests.support import needs
 from tests.support.command_line import CommandLine
+from tests.support.cpus import WITHOUT_BF16
 from tests.support.device import SSHD, serving
 from tests.support.kinds import subject_of
+
+# OpenVINO then defaults to f32 on every CPU. Tests of a narrower default ask for one themselves.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", WITHOUT_BF16)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")

@@ -83,4 +83,4 @@ def test_rounding_in_a_blank_output_is_nobodys_fault(tmp_path, monkeypatch):
         a = Conv (x, w)  b = Mul (a, speck)  y = Max (b, b) }"""
     monkeypatch.setitem(source._REWRITES, "nudge", nudge)
     path = write(tmp_path, text, {"w": kernel(8, 16, 1, 1), "speck": np.float32(6e-8)})
-    assert calibrated(path, IMAGES, search=False).verdict == "unchecked"
+    assert "calibration samples its output error" in calibrated(path, IMAGES, search=False).summary

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from narrowgauge.calibration.contract import Checked, Decision
 from narrowgauge.calibration.messages import summary
 from narrowgauge.platforms.table import EIGHT_BITS
 from narrowgauge.report.outcomes import MetricOutcome, drop_text
@@ -12,7 +13,11 @@ from narrowgauge.search.trials import Cost
 from tests.calibrate.support import calibrated, normal, write
 
 IMAGES = normal(8, 16, 8, 8)
-CLOSEST = Candidate(Recipe(EIGHT_BITS), Cost(0.5, beats_float=True))
+CLOSEST = Checked(Candidate(Recipe(EIGHT_BITS), Cost(0.5, beats_float=True)))
+
+
+def said_of(result, out_of_time=False, doubt=False):
+    return summary(result, Decision(result.verdict, CLOSEST, ran_out_of_time=out_of_time), doubt)
 
 
 @pytest.fixture(scope="module")
@@ -48,24 +53,23 @@ def scored(result, verdict, name, before, after, drop):
 )
 def test_a_score_is_said_to_move_as_it_did(written, name, after, drop, said, row):
     result = scored(written, "met", name, 50, after, drop)
-    assert said in summary(result, CLOSEST)
+    assert said in said_of(result)
     assert drop_text(result.metrics[0]).startswith(row)
     assert f": {row}" in result._repr_html_()
 
 
 def test_float_is_best_only_after_a_finished_search(written):
     result = scored(written, "keep-float", "top1", 50, 45, 10)
-    assert summary(result, CLOSEST).startswith("Float is best.")
-    assert summary(result, CLOSEST, out_of_time=True).startswith(
-        "Nothing better than float was found"
-    )
+    assert said_of(result).startswith("Float is best.")
+    assert said_of(result, doubt=True).startswith("Nothing was proven")
+    assert said_of(result, out_of_time=True).startswith("Nothing better than float was found")
 
 
 def test_samples_in_groups_are_said_to_be(written):
     samples = written.samples.model_copy(update={"holdout": 600, "holdout_groups": 6})
     result = scored(written, "inconclusive", "top1", 50, 50, 0)
-    assert "600 held-out samples, in 6 groups, are too few" in summary(
-        result.model_copy(update={"samples": samples}), CLOSEST
+    assert "600 held-out samples, in 6 groups, are too few" in said_of(
+        result.model_copy(update={"samples": samples})
     )
 
 

@@ -13,7 +13,8 @@ COMMANDS = typer.main.get_command(app).commands
 def test_each_flag_is_listed_once_and_whole(name):
     text = CliRunner().invoke(app, [name, "--help"], env={"COLUMNS": "80"}).output
     assert max(map(len, text.splitlines())) <= 80
-    terms = " ".join(re.findall(r"^  (-[\w-]+(?:, -[\w-]+)*)", text, re.MULTILINE)).replace(",", "")
+    terms = " ".join(re.findall(r"^  (-[\w-]+(?:(?:,| /) -[\w-]+)*)", text, re.MULTILINE))
+    terms = terms.replace(",", "").replace("/", "")
     declared = [
         flag
         for each in COMMANDS[name].params

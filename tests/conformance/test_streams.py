@@ -66,7 +66,7 @@ def test_a_stream_is_calibrated_compared_and_timed(kind, tmp_path):
     output = model.with_stem("out")
     result = narrowgauge.calibrate(model, sequences(), stream=True, output=output, **options)
     assert result.verdict in ("met", "inconclusive")
-    assert result.holds_for == ("streams of up to about 7 steps, one at a time",)
+    assert result.holds_for == ("streams of up to 7 steps",)
     assert not any("--stream" in each for each in result.notes)
     compared = narrowgauge.compare(
         model, output, sequences(seed=1), stream=True, metric=result.metric
@@ -102,11 +102,12 @@ def test_drift_shows_in_a_stream_and_not_in_its_single_steps(tmp_path):
     assert compared.metrics[0].drop == pytest.approx(error, rel=0.05)
 
 
-def test_single_steps_of_a_model_with_state_ports_get_a_warning(tmp_path):
+def test_single_steps_of_a_model_with_state_ports_are_checked_as_a_stream(tmp_path):
     steps = [{"x": each[:1], "state": each[None, 1:2]} for each in sequences()]
     output = tmp_path / "out.onnx"
     result = narrowgauge.calibrate(CELL.write(tmp_path), steps, search=False, output=output)
-    assert any("--stream" in each for each in result.notes)
+    compared = narrowgauge.compare(result.model, output, steps, threads=1)
+    assert "state carried through 32 steps" in compared.holds_for
 
 
 @pytest.mark.parametrize(

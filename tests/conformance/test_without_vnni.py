@@ -78,6 +78,8 @@ def write_build(folder, build, file):
     (cpu, platform_name, _), model = BUILDS[build], MODELS[Path(file).stem]
     images = np.random.default_rng(1).uniform(0.6, 1, (9, *model.shape)).astype(np.float32)
     fresh, *samples = ({"x": image} for image in images)
+    folder = folder / f"{build}-{file}"  # a plan is named after its model's stem alone
+    folder.mkdir()
     source, output = model.write(folder), folder / f"{build}-{file}"
     if output.suffix == ".xml":  # calibrate would start a process to convert it
         source = write_ir(source.with_suffix(".xml"), source)

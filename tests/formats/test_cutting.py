@@ -163,7 +163,7 @@ def test_tflite_variables_keep_their_handle_and_first_value(tmp_path):
 def test_block_scales_and_the_signature_survive(tmp_path):
     for name in ("single_fc_bias_sub_channel_weight_only_sym_weight", "two_signatures"):
         path = needs.shared(f"models/tflite-operators/{name}.tflite")
-        output = extract(path, subgraph=0, output=tmp_path / "c.tflite").output
+        output = extract(path, subgraph=0, output=tmp_path / "c.tflite", force=True).output
         ((key, ends),) = interpreter(output).get_signature_list().items()
         assert interpreter(path).get_signature_list()[key] == ends
         inputs = inputs_for(load(path))

@@ -10,6 +10,7 @@ from scipy.special import log_softmax
 
 import narrowgauge
 from narrowgauge.measure.language import plain_words
+from narrowgauge.measure.timing import Timings
 from narrowgauge.report.calibration import CalibrationResult
 from tests.generative.support import SHORT, contents, prose, smallest, write_clips
 from tests.support import command
@@ -79,7 +80,7 @@ def test_perplexity_is_optimums(exported, optimum, text, kind, format):
 def test_the_replies_shown_are_optimums(exported, optimum, tmp_path, kind, format):
     model, asked = exported(kind, format), [prose(6, seed) for seed in range(3)]
     data = [{"prompt": each} for each in asked]
-    shown = narrowgauge.compare(model, model, data, **SHORT).generation.replies
+    shown = narrowgauge.compare(model, model, data, samples=True, **SHORT).generation.replies
     if kind == "llama":
         asked = [f"<|turn|>user\n{each}<|endoftext|>\n<|turn|>assistant\n" for each in asked]
     expected = [optimum("generate", model, [each], 24)["texts"][0] for each in asked]
@@ -187,6 +188,7 @@ def test_a_threshold_that_nothing_meets_writes_nothing(exported, text, tmp_path)
 
 
 def test_a_second_run_repeats_nothing(exported, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(Timings, "noisy", False)  # a noisy timing would be taken again
     first = smallest(exported("gpt2"), text, tmp_path / "first", threshold=2)
     monkeypatch.setattr("narrowgauge.execution.client.Client.together", pytest.fail)
     second = smallest(exported("gpt2"), text, tmp_path / "second", threshold=2)

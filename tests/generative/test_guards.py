@@ -26,7 +26,8 @@ def test_fusing_changes_nothing_in_a_padded_batch(exported, optimum, clips, tmp_
     source = find_folder(exported(kind), {})
     rewrites = FUSE_NORMS, FUSE_ATTENTION
     source.write(FolderPlan(folder_sha256="", rewrites=rewrites, layers={}), tmp_path)
-    source.copy_companions(tmp_path)
+    for name, file in source.companions().items():
+        shutil.copyfile(file, tmp_path / name)
     for file in tmp_path.glob("*.onnx"):
         assert b"Attention" in file.read_bytes()
     inputs = sorted(clips.iterdir())[:2] if kind == "whisper" else [prose(9), prose(2, seed=3)]
@@ -59,7 +60,7 @@ def _with_logits_shaken(model, folder, when):
     ("when", "said"),
     [
         (("input_ids", "Equal", 1), "through its cache"),
-        (("attention_mask", "Greater", 36), "on texts of 64 tokens"),
+        (("attention_mask", "Greater", 36), "On texts of 64 tokens"),
     ],
 )
 def test_a_fault_that_only_generation_shows_is_no_pass(exported, text, tmp_path, when, said):
@@ -103,7 +104,7 @@ def test_compare_refuses_a_folder_that_reads_text_in_another_way(exported, text,
 
 
 def test_the_bound_resamples_windows(exported, text, tmp_path):
-    result = smallest(exported("gpt2"), text, tmp_path / "out", threshold=5)
+    result = smallest(exported("gpt2"), text, tmp_path / "out", threshold=5, samples=True)
     assert result.samples.holdout == result.samples.holdout_groups
     assert result.samples.holdout < len(passages(exported("gpt2"), text, max_length=32))
     assert result.generation.long_length == 64
@@ -193,11 +194,11 @@ def test_the_wrong_kind_of_data_is_named(exported, text, clips, tmp_path):
 
 def test_no_folder_with_other_files_is_replaced(exported, text, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(OptionError, match=r"holds notes\.txt"):
+    with pytest.raises(OptionError, match=r"notes\.txt would be lost"):
         smallest(exported("gpt2"), text, tmp_path)
-    with pytest.raises(OptionError, match="overlaps the input"):
+    with pytest.raises(OptionError, match="holds the input"):
         smallest(exported("gpt2"), text, exported("gpt2"))
-    with pytest.raises(OptionError, match="holds another model"):
+    with pytest.raises(OptionError, match="did not write it"):
         smallest(exported("llama"), text, shutil.copytree(exported("gpt2"), tmp_path / "other"))
 
 
@@ -228,7 +229,7 @@ def test_a_failed_write_leaves_the_earlier_folder_whole(exported, text, tmp_path
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("narrowgauge.formats.folder_source.FolderSource.copy_companions", full_disk)
+    monkeypatch.setattr("shutil.copyfile", full_disk)
     with pytest.raises(OptionError, match="No space left"):
         narrowgauge.apply(model, result.plan, result.output)
     assert contents(tmp_path) == before
@@ -244,6 +245,6 @@ def test_a_folder_that_is_already_quantized(exported, text, tmp_path):
 
 def test_a_report_can_leave_out_the_samples(exported, text, tmp_path):
     for shown in (True, False):
-        page, options = tmp_path / "report.md", {"report_samples": shown, "threshold": 5}
+        page, options = tmp_path / "report.html", {"report_samples": shown, "threshold": 5}
         result = smallest(exported("gpt2"), text, tmp_path / "out", report=page, **options)
-        assert (result.generation.replies[0].prompt.strip() in page.read_text()) == shown
+        assert bool(result.generation.replies) == ("Replies" in page.read_text()) == shown

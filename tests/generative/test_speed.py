@@ -35,7 +35,8 @@ def calibrate(exported, text, tmp_path, monkeypatch):
 
     def with_prices(prices=PRICES, default_gain=None, **options):
         def priced(runtime, path, how):
-            session, gain = load(runtime, path, how), default_gain if how.default_precision else 1
+            is_narrowed = how.default_precision and b"com.microsoft" not in path.read_bytes()
+            session, gain = load(runtime, path, how), default_gain if is_narrowed else 1
             session.price = [each / gain for each in _price(path, prices)]
             return session
 

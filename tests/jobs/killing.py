@@ -4,6 +4,7 @@ Each run is a fork of this process, which has done the imports and has no thread
 """
 
 import json
+import math
 import os
 import random
 import shutil
@@ -18,11 +19,13 @@ import pytest
 from narrowgauge.api.calibrate import calibrate
 from narrowgauge.execution.entries import read_entry
 from narrowgauge.formats.onnx.quantizing import source  # noqa: F401
+from narrowgauge.measure import timing
 from narrowgauge.measure.open_axes import PROBED
 from narrowgauge.quantize import rounding  # noqa: F401
 from tests.jobs.support import of_candidates, record_runs
 
 folder, kills = Path(sys.argv[1]), int(sys.argv[2])
+timing.NOISY_SPREAD, timing.disturbances_since = math.inf, lambda before: ()  # so all are kept
 tempfile.gettempdir()  # its first call writes a trial file, which a kill could leave
 
 

@@ -35,7 +35,8 @@ def record_runs(monkeypatch):
     runs, run = [], OnnxSession.run
 
     def recording(session, inputs):
-        runs.append(session._model.parent.name)
+        if not session.native.get_session_options().enable_profiling:
+            runs.append(session._model.parent.name)
         return run(session, inputs)
 
     monkeypatch.setattr(OnnxSession, "run", recording)

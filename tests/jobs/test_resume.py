@@ -48,7 +48,7 @@ def test_a_new_threshold_reuses_scores_and_tells_of_the_holdout(model, data):
 
 @pytest.mark.parametrize("changed", ["weights", "sample", "label", "metric", "seed"])
 def test_what_has_changed_is_not_reused(model, data, changed):
-    stored, options = dict(np.load(data)), {"threshold": 20}
+    stored, options = dict(np.load(data)), {"threshold": 20, "force": True}
     calibrated(model, stored, **options)
     if changed == "weights":
         write(model.parent, weights=classifier_weights() | {"b3": np.zeros(10, np.float32)})

@@ -10,6 +10,7 @@ import pytest
 
 import narrowgauge
 from narrowgauge.comparison import scoring
+from narrowgauge.measure.gate import judge
 from narrowgauge.measure.inference import infer
 from narrowgauge.options.metrics import PREVIEW, open_gate
 from narrowgauge.options.runtime import choose_runtime
@@ -217,9 +218,9 @@ def test_the_default_gate(role, tmp_path):
     assert gate.metrics[0].name == case.main
 
     def passes(model):
-        scores = scoring.Scoring(gate, gate.limits(None)[0], range(len(samples)), 1)
-        scores.add_all(scoring.paired(reference, model, samples), None, lambda: None)
-        return scores.verdict(strict=False) != "keep-float"
+        results = scoring.paired(reference, model, samples)
+        scores = scoring.scored(gate, range(len(samples)), results, None, lambda: None)
+        return judge(scores.drops(scoring.ALPHA), gate.limits(None), strict=False) is not None
 
     int8 = narrowgauge.calibrate(path, data, search=False, output=tmp_path / "i8.onnx", **COUNTED)
     assert any(each.precision.startswith("int8") for each in int8.layers)

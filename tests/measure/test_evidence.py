@@ -10,6 +10,7 @@ import narrowgauge
 from narrowgauge import DataError
 from narrowgauge.calibration.split import Pool, calibration_only, three_ways, with_validation
 from narrowgauge.measure.output_error import mean_error
+from narrowgauge.measure.scores import Scores
 from tests.calibrate.support import calibrated, kernel, normal, outputs, session, write
 from tests.data.support import word_model
 from tests.measure import worlds
@@ -164,14 +165,17 @@ def test_a_lost_class_is_named_and_missing_ones_are_noted(rng, labelled):
     pairs = seen(logits, labels if labelled else None, "logits")
     found = gate(pairs)
 
-    def notes(changed):
-        metric, other = found.metrics[0], seen(changed, name="logits")
-        return found.sample_notes([(metric, records(metric, pairs), records(metric, pairs, other))])
+    def scores(changed, groups=None):
+        others = (outputs for _, outputs in seen(changed, name="logits"))
+        rows = [found.row(s, other, own) for (s, own), other in zip(pairs, others, strict=True)]
+        return Scores(found.metrics, groups, rows)
 
-    lost, lacking = notes(logits - 20 * np.eye(10)[7])
-    assert "class 7, from 14/14 to 0/14" in lost
-    assert "only 5 of the model's 10 classes" in lacking
-    assert notes(logits + rng.normal(0, 1.5, logits.shape)) == [lacking]
+    without_seven, limits = logits - 20 * np.eye(10)[7], found.limits(1)
+    assert "class 7, from 14/14 to 0/14" in found.lost_class(scores(without_seven), limits)
+    assert found.lost_class(scores(without_seven, groups=labels.tolist()), limits) is None
+    noisy = scores(logits + rng.normal(0, 1.5, logits.shape))
+    assert found.lost_class(noisy, limits) is None
+    assert "only 5 of the model's 10 classes" in found.sample_notes(noisy)[0]
 
 
 def dynamic_twin(folder):
@@ -203,7 +207,10 @@ def test_samples_of_several_sizes_hold_for_batches_of_one(tmp_path):
     for size in (None, 8):
         result = compared(model, other, data, threshold=10, batch_size=size)
         assert result.holds_for[0] == "batches of 1"
-        assert "checked one by one" in " ".join(result.notes)
+        assert result.verdict == "met"
+    data[3]["x"] *= 300  # its neighbours in a batch are then rounded to nothing
+    result = compared(model, other, data[:6], threshold=10)
+    assert (result.verdict, "In a batch of 6" in result.summary) == ("keep-float", True)
 
 
 def test_what_calibrate_delivers_holds_in_batches(tmp_path):
@@ -223,14 +230,14 @@ def test_what_calibrate_delivers_holds_in_batches(tmp_path):
     assert 100 * np.mean(beliefs.max(1) - beliefs[np.arange(400), answers]) < 1
 
 
-def test_a_longer_input_that_does_worse_is_noted(tmp_path):
+def test_a_longer_input_that_does_worse_fails_the_gate(tmp_path):
     text = """net (float[1, T, 8] x) => (float[1, T, 8] y) {{
         axis = Constant <value_int = 1> ()  a = Abs (x)  sum = CumSum (a, axis)  y = {} }}"""
     model = write_onnx(tmp_path / "a.onnx", text.format("Identity (sum)"), {})
     other = write_onnx(tmp_path / "b.onnx", text.format("Min (sum, top)"), {"top": np.float32(24)})
     result = compared(model, other, normal(30, 20, 8), threshold=10)
-    assert (result.verdict, result.holds_for) == ("met", ("x of 20×8",))
-    assert "may not hold for x of 40×8" in " ".join(result.notes)
+    assert (result.verdict, result.holds_for) == ("keep-float", ("x of up to 20×8",))
+    assert "On x of up to 40×8 its output error is" in result.summary
 
 
 def test_compare_sees_the_noise_under_an_offset_and_blames_its_layer(tmp_path):

@@ -23,11 +23,12 @@ def calibrate(tmp_path, monkeypatch):
         now[0] += getattr(session, "milliseconds", 0) / 1000
         return run(session, inputs)
 
-    def with_default(default_ms, **options):
+    def with_default(default_ms, alter=lambda session, path, how: None, **options):
         def priced(runtime, path, how):
             session = load(runtime, path, how)
             in_float = default_ms if how.default_precision else F32_MS
             session.milliseconds = in_float if path == model else INT8_MS
+            alter(session, path, how)
             return session
 
         monkeypatch.setattr(adapter.OpenVino, "load", priced)
@@ -49,7 +50,6 @@ def test_the_speed_up_is_against_f32_with_the_default_beside_it(calibrate):
     with console.capture() as shown:
         console.print(show_calibration(result))
     assert "default precision: 8 ms" in shown.get()
-    assert "INFERENCE_PRECISION_HINT" in shown.get()
 
 
 @pytest.mark.parametrize("default_ms", [5, INT8_MS])
@@ -57,6 +57,17 @@ def test_int8_that_only_beats_f32_is_not_chosen(calibrate, tmp_path, default_ms)
     result = calibrate(default_ms)
     assert result.verdict == "keep-float"
     assert "not clearly faster than the runtime's default precision" in result.summary
+    assert not (tmp_path / "quantized.xml").exists()
+
+
+@pytest.mark.parametrize("broken_at_default", [True, False])
+def test_a_model_must_hold_at_the_default_and_in_f32(calibrate, tmp_path, broken_at_default):
+    def breaking(session, path, how):
+        if path.name != "m.onnx" and how.default_precision == broken_at_default:
+            run = session.run
+            session.run = lambda inputs: {name: -value for name, value in run(inputs).items()}
+
+    assert calibrate(8, alter=breaking).verdict == "keep-float"
     assert not (tmp_path / "quantized.xml").exists()
 
 

@@ -49,10 +49,12 @@ def write_reports(folder):
     calls = {
         "compare": ((model, broken), {**data, "threshold": 1}),
         "calibrate": ((model,), {**data, **search, "output": folder / "out.onnx"}),
-        "evaluate": ((broken,), data),
+        "evaluate": ((broken,), {**data}),
         "inspect": ((model,), {}),
         "benchmark": ((model, sound), {"seconds": 0.05, "profile": True, "csv": folder / "b.csv"}),
     }
+    for command in ("compare", "calibrate", "evaluate"):
+        calls[command][1]["samples"] = True
     results = {
         name: getattr(narrowgauge, name)(*models, **options, report=folder / f"{name}.html")
         for name, (models, options) in calls.items()

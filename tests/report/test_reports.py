@@ -126,7 +126,7 @@ def test_names_stay_text_in_csv(reports, page):
         assert next(csv.DictReader(file))["name"] == f"'{FILE}"
 
 
-def test_changed_samples_are_shown_unless_that_is_declined(reports, page):
+def test_changed_samples_are_shown_only_on_request(reports, page):
     changed = round(reports.results["compare"].drop * 120 / 100)  # the labels are float's answers
     assert f"{changed} of 120 samples" in page.locator(".gallery").text_content()
     assert page.locator(".gallery img").first.evaluate("e => e.naturalWidth") == 12
@@ -134,9 +134,7 @@ def test_changed_samples_are_shown_unless_that_is_declined(reports, page):
     assert "Wrong answers" in reports.page("evaluate").read_text()
     words = ("--data", reports.data["data"], "--preprocess", reports.data["preprocess"])
     private = reports.folder / "without.html"
-    done = run(
-        "compare", reports.model, reports.broken, *words, "--report", private, "--no-samples"
-    )
+    done = run("compare", reports.model, reports.broken, *words, "--report", private)
     assert done.returncode == 0, done.stderr
     assert "data:image" not in private.read_text()
     assert "u&gt;private" not in private.read_text()

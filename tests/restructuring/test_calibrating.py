@@ -9,10 +9,12 @@ import pytest
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import narrowgauge
-from narrowgauge.calibration.holdout import HoldoutValidator
+from narrowgauge.calibration.holdout import Holdout
 from narrowgauge.calibration.restructuring.restructurer import Restructurer
+from narrowgauge.calibration.stopwatch import Speed
 from narrowgauge.data.spool import NoRoomError
 from narrowgauge.errors import OptionError
+from narrowgauge.measure.timing import Timing, Timings, WarmUp
 from narrowgauge.search.search import Search
 from narrowgauge.search.trials import OutOfTimeError
 from tests.calibrate.support import COUNTED
@@ -123,10 +125,15 @@ def test_a_refit_that_is_stopped_leaves_the_whole_model(tmp_path, monkeypatch, s
 
 
 def test_the_whole_model_is_checked_however_badly_a_pruned_one_fails(tmp_path, monkeypatch):
-    def is_too_slow(validator, checked):
-        return validator.planning.spends(checked.candidate.recipe)
+    examine = Holdout._examine
 
-    monkeypatch.setattr(HoldoutValidator, "is_too_slow", is_too_slow)
+    def too_slow_if_pruned(holdout, candidate, finalist, alpha):
+        if candidate.recipe.of("prune"):
+            slow, quick = (Timing(((ms,),) * 12, WarmUp(1, True, 1)) for ms in (2.0, 1.0))
+            finalist.speed = lambda: Speed(Timings({"candidate": slow, "float": quick}))
+        return examine(holdout, candidate, finalist, alpha)
+
+    monkeypatch.setattr(Holdout, "_examine", too_slow_if_pruned)
     monkeypatch.setattr(Search, "closest", lambda _: None)
     result = calibrated(transformer_for(tmp_path, ".onnx"), ".onnx", allow="prune", threshold=15)
     assert (result.verdict, "prune" in result.moves) == ("met", False)

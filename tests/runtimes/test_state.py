@@ -84,5 +84,6 @@ def test_a_stateful_model_calibrates(model):
     output = model.with_stem("out")
     result = narrowgauge.calibrate(model, SAMPLES, output=output, search=False, threads=1)
     assert result.integer_share == pytest.approx(1)
-    assert any("--stream" in note for note in result.notes)
-    assert narrowgauge.compare(model, output, SAMPLES[:8], threads=1).sqnr_db > 30
+    compared = narrowgauge.compare(model, output, SAMPLES[:8], threads=1)
+    assert compared.sqnr_db > 30
+    assert "state carried through 32 steps" in compared.holds_for

@@ -57,7 +57,9 @@ def test_the_frontier_is_shown_as_not_yet_checked(model, monkeypatch, tmp_path):
 
 def test_a_lead_that_only_the_last_timing_shows_is_taken(model, monkeypatch):
     integers_take(0.8, monkeypatch)
-    in_doubt = Ratio(1.08, 0.95, 1.2)
-    monkeypatch.setattr(trials, "speedups_of", lambda _, all: dict.fromkeys(all, in_doubt))
+    in_doubt = Ratio(0.98, 0.85, 1.2)
+    monkeypatch.setattr(
+        trials, "speedups_of", lambda _, all, seconds: (dict.fromkeys(all, in_doubt), False)
+    )
     result = narrowgauge.calibrate(model, IMAGES, threshold=10)
     assert (result.verdict, result.speedup) == ("met", pytest.approx(1.25))

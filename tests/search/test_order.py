@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from narrowgauge.calibration.run_off import speedups_of
+from narrowgauge.calibration.stopwatch import Stopwatch
 from narrowgauge.measure.metric import Estimate
 from narrowgauge.measure.timing import Ratio, Timing, Timings, WarmUp
 from narrowgauge.search.candidates import Candidate, is_clearly_within, suspicion
@@ -17,14 +18,20 @@ def timings(**milliseconds):
     return Timings({name: Timing(((ms,),) * 12, warm) for name, ms in milliseconds.items()})
 
 
+def speedups(timer, *names):
+    stopwatch = Stopwatch(["float"], None, is_on_cpu=True)
+    runner = SimpleNamespace(stopwatch=stopwatch, timer=lambda sessions: timer, feeds=[{}])
+    return speedups_of(runner, dict.fromkeys(names), float("inf"))[0]
+
+
 def test_the_run_off_overrules_a_lucky_first_timing():
-    def run_off(sessions, seconds):
-        assert list(sessions) == ["lucky", "quick"]
+    def timer(names, method):
+        if "float" in names:
+            return timings(float=10.0, lucky=4.95, quick=5.1, slow=7.0)
+        assert names == ["lucky", "quick"]
         return timings(lucky=5.25, quick=5.0)
 
-    first = timings(float=10.0, lucky=4.95, quick=5.1, slow=7.0)
-    runner = SimpleNamespace(time=lambda *_: first, run_off=run_off)
-    found = speedups_of(runner, dict.fromkeys(["lucky", "quick", "slow"]))
+    found = speedups(timer, "lucky", "quick", "slow")
     assert found["quick"].value / found["lucky"].value == pytest.approx(1.05)
     assert found["quick"].value * found["lucky"].value == pytest.approx(10 / 4.95 * 10 / 5.1)
     assert found["slow"].value == pytest.approx(10 / 7)
@@ -32,8 +39,8 @@ def test_the_run_off_overrules_a_lucky_first_timing():
 
 
 def test_a_clear_winner_needs_no_run_off():
-    runner = SimpleNamespace(time=lambda *_: timings(float=10.0, quick=5.0, slow=7.0))
-    assert speedups_of(runner, dict.fromkeys(["quick", "slow"]))["quick"].value == 2
+    only_once = [timings(float=10.0, quick=5.0, slow=7.0)]
+    assert speedups(lambda *_: only_once.pop(), "quick", "slow")["quick"].value == 2
 
 
 def candidate(cost, error, speedup=None, size=None):
@@ -81,13 +88,15 @@ def test_very_noisy_outputs_need_a_drop_that_is_clearly_within(error, standard_e
 def test_a_lead_in_doubt_is_timed_again_until_it_is_clear():
     efforts = []
 
-    def time(sessions, effort):
-        efforts.append(effort)
+    def timer(names, method):
+        efforts.append(method.seconds)
+        assert ("clear" in names) == (len(efforts) == 1)
         rounds = [(9.0,)] * 8 + [(11.0,)] * 4 * (len(efforts) < 3)
-        found = timings(float=10.0, quick=9.0)
-        base = Timing(((10.0,),) * len(rounds), found["float"].warm_up)
-        return Timings({"float": base, "quick": Timing(tuple(rounds), base.warm_up)})
+        warm, count = WarmUp(1, True, 0.001), len(rounds)
+        steady = {"float": 10.0, "clear": 5.0}
+        found = {name: Timing(((ms,),) * count, warm) for name, ms in steady.items()}
+        return Timings({**found, "quick": Timing(tuple(rounds), warm)})
 
-    assert speedups_of(SimpleNamespace(time=time), {"quick": None})["quick"].faster
+    assert speedups(timer, "clear", "quick")["quick"].faster
     assert efforts == sorted(set(efforts))
     assert len(efforts) == 3

@@ -1,5 +1,7 @@
 """The bare runtimes and compilers that a written file must satisfy."""
 
+from unittest import mock
+
 import flatbuffers
 import numpy as np
 
@@ -12,6 +14,12 @@ def quantized(model, samples, name="int8", **options):
     output = options.pop("output", model.with_name(name + model.suffix))
     options = {"search": False, "progress": "none"} | options
     return narrowgauge.calibrate(model, samples, output=output, **options)
+
+
+def however_lossy(model, samples, **options):
+    """The same for a model that the first Plan ruins, which `calibrate` would not write."""
+    with mock.patch("narrowgauge.calibration.run._GROSS_ERROR", float("inf")):
+        return quantized(model, samples, **options)
 
 
 def first_of(samples):

@@ -17,6 +17,7 @@ from tests.tflite.devices import (
     as_circle,
     assert_close,
     first_of,
+    however_lossy,
     on_litert,
     on_micro,
     on_onert,
@@ -115,7 +116,7 @@ def test_the_npus_limits_are_velas(wrong, words, tmp_path):
     with pytest.raises(ModelError, match=f"on the CPU.*{words}"):
         quantized(model, wrong.samples(), platform="ethos-u")
     assert wrong.type in after_vela(
-        quantized(model, wrong.samples(), platform="tflite-micro").output
+        however_lossy(model, wrong.samples(), platform="tflite-micro").output
     )
 
 
@@ -169,7 +170,7 @@ def test_vela_has_the_last_word(tmp_path):
 
 def test_a_divisor_that_rounds_to_zero_does_not_stop_the_run(tmp_path):
     division = Case("DIV", (X, Input(S, 1, 1000)), (S,), "Div")
-    result = quantized(
+    result = however_lossy(
         division.write(tmp_path / "float.tflite"), division.samples(), io_type="int8"
     )
     (quotient,) = on_litert(result.output, [np.ones(S), np.full(S, 1.0)])

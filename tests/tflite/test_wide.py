@@ -12,7 +12,15 @@ from narrowgauge.quantize import placement
 from tests.support import command
 from tests.support.tiny_models import TfliteBuilder
 from tests.tflite.cases import CASES, Case, Input, S, X, ints, pictures, weights, write_classifier
-from tests.tflite.devices import after_vela, assert_close, first_of, on_litert, on_micro, quantized
+from tests.tflite.devices import (
+    after_vela,
+    assert_close,
+    first_of,
+    however_lossy,
+    on_litert,
+    on_micro,
+    quantized,
+)
 
 IN_INT16 = "int16-activations"
 LAYERS = ("first", "second", "lift", "cancel", "fifth", "y")
@@ -95,7 +103,8 @@ def test_a_few_wide_layers_meet_what_8_bits_miss(model, platform, objective, tmp
     assert wide == {"lift", "flat", "cancel"}
     assert result.integer_share == pytest.approx(1)
 
-    narrow = quantized(model, SAMPLES, platform=platform)
+    assert quantized(model, SAMPLES, platform=platform).output is None
+    narrow = however_lossy(model, SAMPLES, platform=platform)
     assert agreement(lambda row: on_micro(narrow, row), model) < 0.85
     assert agreement(lambda row: on_micro(result, row), model) > 0.92
     assert agreement(lambda row: on_litert(result.output, row), model) > 0.92

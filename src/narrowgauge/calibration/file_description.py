@@ -1,6 +1,6 @@
 """The part of a result that describes a model file. Its figures come from the written file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +22,9 @@ from narrowgauge.runtimes.contract import Kernel
 from narrowgauge.search.moves import Planning
 from narrowgauge.search.recipes import Recipe
 from narrowgauge.search.search import Search
+
+_FEEDS_PROFILED = 4
+"""One sample shows only the kernels of the branches that it takes."""
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,11 @@ class FileDescriber:
         if is_delivered and planner.platform.needs_integers:
             fields = device.device_figures(path, planner.platform, self.job.request)
         device.ask_vela(path, planner.platform)
-        kernels: Sequence[Kernel] = ()
+        kernels: list[Kernel] = []
+        has_branches = any(layer.body for layer in planner.network.layers)
         with suppress(ModelError):  # a model that cannot be profiled may still run
-            kernels = runner.profile(path, runs=1)
+            for feed in runner.feeds[:_FEEDS_PROFILED] if has_branches else [runner.timed_inputs]:
+                kernels += runner.profile(path, 1, feed)
         placement = planner.place(planning.config(recipe))
         weighted = (layer.name for layer in planner.network.layers if layer.weights)
         return {

@@ -195,13 +195,15 @@ class TrialRunner:
                 session.client.unload(session)
         self.reference.client.tidy()
 
-    def profile(self, path: Path | None, runs: int = 5) -> Sequence[Kernel]:
-        """None stands for the float model."""
+    def profile(
+        self, path: Path | None, runs: int = 5, feed: Mapping[str, Array] | None = None
+    ) -> Sequence[Kernel]:
+        """Profile a model, or for None the float one, by default on the feed of middling size."""
         self.set_reference_aside(for_good=True)
         _free_own_memory()
         options = replace(self._options, default_precision=self.has_default_precision)
         options = options if path is None else replace(options, weights=None)
-        return self._client.profile(path or self.model, options, self.timed_inputs, runs)
+        return self._client.profile(path or self.model, options, feed or self.timed_inputs, runs)
 
     @contextmanager
     def written(self, path: Path, beside: WorkerSession) -> Iterator[WorkerSession]:

@@ -6,7 +6,6 @@ import numpy as np
 
 from narrowgauge.calibration.contract import SpotCheck
 from narrowgauge.calibration.runner import TrialRunner
-from narrowgauge.data.samples import Sample
 from narrowgauge.data.streams import refuse_blank_state
 from narrowgauge.errors import ModelError
 from narrowgauge.graph.tensor import Array
@@ -37,10 +36,10 @@ def of_file(
 
     `state` has the ports of a state that the samples do not carry on.
     """
-    preview = _measurable(preview[:SAMPLES])
+    preview = _measurable(preview)
     session = runner.load(plan)
     try:
-        outputs = [_finite_outputs(runner, plan, session, *seen) for seen in preview]
+        outputs = _finite_outputs(runner, plan, session, preview)
         if not preview[0][1]:
             return SpotCheck(len(preview), 0.0)
         # Where the float model itself gives NaN, there is nothing to compare with.
@@ -75,23 +74,24 @@ def _without_nan(outputs: Outputs) -> Outputs:
 
 
 def _finite_outputs(
-    runner: TrialRunner, plan: Plan, session: Runnable, sample: Sample, expected: Outputs
-) -> Outputs:
+    runner: TrialRunner, plan: Plan, session: Runnable, preview: Preview
+) -> list[Outputs]:
     try:
-        ((_, outputs),) = infer(session, [sample])
+        results = list(infer(session, [sample for sample, _ in preview]))
     except ModelError as cause:
         raise ModelError(
             "The quantized model does not run, so nothing was written. Leave the layer at "
             f"fault in float with --exclude or --exclude-type.\n{cause}"
         ) from cause
-    for name in expected:
-        if _is_worse(outputs[name], expected[name]):
-            raise ModelError(
-                f"The quantized model gives NaN or infinity in {name!r} for {sample.name}, and "
-                "the float model does not, so nothing was written. "
-                + _advice(runner.source.network, plan)
-            )
-    return {name: outputs[name] for name in expected}
+    for (sample, expected), (_, outputs) in zip(preview, results, strict=True):
+        for name in expected:
+            if _is_worse(outputs[name], expected[name]):
+                raise ModelError(
+                    f"The quantized model gives NaN or infinity in {name!r} for {sample.name}, "
+                    "and the float model does not, so nothing was written. "
+                    + _advice(runner.source.network, plan)
+                )
+    return [outputs for _, outputs in _measurable(results)]
 
 
 def _not_finite(values: Array) -> Array:

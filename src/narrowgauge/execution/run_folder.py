@@ -197,7 +197,7 @@ class RunFolder:
                 with suppress(OSError):  # it may be another user's
                     file.chmod(0o600)
         if all(_OURS.fullmatch(file.name) for file in self.path.iterdir()):
-            self.path.chmod(0o700)
+            self.path.chmod(self.path.stat().st_mode & ~_OTHERS)
 
     def _file(self, name: str) -> Path:
         assert self.path is not None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 
+from narrowgauge.data.samples import Boxes
 from narrowgauge.errors import OptionError
 from narrowgauge.measure import reading
 from narrowgauge.measure.agreement import (
@@ -22,7 +23,7 @@ from narrowgauge.measure.classification import (
     WorstClass,
 )
 from narrowgauge.measure.detection import BoxAgreement, CocoAP, VocAP
-from narrowgauge.measure.detector import detector, sure_score
+from narrowgauge.measure.detector import sure_score
 from narrowgauge.measure.embeddings import CentredCosine, Cosine, NeighbourOverlap
 from narrowgauge.measure.keypoints import keypoint_error
 from narrowgauge.measure.metric import Metric
@@ -32,6 +33,7 @@ from narrowgauge.measure.pictures import Psnr, Ssim, picture_pairs
 from narrowgauge.measure.ranking import Ndcg, RankCorrelation, ReciprocalRank, Spearman
 from narrowgauge.measure.regression import MeanAbsoluteError, RootMeanSquareError
 from narrowgauge.measure.roles import Role
+from narrowgauge.measure.score_shift import CutOffAgreement
 from narrowgauge.measure.segmentation import MeanIoU, PixelAccuracy
 from narrowgauge.measure.spans import EntityF1, ExactMatch, SpanF1
 from narrowgauge.measure.task import Task
@@ -39,10 +41,12 @@ from narrowgauge.measure.transcripts import ErrorRate
 
 
 def _box_agreement(task: Task) -> Metric:
-    if task.box_decoder is None:
-        raise OptionError("box-agreement needs to know how to read the boxes. Pass --decoder.")
-    detect = detector(task.box_decoder)
-    return BoxAgreement(detect, sure_score(task.preview, detect))
+    return BoxAgreement(task.unlabelled_boxes, sure_score(task.preview, task.unlabelled_boxes))
+
+
+def _cut_off_agreement(task: Task) -> Metric:
+    has_true_boxes = isinstance(task.preview[0][0].label, Boxes)
+    return CutOffAgreement(task.boxes if has_true_boxes else task.unlabelled_boxes)
 
 
 def _expected_iou(task: Task) -> Metric:
@@ -116,6 +120,7 @@ _WITHOUT_LABELS: dict[str, Callable[[Task], Metric]] = {
     "centred-cosine": lambda task: CentredCosine(task.preview, _embeddings(task)),
     "neighbour-overlap": lambda task: NeighbourOverlap(reading.embedding_output(task.preview)),
     "box-agreement": _box_agreement,
+    "cut-off-agreement": _cut_off_agreement,
     "agreement": lambda task: Agreement(),
     "relative-error": lambda task: RelativeError(task.preview, reading.float_outputs(task.preview)),
 }

@@ -144,6 +144,8 @@ def default_guards(task: Task, labelled: bool) -> Guards:
         main = [build(names[0], task, labelled)]
     elif task.gives_boxes:
         main, covered = [build("box-agreement", task, labelled)], _box_outputs(task)
+    if main and main[0].name in ("ap", "box-agreement"):
+        main.append(build("cut-off-agreement", task, labelled))
     readings = _worth_guarding(task, covered)
     # Whether a pair's score is above zero says nothing of the order among those that are.
     if main and main[0].name == "top1" and takes_tokens(task.preview[0][0]):

@@ -80,7 +80,7 @@ class _Matched(NamedTuple):
 
 
 class _AveragePrecision(SetMetric):
-    caveat = "It judges the ranking of boxes, and does not show a shift across your score cut-off."
+    caveat = "It judges the order of the boxes' scores, not their level."
     _recalls: Array | None = None
     """Where precision is read off; None takes the whole area."""
     _pooled = False

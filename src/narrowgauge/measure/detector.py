@@ -1,5 +1,6 @@
 """Joins a box decoder to the samples: the pictures' geometry, and the labels' class numbers."""
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -33,7 +34,17 @@ def call_decoder(decoder: Callable[..., Any], sample: Sample, outputs: Outputs) 
 def detector(decoder: str | Callable[..., Any]) -> Detect:
     """Boxes in the original picture's pixels, with the model's own class numbers."""
 
+    # Each metric asks for the boxes of the same two outputs: the float model's and a candidate's.
+    recent: deque[tuple[Sample, Outputs, Detections]] = deque(maxlen=2)
+
     def detect(sample: Sample, outputs: Outputs) -> Detections:
+        for known_sample, known_outputs, detections in recent:
+            if known_sample is sample and known_outputs is outputs:
+                return detections
+        recent.append((sample, outputs, decode(sample, outputs)))
+        return recent[-1][2]
+
+    def decode(sample: Sample, outputs: Outputs) -> Detections:
         if callable(decoder):
             found = _checked(call_decoder(decoder, sample, outputs))
         else:

@@ -1,9 +1,10 @@
 """The verdict: the metrics and the space of errors that it is measured by, and what drops say."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import count
 from typing import Any, Literal, NamedTuple
 
 import scipy  # which loads `special` on first use
@@ -90,7 +91,7 @@ class Gate:
         if any(metric.name.startswith(_GUARDS_EACH_CLASS) for metric in self.metrics):
             return None
         for (metric, before, after), limit in zip(scores.pairs(), limits, strict=True):
-            if losses := lost_classes(metric, before, after, allowed_rate=limit / 100):
+            if losses := lost_classes(metric, before, after, limit / 100, scores.groups):
                 names = () if metric.is_further else self.class_names
                 listed = some(
                     f"{_named(loss.number, names)}, from {loss.before}/{loss.total} to "
@@ -186,26 +187,33 @@ class ClassLoss(NamedTuple):
 
 
 def lost_classes(
-    metric: Metric, before: Records, after: Records, allowed_rate: float = 0.0
+    metric: Metric,
+    before: Records,
+    after: Records,
+    allowed_rate: float,
+    groups: Sequence[int] | None,
 ) -> list[ClassLoss]:
     """List the classes that lose far more than the others and than allowed, the worst first."""
     if any_broken(after):
         return []
-    wanted, found_before, found_after, samples_with_loss = (Counter[int]() for _ in range(4))
-    for float_hits, hits in zip(map(metric.hits, before), map(metric.hits, after), strict=True):
+    wanted, found_before, found_after = (Counter[int]() for _ in range(3))
+    groups_with_loss: dict[int, set[int]] = defaultdict(set)
+    rows = zip(map(metric.hits, before), map(metric.hits, after), groups or count(), strict=False)
+    for float_hits, hits, group in rows:
         if float_hits and hits:
             wanted.update(float_hits.wanted)
             found_before.update(float_hits.found)
             found_after.update(hits.found)
-            samples_with_loss.update(set(Counter(float_hits.found) - Counter(hits.found)))
+            for number in Counter(float_hits.found) - Counter(hits.found):
+                groups_with_loss[number].add(group)
     lost, losses = found_before - found_after, []
-    classes_tested = sum(count >= _FEWEST_LOST for count in found_before.values())
-    for number, count in lost.items():
+    classes_tested = sum(total >= _FEWEST_LOST for total in found_before.values())
+    for number, missing in lost.items():
         had = found_before[number]
-        # The objects of one picture are lost together, so they are no independent evidence.
+        # The objects of one image, and the samples of one group, are often lost together.
         if (
-            count < max(_FEWEST_LOST, _LEAST_SHARE * had)
-            or samples_with_loss[number] < _FEWEST_LOST
+            missing < _LEAST_SHARE * had
+            or min(missing, len(groups_with_loss[number])) < _FEWEST_LOST
         ):
             continue
         # The median, since other classes may be lost too.
@@ -214,7 +222,7 @@ def lost_classes(
         )
         usual_rate = rates[(len(rates) - 1) // 2] if rates else 0.0
         rate = min(1.0, max(_LEAST_RATE, usual_rate, allowed_rate))
-        if classes_tested * scipy.special.bdtrc(count - 1, had, rate) < _FALSE_ALARMS:
+        if classes_tested * scipy.special.bdtrc(missing - 1, had, rate) < _FALSE_ALARMS:
             losses.append(ClassLoss(number, wanted[number], had, found_after[number]))
     return sorted(losses, key=lambda loss: (loss.after / loss.before, -loss.before))
 

@@ -16,7 +16,7 @@ from narrowgauge.measure.roles import SATURATED, Reading, Role
 
 _SCALE_GAP = 8.0
 _MOST_RUNS = 6
-_FEW_COLUMNS = 16
+_FEW_COLUMNS, _MANY_CHANNELS = 16, 100
 _BROKEN = 1e3
 _TINY = 1e-30
 _RULED_OUT = 1e3
@@ -46,7 +46,7 @@ def _split(values: list[Array]) -> _Channels | None:
         high = np.max([value.max(others) for value in values], axis=0).astype(np.float64)
         if not np.isfinite([low, high]).all():
             continue
-        group = _by_scale(low, high)
+        group = _without_stray_channels(_by_scale(low, high))
         # Columns that each stay near a level of their own would pass their distance for signal.
         has_level = (np.minimum(abs(low), abs(high)) > high - low) & (high > low) & (abs(high) > 1)
         if 1 < len(group) <= _FEW_COLUMNS and has_level.any():
@@ -56,6 +56,15 @@ def _split(values: list[Array]) -> _Channels | None:
         if group.any() and np.count_nonzero(np.diff(group)) < _MOST_RUNS:
             return _Channels(axis, group)
     return None
+
+
+def _without_stray_channels(group: Array) -> Array:
+    """Join a group of one channel amid very many to the rest: it is only a quiet one of those."""
+    for number in np.flatnonzero(np.bincount(group) == 1) if len(group) > _MANY_CHANNELS else ():
+        (channel,) = np.flatnonzero(group == number)
+        if _FEW_COLUMNS <= channel < len(group) - 1 and group[channel - 1] == group[channel + 1]:
+            group[channel] = group[channel - 1]
+    return np.unique(group, return_inverse=True)[1]
 
 
 def _by_scale(low: Array, high: Array) -> Array:

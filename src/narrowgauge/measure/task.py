@@ -147,6 +147,13 @@ class Task:
         return labelled_detector(self.preview, self.decoder, self.class_map)
 
     @cached_property
+    def unlabelled_boxes(self) -> Detect:
+        """Decodes boxes with the model's own class numbers."""
+        if self.box_decoder is None:
+            raise OptionError("This metric needs to know how to read the boxes. Pass --decoder.")
+        return detector(self.box_decoder)
+
+    @cached_property
     def box_decoder(self) -> str | Callable[..., Any] | None:
         """How to read boxes without labels, if the model gives any."""
         if self.decoder is None:
