@@ -4,6 +4,7 @@ The float model is cut at every matched tensor. Each piece is given what the oth
 was given, so the difference between their results is that layer's doing alone.
 """
 
+from collections import ChainMap, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -176,19 +177,22 @@ class ErrorStudy:
             given[index] = _completed(
                 each, raw * each.equalization.undoing if each.equalization else raw, base
             )
+        readers: dict[int, list[Watched]] = defaultdict(list)
+        for reader in self.watched.values():
+            for start in reader.starts:
+                readers[start].append(reader)
         for index, each in reversed(self.watched.items()):
             if each.equalization is None:
                 continue
-            readers = [reader for reader in self.watched.values() if index in reader.starts]
             undone, as_it_is = (
-                sum(_misfit(reader, arrays) for reader in readers)
-                for arrays in (given, given | {index: raws[index]})
+                sum(_misfit(reader, arrays) for reader in readers[index])
+                for arrays in (given, ChainMap({index: raws[index]}, given))
             )
             if index in self._reference.structure.main.outputs or not undone < as_it_is:
                 each.equalization, given[index] = None, raws[index]
 
 
-def _predict(each: Watched, given: Arrays, whole: Array) -> Array | None:
+def _predict(each: Watched, given: Mapping[int, Array], whole: Array) -> Array | None:
     """What the float layer makes of the other model's values. An input has no layer."""
     if each.piece is None:
         return whole if each.tensor in given else None
@@ -199,7 +203,7 @@ def _predict(each: Watched, given: Arrays, whole: Array) -> Array | None:
     return predicted if predicted.shape == whole.shape else None
 
 
-def _misfit(reader: Watched, given: Arrays) -> float:
+def _misfit(reader: Watched, given: Mapping[int, Array]) -> float:
     found, region = given[reader.tensor], reader.match.alignment.region()
     predicted = _predict(reader, given, found)
     return 0.0 if predicted is None else energy((found - predicted)[region]) / (energy(found) or 1)

@@ -67,7 +67,10 @@ class Structure:
         return [index for index in self.main.reads(operator) if index not in self.main.fixed]
 
     def between(self, ends: Collection[int], last: int) -> tuple[list[Operator], list[int]]:
-        """The operators that compute `last` from other `ends`, and the ends that they read."""
+        """List the operators that compute `last` from other `ends`, and the ends that they read.
+
+        Those that prepare shared weights are listed only with the first reader of the weights.
+        """
         operators: dict[int, Operator] = {}
         starts: dict[int, None] = {}
         pending = [last]
@@ -79,7 +82,7 @@ class Structure:
             for index in self.main.reads(maker):
                 if index in ends:
                     starts[index] = None
-                else:
+                elif index not in self.main.fixed or self.readers[index][:1] == [maker]:
                     pending.append(index)
         return [operators[index] for index in sorted(operators)], list(starts)
 

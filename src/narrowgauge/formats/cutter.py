@@ -45,7 +45,7 @@ def _onnx(path: Path, external: bool) -> Cutter:
     beside = weights.external_files(model)
     write = partial(save.save_model, external=external or bool(beside))
     files = {path, *map(Path, beside)}
-    return Cutter(graph, ".onnx", files, partial(cut.cut_model, model, graph), write)
+    return Cutter(graph, ".onnx", files, cut.cutting(model, graph), write)
 
 
 def _openvino(path: Path, weights: PathLike | None) -> Cutter:
@@ -53,8 +53,7 @@ def _openvino(path: Path, weights: PathLike | None) -> Cutter:
 
     source = document.load_document(path, weights)
     graph = read.graph_of(source)
-    part = partial(cut.cut_document, source, graph)
-    return Cutter(graph, ".xml", source.files, part, document.save_document)
+    return Cutter(graph, ".xml", source.files, cut.cutting(source, graph), document.save_document)
 
 
 def _tflite(path: Path, suffix: str) -> Cutter:
@@ -62,5 +61,4 @@ def _tflite(path: Path, suffix: str) -> Cutter:
 
     source = document.load_document(path)
     graph = read.graph_of(source)
-    part = partial(cut.cut_document, source, graph)
-    return Cutter(graph, suffix, source.files, part, document.save_document)
+    return Cutter(graph, suffix, source.files, cut.cutting(source, graph), document.save_document)

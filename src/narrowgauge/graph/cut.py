@@ -116,6 +116,7 @@ def _cut(subgraph: Subgraph, kept: set[int], named: Sequence[int], outputs: Sequ
     operators = [subgraph.operators[at] for at in sorted(kept)]
     read = [*(index for each in operators for index in subgraph.reads(each)), *outputs]
     # What nothing feeds is a constant, a variable or an operator's scratch space.
-    fed = {*subgraph.inputs, *subgraph.producers, *named} - set(_written(operators))
-    inputs = _ordered((index for index in read if index in fed), [*named, *subgraph.inputs])
+    given, written = {*subgraph.inputs, *named}, set(_written(operators))
+    fed = (index for index in read if index in given or index in subgraph.producers)
+    inputs = _ordered((index for index in fed if index not in written), [*named, *subgraph.inputs])
     return Cut(subgraph.index, tuple(sorted(kept)), tuple(inputs), tuple(outputs))

@@ -1,10 +1,12 @@
 """What a pass may know of a model in any format, and the edits that it may make."""
 
+import heapq
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 
 from narrowgauge.graph.tensor import Array, Shape
 
@@ -86,7 +88,10 @@ class Node:
     has_activation: bool = False
     """Whether one is fused into it."""
 
-    @property
+    def __hash__(self) -> int:
+        return hash(self.name)  # hashing every input would be slow for a wide concatenation
+
+    @cached_property
     def data(self) -> tuple[str, ...]:
         """The inputs whose values reach its outputs."""
         count = {Op.SHAPE: 0, Op.RESHAPE: 1}.get(self.op, len(self.inputs))
@@ -103,6 +108,7 @@ class Editor(ABC):
         """`outputs` are all the tensors that something other than these nodes reads."""
         self.nodes, self.outputs = list(nodes), set(outputs)
         self.by_name = {node.name: node for node in self.nodes}
+        self._positions = {node: position for position, node in enumerate(self.nodes)}
         self.producers = {tensor: node for node in self.nodes for tensor in node.outputs}
         self.consumers: dict[str, set[Node]] = defaultdict(set)
         for node in self.nodes:
@@ -115,23 +121,38 @@ class Editor(ABC):
         return sorted(found, key=lambda node: node.name)
 
     def downstream(self, tensors: Iterable[str], until: Container[Node] = ()) -> list[Node]:
-        """In running order, the nodes that these values reach, without passing any of `until`."""
-        reached, found = set(tensors), []
-        for node in self.nodes:
-            if node not in until and not reached.isdisjoint(node.data):
-                reached.update(node.outputs)
-                found.append(node)
-        return found
-
-    def upstream(self, tensors: Iterable[str], until: Container[str] = ()) -> list[Node]:
-        """In running order, the nodes that make these values from the tensors `until`."""
-        found, waiting = set[Node](), list(tensors)
+        """List the nodes that these values reach without passing `until`, in running order."""
+        reached, waiting = set[Node](), list(tensors)
         while waiting:
-            node = None if (tensor := waiting.pop()) in until else self.producers.get(tensor)
-            if node and node not in found:
-                found.add(node)
-                waiting += node.data
-        return [node for node in self.nodes if node in found]
+            tensor = waiting.pop()
+            for node in self.consumers[tensor]:
+                if node not in reached and node not in until and tensor in node.data:
+                    reached.add(node)
+                    waiting += node.outputs
+        return sorted(reached, key=self._positions.__getitem__)
+
+    def region_before(self, last: Node, admits: Callable[[Node, Set[Node]], bool]) -> list[Node]:
+        """Grow a region backward from `last`, and list it in running order, without `last`.
+
+        `admits` gets each node that feeds the region, and the region so far. Later nodes are
+        asked first, so all of a node's readers have been decided. The walk goes no further than
+        the nodes that are refused, so its cost follows the region's size and not the model's.
+        """
+        region, asked, latest_first = {last}, set[Node](), list[int]()
+
+        def queue_makers(node: Node) -> None:
+            for tensor in filter(None, node.inputs):
+                if (maker := self.producers.get(tensor)) and maker not in asked:
+                    asked.add(maker)
+                    heapq.heappush(latest_first, -self._positions[maker])
+
+        queue_makers(last)
+        while latest_first:
+            node = self.nodes[-heapq.heappop(latest_first)]
+            if admits(node, region):
+                region.add(node)
+                queue_makers(node)
+        return sorted(region - {last}, key=self._positions.__getitem__)
 
     def redirect(self, old: str, new: str, readers: Iterable[Node] | None = None) -> None:
         """Make these nodes, or else all that read the old tensor, read the new one."""

@@ -1,5 +1,6 @@
 """Finding a model's feed-forward and attention blocks, by how their channels flow."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 
 from narrowgauge.graph import Kind
@@ -67,7 +68,10 @@ def blocks_of(editor: Editor, network: Network) -> list[Block]:
         if layer.role is Role.WEIGHTED and layer.kind is Kind.MATMUL
         if Precision.INT8 in layer.precisions and layer.body is None
     }
-    return [block for last in linear.values() if (block := _ending_in(last, editor, linear))]
+    of_linear = {node for layer in linear.values() for node in nodes_of(layer, editor)}
+    between = set(editor.downstream(linear, until=of_linear))
+    blocks = (_ending_in(last, editor, linear, between) for last in linear.values())
+    return [block for block in blocks if block]
 
 
 def nodes_of(layer: Layer, editor: Editor) -> list[Node]:
@@ -75,16 +79,39 @@ def nodes_of(layer: Layer, editor: Editor) -> list[Node]:
     return [editor.by_name[name] for name in (layer.name, *layer.folded) if name in editor.by_name]
 
 
-def _ending_in(last: Layer, editor: Editor, linear: dict[str, Layer]) -> Block | None:
-    before = editor.upstream(last.inputs, until=linear)
-    read = dict.fromkeys([*(tensor for node in before for tensor in node.data), *last.inputs])
+def _ending_in(
+    last: Layer, editor: Editor, linear: dict[str, Layer], between: Set[Node]
+) -> Block | None:
+    """Find the block that ends in this layer.
+
+    `between` holds the nodes that a linear layer's values reach before the next linear layer.
+    """
+
+    def stays_inside(tensors: tuple[str, ...], region: Set[Node]) -> bool:
+        readers = (
+            node for tensor in tensors for node in editor.consumers[tensor] if tensor in node.data
+        )
+        first = next(readers, None)
+        is_enclosed = first in region and all(node in region for node in readers)
+        return is_enclosed and editor.outputs.isdisjoint(tensors)
+
+    own = editor.by_name[last.name]
+    inner = tuple(
+        editor.region_before(
+            own, lambda node, region: node in between and stays_inside(node.outputs, region)
+        )
+    )
+    region = {*inner, own}
+    read = dict.fromkeys([*(tensor for node in inner for tensor in node.data), *last.inputs])
     projections = tuple(linear[tensor] for tensor in read if tensor in linear)
-    own, made = editor.by_name[last.name], [each.outputs[0] for each in projections]
-    inner = tuple(editor.downstream(made, until={own}))
-    tensors = {*made, *(tensor for node in inner for tensor in node.outputs)}
-    is_closed = set(inner) <= set(before) and editor.outputs.isdisjoint(tensors)
+    made = [layer.outputs[0] for layer in projections]
+    makers = (editor.producers.get(tensor) for tensor in read)
+    is_closed = all(maker in region for maker in makers if maker in between) and all(
+        stays_inside((tensor,), region) for tensor in made
+    )
     if not (projections and is_closed) or own.has_activation:
         return None
+    tensors = {*made, *(tensor for node in inner for tensor in node.outputs)}
     assert last.weights is not None
     widths = {each.weights.outputs / last.weights.inputs for each in projections if each.weights}
     residual = _residual(editor, last.outputs[0])
@@ -123,13 +150,10 @@ def _attention(
     if len(cores) != 1 or not reshapes:
         return None
     (core,), join = cores, reshapes[-1]
-    splits = tuple(
-        split
-        for each in projections
-        for split in [node for node in editor.downstream(each.outputs, {core}) if node in reshapes][
-            :1
-        ]
-    )
+    own = editor.by_name[last.name]
+    paths = (editor.downstream(layer.outputs, until={core, own}) for layer in projections)
+    first_reshapes = (next((node for node in path if node in reshapes), None) for path in paths)
+    splits = tuple(filter(None, first_reshapes))
     products = [node for node in inner[: inner.index(core)] if node.op is Op.PRODUCT]
     scores = core if core.op is Op.ATTENTION else products[0] if len(products) == 1 else None
     tails = {_target(editor, node)[2:] for node in splits}
@@ -143,7 +167,7 @@ def _attention(
     if not (width := tail[-1] or (tail[-2] and channels // tail[-2])) or channels % width:
         return None
     query, key = (
-        [each for each in projections if _reaches(editor, each.outputs[0], tensor, scores)]
+        [layer for layer in projections if _reaches(editor, layer, tensor, until={scores, own})]
         for tensor in scores.inputs[:2]
     )
     if len(query) != 1 or len(key) != 1:
@@ -159,8 +183,8 @@ def _restates(editor: Editor, reshape: Node, width: int) -> bool:
     return is_result and before == after and after[3:] == (width,)
 
 
-def _reaches(editor: Editor, source: str, tensor: str, until: Node) -> bool:
-    return any(tensor in node.outputs for node in editor.downstream([source], {until}))
+def _reaches(editor: Editor, source: Layer, tensor: str, until: Set[Node]) -> bool:
+    return any(tensor in node.outputs for node in editor.downstream(source.outputs[:1], until))
 
 
 def _target(editor: Editor, reshape: Node) -> tuple[int | None, ...]:

@@ -26,24 +26,58 @@ _TINY = 1e-12
 def merging_sites(editor: Editor, blocks: list[Block]) -> list[Block]:
     """The attention blocks after which only token 0 reaches the outputs, and no position counts."""
     attending = [each for each in blocks if each.attention]
-    known = {node for each in attending for node in each.inner if _ignores_order(editor, each)}
+    known = {node for block in attending if _ignores_order(editor, block) for node in block.inner}
     picks = {node for node in editor.nodes if _picks_first(editor, node)}
     # An attention with one query gives one token, however many it reads.
     joins = (each.attention.join for each in attending if each.attention)
     picks |= {node for node in joins if (editor.shape(node.outputs[0]) or ())[1:2] == (1,)}
+    tail, sites = _Tail(editor, picks, known), []
+    for block in reversed(attending):
+        if block.residual and tokens_after(editor, block) and block.inner[0] in known:
+            tail.start_at(block.residual)
+            if tail.allows_merging():
+                sites.append(block)
+    return sites[::-1]
 
-    def is_site(block: Block) -> bool:
-        if block.residual is None or not tokens_after(editor, block) or block.inner[0] not in known:
-            return False
-        later = editor.downstream(block.residual.outputs, picks)
-        made = {tensor for node in (block.residual, *later) for tensor in node.outputs}
-        return (
-            editor.outputs.isdisjoint(made)
-            and any(node.op is Op.MATMUL for node in later)
-            and all(node in known or _treats_alike(editor, node, made) for node in later)
-        )
 
-    return list(filter(is_site, attending))
+class _Tail:
+    """The nodes that a residual addition's result reaches, before token 0 is picked.
+
+    An earlier block's tail usually contains a later one's, so it is extended and not walked again.
+    """
+
+    def __init__(self, editor: Editor, picks: set[Node], known: set[Node]) -> None:
+        """`known` holds the nodes of the attention blocks that ignore the tokens' order."""
+        self._editor, self._picks, self._known = editor, picks, known
+        self._clear()
+
+    def _clear(self) -> None:
+        self._start: Node | None = None
+        self._ends, self._tensors = set(self._picks), set[str]()
+        self._has_matmul = self._has_output = False
+        self._unconfirmed: list[Node] = []
+
+    def start_at(self, residual: Node) -> None:
+        """Move the start back to this addition."""
+        added = self._editor.downstream(residual.outputs, until=self._ends)
+        if self._start is not None and self._start not in added:
+            self._clear()
+            added = self._editor.downstream(residual.outputs, until=self._ends)
+        made = {tensor for node in (residual, *added) for tensor in node.outputs}
+        self._start = residual
+        self._ends.update(added)
+        self._tensors |= made
+        self._has_matmul |= any(node.op is Op.MATMUL for node in added)
+        self._has_output |= not self._editor.outputs.isdisjoint(made)
+        self._unconfirmed += [node for node in added if node not in self._known]
+
+    def allows_merging(self) -> bool:
+        """Tell whether it has work to save, and treats all tokens alike."""
+        # A node that passes now also passes in any longer tail.
+        waiting = self._unconfirmed
+        while waiting and _treats_alike(self._editor, waiting[-1], self._tensors):
+            waiting.pop()
+        return self._has_matmul and not self._has_output and not waiting
 
 
 def tokens_after(editor: Editor, block: Block) -> int:

@@ -73,7 +73,8 @@ def _mask(editor: Editor, network: Network) -> str | None:
 
 def _is_one_text(editor: Editor, blocks: list[Block], mask: str) -> bool:
     """A decoder or a second tower has tokens of its own, of which this mask says nothing."""
-    masked = editor.downstream([mask], {each for each in editor.nodes if each.op is Op.MATMUL})
+    products = {node for node in editor.nodes if node.op is Op.MATMUL}
+    masked = set(editor.downstream([mask], until=products))
 
     def before_pick(tensor: str) -> str:
         maker = editor.producers.get(tensor)

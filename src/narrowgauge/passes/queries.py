@@ -77,7 +77,7 @@ def _reads_no_count(editor: Editor, node: Node, reshapes: dict[Node, tuple[int, 
         return True
     # A scale is worked out from the last size, which is that of a head.
     counting = [e for e in editor.readers(node.outputs[0]) if not _takes_last(e)]
-    later = [*counting, *editor.downstream([t for each in counting for t in each.outputs])]
+    later = {*counting, *editor.downstream([t for each in counting for t in each.outputs])}
     made = {tensor for each in later for tensor in each.outputs}
     shaped = (n for each in made | set(node.outputs) for n in editor.consumers[each])
     return editor.outputs.isdisjoint(made) and all(

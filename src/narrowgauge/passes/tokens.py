@@ -4,6 +4,8 @@ A transformer that classifies reads one token of its last block's output. Everyt
 block's attention treats each token alone, so the token can be picked before it instead of after.
 """
 
+from collections.abc import Set
+
 from narrowgauge.graph.editor import ELEMENTWISE, Editor, Node, Op
 
 _RANK, _TOKENS = 3, 1
@@ -38,14 +40,14 @@ def has_tokens(editor: Editor, tensor: str) -> bool:
 
 
 def _only_feeding(editor: Editor, pick: Node) -> list[Node]:
-    """The nodes that treat each token alone, and whose results reach nothing but the pick."""
-    region = {pick: None}
-    for node in reversed(editor.nodes):
-        if len(node.outputs) == 1 and node.outputs[0] not in editor.outputs:
-            readers = editor.consumers[node.outputs[0]]
-            if readers and readers <= region.keys() and treats_tokens_alone(editor, node):
-                region[node] = None
-    return list(reversed(region))[:-1]
+    """List the nodes that treat each token alone, and whose results reach nothing but the pick."""
+
+    def admits(node: Node, region: Set[Node]) -> bool:
+        if len(node.outputs) != 1 or node.outputs[0] in editor.outputs:
+            return False
+        return editor.consumers[node.outputs[0]] <= region and treats_tokens_alone(editor, node)
+
+    return editor.region_before(pick, admits)
 
 
 def treats_tokens_alone(editor: Editor, node: Node) -> bool:

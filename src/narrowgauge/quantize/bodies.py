@@ -7,7 +7,8 @@ end to end, which is all that it takes to get one out of a branch or a loop in a
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 
 from narrowgauge.graph.tensor import Array, Shape
@@ -27,14 +28,44 @@ AS_MATMUL = "#matmul"
 _ADDED_ENDING = re.compile(rf"(#\d+|{AS_MATMUL})+$")
 
 
-def told_apart(name: str, taken: set[str], mark: str = "#") -> str:
-    """Claims a name that is not taken. Files keep names apart only within one graph."""
-    found, count = name, 1
-    while found in taken:
-        count += 1
-        found = f"{name}{mark}{count}"
-    taken.add(found)
-    return found
+class Names:
+    """Hands out names that are not taken. Files keep names apart only within one graph."""
+
+    def __init__(self, taken: Iterable[str] = (), mark: str = "#") -> None:
+        # Each name has the highest number that was tried after it, so that the thousandth
+        # request for one name does not try all the earlier numbers again.
+        self._taken = dict.fromkeys(taken, 1)
+        self._mark = mark
+
+    def claim(self, wanted: str) -> str:
+        """Take the name, with the mark and the lowest free number after it if necessary."""
+        return self._claim_in(self._taken, wanted)
+
+    def claim_alongside(self, *groups: Iterable[str]) -> list[list[str]]:
+        """Claim several groups of names, which may repeat each other's but no earlier ones."""
+        scopes = [ChainMap({}, self._taken) for _ in groups]
+        claimed = [
+            [self._claim_in(scope, wanted) for wanted in group]
+            for scope, group in zip(scopes, groups, strict=True)
+        ]
+        for scope in scopes:
+            self._taken.update(scope.maps[0])
+        return claimed
+
+    def _claim_in(self, taken: MutableMapping[str, int], wanted: str) -> str:
+        name = wanted
+        while name in taken:
+            taken[wanted] += 1
+            name = f"{wanted}{self._mark}{taken[wanted]}"
+        taken[name] = 1
+        return name
+
+
+def told_apart(name: str, taken: set[str]) -> str:
+    """Claim one name as `Names` would, and add it to `taken`. For a few names only."""
+    distinct = Names(taken).claim(name)
+    taken.add(distinct)
+    return distinct
 
 
 def name_in_file(name: str) -> str:

@@ -203,7 +203,8 @@ class Network:
         for layer in self.layers:
             if layer.weights and layer.weights.size >= _SMALLEST_SHARED:
                 groups[layer.weights.fingerprint].append(layer.name)
-        return {name: tuple(each) for each in groups.values() if each[1:] for name in each}
+        shared = (tuple(names) for names in groups.values() if len(names) > 1)
+        return {name: names for names in shared for name in names}
 
     @cached_property
     def by_name(self) -> dict[str, Layer]:

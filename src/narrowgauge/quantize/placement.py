@@ -1,7 +1,7 @@
 """Which layers get which precision, and why the others stay in float."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -134,9 +134,9 @@ def without_padding(network: Network, statistics: Statistics) -> Statistics:
     }
 
 
-def feeders(layer: Layer, network: Network, placement: Placement) -> set[str]:
-    """The nearest heavy layers whose integer outputs reach this layer's input."""
-    found, seen, pending = set(), set(), list(layer.inputs)
+def feeders(tensors: Iterable[str], network: Network, placement: Placement) -> set[str]:
+    """Find the nearest heavy layers whose integer outputs reach these tensors."""
+    found, seen, pending = set(), set(), list(tensors)
     while pending:
         producer = network.producers.get(pending.pop())
         if producer and producer.name not in seen and placement.gives_integers(producer):

@@ -154,6 +154,11 @@ class Planner:
         )
         has_more = any(self.network.by_name[name].more_weights for name in placement.precisions)
         skips = {name: each for name, each in placement.skips.items() if each not in equalizations}
+        shared_with_kernels = {
+            twins[0]
+            for name, twins in self.network.twins.items()
+            if placement.precisions.get(name, Precision.FLOAT).computes_in_integers
+        }
         return Plan(
             format_version=2 if self._structure or has_more or skips else 1,
             structure=self._structure,
@@ -169,6 +174,7 @@ class Planner:
                     config,
                     in_int16 if precision is Precision.INT16_ACTIVATIONS else scales,
                     equalizations,
+                    shared_with_kernels,
                 )
                 for name, precision in placement.precisions.items()
             },
@@ -212,7 +218,7 @@ class Planner:
         """Those whose input one scale all but wipes out, with the layers that round that input."""
         placement, network = self.place(Config(scheme)), self.network
         helped = self._choose_equalizations(placement, Config(scheme))
-        found: set[str] = set()
+        ruined: list[Layer] = []
         for layer in filter(placement.is_static, network.layers):
             if layer.role is not Role.WEIGHTED:
                 continue
@@ -220,7 +226,9 @@ class Planner:
             equalization, _ = helped.get(layer.inputs[0], (None, None))
             saved = equalization is not None and (equalization.folded or layer.kind is Kind.MATMUL)
             if not saved and self._own_noise(layer) > _RUINOUS:
-                found |= {layer.name, *feeders(layer, network, placement)}
+                ruined.append(layer)
+        their_inputs = (tensor for layer in ruined for tensor in layer.inputs)
+        found = {layer.name for layer in ruined} | feeders(their_inputs, network, placement)
         # Features in their own units can lie further apart than smoothing or dynamic scales reach.
         for tensor in network.inputs:
             for layer in integer_readers(tensor, network, placement):
@@ -245,7 +253,7 @@ class Planner:
         heavy = [layer for layer in self.network.layers if layer.is_heavy]
         noises = {layer.name: self._own_noise(layer) for layer in heavy}
         for layer in heavy:
-            before = feeders(layer, self.network, placement)
+            before = feeders(layer.inputs, self.network, placement)
             for name in before:
                 noises[name] += self._own_noise(layer) / len(before)
         return noises
@@ -303,7 +311,9 @@ class Planner:
         config: Config,
         scales: Mapping[str, Scale],
         equalizations: dict[str, Equalization],
+        shared_with_kernels: set[str],
     ) -> LayerPlan:
+        """Plan one layer. `shared_with_kernels` has the first twin of each integer layer."""
         precision, float_output = (
             placement.precisions[layer.name],
             layer.name in placement.float_outputs,
@@ -311,7 +321,7 @@ class Planner:
         if layer.weights is None:
             return LayerPlan(precision=precision, float_output=float_output)
         static = precision.is_static and layer.role is Role.WEIGHTED
-        twins = [placement.precisions.get(each) for each in self.network.twins.get(layer.name, ())]
+        twins = self.network.twins.get(layer.name, ())
         job = WeightJob(
             precision,
             float_output,
@@ -319,7 +329,7 @@ class Planner:
             self.platform.saturates,
             config.correct_bias,
             config.compensate and not twins,
-            any(each and each.computes_in_integers for each in twins),
+            bool(twins) and twins[0] in shared_with_kernels,
             self.platform.one_matmul_scale,
         )
         near = [equalizations.get(tensor) for tensor in (*layer.inputs, *layer.outputs)]

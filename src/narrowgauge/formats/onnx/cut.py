@@ -1,18 +1,43 @@
 """Cutting an ONNX model."""
 
+from collections.abc import Callable, Sequence
+from functools import cache
+
 import onnx_ir as ir
 
 from narrowgauge.errors import OptionError
 from narrowgauge.formats.onnx.constants import constant_of
 from narrowgauge.formats.onnx.view import graphs_of, values_of
-from narrowgauge.graph import Graph
+from narrowgauge.graph import Graph, Subgraph
 from narrowgauge.graph.cut import Cut
 
 
-def cut_model(model: ir.Model, graph: Graph, cut: Cut) -> ir.Model:
-    """A new model that shares the weights. `model` has had its shapes inferred."""
-    source, subgraph = graphs_of(model)[cut.subgraph], graph.subgraphs[cut.subgraph]
-    values, all_nodes = values_of(source), list(source)
+def cutting(model: ir.Model, graph: Graph) -> Callable[[Cut], ir.Model]:
+    """Return a function that makes any cut as a new model, which shares the weights.
+
+    `model` has had its shapes inferred. It is indexed once, since `compare` cuts out every layer.
+    """
+    sources = graphs_of(model)
+
+    @cache
+    def contents(subgraph: int) -> tuple[list[ir.Value], list[ir.Node]]:
+        return values_of(sources[subgraph]), list(sources[subgraph])
+
+    def cut_out(cut: Cut) -> ir.Model:
+        index = cut.subgraph
+        return _cut_model(model, sources[index], graph.subgraphs[index], *contents(index), cut)
+
+    return cut_out
+
+
+def _cut_model(
+    model: ir.Model,
+    source: ir.Graph,
+    subgraph: Subgraph,
+    values: Sequence[ir.Value],
+    all_nodes: Sequence[ir.Node],
+    cut: Cut,
+) -> ir.Model:
     for value in (values[index] for index in cut.inputs if values[index].type is None):
         raise OptionError(
             f"The type of {value.name!r} is not known, so it cannot become an input. "

@@ -1,21 +1,48 @@
 """Cutting an OpenVINO IR."""
 
+from collections.abc import Callable
 from copy import copy, deepcopy
+from functools import cache
+from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement
 
 from narrowgauge.errors import OptionError
 from narrowgauge.formats.openvino.document import Document, End, Network, data_of, id_of
 from narrowgauge.formats.openvino.elements import ELEMENT_TYPES
 from narrowgauge.formats.openvino.read import networks_of, operator_layers, tensor_ends
-from narrowgauge.graph import Graph, Tensor
+from narrowgauge.graph import Graph, Subgraph, Tensor
 from narrowgauge.graph.cut import Cut
 from narrowgauge.graph.naming import distinct_names
 
 
-def cut_document(document: Document, graph: Graph, cut: Cut) -> Document:
-    """A new document, which shares the weights and leaves the old one as it is."""
-    source, subgraph = networks_of(document)[cut.subgraph], graph.subgraphs[cut.subgraph]
-    operators, ends, names = operator_layers(source), tensor_ends(source), distinct_names(subgraph)
+class _Level(NamedTuple):
+    """The top level or a body, with the XML of each operator and tensor by its index."""
+
+    network: Network
+    subgraph: Subgraph
+    operators: list[Element]
+    ends: list[End]
+    names: list[str]
+
+
+def cutting(document: Document, graph: Graph) -> Callable[[Cut], Document]:
+    """Return a function that makes any cut as a new document, which shares the weights.
+
+    The model is indexed once, since `compare` cuts out every layer.
+    """
+    networks = networks_of(document)
+
+    @cache
+    def level(index: int) -> _Level:
+        network, subgraph = networks[index], graph.subgraphs[index]
+        layers, ends = operator_layers(network), tensor_ends(network)
+        return _Level(network, subgraph, layers, ends, distinct_names(subgraph))
+
+    return lambda cut: _cut_document(document, level(cut.subgraph), cut)
+
+
+def _cut_document(document: Document, level: _Level, cut: Cut) -> Document:
+    source, subgraph, operators, ends, names = level
     root = Element("net", document.root.attrib)
     root[:] = [Element("layers"), Element("edges"), *map(copy, document.root.iterfind("rt_info"))]
     part, constants = Network(root), {}
@@ -84,6 +111,8 @@ def _check_state(part: Network, source: Network) -> None:
         return {data_of(each).get("variable_id", "") for each in layers if each.get("type") == type}
 
     split = variables(part, "ReadValue") ^ variables(part, "Assign")
+    if not split:
+        return
     for name in sorted(split & variables(source, "Assign")):
         raise OptionError(
             f"The cut parts the ReadValue of the variable {name!r} from its Assign. "

@@ -4,6 +4,7 @@ import graphlib
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import TypeAlias
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
@@ -75,8 +76,8 @@ class Network:
         return ordered
 
     def add(self, type: str, name: str, version: str = "opset1", **data: str) -> Element:
-        """A new layer with a free id and no ports yet."""
-        id = max(self.layers, default=-1) + 1
+        """Add a layer with a free id and no ports yet."""
+        id = next(free for free in count(len(self.layers)) if free not in self.layers)
         self.layers[id] = layer = Element(
             "layer", id=str(id), name=name, type=type, version=version
         )

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
+from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from narrowgauge.formats.limits import reading
@@ -39,11 +41,27 @@ class _Renumbering(dict[int, int]):
     def all(self, olds: Iterable[int]) -> list[int]:
         return [self[old] for old in olds]
 
+    def after(self, count: int) -> list[int]:
+        """List what was asked for after the first `count` things, without going over those."""
+        return list(islice(reversed(self), len(self) - count))[::-1]
 
-def cut_document(document: Document, graph: Graph, cut: Cut) -> Document:
-    """A new document, which shares the weights and leaves the old one as it is."""
+
+def cutting(document: Document, graph: Graph) -> Callable[[Cut], Document]:
+    """Return a function that makes any cut as a new document, which shares the weights.
+
+    The tensors are named once, since `compare` and a profile cut out every layer.
+    """
+
+    @cache
+    def names(subgraph: int) -> list[str]:
+        return distinct_names(graph.subgraphs[subgraph])
+
+    return lambda cut: _cut_document(document, names(cut.subgraph), cut)
+
+
+def _cut_document(document: Document, names: Sequence[str], cut: Cut) -> Document:
     source, model = document.model, copy(document.model)
-    main, tensors = _cut_subgraph(source.subgraphs[cut.subgraph], graph, cut)
+    main, tensors = _cut_subgraph(source.subgraphs[cut.subgraph], names, cut)
     # The cut takes the first place, under a key of its own: its subgraph may also be a body.
     bodies = _Renumbering({len(source.subgraphs): 0})
     codes, buffers = _Renumbering(), _Renumbering({0: 0})
@@ -51,8 +69,9 @@ def cut_document(document: Document, graph: Graph, cut: Cut) -> Document:
     for subgraph in model.subgraphs:
         subgraph.operators = [_relinked(each, codes, bodies) for each in subgraph.operators]
         subgraph.tensors = [changed(each, buffer=buffers[each.buffer]) for each in subgraph.tensors]
-        called = list(bodies)[len(model.subgraphs) :]
-        model.subgraphs += [copy(source.subgraphs[old]) for old in called]
+        model.subgraphs += [
+            copy(source.subgraphs[old]) for old in bodies.after(len(model.subgraphs))
+        ]
     model.metadata = [
         changed(each, buffer=buffers[each.buffer])
         for each in source.metadata
@@ -82,9 +101,10 @@ def open_pieces(path: Path) -> tuple[Graph, Callable[[Cut, Sequence[Sequence[int
         document = load_document(path)
         document = as_tflite(document) if document.format == "circle" else document
         graph = graph_of(document)
+    cut_out = cutting(document, graph)
 
     def piece(cut: Cut, shapes: Sequence[Sequence[int]]) -> bytes:
-        model = cut_document(document, graph, cut).model
+        model = cut_out(cut).model
         main = model.subgraphs[0]
         model.subgraphs, model.metadata = [main], []  # on stand-in values, a loop might never end
         for index, shape in zip(main.inputs, shapes, strict=True):
@@ -108,7 +128,7 @@ def _still_holds(signature: Table, cut: Cut) -> bool:
     return signature.subgraph_index == cut.subgraph and ends == [set(cut.inputs), set(cut.outputs)]
 
 
-def _cut_subgraph(source: Table, graph: Graph, cut: Cut) -> tuple[Table, _Renumbering]:
+def _cut_subgraph(source: Table, names: Sequence[str], cut: Cut) -> tuple[Table, _Renumbering]:
     places = _Renumbering()
     inputs = places.all(cut.inputs)
     operators = [
@@ -121,9 +141,9 @@ def _cut_subgraph(source: Table, graph: Graph, cut: Cut) -> tuple[Table, _Renumb
         for each in (source.operators[index] for index in cut.operators)
     ]
     outputs = places.all(cut.outputs)
-    names, ends = distinct_names(graph.subgraphs[cut.subgraph]), {*cut.inputs, *cut.outputs}
+    ends = {*cut.inputs, *cut.outputs}
     tensors: list[Table] = []
-    while pending := list(places)[len(tensors) :]:  # block scales are tensors too
+    while pending := places.after(len(tensors)):  # block scales are tensors too
         for old in pending:
             tensor = _with_scale_tensors(source.tensors[old], places)
             tensors.append(changed(tensor, name=names[old]) if old in ends else tensor)

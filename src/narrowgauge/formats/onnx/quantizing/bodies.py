@@ -10,24 +10,24 @@ from narrowgauge.formats.onnx.quantizing.editor import OPEN, Editor, is_standard
 from narrowgauge.formats.onnx.quantizing.operands import WITH_WEIGHTS
 from narrowgauge.formats.onnx.quantizing.simplify import lift_constants
 from narrowgauge.formats.onnx.view import graphs_of
-from narrowgauge.quantize.bodies import END_OF_SHAPE, NO_ENTRY, told_apart
+from narrowgauge.quantize.bodies import END_OF_SHAPE, NO_ENTRY, Names
 
 _FLOAT = ir.DataType.FLOAT
 
 
 def open_bodies(model: ir.Model) -> bool:
     """Mark those with heavy layers, and give all that is in them a name of its own."""
-    opened = list(_worth_opening(model.graph))
+    opened = set(_worth_opening(model.graph))
     if not opened:
         return False
-    nodes, values = set[str](), set[str]()
+    nodes, values = Names(), Names()
     for graph in graphs_of(model):
         graph.meta[OPEN] = graph in opened
         made = (value for node in graph for value in node.outputs if value.name)
         for value in dict.fromkeys((*graph.inputs, *graph.initializers.values(), *made)):
-            value.name = told_apart(name_of(value), values)
+            value.name = values.claim(name_of(value))
         for node in graph:
-            node.name = told_apart(name_of(node), nodes)
+            node.name = nodes.claim(name_of(node))
     lift_constants(model)
     return True
 

@@ -32,9 +32,9 @@ _PLAIN = {
 
 
 class OnnxEditor(Editor):
-    def __init__(self, model: ir.Model, graph: ir.Graph | None = None) -> None:
-        """Of the main graph, or of a body."""
-        self._editor = editor.Editor(model, graph)
+    def __init__(self, model: ir.Model, within: editor.Editor | None = None) -> None:
+        """View the main graph, or else the graph that `within` edits."""
+        self._editor = within or editor.Editor(model)
         graph = self._editor.graph
         self._model, self._edited = model, list[ir.Node]()
         self._nodes = {name_of(node): node for node in graph}

@@ -1,6 +1,7 @@
 """Small edits to a graph, with names that are unique and the same on every run."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import onnx_ir as ir
 
 from narrowgauge.formats.onnx.constants import constant_of
 from narrowgauge.graph.tensor import Array
-from narrowgauge.quantize.bodies import told_apart
+from narrowgauge.quantize.bodies import Names
 
 OPEN = "narrowgauge.open"
 """In a body's `meta`: its operators are layers like any others."""
@@ -73,11 +74,11 @@ def drop_unused(model: ir.Model) -> None:
 
 
 class Editor:
-    """New constants go into `graph`, by default the main one, where all bodies can read them."""
+    """Edits a model. New constants go into the main graph, where all bodies can read them."""
 
-    def __init__(self, model: ir.Model, graph: ir.Graph | None = None) -> None:
-        self.graph = model.graph if graph is None else graph
-        self._values = {
+    def __init__(self, model: ir.Model) -> None:
+        self.graph = model.graph
+        value_names = (
             name_of(value)
             for graph in model.graphs()
             for value in (
@@ -85,11 +86,18 @@ class Editor:
                 *graph.initializers.values(),
                 *(output for node in graph for output in node.outputs),
             )
-        }
-        self._nodes = set(map(name_of, open_nodes(model)))
+        )
+        self._values = Names(value_names, mark="_")
+        self._nodes = Names(map(name_of, open_nodes(model)), mark="_")
+
+    def within(self, graph: ir.Graph) -> "Editor":
+        """Return an editor that shares this one's names, and puts what is new into `graph`."""
+        inner = copy(self)
+        inner.graph = graph
+        return inner
 
     def constant(self, name: str, data: Array, dtype: ir.DataType | None = None) -> ir.Value:
-        name = _claim(name, self._values)
+        name = self._values.claim(name)
         tensor = ir.Tensor(np.asarray(data, order="C"), dtype, name=name)
         value = ir.Value(
             name=name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=tensor.shape
@@ -108,10 +116,10 @@ class Editor:
     ) -> ir.Node:
         """Insert a node ahead of another, or at a graph's end. Its outputs are named after it."""
         node = ir.node(
-            op_type, inputs, attributes, num_outputs=outputs, name=_claim(name, self._nodes)
+            op_type, inputs, attributes, num_outputs=outputs, name=self._nodes.claim(name)
         )
         for output in node.outputs:
-            output.name = _claim(name, self._values)
+            output.name = self._values.claim(name)
         if isinstance(before, ir.Node):
             before.prepend(node)
         else:
@@ -143,7 +151,7 @@ class Editor:
         new.name = name
 
     def rename(self, value: ir.Value, name: str) -> None:
-        value.name = _claim(name, self._values)
+        value.name = self._values.claim(name)
 
     def remove(self, node: ir.Node) -> None:
         assert node.graph is not None
@@ -153,7 +161,3 @@ class Editor:
         if slot >= len(node.inputs):
             node.resize_inputs(slot + 1)
         node.replace_input_with(slot, value)
-
-
-def _claim(wanted: str, taken: set[str]) -> str:
-    return told_apart(wanted, taken, "_")

@@ -1,7 +1,7 @@
 """Which ONNX operators have an integer form, and what each needs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -64,18 +64,20 @@ SHAPE_READERS = ("Shape", "Size")
 
 def network_of(model: ir.Model) -> Network:
     """The prepared model as the quantizer sees it."""
-    return _network_of(model, graph_of(model), model.graph)
+    view = graph_of(model)
+    views = {graph: entered_at(view, index) for index, graph in enumerate(graphs_of(model))}
+    return _network_of(model, views, model.graph)
 
 
-def _network_of(model: ir.Model, view: Graph, graph: ir.Graph) -> Network:
+def _network_of(model: ir.Model, views: Mapping[ir.Graph, Graph], graph: ir.Graph) -> Network:
     layers = [_layer_of(node) for node in graph if not is_standard(node, *SHAPE_READERS)]
     bodies = {
-        name_of(node): [_network_of(model, view, each) for each in opened]
+        name_of(node): [_network_of(model, views, each) for each in opened]
         for node in graph
         if (opened := [each for each in bodies_of(node) if each.meta.get(OPEN)])
     }
     counted = {e.name for e in layers if e.role is Role.WEIGHTED and not e.runtime_operator}
-    work = other_work(model, entered_at(view, graphs_of(model).index(graph)), {*counted, *bodies})
+    work = other_work(model, views[graph], {*counted, *bodies})
     kept = without_idle(layers, work)
     read = {tensor for layer in kept if layer.role is not Role.OPAQUE for tensor in layer.inputs}
     values = {name_of(each): each for each in values_of(graph) if each.is_initializer()}

@@ -28,10 +28,12 @@ _SMALL = 1024
 
 def lift_constants(model: ir.Model) -> None:
     """Make every constant an initializer, and no initializer an input."""
-    for value in [each for each in model.graph.inputs if each.is_initializer()]:
-        model.graph.inputs.remove(value)
+    fed = [value for value in model.graph.inputs if not value.is_initializer()]
+    model.graph.inputs.clear()
+    model.graph.inputs.extend(fed)
+    whole = Editor(model)
     for graph in open_graphs(model):
-        editor = Editor(model, graph)
+        editor = whole.within(graph)
         for node in list(graph):
             if is_standard(node, "Constant") and not node.outputs[0].is_graph_output():
                 tensor = constant_of(node.outputs[0])

@@ -37,8 +37,9 @@ from narrowgauge.quantize.source import FOLD_QUANTIZED_WEIGHTS
 
 
 def _contractions_as_matmul(model: ir.Model) -> bool:
+    editor = Editor(model)
     changed = [
-        contractions_as_matmul(OnnxEditor(model, graph))
+        contractions_as_matmul(OnnxEditor(model, editor.within(graph)))
         for graph in open_graphs(model)
         if any(node.op_type in ("Einsum", "MatMul") for node in graph)
     ]

@@ -1,6 +1,7 @@
 """Adding, rewiring and removing the layers of an IR."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy, deepcopy
 from itertools import count
@@ -39,6 +40,10 @@ class Editor:
         self._ids = count(max(self.network.layers) + 1)
         self._names = {layer.get("name") for layer in self.network.layers.values()}
         self._bodies: dict[tuple[int, str], Editor] = {}
+        self._targets: dict[End, dict[End, None]] = defaultdict(dict)
+        """Every input port that each output port has ever fed."""
+        for target, source in self.network.sources.items():
+            self._targets[source][target] = None
 
     def body(self, layer: int, tag: str) -> "Editor":
         """For a body in the same copy."""
@@ -61,7 +66,8 @@ class Editor:
         data.set(key, value)
 
     def readers(self, end: End) -> list[End]:
-        return [target for target, source in self.network.sources.items() if source == end]
+        """List the input ports that this output port feeds."""
+        return [target for target in self._targets[end] if self.network.sources.get(target) == end]
 
     def type_of(self, layer: int) -> str:
         return self.network.layers[layer].attrib["type"]
@@ -76,6 +82,7 @@ class Editor:
 
     def connect(self, source: End, target: End) -> None:
         self.network.sources[target] = source
+        self._targets[source][target] = None
         port = self.network.layers[target[0]].find(f"input/port[@id='{target[1]}']")
         assert port is not None
         port.set("precision", self.network.port(source).get("precision", "UNSPECIFIED"))

@@ -9,10 +9,10 @@ import numpy as np
 
 from narrowgauge.formats.openvino.document import Document, Network, bodies_of, id_of
 from narrowgauge.formats.openvino.read import graph_of, operator_layers, tensor_ends
-from narrowgauge.graph import Operator, Subgraph
+from narrowgauge.graph import Operator
 from narrowgauge.graph.naming import distinct_names
 from narrowgauge.graph.tensor import Array
-from narrowgauge.quantize.bodies import told_apart
+from narrowgauge.quantize.bodies import Names
 
 Reader = Callable[[], Array]
 
@@ -27,7 +27,7 @@ class Prepared:
         self,
         document: Document,
         opens: bool = False,
-        taken: set[str] | None = None,
+        taken: Names | None = None,
         only_stores: bool = False,
     ) -> None:
         """With `opens`, so are the bodies with heavy layers. A body avoids the names `taken`."""
@@ -39,10 +39,14 @@ class Prepared:
         self.names = distinct_names(graph)
         """Of the tensors, by index."""
         if taken is None:
-            taken = {*self.names, *(each.name for each in graph.operators)}
+            taken = Names([*self.names, *(operator.name for operator in graph.operators)])
         else:
-            self.names = [told_apart(each, taken) for each in self.names]
-            self.graph = graph = _with_operators_apart(graph, taken, self.names)
+            # An operator may share its name with a tensor of its own body.
+            wanted = [operator.name for operator in graph.operators]
+            self.names, operator_names = taken.claim_alongside(self.names, wanted)
+            renamed = zip(graph.operators, operator_names, strict=True)
+            operators = tuple(replace(operator, name=name) for operator, name in renamed)
+            self.graph = graph = replace(graph, operators=operators)
             subgraphs = (graph, *self.with_bodies.subgraphs[1:])
             self.with_bodies = replace(self.with_bodies, subgraphs=subgraphs)
         network = Network(document.root)
@@ -110,11 +114,3 @@ class Prepared:
             return None if order is None else lambda: first().transpose(order or None)
         second = self.constant(maker.inputs[1])
         return None if second is None else lambda: first() * second()
-
-
-def _with_operators_apart(graph: Subgraph, taken: set[str], tensors: list[str]) -> Subgraph:
-    """An operator may share its name with its own body's tensor."""
-    others = taken.difference(tensors)
-    operators = tuple(replace(e, name=told_apart(e.name, others)) for e in graph.operators)
-    taken |= others
-    return replace(graph, operators=operators)

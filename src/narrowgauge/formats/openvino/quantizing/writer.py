@@ -181,9 +181,10 @@ def _fold_shapes_of_constants(editor: Editor, model: Prepared) -> None:
 def _store_weights(editor: Editor, model: Prepared, layer: Layer, plan: Plan) -> None:
     for weights, integers, scales in stored_weights(layer, plan):
         restored = _restored(editor, layer.name, integers, along_outputs(weights, scales), True)
-        for target in editor.readers(model.ends[weights.name]):
-            if target[0] == model.ids[layer.name]:
-                editor.connect(restored, target)
+        id = model.ids[layer.name]
+        for slot, source in enumerate(editor.network.inputs_of(editor.network.layers[id])):
+            if source == model.ends[weights.name]:
+                editor.set_input(id, slot, restored)
 
 
 def _restored(editor: Editor, name: str, stored: Array, steps: Array, in_float: bool) -> End:

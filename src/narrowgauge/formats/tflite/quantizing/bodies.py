@@ -9,7 +9,7 @@ import numpy as np
 from narrowgauge.formats.tflite.document import bodies_of
 from narrowgauge.formats.tflite.quantizing import operators
 from narrowgauge.formats.tflite.quantizing.body import ABSENT, Body, Node, Value
-from narrowgauge.quantize.bodies import END_OF_SHAPE, NO_ENTRY, told_apart
+from narrowgauge.quantize.bodies import END_OF_SHAPE, NO_ENTRY, Names
 
 
 def called_by(node: Node) -> list[int]:
@@ -36,9 +36,9 @@ def worth_opening(bodies: Sequence[Body], main: int, others: Collection[int]) ->
     return [*below(main), *entries]
 
 
-def renamed(body: Body, taken: set[str]) -> Body:
+def renamed(body: Body, taken: Names) -> Body:
     """With names that no other subgraph has."""
-    names = {ABSENT: ABSENT} | {name: told_apart(name, taken) for name in body.values}
+    names = {ABSENT: ABSENT} | {name: taken.claim(name) for name in body.values}
     nodes = [each.renamed(names) for each in body.nodes]
     values = {names[name]: value for name, value in body.values.items()}
     ends = ([names[n] for n in each] for each in (body.inputs, body.outputs, body.source_names))

@@ -1,7 +1,7 @@
 """A subgraph whose operators refer to tensors by name, so that edits need no renumbering."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -83,15 +83,24 @@ class Body:
     outputs: list[str]
     source_names: list[str]
     """Of the source file's tensors, by index."""
+    _last_added: dict[str, str] = field(default_factory=dict)
+    """The name that each wanted name got last, where the search for a free one resumes."""
 
     def copy(self) -> "Body":
-        nodes, inputs, outputs = list(self.nodes), list(self.inputs), list(self.outputs)
-        return replace(self, values=dict(self.values), nodes=nodes, inputs=inputs, outputs=outputs)
+        return replace(
+            self,
+            values=dict(self.values),
+            nodes=list(self.nodes),
+            inputs=list(self.inputs),
+            outputs=list(self.outputs),
+            _last_added=dict(self._last_added),
+        )
 
     def add(self, wanted: str, value: Value) -> str:
-        name = wanted
+        name = self._last_added.get(wanted, wanted)
         while name in self.values:
             name += "_"
+        self._last_added[wanted] = name
         self.values[name] = replace(value, table=changed(value.table, name=name))
         return name
 

@@ -32,11 +32,21 @@ _TO_THE_END = np.iinfo(np.int32).max
 
 
 class TfliteEditor(Editor):
+    """Edits a subgraph, whose list of nodes is brought up to date by `finish`."""
+
     has_open_shapes = False
 
     def __init__(self, subgraph: Body) -> None:
         self._body, self._constants = subgraph, subgraph.stored_constants()
         self._before = dict(subgraph.values)
+        # Each original node starts a run, which the nodes that are added beside it join.
+        # So an edit searches one short run, and not the whole subgraph.
+        self._runs = [[node] for node in subgraph.nodes]
+        self._run_of = {
+            name: run
+            for run, node in enumerate(subgraph.nodes)
+            for name in (node.name, *node.outputs)
+        }
         super().__init__(map(self._canonical, subgraph.nodes), subgraph.outputs)
 
     def shape(self, tensor: str) -> Shape | None:
@@ -62,9 +72,10 @@ class TfliteEditor(Editor):
         return matmul_equation((first, second), node.axes[0] == -2, node.axes[1] == -1)
 
     def connect(self, node: Node, slot: int, tensor: str) -> None:
-        old = self._body.nodes[at := self._place(node)]
+        run, at = self._place(node.name)
+        old = run[at]
         inputs = (*old.inputs[:slot], tensor, *old.inputs[slot + 1 :])
-        self._body.nodes[at] = replace(old, inputs=inputs)
+        run[at] = replace(old, inputs=inputs)
 
     def add_constant(self, name: str, values: Array) -> str:
         return self._body.add(name, self._body.constant(values))
@@ -80,20 +91,22 @@ class TfliteEditor(Editor):
         options = subgraph.schema.new("StridedSliceOptions", begin_mask=others, end_mask=ends)
         inputs = (tensor, *(self.add_constant(f"{picked}/bounds", each) for each in bounds))
         node = subgraph.node("STRIDED_SLICE", inputs, picked, options=options)
-        subgraph.nodes.insert(self._place(before), node)
+        self._insert(self._run_of[before.name], self._place(before.name)[1], [node])
         return picked
 
     def add(self, node: Node, shape: Shape) -> str:
-        nodes, new = self._body.nodes, spelled_out(self._body, node, shape)
-        after = (at for at, each in enumerate(nodes, 1) if set(each.outputs) & set(node.inputs))
-        at = max(after, default=0)
-        nodes[at:at] = new
+        new = spelled_out(self._body, node, shape)
+        computed = (name for name in node.inputs if name in self._run_of)
+        makers = ((self._run_of[name], self._place(name)[1]) for name in computed)
+        run, latest = max(makers, default=(0, -1))
+        self._insert(run, latest + 1, new)
         return new[-1].outputs[-1]
 
     def retarget(self, reshape: Node, sizes: tuple[int, ...], shape: Shape) -> None:
         target = np.array([size or -1 for size in shape], np.int32)
         inputs = reshape.inputs[0], self.add_constant(f"{reshape.name}/target", target)
-        self._body.nodes[self._place(reshape)] = self._body.node("RESHAPE", inputs, reshape.name)
+        run, at = self._place(reshape.name)
+        run[at] = self._body.node("RESHAPE", inputs, reshape.name)
 
     def replace_output(self, old: str, new: str) -> None:
         """Signatures go by the names, so the two tensors trade theirs."""
@@ -104,14 +117,15 @@ class TfliteEditor(Editor):
             )
             for name, other in names.items()
         }
-        subgraph.nodes = [
-            replace(
-                each,
-                inputs=tuple(names.get(name, name) for name in each.inputs),
-                outputs=tuple(names.get(name, name) for name in each.outputs),
-            )
-            for each in subgraph.nodes
-        ]
+        for run in self._runs:
+            for at, node in enumerate(run):
+                if not names.keys().isdisjoint((*node.inputs, *node.outputs)):
+                    inputs, outputs = (
+                        tuple(names.get(name, name) for name in side)
+                        for side in (node.inputs, node.outputs)
+                    )
+                    run[at] = replace(node, inputs=inputs, outputs=outputs)
+        self._run_of |= {names[name]: self._run_of[name] for name in names if name in self._run_of}
 
     def set_sizes(self, tensor: str, sizes: Mapping[int, int | None]) -> None:
         value = self._body.values[tensor]
@@ -123,16 +137,30 @@ class TfliteEditor(Editor):
         self._body.values[tensor] = replace(value, table=changed(value.table, **resized))
 
     def spread_window(self, convolution: Node, factor: int) -> None:
-        old = self._body.nodes[at := self._place(convolution)]
+        run, at = self._place(convolution.name)
+        old = run[at]
         strides = {key: factor * old.option(key) for key in ("stride_h", "stride_w")}
         table = changed(old.table, builtin_options=changed(old.table.builtin_options, **strides))
-        self._body.nodes[at] = replace(old, table=table)
+        run[at] = replace(old, table=table)
         # XNNPACK declines new float32 weights beside a bias that is stored in float16.
         if (bias := self.constant(old.input(2))) is not None:
             self.connect(convolution, 2, self.add_constant(f"{convolution.name}/bias", bias))
 
-    def _place(self, node: Node) -> int:
-        return [each.name for each in self._body.nodes].index(node.name)
+    def finish(self) -> None:
+        """Write the edited nodes back into the subgraph."""
+        self._body.nodes = [node for run in self._runs for node in run]
+
+    def _place(self, name: str) -> tuple[list[body.Node], int]:
+        """Find the run with the node of this name or output, and the node's position in it."""
+        run = self._runs[self._run_of[name]]
+        holders = (
+            at for at in reversed(range(len(run))) if name in (run[at].name, *run[at].outputs)
+        )
+        return run, next(holders)
+
+    def _insert(self, run: int, position: int, nodes: list[body.Node]) -> None:
+        self._runs[run][position:position] = nodes
+        self._run_of.update((name, run) for node in nodes for name in node.outputs)
 
     def _canonical(self, node: body.Node) -> Node:
         is_bent = node.option("fused_activation_function") not in (None, "NONE")

@@ -40,11 +40,29 @@ _SMALLEST_EMBEDDING = 1024
 _ROUNDERS = ("QUANTIZE", "DEQUANTIZE", "FAKE_QUANT")
 
 
-def network_of(document: Document, body: Body, rewrites: Collection[str]) -> Network:
+class FileWork:
+    """The operators of the source file that do work, counted once for all of its subgraphs."""
+
+    def __init__(self, document: Document) -> None:
+        graph = graph_of(document)
+        self.counter = WorkCounter(graph)
+        self.origins = {
+            id(table): (subgraph, operator)
+            for subgraph, stored in zip(graph.subgraphs, document.model.subgraphs, strict=True)
+            for operator, table in zip(subgraph.operators, stored.operators, strict=True)
+            if self.counter.of_operator(subgraph, operator)
+        }
+        """Each of them and its subgraph, by the identity of its table."""
+
+
+def network_of(
+    document: Document, body: Body, rewrites: Collection[str], file_work: FileWork
+) -> Network:
     """Of one subgraph. `rewrites` may hold the two options above."""
     view = _View(body, rewrites)
     layers = [view.layer(node) for node in body.nodes if view.is_layer(node)]
-    work = _other_work(document, body, {each.name for each in layers if each.role is Role.WEIGHTED})
+    with_weights = {layer.name for layer in layers if layer.role is Role.WEIGHTED}
+    work = _other_work(file_work, body, with_weights)
     if document.format == "circle":
         layers = list(map(_on_onert, layers))
     operands = dict.fromkeys(name for layer in layers for name in layer.inputs)
@@ -84,16 +102,9 @@ def _rounded_ranges(body: Body) -> dict[str, tuple[float, float]]:
     return found
 
 
-def _other_work(document: Document, body: Body, counted: set[str]) -> OtherWork:
+def _other_work(file_work: FileWork, body: Body, counted: set[str]) -> OtherWork:
     """A node is counted as the file's operator that it is, wherever a rewrite took it from."""
-    graph = graph_of(document)
-    counter = WorkCounter(graph)
-    origins = {
-        id(table): (subgraph, operator)
-        for subgraph, stored in zip(graph.subgraphs, document.model.subgraphs, strict=True)
-        for operator, table in zip(subgraph.operators, stored.operators, strict=True)
-        if counter.of_operator(subgraph, operator)
-    }
+    counter, origins = file_work.counter, file_work.origins
     nodes = [each for each in body.nodes if id(each.table) in origins and each.name not in counted]
 
     def count(shapes: Mapping[str, Shape]) -> dict[str, Work]:

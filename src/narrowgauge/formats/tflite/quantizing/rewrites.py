@@ -155,14 +155,19 @@ def constant_shapes(main: Body, _: Sequence[Body]) -> bool:
 
 def contractions_as_fully_connected(main: Body, bodies: Sequence[Body]) -> bool:
     """For the products that `matmul_as_fully_connected` leaves."""
-    if changed := contractions_as_matmul(TfliteEditor(main)):
+    if changed := _shared(contractions_as_matmul)(main, bodies):
         main.drop_unused()
         matmul_as_fully_connected(main, bodies)
     return changed
 
 
 def _shared(rewrite: Callable[[TfliteEditor], bool]) -> Rewrite:
-    return lambda main, _: rewrite(TfliteEditor(main))
+    def apply(main: Body, _: Sequence[Body]) -> bool:
+        changed = rewrite(editor := TfliteEditor(main))
+        editor.finish()
+        return changed
+
+    return apply
 
 
 # Stored Plans name these and rely on their results: change one only under a new name.

@@ -15,14 +15,15 @@ from narrowgauge.formats.tflite.quantizing.network import (
     AS_INT8,
     INTEGER_EMBEDDINGS,
     STACKED_WEIGHTS,
+    FileWork,
     network_of,
 )
 from narrowgauge.formats.tflite.quantizing.rewrites import ALWAYS, ON_REQUEST, inline_composites
 from narrowgauge.formats.tflite.quantizing.saving import save
-from narrowgauge.formats.tflite.quantizing.writer import PORT_TYPES, Writer
+from narrowgauge.formats.tflite.quantizing.writer import PORT_TYPES, Writer, refuse_foreign
 from narrowgauge.graph.naming import unique_names
 from narrowgauge.passes.contractions import CONTRACTIONS
-from narrowgauge.quantize.bodies import LOG_PORT, OPEN_BODIES, with_bodies
+from narrowgauge.quantize.bodies import LOG_PORT, OPEN_BODIES, Names, with_bodies
 from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.plan import Plan
 
@@ -37,6 +38,7 @@ class TfliteSource:
         """`rewrites` are the platform's options or, with `only_these`, all that a Plan names."""
         self._document = document = load_document(path)
         self.format, self.files = document.format, document.files
+        self._file_work = FileWork(document)
         self._bodies = [body_of(document, each) for each in document.model.subgraphs]
         signatures = document.model.signature_defs
         self._main = min((each.subgraph_index for each in signatures), default=0)
@@ -59,7 +61,8 @@ class TfliteSource:
 
     def _open_bodies(self) -> list[int]:
         """Their rewrites go by this one's name."""
-        bodies, taken = [each.copy() for each in self._bodies], set(self._bodies[self._main].values)
+        bodies = [body.copy() for body in self._bodies]
+        taken = Names(self._bodies[self._main].values)
         called = {at for body in bodies for node in body.nodes for at in called_by(node)}
         for index in sorted((called | self._others) - {self._main}):
             inline_composites(bodies[index], bodies)  # their heavy layers may all be in those
@@ -73,7 +76,7 @@ class TfliteSource:
 
     def _classify(self) -> None:
         self._networks = {
-            index: network_of(self._document, self._bodies[index], self.rewrites)
+            index: network_of(self._document, self._bodies[index], self.rewrites, self._file_work)
             for index in (self._main, *self._opened)
         }
         self.network = self._with_bodies(self._main, sorted(self._others))
@@ -81,10 +84,13 @@ class TfliteSource:
     def _with_bodies(self, index: int, entries: Sequence[int] = ()) -> Network:
         called = {node.name: called_by(node) for node in self._bodies[index].nodes}
         bodies = {
-            caller: [self._with_bodies(each) for each in indices if each in self._opened]
+            caller: [self._with_bodies(at) for at in indices if self._is_opened(at)]
             for caller, indices in {**called, "": entries}.items()
         }
         return with_bodies(self._networks[index], bodies)
+
+    def _is_opened(self, index: int) -> bool:
+        return index != self._main and index in self._networks
 
     def view(self) -> TfliteEditor:
         return TfliteEditor(self._bodies[self._main])
@@ -93,7 +99,8 @@ class TfliteSource:
         twin = copy(self)
         twin._bodies, twin.rewrites = list(self._bodies), (*self.rewrites, *rewrites)
         twin._bodies[self._main] = main = self._bodies[self._main].copy()
-        edit(TfliteEditor(main))
+        edit(editor := TfliteEditor(main))
+        editor.finish()
         main.drop_unused()
         twin._classify()
         return twin
@@ -121,7 +128,8 @@ class TfliteSource:
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
         bodies = [each.copy() for each in self._bodies]
         main = bodies[self._main]
-        inner = {at: [e for e in tensors if e in bodies[at].values] for at in self._opened}
+        asked = set(tensors)
+        inner = {at: [name for name in bodies[at].values if name in asked] for at in self._opened}
         sources = {name: name for name in tensors if name in main.values}
         for number, (name, log) in enumerate(logs_of(bodies, self._main, inner).items()):
             main.values[log] = Value(changed(main.values[log].table, name=f"{LOG_PORT}{number}"))
@@ -147,6 +155,7 @@ class TfliteSource:
         return {name: ports[source] for name, source in sources.items()}
 
     def write(self, plan: Plan, path: Path) -> None:
+        refuse_foreign(plan)
         bodies = list(self._bodies)
         writers = {}
         for index, network in self._networks.items():

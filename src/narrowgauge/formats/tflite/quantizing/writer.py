@@ -42,7 +42,6 @@ class Writer:
         """Integer weights that dequantize to the source's, by its buffer and shape."""
 
     def apply(self) -> None:
-        _refuse_foreign(self._plan)
         body, originals = self._body, self._body.nodes
         body.nodes = []
         for node in originals:
@@ -204,7 +203,8 @@ def dequantized(body: Body, name: str, wanted: str) -> str:
     return result
 
 
-def _refuse_foreign(plan: Plan) -> None:
+def refuse_foreign(plan: Plan) -> None:
+    """Stop at a Plan that asks for what only other formats have."""
     if (
         plan.activation_type != "int8"
         or any(each.float_output for each in plan.layers.values())
