@@ -5,10 +5,12 @@ import numpy as np
 from tests.support import needs
 
 
-def interpreter(path):
+def interpreter(path, **options):
     litert = needs.module("ai_edge_litert.interpreter")
     resolver = litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    return litert.Interpreter(model_path=str(path), experimental_op_resolver_type=resolver)
+    return litert.Interpreter(
+        model_path=str(path), experimental_op_resolver_type=resolver, **options
+    )
 
 
 def run_bare(path, values):

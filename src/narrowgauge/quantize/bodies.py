@@ -3,6 +3,9 @@
 A tensor in a body has any number of values in one run. A probe gives them as a log: a flat float
 tensor that holds, for each value, its shape, `END_OF_SHAPE` and its elements. Logs can be joined
 end to end, which is all that it takes to get one out of a branch or a loop in any format.
+
+A loop must not append each step to one carried log, which would copy all earlier steps every time.
+Each format avoids that with the operators that it has.
 """
 
 import math
@@ -22,7 +25,8 @@ OPEN_BODIES = "open-bodies"
 LOG_PORT = "narrowgauge_log_"
 """Begins the name of a probe's port that gives a log."""
 END_OF_SHAPE, NO_ENTRY = -1.0, -2.0
-"""The second stands in for a log with nothing in it, since not every runtime takes empty ones."""
+"""The second pads a log, and stands in for an empty one, which not every runtime takes."""
+_PADDING_AT_ONCE = 4096
 
 AS_MATMUL = "#matmul"
 _ADDED_ENDING = re.compile(rf"(#\d+|{AS_MATMUL})+$")
@@ -74,7 +78,7 @@ def name_in_file(name: str) -> str:
 
 
 def entries(log: Array) -> Iterator[Array]:
-    """The values in a log."""
+    """Yield the values in a log."""
     at, shape = 0, list[int]()
     while at < len(log):
         mark, at = log[at], at + 1
@@ -84,6 +88,9 @@ def entries(log: Array) -> Iterator[Array]:
             at, shape = at + size, []
         elif mark != NO_ENTRY:
             shape.append(int(mark))
+        else:
+            is_entry = log[at : at + _PADDING_AT_ONCE] != NO_ENTRY
+            at += int(is_entry.argmax()) if is_entry.any() else len(is_entry)
 
 
 def runs_of(layer: Layer, statistics: Statistics) -> float:

@@ -58,6 +58,12 @@ class Network:
         return [self.sources[id_of(layer), id_of(port)] for port in ports]
 
     def port(self, end: End) -> Element:
+        """Find an output port. Ports are numbered in order as a rule, which spares a search."""
+        ports = self.layers[end[0]].find("output")
+        if ports is not None and len(ports) and ports[0].tag == "port":
+            likely = end[1] - id_of(ports[0])
+            if 0 <= likely < len(ports) and ports[likely].get("id") == str(end[1]):
+                return ports[likely]
         return outputs_of(self.layers[end[0]])[end]
 
     def in_order(self) -> list[Element]:

@@ -20,6 +20,7 @@ from narrowgauge.formats.onnx.quantizing import (
 )
 from narrowgauge.formats.onnx.quantizing.canonical import OnnxEditor
 from narrowgauge.formats.onnx.quantizing.editor import Editor, drop_unused, name_of, open_graphs
+from narrowgauge.formats.onnx.quantizing.logs import Logs
 from narrowgauge.formats.onnx.quantizing.network import network_of, spread_float_type
 from narrowgauge.formats.onnx.quantizing.quantized import fold_quantized_weights
 from narrowgauge.formats.onnx.quantizing.weights import store_once
@@ -148,7 +149,7 @@ class OnnxSource:
                 value.type = ir.TensorType(ir.DataType.FLOAT)
                 model.graph.outputs.append(value)
             ports[tensor] = name_of(value)
-        for tensor, log in bodies.Logs(model, editor).of(inner).items() if inner else ():
+        for tensor, log in Logs(editor).of(inner).items() if inner else ():
             editor.rename(log, f"{LOG_PORT}{len(ports)}")
             model.graph.outputs.append(log)
             ports[tensor] = name_of(log)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy, deepcopy
 from itertools import count
 from xml.etree.ElementTree import Element, SubElement
@@ -10,7 +10,14 @@ from xml.etree.ElementTree import Element, SubElement
 import ml_dtypes
 import numpy as np
 
-from narrowgauge.formats.openvino.document import Document, End, Network, id_of, outputs_of
+from narrowgauge.formats.openvino.document import (
+    Document,
+    End,
+    Network,
+    bodies_of,
+    id_of,
+    outputs_of,
+)
 from narrowgauge.formats.openvino.elements import ELEMENT_TYPES, PRECISIONS
 from narrowgauge.graph.tensor import Array
 
@@ -26,11 +33,7 @@ class Editor:
     """Works on a copy, which shares the weights. The layers keep their ids."""
 
     def __init__(self, document: Document) -> None:
-        self._root = deepcopy(document.root)
-        twins = zip(document.root.iter("layer"), self._root.iter("layer"), strict=True)
-        self._constants = {
-            new: document.constants[old] for old, new in twins if old in document.constants
-        }
+        self._root, self._constants = _copied(document.root, document.constants)
         self._files = document.files
         self._stored: dict[bytes, Array] = {}
         self._enter(self._root)
@@ -133,6 +136,27 @@ class Editor:
             _set_sizes(SubElement(ports, "port", id=str(2 + part), precision="FP32"), sizes)
         return list(outputs_of(layer))
 
+    def duplicate(self, layer: int) -> int:
+        """Add a copy of the layer, with its bodies as edited so far, and return the copy's id."""
+        original = self.network.layers[layer]
+        for body in bodies_of(original):
+            self.body(layer, body.tag)._store()
+        twin, constants = _copied(original, self._constants)
+        self._constants.update(constants)
+        id = next(self._ids)
+        twin.attrib.update(id=str(id), name=f"{original.get('name')}_{id}")
+        for port in twin.iterfind("output/port"):
+            port.attrib.pop("names", None)
+        self.network.layers[id] = twin
+        for slot, source in enumerate(self.network.inputs_of(original)):
+            self.set_input(id, slot, source)
+        return id
+
+    def _store(self) -> None:
+        for body in self._bodies.values():
+            body._store()
+        self.network.store()
+
     def second_output(self, first: End, precision: str) -> End:
         """One more output of the same layer, and of the same shape."""
         ports = self.network.layers[first[0]].findall("output")[0]
@@ -199,6 +223,15 @@ class Editor:
                 SubElement(ports, "port", id=str(slot))
                 self.connect(source, (id, slot))
         return layer
+
+
+def _copied(
+    element: Element, constants: Mapping[Element, Array]
+) -> tuple[Element, dict[Element, Array]]:
+    """Copy a tree, and give the bytes of each Const layer in the copy."""
+    twin = deepcopy(element)
+    layers = zip(element.iter("layer"), twin.iter("layer"), strict=True)
+    return twin, {new: constants[old] for old, new in layers if old in constants}
 
 
 def _set_sizes(port: Element, sizes: Sequence[int | str]) -> None:

@@ -1,6 +1,7 @@
 """Bringing the values of tensors in bodies out to the top level, for a probe."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
+from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
@@ -11,18 +12,22 @@ from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.quantize.bodies import END_OF_SHAPE, NO_ENTRY
 
 _OPEN = [-1]
+_ELEMENT_TYPES = {"FP32": "f32", "I64": "i64"}
+_TRIP_COUNT = 0
+"""Its slot among a Loop's inputs."""
 
 
 def logs_of(model: Prepared, editor: Editor, wanted: Container[str]) -> dict[str, End]:
     """At the level of `model`, the log of each wanted tensor that lies further in."""
-    found = {}
+    found: dict[str, End] = {}
     for caller, bodies in model.bodies.items():
         id = model.ids[caller]
         for tag, body in ((tag, each) for tag, each in bodies.items() if not each.only_stores):
             inner = editor.body(id, tag)
             own = {name: _entry(inner, end) for name, end in body.ends.items() if name in wanted}
-            for name, log in (own | logs_of(body, inner, wanted)).items():
-                found[name] = _out_of(editor, id, tag, log)
+            if logs := own | logs_of(body, inner, wanted):
+                outer = _out_of(editor, id, tag, list(logs.values()), body)
+                found.update(zip(logs, outer, strict=True))
     return found
 
 
@@ -32,29 +37,136 @@ def _entry(editor: Editor, tensor: End) -> End:
     return editor.add("Concat", "log", parts, _OPEN, axis="0")
 
 
-def _out_of(editor: Editor, id: int, tag: str, log: End) -> End:
-    layer, inner = editor.network.layers[id], editor.body(id, tag)
-    result = id, 1 + max(map(id_of, layer.iterfind("*/port")))
-    port = SubElement(layer.findall("output")[0], "port", id=str(result[1]), precision="FP32")
-    SubElement(port, "dim").text = "-1"
-    if layer.attrib["type"] == "If":
-        for branch in (each.tag for each in bodies_of(layer)):
-            side = editor.body(id, branch)
-            own = side.add_result(log if branch == tag else _mark(side, NO_ENTRY))
-            _map(layer, branch.replace("body", "port_map"), "output", result[1], own)
-    elif layer.attrib["type"] == "Loop":  # carried, since its steps may differ in size
-        so_far = inner.add("Parameter", "log", [], _OPEN, shape="?", element_type="f32")
-        joined = inner.add_result(inner.add("Concat", "log", [so_far, log], _OPEN, axis="0"))
-        editor.set_input(id, slot := len(layer.findall("input/port")), _mark(editor, NO_ENTRY))
-        _map(layer, "port_map", "input", slot, so_far[0])
-        _map(layer, "port_map", "output", result[1], joined)
-        edge = {"from-layer": str(joined), "to-layer": str(so_far[0])}
-        SubElement(_child(layer, "back_edges"), "edge", edge)
+def _out_of(editor: Editor, id: int, tag: str, logs: Sequence[End], body: Prepared) -> list[End]:
+    """Give each of a body's logs as one more output of its caller."""
+    type, inner = editor.type_of(id), editor.body(id, tag)
+    if type == "If":
+        results = _from_branch(editor, id, tag, logs)
+    elif type == "TensorIterator":
+        results = _stacked(editor, id, inner, logs)
+    elif _may_grow(body):
+        results = _appended(editor, id, inner, logs)
     else:
+        results = _stacked(editor, id, inner, _padded_alike(editor, id, inner, logs))
+    return [_shaped(editor, result) for result in results]
+
+
+def _from_branch(editor: Editor, id: int, tag: str, logs: Sequence[End]) -> list[End]:
+    layer, results = editor.network.layers[id], _new_outputs(editor, id, len(logs), _OPEN, "FP32")
+    for branch in (body.tag for body in bodies_of(layer)):
+        side = editor.body(id, branch)
+        for log, (_, port) in zip(logs, results, strict=True):
+            given = side.add_result(log if branch == tag else _mark(side, NO_ENTRY))
+            _map(layer, branch.replace("body", "port_map"), "output", port, given)
+    return results
+
+
+def _stacked(editor: Editor, id: int, inner: Editor, logs: Sequence[End]) -> list[End]:
+    """Give each log as a row for each step. All steps' logs must be equally long."""
+    results = _new_outputs(editor, id, len(logs), [-1, -1], "FP32")
+    for log, (_, port) in zip(logs, results, strict=True):
         row = inner.add_result(_shaped(inner, log, 1))
-        _map(layer, "port_map", "output", result[1], row, axis="0")
-        SubElement(port, "dim").text = "-1"
-    return _shaped(editor, result)
+        _map(editor.network.layers[id], "port_map", "output", port, row, axis="0")
+    return results
+
+
+def _may_grow(body: Prepared) -> bool:
+    """Tell whether the body concatenates along an open axis, as one that extends its state does."""
+    for graph in body.with_bodies.subgraphs:
+        for concat in (operator for operator in graph.operators if operator.type == "Concat"):
+            shape = graph.tensors[concat.outputs[0]].shape
+            if not shape or shape[concat.options["axis"]] is None:
+                return True
+    return False
+
+
+def _appended(editor: Editor, id: int, inner: Editor, logs: Sequence[End]) -> list[End]:
+    """Carry each log, and append to it at each step, which copies all of it.
+
+    This is for a Loop whose state grows, beside which OpenVINO 2026.5 stacks rows wrongly.
+    """
+    nothing = _mark(editor, NO_ENTRY)
+    carried = [_carry(editor, id, inner, nothing, "Concat", log, axis="0") for log in logs]
+    results = _new_outputs(editor, id, len(logs), _OPEN, "FP32")
+    for log, (_, port) in zip(carried, results, strict=True):
+        _map(editor.network.layers[id], "port_map", "output", port, log.result)
+    return results
+
+
+def _padded_alike(editor: Editor, id: int, inner: Editor, logs: Sequence[End]) -> list[End]:
+    """Pad each log to one length for all steps of a Loop, so that the Loop can stack them.
+
+    The Loop carries the greatest lengths so far. A copy of it runs first, only to find them,
+    and the Loop itself starts from what the copy found. The copy also counts the steps, since
+    OpenVINO makes room for as many rows as the trip count allows, however soon the Loop ends.
+    """
+    count = len(logs)
+    lengths = [inner.add("ShapeOf", "log", [log], [1], "I64", output_type="i64") for log in logs]
+    now = inner.add("Concat", "log", lengths, [count], "I64", axis="0")
+    zeros, zero = (editor.constant("log", np.zeros(size, np.int64)) for size in (count, 1))
+    longest = _carry(editor, id, inner, zeros, "Maximum", now)
+    steps = _carry(editor, id, inner, zero, "Add", inner.constant("log", np.ones(1, np.int64)))
+
+    rehearsal = editor.duplicate(id)
+    _drop_outputs(editor.network.layers[rehearsal])
+    for carried, slot in ((longest, longest.slot), (steps, _TRIP_COUNT)):
+        (measured,) = _new_outputs(editor, rehearsal, 1, inner.sizes(carried.value), "I64")
+        _map(editor.network.layers[rehearsal], "port_map", "output", measured[1], carried.result)
+        editor.set_input(id, slot, measured)
+
+    missing = inner.add("Subtract", "log", [longest.value, now], [count], "I64")
+    filler = inner.constant("log", np.array(NO_ENTRY, np.float32))
+    axis, padded = inner.constant("log", np.array(0, np.int64)), []
+    for position, log in enumerate(logs):
+        inputs = [missing, inner.constant("log", np.array([position], np.int64)), axis]
+        amount = inner.add("Gather", "log", inputs, [1], "I64", batch_dims="0")
+        padding = inner.add("Broadcast", "log", [filler, amount], _OPEN, mode="numpy")
+        padded.append(inner.add("Concat", "log", [log, padding], _OPEN, axis="0"))
+    return padded
+
+
+def _drop_outputs(loop: Element) -> None:
+    """Remove a Loop's outputs. Its `purpose` entries, which end it, stay."""
+    _child(loop, "output").clear()
+    port_map = _child(loop, "port_map")
+    port_map[:] = [entry for entry in port_map if entry.tag == "input" or entry.get("purpose")]
+
+
+class _Carried(NamedTuple):
+    """A value in a Loop's body, the id of its Result, and the Loop's input that starts it."""
+
+    value: End
+    result: int
+    slot: int
+
+
+def _carry(
+    editor: Editor, id: int, inner: Editor, start: End, type: str, operand: End, **data: str
+) -> _Carried:
+    """Carry a vector through a Loop, and combine it with `operand` by this type at each step."""
+    layer, (size,) = editor.network.layers[id], inner.sizes(operand)
+    precision = inner.network.port(operand).attrib["precision"]
+    declared = {"shape": size.replace("-1", "?"), "element_type": _ELEMENT_TYPES[precision]}
+    before = inner.add("Parameter", "log", [], [size], precision, **declared)
+    after = inner.add(type, "log", [before, operand], [size], precision, **data)
+    result, slot = inner.add_result(after), len(layer.findall("input/port"))
+    editor.set_input(id, slot, start)
+    _map(layer, "port_map", "input", slot, before[0])
+    edge = {"from-layer": str(result), "to-layer": str(before[0])}
+    SubElement(_child(layer, "back_edges"), "edge", edge)
+    return _Carried(after, result, slot)
+
+
+def _new_outputs(
+    editor: Editor, id: int, count: int, sizes: Sequence[int | str], precision: str
+) -> list[End]:
+    layer = editor.network.layers[id]
+    first = 1 + max(map(id_of, layer.iterfind("*/port")))
+    for number in range(first, first + count):
+        port = SubElement(layer.findall("output")[0], "port", id=str(number), precision=precision)
+        for size in sizes:
+            SubElement(port, "dim").text = str(size)
+    return [(id, number) for number in range(first, first + count)]
 
 
 def _map(layer: Element, tag: str, side: str, outer: int, inner: int, **more: str) -> None:

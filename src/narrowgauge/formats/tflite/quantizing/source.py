@@ -8,9 +8,10 @@ from pathlib import Path
 from narrowgauge.formats.tflite.document import load_document
 from narrowgauge.formats.tflite.flatbuffer import changed
 from narrowgauge.formats.tflite.quantizing import operators
-from narrowgauge.formats.tflite.quantizing.bodies import called_by, logs_of, renamed, worth_opening
+from narrowgauge.formats.tflite.quantizing.bodies import called_by, renamed, worth_opening
 from narrowgauge.formats.tflite.quantizing.body import Body, Value, body_of
 from narrowgauge.formats.tflite.quantizing.canonical import TfliteEditor
+from narrowgauge.formats.tflite.quantizing.logs import logs_of
 from narrowgauge.formats.tflite.quantizing.network import (
     AS_INT8,
     INTEGER_EMBEDDINGS,
