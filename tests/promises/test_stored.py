@@ -9,7 +9,7 @@ import pytest
 import narrowgauge
 from narrowgauge.execution.entries import read_entry
 from narrowgauge.report.calibration import CalibrationResult
-from tests.support.bare_runtimes import run_bare
+from tests.support.bare_runtimes import interpreter, run_bare
 
 STORED = Path(__file__).with_name("stored") / "1"
 
@@ -48,6 +48,27 @@ def test_a_plan_for_another_platform_still_writes_its_model(tmp_path, name, writ
     with np.load(model.with_name(f"{written}.npz")) as recorded:
         found, exact = (run_bare(each, {"x": recorded["x"]})["y"] for each in (again.output, model))
         off, change = (np.abs(each - recorded["y"]).mean() for each in (found, exact))
+    assert off < 0.3 * change
+
+
+@pytest.mark.parametrize("release", ["2", "4"])
+def test_a_plan_for_open_sizes_still_shrinks_another_size_as_it_did(tmp_path, release):
+    """The earlier one shrinks in proportion, and the later one by whole steps."""
+    model = STORED.with_name(release) / "open-sizes.onnx"
+    again = narrowgauge.apply(model, f"{model}.plan.json", tmp_path / model.name).output
+    with np.load(f"{model}.npz") as recorded:
+        maps = (run_bare(path, {"x": recorded["x"]})["heat"] for path in (again, model))
+        found, exact = (heat[:, :1] for heat in maps)
+        off, change = (np.abs(heat - recorded["heat"]).mean() for heat in (found, exact))
+    assert off < 0.3 * change
+
+
+def test_a_plan_that_rounded_another_signature_still_does(tmp_path):
+    model = STORED.with_name("2") / "signatures.tflite"
+    again = narrowgauge.apply(model, f"{model}.plan.json", tmp_path / model.name).output
+    with np.load(f"{model}.npz") as recorded:
+        runners = (interpreter(path).get_signature_runner("second") for path in (again, model))
+        off, change = (np.abs(run(x=recorded["x"])["y"] - recorded["y"]).mean() for run in runners)
     assert off < 0.3 * change
 
 

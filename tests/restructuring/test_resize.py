@@ -1,10 +1,15 @@
 """`--allow resize`: the picture shrinks inside the model, and its ports stay as they were."""
 
+import json
+
 import numpy as np
 import pytest
 
 import narrowgauge
+from narrowgauge.passes.restructuring import restructured
+from narrowgauge.quantize.plan import OpenSizes, Resizing, Structure
 from tests.calibrate.support import COUNTED
+from tests.restructuring.support import opened, written
 from tests.support import needs
 from tests.support.bare_runtimes import run_bare
 from tests.support.tiny_models import TfliteBuilder, write_onnx
@@ -50,7 +55,7 @@ def as_onnx(folder):
     return write_onnx(folder / "model.onnx", f"net {ports} {{ {BODY} }}", WEIGHTS)
 
 
-def as_tflite(folder):
+def as_tflite(folder, **open_sizes):
     b = TfliteBuilder()
 
     def layer(type, name, shape, *inputs, options):
@@ -65,7 +70,7 @@ def as_tflite(folder):
         shape = (1, 48, 64, len(kernel))
         return layer("CONV_2D", name, shape, source, filters, bias, options=options)
 
-    x = b.tensor("x", (1, HEIGHT, WIDTH, 3))
+    x = b.tensor("x", (1, HEIGHT, WIDTH, 3), **open_sizes)
     d = convolution("d", convolution("b", x, "w1", stride=2), "w2")
     heat, axes = convolution("heat", d, "w3", relu=0), b.tensor("axes", [2], "INT32", [1, 2])
     f = layer("MEAN", "f", (1, 32), d, axes, options=b.schema.ReducerOptionsT())
@@ -119,3 +124,92 @@ def test_a_network_that_takes_one_size_is_left_at_it(tmp_path):
     result = shrunk(model, blobs(120, seed=1)[0], ".onnx")
     assert "resize" not in result.moves
     assert any("--allow resize found no place" in each for each in result.notes)
+
+
+def u_net(stride):
+    """Return a body whose branches meet only where the stride divides both sides."""
+    return f"""a = Conv (x, w0)  low = AveragePool <kernel_shape = [{stride}, {stride}],
+        strides = [{stride}, {stride}]> (a)  up = Resize (low, , factors{stride})
+        both = Concat <axis = 1> (a, up)  d = Relu (both)"""
+
+
+PICKY = {
+    # Its window has no padding, so it needs 9 pixels, and its map is no share of the image.
+    "unpadded": (
+        "a = Conv (x, wide)  d = Conv <strides = [2, 2]> (a, w3x3)",
+        "H, W",
+        [(9, 9), (24, 24), (24, 128), (95, 128), (128, 96), (131, 177), (192, 256)],
+    ),
+    "stride 32": (u_net(32), "H, W", [(32, 32), (64, 160), (160, 224), (224, 288)]),
+    "one open side": (u_net(8), f"{HEIGHT}, W", [(HEIGHT, 8), (HEIGHT, 104), (HEIGHT, 200)]),
+}
+
+
+def picky_model(folder, body, sides):
+    random = np.random.default_rng(0)
+    shapes = {"w0": (16, 3, 1, 1), "wide": (16, 3, 7, 7), "w3x3": (32, 16, 3, 3)}
+    weights = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    weights |= {f"factors{n}": np.float32([1, 1, n, n]) for n in (8, 24, 32)}
+    text = f"""net (float[N, 3, {sides}] x) => (float[N, 32] y, float[N, 32, R, C] heat) {{
+        {body}  heat = Neg (d)  e = GlobalAveragePool (d)  y = Flatten (e) }}"""
+    return write_onnx(folder / "model.onnx", text, weights)
+
+
+def flat_images(count, height, width):
+    colours = np.random.default_rng(0).uniform(-1, 1, (count, 3, 1, 1))
+    return np.broadcast_to(colours, (count, 3, height, width)).astype(np.float32)
+
+
+def assert_runs_like_float(model, written, sizes):
+    for size in sizes:
+        image = {"x": flat_images(1, *size)}
+        expected, found = (run_bare(path, image) for path in (model, written))
+        for name, values in expected.items():
+            assert found[name].shape == values.shape, size
+            assert np.linalg.norm(found[name] - values) < 0.1 * np.linalg.norm(values), size
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".xml"])
+@pytest.mark.parametrize("kind", PICKY)
+def test_open_sizes_run_wherever_the_float_model_does(tmp_path, kind, suffix):
+    body, sides, sizes = PICKY[kind]
+    model = picky_model(tmp_path, body, sides)
+    result = shrunk(model, flat_images(60, HEIGHT, WIDTH), suffix)
+    assert "resize" in result.moves
+    assert json.loads(result.plan.read_text())["format_version"] == 3
+    assert_runs_like_float(model, result.output, [(HEIGHT, WIDTH), *sizes])
+    again = narrowgauge.apply(model, result.plan, tmp_path / f"again{suffix}")
+    assert again.output.read_bytes() == result.output.read_bytes()
+
+
+def test_a_stride_that_is_no_power_of_two_is_kept(tmp_path):
+    model = picky_model(tmp_path, u_net(24), "H, W")
+    result = shrunk(model, flat_images(60, 192, 192), ".onnx")
+    assert result.moves["resize"].endswith("96×96")
+    assert_runs_like_float(model, result.output, [(24, 24), (144, 168), (264, 312), (408, 408)])
+
+
+def test_no_image_shrinks_further_than_was_checked(tmp_path):
+    text = """net (float[1, 3, H, W] x) => (int64[4] sizes) { a = Relu (x)  sizes = Shape (a) }"""
+    rule = OpenSizes(steps=(32, 64))
+    resizing = Resizing(input="x", axes=(2, 3), seen=(96, 128), size=(64, 64), open_sizes=rule)
+    source = opened(write_onnx(tmp_path / "model.onnx", text, {}), ".onnx")
+    path = written(restructured(source, Structure(resizing=resizing)), tmp_path, ".onnx")
+    expected = {
+        (96, 128): (64, 64),
+        (192, 256): (128, 128),
+        (200, 300): (136, 172),
+        (1, 1): (1, 1),
+        (64, 64): (64, 64),
+        (24, 1000): (24, 1000),
+        (95, 128): (95, 128),
+    }
+    found = {size: run_bare(path, {"x": flat_images(1, *size)})["sizes"] for size in expected}
+    assert {size: tuple(shape[2:]) for size, shape in found.items()} == expected
+
+
+def test_a_tflite_model_with_open_sizes_is_not_resized(tmp_path):
+    model = as_tflite(tmp_path, shapeSignature=[1, -1, -1, 3])
+    result = shrunk(model, blobs(60, seed=1)[0].transpose(0, 2, 3, 1), ".tflite")
+    assert "resize" not in result.moves
+    assert any("has no fixed size" in note for note in result.notes)

@@ -52,6 +52,8 @@ class Op(Enum):
     LOG = auto()
     SQRT = auto()
     FLOOR = auto()
+    MAXIMUM = auto()
+    """Takes the larger of two operands, position by position."""
     EQUAL = auto()
     """Gives 1.0 or 0.0."""
     SUM = auto()

@@ -33,6 +33,10 @@ class Term:
         """1 where they are equal, and 0 elsewhere."""
         return self._with(Op.EQUAL, other)
 
+    def at_least(self, other: "Term | Array") -> "Term":
+        """Take the larger of the two at each position."""
+        return self._with(Op.MAXIMUM, other)
+
     def apply(self, op: Op) -> "Term":
         """An operator that keeps the shape."""
         return self.then(op, self.shape)

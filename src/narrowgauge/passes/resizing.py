@@ -6,7 +6,7 @@ import numpy as np
 
 from narrowgauge.errors import ModelError
 from narrowgauge.graph.editor import Editor, Op
-from narrowgauge.graph.tensor import Array
+from narrowgauge.graph.tensor import Array, Shape
 from narrowgauge.passes.building import Term
 from narrowgauge.passes.sizes import Resizer
 from narrowgauge.quantize.plan import Coordinates, Resizing
@@ -15,6 +15,8 @@ MARK = "/resize/"
 """In the name of each node that it adds."""
 
 _LARGEST_STRIDE = 32
+_ROUNDING = 1e-3
+"""Keeps a whole number of steps from being rounded down to the one below it in float32."""
 
 
 def shrink_input(editor: Editor, resizing: Resizing, keeps_ports: bool = True) -> None:
@@ -29,11 +31,8 @@ def shrink_input(editor: Editor, resizing: Resizing, keeps_ports: bool = True) -
     if any(shape[axis] is None for axis in axes):
         if not editor.has_open_shapes:
             raise ModelError(f"The input {resizing.input!r} has no fixed size.")
-        # Other sizes stay multiples of what this one is, since a network's branches must meet.
-        step = np.array(math.gcd(*resizing.size, _LARGEST_STRIDE))
-        given = picture.then(Op.SHAPE, (4,)).slice(0, axes[0], axes[1] + 1)
-        steps = given * (np.divide(resizing.size, resizing.seen) / step)
-        shrunk = (steps + np.array(0.5)).apply(Op.FLOOR) * step
+        given = _sides_of(picture, axes)
+        shrunk = (_within_checked if resizing.open_sizes else _in_proportion)(given, resizing)
     small = _resized(picture, axes, shrunk)
     editor.redirect(resizing.input, small.name)
     resizer.read[resizing.input] = {axis: small.shape[axis] for axis in axes}
@@ -43,14 +42,60 @@ def shrink_input(editor: Editor, resizing: Resizing, keeps_ports: bool = True) -
     for name in sorted(outputs):
         result = Term(editor, name + MARK, name, resizer.shape(name))
         if name in resizing.maps:
-            sides, sizes = resizing.maps[name]
-            wanted = given * np.divide(sizes, resizing.seen)
-            is_open = isinstance(wanted, Term)
-            result = _resized(result, sides, wanted + np.array(0.5) if is_open else np.array(sizes))
+            sizes = _map_sizes(result, resizing, shape, given, shrunk)
+            result = _resized(result, resizing.maps[name][0], sizes)
         if name in resizing.coordinates:
             factors = given / shrunk
             result = _rescaled(result, resizing.coordinates[name], factors)
         editor.replace_output(name, result.name)
+
+
+def _sides_of(image: Term, axes: tuple[int, int]) -> Term:
+    return image.then(Op.SHAPE, (len(image.shape),)).slice(0, axes[0], axes[1] + 1)
+
+
+def _within_checked(given: Term, resizing: Resizing) -> Term:
+    """Shrink by no greater share than was checked, and to no less than the size that was checked.
+
+    A network has a smallest size, and sizes that its strides must divide. The result is above the
+    first, and a whole number of steps from the given size, so it runs wherever that size does.
+    """
+    assert resizing.open_sizes is not None
+    seen, size = np.array(resizing.seen), np.array(resizing.size)
+    steps, minus = np.array(resizing.open_sizes.steps), np.array(-1)
+    full_loss: Term = given * (1 - size / seen)
+    # Both sides lose the same fraction of that, so that the image keeps its proportions.
+    # The fraction is the smaller one that they have room for, and lies between 0 and 1.
+    room: Term = (given + -size) / full_loss
+    fraction = ((room * minus).reduce(Op.MAX, 0).at_least(minus) * minus).at_least(np.array(0))
+    whole_steps: Term = (full_loss * fraction / steps + np.array(_ROUNDING)).apply(Op.FLOOR)
+    return given + whole_steps * -steps
+
+
+def _in_proportion(given: Term, resizing: Resizing) -> Term:
+    # Other sizes stay multiples of what this one is, since a network's branches must meet.
+    step = np.array(math.gcd(*resizing.size, _LARGEST_STRIDE))
+    steps: Term = given * (np.divide(resizing.size, resizing.seen) / step)
+    return (steps + np.array(0.5)).apply(Op.FLOOR) * step
+
+
+def _map_sizes(
+    small_map: Term, resizing: Resizing, shape: Shape, given: Term | Array, shrunk: Term | Array
+) -> Term | Array:
+    """Work out the sizes that the map has in the float model, whose input has this `shape`."""
+    axes, sizes = resizing.maps[small_map.name]
+    if not (isinstance(given, Term) and isinstance(shrunk, Term)):
+        return np.array(sizes)
+    half = np.array(0.5)  # the sizes are rounded down
+    if resizing.open_sizes is None:
+        return given * np.asarray(np.divide(sizes, resizing.seen)) + half
+    slopes = resizing.open_sizes.map_slopes.get(small_map.name)
+    if slopes is None:
+        raise ModelError(f"The output {small_map.name!r} cannot be enlarged so.")
+    restored: Term = _sides_of(small_map, axes) + (given + shrunk * np.array(-1)) * np.array(slopes)
+    is_open = np.array([shape[axis] is None for axis in resizing.axes])
+    fixed: Array = np.where(is_open, 0, sizes)
+    return restored * is_open + fixed + half
 
 
 def _resized(picture: Term, axes: tuple[int, int], sizes: Term | Array) -> Term:

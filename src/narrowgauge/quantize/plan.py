@@ -89,8 +89,17 @@ class Coordinates(Record):
     """For each field: 0 along the height, 1 along the width, and None for anything else."""
 
 
+class OpenSizes(Record):
+    """How a model with an open height or width shrinks images of other sizes than the samples'."""
+
+    steps: tuple[PositiveInt, PositiveInt]
+    """Each side loses a multiple of its step, so every stride divides what it divided before."""
+    map_slopes: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    """For each map, the rows and columns that it loses for each one that the image loses."""
+
+
 class Resizing(Record):
-    """A picture of the size `seen` is shrunk to `size`, and any other in proportion."""
+    """Shrinks an image of the size `seen` to `size`."""
 
     input: str
     axes: tuple[int, int]
@@ -101,6 +110,8 @@ class Resizing(Record):
     )
     """Outputs that are enlarged again, each with its two axes and their sizes for `seen`."""
     coordinates: dict[str, Coordinates] = Field(default_factory=dict)
+    open_sizes: OpenSizes | None = Field(default=None, exclude_if=lambda value: value is None)
+    """Without it, an image of any other size is shrunk in proportion, however small it is."""
 
 
 class Structure(Record):
@@ -115,8 +126,9 @@ class Structure(Record):
 class Plan(Document):
     """Layers that are not listed stay in float."""
 
-    format_version: Literal[1, 2] = 1
-    """2 with a `structure`, `more_scales` or `skips`, which a reader of 1 would pass over."""
+    format_version: Literal[1, 2, 3] = 1
+    """The lowest whose readers pass over nothing in it: 2 with a `structure`, `more_scales` or
+    `skips`, and 3 with `open_sizes`."""
     model_sha256: str
     format: str
     """Of the file that it writes."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from narrowgauge.graph import Kind
 from narrowgauge.platforms.table import Objective, Platform, Precision, Scheme
@@ -159,8 +160,11 @@ class Planner:
             for name, twins in self.network.twins.items()
             if placement.precisions.get(name, Precision.FLOAT).computes_in_integers
         }
+        version: Literal[1, 2, 3] = 2 if self._structure or has_more or skips else 1
+        if self._structure and self._structure.resizing and self._structure.resizing.open_sizes:
+            version = 3
         return Plan(
-            format_version=2 if self._structure or has_more or skips else 1,
+            format_version=version,
             structure=self._structure,
             model_sha256=self._model_sha256,
             format=self._source.format,

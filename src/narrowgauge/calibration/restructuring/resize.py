@@ -11,13 +11,14 @@ import numpy as np
 
 from narrowgauge.calibration.restructuring.restructurer import StructuralMove
 from narrowgauge.calibration.trials import as_a_trial
+from narrowgauge.data.samples import Sample
 from narrowgauge.errors import ModelError
 from narrowgauge.graph import Kind
 from narrowgauge.graph.editor import Editor
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs, Runnable, infer
 from narrowgauge.passes.resizing import MARK, shrink_input
-from narrowgauge.quantize.plan import Coordinates, Resizing
+from narrowgauge.quantize.plan import Coordinates, OpenSizes, Resizing
 from narrowgauge.quantize.planner import Config, Outline, Planner
 from narrowgauge.search.candidates import PROXY_SAMPLES, Candidate, Candidates
 from narrowgauge.search.recipes import Choice, Offer
@@ -33,6 +34,8 @@ _OWN_COST = 0.04
 """The resizing itself, as a share of a small network's time."""
 _IN_PIXELS = 0.25
 """Of the picture's side: a coordinate's largest value reaches at least so far."""
+_LONGEST_STRIDE = 128
+"""The largest power of two that a network is expected to need its sides to be multiples of."""
 
 
 @dataclass
@@ -41,6 +44,9 @@ class Resize(StructuralMove):
 
     _coordinates: dict[str, Coordinates] = field(default_factory=dict)
     _maps: dict[str, Any] = field(default_factory=dict)
+    _open_sizes: dict[tuple[int, int], OpenSizes] = field(default_factory=dict)
+    """For each size that is offered, where the model's height or width is open."""
+    _map_sizes: dict[tuple[int, ...], dict[str, Array] | None] = field(default_factory=dict)
 
     name = "resize"
     mark, reason = MARK, "resizes"
@@ -74,7 +80,12 @@ class Resize(StructuralMove):
     def structure(self, outline: Outline) -> Mapping[str, Any]:
         if self._whole is None or outline.size is None:
             return {}
-        found = {"size": outline.size, "maps": self._maps, "coordinates": self._coordinates}
+        found: dict[str, Any] = {
+            "size": outline.size,
+            "maps": self._maps,
+            "coordinates": self._coordinates,
+        }
+        found["open_sizes"] = self._open_sizes.get(outline.size)
         return {"resizing": self._whole.model_copy(update=found)}
 
     def describe(self, config: Config, choices: Mapping[str, Hashable]) -> str:
@@ -86,9 +97,13 @@ class Resize(StructuralMove):
 
     @cached_property
     def _whole(self) -> Resizing | None:
-        runner = self.restructurer.runner
-        samples = self.restructurer.workload.calibration.read(self.restructurer.split.observed[:1])
-        return _picture(runner.source.view(), self.planning.planner, next(samples).inputs)
+        view = self.restructurer.runner.source.view()
+        return _picture(view, self.planning.planner, self._example.inputs)
+
+    @cached_property
+    def _example(self) -> Sample:
+        first = self.restructurer.split.observed[:1]
+        return next(self.restructurer.workload.calibration.read(first))
 
     def _sizes(self) -> list[tuple[int, int]]:
         """Falling. First the outputs are studied, at a size that any stride allows."""
@@ -106,7 +121,65 @@ class Resize(StructuralMove):
             coarse if len(coarse) >= _MOST_SIZES - 1 or self._maps or self._coordinates else fine
         )
         sizes = sizes or fine
-        return sizes[:: max(1, len(sizes) // _MOST_SIZES)][:_MOST_SIZES]
+        sizes = sizes[:: max(1, len(sizes) // _MOST_SIZES)][:_MOST_SIZES]
+        if not self._is_open.any():
+            return sizes
+        self._open_sizes = {size: rule for size in sizes if (rule := self._rule_for(size))}
+        return list(self._open_sizes)
+
+    @cached_property
+    def _is_open(self) -> Array:
+        """Tell for the height and for the width whether the model leaves it open."""
+        assert self._whole is not None
+        shape = self.restructurer.runner.source.view().shape(self._whole.input) or ()
+        return np.array([shape[axis] is None for axis in self._whole.axes])
+
+    def _rule_for(self, size: tuple[int, int]) -> OpenSizes | None:
+        """Find the steps by which any image can shrink, by running the float model on some sizes.
+
+        The steps must add up to this size for the samples. None means that no such steps work.
+        """
+        assert self._whole is not None
+        seen = np.array(self._whole.seen)
+        loss, smallest = seen - size, np.where(self._is_open, size, seen)
+        if (small := self._float_map_sizes(smallest)) is None:
+            return None
+        slopes = {name: (np.array(self._maps[name][1]) - small[name]) / loss for name in small}
+
+        def keeps_step(gain: Array) -> bool:
+            """Tell whether it runs on so much more than `size`, with maps that grow evenly."""
+            maps = self._float_map_sizes(smallest + gain)
+            return maps is not None and all(
+                np.allclose(maps[name], small[name] + gain * slopes[name]) for name in maps
+            )
+
+        # The whole loss is the only step for a stride that is no power of two, such as 14.
+        for steps in (np.gcd(loss, _LONGEST_STRIDE), loss):
+            counts = range(1, 1 + max(2, _LONGEST_STRIDE // steps[self._is_open].min()))
+            for_each_side = (np.diag(steps)[side] for side in np.flatnonzero(self._is_open))
+            if all(keeps_step(count * step) for step in for_each_side for count in counts):
+                by_map = {name: tuple(slope.tolist()) for name, slope in slopes.items()}
+                return OpenSizes(steps=tuple(steps.tolist()), map_slopes=by_map)
+        return None
+
+    def _float_map_sizes(self, sides: Array) -> dict[str, Array] | None:
+        """Give each map's sizes for an image with these sides, or None if the model fails on it."""
+        assert self._whole is not None
+        if (key := tuple(sides.tolist())) in self._map_sizes:
+            return self._map_sizes[key]
+        self.restructurer.check_time()
+        runner, ((name, image),) = self.restructurer.runner, self._example.inputs.items()
+        resized = dict(zip(self._whole.axes, key, strict=True))
+        blank = np.zeros([resized.get(*pair) for pair in enumerate(image.shape)], image.dtype)
+        self._map_sizes[key] = None
+        with suppress(TrialFailedError), as_a_trial(runner):
+            ((_, outputs),) = infer(runner.reference, [Sample("a blank image", {name: blank})])
+            self._map_sizes[key] = {
+                tensor: np.take(outputs[port].shape, self._maps[tensor][0])
+                for port, tensor in runner.output_tensors().items()
+                if tensor in self._maps
+            }
+        return self._map_sizes[key]
 
     def _study(self, size: tuple[int, int]) -> None:
         """Raises unless every output can be given back as the port has it."""

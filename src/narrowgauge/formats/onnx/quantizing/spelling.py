@@ -17,6 +17,7 @@ _TYPES = {
     Op.LOG: "Log",
     Op.SQRT: "Sqrt",
     Op.FLOOR: "Floor",
+    Op.MAXIMUM: "Max",
     Op.SOFTMAX: "Softmax",
 }
 _AXES_AS_INPUT = 18

@@ -17,6 +17,7 @@ _TYPES = {
     Op.LOG: "Log",
     Op.SQRT: "Sqrt",
     Op.FLOOR: "Floor",
+    Op.MAXIMUM: "Maximum",
 }
 _BILINEAR = {
     "mode": "linear_onnx",
