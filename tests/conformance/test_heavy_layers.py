@@ -12,7 +12,7 @@ from tests.calibrate.support import executed
 from tests.conformance import onnx_models, tflite_models
 from tests.conformance.test_formats_alike import files_of
 from tests.support import needs
-from tests.support.bare_runtimes import interpreter, run_bare
+from tests.support.bare_runtimes import run_bare
 
 SUFFIXES = {"onnx": ".onnx", "onnx-to-ir": ".xml", "tflite": ".tflite"}
 CASES = {
@@ -107,17 +107,6 @@ def test_a_body_is_observed_and_counted_as_often_as_it_runs(route, tmp_path):
     assert set(precisions(result).values()) == {"int8-dynamic" if route == "onnx" else "int8"}
 
 
-@pytest.mark.parametrize("route", SUFFIXES)
-def test_a_branch_that_no_sample_reaches_gets_what_needs_no_statistics(route, tmp_path):
-    model = CASES[f"{route}: if"][1]
-    result = calibrated(route, model, tmp_path, with_first(-1, model))
-    found = sorted(precisions(result)[name] for name in result.unreached)
-    assert found == ["int8-weights" if route == "onnx-to-ir" else "int8-dynamic", "int8-weights"]
-    assert any("No calibration sample reached 2 of the layers" in each for each in result.notes)
-    assert weight_bytes(result) < 1.45 * weight_count(result)
-    assert decibels(result, with_first(1, model, 4, seed=1)) > 24
-
-
 def test_the_profile_shows_the_kernels_in_the_branch_that_ran(tmp_path):
     model = onnx_models.MODELS["if"]
     result = calibrated("onnx", model, tmp_path, with_first(1, model))
@@ -145,19 +134,6 @@ def test_an_einsum_is_excluded_by_its_name_and_by_its_type(tmp_path):
     assert found == {"split#matmul": "float", "join#matmul": "int8-dynamic"}
     result = calibrated("onnx", model, tmp_path, exclude_types="Einsum")
     assert result.verdict == "keep-float"
-
-
-def test_another_signature_shares_the_8_bit_weights_and_still_runs(tmp_path):
-    model = tflite_models.SIGNED
-    result = calibrated("tflite", model, tmp_path)
-    assert [precisions(result)[each] for each in result.unreached] == [
-        "int8-dynamic",
-        "int8-weights",
-    ]
-    assert weight_bytes(result) < 1.45 * weight_count(result)
-    x = model.samples(1, seed=1)[0]["x"]
-    found = interpreter(result.output).get_signature_runner("second")(x=x)["y"]
-    np.testing.assert_allclose(found, x @ onnx_models.A.T @ onnx_models.B.T, atol=0.08)
 
 
 @pytest.mark.parametrize(

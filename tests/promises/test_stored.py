@@ -57,10 +57,9 @@ def test_a_plan_for_open_sizes_still_shrinks_another_size_as_it_did(tmp_path, re
     model = STORED.with_name(release) / "open-sizes.onnx"
     again = narrowgauge.apply(model, f"{model}.plan.json", tmp_path / model.name).output
     with np.load(f"{model}.npz") as recorded:
-        maps = (run_bare(path, {"x": recorded["x"]})["heat"] for path in (again, model))
-        found, exact = (heat[:, :1] for heat in maps)
-        off, change = (np.abs(heat - recorded["heat"]).mean() for heat in (found, exact))
-    assert off < 0.3 * change
+        found, expected = run_bare(again, {"x": recorded["x"]})["heat"][:, :1], recorded["heat"]
+    assert found.shape == expected.shape
+    assert np.abs(found - expected).mean() < 0.01 * np.abs(expected).mean()
 
 
 def test_a_plan_that_rounded_another_signature_still_does(tmp_path):

@@ -65,19 +65,15 @@ def test_a_quantized_model_is_refused(name, tmp_path):
 @pytest.mark.parametrize(
     "name", ["weight_sharing_fcs", "constant_tensor_and_buffer_only_sharing_weight_fcs"]
 )
-def test_weights_shared_with_another_signature_are_stored_once(name, tmp_path):
+def test_another_signature_keeps_the_float_weights_that_it_shares(name, tmp_path):
     model = needs.shared(f"{OPERATORS}/{name}.tflite")
-    result = quantized(model, drawn(model), output=tmp_path / "int8.tflite", objective="size")
-    tensors = [each for part in narrowgauge.load(result.output).subgraphs for each in part.tensors]
-    matrices = [each for each in tensors if each.is_constant and len(each.shape) == 2]
-    assert len({(each.type_name, each.buffer_index) for each in matrices}) == 1
-    assert matrices[0].type_name == "INT8"
+    result = quantized(model, drawn(model), output=tmp_path / "int8.tflite")
     before, after = (
         interpreter(each).get_signature_runner("sig2") for each in (model, result.output)
     )
     ((port, details),) = before.get_input_details().items()
     values = {port: np.random.default_rng(0).standard_normal(details["shape"], np.float32)}
-    assert_close(after(**values).values(), before(**values).values())
+    np.testing.assert_equal(after(**values), before(**values))
     assert any("'sig2'" in note and "neither checked" in note for note in result.notes)
 
 

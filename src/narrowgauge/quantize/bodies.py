@@ -95,7 +95,7 @@ def entries(log: Array) -> Iterator[Array]:
 
 def runs_of(layer: Layer, statistics: Statistics) -> float:
     """How often it runs in one run of the model, on average."""
-    if layer.body is None or layer.body.witness is None:
+    if layer.body is None:
         return 1.0
     seen = statistics.get(layer.body.witness)
     return seen.samples / seen.runs if seen and seen.runs else 0.0
@@ -127,14 +127,15 @@ def with_bodies(outer: Network, bodies: Mapping[str, Sequence[Network]]) -> Netw
         any(each.has_state for each in parts),
         {name: data for each in parts for name, data in each.padded.items()},
         {name: span for each in parts for name, span in each.rounded.items()},
+        outer.witness,
     )
 
 
 def _called_by(caller: str, body: Network) -> Iterator[Layer]:
     own = [each for each in body.layers if each.body is None and each.is_heavy]
-    witness = next((tensor for each in own for tensor in each.outputs), "")
+    witness = body.witness or next((tensor for each in own for tensor in each.outputs), "")
     for layer in body.layers:
-        place = layer.body or Body((), witness if body.is_observable else None)
+        place = layer.body or Body((), witness)
         yield replace(layer, body=Body((caller, *place.callers), caller and place.witness))
 
 

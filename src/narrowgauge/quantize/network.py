@@ -50,6 +50,8 @@ class Weights:
     """Holds the input channels of one group."""
     read: Callable[[], Array] = field(repr=False, compare=False)
     groups: int = 1
+    buffer: int = 0
+    """Tells equal weights apart, in a format that goes on storing them separately."""
 
     @property
     def size(self) -> int:
@@ -102,9 +104,8 @@ class Body:
 
     callers: tuple[str, ...]
     """The branches and loops around it, from the outermost in."""
-    witness: str | None
-    """A tensor that is made once each time that it runs. Empty where no sample can run it, and
-    None where it cannot be observed."""
+    witness: str
+    """A tensor that is made once each time that it runs. Empty where no sample can run it."""
 
 
 @dataclass(frozen=True)
@@ -189,8 +190,8 @@ class Network:
     """Tensors whose padding no max pool will pick, each with the tensor that was padded."""
     rounded: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """The ranges of the tensors that the model already rounds to 8 bits."""
-    is_observable: bool = True
-    """False for a body whose tensors no probe can give."""
+    witness: str = ""
+    """For a body whose tensors no probe can give: a name for which it gives one value a run."""
 
     @cached_property
     def weight_count(self) -> int:

@@ -17,6 +17,8 @@ from narrowgauge.quantize.weights import block_size
 
 WEIGHTLESS = (Role.ARITHMETIC, Role.MOVE)
 UNREACHED = "no calibration sample reached it"
+ALWAYS_EMPTY = "was empty on every calibration sample"
+SHARES_WITH_UNREACHED = "shares its weights with a layer that no calibration sample reached"
 
 _NARROWEST_ROW = 16
 
@@ -29,7 +31,7 @@ class Placement:
     reasons: Mapping[str, str]
     """Why a layer is in float."""
     unreached: frozenset[str] = frozenset()
-    """The layers that no calibration sample ran."""
+    """The layers that no calibration sample ran on any values. They stay in float."""
     skips: Mapping[str, str] = field(default_factory=dict)
     """The input that is rounded, for each of these additions in float."""
 
@@ -54,11 +56,13 @@ def place(
     kept: Mapping[str, str],
     fallbacks: frozenset[str] = frozenset(),
     everything: bool = False,
+    for_size: bool = False,
 ) -> Placement:
     """Lay `scheme` over the network.
 
     `kept` gives the reason for each layer that must stay in float, and `fallbacks` those that take
     the scheme's fallback. With `everything`, weightless layers run in integers wherever they can.
+    With `for_size`, no layer is quantized whose weights must also stay in the file as floats.
     """
     everything = everything or scheme.everywhere
     statistics = statistics and without_padding(network, statistics)
@@ -67,24 +71,25 @@ def place(
         fallbacks = frozenset(with_weightless(network, able))
     precisions: dict[str, Precision] = {}
     reasons: dict[str, str] = {}
-    unreached = frozenset(
-        e.name for e in network.layers if statistics is not None and not runs_of(e, statistics)
-    )
-    for layer in sorted(network.layers, key=lambda each: each.name in unreached):
+    unreached = {} if statistics is None else unreached_layers(network, statistics)
+    beside_unreached = stored_together_with(network, unreached)
+    for layer in network.layers:
         wanted = _wanted(layer, scheme, network)
         if layer.name in unreached:
-            twins = set(network.twins.get(layer.name, ())) - unreached
-            chosen = {precisions.get(name, Precision.FLOAT) for name in twins}
-            wanted = _without_statistics(layer, scheme, network, chosen)
-            reason = "" if wanted in layer.precisions else layer.obstacle or UNREACHED
+            is_able = layer.weights is not None or not layer.obstacle
+            reason = unreached[layer.name] if is_able else layer.obstacle
         elif layer.name in fallbacks and wanted is not Precision.FLOAT:
             wanted = scheme.fallback if scheme.fallback in layer.precisions else Precision.FLOAT
             reason = "falls back to keep accuracy" if wanted is Precision.FLOAT else ""
         else:
             reason = _objection(layer, wanted)
+        # The float weights stay for the unreached layer, so a second copy can only buy speed.
+        buys_speed = wanted.computes_in_integers and not for_size
+        if not reason and layer.name in beside_unreached and not buys_speed:
+            reason = SHARES_WITH_UNREACHED
         if not reason and statistics is not None:
             reason = _objection_from_weights(layer, wanted)
-            if not reason and wanted.computes_in_integers and layer.name not in unreached:
+            if not reason and wanted.computes_in_integers:
                 reason = _objection_from_data(layer, statistics, network, everything)
         if reason := kept.get(layer.name, reason):
             reasons[layer.name] = reason
@@ -95,7 +100,7 @@ def place(
         for layer in network.layers
         if precisions.get(layer.name) is Precision.INT8 and layer.kind in scheme.float_outputs
     )
-    placement = Placement(precisions, float_outputs, reasons, unreached)
+    placement = Placement(precisions, float_outputs, reasons, frozenset(unreached))
     if not everything:
         for name in _stranded(network, placement):
             del precisions[name]
@@ -109,6 +114,39 @@ def place(
         and not (statistics and _objection_from_data(layer, statistics, network, everything))
     }
     return replace(placement, skips=skips)
+
+
+def unreached_layers(network: Network, statistics: Statistics) -> dict[str, str]:
+    """Find the layers that no sample checked, each with the reason in words for the user."""
+
+    def was_always_empty(tensor: str) -> bool:
+        seen = statistics.get(tensor)
+        return seen is not None and seen.samples > 0 and seen.elements == 0
+
+    unreached = {}
+    for layer in network.layers:
+        if not runs_of(layer, statistics):
+            unreached[layer.name] = UNREACHED
+        elif layer.weights and any(map(was_always_empty, (*layer.inputs[:1], *layer.outputs[:1]))):
+            unreached[layer.name] = ALWAYS_EMPTY
+    return unreached
+
+
+def stored_together_with(network: Network, names: Iterable[str]) -> set[str]:
+    """Find the layers whose float weights are the very bytes that any of these layers reads."""
+
+    def place_in_file(name: str) -> tuple[str, int]:
+        weights = network.by_name[name].weights
+        return network.twins[name][0], weights.buffer if weights else 0
+
+    places = {place_in_file(name) for name in names if name in network.twins}
+    return {name for name in network.twins if place_in_file(name) in places}
+
+
+def sharing_weights_with(network: Network, names: Iterable[str]) -> set[str]:
+    """Find the layers that share their weights with any of these, themselves included."""
+    groups = {twins[0]: twins for name in names if (twins := network.twins.get(name))}
+    return {name for twins in groups.values() for name in twins}
 
 
 def _skips(network: Network, placement: Placement) -> Iterator[tuple[Layer, str]]:
@@ -200,20 +238,6 @@ def _stored_as(layer: Layer, wanted: Precision) -> Precision:
     return wanted
 
 
-def _without_statistics(
-    layer: Layer, scheme: Scheme, network: Network, twins: set[Precision]
-) -> Precision:
-    """Nothing checks this layer, so it goes no further than a checked one with its weights."""
-    if layer.weights is None or twins == {Precision.FLOAT}:
-        return Precision.FLOAT
-    if any(each.computes_in_integers for each in twins) and _may_be_dynamic(layer, scheme):
-        return Precision.DYNAMIC
-    if twins == {Precision.INT4_WEIGHTS}:
-        return _stored_as(layer, Precision.INT4_WEIGHTS)
-    is_stored = _storage(layer, scheme, network) is not Precision.FLOAT
-    return Precision.INT8_WEIGHTS if is_stored else Precision.FLOAT
-
-
 def _objection(layer: Layer, wanted: Precision) -> str:
     if layer.role is not Role.OPAQUE and wanted in layer.precisions:
         return ""
@@ -235,7 +259,7 @@ def _objection_from_data(
 ) -> str:
     seen = [statistics[name] for name in (*layer.inputs, *layer.outputs) if name in statistics]
     if any(tensor.elements == 0 for tensor in seen):
-        return "was empty on every calibration sample"
+        return ALWAYS_EMPTY
     if any(map(is_masked, seen)):
         return "carries a mask, or values that are not finite"
     if not all(tensor.is_moderate for tensor in seen):

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from narrowgauge.graph import Kind
 from narrowgauge.platforms.table import Objective, Platform, Precision, Scheme
-from narrowgauge.quantize.bodies import runs_of
 from narrowgauge.quantize.equalization import (
     Equalized,
     best_equalization,
@@ -19,7 +19,14 @@ from narrowgauge.quantize.equalization import (
 from narrowgauge.quantize.int16 import int16_scales
 from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.noise import NoiseModel
-from narrowgauge.quantize.placement import Placement, feeders, place, without_padding
+from narrowgauge.quantize.placement import (
+    Placement,
+    feeders,
+    place,
+    sharing_weights_with,
+    unreached_layers,
+    without_padding,
+)
 from narrowgauge.quantize.plan import Equalization, LayerPlan, Plan, Scale, Structure
 from narrowgauge.quantize.ranges import STEPS, Range, RangeMethod, range_of
 from narrowgauge.quantize.scales import activation_scales
@@ -75,6 +82,8 @@ def observers_for(
     for layer in network.layers:
         if layer.body and layer.body.witness:
             observers[layer.body.witness] = Observer()
+        if layer.role in (Role.EMBEDDING, Role.STORAGE):  # to see whether it gets any values
+            observers |= dict.fromkeys(layer.outputs[:1], Observer())
         if layer.role is Role.ACTIVATION_MATMUL:
             observers |= dict.fromkeys(layer.inputs, Observer())
         elif layer.role is Role.STORAGE and Precision.DYNAMIC in layer.precisions:
@@ -135,7 +144,14 @@ class Planner:
         """Each layer's precision."""
         kept, everything = {**config.kept, **self._excluded}, self.platform.integers_only
         fallbacks = config.fallbacks.intersection(self.network.by_name)  # some may be pruned
-        return place(self.network, config.scheme, self.statistics, kept, fallbacks, everything)
+        scheme, listed = config.scheme, self.platform.schemes
+        for_size = scheme in listed["size"] and scheme not in listed["latency"]
+        return place(self.network, scheme, self.statistics, kept, fallbacks, everything, for_size)
+
+    @cached_property
+    def unreached(self) -> frozenset[str]:
+        """The layers that no calibration sample checked, which nothing may change."""
+        return frozenset(unreached_layers(self.network, self.statistics))
 
     def plan(self, config: Config) -> Plan:
         """Each layer's precision, scales, rounding and bias."""
@@ -155,11 +171,9 @@ class Planner:
         )
         has_more = any(self.network.by_name[name].more_weights for name in placement.precisions)
         skips = {name: each for name, each in placement.skips.items() if each not in equalizations}
-        shared_with_kernels = {
-            twins[0]
-            for name, twins in self.network.twins.items()
-            if placement.precisions.get(name, Precision.FLOAT).computes_in_integers
-        }
+        precisions = placement.precisions
+        with_kernels = (name for name in precisions if precisions[name].computes_in_integers)
+        shared_with_kernels = sharing_weights_with(self.network, with_kernels)
         version: Literal[1, 2, 3] = 2 if self._structure or has_more or skips else 1
         if self._structure and self._structure.resizing and self._structure.resizing.open_sizes:
             version = 3
@@ -287,7 +301,7 @@ class Planner:
         """Of the layer's input, where they were kept along the axis that the layer reads."""
         if layer.role is not Role.WEIGHTED or layer.kind is Kind.TRANSPOSED_CONVOLUTION:
             return None
-        if not runs_of(layer, self.statistics):
+        if layer.name in self.unreached:
             return None
         seen = self.statistics[layer.inputs[0]]
         readers = self.network.consumers(layer.inputs[0])
@@ -317,7 +331,7 @@ class Planner:
         equalizations: dict[str, Equalization],
         shared_with_kernels: set[str],
     ) -> LayerPlan:
-        """Plan one layer. `shared_with_kernels` has the first twin of each integer layer."""
+        """Plan one layer. `shared_with_kernels` names those whose weights a kernel shares."""
         precision, float_output = (
             placement.precisions[layer.name],
             layer.name in placement.float_outputs,
@@ -325,15 +339,14 @@ class Planner:
         if layer.weights is None:
             return LayerPlan(precision=precision, float_output=float_output)
         static = precision.is_static and layer.role is Role.WEIGHTED
-        twins = self.network.twins.get(layer.name, ())
         job = WeightJob(
             precision,
             float_output,
             scales[layer.inputs[0]].scale if static else None,
             self.platform.saturates,
             config.correct_bias,
-            config.compensate and not twins,
-            bool(twins) and twins[0] in shared_with_kernels,
+            config.compensate and layer.name not in self.network.twins,
+            layer.name in shared_with_kernels,
             self.platform.one_matmul_scale,
         )
         near = [equalizations.get(tensor) for tensor in (*layer.inputs, *layer.outputs)]

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from narrowgauge.graph import Kind
-from narrowgauge.graph.work import Gap, Work
+from narrowgauge.graph.work import Work
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.bodies import runs_of
 from narrowgauge.quantize.network import Layer, Network, Role
-from narrowgauge.quantize.placement import Placement
+from narrowgauge.quantize.placement import Placement, stored_together_with
 from narrowgauge.quantize.statistics import Statistics
 
 _INTEGER_COST = 0.3
@@ -31,8 +31,6 @@ def other_work(network: Network, statistics: Statistics) -> Mapping[str, Work]:
 
 
 def _as_run(once: Work, layer: Layer, statistics: Statistics) -> Work:
-    if layer.body and layer.body.witness is None:
-        return replace(once, gaps=once.gaps | {Gap.TRIPS})
     if runs := runs_of(layer, statistics):
         return replace(once, total=round(once.total * runs))
     return Work(has_weights=once.has_weights)
@@ -81,13 +79,20 @@ def weight_bytes(layer: Layer, precision: Precision) -> float:
 
 def stored_bytes_saved(network: Network, placement: Placement, kept: Mapping[str, float]) -> float:
     """What the weights take less than whole and in float32. Pruned layers keep a share of them."""
-    return sum(
-        weight_bytes(each, Precision.FLOAT)
-        - kept.get(each.name, 1)
-        * weight_bytes(each, placement.precisions.get(each.name, Precision.FLOAT))
-        for each in network.layers
-        if network.twins.get(each.name, [each.name])[0] == each.name
-    )
+    precisions, saved, counted = placement.precisions, 0.0, set[str]()
+    with_float_copy = stored_together_with(network, placement.unreached)
+    for layer in network.layers:
+        first_twin = network.twins.get(layer.name, (layer.name,))[0]
+        if layer.name in placement.unreached or first_twin in counted:
+            continue
+        counted.add(first_twin)  # shared weights are stored once
+        precision = precisions.get(layer.name, Precision.FLOAT)
+        stored = kept.get(layer.name, 1) * weight_bytes(layer, precision)
+        if layer.name not in with_float_copy:
+            saved += weight_bytes(layer, Precision.FLOAT) - stored
+        elif precision is not Precision.FLOAT:
+            saved -= stored
+    return saved
 
 
 def saving_over(fallback: Precision) -> float:
@@ -127,7 +132,7 @@ def counted_cost(network: Network, placement: Placement, statistics: Statistics)
     dynamic = {
         network.by_name[name].inputs[0]
         for name, each in placement.precisions.items()
-        if each is Precision.DYNAMIC and name not in placement.unreached
+        if each is Precision.DYNAMIC
     }
     converted = sum(statistics[name].size for name in static)
     converted += _DYNAMIC_CONVERSIONS * sum(statistics[name].size for name in dynamic)

@@ -80,8 +80,13 @@ class Fallback(Move):
         ]
 
     def apply(self, config: Config, choices: Mapping[str, Hashable]) -> Config:
-        twins = self.planning.planner.network.twins
-        choices = {each: choices[name] for name in choices for each in twins.get(name, [name])}
+        twins, unreached = self.planning.planner.network.twins, self.planning.planner.unreached
+        choices = {
+            twin: choices[name]
+            for name in choices
+            for twin in twins.get(name, [name])
+            if twin not in unreached
+        }
         slow = {
             name: "measured to be faster in float" for name in choices if choices[name] == FOR_SPEED
         }
@@ -106,7 +111,6 @@ class Fallback(Move):
             layer
             for layer in planner.network.layers
             if placement.precisions.get(layer.name, fallback) is not fallback
-            and layer.name not in placement.unreached
             and (layer.is_heavy or (fallback is Precision.FLOAT and self._is_for_latency))
             and (fallback in layer.precisions or not planner.platform.integers_only)
         ]

@@ -128,8 +128,9 @@ class Prune(StructuralMove):
 
     @cached_property
     def _blocks(self) -> dict[str, Block]:
-        source = self.restructurer.runner.source
-        return {each.name: each for each in blocks_of(source.view(), source.network)}
+        source, unreached = self.restructurer.runner.source, self.planning.planner.unreached
+        blocks = blocks_of(source.view(), source.network)
+        return {block.name: block for block in blocks if block.name not in unreached}
 
     @cached_property
     def _may_lose_heads(self) -> bool:

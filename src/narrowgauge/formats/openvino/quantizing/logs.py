@@ -7,8 +7,10 @@ from xml.etree.ElementTree import Element, SubElement
 import numpy as np
 
 from narrowgauge.formats.openvino.document import End, bodies_of, id_of
+from narrowgauge.formats.openvino.elements import PRECISIONS
 from narrowgauge.formats.openvino.quantizing.editor import Editor
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
+from narrowgauge.graph.tensor import Array
 from narrowgauge.quantize.bodies import END_OF_SHAPE, NO_ENTRY
 
 _OPEN = [-1]
@@ -22,13 +24,43 @@ def logs_of(model: Prepared, editor: Editor, wanted: Container[str]) -> dict[str
     found: dict[str, End] = {}
     for caller, bodies in model.bodies.items():
         id = model.ids[caller]
-        for tag, body in ((tag, each) for tag, each in bodies.items() if not each.only_stores):
+        for tag, body in bodies.items():
+            if body.only_stores:
+                counts = _runs_inside(editor, id, tag, body, wanted)
+                found |= {name: _blank_entries(editor, count) for name, count in counts.items()}
+                continue
             inner = editor.body(id, tag)
             own = {name: _entry(inner, end) for name, end in body.ends.items() if name in wanted}
             if logs := own | logs_of(body, inner, wanted):
                 outer = _out_of(editor, id, tag, list(logs.values()), body)
                 found.update(zip(logs, outer, strict=True))
     return found
+
+
+def _runs_inside(
+    editor: Editor, id: int, tag: str, body: Prepared, wanted: Container[str]
+) -> dict[str, End]:
+    """Count the runs of a body that takes no logs, and of those inside it, by their witnesses."""
+    inner = editor.body(id, tag)
+    counts = {body.witness: _integer(inner, 1)} if body.witness in wanted else {}
+    for caller, bodies in body.bodies.items():
+        for inner_tag, deeper in bodies.items():
+            counts |= _runs_inside(inner, body.ids[caller], inner_tag, deeper, wanted)
+    if editor.type_of(id) == "If":
+        totals = _from_branch(editor, id, tag, [*counts.values()], np.zeros(1, np.int64))
+    else:
+        zero = _integer(editor, 0)
+        sums = [_carry(editor, id, inner, zero, "Add", count) for count in counts.values()]
+        totals = [_last_value(editor, id, inner, carried) for carried in sums]
+    return dict(zip(counts, totals, strict=True))
+
+
+def _blank_entries(editor: Editor, count: End) -> End:
+    """Make a log of so many scalars. Each takes two elements: the end of its shape, and itself."""
+    length = editor.add("Add", "log", [count, count], [1], "I64")
+    end = editor.constant("log", np.array(END_OF_SHAPE, np.float32))
+    scalars = editor.add("Broadcast", "log", [end, length], _OPEN, mode="numpy")
+    return editor.add("Concat", "log", [_mark(editor, NO_ENTRY), scalars], _OPEN, axis="0")
 
 
 def _entry(editor: Editor, tensor: End) -> End:
@@ -41,7 +73,7 @@ def _out_of(editor: Editor, id: int, tag: str, logs: Sequence[End], body: Prepar
     """Give each of a body's logs as one more output of its caller."""
     type, inner = editor.type_of(id), editor.body(id, tag)
     if type == "If":
-        results = _from_branch(editor, id, tag, logs)
+        results = _from_branch(editor, id, tag, logs, np.array([NO_ENTRY], np.float32))
     elif type == "TensorIterator":
         results = _stacked(editor, id, inner, logs)
     elif _may_grow(body):
@@ -51,12 +83,17 @@ def _out_of(editor: Editor, id: int, tag: str, logs: Sequence[End], body: Prepar
     return [_shaped(editor, result) for result in results]
 
 
-def _from_branch(editor: Editor, id: int, tag: str, logs: Sequence[End]) -> list[End]:
-    layer, results = editor.network.layers[id], _new_outputs(editor, id, len(logs), _OPEN, "FP32")
+def _from_branch(
+    editor: Editor, id: int, tag: str, vectors: Sequence[End], otherwise: Array
+) -> list[End]:
+    """Give these vectors of one branch as outputs, for which the other branch gives `otherwise`."""
+    layer, precision = editor.network.layers[id], PRECISIONS[otherwise.dtype.name.upper()]
+    sizes = editor.body(id, tag).sizes(vectors[0]) if vectors else ()
+    results = _new_outputs(editor, id, len(vectors), sizes, precision)
     for branch in (body.tag for body in bodies_of(layer)):
         side = editor.body(id, branch)
-        for log, (_, port) in zip(logs, results, strict=True):
-            given = side.add_result(log if branch == tag else _mark(side, NO_ENTRY))
+        for vector, (_, port) in zip(vectors, results, strict=True):
+            given = side.add_result(vector if branch == tag else side.constant("log", otherwise))
             _map(layer, branch.replace("body", "port_map"), "output", port, given)
     return results
 
@@ -87,10 +124,7 @@ def _appended(editor: Editor, id: int, inner: Editor, logs: Sequence[End]) -> li
     """
     nothing = _mark(editor, NO_ENTRY)
     carried = [_carry(editor, id, inner, nothing, "Concat", log, axis="0") for log in logs]
-    results = _new_outputs(editor, id, len(logs), _OPEN, "FP32")
-    for log, (_, port) in zip(carried, results, strict=True):
-        _map(editor.network.layers[id], "port_map", "output", port, log.result)
-    return results
+    return [_last_value(editor, id, inner, log) for log in carried]
 
 
 def _padded_alike(editor: Editor, id: int, inner: Editor, logs: Sequence[End]) -> list[End]:
@@ -103,22 +137,20 @@ def _padded_alike(editor: Editor, id: int, inner: Editor, logs: Sequence[End]) -
     count = len(logs)
     lengths = [inner.add("ShapeOf", "log", [log], [1], "I64", output_type="i64") for log in logs]
     now = inner.add("Concat", "log", lengths, [count], "I64", axis="0")
-    zeros, zero = (editor.constant("log", np.zeros(size, np.int64)) for size in (count, 1))
+    zeros = editor.constant("log", np.zeros(count, np.int64))
     longest = _carry(editor, id, inner, zeros, "Maximum", now)
-    steps = _carry(editor, id, inner, zero, "Add", inner.constant("log", np.ones(1, np.int64)))
+    steps = _carry(editor, id, inner, _integer(editor, 0), "Add", _integer(inner, 1))
 
     rehearsal = editor.duplicate(id)
     _drop_outputs(editor.network.layers[rehearsal])
     for carried, slot in ((longest, longest.slot), (steps, _TRIP_COUNT)):
-        (measured,) = _new_outputs(editor, rehearsal, 1, inner.sizes(carried.value), "I64")
-        _map(editor.network.layers[rehearsal], "port_map", "output", measured[1], carried.result)
-        editor.set_input(id, slot, measured)
+        editor.set_input(id, slot, _last_value(editor, rehearsal, inner, carried))
 
     missing = inner.add("Subtract", "log", [longest.value, now], [count], "I64")
     filler = inner.constant("log", np.array(NO_ENTRY, np.float32))
     axis, padded = inner.constant("log", np.array(0, np.int64)), []
     for position, log in enumerate(logs):
-        inputs = [missing, inner.constant("log", np.array([position], np.int64)), axis]
+        inputs = [missing, _integer(inner, position), axis]
         amount = inner.add("Gather", "log", inputs, [1], "I64", batch_dims="0")
         padding = inner.add("Broadcast", "log", [filler, amount], _OPEN, mode="numpy")
         padded.append(inner.add("Concat", "log", [log, padding], _OPEN, axis="0"))
@@ -157,6 +189,13 @@ def _carry(
     return _Carried(after, result, slot)
 
 
+def _last_value(editor: Editor, id: int, inner: Editor, carried: _Carried) -> End:
+    precision = inner.network.port(carried.value).attrib["precision"]
+    (output,) = _new_outputs(editor, id, 1, inner.sizes(carried.value), precision)
+    _map(editor.network.layers[id], "port_map", "output", output[1], carried.result)
+    return output
+
+
 def _new_outputs(
     editor: Editor, id: int, count: int, sizes: Sequence[int | str], precision: str
 ) -> list[End]:
@@ -180,6 +219,10 @@ def _child(layer: Element, tag: str) -> Element:
 
 def _mark(editor: Editor, value: float) -> End:
     return editor.constant("log", np.array([value], np.float32))
+
+
+def _integer(editor: Editor, value: int) -> End:
+    return editor.constant("log", np.array([value], np.int64))
 
 
 def _shaped(editor: Editor, tensor: End, *leading: int) -> End:

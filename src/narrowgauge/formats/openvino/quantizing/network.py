@@ -62,7 +62,7 @@ def network_of(model: Prepared) -> Network:
     }
     has_state = any(each.type == "Assign" for each in graph.operators)
     network = Network(without_idle(layers, work), inputs, outputs, {}, work, has_state)
-    network = replace(network, rounded=_rounded_ranges(model), is_observable=not model.only_stores)
+    network = replace(network, rounded=_rounded_ranges(model), witness=model.witness)
     fills = {
         each.name: float(fill().item())
         for each in graph.operators

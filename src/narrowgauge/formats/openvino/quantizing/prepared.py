@@ -49,6 +49,8 @@ class Prepared:
             self.graph = graph = replace(graph, operators=operators)
             subgraphs = (graph, *self.with_bodies.subgraphs[1:])
             self.with_bodies = replace(self.with_bodies, subgraphs=subgraphs)
+        self.witness = taken.claim("narrowgauge/runs") if only_stores else ""
+        """Stands for its tensors in a probe, which can then only count how often it runs."""
         network = Network(document.root)
         self.ends = dict(zip(self.names, tensor_ends(network), strict=True))
         """The output port of each tensor."""

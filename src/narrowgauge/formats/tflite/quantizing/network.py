@@ -60,7 +60,7 @@ def network_of(
 ) -> Network:
     """Of one subgraph. `rewrites` may hold the two options above."""
     view = _View(body, rewrites)
-    layers = [view.layer(node) for node in body.nodes if view.is_layer(node)]
+    layers = [view.with_buffer(view.layer(node)) for node in body.nodes if view.is_layer(node)]
     with_weights = {layer.name for layer in layers if layer.role is Role.WEIGHTED}
     work = _other_work(file_work, body, with_weights)
     if document.format == "circle":
@@ -190,6 +190,13 @@ class _View:
             return replace(layer, role=Role.ACTIVATION_MATMUL, kind=Kind.MATMUL)
         role = Role.MOVE if node.type in operators.MOVES else Role.ARITHMETIC
         return replace(layer, role=role, fixed_output=operators.FIXED_OUTPUTS.get(node.type))
+
+    def with_buffer(self, layer: Layer) -> Layer:
+        """Note where the file keeps the layer's weights."""
+        if layer.weights is None:
+            return layer
+        buffer = self.constants[layer.weights.name].buffer
+        return replace(layer, weights=replace(layer.weights, buffer=buffer))
 
     def _stored(self, node: Node, layer: Layer) -> Layer:
         """With whatever weights it has that no static kernel takes."""

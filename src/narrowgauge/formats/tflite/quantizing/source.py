@@ -28,6 +28,9 @@ from narrowgauge.quantize.bodies import LOG_PORT, OPEN_BODIES, Names, with_bodie
 from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.plan import Plan
 
+KEEP_SIGNATURES = "keep-other-signatures"
+"""Signatures that no sample runs keep their float weights, also where they were not opened."""
+
 _OPTIONS = (*PORT_TYPES, INTEGER_EMBEDDINGS, STACKED_WEIGHTS)
 _IN_BODIES = (*ALWAYS, CONTRACTIONS)
 
@@ -57,7 +60,12 @@ class TfliteSource:
         main.drop_unused()
         self._opened = self._open_bodies() if OPEN_BODIES in wanted else []
         options = (name for name in _OPTIONS if name in wanted)
-        self.rewrites = (*applied, *[OPEN_BODIES] * bool(self._opened), *options)
+        if self._opened:
+            applied.append(OPEN_BODIES)
+        has_closed_signature = self.format == "tflite" and self._others.difference(self._opened)
+        if has_closed_signature and (KEEP_SIGNATURES in wanted or not only_these):
+            applied.append(KEEP_SIGNATURES)
+        self.rewrites = (*applied, *options)
         self._classify()
 
     def _open_bodies(self) -> list[int]:
@@ -163,9 +171,9 @@ class TfliteSource:
             bodies[index] = bodies[index].copy()
             writers[index] = Writer(bodies[index], network, plan, is_main=index == self._main)
             writers[index].apply()
-        # As a Plan that names no OPEN_BODIES has it.
-        for index in self._others - writers.keys() if self.format == "tflite" else ():
-            bodies[index] = with_stand_ins(bodies[index], writers[self._main].stand_ins)
+        if self.format == "tflite" and KEEP_SIGNATURES not in plan.rewrites:
+            for index in self._others - writers.keys():
+                bodies[index] = with_stand_ins(bodies[index], writers[self._main].stand_ins)
         save(self._document, bodies, path)
 
 
