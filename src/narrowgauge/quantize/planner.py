@@ -145,7 +145,7 @@ class Planner:
         kept, everything = {**config.kept, **self._excluded}, self.platform.integers_only
         fallbacks = config.fallbacks.intersection(self.network.by_name)  # some may be pruned
         scheme, listed = config.scheme, self.platform.schemes
-        for_size = scheme in listed["size"] and scheme not in listed["latency"]
+        for_size = scheme in listed.get("size", ()) and scheme not in listed["latency"]
         return place(self.network, scheme, self.statistics, kept, fallbacks, everything, for_size)
 
     @cached_property
