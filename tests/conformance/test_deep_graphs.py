@@ -65,7 +65,9 @@ def test_no_line_runs_quadratically_often(tmp_path, kind, suffix):
 def test_compare_cuts_out_each_layer_without_going_over_the_model(tmp_path, kind, suffix):
     def lines_at(blocks):
         model, samples = deep_model(tmp_path, kind, suffix, blocks), samples_for(kind, suffix)
-        other = narrowgauge.calibrate(model, samples, search=False, threads=1).output
+        other = narrowgauge.calibrate(
+            model, samples, search=False, threads=1, output=model.with_stem(f"{model.stem}_out")
+        ).output
         counts = lines_run(lambda: narrowgauge.compare(model, other, samples, threads=1))
         # How often the models are timed depends on the clock, so only reading and cutting count.
         static = ("/formats/", "/graph/", "/comparison/")

@@ -237,6 +237,7 @@ def test_a_long_stream_is_observed_in_linear_time(tmp_path):
     def lines_at(steps):
         stream = np.random.default_rng(0).standard_normal((1, steps, 64), np.float32)
         options = {"search": False, "stream": True, "threads": 1, "run_dir": "none"}
+        options["output"] = tmp_path / f"{steps}.onnx"
         return lines_run(lambda: narrowgauge.calibrate(model, stream, **options))
 
     short, long = lines_at(300), lines_at(1200)
