@@ -9,7 +9,7 @@ import pytest
 import narrowgauge
 from narrowgauge.execution.entries import read_entry
 from narrowgauge.report.calibration import CalibrationResult
-from tests.support.bare_runtimes import run_bare, run_ir_on_float_kernels
+from tests.support.bare_runtimes import interpreter, run_bare, run_ir_on_float_kernels
 
 STORED = Path(__file__).with_name("stored") / "1"
 
@@ -63,6 +63,26 @@ def test_a_plan_for_openvino_on_arm_still_writes_its_model(tmp_path):
         inputs, expected = {"x": recorded["x"]}, recorded["y"]
     off = np.abs(run_ir_on_float_kernels(again, inputs)["y"] - expected).mean()
     change = np.abs(run_bare(model, inputs)["y"] - expected).mean()
+    assert off < 0.3 * change
+
+
+@pytest.mark.parametrize("release", ["2", "4"])
+def test_a_plan_for_open_sizes_still_shrinks_another_size_as_it_did(tmp_path, release):
+    """The earlier one shrinks in proportion, and the later one by whole steps."""
+    model = STORED.with_name(release) / "open-sizes.onnx"
+    again = narrowgauge.apply(model, f"{model}.plan.json", tmp_path / model.name).output
+    with np.load(f"{model}.npz") as recorded:
+        found, expected = run_bare(again, {"x": recorded["x"]})["heat"][:, :1], recorded["heat"]
+    assert found.shape == expected.shape
+    assert np.abs(found - expected).mean() < 0.01 * np.abs(expected).mean()
+
+
+def test_a_plan_that_rounded_another_signature_still_does(tmp_path):
+    model = STORED.with_name("2") / "signatures.tflite"
+    again = narrowgauge.apply(model, f"{model}.plan.json", tmp_path / model.name).output
+    with np.load(f"{model}.npz") as recorded:
+        runners = (interpreter(path).get_signature_runner("second") for path in (again, model))
+        off, change = (np.abs(run(x=recorded["x"])["y"] - recorded["y"]).mean() for run in runners)
     assert off < 0.3 * change
 
 

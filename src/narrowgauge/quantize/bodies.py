@@ -3,11 +3,15 @@
 A tensor in a body has any number of values in one run. A probe gives them as a log: a flat float
 tensor that holds, for each value, its shape, `END_OF_SHAPE` and its elements. Logs can be joined
 end to end, which is all that it takes to get one out of a branch or a loop in any format.
+
+A loop must not append each step to one carried log, which would copy all earlier steps every time.
+Each format avoids that with the operators that it has.
 """
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 
 from narrowgauge.graph.tensor import Array, Shape
@@ -21,20 +25,51 @@ OPEN_BODIES = "open-bodies"
 LOG_PORT = "narrowgauge_log_"
 """Begins the name of a probe's port that gives a log."""
 END_OF_SHAPE, NO_ENTRY = -1.0, -2.0
-"""The second stands in for a log with nothing in it, since not every runtime takes empty ones."""
+"""The second pads a log, and stands in for an empty one, which not every runtime takes."""
+_PADDING_AT_ONCE = 4096
 
 AS_MATMUL = "#matmul"
 _ADDED_ENDING = re.compile(rf"(#\d+|{AS_MATMUL})+$")
 
 
-def told_apart(name: str, taken: set[str], mark: str = "#") -> str:
-    """Claims a name that is not taken. Files keep names apart only within one graph."""
-    found, count = name, 1
-    while found in taken:
-        count += 1
-        found = f"{name}{mark}{count}"
-    taken.add(found)
-    return found
+class Names:
+    """Hands out names that are not taken. Files keep names apart only within one graph."""
+
+    def __init__(self, taken: Iterable[str] = (), mark: str = "#") -> None:
+        # Each name has the highest number that was tried after it, so that the thousandth
+        # request for one name does not try all the earlier numbers again.
+        self._taken = dict.fromkeys(taken, 1)
+        self._mark = mark
+
+    def claim(self, wanted: str) -> str:
+        """Take the name, with the mark and the lowest free number after it if necessary."""
+        return self._claim_in(self._taken, wanted)
+
+    def claim_alongside(self, *groups: Iterable[str]) -> list[list[str]]:
+        """Claim several groups of names, which may repeat each other's but no earlier ones."""
+        scopes = [ChainMap({}, self._taken) for _ in groups]
+        claimed = [
+            [self._claim_in(scope, wanted) for wanted in group]
+            for scope, group in zip(scopes, groups, strict=True)
+        ]
+        for scope in scopes:
+            self._taken.update(scope.maps[0])
+        return claimed
+
+    def _claim_in(self, taken: MutableMapping[str, int], wanted: str) -> str:
+        name = wanted
+        while name in taken:
+            taken[wanted] += 1
+            name = f"{wanted}{self._mark}{taken[wanted]}"
+        taken[name] = 1
+        return name
+
+
+def told_apart(name: str, taken: set[str]) -> str:
+    """Claim one name as `Names` would, and add it to `taken`. For a few names only."""
+    distinct = Names(taken).claim(name)
+    taken.add(distinct)
+    return distinct
 
 
 def name_in_file(name: str) -> str:
@@ -43,7 +78,7 @@ def name_in_file(name: str) -> str:
 
 
 def entries(log: Array) -> Iterator[Array]:
-    """The values in a log."""
+    """Yield the values in a log."""
     at, shape = 0, list[int]()
     while at < len(log):
         mark, at = log[at], at + 1
@@ -53,11 +88,14 @@ def entries(log: Array) -> Iterator[Array]:
             at, shape = at + size, []
         elif mark != NO_ENTRY:
             shape.append(int(mark))
+        else:
+            is_entry = log[at : at + _PADDING_AT_ONCE] != NO_ENTRY
+            at += int(is_entry.argmax()) if is_entry.any() else len(is_entry)
 
 
 def runs_of(layer: Layer, statistics: Statistics) -> float:
     """How often it runs in one run of the model, on average."""
-    if layer.body is None or layer.body.witness is None:
+    if layer.body is None:
         return 1.0
     seen = statistics.get(layer.body.witness)
     return seen.samples / seen.runs if seen and seen.runs else 0.0
@@ -89,14 +127,15 @@ def with_bodies(outer: Network, bodies: Mapping[str, Sequence[Network]]) -> Netw
         any(each.has_state for each in parts),
         {name: data for each in parts for name, data in each.padded.items()},
         {name: span for each in parts for name, span in each.rounded.items()},
+        outer.witness,
     )
 
 
 def _called_by(caller: str, body: Network) -> Iterator[Layer]:
     own = [each for each in body.layers if each.body is None and each.is_heavy]
-    witness = next((tensor for each in own for tensor in each.outputs), "")
+    witness = body.witness or next((tensor for each in own for tensor in each.outputs), "")
     for layer in body.layers:
-        place = layer.body or Body((), witness if body.is_observable else None)
+        place = layer.body or Body((), witness)
         yield replace(layer, body=Body((caller, *place.callers), caller and place.witness))
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
 
 from narrowgauge.graph import Kind
 from narrowgauge.platforms.table import Objective, Platform, Precision, Scheme
-from narrowgauge.quantize.bodies import runs_of
 from narrowgauge.quantize.equalization import (
     Equalized,
     best_equalization,
@@ -18,10 +19,16 @@ from narrowgauge.quantize.equalization import (
 from narrowgauge.quantize.int16 import int16_scales
 from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.noise import NoiseModel
-from narrowgauge.quantize.placement import Placement, feeders, place, without_padding
+from narrowgauge.quantize.placement import (
+    Placement,
+    feeders,
+    place,
+    unreached_layers,
+    without_padding,
+)
 from narrowgauge.quantize.plan import Equalization, LayerPlan, Plan, Scale, Structure
 from narrowgauge.quantize.ranges import STEPS, Range, RangeMethod, range_of
-from narrowgauge.quantize.saturation import may_meet_integer_kernel
+from narrowgauge.quantize.saturation import layers_meeting_integer_kernels
 from narrowgauge.quantize.scales import activation_scales
 from narrowgauge.quantize.source import FOLD_QUANTIZED_WEIGHTS, Source
 from narrowgauge.quantize.statistics import LARGEST, Channels, Observer, Statistics, describe
@@ -75,6 +82,8 @@ def observers_for(
     for layer in network.layers:
         if layer.body and layer.body.witness:
             observers[layer.body.witness] = Observer()
+        if layer.role in (Role.EMBEDDING, Role.STORAGE):  # to see whether it gets any values
+            observers |= dict.fromkeys(layer.outputs[:1], Observer())
         if layer.role is Role.ACTIVATION_MATMUL:
             observers |= dict.fromkeys(layer.inputs, Observer())
         elif layer.role is Role.STORAGE and Precision.DYNAMIC in layer.precisions:
@@ -135,7 +144,14 @@ class Planner:
         """Each layer's precision."""
         kept, everything = {**config.kept, **self._excluded}, self.platform.integers_only
         fallbacks = config.fallbacks.intersection(self.network.by_name)  # some may be pruned
-        return place(self.network, config.scheme, self.statistics, kept, fallbacks, everything)
+        scheme, listed = config.scheme, self.platform.schemes
+        for_size = scheme in listed.get("size", ()) and scheme not in listed["latency"]
+        return place(self.network, scheme, self.statistics, kept, fallbacks, everything, for_size)
+
+    @cached_property
+    def unreached(self) -> frozenset[str]:
+        """The layers that no calibration sample checked, which nothing may change."""
+        return frozenset(unreached_layers(self.network, self.statistics))
 
     def plan(self, config: Config) -> Plan:
         """Each layer's precision, scales, rounding and bias."""
@@ -155,8 +171,14 @@ class Planner:
         )
         has_more = any(self.network.by_name[name].more_weights for name in placement.precisions)
         skips = {name: each for name, each in placement.skips.items() if each not in equalizations}
+        shared_with_kernels = layers_meeting_integer_kernels(
+            self.network, placement.precisions, self.platform
+        )
+        version: Literal[1, 2, 3] = 2 if self._structure or has_more or skips else 1
+        if self._structure and self._structure.resizing and self._structure.resizing.open_sizes:
+            version = 3
         return Plan(
-            format_version=2 if self._structure or has_more or skips else 1,
+            format_version=version,
             structure=self._structure,
             model_sha256=self._model_sha256,
             format=self._source.format,
@@ -170,6 +192,7 @@ class Planner:
                     config,
                     in_int16 if precision is Precision.INT16_ACTIVATIONS else scales,
                     equalizations,
+                    shared_with_kernels,
                 )
                 for name, precision in placement.precisions.items()
             },
@@ -213,7 +236,7 @@ class Planner:
         """Those whose input one scale all but wipes out, with the layers that round that input."""
         placement, network = self.place(Config(scheme)), self.network
         helped = self._choose_equalizations(placement, Config(scheme))
-        found: set[str] = set()
+        ruined: list[Layer] = []
         for layer in filter(placement.is_static, network.layers):
             if layer.role is not Role.WEIGHTED:
                 continue
@@ -221,7 +244,9 @@ class Planner:
             equalization, _ = helped.get(layer.inputs[0], (None, None))
             saved = equalization is not None and (equalization.folded or layer.kind is Kind.MATMUL)
             if not saved and self._own_noise(layer) > _RUINOUS:
-                found |= {layer.name, *feeders(layer, network, placement)}
+                ruined.append(layer)
+        their_inputs = (tensor for layer in ruined for tensor in layer.inputs)
+        found = {layer.name for layer in ruined} | feeders(their_inputs, network, placement)
         # Features in their own units can lie further apart than smoothing or dynamic scales reach.
         for tensor in network.inputs:
             for layer in integer_readers(tensor, network, placement):
@@ -246,7 +271,7 @@ class Planner:
         heavy = [layer for layer in self.network.layers if layer.is_heavy]
         noises = {layer.name: self._own_noise(layer) for layer in heavy}
         for layer in heavy:
-            before = feeders(layer, self.network, placement)
+            before = feeders(layer.inputs, self.network, placement)
             for name in before:
                 noises[name] += self._own_noise(layer) / len(before)
         return noises
@@ -276,7 +301,7 @@ class Planner:
         """Of the layer's input, where they were kept along the axis that the layer reads."""
         if layer.role is not Role.WEIGHTED or layer.kind is Kind.TRANSPOSED_CONVOLUTION:
             return None
-        if not runs_of(layer, self.statistics):
+        if layer.name in self.unreached:
             return None
         seen = self.statistics[layer.inputs[0]]
         readers = self.network.consumers(layer.inputs[0])
@@ -304,7 +329,9 @@ class Planner:
         config: Config,
         scales: Mapping[str, Scale],
         equalizations: dict[str, Equalization],
+        shared_with_kernels: set[str],
     ) -> LayerPlan:
+        """Plan one layer. `shared_with_kernels` names those whose weights a kernel reads."""
         precision, float_output = (
             placement.precisions[layer.name],
             layer.name in placement.float_outputs,
@@ -319,7 +346,7 @@ class Planner:
             self.platform.saturates,
             config.correct_bias,
             config.compensate and layer.name not in self.network.twins,
-            may_meet_integer_kernel(layer, self.network, placement.precisions, self.platform),
+            layer.name in shared_with_kernels,
             self.platform.one_matmul_scale,
         )
         near = [equalizations.get(tensor) for tensor in (*layer.inputs, *layer.outputs)]

@@ -4,6 +4,7 @@ import graphlib
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import TypeAlias
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
@@ -57,6 +58,12 @@ class Network:
         return [self.sources[id_of(layer), id_of(port)] for port in ports]
 
     def port(self, end: End) -> Element:
+        """Find an output port. Ports are numbered in order as a rule, which spares a search."""
+        ports = self.layers[end[0]].find("output")
+        if ports is not None and len(ports) and ports[0].tag == "port":
+            likely = end[1] - id_of(ports[0])
+            if 0 <= likely < len(ports) and ports[likely].get("id") == str(end[1]):
+                return ports[likely]
         return outputs_of(self.layers[end[0]])[end]
 
     def in_order(self) -> list[Element]:
@@ -75,8 +82,8 @@ class Network:
         return ordered
 
     def add(self, type: str, name: str, version: str = "opset1", **data: str) -> Element:
-        """A new layer with a free id and no ports yet."""
-        id = max(self.layers, default=-1) + 1
+        """Add a layer with a free id and no ports yet."""
+        id = next(free for free in count(len(self.layers)) if free not in self.layers)
         self.layers[id] = layer = Element(
             "layer", id=str(id), name=name, type=type, version=version
         )

@@ -39,9 +39,9 @@ _PRECISIONS = {"float": "float32", "double": "float64", "uint8": "int8"}
 
 
 def _layers_by_kernel(
-    source: GraphProto, executed: Sequence[NodeProto]
+    lineage: "_Lineage", executed: Sequence[NodeProto]
 ) -> dict[str, tuple[str, ...]]:
-    lineage = _Lineage(source)
+    lineage.forget_kernels()
     working = [kernel for kernel in executed if kernel.op_type not in _INSERTED]
     for kernel in working:
         lineage.anchor_by_name(kernel)
@@ -70,6 +70,11 @@ class _Lineage:
                 self._live.update(filter(None, node.output))
         self._claimed: set[str] = set()
         self._owned: dict[str, list[NodeProto]] = defaultdict(list)
+
+    def forget_kernels(self) -> None:
+        """Start anew for another subgraph's kernels, without indexing the nodes again."""
+        self._claimed.clear()
+        self._owned.clear()
 
     def layers(self, kernel: NodeProto) -> tuple[str, ...]:
         names = [node.name for node in self._owned[kernel.name] if node.op_type not in CONVERSIONS]
@@ -139,15 +144,15 @@ def kernels(model: Path, trace: bytes, optimized: bytes) -> list[Kernel]:
     saved = onnx.ModelProto.FromString(optimized).graph if optimized else None
     outermost, inner = _by_caller(json.loads(trace.decode(errors="replace"), strict=False))
     nodes = {node.name: node for node in _in_bodies(saved)} if saved else {}
-    bodies = GraphProto(node=_in_bodies(source))
+    bodies = _Lineage(GraphProto(node=_in_bodies(source)))
     inside = {caller: tuple(_kernels(events, bodies, nodes)) for caller, events in inner.items()}
     nodes = {node.name: node for node in saved.node} if saved else {}
-    found = _kernels(outermost, source, nodes)
+    found = _kernels(outermost, _Lineage(source), nodes)
     return [replace(each, inside=inside.get(each.name, ())) for each in found]
 
 
 def _kernels(
-    events: Sequence[Event], source: GraphProto, nodes: Mapping[str, NodeProto]
+    events: Sequence[Event], lineage: _Lineage, nodes: Mapping[str, NodeProto]
 ) -> list[Kernel]:
     runs: dict[str, list[Event]] = defaultdict(list)
     for event in events:
@@ -156,7 +161,7 @@ def _kernels(
         nodes.get(name) or onnx.NodeProto(name=name, op_type=events[0]["args"]["op_name"])
         for name, events in runs.items()
     ]
-    layers = _layers_by_kernel(source, executed)
+    layers = _layers_by_kernel(lineage, executed)
     return [_kernel(node, runs[node.name], layers[node.name]) for node in executed]
 
 

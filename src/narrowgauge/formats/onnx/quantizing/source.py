@@ -20,6 +20,7 @@ from narrowgauge.formats.onnx.quantizing import (
 )
 from narrowgauge.formats.onnx.quantizing.canonical import OnnxEditor
 from narrowgauge.formats.onnx.quantizing.editor import Editor, drop_unused, name_of, open_graphs
+from narrowgauge.formats.onnx.quantizing.logs import Logs
 from narrowgauge.formats.onnx.quantizing.network import network_of, spread_float_type
 from narrowgauge.formats.onnx.quantizing.quantized import fold_quantized_weights
 from narrowgauge.formats.onnx.quantizing.weights import store_once
@@ -37,8 +38,9 @@ from narrowgauge.quantize.source import FOLD_QUANTIZED_WEIGHTS
 
 
 def _contractions_as_matmul(model: ir.Model) -> bool:
+    editor = Editor(model)
     changed = [
-        contractions_as_matmul(OnnxEditor(model, graph))
+        contractions_as_matmul(OnnxEditor(model, editor.within(graph)))
         for graph in open_graphs(model)
         if any(node.op_type in ("Einsum", "MatMul") for node in graph)
     ]
@@ -147,7 +149,7 @@ class OnnxSource:
                 value.type = ir.TensorType(ir.DataType.FLOAT)
                 model.graph.outputs.append(value)
             ports[tensor] = name_of(value)
-        for tensor, log in bodies.Logs(model, editor).of(inner).items() if inner else ():
+        for tensor, log in Logs(editor).of(inner).items() if inner else ():
             editor.rename(log, f"{LOG_PORT}{len(ports)}")
             model.graph.outputs.append(log)
             ports[tensor] = name_of(log)

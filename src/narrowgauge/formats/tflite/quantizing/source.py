@@ -8,23 +8,28 @@ from pathlib import Path
 from narrowgauge.formats.tflite.document import load_document
 from narrowgauge.formats.tflite.flatbuffer import changed
 from narrowgauge.formats.tflite.quantizing import operators
-from narrowgauge.formats.tflite.quantizing.bodies import called_by, logs_of, renamed, worth_opening
+from narrowgauge.formats.tflite.quantizing.bodies import called_by, renamed, worth_opening
 from narrowgauge.formats.tflite.quantizing.body import Body, Value, body_of
 from narrowgauge.formats.tflite.quantizing.canonical import TfliteEditor
+from narrowgauge.formats.tflite.quantizing.logs import logs_of
 from narrowgauge.formats.tflite.quantizing.network import (
     AS_INT8,
     INTEGER_EMBEDDINGS,
     STACKED_WEIGHTS,
+    FileWork,
     network_of,
 )
 from narrowgauge.formats.tflite.quantizing.rewrites import ALWAYS, ON_REQUEST, inline_composites
 from narrowgauge.formats.tflite.quantizing.saving import save
-from narrowgauge.formats.tflite.quantizing.writer import PORT_TYPES, Writer
+from narrowgauge.formats.tflite.quantizing.writer import PORT_TYPES, Writer, refuse_foreign
 from narrowgauge.graph.naming import unique_names
 from narrowgauge.passes.contractions import CONTRACTIONS
-from narrowgauge.quantize.bodies import LOG_PORT, OPEN_BODIES, with_bodies
+from narrowgauge.quantize.bodies import LOG_PORT, OPEN_BODIES, Names, with_bodies
 from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.plan import Plan
+
+KEEP_SIGNATURES = "keep-other-signatures"
+"""Signatures that no sample runs keep their float weights, also where they were not opened."""
 
 _OPTIONS = (*PORT_TYPES, INTEGER_EMBEDDINGS, STACKED_WEIGHTS)
 _IN_BODIES = (*ALWAYS, CONTRACTIONS)
@@ -37,6 +42,7 @@ class TfliteSource:
         """`rewrites` are the platform's options or, with `only_these`, all that a Plan names."""
         self._document = document = load_document(path)
         self.format, self.files = document.format, document.files
+        self._file_work = FileWork(document)
         self._bodies = [body_of(document, each) for each in document.model.subgraphs]
         signatures = document.model.signature_defs
         self._main = min((each.subgraph_index for each in signatures), default=0)
@@ -54,12 +60,18 @@ class TfliteSource:
         main.drop_unused()
         self._opened = self._open_bodies() if OPEN_BODIES in wanted else []
         options = (name for name in _OPTIONS if name in wanted)
-        self.rewrites = (*applied, *[OPEN_BODIES] * bool(self._opened), *options)
+        if self._opened:
+            applied.append(OPEN_BODIES)
+        has_closed_signature = self.format == "tflite" and self._others.difference(self._opened)
+        if has_closed_signature and (KEEP_SIGNATURES in wanted or not only_these):
+            applied.append(KEEP_SIGNATURES)
+        self.rewrites = (*applied, *options)
         self._classify()
 
     def _open_bodies(self) -> list[int]:
         """Their rewrites go by this one's name."""
-        bodies, taken = [each.copy() for each in self._bodies], set(self._bodies[self._main].values)
+        bodies = [body.copy() for body in self._bodies]
+        taken = Names(self._bodies[self._main].values)
         called = {at for body in bodies for node in body.nodes for at in called_by(node)}
         for index in sorted((called | self._others) - {self._main}):
             inline_composites(bodies[index], bodies)  # their heavy layers may all be in those
@@ -73,7 +85,7 @@ class TfliteSource:
 
     def _classify(self) -> None:
         self._networks = {
-            index: network_of(self._document, self._bodies[index], self.rewrites)
+            index: network_of(self._document, self._bodies[index], self.rewrites, self._file_work)
             for index in (self._main, *self._opened)
         }
         self.network = self._with_bodies(self._main, sorted(self._others))
@@ -81,10 +93,13 @@ class TfliteSource:
     def _with_bodies(self, index: int, entries: Sequence[int] = ()) -> Network:
         called = {node.name: called_by(node) for node in self._bodies[index].nodes}
         bodies = {
-            caller: [self._with_bodies(each) for each in indices if each in self._opened]
+            caller: [self._with_bodies(at) for at in indices if self._is_opened(at)]
             for caller, indices in {**called, "": entries}.items()
         }
         return with_bodies(self._networks[index], bodies)
+
+    def _is_opened(self, index: int) -> bool:
+        return index != self._main and index in self._networks
 
     def view(self) -> TfliteEditor:
         return TfliteEditor(self._bodies[self._main])
@@ -93,7 +108,8 @@ class TfliteSource:
         twin = copy(self)
         twin._bodies, twin.rewrites = list(self._bodies), (*self.rewrites, *rewrites)
         twin._bodies[self._main] = main = self._bodies[self._main].copy()
-        edit(TfliteEditor(main))
+        edit(editor := TfliteEditor(main))
+        editor.finish()
         main.drop_unused()
         twin._classify()
         return twin
@@ -121,7 +137,8 @@ class TfliteSource:
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
         bodies = [each.copy() for each in self._bodies]
         main = bodies[self._main]
-        inner = {at: [e for e in tensors if e in bodies[at].values] for at in self._opened}
+        asked = set(tensors)
+        inner = {at: [name for name in bodies[at].values if name in asked] for at in self._opened}
         sources = {name: name for name in tensors if name in main.values}
         for number, (name, log) in enumerate(logs_of(bodies, self._main, inner).items()):
             main.values[log] = Value(changed(main.values[log].table, name=f"{LOG_PORT}{number}"))
@@ -147,15 +164,16 @@ class TfliteSource:
         return {name: ports[source] for name, source in sources.items()}
 
     def write(self, plan: Plan, path: Path) -> None:
+        refuse_foreign(plan)
         bodies = list(self._bodies)
         writers = {}
         for index, network in self._networks.items():
             bodies[index] = bodies[index].copy()
             writers[index] = Writer(bodies[index], network, plan, is_main=index == self._main)
             writers[index].apply()
-        # As a Plan that names no OPEN_BODIES has it.
-        for index in self._others - writers.keys() if self.format == "tflite" else ():
-            bodies[index] = with_stand_ins(bodies[index], writers[self._main].stand_ins)
+        if self.format == "tflite" and KEEP_SIGNATURES not in plan.rewrites:
+            for index in self._others - writers.keys():
+                bodies[index] = with_stand_ins(bodies[index], writers[self._main].stand_ins)
         save(self._document, bodies, path)
 
 
