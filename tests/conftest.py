@@ -1,6 +1,6 @@
 import gc
+import importlib.util
 import logging
-import os
 
 import pytest
 from hypothesis import settings
@@ -9,12 +9,8 @@ import narrowgauge  # noqa: F401  (switches telemetry off before any runtime is 
 from narrowgauge.measure import timing
 from tests.support import needs
 from tests.support.command_line import CommandLine
-from tests.support.cpus import WITHOUT_BF16
 from tests.support.device import SSHD, serving
 from tests.support.kinds import subject_of
-
-# OpenVINO then defaults to f32 on every CPU. Tests of a narrower default ask for one themselves.
-os.environ.setdefault("ONEDNN_MAX_CPU_ISA", WITHOUT_BF16)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -36,6 +32,10 @@ def _no_run_folder_between_tests(tmp_path_factory):
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         # The other test workers keep the machine busy. Tests of that say so themselves.
         patch.setattr(timing, "disturbances_since", lambda before: ())
+        # Only some CPUs have bf16. Tests of a narrower default ask for one themselves.
+        if importlib.util.find_spec("openvino"):
+            default = "narrowgauge.runtimes.openvino.adapter.OpenVino.default_precision"
+            patch.setattr(default, lambda runtime, device: "float32")
         yield
 
 

@@ -160,7 +160,7 @@ def test_a_model_that_does_not_load_is_refused_and_replaces_nothing(tmp_path, mo
     path = write(tmp_path)
     (tmp_path / "out.onnx").write_text("earlier")
     with pytest.raises(ModelError, match=r"(?s)nothing was written.*Unheard"):
-        calibrated(path, IMAGES, search=False)
+        calibrated(path, IMAGES, search=False, force=True)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["model.onnx", "out.onnx"]
     assert (tmp_path / "out.onnx").read_text() == "earlier"
 

@@ -13,7 +13,7 @@ from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.integers import integer_weights
 from narrowgauge.quantize.network import Layer, Network, Role, Weights
 from narrowgauge.quantize.plan import read_plan
-from narrowgauge.quantize.saturation import may_meet_integer_kernel, needs_vnni
+from narrowgauge.quantize.saturation import layers_meeting_integer_kernels, needs_vnni
 from narrowgauge.quantize.weights import PAIR_LIMIT, within_pair_limit
 from tests.calibrate.support import calibrated, normal, write
 from tests.conformance.test_without_vnni import MODELS
@@ -116,7 +116,7 @@ def test_a_matmul_that_only_stores_integers_may_be_promoted(table, other_precisi
     other = replace(stored, name="other", inputs=("x",), outputs=("h",))
     network = Network((other, stored), ("x",), ("y",))
     precisions = {"other": other_precision, "stored": Precision.INT8_WEIGHTS}
-    assert may_meet_integer_kernel(stored, network, precisions, table) is expected
+    assert ("stored" in layers_meeting_integer_kernels(network, precisions, table)) is expected
 
 
 def test_a_result_for_x86_vnni_made_on_such_a_cpu(tmp_path, monkeypatch):

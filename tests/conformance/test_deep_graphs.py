@@ -50,7 +50,9 @@ def test_no_line_runs_quadratically_often(tmp_path, kind, suffix):
             result = narrowgauge.calibrate(model, samples, **options)
             narrowgauge.apply(model, result.plan, model.with_stem(f"{model.stem}_again"))
             narrowgauge.inspect(model)
-            narrowgauge.extract(model, ops=f"2-{blocks}", output=model.with_stem("cut"))
+            narrowgauge.extract(
+                model, ops=f"2-{blocks}", output=model.with_stem(f"{model.stem}_cut")
+            )
 
         return lines_run(every_command)
 

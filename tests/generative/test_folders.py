@@ -9,6 +9,7 @@ import pytest
 from scipy.special import log_softmax
 
 import narrowgauge
+from narrowgauge.calibration.stopwatch import Speed
 from narrowgauge.measure.language import plain_words
 from narrowgauge.measure.timing import Timings
 from narrowgauge.report.calibration import CalibrationResult
@@ -188,7 +189,8 @@ def test_a_threshold_that_nothing_meets_writes_nothing(exported, text, tmp_path)
 
 
 def test_a_second_run_repeats_nothing(exported, text, tmp_path, monkeypatch):
-    monkeypatch.setattr(Timings, "noisy", False)  # a noisy timing would be taken again
+    monkeypatch.setattr(Timings, "noisy", False)  # a timing in doubt would be taken again
+    monkeypatch.setattr(Speed, "is_proof", True)
     first = smallest(exported("gpt2"), text, tmp_path / "first", threshold=2)
     monkeypatch.setattr("narrowgauge.execution.client.Client.together", pytest.fail)
     second = smallest(exported("gpt2"), text, tmp_path / "second", threshold=2)
@@ -216,7 +218,7 @@ def test_the_commands(exported, text, tmp_path):
 
 
 @pytest.mark.usefixtures("device")
-@pytest.mark.parametrize(("kind", "format"), [("llama", "onnx"), ("whisper", "openvino")])
+@pytest.mark.parametrize(("kind", "format"), [("llama", "openvino"), ("whisper", "onnx")])
 def test_a_folder_is_calibrated_and_timed_on_a_device(
     exported, text, clips, tmp_path, kind, format
 ):

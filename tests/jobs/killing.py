@@ -26,6 +26,7 @@ from tests.jobs.support import of_candidates, record_runs
 
 folder, kills = Path(sys.argv[1]), int(sys.argv[2])
 timing.NOISY_SPREAD, timing.disturbances_since = math.inf, lambda before: ()  # so all are kept
+timing.Ratio.in_doubt = False
 tempfile.gettempdir()  # its first call writes a trial file, which a kill could leave
 
 

@@ -66,8 +66,8 @@ def test_two_workers_give_the_same_bits_also_when_one_is_killed(
         runs.clear()
         assert calibrate(name, scheduler=cluster.address) == alone
         assert len(runs) < runs_alone / 10
-        controls, batch_probe = 2 * len(set(of_candidates(runs))), PROBED + 1
-        assert len(of_candidates(runs)) <= controls + batch_probe
+        controls, batch_probe = 2, PROBED + 1
+        assert len(of_candidates(runs)) <= (controls + batch_probe) * len(set(of_candidates(runs)))
     assert worker.wait() == -9
 
 

@@ -78,7 +78,7 @@ def case(tmp_path_factory):
     ("labelled", "asked", "guarded"),
     [
         (True, ["ap", "map:4", "relative-error"], {"ap": 10, "map": 4, "relative-error": 10}),
-        (False, None, {"box-agreement": 10}),
+        (False, None, {"box-agreement": 10, "cut-off-agreement": 10}),
     ],
 )
 def test_the_scores_survive(case, tmp_path, labelled, asked, guarded):

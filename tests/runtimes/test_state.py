@@ -80,10 +80,16 @@ def test_a_cache_does_not_grow_while_it_is_timed(tmp_path):
     assert [len(result_of(step, sample)) for sample in SAMPLES[:3]] == [2, 2, 2]
 
 
-def test_a_stateful_model_calibrates(model):
-    output = model.with_stem("out")
-    result = narrowgauge.calibrate(model, SAMPLES, output=output, search=False, threads=1)
+def test_a_sum_that_outgrows_its_scale_is_caught_without_a_stream(model):
+    result = narrowgauge.calibrate(model, SAMPLES, search=False, output=model.with_stem("out"))
+    assert (result.verdict, result.output) == ("keep-float", None)
+    assert "With its state carried through 32 steps" in result.summary
+
+
+def test_a_stateful_model_calibrates_for_single_steps(model):
+    output, options = model.with_stem("out"), {"state": "none", "threads": 1}
+    result = narrowgauge.calibrate(model, SAMPLES, output=output, search=False, **options)
     assert result.integer_share == pytest.approx(1)
-    compared = narrowgauge.compare(model, output, SAMPLES[:8], threads=1)
-    assert compared.sqnr_db > 30
-    assert "state carried through 32 steps" in compared.holds_for
+    assert narrowgauge.compare(model, output, SAMPLES[:8], **options).sqnr_db > 30
+    carried = narrowgauge.compare(model, output, SAMPLES, threshold=10, threads=1)
+    assert carried.verdict == "keep-float"

@@ -3,9 +3,6 @@
 from narrowgauge.execution.machine import Machine
 from narrowgauge.platforms.cpu import Cpu
 
-WITHOUT_BF16 = "AVX512_CORE_VNNI"
-"""The highest instruction set that OpenVINO may use, as ONEDNN_MAX_CPU_ISA names it."""
-
 HASWELL = Cpu("Haswell", "x86_64", frozenset({"avx2"}))
 ICE_LAKE = Cpu("Ice Lake", "x86_64", frozenset({"avx2", "avx512", "avx512_vnni", "vnni"}))
 NEOVERSE = Cpu("Neoverse N1", "aarch64", frozenset({"neon", "dotprod"}))

@@ -15,8 +15,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from tests.support.cpus import WITHOUT_BF16
-
 CACHE = Path(__file__).parents[2] / ".cache"
 ARM_PYTHON = CACHE / "arm64/bin/python3"
 OLD_PYTHON = CACHE / "old-python/bin/python3"
@@ -73,7 +71,6 @@ class Device:
 
     def _configure(self):
         folder, home = self.folder, self.folder / "home"
-        places = f"HOME={home} TMPDIR={home}/tmp PATH={folder}/bin:/usr/bin:/bin DEVICE={folder}"
         (folder / "sshd").write_text(f"""
             ListenAddress 127.0.0.1:{self.port}
             HostKey {folder}/host_key
@@ -85,7 +82,7 @@ class Device:
             PidFile none
             Banner {folder}/banner
             ForceCommand . {folder}/start-up; eval "exec $SSH_ORIGINAL_COMMAND"
-            SetEnv {places} ONEDNN_MAX_CPU_ISA={WITHOUT_BF16}
+            SetEnv HOME={home} TMPDIR={home}/tmp PATH={folder}/bin:/usr/bin:/bin DEVICE={folder}
         """)
         (folder / "banner").write_text(f"{BANNER}\n")
         (folder / "known_hosts").write_text(f"board {(folder / 'host_key.pub').read_text()}")

@@ -74,7 +74,7 @@ def test_another_signature_keeps_the_float_weights_that_it_shares(name, tmp_path
     ((port, details),) = before.get_input_details().items()
     values = {port: np.random.default_rng(0).standard_normal(details["shape"], np.float32)}
     np.testing.assert_equal(after(**values), before(**values))
-    assert any("'sig2'" in note and "neither checked" in note for note in result.notes)
+    assert any("'sig2'" in note and "stay in float" in note for note in result.notes)
 
 
 def test_a_microcontroller_takes_one_signature(tmp_path):

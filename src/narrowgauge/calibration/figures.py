@@ -19,12 +19,7 @@ from narrowgauge.search.candidates import Candidate
 def execution(planner: Planner, placement: Placement, kernels: Sequence[Kernel]) -> dict[str, Any]:
     """Each layer as planned and as executed, and the share of the work done in integers."""
     network, as_planned = planner.network, planner.platform.has_own_kernels
-    executed: dict[str, str] = {}
-    for kernel in () if as_planned else (each for k in kernels for each in (k, *k.inside)):
-        for name in layers_of(kernel, network):
-            # A bias or clamp left outside the kernel does not make the layer a float one.
-            if name in kernel.layers or name not in executed:
-                executed[name] = kernel.precision
+    executed = {} if as_planned else executed_precisions(network, kernels)
     layers = layer_outcomes(planner, placement, executed)
     total = total_work(network, planner.statistics)
     # Of a fused attention, only the projection is in integers.
@@ -34,6 +29,17 @@ def execution(planner: Planner, placement: Placement, kernels: Sequence[Kernel])
         if _in_integers(each)
     )
     return {"layers": layers, "integer_share": min(share, 1.0) if kernels or as_planned else None}
+
+
+def executed_precisions(network: Network, kernels: Sequence[Kernel]) -> dict[str, str]:
+    """Return the precision in which a profile shows each layer to have run."""
+    executed: dict[str, str] = {}
+    for kernel in (inner for outer in kernels for inner in (outer, *outer.inside)):
+        for name in layers_of(kernel, network):
+            # A bias or clamp left outside the kernel does not make the layer a float one.
+            if name in kernel.layers or name not in executed:
+                executed[name] = kernel.precision
+    return executed
 
 
 def _in_integers(layer: LayerOutcome) -> bool:

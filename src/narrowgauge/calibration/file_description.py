@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from narrowgauge import __version__
@@ -16,6 +17,7 @@ from narrowgauge.errors import ModelError
 from narrowgauge.files import bytes_in_folder
 from narrowgauge.passes.restructuring import SKIP_PADDING
 from narrowgauge.platforms.litert import MICRO
+from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.saturation import needs_vnni
 from narrowgauge.report.calibration import SampleCounts, Setting
 from narrowgauge.runtimes.contract import Kernel
@@ -23,7 +25,7 @@ from narrowgauge.search.moves import Planning
 from narrowgauge.search.recipes import Recipe
 from narrowgauge.search.search import Search
 
-_FEEDS_PROFILED = 4
+_FEEDS_PROFILED = 8
 """One sample shows only the kernels of the branches that it takes."""
 
 
@@ -72,11 +74,7 @@ class FileDescriber:
         if is_delivered and planner.platform.needs_integers:
             fields = device.device_figures(path, planner.platform, self.job.request)
         device.ask_vela(path, planner.platform)
-        kernels: list[Kernel] = []
-        has_branches = any(layer.body for layer in planner.network.layers)
-        with suppress(ModelError):  # a model that cannot be profiled may still run
-            for feed in runner.feeds[:_FEEDS_PROFILED] if has_branches else [runner.timed_inputs]:
-                kernels += runner.profile(path, 1, feed)
+        kernels = self._profiled(path, planner.network)
         placement = planner.place(planning.config(recipe))
         weighted = (layer.name for layer in planner.network.layers if layer.weights)
         return {
@@ -89,6 +87,18 @@ class FileDescriber:
             "moves": planning.changes(recipe),
             "needs_vnni": needs_vnni(planner.network, plan, planner.platform),
         }
+
+    def _profiled(self, path: Path, network: Network) -> list[Kernel]:
+        """Profile the model, on further samples as long as some branch has not run."""
+        runner, kernels = self.runner, list[Kernel]()
+        in_branches = {layer.name for layer in network.layers if layer.body and layer.weights}
+        feeds = runner.feeds[:_FEEDS_PROFILED] if in_branches else [runner.timed_inputs]
+        with suppress(ModelError):  # a model that cannot be profiled may still run
+            for feed in feeds:
+                kernels += runner.profile(path, 1, feed)
+                if in_branches <= figures.executed_precisions(network, kernels).keys():
+                    break
+        return kernels
 
     def _sample_counts(self, decision: Decision) -> SampleCounts:
         chosen, split = decision.chosen, self.split

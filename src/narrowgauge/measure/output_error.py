@@ -59,11 +59,13 @@ def _split(values: list[Array]) -> _Channels | None:
 
 
 def _without_stray_channels(group: Array) -> Array:
-    """Join a group of one channel amid very many to the rest: it is only a quiet one of those."""
-    for number in np.flatnonzero(np.bincount(group) == 1) if len(group) > _MANY_CHANNELS else ():
-        (channel,) = np.flatnonzero(group == number)
-        if _FEW_COLUMNS <= channel < len(group) - 1 and group[channel - 1] == group[channel + 1]:
-            group[channel] = group[channel - 1]
+    """Join lone channels amid very many to their neighbours: they are only quiet ones of those."""
+    for number in np.unique(group) if len(group) > _MANY_CHANNELS else ():
+        channels = np.flatnonzero(group == number)
+        if channels[0] >= _FEW_COLUMNS and channels[-1] < len(group) - 1:
+            before, after = group[channels - 1], group[channels + 1]
+            if (before == after).all() and (before != number).all():
+                group[channels] = before
     return np.unique(group, return_inverse=True)[1]
 
 
