@@ -1,5 +1,6 @@
 """Finding input files, and making scratch folders."""
 
+import errno
 import hashlib
 import os
 import platform
@@ -15,6 +16,9 @@ from narrowgauge import checkpoints, hub
 from narrowgauge.errors import DataError, ModelError, NarrowgaugeError, OptionError
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""The errors of a disk or a quota that is full."""
 
 
 def locate(source: PathLike, what: str, error: type[NarrowgaugeError] = ModelError) -> Path:
@@ -73,13 +77,15 @@ def scratch_folder() -> Iterator[Path]:
 
 
 @contextmanager
-def writing_scratch(scratch: Path) -> Iterator[None]:
+def writing_scratch(scratch: Path, *other_failures: type[Exception]) -> Iterator[None]:
     """Turn a failure to write into the scratch folder into a message that names the fix."""
+    failures: tuple[type[Exception], ...] = (OSError, *other_failures)
     try:
         yield
-    except OSError as cause:
+    except failures as cause:
+        reason = getattr(cause, "strerror", None) or str(cause).strip().splitlines()[-1]
         raise OptionError(
-            f"Cannot write a scratch model in {scratch.parent}: {cause.strerror or cause}. "
+            f"Cannot write a scratch model in {scratch.parent}: {reason}. "
             "Free some space, or set TMPDIR to another folder."
         ) from cause
 

@@ -47,10 +47,19 @@ def test_a_branch_that_no_sample_takes_stays_in_float(route, objective, search, 
     assert [reasons(result)[name] for name in result.unreached] == [UNREACHED] * 2
     assert [precisions(result)[name] for name in result.unreached] == ["float"] * 2
     assert keeps_in_float(result, A, B)
-    assert any("No calibration sample reached 2 of the layers" in note for note in result.notes)
+    assert any("The samples did not check 2 of the layers" in note for note in result.notes)
     again = result.output.with_stem("again")
     narrowgauge.apply(result.model, result.plan, again)
     assert files_of(again) == files_of(result.output)
+
+
+@pytest.mark.parametrize("route", SUFFIXES)
+def test_a_branch_that_no_held_out_sample_takes_stays_in_float(route, tmp_path):
+    model = CASES[f"{route}: if"][1]
+    options = SEARCH | {"objective": "size", "allow": None, "validation": with_first(-1, model, 60)}
+    result = calibrated(route, model, tmp_path, model.samples(24, seed=3), **options)
+    assert len(result.unreached) == 2
+    assert keeps_in_float(result, A, B)
 
 
 @pytest.mark.parametrize("route", ["onnx", "onnx-to-ir"])

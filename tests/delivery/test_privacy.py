@@ -21,9 +21,11 @@ def folder(tmp_path):
 
 def test_only_listed_files_are_copied(folder, tmp_path):
     kept = {"LICENSE", "merges.txt", "1_Pooling/config.json", "tokenization_toy.py"}
+    kept |= {"LICENSE-APACHE", "2_Dense/model.safetensors", "helpers.py"}
     for name in (*kept, "chats.txt", "train.csv", "eval.json", "logs/run.json", "train.py", ".env"):
         (folder.model / name).parent.mkdir(exist_ok=True)
         (folder.model / name).write_text("{}")
+    (folder.model / "tokenization_toy.py").write_text("from .helpers import split")
     data = folder.data.rename(folder.model / "vocab.txt")
     result = folder.calibrate(search=False, data=data)
     assert contents(result.output).keys() == MODEL | kept
@@ -34,7 +36,7 @@ def test_only_listed_files_are_copied(folder, tmp_path):
 
 def test_a_link_is_followed_only_to_the_models_own_files(folder, tmp_path, caplog):
     (tmp_path / "base").mkdir()
-    for name in ("secret", "README.md"):
+    for name in ("secret", "README.md", "merges.txt"):
         (tmp_path / "base" / name).write_text("private")
     (folder.model / "chats.txt").write_text("private")
     tokenizer = (folder.model / "tokenizer.json").rename(tmp_path / "base" / "tokenizer.json")
@@ -42,6 +44,7 @@ def test_a_link_is_followed_only_to_the_models_own_files(folder, tmp_path, caplo
         "tokenizer.json": tokenizer,
         "vocab.txt": tmp_path / "base" / "secret",
         "README.md": tmp_path / "base" / "README.md",
+        "merges.txt": tmp_path / "base" / "merges.txt",
         "NOTICE": folder.model / "chats.txt",
     }
     for name, target in links.items():

@@ -11,6 +11,7 @@ import narrowgauge
 from narrowgauge import OptionError
 from narrowgauge.calibration import outcome
 from narrowgauge.delivery import delivery
+from tests.support import needs
 from tests.support.kinds import contents, subject_of
 
 
@@ -172,3 +173,36 @@ def test_a_plan_with_its_receipt_is_plain_json(subject):
     plan = json.loads(subject.calibrate(search=False).plan.read_bytes())
     assert plan["format_version"] == 1
     assert np.all([len(line.split()[0]) == 64 for line in plan["receipt"]["files"]])
+
+
+def test_another_command_does_not_replace_a_calibrated_model(tmp_path):
+    subject = subject_of("file", tmp_path)
+    subject.calibrate(search=False)
+    other = subject.calibrate(search=False, platform="arm64", output=tmp_path / "arm.onnx")
+    calls = (
+        lambda: narrowgauge.extract(subject.model, ops="0", output=subject.output),
+        lambda: narrowgauge.apply(subject.model, other.plan, subject.output),
+    )
+    for call in calls:
+        refused(call, tmp_path, "by another command")
+    assert narrowgauge.apply(subject.model, subject.plan, subject.output).output == subject.output
+
+
+def test_another_models_report_needs_force(tmp_path):
+    first, second = (subject_of("file", tmp_path, seed=seed).model for seed in (0, 1))
+    for _ in range(2):
+        narrowgauge.inspect(first, report=tmp_path / "r.md")
+    refused(
+        lambda: narrowgauge.inspect(second, report=tmp_path / "r.md"), tmp_path, "another model"
+    )
+
+
+def test_two_formats_of_one_name_each_keep_their_plan(tmp_path):
+    needs.module("openvino")
+    subject = subject_of("file", tmp_path)
+    outputs = [subject.output, subject.output.with_suffix(".xml")] * 2
+    plans = [subject.calibrate(search=False, output=output).plan for output in outputs]
+    assert plans[:2] == plans[2:] == [subject.plan, tmp_path / f"{outputs[1].name}.plan.json"]
+    assert [json.loads(plan.read_text())["format"] for plan in plans[:2]] == ["onnx", "openvino"]
+    weights = outputs[1].with_suffix(".bin")
+    refused(lambda: narrowgauge.benchmark(outputs[1], csv=weights, force=True), tmp_path, "input")

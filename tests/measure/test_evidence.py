@@ -172,8 +172,11 @@ def test_a_lost_class_is_named_and_missing_ones_are_noted(rng, labelled):
 
     without_seven, limits = logits - 20 * np.eye(10)[7], found.limits(1)
     assert "class 7, from 14/14 to 0/14" in found.lost_class(scores(without_seven), limits)
-    if labelled:  # samples of one group are often lost together, which shows nothing
-        assert found.lost_class(scores(without_seven, groups=labels.tolist()), limits) is None
+    assert "class 7" in found.lost_class(scores(without_seven, groups=labels.tolist()), limits)
+    if labelled:  # some samples of one group are often lost together, which shows nothing
+        partly = np.where((np.arange(2014) < 2008)[:, None], logits, without_seven)
+        assert "14/14 to 8/14" in found.lost_class(scores(partly), limits)
+        assert found.lost_class(scores(partly, groups=labels.tolist()), limits) is None
     noisy = scores(logits + rng.normal(0, 1.5, logits.shape))
     assert found.lost_class(noisy, limits) is None
     assert "only 5 of the model's 10 classes" in found.sample_notes(noisy)[0]

@@ -7,6 +7,7 @@ from narrowgauge.measure import timing
 from narrowgauge.report.calibration_text import show_calibration
 from tests.openvino import support
 from tests.openvino.support import quantize, save, sentences
+from tests.runtimes.test_state import running_sum_in_ir
 from tests.support import needs
 
 F32_MS, INT8_MS = 12, 6
@@ -101,3 +102,11 @@ def test_f32_is_asked_for_unless_the_default_is_wanted(tmp_path, monkeypatch):
     for default in (False, True):
         adapter.OpenVino().load(model, adapter.LoadOptions(default_precision=default))
     assert asked == ["f32", None]
+
+
+def test_a_stateful_model_gets_copies_of_its_inputs_at_the_default(tmp_path):
+    """With shared inputs, OpenVINO 2026.5 gives NaN for Whisper's decoder in bf16."""
+    adapter = needs.module("narrowgauge.runtimes.openvino.adapter")
+    model = running_sum_in_ir(tmp_path)
+    loads = (adapter.LoadOptions(default_precision=default) for default in (False, True))
+    assert [adapter.OpenVino().load(model, how)._share for how in loads] == [True, False]

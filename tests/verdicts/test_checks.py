@@ -6,8 +6,16 @@ import pytest
 import narrowgauge
 from narrowgauge import OptionError
 from narrowgauge.calibration.holdout import Holdout
+from narrowgauge.data.samples import Sample
+from narrowgauge.data.streams import state_ports
+from narrowgauge.graph import Port
 from narrowgauge.measure.gate import Gate
-from narrowgauge.runtimes.onnxruntime.adapter import OnnxSession
+from narrowgauge.measure.inference import infer
+from narrowgauge.measure.output_error import OutputError
+from narrowgauge.measure.probes import Probes
+from narrowgauge.measure.task import Task
+from narrowgauge.runtimes.contract import LoadOptions
+from narrowgauge.runtimes.onnxruntime.adapter import OnnxRuntime, OnnxSession
 from tests.calibrate.support import calibrated, decibels, kernel, normal, outputs, session, write
 from tests.support import toy_decoder
 from tests.support.clock import ModelClock
@@ -77,8 +85,41 @@ def test_a_state_that_is_zero_in_every_sample_is_carried(recurrent):
 def test_no_search_writes_nothing_if_it_ruins_the_state(recurrent):
     result = calibrated(recurrent, STEPS, search=False)
     assert (result.verdict, result.output) == ("keep-float", None)
-    assert "With its state carried" in result.summary
+    assert "With its state (state, unless --state none" in result.summary
     assert calibrated(recurrent, STEPS, search=False, state="none").verdict == "unchecked"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "blank", "state"),
+    [
+        (["state", "x"], ["y", "stateN"], [], {"state": "stateN"}),
+        (["x", "hx", "cx"], ["y", "hy", "cy"], ["hx", "cx"], {"hx": "hy", "cx": "cy"}),
+        (["input1", "input2"], ["output1", "output2"], [], {}),
+        (["audio", "noise"], ["audio_out"], [], {}),
+    ],
+)
+def test_state_is_known_by_its_name_or_by_being_zero(inputs, outputs, blank, state):
+    ports = [[Port(name, np.dtype("f"), (1, 8)) for name in names] for names in (inputs, outputs)]
+    sample = Sample("one", {name: np.full((1, 8), name not in blank, "f") for name in inputs})
+    assert state_ports(*ports, [sample]) == state
+
+
+@pytest.mark.parametrize(
+    ("declared", "shape", "grown"),
+    [
+        ("1,t,f", (1, 8, 16), "16×16"),
+        ("t,1,16", (8, 1, 16), "16×1×16"),
+        ("1,t,16", (1, 3000, 16), "4096×16"),
+    ],
+)
+def test_each_open_axis_is_grown_within_the_limits(tmp_path, declared, shape, grown):
+    text = f"g (float[{declared}] x) => (float[a,b,4] y) {{ y = MatMul(x, w) }}"
+    model = OnnxRuntime().load(write(tmp_path, text, {"w": kernel(16, 4)}), LoadOptions(threads=1))
+    samples = [Sample(str(seed), {"x": normal(*shape, seed=seed)}) for seed in range(2)]
+    preview = list(infer(model, samples))
+    error = OutputError(preview, Task(preview).own_readings)
+    checks = Probes(model, samples, error, 0.1, samples[0]).checks(lambda: model)
+    assert [check.use for check in checks] == [f"on x of up to {grown}"]
 
 
 def test_a_blank_state_that_cannot_be_carried_stops_the_run(tmp_path):

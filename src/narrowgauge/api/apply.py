@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from narrowgauge.calibration.destination import destination_of_file
+from narrowgauge.calibration.destination import destination_of_file, origin_of_applied
 from narrowgauge.calibration.output_paths import folder_for, format_of, is_whole_folder
 from narrowgauge.calibration.sources import open_source
 from narrowgauge.delivery import Delivery
@@ -60,8 +60,7 @@ def apply(
             "Use the plan as calibrate wrote it."
         )
     delivery.protect(source.files)
-    destination = destination_of_file(
-        delivery, target, chosen.model_sha256, path if is_folder else None
-    )
+    origin = origin_of_applied(chosen.model_sha256, plan_path, Path(output).expanduser())
+    destination = destination_of_file(delivery, target, origin, path if is_folder else None)
     written = destination.write(partial(source.write, chosen))
     return ApplyResult(model=str(model), plan=plan_path, output=written.model, size=written.size)

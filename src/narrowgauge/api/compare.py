@@ -13,6 +13,7 @@ from narrowgauge.comparison.layer_study import LAYER_SAMPLES, LayerStudy, spread
 from narrowgauge.comparison.ports import Twin
 from narrowgauge.comparison.sides import Side
 from narrowgauge.comparison.times import conversion_ms, timed_side_by_side
+from narrowgauge.data.samples import Sample
 from narrowgauge.data.shapes import ShapeSpec, parse_shapes
 from narrowgauge.data.streams import is_reset, refuse_blank_state, state_ports
 from narrowgauge.delivery import Delivery
@@ -147,7 +148,9 @@ def compare(
             gate.error,
             tolerance_of(gate, limits),
             seen[0] if longest is None else dataset.load(longest),
-            None if is_reset(options.get("state")) or seen[0].stream else _state_of(reference),
+            None
+            if is_reset(options.get("state")) or seen[0].stream
+            else _state_of(reference, seen),
         )
         if probes.state and not probes.carries_state and gate.has_threshold(threshold):
             refuse_blank_state(probes.state, seen)
@@ -262,9 +265,9 @@ def _at_default_precision(side: Side) -> Side:
     return replace(side, options=replace(side.options, default_precision=True))
 
 
-def _state_of(side: Side) -> Mapping[str, str] | None:
+def _state_of(side: Side, samples: Sequence[Sample]) -> Mapping[str, str] | None:
     """Return the ports of the model's state: none for variables, and None if it has no state."""
-    ports = state_ports(side.session.inputs, side.session.outputs)
+    ports = state_ports(side.session.inputs, side.session.outputs, samples)
     main = side.cutter.graph.main
     has_variables = any(tensor.is_variable for tensor in main.tensors) or any(
         operator.is_stateful for operator in main.operators

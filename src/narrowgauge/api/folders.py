@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from narrowgauge.calibration.contract import Job
-from narrowgauge.calibration.destination import Destination
+from narrowgauge.calibration.destination import Destination, origin_of_applied
 from narrowgauge.calibration.generative.calibrator import FolderCalibrator
 from narrowgauge.calibration.generative.trials import SECONDS_EACH, FolderTrials
 from narrowgauge.calibration.output_paths import folder_for
@@ -102,7 +102,8 @@ def apply_folder(
             "Give the float folder that was calibrated, or calibrate this one."
         )
     delivery.protect([source.root, *source.model_files])
-    place = Output(folder_for(name, output, None), source.sha256, is_folder=True)
+    path = folder_for(name, output, None)
+    place = Output(path, origin_of_applied(source.sha256, plan_path, path), is_folder=True)
     written = Destination(delivery, place, source.companions()).write(partial(source.write, plan))
     return ApplyResult(model=name, plan=plan_path, output=written.model, size=written.size)
 

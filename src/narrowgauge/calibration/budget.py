@@ -21,6 +21,8 @@ class Budget:
     seconds_to_check: float = 0.0
     """What the first finalist's timing, checks and holdout are expected to take."""
     seconds_to_deliver: float = 0.0
+    has_cut_work: bool = False
+    """Something that the search builds on was left out for want of time."""
 
     @property
     def elapsed(self) -> float:

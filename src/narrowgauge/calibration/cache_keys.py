@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
 
-from narrowgauge.calibration.workload import Workload
 from narrowgauge.data.dataset import Dataset, hash_arrays
 from narrowgauge.execution.machine import Machine
 from narrowgauge.execution.run_folder import Cache, RunFolder, key_of, own_code
@@ -33,11 +32,11 @@ def micro_version() -> str | None:
     return version("tflite-micro") if find_spec("tflite_micro") else None
 
 
-def statistics_cache(cache: Cache, workload: Workload, indices: Sequence[int]) -> Cache:
+def statistics_cache(cache: Cache, samples: Dataset, indices: Sequence[int]) -> Cache:
     """For what these samples give, as they reach the model."""
     if cache.key is None:
         return cache
-    return cache.within(_as_prepared(workload.calibration, indices))
+    return cache.within(_as_prepared(samples, indices))
 
 
 def score_caches(

@@ -1,5 +1,6 @@
 """Where a calibrated model goes, with its plan and the files that go with it."""
 
+import logging
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from narrowgauge.calibration.contract import Calibrator
 from narrowgauge.delivery import Delivery, Output
 from narrowgauge.files import bytes_in_folder
 from narrowgauge.formats.companions import companion_files
+from narrowgauge.formats.detection import SUFFIXES
 from narrowgauge.formats.folder import names_in
 from narrowgauge.search.recipes import Recipe
 
@@ -66,7 +68,10 @@ class Destination:
             size = bytes_in_folder(draft.parent)
             for name, file in self.companions.items():
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, draft / name)
+                try:
+                    shutil.copyfile(file, draft / name)
+                except FileNotFoundError:  # the finished model is worth more than this file
+                    logging.getLogger(__name__).warning("%s is gone, so the output lacks it.", file)
 
         output = self.delivery.deliver(self.output, write_all, plan_json)
         return Written(output.path / self.model_name, output.plan, size)
@@ -86,8 +91,23 @@ def destination_of_file(
     lies in the output folder. `samples` are the paths of data, which stay out.
     """
     if in_folder is None:
-        return Destination(delivery, Output(target, model_sha256, has_plan=has_plan))
+        output = Output(target, model_sha256, has_plan=has_plan)
+        return Destination(delivery, replace(output, shares_its_stem=_shares_its_stem(output)))
     root = in_folder.parent
     output = Output(target.parent, model_sha256, is_folder=True, has_plan=has_plan)
     companions = companion_files(root, names_in(root), in_folder, samples)
     return Destination(delivery, output, companions, target.name)
+
+
+def origin_of_applied(model_sha256: str, plan: Path, output: Path) -> str:
+    """Let `apply` replace a calibrated model only from that model's own plan."""
+    names = {f"{output.stem}.plan.json", f"{output.name}.plan.json"}
+    is_own = plan.name in names and plan.parent.resolve() == output.parent.resolve()
+    return model_sha256 if is_own else f"a plan applied to {model_sha256}"
+
+
+def _shares_its_stem(output: Output) -> bool:
+    if replace(output, shares_its_stem=True).plan.exists():
+        return True
+    others = (output.path.with_suffix(suffix) for suffix in SUFFIXES.values())
+    return output.plan.exists() and not output.path.exists() and any(map(Path.exists, others))

@@ -23,6 +23,7 @@ from narrowgauge.calibration.runner import SECONDS_EACH, TrialRunner
 from narrowgauge.calibration.stopwatch import Stopwatch
 from narrowgauge.calibration.trials import MeasuredTrials, as_a_trial
 from narrowgauge.calibration.workload import Workload
+from narrowgauge.comparison.layer_study import spread
 from narrowgauge.data.dataset import Dataset
 from narrowgauge.data.streams import refuse_blank_state
 from narrowgauge.errors import RuntimeLostError
@@ -79,7 +80,8 @@ class FileCalibrator:
         self.holdout_record: HoldoutRecord | None = None
         first = workload.calibration.load(0)
         state.check_stream(first.stream, runner, job.request)
-        self._state = None if workload.resets_state else state.uncarried_state(runner, first)
+        some = list(workload.calibration.read(spread(len(workload.calibration), 4)))
+        self._state = None if workload.resets_state else state.uncarried_state(runner, some)
         self._excluded = excluded_layers(
             runner.source.network, job.request.exclude, job.request.exclude_types, runner.original
         )

@@ -43,7 +43,9 @@ class Holdout:
         failed: Verdict = (
             "missed" if chosen and self._calibrator.runs_only_integers else "keep-float"
         )
-        late = self._search.ran_out_of_time or self._ran_out_of_time
+        late = (
+            self._search.ran_out_of_time or self._ran_out_of_time or self._job.budget.has_cut_work
+        )
         return Decision((chosen and chosen.verdict) or failed, chosen, self._checked, None, late)
 
     def interrupted(self) -> Decision | None:

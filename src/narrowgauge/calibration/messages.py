@@ -188,9 +188,9 @@ def deployment(result: CalibrationResult, is_at_hand: bool) -> list[str]:
         )
     if written and result.unreached:
         found.append(
-            f"No calibration sample reached {len(result.unreached)} of the layers with weights, "
-            f"such as {result.unreached[0]}, so they stay in float. Samples that reach them "
-            "would give a smaller or faster model."
+            f"The samples did not check {len(result.unreached)} of the layers with weights, such "
+            f"as {result.unreached[0]}, so they stay in float. With calibration and held-out "
+            "samples that reach them, the model may be smaller or faster."
         )
     if result.speedup is None and not is_at_hand:
         way = "--export-finalists writes candidates to time there"

@@ -1,6 +1,6 @@
 """Models that keep state between runs. Their errors build up, so the state must be carried on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from narrowgauge.calibration.runner import TrialRunner
 from narrowgauge.data.samples import Sample, Stream
@@ -20,11 +20,13 @@ def check_stream(stream: Stream | None, runner: TrialRunner, request: Request) -
         raise OptionError("Streams are checked one at a time, so leave out --batch-size.")
 
 
-def uncarried_state(runner: TrialRunner, sample: Sample) -> Mapping[str, str] | None:
+def uncarried_state(runner: TrialRunner, samples: Sequence[Sample]) -> Mapping[str, str] | None:
     """Return the ports of a state that the samples do not carry on, or None if there is none.
 
     A state that lies in variables has no ports, so the mapping is then empty.
     """
-    ports = state_ports(runner.reference.inputs, runner.reference.outputs)
+    if samples[0].stream:
+        return None
+    ports = state_ports(runner.reference.inputs, runner.reference.outputs, samples)
     has_state = bool(ports) or runner.source.network.has_state
-    return ports if has_state and sample.stream is None else None
+    return ports if has_state else None

@@ -15,10 +15,10 @@ from pathlib import Path
 from narrowgauge import __version__
 from narrowgauge.cli import BAD_INPUT, INTERRUPTED, OUR_FAULT
 from narrowgauge.errors import InternalError, NarrowgaugeError
+from narrowgauge.files import NO_ROOM
 from narrowgauge.terminal import printable
 
 _DEBUG = "NARROWGAUGE_DEBUG"
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _REFUSED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP, errno.EMFILE)
 
 _ctrl_c = threading.Event()
@@ -45,9 +45,9 @@ def _for_the_user(error: BaseException) -> str | None:
     if isinstance(error, MemoryError) or code == errno.ENOMEM:
         detail = f" ({error})" if str(error) else ""
         return f"Out of memory{detail}. Use a smaller shape or batch, or free some memory."
-    if isinstance(error, OSError) and code in (*_NO_ROOM, *_REFUSED):
+    if isinstance(error, OSError) and code in (*NO_ROOM, *_REFUSED):
         place = f": {error.filename}" if error.filename else ""
-        fix = "Free some space, or set TMPDIR" if code in _NO_ROOM else "Check the path and access"
+        fix = "Free some space, or set TMPDIR" if code in NO_ROOM else "Check the path and access"
         return f"{error.strerror}{place}. {fix}."
     return None
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from narrowgauge.comparison.structure import Structure, has_scale
 from narrowgauge.execution.machine import HERE, Machine
+from narrowgauge.files import writing_scratch
 from narrowgauge.formats.cutter import Cutter, open_cutter
 from narrowgauge.graph import Tensor
 from narrowgauge.graph.cut import Cut
@@ -65,7 +66,8 @@ class Piece:
 
     def __init__(self, side: Side, cut: Cut, scratch: Path, threads: int | None = None) -> None:
         file = Path(mkdtemp(dir=scratch), f"piece{side.cutter.suffix}")
-        side.cutter.write(cut, file)
+        with writing_scratch(scratch):
+            side.cutter.write(cut, file)
         options = replace(side.options, weights=None, lean=True)
         self._session = side.runtime.load(
             file, replace(options, threads=threads or options.threads)

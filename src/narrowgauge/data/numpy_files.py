@@ -25,6 +25,7 @@ from narrowgauge.data.label_values import plain_labels
 from narrowgauge.data.samples import Mask
 from narrowgauge.data.spool import NoRoomError, scratch_room
 from narrowgauge.errors import DataError
+from narrowgauge.files import NO_ROOM
 from narrowgauge.graph.tensor import Array, Port
 
 LABEL_NAMES = ("labels", "label", "y", "targets", "target")
@@ -69,6 +70,8 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (*_DAMAGE, zipfile.BadZipFile) as cause:
+        if getattr(cause, "errno", None) in NO_ROOM:
+            raise
         raise DataError(
             f"{path} is not a whole NumPy file ({cause}). Save it again with np.save or np.savez."
         ) from cause

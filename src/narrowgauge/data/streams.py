@@ -18,19 +18,38 @@ from narrowgauge.graph.tensor import Array, Port, shape_text
 from narrowgauge.terminal import some
 
 _WAY = r"in(put)?s?|out(put)?s?|init(ial)?|old|new|prev(ious)?|next|last|final|updated"
+_STATE = re.compile(r"(rnn|lstm|gru)?(state|cache|memory|h|c)s?\d*")
 _DECORATION = re.compile(rf"serving default|: ?\d+$|past key values|\b(past|present|{_WAY})\b")
 
 
-def state_ports(inputs: Sequence[Port], outputs: Sequence[Port]) -> dict[str, str]:
-    """Inputs after the first, each with the one output that is its next value by name and shape."""
-    found = {}
-    for port in inputs[1:]:
+def state_ports(
+    inputs: Sequence[Port], outputs: Sequence[Port], samples: Sequence[Sample] = ()
+) -> dict[str, str]:
+    """Find the inputs that are state, each with the output that is its next value.
+
+    They are known by their names, or by being zero in all of these samples.
+    """
+    state = {}
+    for port in inputs:
         own = _stem(port.name)
-        stems = {own, f"{own}n", re.sub("0$", "n", own)} if own else ()
-        alike = [each for each in outputs if _stem(each.name) in stems and _fits(each, port)]
-        if len(alike) == 1:
-            found[port.name] = alike[0].name
-    return found
+        # `audio` and `audio_out` pair up too, but the first input is usually the data.
+        may_be_state = _STATE.fullmatch(own) if port is inputs[0] else not own.isdecimal()
+        stems = {own, f"{own}n", re.sub("0$", "n", own)} if own and may_be_state else ()
+        alike = [output for output in outputs if _stem(output.name) in stems]
+        if len(alike := [output for output in alike if _fits(output, port)]) == 1:
+            state[port.name] = alike[0].name
+    # State comes last among the outputs, and in the order of the inputs.
+    for port in reversed(inputs):
+        if port.name not in state and _is_blank(port, samples):
+            free = (output for output in reversed(outputs) if output.name not in state.values())
+            if output := next((output for output in free if _fits(output, port)), None):
+                state[port.name] = output.name
+    return state if len(state) < len(inputs) else {}
+
+
+def _is_blank(port: Port, samples: Sequence[Sample]) -> bool:
+    values = [sample.inputs[port.name] for sample in samples]
+    return bool(values) and all(value.dtype.kind == "f" and not value.any() for value in values)
 
 
 def is_reset(state: object) -> bool:

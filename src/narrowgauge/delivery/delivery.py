@@ -31,8 +31,12 @@ class Delivery:
     With `force` it replaces anything but an input.
     """
 
-    def __init__(self, inputs: Iterable[object] = (), force: bool = False) -> None:
+    def __init__(
+        self, inputs: Iterable[object] = (), force: bool = False, model: object = None
+    ) -> None:
+        """`model` is the one that the command is about. Reports are known by its path."""
         self._inputs, self._force = Inputs(), force
+        self._subject = os.path.realpath(model) if isinstance(model, str | Path) else ""
         self._inputs.add(inputs)
         self._reserved: dict[Output, object] = {}
         """For each reserved output, the state of its place at that time."""
@@ -41,7 +45,9 @@ class Delivery:
     def for_command(cls, arguments: Mapping[str, Any]) -> Self:
         """Make the Delivery for a command's arguments: any that names no output may be an input."""
         named = {**arguments, **arguments.get("options", {})}
-        return cls((named[key] for key in named.keys() - _OUTPUT_ARGUMENTS), named["force"])
+        model = named.get("model") or named.get("float_model") or named.get("config")
+        model = model[0] if isinstance(model, list | tuple) else model
+        return cls((named[key] for key in named.keys() - _OUTPUT_ARGUMENTS), named["force"], model)
 
     def protect(self, inputs: Iterable[object]) -> None:
         """Add inputs that came to light later, and refuse if one lies at a reserved place."""
@@ -108,7 +114,10 @@ class Delivery:
             except OSError as cause:  # a folder that is a mount point, for one
                 raise _PlaceTakenError(_cannot_write(output, cause)) from cause
         if plan_json is None:
-            receipts.keep_receipt(output, fingerprints)
+            receipts.keep_receipt(output, self._origin_of(output), fingerprints)
+
+    def _origin_of(self, output: Output) -> str:
+        return output.origin or self._subject
 
     def _refuse_inputs(self, output: Output, places: Iterable[Path]) -> None:
         for place in places:
@@ -130,11 +139,11 @@ class Delivery:
         is_forced = self._force and self._reserved.get(output, state) == state
         for place in places:
             # Any file in a folder of samples may be one of them, unless it is a model.
-            is_among_inputs = not output.model_sha256 and self._inputs.folder_around(place)
+            is_among_inputs = not output.origin and self._inputs.folder_around(place)
             for file in () if is_forced and not is_among_inputs else files_at(place):
                 fingerprint = receipts.fingerprint(file, place)
                 model = written_for.get(fingerprint)
-                if model == output.model_sha256 or fingerprint in same_as_new:
+                if model == self._origin_of(output) or fingerprint in same_as_new:
                     continue
                 if is_among_inputs:
                     raise _PlaceTakenError(
@@ -142,7 +151,7 @@ class Delivery:
                     )
                 history = "narrowgauge did not write it, or it was changed since"
                 if model is not None:
-                    history = "it was written for another model"
+                    history = "it was written for another model, or by another command"
                 raise _PlaceTakenError(
                     f"{file} would be lost, and {history}. Choose another name, or add --force."
                 )

@@ -25,7 +25,11 @@ class Inputs:
             elif isinstance(value, str | os.PathLike):
                 text = os.path.expanduser(os.fspath(value))  # noqa: PTH111 (it never raises)
                 plugin_file = text.rpartition(":")[0]  # as in FILE.py:FUNCTION
-                self._paths |= {Path(name): None for name in (text, plugin_file) if _exists(name)}
+                weights = [f"{text}.data", f"{text}_data"]
+                if text.lower().endswith(".xml"):
+                    weights.append(f"{text[:-4]}.bin")
+                names = (text, plugin_file, *weights)
+                self._paths |= {Path(name): None for name in names if _exists(name)}
 
     def lying_at(self, place: Path) -> Path | None:
         """Return an input that replacing `place` would take away, if there is one."""

@@ -13,15 +13,18 @@ class Output:
     """A file or a folder that a command writes, with any plan beside it."""
 
     path: Path
-    model_sha256: str = ""
-    """The float model that it is made from. It is empty for a report, a table or the like."""
+    origin: str = ""
+    """What a model is made from, such as the float model's SHA-256. It is empty for a report."""
     is_folder: bool = False
     has_plan: bool = False
+    shares_its_stem: bool = False
+    """A model of another format has the usual name for a plan, so this one's keeps the suffix."""
 
     @property
     def plan(self) -> Path:
         """Return the plan's path. A folder's lies beside it, so it holds what the original did."""
-        return self.path.with_name(f"{self._stem}.plan.json")
+        name = self.path.name if self.shares_its_stem else self._stem
+        return self.path.with_name(f"{name}.plan.json")
 
     @property
     def paths(self) -> list[Path]:

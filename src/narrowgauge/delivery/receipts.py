@@ -39,16 +39,16 @@ def plan_with_receipt(plan_json: str, output: Output, fingerprints: list[str]) -
     """Return the plan's JSON with a last key that vouches for the model and for the plan itself."""
     body = plan_json.encode().removesuffix(b"}")
     receipt = {
-        "model_sha256": output.model_sha256,
+        "origin": output.origin,
         "files": fingerprints,
         "plan_sha256": hashlib.sha256(body).hexdigest(),
     }
     return body + _KEY + json.dumps(receipt).encode() + b"}"
 
 
-def keep_receipt(output: Output, fingerprints: list[str]) -> None:
+def keep_receipt(output: Output, origin: str, fingerprints: list[str]) -> None:
     """Note an output that has no plan. If that fails, replacing it later only takes --force."""
-    receipt = {"model_sha256": output.model_sha256, "files": fingerprints}
+    receipt = {"origin": origin, "files": fingerprints}
     with suppress(OSError):
         file = _kept_receipt(output)
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -56,20 +56,20 @@ def keep_receipt(output: Output, fingerprints: list[str]) -> None:
 
 
 def written_before(output: Output) -> dict[str, str]:
-    """Map each fingerprint that narrowgauge noted for this output to its float model's SHA-256."""
+    """Map each fingerprint that was noted for this output to what its file was made from."""
     models: dict[str, str] = {}
     unreadable = (OSError, ValueError, LookupError, TypeError)  # then nothing is known to be ours
     with suppress(*unreadable):
         receipt = json.loads(_kept_receipt(output).read_bytes())
-        models |= dict.fromkeys(receipt["files"], receipt["model_sha256"])
-    if output.model_sha256 and output.plan.is_file():
+        models |= dict.fromkeys(receipt["files"], receipt["origin"])
+    if output.origin and output.plan.is_file():
         with suppress(*unreadable):
             text = output.plan.read_bytes()
             body, _, ending = text.rpartition(_KEY)
             receipt = json.loads(ending.removesuffix(b"}"))
-            models |= dict.fromkeys(receipt["files"], receipt["model_sha256"])
+            models |= dict.fromkeys(receipt["files"], receipt["origin"])
             if hashlib.sha256(body).hexdigest() == receipt["plan_sha256"]:
-                models[hashlib.sha256(text).hexdigest()] = receipt["model_sha256"]
+                models[hashlib.sha256(text).hexdigest()] = receipt["origin"]
     return models
 
 

@@ -65,7 +65,8 @@ def extract(
             cutter.save(part, output)
         else:
             delivery.protect(cutter.files)
-            delivery.deliver(Output(output, sha256_of(*cutter.files)), partial(cutter.save, part))
+            origin = f"a part of {sha256_of(*cutter.files)}"
+            delivery.deliver(Output(output, origin), partial(cutter.save, part))
     return cut
 
 

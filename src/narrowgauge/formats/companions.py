@@ -5,7 +5,8 @@ An output folder is often published, and the original may hold samples, logs or 
 
 import logging
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -17,7 +18,7 @@ _SETTINGS = (
     *("ort_config.json", "openvino_config.json", "preprocessor_config.json"),
     *("processor_config.json", "video_preprocessor_config.json", "feature_extractor_config.json"),
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
-    "[0-9]_*/config.json",
+    *("[0-9]_*/config.json", "[0-9]_dense/model.safetensors", "[0-9]_dense/pytorch_model.bin"),
 )
 _TOKENIZERS = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -34,10 +35,11 @@ _CODE = (
     *("image_processing_*.py", "feature_extraction_*.py"),
 )
 """The names under which transformers saves the classes that a config refers to."""
+_LICENCES = ("license-apache", "license-mit", "license-model", "model_license")
 _PAPERS = tuple(
     f"{name}{suffix}"
-    for name in ("readme", "license", "licence", "notice", "copying", "use_policy")
-    for suffix in ("", ".md", ".txt")
+    for name in ("readme", "license", "licence", "notice", "copying", "use_policy", *_LICENCES)
+    for suffix in ("", ".md", ".txt", ".rst")
 )
 
 
@@ -61,6 +63,7 @@ def companion_files(
         Path(path).expanduser().resolve() for path in samples if isinstance(path, str | os.PathLike)
     }
     files = {name: root / name for name in names if is_companion(name)}
+    files |= _imported_by(files, root)
     files = {name: file for name, file in files.items() if file.resolve() not in private}
     strays = [name for name, file in files.items() if not _belongs(file, name, root, model)]
     if "config.json" in strays:
@@ -76,13 +79,27 @@ def companion_files(
     return {name: file for name, file in files.items() if name not in strays}
 
 
+def _imported_by(files: Mapping[str, Path], root: Path) -> dict[str, Path]:
+    """Find the modules in the folder that the model's own code imports."""
+    imported: dict[str, Path] = {}
+    unread = [file for file in files.values() if file.suffix == ".py" and file.is_file()]
+    while unread:
+        for module in re.findall(rb"^\s*from \.(\w+) import", unread.pop().read_bytes(), re.M):
+            file = root / f"{module.decode()}.py"
+            if file.is_file() and file.name not in imported:
+                imported[file.name] = file
+                unread.append(file)
+    return imported
+
+
 def _belongs(file: Path, name: str, root: Path, model: Path) -> bool:
     """Say whether a file is the model's own, even if it is reached through a link."""
     real = file.resolve()
     if real.is_relative_to(root.resolve()):
         return real.name == file.name or is_companion(real.relative_to(root.resolve()).as_posix())
     # In the Hugging Face cache every file is a link into one folder of blobs.
-    is_beside_weights = model.is_symlink() and real.parent == model.resolve().parent
+    is_beside_weights = real.parent.name == "blobs" and real.parent == model.resolve().parent
     # A fine-tune may link to its base model's tokenizer. The other names are too common to trust.
     is_shared = real.name == file.name and name != "config.json" and name.lower() not in _PAPERS
-    return is_beside_weights or is_shared
+    is_of_a_model = name == "tokenizer.json" or any(real.parent.glob("*config.json"))
+    return is_beside_weights or (is_shared and is_of_a_model)

@@ -197,7 +197,7 @@ def lost_classes(
     if any_broken(after):
         return []
     wanted, found_before, found_after = (Counter[int]() for _ in range(3))
-    groups_with_loss: dict[int, set[int]] = defaultdict(set)
+    groups_with_loss: dict[int, list[int]] = defaultdict(list)
     rows = zip(map(metric.hits, before), map(metric.hits, after), groups or count(), strict=False)
     for float_hits, hits, group in rows:
         if float_hits and hits:
@@ -205,16 +205,15 @@ def lost_classes(
             found_before.update(float_hits.found)
             found_after.update(hits.found)
             for number in Counter(float_hits.found) - Counter(hits.found):
-                groups_with_loss[number].add(group)
+                groups_with_loss[number].append(group)
     lost, losses = found_before - found_after, []
     classes_tested = sum(total >= _FEWEST_LOST for total in found_before.values())
     for number, missing in lost.items():
         had = found_before[number]
-        # The objects of one image, and the samples of one group, are often lost together.
-        if (
-            missing < _LEAST_SHARE * had
-            or min(missing, len(groups_with_loss[number])) < _FEWEST_LOST
-        ):
+        # The objects of one image, and the samples of one group, are often lost together. So a
+        # group counts once, unless most of the class is gone.
+        losing = groups_with_loss[number] if 2 * missing > had else set(groups_with_loss[number])
+        if missing < _LEAST_SHARE * had or min(missing, len(losing)) < _FEWEST_LOST:
             continue
         # The median, since other classes may be lost too.
         rates = sorted(

@@ -117,6 +117,15 @@ def open_axes(ports: Sequence[Port]) -> dict[str, list[int]]:
     return {name: axes for name, axes in found.items() if axes}
 
 
+def growing_axes(ports: Sequence[Port], sample: Sample) -> dict[str, list[int]]:
+    """Return each input's open axes. The first is among them if the sample shows it is no batch."""
+    axes = open_axes(ports)
+    for port in ports:
+        if port.shape and port.shape[0] is None and len(sample.inputs[port.name]) > 1:
+            axes[port.name] = [0, *axes.get(port.name, ())]
+    return axes
+
+
 def takes(session: Runnable, inputs: Mapping[str, Array]) -> bool:
     """An axis may be open in name only."""
     try:
@@ -149,7 +158,8 @@ def sample_length(sample: Sample) -> int:
 
 def longest_sample(ports: Sequence[Port], samples: Samples) -> int | None:
     """Return the position of the longest sample, or None if all are of one length."""
-    if not (open_axes(ports) or next(samples.read([0])).stream):
+    first = next(samples.read([0]))
+    if not (first.stream or growing_axes(ports, first)):
         return None
     lengths = [sample_length(sample) for sample in samples.read(range(len(samples)))]
     return int(np.argmax(lengths)) if len(set(lengths)) > 1 else None
@@ -159,10 +169,10 @@ def size_phrase(ports: Sequence[Port], sample: Sample, with_padding: bool = True
     """Name the size of a stream, or of the sample's largest input with an open axis."""
     if sample.stream:
         return f"streams of up to {sample_length(sample):,} steps"
-    if not (axes := open_axes(ports)):
+    if not (axes := growing_axes(ports, sample)):
         return None
     name = max(axes, key=lambda name: sample.inputs[name].size)
-    shape = sample.inputs[name].shape[1:]
+    shape = sample.inputs[name].shape[0 if 0 in axes[name] else 1 :]
     if token_mask(sample) is not None and len(shape) == 1:
         unit = "values" if sample.inputs[name].dtype.kind == "f" else "tokens"
         length = shape[0] if with_padding else sample_length(sample)

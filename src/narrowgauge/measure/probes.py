@@ -13,6 +13,7 @@ from itertools import cycle, islice
 
 import numpy as np
 
+from narrowgauge.data.limits import longest_axis
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import DataError, ModelError, RuntimeLostError
 from narrowgauge.graph.tensor import Array
@@ -24,12 +25,13 @@ from narrowgauge.measure.open_axes import (
     cropped_alike,
     depends_on_batch,
     differ_in_size,
-    open_axes,
+    growing_axes,
     sample_length,
     size_phrase,
 )
 from narrowgauge.measure.output_error import OutputError, RelativeError
 from narrowgauge.measure.outputs import token_mask
+from narrowgauge.terminal import some
 
 MOST_SAMPLES = 6
 CARRIED_STEPS = 32
@@ -74,7 +76,7 @@ class Probes:
 
     def checks(self, model: Callable[[], Runnable]) -> list[Check]:
         """Run every check on the model, which is loaded only if there is one."""
-        probes = (self._longer, self._in_a_batch, self._carried)
+        probes = (*self._longer, self._in_a_batch, self._carried)
         return [self._check(probe, model()) for probe in probes if probe]
 
     def state_checks(self, model: Runnable) -> list[Check]:
@@ -145,22 +147,31 @@ class Probes:
         return _one_by_one(self.samples)
 
     @cached_property
-    def _longer(self) -> _Probe | None:
+    def _longer(self) -> list[_Probe]:
         """Samples joined to twice their length, and to no less than that of the longest."""
         if self.samples[0].stream:
             steps = max(2 * sample_length(self.samples[0]), sample_length(self.longest))
             streams = [_joined_streams(order, steps) for order in _rotations(self.samples)]
             use = f"on {size_phrase(self.reference.inputs, streams[0])}"
             probe = _Probe(use, _one_by_one(streams), [self._as_they_are])
-            return probe if self._suits_float_model(probe.trial) else None
-        axes = {name: axes[-1] for name, axes in open_axes(self.reference.inputs).items()}
-        axes = {name: axis for name, axis in axes.items() if name not in (self.state or ())}
-        if not axes:
-            return None
+            return [probe] if self._suits_float_model(probe.trial) else []
+        growing = growing_axes(self.reference.inputs, self.samples[0])
+        growing = {name: axes for name, axes in growing.items() if name not in (self.state or ())}
+        # The inputs' last open axes grow together, as ids and their mask must; then those before.
+        turns = [
+            {name: axes[-turn] for name, axes in growing.items() if len(axes) >= turn}
+            for turn in range(1, max(map(len, growing.values()), default=0) + 1)
+        ]
+        return list(filter(None, map(self._longer_along, turns)))
+
+    def _longer_along(self, axes: Mapping[str, int]) -> _Probe | None:
         first = self.samples[0].inputs
         usual = {name: first[name].shape[axis] for name, axis in axes.items()}
         longest = {n: max(usual[n], self.longest.inputs[n].shape[axes[n]]) for n in axes}
-        doubled = {name: max(2 * usual[name], longest[name]) for name in axes}
+        doubled = {
+            name: max(min(2 * usual[name], longest_axis(first[name], axis)), longest[name])
+            for name, axis in axes.items()
+        }
         for lengths in (doubled, longest):
             joined = self._joined(axes, lengths)
             if joined and self._suits_float_model(trial := _one_by_one(joined)):
@@ -213,7 +224,8 @@ class Probes:
 
         if not self._suits_float_model(carried):
             return None
-        use = f"with its state carried through {CARRIED_STEPS} steps"
+        ports = f" ({some(state)}, unless --state none says otherwise)" if state else ""
+        use = f"with its state{ports} carried through {CARRIED_STEPS} steps"
         return _Probe(use, carried, [self._as_they_are])
 
 

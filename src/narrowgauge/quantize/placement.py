@@ -16,9 +16,9 @@ from narrowgauge.quantize.statistics import LARGEST, Statistics
 from narrowgauge.quantize.weights import block_size
 
 WEIGHTLESS = (Role.ARITHMETIC, Role.MOVE)
-UNREACHED = "no calibration sample reached it"
+UNREACHED = "no calibration sample, or no held-out one, reached it"
 ALWAYS_EMPTY = "was empty on every calibration sample"
-SHARES_WITH_UNREACHED = "shares its weights with a layer that no calibration sample reached"
+SHARES_WITH_UNREACHED = "shares its weights with a layer that the samples did not check"
 
 _NARROWEST_ROW = 16
 

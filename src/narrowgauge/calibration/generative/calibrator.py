@@ -362,7 +362,9 @@ class FolderCalibrator:
 
     def _leaves_less_than(self, share: float) -> bool:
         budget = self._job.budget
-        return math.isfinite(budget.seconds) and budget.left_to_search < share * budget.seconds
+        is_late = math.isfinite(budget.seconds) and budget.left_to_search < share * budget.seconds
+        budget.has_cut_work |= is_late
+        return is_late
 
     def _by(self, share: float) -> Callable[[int], bool]:
         """Return a rule that stops work on samples once this share of the budget is spent."""

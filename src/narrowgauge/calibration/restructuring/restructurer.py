@@ -14,6 +14,7 @@ from narrowgauge.calibration.runner import TrialRunner
 from narrowgauge.calibration.split import Split
 from narrowgauge.calibration.workload import Workload
 from narrowgauge.execution.run_folder import Cache
+from narrowgauge.execution.tasks import in_groups
 from narrowgauge.graph.editor import Editor
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.output_error import OutputError
@@ -22,6 +23,7 @@ from narrowgauge.progress import Progress
 from narrowgauge.quantize import work
 from narrowgauge.quantize.plan import Structure, digest_of
 from narrowgauge.quantize.planner import Config, Outline, Planner, observers_for
+from narrowgauge.quantize.statistics import Observer, Statistics
 from narrowgauge.search.candidates import Candidate, Candidates
 from narrowgauge.search.moves import Move
 from narrowgauge.search.recipes import Choice, Recipe
@@ -31,6 +33,9 @@ PROBING = Scheme("probing", {})
 """All in float, like FLOAT, but never delivered, so that it needs no statistics."""
 
 _PLANNERS_KEPT = 2
+_SAMPLES_FOR_BRANCHES = 48
+_LATEST_FOR_BRANCHES = 0.45
+"""The share of a time budget after which a branch that has not run is taken for untaken."""
 
 
 @dataclass
@@ -59,6 +64,7 @@ class Restructurer:
         collector = Collector(runner, self.workload.calibration, self.progress, search)
         seen, statistics = collector.collect(observers, self.split.observed, self._cache, has_spent)
         self._observed = self.split.observed[:seen]
+        statistics = self._only_where_held_out(statistics)
         return seen, Planner(source, runner.model_sha256, self.platform, statistics, self.excluded)
 
     def check_time(self) -> None:
@@ -83,6 +89,7 @@ class Restructurer:
         collector = Collector(runner, self.workload.calibration, self.progress, True, source)
         cache = self._cache.within(digest_of(structure))
         _, statistics = collector.collect(observers, self._observed, cache, lambda *_: False)
+        statistics = self._only_where_held_out(statistics)
         added = {
             layer.name: move.reason
             for move in self.moves
@@ -92,6 +99,29 @@ class Restructurer:
         kept = {**added, **self.excluded}
         return Planner(source, runner.model_sha256, self.platform, statistics, kept, structure)
 
+    def _only_where_held_out(self, statistics: Statistics) -> Statistics:
+        """Mark as unreached each branch that no held-out sample takes, so it stays in float."""
+        untaken = self._untaken_by_holdout & statistics.keys()
+        return statistics | {name: replace(statistics[name], samples=0) for name in untaken}
+
+    @cached_property
+    def _untaken_by_holdout(self) -> set[str]:
+        """Find those branches' witnesses. Their precision cannot change a held-out score."""
+        layers, holdout = self.runner.source.network.layers, self.split.holdout
+        witnesses = {layer.body.witness for layer in layers if layer.body and layer.body.witness}
+        if not (witnesses and holdout):
+            return set()
+        samples, untaken = self.workload.checking, set(witnesses)
+        collector = Collector(self.runner, samples, self.progress, search_follows=True)
+        for group in in_groups(holdout, _SAMPLES_FOR_BRANCHES):
+            observers = dict.fromkeys(sorted(untaken), Observer())
+            cache = cache_keys.statistics_cache(self.runner.cache, samples, group)
+            _, statistics = collector.collect(observers, group, cache, lambda *_: False)
+            untaken = {name for name in untaken if not statistics[name].samples}
+            if not untaken or self.budget.has_spent(_LATEST_FOR_BRANCHES):
+                break
+        return untaken
+
     def _structure(self, outline: Outline) -> Structure:
         if outline not in self._structures:
             fields = {k: v for move in self.moves for k, v in move.structure(outline).items()}
@@ -100,7 +130,9 @@ class Restructurer:
 
     @cached_property
     def _cache(self) -> Cache:
-        return cache_keys.statistics_cache(self.runner.cache, self.workload, self.split.observed)
+        return cache_keys.statistics_cache(
+            self.runner.cache, self.workload.calibration, self.split.observed
+        )
 
 
 @dataclass

@@ -11,6 +11,7 @@ import openvino as ov
 from openvino._offline_transformations import apply_moc_transformations
 
 from narrowgauge.errors import ModelError
+from narrowgauge.files import writing_scratch
 from narrowgauge.graph import Graph, Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.runtimes.contract import Device, Kernel, LoadOptions, Session, Settings
@@ -140,6 +141,8 @@ def _open(path: Path, options: LoadOptions, profiling: bool) -> tuple[OpenVinoSe
     methods.prefer(core, model, labels, options.methods)
     compiled = core.compile_model(model, options.device.upper(), _properties(options, profiling))
     share = not any(map(_is_an_input, model.get_results()))
+    if options.default_precision and model.get_variables():
+        share = False  # in bf16, Whisper's decoder gives NaN from shared inputs
     grows = any(each.get_info().data_shape.is_dynamic for each in model.get_variables())
     return OpenVinoSession(compiled, inputs, outputs, share, options.fleeting, grows), labels
 
@@ -217,4 +220,5 @@ def write_ir(model: Path, extensions: tuple[Path, ...], output: Path) -> None:
             is_port = operation.get_type_name() in ("Parameter", "Result")
             if operation.friendly_name == operation.name and not is_port:
                 operation.friendly_name = "unnamed"  # Add_7 might pass for one of the file's names
+    with writing_scratch(output.parent, RuntimeError):
         ov.save_model(converted, str(output), compress_to_fp16=False)
