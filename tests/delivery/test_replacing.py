@@ -178,7 +178,7 @@ def test_a_plan_with_its_receipt_is_plain_json(subject):
 def test_another_command_does_not_replace_a_calibrated_model(tmp_path):
     subject = subject_of("file", tmp_path)
     subject.calibrate(search=False)
-    other = subject.calibrate(search=False, platform="arm64", output=tmp_path / "arm.onnx")
+    other = subject.calibrate(search=False, exclude="MatMul_0", output=tmp_path / "other.onnx")
     calls = (
         lambda: narrowgauge.extract(subject.model, ops="0", output=subject.output),
         lambda: narrowgauge.apply(subject.model, other.plan, subject.output),

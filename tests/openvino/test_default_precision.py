@@ -64,11 +64,8 @@ def test_int8_that_only_beats_f32_is_not_chosen(calibrate, tmp_path, default_ms)
 @pytest.mark.parametrize("broken_at_default", [True, False])
 def test_a_model_must_hold_at_the_default_and_in_f32(calibrate, tmp_path, broken_at_default):
     def breaking(session, path, how):
-        if (
-            path.suffix == ".xml"
-            and b"FakeQuantize" in path.read_bytes()
-            and how.default_precision == broken_at_default
-        ):
+        is_candidate = len(path.parent.name) == 64  # its folder is named by its plan's digest
+        if is_candidate and how.default_precision == broken_at_default:
             run = session.run
             session.run = lambda inputs: {name: -value for name, value in run(inputs).items()}
 

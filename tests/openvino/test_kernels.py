@@ -6,8 +6,11 @@ import pytest
 from narrowgauge.calibration.sources import open_source
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.plan import read_plan
+from tests.calibrate.support import kernel, normal, write
 from tests.openvino import support
 from tests.openvino.support import decibels, heavy_steps, pictures, quantize, save, sentences, steps
+from tests.support import needs
+from tests.support.bare_runtimes import run_bare
 
 INTEGERS = {"u8", "i8"}
 
@@ -153,3 +156,19 @@ def test_channels_are_evened_out_past_an_activation_inside_the_kernel(tmp_path, 
     alone = [type for type, _ in steps(result.output) if type in ("fakequantize", "eltwise")]
     assert len(alone) <= 1
     assert decibels(result.output, model, pictures(1, (16, 8, 8), seed=1)) > 35
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_a_small_perceptron_is_right_on_any_thread_count(tmp_path, rows):
+    """With at least as many rows as threads, the runtime would fuse it into a faulty kernel."""
+    text = f"""g (float[{rows}, 30] x) => (float[{rows}, 2] y) {{
+        a = MatMul(x, u)  b = Relu(a)  c = MatMul(b, v)  d = Relu(c)  y = MatMul(d, w) }}"""
+    weights = {"u": kernel(30, 64), "v": kernel(64, 64), "w": kernel(64, 2)}
+    model, x = write(tmp_path, text, weights), normal(64, 30)
+    result = quantize(model, x)
+    assert result.integer_share == pytest.approx(1)
+    expected = run_bare(model, {"x": x[:rows]})["y"]
+    for threads in (1, 2):
+        core = needs.module("openvino").Core()
+        loaded = core.compile_model(result.output, "CPU", {"INFERENCE_NUM_THREADS": threads})
+        np.testing.assert_allclose(loaded(x[:rows])[0], expected, atol=0.1)

@@ -69,7 +69,7 @@ def test_a_file_that_finds_no_room_costs_its_candidate_or_is_a_clear_error(tmp_p
     assert result.verdict == "met"
     assert any("Cannot store the model" in (each.failure or "") for each in result.attempts)
     with pytest.raises(OptionError, match=r"Cannot store the model.*Free some space"):
-        narrowgauge.run(product(tmp_path), X, tmp_path / "y.npz", on=on)
+        narrowgauge.run(product(tmp_path), X, tmp_path / "z.npz", on=on)
 
 
 def test_a_busy_and_throttled_device_is_reported(device, tmp_path, caplog):

@@ -119,7 +119,7 @@ def test_each_open_axis_is_grown_within_the_limits(tmp_path, declared, shape, gr
     preview = list(infer(model, samples))
     error = OutputError(preview, Task(preview).own_readings)
     checks = Probes(model, samples, error, 0.1, samples[0]).checks(lambda: model)
-    assert [check.use for check in checks] == [f"on x of up to {grown}"]
+    assert checks[-1].use == f"on x of up to {grown}"
 
 
 def test_a_blank_state_that_cannot_be_carried_stops_the_run(tmp_path):

@@ -21,6 +21,8 @@ from narrowgauge.quantize.integers import along_outputs, integer_weights, stored
 from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.plan import Plan
 
+_WIDEST_FUSED = 256
+
 
 def round_activations(
     editor: Editor, ids: Mapping[str, int], ends: Mapping[str, End], network: Network, plan: Plan
@@ -141,15 +143,45 @@ def write(model: Prepared, editor: Editor, network: Network, plan: Plan) -> None
     ends = dict(model.ends)
     for name, id in model.ids.items():
         editor.network.layers[id].set("name", name)  # as told apart, where the file repeats one
+    kept_apart = set(_wrongly_fused(editor, model, network, plan))
     for layer in (each for each in network.layers if each.weights and each.name in plan.layers):
         if layer.role is Role.STORAGE:
             _store_weights(editor, model, layer, plan)
         else:
-            _write_weights(editor, model.ids[layer.name], layer, plan)
+            _write_weights(editor, model.ids[layer.name], layer, plan, layer.name in kept_apart)
             _write_bias(editor, model, ends, layer, plan)
     round_activations(editor, model.ids, ends, network, plan)
+    for name in sorted(kept_apart):
+        _drop_third_axis(editor, model.ids[name], name)
     _keep_padded_averages_in_float(editor, model, plan)
     _fold_shapes_of_constants(editor, model)
+
+
+def _wrongly_fused(editor: Editor, model: Prepared, network: Network, plan: Plan) -> list[str]:
+    """List the small integer MatMuls of two fixed axes, but for the first.
+
+    On x86, 2026.5 fuses a run of them into one kernel that gives garbage. It does so only with at
+    least as many rows as threads, so a check on another thread count would not show it. Weights
+    with a third axis keep them apart.
+    """
+
+    def is_fused(layer: Layer) -> bool:
+        if not (layer.kind is Kind.MATMUL and layer.weights and _is_static(layer, plan)):
+            return False
+        sizes = editor.sizes(editor.output(model.ids[layer.name]))
+        is_small = max(layer.weights.inputs, layer.weights.outputs) <= _WIDEST_FUSED
+        return is_small and len(sizes) == 2 and all(map(str.isdecimal, sizes))
+
+    return (
+        [] if _is_for_arm(plan) else [layer.name for layer in filter(is_fused, network.layers)][1:]
+    )
+
+
+def _drop_third_axis(editor: Editor, matmul: int, name: str) -> None:
+    sums = editor.output(matmul)
+    shape = [int(size) for size in editor.sizes(sums)]
+    inputs = [sums, editor.constant(f"{name}/shape", np.array(shape, np.int64))]
+    editor.hand_over(sums, editor.add("Reshape", f"{name}/rows", inputs, special_zero="false"))
 
 
 def _keep_padded_averages_in_float(editor: Editor, model: Prepared, plan: Plan) -> None:
@@ -194,7 +226,7 @@ def _restored(editor: Editor, name: str, stored: Array, steps: Array, in_float: 
     return editor.add("Divide" if in_float else "Multiply", f"{name}/restored", [widened, factors])
 
 
-def _write_weights(editor: Editor, id: int, layer: Layer, plan: Plan) -> None:
+def _write_weights(editor: Editor, id: int, layer: Layer, plan: Plan, third_axis: bool) -> None:
     """Integers, a Convert and a Multiply: the form that the plug-ins take for quantized weights."""
     chosen, weights, name = plan.layers[layer.name], layer.weights, layer.name
     assert weights is not None
@@ -208,6 +240,8 @@ def _write_weights(editor: Editor, id: int, layer: Layer, plan: Plan) -> None:
         )
     elif layer.role is Role.EMBEDDING or layer.kind is Kind.MATMUL:
         stored, steps = integers[:, 0], scales
+        if third_axis:
+            stored, steps = stored[None], steps[None]
     else:
         stored, steps = weights.native(integers), along_outputs(weights, scales[:, 0])
         if layer.type == "GroupConvolution":
