@@ -19,9 +19,10 @@ from time import perf_counter
 import numpy as np
 
 import narrowgauge
-from narrowgauge.benchmarking.cases import Case
-from narrowgauge.benchmarking.subject import Subject
-from narrowgauge.measure.timing import TimingMethod, time_interleaved
+from narrowgauge.benchmarking.subject import Conditions
+from narrowgauge.execution.machine import HERE
+from narrowgauge.models.opening import open_model
+from narrowgauge.options.benchmark import BenchmarkOptions
 
 
 def bare_onnxruntime(model, x):
@@ -85,16 +86,17 @@ def app_ms(model, runs):
 
 def subject_of(model, runtime):
     """What `benchmark` times. Loading it once lets the turns be short, so that drift cancels."""
-    case = Case(str(model), model, {"runtime": runtime, "threads": 1})
+    options = BenchmarkOptions(runtime=runtime, threads=1)
     with tempfile.TemporaryDirectory() as scratch:
-        return Subject(case, narrowgauge.GraphContext(), False, Path(scratch))
+        conditions = Conditions(options, narrowgauge.GraphContext(), None, 1, Path(scratch))
+        return open_model(model, options, HERE).subject(conditions)
 
 
 def agreement(what, subject, reference, turns, runs, goal):
     """Each of the reference's turns is compared with the mean of ours before and after it."""
 
     def ours():
-        return time_interleaved({"": subject.runner}, TimingMethod(0.1, runs))[""].median_ms
+        return subject.time_in_turns({"": subject}, 0.1, runs)[""].median_ms
 
     before, ratios, times = ours(), [], []
     for _ in range(turns):
@@ -105,7 +107,7 @@ def agreement(what, subject, reference, turns, runs, goal):
     low, middle, high = np.percentile(ratios, [25, 50, 75])
     met = abs(middle - 1) <= goal
     print(
-        f"{subject.case.model.name} on {subject.hinted.runtime.name} against {what} "
+        f"{subject.short_name} on {subject.runtime.name} against {what} "
         f"({median(times):.2f} ms): {middle:.3f}×, quartiles {low:.3f} and {high:.3f} "
         f"(goal within {goal:.0%}, {'met' if met else 'MISSED'})",
         flush=True,
@@ -117,7 +119,7 @@ def check_loop(models):
     for model in models:
         for runtime, load in BARE[model.suffix].items():
             subject = subject_of(model, runtime)
-            reference = partial(loop_ms, load(model, *subject.feeds[0].values()))
+            reference = partial(loop_ms, load(model, *subject._feeds[0].values()))
             yield agreement("a bare loop", subject, reference, turns=40, runs=7, goal=0.03)
 
 

@@ -9,9 +9,9 @@ from PIL import Image
 
 from narrowgauge import ModelError, OptionError
 from narrowgauge.graph import Port
-from narrowgauge.options.checker_job import check_config, resolve_job, resolve_jobs
-from narrowgauge.options.declared import split_checker_options
+from narrowgauge.options.groups import CheckerOptions
 from tests.accuracy_checker.support import model_entry, write_config
+from tests.support.opening import check_config, resolve_job, resolve_jobs
 
 CONFIG = """\
 models:
@@ -160,7 +160,7 @@ def test_options_that_select_nothing(two):
     with pytest.raises(OptionError, match="--subset-size 0"):
         check_config(subset_size=0, **two)
     with pytest.raises(OptionError, match="--source goes with"):
-        split_checker_options({"source": "x", "config": None})
+        CheckerOptions(source="x")
 
 
 @pytest.fixture

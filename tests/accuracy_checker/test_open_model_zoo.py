@@ -11,9 +11,9 @@ from PIL import Image
 from narrowgauge import OptionError
 from narrowgauge.api.calibrate import calibrate
 from narrowgauge.api.evaluate import evaluate
-from narrowgauge.options.checker_job import check_config
 from tests.support import command, resnet18
 from tests.support.needs import module, shared
+from tests.support.opening import check_config
 
 COUNT = 40
 

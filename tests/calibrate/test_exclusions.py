@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import narrowgauge
-from narrowgauge.calibration.sources import open_source
+from narrowgauge.calibration.workbench.sources import open_source
 from narrowgauge.quantize.exclusions import excluded_layers
 from tests.calibrate.support import kernel, write
 from tests.support.tiny_models import TfliteBuilder

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from narrowgauge import ModelError
-from narrowgauge.execution.worker import Worker
+from narrowgauge.device.worker import Worker
 from narrowgauge.formats.onnx.quantizing.source import OnnxSource
 from tests.calibrate import support
 from tests.calibrate.support import calibrated, decibels, kernel, normal, outputs, sqnr, write

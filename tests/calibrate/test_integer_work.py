@@ -66,7 +66,7 @@ def beside_a_dense_layer(folder, operators):
 def shown(result):
     console = Console(width=200)
     with console.capture() as capture:
-        console.print(show_calibration(result))
+        console.print(show_calibration(result, verbose=True))
     return capture.get()
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from narrowgauge.calibration.sources import open_source
+from narrowgauge.calibration.workbench.sources import open_source
 from narrowgauge.graph import Kind
 from narrowgauge.platforms import openvino
 from narrowgauge.platforms.choice import choose_platform

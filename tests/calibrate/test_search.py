@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from narrowgauge import DataError
-from narrowgauge.calibration import file_calibrator, split, stopwatch
-from narrowgauge.execution import worker
+from narrowgauge.calibration import split, stopwatch
+from narrowgauge.calibration.file.calibrator import FileCalibrator
+from narrowgauge.device import worker
 from narrowgauge.measure.timing import Timing, Timings, WarmUp
 from narrowgauge.quantize.plan import read_plan
 from tests.calibrate import support
@@ -69,13 +70,13 @@ def test_the_reported_drop_is_the_bare_runtimes(model, labelled, monkeypatch):
 def test_the_search_cannot_read_the_holdout(model, labelled, monkeypatch):
     """With the held-out samples replaced by nonsense, the first finalist is the same."""
     finalists = []
-    load = file_calibrator.FileCalibrator.finalist
+    load = FileCalibrator.finalist
 
     def record(calibrator, recipe):
         finalists.append(calibrator.plan_json(recipe))
         return load(calibrator, recipe)
 
-    monkeypatch.setattr(file_calibrator.FileCalibrator, "finalist", record)
+    monkeypatch.setattr(FileCalibrator, "finalist", record)
     calibrated(model, labelled, threshold=2)
     honest = finalists[0]
 
@@ -145,7 +146,7 @@ def test_an_interruption_leaves_the_best_so_far_unchecked(model, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(file_calibrator.FileCalibrator, "finalist", interrupt)
+    monkeypatch.setattr(FileCalibrator, "finalist", interrupt)
     result = calibrated(model, IMAGES, threshold=50)
     assert (result.verdict, result.interrupted, result.drop) == ("unchecked", True, None)
     assert sqnr(model, result.output, IMAGES[:8]) > 20

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from narrowgauge.calibration.contract import Checked, Decision
-from narrowgauge.calibration.messages import summary
+from narrowgauge.calibration.headline import summary
 from narrowgauge.platforms.table import EIGHT_BITS
 from narrowgauge.report.outcomes import MetricOutcome, drop_text
 from narrowgauge.search.candidates import Candidate
@@ -77,7 +77,7 @@ def test_a_file_from_an_earlier_run_is_named_and_kept(written):
     before = written.output.read_bytes()
     result = calibrated(written.output.with_name("model.onnx"), IMAGES, search=False, exclude="*")
     assert result.verdict == "keep-float"
-    assert f"{written.output} and {written.plan} are from an earlier run" in result.notes[0]
+    assert f"{written.output} and {written.plan} are from an earlier run" in result.next_step
     assert written.output.read_bytes() == before
 
 

@@ -165,7 +165,7 @@ def test_ctrl_c_during_imports(module, how):
 @pytest.mark.parametrize(
     ("line", "step", "verdict", "expected"),
     [
-        (WRITES, "calibration.evidence.study_layers", "unchecked", 3),
+        (WRITES, "calibration.file.evidence.study_layers", "unchecked", 3),
         (REFUSES, "report.writing.replace", "keep-float", 1),
         (COMPARES, "report.writing.replace", "met", 3),
     ],
@@ -188,7 +188,7 @@ def test_the_verdict_comes_before_the_report(
 
 
 def test_python_gets_the_verdict_without_its_report(job, monkeypatch, caplog):
-    monkeypatch.setattr("narrowgauge.calibration.evidence.study_layers", raising(MemoryError))
+    monkeypatch.setattr("narrowgauge.calibration.file.evidence.study_layers", raising(MemoryError))
     result = narrowgauge.calibrate(job, "data.npz", search=False, report="page.md")
     assert result.output.is_file()
     assert "page.md was not written. MemoryError" in caplog.text

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import narrowgauge
-from narrowgauge.calibration.sources import open_source
+from narrowgauge.calibration.workbench.sources import open_source
 from narrowgauge.passes.blocks import blocks_of
 from narrowgauge.passes.merging import merging_sites
 from narrowgauge.quantize.bodies import Names

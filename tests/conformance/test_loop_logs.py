@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import narrowgauge
-from narrowgauge.calibration.sources import open_source
+from narrowgauge.calibration.workbench.sources import open_source
 from narrowgauge.quantize.bodies import END_OF_SHAPE, NO_ENTRY, OPEN_BODIES, entries
 from tests.conformance.onnx_models import CELL, A
 from tests.conformance.tflite_models import ROW, Built, constant, dense, operator

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import narrowgauge
-from narrowgauge.calibration.sources import open_source
+from narrowgauge.calibration.workbench.sources import open_source
 from tests.calibrate.support import kernel, normal
 from tests.support import needs
 from tests.support.bare_runtimes import run_bare

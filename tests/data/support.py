@@ -5,7 +5,7 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from narrowgauge.graph.tensor import Port
-from narrowgauge.options.samples import open_samples
+from tests.support.opening import open_samples
 
 
 def port(*shape, name="x", dtype="float32", quantization=None):

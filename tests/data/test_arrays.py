@@ -9,8 +9,8 @@ from narrowgauge.data import numpy_files
 from narrowgauge.data.generated import generate_inputs
 from narrowgauge.data.shapes import parse_shapes
 from narrowgauge.graph.tensor import Quantization
-from narrowgauge.options.samples import open_samples
 from tests.data.support import port, read_all
+from tests.support.opening import open_samples
 
 X = np.random.default_rng(0).normal(size=(6, 3, 8, 8))
 Y = np.array([2, 0, 1, 1, 0, 2])

@@ -12,8 +12,8 @@ import soundfile
 import narrowgauge
 from narrowgauge.data.audio import is_audio, list_clips, read_clip
 from narrowgauge.errors import DataError, OptionError
-from narrowgauge.options.samples import open_samples
 from tests.data.support import port, read_all, save_pictures, word_model
+from tests.support.opening import open_samples
 
 WAVEFORM = [port(None, None)]
 SAID = {"a": 'Well, he said "no"; twice', "b": "42 is it", "c": "naïve"}

@@ -11,8 +11,8 @@ import soxr
 from narrowgauge.data import audio_parts
 from narrowgauge.data.audio import Clip, read_clip
 from narrowgauge.data.audio_features import Waveform
+from narrowgauge.data.corpus import clip_corpus
 from narrowgauge.data.decoding import Decoding
-from narrowgauge.data.passages import clip_corpus
 from narrowgauge.errors import DataError
 from tests.data.support import port, read_all
 

@@ -9,9 +9,9 @@ from narrowgauge import DataError, OptionError
 from narrowgauge.data import images
 from narrowgauge.data.groups import joint_groups
 from narrowgauge.data.image_files import decode_pillow
-from narrowgauge.options.samples import open_samples
 from tests.data.support import noise, port, save_pictures, word_model
 from tests.support import needs
+from tests.support.opening import open_samples
 
 PICTURE = [port(None, 3, 64, 64)]
 IDS = [port(None, None, name="input_ids", dtype="int64")]

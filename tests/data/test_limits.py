@@ -4,8 +4,8 @@ import pytest
 
 from narrowgauge import DataError
 from narrowgauge.data import images, text_files
-from narrowgauge.options.samples import open_samples
 from tests.data.support import labels_of, port, read_all, save_pictures
+from tests.support.opening import open_samples
 
 DOUBLING = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 

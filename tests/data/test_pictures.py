@@ -10,8 +10,8 @@ from narrowgauge import DataError, OptionError
 from narrowgauge.data import images
 from narrowgauge.data.image_files import decode_pillow
 from narrowgauge.data.preprocess_spec import parse
-from narrowgauge.options.samples import open_samples
 from tests.data.support import noise, port, read_all, save_pictures
+from tests.support.opening import open_samples
 
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 

@@ -17,8 +17,8 @@ from narrowgauge.data.decoding import Decoding
 from narrowgauge.data.passages import Passage
 from narrowgauge.measure import divergence
 from narrowgauge.measure.generation import DECODER, Generator
-from narrowgauge.options.folders import GenerativeModel, find_folder
 from tests.data.support import port
+from tests.support.opening import checkpoint_of
 
 WORDS = 1000
 RECORDS = [{"prompt": "1 2 3", "completion": "4 5"}, {"prompt": "6 7", "completion": "8"}]
@@ -51,7 +51,7 @@ def folder(tmp_path):
 
 
 def read(folder, data, **options):
-    return GenerativeModel("model", find_folder(folder, {}), options).read(data)
+    return checkpoint_of(folder, **options).read(data)
 
 
 def exchanges(folder, data, **options):

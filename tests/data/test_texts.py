@@ -3,9 +3,9 @@ import json
 import pytest
 
 from narrowgauge import DataError, OptionError
-from narrowgauge.options.samples import open_samples
 from tests.data.support import port, read_all, word_model
 from tests.support import needs
+from tests.support.opening import open_samples
 
 IDS = [port(None, None, name=name, dtype="int64") for name in ("input_ids", "attention_mask")]
 ROWS = [("good, very good", 1), ('"bad" film', 0), ("very bad", 0)]

@@ -78,7 +78,7 @@ def test_prompts_are_shown_only_with_samples_and_never_in_markdown(folder, cli, 
     words += (
         [folder.model]
         if command == "compare"
-        else ["--objective", "size", "-ic", 1, "--no-isolation"]
+        else ["--objective", "size", "-ic", 1, "--no-isolation", "--verbose"]
     )
     shown = {
         "terminal": " ".join(cli(*words, "--report", "page.html").out.split()),

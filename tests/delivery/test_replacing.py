@@ -41,6 +41,16 @@ def test_another_models_output_needs_force(subject, kind, tmp_path):
     assert subject.written_model.read_bytes() != theirs
 
 
+def test_a_model_that_was_trained_again_replaces_its_own_output(subject, kind, tmp_path):
+    subject.calibrate(search=False)
+    first = subject.written_model.read_bytes()
+    subject.model.rename(tmp_path / "last week")
+    subject_of(kind, tmp_path, seed=1).model.rename(subject.model)
+    assert subject.calibrate(search=False).output == subject.output
+    assert subject.written_model.read_bytes() != first
+    assert subject.model.name not in subject.plan.read_text().rpartition('"receipt"')[2]
+
+
 def test_another_float_model_is_not_replaced(subject, kind, tmp_path):
     tuned = subject_of(kind, tmp_path, seed=1).model
     refused(lambda: subject.calibrate(search=False, output=tuned), tmp_path, "did not write it")

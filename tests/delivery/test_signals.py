@@ -12,7 +12,7 @@ from tests.support.kinds import contents
 PROGRAM = """
 import os, signal, sys
 from pathlib import Path
-from narrowgauge.delivery import Delivery, Output
+from narrowgauge.delivery import Delivery, Origin, Output
 
 place, text, number, step = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -26,7 +26,7 @@ def write(path):
         file.write_text(text + file.name)
 
 sys.addaudithook(hook)
-output = Output(place, "model", is_folder=not place.suffix, has_plan=True)
+output = Output(place, Origin("calibrate", "model"), is_folder=not place.suffix, has_plan=True)
 Delivery().deliver(output, write, '{"plan": "%s"}' % text)
 """
 

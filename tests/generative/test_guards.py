@@ -10,20 +10,21 @@ from onnx import helper, numpy_helper
 
 import narrowgauge
 from narrowgauge import DataError, ModelError, OptionError
-from narrowgauge.options.folders import GenerativeModel, find_folder
+from narrowgauge.models.generative.finding import find_folder
 from narrowgauge.quantize.folder_plan import FUSE_ATTENTION, FUSE_NORMS, FolderPlan
 from tests.generative.support import SHORT, contents, prose, smallest
+from tests.support.opening import checkpoint_of
 
 CHAT = [{"role": "user", "content": prose(5)}, {"role": "assistant", "content": prose(6, seed=1)}]
 
 
 def passages(folder, data, **options):
-    return GenerativeModel("model", find_folder(folder, {}), options).read(data).passages
+    return checkpoint_of(folder, **options).read(data).passages
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "t5", "whisper"])
 def test_fusing_changes_nothing_in_a_padded_batch(exported, optimum, clips, tmp_path, kind):
-    source = find_folder(exported(kind), {})
+    source = find_folder(exported(kind), None)
     rewrites = FUSE_NORMS, FUSE_ATTENTION
     source.write(FolderPlan(folder_sha256="", rewrites=rewrites, layers={}), tmp_path)
     for name, file in source.companions().items():

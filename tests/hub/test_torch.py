@@ -10,7 +10,7 @@ import pytest
 
 import narrowgauge
 from narrowgauge import ModelError, OptionError
-from narrowgauge.calibration import torch_module
+from narrowgauge.models import torch_module
 from tests.calibrate.support import COUNTED, decibels, normal, outputs
 from tests.data.support import save_pictures
 from tests.support import needs

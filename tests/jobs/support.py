@@ -10,7 +10,7 @@ from tests.calibrate.support import normal, outputs, write
 
 IMAGES = normal(240, 16, 8, 8)
 FLAGS = ("--data", "data.npz", "--platform", "x86-avx2", "--threads", 1, "--progress", "none")
-_OF_THE_RUN = {"seconds", "notes", "reused", "holdout_used_before", "output", "plan"}
+_OF_THE_RUN = {"seconds", "notes", "next_step", "reused", "holdout_used_before", "output", "plan"}
 
 
 def write_job(folder):

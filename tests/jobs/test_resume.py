@@ -1,6 +1,5 @@
 """The run folder: what is reused, what must not be, and what may go wrong with it."""
 
-import json
 import os
 import random
 import shutil
@@ -100,7 +99,6 @@ def test_an_entry_gives_back_what_it_was_given(tmp_path):
     with (tmp_path / "entry").open("wb") as file:
         entries.write_entry(file, value)
     assert repr(entries.read_entry(tmp_path / "entry")) == repr(value)
-    assert json.loads((tmp_path / "entry").read_bytes().split(b"\n")[0])["format_version"] == 1
 
 
 def test_damaged_entries_are_done_again(model, data, run_dir, caplog):
@@ -108,7 +106,7 @@ def test_damaged_entries_are_done_again(model, data, run_dir, caplog):
     for damage in (
         lambda content, at: content[:at],
         lambda content, at: content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :],
-        lambda content, at: content.replace(b'"format_version":1', b'"format_version":2'),
+        lambda content, at: content.replace(b'"value"', b'"other"', 1),
     ):
         for entry in sorted(run_dir.glob("*.entry"))[rng.randrange(2) :: 2]:
             content = entry.read_bytes()

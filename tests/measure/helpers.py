@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from narrowgauge.data.samples import Sample
-from narrowgauge.options.metrics import open_gate
+from tests.support.opening import open_gate
 
 
 def sample(label=None, inputs=None, **more):

@@ -10,13 +10,13 @@ import pytest
 
 import narrowgauge
 from narrowgauge.comparison import scoring
+from narrowgauge.comparison.verdict import ALPHA
 from narrowgauge.measure.gate import judge
 from narrowgauge.measure.inference import infer
-from narrowgauge.options.metrics import PREVIEW, open_gate
-from narrowgauge.options.runtime import choose_runtime
-from narrowgauge.options.samples import open_samples
+from narrowgauge.options.metrics import PREVIEW
 from tests.calibrate.support import COUNTED, normal
 from tests.measure.test_guarding import SIDE, write_detector
+from tests.support.opening import choose_runtime, open_gate, open_samples
 from tests.support.tiny_models import onnx_model
 
 COUNT, WIDTH, TOKENS = 60, 32, 12
@@ -220,7 +220,7 @@ def test_the_default_gate(role, tmp_path):
     def passes(model):
         results = scoring.paired(reference, model, samples)
         scores = scoring.scored(gate, range(len(samples)), results, None, lambda: None)
-        return judge(scores.drops(scoring.ALPHA), gate.limits(None), strict=False) is not None
+        return judge(scores.drops(ALPHA), gate.limits(None), strict=False) is not None
 
     int8 = narrowgauge.calibrate(path, data, search=False, output=tmp_path / "i8.onnx", **COUNTED)
     assert any(each.precision.startswith("int8") for each in int8.layers)

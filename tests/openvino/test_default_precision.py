@@ -49,7 +49,7 @@ def test_the_speed_up_is_against_f32_with_the_default_beside_it(calibrate):
     assert result.default_precision_latency_ms == pytest.approx(8)
     console = Console(width=200)
     with console.capture() as shown:
-        console.print(show_calibration(result))
+        console.print(show_calibration(result, verbose=True))
     assert "default precision: 8 ms" in shown.get()
 
 

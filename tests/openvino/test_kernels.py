@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from narrowgauge.calibration.sources import open_source
+from narrowgauge.calibration.workbench.sources import open_source
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.plan import read_plan
 from tests.calibrate.support import kernel, normal, write

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import narrowgauge
-from narrowgauge.calibration.sources import open_source
+from narrowgauge.calibration.workbench.sources import open_source
 from narrowgauge.platforms import openvino
 from tests.openvino import support
 from tests.openvino.support import decibels, pictures, quantize, save, sentences, steps

@@ -1,6 +1,7 @@
 """The public surface as lines of text. Run it to pin what has been added."""
 
 import inspect
+import re
 import typing
 from pathlib import Path
 
@@ -11,8 +12,13 @@ from narrowgauge.cli.app import app
 from narrowgauge.document import Record
 
 PINNED = Path(__file__).with_name("surface.txt")
-# Members of Tensor and Operator that docs/inspect.md calls internal.
-INTERNAL = {"as_port", "changed", "setting_slots", "working_shape", "working_size"}
+# The user docs show these classes' members, but nobody is to construct one.
+RETURNED = {"Graph", "Operator", "Tensor"}
+MANUAL = "".join(
+    page.read_text(encoding="utf-8")
+    for page in Path(__file__).parents[2].glob("docs/*.md")
+    if page.name != "architecture.md"
+)
 
 
 def surface():
@@ -25,21 +31,22 @@ def _python():
         yield f"python {name}"
         if inspect.isfunction(value):
             yield from _arguments(name, value)
-            yield from _keys(name, typing.get_type_hints(value)["return"])
+            yield from _keys(name, inspect.signature(value).return_annotation)
         elif not issubclass(value, Exception):
-            yield from _arguments(name, value)
-            members = {*vars(value), *getattr(value, "__dataclass_fields__", ())} - INTERNAL
-            yield from (f"python {name}.{each}" for each in members if not each.startswith("_"))
+            yield from () if name in RETURNED else _arguments(name, value)
+            members = {*vars(value), *getattr(value, "__dataclass_fields__", ())}
+            yield from (f"python {name}.{member}" for member in members if _is_shown(name, member))
+
+
+def _is_shown(name, member):
+    if name in RETURNED and not re.search(rf"[`.]{member}\b", MANUAL):
+        return False
+    return not member.startswith("_")
 
 
 def _arguments(name, function):
     for position, each in enumerate(inspect.signature(function).parameters.values()):
-        if each.name in INTERNAL:
-            continue
-        if each.kind is each.VAR_KEYWORD:
-            (options,) = typing.get_args(each.annotation)
-            yield from (f"python {name}({key}=)" for key in options.__annotations__)
-        elif each.kind is each.KEYWORD_ONLY:
+        if each.kind is each.KEYWORD_ONLY:
             yield f"python {name}({each.name}=)"
         else:
             yield f"python {name}({position}: {each.name})"

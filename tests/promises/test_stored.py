@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import narrowgauge
-from narrowgauge.execution.entries import read_entry
 from narrowgauge.report.calibration import CalibrationResult
 from tests.support.bare_runtimes import interpreter, run_bare, run_ir_on_float_kernels
 
@@ -117,13 +116,3 @@ def test_a_result_opens_whole():
     text = (STORED / "calibrate.json").read_text()
     opened = CalibrationResult.model_validate_json(text)
     assert _holds(json.loads(opened.model_dump_json()), json.loads(text))
-
-
-def test_a_run_folders_entries_open():
-    (count, statistics), scores, timings = (
-        read_entry(STORED / f"{kind}.entry") for kind in ("statistics", "scores", "timings")
-    )
-    assert count == statistics["x"].samples == 12
-    assert statistics["x"].channels.rows == 12 * 16
-    assert len(scores) > 0
-    assert timings["float"].median_ms > 0

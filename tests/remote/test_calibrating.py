@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from narrowgauge import OptionError
-from narrowgauge.calibration.trials import MeasuredTrials
-from narrowgauge.calibration.workload import Workload
+from narrowgauge.calibration.workbench.trials import MeasuredTrials
+from narrowgauge.calibration.workbench.workload import Workload
 from narrowgauge.platforms import onnxruntime
 from tests.calibrate.test_search import transformer
 from tests.jobs.support import IMAGES

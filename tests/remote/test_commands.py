@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import narrowgauge
-from narrowgauge.execution.remote.link import sources
+from narrowgauge.execution.remote.sending import sources
 from tests.calibrate.support import normal, outputs, write
 from tests.conformance.test_streams import as_variable, in_numpy, sequences
 from tests.jobs.support import IMAGES

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from narrowgauge import OptionError
-from narrowgauge.execution.remote import link, worker
+from narrowgauge.execution.remote import link, sending, worker
 from narrowgauge.execution.remote.address import Address
 from narrowgauge.execution.remote.machine import RemoteMachine
 from narrowgauge.runtimes.contract import LoadOptions
@@ -29,7 +29,7 @@ QUICK_TO_LEAVE = """
 import sys
 
 def hurry(event, arguments):
-    if supervisor := event == "os.fork" and sys.modules["narrowgauge.execution.remote.supervisor"]:
+    if supervisor := event == "os.fork" and sys.modules["narrowgauge.device.supervisor"]:
         supervisor.SILENCE = 4
 
 sys.addaudithook(hurry)
@@ -48,7 +48,7 @@ def test_cut_at_ten_moments_each_rerun_finishes_and_redoes_nothing(
     first = calibrate("whole")
     expected, everything = (digest(first.output), first.drop, first.speedup), device.link.sent
     whole, observed, moments = Counter(faulty.take_runs()), here.count("probe"), random.Random(0)
-    greeting = len(link._program())
+    greeting = len(sending.program())
     for number in range(10):
         shutil.rmtree(device.cache)
         here.clear()

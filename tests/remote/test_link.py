@@ -6,9 +6,9 @@ import pickle
 import pytest
 
 from narrowgauge import OptionError
-from narrowgauge.execution.remote import wire
+from narrowgauge.device import wire
 from narrowgauge.execution.remote.address import Address
-from narrowgauge.execution.remote.services import RECORDS, Services
+from narrowgauge.execution.remote.callbacks import RECORDS, Callbacks
 from tests.remote.support import BOARD
 from tests.support.device import bare_python, free_port, script
 
@@ -85,9 +85,9 @@ def test_an_answer_is_data_and_names_nothing_else(payload):
 
 def test_a_device_can_have_only_the_models_read_that_it_was_sent(model):
     for name, arguments in [
-        ("narrowgauge.formats:load", (str(model),)),
-        ("narrowgauge.formats:load", (model, str(model))),
+        ("read_graph", (str(model), None)),
+        ("read_graph", (model, str(model))),
         ("narrowgauge.files:locate", (model, "model")),
     ]:
         with pytest.raises(LookupError):
-            Services(bytes).perform(name, arguments)
+            Callbacks(bytes).call(name, arguments)

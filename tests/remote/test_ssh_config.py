@@ -8,8 +8,9 @@ from contextlib import closing
 
 import pytest
 
+from narrowgauge.device import supervisor
 from narrowgauge.execution.process import RuntimeLostError
-from narrowgauge.execution.remote import link, supervisor
+from narrowgauge.execution.remote import link
 from narrowgauge.execution.remote.address import Address
 from narrowgauge.execution.remote.link import Link, LinkError
 from narrowgauge.execution.remote.machine import RemoteMachine

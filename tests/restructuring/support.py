@@ -3,7 +3,7 @@
 import numpy as np
 
 import narrowgauge
-from narrowgauge.calibration.sources import open_source
+from narrowgauge.calibration.workbench.sources import open_source
 from tests.support import needs, transformer
 from tests.support.bare_runtimes import interpreter, run_bare
 

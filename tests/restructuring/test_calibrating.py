@@ -10,7 +10,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import narrowgauge
 from narrowgauge.calibration.holdout import Holdout
-from narrowgauge.calibration.restructuring.restructurer import Restructurer
+from narrowgauge.calibration.moves.restructurer import Restructurer
 from narrowgauge.calibration.stopwatch import Speed
 from narrowgauge.data.spool import NoRoomError
 from narrowgauge.errors import OptionError
@@ -41,7 +41,7 @@ def test_what_repeats_is_pruned_and_the_plan_replays_it(tmp_path, suffix):
     whole = calibrated(model, suffix, threshold=15)
     assert "prune" not in whole.moves
     assert json.loads(whole.plan.read_text())["format_version"] == 1
-    assert any("--allow prune,merge-tokens" in each for each in whole.notes)
+    assert "--allow prune,merge-tokens" in whole.next_step
     result = calibrated(model, suffix, allow="prune", threshold=15)
     assert result.verdict in ("met", "inconclusive")
     assert result.moves["prune"].startswith("pruned to 3, 3, ")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import narrowgauge
-from narrowgauge.passes.restructuring import restructured
-from narrowgauge.quantize.plan import OpenSizes, Resizing, Structure
+from narrowgauge.calibration.moves.catalogue import restructured
+from narrowgauge.passes.resizing import OpenSizes, Resizing
 from tests.calibrate.support import COUNTED
 from tests.restructuring.support import opened, written
 from tests.support import needs
@@ -95,7 +95,7 @@ def test_scores_and_maps_keep_their_shapes_and_the_plan_replays_it(tmp_path, suf
     model = (as_tflite if is_tflite else as_onnx)(tmp_path)
     pictures = blobs(121, seed=1)[0].transpose((0, 2, 3, 1) if is_tflite else (0, 1, 2, 3))
     result = shrunk(model, pictures[1:], suffix)
-    assert result.moves["resize"].startswith("picture shrunk from 96×128 to ")
+    assert result.moves["resize"].startswith("image shrunk from 96×128 to ")
     expected, found = (run_bare(each, {"x": pictures[:1]}) for each in (model, result.output))
     for name, values in expected.items():
         assert found[name].shape == values.shape
@@ -194,7 +194,7 @@ def test_no_image_shrinks_further_than_was_checked(tmp_path):
     rule = OpenSizes(steps=(32, 64))
     resizing = Resizing(input="x", axes=(2, 3), seen=(96, 128), size=(64, 64), open_sizes=rule)
     source = opened(write_onnx(tmp_path / "model.onnx", text, {}), ".onnx")
-    path = written(restructured(source, Structure(resizing=resizing)), tmp_path, ".onnx")
+    path = written(restructured(source, {"resizing": resizing}), tmp_path, ".onnx")
     expected = {
         (96, 128): (64, 64),
         (192, 256): (128, 128),

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import narrowgauge
+from narrowgauge.calibration.moves.catalogue import restructured
 from narrowgauge.errors import ModelError
 from narrowgauge.passes.blocks import blocks_of
 from narrowgauge.passes.merging import merging_sites
-from narrowgauge.passes.restructuring import restructured
-from narrowgauge.quantize.plan import Pruning, Structure
+from narrowgauge.passes.pruning import Pruning
 from tests.restructuring.support import assert_true_shapes, opened, run, transformer_for, written
 from tests.support import transformer
 from tests.support.bare_runtimes import run_bare
@@ -50,7 +50,7 @@ def test_neurons_heads_and_whole_blocks_are_removed(tmp_path, suffix, variant):
     assert [each.units for each in blocks(source)] == [HEADS, NEURONS] * BLOCKS
     kept = {0: (0, 2, 3), 1: tuple(range(1, 90, 2)), 2: (), 3: (), 4: (1,), 5: (5, 7)}
     prunings, w = pruned(source, kept)
-    path = written(restructured(source, Structure(pruned=prunings)), tmp_path, suffix)
+    path = written(restructured(source, {"pruned": prunings}), tmp_path, suffix)
     assert_like_numpy(path, w)
     assert (
         sum(
@@ -67,7 +67,7 @@ def test_tokens_are_merged_in_a_batch_and_beside_pruning(tmp_path, suffix, varia
     sites = merging_sites(source.view(), blocks(source))
     assert sites == blocks(source)[:-2:2]
     prunings, w = pruned(source, {1: tuple(range(40)), 4: (0, 1)})
-    structure = Structure(pruned=prunings, tokens={sites[0].name: 11, sites[1].name: 4})
+    structure = {"pruned": prunings, "tokens": {sites[0].name: 11, sites[1].name: 4}}
     path = written(restructured(source, structure), tmp_path, suffix)
     assert_like_numpy(path, w, {0: 11, 1: 4})
 
@@ -83,7 +83,7 @@ def test_a_pruning_of_another_shape_is_refused(tmp_path):
     source = opened(transformer_for(tmp_path, ".onnx"), ".onnx")
     wrong = Pruning(kept=(HEADS,), weights=np.zeros((CHANNELS, WIDTH)), bias=np.zeros(CHANNELS))
     with pytest.raises(ModelError, match="no block 'o0'"):
-        restructured(source, Structure(pruned={"o0": wrong}))
+        restructured(source, {"pruned": {"o0": wrong}})
 
 
 @pytest.mark.parametrize(("suffix", "variant"), [e for e in VARIANTS if "is_fused" not in e[1]])

@@ -8,8 +8,9 @@ import pytest
 
 import narrowgauge
 from narrowgauge import BenchmarkConfiguration, OptionError
-from narrowgauge.benchmarking import subject
 from narrowgauge.data.generated import generate_inputs
+from narrowgauge.device.cold_start import ColdStart
+from narrowgauge.execution.machine import HERE
 from tests.runtimes.models import ir_network, onnx_network, tflite_network, write_samples
 from tests.support import needs
 from tests.support.tiny_models import write_onnx
@@ -28,7 +29,7 @@ CONFIG = """models:
 @pytest.fixture
 def no_cold_start(monkeypatch):
     """It takes a process for each case, and one test covers it."""
-    monkeypatch.setattr(subject, "cold_start", lambda *_: (1.0, 1.0, 1.0))
+    monkeypatch.setattr(type(HERE), "cold_start", lambda *_: ColdStart(1.0, 1.0, 1.0))
 
 
 def test_load_time_first_inference_and_the_memory_of_the_weights(tmp_path):

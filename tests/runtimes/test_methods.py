@@ -3,6 +3,8 @@ import pytest
 
 import narrowgauge
 from narrowgauge import GraphContext, GraphHints
+from narrowgauge.execution.machine import HERE
+from narrowgauge.options.groups import RuntimeOptions
 from narrowgauge.platforms.cpu import this_cpu
 from tests.runtimes.models import (
     assert_as_on_the_bare_cpu,
@@ -57,7 +59,8 @@ def test_openvinos_own_runtime_model_shows_the_two_kernels(tmp_path):
     first, second, _ = convolutions(model)
     hints = GraphContext().override(first, convolution_method="gemm")
     hints.override(second, convolution_method="direct")
-    hinted = deploy(model, narrowgauge.load(model), hints, {}, tmp_path, {"x": (1, 16, 12, 12)})
+    graph, shapes = narrowgauge.load(model), {"x": (1, 16, 12, 12)}
+    hinted = deploy(model, graph, hints, RuntimeOptions(), HERE, tmp_path, shapes)
     nodes = hinted.deployment.load().compiled.get_runtime_model().get_ordered_ops()
     infos = [{key: value.astype(str) for key, value in each.rt_info.items()} for each in nodes]
     kernels = [each["primitiveType"] for each in infos if each["layerType"] == "Convolution"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from narrowgauge import GraphContext, ModelError
-from narrowgauge.benchmarking.tuner import Loaded, Search
+from narrowgauge.benchmarking.tuner import Loaded, Tuner
 from narrowgauge.tuning.resolution import rules_of
 from tests.runtimes.models import (
     assert_as_on_the_bare_cpu,
@@ -43,7 +43,7 @@ class Deployer:
 def search(monkeypatch):
     def run(*arguments, **keywords):
         deployer = Deployer(Machine(monkeypatch, noise=0.02), *arguments, **keywords)
-        return Search(deployer, 1.0, lambda note: None).run(GraphContext())
+        return Tuner(deployer, 1.0, lambda note: None).run(GraphContext())
 
     return run
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 from scipy.optimize import LinearConstraint, milp
 
-from narrowgauge.calibration.file_calibrator import MOVES
+from narrowgauge.calibration.file.calibrator import MOVES
 from narrowgauge.graph import Kind
 from narrowgauge.measure.metric import Estimate
 from narrowgauge.measure.timing import Ratio
@@ -13,7 +13,7 @@ from narrowgauge.platforms.table import Platform, Precision, Scheme
 from narrowgauge.quantize.network import Layer, Network, Role, Weights
 from narrowgauge.quantize.planner import Planner
 from narrowgauge.quantize.statistics import Observer, describe
-from narrowgauge.search.moves import Planning
+from narrowgauge.search.planning import Planning
 from narrowgauge.search.recipes import Recipe
 from narrowgauge.search.search import Search, Settings
 from narrowgauge.search.trials import Assessment, Cost, LayerTimes

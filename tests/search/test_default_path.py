@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import narrowgauge
-from narrowgauge.calibration import trials
+from narrowgauge.calibration.workbench import trials
 from narrowgauge.measure.timing import Ratio
 from tests.calibrate.support import normal, outputs, write
 from tests.jobs.support import faulty
@@ -50,7 +50,8 @@ def test_a_slower_model_is_not(model, monkeypatch):
 def test_the_frontier_is_shown_as_not_yet_checked(model, monkeypatch, tmp_path):
     integers_take(0.4, monkeypatch)
     np.save(tmp_path / "x.npy", IMAGES)
-    said = command.run("calibrate", model, "--data", "x.npy", "--threshold", 10, "--report", "r.md")
+    flags = "--data", "x.npy", "--threshold", 10, "--report", "r.md", "--verbose"
+    said = command.run("calibrate", model, *flags)
     assert "not yet checked" in said.stdout
     assert "not yet checked" in (tmp_path / "r.md").read_text(encoding="utf-8")
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from narrowgauge.calibration.run_off import speedups_of
 from narrowgauge.calibration.stopwatch import Stopwatch
+from narrowgauge.calibration.workbench.run_off import speedups_of
 from narrowgauge.measure.metric import Estimate
 from narrowgauge.measure.timing import Ratio, Timing, Timings, WarmUp
 from narrowgauge.search.candidates import Candidate, is_clearly_within, suspicion

@@ -10,10 +10,10 @@ from narrowgauge.measure.gate import judge
 from narrowgauge.measure.metric import Estimate
 from narrowgauge.measure.timing import Ratio
 from narrowgauge.search.candidates import Candidate
-from narrowgauge.search.moves import Move
+from narrowgauge.search.planning import ConfigMove
 from narrowgauge.search.recipes import Choice, Offer, Recipe
 from narrowgauge.search.search import Search, Settings
-from narrowgauge.search.spending import Walk, pooled
+from narrowgauge.search.structural import Walk, pooled
 from narrowgauge.search.trials import Assessment, Cost
 from tests.measure.test_bounds import Accuracy
 from tests.search.simulation import SCHEME
@@ -28,8 +28,8 @@ def _drop_of(harm):
     return np.minimum(0.05 + harm * (1 + harm / 5), 30)
 
 
-class Cut(Move):
-    name, spends = "cut", True
+class Cut(ConfigMove):
+    name, is_structural = "cut", True
 
     def offers(self, base, candidates, missed):
         model = candidates.trials

@@ -251,10 +251,11 @@ def test_a_limit_is_met_to_the_byte(model, limit, word):
 def test_the_command_shows_the_footprint_and_fails_over_a_limit(model, tmp_path):
     np.savez(tmp_path / "data.npz", **pictures())
     flags = ("--platform", "tflite-micro", "--ram-limit", "2K", "--flash-limit", "1 MiB")
-    done = command.run("calibrate", model, "--data", "data.npz", *flags, cwd=tmp_path)
+    done = command.run("calibrate", model, "--data", "data.npz", *flags, "--verbose", cwd=tmp_path)
     assert done.returncode == 1, done.stderr
     for words in ("missed", "(limit 2,048)", "(limit 1,048,576)", "zero point -128", "SOFTMAX"):
         assert words in done.stdout
+    assert "Raise --ram-limit" in done.stdout
 
 
 @pytest.mark.parametrize(

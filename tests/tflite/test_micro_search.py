@@ -5,7 +5,7 @@ import pytest
 
 import narrowgauge
 from narrowgauge.calibration import cache_keys
-from narrowgauge.calibration.messages import HELD_BACK, NOT_ON_MICRO
+from narrowgauge.calibration.notes import HELD_BACK, NOT_ON_MICRO
 from tests.support.tiny_models import TfliteBuilder
 from tests.tflite.cases import weights
 from tests.tflite.devices import on_micro

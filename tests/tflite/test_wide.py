@@ -133,7 +133,7 @@ def test_the_closest_is_wide_when_nothing_meets(model):
 def test_the_command_names_the_wide_layers_and_blames_them_for_a_limit(model, tmp_path):
     np.savez(tmp_path / "data.npz", **SAMPLES)
     flags = ("--platform", "tflite-micro", "--threshold", str(THRESHOLD), "--ram-limit", "1K")
-    done = command.run("calibrate", model, "--data", "data.npz", *flags, cwd=tmp_path)
+    done = command.run("calibrate", model, "--data", "data.npz", *flags, "--verbose", cwd=tmp_path)
     assert done.returncode == 1, done.stderr
     for words in ("With the 16-bit layers", "In 16 bits lift, flat, cancel"):
         assert words in " ".join(done.stdout.split())

@@ -19,10 +19,9 @@ from narrowgauge.measure.gate import Gate
 from narrowgauge.measure.language import LanguageGate, language_metric
 from narrowgauge.measure.metric import MeanMetric
 from narrowgauge.measure.scores import Row, Scores
-from narrowgauge.options.request import Request
+from narrowgauge.options.calibrate import CalibrateOptions
 from narrowgauge.progress import Progress
 from narrowgauge.search.candidates import Candidate
-from narrowgauge.search.mixed_precision import ALPHAS
 from narrowgauge.search.search import Search, Settings
 
 RUNS = 120
@@ -48,7 +47,7 @@ def classifier(random, true_drop):
             gate.metrics, None, [Row([a], [b], 0.01) for a, b in zip(before, after, strict=True)]
         )
 
-    return gate, score, Search([], [], None, Settings((1,))).alphas
+    return gate, score
 
 
 def language_model(random, true_drop):
@@ -65,11 +64,11 @@ def language_model(random, true_drop):
         rows = [Divergence(256, 768.0, 256 * (3 + rise), 2.56, 0.0, 256) for rise in rises]
         return gate.scores(passages, rows)
 
-    return gate, score, ALPHAS
+    return gate, score
 
 
 def verdict_of(world, random, true_drop):
-    gate, score, alphas = world(random, true_drop)
+    gate, score = world(random, true_drop)
     finalist = SimpleNamespace(
         speed=lambda: None,
         checks=list,
@@ -86,8 +85,10 @@ def verdict_of(world, random, true_drop):
         does_less_work=lambda recipe: False,
         finalist=lambda recipe: nullcontext(finalist),
     )
-    job = SimpleNamespace(request=Request(strict=True), budget=Budget(), progress=Progress())
-    search = SimpleNamespace(alphas=alphas, ran_out_of_time=False)
+    job = SimpleNamespace(
+        options=CalibrateOptions(strict=True), budget=Budget(), progress=Progress()
+    )
+    search = Search([], [], None, Settings((1,)))
     return Holdout(job, calibrator, search).decide(Candidate(number) for number in range(9)).verdict
 
 

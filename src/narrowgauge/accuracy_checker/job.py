@@ -30,7 +30,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Job:
+class CheckerJob:
     model: Path
     weights: Path | None
     runtime: str

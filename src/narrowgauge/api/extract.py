@@ -1,87 +1,17 @@
 """`extract`: cutting a part out of a model."""
 
-import os
-import re
-from collections.abc import Sequence
-from pathlib import Path
-
-from narrowgauge import formats
-from narrowgauge.api.inspect import ends_of
-from narrowgauge.delivery import Delivery
-from narrowgauge.errors import OptionError
-from narrowgauge.files import PathLike, locate
-from narrowgauge.graph import Graph, Subgraph
-from narrowgauge.graph.cut import Cut, cut_between, cut_operators, find_tensor
-from narrowgauge.options.indices import Indices, choose_subgraph, parse_indices, read_list
+from narrowgauge.api.command import takes
+from narrowgauge.inspection import extracting
+from narrowgauge.options.commands import ExtractOptions
+from narrowgauge.options.context import delivery_for
 from narrowgauge.report.extraction import Extraction
 
-_FILE_NAME = re.compile(r"[^\W\d].*|.*(/|\.[^\W\d]).*")  # a letter first, a slash or a suffix
 
-
-def extract(
-    model: PathLike,
-    *,
-    output: PathLike,
-    ops: Indices | PathLike | None = None,
-    from_tensors: str | Sequence[str] = (),
-    to_tensors: str | Sequence[str] = (),
-    subgraph: int | None = None,
-    weights: PathLike | None = None,
-    force: bool = False,
-) -> Extraction:
+@takes(ExtractOptions)
+def extract(options: ExtractOptions) -> Extraction:
     """Write a part of a model, in its own format, as a model that runs by itself.
 
     Choose the part by `ops` (indices, text like "3-7,9", or a file of them), or as what lies
     between `from_tensors` and `to_tensors`. `subgraph` says where; alone, it cuts out all of it.
     """
-    delivery = Delivery.for_command(locals())
-    by_tensors = bool(from_tensors or to_tensors)
-    if ops is not None and by_tensors:
-        raise OptionError("Cut either by operators or between tensors, not both.")
-    if ops is None and not by_tensors and subgraph is None:
-        raise OptionError("Say what to cut out, with --ops 3-7,9, --from and --to, or --subgraph.")
-    path, output = locate(model, "model"), Path(output).expanduser()
-    indices = _listed(ops)
-
-    def choose(graph: Graph) -> Cut:
-        source = choose_subgraph(graph, subgraph or 0)
-        if indices is not None:
-            return _by_operators(source, indices)
-        ends = (_tensors(graph, source, names) for names in (from_tensors, to_tensors))
-        return cut_between(source, *ends) if by_tensors else _whole(source)
-
-    cut = formats.extract(path, choose, output, weights, delivery)
-    written = formats.load(output)
-    inputs, outputs = ends_of(written)
-    return Extraction(
-        model=path,
-        output=output,
-        format=written.format,
-        subgraph=cut.subgraph,
-        operators=cut.operators,
-        inputs=inputs,
-        outputs=outputs,
-    )
-
-
-def _listed(ops: Indices | PathLike | None) -> Indices | None:
-    """Return the indices, from the list file if `ops` names one."""
-    if isinstance(ops, os.PathLike) or (isinstance(ops, str) and _FILE_NAME.fullmatch(ops)):
-        return read_list(locate(ops, "list of operators", OptionError))
-    return ops
-
-
-def _whole(source: Subgraph) -> Cut:
-    return Cut(source.index, tuple(range(len(source.operators))), source.inputs, source.outputs)
-
-
-def _by_operators(source: Subgraph, ops: Indices) -> Cut:
-    indices = parse_indices(ops, "operator", len(source.operators), f"subgraph {source.index}")
-    if not indices:
-        raise OptionError("No operator is selected. List some, such as 3-7,9.")
-    return cut_operators(source, indices)
-
-
-def _tensors(graph: Graph, source: Subgraph, names: str | Sequence[str]) -> list[int]:
-    listed = [names] if isinstance(names, str) else names
-    return [find_tensor(graph, source, name) for name in listed if name]
+    return extracting.extract(options, delivery_for(options))

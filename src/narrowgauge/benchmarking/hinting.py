@@ -7,18 +7,18 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
 
 from narrowgauge import formats
 from narrowgauge.data.shapes import fits
 from narrowgauge.errors import OptionError
-from narrowgauge.execution.machine import Machine, machine_in
-from narrowgauge.files import PathLike
+from narrowgauge.execution.machine import Machine
 from narrowgauge.graph import Graph, Operator
 from narrowgauge.graph.cut import Cut, cut_operators
 from narrowgauge.graph.tensor import Array
-from narrowgauge.options.declared import RuntimeOptions, positive
-from narrowgauge.options.runtime import choose_runtime
+from narrowgauge.options.benchmark import HintOptions
+from narrowgauge.options.groups import RuntimeOptions
+from narrowgauge.options.parsing import positive
+from narrowgauge.options.target import choose_target
 from narrowgauge.report.hints import HintOutcome
 from narrowgauge.runtimes.contract import Kernel, LoadOptions, Runtime, Session
 from narrowgauge.runtimes.deployment import Deployment, Part, Wiring
@@ -73,9 +73,6 @@ def _method(layer: str, hint: LayerHints, runtime: Runtime, ran: Sequence[Kernel
     )
 
 
-Hints: TypeAlias = GraphContext | GraphHints | PathLike
-
-
 @dataclass(frozen=True)
 class Hinted:
     """A model, ready to load under its hints."""
@@ -112,8 +109,9 @@ class Hinted:
         return tuple(outcomes)
 
 
-def context_of(hints: Hints | None, target: str | None, method: str | None) -> GraphContext:
+def context_of(options: HintOptions) -> GraphContext:
     """A context of the caller's own, with the whole-graph hints replaced where they are given."""
+    hints, target, method = options.hints, options.target, options.convolution_method
     if hints is None or isinstance(hints, GraphHints):
         hints = GraphContext(hints or GraphHints())
     context = copy.deepcopy(hints) if isinstance(hints, GraphContext) else GraphContext.load(hints)
@@ -129,15 +127,17 @@ def deploy(
     graph: Graph,
     context: GraphContext,
     options: RuntimeOptions,
+    machine: Machine,
     scratch: Path,
     shapes: Mapping[str, tuple[int, ...]] | None = None,
 ) -> Hinted:
     """Options win over the context's settings. Rewritten files go under `scratch`."""
-    settings: RuntimeOptions = {**options}
-    settings["runtime"] = options.get("runtime") or context.runtime
-    if options.get("threads") is None:
-        settings["threads"] = context.threads
-    runtime, load = choose_runtime(model, **settings)
+    threads = context.threads if options.threads is None else options.threads
+    settings = RuntimeOptions.among(
+        options, runtime=options.runtime or context.runtime, threads=threads
+    )
+    chosen = choose_target(model, settings, machine)
+    runtime, load = chosen.runtime, chosen.load_options
     if context.streams is not None:
         load = replace(load, streams=positive(context.streams, "--streams"))
     overridden = any(not fits(shapes[p.name], p) for p in graph.inputs) if shapes else False
@@ -166,7 +166,7 @@ def deploy(
         for target, device in named.items()
         if find_device(runtime, target, load.gpu_extensions)
     }
-    return Hinted(machine_in(options), runtime, deployment, layers, granted)
+    return Hinted(machine, runtime, deployment, layers, granted)
 
 
 def _device(runtime: Runtime, target: str, load: LoadOptions) -> str:

@@ -12,22 +12,22 @@ from typing import Any
 import numpy as np
 
 from narrowgauge.benchmarking.hinting import Hinted, deploy
+from narrowgauge.device.timed_work import requests_for, runner_for
 from narrowgauge.errors import ModelError
-from narrowgauge.execution.machine import HERE, Machine, machine_in
-from narrowgauge.execution.timed_work import requests_for, runner_for
+from narrowgauge.execution.machine import HERE, Machine
 from narrowgauge.execution.timing_inputs import Feed, shapes_of
 from narrowgauge.graph import Graph
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.timing import (
     Ratio,
-    Runner,
+    TimedCall,
     TimingMethod,
     first_times,
     in_parallel,
     time_interleaved,
 )
-from narrowgauge.options.declared import RuntimeOptions
-from narrowgauge.options.runtime import runtimes_for
+from narrowgauge.options.groups import RuntimeOptions
+from narrowgauge.options.target import runtimes_for
 from narrowgauge.report.tuning import Trial
 from narrowgauge.tuning.context import GraphContext
 from narrowgauge.tuning.resolution import is_convolution
@@ -44,7 +44,7 @@ _SPLITS = (0.25, 0.5, 0.75)
 
 @dataclass(frozen=True)
 class Loaded:
-    runner: Runner
+    runner: TimedCall
     outputs: Sequence[Mapping[str, Array]]
 
 
@@ -56,6 +56,7 @@ class Deployer:
         model: Path,
         graph: Graph,
         options: RuntimeOptions,
+        machine: Machine,
         feeds: Sequence[Feed],
         parallel: bool,
         scratch: Path,
@@ -63,14 +64,22 @@ class Deployer:
         self._model, self._graph, self._options = model, graph, options
         self._feeds, self._parallel, self._scratch = feeds, parallel, scratch
         self.layers = [each.name for each in graph.operators]
-        self._machine = machine_in(options)
+        self._machine = machine
         self.runs_each = _RUNS_FOR_EACH_CORE * self._machine.cores if parallel else 1
 
     @contextmanager
     def deployed(self, context: GraphContext) -> Iterator[Hinted]:
         with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
             shapes = shapes_of(self._feeds[0])
-            yield deploy(self._model, self._graph, context, self._options, Path(folder), shapes)
+            yield deploy(
+                self._model,
+                self._graph,
+                context,
+                self._options,
+                self._machine,
+                Path(folder),
+                shapes,
+            )
 
     @contextmanager
     def load(self, context: GraphContext) -> Iterator[Loaded]:
@@ -88,7 +97,7 @@ class Deployer:
 
         Threads come first: a runtime that defaults to one would lose to any other.
         """
-        cores = self._options.get("threads") or self._machine.cores
+        cores = self._options.threads or self._machine.cores
         counts = sorted({cores, max(1, cores // 2), max(1, cores // 4), 1}, reverse=True)
         with self.deployed(context) as hinted:
             usual = hinted.load().settings.threads
@@ -100,7 +109,7 @@ class Deployer:
             if name != context.runtime and self._machine.has_runtime(name)
         ]
         # Extensions and device names belong to one runtime.
-        tied = any(value for key, value in self._options.items() if key not in ("threads", "on"))
+        tied = bool(self._options.given().keys() - {"threads", "on"})
         return [threads, streams if self._parallel else [], [] if tied else others]
 
     def devices(self, context: GraphContext) -> Sequence[str]:
@@ -142,7 +151,7 @@ class Outcome:
     trials: Sequence[Trial]
 
 
-class Search:
+class Tuner:
     def __init__(
         self,
         deployer: Deployer,

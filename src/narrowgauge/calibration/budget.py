@@ -17,7 +17,7 @@ class Budget:
     """--time-budget, counted from the start of the command."""
 
     seconds: float = math.inf
-    started: float = field(default_factory=time.monotonic)
+    started: float = field(default_factory=lambda: time.monotonic())
     seconds_to_check: float = 0.0
     """What the first finalist's timing, checks and holdout are expected to take."""
     seconds_to_deliver: float = 0.0

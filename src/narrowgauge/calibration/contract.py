@@ -1,63 +1,64 @@
 """What the course of a calibration needs from each kind of model."""
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from narrowgauge.calibration.budget import Budget
+from narrowgauge.calibration.destination import Destination
 from narrowgauge.calibration.holdout_record import HoldoutRecord
+from narrowgauge.calibration.split import Split
 from narrowgauge.calibration.stopwatch import Speed, Stopwatch
+from narrowgauge.delivery import Delivery
 from narrowgauge.execution.machine import Machine
-from narrowgauge.execution.run_folder import RunFolder
+from narrowgauge.execution.run_folder import DEFAULT_LIMIT, RunFolder, chosen_path
 from narrowgauge.measure.checks import Check
 from narrowgauge.measure.gate import Gate
 from narrowgauge.measure.metric import Drop, Estimate
 from narrowgauge.measure.scores import Scores
-from narrowgauge.options.request import Request
+from narrowgauge.options.calibrate import CalibrateOptions
+from narrowgauge.options.context import Context
+from narrowgauge.options.target import Target
 from narrowgauge.progress import Progress
-from narrowgauge.report.calibration import Verdict
+from narrowgauge.report.calibration import CalibrationResult, Verdict
+from narrowgauge.report.layers import Evidence
+from narrowgauge.report.writing import Report
+from narrowgauge.runtimes.contract import Settings
 from narrowgauge.search.candidates import Candidate
 from narrowgauge.search.recipes import Recipe
-from narrowgauge.search.trials import Assessment, TrialFailedError
+from narrowgauge.search.search import Search
+from narrowgauge.search.trials import Assessment
 
 
 @dataclass(frozen=True)
 class Job:
     """One call of `calibrate`."""
 
-    name: str
-    """The model, as the user gave it."""
-    request: Request
+    options: CalibrateOptions
     machine: Machine
-    budget: Budget
     progress: Progress
+    delivery: Delivery
+    report: Report | None
+    budget: Budget
     run_folder: RunFolder
-    shows_samples: bool
 
-
-class Searcher(Protocol):
-    """A search among Recipes. It holds no held-out sample."""
-
-    @property
-    def alphas(self) -> Sequence[float]:
-        """Return each finalist's share of the 5% chance that a bound is wrong."""
-
-    @property
-    def ran_out_of_time(self) -> bool: ...
-
-    def finalists(self) -> Iterator[Candidate]:
-        """Yield the best candidate, and then ones with ever less error."""
-
-    def closest(self) -> Candidate | None:
-        """Return the candidate to speak of when there is no finalist."""
-
-    def best_so_far(self, rejected: Container[Recipe]) -> Candidate | None:
-        """Return the candidate to deliver after Ctrl-C."""
-
-    def note_failure(self, recipe: Recipe, failure: TrialFailedError) -> None:
-        """Rule out a finalist, so that the next best takes its place."""
+    @classmethod
+    def begin(cls, options: CalibrateOptions, context: Context) -> Self:
+        """Start the time budget's clock, and open the run folder."""
+        budget = Budget(options.budget_seconds or math.inf)
+        folder = RunFolder(chosen_path(options.run_dir), options.run_dir_bytes or DEFAULT_LIMIT)
+        return cls(
+            options,
+            context.machine,
+            context.progress,
+            context.delivery,
+            context.report,
+            budget,
+            folder,
+        )
 
 
 class Finalist(Protocol):
@@ -140,6 +141,8 @@ class Decision:
     spot_check: SpotCheck | None = None
     ran_out_of_time: bool = False
     interrupted: bool = False
+    exported: Sequence[Path] = ()
+    """The files of --export-finalists."""
 
     @property
     def delivers(self) -> bool:
@@ -148,19 +151,49 @@ class Decision:
         return self.chosen is not None and self.verdict != "keep-float" and not is_gross
 
 
-class Description(NamedTuple):
-    """The part of a result that depends on the kind of model."""
+class Circumstances(NamedTuple):
+    """What the figures of a calibration hold for."""
 
-    fields: Mapping[str, Any]
-    notes: Sequence[str] = ()
-    over_limits: str = ""
-    """A sentence on the memory limits of a device that the model passes."""
+    target: Target
+    settings: Settings
+    platform: str
+    timed_shapes: Mapping[str, tuple[int, ...]]
     is_at_hand: bool = True
     """The machine on which the model will run was there to time and profile it."""
 
 
+class SampleUse(NamedTuple):
+    """How the samples were divided, and how many of each part were really used."""
+
+    split: Split
+    calibration: int
+    search: int
+    skipped: Sequence[str]
+
+
+class Description(NamedTuple):
+    """The part of a result that depends on the kind of model."""
+
+    float_size: int
+    circumstances: Circumstances
+    samples: SampleUse
+    fields: Mapping[str, Any]
+    notes: Sequence[str] = ()
+    next_step: str | None = None
+    """A move that --allow could add, for a model that leaves room."""
+    over_limits: str = ""
+    """A sentence on the memory limits of a device that the model passes."""
+
+
 class Calibrator(Protocol):
     """One model and its samples. The methods are called in the order in which they stand."""
+
+    @property
+    def name(self) -> str:
+        """Return the model as the user gave it."""
+
+    @property
+    def destination(self) -> Destination: ...
 
     @property
     def gate(self) -> Gate: ...
@@ -198,7 +231,8 @@ class Calibrator(Protocol):
     def spot_check(self, recipe: Recipe) -> SpotCheck:
         """Compare its model with float on a few samples. Raise if it does not run."""
 
-    def search(self) -> Searcher: ...
+    def search(self) -> Search:
+        """Set up the search, which gets no held-out sample."""
 
     def does_less_work(self, recipe: Recipe) -> bool:
         """Say whether it buys speed with accuracy by a structural move, such as pruning."""
@@ -207,6 +241,15 @@ class Calibrator(Protocol):
         """Load it for the holdout. A crash or a hang raises TrialFailedError."""
 
     def describe(self, decision: Decision) -> Description: ...
+
+    def in_words(self, recipe: Recipe) -> str:
+        """Describe a Recipe in one line."""
+
+    def estimated_size(self, recipe: Recipe, cost: float, finalist: Recipe) -> int:
+        """Estimate the bytes of a model that was not written, from those of a finalist."""
+
+    def evidence(self, result: CalibrationResult, decision: Decision, report: Report) -> Evidence:
+        """Gather what a report shows beside the result, such as each layer's error."""
 
     def plan_json(self, recipe: Recipe) -> str: ...
 

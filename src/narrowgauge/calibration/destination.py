@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
-from narrowgauge.calibration.contract import Calibrator
-from narrowgauge.delivery import Delivery, Output
+from narrowgauge.delivery import Delivery, Origin, Output
 from narrowgauge.files import bytes_in_folder
 from narrowgauge.formats.companions import companion_files
 from narrowgauge.formats.detection import SUFFIXES
@@ -24,6 +23,14 @@ class Written(NamedTuple):
     plan: Path
     size: int
     """In bytes, of the model and its weights alone."""
+
+
+class RecipeWriter(Protocol):
+    """What writes the model and the plan of a Recipe."""
+
+    def plan_json(self, recipe: Recipe) -> str: ...
+
+    def write(self, recipe: Recipe, path: Path) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ class Destination:
             return self
         return replace(self, output=self.delivery.reserve(self.output.free_neighbour(word)))
 
-    def deliver(self, calibrator: Calibrator, recipe: Recipe) -> Written:
+    def deliver(self, calibrator: RecipeWriter, recipe: Recipe) -> Written:
         """Write a Recipe's model and its plan, both or neither."""
         return self.write(partial(calibrator.write, recipe), calibrator.plan_json(recipe))
 
@@ -80,7 +87,7 @@ class Destination:
 def destination_of_file(
     delivery: Delivery,
     target: Path,
-    model_sha256: str,
+    origin: Origin,
     in_folder: Path | None,
     samples: Iterable[object] = (),
     has_plan: bool = False,
@@ -91,19 +98,19 @@ def destination_of_file(
     lies in the output folder. `samples` are the paths of data, which stay out.
     """
     if in_folder is None:
-        output = Output(target, model_sha256, has_plan=has_plan)
+        output = Output(target, origin, has_plan=has_plan)
         return Destination(delivery, replace(output, shares_its_stem=_shares_its_stem(output)))
     root = in_folder.parent
-    output = Output(target.parent, model_sha256, is_folder=True, has_plan=has_plan)
+    output = Output(target.parent, origin, is_folder=True, has_plan=has_plan)
     companions = companion_files(root, names_in(root), in_folder, samples)
     return Destination(delivery, output, companions, target.name)
 
 
-def origin_of_applied(model_sha256: str, plan: Path, output: Path) -> str:
+def origin_of_applied(model_sha256: str, plan: Path, output: Path) -> Origin:
     """Let `apply` replace a calibrated model only from that model's own plan."""
     names = {f"{output.stem}.plan.json", f"{output.name}.plan.json"}
     is_own = plan.name in names and plan.parent.resolve() == output.parent.resolve()
-    return model_sha256 if is_own else f"a plan applied to {model_sha256}"
+    return Origin("calibrate" if is_own else "apply", model_sha256)
 
 
 def _shares_its_stem(output: Output) -> bool:

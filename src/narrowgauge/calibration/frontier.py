@@ -1,86 +1,90 @@
-"""The frontier as the result gives it: a row for each of a few thresholds."""
+"""What the search saw besides its winner: every candidate, and what other thresholds would buy."""
 
 import math
-from collections.abc import Sequence
 
-from narrowgauge.calibration.contract import Checked
-from narrowgauge.calibration.runner import TrialRunner
+from narrowgauge.calibration.contract import Calibrator, Checked, Decision
 from narrowgauge.calibration.stopwatch import FLOAT
-from narrowgauge.measure.metric import Metric
-from narrowgauge.quantize.work import stored_bytes_saved
-from narrowgauge.report.calibration import FrontierPoint
-from narrowgauge.search.candidates import trusted_drops
+from narrowgauge.report.calibration import Attempt, FrontierPoint
+from narrowgauge.search.candidates import Candidate, trusted_drops
 from narrowgauge.search.frontier import Point, cheapest_within, points_of
-from narrowgauge.search.moves import Planning
-from narrowgauge.search.recipes import Recipe
 from narrowgauge.search.search import Search
 
 _THRESHOLDS = (0.5, 1, 2, 3)
 """As multiples of the metric's default, which is one point for most."""
 
 
-def frontier(
-    search: Search,
-    finalists: Sequence[Checked],
-    metrics: Sequence[Metric],
-    planning: Planning,
-    runner: TrialRunner,
-) -> list[FrontierPoint]:
-    """Return for each threshold the best model that the search knows of, or else the float one."""
-    (main, *others), platform = metrics, planning.planner.platform
-    checked = {each.candidate.recipe: _point(each, planning, len(metrics)) for each in finalists}
-    points, rows = points_of(search, checked), []
-    for threshold in (multiple * main.default_threshold for multiple in _THRESHOLDS):
-        limits = [threshold, *(metric.limit(threshold) for metric in others)]
-        if point := cheapest_within(points, limits, math.inf if platform.needs_integers else 1.0):
-            rows.append(
-                FrontierPoint(
-                    threshold=threshold,
-                    recipe=planning.describe(point.recipe),
-                    speedup=_speedup(point, search, finalists, planning),
-                    size=_size(point, finalists[-1].candidate.recipe, planning, runner),
-                    drop=point.drops[0],
+class Frontier:
+    """Every speed-up here is over f32, and a finalist's is that of its last timing."""
+
+    def __init__(
+        self, calibrator: Calibrator, search: Search, decision: Decision, is_for_speed: bool
+    ) -> None:
+        self._calibrator, self._search, self._is_for_speed = calibrator, search, is_for_speed
+        self._chosen = decision.chosen
+        self._finalists = {checked.candidate.recipe: checked for checked in decision.finalists}
+        timed = (checked for checked in (self._chosen, *decision.finalists) if checked)
+        self._timed = next((checked for checked in timed if checked.speed), None)
+
+    def attempts(self) -> list[Attempt]:
+        """List every candidate, in the order of their first trials."""
+        return [self._attempt(candidate) for candidate in self._search.tried()]
+
+    def rows(self, float_size: int) -> list[FrontierPoint]:
+        """Return for each threshold the best model that the search knows of, or else float."""
+        calibrator, rows = self._calibrator, []
+        checked = {recipe: self._point(finalist) for recipe, finalist in self._finalists.items()}
+        points, known = points_of(self._search, checked), list(self._finalists)[-1]
+        for multiple in _THRESHOLDS:
+            threshold = multiple * calibrator.gate.metrics[0].default_threshold
+            limits = calibrator.gate.limits_at(threshold)
+            if point := cheapest_within(
+                points, limits, math.inf if calibrator.needs_integers else 1
+            ):
+                rows.append(
+                    FrontierPoint(
+                        threshold=threshold,
+                        recipe=calibrator.in_words(point.recipe),
+                        speedup=self._speedup(self._search.candidates[point.recipe], point.cost),
+                        size=calibrator.estimated_size(point.recipe, point.cost, known),
+                        drop=point.drops[0],
+                    )
                 )
-            )
-        elif not platform.needs_integers:
-            speedup = 1.0 if platform.is_this_machine else None
-            rows.append(FrontierPoint(threshold=threshold, speedup=speedup, size=runner.float_size))
-    return rows
+            elif not calibrator.needs_integers:
+                speedup = 1.0 if self._timed else None
+                rows.append(FrontierPoint(threshold=threshold, speedup=speedup, size=float_size))
+        return rows
 
+    def _attempt(self, candidate: Candidate) -> Attempt:
+        assessment = candidate.assessment
+        return Attempt(
+            description=self._calibrator.in_words(candidate.recipe),
+            speedup=self._speedup(candidate, candidate.cost.value),
+            size=candidate.cost.size,
+            estimated_drop=assessment.estimates[0].value if assessment else None,
+            output_error=assessment.error if assessment else None,
+            failure=candidate.failure,
+            chosen=self._chosen is not None and candidate.recipe == self._chosen.candidate.recipe,
+        )
 
-def _point(finalist: Checked, planning: Planning, metric_count: int) -> Point:
-    """Return a finalist as the holdout and the last timing saw it."""
-    cost, assessment = finalist.candidate.cost.value, finalist.assessment
-    if finalist.speed and planning.objective == "latency":
-        cost = 1 / finalist.speed.ratio.value
-    drops = trusted_drops(assessment) if assessment else (math.inf,) * metric_count
-    return Point(finalist.candidate.recipe, cost, drops)
+    def _point(self, finalist: Checked) -> Point:
+        """Return a finalist as the holdout saw it."""
+        unknown = (math.inf,) * len(self._calibrator.limits)
+        drops = trusted_drops(finalist.assessment) if finalist.assessment else unknown
+        return Point(finalist.candidate.recipe, self._cost(finalist), drops)
 
+    def _cost(self, finalist: Checked) -> float:
+        """Return its cost by the last timing, unless the others' costs are only predictions."""
+        if finalist.speed and finalist.candidate.cost.speedup and self._is_for_speed:
+            return 1 / finalist.speed.ratio.value
+        return finalist.candidate.cost.value
 
-def _speedup(
-    point: Point, search: Search, finalists: Sequence[Checked], planning: Planning
-) -> float | None:
-    """Return the speed-up over f32, although costs are shares of the quickest float model's."""
-    speed = next((finalist.speed for finalist in reversed(finalists) if finalist.speed), None)
-    rival = speed.timings.ratio(speed.rival, FLOAT).value if speed else 1.0
-    if planning.objective == "latency" and planning.planner.platform.is_this_machine:
-        return rival / point.cost
-    timed = search.candidates[point.recipe].cost.speedup
-    return rival * timed.value if timed else None
-
-
-def _size(point: Point, finalist: Recipe, planning: Planning, runner: TrialRunner) -> int:
-    """Estimate a size between the float file's and a finalist's, by the weights in integers."""
-    if planning.objective == "size":
-        return round(point.cost * runner.float_size)
-
-    def saved_by(recipe: Recipe) -> float:
-        config = planning.config(recipe)
-        kept = {
-            name: share for e in planning.moves for name, share in e.weights_kept(config).items()
-        }
-        return stored_bytes_saved(planning.planner.network, planning.place(recipe), kept)
-
-    saved, by_finalist = saved_by(point.recipe), saved_by(finalist)
-    known = runner.float_size - runner.size(planning.plan(finalist))
-    return max(round(runner.float_size - known * saved / (by_finalist or 1)), 0)
+    def _speedup(self, candidate: Candidate, cost: float) -> float | None:
+        if (finalist := self._finalists.get(candidate.recipe)) and finalist.speed:
+            return finalist.speed.over_f32.value
+        if self._timed is None or (speed := self._timed.speed) is None:
+            return candidate.cost.speedup.value if candidate.cost.speedup else None
+        if self._is_for_speed and cost < math.inf:
+            return speed.over_f32.value * self._cost(self._timed) / cost
+        # The search's timings are against the quickest float model, which may be in bf16.
+        rival = speed.timings.ratio(speed.rival, FLOAT).value
+        return rival * candidate.cost.speedup.value if candidate.cost.speedup else None

@@ -13,7 +13,6 @@ from narrowgauge.calibration.contract import (
     Decision,
     Finalist,
     Job,
-    Searcher,
 )
 from narrowgauge.calibration.stopwatch import Speed
 from narrowgauge.measure.checks import Check
@@ -21,6 +20,7 @@ from narrowgauge.measure.gate import badness, judge
 from narrowgauge.measure.scores import Scores
 from narrowgauge.report.calibration import Verdict
 from narrowgauge.search.candidates import Candidate, suspicion
+from narrowgauge.search.search import Search
 from narrowgauge.search.trials import TrialFailedError
 
 _FEWEST_SCORED, _FEWEST_WHEN_LATE = 32, 4
@@ -30,10 +30,10 @@ _FEWEST_SCORED, _FEWEST_WHEN_LATE = 32, 4
 class Holdout:
     """The verdict on a search's finalists."""
 
-    def __init__(self, job: Job, calibrator: Calibrator, search: Searcher) -> None:
+    def __init__(self, job: Job, calibrator: Calibrator, search: Search) -> None:
         self._job, self._calibrator, self._search = job, calibrator, search
         self._gate, self._limits = calibrator.gate, calibrator.limits
-        self._strict = job.request.strict
+        self._strict = job.options.strict
         self._checked: list[Checked] = []
         self._ran_out_of_time = False
 
@@ -76,7 +76,7 @@ class Holdout:
         if not self._checked and (closest := self._search.closest()):
             # The search's estimate errs high for some models, so the holdout has the last word.
             # So has the last timing, where the first one left a lead in doubt.
-            is_timed = self._job.request.objective == "latency" and closest.cost.speedup
+            is_timed = self._job.options.objective == "latency" and closest.cost.speedup
             may_win = closest.cost.beats_float or is_timed
             self._check(closest, self._search.alphas[0] if may_win else None)
         return min(self._checked, key=self._badness, default=None)
@@ -150,7 +150,7 @@ class Holdout:
 
     def _is_too_slow(self, speed: Speed | None) -> bool:
         """Float wins a tie. Where the timing cannot tell, the likelier one wins."""
-        is_race = self._job.request.objective == "latency" and not self._calibrator.needs_integers
+        is_race = self._job.options.objective == "latency" and not self._calibrator.needs_integers
         return is_race and speed is not None and not speed.ratio.favoured
 
     def _is_hopeless(self, checked: Checked, next_alpha: float) -> bool:

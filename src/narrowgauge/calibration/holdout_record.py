@@ -9,8 +9,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from narrowgauge.data.corpus import Recording
 from narrowgauge.data.dataset import Dataset
-from narrowgauge.data.passages import Passage, Recording
+from narrowgauge.data.passages import Passage
 from narrowgauge.execution.run_folder import RunFolder, key_of
 from narrowgauge.graph.tensor import Array
 

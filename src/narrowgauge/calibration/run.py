@@ -1,31 +1,49 @@
 """The course of a calibration, for any kind of model: split, observe, search, check, deliver."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from narrowgauge.calibration.contract import Calibrator, Checked, Decision, Job, Searcher
-from narrowgauge.calibration.destination import Destination
+from narrowgauge.calibration.contract import Calibrator, Checked, Decision, Job
 from narrowgauge.calibration.holdout import Holdout
 from narrowgauge.calibration.outcome import deliver
+from narrowgauge.models.contract import Model
 from narrowgauge.report.calibration import CalibrationResult, Verdict
 from narrowgauge.search.candidates import Candidate
+from narrowgauge.search.search import Search
 
 _GROSS_ERROR = 0.16
 """A noise power of 40% in amplitude, or a KL divergence that raises perplexity by 17%."""
 
 
-def calibrate_with(
-    calibrator: Calibrator, job: Job, destination: Destination
-) -> tuple[CalibrationResult, Decision]:
+def calibrate(model: Model, job: Job) -> CalibrationResult:
     """Calibrate one model, and write the winner if there is one."""
-    calibrator.split()
-    calibrator.observe()
-    if not job.request.search:
-        decision = _spot_checked(calibrator)
-        return deliver(job, calibrator, decision, destination), decision
-    search = calibrator.search()
-    decision, exported = _checked(job, calibrator, search, destination)
-    return deliver(job, calibrator, decision, destination, exported), decision
+    with model.calibrator(job) as calibrator:
+        calibrator.split()
+        calibrator.observe()
+        search = calibrator.search() if job.options.search else None
+        decision = check(job, calibrator, search)
+        return deliver(job, calibrator, search, decision)
+
+
+def check(job: Job, calibrator: Calibrator, search: Search | None) -> Decision:
+    """Put the search's finalists to the holdout, which drives the search on as far as it needs."""
+    if search is None:
+        return _spot_checked(calibrator)
+    holdout, exported = Holdout(job, calibrator, search), []
+    try:
+        finalists: Iterable[Candidate] = search.finalists()
+        if folder := job.options.export_finalists:
+            finalists = list(finalists)
+            for number, finalist in enumerate(finalists, start=1):
+                place = calibrator.destination.marked(f"finalist{number}", Path(folder))
+                exported.append(place.deliver(calibrator, finalist.recipe).model)
+        decision = holdout.decide(finalists)
+    except KeyboardInterrupt:
+        if (best_so_far := holdout.interrupted()) is None:
+            raise
+        decision = best_so_far
+    return replace(decision, exported=exported)
 
 
 def _spot_checked(calibrator: Calibrator) -> Decision:
@@ -39,22 +57,3 @@ def _spot_checked(calibrator: Calibrator) -> Decision:
         return Decision("unchecked", chosen, spot_check=spot_check)
     failed: Verdict = "missed" if calibrator.runs_only_integers else "keep-float"
     return Decision(failed, Checked(chosen.candidate, objection=objection), spot_check=spot_check)
-
-
-def _checked(
-    job: Job, calibrator: Calibrator, search: Searcher, destination: Destination
-) -> tuple[Decision, list[Path]]:
-    """Return the holdout's decision, and the finalists that were exported."""
-    holdout, exported = Holdout(job, calibrator, search), []
-    try:
-        finalists: Iterable[Candidate] = search.finalists()
-        if folder := job.request.export_finalists:
-            finalists = list(finalists)
-            for number, finalist in enumerate(finalists, start=1):
-                place = destination.marked(f"finalist{number}", folder)
-                exported.append(place.deliver(calibrator, finalist.recipe).model)
-        return holdout.decide(finalists), exported
-    except KeyboardInterrupt:
-        if (decision := holdout.interrupted()) is None:
-            raise
-        return decision, exported

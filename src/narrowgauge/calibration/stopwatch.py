@@ -40,6 +40,11 @@ class Speed:
         return self.timings.ratio(self.name, self.rival)
 
     @property
+    def over_f32(self) -> Ratio:
+        """Return the speed-up that a result gives, which is always over the f32 model."""
+        return self.timings.ratio(self.name, FLOAT)
+
+    @property
     def has_enough_rounds(self) -> bool:
         return len(self.timings[self.name].rounds) >= FEWEST_ROUNDS
 

@@ -10,35 +10,17 @@ import typer
 import narrowgauge
 from narrowgauge.cli import GATE_FAILED, INTERRUPTED
 from narrowgauge.cli.command import conclude, json_text
-from narrowgauge.cli.flags import (
-    Data,
-    Force,
-    Json,
-    Model,
-    Progress,
-    Scheduler,
-    common_flags,
-    option,
-    report_flags,
-    with_flags,
-)
+from narrowgauge.cli.flags import Force, Json, Model, Progress, option, progress_flag, with_flags
 from narrowgauge.errors import OptionError
 from narrowgauge.files import locate
-from narrowgauge.options.declared import (
-    CheckerOptions,
-    DataOptions,
-    GenerationOptions,
-    MetricOptions,
-    RuntimeOptions,
-)
-from narrowgauge.options.request import Request, percentile_sweep
+from narrowgauge.options.calibrate import RUN_DIR_HELP, CalibrateOptions
 from narrowgauge.terminal import printable
 
 if TYPE_CHECKING:
     from narrowgauge.report.calibration import CalibrationResult
 
 _old = partial(option, panel="From OpenVINO's calibration tool")
-_job = partial(option, panel="Large jobs")
+_MOST_PERCENTILES = 50
 
 
 def old_calibrator_flags(
@@ -79,81 +61,60 @@ def _translate_old_flags(flags: dict[str, Any]) -> dict[str, Any]:
     for file_flag, flag in (("names_file", "exclude"), ("types_file", "exclude_types")):
         if file := flags.pop(file_flag):
             flags[flag] = [*(flags[flag] or ()), read_text(locate(file, "list", OptionError))]
-    sweep = percentile_sweep(flags.pop("percentile_step"), flags.pop("percentile_floor"))
+    sweep = _percentile_sweep(flags.pop("percentile_step"), flags.pop("percentile_floor"))
     return flags | {"percentiles": sweep}
 
 
-RunDir = Annotated[
-    str | None,
-    _job(
-        "--run-dir",
-        help="Where finished work is kept, or none. Default: $NARROWGAUGE_RUN_DIR, or your cache.",
-    ),
-]
+def _percentile_sweep(step: float | None, floor: float | None) -> tuple[float, ...]:
+    """Return the percentiles of OpenVINO's old tool: down from 100 by `step`, as far as `floor`."""
+    if step is None and floor is None:
+        return ()
+    step, floor = 0.5 if step is None else step, 95 if floor is None else floor
+    if not (step > 0 and 50 <= floor <= 100 and (100 - floor) / step <= _MOST_PERCENTILES):
+        raise OptionError(
+            f"Cannot sweep percentiles down to {floor:g} in steps of {step:g}. The boundary "
+            f"must be from 50 to 100, and be reached in at most {_MOST_PERCENTILES} steps."
+        )
+    return tuple(100 - step * count for count in range(1, int((100 - floor) / step + 1e-9) + 1))
 
 
-def job_flags(
-    run_dir: RunDir = None,
-    run_dir_limit: Annotated[
-        str | None, _job("--run-dir-limit", help="That folder's size. Default: 4G.")
-    ] = None,
-    no_isolation: Annotated[
-        bool, _job("--no-isolation", help="Run candidates in this process, where a crash is fatal.")
+RunDir = Annotated[str | None, option("--run-dir", help=RUN_DIR_HELP)]
+Verbose = Annotated[bool, option("--verbose", help="Show every figure and note.")]
+
+
+def negated_flags(
+    no_search: Annotated[
+        bool,
+        option(
+            *("--no-search", "-sm", "--simplified-mode"),
+            help="Take the first plan, with only a spot check.",
+            panel="Search",
+        ),
     ] = False,
-    scheduler: Scheduler = None,
+    no_isolation: Annotated[
+        bool,
+        option(
+            "--no-isolation",
+            help="Run candidates in this process, where a crash is fatal.",
+            panel="Large jobs",
+        ),
+    ] = False,
 ) -> None:
-    """How `calibrate` survives faults, and where it runs."""
+    """In Python these are `search=False` and `isolate=False`."""
 
 
-@with_flags(
-    Request,
-    DataOptions,
-    MetricOptions,
-    GenerationOptions,
-    RuntimeOptions,
-    common_flags,
-    report_flags,
-    job_flags,
-    CheckerOptions,
-    old_calibrator_flags,
-)
+@with_flags(CalibrateOptions, negated_flags, progress_flag, old_calibrator_flags)
 def calibrate(
     model: Annotated[
         str | None, typer.Argument(help="A float model or its folder, or hf://owner/repo[/path].")
     ] = None,
-    data: Data = None,
-    validation: Annotated[
-        str | None, option("--validation", help="Samples to check on; --data then only calibrates.")
-    ] = None,
-    threshold: Annotated[
-        float | None,
-        option("--threshold", "-th", help="The drop allowed. Default: 1 point for a percentage."),
-    ] = None,
-    output: Annotated[
-        Path | None,
-        option("--output", help="The file or folder to write. Default: <stem>_i8, here."),
-    ] = None,
-    io_type: Annotated[
-        str | None,
-        option("--io-type", help="A TFLite model's inputs and outputs: float, int8 or uint8."),
-    ] = None,
-    no_search: Annotated[
-        bool,
-        option(
-            "--no-search",
-            "-sm",
-            "--simplified-mode",
-            help="Take the first plan, with only a spot check.",
-        ),
-    ] = False,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
     """Find the fastest INT8 model within an accuracy threshold, or say that float is best."""
     flags = _translate_old_flags(flags)
-    flags.update(validation=validation, threshold=threshold, output=output, io_type=io_type)
-    flags.update(search=not no_search, isolate=not flags.pop("no_isolation"))
-    _conclude(lambda: narrowgauge.calibrate(model, data, **flags), as_json)
+    flags.update(search=not flags.pop("no_search"), isolate=not flags.pop("no_isolation"))
+    _conclude(lambda: narrowgauge.calibrate(model, **flags), as_json, flags["verbose"])
 
 
 def apply(
@@ -188,16 +149,18 @@ def demo(
     threads: Annotated[int | None, option("--threads", help="CPU threads.")] = None,
     force: Force = False,
     progress: Progress = "auto",
+    verbose: Verbose = False,
     as_json: Json = False,
 ) -> None:
     """Download a small sentence encoder and calibrate it, in about two minutes."""
     _conclude(
         lambda: narrowgauge.demo(output_dir, threads=threads, force=force, progress=progress),
         as_json,
+        verbose,
     )
 
 
-def _conclude(work: Callable[[], "CalibrationResult"], as_json: bool) -> None:
+def _conclude(work: Callable[[], "CalibrationResult"], as_json: bool, verbose: bool) -> None:
     def show(result: "CalibrationResult") -> None:
         if as_json:
             print(json_text(result))
@@ -206,7 +169,7 @@ def _conclude(work: Callable[[], "CalibrationResult"], as_json: bool) -> None:
 
             from narrowgauge.report.calibration_text import show_calibration
 
-            Console().print(show_calibration(result))
+            Console().print(show_calibration(result, verbose))
 
     def status(result: "CalibrationResult") -> int:
         if result.interrupted:

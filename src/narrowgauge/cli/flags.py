@@ -2,26 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from functools import partial
-from pathlib import Path
+from dataclasses import MISSING, fields
 from typing import Annotated, Any, TypeVar
 
 import typer
 
-from narrowgauge.options import declared
-from narrowgauge.options.request import Request
+from narrowgauge.options.base import Flag, Options, flag_of
 
-Command = TypeVar("Command", bound=Callable[..., None])
+Function = TypeVar("Function", bound=Callable[..., None])
 
-SHAPE_HELP = "The inputs' shape: 1,3,224,224, or by name as ids[1,64],mask[1,64]."
-_PANELS: dict[type, str] = {
-    Request: "Search",
-    declared.DataOptions: "Data",
-    declared.MetricOptions: "Metric",
-    declared.GenerationOptions: "Generative models",
-    declared.RuntimeOptions: "Runtime",
-    declared.CheckerOptions: "Accuracy Checker config",
-}
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
 def option(*names: str, help: str, panel: str | None = None, **more: Any) -> Any:
@@ -31,58 +21,60 @@ def option(*names: str, help: str, panel: str | None = None, **more: Any) -> Any
     return typer.Option(*spellings, help=help, rich_help_panel=panel, **more)
 
 
-def with_flags(*groups: Callable[..., object]) -> Callable[[Command], Command]:
-    """Give a command the flags of each group; it receives them as `**keywords`.
+def with_flags(*groups: Callable[..., object]) -> Callable[[Function], Function]:
+    """Give a command the flags of each group, which it receives as `**keywords`.
 
-    A group is a class of declared options, or a function whose signature declares flags. The first
-    to declare a parameter wins, so a command can give a shared flag its own short form.
+    A group is an options class, or a function whose signature declares flags for the command line
+    alone. The first to declare a parameter wins, so a command can give a flag other spellings.
     """
 
-    def extend(command: Command) -> Command:
+    def extend(command: Function) -> Function:
         parameters: dict[str, inspect.Parameter] = {}
         sources: tuple[Callable[..., object], ...] = (command, *groups)
         for source in sources:
-            for each in _parameters(source):
-                parameters.setdefault(each.name, each.replace(kind=each.KEYWORD_ONLY))
+            for parameter in _parameters(source):
+                parameters.setdefault(parameter.name, parameter.replace(kind=_KEYWORD))
         command.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
-        command.__annotations__ = {name: each.annotation for name, each in parameters.items()}
+        command.__annotations__ = {name: own.annotation for name, own in parameters.items()}
         return command
 
     return extend
 
 
 def _parameters(group: Callable[..., object]) -> Iterator[inspect.Parameter]:
-    if not isinstance(group, type):
+    if not (isinstance(group, type) and issubclass(group, Options)):
         own = inspect.signature(group).parameters.values()
-        yield from (each for each in own if each.kind is not each.VAR_KEYWORD)
+        yield from (parameter for parameter in own if parameter.kind is not parameter.VAR_KEYWORD)
         return
-    for key, hint in group.__annotations__.items():
-        for flag in getattr(hint, "__metadata__", ()):
-            names, default = flag.spellings, getattr(group, key, None)
-            if not any(name.startswith("--") for name in names):
-                names = (f"--{key.replace('_', '-')}", *names)
-            shown = option(
-                *names, help=flag.help, panel=_PANELS[group], metavar=flag.metavar or None
-            )
-            yield inspect.Parameter(
-                key,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=None if default == () else default,
-                annotation=Annotated[flag.kind | None, shown],
-            )
+    defaults = {field.name: field.default for field in fields(group)}
+    for declaring in group.__mro__:
+        heading = vars(declaring).get("HEADING", Options.HEADING)
+        for name, hint in inspect.get_annotations(declaring).items():
+            for flag in getattr(hint, "__metadata__", ()):
+                yield _parameter(name, flag, defaults[name], heading)
+
+
+def _parameter(name: str, flag: Flag, default: object, heading: str) -> inspect.Parameter:
+    has_name = any(spelling.startswith("--") for spelling in flag.spellings)
+    spellings = flag.spellings if has_name else (flag_of(name), *flag.spellings)
+    shown = option(
+        *spellings,
+        help=flag.help,
+        panel=heading,
+        metavar=flag.metavar or None,
+        show_default=flag.kind is not bool,
+    )
+    return inspect.Parameter(
+        name,
+        _KEYWORD,
+        default=inspect.Parameter.empty if default is MISSING else default,
+        annotation=Annotated[flag.kind | None, shown],
+    )
 
 
 Model = Annotated[str, typer.Argument(help="A model file, or hf://owner/repo/path/to/file.")]
 Json = Annotated[bool, option("--json", help="Print one JSON document and nothing else.")]
 Progress = Annotated[str, option("--progress", help="auto, bar, print or none.")]
-Data = Annotated[
-    str | None, option("--data", help="Pictures, audio, text or an .npz.", metavar="PATH")
-]
-Shape = Annotated[str | None, option("--shape", help=SHAPE_HELP)]
-Scheduler = Annotated[
-    str | None,
-    option("--scheduler", help="A Dask scheduler to run the samples on.", panel="Large jobs"),
-]
 ReportFile = Annotated[
     str | None,
     option(
@@ -97,40 +89,5 @@ Force = Annotated[
 ]
 
 
-def common_flags(progress: Progress = "auto") -> None:
-    """Of every command that runs a model."""
-
-
-def report_flags(
-    report: ReportFile = None,
-    samples: Annotated[
-        bool,
-        option(
-            "--samples/--no-samples",
-            help="Show samples' pictures, texts and names in the result and the HTML report.",
-            show_default=False,
-            panel="Report",
-        ),
-    ] = False,
-    force: Force = False,
-) -> None:
-    """Of every command that writes a report."""
-
-
-_hint = partial(option, panel="Hints")
-
-
-def hint_flags(
-    hints: Annotated[Path | None, _hint("--hints", help="A YAML file of hints by layer.")] = None,
-    target: Annotated[
-        str | None, _hint("--target", help="For the whole graph: any, cpu, gpu or a device.")
-    ] = None,
-    convolution_method: Annotated[
-        str | None,
-        _hint(
-            "--convolution-method", help="For the whole graph: default, gemm, direct or winograd."
-        ),
-    ] = None,
-    strict: Annotated[bool, _hint("--strict", help="Fail if a hint is not applied.")] = False,
-) -> None:
-    """Of `run` and `benchmark`."""
+def progress_flag(progress: Progress = "auto") -> None:
+    """Show progress by default, which a call from Python does not."""

@@ -37,7 +37,7 @@ def accuracy_findings(layers: Sequence[ComparedLayer], lost: bool) -> list[Findi
         return [Finding(kind="sound", text="Every matched layer gives the float model's values.")]
     if not guilty or (not lost and worst.own_error < _SERIOUS):
         most = f"The greatest own error is {worst.own_error:.2g}%, in {_title(worst)}."
-        if not lost:
+        if not lost and (layers[-1].accumulated_error or 0) < _SERIOUS:
             return [Finding(kind="sound", text=f"No layer does serious harm. {most}")]
         text = f"No single layer is to blame: small errors add up. {most}"
         return [Finding(kind="spread-error", text=text, layers=_names(ranked[:3]))]

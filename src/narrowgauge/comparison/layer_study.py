@@ -1,6 +1,5 @@
 """The table of layers: errors from the probes, precision and time from the profiles."""
 
-import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,6 @@ from narrowgauge.comparison.structure import PRODUCTS, Structure, Value, is_conv
 from narrowgauge.comparison.times import spent_by_layer
 from narrowgauge.data.samples import Samples
 from narrowgauge.errors import ModelError
-from narrowgauge.files import scratch_folder
 from narrowgauge.graph import Operator, Tensor
 from narrowgauge.graph.cost import is_marked_integer, is_quantized
 from narrowgauge.graph.tensor import Array
@@ -24,6 +22,7 @@ from narrowgauge.report.layers import ComparedLayer
 from narrowgauge.report.pages.page import Histogram
 from narrowgauge.runtimes.contract import Kernel
 from narrowgauge.runtimes.failures import RefusalError
+from narrowgauge.scratch import scratch_folder
 
 LAYER_SAMPLES = 16
 
@@ -38,12 +37,6 @@ class LayerStudy:
     obstacle: str = ""
     """What keeps the runtime from fusing the layers that fell back to float, as a sentence."""
     notes: list[str] = field(default_factory=list)
-
-
-def spread(total: int, wanted: int) -> list[int]:
-    """Pick one position at random from each equal part, since data may be sorted or interleaved."""
-    count, rng = min(total, wanted), random.Random(0)
-    return [rng.randrange(at * total // count, (at + 1) * total // count) for at in range(count)]
 
 
 def study_layers(
@@ -91,7 +84,7 @@ def study_layers(
 
 def _profile(side: Side, feed: Mapping[str, Array], notes: list[str]) -> Sequence[Kernel]:
     try:
-        return side.runtime.profile(side.path, side.options, feed)
+        return side.target.runtime.profile(side.path, side.target.load_options, feed)
     except ModelError as error:
         notes.append(f"{side.path.name} could not be profiled, so layers have no times. {error}")
         return ()

@@ -107,7 +107,7 @@ def _role(value: Value) -> str | None:
     if value.head is None:
         return "input"
     if value.head.kind is not Kind.OTHER:
-        return value.head.kind.value
+        return str(value.head.kind)
     if plain_type(value.head) in ("add", "qlinearadd"):
         return "add"
     return "output" if value.is_output else None

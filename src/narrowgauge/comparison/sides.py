@@ -9,14 +9,14 @@ from tempfile import mkdtemp
 import numpy as np
 
 from narrowgauge.comparison.structure import Structure, has_scale
-from narrowgauge.execution.machine import HERE, Machine
-from narrowgauge.files import writing_scratch
 from narrowgauge.formats.cutter import Cutter, open_cutter
 from narrowgauge.graph import Tensor
 from narrowgauge.graph.cut import Cut
 from narrowgauge.graph.tensor import Array
-from narrowgauge.runtimes.contract import LoadOptions, Runtime, Session
+from narrowgauge.options.target import Target
+from narrowgauge.runtimes.contract import Session
 from narrowgauge.runtimes.integer_ports import as_stored
+from narrowgauge.scratch import writing_scratch
 
 Arrays = dict[int, Array]
 
@@ -25,17 +25,15 @@ Arrays = dict[int, Array]
 class Side:
     name: str
     path: Path
-    runtime: Runtime
-    options: LoadOptions
-    machine: Machine = HERE
+    target: Target
 
     @cached_property
     def session(self) -> Session:
-        return self.runtime.load(self.path, self.options)
+        return self.target.runtime.load(self.path, self.target.load_options)
 
     @cached_property
     def cutter(self) -> Cutter:
-        return open_cutter(self.path, self.options.weights)
+        return open_cutter(self.path, self.target.load_options.weights)
 
     @cached_property
     def structure(self) -> Structure:
@@ -68,8 +66,8 @@ class Piece:
         file = Path(mkdtemp(dir=scratch), f"piece{side.cutter.suffix}")
         with writing_scratch(scratch):
             side.cutter.write(cut, file)
-        options = replace(side.options, weights=None, lean=True)
-        self._session = side.runtime.load(
+        options = replace(side.target.load_options, weights=None, lean=True)
+        self._session = side.target.runtime.load(
             file, replace(options, threads=threads or options.threads)
         )
         names = side.structure.names

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from narrowgauge.comparison.ports import Twin
 from narrowgauge.comparison.sides import Side
 from narrowgauge.comparison.structure import PRODUCTS, Structure
-from narrowgauge.execution.timed_work import runner_of_all
+from narrowgauge.device.timed_work import runner_of_all
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.timing import TimingMethod, Timings, time_interleaved, time_once
+from narrowgauge.models.contract import FLOAT, OTHER
 from narrowgauge.runtimes.contract import Kernel
 from narrowgauge.runtimes.integer_ports import as_stored
 
@@ -23,14 +24,14 @@ _BOOKKEEPING = ("int32", "int64", "bool")
 def timed_side_by_side(
     reference: Side, other: Side, twin: Twin, feeds: Sequence[Mapping[str, Array]]
 ) -> Timings:
-    """Time both models' mean run over the feeds, under the names `float` and `other`."""
+    """Time both models' mean run over the feeds, under the names FLOAT and OTHER."""
     stored = [as_stored(other.session.inputs, twin.feed(inputs)) for inputs in feeds]
-    machine = reference.machine
+    machine = reference.target.machine
     runners = {
-        "float": machine.make(runner_of_all, reference.session, feeds),
-        "other": machine.make(runner_of_all, other.session, stored),
+        FLOAT: machine.make(runner_of_all, reference.session, feeds),
+        OTHER: machine.make(runner_of_all, other.session, stored),
     }
-    seconds = _RUNS * machine.call(time_once, runners["float"]) / 1000
+    seconds = _RUNS * machine.call(time_once, runners[FLOAT]) / 1000
     method = TimingMethod(min(max(seconds, _LEAST_SECONDS), _MOST_SECONDS))
     timings = machine.call(time_interleaved, runners, method)
     return Timings({name: timing.per_run(len(feeds)) for name, timing in timings.items()})

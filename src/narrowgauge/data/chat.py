@@ -8,13 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
-from narrowgauge.data.decoding import read_settings
+from narrowgauge.data.generation_config import read_settings
+from narrowgauge.data.passages import Tokens
 from narrowgauge.data.text_files import read_json, read_text
 from narrowgauge.data.tokenizing import tokenizer_from
 from narrowgauge.errors import DataError
 
 Message = Mapping[str, Any]
-Tokens = tuple[int, ...]
 
 _ANY_DAY = datetime(2025, 1, 1)
 """For templates that write the date, so that a sample is the same tomorrow."""

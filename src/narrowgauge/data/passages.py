@@ -1,44 +1,19 @@
 """The samples of a generative model: windows of text, prompts, chats and clips."""
 
-import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from narrowgauge.data.audio import Clip, read_clip
-from narrowgauge.data.audio_features import AudioFeatures
-from narrowgauge.data.audio_files import decode_parts
-from narrowgauge.data.audio_parts import forget_parts, part_fingerprint, read_part
-from narrowgauge.data.chat import Tokens
-from narrowgauge.data.dataset import Skipped, hash_arrays
-from narrowgauge.data.decoding import Decoding
-from narrowgauge.data.label_values import ClassName
-from narrowgauge.data.limits import MOST_SECONDS_AT_ONCE
-from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
+
+if TYPE_CHECKING:
+    from narrowgauge.data.corpus import Recording
+
+Tokens = tuple[int, ...]
 
 _PHRASE = 8
 """Tokens in a row that seldom recur by chance."""
-
-
-@dataclass(frozen=True)
-class Recording:
-    """A clip, or the part of it that the model can hear at once."""
-
-    path: Path
-    features: AudioFeatures
-    fingerprint: bytes
-    is_part: bool
-    """Whether the file holds further parts, which should not each decode all of it."""
-
-    def read(self) -> Array:
-        """Return the features that the encoder is given."""
-        rate, length = self.features.rate, _part_length(self.features)
-        if self.is_part:
-            return self.features(read_part(self.path, rate, length, self.fingerprint))
-        return self.features(read_clip(self.path, rate, length))
 
 
 @dataclass(frozen=True)
@@ -58,7 +33,7 @@ class Passage:
     """What the decoder is given."""
     reply: Tokens | None
     """The tokens that are scored. None until the float model has given its own."""
-    source: Tokens | Recording | ReadRecording | None = None
+    source: "Tokens | Recording | ReadRecording | None" = None
     """What the encoder is given."""
     transcript: str | None = None
     document: str = ""
@@ -79,8 +54,8 @@ class Passage:
 
     @property
     def fingerprint(self) -> bytes:
-        heard = self.source.fingerprint if isinstance(self.source, Recording) else self.source
-        return hash_arrays({repr((self.prompt, self.reply, heard)): np.zeros(0)})
+        heard = getattr(self.source, "fingerprint", self.source)
+        return hashlib.sha256(repr((self.prompt, self.reply, heard)).encode()).digest()
 
 
 def originals(passages: Iterable[Passage]) -> Iterator[Passage]:
@@ -98,53 +73,3 @@ def originals(passages: Iterable[Passage]) -> Iterator[Passage]:
         for at in starts[::_PHRASE]:
             phrases.setdefault(text[at : at + _PHRASE], first)
         yield firsts.setdefault(passage.fingerprint, first)
-
-
-@dataclass
-class Corpus:
-    passages: list[Passage]
-    kind: str
-    """windows, prompts or clips."""
-    skipped: list[Skipped] = field(default_factory=list)
-
-    @property
-    def labelled(self) -> bool:
-        return all(each.transcript is not None for each in self.passages)
-
-
-def clip_corpus(clips: Sequence[Clip], features: AudioFeatures, decoding: Decoding) -> Corpus:
-    """Make a passage of each clip, or of each part of a long one that has no transcript."""
-    corpus = Corpus([], "clips")
-    weakref.finalize(corpus, forget_parts)
-    for clip in clips:
-        try:
-            corpus.passages += _clip_passages(clip, features, decoding)
-        except DataError as error:
-            corpus.skipped.append(Skipped(clip.name, str(error)))
-    return corpus
-
-
-def _part_length(features: AudioFeatures) -> int:
-    """Return how many samples the encoder is given at once."""
-    return round((features.most_seconds or MOST_SECONDS_AT_ONCE) * features.rate)
-
-
-def _clip_passages(clip: Clip, features: AudioFeatures, decoding: Decoding) -> list[Passage]:
-    """Decode the clip, or raise a DataError with the reason for skipping it."""
-    transcript = None if isinstance(clip.label, ClassName) else clip.label
-    length = _part_length(features)
-    seconds = length / features.rate
-    fingerprints: list[bytes] = []
-    for part in decode_parts(clip.path, features.rate, length):
-        if fingerprints and transcript is not None:
-            raise DataError(f"over the {seconds:g} s that run at once; cut it and its transcript")
-        # A last part of under half a second holds no word to judge by.
-        if not fingerprints or len(part) > features.rate // 2:
-            features.check_not_too_short(len(part))
-            fingerprints.append(part_fingerprint(part))
-    passages = []
-    for number, fingerprint in enumerate(fingerprints):
-        recording = Recording(clip.path, features, fingerprint, is_part=len(fingerprints) > 1)
-        name = f"{clip.name} from {number * seconds:g} s" if number else clip.name
-        passages.append(Passage(name, decoding.start, None, recording, transcript, clip.name))
-    return passages

@@ -3,6 +3,7 @@
 A transcription is a `str`. A question's answers, or the tags of a text's words, are a tuple.
 """
 
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -108,3 +109,9 @@ class Samples(Protocol):
 
     def read(self, indices: Iterable[int]) -> Iterator[Sample]:
         """The samples in the order asked for, prepared ahead of the caller."""
+
+
+def spread_positions(total: int, wanted: int) -> list[int]:
+    """Pick one position at random from each equal part, since data may be sorted or interleaved."""
+    count, rng = min(total, wanted), random.Random(0)
+    return [rng.randrange(at * total // count, (at + 1) * total // count) for at in range(count)]

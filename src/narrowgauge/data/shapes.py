@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import Union
 
 from narrowgauge.errors import OptionError
 from narrowgauge.graph.tensor import Port, Shape, shape_text
 
 _PLACEHOLDER = re.compile(r"[\W\d]*|none|dynamic|unk(nown)?", re.IGNORECASE)
 
-Shapes: TypeAlias = dict[str, tuple[int, ...]]
-ShapeSpec: TypeAlias = str | Sequence[int] | Mapping[str, str | Sequence[int]]
+Shapes = dict[str, tuple[int, ...]]
+ShapeSpec = Union[str, Sequence[int], Mapping[str, Union[str, Sequence[int]]]]
 
 _SIZES = r"-?\d+(?:\s*[,x×X* ]\s*-?\d+)*"
 _BARE = re.compile(rf"[\[(]?\s*({_SIZES})?\s*,?\s*[\])]?")
@@ -35,7 +35,7 @@ def named_sizes(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> d
     return {
         name: size
         for port in reversed(ports)
-        for name, size in zip(axis_names(port), shapes.get(port.name, ()), strict=False)
+        for name, size in zip(axis_names(port), shapes.get(port.name, ()))
         if name
     }
 
@@ -85,7 +85,7 @@ def parse_shapes(spec: ShapeSpec | None, ports: Sequence[Port]) -> Shapes:
     sizes = named_sizes(ports, shapes)
     for port in ports:
         if port.shape and None in port.shape:
-            pairs = zip(port.shape, axis_names(port), strict=True)
+            pairs = zip(port.shape, axis_names(port))
             found = [size_of(name, sizes) if size is None else size for size, name in pairs]
             if None not in found:
                 shapes.setdefault(port.name, tuple(size or 0 for size in found))
@@ -117,7 +117,7 @@ def fits(shape: Sequence[int], port: Port) -> bool:
 def matches(shape: Sequence[int], wanted: Shape) -> bool:
     """Whether the ranks agree, and so does every size that `wanted` fixes."""
     return len(shape) == len(wanted) and all(
-        other in (None, size) for size, other in zip(shape, wanted, strict=True)
+        other in (None, size) for size, other in zip(shape, wanted)
     )
 
 

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from narrowgauge.data.chat import ChatTokenizer, Message
+from narrowgauge.data.corpus import Corpus
 from narrowgauge.data.dataset import Skipped
 from narrowgauge.data.decoding import Decoding
 from narrowgauge.data.limits import MOST_CHARACTERS
-from narrowgauge.data.passages import Corpus, Passage
+from narrowgauge.data.passages import Passage
 from narrowgauge.data.text_records import field_name, read_records
 from narrowgauge.errors import DataError
 

@@ -3,21 +3,18 @@
 import logging
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
 
 from narrowgauge.delivery import receipts, renaming
 from narrowgauge.delivery.inputs import Inputs
 from narrowgauge.delivery.output import Output, files_at
 from narrowgauge.errors import OptionError
-from narrowgauge.files import own_folder
+from narrowgauge.scratch import own_folder
 
 Writer = Callable[[Path], object]
 """Writes an output at the path that it is given. Files such as weights may go beside it."""
-
-_OUTPUT_ARGUMENTS = {"output", "output_dir", "export_finalists", "report", "csv", "run_dir"}
 
 
 class _PlaceTakenError(OptionError):
@@ -34,20 +31,12 @@ class Delivery:
     def __init__(
         self, inputs: Iterable[object] = (), force: bool = False, model: object = None
     ) -> None:
-        """`model` is the one that the command is about. Reports are known by its path."""
+        """Begin the delivery of a command that is about `model` and reads `inputs`."""
         self._inputs, self._force = Inputs(), force
-        self._subject = os.path.realpath(model) if isinstance(model, str | Path) else ""
+        self._model = Path(os.path.realpath(model)) if isinstance(model, str | Path) else None
         self._inputs.add(inputs)
         self._reserved: dict[Output, object] = {}
         """For each reserved output, the state of its place at that time."""
-
-    @classmethod
-    def for_command(cls, arguments: Mapping[str, Any]) -> Self:
-        """Make the Delivery for a command's arguments: any that names no output may be an input."""
-        named = {**arguments, **arguments.get("options", {})}
-        model = named.get("model") or named.get("float_model") or named.get("config")
-        model = model[0] if isinstance(model, list | tuple) else model
-        return cls((named[key] for key in named.keys() - _OUTPUT_ARGUMENTS), named["force"], model)
 
     def protect(self, inputs: Iterable[object]) -> None:
         """Add inputs that came to light later, and refuse if one lies at a reserved place."""
@@ -93,6 +82,7 @@ class Delivery:
 
     def _deliver(self, output: Output, write: Writer, plan_json: str | None) -> None:
         _refuse_unwritable(output)
+        maker = receipts.Maker.of(output, self._model)
         with _staging_folder(output) as staging:
             draft = staging / "new" / output.path.name
             (draft if output.is_folder else draft.parent).mkdir(parents=True)
@@ -102,7 +92,7 @@ class Delivery:
             fingerprints = receipts.fingerprints_of(drafts)
             if plan_json is not None:
                 drafts.insert(0, draft.with_name(output.plan.name))
-                drafts[0].write_bytes(receipts.plan_with_receipt(plan_json, output, fingerprints))
+                drafts[0].write_bytes(receipts.plan_with_receipt(plan_json, maker, fingerprints))
             for file in files_at(draft.parent):
                 with file.open("rb+") as handle:
                     os.fsync(handle.fileno())
@@ -114,10 +104,7 @@ class Delivery:
             except OSError as cause:  # a folder that is a mount point, for one
                 raise _PlaceTakenError(_cannot_write(output, cause)) from cause
         if plan_json is None:
-            receipts.keep_receipt(output, self._origin_of(output), fingerprints)
-
-    def _origin_of(self, output: Output) -> str:
-        return output.origin or self._subject
+            receipts.keep_receipt(output, maker, fingerprints)
 
     def _refuse_inputs(self, output: Output, places: Iterable[Path]) -> None:
         for place in places:
@@ -134,7 +121,8 @@ class Delivery:
     ) -> None:
         """Raise unless all that lies at these places may be replaced."""
         self._refuse_inputs(output, places)
-        written_for, state = receipts.written_before(output), _state_of(output.paths)
+        makers, state = receipts.written_before(output), _state_of(output.paths)
+        maker = receipts.Maker.of(output, self._model)
         # --force is for what the user saw there, and not for what was saved during the run.
         is_forced = self._force and self._reserved.get(output, state) == state
         for place in places:
@@ -142,15 +130,15 @@ class Delivery:
             is_among_inputs = not output.origin and self._inputs.folder_around(place)
             for file in () if is_forced and not is_among_inputs else files_at(place):
                 fingerprint = receipts.fingerprint(file, place)
-                model = written_for.get(fingerprint)
-                if model == self._origin_of(output) or fingerprint in same_as_new:
+                earlier = makers.get(fingerprint)
+                if (earlier and maker.may_replace(earlier)) or fingerprint in same_as_new:
                     continue
                 if is_among_inputs:
                     raise _PlaceTakenError(
                         f"The output {file} lies among the inputs. Choose another name."
                     )
                 history = "narrowgauge did not write it, or it was changed since"
-                if model is not None:
+                if earlier:
                     history = "it was written for another model, or by another command"
                 raise _PlaceTakenError(
                     f"{file} would be lost, and {history}. Choose another name, or add --force."

@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Self
+from typing import Literal, NamedTuple, Self
+
+
+class Origin(NamedTuple):
+    """The command that makes a model, and the float model that it is made from."""
+
+    command: Literal["calibrate", "apply", "extract"]
+    model_sha256: str
 
 
 @dataclass(frozen=True)
@@ -13,8 +20,8 @@ class Output:
     """A file or a folder that a command writes, with any plan beside it."""
 
     path: Path
-    origin: str = ""
-    """What a model is made from, such as the float model's SHA-256. It is empty for a report."""
+    origin: Origin | None = None
+    """Only a model has one. A report or a table has none."""
     is_folder: bool = False
     has_plan: bool = False
     shares_its_stem: bool = False

@@ -10,12 +10,36 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import platformdirs
 
 from narrowgauge.delivery.output import Output, files_at
 
 _KEY = b',"receipt":'
+
+
+class Maker(NamedTuple):
+    """What a receipt says of how its files came to be."""
+
+    command: str
+    model_sha256: str
+    model_path_sha256: str
+    """The hash of the float model's path, as seen from the output. Plans are shared, so they hold
+    no path itself."""
+
+    @classmethod
+    def of(cls, output: Output, model_path: Path | None) -> Self:
+        """Describe the making of this output from the model at that path."""
+        path = os.path.relpath(model_path, output.path.parent.resolve()) if model_path else ""
+        command, model_sha256 = output.origin or ("", "")
+        return cls(command, model_sha256, hashlib.sha256(os.fsencode(path)).hexdigest())
+
+    def may_replace(self, earlier: "Maker") -> bool:
+        """Say whether both are one command on one model, which may be moved or trained again."""
+        has_same_bytes = bool(self.model_sha256) and self.model_sha256 == earlier.model_sha256
+        has_same_path = self.model_path_sha256 == earlier.model_path_sha256
+        return self.command == earlier.command and (has_same_bytes or has_same_path)
 
 
 def fingerprint(file: Path, top: Path) -> str:
@@ -35,42 +59,42 @@ def fingerprints_of(paths: Iterable[Path]) -> list[str]:
     return sorted(fingerprint(file, path) for path in paths for file in files_at(path))
 
 
-def plan_with_receipt(plan_json: str, output: Output, fingerprints: list[str]) -> bytes:
+def plan_with_receipt(plan_json: str, maker: Maker, fingerprints: list[str]) -> bytes:
     """Return the plan's JSON with a last key that vouches for the model and for the plan itself."""
     body = plan_json.encode().removesuffix(b"}")
     receipt = {
-        "origin": output.origin,
+        "made_by": maker._asdict(),
         "files": fingerprints,
         "plan_sha256": hashlib.sha256(body).hexdigest(),
     }
     return body + _KEY + json.dumps(receipt).encode() + b"}"
 
 
-def keep_receipt(output: Output, origin: str, fingerprints: list[str]) -> None:
+def keep_receipt(output: Output, maker: Maker, fingerprints: list[str]) -> None:
     """Note an output that has no plan. If that fails, replacing it later only takes --force."""
-    receipt = {"origin": origin, "files": fingerprints}
+    receipt = {"made_by": maker._asdict(), "files": fingerprints}
     with suppress(OSError):
         file = _kept_receipt(output)
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         file.write_text(json.dumps(receipt), encoding="ascii")
 
 
-def written_before(output: Output) -> dict[str, str]:
-    """Map each fingerprint that was noted for this output to what its file was made from."""
-    models: dict[str, str] = {}
+def written_before(output: Output) -> dict[str, Maker]:
+    """Map each fingerprint that was noted for this output to how its file was made."""
+    makers: dict[str, Maker] = {}
     unreadable = (OSError, ValueError, LookupError, TypeError)  # then nothing is known to be ours
     with suppress(*unreadable):
         receipt = json.loads(_kept_receipt(output).read_bytes())
-        models |= dict.fromkeys(receipt["files"], receipt["origin"])
+        makers |= dict.fromkeys(receipt["files"], Maker(**receipt["made_by"]))
     if output.origin and output.plan.is_file():
         with suppress(*unreadable):
             text = output.plan.read_bytes()
             body, _, ending = text.rpartition(_KEY)
             receipt = json.loads(ending.removesuffix(b"}"))
-            models |= dict.fromkeys(receipt["files"], receipt["origin"])
+            makers |= dict.fromkeys(receipt["files"], Maker(**receipt["made_by"]))
             if hashlib.sha256(body).hexdigest() == receipt["plan_sha256"]:
-                models[hashlib.sha256(text).hexdigest()] = receipt["origin"]
-    return models
+                makers[hashlib.sha256(text).hexdigest()] = Maker(**receipt["made_by"])
+    return makers
 
 
 def _kept_receipt(output: Output) -> Path:

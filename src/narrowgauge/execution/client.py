@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
 from narrowgauge.data.samples import Sample
+from narrowgauge.device.worker import Description, Worker
 from narrowgauge.errors import RuntimeLostError
 from narrowgauge.execution.process import WorkerProcess
 from narrowgauge.execution.tasks import bare
-from narrowgauge.execution.worker import Description, Worker
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs, Spread, batches_of, fixed_batch

@@ -12,17 +12,15 @@ from distributed import get_worker
 
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import NarrowgaugeError
+from narrowgauge.execution.agreement import IDENTICAL_DB, agreement_db
 from narrowgauge.execution.client import Client, WorkerSession
 from narrowgauge.execution.run_folder import own_code
 from narrowgauge.execution.tasks import Control, Observation
 from narrowgauge.measure.inference import Runnable
-from narrowgauge.measure.output_error import powers, sqnr
 from narrowgauge.runtimes.contract import LoadOptions
 
 Work = Callable[[Runnable, Iterable[Sample]], Any]
 
-_SAME_DB = 80
-"""Float kernels differ between CPUs by less than this; one step of an integer is far more."""
 _MODELS_KEPT = 8
 """A client that was killed never takes its models back."""
 
@@ -136,8 +134,7 @@ def _session(slot: _Slot, key: str, model: Model) -> WorkerSession:
         session = slot.client.session(folder / model.file, options)
         expected = model.control
         found = Control.of(session, expected.sample, list(expected.outputs))
-        decibels = sqnr(*powers(expected.sample, found.outputs, expected.outputs))
-        if decibels < _SAME_DB:
+        if (decibels := agreement_db(found, expected)) < IDENTICAL_DB:
             raise NarrowgaugeError(
                 f"It gives different results from this machine (they agree to {decibels:.0f} dB). "
                 "Its CPU or its version of the runtime computes in another way."

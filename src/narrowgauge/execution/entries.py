@@ -1,6 +1,7 @@
 """The file format of a run folder: a line of JSON, the bytes of its arrays, and a checksum.
 
-Reading one runs no code: it builds arrays, containers and a few plain record types.
+Reading one runs no code: it builds arrays, containers and a few plain record types. The format has
+no version, since an entry's key holds a digest of the code that wrote it.
 """
 
 import json
@@ -12,12 +13,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from narrowgauge.data.samples import Boxes
-from narrowgauge.execution import plain_data
+from narrowgauge.device import plain_data
 from narrowgauge.measure.timing import Ratio, Timing, WarmUp
 from narrowgauge.quantize.statistics import Channels, TensorStatistics
 from narrowgauge.runtimes.contract import Kernel
-
-FORMAT_VERSION = 1
 
 _RECORDS = {
     each.__name__: each
@@ -27,7 +26,7 @@ _METRICS = "narrowgauge.measure."
 
 
 class DamagedEntryError(Exception):
-    """It is cut short, altered, or of another format."""
+    """It is cut short or altered."""
 
 
 class NotStorableError(Exception):
@@ -37,7 +36,7 @@ class NotStorableError(Exception):
 def write_entry(file: BinaryIO, value: Any) -> None:
     """Raises NotStorableError for a value that could not be read back."""
     head, pieces = plain_data.encoded(value, _taken_apart)
-    line = json.dumps({"format_version": FORMAT_VERSION, **head}, separators=(",", ":")).encode()
+    line = json.dumps(head, separators=(",", ":")).encode()
     file.writelines([line + b"\n", *pieces, _checksum([line + b"\n", *pieces])])
 
 
@@ -46,8 +45,6 @@ def read_entry(path: Path) -> Any:
     with path.open("rb") as file:
         try:
             head = json.loads(line := file.readline())
-            if head["format_version"] != FORMAT_VERSION:
-                raise ValueError("another format_version")
             arrays = plain_data.read_arrays(file, head)
             if file.read(5) != _checksum([line, *map(plain_data.bytes_of, arrays)]):
                 raise ValueError("a wrong checksum")

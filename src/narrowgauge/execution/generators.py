@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from narrowgauge.data.decoding import Decoding
+from narrowgauge.device.requests import with_generators
 from narrowgauge.execution.client import Client
-from narrowgauge.measure.generation import DECODER, Generator
-from narrowgauge.runtimes.contract import LoadOptions, Session, Settings
+from narrowgauge.measure.generation import DECODER
+from narrowgauge.runtimes.contract import LoadOptions, Settings
 
 T = TypeVar("T")
 
@@ -51,16 +52,7 @@ def generate(
     """`work(generators, *arguments)` in the worker that holds all these models."""
     sessions = [session for model in models for session in model.sessions.values()]
     makeup = [(list(model.sessions), model.decoding) for model in models]
-    found: T = models[0].client.together(sessions, _assembled, makeup, work, *arguments, more=more)
+    found: T = models[0].client.together(
+        sessions, with_generators, makeup, work, *arguments, more=more
+    )
     return found
-
-
-def _assembled(
-    sessions: Sequence[Session],
-    makeup: Sequence[tuple[Sequence[str], Decoding]],
-    work: Callable[..., T],
-    *arguments: Any,
-) -> T:
-    left = iter(sessions)
-    models = [Generator({role: next(left) for role in roles}, how) for roles, how in makeup]
-    return work(models, *arguments)

@@ -3,10 +3,13 @@
 import platform
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from narrowgauge import runtimes
+from narrowgauge.device.cold_start import ColdStart, Loadable, measure_cold_start
+from narrowgauge.errors import ModelError, RuntimeLostError
 from narrowgauge.execution.client import Client
+from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.cpu import Cpu, this_cpu, usable_cores
 from narrowgauge.runtimes.contract import Runtime, Session
 from narrowgauge.runtimes.deployment import Deployment
@@ -66,6 +69,13 @@ class Machine:
         """As `call`, for a result that stays on the machine, and is only passed on to `call`."""
         return function(*arguments, **keywords)
 
+    def cold_start(self, deployment: Loadable, name: str, inputs: Mapping[str, Array]) -> ColdStart:
+        """Measure the loading and the first run of the model of this name, in a fresh process."""
+        try:
+            return self.call_afresh(measure_cold_start, deployment, inputs)
+        except RuntimeLostError as cause:
+            raise ModelError(f"{cause} It was running {name}. Try another --runtime.") from None
+
     def call_afresh(self, function: Callable[..., T], *arguments: object) -> T:
         """In a process that has loaded no runtime, and ends afterwards."""
         with closing(Client("The runtime", isolated=True)) as client:
@@ -73,9 +83,3 @@ class Machine:
 
 
 HERE = Machine()
-
-
-def machine_in(options: Mapping[str, Any]) -> Machine:
-    """Of a command whose `on` has been opened."""
-    found: Machine = options.get("on") or HERE
-    return found

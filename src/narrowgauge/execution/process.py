@@ -9,19 +9,18 @@ import pickle
 import signal
 import subprocess
 import sys
-import threading
 from contextlib import suppress
 from typing import Any
 
+from narrowgauge.device.worker import ALIVE, FAILED, send
 from narrowgauge.errors import RuntimeLostError
-from narrowgauge.execution.worker import ALIVE, FAILED, send
+from narrowgauge.execution.watchdog import Watchdog
 
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "  # the parent decides on Ctrl-C
-    "from narrowgauge.execution.worker import serve; serve(sys.argv[1])"
+    "from narrowgauge.device.worker import serve; serve(sys.argv[1])"
 )
-_TICK = 0.25
 
 
 def hung(runtime: str, patience: float) -> RuntimeLostError:
@@ -51,36 +50,35 @@ class WorkerProcess:
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # and so on Windows
         )
         self._widen_pipes()
-        self._seconds_left = math.inf
-        self._closed = threading.Event()
-        threading.Thread(target=self._watch, name="narrowgauge-watch", daemon=True).start()
+        self._watchdog = Watchdog(self._child.kill)
 
     @property
     def is_closed(self) -> bool:
-        return self._closed.is_set()
+        return self._watchdog.closed.is_set()
 
     def call(self, method: str, arguments: tuple[Any, ...], patience: float) -> Any:
         """`patience` is the seconds that may pass without a sign of life."""
         assert self._child.stdout is not None
         try:
-            self._seconds_left, status = patience, ALIVE
+            status = ALIVE
+            self._watchdog.allow(patience)
             send(self._child.stdin, (method, arguments))
             while status == ALIVE:
                 status, answer = pickle.load(self._child.stdout)
-                self._seconds_left = patience
+                self._watchdog.allow(patience)
         except (OSError, EOFError, pickle.UnpicklingError):
             raise self._lost(patience) from None
         except BaseException:  # after Ctrl-C, half a message may be in either pipe
             self.close()
             raise
         finally:
-            self._seconds_left = math.inf
+            self._watchdog.allow(math.inf)
         if status == FAILED:
             raise answer
         return answer
 
     def close(self) -> None:
-        self._closed.set()
+        self._watchdog.closed.set()
         self._child.kill()
         self._child.wait()
         for pipe in filter(None, (self._child.stdin, self._child.stdout)):
@@ -88,20 +86,13 @@ class WorkerProcess:
                 pipe.close()
 
     def _lost(self, patience: float) -> RuntimeLostError:
-        has_hung = self._seconds_left < 0
+        has_hung = self._watchdog.has_fired
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(5)  # for its own exit status
         self.close()
         if has_hung:
             return hung(self._runtime, patience)
         return crashed(self._runtime, self._child.returncode)
-
-    def _watch(self) -> None:
-        # Ticks are counted instead of reading a clock, so that a suspended job has not hung.
-        while not self._closed.wait(_TICK):
-            self._seconds_left -= _TICK
-            if self._seconds_left < 0:
-                self._child.kill()
 
     def _widen_pipes(self) -> None:
         """A picture then passes in one write."""

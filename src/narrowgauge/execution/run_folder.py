@@ -250,3 +250,6 @@ class Cache:
         if found is None:
             self.put(kind, found := work())
         return found
+
+
+NO_CACHE = Cache(RunFolder(None), None)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from narrowgauge.delivery import Delivery, Output
+from narrowgauge.delivery import Delivery, Origin, Output
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, locate, sha256_of
 from narrowgauge.formats.cutter import open_cutter
@@ -65,7 +65,7 @@ def extract(
             cutter.save(part, output)
         else:
             delivery.protect(cutter.files)
-            origin = f"a part of {sha256_of(*cutter.files)}"
+            origin = Origin("extract", sha256_of(*cutter.files))
             delivery.deliver(Output(output, origin), partial(cutter.save, part))
     return cut
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -86,4 +85,4 @@ def decode_strings(text: NDArray[np.uint8], offsets: NDArray[Any]) -> NDArray[An
     """`offsets` are those of each string in `text`, and then of the end."""
     if (np.diff(offsets.astype(np.int64), prepend=0) < 0).any():
         raise ValueError("its strings overlap")
-    return np.array([text[start:end].tobytes() for start, end in pairwise(offsets)], object)
+    return np.array([text[start:end].tobytes() for start, end in zip(offsets, offsets[1:])], object)

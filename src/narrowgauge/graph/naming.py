@@ -9,7 +9,7 @@ def unique_names(names: Sequence[str | None], types: Sequence[str]) -> list[str]
     """The first holder of a name keeps it. The others get their position appended."""
     taken = set(names)
     given: dict[str, None] = {}
-    for index, (name, type_) in enumerate(zip(names, types, strict=True)):
+    for index, (name, type_) in enumerate(zip(names, types)):
         if not name or name in given:
             name = f"{name or type_}_{index}"
             while name in taken or name in given:

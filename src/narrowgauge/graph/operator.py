@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Enum
 from typing import Any
 
 from narrowgauge.graph.tensor import Shape
@@ -39,7 +39,7 @@ def same_pads(
 ) -> list[int] | None:
     """What SAME adds before each axis, then after. None where that depends on an open size."""
     totals = []
-    for size, taps, step, spacing in zip(sizes, filter, stride, dilation, strict=False):
+    for size, taps, step, spacing in zip(sizes, filter, stride, dilation):
         if taps is None or step < 1 or (size is None and step > 1):
             return None
         covered = (size or 0) % step or step
@@ -62,7 +62,7 @@ def _padding_text(window: Window) -> str:
     return f"Padding = EXPLICIT ({_sizes_text('before', before)}, {_sizes_text('after', after)})"
 
 
-class Kind(StrEnum):
+class Kind(str, Enum):
     """What an operator does, whatever its format calls it."""
 
     CONVOLUTION = "convolution"
@@ -72,6 +72,9 @@ class Kind(StrEnum):
     MAX_POOL = "max-pool"
     AVERAGE_POOL = "average-pool"
     OTHER = "other"
+
+    def __str__(self) -> str:
+        return self.value
 
 
 @dataclass(frozen=True)

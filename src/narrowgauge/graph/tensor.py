@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from types import NoneType
-from typing import Any, TypeAlias
+from typing import Any, Optional
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +10,10 @@ from numpy.typing import NDArray
 from narrowgauge.errors import ModelError
 from narrowgauge.graph.elements import byte_size, dtype_of, element_count
 
-Array: TypeAlias = NDArray[Any]
-Shape: TypeAlias = tuple[int | None, ...]
+Array = NDArray[Any]
+Shape = tuple[Optional[int], ...]
+
+_NONE = type(None)
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class _LazyArray:
 
 def _require(name: str, value: object, types: tuple[type, ...]) -> None:
     if not isinstance(value, types) or (isinstance(value, bool) and bool not in types):
-        wanted = " or ".join("None" if each is NoneType else each.__name__ for each in types)
+        wanted = " or ".join("None" if each is _NONE else each.__name__ for each in types)
         raise TypeError(f"A Tensor's {name} must be {wanted}, not {type(value).__name__}.")
 
 
@@ -70,14 +71,14 @@ _FIELD_TYPES: dict[str, tuple[type, ...]] = {
     "index": (int,),
     "tensor_name": (str,),
     "type_name": (str,),
-    "shape": (tuple, list, NoneType),
-    "memory_size": (int, NoneType),
-    "buffer_index": (int, NoneType),
-    "quantization": (Quantization, NoneType),
+    "shape": (tuple, list, _NONE),
+    "memory_size": (int, _NONE),
+    "buffer_index": (int, _NONE),
+    "quantization": (Quantization, _NONE),
     "is_variable": (bool,),
     "is_sparse": (bool,),
     "is_fake_quantized": (bool,),
-    "assumed_shape": (tuple, NoneType),
+    "assumed_shape": (tuple, _NONE),
     "other_names": (tuple,),
 }
 
@@ -111,7 +112,7 @@ class Tensor:
             _require(name, getattr(self, name), types)
         if self.shape is not None:
             for size in self.shape:
-                _require("dimension", size, (int, NoneType))
+                _require("dimension", size, (int, _NONE))
             object.__setattr__(self, "shape", tuple(self.shape))
 
     @property

@@ -151,6 +151,10 @@ def default_guards(task: Task, labelled: bool) -> Guards:
     if main and main[0].name == "top1" and takes_tokens(task.preview[0][0]):
         readings += [e for e in task.readings if e.role is Role.SCORE and e.output in covered]
     metrics = main + list(_by_roles(task, readings))
+    if main and len(covered) == 1:
+        main[0].output = covered[0]
+    for metric in metrics if len(task.preview[0][1]) == 1 else ():
+        metric.output = None
     for metric in metrics[1:]:
         metric.is_further = True
     return Guards(metrics, _notes(readings, covered))
@@ -210,19 +214,20 @@ _FOR_ONE_OUTPUT: dict[Role, Callable[[Task, Reading], Metric]] = {
 
 def _by_roles(task: Task, readings: Sequence[Reading]) -> Iterator[Metric]:
     """Embeddings, plain values and answers each share one metric, which takes the worst output."""
-    found: list[tuple[Metric, str]] = []
+    found: list[tuple[Metric, list[str]]] = []
     shared: set[Role] = set()
     for each in readings:
         role = Role.SIGNAL if each.role is Role.STATE else each.role
         if role in _FOR_ONE_OUTPUT:
-            found.append((_FOR_ONE_OUTPUT[role](task, each), each.output))
+            found.append((_FOR_ONE_OUTPUT[role](task, each), [each.output]))
         elif role not in shared:
             shared.add(role)
             alike = (role, Role.STATE) if role is Role.SIGNAL else (role,)
             names = [other.output for other in readings if other.role in alike]
-            found += [(metric, names[0]) for metric in _for_several(task, role, names)]
+            found += [(metric, names) for metric in _for_several(task, role, names)]
     counts = Counter(metric.name for metric, _ in found)
-    for metric, output in found:
+    for metric, (output, *others) in found:
+        metric.output = None if others else output
         yield metric.renamed(f"{metric.name} of {output}") if counts[metric.name] > 1 else metric
 
 

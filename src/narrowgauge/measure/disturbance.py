@@ -63,7 +63,7 @@ def read_load() -> LoadReading:
 
 def disturbances_since(before: LoadReading) -> tuple[Disturbance, ...]:
     """List what has slowed the machine since an earlier reading."""
-    change = LoadReading._make(now - then for now, then in zip(read_load(), before, strict=True))
+    change = LoadReading._make(now - then for now, then in zip(read_load(), before))
     disturbances = []
     if _was_busy(change):
         cores = change.other_work / change.clock

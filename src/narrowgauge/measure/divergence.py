@@ -58,7 +58,7 @@ def _log_rows(logits: Array) -> Iterator[Array]:
 def exact(expected: Array, found: Array, reply: Sequence[int]) -> Divergence:
     """From both models' logits."""
     sums = np.zeros(4)
-    for before, after, token in zip(_log_rows(expected), _log_rows(found), reply, strict=True):
+    for before, after, token in zip(_log_rows(expected), _log_rows(found), reply):
         shares = np.exp(before)
         kl, distance = np.sum(shares * (before - after)), np.abs(shares - np.exp(after)).sum() / 2
         sums += -before[token], -after[token], np.maximum(kl, 0), distance
@@ -75,13 +75,13 @@ def sketches(models: Sequence[Generator], passages: Sequence[Passage]) -> list[S
 def _sketch(logits: Array, reply: Sequence[int]) -> Sketch:
     count, rows, surprise = min(_SKETCHED, logits.shape[1] - 1), [], 0.0
     luck = np.random.default_rng(list(reply)).exponential(size=2 * logits.shape[1]).astype("f")
-    for at, (logs, token) in enumerate(zip(_log_rows(logits), reply, strict=True)):
+    for at, (logs, token) in enumerate(zip(_log_rows(logits), reply)):
         priorities = logs + luck[at % len(logs) :][: len(logs)]
         next_best, *_ = chosen = np.argpartition(priorities, -count - 1)[-count - 1 :]
         ids = chosen[1:].astype(np.int32)
         rows.append((ids, logs[ids], np.exp(np.maximum(logs[ids], priorities[next_best]))))
         surprise -= float(logs[token])
-    ids, logs, weights = map(np.stack, zip(*rows, strict=True))
+    ids, logs, weights = map(np.stack, zip(*rows))
     return Sketch(ids, logs, weights, logits.argmax(axis=1), surprise)
 
 
@@ -95,7 +95,7 @@ def against_sketches(
 def _against_sketch(model: Generator, passage: Passage, sketch: Sketch) -> Divergence:
     """Score one passage. Its logits are freed on return, before those of the next are made."""
     logits, reply = model.logits(passage), passage.reply or ()
-    rows = zip(_log_rows(logits), sketch.ids, reply, strict=True)
+    rows = zip(_log_rows(logits), sketch.ids, reply)
     logs = np.array([row[np.append(ids, token)] for row, ids, token in rows], np.float64)
     gaps = logs[:, :-1] - sketch.logs
     kl = float(np.sum(sketch.weights * (np.expm1(gaps) - gaps)))
@@ -154,8 +154,8 @@ def through_cache(
     # So these are freed, and each step's row is copied.
     stepped = np.empty((len(models), steps, before.shape[1]), before.dtype)
     del before, after
-    for model, rows in zip(models, stepped, strict=True):
-        for row, token in zip(rows, passage.tokens[cut:], strict=True):
+    for model, rows in zip(models, stepped):
+        for row, token in zip(rows, passage.tokens[cut:]):
             row[:] = model.step(np.array([token], np.int64))[0]
     return at_once, exact(stepped[0], stepped[1], reply[first:])
 

@@ -46,6 +46,10 @@ class Gate:
         """The drop allowed in each metric."""
         return tuple(metric.limit(threshold) for metric in self.metrics)
 
+    def limits_at(self, threshold: float) -> tuple[float, ...]:
+        """Return the limits that would hold if the first metric had this threshold."""
+        return threshold, *(metric.limit(threshold) for metric in self.metrics[1:])
+
     def has_threshold(self, threshold: float | None) -> bool:
         """Whether the user gave one, for all metrics or for any."""
         return threshold is not None or any(each.threshold is not None for each in self.metrics)

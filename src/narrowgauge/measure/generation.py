@@ -215,9 +215,9 @@ def time_requests(
     def run(name: str, generator: Generator, request: TimedRequest) -> None:
         phases[name].append(answer_timed(generator, request, method.clock))
 
-    runners = {row[0]: partial(run, *row) for row in zip(names, generators, requests, strict=True)}
+    runners = {row[0]: partial(run, *row) for row in zip(names, generators, requests)}
     timings = time_interleaved(runners, method._replace(exhaust=True))
     for name, runs in phases.items():
-        medians = tuple(map(median, zip(*(runs[1:] or runs), strict=True)))  # the first is cold
+        medians = tuple(map(median, zip(*(runs[1:] or runs))))  # the first is cold
         timings[name] = replace(timings[name], phases=medians)
     return timings

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, islice
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from narrowgauge.data.samples import Sample
 from narrowgauge.errors import ModelError, OptionError
 from narrowgauge.graph.tensor import Array, Port
 
-Outputs: TypeAlias = dict[str, Array]
+Outputs = dict[str, Array]
 
 SECOND = "#second"
 """Ends the keys of the outputs for a pair's second text."""
@@ -53,9 +53,9 @@ def infer(
         results = _run(session, [sample.inputs for sample in batch], fixed)
         seconds = [sample.second.inputs for sample in batch if sample.second]
         if seconds:
-            for outputs, more in zip(results, _run(session, seconds, fixed), strict=True):
+            for outputs, more in zip(results, _run(session, seconds, fixed)):
                 outputs.update({name + SECOND: value for name, value in more.items()})
-        yield from zip(batch, results, strict=True)
+        yield from zip(batch, results)
 
 
 def resumed(session: Runnable) -> Callable[[Mapping[str, Array]], Outputs]:

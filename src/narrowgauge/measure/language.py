@@ -59,6 +59,10 @@ class LanguageGate(Gate):
 
     decode: Callable[[Sequence[int]], str]
 
+    def limits_at(self, threshold: float) -> tuple[float, ...]:
+        main, *others = self.limits(None)
+        return threshold, *(limit * threshold / main if main else math.inf for limit in others)
+
     def scores(self, passages: Sequence[Passage], divergences: Sequence[Divergence]) -> Scores:
         """Score the first passages, as far as there are divergences. A document is one group."""
         pairs = list(zip(passages, divergences, strict=False))

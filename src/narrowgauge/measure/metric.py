@@ -69,12 +69,18 @@ class Metric(ABC):
     """Set where the user gave this metric a threshold of its own."""
     is_further: bool = False
     """A default guard beside the main one."""
+    output: str | None = None
+    """The output that it scores, where the model has several and it reads only one."""
     needs_labels: bool = True
     higher_is_better: bool = True
     noise_exponent: int = 2
     """The noise power in the outputs grows about as this power of the drop."""
     view: Callable[[Sample, Outputs], Outputs] | None = None
     """Picks or makes the outputs to score, where they are not the model's own."""
+
+    def deciding_output(self, records: Records) -> str | None:
+        """Name the output that the score of these records comes from, if there are several."""
+        return self.output
 
     def renamed(self, name: str, threshold: float | None = None) -> Self:
         other = copy.copy(self)

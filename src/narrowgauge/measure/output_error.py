@@ -204,6 +204,8 @@ class OutputError:
         """The outputs that may be logits, and where their classes lie."""
         own = [[p.energies(sample, out, out)[0] for sample, out in preview] for p in self._parts]
         sizes = [len(energies[0]) for energies in own]
+        self.group_outputs = np.repeat([name for name, _, _ in spaces], sizes).tolist()
+        """The output that each channel group belongs to."""
         # A cache has dozens of outputs, which together matter no more than the answer does.
         states = max(1, sum(spaces.values()))
         weights = np.repeat([1 / states if state else 1.0 for state in spaces.values()], sizes)
@@ -271,6 +273,12 @@ class RelativeError(SetMetric):
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array:
         return self._error.energies(sample, outputs, reference)
+
+    def deciding_output(self, records: Records) -> str | None:
+        if len(set(self._error.group_outputs)) < 2:
+            return self.output
+        signal, noise = np.mean(records, axis=0)
+        return str(self._error.group_outputs[np.argmax(noise / _audible(signal))])
 
     def _scorer(self, records: Records) -> Scorer:
         energies = np.stack(records)

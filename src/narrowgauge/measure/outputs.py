@@ -1,7 +1,6 @@
 """Picking the part of a model's outputs that counts."""
 
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from narrowgauge.data.samples import Sample
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import SECOND, Outputs
 
-Decode: TypeAlias = Callable[[Sample, Outputs], Array]
+Decode = Callable[[Sample, Outputs], Array]
 
 
 def first_text(outputs: Outputs) -> Outputs:

@@ -22,9 +22,9 @@ def in_batch_and_alone(
     """Return the second model's divergence from the first for each row, both ways."""
     tokens, sources = _rows(passages)
     logits = [_logits(model, tokens, sources) for model in models]
-    in_batch = [exact(expected, found, row) for expected, found, row in zip(*logits, tokens)]  # noqa: B905
+    in_batch = [exact(expected, found, row) for expected, found, row in zip(*logits, tokens)]
     alone = []
-    for row, source in zip(tokens, sources, strict=True):
+    for row, source in zip(tokens, sources):
         expected, found = (_logits(model, [row], [source])[0] for model in models)
         alone.append(exact(expected, found, row))
     return in_batch, alone

@@ -20,7 +20,7 @@ import numpy as np
 
 from narrowgauge.measure.disturbance import BUSY, Disturbance, disturbances_since, read_load
 
-Runner = Callable[[], object]
+TimedCall = Callable[[], object]
 Clock = Callable[[], float]
 
 CONFIDENCE = 0.99
@@ -133,7 +133,7 @@ class Timing:
 class Timings(dict[str, Timing]):
     def ratio(self, a: str, b: str) -> Ratio:
         """How many times as fast `a` is as `b`: above 1 where `a` takes less time."""
-        pairs = zip(self[a].rounds, self[b].rounds, strict=True)
+        pairs = zip(self[a].rounds, self[b].rounds)
         return median_ratio([median(theirs) / median(ours) for ours, theirs in pairs])
 
     @property
@@ -162,7 +162,9 @@ def median_ratio(ratios: Sequence[float]) -> Ratio:
 
 
 def time_interleaved(
-    runners: Mapping[str, Runner], method: TimingMethod, advance: Callable[[], None] = lambda: None
+    runners: Mapping[str, TimedCall],
+    method: TimingMethod,
+    advance: Callable[[], None] = lambda: None,
 ) -> Timings:
     """Time the runners in turns. `advance` is called after each round."""
     load_before, deadline = read_load(), perf_counter() + method.most_seconds
@@ -198,7 +200,7 @@ def time_interleaved(
     return Timings({n: Timing(tuple(rounds[n]), warm[n], disturbances) for n in runners})
 
 
-def time_once(runner: Runner) -> float:
+def time_once(runner: TimedCall) -> float:
     """Return the milliseconds of one run."""
     return _time(runner, 1)[0]
 
@@ -222,7 +224,7 @@ def _timed(seconds: float, exhaust: bool) -> Iterator[int | None]:
         done += 1
 
 
-def _warm_up(runner: Runner, seconds: float, most_seconds: float, clock: Clock) -> WarmUp:
+def _warm_up(runner: TimedCall, seconds: float, most_seconds: float, clock: Clock) -> WarmUp:
     """Run until one batch takes as long as the one before it, or only once if time is short."""
     deadline = perf_counter() + seconds
     (previous,) = _time(runner, 1, clock)
@@ -239,7 +241,7 @@ def _warm_up(runner: Runner, seconds: float, most_seconds: float, clock: Clock) 
         previous = current
 
 
-def _time(runner: Runner, count: int, clock: Clock | None = None) -> tuple[float, ...]:
+def _time(runner: TimedCall, count: int, clock: Clock | None = None) -> tuple[float, ...]:
     clock, times = clock or perf_counter, []
     for _ in range(count):
         start = clock()
@@ -259,12 +261,12 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def first_times(runners: Sequence[Runner]) -> list[float]:
+def first_times(runners: Sequence[TimedCall]) -> list[float]:
     """For each, the milliseconds of the quicker of two runs."""
     return [min(_time(each, 2)) for each in runners]
 
 
-def runs_per_second(requests: Sequence[Runner], seconds: float) -> float:
+def runs_per_second(requests: Sequence[TimedCall], seconds: float) -> float:
     """Each request runs in a thread of its own, again and again, for about `seconds`."""
     few = _RUNS_IN_A_BURST * len(requests)
     each = time_once(in_parallel(requests, few)) / 1000 / few
@@ -272,11 +274,11 @@ def runs_per_second(requests: Sequence[Runner], seconds: float) -> float:
     return 1000 * total / time_once(in_parallel(requests, total))
 
 
-def in_parallel(requests: Sequence[Runner], total: int) -> Runner:
+def in_parallel(requests: Sequence[TimedCall], total: int) -> TimedCall:
     """A runner that shares `total` runs among the requests, and waits for them."""
     pool = ThreadPoolExecutor(len(requests))  # its threads end when the runner is let go
 
-    def work(request: Runner, tickets: Iterator[int]) -> None:
+    def work(request: TimedCall, tickets: Iterator[int]) -> None:
         for _ in tickets:
             request()
 

@@ -1,26 +1,26 @@
 """Accuracy Checker configs, as jobs for `evaluate`, `calibrate` and `benchmark`."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from narrowgauge.accuracy_checker.config import Config, Pipeline, Target
 from narrowgauge.accuracy_checker.datasets import subset_size
 from narrowgauge.accuracy_checker.document import Folders
-from narrowgauge.accuracy_checker.job import Job
+from narrowgauge.accuracy_checker.job import CheckerJob
 from narrowgauge.accuracy_checker.launchers import OpenVino
 from narrowgauge.accuracy_checker.selection import narrow, runtime_for, with_models
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, locate
-from narrowgauge.options.declared import CheckerOptions
+from narrowgauge.options.groups import CheckerOptions, ModelOptions, RuntimeOptions
 from narrowgauge.report.evaluation import CheckedPipeline, ConfigCheck, ForeignLauncher
 
 _log = logging.getLogger(__name__)
 
 
-def check_config(*, runtime: str | None = None, **options: Unpack[CheckerOptions]) -> ConfigCheck:
+def check_config(options: CheckerOptions, runtime: str | None = None) -> ConfigCheck:
     """Validate a config without its model or data. Raises OptionError with every problem."""
     config, targets = _read(options)
     chosen = narrow(targets, None, runtime, None) if runtime else targets
@@ -44,17 +44,12 @@ def check_config(*, runtime: str | None = None, **options: Unpack[CheckerOptions
 
 
 def resolve_jobs(
-    model: PathLike | None = None,
-    *,
-    weights: PathLike | None = None,
-    runtime: str | None = None,
-    device: str | None = None,
-    **options: Unpack[CheckerOptions],
-) -> tuple[Job, ...]:
-    """One job for each dataset of each selected model. The arguments override the config."""
-    models = options.get("models")
-    if model is None and models is not None and Path(models).expanduser().is_file():
-        model, options["models"] = models, None
+    model: PathLike | None, options: CheckerOptions, overrides: RuntimeOptions
+) -> tuple[CheckerJob, ...]:
+    """Return one job for each dataset of each selected model. A named `model` replaces theirs."""
+    weights, runtime, device = overrides.weights, overrides.runtime, overrides.device
+    if model is None and options.models and Path(options.models).expanduser().is_file():
+        model, options = options.models, CheckerOptions.among(options, models=None)
     file = None if model is None else locate(model, "model")
     config, targets = _read(options)
     pipelines = _pipelines(config, narrow(targets, file, runtime, device), options)
@@ -62,11 +57,12 @@ def resolve_jobs(
         _log.warning("The launcher at %s is not run: %s is not supported.", place, name)
 
     def roots(*keys: str) -> list[Path]:
-        named = [_folder(path, key) for key in keys if (path := options.get(key)) is not None]
-        return named if options.get(keys[0]) else [Path(), config.file.parent, *named]
+        given = options.given()
+        named = [_folder(given[key], key) for key in keys if key in given]
+        return named if keys[0] in given else [Path(), config.file.parent, *named]
 
     jobs = []
-    search = options.get("models") is not None
+    search = options.models is not None
     for pipeline, path in with_models(pipelines, file, roots("models"), search):
         launcher = pipeline.target.launcher
         on = (device or launcher.device).lower()
@@ -75,13 +71,13 @@ def resolve_jobs(
             own_weights, extension = launcher.weights, launcher.extension(on)
         bin_file = None if file else _weights_file(own_weights, roots("models"))
         jobs.append(
-            Job(
+            CheckerJob(
                 model=path,
                 weights=locate(weights, "weights file") if weights else bin_file,
                 runtime=runtime_for(pipeline.target, path, runtime),
                 device=on,
                 extension=extension,
-                extensions_folder=roots("extensions")[0] if options.get("extensions") else None,
+                extensions_folder=roots("extensions")[0] if options.extensions else None,
                 pipeline=pipeline,
                 folders=Folders(roots("source", "annotations")),
             )
@@ -89,9 +85,8 @@ def resolve_jobs(
     return tuple(jobs)
 
 
-def resolve_job(model: PathLike | None = None, **options: Any) -> Job:
-    """The only job of `resolve_jobs`, for a command that cannot take several."""
-    jobs = resolve_jobs(model, **options)
+def require_one(jobs: Sequence[CheckerJob]) -> None:
+    """Refuse several jobs, for a command that takes only one."""
     if len(jobs) > 1:
         choices = "".join(
             f"\n  {job.pipeline.dataset.settings.place}: {job.name} on {job.dataset}"
@@ -101,27 +96,27 @@ def resolve_job(model: PathLike | None = None, **options: Any) -> Job:
             "This needs one model and one dataset. Choose by naming MODEL, with --target-tags "
             f"or --metric-name, or keep one in the config:{choices}"
         )
-    return jobs[0]
 
 
-def launched_by(job: Job, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options, with the job's runtime, device, weights and extension filled in."""
-    extension = "gpu_extension" if job.device.startswith("gpu") else "cpu_extension"
-    chosen = {"runtime": job.runtime, "device": job.device, "weights": job.weights}
-    return {**options, **chosen, extension: options.get(extension) or job.extensions}
+def launched_by(job: CheckerJob, options: ModelOptions) -> ModelOptions:
+    """Return the options with the job's runtime, device, weights and extension filled in."""
+    options = replace(options, runtime=job.runtime, device=job.device, weights=job.weights)
+    if job.device.startswith("gpu"):
+        return replace(options, gpu_extension=options.gpu_extension or job.extensions)
+    return replace(options, cpu_extension=options.cpu_extension or job.extensions)
 
 
 def _read(options: CheckerOptions) -> tuple[Config, list[Target]]:
-    file, definitions = options.get("config"), options.get("definitions")
+    file, definitions = options.config, options.definitions
     if file is None:
         raise OptionError("Name an Accuracy Checker config with -c.")
     config = Config(
         locate(file, "config", OptionError),
         None if definitions is None else locate(definitions, "definitions file", OptionError),
     )
-    written = options.get("target_tags") or ()
+    written = options.target_tags or ()
     tags = ",".join([written] if isinstance(written, str) else written).replace(",", " ").split()
-    return config, config.targets(options.get("target_framework"), tags)
+    return config, config.targets(options.target_framework, tags)
 
 
 def _pipelines(
@@ -145,10 +140,9 @@ def _adjusted(pipeline: Pipeline, options: CheckerOptions) -> Pipeline:
     metrics = {
         name: metric
         for name, metric in dataset.metrics.items()
-        if options.get("metric_name") in (None, name)
-        and options.get("metric_type") in (None, metric.type)
+        if options.metric_name in (None, name) and options.metric_type in (None, metric.type)
     }
-    if (size := options.get("subset_size")) is not None:
+    if (size := options.subset_size) is not None:
         try:
             settings = settings.model_copy(update={"subsample_size": subset_size(str(size))})
         except ValueError as cause:

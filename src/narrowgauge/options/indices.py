@@ -4,12 +4,10 @@ import operator
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeAlias
 
 from narrowgauge.errors import OptionError
 from narrowgauge.graph import Graph, Subgraph
-
-Indices: TypeAlias = str | int | Iterable[int]
+from narrowgauge.options.groups import Indices
 
 _DASH = re.compile(r"[ \t]*(?:[-–—−]|\.\.)[ \t]*")
 _SPAN = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")

@@ -1,42 +1,33 @@
 """From `on` to the Machine that a command's models run on."""
 
 import os
-from collections.abc import Callable
-from contextlib import closing
-from functools import wraps
-from typing import ParamSpec, TypeVar
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 from narrowgauge.errors import OptionError
-from narrowgauge.execution.machine import Machine
-from narrowgauge.options.request import bytes_in
+from narrowgauge.execution.machine import HERE, Machine
+from narrowgauge.options.parsing import bytes_in
 from narrowgauge.report.host import Host
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 CACHE_LIMIT = "NARROWGAUGE_DEVICE_CACHE_LIMIT"
 _USUAL_LIMIT = 2 * 2**30
 
 
-def opens_machine(command: Callable[P, T]) -> Callable[P, T]:
-    """While the command runs, its `on` is a Machine in place of an address."""
+@contextmanager
+def open_machine(address: str | None, has_cluster: bool = False) -> Iterator[Machine]:
+    """Yield the device at this address, or else this machine."""
+    if address is None:
+        yield HERE
+        return
+    from narrowgauge.execution.remote.address import Address
+    from narrowgauge.execution.remote.machine import RemoteMachine
 
-    @wraps(command)
-    def on_machine(*arguments: P.args, **keywords: P.kwargs) -> T:
-        if keywords.get("on") is None:
-            return command(*arguments, **keywords)
-        from narrowgauge.execution.remote.address import Address
-        from narrowgauge.execution.remote.machine import RemoteMachine
-
-        address = Address.parse(keywords["on"])
-        if keywords.get("scheduler") is not None:
-            raise OptionError("--on and --scheduler both say where the samples run. Give one.")
-        limit = bytes_in(os.environ.get(CACHE_LIMIT) or None, CACHE_LIMIT) or _USUAL_LIMIT
-        with closing(RemoteMachine(address, limit)) as machine:
-            keywords["on"] = machine
-            return command(*arguments, **keywords)
-
-    return on_machine
+    parsed = Address.parse(address)
+    if has_cluster:
+        raise OptionError("--on and --scheduler both say where the samples run. Give one.")
+    limit = bytes_in(os.environ.get(CACHE_LIMIT) or None, CACHE_LIMIT) or _USUAL_LIMIT
+    with closing(RemoteMachine(parsed, limit)) as machine:
+        yield machine
 
 
 def host_of(machine: Machine) -> Host | None:

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias, Unpack
+from typing import Any, TypeAlias
 
 from narrowgauge import formats
 from narrowgauge.data.companions import model_class_names, model_config, model_vocabulary
@@ -26,7 +26,7 @@ from narrowgauge.measure.metric import Metric, Preview
 from narrowgauge.measure.output_error import OutputError
 from narrowgauge.measure.outputs import describe
 from narrowgauge.measure.task import CTC, Task
-from narrowgauge.options.declared import Function, MetricOptions
+from narrowgauge.options.groups import Function, MetricOptions
 from narrowgauge.plugins import is_reference, load_function
 
 PREVIEW = 16
@@ -36,11 +36,11 @@ Requested: TypeAlias = tuple[str | Function, float | None]
 
 
 def open_gate(
-    samples: Dataset, preview: Preview, model: PathLike | None, **options: Unpack[MetricOptions]
+    samples: Dataset, preview: Preview, model: PathLike | None, options: MetricOptions
 ) -> TensorGate:
     """The metrics that were asked for, or else those that suit the labels and the outputs."""
     task, labelled = _task(preview, model, options), samples.labelled
-    wanted = requested(options.get("metric") or ())
+    wanted = requested(options.metric or ())
     unasked = labelled and samples.labels_unasked and not wanted and not task.class_map
     if unasked and not labels_suit(task):
         labelled = False
@@ -73,22 +73,22 @@ def open_gate(
 
 
 def metrics_to_report(
-    samples: Dataset, preview: Preview, model: PathLike | None, **options: Unpack[MetricOptions]
+    samples: Dataset, preview: Preview, model: PathLike | None, options: MetricOptions
 ) -> list[Metric]:
     """Those asked for, or else the labels' default and its companion, such as top-5."""
     task = _task(preview, model, options)
-    wanted = requested(options.get("metric") or labelled_names(task))
+    wanted = requested(options.metric or labelled_names(task))
     return _built(wanted, task, samples.labelled)
 
 
 def _task(preview: Preview, model: PathLike | None, options: MetricOptions) -> Task:
     return Task(
         preview,
-        _decoder(options.get("decoder")),
-        _scored_output(options.get("scored_output"), preview),
-        _class_map(options.get("class_map")),
+        _decoder(options.decoder),
+        _scored_output(options.scored_output, preview),
+        _class_map(options.class_map),
         model_config(model),
-        lambda: _vocabulary(model, options.get("vocabulary")),
+        lambda: _vocabulary(model, options.vocabulary),
     )
 
 

@@ -2,14 +2,16 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeAlias, Unpack
+from typing import Any
 
-from narrowgauge import hub, plugins
+import numpy as np
+
+from narrowgauge import formats, hub, plugins
 from narrowgauge.data import audio, companions, folders, numpy_files, preprocess_spec, streams
 from narrowgauge.data.annotations import lists
 from narrowgauge.data.arrays import ArraySamples
@@ -31,17 +33,18 @@ from narrowgauge.data.label_values import (
     settle_labels,
 )
 from narrowgauge.data.processor_config import from_processor_config
+from narrowgauge.data.samples import Samples
+from narrowgauge.data.shapes import Shapes
 from narrowgauge.data.spool import Spool
 from narrowgauge.data.tables import Table, number
 from narrowgauge.data.text_tables import TEXT_SUFFIXES, read_texts
 from narrowgauge.data.texts import Texts, TextSamples
 from narrowgauge.data.tokenizing import QUESTION_LENGTH, USUAL_LENGTH, TextEncoder
 from narrowgauge.errors import DataError, OptionError
+from narrowgauge.execution.timing_inputs import SampleOpener
 from narrowgauge.files import PathLike, locate
 from narrowgauge.graph.tensor import Port
-from narrowgauge.options.declared import DataOptions
-
-Data: TypeAlias = PathLike | Iterable[Any]
+from narrowgauge.options.groups import Data, DataOptions, ModelOptions
 
 NUMPY_SUFFIXES = (".npz", ".npy")
 PROCESSOR_CONFIG = "preprocessor_config.json"
@@ -54,15 +57,11 @@ def open_samples(
     data: Data,
     ports: Sequence[Port],
     model_path: PathLike | None,
+    options: DataOptions,
     shapes: Mapping[str, Sequence[int | None]] | None = None,
     outputs: Sequence[Port] = (),
-    **options: Unpack[DataOptions],
 ) -> Iterator[Dataset]:
     """The data as samples for these inputs: the same, and in the same order, in any process."""
-    if options.get("pairs") not in (None, "joined", "separate"):
-        raise OptionError(f"--pairs is joined or separate, not {options['pairs']!r}.")
-    if options.get("group_by") not in (None, "folder"):
-        raise OptionError(f"--group-by takes only folder, not {options['group_by']!r}.")
     state = _state_of_streams(ports, outputs, options)
     taken = ports if state is None else streams.sequence_ports(ports, state)
     opener = _Opener(taken, outputs, model_path, shapes or {}, options)
@@ -76,28 +75,48 @@ def open_samples(
         if isinstance(samples, TextSamples) and gives is Gives.SEQUENCE:
             gives = Gives.OTHER  # a number beside a text is its score or its class
         names = partial(companions.model_class_names, model_path)
-        settle_labels(samples, names, _class_count(outputs), options.get("label_offset"), gives)
+        settle_labels(samples, names, _class_count(outputs), options.label_offset, gives)
         samples.files += opener.files
         samples.load(0)  # whatever does not fit the model shows before any work is done
         yield samples
+
+
+def sample_opener(data: Data | None, model: PathLike, options: ModelOptions) -> SampleOpener | None:
+    """Return what opens the data, if there is any, once the inputs' shapes are known."""
+    if data is None:
+        return None
+
+    def opener(ports: Sequence[Port], shapes: Shapes) -> AbstractContextManager[Samples]:
+        is_stream = options.stream or options.state
+        outputs = formats.load(locate(model, "model"), options.weights).outputs if is_stream else ()
+        return open_samples(data, ports, model, options, shapes or None, outputs)
+
+    return opener
+
+
+def holds_arrays(data: object) -> bool:
+    """Say whether the data is a model's inputs themselves, which only a single file takes."""
+    if isinstance(data, str | os.PathLike):
+        return Path(data).suffix.lower() in NUMPY_SUFFIXES
+    return isinstance(data, np.ndarray | Mapping)
 
 
 def _state_of_streams(
     inputs: Sequence[Port], outputs: Sequence[Port], options: DataOptions
 ) -> Mapping[str, str] | None:
     """None where the samples are no streams."""
-    if (given := options.get("state")) and not streams.is_reset(given):
+    if (given := options.state) and not streams.is_reset(given):
         return streams.named_state(given, inputs, outputs)
-    return streams.state_ports(inputs, outputs) if options.get("stream") else None
+    return streams.state_ports(inputs, outputs) if options.stream else None
 
 
 def _name_groups(samples: Dataset, options: DataOptions) -> None:
-    if options.get("group_column") is not None and not samples.named_groups:
+    if options.group_column is not None and not samples.named_groups:
         raise DataError(
             "--group-column needs a text table, a label list or an .npz file that has it. "
             "Give one, or use --group-by folder."
         )
-    if options.get("group_by"):
+    if options.group_by:
         if not samples.sample_files:
             raise OptionError(
                 "--group-by folder needs a file for each sample. Use --group-column for this data."
@@ -130,7 +149,7 @@ class _Opener:
     resources: ExitStack = field(default_factory=ExitStack)
 
     def open(self, data: Data) -> Dataset:
-        if (reader := self.options.get("reader")) is not None:
+        if (reader := self.options.reader) is not None:
             function = self._plugin(reader, "reader")
             source = self._path(data, "data") if isinstance(data, str | os.PathLike) else data
             with plugins.blamed("The reader", DataError):
@@ -140,7 +159,7 @@ class _Opener:
         path = self._path(data, "data")
         suffix = "" if path.is_dir() else path.suffix.lower()
         if suffix in NUMPY_SUFFIXES:
-            group = None if self._label_list else self.options.get("group_column")
+            group = None if self._label_list else self.options.group_column
             samples = numpy_files.open_numpy_file(path, self.ports, self._steps(), group)
             return self._labelled(samples)
         if self._holds_audio(path):
@@ -171,12 +190,12 @@ class _Opener:
 
     @property
     def _unlabelled(self) -> bool:
-        labels = self.options.get("labels")
+        labels = self.options.labels
         return isinstance(labels, str) and labels.lower() == "none"
 
     @cached_property
     def _label_list(self) -> Table | None:
-        labels = self.options.get("labels")
+        labels = self.options.labels
         if self._unlabelled or not isinstance(labels, str | os.PathLike):
             return None
         path = self._path(labels, "labels")
@@ -186,10 +205,10 @@ class _Opener:
 
     @property
     def _columns(self) -> lists.Columns:
-        return lists.Columns(self.options.get("label_column"), self.options.get("group_column"))
+        return lists.Columns(self.options.label_column, self.options.group_column)
 
     def _from_array_files(self, files: list[Path]) -> Dataset:
-        table, group = self._label_list, self.options.get("group_column")
+        table, group = self._label_list, self.options.group_column
         if table is None or not folders.names_files(table, files):
             own = None if table else group
             samples = numpy_files.open_numpy_folder(files, self.ports, self._steps(), own)
@@ -210,13 +229,13 @@ class _Opener:
         return clips > max(len(find_files(path, NUMPY_SUFFIXES)), len(find_images(path)))
 
     def _from_audio(self, path: Path) -> Dataset:
-        if self.options.get("stream") or self.options.get("state"):
+        if self.options.stream or self.options.state:
             raise OptionError(
                 "A stream needs its steps as arrays. Cut each clip into steps with --reader."
             )
         ports = [self._deployed(port) for port in self.ports]
         audio_port(ports)  # a model that takes no audio needs no advice on --preprocess
-        features, config = chosen_features(self.options.get("preprocess"), self.model)
+        features, config = chosen_features(self.options.preprocess, self.model)
         self.files += filter(None, [config])
         listing = self._listed(path, audio.find_clips)
         are_transcribed = not listing.class_names and are_transcriptions(
@@ -231,18 +250,18 @@ class _Opener:
         return self._marked(self._from_listing(self._listed(path, folders.list_pictures)))
 
     def _listed(self, path: Path, list_files: Callable[..., folders.Listing]) -> folders.Listing:
-        labels = None if self._unlabelled else self.options.get("labels")
+        labels = None if self._unlabelled else self.options.labels
         file = self._path(labels, "labels") if isinstance(labels, str | os.PathLike) else None
         by_name = file is not None and file.suffix.lower() not in NUMPY_SUFFIXES
-        find = self.options.get("labels") is None
+        find = self.options.labels is None
         listing = list_files(path, file if by_name else None, self._columns, find=find)
         if not by_name:
             listing.labels = self._labels_in_order(len(listing.pictures), listing.labels)
         return listing
 
     def _marked(self, samples: Dataset) -> Dataset:
-        about_labels = ("labels", "label_column", "label_offset")
-        samples.labels_unasked = all(self.options.get(key) is None for key in about_labels)
+        about_labels = self.options.labels, self.options.label_column, self.options.label_offset
+        samples.labels_unasked = all(option is None for option in about_labels)
         return samples
 
     def _from_listing(self, listing: folders.Listing) -> Dataset:
@@ -257,12 +276,12 @@ class _Opener:
                 "a list or annotation file as --labels."
             )
         given = self.options
-        columns = given.get("text_column"), given.get("pair_column"), given.get("label_column")
-        texts = read_texts(path, *columns, given.get("group_column"))
+        columns = given.text_column, given.pair_column, given.label_column
+        texts = read_texts(path, *columns, given.group_column)
         return self._marked(self._from_texts(texts))
 
     def _from_texts(self, texts: Texts) -> Dataset:
-        given = self.options.get("tokenizer")
+        given = self.options.tokenizer
         find = companions.find_companion if given is None else companions.locate_settings
         file = find(given or self.model or "", "tokenizer.json")
         if file is None:
@@ -272,11 +291,11 @@ class _Opener:
         self.files.append(file)
         ports = [self._deployed(port) for port in self.ports]
         usual = QUESTION_LENGTH if texts.are_questions else USUAL_LENGTH
-        encoder = TextEncoder(file, ports, self.outputs, self.options.get("max_length"), usual)
+        encoder = TextEncoder(file, ports, self.outputs, self.options.max_length, usual)
         return self._labelled(TextSamples(texts, encoder, self._pairs_run_separately(texts)))
 
     def _pairs_run_separately(self, texts: Texts) -> bool:
-        if pairs := self.options.get("pairs"):
+        if pairs := self.options.pairs:
             return pairs == "separate"
         if texts.are_questions or any("start" in port.name.lower() for port in self.outputs):
             return False
@@ -313,7 +332,7 @@ class _Opener:
 
     def _labels_in_order(self, count: int, own: Sequence[Any] | None) -> list[Any] | None:
         """The `labels` option, which replaces the data's own."""
-        given = self.options.get("labels")
+        given = self.options.labels
         if given is None or self._unlabelled:
             return None if own is None or self._unlabelled else list(own)
         if not isinstance(given, str | os.PathLike):
@@ -331,11 +350,11 @@ class _Opener:
         return replace(port, shape=(port.shape[0] if port.shape else None, *shape[1:]))
 
     def _steps(self) -> list[Step] | None:
-        return None if self.options.get("preprocess") is None else self._picture_steps()
+        return None if self.options.preprocess is None else self._picture_steps()
 
     def _picture_steps(self) -> list[Step]:
         port = self._deployed(picture_port(self.ports))
-        spec = self.options.get("preprocess")
+        spec = self.options.preprocess
         if spec is None:
             spec = self._implied_preprocessing(port)
         if callable(spec) or plugins.is_reference(spec):

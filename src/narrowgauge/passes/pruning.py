@@ -4,16 +4,26 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from narrowgauge.document import Record
 from narrowgauge.errors import ModelError
 from narrowgauge.graph.editor import ELEMENTWISE, Editor, Node, Op
 from narrowgauge.graph.tensor import Array
 from narrowgauge.passes.blocks import Block, blocks_of, nodes_of
 from narrowgauge.passes.sizes import Resizer
 from narrowgauge.quantize.network import Layer, Network
-from narrowgauge.quantize.plan import Pruning
+from narrowgauge.quantize.plan import Packed
 
 _BIAS = 2
 """Its slot, in a product that adds its own."""
+
+
+class Pruning(Record):
+    """Of one block: the neurons or heads that it keeps, and the refitted layer that sums them."""
+
+    kept: tuple[int, ...]
+    weights: Packed | None
+    """(outputs, kept channels). None where nothing is kept."""
+    bias: Packed | None
 
 
 def prune(editor: Editor, network: Network, prunings: Mapping[str, Pruning]) -> None:

@@ -1,15 +1,17 @@
 """Shrinking a picture inside the model, and bringing its maps and coordinates back to scale."""
 
 import math
+from typing import Literal
 
 import numpy as np
+from pydantic import Field, PositiveInt
 
+from narrowgauge.document import Record
 from narrowgauge.errors import ModelError
 from narrowgauge.graph.editor import Editor, Op
 from narrowgauge.graph.tensor import Array, Shape
 from narrowgauge.passes.building import Term
 from narrowgauge.passes.sizes import Resizer
-from narrowgauge.quantize.plan import Coordinates, Resizing
 
 MARK = "/resize/"
 """In the name of each node that it adds."""
@@ -17,6 +19,39 @@ MARK = "/resize/"
 _LARGEST_STRIDE = 32
 _ROUNDING = 1e-3
 """Keeps a whole number of steps from being rounded down to the one below it in float32."""
+
+
+class Coordinates(Record):
+    """The fields of an output that are in the input's pixels."""
+
+    axis: int
+    sides: tuple[Literal[0, 1] | None, ...]
+    """For each field: 0 along the height, 1 along the width, and None for anything else."""
+
+
+class OpenSizes(Record):
+    """How a model with an open height or width shrinks images of other sizes than the samples'."""
+
+    steps: tuple[PositiveInt, PositiveInt]
+    """Each side loses a multiple of its step, so every stride divides what it divided before."""
+    map_slopes: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    """For each map, the rows and columns that it loses for each one that the image loses."""
+
+
+class Resizing(Record):
+    """Shrinks an image of the size `seen` to `size`."""
+
+    input: str
+    axes: tuple[int, int]
+    seen: tuple[PositiveInt, PositiveInt]
+    size: tuple[PositiveInt, PositiveInt]
+    maps: dict[str, tuple[tuple[int, int], tuple[PositiveInt, PositiveInt]]] = Field(
+        default_factory=dict
+    )
+    """Outputs that are enlarged again, each with its two axes and their sizes for `seen`."""
+    coordinates: dict[str, Coordinates] = Field(default_factory=dict)
+    open_sizes: OpenSizes | None = Field(default=None, exclude_if=lambda value: value is None)
+    """Without it, an image of any other size is shrunk in proportion, however small it is."""
 
 
 def shrink_input(editor: Editor, resizing: Resizing, keeps_ports: bool = True) -> None:

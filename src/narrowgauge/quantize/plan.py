@@ -6,10 +6,10 @@ import json
 import math
 import zlib
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
-from pydantic import Field, PlainSerializer, PlainValidator, PositiveInt, ValidationError
+from pydantic import Field, PlainSerializer, PlainValidator, TypeAdapter, ValidationError
 
 from narrowgauge.document import Document, Record
 from narrowgauge.errors import OptionError
@@ -72,63 +72,17 @@ class LayerPlan(Record):
     """As `weight_scales`, for each further operand with weights. Those are rounded to nearest."""
 
 
-class Pruning(Record):
-    """Of one block: the neurons or heads that it keeps, and the refitted layer that sums them."""
-
-    kept: tuple[int, ...]
-    weights: Packed | None
-    """(outputs, kept channels). None where nothing is kept."""
-    bias: Packed | None
-
-
-class Coordinates(Record):
-    """The fields of an output that are in the input's pixels."""
-
-    axis: int
-    sides: tuple[Literal[0, 1] | None, ...]
-    """For each field: 0 along the height, 1 along the width, and None for anything else."""
-
-
-class OpenSizes(Record):
-    """How a model with an open height or width shrinks images of other sizes than the samples'."""
-
-    steps: tuple[PositiveInt, PositiveInt]
-    """Each side loses a multiple of its step, so every stride divides what it divided before."""
-    map_slopes: dict[str, tuple[float, float]] = Field(default_factory=dict)
-    """For each map, the rows and columns that it loses for each one that the image loses."""
-
-
-class Resizing(Record):
-    """Shrinks an image of the size `seen` to `size`."""
-
-    input: str
-    axes: tuple[int, int]
-    seen: tuple[PositiveInt, PositiveInt]
-    size: tuple[PositiveInt, PositiveInt]
-    maps: dict[str, tuple[tuple[int, int], tuple[PositiveInt, PositiveInt]]] = Field(
-        default_factory=dict
-    )
-    """Outputs that are enlarged again, each with its two axes and their sizes for `seen`."""
-    coordinates: dict[str, Coordinates] = Field(default_factory=dict)
-    open_sizes: OpenSizes | None = Field(default=None, exclude_if=lambda value: value is None)
-    """Without it, an image of any other size is shrunk in proportion, however small it is."""
-
-
-class Structure(Record):
-    """The changes that make a model do less work. A block goes by the layer that ends it."""
-
-    pruned: dict[str, Pruning] = Field(default_factory=dict)
-    tokens: dict[str, PositiveInt] = Field(default_factory=dict)
-    """How many are left after each of these attention blocks."""
-    resizing: Resizing | None = None
+PlanVersion: TypeAlias = Literal[1, 2, 3]
+Structure: TypeAlias = dict[str, Any]
+"""The record of each move that edits the graph, under that move's key. Its type is the move's."""
 
 
 class Plan(Document):
     """Layers that are not listed stay in float."""
 
-    format_version: Literal[1, 2, 3] = 1
+    format_version: PlanVersion = 1
     """The lowest whose readers pass over nothing in it: 2 with a `structure`, `more_scales` or
-    `skips`, and 3 with `open_sizes`."""
+    `skips`, and 3 with any record that a reader of 2 does not know."""
     model_sha256: str
     format: str
     """Of the file that it writes."""
@@ -156,7 +110,7 @@ class Plan(Document):
         return digest_of(self)
 
 
-def digest_of(record: Record) -> str:
+def digest_of(record: object) -> str:
     """Of a Plan or a part of one, without spelling out its arrays."""
     digest = hashlib.sha256()
 
@@ -165,7 +119,7 @@ def digest_of(record: Record) -> str:
         digest.update(array.ravel(order="K").data)
         return array.shape
 
-    digest.update(json.dumps(record.model_dump(), default=absorb).encode())
+    digest.update(json.dumps(TypeAdapter(Any).dump_python(record), default=absorb).encode())
     return digest.hexdigest()
 
 
@@ -189,8 +143,14 @@ def read_stored(kind: type[_Stored], path: Path) -> _Stored:
                 f"The plan {path} has format_version {problem['input']!r}, which this release "
                 "does not know. Upgrade narrowgauge."
             ) from cause
-        place = ".".join(map(str, problem["loc"])) or "the file"
-        raise OptionError(
-            f"{path} is not a valid plan ({place}: {problem['msg']}). "
-            "Name the .plan.json that calibrate wrote."
-        ) from cause
+        raise invalid_plan(path, cause) from cause
+
+
+def invalid_plan(path: Path, cause: ValidationError, within: tuple[str, ...] = ()) -> OptionError:
+    """Return the error that names the first fault in a stored plan."""
+    problem = cause.errors()[0]
+    place = ".".join(map(str, (*within, *problem["loc"]))) or "the file"
+    return OptionError(
+        f"{path} is not a valid plan ({place}: {problem['msg']}). "
+        "Name the .plan.json that calibrate wrote."
+    )

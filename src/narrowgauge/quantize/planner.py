@@ -1,9 +1,9 @@
 """From a Config, which the search varies, to a Plan, which a writer applies."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import TypeAlias
 
 from narrowgauge.graph import Kind
 from narrowgauge.platforms.table import Objective, Platform, Precision, Scheme
@@ -26,7 +26,7 @@ from narrowgauge.quantize.placement import (
     unreached_layers,
     without_padding,
 )
-from narrowgauge.quantize.plan import Equalization, LayerPlan, Plan, Scale, Structure
+from narrowgauge.quantize.plan import Equalization, LayerPlan, Plan, PlanVersion, Scale, Structure
 from narrowgauge.quantize.ranges import STEPS, Range, RangeMethod, range_of
 from narrowgauge.quantize.saturation import layers_meeting_integer_kernels
 from narrowgauge.quantize.scales import activation_scales
@@ -41,16 +41,8 @@ _MATMUL_SHARE = 0.05
 """With less of the work in matrix products, the schemes that differ only there are not tried."""
 
 
-@dataclass(frozen=True)
-class Outline:
-    """What a Structure is made from."""
-
-    units: tuple[tuple[str, int], ...] = ()
-    """The neurons or heads that each of these blocks keeps."""
-    tokens: tuple[tuple[str, int], ...] = ()
-    """Those that are left after each of these blocks."""
-    size: tuple[int, int] | None = None
-    """To which the picture is shrunk."""
+Outline: TypeAlias = tuple[tuple[str, tuple[tuple[str, Hashable], ...]], ...]
+"""What a Structure is made from: each structural move's name, with its choices by site."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +58,7 @@ class Config:
     """Layers that take the scheme's fallback precision."""
     kept: Mapping[str, str] = field(default_factory=dict)
     """Layers that stay in float, each with the reason."""
-    outline: Outline = Outline()
+    outline: Outline = ()
 
 
 def observers_for(
@@ -110,6 +102,7 @@ class Planner:
         statistics: Statistics,
         excluded: Mapping[str, str],
         structure: Structure | None = None,
+        format_version: PlanVersion = 1,
     ) -> None:
         """With a `structure`, `source` is the model that it has been applied to."""
         self.network = source.network
@@ -121,6 +114,7 @@ class Planner:
         self._model_sha256 = model_sha256
         self._excluded = excluded
         self._structure = structure
+        self._format_version = format_version
         self._ranges: dict[tuple[str, RangeMethod], Range] = {}
         self._noises: dict[str, float] = {}
         self._equalizations: dict[tuple[object, ...], Equalized | None] = {}
@@ -174,11 +168,9 @@ class Planner:
         shared_with_kernels = layers_meeting_integer_kernels(
             self.network, placement.precisions, self.platform
         )
-        version: Literal[1, 2, 3] = 2 if self._structure or has_more or skips else 1
-        if self._structure and self._structure.resizing and self._structure.resizing.open_sizes:
-            version = 3
+        least: PlanVersion = 2 if has_more or skips else 1
         return Plan(
-            format_version=version,
+            format_version=max(self._format_version, least),
             structure=self._structure,
             model_sha256=self._model_sha256,
             format=self._source.format,

@@ -200,6 +200,8 @@ class CalibrationResult(Reportable, Hosted):
     holdout_used_before: bool = False
     """By an earlier run on this model and these samples, as far as the run folder knows."""
     notes: tuple[str, ...] = ()
+    next_step: str | None = None
+    """The most urgent of the notes, or else what is most useful to do after this verdict."""
     interrupted: bool = False
     seconds: float
 
@@ -218,6 +220,16 @@ class ApplyResult(Document):
     plan: Path
     output: Path
     size: int
+
+
+def scope_of(result: CalibrationResult) -> list[str]:
+    """List what the verdict holds for: the data, the sizes, and what the model needs to run."""
+    scope = ["data like the samples", *result.holds_for] if result.metrics else []
+    if result.needs_vnni:
+        scope.append("x86 CPUs with VNNI")
+    if result.runtime_operators:
+        scope.append(f"{result.setting.runtime} alone")
+    return scope
 
 
 def device_rows(result: CalibrationResult) -> dict[str, list[str]]:
@@ -273,8 +285,11 @@ def _calibration_page(result: CalibrationResult, evidence: Evidence) -> Page:
             *([] if evidence.layers else _planned(result)),
         ],
         layers=layers.compared_layers(evidence.layers, evidence.histograms, reasons),
-        latency=charts.latencies(evidence.latencies, "Timed anew for this report."),
-        notes=[*result.notes, *(f"{each.name}: {each.caveat}" for each in result.metrics)],
+        latency=charts.latencies(evidence.latencies, "The runs that the speed-up is from."),
+        notes=[
+            *dict.fromkeys(filter(None, (result.next_step, *result.notes))),
+            *(f"{each.name}: {each.caveat}" for each in result.metrics),
+        ],
         setting=_setting(result),
     )
 
@@ -293,17 +308,17 @@ def _tiles(result: CalibrationResult) -> list[Tile]:
 
 def _candidates(result: CalibrationResult) -> Chart | None:
     timed = result.setting.objective == "latency" and any(e.speedup for e in result.attempts)
-    tried, unscored, chosen = list[Mark](), list[Mark](), list[Mark]()
-    for each in result.attempts:
-        if gain := each.speedup if timed else each.size and result.float_size / each.size:
-            marks = unscored if each.estimated_drop is None else chosen if each.chosen else tried
-            marks.append(Mark(gain, each.estimated_drop, each.description))
-    if not (tried or unscored or chosen):
+    tried, chosen = list[Mark](), list[Mark]()
+    for attempt in result.attempts:
+        gain = attempt.speedup if timed else attempt.size and result.float_size / attempt.size
+        if gain and attempt.estimated_drop is not None:
+            mark = Mark(gain, attempt.estimated_drop, attempt.description)
+            (chosen if attempt.chosen else tried).append(mark)
+    if not (tried or chosen):
         return None
     series = [
         Series("Threshold", "bar", "--bad", [Mark(None, m.threshold) for m in result.metrics[:1]]),
         Series("Float", "dot", "--ink", [Mark(1, 0, "The float model")]),
-        Series("Not scored", "dot", "--float", unscored, radius=3),
         Series("Tried", "dot", "--muted", tried),
         Series("Chosen" if result.output else "Closest", "dot", "--accent", chosen, radius=7),
     ]
@@ -371,6 +386,6 @@ def _setting(result: CalibrationResult) -> dict[str, str]:
         "Target": f"{setting.objective} on the platform {setting.platform}",
         "Samples": f"{samples.calibration:,} calibration, {samples.search:,} search, "
         f"{samples.holdout:,} held out{samples.in_groups()}; seed {setting.seed}",
-        **({"Holds for": "; ".join(result.holds_for)} if result.holds_for else {}),
+        **({"Holds for": "; ".join(scope)} if (scope := scope_of(result)) else {}),
         "Time taken": f"{result.seconds:.0f} s",
     }

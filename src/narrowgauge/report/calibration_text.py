@@ -15,6 +15,7 @@ from narrowgauge.report.calibration import (
     LayerOutcome,
     device_rows,
     integer_work,
+    scope_of,
 )
 from narrowgauge.report.generation import generation_rows
 from narrowgauge.report.outcomes import MetricOutcome, drop_text, scores_text
@@ -24,25 +25,52 @@ _COLOURS = {"met": "green", "inconclusive": "green", "unchecked": "yellow"}
 _NAMES_SHOWN = 3
 
 
-def show_calibration(result: CalibrationResult) -> RenderableType:
-    """The verdict, a table of figures, and the notes."""
+def show_calibration(result: CalibrationResult, verbose: bool = False) -> RenderableType:
+    """Show the verdict and the main figures. `verbose` adds the other figures and every note."""
     verdict = (f"{result.verdict}: ", f"bold {_COLOURS.get(result.verdict, 'red')}")
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
     table.add_column(overflow="fold")
-    for label, lines in _rows(result).items():
+    for label, lines in (_all_rows(result) if verbose else _main_rows(result)).items():
         if lines:
             table.add_row(label, Text("\n".join(map(printable, lines))))
-    parts: list[RenderableType] = [Text.assemble(verdict, printable(result.summary)), "", table]
+    headline = Text.assemble(verdict, printable(result.summary))
+    if not verbose:
+        return Group(headline, "", table)
     notes = [
-        *result.notes,
+        *(note for note in result.notes if note != result.next_step),
         *(result.on.warnings if result.on else ()),
-        *dict.fromkeys(f"{e.name}: {e.caveat}" for e in result.metrics if e.guarded),
+        *dict.fromkeys(f"{m.name}: {m.caveat}" for m in result.metrics if m.guarded),
     ]
-    return Group(*parts, *([""] if notes else []), *(Text(printable(note)) for note in notes))
+    texts = [Text(printable(note)) for note in notes]
+    return Group(headline, "", table, *([""] if texts else []), *texts)
 
 
-def _rows(result: CalibrationResult) -> dict[str, list[str]]:
+def _main_rows(result: CalibrationResult) -> dict[str, list[str]]:
+    accuracy = [
+        f"{metric.label} {scores_text(metric)}: {drop_text(metric)}"
+        for metric in result.metrics
+        if metric.name == result.metric
+    ]
+    size = _size(result)
+    if footprint := result.footprint:
+        size = [f"{size[0]}, with an arena of {footprint.arena_size:,} bytes"]
+    scope = "; ".join(scope_of(result)) if result.output else ""
+    return {
+        "Files": [str(path) for path in (result.output, result.plan) if path],
+        "Accuracy": accuracy,
+        "Latency": _latency(result)[:1],
+        "Size": size,
+        "Holds for": [scope] if scope else [],
+        "Next": [result.next_step] if result.next_step else [],
+    }
+
+
+def _size(result: CalibrationResult) -> list[str]:
+    return [f"{q.size(result.float_size)} → {q.size(result.size)}"] if result.size else []
+
+
+def _all_rows(result: CalibrationResult) -> dict[str, list[str]]:
     samples, setting = result.samples, result.setting
     counts = {
         "calibration": samples.calibration,
@@ -61,7 +89,7 @@ def _rows(result: CalibrationResult) -> dict[str, list[str]]:
         "Accuracy": [line for metric in result.metrics for line in _accuracy(metric)],
         "Latency": _latency(result),
         **generation_rows(result.generation),
-        "Size": [f"{q.size(result.float_size)} → {q.size(result.size)}"] if result.size else [],
+        "Size": _size(result),
         **device_rows(result),
         "Integer work": []
         if result.integer_share is None
@@ -71,16 +99,17 @@ def _rows(result: CalibrationResult) -> dict[str, list[str]]:
         "Left in float": _left_in_float(result.layers),
         "Frontier": _frontier(result.frontier),
         "Samples": [", ".join(f"{count:,} {what}" for what, count in counts.items() if count)],
-        "Holds for": list(result.holds_for),
+        "Holds for": scope_of(result),
         "Run on": [
             f"{setting.runtime} {setting.runtime_version}{threads}, {result.on or setting.cpu}, "
             f"in {result.seconds:.0f} s"
         ],
+        "Next": [result.next_step] if result.next_step else [],
     }
 
 
 def _accuracy(metric: MetricOutcome) -> list[str]:
-    scores = f"{q.score_label(metric.name)} {scores_text(metric)}"
+    scores = f"{metric.label} {scores_text(metric)}"
     if not metric.guarded:
         return [f"{scores}, not guarded"]
     return [scores, f"{drop_text(metric)}, threshold {metric.threshold:g}"]

@@ -13,6 +13,8 @@ from narrowgauge.report.pages.page import Gauge, Tile
 from narrowgauge.report.quantities import score_label
 
 _UNITS = {"points": " points", "percent": "%"}
+_LEAST_SHOWN = 0.0005
+"""A smaller drop would be printed as 0.000."""
 
 
 class MetricOutcome(Record):
@@ -31,6 +33,14 @@ class MetricOutcome(Record):
     caveat: str
     guarded: bool = True
     """False for one that is only shown beside the others. Its threshold means nothing."""
+    output: str | None = None
+    """The output that it scores, for a model that has several."""
+
+    @property
+    def label(self) -> str:
+        """Return its name for a sentence or a heading, with any output."""
+        label = score_label(self.name)
+        return f"{label} of {self.output}" if self.output and " of " not in label else label
 
 
 def outcome_of(
@@ -53,6 +63,7 @@ def outcome_of(
         samples_to_settle=metric.samples_to_settle(drop, len(after), threshold),
         caveat=metric.caveat,
         guarded=guarded,
+        output=metric.deciding_output(after) if math.isfinite(score) else metric.output,
     )
 
 
@@ -64,20 +75,15 @@ def outcomes_of(
     return [outcome_of(*pair, drop, limit) for pair, drop, limit in rows]
 
 
-def tightest(outcomes: Sequence[MetricOutcome], metrics: Sequence[Metric]) -> MetricOutcome:
-    """The one to speak of. A further guard comes before the main one only if it does worse."""
+def binding(outcomes: Sequence[MetricOutcome]) -> MetricOutcome:
+    """Return the guard that decides: one that is over, or else the nearest to its threshold."""
 
-    def urgency(at: int) -> tuple[bool, bool, bool, float]:
-        each = outcomes[at]
-        missed, unsure = (is_over(e, each.threshold) for e in (each.drop, each.drop_bound))
-        return (
-            missed,
-            unsure,
-            not metrics[at].is_further,
-            each.drop_bound / (each.threshold or 1e-9),
-        )
+    def urgency(outcome: MetricOutcome) -> tuple[bool, float]:
+        is_missed = is_over(outcome.drop, outcome.threshold)
+        worst = outcome.drop if is_missed else outcome.drop_bound
+        return is_missed, worst / (outcome.threshold or 1e-9)
 
-    return outcomes[max(range(len(outcomes)), key=urgency)]
+    return max((outcome for outcome in outcomes if outcome.guarded), key=urgency)
 
 
 def amount(value: float, unit: str) -> str:
@@ -88,11 +94,13 @@ def amount(value: float, unit: str) -> str:
 
 def change(metric: MetricOutcome) -> str:
     """An error rises where an accuracy falls, and both are a drop."""
-    label = score_label(metric.name)
+    label = metric.label
     if metric.score is None:
         return f"{label} is not finite"
     if metric.drop == 0 or metric.score == metric.float_score:
         return f"{label} is unchanged"
+    if abs(metric.drop) < _LEAST_SHOWN:
+        return f"{label} is all but unchanged"
     direction = "rises" if metric.score > metric.float_score else "falls"
     judged = "worse" if metric.drop > 0 else "better"
     by = amount(abs(metric.drop), metric.unit)
@@ -114,7 +122,7 @@ def scores_text(metric: MetricOutcome) -> str:
 def _gauge(metric: MetricOutcome, gated: bool = True) -> Gauge:
     moved = 0 if metric.score is None else metric.score - metric.float_score
     return Gauge(
-        score_label(metric.name),
+        metric.label,
         "rise" if moved * metric.drop > 0 else "drop",
         _UNITS[metric.unit],
         metric.drop,
@@ -135,10 +143,7 @@ def gauges(metrics: Sequence[MetricOutcome], gated: bool = True) -> list[Gauge]:
 
 def score_tiles(metrics: Sequence[MetricOutcome]) -> list[Tile]:
     """Each metric's score for the top of a page, with the float model's beneath it."""
-    return [
-        Tile(score_label(m.name), q.score(m.score), f"float: {q.score(m.float_score)}")
-        for m in metrics
-    ]
+    return [Tile(m.label, q.score(m.score), f"float: {q.score(m.float_score)}") for m in metrics]
 
 
 def speed_tile(speedup: float, before_ms: float | None, after_ms: float | None) -> Tile:

@@ -2,16 +2,16 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from narrowgauge.delivery import Delivery, Output
 from narrowgauge.document import Document
 from narrowgauge.errors import OptionError
-from narrowgauge.invocation import SHOW_RESULT, command_of
+from narrowgauge.files import PathLike
+from narrowgauge.invocation import SHOW_RESULT
 from narrowgauge.report.host import Hosted
 from narrowgauge.report.layers import Evidence
 from narrowgauge.report.pages.markdown import as_markdown
@@ -54,12 +54,8 @@ class Report:
     command: str
 
     @staticmethod
-    def wanted(
-        function: Callable[..., object], arguments: Mapping[str, Any], delivery: Delivery
-    ) -> "Report | None":
-        """Reserve the report that a command's arguments ask for, if they ask for one."""
-        if (file := arguments["report"]) is None:
-            return None
+    def reserved(file: PathLike, delivery: Delivery, wants_samples: bool, command: str) -> "Report":
+        """Reserve the report's place, before any work is done."""
         path = Path(file).expanduser()
         if path.suffix.lower() not in (*_HTML, *_MARKDOWN):
             raise OptionError(
@@ -67,7 +63,7 @@ class Report:
                 "For JSON, use --json."
             )
         output = delivery.reserve(Output(path))
-        return Report(output, delivery, wants_samples(arguments), command_of(function, arguments))
+        return Report(output, delivery, wants_samples, command)
 
     @property
     def path(self) -> Path:
@@ -108,8 +104,3 @@ class Report:
             self.delivery.deliver(
                 self.output, lambda path: path.write_text(text, "utf-8", "backslashreplace")
             )
-
-
-def wants_samples(arguments: Mapping[str, Any]) -> bool:
-    """Say whether a command's arguments allow samples in its result and its report."""
-    return bool(arguments.get("samples") or arguments.get("report_samples"))

@@ -44,6 +44,14 @@ class LoadOptions:
     """Turns a file that the runtime cannot read into one that it can."""
     open_pieces: Callable[[Path], tuple[Graph, Piece]] | None = None
     """Reads a model to cut it up, for a runtime that must time each operator alone."""
+    lacks_names: Callable[[Path], bool] | None = None
+    """Says whether the model has operators that a profile could not tell apart."""
+    edit: (
+        Callable[[Path, Mapping[str, tuple[int, ...]], Mapping[str, str] | None], bytes] | None
+    ) = None
+    """Gives the model with every operator named, with these shapes, and with these targets."""
+    read_profile: Callable[[Path, bytes, bytes], list["Kernel"]] | None = None
+    """Turns a trace and the runtime's optimized model into kernels."""
 
     def on_the_cpu(self) -> "LoadOptions":
         """For a machine that stands in for a device, and need not have its accelerator."""

@@ -57,9 +57,13 @@ def load(assessment: Assessment | None, limits: Sequence[float], errors: float =
     )
 
 
-def suspicion(assessment: Assessment, limits: Sequence[float], spends: bool = False) -> float:
+def suspicion(
+    assessment: Assessment, limits: Sequence[float], does_less_work: bool = False
+) -> float:
     """Above 1 where the outputs are very noisy, and no drop is clearly within to clear them."""
-    return min(assessment.error / _LOUD, load(assessment, limits, _MEANT if spends else _CLEAR))
+    return min(
+        assessment.error / _LOUD, load(assessment, limits, _MEANT if does_less_work else _CLEAR)
+    )
 
 
 def trusted_drops(assessment: Assessment) -> tuple[float, ...]:

@@ -17,7 +17,7 @@ from narrowgauge.quantize.network import Layer
 from narrowgauge.quantize.placement import Placement
 from narrowgauge.quantize.planner import Config
 from narrowgauge.search.candidates import PROXY_SAMPLES, Candidate, Candidates
-from narrowgauge.search.moves import Move, Planning
+from narrowgauge.search.planning import ConfigMove, Planning
 from narrowgauge.search.recipes import Choice, Offer, Recipe
 from narrowgauge.search.trials import TrialFailedError, Trials
 
@@ -43,7 +43,7 @@ class _Costs(NamedTuple):
     are_measured: bool = False
 
 
-class Fallback(Move):
+class Fallback(ConfigMove):
     """Its sites are layers, and a choice is the reason why one falls back.
 
     Layers that share their weights fall back together, so that those are still stored once.

@@ -26,8 +26,9 @@ class Proposal(NamedTuple):
 class Path:
     """Internally a Recipe is an array of picks: the index of an offer for each site."""
 
-    def __init__(self, base: Proposal, offers: Sequence[Offer]) -> None:
-        self.base, self._offers = base, offers
+    def __init__(self, base: Proposal, offers: Sequence[Offer], resolution: float = 0.0) -> None:
+        """Between two proposals whose costs differ by less than `resolution`, none is sought."""
+        self.base, self._offers, self._resolution = base, offers, resolution
         by_site = {each.choice[:2]: each for each in offers}
         sites = {site: index for index, site in enumerate(by_site)}
         self._sites = np.array([sites[each.choice[:2]] for each in offers], int)
@@ -80,7 +81,7 @@ class Path:
     def _between(self, low: Array, high: Array) -> list[Array]:
         """At the λ for which two corners of the convex hull tie, any third one beats both."""
         dearer, quieter = self._cost(high) - self._cost(low), self._error(low) - self._error(high)
-        if dearer <= 0 or quieter <= 0:
+        if dearer <= self._resolution or quieter <= 0:
             return []
         middle = self._least(quieter, dearer)
         if not self._cost(low) < self._cost(middle) < self._cost(high):
@@ -90,8 +91,8 @@ class Path:
     def _least(self, per_cost: float, per_error: float) -> Array:
         values = per_cost * self._costs + per_error * self._errors
         best = np.full(self._count, _NONE)
-        for index in np.argsort(-values[:-1], kind="stable"):
-            best[self._sites[index]] = index
+        best_last = np.argsort(-values[:-1], kind="stable")
+        best[self._sites[best_last]] = best_last  # of a site's offers, the last one written stays
         changed = values[best] < 0
         if per_cost and self._border_costs.any():
             changed = _minimum_cut(

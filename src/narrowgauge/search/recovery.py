@@ -7,7 +7,7 @@ from typing import Any
 from narrowgauge.quantize.planner import Config
 from narrowgauge.quantize.ranges import METHODS
 from narrowgauge.search.candidates import Candidate, Candidates
-from narrowgauge.search.moves import Move
+from narrowgauge.search.planning import ConfigMove
 from narrowgauge.search.recipes import Choice, Offer
 
 _WORDS = {
@@ -17,7 +17,7 @@ _WORDS = {
 }
 
 
-class Recovery(Move):
+class Recovery(ConfigMove):
     """Its sites are the fields of `Config`."""
 
     name = "recovery"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from narrowgauge.platforms.table import FLOAT
-from narrowgauge.search import spending
+from narrowgauge.search import structural
 from narrowgauge.search.candidates import (
     TIE,
     Candidate,
@@ -40,6 +40,10 @@ class Settings:
     strict: bool = False
     ceiling: float = 1.0
     """The cost to beat: the float model's, or infinite where that model is no answer."""
+    most_steps: int | None = None
+    """The most proposals that one walk tries, where a trial is slow."""
+    cost_resolution: float = 0.0
+    """Proposals whose costs differ by less than this are not told apart."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class _Goal:
         if self.gives_benefit_of_doubt:
             drop = max(drop - 1, load(found, self.limits, -1))
         noise = max(suspicion(found, self.limits), found.error / self.most_error)
-        return max(drop, noise, found.excess)
+        return max(drop, noise, found.excess, found.cautious_use)
 
     def passes(self, candidate: Candidate) -> bool:
         return self.load(candidate) <= 1
@@ -74,18 +78,19 @@ class Search:
         self.ran_out_of_time = False
         self.walks: dict[object, list[Proposal]] = {}
         """For each walk: its base, and then what was proposed in its place."""
-        self.walk: spending.Walk | None = None
+        self.walk: structural.Walk | None = None
         """That of the moves that spend, once they have had their turn."""
         self._starts, self._trials, self._settings = starts, trials, settings
-        self._moves = [each for each in moves if not each.spends]
-        self._spending = [each for each in moves if each.spends]
+        self._moves = [each for each in moves if not each.is_structural]
+        self._structural = [each for each in moves if each.is_structural]
         self._bases: list[Recipe] = []
         self._paths: dict[tuple[Recipe, bool], Path] = {}
+        self._avoids_suspects = False
 
     @property
     def alphas(self) -> tuple[float, ...]:
         """One for each finalist that there may be."""
-        later = len(_LESS_ERROR) + spending.FINALISTS * bool(self._spending)
+        later = len(_LESS_ERROR) + structural.FINALISTS * bool(self._structural)
         return FIRST_ALPHA, *[_OTHER_ALPHAS / later] * later
 
     def finalists(self) -> Iterator[Candidate]:
@@ -97,8 +102,8 @@ class Search:
         whole = self._whole_finalists()
         first = list(islice(whole, 1))
         try:
-            if self._spending and (base := self._to_spend_from(first)):
-                self.walk = spending.Walk(base, self._spending, self.candidates, self._limits)
+            if self._structural and (base := self._to_spend_from(first)):
+                self.walk = structural.Walk(base, self._structural, self.candidates, self._limits)
                 self.walks[self.walk] = self.walk.proposals
                 yield from self.walk.finalists(min(base.cost.value, self._settings.ceiling))
         except OutOfTimeError:
@@ -113,7 +118,7 @@ class Search:
             priced = self.candidates.price([*self._starts, Recipe(FLOAT)])
             options = sorted(priced, key=lambda each: each.cost.value)
         assessed = (self.candidates.assess(each.recipe) for each in options)
-        return next((e for e in assessed if spending.spent(e, self._limits) < 1), None)
+        return next((e for e in assessed if structural.spent(e, self._limits) < 1), None)
 
     def _whole_finalists(self) -> Iterator[Candidate]:
         """Up to three that do all of the model's work."""
@@ -138,6 +143,22 @@ class Search:
     def note_failure(self, recipe: Recipe, failure: TrialFailedError) -> None:
         """Rule out a finalist that failed before any held-out sample was scored."""
         self.candidates.note_failure(recipe, failure)
+        if self._avoids_suspects or not self._suspects(recipe):
+            return
+        # From here on the search does without the choices that are the likely cause.
+        self._avoids_suspects, self._paths = True, {}
+        for candidate in self.candidates.tried():
+            if self._suspects(candidate.recipe):
+                self.candidates.note_failure(candidate.recipe, failure)
+        self._bases = [
+            replace(base, choices=base.choices - self._suspects(base)) for base in self._bases
+        ]
+        self.candidates.price(self._bases)
+
+    def _suspects(self, recipe: Recipe) -> set[Choice]:
+        moves = {move.name: move for move in self._moves}
+        own = (choice for choice in recipe.choices if choice.move in moves)
+        return {choice for choice in own if moves[choice.move].is_suspect(choice)}
 
     def best_so_far(self, rejected: Container[Recipe]) -> Candidate | None:
         """For a search that was interrupted, where no holdout will settle a doubt."""
@@ -161,7 +182,7 @@ class Search:
     def _whole(self) -> list[Candidate]:
         """One that spends is never given the benefit of the doubt, nor a turn by default."""
         tried = (each for each in self.candidates.tried() if each.recipe.scheme != FLOAT)
-        return [each for each in tried if not any(each.recipe.of(m.name) for m in self._spending)]
+        return [each for each in tried if not any(each.recipe.of(m.name) for m in self._structural)]
 
     def _best(self, goal: _Goal) -> Candidate | None:
         """The platform's first scheme is usually the fastest, so another must beat it by a tie."""
@@ -223,7 +244,12 @@ class Search:
 
     def _offers(self, base: Candidate, missed: bool, free: bool = False) -> list[Offer]:
         moves = (each for each in self._moves if each.is_free == free)
-        return [offer for each in moves for offer in each.offers(base, self.candidates, missed)]
+        return [
+            offer
+            for move in moves
+            for offer in move.offers(base, self.candidates, missed)
+            if not (self._avoids_suspects and move.is_suspect(offer.choice))
+        ]
 
     def _recover(self, bases: Sequence[Candidate], goal: _Goal) -> None:
         """Try each free choice on the first base. What suits it goes to others that it may save."""
@@ -246,7 +272,9 @@ class Search:
         """Find the cheapest of the proposals from this base that passes. Returns them all."""
         missed, start = not goal.passes(base), Proposal(base.recipe, base.cost.value, base.error)
         if (key := (base.recipe, missed)) not in self._paths:
-            self._paths[key] = Path(start, self._offers(base, missed))
+            self._paths[key] = Path(
+                start, self._offers(base, missed), self._settings.cost_resolution
+            )
         path, firm = self._paths[key], replace(goal, gives_benefit_of_doubt=False)
         self.walks[base.recipe] = [start, *path.proposals]
         left = [
@@ -271,6 +299,8 @@ class Search:
         loads = [goal.load(base)]
         # Predictions have none of the clock's noise, so half a tie is worth a trial.
         while left := [each for each in left if each.cost * math.sqrt(TIE) < ceiling]:
+            if len(loads) - 1 == self._settings.most_steps:
+                return
             if len(loads) > 1 and (loads[-1] > 1) == (loads[-2] > 1):
                 middle = (left[0].cost + left[-1].cost) / 2  # the predictions lag, so bisect
                 last = next(each for each in left if each.cost >= middle)

@@ -36,6 +36,8 @@ class Assessment:
     samples: int
     excess: float = 0.0
     """Above 1 it fails a check beside the metrics, and by about that factor of error."""
+    cautious_use: float = 0.0
+    """The share of the allowed error that it uses, with any margin that the trials keep."""
 
 
 @dataclass(frozen=True)

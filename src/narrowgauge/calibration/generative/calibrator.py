@@ -13,31 +13,35 @@ from itertools import chain
 from pathlib import Path
 
 from narrowgauge.calibration import split
-from narrowgauge.calibration.agreement import errors_agree
-from narrowgauge.calibration.contract import Decision, Description, Job, SpotCheck
+from narrowgauge.calibration.contract import Decision, Description, Job, SampleUse, SpotCheck
+from narrowgauge.calibration.destination import Destination
 from narrowgauge.calibration.generative.description import FolderDescriber, recipe_in_words
 from narrowgauge.calibration.generative.finalist import TIMING_SHARE, Examination, FolderFinalist
 from narrowgauge.calibration.generative.fitting import Fitting
-from narrowgauge.calibration.generative.offers import ENCODINGS, Sites
-from narrowgauge.calibration.generative.searcher import FolderSearcher, Tried
-from narrowgauge.calibration.generative.trials import Candidate, FolderTrials
+from narrowgauge.calibration.generative.offers import Sites
+from narrowgauge.calibration.generative.trials import FolderTrials
+from narrowgauge.calibration.generative.workbench import BuiltFolder, FolderWorkbench
 from narrowgauge.calibration.holdout_record import HoldoutRecord, hashes_of_passages
+from narrowgauge.calibration.moves.encodings import COST_RESOLUTION, MIXED, Encodings
 from narrowgauge.calibration.stopwatch import CANDIDATE, FLOAT
-from narrowgauge.data.passages import Corpus, Passage, originals
+from narrowgauge.data.corpus import Corpus
+from narrowgauge.data.passages import Passage, originals
 from narrowgauge.errors import ModelError, OptionError
 from narrowgauge.execution.client import Client
+from narrowgauge.files import bytes_in_folder
 from narrowgauge.formats.folder_source import Site
 from narrowgauge.measure import divergence
 from narrowgauge.measure.generation import Phases
-from narrowgauge.measure.language import mean_kl, steadied_estimates
-from narrowgauge.measure.metric import Estimate
+from narrowgauge.measure.language import mean_kl
 from narrowgauge.measure.timing import Timings
-from narrowgauge.options.request import Request
+from narrowgauge.options.calibrate import CalibrateOptions
 from narrowgauge.platforms import encodings
-from narrowgauge.platforms.table import Scheme
-from narrowgauge.search.mixed_precision import Mixture
-from narrowgauge.search.recipes import Choice, Recipe
-from narrowgauge.search.trials import OutOfTimeError, TrialFailedError
+from narrowgauge.report.calibration import CalibrationResult
+from narrowgauge.report.layers import Evidence
+from narrowgauge.report.writing import Report
+from narrowgauge.search.recipes import Recipe
+from narrowgauge.search.search import Search, Settings
+from narrowgauge.search.trials import TrialFailedError
 
 _CALIBRATION, _SEARCH, _SPOT_CHECKED = 48, 40, 8
 _HOLDOUT, _LARGE_HOLDOUT = 112, 512
@@ -47,10 +51,9 @@ _SECTIONS = 200
 """A document that is longer than one part in this many of the text is divided into sections."""
 _PASSAGES_FOR_CHECKS = 60
 """The checks of a finalist take about as long as the float model does for this many passages."""
-_MOST_MARGIN = 0.4
-"""Of a limit. Few samples prove nothing in any case, so they do not force a slow model either."""
+_STEPS_IN_A_WALK = 4
+"""Each trial writes and loads a whole folder, and more of them seldom find a better mixture."""
 _EMBEDDING_TYPES, _MATMUL_TYPES = ("gather", "embedding"), ("matmul", "gemm", "fullyconnected")
-_MOVE = "encodings"
 
 
 class FolderCalibrator:
@@ -61,40 +64,47 @@ class FolderCalibrator:
     def __init__(
         self,
         job: Job,
-        trials: FolderTrials,
+        workbench: FolderWorkbench,
         corpus: Corpus,
         validation: Corpus | None,
         local: Client | None,
+        destination: Destination,
     ) -> None:
-        """`local` is this machine's client, where the trials' own is a device's."""
-        self._job, self._trials, self._local = job, trials, local
+        """`local` is this machine's client, where the workbench's own is a device's."""
+        self._job, self._workbench, self._local = job, workbench, local
+        self.name, self.destination = workbench.model.name, destination
         self._corpus, self._validation = corpus, validation
-        self._model, self._runner, self.stopwatch = trials.model, trials.runner, trials.stopwatch
-        request = job.request
-        self._excluded = _excluded(self._model.source.sites, request)
-        self._encodings = encodings.for_matmuls(
-            self._model.runtime.name, request.standard_operators, (request.batch_size or 1) > 1
+        self._model, self._runner, self.stopwatch = (
+            workbench.model,
+            workbench.runner,
+            workbench.stopwatch,
         )
-        self._settings = trials.reference.settings
+        options = job.options
+        self._excluded = _excluded(self._model.source.sites, options)
+        self._encodings = encodings.for_matmuls(
+            self._model.target.runtime.name,
+            options.standard_operators,
+            (options.batch_size or 1) > 1,
+        )
+        self._settings = workbench.reference.settings
         self.holdout_record: HoldoutRecord | None = None
-        self._search: FolderSearcher | None = None
-        self._scorers: dict[frozenset[int], Client] = {}
+        self._trials: FolderTrials | None = None
+        self._move: Encodings | None = None
         self._finalists: dict[Recipe, FolderFinalist] = {}
-        self._longest_trial = 0.0
 
     def split(self) -> None:
         """Divide the passages, and give each a reply to score."""
-        request, validation = self._job.request, self._validation
+        options, validation = self._job.options, self._validation
         own = _in_sections(self._corpus.passages)
         others = _in_sections(validation.passages) if validation else own
         pools = _pools(own, others if validation else ())
-        if request.search and not validation:
-            self._split = split.three_ways(pools[0], request.seed)
+        if options.search and not validation:
+            self._split = split.three_ways(pools[0], options.seed)
         else:
-            self._split = split.calibration_only(len(own), request.seed, search=True)
-            if request.search:
-                self._split = split.with_validation(self._split, pools[0], pools[1], request.seed)
-        most = _LARGE_HOLDOUT if request.strict or self._model.is_speech else _HOLDOUT
+            self._split = split.calibration_only(len(own), options.seed, search=True)
+            if options.search:
+                self._split = split.with_validation(self._split, pools[0], pools[1], options.seed)
+        most = _LARGE_HOLDOUT if options.strict or self._model.is_speech else _HOLDOUT
         held_out = [others[at] for at in self._split.holdout[:most]]
         if self._split.leaks:
             held_out = [replace(passage, document="") for passage in held_out]
@@ -105,43 +115,43 @@ class FolderCalibrator:
         self._searched = self._answered([others[at] for at in self._split.search[:_SEARCH]], 0.1)
         self._holdout = self._answered(held_out, 0.25)
         scored = [*self._searched, *self._holdout] or self._calibration
-        self.gate = self._runner.gate_for(scored, request.threshold)
+        self.gate = self._runner.gate_for(scored, options.threshold)
         self.limits = self.gate.limits(None)
         self._timed_request = self._model.timed_request(self._calibration, like=own)
-        if request.search:
+        if options.search:
             self.holdout_record = self._holdout_record(others)
 
     def observe(self) -> None:
         """Score the float model, fuse what can be fused, and fit every site's encodings."""
-        job, trials = self._job, self._trials
+        job, workbench = self._job, self._workbench
         if self._local:
-            trials.look_for_twin(self._local, self._calibration[0])
-        if job.request.search:
+            workbench.look_for_replica(self._local, self._calibration[0])
+        if job.options.search:
             self._sketch_float_model()
         with job.progress.step("Trying fused operators"):
-            self._fused = trials.choose_rewrites(self._calibration[0], self._timed_request)
-        wanted = self._encodings if job.request.search else self._encodings[:1]
-        cache = trials.cache.within(self._calibration, job.request.time_budget)
-        with closing(Fitting(trials, wanted, self._excluded, cache)) as fitting:
-            is_for_size = job.request.objective == "size"
+            self._fused = workbench.choose_rewrites(self._calibration[0], self._timed_request)
+        wanted = self._encodings if job.options.search else self._encodings[:1]
+        cache = workbench.cache.within(self._calibration, job.options.budget_seconds)
+        with closing(Fitting(workbench, wanted, self._excluded, cache)) as fitting:
+            is_for_size = job.options.objective == "size"
             fitting.fit(
                 self._calibration, is_for_size, self._by(0.25), lambda: self._leaves_less_than(0.3)
             )
             self._calibration = self._calibration[: fitting.observed or None]
             self._sites = Sites(self._model.source.sites, fitting.choices)
-            if job.request.search:
+            if job.options.search:
                 self._errors = fitting.errors(self._searched, lambda _: self._leaves_less_than(0.2))
 
     def first_recipe(self) -> Recipe:
-        """Return the runtime's usual encoding throughout."""
-        return self._recipe(self._sites.uniform(self._encodings[0]))
+        """Return the Recipe without choices, which stands for the runtime's usual encoding."""
+        return Recipe(MIXED)
 
     def spot_check(self, recipe: Recipe) -> SpotCheck:
         candidate, passages = self._written(recipe), self._calibration[:_SPOT_CHECKED]
         divergences = self._runner.each(
             "Comparing it with float",
             divergence.paired,
-            lambda: [self._trials.reference, candidate.load()],
+            lambda: [self._workbench.reference, candidate.load()],
             candidate.cache,
             passages,
             stop=self._by(0.9),
@@ -149,20 +159,28 @@ class FolderCalibrator:
         candidate.unload()
         return SpotCheck(len(divergences), mean_kl(divergences), is_kl=True)
 
-    def search(self) -> FolderSearcher:
-        offers = []
-        if any(self._errors) or self._trials.rewrites:
-            offers = self._sites.offers(
-                self._errors, self._timed_request, *self._phases(self._fused)
-            )
-        self._search = FolderSearcher(
-            offers,
-            self._trial,
-            lambda mixture: self._recipe(mixture.picks),
-            self._first_guess(),
-            needs_an_encoding=self._job.request.objective == "size",
+    def search(self) -> Search:
+        has_a_choice = any(self._errors) or self._workbench.rewrites
+        phases = self._phases(self._fused) if has_a_choice else (None, None)
+        table = self._sites.table(self._errors, self._timed_request, *phases)
+        self._move = move = Encodings(table, self._first_guess())
+        self._trials = FolderTrials(
+            self._job,
+            self._workbench,
+            self._sites,
+            move,
+            self.gate,
+            self._sketched,
+            len(self._holdout),
         )
-        return self._search
+        # The trials keep their own margin for --strict, and only a timing can show float to win.
+        settings = Settings(
+            self.limits,
+            ceiling=math.inf,
+            most_steps=_STEPS_IN_A_WALK,
+            cost_resolution=COST_RESOLUTION,
+        )
+        return Search([move.start] if has_a_choice else [], [move], self._trials, settings)
 
     def does_less_work(self, recipe: Recipe) -> bool:
         return False
@@ -172,7 +190,7 @@ class FolderCalibrator:
         job, seconds = self._job, _PASSAGES_FOR_CHECKS * self._seconds_per_passage
         examination = Examination(
             job,
-            self._trials,
+            self._workbench,
             self.gate,
             self._timed_request,
             self._searched,
@@ -191,23 +209,36 @@ class FolderCalibrator:
         skipped = (*self._corpus.skipped, *(self._validation.skipped if self._validation else ()))
         describer = FolderDescriber(
             job=self._job,
-            trials=self._trials,
+            workbench=self._workbench,
             sites=self._sites,
             excluded=self._excluded,
             request=self._timed_request,
             settings=self._settings,
-            split=self._split,
-            counts=(len(self._calibration), len(self._searched)),
-            skipped=tuple(sample.name for sample in skipped),
-            scored_on_device=any(client.is_remote for client in self._scorers.values()),
-            main_metric=self.gate.metrics[0],
-            search=self._search,
+            samples=SampleUse(
+                self._split,
+                len(self._calibration),
+                len(self._searched),
+                [sample.name for sample in skipped],
+            ),
+            scored_on_device=bool(self._trials and self._trials.scored_on_device),
         )
         if recipe is None:
-            return describer.of_nothing(decision)
+            return describer.of_nothing()
         return describer.of_model(
             decision, self._picks(recipe), self._files(recipe), self._finalists.get(recipe)
         )
+
+    def in_words(self, recipe: Recipe) -> str:
+        return recipe_in_words(self._sites.sites, self._picks(recipe), self._workbench.rewrites)
+
+    def estimated_size(self, recipe: Recipe, cost: float, finalist: Recipe) -> int:
+        """Scale the size of the finalist's files as the weights are."""
+        sizes = self._sites.sizes()
+        own, known = (sizes[range(len(sizes)), self._picks(r)].sum() for r in (recipe, finalist))
+        return round(bytes_in_folder(self._files(finalist)) * float(own / known))
+
+    def evidence(self, result: CalibrationResult, decision: Decision, report: Report) -> Evidence:
+        return Evidence()
 
     def plan_json(self, recipe: Recipe) -> str:
         return self._written(recipe).plan.model_dump_json()
@@ -217,16 +248,16 @@ class FolderCalibrator:
         shutil.copytree(self._files(recipe), path, dirs_exist_ok=True)
 
     def _answered(self, passages: Sequence[Passage], share: float) -> list[Passage]:
-        trials = self._trials
+        workbench = self._workbench
         return self._runner.with_replies(
-            passages, lambda: [trials.reference], trials.cache, self._by(share)
+            passages, lambda: [workbench.reference], workbench.cache, self._by(share)
         )
 
     def _holdout_record(self, passages: Sequence[Passage]) -> HoldoutRecord:
         job, request = self._job, self._timed_request
         names = [metric.name for metric in self.gate.metrics]
-        lengths = request.prompt_length, request.reply_length, self._model.given.get("max_length")
-        question = job.request.question, self.limits, names, lengths, job.machine.address
+        lengths = request.prompt_length, request.reply_length, self._model.options.max_length
+        question = job.options.question, self.limits, names, lengths, job.machine.address
         hashes = hashes_of_passages(passages)
         return HoldoutRecord(job.run_folder, self._model.source.sha256, hashes, question)
 
@@ -236,8 +267,8 @@ class FolderCalibrator:
         sketches = self._runner.each(
             "Running the float model",
             divergence.sketches,
-            lambda: [self._trials.twin],
-            self._trials.cache,
+            lambda: [self._workbench.replica],
+            self._workbench.cache,
             self._searched,
             stop=lambda done: (
                 done >= _FEWEST_WHEN_LATE and time.monotonic() - started > budget.share(0.05)
@@ -256,19 +287,19 @@ class FolderCalibrator:
 
     def _phases(self, fused: Timings | None) -> tuple[dict[str, Phases] | None, Phases | None]:
         """Time a model of each encoding, and return the original's phases on the same clock."""
-        if self._job.request.objective != "latency":
+        if self._job.options.objective != "latency":
             return None, None
-        self._trials.reference.unload()
-        uniform = {encodings.FLOAT.name: self._candidate([0] * len(self._sites.sites))}
+        self._workbench.reference.unload()
+        uniform = {encodings.FLOAT.name: self._built([0] * len(self._sites.sites))}
         with self._job.progress.step("Timing each kind of kernel"):
             for encoding in self._encodings:
                 if len(uniform) > 1 and self._leaves_less_than(0.1):
                     break
-                if self._runs(candidate := self._candidate(self._sites.uniform(encoding))):
+                if self._runs(candidate := self._built(self._sites.uniform(encoding))):
                     uniform[encoding.name] = candidate
             # The name of the float encoding is also that of the original, so all get a prefix.
             named = {f"all {name}": candidate for name, candidate in uniform.items()}
-            timings = self._trials.timed_briefly((), named, self._timed_request)
+            timings = self._workbench.timed_briefly((), named, self._timed_request)
         phases = {name: Phases(*timings[f"all {name}"].phases) for name in uniform}
         for candidate in uniform.values():
             candidate.discard()
@@ -278,7 +309,7 @@ class FolderCalibrator:
             original = Phases(*(own * before / (after or 1) for own, before, after in rows))
         return phases, original
 
-    def _runs(self, candidate: Candidate) -> bool:
+    def _runs(self, candidate: BuiltFolder) -> bool:
         """Say whether the runtime has its kernels, which an older one may lack."""
         try:
             work, passage = divergence.replies, self._calibration[:1]
@@ -295,67 +326,15 @@ class FolderCalibrator:
             for metric, limit in zip(self.gate.metrics, self.limits, strict=True)
         )
 
-    def _trial(self, mixture: Mixture) -> Tried:
-        """Score a mixture on the search passages."""
-        budget, started = self._job.budget, time.monotonic()
-        budget.seconds_to_deliver = 2 * self._trials.seconds_to_write
-        if self._longest_trial and budget.left_to_search < self._longest_trial:
-            raise OutOfTimeError
-        candidate = self._candidate(mixture.picks)
-        try:
-            divergences = self._scored(candidate, self._scorer(mixture, candidate), self._sketched)
-        except ModelError as failure:
-            return Tried(failure=str(failure))
-        finally:
-            candidate.discard()
-            self._longest_trial = max(self._longest_trial, time.monotonic() - started)
-        estimates = steadied_estimates(self.gate.scores(self._searched, divergences), divergences)
-        return Tried(estimates, mean_kl(divergences), budget_used=self._budget_used(estimates))
+    def _picks(self, recipe: Recipe) -> Sequence[int]:
+        return self._move.picks(recipe) if self._move else self._sites.uniform(self._encodings[0])
 
-    def _budget_used(self, estimates: Sequence[Estimate]) -> float:
-        """Return the share of the allowed KL that these drops take, with a margin."""
-        # The margin is for the estimate's own error, and for the bound that the holdout will add.
-        holdout_share = math.sqrt(len(self._searched) / len(self._holdout))
-        standard_errors = 0.5 + 2.2 * holdout_share + self._job.request.strict
-        shares = [0.0]
-        for metric, limit, drop in zip(self.gate.metrics, self.limits, estimates, strict=True):
-            most_margin = drop.value * _MOST_MARGIN / (1 - _MOST_MARGIN)
-            margin = max(min(standard_errors * drop.standard_error, most_margin), 0)
-            if (wanted := drop.value + margin) > 1e-6:
-                shares.append((wanted / limit if limit else math.inf) ** metric.noise_exponent)
-        return max(shares)
+    def _built(self, picks: Sequence[int]) -> BuiltFolder:
+        return self._workbench.built(self._sites.layers(picks))
 
-    def _scorer(self, mixture: Mixture, candidate: Candidate) -> Client:
-        """Return this machine's client, unless these encodings lose more or less on the device."""
-        here, there = self._trials.twin.client, self._trials.client
-        kind, few = frozenset(mixture.picks), self._sketched[:_FEWEST]
-        if here is not there and kind not in self._scorers:
-            kls = (mean_kl(self._scored(candidate, client, few)) for client in (here, there))
-            self._scorers[kind] = here if errors_agree(*kls) else there
-        return self._scorers.get(kind, here)
-
-    def _scored(
-        self, candidate: Candidate, client: Client, sketched: Sequence[object]
-    ) -> list[divergence.Divergence]:
-        title, work = "Scoring a mixture of precisions", divergence.against_sketches
-        cache = candidate.cache.within(client.is_remote)
-        return self._runner.each(title, work, lambda: [candidate.load(0, client)], cache, sketched)
-
-    def _recipe(self, picks: Sequence[int]) -> Recipe:
-        name = recipe_in_words(self._sites.sites, picks, self._trials.rewrites)
-        choices = (Choice(_MOVE, str(site), ENCODINGS[pick]) for site, pick in enumerate(picks))
-        return Recipe(Scheme(name, {}), frozenset(choices))
-
-    def _picks(self, recipe: Recipe) -> list[int]:
-        chosen = recipe.of(_MOVE)
-        return [ENCODINGS.index(chosen[str(site)]) for site in range(len(self._sites.sites))]
-
-    def _candidate(self, picks: Sequence[int]) -> Candidate:
-        return self._trials.candidate(self._sites.layers(picks))
-
-    def _written(self, recipe: Recipe) -> Candidate:
+    def _written(self, recipe: Recipe) -> BuiltFolder:
         """Return the candidate whose files are laid out as the delivered ones."""
-        return self._trials.candidate(self._sites.layers(self._picks(recipe)), is_trial=False)
+        return self._workbench.built(self._sites.layers(self._picks(recipe)), is_trial=False)
 
     def _files(self, recipe: Recipe) -> Path:
         return self._written(recipe).written(list(self._model.source.parts))
@@ -407,10 +386,10 @@ def _pools(*sets: Sequence[Passage]) -> list[split.Pool]:
     return pools
 
 
-def _excluded(sites: Sequence[Site], request: Request) -> set[Site]:
+def _excluded(sites: Sequence[Site], options: CalibrateOptions) -> set[Site]:
     """A matrix takes those that share its input with it."""
     found, names = set(), [each.name for site in sites for each in site.matrices]
-    for pattern in request.exclude:
+    for pattern in options.excluded_names:
         matching = {name for name in names if name == pattern or fnmatchcase(name, pattern)}
         if not matching:
             nearest = get_close_matches(pattern, names, cutoff=0.3) or names[:3]
@@ -419,7 +398,7 @@ def _excluded(sites: Sequence[Site], request: Request) -> set[Site]:
                 "and * matches any text."
             )
         found |= {site for site in sites if matching & {each.name for each in site.matrices}}
-    for kind in request.exclude_types:
+    for kind in options.excluded_types:
         if kind.lower() not in (*_EMBEDDING_TYPES, *_MATMUL_TYPES):
             raise OptionError(f"In a folder only MatMul and Gather are quantized, not {kind}.")
         found |= {e for e in sites if e.is_embedding == (kind.lower() in _EMBEDDING_TYPES)}

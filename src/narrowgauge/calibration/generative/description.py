@@ -9,39 +9,30 @@ from typing import Any
 
 import numpy as np
 
-from narrowgauge import __version__
-from narrowgauge.calibration import messages
-from narrowgauge.calibration.contract import Checked, Decision, Description, Job
+from narrowgauge.calibration import notes
+from narrowgauge.calibration.contract import Circumstances, Decision, Description, Job, SampleUse
 from narrowgauge.calibration.generative.finalist import FolderFinalist
 from narrowgauge.calibration.generative.fitting import Choices
-from narrowgauge.calibration.generative.offers import ENCODINGS, Sites
-from narrowgauge.calibration.generative.searcher import FolderSearcher
-from narrowgauge.calibration.generative.trials import FolderTrials
-from narrowgauge.calibration.split import Split
+from narrowgauge.calibration.generative.offers import Sites
+from narrowgauge.calibration.generative.workbench import FolderWorkbench
+from narrowgauge.calibration.moves.encodings import ENCODINGS
 from narrowgauge.calibration.stopwatch import CANDIDATE, FLOAT
-from narrowgauge.comparison.generation_checks import generation_of
 from narrowgauge.files import bytes_in_folder
 from narrowgauge.formats.folder_source import Site, count_stored_weights
+from narrowgauge.generation.checks import generation_of
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.generation import TimedRequest
-from narrowgauge.measure.metric import Metric
 from narrowgauge.platforms import encodings
 from narrowgauge.platforms.choice import HOST, name_of
 from narrowgauge.quantize.exclusions import REASON
 from narrowgauge.report import quantities as q
 from narrowgauge.report.calibration import (
     KEPT,
-    Attempt,
-    FrontierPoint,
     LayerOutcome,
-    SampleCounts,
-    Setting,
 )
 from narrowgauge.report.generation import Generation
 from narrowgauge.runtimes.contract import Settings
-from narrowgauge.search.mixed_precision import Mixture
 
-_THRESHOLDS = (0.5, 1, 2, 3, 5, 10)
 _NEEDS_OPSET = (
     "Its fused operators are those of ONNX opset 23, which needs onnxruntime 1.23 or later."
 )
@@ -78,23 +69,17 @@ class FolderDescriber:
     """Describes the outcome of one folder's calibration."""
 
     job: Job
-    trials: FolderTrials
+    workbench: FolderWorkbench
     sites: Sites
     excluded: Collection[Site]
     request: TimedRequest
     settings: Settings
-    split: Split
-    counts: tuple[int, int]
-    """The passages that calibrated, and those that steered the search."""
-    skipped: tuple[str, ...]
+    samples: SampleUse
     scored_on_device: bool
-    main_metric: Metric
-    search: FolderSearcher | None
 
-    def of_nothing(self, decision: Decision) -> Description:
+    def of_nothing(self) -> Description:
         """Describe a calibration that has no candidate to show."""
-        fields = {**self._common_fields(decision), "attempts": self._attempts(None, None, None)}
-        return Description(fields, list(self._notes()))
+        return self._description({}, list(self._notes()))
 
     def of_model(
         self, decision: Decision, picks: Sequence[int], files: Path, finalist: FolderFinalist | None
@@ -102,9 +87,9 @@ class FolderDescriber:
         """Describe the chosen mixture, whose written files are in this folder."""
         chosen, size = decision.chosen, bytes_in_folder(files)
         assert chosen is not None
-        stored = count_stored_weights(files, self.trials.model.source.layout)
-        moves = _moves_in_words(stored.matmuls, stored.embeddings, self.trials.rewrites)
-        fields = self._common_fields(decision) | {
+        stored = count_stored_weights(files, self.workbench.model.source.layout)
+        moves = _moves_in_words(stored.matmuls, stored.embeddings, self.workbench.rewrites)
+        fields: dict[str, Any] = {
             "size": size,
             "recipe": "; ".join(moves.values()),
             "moves": moves,
@@ -118,10 +103,9 @@ class FolderDescriber:
             ],
             "runtime_operators": self._runtime_operators(picks),
         }
-        speedup = generation = None
+        generation = None
         if chosen.speed and finalist:
             timings = chosen.speed.timings
-            speedup = timings.ratio(CANDIDATE, FLOAT).value
             generation = fields["generation"] = generation_of(
                 self.request,
                 timings[FLOAT],
@@ -129,30 +113,24 @@ class FolderDescriber:
                 finalist.generation_checks,
                 finalist.replies,
             )
-        if self.search:
-            own = self.search.mixture_of(chosen.candidate.recipe)
-            fields["attempts"] = self._attempts(own, speedup, size)
-            fields["frontier"] = self._frontier(self.search, chosen, speedup, size)
-        notes = [*(self._remarks(generation) if decision.delivers else ()), *self._notes()]
-        return Description(fields, notes)
+        all_notes = [*(self._remarks(generation) if decision.delivers else ()), *self._notes()]
+        return self._description(fields, all_notes)
 
-    def _common_fields(self, decision: Decision) -> dict[str, Any]:
-        scores = decision.chosen.scores if decision.chosen else None
-        return {
-            "float_size": self.trials.model.source.size,
-            "setting": self._setting(),
-            "samples": SampleCounts(
-                calibration=self.counts[0],
-                search=self.counts[1],
-                holdout=scores.count if scores else 0,
-                repeated=self.split.repeats,
-                unreadable=self.skipped,
-                holdout_groups=scores.group_count if scores else None,
-            ),
-        }
+    def _description(self, fields: dict[str, Any], all_notes: Sequence[str]) -> Description:
+        model, timed = self.workbench.model, self.request
+        shapes: dict[str, tuple[int, ...]] = {"input_ids": (1, len(timed.prompt))}
+        if timed.source is not None:
+            shapes["encoder"] = timed.source.shape
+        machine = model.target.machine
+        platform = name_of(machine.cpu) if machine.address else HOST
+        circumstances = Circumstances(model.target, self.settings, platform, shapes)
+        return Description(model.source.size, circumstances, self.samples, fields, all_notes)
 
     def _runtime_operators(self, picks: Sequence[int]) -> list[str]:
-        if self.trials.model.source.layout.format != "onnx" or self.job.request.standard_operators:
+        if (
+            self.workbench.model.source.layout.format != "onnx"
+            or self.job.options.standard_operators
+        ):
             return []
         pairs = zip(picks, self.sites.sites, strict=True)
         used = {ENCODINGS[pick] for pick, site in pairs if not site.is_embedding} - {
@@ -172,7 +150,7 @@ class FolderDescriber:
         return np.asarray(work / max(work.sum(), 1e-30))
 
     def _layers(self, picks: Sequence[int]) -> Iterator[LayerOutcome]:
-        obstacles = {matrix.name: matrix for matrix in self.trials.model.source.stored_matrices}
+        obstacles = {matrix.name: matrix for matrix in self.workbench.model.source.stored_matrices}
         rows = zip(self.sites.sites, self.sites.choices, picks, self._work_shares, strict=True)
         for site, choices, pick, share in rows:
             for matrix in site.matrices:
@@ -208,85 +186,12 @@ class FolderDescriber:
             "too sensitive, or no quicker in integers" if choices.plans else "no encoding fits it"
         )
 
-    def _attempts(
-        self, chosen: Mixture | None, speedup: float | None, size: int | None
-    ) -> list[Attempt]:
-        """Only the finalist was timed and written whole. The others' figures follow from its."""
-        return [
-            Attempt(
-                description=recipe_in_words(self.sites.sites, mixture.picks, self.trials.rewrites),
-                speedup=self._speedup(mixture, chosen, speedup) if chosen else None,
-                size=self._size(mixture, chosen, size) if chosen and size else None,
-                estimated_drop=tried.estimates[0].value if tried.estimates else None,
-                output_error=tried.kl,
-                failure=tried.failure,
-                chosen=mixture == chosen,
-            )
-            for mixture, tried in (self.search.tried.items() if self.search else ())
-        ]
-
-    def _frontier(
-        self, search: FolderSearcher, chosen: Checked, speedup: float | None, size: int
-    ) -> list[FrontierPoint]:
-        """Estimate what other thresholds would buy, taking the drop to follow the estimated KL."""
-        own, searched = search.mixture_of(chosen.candidate.recipe), chosen.candidate.assessment
-        if not (chosen.drops and own.error):
-            return []
-        drop = max(chosen.drops[0].value, searched.estimates[0].value if searched else 0.0)
-        exponent, rows = self.main_metric.noise_exponent, []
-        for threshold in _THRESHOLDS if drop > 0 else ():
-            if mixture := search.walk.within(own.error * (0.85 * threshold / drop) ** exponent):
-                rows.append(
-                    FrontierPoint(
-                        threshold=threshold,
-                        recipe=recipe_in_words(
-                            self.sites.sites, mixture.picks, self.trials.rewrites
-                        ),
-                        speedup=self._speedup(mixture, own, speedup),
-                        size=self._size(mixture, own, size),
-                        drop=drop * (mixture.error / own.error) ** (1 / exponent),
-                    )
-                )
-        return rows
-
-    def _speedup(self, mixture: Mixture, chosen: Mixture, measured: float | None) -> float | None:
-        if measured is None or self.job.request.objective != "latency":
-            return measured if mixture == chosen else None
-        return measured * chosen.cost / mixture.cost
-
-    def _size(self, mixture: Mixture, chosen: Mixture, written_size: int) -> int:
-        """Scale the size of the chosen mixture's files as the weights are."""
-        sizes = self.sites.sizes()
-        own, known = (sizes[range(len(sizes)), m.picks].sum() for m in (mixture, chosen))
-        return round(written_size * float(own / known))
-
     def _remarks(self, generation: Generation | None) -> Iterator[str]:
-        if self.trials.rewrites:
+        if self.workbench.rewrites:
             yield _NEEDS_OPSET
         if generation and generation.first_token_ms > 1.05 * generation.float_first_token_ms:
             yield _LATE_FIRST_TOKEN
 
     def _notes(self) -> Iterator[str]:
-        if self.split.leaks:
-            yield messages.LEAKS
-        has_twin = self.trials.twin is not self.trials.reference
-        yield from messages.division(self.job.machine, has_twin, self.scored_on_device)
-
-    def _setting(self) -> Setting:
-        model, request, timed = self.trials.model, self.job.request, self.request
-        shapes: dict[str, tuple[int, ...]] = {"input_ids": (1, len(timed.prompt))}
-        if timed.source is not None:
-            shapes["encoder"] = timed.source.shape
-        return Setting(
-            narrowgauge=__version__,
-            runtime=model.runtime.name,
-            runtime_version=model.runtime.version,
-            device=self.settings.device,
-            threads=self.settings.threads,
-            cpu=model.machine.cpu.name,
-            platform=name_of(model.machine.cpu) if model.machine.address else HOST,
-            objective=request.objective,
-            strict=request.strict,
-            seed=request.seed,
-            timed_shapes=shapes,
-        )
+        has_replica = self.workbench.replica is not self.workbench.reference
+        yield from notes.division(self.job.machine, has_replica, self.scored_on_device)

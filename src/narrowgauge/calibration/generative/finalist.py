@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from narrowgauge.calibration.contract import Coverage, Job, ScoredSetting
-from narrowgauge.calibration.generative.trials import SECONDS_EACH, Candidate, FolderTrials
+from narrowgauge.calibration.generative.workbench import SECONDS_EACH, BuiltFolder, FolderWorkbench
 from narrowgauge.calibration.stopwatch import CANDIDATE, DEFAULT, Speed
-from narrowgauge.comparison.generation_checks import GenerationChecks, run_checks
 from narrowgauge.data.passages import Passage
 from narrowgauge.execution.generators import WorkerGenerator
+from narrowgauge.generation.checks import GenerationChecks, run_checks
 from narrowgauge.measure import divergence
 from narrowgauge.measure.checks import Check
 from narrowgauge.measure.generation import TimedRequest
@@ -27,7 +27,7 @@ class Examination:
     """What every finalist of a generative model is put through."""
 
     job: Job
-    trials: FolderTrials
+    workbench: FolderWorkbench
     gate: LanguageGate
     request: TimedRequest
     searched: Sequence[Passage]
@@ -41,49 +41,49 @@ class FolderFinalist:
     """It keeps what generation showed of it, for the result."""
 
     examination: Examination
-    candidate: Candidate
+    candidate: BuiltFolder
     generation_checks: GenerationChecks | None = None
     replies: Sequence[Reply] = field(default_factory=list)
 
     def speed(self) -> Speed:
-        job, trials, request = (
+        job, workbench, request = (
             self.examination.job,
-            self.examination.trials,
+            self.examination.workbench,
             self.examination.request,
         )
-        timer = trials.timer({CANDIDATE: self.candidate}, request)
-        cache = self.candidate.cache.within("final", request, job.request.timing_iterations)
+        timer = workbench.timer({CANDIDATE: self.candidate}, request)
+        cache = self.candidate.cache.within("final", request, job.options.timing_iterations)
         with job.progress.step("Timing the finalist beside the float model"):
             most_seconds = job.budget.share(TIMING_SHARE)
-            return trials.stopwatch.final_speed(cache, timer, SECONDS_EACH, most_seconds)
+            return workbench.stopwatch.final_speed(cache, timer, SECONDS_EACH, most_seconds)
 
     def checks(self) -> Sequence[Check]:
-        examination, trials = self.examination, self.examination.trials
-        routes = range(len(trials.model.source.layout.routes))
+        examination, workbench = self.examination, self.examination.workbench
+        routes = range(len(workbench.model.source.layout.routes))
         self.generation_checks = run_checks(
-            trials.runner,
+            workbench.runner,
             [partial(self._beside_float, route) for route in routes],
             self.candidate.cache,
             examination.searched,
-            examination.job.request.batch_size,
+            examination.job.options.batch_size,
             examination.effort_on_checks,
         )
         return self.generation_checks.as_checks(examination.gate.limits(None))
 
     def settings(self) -> list[ScoredSetting]:
-        if DEFAULT in self.examination.trials.stopwatch.rivals:  # as on a CPU without that type
+        if DEFAULT in self.examination.workbench.stopwatch.rivals:  # as on a CPU without that type
             return [ScoredSetting(), ScoredSetting(in_f32=True)]
         return [ScoredSetting()]
 
     def score(self, setting: ScoredSetting, is_enough: Callable[[int], bool]) -> Scores:
-        runner, holdout = self.examination.trials.runner, self.examination.holdout
+        runner, holdout = self.examination.workbench.runner, self.examination.holdout
         pair, cache = (
             partial(self._beside_float, 0, setting.in_f32),
             self.candidate.cache.within(setting),
         )
         title = "Checking on held-out samples" + (", in f32" if setting.in_f32 else "")
         divergences = runner.each(title, divergence.paired, pair, cache, holdout, stop=is_enough)
-        if self.examination.job.shows_samples and not self.replies:
+        if self.examination.job.options.shows_samples and not self.replies:
             self.replies = runner.replies(pair, cache, holdout, divergences)
         return self.examination.gate.scores(holdout, divergences)
 
@@ -93,10 +93,10 @@ class FolderFinalist:
         return Coverage(
             self.generation_checks.holds_for(
                 self.examination.holdout[: scores.count],
-                self.examination.trials.model.is_speech,
+                self.examination.workbench.model.is_speech,
                 any_batch=all(encoding.activations != "tensor" for encoding in encodings),
             )
         )
 
     def _beside_float(self, route: int, in_f32: bool = False) -> list[WorkerGenerator]:
-        return [self.examination.trials.reference, self.candidate.load(route, in_f32=in_f32)]
+        return [self.examination.workbench.reference, self.candidate.load(route, in_f32=in_f32)]

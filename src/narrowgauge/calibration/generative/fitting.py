@@ -15,12 +15,11 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from narrowgauge.calibration.generative.trials import FolderTrials, tidy_memory
+from narrowgauge.calibration.generative.workbench import FolderWorkbench, tidy_memory
 from narrowgauge.data.passages import Passage
 from narrowgauge.errors import ModelError
 from narrowgauge.execution.generators import WorkerGenerator, generate
 from narrowgauge.execution.run_folder import Cache
-from narrowgauge.files import writing_scratch
 from narrowgauge.formats.beside import release_all
 from narrowgauge.formats.folder_source import Site, offset_port, tap_port
 from narrowgauge.graph.tensor import Array
@@ -28,6 +27,7 @@ from narrowgauge.measure import divergence
 from narrowgauge.platforms.encodings import INT4_BLOCKS, INT4_TIED, INT8_BLOCKS, Encoding
 from narrowgauge.quantize.folder_plan import MatrixPlan, encode
 from narrowgauge.quantize.matrix_fitting import InputMoments, MatrixFitter, output_error
+from narrowgauge.scratch import writing_scratch
 
 _PROBE_LENGTH, _PROBE_TOKENS, _MOST_PROBES = 80, 160, 4
 _PROBED_AT_ONCE = 16
@@ -56,15 +56,15 @@ class Choices:
 class Fitting:
     def __init__(
         self,
-        trials: FolderTrials,
+        workbench: FolderWorkbench,
         encodings: Sequence[Encoding],
         excluded: Collection[Site],
         cache: Cache,
     ) -> None:
         """`cache` is that of the calibration samples."""
-        self._trials, self._encodings, self._excluded = trials, encodings, excluded
-        self._sites, self._progress = trials.model.source.sites, trials.runner.progress
-        self._cache = cache.within(trials.rewrites, encodings)
+        self._workbench, self._encodings, self._excluded = workbench, encodings, excluded
+        self._sites, self._progress = workbench.model.source.sites, workbench.runner.progress
+        self._cache = cache.within(workbench.rewrites, encodings)
         self.choices = [Choices({}, {}) for _ in self._sites]
         self.observed = 0
 
@@ -116,14 +116,14 @@ class Fitting:
 
         A site that the probes do not reach, for lack of time or as a rare expert, gets the median.
         """
-        trials = [(at, each) for at, own in enumerate(self.choices) for each in _to_probe(own)]
+        workbench = [(at, each) for at, own in enumerate(self.choices) for each in _to_probe(own)]
         passages, measured = _probe_passages(passages), dict[tuple[int, Encoding], list[float]]()
         reached = set[tuple[int, Encoding]]()
         title = "Measuring each layer's sensitivity"
-        with self._progress.step(title, len(trials) * len(passages)) as advance:
+        with self._progress.step(title, len(workbench) * len(passages)) as advance:
             for passage in passages:
                 for trial, kl in self._probed(
-                    passage, trials, lambda at: bool(measured) and stop(at)
+                    passage, workbench, lambda at: bool(measured) and stop(at)
                 ):
                     if kl is None:  # then the site's error costs this passage nothing
                         kl = 0.0
@@ -150,16 +150,16 @@ class Fitting:
     def close(self) -> None:
         self.release()
         tidy_memory()
-        shutil.rmtree(self._trials.scratch / "probe", ignore_errors=True)
+        shutil.rmtree(self._workbench.scratch / "probe", ignore_errors=True)
 
     @cached_property
     def _probe(self) -> WorkerGenerator:
-        trials, folder = self._trials, self._trials.scratch / "probe"
-        trials.twin.unload()
-        with writing_scratch(trials.scratch):
-            route = trials.model.source.write_probe(trials.rewrites, folder)
+        workbench, folder = self._workbench, self._workbench.scratch / "probe"
+        workbench.replica.unload()
+        with writing_scratch(workbench.scratch):
+            route = workbench.model.source.write_probe(workbench.rewrites, folder)
         tidy_memory()
-        return trials.model.load(trials.twin.client, folder, route, trusted=True)
+        return workbench.model.load(workbench.replica.client, folder, route, trusted=True)
 
     def _observe(
         self, sites: Sequence[int], passages: Sequence[Passage], stop: Stop
@@ -223,12 +223,12 @@ class Fitting:
         return found
 
     def _probed(
-        self, passage: Passage, trials: Sequence[tuple[int, Encoding]], stop: Stop
+        self, passage: Passage, workbench: Sequence[tuple[int, Encoding]], stop: Stop
     ) -> Iterator[tuple[tuple[int, Encoding], float | None]]:
         """Yield each trial's KL divergence, or None where the passage does not reach its site."""
         taps: dict[str, Array] = {}
-        for start in range(0, len(trials), _PROBED_AT_ONCE):
-            some = trials[start : start + _PROBED_AT_ONCE]
+        for start in range(0, len(workbench), _PROBED_AT_ONCE):
+            some = workbench[start : start + _PROBED_AT_ONCE]
             cache = self._cache.within(passage, some)
             if (kls := cache.get("scores")) is None:
                 if stop(start):

@@ -1,28 +1,23 @@
 """The cost of each choice at each site: its share of what a model that is all of one kind takes."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from narrowgauge.calibration.generative.fitting import Choices
+from narrowgauge.calibration.moves.encodings import ENCODINGS, EncodingTable
 from narrowgauge.formats.folder_source import Site
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.generation import ENCODER, Phases, TimedRequest
 from narrowgauge.platforms.encodings import (
-    BY_NAME,
     FLOAT,
-    INT4_BLOCKS,
     INT4_TIED,
     INT8_BLOCKS,
     Encoding,
 )
 from narrowgauge.quantize.folder_plan import MatrixPlan
-from narrowgauge.search.mixed_precision import Offers
-
-ENCODINGS = (FLOAT, *BY_NAME.values())
-"""The columns of the offers."""
 
 _WORTH_OF_SIZE = 0.03
 """Under the latency objective, the share of its time that a model's whole size is worth."""
@@ -67,18 +62,20 @@ class Sites:
         """Bytes of weights, as (sites, encodings)."""
         return np.array([[_bytes(site, each) for each in ENCODINGS] for site in self.sites])
 
-    def offers(
+    def table(
         self,
         errors: Sequence[Mapping[Encoding, float]],
         request: TimedRequest,
         phases: Mapping[str, Phases] | None,
         original: Phases | None,
-    ) -> list[Offers]:
+    ) -> EncodingTable:
         """`phases` are those of the uniform models, by encoding. Without them the cost is size."""
         error = np.array([[0.0, *(own.get(e, math.inf) for e in ENCODINGS[1:])] for own in errors])
         size = self.sizes() / self.sizes()[:, 0].sum()
         if phases is None or original is None:
-            return [Offers(size, np.zeros_like(size), each) for each in self._tied_or_not(error)]
+            readers = {own.tied_to: site for site, own in enumerate(self.choices)}
+            ties = {site: layer for layer, site in readers.items() if layer is not None}
+            return EncodingTable(size, error, np.zeros_like(size), ties=ties)
         base, work = np.array(phases[FLOAT.name]), self.work(request)
         changes = np.array([np.array(phases.get(each.name, base)) - base for each in ENCODINGS])
         for column, encoding in enumerate(ENCODINGS):
@@ -89,19 +86,7 @@ class Sites:
         whole = float(np.dot(original, counts))
         cost = times @ counts / whole + _WORTH_OF_SIZE * size
         first = times[..., :2].sum(axis=2) / whole
-        return [Offers(cost, first, error, original.first_token / whole)]
-
-    def _tied_or_not(self, error: Array) -> Iterator[Array]:
-        """An embedding takes no room only where its output layer has the same 4-bit blocks."""
-        tied, blocks = ENCODINGS.index(INT4_TIED), ENCODINGS.index(INT4_BLOCKS)
-        others = np.arange(len(ENCODINGS)) != np.array([[tied], [blocks]])
-        apart = np.where(others[0], error, math.inf)
-        yield apart
-        for at, own in enumerate(self.choices):
-            if own.tied_to is not None:
-                pair, together = [at, own.tied_to], apart.copy()
-                together[pair] = np.where(others, math.inf, error[pair])
-                yield together
+        return EncodingTable(cost, error, first, original.first_token / whole)
 
 
 def _rows_paid_for(rows_per_token: float, tokens: int) -> float:

@@ -1,201 +1,113 @@
-"""Writing, loading and timing the candidates of a generative model."""
+"""The search's trials for a generative model: mixtures of encodings, scored on search passages."""
 
-import gc
-import shutil
+import math
 import time
-from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from narrowgauge.calibration import agreement, cache_keys
 from narrowgauge.calibration.contract import Job
-from narrowgauge.calibration.stopwatch import CANDIDATE, DEFAULT, FLOAT, Stopwatch, Timer
-from narrowgauge.comparison.generation import PassageRunner, time_generators
+from narrowgauge.calibration.generative.offers import Sites
+from narrowgauge.calibration.generative.workbench import BuiltFolder, FolderWorkbench
+from narrowgauge.calibration.moves.encodings import Encodings
 from narrowgauge.data.passages import Passage
-from narrowgauge.errors import DataError, ModelError
+from narrowgauge.errors import ModelError
+from narrowgauge.execution.agreement import errors_agree
 from narrowgauge.execution.client import Client
-from narrowgauge.execution.generators import WorkerGenerator, generate
-from narrowgauge.execution.run_folder import Cache
-from narrowgauge.execution.worker import return_freed_memory
-from narrowgauge.files import writing_scratch
-from narrowgauge.graph.tensor import Array
 from narrowgauge.measure import divergence
-from narrowgauge.measure.generation import TimedRequest
-from narrowgauge.measure.timing import TimingMethod, Timings
-from narrowgauge.quantize.folder_plan import FolderPlan, MatrixPlan
-from narrowgauge.quantize.plan import digest_of
+from narrowgauge.measure.language import LanguageGate, mean_kl, steadied_estimates
+from narrowgauge.measure.metric import Estimate
+from narrowgauge.search.recipes import Recipe
+from narrowgauge.search.trials import Assessment, Cost, LayerTimes, OutOfTimeError, TrialFailedError
 
-SECONDS_EACH = 1.0
-"""Of a timing, for each model."""
-
-_SAME = 2e-3
-"""Log-probabilities differ by up to this when sums are only taken in another order."""
-_ALIKE = 0.02
-"""And by up to this between two machines, without changing what a search would find."""
-_FEW_STEPS = 9
-"""A reply that is long enough to tell the time for each token."""
-_BRIEF_TIMING_SHARE = 0.06
-"""The most of a time budget that one timing within the search may take."""
-
-
-def tidy_memory() -> None:
-    """A graph is full of cycles, which hold on to its weights until they are collected."""
-    gc.collect()
-    return_freed_memory()
-
-
-def _gives(model: WorkerGenerator, passage: Passage, expected: Array, within: float) -> bool:
-    found = generate(divergence.padded_batch, [model], passage)
-    return found.shape == expected.shape and bool(np.abs(found - expected).max() <= within)
-
-
-class Candidate:
-    """A Plan, whose files are written to scratch once something needs them."""
-
-    def __init__(self, trials: "FolderTrials", plan: FolderPlan, is_trial: bool) -> None:
-        self._is_trial = is_trial
-        self.plan, self._trials, digest = plan, trials, digest_of(plan)
-        self.folder, self.cache = trials.scratch / digest, trials.cache.within(digest)
-        self._loaded: dict[tuple[int, Client, bool], WorkerGenerator] = {}
-
-    def written(self, names: Sequence[str]) -> Path:
-        if missing := [each for each in names if not (self.folder / each).exists()]:
-            trials, started = self._trials, time.monotonic()
-            with writing_scratch(trials.scratch):
-                trials.model.source.write(self.plan, self.folder, missing, self._is_trial)
-            tidy_memory()
-            trials.seconds_to_write = max(trials.seconds_to_write, time.monotonic() - started)
-        return self.folder
-
-    def load(
-        self, route: int = 0, client: Client | None = None, in_f32: bool = False
-    ) -> WorkerGenerator:
-        """Load it as a user would, where it will run, unless the arguments say otherwise."""
-        key = route, client or self._trials.client, in_f32
-        if key not in self._loaded:
-            self.unload()
-            model, files = self._trials.model, self._trials.model.source.layout.routes[route]
-            folder = self.written(list(files.values()))
-            at_default = DEFAULT in self._trials.stopwatch.rivals and not in_f32
-            self._loaded[key] = model.load(key[1], folder, files, default_precision=at_default)
-        return self._loaded[key]
-
-    def unload(self) -> None:
-        while self._loaded:
-            self._loaded.popitem()[1].unload()
-
-    def discard(self) -> None:
-        self.unload()
-        shutil.rmtree(self.folder, ignore_errors=True)
+_PASSAGES_ON_BOTH_MACHINES = 8
+_MOST_MARGIN = 0.4
+"""Of a limit. Few samples prove nothing in any case, so they do not force a slow model either."""
 
 
 class FolderTrials:
-    def __init__(self, job: Job, runner: PassageRunner, client: Client, scratch: Path) -> None:
-        self.runner, self.model, self.client, self.scratch = runner, runner.model, client, scratch
-        self._job = job
-        device = self.model.options.device
-        rivals = (
-            [FLOAT]
-            if self.model.runtime.default_precision(device) == "float32"
-            else [FLOAT, DEFAULT]
-        )
-        self.stopwatch = Stopwatch(rivals, job.request.timing_iterations, device == "cpu")
-        self.seconds_to_write = 0.0
-        """The longest that writing a candidate has taken."""
-        self.reference = self.model.load(client, trusted=True)
-        self.twin = self.reference
-        """The same, or the float model on this machine, for statistics and the search's scores."""
-        self.rewrites: tuple[str, ...] = ()
+    """Costs and quick errors are predicted, since writing and loading a folder takes long."""
 
-    def look_for_twin(self, local: Client, passage: Passage) -> None:
-        """`local` is this machine's client, where the models are to run on a device."""
-        expected = generate(divergence.padded_batch, [self.reference], passage)
-        twin = self.model.load(local, trusted=True)
-        if agreement.holds_here(local, lambda: _gives(twin, passage, expected, _ALIKE)):
-            self.twin = twin
-
-    @cached_property
-    def cache(self) -> Cache:
-        """For all that this code learns of this model, on this runtime and CPU."""
-        model = self.model
-        setting = cache_keys.setting_of(model.machine, model.runtime, model.options)
-        return cache_keys.model_cache(
-            self._job.run_folder, (model.source.sha256, model.decoding), setting
-        )
-
-    def candidate(
+    def __init__(
         self,
-        layers: Mapping[str, MatrixPlan],
-        rewrites: tuple[str, ...] | None = None,
-        is_trial: bool = True,
-    ) -> Candidate:
-        plan = FolderPlan(
-            folder_sha256=self.model.source.sha256,
-            rewrites=self.rewrites if rewrites is None else rewrites,
-            standard_operators=self._job.request.standard_operators,
-            layers=dict(layers),
+        job: Job,
+        workbench: FolderWorkbench,
+        sites: Sites,
+        move: Encodings,
+        gate: LanguageGate,
+        sketched: Sequence[tuple[Passage, divergence.Sketch]],
+        holdout_size: int,
+    ) -> None:
+        """`sketched` are the search passages, each with the float model's distributions."""
+        self._job, self._workbench, self._sites, self._move = job, workbench, sites, move
+        self._gate, self._sketched, self._holdout_size = gate, sketched, holdout_size
+        self._scorers: dict[frozenset[int], Client] = {}
+        self._longest_trial = 0.0
+        self.note = job.progress.note
+
+    @property
+    def scored_on_device(self) -> bool:
+        return any(client.is_remote for client in self._scorers.values())
+
+    def costs(self, recipes: Sequence[Recipe]) -> list[Cost | TrialFailedError]:
+        # Only the finalist's timing can rule a mixture out, and a fused float model may win it.
+        is_for_speed = self._job.options.objective == "latency"
+        return [
+            Cost(self._move.cost(recipe), beats_float=is_for_speed or any(self._move.picks(recipe)))
+            for recipe in recipes
+        ]
+
+    def layer_times(self, recipe: Recipe | None) -> LayerTimes:
+        raise TrialFailedError("a generative model is not profiled by layer")
+
+    def error(self, recipe: Recipe, samples: int) -> float:
+        return self._move.error(recipe)
+
+    def assess(self, recipe: Recipe, is_clear: Callable[[Assessment], bool]) -> Assessment:
+        budget, started, picks = self._job.budget, time.monotonic(), self._move.picks(recipe)
+        budget.seconds_to_deliver = 2 * self._workbench.seconds_to_write
+        if self._longest_trial and budget.left_to_search < self._longest_trial:
+            raise OutOfTimeError
+        built = self._workbench.built(self._sites.layers(picks))
+        try:
+            divergences = self._scored(built, self._scorer(picks, built), len(self._sketched))
+        except ModelError as cause:
+            raise TrialFailedError(str(cause)) from cause
+        finally:
+            built.discard()
+            self._longest_trial = max(self._longest_trial, time.monotonic() - started)
+        scores = self._gate.scores([passage for passage, _ in self._sketched], divergences)
+        estimates = steadied_estimates(scores, divergences)
+        return Assessment(
+            mean_kl(divergences), estimates, len(divergences), cautious_use=self._use(estimates)
         )
-        return Candidate(self, plan, is_trial)
 
-    def choose_rewrites(self, passage: Passage, request: TimedRequest) -> Timings | None:
-        """The boldest that leave the outputs as they are, unless they measure slower.
+    def _use(self, estimates: Sequence[Estimate]) -> float:
+        """Return the share of the allowed KL divergence that these drops take, with a margin."""
+        # The margin is for the estimate's own error, and for the bound that the holdout will add.
+        holdout_share = math.sqrt(len(self._sketched) / self._holdout_size)
+        standard_errors = 0.5 + 2.2 * holdout_share + self._job.options.strict
+        shares, limits = [0.0], self._gate.limits(None)
+        for metric, limit, drop in zip(self._gate.metrics, limits, estimates, strict=True):
+            most_margin = drop.value * _MOST_MARGIN / (1 - _MOST_MARGIN)
+            margin = max(min(standard_errors * drop.standard_error, most_margin), 0)
+            if (wanted := drop.value + margin) > 1e-6:
+                shares.append((wanted / limit if limit else math.inf) ** metric.noise_exponent)
+        return max(shares)
 
-        Gives their timing beside the original.
-        """
-        for rewrites in self.model.source.rewrites:
-            fused = self.candidate({}, rewrites)
-            agrees = partial(self._agrees, fused, passage)
-            try:
-                if not fused.cache.within(passage).once("scores", agrees):
-                    continue
-                timed = self.timed_briefly([FLOAT], {CANDIDATE: fused}, request)
-            except (ModelError, DataError):  # the runtime is too old for it, say
-                continue
-            finally:
-                fused.discard()
-            if not timed.ratio(CANDIDATE, FLOAT).slower:
-                self.rewrites = rewrites
-                return timed
-        return None
+    def _scorer(self, picks: Sequence[int], built: BuiltFolder) -> Client:
+        """Return this machine's client, unless these encodings lose more or less on the device."""
+        here, there, kind = self._workbench.replica.client, self._workbench.client, frozenset(picks)
+        if here is not there and kind not in self._scorers:
+            on_both = (self._scored(built, c, _PASSAGES_ON_BOTH_MACHINES) for c in (here, there))
+            self._scorers[kind] = here if errors_agree(*map(mean_kl, on_both)) else there
+        return self._scorers.get(kind, here)
 
-    def _agrees(self, fused: Candidate, passage: Passage) -> bool:
-        expected = generate(divergence.padded_batch, [self.reference], passage)
-        routes = reversed(range(len(self.model.source.layout.routes)))
-        return all(
-            _gives(fused.load(route, in_f32=True), passage, expected, _SAME) for route in routes
+    def _scored(
+        self, built: BuiltFolder, client: Client, count: int
+    ) -> list[divergence.Divergence]:
+        return self._workbench.runner.each(
+            "Scoring a mixture of precisions",
+            divergence.against_sketches,
+            lambda: [built.load(0, client)],
+            built.cache.within(client.is_remote),
+            self._sketched[:count],
         )
-
-    def timed_briefly(
-        self, originals: Sequence[str], candidates: Mapping[str, Candidate], request: TimedRequest
-    ) -> Timings:
-        """Time these forms of the float model and the candidates on a short reply."""
-        request = request._replace(reply_length=min(request.reply_length, _FEW_STEPS))
-        names, timer = [*originals, *candidates], self.timer(candidates, request)
-        keys = [candidate.cache.key for candidate in candidates.values()]
-        cache = self.cache.within(names, keys, request, self.stopwatch.iterations)
-        most_seconds = self._job.budget.share(_BRIEF_TIMING_SHARE)
-        return self.stopwatch.remembered(
-            cache, lambda: self.stopwatch.time(timer, names, SECONDS_EACH, most_seconds)
-        )
-
-    def timer(self, candidates: Mapping[str, Candidate], request: TimedRequest) -> Timer:
-        """Return a Timer for these candidates and the float model."""
-
-        def timed(names: Sequence[str], method: TimingMethod) -> Timings:
-            at_default = self.model.load(self.client, trusted=True, default_precision=True)
-            originals, extra = {FLOAT: self.reference, DEFAULT: at_default}, [at_default]
-            models = {name: originals.get(name) or candidates[name].load() for name in names}
-            if method.on_cpu_clock and self.model.options.threads != 1:
-                for model in models.values():
-                    model.unload()
-                models = {name: model.on_one_thread() for name, model in models.items()}
-                extra += models.values()
-            try:
-                return time_generators(models, request, method)
-            finally:
-                for model in extra:
-                    model.unload()
-
-        return timed

@@ -11,28 +11,16 @@ import threading
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
-from pathlib import Path
 from typing import IO, Any
 
+from narrowgauge.device import supervisor
+from narrowgauge.device.supervisor import CHECKSUM, HEADER, HELLO, PULSE, read_exactly
 from narrowgauge.errors import OptionError
-from narrowgauge.execution.remote import supervisor
 from narrowgauge.execution.remote.address import Address
-from narrowgauge.execution.remote.supervisor import CHECKSUM, HEADER, HELLO, PULSE, read_exactly
+from narrowgauge.execution.remote.sending import program
+from narrowgauge.execution.watchdog import TICK, Watchdog
 
 OLDEST_PYTHON = 3, 9
-SENT = """
-    __init__ errors files graph/* tuning/hints platforms/cpu data/samples data/shapes data/decoding
-    data/passages measure/timing measure/inference measure/outputs measure/generation
-    measure/divergence measure/padded_batch
-    runtimes/* runtimes/litert/* runtimes/openvino/*
-    runtimes/onnxruntime/__init__ runtimes/onnxruntime/adapter runtimes/onnxruntime/providers
-    execution/worker execution/generators execution/plain_data execution/timed_work
-    execution/remote/agent measure/disturbance execution/remote/importer execution/remote/store
-    execution/remote/supervisor execution/remote/wire benchmarking/cold_start
-    benchmarking/generative
-"""
-"""The modules that run on a device. They import nothing there but NumPy and the runtime."""
 
 _COMMAND_BEGINS = "narrowgauge logged in"
 """On stderr, this separates the output of the shell's start-up files from that of our command."""
@@ -47,7 +35,7 @@ _START = (
     "import sys; sys.path[:] = filter(None, sys.path); import json, signal; signal.alarm(60); "
     "sys.stdout.write('narrowgauge on Python %d.%d\\n' % sys.version_info[:2]); "
     "sys.stdout.flush(); sent = json.loads(sys.stdin.readline()); "
-    "exec(sent['narrowgauge.execution.remote.importer']); start(sent)"
+    "exec(sent['narrowgauge.device.bootstrap']); start(sent)"
 )
 _GREETING = re.compile(rb"narrowgauge on Python (\d+)\.(\d+)$")
 _SILENCE = supervisor.SILENCE + 10
@@ -61,7 +49,6 @@ _CAUSES = re.compile(
     rf"{_REFUSED}|Received disconnect|open failed|connect to host|Could not resolve hostname"
     r"|Bad configuration option"
 )
-_TICK = 0.25
 
 
 class LinkError(OptionError):
@@ -112,7 +99,7 @@ class Link:
         except (OSError, EOFError):
             raise DroppedError from None
         finally:
-            self._seconds_left = math.inf
+            self._watchdog.allow(math.inf)
 
     def end_worker(self, worker: int) -> None:
         with suppress(OSError):
@@ -124,7 +111,7 @@ class Link:
 
     def close(self, gently: bool = True) -> None:
         """End the link. If `gently`, wait for the device to end its processes first."""
-        self._closed.set()
+        self._watchdog.closed.set()
         if gently and self._lock.acquire(timeout=1):
             with suppress(OSError, subprocess.TimeoutExpired):
                 self._ssh.stdin.close()
@@ -174,10 +161,7 @@ class Link:
         if os.name == "posix":
             for pipe in filter(None, (self._ssh.stdin, self._ssh.stdout)):
                 os.set_blocking(pipe.fileno(), False)
-        self._closed, self._seconds_left, self._has_timed_out = threading.Event(), seconds, False
-        self._last_printed = b""
-        watch = threading.Thread(target=self._watch, name="narrowgauge-watch", daemon=True)
-        watch.start()
+        self._watchdog, self._last_printed = Watchdog(self._ssh.kill, seconds), b""
         try:
             try:
                 self.system = self._start_supervisor()
@@ -185,9 +169,8 @@ class Link:
                 raise self._why_not_started(seconds) from None
         except BaseException:
             self.close(gently=False)
-            watch.join()  # it must not go on to watch a second attempt
             raise
-        self._seconds_left = math.inf
+        self._watchdog.allow(math.inf)
 
     def _start_supervisor(self) -> dict[str, str]:
         """Start Python, send it our modules, and give its description of the device."""
@@ -201,7 +184,7 @@ class Link:
                 f"{self._address} has Python {version[0]}.{version[1]}, and needs "
                 f"{OLDEST_PYTHON[0]}.{OLDEST_PYTHON[1]} or later. {_NAME_A_PYTHON}"
             )
-        self._write(_program(), self._heard)
+        self._write(program(), self._heard)
         kind, payload = self._receive()
         if kind != HELLO:
             raise EOFError
@@ -209,7 +192,7 @@ class Link:
 
     def _why_not_started(self, seconds: float) -> LinkError:
         """Tell from ssh's exit status and from stderr which step failed."""
-        if self._has_timed_out:
+        if self._watchdog.has_fired:
             return self._no_answer(seconds)
         with suppress(subprocess.TimeoutExpired):
             self._ssh.wait(2)  # for its own exit status
@@ -301,26 +284,18 @@ class Link:
         self._check_time()
         poller = select.poll()
         poller.register(pipe, event)
-        poller.poll(1000 * _TICK)
+        poller.poll(1000 * TICK)
 
     def _check_time(self) -> None:
-        if self._has_timed_out:
+        if self._watchdog.has_fired:
             raise TimeoutError
 
     def _heard(self) -> None:
-        self._seconds_left = _SILENCE
-
-    def _watch(self) -> None:
-        # Ticks are counted instead of reading a clock, so that a suspended job has lost no link.
-        while not self._closed.wait(_TICK):
-            self._seconds_left -= _TICK
-            if self._seconds_left < 0:
-                self._has_timed_out = True
-                self._ssh.kill()
+        self._watchdog.allow(_SILENCE)
 
     def _pulse(self) -> None:
         with suppress(OSError, ValueError):
-            while not self._closed.wait(supervisor.SECONDS_BETWEEN_PULSES):
+            while not self._watchdog.closed.wait(supervisor.SECONDS_BETWEEN_PULSES):
                 self._send(PULSE, 0)
 
 
@@ -336,20 +311,3 @@ def _last_line(text: str) -> str:
 
 
 _NAME_A_PYTHON = "Install one, or name it after the host, as in ssh://host/~/venv/bin/python."
-
-
-@cache
-def sources() -> dict[str, str]:
-    """Give the source of each module that is sent, by the module's name."""
-    root = Path(__file__).parents[2]
-    files = (file for pattern in SENT.split() for file in root.glob(f"{pattern}.py"))
-    return {
-        ".".join(file.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__"): (
-            file.read_text("utf-8")
-        )
-        for file in files
-    }
-
-
-def _program() -> bytes:
-    return json.dumps(sources()).encode() + b"\n"

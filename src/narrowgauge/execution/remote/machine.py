@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
 from narrowgauge import runtimes
+from narrowgauge.device import agent
 from narrowgauge.errors import MissingExtraError
 from narrowgauge.execution.client import Client
 from narrowgauge.execution.machine import Machine
-from narrowgauge.execution.remote import agent
 from narrowgauge.execution.remote.address import Address
 from narrowgauge.execution.remote.worker import FLEETING, Made, RemoteWorker
 from narrowgauge.graph.tensor import Array

@@ -14,19 +14,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from narrowgauge.data.passages import ReadRecording, Recording
+from narrowgauge.data.corpus import Recording
+from narrowgauge.data.passages import ReadRecording
+from narrowgauge.device import plain_data, store, wire
+from narrowgauge.device.supervisor import ENDED, REPLY, REQUEST
 from narrowgauge.errors import InternalError, ModelError, NarrowgaugeError, RuntimeLostError
-from narrowgauge.execution import plain_data
 from narrowgauge.execution.client import SessionNumber, WorkerSession
 from narrowgauge.execution.process import crashed, hung
-from narrowgauge.execution.remote import store, wire
 from narrowgauge.execution.remote.address import Address
+from narrowgauge.execution.remote.callbacks import RECORDS, Callbacks
 from narrowgauge.execution.remote.link import DroppedError, Link, LinkError, UnreachableError
-from narrowgauge.execution.remote.services import RECORDS, Services
-from narrowgauge.execution.remote.supervisor import ENDED, REPLY, REQUEST
 from narrowgauge.execution.run_folder import key_of
 from narrowgauge.execution.spreading import files_of
-from narrowgauge.files import scratch_folder
+from narrowgauge.scratch import scratch_folder
 from narrowgauge.terminal import printable
 
 LASTING, FLEETING = 0, 1
@@ -80,7 +80,7 @@ class RemoteWorker:
         self._sessions: dict[int, _Session] = {}
         self._folders: set[str] = set()
         self._sent: dict[str, Path] = {}
-        self._services = Services(self._as_file)
+        self._callbacks = Callbacks(self._as_file)
         self._stack = ExitStack()
 
     @property
@@ -223,7 +223,7 @@ class RemoteWorker:
 
     def _served(self, name: str, arguments: tuple[Any, ...]) -> Any:
         try:
-            return self._services.perform(name, arguments)
+            return self._callbacks.call(name, arguments)
         except Exception as cause:  # the adapter there says what it was doing
             return cause if type(cause) is ModelError else ModelError(f"{name} failed: {cause!r}.")
 
@@ -241,6 +241,8 @@ class RemoteWorker:
             return "path", [self._placed(value, process)]
         if isinstance(value, Made):
             return "made", plain_data.parts_of(value)
+        if callable(value) and (callback := self._callbacks.name_of(value)):
+            return "callback", [callback]
         if hasattr(value, "__qualname__"):
             return "function", [wire.name_of(value)]
         return wire.common_parts(ReadRecording(value.read()) if type(value) is Recording else value)

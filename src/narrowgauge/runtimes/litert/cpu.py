@@ -140,7 +140,7 @@ def _entry_point(native: Any) -> tuple[str | None, int, dict[str, Any], dict[str
 
 def _by_name(details: list[Any]) -> dict[str, Any]:
     names = unique_names([each["name"] for each in details], ["tensor"] * len(details))
-    return dict(zip(names, details, strict=True))
+    return dict(zip(names, details))
 
 
 def _ordered_like(details: list[Any], named: dict[str, Any]) -> dict[str, Any]:

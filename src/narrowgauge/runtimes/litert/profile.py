@@ -152,7 +152,7 @@ def _time_alone(
         alone = interpreter(piece(cut, [each.shape for each in values]), options)
         with native_logs_muted():
             alone.allocate_tensors()
-        for details, value in zip(alone.get_input_details(), values, strict=True):
+        for details, value in zip(alone.get_input_details(), values):
             alone.set_tensor(details["index"], value)
         return _median_ms(alone._interpreter.Invoke, runs)
     except (TypeError, ValueError, RuntimeError):  # control flow and resources cannot run alone

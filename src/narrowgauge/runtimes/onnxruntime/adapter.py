@@ -8,13 +8,13 @@ import numpy as np
 import onnxruntime as ort
 
 from narrowgauge.errors import ModelError
-from narrowgauge.files import scratch_folder
 from narrowgauge.graph import Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.cpu import usable_cores
 from narrowgauge.runtimes.contract import Device, Kernel, LoadOptions, Settings
 from narrowgauge.runtimes.failures import loading, run_failure
-from narrowgauge.runtimes.onnxruntime import editing, providers
+from narrowgauge.runtimes.onnxruntime import providers
+from narrowgauge.scratch import scratch_folder
 
 NAME = "onnxruntime"
 _TYPES = {"float": "float32", "double": "float64", "string": "object"}
@@ -38,7 +38,7 @@ class OnnxSession:
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         try:
-            return dict(zip(self._names, self.native.run(self._names, inputs), strict=True))
+            return dict(zip(self._names, self.native.run(self._names, inputs)))
         except Exception as cause:
             raise run_failure(NAME, self.inputs, inputs, cause) from cause
 
@@ -82,10 +82,10 @@ class OnnxRuntime:
     def profile(
         self, model: Path, options: LoadOptions, inputs: Mapping[str, Array], runs: int = 5
     ) -> Sequence[Kernel]:
-        from narrowgauge.runtimes.onnxruntime.profile import kernels
-
+        assert options.lacks_names is not None
+        assert options.read_profile is not None
         with scratch_folder() as scratch, loading(NAME, model):
-            renames, optimized = editing.lacks_names(model), scratch / "optimized.onnx"
+            renames, optimized = options.lacks_names(model), scratch / "optimized.onnx"
             try:
                 session = _open(model, options, _profiling(options, optimized, save=True), renames)
             except Exception:  # a provider that compiles the graph refuses to save it
@@ -97,7 +97,7 @@ class OnnxRuntime:
                 trace = Path(session.native.end_profiling())
                 del session  # it may hold the saved weights open
             saved = optimized.read_bytes() if optimized.exists() else b""
-            return kernels(model, trace.read_bytes(), saved)
+            return options.read_profile(model, trace.read_bytes(), saved)
 
 
 def _settings(options: LoadOptions) -> Any:
@@ -139,7 +139,8 @@ def _open(model: Path, options: LoadOptions, settings: Any, renames: bool) -> On
         devices = {"": options.device, **options.targets}
         settings.add_session_config_entry("session.layer_assignment_settings", "cpu(host)")
     if renames or options.targets or options.shapes:
-        content = editing.edited(model, options.shapes, devices)
+        assert options.edit is not None
+        content = options.edit(model, options.shapes, devices)
         settings.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", str(model.absolute().parent)
         )

@@ -11,7 +11,6 @@ import openvino as ov
 from openvino._offline_transformations import apply_moc_transformations
 
 from narrowgauge.errors import ModelError
-from narrowgauge.files import writing_scratch
 from narrowgauge.graph import Graph, Port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.runtimes.contract import Device, Kernel, LoadOptions, Session, Settings
@@ -19,6 +18,7 @@ from narrowgauge.runtimes.failures import extending, first_misfit, loading, run_
 from narrowgauge.runtimes.integer_ports import as_stored, with_float_ports
 from narrowgauge.runtimes.openvino import methods, profile
 from narrowgauge.runtimes.openvino.lineage import Labels
+from narrowgauge.scratch import writing_scratch
 
 NAME = "openvino"
 
@@ -58,7 +58,7 @@ class OpenVinoSession:
             results = self.request.infer(feed, self._share, lend).values()
             return {
                 port.name: array.copy() if lend and port.name not in self._fleeting else array
-                for port, array in zip(self.outputs, results, strict=True)
+                for port, array in zip(self.outputs, results)
             }
         except Exception as cause:
             raise run_failure(NAME, self.inputs, inputs, cause) from cause
@@ -205,7 +205,7 @@ def _ports(model: Any, graph: Graph | None) -> tuple[list[Port], list[Port]]:
         raise ModelError(f"{NAME} does not see this model's inputs and outputs. Use litert.")
 
     def restored(ports: list[Port], declared: Sequence[Port]) -> list[Port]:
-        pairs = zip(ports, declared, strict=True)
+        pairs = zip(ports, declared)
         return [replace(port, name=own.name, quantization=own.quantization) for port, own in pairs]
 
     return restored(inputs, graph.inputs), restored(outputs, graph.outputs)

@@ -45,7 +45,7 @@ class Labels:
 def _nearest_products(operations: Sequence[Any], layers: Sequence[str]) -> list[str]:
     """For each operation, the layer of the product that it is or follows."""
     found: dict[str, str] = {}
-    for operation, layer in zip(operations, layers, strict=True):
+    for operation, layer in zip(operations, layers):
         before = (found[each.get_node().name] for each in operation.input_values())
         is_product = _PRODUCT.search(operation.get_type_name())
         found[operation.name] = layer if is_product else next(filter(None, before), "")
@@ -85,5 +85,5 @@ def _tflite_products(operations: Sequence[Any], graph: Graph) -> dict[str, str]:
         made.sort(key=lambda each: int(each.name.rpartition("_")[2]))  # as in MatMul_7
         names = [op.name for op in graph.operators if op.kind in kinds]
         if len(made) == len(names):
-            layers.update(zip((each.name for each in made), names, strict=True))
+            layers.update(zip((each.name for each in made), names))
     return layers

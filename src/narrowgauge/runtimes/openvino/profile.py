@@ -6,7 +6,6 @@ is given a label that survives all of that.
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import pairwise
 from statistics import median
 from typing import Any
 
@@ -70,7 +69,7 @@ def kernels(session: Any, labels: Labels, run: Callable[[], object], runs: int) 
                 if type_ == "FakeQuantize"
                 else PRECISIONS.get(precision, precision),
                 device=session.settings.device,
-                milliseconds=max(0.0, median(b - a for a, b in pairwise(sums))),
+                milliseconds=max(0.0, median(b - a for a, b in zip(sums, sums[1:]))),
                 method=method_of(primitive) if type_ == "Convolution" else None,
             )
         )

@@ -1,4 +1,8 @@
-"""Finding an expression in a graph, whatever casts to float the exporter has strewn through it."""
+"""Matches expressions in an ONNX graph, looking through any Cast to float and any Identity.
+
+`onnxscript.rewriter` finds the same matches, but needs an `OrValue` on every edge that may hold a
+Cast, and cannot combine those with commutative matching (0.7.2).
+"""
 
 import math
 from typing import Any, TypeAlias

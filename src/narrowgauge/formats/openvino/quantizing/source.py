@@ -7,7 +7,6 @@ from copy import copy
 from functools import partial
 from pathlib import Path
 
-from narrowgauge.files import scratch_folder
 from narrowgauge.formats.openvino.document import Document, load_document, save_document
 from narrowgauge.formats.openvino.quantizing import writer
 from narrowgauge.formats.openvino.quantizing.canonical import IrEditor
@@ -23,6 +22,7 @@ from narrowgauge.passes.tokens import select_token_early
 from narrowgauge.quantize.bodies import LOG_PORT, OPEN_BODIES, with_bodies
 from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.plan import Plan
+from narrowgauge.scratch import scratch_folder
 
 
 def _shared(rewrite: Callable[[IrEditor], bool], model: Prepared) -> Document | None:

@@ -1,0 +1,1 @@
+"""Calibrating a model that is one file."""

@@ -1,0 +1,392 @@
+"""Calibrating a model file: its samples, statistics, search and finalists."""
+
+import math
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from narrowgauge.calibration import cache_keys, notes
+from narrowgauge.calibration.contract import Decision, Description, Job, SpotCheck
+from narrowgauge.calibration.destination import Destination
+from narrowgauge.calibration.file import microcontroller, spot_check, state
+from narrowgauge.calibration.file.description import FileDescriber
+from narrowgauge.calibration.file.evidence import evidence_of
+from narrowgauge.calibration.file.finalist import TIMING_SHARE, Examination, FileFinalist
+from narrowgauge.calibration.holdout_record import HoldoutRecord, hashes_of_samples
+from narrowgauge.calibration.moves import catalogue
+from narrowgauge.calibration.moves.restructurer import Restructurer
+from narrowgauge.calibration.moves.structural import StructuralMove
+from narrowgauge.calibration.stopwatch import Stopwatch
+from narrowgauge.calibration.workbench.building import SECONDS_EACH, Workbench
+from narrowgauge.calibration.workbench.trials import MeasuredTrials, as_a_trial
+from narrowgauge.calibration.workbench.workload import Workload
+from narrowgauge.comparison.sides import Side
+from narrowgauge.data.dataset import Dataset
+from narrowgauge.data.samples import spread_positions
+from narrowgauge.data.streams import refuse_blank_state
+from narrowgauge.errors import RuntimeLostError
+from narrowgauge.measure import probes
+from narrowgauge.measure.gate import TensorGate
+from narrowgauge.measure.inference import infer
+from narrowgauge.measure.metric import Preview
+from narrowgauge.measure.open_axes import Batching, longest_sample, timed_batch
+from narrowgauge.measure.output_error import OutputError
+from narrowgauge.measure.paired import PairedSet
+from narrowgauge.measure.probes import Probes
+from narrowgauge.measure.timing import FEWEST_ROUNDS
+from narrowgauge.options.metrics import PREVIEW
+from narrowgauge.platforms.table import Platform
+from narrowgauge.quantize.exclusions import excluded_layers
+from narrowgauge.quantize.work import stored_bytes_saved
+from narrowgauge.report.calibration import CalibrationResult
+from narrowgauge.report.layers import Evidence
+from narrowgauge.report.writing import Report
+from narrowgauge.search.candidates import load
+from narrowgauge.search.fallback import Fallback, safeguarded
+from narrowgauge.search.planning import ConfigMove, Planning
+from narrowgauge.search.recipes import Recipe
+from narrowgauge.search.recovery import Recovery
+from narrowgauge.search.search import Search, Settings
+from narrowgauge.search.trials import TrialFailedError
+
+MOVES: list[type[ConfigMove]] = [Recovery, Fallback]
+
+_ROOM = 0.5
+"""A model that uses no more of its limits than this could do less work."""
+_COST_OF_OBSERVING = 4
+"""Gathering a sample's statistics takes about this many runs of the float model."""
+_RUNS_FOR_EACH_PROBE = 8
+_FEWEST_SEARCHED = 4
+
+
+class FileCalibrator:
+    """The Calibrator of a model file. The stack closes what it opens."""
+
+    gate: TensorGate
+    limits: tuple[float, ...]
+
+    def __init__(
+        self,
+        job: Job,
+        name: str,
+        platform: Platform,
+        runner: Workbench,
+        workload: Workload,
+        allowed_moves: Sequence[type[StructuralMove]],
+        destination: Destination,
+        stack: ExitStack,
+    ) -> None:
+        self._job, self._platform, self._stack = job, platform, stack
+        self.runner, self.workload = runner, workload
+        self.name, self.destination, self._allowed_moves = name, destination, allowed_moves
+        self.needs_integers = platform.needs_integers
+        self.runs_only_integers = platform.integers_only
+        self.holdout_record: HoldoutRecord | None = None
+        first = workload.calibration.load(0)
+        state.check_stream(first.stream, runner, job.options)
+        some = list(workload.calibration.read(spread_positions(len(workload.calibration), 4)))
+        self._state = None if workload.resets_state else state.uncarried_state(runner, some)
+        self._excluded = excluded_layers(
+            runner.source.network,
+            job.options.excluded_names,
+            job.options.excluded_types,
+            runner.original,
+        )
+        self._seconds_per_sample = 0.0
+        self._search: Search | None = None
+        self._memory = microcontroller.Limits(runner, job.options)
+        self._never_fits = False
+        self._failures: dict[str, str] = {}
+
+    @property
+    def stopwatch(self) -> Stopwatch:
+        return self.runner.stopwatch
+
+    @property
+    def holdout_size(self) -> int:
+        return len(self.samples.holdout)
+
+    def split(self) -> None:
+        options, workload, ports = self._job.options, self.workload, self.runner.reference.inputs
+        wishes = (m.samples_wanted(self.runner, workload.calibration) for m in self._allowed_moves)
+        wanted = max(wishes, default=0)
+        self._longest = longest_sample(ports, workload.checking) if options.search else None
+        self.samples = workload.divide(options.search, options.seed, wanted, self._longest)
+
+    def observe(self) -> None:
+        if not self._job.options.search:
+            self._preview = self._previewed(self.workload.calibration, self.samples.calibration)
+            self._planning = self._planning_from_statistics(None)
+            return
+        preview = self._previewed(self.workload.checking, self.samples.search)
+        self.gate = self.workload.gate_for(preview)
+        self.limits = self.gate.limits(self._job.options.threshold)
+        self._search_set, self._holdout = (
+            self._stack.enter_context(closing(paired)) for paired in self._paired_sets(preview)
+        )
+        self._prepare_checks(preview)
+        self.holdout_record = self._holdout_record(preview)
+        del preview
+        self._score_float()
+        self._reserve_time()
+        self._planning = self._planning_from_statistics(self.gate.error)
+
+    def first_recipe(self) -> Recipe | None:
+        schemes = self._planning.planner.schemes(self._job.options.objective)
+        return safeguarded(self._planning, Recipe(schemes[0])) if schemes else None
+
+    def spot_check(self, recipe: Recipe) -> SpotCheck:
+        plan = self._planning.plan(recipe)
+        return spot_check.of_file(self.runner, plan, self._preview, self._state)
+
+    def search(self) -> Search:
+        job, planning = self._job, self._planning
+        batch = max(self._batching.sizes, default=job.options.batch_size or 1)
+        self._trials = MeasuredTrials(
+            self.runner,
+            planning,
+            self._search_set,
+            self.limits,
+            self._probes,
+            job.budget,
+            job.progress,
+            batch,
+        )
+        plain = [Recipe(scheme) for scheme in planning.planner.schemes(job.options.objective)]
+        if (job.options.ram_bytes or job.options.flash_bytes) and plain:
+            # Where even 8 bits do not fit, the result is to say what the threshold would need.
+            self._never_fits = bool(self._memory.excess(planning.plan(plain[0])))
+            planning.excess = None if self._never_fits else self._memory.excess
+        starts = [*plain, *(safeguarded(planning, recipe) for recipe in plain)]
+        settings = Settings(self.limits, job.options.strict, math.inf if self.needs_integers else 1)
+        self._search = Search(starts, planning.moves, self._trials, settings)
+        return self._search
+
+    def does_less_work(self, recipe: Recipe) -> bool:
+        return self._planning.does_less_work(recipe)
+
+    @contextmanager
+    def finalist(self, recipe: Recipe) -> Iterator[FileFinalist]:
+        self._trials.release()
+        plan = self._planning.plan(recipe)
+        if (digest := plan.digest()) in self._failures:  # a hang is slow to find a second time
+            raise TrialFailedError(self._failures[digest])
+        try:
+            with as_a_trial(self.runner, (RuntimeLostError,)):
+                yield FileFinalist(self._examination, plan)
+        except TrialFailedError as failure:
+            self._failures[digest] = str(failure)
+            raise
+
+    def describe(self, decision: Decision) -> Description:
+        describer = FileDescriber(
+            self._job, self.runner, self._planning, self.workload, self.samples, self._observed
+        )
+        description = describer.description(decision)
+        if self._search is None:
+            return description
+        all_notes = (*self._search_notes(decision, self._search), *description.notes)
+        return description._replace(notes=all_notes, next_step=self._moves_worth_trying(decision))
+
+    def in_words(self, recipe: Recipe) -> str:
+        return self._planning.describe(recipe)
+
+    def estimated_size(self, recipe: Recipe, cost: float, finalist: Recipe) -> int:
+        """Interpolate between the float file and the finalist, by the weights in integers."""
+        planning, float_size = self._planning, self.runner.float_size
+        if planning.objective == "size":
+            return round(cost * float_size)
+
+        def saved_by(recipe: Recipe) -> float:
+            kept: dict[str, float] = {}
+            for move in planning.moves_in(recipe):
+                kept |= move.weights_kept(recipe.of(move.name))
+            return stored_bytes_saved(planning.planner.network, planning.place(recipe), kept)
+
+        known_saving = float_size - self.runner.size(planning.plan(finalist))
+        return max(
+            round(float_size - known_saving * saved_by(recipe) / (saved_by(finalist) or 1)), 0
+        )
+
+    def evidence(self, result: CalibrationResult, decision: Decision, report: Report) -> Evidence:
+        assert decision.chosen is not None
+        plan = self._planning.plan(decision.chosen.candidate.recipe)
+        original = Side(self.name, self.runner.deployed.model, self.runner.target)
+        return evidence_of(
+            original,
+            result.output or self.runner.build(plan),
+            result,
+            self.workload,
+            self.samples.holdout,
+            self.runner.timed_inputs,
+            report.shows_samples,
+            self._job.progress,
+        )
+
+    def plan_json(self, recipe: Recipe) -> str:
+        return self._planning.plan(recipe).model_dump_json()
+
+    def write(self, recipe: Recipe, path: Path) -> None:
+        plan = self._planning.plan(recipe)
+        built = self.runner.build(plan)
+        files = list(built.parent.iterdir())
+        if any(file.stem != built.stem for file in files):  # the model names its weights' file
+            self.runner.source_for(plan.structure).write(plan, path)
+            return
+        for file in files:
+            shutil.copyfile(file, path if file == built else path.with_suffix(file.suffix))
+
+    def _previewed(self, samples: Dataset, positions: Sequence[int]) -> Preview:
+        """Run the float model on a first few samples, and take its pace."""
+        runner, budget = self.runner, self._job.budget
+        wanted = PREVIEW if self._job.options.search or samples.labelled else spot_check.SAMPLES
+        preview, started = [], time.monotonic()
+        for seen in infer(runner.reference, samples.read(positions[:wanted])):
+            preview.append(seen)
+            if len(preview) > 1 and time.monotonic() - started > budget.share(0.05):
+                break
+        self._seconds_per_sample = (time.monotonic() - started) / len(preview)
+        if not self._job.options.search and samples.labelled:  # they catch wrong preprocessing
+            gate = self.workload.gate_for(preview)
+            rows = [gate.row(sample, outputs, outputs).records for sample, outputs in preview]
+            gate.check_plausible(list(zip(*rows, strict=True)))
+        return preview
+
+    def _paired_sets(self, preview: Preview) -> list[PairedSet]:
+        """Return the search samples and the holdout."""
+        runner, samples, split = self.runner, self.workload.checking, self.samples
+        batch_size = self._job.options.batch_size or 1
+        return [
+            PairedSet(
+                samples,
+                indices,
+                runner.for_samples(reference),
+                self.gate,
+                cache_keys.score_caches(cache, samples, indices, self.gate, preview, batch_size),
+                batch_size,
+                keeps_outputs=groups is None,
+                groups=groups,
+            )
+            for indices, groups, reference, cache in (
+                (split.search, None, runner.reference, runner.cache),
+                (split.holdout, split.holdout_groups, runner.deployed, runner.deployed_cache),
+            )
+        ]
+
+    def _prepare_checks(self, preview: Preview) -> None:
+        """Settle the batch sizes, lengths and state with which candidates are tried."""
+        job, runner, seen = self._job, self.runner, [sample for sample, _ in preview]
+        timed = timed_batch(runner.timed_inputs)
+        self._batching = Batching.of(runner.reference, seen, job.options.batch_size, timed)
+        seconds_each = _RUNS_FOR_EACH_PROBE * self._seconds_per_sample
+        count = job.budget.count(0.05, seconds_each, probes.MOST_SAMPLES)
+        longest = seen[0] if self._longest is None else self.workload.checking.load(self._longest)
+        tolerance = probes.tolerance_of(self.gate, self.limits)
+        self._probes = on_device = Probes(
+            runner.reference, seen[:count], self.gate.error, tolerance, longest, self._state
+        )
+        if self._state is not None and not self._probes.carries_state:
+            refuse_blank_state(self._state, seen)
+        if runner.has_replica:
+            on_device = replace(self._probes, reference=runner.deployed)
+        self._examination = Examination(
+            job,
+            runner,
+            self._holdout,
+            self._batching,
+            on_device,
+            self._platform.is_this_machine,
+            self._probes.holds_for,
+        )
+
+    def _holdout_record(self, preview: Preview) -> HoldoutRecord:
+        job, runner = self._job, self.runner
+        prepared = [(sample.inputs, sample.details.get("geometry")) for sample, _ in preview[:2]]
+        names = [metric.name for metric in self.gate.metrics]
+        setting = job.machine.address, runner.runtime.name, runner.source.format
+        question = job.options.question, self.limits, names, prepared, setting
+        hashes = hashes_of_samples(self.workload.checking)
+        return HoldoutRecord(job.run_folder, runner.model_sha256, hashes, question)
+
+    def _score_float(self) -> None:
+        samples, budget = self._search_set, self._job.budget
+        # The first candidate is scored on as many, however late it is by then.
+        most = budget.count(0.1, self._seconds_per_sample, len(samples), _FEWEST_SEARCHED)
+        with self._job.progress.step("Running the float model", most) as advance:
+            samples.score_reference(most, advance)
+        samples.shorten(most)
+        self.gate.check_plausible(samples.reference_records)
+        if len(samples) >= PREVIEW:  # fewer may score low by chance; the holdout is checked too
+            self.gate.check_missable(samples.reference_records, self.limits)
+
+    def _reserve_time(self) -> None:
+        """Keep back what the first finalist will need: its timing, and each pass of the holdout."""
+        runner, budget, seconds = self.runner, self._job.budget, self._seconds_per_sample
+        if runner.has_replica and math.isfinite(budget.seconds):  # it goes at the device's pace
+            few, started = self._probes.samples, time.monotonic()
+            list(infer(runner.deployed, few))
+            seconds = (time.monotonic() - started) / len(few)
+        models = 1 + len(self.stopwatch.rivals)
+        timing = models * max(2 * SECONDS_EACH, (FEWEST_ROUNDS + 2) * len(runner.feeds) * seconds)
+        passes = max(1, len(self._batching.sizes)) + runner.has_default_precision
+        scoring = (1 + 0.7 * passes) * seconds * len(self._holdout)
+        budget.seconds_to_check = min(timing, budget.share(TIMING_SHARE)) + scoring
+
+    def _planning_from_statistics(self, error: OutputError | None) -> Planning:
+        job, options, split = self._job, self._job.options, self.samples
+        seconds_each = _COST_OF_OBSERVING * self._seconds_per_sample
+        if (count := job.budget.count(0.2, seconds_each, len(split.observed))) < len(
+            split.observed
+        ):
+            split = replace(split, calibration=split.calibration[:count])
+        restructurer = Restructurer(
+            self.runner,
+            self.workload,
+            split,
+            self._platform,
+            self._excluded,
+            job.progress,
+            error,
+            job.budget,
+        )
+        self._obstacles: Mapping[str, str] = restructurer.obstacles
+        self._observed, planner = restructurer.whole(
+            self._platform.schemes[options.objective],
+            options.search,
+            lambda share, done: job.budget.has_spent(0.35 * share),
+        )
+        microcontroller.check_layers(self.runner.source, self._platform, planner.statistics)
+        allowed = (partial(move, restructurer=restructurer) for move in self._allowed_moves)
+        moves: list[Callable[[Planning], ConfigMove]] = [*MOVES, *allowed]
+        return Planning(planner, moves, options.objective, options.percentiles, restructurer)
+
+    def _search_notes(self, decision: Decision, search: Search) -> Iterator[str]:
+        """Yield what the search found besides its winner."""
+        allow, chosen = [move.name for move in self._allowed_moves], decision.chosen
+        winner = chosen.candidate if chosen and chosen.verdict else None
+        if self._never_fits:
+            yield notes.NEVER_FITS
+        elif decision.verdict == "missed" and self._memory.have_refused:
+            yield notes.HELD_BACK
+        if decision.interrupted:
+            return
+        if allow and not (winner and self.does_less_work(winner.recipe)):
+            walk = None if search.ran_out_of_time else search.walk
+            has_place = len(walk.proposals) > 1 if walk else None
+            yield notes.nothing_spent(allow, has_place, self._obstacles)
+
+    def _moves_worth_trying(self, decision: Decision) -> str | None:
+        """Suggest --allow for a proven model that uses little of its threshold."""
+        chosen = decision.chosen
+        if self._allowed_moves or decision.verdict != "met" or chosen is None:
+            return None
+        if load(chosen.assessment, self.limits) > _ROOM:
+            return None
+        view, planner = self.runner.source.view(), self._planning.planner
+        moves, inputs = catalogue.STRUCTURAL_MOVES, self.runner.timed_inputs
+        names = [move.name for move in moves if move.suits(view, planner, inputs)]
+        return notes.worth_trying(names) if names else None

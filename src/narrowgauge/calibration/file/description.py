@@ -1,0 +1,130 @@
+"""The part of a result that describes a model file. Its figures come from the written file."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from narrowgauge.calibration import notes
+from narrowgauge.calibration.contract import Circumstances, Decision, Description, Job, SampleUse
+from narrowgauge.calibration.file import figures, microcontroller
+from narrowgauge.calibration.file.padded_batches import padding_share
+from narrowgauge.calibration.moves.structural import StructuralMove
+from narrowgauge.calibration.split import Split
+from narrowgauge.calibration.workbench.building import Workbench
+from narrowgauge.calibration.workbench.workload import Workload
+from narrowgauge.errors import ModelError
+from narrowgauge.files import bytes_in_folder
+from narrowgauge.passes.rewrites import SKIP_PADDING
+from narrowgauge.platforms.litert import MICRO
+from narrowgauge.quantize.network import Network
+from narrowgauge.quantize.saturation import needs_vnni
+from narrowgauge.runtimes.contract import Kernel
+from narrowgauge.search.planning import Planning
+from narrowgauge.search.recipes import Recipe
+
+_FEEDS_PROFILED = 8
+"""One sample shows only the kernels of the branches that it takes."""
+
+
+@dataclass(frozen=True)
+class FileDescriber:
+    """Describes the outcome of one model file's calibration."""
+
+    job: Job
+    runner: Workbench
+    planning: Planning
+    workload: Workload
+    split: Split
+    observed: int
+    """The samples that gave statistics."""
+
+    def description(self, decision: Decision) -> Description:
+        """Profile the chosen model, and gather the fields and notes."""
+        planning, planner = self.planning, self.planning.planner
+        recipe = decision.chosen.candidate.recipe if decision.chosen else None
+        fields: dict[str, Any] = {}
+        over_limits = ""
+        if recipe:
+            fields |= self._of_model(recipe, decision.delivers)
+            widened = bool(planning.config(recipe).fallbacks)
+            over_limits = microcontroller.excess(fields.get("footprint"), widened)
+        elif not planner.schemes(self.job.options.objective):
+            first = Recipe(planner.platform.schemes[self.job.options.objective][0])
+            fields["layers"] = figures.layer_outcomes(planner, planning.place(first), {})
+        return Description(
+            self.runner.float_size,
+            self._circumstances(),
+            self._sample_use(recipe),
+            fields,
+            list(self._notes(decision)),
+            over_limits=over_limits,
+        )
+
+    def _of_model(self, recipe: Recipe, is_delivered: bool) -> dict[str, Any]:
+        runner, planning = self.runner, self.planning
+        planner, plan = planning.planner_for(recipe), planning.plan(recipe)
+        runner.set_reference_aside(for_good=True)
+        path, fields = runner.build(plan), dict[str, Any]()
+        if is_delivered and planner.platform.needs_integers:
+            fields = microcontroller.device_figures(path, planner.platform, self.job.options)
+        microcontroller.ask_vela(path, planner.platform)
+        kernels = self._profiled(path, planner.network)
+        placement = planner.place(planning.config(recipe))
+        weighted = (layer.name for layer in planner.network.layers if layer.weights)
+        return {
+            **fields,
+            **figures.execution(planner, placement, kernels),
+            "size": bytes_in_folder(path.parent),
+            "runtime_operators": figures.runtime_operators(planner.network, plan),
+            "unreached": [name for name in weighted if name in placement.unreached],
+            "recipe": planning.describe(recipe),
+            "moves": planning.changes(recipe),
+            "needs_vnni": needs_vnni(planner.network, plan, planner.platform),
+        }
+
+    def _profiled(self, path: Path, network: Network) -> list[Kernel]:
+        """Profile the model, on further samples as long as some branch has not run."""
+        runner, kernels = self.runner, list[Kernel]()
+        in_branches = {layer.name for layer in network.layers if layer.body and layer.weights}
+        feeds = runner.feeds[:_FEEDS_PROFILED] if in_branches else [runner.timed_inputs]
+        with suppress(ModelError):  # a model that cannot be profiled may still run
+            for feed in feeds:
+                kernels += runner.profile(path, 1, feed)
+                if in_branches <= figures.executed_precisions(network, kernels).keys():
+                    break
+        return kernels
+
+    def _sample_use(self, recipe: Recipe | None) -> SampleUse:
+        """Count the calibration samples that gave statistics, or all that a move was fitted to."""
+        moves, samples = self.planning.moves_in(recipe) if recipe else [], self.workload.calibration
+        is_refitted = any(
+            isinstance(move, StructuralMove) and move.samples_wanted(self.runner, samples)
+            for move in moves
+        )
+        used = len(self.split.calibration) if is_refitted else self.observed
+        return SampleUse(self.split, used, len(self.split.search), self.workload.unreadable)
+
+    def _circumstances(self) -> Circumstances:
+        runner, platform = self.runner, self.planning.planner.platform
+        shapes = {name: array.shape for name, array in runner.timed_inputs.items()}
+        return Circumstances(
+            runner.target, runner.deployed.settings, platform.name, shapes, platform.is_this_machine
+        )
+
+    def _notes(self, decision: Decision) -> Iterator[str]:
+        runner, chosen = self.runner, decision.chosen
+        if chosen and decision.delivers:
+            plan = self.planning.plan(chosen.candidate.recipe)
+            if plan.structure:
+                yield notes.RESTRUCTURED
+            if SKIP_PADDING in plan.rewrites:
+                yield notes.skips_padding(padding_share(runner.timed_inputs))
+            yield from notes.signature_notes(runner.source)
+        yield from notes.division(runner.machine, runner.has_replica, runner.scored_on_device)
+        is_for_micro = self.planning.planner.platform.name == MICRO.name
+        if is_for_micro and chosen and chosen.scores and not runner.has_micro(MICRO.name):
+            yield notes.NOT_ON_MICRO
+        yield from notes.losses(runner.losses)
+        yield from runner.cluster.notes if runner.cluster else ()

@@ -1,0 +1,79 @@
+"""The figures of a result, from what was measured."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from narrowgauge.calibration.workbench.trials import layers_of
+from narrowgauge.graph.work import Work
+from narrowgauge.platforms.table import Precision
+from narrowgauge.quantize.network import QUANTIZED, Network
+from narrowgauge.quantize.placement import Placement
+from narrowgauge.quantize.plan import Plan
+from narrowgauge.quantize.planner import Planner
+from narrowgauge.quantize.work import other_work, total_work, with_weights, work_shares
+from narrowgauge.report.calibration import KEPT, LayerOutcome
+from narrowgauge.runtimes.contract import Kernel
+
+
+def execution(planner: Planner, placement: Placement, kernels: Sequence[Kernel]) -> dict[str, Any]:
+    """Each layer as planned and as executed, and the share of the work done in integers."""
+    network, as_planned = planner.network, planner.platform.has_own_kernels
+    executed = {} if as_planned else executed_precisions(network, kernels)
+    layers = layer_outcomes(planner, placement, executed)
+    total = total_work(network, planner.statistics)
+    # Of a fused attention, only the projection is in integers.
+    share = sum(
+        with_weights(network.by_name[each.name], planner.statistics) / total or each.work_share
+        for each in layers
+        if _in_integers(each)
+    )
+    return {"layers": layers, "integer_share": min(share, 1.0) if kernels or as_planned else None}
+
+
+def executed_precisions(network: Network, kernels: Sequence[Kernel]) -> dict[str, str]:
+    """Return the precision in which a profile shows each layer to have run."""
+    executed: dict[str, str] = {}
+    for kernel in (inner for outer in kernels for inner in (outer, *outer.inside)):
+        for name in layers_of(kernel, network):
+            # A bias or clamp left outside the kernel does not make the layer a float one.
+            if name in kernel.layers or name not in executed:
+                executed[name] = kernel.precision
+    return executed
+
+
+def _in_integers(layer: LayerOutcome) -> bool:
+    if layer.executed is None:
+        return layer.precision != KEPT and Precision(layer.precision).computes_in_integers
+    return layer.executed in ("int8", "int16")
+
+
+def layer_outcomes(
+    planner: Planner, placement: Placement, executed: Mapping[str, str]
+) -> list[LayerOutcome]:
+    """`executed` gives the precisions that a profile showed."""
+    network = planner.network
+    shares, other = (
+        work_shares(network, planner.statistics),
+        other_work(network, planner.statistics),
+    )
+    return [
+        LayerOutcome(
+            name=layer.name,
+            type=layer.type,
+            precision=KEPT
+            if layer.obstacle == QUANTIZED
+            else placement.precisions.get(layer.name, Precision.FLOAT).value,
+            executed=executed.get(layer.name),
+            reason=placement.reasons.get(layer.name),
+            work_share=shares[layer.name],
+            has_weights=layer.weights is not None or other.get(layer.name, Work()).has_weights,
+            work_is_whole=not other.get(layer.name, Work()).gaps,
+        )
+        for layer in network.layers
+    ]
+
+
+def runtime_operators(network: Network, plan: Plan) -> list[str]:
+    """Those that the Plan adds, outside the format's standard."""
+    dynamic = (name for name, each in plan.layers.items() if each.precision is Precision.DYNAMIC)
+    return sorted({network.by_name[name].runtime_operator for name in dynamic} - {""})

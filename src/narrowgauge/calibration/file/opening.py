@@ -1,0 +1,156 @@
+"""Getting a model file ready to be calibrated."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from narrowgauge import formats
+from narrowgauge.calibration import cache_keys, replica
+from narrowgauge.calibration.contract import Job
+from narrowgauge.calibration.destination import destination_of_file
+from narrowgauge.calibration.file import microcontroller
+from narrowgauge.calibration.file.calibrator import FileCalibrator
+from narrowgauge.calibration.file.padded_batches import skipping_padding
+from narrowgauge.calibration.moves.catalogue import allowed_moves, restructured
+from narrowgauge.calibration.output_paths import folder_for, format_of, is_whole_folder, output_for
+from narrowgauge.calibration.workbench import workload
+from narrowgauge.calibration.workbench.building import Workbench
+from narrowgauge.calibration.workbench.sources import open_source
+from narrowgauge.data.shapes import Shapes, parse_shapes
+from narrowgauge.delivery import Origin
+from narrowgauge.errors import OptionError
+from narrowgauge.execution.client import WorkerSession
+from narrowgauge.execution.machine import HERE
+from narrowgauge.execution.spreading import join_cluster
+from narrowgauge.execution.timing_inputs import Feed, feeds_to_time, work_depends_on_data
+from narrowgauge.files import sha256_of
+from narrowgauge.options.calibrate import CalibrateOptions
+from narrowgauge.options.groups import ModelOptions
+from narrowgauge.options.target import Target, choose_target
+from narrowgauge.platforms.choice import choose_platform, saturates, with_io_type
+from narrowgauge.platforms.table import Platform
+from narrowgauge.quantize.network import Layer
+from narrowgauge.scratch import scratch_folder
+
+if TYPE_CHECKING:
+    from narrowgauge.accuracy_checker.job import CheckerJob
+
+_SHARE_FOR_PADDING = 0.05
+"""The most of a time budget that timing the model without its padding may take."""
+
+
+def open_calibrator(
+    job: Job,
+    name: str,
+    model: Path,
+    model_options: ModelOptions,
+    config: "CheckerJob | None",
+    stack: ExitStack,
+) -> FileCalibrator:
+    """Read the model and its samples, and reserve the output. The stack closes what is opened."""
+    options, moves = job.options, allowed_moves(job.options.allowed_names)
+    is_folder = is_whole_folder(name, options.output)
+    output = _output_of(name, model, is_folder, options, model_options.runtime_name)
+    target = choose_target(model, _for_format(output, model_options), job.machine)
+    platform = _platform_of(target, options)
+    microcontroller.check_options(options, platform, format_of(output))
+
+    scratch = stack.enter_context(scratch_folder())
+    # Without a search no candidate has another to take its place, so isolation gains nothing.
+    isolation = options.isolate and options.search, options.timeout_seconds
+    client = stack.enter_context(closing(target.client(*isolation)))
+    cluster = join_cluster(stack, options.scheduler)
+    with job.progress.step("Reading the model"):
+        weights, extensions = target.load_options.weights, target.load_options.extensions
+        source = open_source(
+            model, weights, format_of(output), platform.rewrites, extensions=extensions
+        )
+        microcontroller.check_operators(source, platform)
+        sha256 = sha256_of(*source.files)
+        deployed = client.session(model, target.load_options, trusted=True)
+        client.load(deployed)
+    shapes = parse_shapes(options.shape, deployed.inputs)
+    if config is None:
+        work = workload.from_data(stack, name, deployed, shapes, options)
+    else:
+        work = workload.from_config(stack, config, deployed)
+
+    job.delivery.protect([*source.files, *work.files])
+    samples = [options.data, options.validation, options.labels]
+    origin = Origin("calibrate", sha256)
+    destination = destination_of_file(
+        job.delivery, output, origin, model if is_folder else None, samples, has_plan=True
+    )
+    job.delivery.reserve(destination.output)
+
+    reference, home = deployed, target.machine
+    if client.is_remote:
+        local = stack.enter_context(closing(HERE.client(target.runtime.name, *isolation)))
+        if replicated := replica.of_file(local, deployed, work.calibration):
+            reference, home = replicated, HERE
+    setting = cache_keys.setting_of(home, home.runtime(target.runtime.name), reference.options)
+    workbench = Workbench(
+        source,
+        sha256,
+        target,
+        deployed,
+        reference,
+        scratch,
+        _feeds(reference, source.network.layers, work, shapes, options.batch_size),
+        options.timing_iterations,
+        cache_keys.model_cache(job.run_folder, (sha256, source.format, source.rewrites), setting),
+        cluster,
+        restructured,
+    )
+    if options.search and platform.is_this_machine and options.objective == "latency":
+        workbench = skipping_padding(workbench, job.progress, job.budget.share(_SHARE_FOR_PADDING))
+    return FileCalibrator(job, name, platform, workbench, work, moves, destination, stack)
+
+
+def _output_of(
+    name: str, model: Path, is_folder: bool, options: CalibrateOptions, runtime: str | None
+) -> Path:
+    """Return the model's path. An ONNX model becomes IR if OpenVINO is to run it."""
+    if is_folder:
+        return folder_for(name, options.output, options.output_dir) / model.name
+    format = formats.detect(model)
+    if format == "onnx" and runtime == "openvino":
+        format = "openvino"
+    return output_for(model, format, options.output, options.output_dir)
+
+
+def _for_format(output: Path, options: ModelOptions) -> ModelOptions:
+    """Choose OpenVINO where the output is IR, which no other runtime reads."""
+    if format_of(output) != "openvino":
+        return options
+    if options.runtime_name not in (None, "openvino"):
+        raise OptionError(
+            f"Only openvino runs {output.name}, so leave out --runtime {options.runtime}, "
+            "or give the output another suffix."
+        )
+    return replace(options, runtime="openvino")
+
+
+def _platform_of(target: Target, options: CalibrateOptions) -> Platform:
+    machine, device = target.machine, target.load_options.device
+    platform = choose_platform(
+        options.platform, target.runtime.name, machine.cpu, device, machine.address
+    )
+    platform = with_io_type(platform, options.io_type)
+    if options.search and any(saturates(scorer.cpu, platform) for scorer in (HERE, machine)):
+        platform = replace(platform, saturates=True)  # whatever it is for, these score the accuracy
+    return platform.with_standard_operators() if options.standard_operators else platform
+
+
+def _feeds(
+    session: WorkerSession,
+    layers: Sequence[Layer],
+    work: workload.Workload,
+    shapes: Shapes,
+    batch_size: int | None,
+) -> list[Feed]:
+    has_subgraphs = any(layer.body for layer in layers)
+    varies = has_subgraphs or work_depends_on_data(layer.type for layer in layers)
+    return feeds_to_time(session, work.calibration, shapes, batch_size, work.keeps_padding, varies)

@@ -1,0 +1,178 @@
+"""The move that removes neurons, heads and whole blocks, and refits the layer after them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from narrowgauge.calibration.moves.parts import Parts
+from narrowgauge.calibration.moves.refit import Refitter
+from narrowgauge.calibration.moves.structural import StructuralMove
+from narrowgauge.calibration.workbench.building import Workbench
+from narrowgauge.calibration.workbench.trials import as_a_trial
+from narrowgauge.data.samples import Samples
+from narrowgauge.graph.editor import Editor, Op
+from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.outputs import attention_mask
+from narrowgauge.passes.blocks import Block, blocks_of
+from narrowgauge.passes.pruning import Pruning, prune, without_a_unit
+from narrowgauge.quantize.network import Network
+from narrowgauge.quantize.plan import PlanVersion
+from narrowgauge.quantize.planner import Config, Planner
+from narrowgauge.quantize.work import work_shares
+from narrowgauge.search.candidates import Candidate, Candidates
+from narrowgauge.search.recipes import Choice, Offer
+from narrowgauge.search.trials import TrialFailedError
+
+_ROWS_FOR_EACH_INPUT = 4
+"""Of the widest layer. Twice as many leave only a few percent less error."""
+_MOST_SAMPLES = 4096
+_MOST_PADDED = 3
+"""Times the tokens that are wanted. At a fixed length, padding takes time and scratch space too."""
+_PROBED_TOKENS, _PROBED_SAMPLES = 1500, (6, 128)
+"""A block's share in the error is measured on about so many tokens, and so many samples."""
+_WORTH_PROBING = 0.005
+"""Of the cost. A block with less is left whole."""
+
+
+def _tokens_each(view: Editor, blocks: list[Block], samples: Samples) -> float:
+    some = list(samples.read(range(0, len(samples), -(-len(samples) // 32))))
+    texts = (text for each in some for text in (each, each.second) if text)
+    masks = [mask for each in texts if (mask := attention_mask(each.inputs)) is not None]
+    shape = view.shape(blocks[0].last.outputs[0]) or ()
+    if masks:
+        computed = math.prod(size or 1 for size in shape[1:-1])
+        return max(float(sum(map(np.sum, masks))) / len(some), computed / _MOST_PADDED, 1.0)
+    length = next((each.shape[1] for each in some[0].inputs.values() if each.ndim > 1), 1)
+    return math.prod(size or length for size in shape[1:-1])
+
+
+class Prune(StructuralMove):
+    """Its sites are blocks, and a choice is the count of neurons or heads to keep."""
+
+    name = "prune"
+    plan_key, record_type = "pruned", dict[str, Pruning]
+
+    @classmethod
+    def suits(cls, view: Editor, planner: Planner, inputs: Mapping[str, Array]) -> bool:
+        shares, blocks = (
+            work_shares(planner.network, planner.statistics),
+            blocks_of(view, planner.network),
+        )
+        return (
+            sum(shares[e.name] for block in blocks for e in (*block.projections, block.last)) > 0.5
+        )
+
+    def offers(self, base: Candidate, candidates: Candidates, missed: bool) -> list[Offer]:
+        costs, owners = self.layer_costs(base, candidates), self.planning.planner.network.owners
+        worth = {}
+        for block in self._blocks.values():
+            inner = (owners[node.name] for node in block.inner if node.name in owners)
+            own = {each.name for each in (*block.projections, block.last)}
+            cost = sum(costs[name] for name in own.union(inner))
+            if cost > _WORTH_PROBING * base.cost.value and own.isdisjoint(
+                self.restructurer.excluded
+            ):
+                worth[block.name] = cost
+        try:
+            with as_a_trial(self.restructurer.runner):
+                errors = self._probed(worth) if worth else {}
+        except TrialFailedError as cause:
+            self.restructurer.obstacles[self.name] = str(cause)
+            return []
+        return [
+            Offer(
+                Choice(self.name, name, count),
+                worth[name] * (count / self._blocks[name].units - 1),
+                error * share,
+            )
+            for name, error in errors.items()
+            for count, share in self._refitter.rankings[name].errors.items()
+            if not (count and self._blocks[name].attention) or self._may_lose_heads
+        ]
+
+    def record(self, choices: Mapping[str, Any]) -> dict[str, Pruning]:
+        return self._refitter.refit(choices)
+
+    @staticmethod
+    def edit(editor: Editor, network: Network, record: Mapping[str, Pruning]) -> None:
+        prune(editor, network, record)
+
+    @staticmethod
+    def format_version(record: object) -> PlanVersion:
+        return 2
+
+    @classmethod
+    def samples_wanted(cls, workbench: Workbench, samples: Samples) -> int:
+        view = workbench.source.view()
+        if not (blocks := blocks_of(view, workbench.source.network)):
+            return 0
+        rows = _ROWS_FOR_EACH_INPUT * max(block.units * block.width for block in blocks)
+        wanted = math.ceil(max(rows, _MOST_SAMPLES) / _tokens_each(view, blocks, samples))
+        return min(wanted, _MOST_SAMPLES)
+
+    def describe(self, config: Config, choices: Mapping[str, Hashable]) -> str:
+        alike = defaultdict(list)
+        for each in self._blocks.values():
+            alike[f"{'heads' if each.attention else 'neurons'} of {each.units}"].append(each)
+        return "pruned to " + " and ".join(
+            f"{', '.join(str(choices.get(each.name, each.units)) for each in blocks)} {words}"
+            for words, blocks in alike.items()
+            if any(each.name in choices for each in blocks)
+        )
+
+    def weights_kept(self, choices: Mapping[str, Any]) -> Mapping[str, float]:
+        pruned = ((self._blocks[name], count) for name, count in choices.items())
+        return {e.name: count / b.units for b, count in pruned for e in (*b.projections, b.last)}
+
+    @cached_property
+    def _blocks(self) -> dict[str, Block]:
+        source, unreached = self.restructurer.runner.source, self.planning.planner.unreached
+        blocks = blocks_of(source.view(), source.network)
+        return {block.name: block for block in blocks if block.name not in unreached}
+
+    @cached_property
+    def _may_lose_heads(self) -> bool:
+        """Not with a bias for each head, say. Then an attention block stays whole or goes whole."""
+        runner = self.restructurer.runner
+        blocks = [each for each in self._blocks.values() if each.attention and each.units > 1]
+        # A runtime may crash on a reshape that counts the heads, so that is not put to the test.
+        if any(n.op is Op.RESHAPE and n not in b.tails(1) for b in blocks for n in b.inner):
+            return False
+        fewer = {self.plan_key: {block.name: without_a_unit(block) for block in blocks}}
+        with (
+            suppress(TrialFailedError),
+            as_a_trial(runner),
+            runner.probe((), runner.restructure(runner.source, fewer)) as (session, _),
+        ):
+            session.run(runner.timed_inputs)
+            return True
+        return False
+
+    def _probed(self, names: Iterable[str]) -> dict[str, float]:
+        """On search samples, since a refit flatters those that it was made from."""
+        context, blocks = self.restructurer, list(self._blocks.values())
+        samples, ranked = context.workload.checking, self._refitter.rankings.keys() & names
+        count = _PROBED_TOKENS / _tokens_each(context.runner.source.view(), blocks, samples)
+        chosen = context.split.search[: int(np.clip(count, *_PROBED_SAMPLES))]
+        if context.error is None or not self._parts.outputs:
+            return {}
+        return self._refitter.probe(ranked, samples.read(chosen), context.error)
+
+    @cached_property
+    def _parts(self) -> Parts:
+        return Parts(self.restructurer.runner, list(self._blocks.values()))
+
+    @cached_property
+    def _refitter(self) -> Refitter:
+        context, samples = self.restructurer, self.restructurer.workload.calibration
+        chosen = context.split.calibration[: self.samples_wanted(context.runner, samples)]
+        blocks = list(self._blocks.values())
+        context.check_time()
+        return Refitter(
+            self._parts, blocks, samples.read(chosen), context.progress, context.check_time
+        )

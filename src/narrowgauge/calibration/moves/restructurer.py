@@ -1,0 +1,134 @@
+"""From an Outline to its Structure, its statistics and its Planner."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from narrowgauge.calibration import cache_keys
+from narrowgauge.calibration.budget import Budget
+from narrowgauge.calibration.split import Split
+from narrowgauge.calibration.workbench.building import Workbench
+from narrowgauge.calibration.workbench.observing import Collector
+from narrowgauge.calibration.workbench.workload import Workload
+from narrowgauge.execution.run_folder import Cache
+from narrowgauge.execution.tasks import in_groups
+from narrowgauge.measure.output_error import OutputError
+from narrowgauge.platforms.table import Platform, Scheme
+from narrowgauge.progress import Progress
+from narrowgauge.quantize.plan import Structure, digest_of
+from narrowgauge.quantize.planner import Config, Outline, Planner, observers_for
+from narrowgauge.quantize.statistics import Observer, Statistics
+from narrowgauge.search.trials import OutOfTimeError
+
+if TYPE_CHECKING:
+    from narrowgauge.calibration.moves.structural import StructuralMove
+
+PROBING = Scheme("probing", {})
+"""All in float, like FLOAT, but never delivered, so that it needs no statistics."""
+
+_PLANNERS_KEPT = 2
+_SAMPLES_FOR_BRANCHES = 48
+_LATEST_FOR_BRANCHES = 0.45
+"""The share of a time budget after which a branch that has not run is taken for untaken."""
+
+
+@dataclass
+class Restructurer:
+    runner: Workbench
+    workload: Workload
+    split: Split
+    platform: Platform
+    excluded: Mapping[str, str]
+    progress: Progress
+    error: OutputError | None
+    """How the search measures outputs, if there is one."""
+    budget: Budget
+    moves: dict[str, "StructuralMove"] = field(default_factory=dict)
+    obstacles: dict[str, str] = field(default_factory=dict)
+    """What stopped a move, by its name."""
+    _structures: dict[Outline, Structure] = field(default_factory=dict)
+    _planners: dict[object, Planner] = field(default_factory=dict)
+
+    def whole(
+        self, schemes: Sequence[Scheme], search: bool, has_spent: Callable[[float, int], bool]
+    ) -> tuple[int, Planner]:
+        """The samples observed, and the Planner for the model as it is."""
+        runner, source = self.runner, self.runner.source
+        observers = observers_for(source.network, schemes, self.platform, covariance=search)
+        collector = Collector(runner, self.workload.calibration, self.progress, search)
+        seen, statistics = collector.collect(observers, self.split.observed, self._cache, has_spent)
+        self._observed = self.split.observed[:seen]
+        statistics = self._only_where_held_out(statistics)
+        return seen, Planner(source, runner.model_sha256, self.platform, statistics, self.excluded)
+
+    def check_time(self) -> None:
+        """For work that is no trial, but takes as long."""
+        if self.budget.left_to_search < 0:
+            raise OutOfTimeError
+
+    def planner(self, config: Config) -> Planner:
+        """The last few are kept."""
+        key = config.outline, config.scheme, config.compensate
+        found = self._planners.pop(key, None) or self._planner(config)
+        self._planners = {**dict(list(self._planners.items())[1 - _PLANNERS_KEPT :]), key: found}
+        return found
+
+    def _planner(self, config: Config) -> Planner:
+        runner, outline = self.runner, config.outline
+        source = runner.source_for(structure := self._structure(outline))
+        moves = (self.moves[name] for name, _ in outline)
+        version = max(move.format_version(structure[move.plan_key]) for move in moves)
+        if config.scheme == PROBING:
+            platform = replace(self.platform, integer_ports=False, integers_only=False)
+            return Planner(source, runner.model_sha256, platform, {}, {}, structure, version)
+        observers = observers_for(source.network, [config.scheme], self.platform, config.compensate)
+        collector = Collector(runner, self.workload.calibration, self.progress, True, source)
+        cache = self._cache.within(digest_of(structure))
+        _, statistics = collector.collect(observers, self._observed, cache, lambda *_: False)
+        statistics = self._only_where_held_out(statistics)
+        added = {
+            layer.name: move.reason
+            for move in self.moves.values()
+            for layer in source.network.layers
+            if move.mark and move.mark in layer.name and not self.platform.integers_only
+        }
+        kept = {**added, **self.excluded}
+        return Planner(
+            source, runner.model_sha256, self.platform, statistics, kept, structure, version
+        )
+
+    def _only_where_held_out(self, statistics: Statistics) -> Statistics:
+        """Mark as unreached each branch that no held-out sample takes, so it stays in float."""
+        untaken = self._untaken_by_holdout & statistics.keys()
+        return statistics | {name: replace(statistics[name], samples=0) for name in untaken}
+
+    @cached_property
+    def _untaken_by_holdout(self) -> set[str]:
+        """Find those branches' witnesses. Their precision cannot change a held-out score."""
+        layers, holdout = self.runner.source.network.layers, self.split.holdout
+        witnesses = {layer.body.witness for layer in layers if layer.body and layer.body.witness}
+        if not (witnesses and holdout):
+            return set()
+        samples, untaken = self.workload.checking, set(witnesses)
+        collector = Collector(self.runner, samples, self.progress, search_follows=True)
+        for group in in_groups(holdout, _SAMPLES_FOR_BRANCHES):
+            observers = dict.fromkeys(sorted(untaken), Observer())
+            cache = cache_keys.statistics_cache(self.runner.cache, samples, group)
+            _, statistics = collector.collect(observers, group, cache, lambda *_: False)
+            untaken = {name for name in untaken if not statistics[name].samples}
+            if not untaken or self.budget.has_spent(_LATEST_FOR_BRANCHES):
+                break
+        return untaken
+
+    def _structure(self, outline: Outline) -> Structure:
+        if outline not in self._structures:
+            moves = [(self.moves[name], dict(choices)) for name, choices in outline]
+            self._structures[outline] = {move.plan_key: move.record(own) for move, own in moves}
+        return self._structures[outline]
+
+    @cached_property
+    def _cache(self) -> Cache:
+        return cache_keys.statistics_cache(
+            self.runner.cache, self.workload.calibration, self.split.observed
+        )

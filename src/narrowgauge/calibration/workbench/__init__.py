@@ -1,0 +1,1 @@
+"""Building, observing and measuring the candidates of a model file."""

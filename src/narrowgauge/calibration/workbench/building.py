@@ -1,0 +1,285 @@
+"""Building Plans into files, and loading and timing them beside the float model."""
+
+import gc
+import shutil
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from narrowgauge import formats
+from narrowgauge.calibration.cache_keys import micro_version, setting_of
+from narrowgauge.calibration.stopwatch import DEFAULT, FLOAT, Stopwatch, Timer
+from narrowgauge.device.worker import return_freed_memory
+from narrowgauge.execution.client import Client, WorkerSession
+from narrowgauge.execution.machine import Machine
+from narrowgauge.execution.run_folder import Cache
+from narrowgauge.execution.spreading import spread
+from narrowgauge.files import bytes_in_folder
+from narrowgauge.formats.beside import release_all
+from narrowgauge.formats.detection import SUFFIXES
+from narrowgauge.graph import Graph
+from narrowgauge.graph.tensor import Array
+from narrowgauge.measure.inference import Runnable
+from narrowgauge.measure.timing import TimingMethod, Timings
+from narrowgauge.options.target import Target
+from narrowgauge.platforms import litert
+from narrowgauge.quantize.plan import Plan, Structure
+from narrowgauge.quantize.source import Source
+from narrowgauge.runtimes.contract import Kernel, LoadOptions, Runtime
+from narrowgauge.scratch import writing_scratch
+
+if TYPE_CHECKING:
+    from narrowgauge.execution.cluster import Cluster
+
+SECONDS_EACH = 0.4
+"""Of a timing, for each model. It is repeated at more length where that leaves doubt."""
+
+_FILES_KEPT = 8
+_WORTH_COLLECTING = 2**25
+_LARGE_MODEL = 2**27
+
+
+@dataclass
+class Workbench:
+    source: Source
+    model_sha256: str
+    target: Target
+    deployed: WorkerSession
+    """The float model on that machine, where candidates are timed and the holdout is scored."""
+    reference: WorkerSession
+    """The same, or its twin on this machine, for statistics and the search's scores."""
+    scratch: Path
+    feeds: Sequence[Mapping[str, Array]]
+    """The inputs that models are timed on, from the smallest to the largest."""
+    iterations: int | None
+    cache: Cache
+    """For what is learned where `reference` is."""
+    cluster: "Cluster | None"
+    restructure: Callable[[Source, Structure], Source]
+    """Runs the passes of structural moves."""
+    losses: list[str] = field(default_factory=list)
+    """A message for each candidate that crashed or hung the runtime."""
+    scored_on_device: bool = False
+    """Some candidates' errors were of another size on the twin's machine."""
+    seconds_to_build: float = 0.0
+    """The longest that writing a candidate has taken."""
+    _built: dict[str, Path] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._changed: tuple[Structure | None, Source] = None, self.source
+
+    @property
+    def machine(self) -> Machine:
+        return self.target.machine
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.target.runtime
+
+    @property
+    def model(self) -> Path:
+        return self.reference.model
+
+    @property
+    def timed_inputs(self) -> Mapping[str, Array]:
+        """Return the timed feed of middling size."""
+        return self.feeds[len(self.feeds) // 2]
+
+    @cached_property
+    def stopwatch(self) -> Stopwatch:
+        rivals = [FLOAT, *self._default_precision]
+        return Stopwatch(rivals, self.iterations, self._options.device == "cpu")
+
+    @property
+    def has_replica(self) -> bool:
+        return self.reference is not self.deployed
+
+    @cached_property
+    def deployed_cache(self) -> Cache:
+        """For what is learned where `deployed` is."""
+        if not self.has_replica:
+            return self.cache
+        return self.cache.within(setting_of(self.machine, self.runtime, self._options))
+
+    @property
+    def float_size(self) -> int:
+        return sum(file.stat().st_size for file in self.source.files)
+
+    @property
+    def has_default_precision(self) -> bool:
+        """Whether the float model competes in a narrower type too, such as bf16."""
+        return bool(self._default_precision)
+
+    def source_for(self, structure: Structure | None) -> Source:
+        """The float model with these changes. The last one is kept."""
+        if structure is not None and self._changed[0] is not structure:
+            self._changed = None, self.source
+            self._changed = structure, self.restructure(self.source, structure)
+        return self.source if structure is None else self._changed[1]
+
+    def build(self, plan: Plan) -> Path:
+        digest = plan.digest()
+        path = self._built.pop(digest, None)
+        if path is None:
+            started = time.monotonic()
+            self.set_reference_aside()
+            with self._writing(digest) as path:
+                self.source_for(plan.structure).write(plan, path)
+            if self.float_size > _WORTH_COLLECTING:
+                gc.collect()  # the edited graph is a cycle, and holds a copy of the weights
+            self.seconds_to_build = max(self.seconds_to_build, time.monotonic() - started)
+        self._built[digest] = path
+        if len(self._built) > _FILES_KEPT:
+            shutil.rmtree(self._built.pop(next(iter(self._built))).parent, ignore_errors=True)
+        return path
+
+    def size(self, plan: Plan) -> int:
+        """Of the Plan's files, in bytes."""
+        return self.cache.within(plan.digest()).once(
+            "size", lambda: bytes_in_folder(self.build(plan).parent)
+        )
+
+    def load(
+        self, plan: Plan, beside: WorkerSession | None = None, in_f32: bool = False
+    ) -> WorkerSession:
+        """Load it as a user would, at the runtime's default precision, unless `in_f32` is set."""
+        path, beside = self.build(plan), beside or self.deployed
+        _free_own_memory()
+        at_default = self.has_default_precision and not in_f32
+        options = replace(beside.options, weights=None, default_precision=at_default)
+        if plan.platform in (litert.MICRO.name, litert.ETHOS_U.name):
+            # The reference kernels round as a microcontroller does, and XNNPACK's do not.
+            options = replace(
+                options, methods={"": "direct"}, on_micro=self.has_micro(plan.platform)
+            )
+        return beside.client.session(path, options)
+
+    def has_micro(self, platform: str) -> bool:
+        """Whether TFLite Micro itself scores the candidates. It takes no delegates."""
+        is_wanted = platform == litert.MICRO.name and not self._options.extensions
+        return is_wanted and micro_version() is not None
+
+    def for_samples(self, session: WorkerSession) -> Runnable:
+        """On the cluster, if there is one."""
+        return spread(self.cluster, session) if self.cluster else session
+
+    @contextmanager
+    def probe(
+        self, tensors: Collection[str], source: Source | None = None, as_deployed: bool = False
+    ) -> Iterator[tuple[WorkerSession, Mapping[str, str]]]:
+        """The float model, or an edited copy, with these outputs; and each one's port name."""
+        with self._writing("probe") as path:
+            ports = (source or self.source).write_probe(tensors, path)
+        _free_own_memory()
+        watched = frozenset(ports.values()) - {port.name for port in self.reference.outputs}
+        beside = self.deployed if as_deployed else self.reference
+        options = replace(beside.options, weights=None, lean=not as_deployed, fleeting=watched)
+        session = beside.client.session(path, options, trusted=source in (None, self.source))
+        try:
+            yield session, ports
+        finally:
+            beside.client.unload(session)
+        shutil.rmtree(path.parent, ignore_errors=True)
+
+    def part(
+        self, name: str, given: Collection[str], wanted: Collection[str]
+    ) -> tuple[Path, Mapping[str, str]]:
+        """Write a part of the float model. Gives its path, and each tensor's port name."""
+        with self._writing(name) as path:
+            return path, self.source.write_part(given, wanted, path)
+
+    def output_tensors(self) -> dict[str, str]:
+        """The source's name for each of the runtime's ports."""
+        ports, tensors = [e.name for e in self.reference.outputs], self.source.network.outputs
+        is_alike = len(tensors) != len(ports) or set(ports) <= self.source.view().outputs
+        return dict(zip(ports, ports if is_alike else tensors, strict=True))
+
+    def set_reference_aside(self, for_good: bool = False) -> None:
+        """Free the float model's memory, unless it is small and would soon be loaded again."""
+        if for_good or self.float_size > _LARGE_MODEL:
+            for session in (self.reference, self.deployed, *self._default_precision.values()):
+                session.client.unload(session)
+        self.reference.client.tidy()
+
+    def profile(
+        self, path: Path | None, runs: int = 5, feed: Mapping[str, Array] | None = None
+    ) -> Sequence[Kernel]:
+        """Profile a model, or for None the float one, by default on the feed of middling size."""
+        self.set_reference_aside(for_good=True)
+        _free_own_memory()
+        options = replace(self._options, default_precision=self.has_default_precision)
+        options = options if path is None else replace(options, weights=None)
+        return self._client.profile(path or self.model, options, feed or self.timed_inputs, runs)
+
+    @contextmanager
+    def written(self, path: Path, beside: WorkerSession) -> Iterator[WorkerSession]:
+        """Yield a session on a written model, which holds its file no longer than this."""
+        session = beside.client.session(path, replace(beside.options, weights=None))
+        try:
+            yield session
+        finally:
+            beside.client.unload(session)
+
+    def original(self) -> Graph:
+        """The user's file, as `inspect` shows it."""
+        return formats.load(self.model, self._options.weights)
+
+    def timer(self, candidates: Mapping[str, WorkerSession]) -> Timer:
+        """Return a Timer for these candidates and the float model."""
+        sessions = {FLOAT: self.deployed, **self._default_precision, **candidates}
+
+        def timed(names: Sequence[str], method: TimingMethod) -> Timings:
+            chosen = {name: sessions[name] for name in names}
+            if not method.on_cpu_clock or self.deployed.settings.threads == 1:
+                return self._client.time(chosen, self.feeds, method)
+            if self.float_size > _LARGE_MODEL:
+                for session in chosen.values():
+                    self._client.unload(session)
+            single = {name: session.on_one_thread() for name, session in chosen.items()}
+            try:
+                return self._client.time(single, self.feeds, method)
+            finally:
+                for session in single.values():
+                    self._client.unload(session)
+
+        return timed
+
+    def timing_cache(self, *subject: object) -> Cache:
+        return self._timing_cache.within(*subject)
+
+    @property
+    def _client(self) -> Client:
+        return self.deployed.client
+
+    @property
+    def _options(self) -> LoadOptions:
+        return self.deployed.options
+
+    @cached_property
+    def _timing_cache(self) -> Cache:
+        return self.deployed_cache.within(self.feeds, self.iterations)
+
+    @cached_property
+    def _default_precision(self) -> dict[str, WorkerSession]:
+        """The float model as users get it for free, where that is not f32."""
+        if not self.target.has_narrower_default:
+            return {}
+        options = replace(self._options, default_precision=True)
+        return {DEFAULT: self._client.session(self.model, options, trusted=True)}
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[Path]:
+        """A path for a model, in a scratch folder of its own."""
+        with writing_scratch(self.scratch):
+            (self.scratch / name).mkdir(exist_ok=True)
+            yield self.scratch / name / f"model{SUFFIXES[self.source.format]}"
+
+
+def _free_own_memory() -> None:
+    """Before a runtime takes its share: the weights that were read, and what was made of them."""
+    release_all()
+    return_freed_memory()

@@ -1,0 +1,153 @@
+"""Streaming the calibration samples through the float model."""
+
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+from narrowgauge.calibration.workbench.building import Workbench
+from narrowgauge.data.samples import Sample, Samples
+from narrowgauge.errors import ModelError
+from narrowgauge.execution.agreement import agreement_db
+from narrowgauge.execution.run_folder import Cache
+from narrowgauge.execution.spreading import spread
+from narrowgauge.execution.tasks import Control, Observation, bare, in_groups
+from narrowgauge.graph import Kind
+from narrowgauge.measure.inference import Runnable
+from narrowgauge.progress import Progress
+from narrowgauge.quantize.network import QUANTIZED
+from narrowgauge.quantize.source import Source
+from narrowgauge.quantize.statistics import Observer, Statistics, TensorStatistics
+from narrowgauge.runtimes.failures import our_fault, own_copy
+
+GROUP = 16
+"""Sums are taken within groups and then across them, so a cluster gives the very same bits."""
+
+_SAME_DB = 25
+"""Rewrites are exact, but a float16 model's own rounding is this loud at worst."""
+_SAME_DB_IF_ROUNDED = 10
+"""A probe splits up a partly quantized model's kernels, which then round at other places."""
+_COPY = "prepared copy"
+_SECONDS_BETWEEN_SAVES = 20
+_LARGE_SAMPLE = 500_000
+"""With this many activations to a sample, ranges and means settle in two groups, and the
+covariances that a search may want in three."""
+_PICTURE, _MOST_STAGES = 3 * 224 * 224, 4
+"""From this many values on, a picture's activations outweigh the model. Each stage reruns it."""
+
+
+@dataclass
+class Collector:
+    runner: Workbench
+    samples: Samples
+    progress: Progress
+    search_follows: bool
+    changed: Source | None = None
+    """A copy with another structure, to observe in place of the model."""
+    _control: Control | None = None
+
+    def collect(
+        self,
+        observers: Mapping[str, Observer],
+        indices: Sequence[int],
+        cache: Cache,
+        has_spent: Callable[[float, int], bool],
+    ) -> tuple[int, Statistics]:
+        """The samples seen, and their statistics. `has_spent` asks after a share of its time."""
+        first, *later = stages = self._stages(observers)
+
+        def is_enough(samples: int, seen: Statistics) -> bool:
+            """A picture or a text holds many values of each channel; a row of a table holds one."""
+            is_large = len(stages) * sum(each.size for each in seen.values()) >= _LARGE_SAMPLE
+            return is_large and samples >= (3 if self.search_follows else 2) * GROUP
+
+        out_of_time = partial(has_spent, 1 / len(stages))
+        done, total = self._stage(first, indices, cache.within(first), is_enough, out_of_time)
+        for stage in later:
+            total |= self._stage(stage, indices[:done], cache.within(stage, done))[1]
+        return done, {name: total[name] for name in observers}
+
+    def _stages(self, observers: Mapping[str, Observer]) -> list[dict[str, Observer]]:
+        """The tensors to observe at one time."""
+        kinds = [each.kind for each in self.runner.source.network.layers if each.weights]
+        pictures = sum(each.size for each in self.runner.timed_inputs.values()) / _PICTURE
+        # A search will hold two models at once, so it has more room.
+        wanted = pictures if self.search_follows else pictures * _MOST_STAGES
+        is_convolutional = 2 * kinds.count(Kind.MATMUL) < len(kinds)
+        count = max(1, min(int(wanted), _MOST_STAGES, len(observers))) if is_convolutional else 1
+        # Dealt in turn, each stage gets its share of the large early tensors.
+        return [dict(list(observers.items())[first::count]) for first in range(count)]
+
+    def _stage(
+        self,
+        observers: Mapping[str, Observer],
+        indices: Sequence[int],
+        cache: Cache,
+        is_enough: Callable[[int, Statistics], bool] = lambda *_: False,
+        out_of_time: Callable[[int], bool] = lambda _: False,
+    ) -> tuple[int, Statistics]:
+        kept: tuple[int, Statistics] = cache.get("statistics") or (0, {})
+        done, total = kept
+        if done == len(indices) or is_enough(done, total):
+            return done, total
+        saved_at, remaining = time.monotonic(), indices[done:]
+        with (
+            self.progress.step("Collecting statistics", len(remaining)) as advance,
+            closing(self._groups(observers, remaining, advance)) as groups,
+        ):
+            for found in groups:
+                done = min(done + GROUP, len(indices))
+                for name in list(found):
+                    total.setdefault(name, TensorStatistics()).merge(found.pop(name))
+                if done == len(indices) or is_enough(done, total) or out_of_time(done):
+                    break
+                if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                    cache.put("statistics", (done, total))
+                    saved_at = time.monotonic()
+        cache.put("statistics", (done, total))
+        return done, total
+
+    def _groups(
+        self, observers: Mapping[str, Observer], indices: Sequence[int], advance: Callable[[], None]
+    ) -> Generator[Statistics, None, None]:
+        runner = self.runner
+        expected = self._control or Control.of(
+            runner.reference, next(self.samples.read(indices[:1]))
+        )
+        self._control = expected
+        runner.set_reference_aside(for_good=True)
+        with runner.probe(observers, self.changed) as (probe, ports):
+            if self.changed is None:
+                self._confirm(probe, expected)
+            work = Observation(ports, observers)
+            samples = map(bare, _counted(self.samples.read(indices), advance))
+            if runner.cluster is None:
+                for group in in_groups(indices, GROUP):
+                    yield probe.client.apply(probe, work, islice(samples, len(group)))
+                return
+            remote = spread(runner.cluster, probe, list(expected.outputs))
+            yield from (found for _, found in remote.map(work, in_groups(samples, GROUP)))
+
+    def _confirm(self, probe: Runnable, expected: Control) -> None:
+        """Stop unless the prepared model gives what the user's file gives."""
+        model, names = self.runner.model, list(expected.outputs)
+        with own_copy(model, _COPY):
+            found = Control.of(probe, expected.sample, names)
+        network = self.runner.source.network
+        rounds = network.rounded or any(each.obstacle == QUANTIZED for each in network.layers)
+        if agreement_db(found, expected) >= (_SAME_DB_IF_ROUNDED if rounds else _SAME_DB):
+            return
+        if agreement_db(Control.of(probe, expected.sample, names), found) >= _SAME_DB:
+            raise our_fault(model, _COPY, "it gives other outputs, before any quantization.")
+        raise ModelError(
+            f"{model} gave different outputs for one sample on two runs, before any quantization. "
+            "If it has random operators (dropout, say), export it in evaluation mode."
+        )
+
+
+def _counted(samples: Iterable[Sample], advance: Callable[[], None]) -> Iterator[Sample]:
+    for sample in samples:
+        yield sample
+        advance()

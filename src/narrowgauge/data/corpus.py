@@ -1,0 +1,86 @@
+"""All the passages of a data set, and the making of passages from clips."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from narrowgauge.data.audio import Clip, read_clip
+from narrowgauge.data.audio_features import AudioFeatures
+from narrowgauge.data.audio_files import decode_parts
+from narrowgauge.data.audio_parts import forget_parts, part_fingerprint, read_part
+from narrowgauge.data.dataset import Skipped
+from narrowgauge.data.decoding import Decoding
+from narrowgauge.data.label_values import ClassName
+from narrowgauge.data.limits import MOST_SECONDS_AT_ONCE
+from narrowgauge.data.passages import Passage
+from narrowgauge.errors import DataError
+from narrowgauge.graph.tensor import Array
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A clip, or the part of it that the model can hear at once."""
+
+    path: Path
+    features: AudioFeatures
+    fingerprint: bytes
+    is_part: bool
+    """Whether the file holds further parts, which should not each decode all of it."""
+
+    def read(self) -> Array:
+        """Return the features that the encoder is given."""
+        rate, length = self.features.rate, _part_length(self.features)
+        if self.is_part:
+            return self.features(read_part(self.path, rate, length, self.fingerprint))
+        return self.features(read_clip(self.path, rate, length))
+
+
+@dataclass
+class Corpus:
+    passages: list[Passage]
+    kind: str
+    """windows, prompts or clips."""
+    skipped: list[Skipped] = field(default_factory=list)
+
+    @property
+    def labelled(self) -> bool:
+        return all(each.transcript is not None for each in self.passages)
+
+
+def clip_corpus(clips: Sequence[Clip], features: AudioFeatures, decoding: Decoding) -> Corpus:
+    """Make a passage of each clip, or of each part of a long one that has no transcript."""
+    corpus = Corpus([], "clips")
+    weakref.finalize(corpus, forget_parts)
+    for clip in clips:
+        try:
+            corpus.passages += _clip_passages(clip, features, decoding)
+        except DataError as error:
+            corpus.skipped.append(Skipped(clip.name, str(error)))
+    return corpus
+
+
+def _part_length(features: AudioFeatures) -> int:
+    """Return how many samples the encoder is given at once."""
+    return round((features.most_seconds or MOST_SECONDS_AT_ONCE) * features.rate)
+
+
+def _clip_passages(clip: Clip, features: AudioFeatures, decoding: Decoding) -> list[Passage]:
+    """Decode the clip, or raise a DataError with the reason for skipping it."""
+    transcript = None if isinstance(clip.label, ClassName) else clip.label
+    length = _part_length(features)
+    seconds = length / features.rate
+    fingerprints: list[bytes] = []
+    for part in decode_parts(clip.path, features.rate, length):
+        if fingerprints and transcript is not None:
+            raise DataError(f"over the {seconds:g} s that run at once; cut it and its transcript")
+        # A last part of under half a second holds no word to judge by.
+        if not fingerprints or len(part) > features.rate // 2:
+            features.check_not_too_short(len(part))
+            fingerprints.append(part_fingerprint(part))
+    passages = []
+    for number, fingerprint in enumerate(fingerprints):
+        recording = Recording(clip.path, features, fingerprint, is_part=len(fingerprints) > 1)
+        name = f"{clip.name} from {number * seconds:g} s" if number else clip.name
+        passages.append(Passage(name, decoding.start, None, recording, transcript, clip.name))
+    return passages

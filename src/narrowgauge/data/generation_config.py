@@ -1,0 +1,70 @@
+"""Reading how a generative model decodes from the configs in its folder."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from narrowgauge.data.decoding import DETECTED, Decoding
+from narrowgauge.data.limits import most_tokens
+from narrowgauge.data.text_files import read_json
+from narrowgauge.errors import ModelError
+
+_POSITIONS = ("max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len")
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
+_LARGE_VOCABULARY = 2**18
+"""Assumed where a config names none."""
+
+
+def read_settings(file: Path) -> Mapping[str, Any]:
+    """Nothing where the file is absent."""
+    settings = read_json(file) if file.is_file() else {}
+    if not isinstance(settings, dict):
+        raise ModelError(f"{file} does not hold settings. Use the one saved with the model.")
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def read_decoding(folder: Path, has_encoder: bool) -> Decoding:
+    """As transformers' `generate` reads them: the generation config comes before the model's."""
+    files = ("config.json", "generation_config.json")
+    settings = {key: v for name in files for key, v in read_settings(folder / name).items()}
+    try:
+        vocabulary = _first_number(settings, ["vocab_size"])
+        own_positions = _first_number(settings, _POSITIONS) or Decoding.positions
+        fitting = most_tokens(vocabulary or _LARGE_VOCABULARY, _first_number(settings, _HEADS))
+        return Decoding(
+            _start(settings) if has_encoder else (),
+            _tokens(settings.get("eos_token_id")),
+            _tokens(settings.get("suppress_tokens")),
+            _tokens(settings.get("begin_suppress_tokens")),
+            _tokens(list(settings.get("lang_to_id", {}).values())),
+            min(own_positions, fitting),
+            vocabulary,
+            is_limited_by_memory=fitting < own_positions,
+        )
+    except (LookupError, TypeError, ValueError, AttributeError) as cause:
+        raise ModelError(
+            f"Cannot tell from the configs in {folder} how a reply starts and ends ({cause!r}). "
+            "Use the config.json and generation_config.json that were exported with the model."
+        ) from cause
+
+
+def _first_number(settings: Mapping[str, Any], keys: Sequence[str]) -> int | None:
+    return next((int(settings[key]) for key in keys if key in settings), None)
+
+
+def _tokens(given: Any) -> tuple[int, ...]:
+    return () if given is None else tuple(map(int, given if isinstance(given, list) else [given]))
+
+
+def _start(settings: Mapping[str, Any]) -> tuple[int, ...]:
+    first = settings.get("decoder_start_token_id", settings.get("bos_token_id"))
+    forced = dict(settings.get("forced_decoder_ids", ()))
+    rest = list(_tokens(settings.get("forced_bos_token_id")))
+    if "lang_to_id" in settings and settings.get("is_multilingual", True):
+        named = str(settings.get("language", "")).strip("<|>")
+        language = settings["lang_to_id"].get(f"<|{named}|>", forced.get(1))
+        asked = settings.get("task", "transcribe" if named else None)
+        task = settings.get("task_to_id", {}).get(asked, forced.get(2))
+        rest = [DETECTED if language is None else language, *_tokens(task)]
+    rest += _tokens(settings.get("no_timestamps_token_id"))
+    return tuple(map(int, [first, *(rest or [forced[at] for at in sorted(forced)])]))

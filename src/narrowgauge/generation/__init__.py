@@ -1,0 +1,1 @@
+"""Reading, running and checking a generative model's folder."""

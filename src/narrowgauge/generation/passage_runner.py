@@ -1,0 +1,139 @@
+"""A generative model beside its float original: scored on passages, timed, and made to generate."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, TypeVar
+
+from narrowgauge.data.passages import Passage
+from narrowgauge.errors import DataError
+from narrowgauge.execution.generators import WorkerGenerator, generate
+from narrowgauge.execution.run_folder import Cache
+from narrowgauge.generation.checkpoint import Checkpoint
+from narrowgauge.measure import divergence
+from narrowgauge.measure.divergence import Divergence
+from narrowgauge.measure.generation import TimedRequest, time_requests
+from narrowgauge.measure.language import LanguageGate
+from narrowgauge.measure.timing import TimingMethod, Timings
+from narrowgauge.progress import Progress
+from narrowgauge.report.generation import Reply
+
+T = TypeVar("T")
+Models: TypeAlias = Callable[[], Sequence[WorkerGenerator]]
+"""Called only where the run folder lacks the answer, since a candidate must first be written."""
+
+_OWN_REPLY = 48
+"""Tokens of the float model's reply to a prompt that comes with none."""
+_SHOWN, _SHOWN_TOKENS = 3, 24
+
+
+@dataclass
+class PassageRunner:
+    """Each `cache` must be that of the models beside it."""
+
+    model: Checkpoint
+    progress: Progress
+    chunk: int = 8
+    """The passages that go to the worker at a time, and between two looks at the clock."""
+
+    def each(
+        self,
+        title: str,
+        work: Callable[..., list[T]],
+        models: Models,
+        cache: Cache,
+        items: Sequence[Any],
+        *arguments: object,
+        stop: Callable[[int], bool] = lambda done: False,
+    ) -> list[T]:
+        """A result for each item, or for as many as were done when `stop` said so."""
+        found: list[T] = []
+        with self.progress.step(title, len(items)) as advance:
+            while len(found) < len(items) and not stop(len(found)):
+                chunk = items[len(found) : len(found) + self.chunk]
+                found += self.once(work, models, cache, chunk, *arguments)
+                for _ in chunk:
+                    advance()
+        return found
+
+    def with_replies(
+        self,
+        passages: Sequence[Passage],
+        reference: Models,
+        cache: Cache,
+        stop: Callable[[int], bool] = lambda done: False,
+    ) -> list[Passage]:
+        """Those without one get the float model's, or are left out once `stop` says so."""
+        if not (wanting := [each for each in passages if each.reply is None]):
+            return list(passages)
+        most = self.model.options.reply_length or _OWN_REPLY
+        most = divergence.LONGEST_TRANSCRIPT if self.model.is_speech else most
+        title = "Generating the float model's replies"
+        found = self.each(title, divergence.replies, reference, cache, wanting, most, stop=stop)
+        answered = {
+            each: replace(each, prompt=tuple(prompt), reply=tuple(reply))
+            for each, (prompt, reply) in zip(wanting, found, strict=False)
+        }
+        return [answered.get(e, e) for e in passages if e.reply is not None or e in answered]
+
+    def gate_for(self, passages: Sequence[Passage], threshold: float | None) -> LanguageGate:
+        """Transcripts that the float model gets nearly all wrong could show no drop."""
+        labelled = all(each.transcript is not None for each in passages)
+        gate = self.model.gate(labelled, threshold)
+        pairs = gate.scores(passages, as_float(passages)).pairs()
+        if labelled and (doubt := next(filter(None, (m.doubt(was) for m, was, _ in pairs)), None)):
+            problem = doubt.partition(" Check")[0]
+            if self.model.options.labels:
+                raise DataError(f"{problem} Check the transcripts, or give --labels none.")
+            logging.getLogger(__name__).warning(
+                "%s So the float model's own text takes the transcripts' place.", problem
+            )
+            return self.model.gate(False, threshold)
+        return gate
+
+    def replies(
+        self, pair: Models, cache: Cache, passages: Sequence[Passage], found: Sequence[Divergence]
+    ) -> list[Reply]:
+        """Return a few replies of both models, to show side by side."""
+        decode = self.model.tokenizer.decode
+        if self.model.is_speech:
+            heard = [
+                Reply(prompt=each.name, float_text=decode(each.reply or ()), text=decode(own.heard))
+                for each, own in zip(passages, found, strict=False)
+            ]
+            return sorted(heard, key=lambda each: each.text == each.float_text)[:_SHOWN]
+        asked = [
+            replace(e, prompt=e.tokens[:_SHOWN_TOKENS])
+            if len(e.prompt) == 1 and not e.source
+            else e
+            for e in passages[:_SHOWN]
+        ]
+        answers = self.once(divergence.replies_of_each, pair, cache, asked, _SHOWN_TOKENS)
+        return [
+            Reply(
+                prompt=decode(each.source if isinstance(each.source, tuple) else each.prompt),
+                float_text=decode(before),
+                text=decode(after),
+            )
+            for each, (_, before), (_, after) in zip(asked, *answers, strict=True)
+        ]
+
+    def once(self, work: Callable[..., T], models: Models, cache: Cache, *arguments: object) -> T:
+        """`work` on the models, unless the run folder has its answer."""
+        own = cache.within(work.__name__, arguments)
+        return own.once("scores", lambda: generate(work, models(), *arguments))
+
+
+def as_float(passages: Sequence[Passage]) -> list[Divergence]:
+    """Enough to score the float model's transcripts, which are the passages' replies."""
+    return [Divergence(1, 0.0, 0.0, 0.0, 0.0, 1, each.reply or ()) for each in passages]
+
+
+def time_generators(
+    generators: Mapping[str, WorkerGenerator], request: TimedRequest, method: TimingMethod
+) -> Timings:
+    """Time the same request on each, in turns."""
+    names, requests = list(generators), [request] * len(generators)
+    models = list(generators.values())
+    return generate(time_requests, models, names, requests, method, more=math.inf)

@@ -1,0 +1,1 @@
+"""A generative model: a folder of files that run together, token by token."""

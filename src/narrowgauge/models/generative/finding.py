@@ -1,0 +1,57 @@
+"""Recognising a generative model's folder, on disk or on the Hugging Face Hub."""
+
+import os
+from pathlib import Path, PurePosixPath
+
+from narrowgauge import checkpoints, hub
+from narrowgauge.data.generation_config import read_settings
+from narrowgauge.errors import ModelError
+from narrowgauge.files import PathLike
+from narrowgauge.formats.folder import Layout, find_layout, lacking, names_in
+from narrowgauge.formats.folder_source import FolderSource
+from narrowgauge.measure.generation import DECODER, ENCODER
+
+_CAUSAL = ("ForCausalLM", "LMHeadModel")
+
+
+def find_folder(model: PathLike, runtime: str | None, as_file: bool = False) -> FolderSource | None:
+    """Open the generative model that a folder or a repository holds, if that is what was named.
+
+    `as_file` says that the call treats it as one file, as a repository's only model can be.
+    """
+    root: Path | None = Path(model).expanduser()
+    wanted = "openvino" if runtime == "openvino" else "onnx"
+    if (address := os.fspath(model)).startswith(hub.PREFIX):
+        root = None if as_file else _fetched(address.rstrip("/"), wanted)
+    names = names_in(root) if root and root.is_dir() else []
+    if root is None or (layout := find_layout(names, wanted)) is None:
+        if missing := lacking(names):
+            raise ModelError(
+                f"The folder {model} lacks {missing}. Export the whole model again, or name one "
+                "model file inside it."
+            )
+        return None
+    source = FolderSource(root, layout)
+    ports = source.parts[layout.routes[0][DECODER]].port_names
+    has_cache = "beam_idx" in ports or any(each.startswith("past_key_values") for each in ports)
+    is_decoder = "logits" in ports and (has_cache or _may_generate(layout, root / "config.json"))
+    return source if is_decoder else None
+
+
+def _may_generate(layout: Layout, config: Path) -> bool:
+    kinds = read_settings(config).get("architectures", ())
+    return ENCODER in layout.parts or any(str(each).endswith(_CAUSAL) for each in kinds)
+
+
+def _fetched(address: str, wanted: str) -> Path | None:
+    def choose(names: list[str]) -> list[str]:
+        layout = find_layout(names, wanted)
+        if not layout or not _may_generate(layout, hub.fetch_file(f"{address}/config.json")):
+            return []
+        weights = (name.removesuffix(".xml") + ".bin" for name in layout.parts.values())
+        own = (name for name in layout.companions if "/" not in name)
+        return [*layout.parts.values(), *(each for each in weights if each in names), *own]
+
+    if PurePosixPath(address).suffix.lower() in checkpoints.MODEL_SUFFIXES:
+        return None
+    return hub.fetch_chosen(address, choose)

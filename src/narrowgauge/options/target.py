@@ -1,0 +1,84 @@
+"""Where a model runs: the machine, the runtime, and how it is loaded there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from os import PathLike as OsPathLike
+from pathlib import Path
+from typing import Self
+
+from narrowgauge import formats, runtimes
+from narrowgauge.errors import OptionError
+from narrowgauge.execution.client import Client
+from narrowgauge.execution.lending import with_lent_code
+from narrowgauge.execution.machine import Machine
+from narrowgauge.files import PathLike, locate
+from narrowgauge.options.groups import RuntimeOptions
+from narrowgauge.options.parsing import positive
+from narrowgauge.runtimes.contract import LoadOptions, Runtime
+from narrowgauge.runtimes.devices import require_device
+from narrowgauge.runtimes.failures import libraries_beside
+
+
+@dataclass(frozen=True)
+class Target:
+    """A runtime on a machine, with the options that it loads a model with."""
+
+    machine: Machine
+    runtime: Runtime
+    load_options: LoadOptions
+
+    @property
+    def has_narrower_default(self) -> bool:
+        """Say whether the runtime computes floats in a type such as bf16 by default."""
+        return self.runtime.default_precision(self.load_options.device) != "float32"
+
+    def at_default_precision(self) -> Self:
+        """Return the Target as users get it, who do not ask for f32."""
+        return replace(self, load_options=replace(self.load_options, default_precision=True))
+
+    def client(self, isolated: bool, timeout: float | None = None) -> Client:
+        """Start a Client there. An isolated one runs its models in a process of their own."""
+        return self.machine.client(self.runtime.name, isolated, timeout)
+
+
+def choose_target(model: Path, options: RuntimeOptions, machine: Machine) -> Target:
+    """Choose the runtime that was asked for, or else the format's own."""
+    format = formats.detect(model)
+    runtime = machine.runtime(_runtime_name(model, format, options.runtime))
+    if options.weights is not None and format != "openvino":
+        raise OptionError(f"Only OpenVINO IR takes --weights, and {model} is not. Leave it out.")
+    gpu_extensions = _libraries(options.gpu_extension)
+    load_options = LoadOptions(
+        device=require_device(runtime, options.device or "cpu", gpu_extensions),
+        threads=None if options.threads is None else positive(options.threads, "--threads"),
+        weights=None if options.weights is None else locate(options.weights, "weights file"),
+        extensions=_libraries(options.cpu_extension),
+        gpu_extensions=gpu_extensions,
+    )
+    return Target(machine, runtime, with_lent_code(format, load_options))
+
+
+def runtimes_for(found: str) -> list[str]:
+    """The runtimes that read a format, its own first."""
+    return [name for name, entry in runtimes.RUNTIMES.items() if found in entry.formats]
+
+
+def _runtime_name(model: Path, found: str, wanted: str | None) -> str:
+    able = runtimes_for(found)
+    if wanted is None:
+        return able[0]
+    name = wanted.strip().lower()
+    if found not in runtimes.entry(name).formats:
+        raise OptionError(f"{name} cannot run {model.name}. Use --runtime {' or '.join(able)}.")
+    return name
+
+
+def _libraries(given: PathLike | Sequence[PathLike] | None) -> tuple[Path, ...]:
+    names = [given] if isinstance(given, str | OsPathLike) else given or []
+    libraries = tuple(Path(name).expanduser() for name in names)
+    for library in libraries:
+        if not library.is_file():
+            raise OptionError(
+                f"The extension {library} does not exist. {libraries_beside(library)}"
+            )
+    return libraries

@@ -1,0 +1,33 @@
+"""The exact rewrites that work on a Source's blocks, by the names that Plans store."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+
+from narrowgauge.graph.editor import Editor
+from narrowgauge.passes.padding import packing_sites, skip_padding
+from narrowgauge.passes.queries import narrow_queries, single_query_sites
+from narrowgauge.quantize.network import Network
+from narrowgauge.quantize.source import Source
+
+SKIP_PADDING = "skip-padding"
+
+_Pass = Callable[[Editor, Network], object]
+
+# Stored Plans name these and rely on their results: change one only under a new name.
+_REWRITES: dict[str, tuple[_Pass, _Pass]] = {
+    "select-query-early": (single_query_sites, narrow_queries),
+    SKIP_PADDING: (packing_sites, skip_padding),
+}
+"""For each: what finds its places, and what makes it."""
+
+
+def rewritten(source: Source, names: Collection[str]) -> Source:
+    """With those of these rewrites that have a place in it."""
+    for name, (find, make) in _REWRITES.items():
+        if name in names and find(source.view(), source.network):
+            source = source.edited(partial(_made, make, source.network), name)
+    return source
+
+
+def _made(make: _Pass, network: Network, editor: Editor) -> None:
+    make(editor, network)
