@@ -88,8 +88,8 @@ def export_steps(checkpoint: Path) -> str:
 
 def only_model(folder: Path) -> str | None:
     """The name of the model in a folder that holds just one, beside a config.json."""
-    names = [each.name for each in folder.glob("*")]
-    models = [each for each in names if is_model(each, names) and "tokenizer" not in each]
+    names = [path.name for path in folder.glob("*")]
+    models = [name for name in names if is_model(name, names) and "tokenizer" not in name]
     return models[0] if len(models) == 1 and "config.json" in names else None
 
 

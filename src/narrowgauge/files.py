@@ -51,4 +51,4 @@ def sha256_of(*files: Path) -> str:
 
 def bytes_in_folder(folder: Path) -> int:
     """Return the total size of the files in a folder, at any depth."""
-    return sum(each.stat().st_size for each in folder.rglob("*") if each.is_file())
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -132,7 +132,8 @@ def fetch_model(address: str) -> Path:
         wanted.append(str(named.with_suffix(".bin")))
     others = repository.download_present(wanted).values()
     if any(
-        each.is_symlink() and each.resolve().parent != model.resolve().parent for each in weights
+        weight.is_symlink() and weight.resolve().parent != model.resolve().parent
+        for weight in weights
     ):
         with _asking(address):
             return _gathered(repository, snapshot, [model, *weights, *others]) / path
@@ -147,7 +148,7 @@ def fetch_chosen(address: str, choose: Callable[[list[str]], list[str]]) -> Path
         return None
     snapshot = repository.download(str(wanted[0])).parents[len(wanted[0].parts) - 1]
     repository = replace(repository, revision=snapshot.name)
-    files = [repository.download(str(each)) for each in wanted]
+    files = [repository.download(str(pure_posix_path)) for pure_posix_path in wanted]
     for named, file in list(zip(wanted, files, strict=True)):
         files += [repository.download(str(named.parent / each)) for each in _external_data(file)]
     with _asking(address):
@@ -185,14 +186,14 @@ def _choose_model(repository: _Repository, path: str) -> str:
     files = repository.under(path)
     if not files:
         raise HubError(f"{repository} has no file or folder {path}. Check the path.")
-    models = [each for each in files if checkpoints.is_model(each, files)]
-    usual = [each for each in models if PurePosixPath(each).name == "model.onnx"]
+    models = [file for file in files if checkpoints.is_model(file, files)]
+    usual = [model for model in models if PurePosixPath(model).name == "model.onnx"]
     if len(usual or models) == 1:
         return (usual or models)[0]
     if models:
-        choices = "".join(f"\n  {repository}/{each}" for each in models)
+        choices = "".join(f"\n  {repository}/{model}" for model in models)
         raise ModelError(f"{repository} holds {len(models)} models. Name one:{choices}")
-    weights = [each for each in files if checkpoints.is_checkpoint(each)]
+    weights = [file for file in files if checkpoints.is_checkpoint(file)]
     if not weights and files == [path]:
         return path  # its content will tell its format
     raise ModelError(_export_advice(repository, path, weights))
@@ -205,13 +206,13 @@ def _export_advice(repository: _Repository, path: str, weights: list[str]) -> st
         return f"{lack} Check the address."
     if weights == [path]:
         lack = f"{address} is a PyTorch checkpoint."
-    at_the_top = [each for each in weights if "/" not in each]
+    at_the_top = [weight for weight in weights if "/" not in weight]
     if "config.json" in repository.files and any(map(checkpoints.is_pretrained, at_the_top)):
         config = repository.download("config.json")
         if steps := checkpoints.optimum_steps(config, repository.name, repository.revision):
             return f"{lack} {steps}"
     if len(weights) > 1:
-        choices = "".join(f"\n  {repository}/{each}" for each in weights)
+        choices = "".join(f"\n  {repository}/{weight}" for weight in weights)
         return f"{lack} For the command that exports a checkpoint, name one:{choices}"
     return f"{lack} {checkpoints.export_steps(repository.download(weights[0]))}"
 

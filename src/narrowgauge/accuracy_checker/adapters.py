@@ -149,9 +149,9 @@ class NanoDet(Adapter):
         xyxy = np.hstack([centres - reach[:, :2], centres + reach[:, 2:]])
         xyxy = xyxy.clip(0, np.tile(geometry.network[::-1], 2))
         cell, label = np.nonzero(rows[:, : self.num_classes] > self.confidence_threshold)
-        found = Boxes(xyxy[cell], label, rows[cell, label])
-        kept = suppress(found, self.nms_threshold, boundary=1, by_class=True)
-        return taken(found, kept[: self.max_detections])
+        boxes = Boxes(xyxy[cell], label, rows[cell, label])
+        kept = suppress(boxes, self.nms_threshold, boundary=1, by_class=True)
+        return taken(boxes, kept[: self.max_detections])
 
 
 def grid_cells(geometry: Geometry, strides: tuple[int, ...]) -> tuple[Array, Array]:

@@ -12,7 +12,9 @@ from narrowgauge.measure.boxes import overlaps
 def taken(boxes: Boxes, index: Array) -> Boxes:
     """The boxes that these indices or this mask select, with all their columns."""
     columns = {field.name: getattr(boxes, field.name) for field in fields(boxes)}
-    arrays = {name: each[index] for name, each in columns.items() if isinstance(each, np.ndarray)}
+    arrays = {
+        name: column[index] for name, column in columns.items() if isinstance(column, np.ndarray)
+    }
     return replace(boxes, **arrays)  # type: ignore[arg-type]
 
 

@@ -63,8 +63,10 @@ class Config:
     def _own_definitions(self) -> Path | None:
         if named := self._root.get("global_definitions"):
             return locate(self.file.parent / str(named), "definitions file", OptionError)
-        datasets = [each for model in self._models for each in Parser().sections(model, "datasets")]
-        if all("annotation_conversion" in each for each in datasets):
+        datasets = [
+            section for model in self._models for section in Parser().sections(model, "datasets")
+        ]
+        if all("annotation_conversion" in dataset for dataset in datasets):
             return None
         folder = self.file.resolve().parent
         nearby = (folder / USUAL_DEFINITIONS, folder.parent / USUAL_DEFINITIONS)
@@ -83,10 +85,10 @@ class Config:
             )
         every = [target for model in self._models for target in self._targets_of(model)]
         chosen = [
-            each
-            for each in every
-            if (framework is None or type(each.launcher) is LAUNCHERS[framework])
-            and (not tags or set(tags) & set(each.launcher.tags))
+            target
+            for target in every
+            if (framework is None or type(target.launcher) is LAUNCHERS[framework])
+            and (not tags or set(tags) & set(target.launcher.tags))
         ]
         if not every:
             for name, place in self.foreign:
@@ -95,7 +97,7 @@ class Config:
                 )
         if not chosen:
             self._parser.finish()
-            choices = "".join(f"\n  {each}" for each in every)
+            choices = "".join(f"\n  {target}" for target in every)
             raise OptionError(f"No launcher has that framework and those tags. There are:{choices}")
         return [replace(target, is_requested=bool(framework or tags)) for target in chosen]
 
@@ -114,13 +116,13 @@ class Config:
                 yield Target(str(model.get("name", self.file.stem)), launcher, section, model)
 
     def pipelines(self, targets: Sequence[Target]) -> list[Pipeline]:
-        found = [
+        pipelines = [
             Pipeline(target, adapter, dataset)
             for target in targets
             for adapter, dataset in self._pipeline_parts(target.section, target.model_entry)
         ]
         self._parser.finish()
-        return found
+        return pipelines
 
     def _pipeline_parts(self, launcher: Section, model: Section) -> list[tuple[Adapter, Dataset]]:
         adapter = None

@@ -95,7 +95,11 @@ class Wider(Converter):
     def convert(self, folders: Folders) -> dict[str, Boxes]:
         file = folders.find(self.annotation_file, self.place)
         lines = [line.strip() for line in read_text(file).splitlines() if line.strip()]
-        starts = [at for at, line in enumerate(lines) if re.search(r"\.[a-z]{3,4}$", line, re.I)]
+        starts = [
+            position
+            for position, line in enumerate(lines)
+            if re.search(r"\.[a-z]{3,4}$", line, re.I)
+        ]
         labels = {}
         for start, end in zip(starts, [*starts[1:], len(lines)], strict=False):
             with _reading(file, f"WIDER annotations, at {lines[start]}"):
@@ -181,14 +185,14 @@ class VocDetection(_Voc):
             names = {int(key): name for key, name in dict(meta.get("label_map", names)).items()}
         folder = folders.find(self.annotations_dir, self.place)
         stems = list(dict.fromkeys(self.stems(folders)))
-        found = read_voc([folder / f"{stem}.xml" for stem in stems], tuple(names.values()))
+        annotations = read_voc([folder / f"{stem}.xml" for stem in stems], tuple(names.values()))
         pictures, numbers = self.pictures(folders), np.array(list(names))
         # The reader gives the far edge of the last pixel, and `include_boundaries` adds that.
         return {
             pictures.get(stem, f"{stem}.jpg"): replace(
                 boxes, xyxy=boxes.xyxy - (0, 0, 1, 1), classes=numbers[boxes.classes]
             )
-            for stem, boxes in zip(stems, found.labels.values(), strict=True)
+            for stem, boxes in zip(stems, annotations.labels.values(), strict=True)
         }
 
 

@@ -125,12 +125,12 @@ class Folders:
 
     def find(self, written: str, place: Place) -> Path:
         """The path as written or, where a root is already inside it, the rest of it."""
-        if found := self._exact(written):
-            return found
+        if path := self._exact(written):
+            return path
         parts = () if Path(written).is_absolute() else Path(written).parts
         for start in range(1, len(parts)):
-            if found := self._exact(str(Path(*parts[start:]))):
-                return self._instead(written, found)
+            if path := self._exact(str(Path(*parts[start:]))):
+                return self._instead(written, path)
         raise self._missing(written, place)
 
     def pictures(self, written: str, names: Sequence[str], place: Place) -> Path:

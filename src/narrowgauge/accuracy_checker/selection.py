@@ -19,18 +19,20 @@ def narrow(
     if model is not None:
         # The format comes before the runtime, since the preprocessing belongs to the file.
         suffix = model.suffix.lower()
-        targets = _prefer(targets, lambda each: each.launcher.model_suffix == suffix)
-        targets = _prefer(targets, lambda each: Path(each.launcher.model or "").name == model.name)
-        targets = _prefer(targets, lambda each: each.name == model.stem)
+        targets = _prefer(targets, lambda target: target.launcher.model_suffix == suffix)
+        targets = _prefer(
+            targets, lambda target: Path(target.launcher.model or "").name == model.name
+        )
+        targets = _prefer(targets, lambda target: target.name == model.stem)
         runtime = runtime or OWN_RUNTIMES.get(suffix)
-    targets = _prefer(targets, lambda each: each.launcher.runtime == runtime)
+    targets = _prefer(targets, lambda target: target.launcher.runtime == runtime)
     device = (device or "cpu").lower()
     # Each model keeps a launcher, whichever device it is for.
     return [
-        each
-        for each in targets
-        if each
-        in _prefer(_siblings(each, targets), lambda one: one.launcher.device.lower() == device)
+        target
+        for target in targets
+        if target
+        in _prefer(_siblings(target, targets), lambda one: one.launcher.device.lower() == device)
     ]
 
 
@@ -66,29 +68,29 @@ def with_models(
     pipelines: Sequence[Pipeline], model: Path | None, folders: Sequence[Path], search: bool
 ) -> list[tuple[Pipeline, Path]]:
     """The pipelines to run, each with its model. Launchers whose files exist are preferred."""
-    targets: Sequence[Target] = list(dict.fromkeys(each.target for each in pipelines))
-    files = {each: model or _find_model(each, folders, search) for each in targets}
-    runtimes = {each.launcher.runtime for each in targets if files[each]}
-    targets = _prefer(targets, lambda each: each.launcher.runtime in runtimes)
-    absent = [each for each in targets if not any(map(files.get, _siblings(each, targets)))]
+    targets: Sequence[Target] = list(dict.fromkeys(pipeline.target for pipeline in pipelines))
+    files = {target: model or _find_model(target, folders, search) for target in targets}
+    runtimes = {target.launcher.runtime for target in targets if files[target]}
+    targets = _prefer(targets, lambda layer: layer.launcher.runtime in runtimes)
+    absent = [target for target in targets if not any(map(files.get, _siblings(target, targets)))]
     if absent:
         sought = ", ".join(
-            f"{_model_paths(each, folders)[0]} ({each.launcher.place})" for each in absent
+            f"{_model_paths(target, folders)[0]} ({target.launcher.place})" for target in absent
         )
         raise ModelError(
             f"Found no model at {sought}. Name the file as MODEL, or its folder with --models."
         )
-    targets = [each for each in targets if files[each]]
-    if len(runtimes) > 1 or any(len(_siblings(each, targets)) > 1 for each in targets):
-        choices = "".join(f"\n  {each}" for each in targets)
+    targets = [target for target in targets if files[target]]
+    if len(runtimes) > 1 or any(len(_siblings(target, targets)) > 1 for target in targets):
+        choices = "".join(f"\n  {target}" for target in targets)
         raise OptionError(
             "Several launchers could run. Choose one by naming MODEL, or with --runtime, "
             f"--target-framework or --target-tags:{choices}"
         )
     return [
-        (each, file)
-        for each in pipelines
-        if each.target in targets and (file := files[each.target])
+        (pipeline, file)
+        for pipeline in pipelines
+        if pipeline.target in targets and (file := files[pipeline.target])
     ]
 
 

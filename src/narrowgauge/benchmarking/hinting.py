@@ -35,7 +35,7 @@ _LISTED = 10
 
 def insist(outcomes: Sequence[HintOutcome], strict: bool) -> None:
     """Warn of hints that were not applied, or with `strict` refuse them."""
-    missed = [each for each in outcomes if each.status != "applied"]
+    missed = [outcome for outcome in outcomes if outcome.status != "applied"]
     if not missed:
         return
     summary = f"{len(missed)} of {len(outcomes)} hints were not applied"
@@ -43,8 +43,8 @@ def insist(outcomes: Sequence[HintOutcome], strict: bool) -> None:
         _log.warning("%s. --strict makes that an error.", summary)
         return
     lines = "".join(
-        f"\n  {each.layer}: asked for {each.requested}, got {each.actual} ({each.status})"
-        for each in missed[:_LISTED]
+        f"\n  {hint_outcome.layer}: asked for {hint_outcome.requested}, got {hint_outcome.actual} ({hint_outcome.status})"
+        for hint_outcome in missed[:_LISTED]
     )
     raise OptionError(f"{summary}. Change them, or leave out --strict.{lines}")
 
@@ -174,7 +174,9 @@ def _device(runtime: Runtime, target: str, load: LoadOptions) -> str:
     if target == "any":
         return load.device
     if target == "gpu":
-        gpus = [each.name for each in runtime.devices(load.gpu_extensions) if each.kind == "gpu"]
+        gpus = [
+            device.name for device in runtime.devices(load.gpu_extensions) if device.kind == "gpu"
+        ]
         return gpus[0] if gpus and load.device not in gpus else load.device
     return require_device(runtime, target, load.gpu_extensions)
 
@@ -219,7 +221,11 @@ def _cut(
         return device, methods.get(operator.name) if one_method_each else None
 
     def options_for(run: Sequence[Operator], names: Mapping[str, str]) -> LoadOptions:
-        own = {names[each.name]: methods[each.name] for each in run if each.name in methods}
+        own = {
+            names[operator.name]: methods[operator.name]
+            for operator in run
+            if operator.name in methods
+        }
         return replace(load, device=devices[run[0].name] if run else load.device, methods=own)
 
     runs = split(graph.main, key) or [[]]
@@ -229,7 +235,7 @@ def _cut(
     parts = []
     for number, run in enumerate(runs):
         path = folder / f"part{number}{model.suffix}"
-        cut = cut_operators(graph.main, (each.index for each in run))
+        cut = cut_operators(graph.main, (operator.index for operator in run))
         formats.extract(model, lambda _, cut=cut: cut, path, load.weights)  # type: ignore[misc]
         piece = formats.load(path)
         origins = _origins(piece, graph, cut)
@@ -245,7 +251,7 @@ def _cut(
 def _origins(piece: Graph, whole: Graph, cut: Cut) -> dict[str, str]:
     """A name that the file does not give is made from the position, which cutting changes."""
     kept = [whole.operators[index].name for index in cut.operators]
-    own = [each.name for each in piece.operators]
+    own = [operator.name for operator in piece.operators]
     return dict(zip(own, own if set(kept) <= set(own) else kept, strict=True))
 
 

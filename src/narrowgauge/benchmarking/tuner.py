@@ -63,7 +63,7 @@ class Deployer:
     ) -> None:
         self._model, self._graph, self._options = model, graph, options
         self._feeds, self._parallel, self._scratch = feeds, parallel, scratch
-        self.layers = [each.name for each in graph.operators]
+        self.layers = [operator.name for operator in graph.operators]
         self._machine = machine
         self.runs_each = _RUNS_FOR_EACH_CORE * self._machine.cores if parallel else 1
 
@@ -102,7 +102,7 @@ class Deployer:
         with self.deployed(context) as hinted:
             usual = hinted.load().settings.threads
         threads = [{"threads": n} for n in counts if n != usual and context.threads is None]
-        streams = [{"threads": cores, "streams": each} for each in counts if each > 1]
+        streams = [{"threads": cores, "streams": count} for count in counts if count > 1]
         others = [
             {"runtime": name}
             for name in runtimes_for(self._graph.format)
@@ -116,11 +116,13 @@ class Deployer:
         """Those besides the one where the model runs by default."""
         available = self._machine.runtime(context.runtime or "").devices()
         own = "cpu" if context.hints.target == "any" else context.hints.target
-        return [each.name for each in available if each.name != own]
+        return [device.name for device in available if device.name != own]
 
     def convolution_times(self, context: GraphContext) -> Mapping[str, Mapping[str, float]]:
         """For `default` and each method, the milliseconds of the layers where it took effect."""
-        convolutions = {each.name for each in self._graph.operators if is_convolution(each)}
+        convolutions = {
+            operator.name for operator in self._graph.operators if is_convolution(operator)
+        }
         times = {}
         for method in ("default", *self._machine.runtime(context.runtime or "").methods):
             uniform = copy.deepcopy(context)
@@ -129,12 +131,16 @@ class Deployer:
                 times[method] = self._layer_times(uniform, convolutions) if convolutions else {}
             except ModelError:
                 continue
-        return {method: each for method, each in times.items() if each}
+        return {method: time for method, time in times.items() if time}
 
     def _layer_times(self, context: GraphContext, layers: set[str]) -> dict[str, float]:
         with self.deployed(context) as hinted:
             kernels = hinted.profile(self._feeds[0], runs=3)
-            missed = {each.layer for each in hinted.outcomes(kernels) if each.status != "applied"}
+            missed = {
+                hint_outcome.layer
+                for hint_outcome in hinted.outcomes(kernels)
+                if hint_outcome.status != "applied"
+            }
         totals: dict[str, float] = defaultdict(float)
         for kernel in kernels:
             for layer in filter(layers.__contains__, kernel.layers):
@@ -220,7 +226,7 @@ class Tuner:
         default = times.pop("default", {})
         context, changed = copy.deepcopy(best), 0
         for layer, usual in default.items():
-            options = [(each[layer], method) for method, each in times.items() if layer in each]
+            options = [(time[layer], method) for method, time in times.items() if layer in time]
             if options and min(options)[0] < _LAYER_FACTOR * usual:
                 context.override(layer, convolution_method=min(options)[1])
                 changed += 1

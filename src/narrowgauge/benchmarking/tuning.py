@@ -38,23 +38,23 @@ def tune(options: TuneOptions, context: Context) -> Tuning:
     parallel, fixed = options.objective == "throughput", RuntimeOptions.among(options)
     with scratch_folder() as scratch:
         deployer = Deployer(path, graph, fixed, machine, feeds, parallel, scratch)
-        found = Tuner(deployer, options.seconds, context.progress.note, machine).run(default)
-        with deployer.deployed(found.context) as hinted:
+        outcome = Tuner(deployer, options.seconds, context.progress.note, machine).run(default)
+        with deployer.deployed(outcome.context) as hinted:
             kernels = hinted.profile(feeds[0], runs=1) if hinted.has_hints else []
             outcomes = hinted.outcomes(kernels)
-    saved = delivery.deliver(place, found.context._write).path
+    saved = delivery.deliver(place, outcome.context._write).path
     return Tuning(
         model=str(model),
         output=str(saved),
         objective="throughput" if parallel else "latency",
-        improved=found.speedup is not None,
+        improved=outcome.speedup is not None,
         runtime=hinted.runtime.name,
-        threads=found.context.threads,
-        streams=found.context.streams,
-        default_ms=found.default_ms / deployer.runs_each,
-        tuned_ms=found.tuned_ms / deployer.runs_each,
-        speedup=speedup_of(found.speedup) if found.speedup else None,
-        trials=tuple(found.trials),
+        threads=outcome.context.threads,
+        streams=outcome.context.streams,
+        default_ms=outcome.default_ms / deployer.runs_each,
+        tuned_ms=outcome.tuned_ms / deployer.runs_each,
+        speedup=speedup_of(outcome.speedup) if outcome.speedup else None,
+        trials=tuple(outcome.trials),
         hints=outcomes,
         on=host_of(hinted.machine),
     )

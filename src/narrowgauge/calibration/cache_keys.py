@@ -22,7 +22,7 @@ def model_cache(folder: RunFolder, model: object, setting: object) -> Cache:
 
 def setting_of(machine: Machine, runtime: Runtime, options: LoadOptions) -> tuple[object, ...]:
     """All but the model that results and times depend on."""
-    libraries = [sha256_of(each) for each in (*options.extensions, *options.gpu_extensions)]
+    libraries = [sha256_of(path) for path in (*options.extensions, *options.gpu_extensions)]
     own = runtime.name, runtime.version, options.device, libraries
     return own, machine.identity(options.threads), runtime.name == "litert" and micro_version()
 
@@ -52,13 +52,13 @@ def score_caches(
     if cache.key is None:
         return ScoreCaches(nowhere, nowhere)
     cache = cache.within(_as_prepared(samples, indices), batch)
-    previewed = [(each.inputs, each.details.get("geometry")) for each, _ in preview]
+    previewed = [(sample.inputs, sample.details.get("geometry")) for sample, _ in preview]
     if gate.key is not None:
         records = cache.within(samples.digest(indices), gate.key, previewed)
         if records.key is not None:
             return ScoreCaches(records, nowhere)
     outputs = [each.values() for _, each in preview]
-    are_small = all(sum(value.nbytes for value in each) <= LARGEST_KEPT for each in outputs)
+    are_small = all(sum(value.nbytes for value in output) <= LARGEST_KEPT for output in outputs)
     return ScoreCaches(nowhere, cache.within("outputs") if are_small else nowhere)
 
 
@@ -66,10 +66,10 @@ def _as_prepared(samples: Dataset, indices: Sequence[int]) -> list[str | None]:
     """What the model really gets, since the user's own preprocessing can depend on anything."""
     return [
         key_of(
-            hash_arrays(each.inputs),
-            each.second and hash_arrays(each.second.inputs),
-            each.details.get("geometry"),
-            each.stream and (each.stream.state, list(map(hash_arrays, each.stream.steps))),
+            hash_arrays(sample.inputs),
+            sample.second and hash_arrays(sample.second.inputs),
+            sample.details.get("geometry"),
+            sample.stream and (sample.stream.state, list(map(hash_arrays, sample.stream.steps))),
         )
-        for each in samples.read(indices)
+        for sample in samples.read(indices)
     ]

@@ -120,17 +120,20 @@ def _obstacle(
 
 def _unquantizable(layers: Sequence[LayerOutcome]) -> str:
     """What stands in the way of the layers that do the work, the heaviest first."""
-    working = [each for each in layers if each.is_heavy]
+    working = [layer_outcome for layer_outcome in layers if layer_outcome.is_heavy]
     if not working:
-        types = [name for name, _ in Counter(each.type for each in layers).most_common()]
+        types = [
+            name
+            for name, _ in Counter(layer_outcome.type for layer_outcome in layers).most_common()
+        ]
         only = f", only {some(types, 2 * _TYPES_SHOWN)}" if types else ""
         return f"No layer can be quantized: it has no convolution or matrix product in float{only}."
     groups: dict[str, list[LayerOutcome]] = defaultdict(list)
-    for layer in sorted(working, key=lambda each: -each.work_share):
+    for layer in sorted(working, key=lambda layer_outcome: -layer_outcome.work_share):
         groups[layer.reason or "too small a part of the work"].append(layer)
     causes = [
-        f"{some(dict.fromkeys(each.type for each in group), _TYPES_SHOWN)} "
-        f"({some([short(each.name) for each in group], 1)}): {reason}"
+        f"{some(dict.fromkeys(layer_outcome.type for layer_outcome in group), _TYPES_SHOWN)} "
+        f"({some([short(layer_outcome.name) for layer_outcome in group], 1)}): {reason}"
         for reason, group in groups.items()
     ]
     advice = " Export it without the branch or loop." * (CONTROL_FLOW in groups)

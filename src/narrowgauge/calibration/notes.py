@@ -226,8 +226,10 @@ def signature_notes(source: Source) -> list[str]:
     if source.format not in ("tflite", "circle"):
         return []
     signatures = formats.load(source.files[0]).signatures
-    first = min((each.subgraph for each in signatures), default=0)
-    others = ", ".join(repr(each.name) for each in signatures if each.subgraph != first)
+    first = min((signature.subgraph for signature in signatures), default=0)
+    others = ", ".join(
+        repr(signature.name) for signature in signatures if signature.subgraph != first
+    )
     note = (
         f"The samples ran the first signature only. The rest ({others}) stay in float, and are "
         "not counted as work."

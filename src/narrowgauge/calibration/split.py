@@ -84,7 +84,11 @@ def _search_and_holdout(pool: Pool, groups: list[list[int]], leaks: bool, seed: 
     shuffle = random.Random(seed).shuffle
 
     def in_random_order(some_groups: Sequence[list[int]]) -> list[list[int]]:
-        units = list(some_groups) if pool.are_queries else [[at] for at in chain(*some_groups)]
+        units = (
+            list(some_groups)
+            if pool.are_queries
+            else [[position] for position in chain(*some_groups)]
+        )
         shuffle(units)
         return units
 

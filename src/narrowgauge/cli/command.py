@@ -34,10 +34,9 @@ class Command(TyperCommand):
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
         for parameter in map(copy.copy, self.get_params(ctx)):
             parameter.opts = [
-                each
-                for each in parameter.opts
-                if "_" not in each
-                or "--" + each.lstrip("-").replace("_", "-") not in parameter.opts
+                opt
+                for opt in parameter.opts
+                if "_" not in opt or "--" + opt.lstrip("-").replace("_", "-") not in parameter.opts
             ]
             usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
             if record := parameter.get_help_record(ctx):

@@ -71,7 +71,7 @@ def likeness(other: Array, reference: Array, alignment: Alignment) -> float:
 def best_alignment(other: Array, reference: Array) -> tuple[float, Alignment] | None:
     """The alignment of the greatest likeness, with that likeness. None where no shape fits."""
     ways = alignments(other.shape, reference.shape)
-    scored = ((likeness(other, reference, each), each) for each in ways)
+    scored = ((likeness(other, reference, way), way) for way in ways)
     return max(scored, key=lambda each: each[0], default=None)
 
 

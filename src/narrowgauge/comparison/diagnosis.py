@@ -21,10 +21,14 @@ _MASKED = 1e4
 
 def _culprits(ranked: list[ComparedLayer]) -> list[ComparedLayer]:
     """The layers, worst first, whose own error is serious or far above the others'."""
-    errors = [each.own_error or 0 for each in ranked]
+    errors = [compared_layer.own_error or 0 for compared_layer in ranked]
     if len(errors) > 1 and errors[0] > _STANDS_OUT * max(errors[1], 1.0):
         return ranked[:1]
-    return [each for each in ranked if (each.own_error or 0) >= max(_SERIOUS, errors[0] / 2)]
+    return [
+        compared_layer
+        for compared_layer in ranked
+        if (compared_layer.own_error or 0) >= max(_SERIOUS, errors[0] / 2)
+    ]
 
 
 def accuracy_findings(layers: Sequence[ComparedLayer], lost: bool) -> list[Finding]:
@@ -91,12 +95,15 @@ def speed_findings(study: LayerStudy, faster: bool) -> Iterator[Finding]:
     total = sum(kernel.milliseconds for kernel in study.kernels)
     if not total:
         return
-    fallen = [each for each in study.layers if each.fell_back]
-    fallen.sort(key=lambda each: -(each.ms or 0))
-    spent, converting = sum(each.ms or 0 for each in fallen), conversion_ms(study.kernels)
+    fallen = [layer for layer in study.layers if layer.fell_back]
+    fallen.sort(key=lambda compared_layer: -(compared_layer.ms or 0))
+    spent, converting = (
+        sum(compared_layer.ms or 0 for compared_layer in fallen),
+        conversion_ms(study.kernels),
+    )
     falls_back = spent > _NOTABLE_TIME * total
     if falls_back:
-        before = sum(each.float_ms or 0 for each in fallen)
+        before = sum(compared_layer.float_ms or 0 for compared_layer in fallen)
         text = (
             f"The file marks {_counted(fallen)} as INT8, but the runtime executes them in float, "
             f"between conversions. They take {spent:.3g} ms, against {before:.3g} ms in the float "
@@ -111,8 +118,15 @@ def speed_findings(study: LayerStudy, faster: bool) -> Iterator[Finding]:
         yield Finding(
             kind="conversions", text=f"{count} conversions of type or layout take {share}."
         )
-    slower = sorted(study.layers, key=lambda each: (each.float_ms or 0) - (each.ms or 0))[:3]
-    slower = [each for each in slower if (each.ms or 0) - (each.float_ms or 0) > total / 50]
+    slower = sorted(
+        study.layers,
+        key=lambda compared_layer: (compared_layer.float_ms or 0) - (compared_layer.ms or 0),
+    )[:3]
+    slower = [
+        compared_layer
+        for compared_layer in slower
+        if (compared_layer.ms or 0) - (compared_layer.float_ms or 0) > total / 50
+    ]
     if slower and not (faster or falls_back or converts):
         times = (
             f"{short(each.name)} ({each.float_ms or 0:.3g} → {each.ms:.3g} ms)" for each in slower
@@ -126,10 +140,10 @@ def _title(layer: ComparedLayer) -> str:
 
 
 def _names(layers: Sequence[ComparedLayer]) -> tuple[str, ...]:
-    return tuple(each.name for each in layers)
+    return tuple(layer.name for layer in layers)
 
 
 def _counted(layers: Sequence[ComparedLayer], more: str = "") -> str:
-    common = Counter(each.type for each in layers).most_common()
+    common = Counter(layer.type for layer in layers).most_common()
     types = ", ".join(f"{count} {name}" for name, count in common[:3]) + ", …" * (len(common) > 3)
     return f"{len(layers)} {more}layer{'s' * (len(layers) > 1)} ({types})"

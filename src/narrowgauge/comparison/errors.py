@@ -115,13 +115,13 @@ class ErrorStudy:
         self.watched: dict[int, Watched] = {}
         ports = reference.output_names
         for index, match in matches.items():
-            self.watched[index] = each = Watched(index, match, ours.between(matches, index)[1])
-            each.class_axis = class_axes.get(ports.get(index, ""))
-            each.grid = grid_of(theirs, match.other, found[match.other.tensor].ndim)
+            self.watched[index] = watched = Watched(index, match, ours.between(matches, index)[1])
+            watched.class_axis = class_axes.get(ports.get(index, ""))
+            watched.grid = grid_of(theirs, match.other, found[match.other.tensor].ndim)
             if index in ours.main.producers:
                 with suppress(NarrowgaugeError):  # it then has only an accumulated error
-                    cut = cut_between(ours.main, each.starts, [index])
-                    each.piece = Piece(reference, cut, scratch, threads=1)
+                    cut = cut_between(ours.main, watched.starts, [index])
+                    watched.piece = Piece(reference, cut, scratch, threads=1)
         with np.errstate(all="ignore"):
             self._settle_equalizations(reference.by_tensor(example), expected, found)
 
@@ -129,9 +129,9 @@ class ErrorStudy:
         expected, found = self._expect.run(inputs), self._find.run(self._twin.feed(inputs))
         given = self._reference.by_tensor(inputs)
         with np.errstate(all="ignore"):
-            for each in self.watched.values():
-                if each.tensor in expected:
-                    self._count(each, given, expected[each.tensor], found)
+            for watched in self.watched.values():
+                if watched.tensor in expected:
+                    self._count(watched, given, expected[watched.tensor], found)
         return {}
 
     def _count(self, each: Watched, given: Arrays, whole: Array, found: Arrays) -> None:
@@ -163,33 +163,33 @@ class ErrorStudy:
     def _settle_equalizations(self, given: Arrays, expected: Arrays, found: Arrays) -> None:
         """Keep the scales that the next layers undo. Those that reach the outputs are an error."""
         raws: Arrays = {}
-        for index, each in self.watched.items():
+        for index, watched in self.watched.items():
             whole = expected[index]
-            raw, predicted = _aligned(each, found, whole), _predict(each, given, whole)
+            raw, predicted = _aligned(watched, found, whole), _predict(watched, given, whole)
             assert raw is not None
             base = whole if predicted is None else predicted
             if signal_of(whole) is None:
-                unclipped = _unclipped(raw, _aligned_grid(each, found, whole))
-                each.equalization = suspected_equalization(
-                    raw, base[each.match.alignment.region()], unclipped
+                unclipped = _unclipped(raw, _aligned_grid(watched, found, whole))
+                watched.equalization = suspected_equalization(
+                    raw, base[watched.match.alignment.region()], unclipped
                 )
-            raws[index] = _completed(each, raw, base)
+            raws[index] = _completed(watched, raw, base)
             given[index] = _completed(
-                each, raw * each.equalization.undoing if each.equalization else raw, base
+                watched, raw * watched.equalization.undoing if watched.equalization else raw, base
             )
         readers: dict[int, list[Watched]] = defaultdict(list)
         for reader in self.watched.values():
             for start in reader.starts:
                 readers[start].append(reader)
-        for index, each in reversed(self.watched.items()):
-            if each.equalization is None:
+        for index, watched in reversed(self.watched.items()):
+            if watched.equalization is None:
                 continue
             undone, as_it_is = (
                 sum(_misfit(reader, arrays) for reader in readers[index])
                 for arrays in (given, ChainMap({index: raws[index]}, given))
             )
             if index in self._reference.structure.main.outputs or not undone < as_it_is:
-                each.equalization, given[index] = None, raws[index]
+                watched.equalization, given[index] = None, raws[index]
 
 
 def _predict(each: Watched, given: Mapping[int, Array], whole: Array) -> Array | None:

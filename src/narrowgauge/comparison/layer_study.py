@@ -62,7 +62,9 @@ def study_layers(
             with progress.step("Matching tensors"):
                 errors = ErrorStudy(reference, other, twin, example, error.class_axes, scratch)
             with progress.step("Comparing layers", len(indices)) as advance:
-                for _ in infer(errors, (replace(e, stream=None) for e in samples.read(indices))):
+                for _ in infer(
+                    errors, (replace(sample, stream=None) for sample in samples.read(indices))
+                ):
                     advance()
         except ModelError as cause:
             # Both models ran, so what the runtime refuses is a part that we cut.
@@ -75,10 +77,12 @@ def study_layers(
     )
     study.layers = _ranked(_rows(reference.structure, other.structure, errors.watched, study))
     pairs = zip(study.layers, errors.watched.values(), strict=True)
-    fallen = (each.match.other for layer, each in pairs if layer.fell_back)
+    fallen = (watched.match.other for layer, watched in pairs if layer.fell_back)
     study.obstacle = obstacles(other.structure, fallen)
-    drawn = (each.tally.histogram() for each in errors.watched.values())
-    study.histograms = {at: each for at, each in enumerate(drawn) if each is not None}
+    drawn = (watched.tally.histogram() for watched in errors.watched.values())
+    study.histograms = {
+        position: histogram for position, histogram in enumerate(drawn) if histogram is not None
+    }
     return study
 
 
@@ -93,7 +97,7 @@ def _profile(side: Side, feed: Mapping[str, Array], notes: list[str]) -> Sequenc
 def _rows(
     ours: Structure, theirs: Structure, watched: Mapping[int, Watched], study: LayerStudy
 ) -> list[ComparedLayer]:
-    places = {index: at for at, index in enumerate(watched)}
+    places = {index: position for position, index in enumerate(watched)}
     their_places = {each.match.other.observed: places[index] for index, each in watched.items()}
     owners, their_owners = _owners(ours, places), _owners(theirs, their_places)
     before = spent_by_layer(study.float_kernels, ours, owners)
@@ -127,8 +131,12 @@ def _rows(
 def _read_for_values(structure: Structure, ends: Mapping[int, int], last: int) -> list[int]:
     """Without the tensors of which the layer reads only the shape."""
     operators, starts = structure.between(ends, last)
-    inside = {each.index for each in operators}
-    return [at for at in starts if any(each.index in inside for each in structure.readers[at])]
+    inside = {operator.index for operator in operators}
+    return [
+        position
+        for position in starts
+        if any(operator.index in inside for operator in structure.readers[position])
+    ]
 
 
 def _owners(structure: Structure, places: Mapping[int, int]) -> dict[str, int]:
@@ -139,8 +147,11 @@ def _owners(structure: Structure, places: Mapping[int, int]) -> dict[str, int]:
             owners.setdefault(operator.name, places[end])
     # What follows the last matched tensor joins the layer that it reads.
     for operator in structure.main.operators:
-        makers = (structure.main.producers.get(at) for at in structure.varying_inputs(operator))
-        known = [owners[each.name] for each in makers if each and each.name in owners]
+        makers = (
+            structure.main.producers.get(position)
+            for position in structure.varying_inputs(operator)
+        )
+        known = [owners[maker.name] for maker in makers if maker and maker.name in owners]
         if known:
             owners.setdefault(operator.name, max(known))
     return owners
@@ -156,13 +167,17 @@ def _members(structure: Structure, owners: Mapping[str, int]) -> dict[int, list[
 
 
 def _head(operators: Sequence[Operator], otherwise: Operator | None) -> Operator | None:
-    return next((each for each in reversed(operators) if each.kind in PRODUCTS), otherwise)
+    return next(
+        (operator for operator in reversed(operators) if operator.kind in PRODUCTS), otherwise
+    )
 
 
 def _ranked(layers: list[ComparedLayer]) -> list[ComparedLayer]:
-    measured = [at for at, layer in enumerate(layers) if layer.own_error is not None]
-    for rank, at in enumerate(sorted(measured, key=lambda at: -(layers[at].own_error or 0)), 1):
-        layers[at] = layers[at].model_copy(update={"rank": rank})
+    measured = [position for position, layer in enumerate(layers) if layer.own_error is not None]
+    for rank, axis in enumerate(
+        sorted(measured, key=lambda position: -(layers[position].own_error or 0)), 1
+    ):
+        layers[axis] = layers[axis].model_copy(update={"rank": rank})
     return layers
 
 

@@ -48,7 +48,10 @@ class Matcher:
         self._correct_names()
         for slip in (0, _DEPTH_SLIP):
             self._match_structure(slip)
-        return {at: self._matches[at] for at in sorted(self._matches, key=self._reference.position)}
+        return {
+            position: self._matches[position]
+            for position in sorted(self._matches, key=self._reference.position)
+        }
 
     def _match_names(self) -> None:
         values = self._reference.values
@@ -74,14 +77,18 @@ class Matcher:
                 last = self._reference.readers[last][0].outputs[0]
             if last in self._matches or last not in self._expected:
                 continue
-            named, later = (best_alignment(array, self._expected[at]) for at in (index, last))
+            named, later = (
+                best_alignment(array, self._expected[position]) for position in (index, last)
+            )
             if named and later and later[0] > named[0]:
                 del self._matches[index]
                 self._matches[last] = Match(match.other, later[1], "structure")
 
     def _match_structure(self, slip: int) -> None:
         taken = {match.other.tensor for match in self._matches.values()}
-        waiting = [self._other.values[at] for at in self._found if at not in taken]
+        waiting = [
+            self._other.values[position] for position in self._found if position not in taken
+        ]
         offers = [offer for value in waiting for offer in self._offers(value, slip)]
         for _, index, match in sorted(offers, key=lambda offer: -offer[0]):
             if index not in self._matches and match.other.tensor not in taken:

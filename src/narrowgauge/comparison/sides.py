@@ -71,8 +71,10 @@ class Piece:
             file, replace(options, threads=threads or options.threads)
         )
         names = side.structure.names
-        self._inputs = _ports(cut.inputs, names, [each.name for each in self._session.inputs])
-        self._outputs = _ports(cut.outputs, names, [each.name for each in self._session.outputs])
+        self._inputs = _ports(cut.inputs, names, [port.name for port in self._session.inputs])
+        self._outputs = _ports(
+            cut.outputs, names, [output.name for output in self._session.outputs]
+        )
 
     def run(self, arrays: Mapping[int, Array]) -> Arrays:
         types = {port.name: port.dtype for port in self._session.inputs}
@@ -101,7 +103,10 @@ class Probe:
         arrays = self._side.by_tensor(feed)
         arrays |= self._piece.run(arrays)
         tensors = self._side.structure.main.tensors
-        real = {index: _real(arrays[at], tensors[at]) for index, at in self._observed.items()}
+        real = {
+            index: _real(arrays[position], tensors[position])
+            for index, position in self._observed.items()
+        }
         return {index: array for index, array in real.items() if array is not None}
 
 
@@ -120,9 +125,10 @@ def _real(array: object, tensor: Tensor) -> Array | None:
         return array.astype(np.float32, copy=False)
     if array.dtype.kind not in "iu" or tensor.quantization is None or not has_scale(tensor):
         return None
-    found = tensor.quantization
+    quantization = tensor.quantization
     zero, scale = (
-        along(each, found.axis, array.ndim) for each in (found.zero_points, found.scales)
+        along(each, quantization.axis, array.ndim)
+        for each in (quantization.zero_points, quantization.scales)
     )
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray((array.astype(np.float32) - zero) * scale)

@@ -107,14 +107,18 @@ class Structure:
         tensors, forms = self.main.tensors, [index]
         while forms[-1] not in self.main.outputs and self._is_only_converted(forms[-1]):
             forms.append(self.readers[forms[-1]][0].outputs[0])
-        scaled = [each for each in forms if has_scale(tensors[each])]
-        aside = (each.outputs[0] for each in self.readers[index] if is_conversion(each))
+        scaled = [form for form in forms if has_scale(tensors[form])]
+        aside = (operator.outputs[0] for operator in self.readers[index] if is_conversion(operator))
         rounded = [*scaled[::-1], *(each for each in aside if has_scale(tensors[each]))]
         head = self.main.producers.get(index)
         before = self.varying_inputs(head) if head else []
         if len(before) == 1 and before[0] in self.values and self.values[before[0]].is_inner:
             head = self.values[before[0]].head
-        names = (name for at in forms for name in (self.names[at], *tensors[at].other_names))
+        names = (
+            name
+            for position in forms
+            for name in (self.names[position], *tensors[position].other_names)
+        )
         return Value(
             tensor=index,
             observed=scaled[-1] if scaled else index,
@@ -130,7 +134,7 @@ class Structure:
         readers = self.readers[index]
         if not readers or not all(is_conversion(op) and op.inputs[0] == index for op in readers):
             return False
-        return len({self.main.tensors[each.outputs[0]].quantization for each in readers}) == 1
+        return len({self.main.tensors[reader.outputs[0]].quantization for reader in readers}) == 1
 
     def _is_inner(self, index: int, head: Operator | None) -> bool:
         readers = self.readers[index]

@@ -35,15 +35,18 @@ def grid_of(structure: Structure, value: Value, rank: int) -> Grid | None:
         return None
     tensor = structure.main.tensors[value.rounded]
     maker = structure.main.producers.get(value.rounded)
-    found = tensor.quantization
+    quantization = tensor.quantization
     if maker is not None and "levels" in maker.options:
         first, last = 0, int(maker.options["levels"]) - 1
     elif tensor.dtype is not None and tensor.dtype.kind in "iu":
         first, last = np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max
     else:
         return None
-    assert found is not None
-    zero, step = (along(each, found.axis, rank) for each in (found.zero_points, found.scales))
+    assert quantization is not None
+    zero, step = (
+        along(each, quantization.axis, rank)
+        for each in (quantization.zero_points, quantization.scales)
+    )
     zero, step = zero.astype(np.float64), step.astype(np.float64)
     ends = (first - zero) * step, (last - zero) * step
     return Grid(np.minimum(*ends), np.maximum(*ends), np.abs(step))

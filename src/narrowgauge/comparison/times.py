@@ -55,7 +55,7 @@ def spent_by_layer(
     kernels: Sequence[Kernel], structure: Structure, owners: Mapping[str, int]
 ) -> dict[int, Spent]:
     """`owners` gives each operator's layer. A kernel that spans layers counts for its product."""
-    products = {each.name for each in structure.main.operators if each.kind in PRODUCTS}
+    products = {operator.name for operator in structure.main.operators if operator.kind in PRODUCTS}
     spent: dict[int, Spent] = defaultdict(Spent)
     for kernel in kernels:
         names = [name for name in kernel.layers if name in owners]

@@ -67,7 +67,8 @@ def list_clips(path: Path, labels: PathLike | None = None, column: Column = None
         names = some(f"{each.name} ({each.reason})" for each in skipped)
         log.warning("Skipped %d of %d samples: %s.", len(skipped), len(skipped) + len(files), names)
     texts: list[str | None] = [
-        str(each) if isinstance(each, Cell) else ClassName(each) for each in listing.labels or ()
+        str(label) if isinstance(label, Cell) else ClassName(label)
+        for label in listing.labels or ()
     ]
     return list(map(Clip, files, clip_names(files), texts or [None] * len(files)))
 
@@ -93,8 +94,8 @@ def naming_clip(path: Path) -> Iterator[None]:
 def clip_names(files: Sequence[Path]) -> list[str]:
     """Their paths from the folder that they share."""
     paths = [file.absolute() for file in files]
-    root = os.path.commonpath([each.parent for each in paths]) if paths else ""
-    return [each.relative_to(root).as_posix() for each in paths]
+    root = os.path.commonpath([path.parent for path in paths]) if paths else ""
+    return [path.relative_to(root).as_posix() for path in paths]
 
 
 def find_clips(data: Path, labels: Path | None, columns: lists.Columns, find: bool) -> Listing:
@@ -168,16 +169,16 @@ def _listed_clips(file: Path, columns: lists.Columns) -> Listing:
     """Only those that the table names: by their paths from its folder, or anywhere below it."""
     annotations = _read_table(file, columns)
     named = [file.parent / name.replace("\\", "/") for name in annotations.labels]
-    clips = {Path(os.path.normpath(each)) for each in named if _is_file(each)}
+    clips = {Path(os.path.normpath(path)) for path in named if _is_file(path)}
     if len(clips) < len(named):
-        clips |= {Path(os.path.normpath(e)) for e in find_files(file.parent, AUDIO_SUFFIXES)}
+        clips |= {Path(os.path.normpath(path)) for path in find_files(file.parent, AUDIO_SUFFIXES)}
     if not clips:
         raise DataError(
             f"{file} lists {some(annotations.labels, 2)}, which are not in its folder. Give the "
             "folder of the clips as --data, and this file as --labels."
         )
     listing = folders.with_annotations(sorted(clips), annotations, file)
-    listing.skipped = [each for each in listing.skipped if each.reason != folders.NO_LABEL]
+    listing.skipped = [skipped for skipped in listing.skipped if skipped.reason != folders.NO_LABEL]
     return listing
 
 
@@ -228,7 +229,7 @@ def _with_found_labels(clips: list[Path], data: Path, columns: lists.Columns) ->
     tables = _find_tables(clips, data)
     if not tables:
         return _from_text_files(clips, data) or folders.with_class_folders(clips, data)
-    parts = [_read_table(each, columns) for each in tables]
+    parts = [_read_table(path, columns) for path in tables]
     if len(parts) == 1:
         return folders.with_annotations(clips, parts[0], tables[0])
     labels: dict[str, str] = {}
@@ -243,19 +244,21 @@ def _with_found_labels(clips: list[Path], data: Path, columns: lists.Columns) ->
 def _find_tables(clips: list[Path], root: Path) -> list[Path]:
     """One in each folder at most, but all of LibriSpeech's."""
     stems = {clip.with_suffix("") for clip in clips}
-    files = [e for e in find_files(root, _TABLE_SUFFIXES) if e.with_suffix("") not in stems]
-    if chapters := [each for each in files if each.name.lower().endswith(_LIBRISPEECH)]:
+    files = [
+        path for path in find_files(root, _TABLE_SUFFIXES) if path.with_suffix("") not in stems
+    ]
+    if chapters := [file for file in files if file.name.lower().endswith(_LIBRISPEECH)]:
         return chapters
-    tables = [each for each in files if _TABLE_NAME.fullmatch(each.name)] or [
-        each
-        for each in files
+    tables = [file for file in files if _TABLE_NAME.fullmatch(file.name)] or [
+        file
+        for file in files
         # Other .txt files are notes, or the bare lists of a split.
-        if each.parent == root and (each.suffix != ".txt" or each.stem in ("labels", "metadata"))
-        if _lists_clips(each)
+        if file.parent == root and (file.suffix != ".txt" or file.stem in ("labels", "metadata"))
+        if _lists_clips(file)
     ]
     if not tables and root.resolve().name.lower() in _CLIP_FOLDERS:
         above = sorted(root.resolve().parent.iterdir())
-        tables = [each for each in above if _TABLE_NAME.fullmatch(each.name) and _lists_clips(each)]
+        tables = [path for path in above if _TABLE_NAME.fullmatch(path.name) and _lists_clips(path)]
     by_folder = defaultdict(list)
     for table in tables:
         by_folder[table.parent].append(table.name)
@@ -270,7 +273,7 @@ def _find_tables(clips: list[Path], root: Path) -> list[Path]:
 
 def _from_text_files(clips: list[Path], folder: Path) -> Listing | None:
     stems = {clip.stem for clip in clips}
-    files = [each for each in find_files(folder, [".txt"]) if each.stem in stems]
+    files = [path for path in find_files(folder, [".txt"]) if path.stem in stems]
     return _from_texts(clips, files, folder) if files else None
 
 

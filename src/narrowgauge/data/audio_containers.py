@@ -56,7 +56,9 @@ def check_container(content: mmap, start: int, frames: int) -> None:
     elif magic in _CHUNKS_BY_MAGIC:
         _check_chunks(content, start, _CHUNKS_BY_MAGIC[magic])
     elif magic == b".snd":
-        offset, size = (int.from_bytes(content[at : at + 4]) for at in (start + 4, start + 8))
+        offset, size = (
+            int.from_bytes(content[position : position + 4]) for position in (start + 4, start + 8)
+        )
         _check_bytes(len(content) - start - offset, size)
     elif magic == b"NIST":  # TIMIT's .WAV files are in this format
         count = re.search(rb"sample_count -i (\d+)", content[start : start + 1024])

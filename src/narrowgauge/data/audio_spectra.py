@@ -53,5 +53,8 @@ def kaldi_filters(bands: int, bins: int, rate: int) -> Array:
 
 def _triangles(places: Array, edges: Array) -> Array:
     return np.array(
-        [np.interp(places, edges[at : at + 3], (0, 1, 0)) for at in range(len(edges) - 2)]
+        [
+            np.interp(places, edges[position : position + 3], (0, 1, 0))
+            for position in range(len(edges) - 2)
+        ]
     )

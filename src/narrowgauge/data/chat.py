@@ -47,8 +47,8 @@ class ChatTokenizer:
     def frame(self) -> tuple[Tokens, Tokens]:
         """The special tokens before a text, and those after it."""
         bare, framed = self.encode("a"), self.encode("a", special=True)
-        at = framed.index(bare[0]) if bare else len(framed)
-        return framed[:at], framed[at + len(bare) :]
+        position = framed.index(bare[0]) if bare else len(framed)
+        return framed[:position], framed[position + len(bare) :]
 
     @property
     def conventions(self) -> tuple[object, ...]:

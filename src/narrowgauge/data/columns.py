@@ -21,7 +21,7 @@ _COUNTERS = ("", "id", "idx", "index", "unnamed0")
 
 def asked_names(*choices: Column) -> list[str]:
     """The keys of the columns that were chosen by name."""
-    return [key(str(each)) for each in choices if each and not str(each).isdecimal()]
+    return [key(str(choice)) for choice in choices if choice and not str(choice).isdecimal()]
 
 
 def group_column(table: Table, choice: Column) -> int | None:

@@ -78,7 +78,7 @@ def model_vocabulary(model: PathLike | None, given: PathLike | None) -> tuple[st
         map(str, range(len(tokens)))
     ):
         tokens = sorted(tokens, key=lambda token: int(tokens[token]))
-    if not isinstance(tokens, list) or not all(isinstance(each, str) for each in tokens):
+    if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
         raise DataError(
             f"{file} is neither a list of tokens nor tokens with their numbers, counted from 0. "
             "Give the model's own with --vocabulary."

@@ -45,7 +45,7 @@ class Corpus:
 
     @property
     def labelled(self) -> bool:
-        return all(each.transcript is not None for each in self.passages)
+        return all(passage.transcript is not None for passage in self.passages)
 
 
 def clip_corpus(clips: Sequence[Clip], features: AudioFeatures, decoding: Decoding) -> Corpus:

@@ -142,7 +142,7 @@ def _hash_label(label: Any) -> bytes:
 
 def report_skipped(samples: Dataset) -> None:
     """Warn of what was left out, or refuse if that is everything."""
-    names = some(f"{each.name} ({each.reason})" for each in samples.skipped)
+    names = some(f"{skipped.name} ({skipped.reason})" for skipped in samples.skipped)
     if not len(samples):
         raise DataError(
             f"None of the samples can be used: {names}." if names else "The data holds no samples."

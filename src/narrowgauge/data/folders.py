@@ -59,7 +59,7 @@ def list_pictures(data: Path, labels: Path | None, columns: lists.Columns, find:
         pictures = find_images(data)
     if labels and labels.is_dir() and not data.resolve().is_relative_to(labels.resolve()):
         inside = labels.resolve()
-        pictures = [each for each in pictures if not each.resolve().is_relative_to(inside)]
+        pictures = [image for image in pictures if not image.resolve().is_relative_to(inside)]
     if not pictures:
         raise DataError(f"{data} holds no pictures. Name a folder with pictures, or a data file.")
     if labels is not None:
@@ -74,7 +74,7 @@ def label_pictures(
     if labels.is_dir():
         return _from_folder(pictures, labels)
     if labels.suffix.lower() in YAML_SUFFIXES:
-        listing = _with_yolo(pictures, [yolo.label_file(each) for each in pictures], labels)
+        listing = _with_yolo(pictures, [yolo.label_file(image) for image in pictures], labels)
         listing.class_names = yolo.read_data_yaml(labels).class_names
         listing.label_files.append(labels)
         return listing
@@ -118,7 +118,7 @@ def with_annotations(files: list[Path], annotations: Annotations, source: Path) 
 
 def _class_folders(pictures: list[Path], root: Path) -> list[str]:
     """Each picture's top folder; empty for one that lies loose."""
-    paths = [each.relative_to(root).parts for each in pictures if each.is_relative_to(root)]
+    paths = [image.relative_to(root).parts for image in pictures if image.is_relative_to(root)]
     return [parts[0] if len(parts) > 1 else "" for parts in paths]
 
 
@@ -173,7 +173,7 @@ def with_class_list(pictures: list[Path], root: Path, text: str, file: Path) -> 
         by_key: dict[str, Any] = {key(name): ClassName(name) for name in names}
     else:  # with gaps, or counting from 1: they are labels like any other numbers
         by_key, names = {key(name): number for name, number in classes}, ()
-    listing = _by_folder(pictures, [by_key[key(each)] if each else None for each in folders])
+    listing = _by_folder(pictures, [by_key[key(folder)] if folder else None for folder in folders])
     return replace(listing, class_names=names or None, label_files=[file])
 
 
@@ -241,10 +241,10 @@ def _joined(pictures: list[Path], annotations: Annotations, source: Path) -> Lis
     if not found:
         raise DataError(
             f"{source} labels none of the {noun}s: it names {some(annotations.labels, 2)}, and "
-            f"they are called {some((each.name for each in pictures), 2)}. Check --labels."
+            f"they are called {some((image.name for image in pictures), 2)}. Check --labels."
         )
     kept = [picture for picture in pictures if picture in found]
-    skipped = [Skipped(each.name, NO_LABEL) for each in pictures if each not in found]
+    skipped = [Skipped(image.name, NO_LABEL) for image in pictures if image not in found]
     folder = f"{source.as_posix()}/"
     skipped += [Skipped(name.removeprefix(folder), f"labelled, but no {noun}") for name in absent]
     labels = [found[picture] for picture in kept]
@@ -270,7 +270,7 @@ def _match(pictures: list[Path], labels: dict[str, Any]) -> tuple[dict[Path, Any
             continue
         alike = by_ending[parts[:depth]]
         exact = alike.get(re.split(r"[\\/]", name)[-1])
-        options = exact or [each for same in alike.values() for each in same[:2]]
+        options = exact or [path for same in alike.values() for path in same[:2]]
         likeness, picture = (depth, bool(exact)), options[0]
         if len(options) > 1 or best.get(picture) == likeness:
             noun = _noun(pictures)

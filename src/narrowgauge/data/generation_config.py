@@ -67,4 +67,4 @@ def _start(settings: Mapping[str, Any]) -> tuple[int, ...]:
         task = settings.get("task_to_id", {}).get(asked, forced.get(2))
         rest = [DETECTED if language is None else language, *_tokens(task)]
     rest += _tokens(settings.get("no_timestamps_token_id"))
-    return tuple(map(int, [first, *(rest or [forced[at] for at in sorted(forced)])]))
+    return tuple(map(int, [first, *(rest or [forced[position] for position in sorted(forced)])]))

@@ -54,7 +54,7 @@ def joint_groups(*datasets: "Dataset") -> list[list[int]]:
         for comparable in pictures.values():
             _join_near_copies(comparable, spool, sets)
     numbers: dict[int, int] = {}
-    groups = [numbers.setdefault(sets[at], len(numbers)) for at in range(starts[-1])]
+    groups = [numbers.setdefault(sets[position], len(numbers)) for position in range(starts[-1])]
     return [groups[start:end] for start, end in pairwise(starts)]
 
 
@@ -76,7 +76,7 @@ def _join_near_copies(
     # Copies crowd each other out of the nearest few, so whatever found one looks again.
     searching = list(range(len(places)))
     while searching:
-        pairs = _nearest(stacked, searching, np.array([sets[at] for at in places]))
+        pairs = _nearest(stacked, searching, np.array([sets[position] for position in places]))
         searching = sorted({a for a, b in pairs if join(a, b)})
 
 

@@ -19,7 +19,7 @@ MAX_PIXELS = 80_000_000
 Rounding: TypeAlias = Literal["floor", "round", "ceil"]
 
 FILTERS: dict[str, dict[str, int]] = {
-    "pillow": {each.name.lower(): each for each in Image.Resampling},
+    "pillow": {resampling.name.lower(): resampling for resampling in Image.Resampling},
     "opencv": {
         "nearest": cv2.INTER_NEAREST,
         "bilinear": cv2.INTER_LINEAR,
@@ -103,7 +103,9 @@ class Resize:
         # Pillow holds several channels only as 8-bit colour, and would weigh a fourth as alpha.
         colour = pixels.dtype == np.uint8 and pixels.shape[2] == 3
         planes = [pixels] if colour else list(np.moveaxis(pixels, -1, 0))
-        resized = [np.asarray(Image.fromarray(each).resize(size[::-1], method)) for each in planes]
+        resized = [
+            np.asarray(Image.fromarray(plane).resize(size[::-1], method)) for plane in planes
+        ]
         return picture.resized(np.dstack(resized))
 
     def _target(self, size: Size) -> Size:

@@ -35,24 +35,24 @@ class Gathered:
 
 def gather(data: Any, ports: Sequence[Port], spool: Spool) -> Gathered:
     """Go through Python data once, splitting batches and moving arrays to the spool."""
-    found, labels = Gathered(), []
+    gathered, labels = Gathered(), []
     for item in _items(data, ports):
         inputs, label = _inputs_and_label(item, ports)
-        for one, its_label in _samples(inputs, label, ports, found):
+        for one, its_label in _samples(inputs, label, ports, gathered):
             if isinstance(one, Path):
-                found.pictures.append(one)
+                gathered.pictures.append(one)
             elif isinstance(one, tuple):
-                found.texts.append(one)
+                gathered.texts.append(one)
             else:
-                found.arrays.append({name: spool.put(array) for name, array in one.items()})
+                gathered.arrays.append({name: spool.put(array) for name, array in one.items()})
             labels.append(_kept_label(its_label, spool))
-    if sum(map(bool, (found.arrays, found.pictures, found.texts))) > 1:
+    if sum(map(bool, (gathered.arrays, gathered.pictures, gathered.texts))) > 1:
         raise DataError("The data mixes arrays, picture files and text. Give one kind.")
     bare = [index for index, label in enumerate(labels) if label is None]
     if 0 < len(bare) < len(labels):
         raise DataError(f"Sample {bare[0]} has no label, but others have. Label all or none.")
-    found.labels = None if bare else plain_labels(labels)
-    return found
+    gathered.labels = None if bare else plain_labels(labels)
+    return gathered
 
 
 def _items(data: Any, ports: Sequence[Port]) -> Iterable[Any]:

@@ -181,7 +181,9 @@ def are_transcriptions(
 
 def _positions(labels: list[str], names: Sequence[str]) -> list[int]:
     """Each label's place among the names, by the strictest comparison that finds it."""
-    indexes = [(form, {form(name): at for at, name in enumerate(names)}) for form in _FORMS]
+    indexes = [
+        (form, {form(name): position for position, name in enumerate(names)}) for form in _FORMS
+    ]
     places = {
         label: next(index[form(label)] for form, index in indexes if form(label) in index)
         for label in set(labels)

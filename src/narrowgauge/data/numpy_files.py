@@ -86,8 +86,10 @@ def open_arrays(
         if file.peek(len(npy.MAGIC_PREFIX)).startswith(npy.MAGIC_PREFIX):
             return {path.stem: StoredArray(file, path.stat().st_size, str(path), one_sample)}
         with zipfile.ZipFile(file) as archive:
-            members = [each for each in archive.infolist() if each.filename.endswith(".npy")]
-            packed = sum(each.file_size for each in members if each.compress_type)
+            members = [
+                zip_info for zip_info in archive.infolist() if zip_info.filename.endswith(".npy")
+            ]
+            packed = sum(member.file_size for member in members if member.compress_type)
             if packed > (room := scratch_room()):
                 raise NoRoomError(f"Unpacking {path}", room)
             return {

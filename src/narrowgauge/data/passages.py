@@ -67,9 +67,13 @@ def originals(passages: Iterable[Passage]) -> Iterator[Passage]:
     for passage in passages:
         text, first = passage.text, firsts.get(passage.fingerprint, passage)
         starts = range(len(text) - _PHRASE + 1 if passage.is_window else 0)
-        seen = {at: found for at in starts if (found := phrases.get(text[at : at + _PHRASE]))}
-        if 2 * len({at + step for at in seen for step in range(_PHRASE)}) > len(text):
+        seen = {
+            index: found
+            for index in starts
+            if (found := phrases.get(text[index : index + _PHRASE]))
+        }
+        if 2 * len({index + step for index in seen for step in range(_PHRASE)}) > len(text):
             first = next(iter(seen.values()))
-        for at in starts[::_PHRASE]:
-            phrases.setdefault(text[at : at + _PHRASE], first)
+        for position in starts[::_PHRASE]:
+            phrases.setdefault(text[position : position + _PHRASE], first)
         yield firsts.setdefault(passage.fingerprint, first)

@@ -114,4 +114,7 @@ class Samples(Protocol):
 def spread_positions(total: int, wanted: int) -> list[int]:
     """Pick one position at random from each equal part, since data may be sorted or interleaved."""
     count, rng = min(total, wanted), random.Random(0)
-    return [rng.randrange(at * total // count, (at + 1) * total // count) for at in range(count)]
+    return [
+        rng.randrange(position * total // count, (position + 1) * total // count)
+        for position in range(count)
+    ]

@@ -56,7 +56,7 @@ def batch_axes(ports: Sequence[Port]) -> dict[str, int]:
     IR and TFLite have no names: there a recurrent state is known by its shape, [layers, ?, size].
     """
     names = {port.name: axis_names(port) for port in ports}
-    called = [n for each in names.values() for n in each if n and re.fullmatch(r"(?i)batch\w*", n)]
+    called = [n for name in names.values() for n in name if n and re.fullmatch(r"(?i)batch\w*", n)]
     leading = [names[port.name][0] for port in ports if port.shape and port.shape[0] is None]
     batch = next(iter([*called, *leading]), None)
     axes = {}

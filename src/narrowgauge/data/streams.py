@@ -117,8 +117,8 @@ def by_sample(data: Any) -> Any:
     if len(counts) != 1:
         raise DataError("The arrays differ in their number of samples. Give one on each row.")
     return [
-        {name: each[at] if np.ndim(each) else each for name, each in data.items()}
-        for at in range(counts.pop())
+        {name: each[axis] if np.ndim(each) else each for name, each in data.items()}
+        for axis in range(counts.pop())
     ]
 
 
@@ -142,7 +142,7 @@ class Streams(Dataset):
         self._initial = {e.name: _zeros(e, shapes.get(e.name)) for e in inputs if e.name in state}
         answers = [port for port in outputs if port.name not in state.values()]
         self._unscored = frozenset(state.values() if answers else ())
-        if len(self) and max(_length(self._steps(at)) for at in range(len(self))) == 1:
+        if len(self) and max(_length(self._steps(position)) for position in range(len(self))) == 1:
             raise DataError(
                 "--stream needs sequences, and every sample has one step. Give each sample as "
                 "(steps, ...)."
@@ -150,7 +150,7 @@ class Streams(Dataset):
         first = self._steps(0) if len(self) else {}
         for port in self._ports[1:] if first else ():
             is_fixed = port.shape and len(first[port.name]) == 1
-            if is_fixed and (alike := [each.name for each in answers if _fits(each, port)]):
+            if is_fixed and (alike := [answer.name for answer in answers if _fits(answer, port)]):
                 logging.getLogger(__name__).warning(
                     "The input %s is the same on every step. If it is state, pass --state %s=%s.",
                     *(port.name, port.name, alike[-1]),
@@ -165,8 +165,8 @@ class Streams(Dataset):
     def prepare(self, index: int) -> Sample:
         steps = self._steps(index)
         first, *later = (
-            {name: each[at % len(each)] for name, each in steps.items()}
-            for at in range(_length(steps))
+            {name: step[position % len(step)] for name, step in steps.items()}
+            for position in range(_length(steps))
         )
         stream = Stream(tuple(later), self._state, self._unscored)
         return Sample(f"sample {index}", first | self._initial, stream=stream)
@@ -177,7 +177,7 @@ class Streams(Dataset):
         steps = {port.name: self._of(port, given[port.name][0, ...], name) for port in self._ports}
         counts = set(map(len, steps.values()))
         if 0 in counts or len(counts - {1}) > 1:
-            found = ", ".join(f"{port} has {len(each)}" for port, each in steps.items())
+            found = ", ".join(f"{port} has {len(step)}" for port, step in steps.items())
             raise DataError(
                 f"The inputs of {name} do not have one number of steps above 0: {found}. "
                 "Put the steps on the first axis of each."

@@ -184,8 +184,8 @@ def _message(turn: Any) -> Message:
     content = "" if turn["content"] is None else turn["content"]  # a call of a tool has none
     content = str(content) if isinstance(content, int | float) else content
     parts = content if isinstance(content, list) else [content]
-    texts: list[Any] = [each.get("text") if isinstance(each, Mapping) else each for each in parts]
-    if not all(isinstance(each, str) for each in texts):
+    texts: list[Any] = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
         raise DataError("a message holds something other than text")
     speaker = field_name(turn["role"])
     return {**turn, "role": _SPEAKERS.get(speaker, speaker), "content": "".join(texts)}
@@ -225,6 +225,13 @@ def _stretches(text: str, length: int) -> Iterator[tuple[int, int]]:
     while start < len(text):
         end = min(start + length, len(text))
         near = range(end, min(end + 200, len(text)))
-        end = next((at for at in near if text[at] == " " and text[at - 1].isalnum()), end)
+        end = next(
+            (
+                position
+                for position in near
+                if text[position] == " " and text[position - 1].isalnum()
+            ),
+            end,
+        )
         yield start, end
         start = end

@@ -43,16 +43,16 @@ def read_texts(path: Path, text: Column, pair: Column, label: Column, group: Col
     free = [column for column in range(table.width) if column not in (grouping, target)]
     sources = _text_columns(table, text, pair, free)
     free = [column for column in free if column not in sources]
-    found = Texts(groups=None if grouping is None else [])
-    found.are_questions = sources == [table.find(["question"]), table.find(["context"])]
-    found.words = [] if len(sources) == 1 and _holds_words(table, sources[0]) else None
+    texts = Texts(groups=None if grouping is None else [])
+    texts.are_questions = sources == [table.find(["question"]), table.find(["context"])]
+    texts.words = [] if len(sources) == 1 and _holds_words(table, sources[0]) else None
     if label is None:
-        target = _label_column(table, free, found, len(sources) == 2)
+        target = _label_column(table, free, texts, len(sources) == 2)
     answered = target in table.find_all(_ANSWERS)
-    found.are_questions = (found.are_questions and target is None) or (
-        len(sources) == 2 and answered and _are_answers(table, target, found.are_questions)
+    texts.are_questions = (texts.are_questions and target is None) or (
+        len(sources) == 2 and answered and _are_answers(table, target, texts.are_questions)
     )
-    if found.words is None and all(
+    if texts.words is None and all(
         isinstance(_literal(cell), list | dict) for cell in table.cells(sources[0])
     ):
         raise DataError(
@@ -61,8 +61,8 @@ def read_texts(path: Path, text: Column, pair: Column, label: Column, group: Col
         )
     second = sources[1] if len(sources) > 1 else None
     columns.show_columns(table, text=sources[0], second_text=second, label=target, group=grouping)
-    _fill(found, table, sources, target, grouping)
-    return found
+    _fill(texts, table, sources, target, grouping)
+    return texts
 
 
 def _fill(
@@ -194,7 +194,7 @@ def _literal(cell: str) -> Any:
 
 def _listed(cell: Cell) -> list[Any]:
     values = _literal(cell)
-    if not isinstance(values, list) or not all(isinstance(each, str | int) for each in values):
+    if not isinstance(values, list) or not all(isinstance(value, str | int) for value in values):
         raise DataError(f'{cell.place}: {cell[:40]!r} is not a list. Write it as ["a", "b"].')
     return values
 
@@ -216,7 +216,7 @@ def _answers(cell: Cell) -> tuple[str, ...]:
     value = value.get("text") if isinstance(value, dict) else value
     listed = value if isinstance(value, list) else [value]
     answers = [each.get("text") if isinstance(each, dict) else each for each in listed]
-    if not all(isinstance(each, str | int | float) for each in answers):
+    if not all(isinstance(answer, str | int | float) for answer in answers):
         raise DataError(
             f'{cell.place}: cannot read the answers. Write a text, ["a", "b"] or {{"text": ["a"]}}.'
         )

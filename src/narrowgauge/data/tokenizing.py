@@ -172,7 +172,7 @@ def _length(ports: Sequence[Port], outputs: Sequence[Port], asked: int | None, u
 
 def token_offsets(pieces: Sequence[str], text: str) -> Array:
     """Start and end of each piece: a token decoded alone, and empty for the unknown token."""
-    places = [at for at, character in enumerate(text) for _ in _folded(character)]
+    places = [position for position, character in enumerate(text) for _ in _folded(character)]
     folded = "".join(map(_folded, text))
     offsets = np.zeros((len(pieces), 2), np.int64)
     unknown: list[int] = []

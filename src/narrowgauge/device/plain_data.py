@@ -22,8 +22,8 @@ def encoded(value: Any, take_apart: TakeApart) -> tuple[dict[str, Any], list[mem
     """A head for JSON, and the bytes that are to follow it."""
     arrays: list[Array] = []
     tree = _tree(value, arrays, take_apart)
-    head = {"arrays": [(each.dtype.str, each.shape) for each in arrays], "value": tree}
-    return head, [bytes_of(np.ascontiguousarray(each)) for each in arrays]
+    head = {"arrays": [(array.dtype.str, array.shape) for array in arrays], "value": tree}
+    return head, [bytes_of(np.ascontiguousarray(array)) for array in arrays]
 
 
 def read_arrays(file: BinaryIO, head: dict[str, Any]) -> list[Array]:
@@ -56,7 +56,7 @@ def parts_of(record: Any) -> Sequence[Any]:
     """Of a dataclass or a named tuple."""
     if isinstance(record, tuple):
         return record
-    return [getattr(record, each.name) for each in fields(record)]
+    return [getattr(record, field.name) for field in fields(record)]
 
 
 def bytes_of(array: Array) -> memoryview:
@@ -76,4 +76,4 @@ def _tree(value: Any, arrays: list[Array], take_apart: TakeApart) -> Any:
     if kind is list:
         return [_tree(each, arrays, take_apart) for each in value]
     name, parts = ("tuple", value) if kind is tuple else take_apart(value)
-    return {name: [_tree(each, arrays, take_apart) for each in parts]}
+    return {name: [_tree(part, arrays, take_apart) for part in parts]}

@@ -43,8 +43,8 @@ def prepare(
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.touch()  # the least recently used go first
         offsets = {name: _sound_bytes(folder / name, *each) for name, each in manifest.items()}
-        wanted = {name: at for name, at in offsets.items() if at is not None}
-        size = sum(manifest[name][1] - at for name, at in wanted.items())
+        wanted = {name: position for name, position in offsets.items() if position is not None}
+        size = sum(manifest[name][1] - position for name, position in wanted.items())
         if wanted and not make_room(size, limit, [key, *kept]):
             return str(folder), {}, f"{size:,} more bytes do not fit on its disk"
         for name in list(wanted):
@@ -76,8 +76,8 @@ def make_room(size: int, limit: int, kept: Collection[str] = ()) -> bool:
     folders = {}
     for folder in _root().glob("[0-9a-f]" * 32):
         with suppress(OSError):  # another run removed it meanwhile
-            files = (e for e in folder.rglob("*") if e.is_file() and not e.is_symlink())
-            folders[folder] = folder.stat().st_mtime, sum(each.stat().st_size for each in files)
+            files = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
+            folders[folder] = folder.stat().st_mtime, sum(file.stat().st_size for file in files)
     used = sum(taken for _, taken in folders.values())
 
     def fits() -> bool:

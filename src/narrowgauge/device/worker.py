@@ -81,7 +81,10 @@ class Worker:
         self, numbers: Mapping[str, int], feeds: Sequence[Mapping[str, Array]], method: TimingMethod
     ) -> Timings:
         """Time the mean run over the feeds. The clock is here too, so no time holds a message."""
-        runners = {name: runner_of_all(self.sessions[at], feeds) for name, at in numbers.items()}
+        runners = {
+            name: runner_of_all(self.sessions[position], feeds)
+            for name, position in numbers.items()
+        }
         timings = time_interleaved(runners, method, self._sign_of_life)
         return Timings({name: timing.per_run(len(feeds)) for name, timing in timings.items()})
 

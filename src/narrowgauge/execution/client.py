@@ -115,8 +115,14 @@ class Client:
         for session in sessions:
             session.client.load(session)
         if isinstance(self._worker, Worker):  # then they may be on several runtimes
-            return work([each.client._own(each) for each in sessions], *arguments)
-        numbers, trusted = [e.number for e in sessions], all(e.trusted for e in sessions)
+            return work(
+                [worker_session.client._own(worker_session) for worker_session in sessions],
+                *arguments,
+            )
+        numbers, trusted = (
+            [worker_session.number for worker_session in sessions],
+            all(worker_session.trusted for worker_session in sessions),
+        )
         return cast(T, self._call("together", (numbers, work, *arguments), trusted, more))
 
     def call(self, function: Callable[..., T], *arguments: object) -> T:
@@ -234,10 +240,12 @@ class DeviceSession(WorkerSession, Spread):
         while group := list(itertools.chain.from_iterable(itertools.islice(batches, count))):
             start = time.monotonic()
             found = self.client.infer(self, group, batch_size)
-            arrays = (e for each in (*found, *(e.inputs for e in group)) for e in each.values())
+            arrays = (
+                e for each in (*found, *(sample.inputs for sample in group)) for e in each.values()
+            )
             fullness = max(
                 len(group) / _GROUP_SAMPLES,
-                sum(getattr(each, "nbytes", 0) for each in arrays) / _GROUP_BYTES,
+                sum(getattr(array, "nbytes", 0) for array in arrays) / _GROUP_BYTES,
                 (time.monotonic() - start) / _GROUP_SECONDS,
             )
             count = max(1, int(count / fullness))

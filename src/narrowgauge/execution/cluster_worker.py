@@ -118,23 +118,27 @@ def perform(task: Task) -> Any:
 
 def _take(kind: tuple[str, bool], patience: float) -> _Slot:
     with _lock:
-        at = next((at for at, (its_kind, _) in enumerate(_idle) if its_kind == kind), None)
-        found = None if at is None else _idle.pop(at)[1]
+        position = next(
+            (index for index, (its_kind, _) in enumerate(_idle) if its_kind == kind), None
+        )
+        found = None if position is None else _idle.pop(position)[1]
     slot = found or _Slot(Client(*kind))
     slot.client.timeout = patience
     return slot
 
 
 def _session(slot: _Slot, key: str, model: Model) -> WorkerSession:
-    slot.sessions = {name: each for name, each in slot.sessions.items() if name in _models}
+    slot.sessions = {
+        name: worker_session for name, worker_session in slot.sessions.items() if name in _models
+    }
     if key not in slot.sessions:
         folder, options = Path(_folders[key].name), model.options
         weights = options.weights and folder / options.weights
         options = replace(options, weights=weights, threads=options.threads or 1)
         session = slot.client.session(folder / model.file, options)
         expected = model.control
-        found = Control.of(session, expected.sample, list(expected.outputs))
-        if (decibels := agreement_db(found, expected)) < IDENTICAL_DB:
+        control = Control.of(session, expected.sample, list(expected.outputs))
+        if (decibels := agreement_db(control, expected)) < IDENTICAL_DB:
             raise NarrowgaugeError(
                 f"It gives different results from this machine (they agree to {decibels:.0f} dB). "
                 "Its CPU or its version of the runtime computes in another way."

@@ -56,7 +56,7 @@ def _external_files(model: Path, modified: int) -> dict[str, Path]:
     from narrowgauge.formats.onnx.weights import external_files
 
     folder, files = model.parent.resolve(), {}
-    links = {each.resolve(): each.name for each in folder.iterdir() if each.is_symlink()}
+    links = {path.resolve(): path.name for path in folder.iterdir() if path.is_symlink()}
     for file in (Path(each).resolve() for each in external_files(load_model(model))):
         inside = file.relative_to(folder).as_posix() if file.is_relative_to(folder) else None
         files[links.get(file) or inside or file.name] = file

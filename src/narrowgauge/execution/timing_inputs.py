@@ -52,7 +52,7 @@ def batches(samples: Samples, ports: Sequence[Port], batch: int | None = None) -
     axes = batch_axes(ports)
     fixed = (port.shape[0] for port in ports if port.shape and not axes.get(port.name))
     size = batch or next(fixed, None) or 1
-    rows = [each.inputs for each in samples.read(_some(len(samples), max(size, _FEEDS)))]
+    rows = [sample.inputs for sample in samples.read(_some(len(samples), max(size, _FEEDS)))]
     rows = [row for row in rows if shapes_of(row) == shapes_of(rows[0])]
     endless = cycle(rows)
     return [_stacked(list(islice(endless, size)), axes) for _ in range(max(1, len(rows) // size))]
@@ -138,11 +138,11 @@ def inputs_to_time(
     is_open = not shapes and fixed_batch(session.inputs) is None
     count = (is_open and texts_at_once) or len(mask)
     places = np.linspace(0, len(samples), count, endpoint=False).astype(int).tolist()
-    rows = [each.inputs for each in samples.read(places)] if count > 1 else []
+    rows = [sample.inputs for sample in samples.read(places)] if count > 1 else []
     texts = {tuple({each.shape[:2] for each in row.values()}) for row in rows}
-    if not rows or any(len(each) > 1 or each[0][:-1] != (1,) for each in texts):
+    if not rows or any(len(text) > 1 or text[0][:-1] != (1,) for text in texts):
         return inputs
-    length = max(each[0][1] for each in texts) if is_open else mask.shape[1]
+    length = max(text[0][1] for text in texts) if is_open else mask.shape[1]
 
     def padded(text: Array) -> Array:
         return np.pad(text, [(0, length * (axis == 1)) for axis in range(text.ndim)])[:, :length]

@@ -66,5 +66,5 @@ def lacking(names: Collection[str]) -> str | None:
 
 def names_in(folder: Path) -> list[str]:
     """Of its files, and those one level down."""
-    files = (each for pattern in ("*", "*/*") for each in folder.glob(pattern) if each.is_file())
-    return [each.relative_to(folder).as_posix() for each in files]
+    files = (path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file())
+    return [file.relative_to(folder).as_posix() for file in files]

@@ -44,7 +44,7 @@ class Site:
     @property
     def size(self) -> int:
         """In weights."""
-        return sum(each.weights.size for each in self.matrices)
+        return sum(matrix.weights.size for matrix in self.matrices)
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class FolderSource:
         self, plan: FolderPlan, folder: Path, only: Sequence[str] = (), is_trial: bool = False
     ) -> None:
         """The model files, or `only` these."""
-        names = {each.key: each.name for site in self.sites for each in site.matrices}
+        names = {matrix.key: matrix.name for site in self.sites for matrix in site.matrices}
         for name in sorted(plan.layers.keys() - set(names.values())):
             raise _misfit(f"there is no layer {name!r}")
 
@@ -161,11 +161,13 @@ class FolderSource:
     def write_probe(self, rewrites: Sequence[str], folder: Path) -> dict[str, str]:
         """The first step, with a tap before each site and an offset after each matrix."""
         for role, name in self._first_step():
-            sites = [(at, site) for at, site in enumerate(self.sites) if site.role == role]
-            taps = {site.matrices[0].key: tap_port(at) for at, site in sites}
+            sites = [
+                (position, site) for position, site in enumerate(self.sites) if site.role == role
+            ]
+            taps = {site.matrices[0].key: tap_port(position) for position, site in sites}
             offsets = {
-                matrix.key: offset_port(at, member)
-                for at, site in sites
+                matrix.key: offset_port(position, member)
+                for position, site in sites
                 for member, matrix in enumerate(site.matrices)
             }
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

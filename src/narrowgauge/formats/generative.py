@@ -135,7 +135,7 @@ def joined(parts: Sequence[Encoded]) -> Encoded:
     """With the outputs of each, one after another."""
     if len(parts) == 1:
         return parts[0]
-    integers, scales = zip(*((each.integers, each.scales) for each in parts), strict=True)
+    integers, scales = zip(*((part.integers, part.scales) for part in parts), strict=True)
     return replace(parts[0], integers=np.concatenate(integers), scales=np.concatenate(scales))
 
 

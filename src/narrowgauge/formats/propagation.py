@@ -37,7 +37,9 @@ def propagate(
             suppress(ArithmeticError, LookupError, TypeError, ValueError),
             np.errstate(all="ignore"),
         ):
-            results: Any = rules[operator.type](operator, *(known[at] for at in operator.inputs))
+            results: Any = rules[operator.type](
+                operator, *(known[position] for position in operator.inputs)
+            )
             results = results if isinstance(results, list) else [results] * len(operator.outputs)
             for index, result in zip(operator.outputs, results, strict=True):
                 tensor = subgraph.tensors[index]
@@ -66,7 +68,7 @@ def hollow(shape: Any) -> Array:
 
 
 def _has_values(*arrays: Array) -> bool:
-    return all(each.itemsize for each in arrays)
+    return all(array.itemsize for array in arrays)
 
 
 def integers(array: Array) -> list[int]:
@@ -95,7 +97,7 @@ def elementwise(function: Callable[..., Any] | None = None) -> Rule:
     """A rule that broadcasts its operands, and applies `function` to small known ones."""
 
     def rule(_: Operator, *operands: Array) -> Array:
-        result = hollow(np.broadcast_shapes(*(each.shape for each in operands)))
+        result = hollow(np.broadcast_shapes(*(operand.shape for operand in operands)))
         if function is None or not _has_values(*operands) or result.size > SMALL:
             return result
         return np.asarray(function(*operands))
@@ -110,9 +112,9 @@ def broadcast(data: Array, shape: Array) -> Array:
 
 def arange(_: Operator, *bounds: Array) -> Array:
     """The rule for a range of whole numbers. A long one is hollow."""
-    start, stop, step = (integers(each)[0] for each in bounds)
+    start, stop, step = (integers(bound)[0] for bound in bounds)
     count = len(range(start, stop, step))
-    if any(each.dtype.kind == "f" and each % 1 for each in bounds):
+    if any(bound.dtype.kind == "f" and bound % 1 for bound in bounds):
         raise ValueError("a range of fractions")
     return np.arange(start, stop, step) if count <= SMALL else hollow([count])
 
@@ -122,7 +124,7 @@ def concatenate(parts: Sequence[Array], axis: int) -> Array:
     if _has_values(*parts):
         return np.concatenate(parts, axis)
     shape = list(parts[0].shape)
-    shape[axis] = sum(each.shape[axis] for each in parts)
+    shape[axis] = sum(part.shape[axis] for part in parts)
     return hollow(shape)
 
 
@@ -158,15 +160,18 @@ def split_evenly(operator: Operator, data: Array, axis: Array) -> list[Array]:
 def strided_slice(is_set: Callable[[str, int], Any], data: Array, *bounds: Array) -> Array:
     """`is_set` reads one position of the begin, end, ellipsis, new_axis or shrink_axis mask."""
     index: list[Any] = []
-    for at, (begin, end, *step) in enumerate(zip(*map(integers, bounds), strict=True)):
-        if is_set("ellipsis", at):
+    for position, (begin, end, *step) in enumerate(zip(*map(integers, bounds), strict=True)):
+        if is_set("ellipsis", position):
             index.append(...)
-        elif is_set("new_axis", at):
+        elif is_set("new_axis", position):
             index.append(None)
-        elif is_set("shrink_axis", at):
+        elif is_set("shrink_axis", position):
             index.append(begin)
         else:
-            first, last = None if is_set("begin", at) else begin, None if is_set("end", at) else end
+            first, last = (
+                None if is_set("begin", position) else begin,
+                None if is_set("end", position) else end,
+            )
             index.append(slice(first, last, *step))
     return np.asarray(data[tuple(index)])
 

@@ -49,14 +49,15 @@ def settle(
     """The graph with its main subgraph's open dimensions worked out, and its costs recounted."""
     sizing, main = choose_sizing(graph.inputs, input_shapes), graph.main
     inputs = {
-        port.name: main.tensors[at] for port, at in zip(graph.inputs, main.inputs, strict=True)
+        port.name: main.tensors[position]
+        for port, position in zip(graph.inputs, main.inputs, strict=True)
     }
     if not sizing.is_given and all(inputs[name].assumed_shape for name in sizing.shapes):
         return graph
     shapes = propagate(
-        main, {inputs[name].index: each for name, each in sizing.shapes.items()}, rules
+        main, {inputs[name].index: shape for name, shape in sizing.shapes.items()}, rules
     )
-    tensors = tuple(sizing.apply(each, shapes.get(each.index)) for each in main.tensors)
-    operators = tuple(described(each, tensors, describe) for each in main.operators)
+    tensors = tuple(sizing.apply(tensor, shapes.get(tensor.index)) for tensor in main.tensors)
+    operators = tuple(described(operator, tensors, describe) for operator in main.operators)
     settled = replace(main, tensors=tensors, operators=operators)
     return replace(graph, subgraphs=tuple(settled if s is main else s for s in graph.subgraphs))

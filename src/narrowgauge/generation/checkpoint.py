@@ -117,8 +117,11 @@ class Checkpoint:
             raise DataError(f"The data holds {amount} to use: {skipped or 'it is empty'}.")
         if skipped:
             logging.getLogger(__name__).warning("Skipped %d: %s.", len(corpus.skipped), skipped)
-        texts = (e.source if isinstance(e.source, tuple) else () for e in corpus.passages)
-        own = ((*e.prompt, *(e.reply or ())) for e in corpus.passages)
+        texts = (
+            passage.source if isinstance(passage.source, tuple) else ()
+            for passage in corpus.passages
+        )
+        own = ((*passage.prompt, *(passage.reply or ())) for passage in corpus.passages)
         if max(map(max, filter(None, chain(texts, own)))) >= (self.decoding.vocabulary or math.inf):
             raise DataError("The tokenizer has tokens that the model lacks. Use the model's own.")
         return corpus
@@ -172,11 +175,11 @@ class Checkpoint:
         able = ("wer", "cer") if self.is_speech else ("perplexity",)
         names = [str(name) for name, _ in requested(self.options.metric or ())] or able
         metrics = [language.language_metric(name, self.is_speech, True) for name in names]
-        for name in {each.name for each in metrics} - {*able, "perplexity"}:
+        for name in {metric.name for metric in metrics} - {*able, "perplexity"}:
             raise OptionError(
                 f"{name} is measured against the float model. Use `narrowgauge compare`."
             )
-        if not (corpus.labelled or all(each.reply for each in corpus.passages)):
+        if not (corpus.labelled or all(passage.reply for passage in corpus.passages)):
             truth = "transcripts" if self.is_speech else "replies"
             raise DataError(
                 f"Not all of the samples have {truth} to score against. Add them, or measure the "
@@ -199,13 +202,18 @@ class Checkpoint:
         decoding, start = self.decoding, self.decoding.start
         start = tuple(decoding.languages[0] if each == DETECTED else each for each in start)
         if self.is_speech:
-            lengths = [len(each.reply) for each in passages if each.reply] or [_TIMED_TRANSCRIPT]
+            lengths = [len(passage.reply) for passage in passages if passage.reply] or [
+                _TIMED_TRANSCRIPT
+            ]
             room, silence = decoding.positions - len(start), np.zeros(5 * self._features.rate, "f")
             sound = source_of(passages[0]) if passages else self._features(silence)[None]
             return TimedRequest(
                 sound, start, self._length("reply_length", round(np.mean(lengths)), room)
             )
-        texts = (e.source if isinstance(e.source, tuple) else e.tokens for e in passages)
+        texts = (
+            passage.source if isinstance(passage.source, tuple) else passage.tokens
+            for passage in passages
+        )
         known = list(islice(chain.from_iterable(texts), 2**16))
         exchanges = [passage for passage in like if not passage.is_window]
         prompts = [len(p.source if isinstance(p.source, tuple) else p.prompt) for p in exchanges]

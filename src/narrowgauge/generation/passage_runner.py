@@ -65,21 +65,25 @@ class PassageRunner:
         stop: Callable[[int], bool] = lambda done: False,
     ) -> list[Passage]:
         """Those without one get the float model's, or are left out once `stop` says so."""
-        if not (wanting := [each for each in passages if each.reply is None]):
+        if not (wanting := [passage for passage in passages if passage.reply is None]):
             return list(passages)
         most = self.model.options.reply_length or _OWN_REPLY
         most = divergence.LONGEST_TRANSCRIPT if self.model.is_speech else most
         title = "Generating the float model's replies"
         found = self.each(title, divergence.replies, reference, cache, wanting, most, stop=stop)
         answered = {
-            each: replace(each, prompt=tuple(prompt), reply=tuple(reply))
-            for each, (prompt, reply) in zip(wanting, found, strict=False)
+            passage: replace(passage, prompt=tuple(prompt), reply=tuple(reply))
+            for passage, (prompt, reply) in zip(wanting, found, strict=False)
         }
-        return [answered.get(e, e) for e in passages if e.reply is not None or e in answered]
+        return [
+            answered.get(passage, passage)
+            for passage in passages
+            if passage.reply is not None or passage in answered
+        ]
 
     def gate_for(self, passages: Sequence[Passage], threshold: float | None) -> LanguageGate:
         """Transcripts that the float model gets nearly all wrong could show no drop."""
-        labelled = all(each.transcript is not None for each in passages)
+        labelled = all(passage.transcript is not None for passage in passages)
         gate = self.model.gate(labelled, threshold)
         pairs = gate.scores(passages, as_float(passages)).pairs()
         if labelled and (doubt := next(filter(None, (m.doubt(was) for m, was, _ in pairs)), None)):
@@ -99,15 +103,19 @@ class PassageRunner:
         decode = self.model.tokenizer.decode
         if self.model.is_speech:
             heard = [
-                Reply(prompt=each.name, float_text=decode(each.reply or ()), text=decode(own.heard))
-                for each, own in zip(passages, found, strict=False)
+                Reply(
+                    prompt=passage.name,
+                    float_text=decode(passage.reply or ()),
+                    text=decode(own.heard),
+                )
+                for passage, own in zip(passages, found, strict=False)
             ]
-            return sorted(heard, key=lambda each: each.text == each.float_text)[:_SHOWN]
+            return sorted(heard, key=lambda reply: reply.text == reply.float_text)[:_SHOWN]
         asked = [
-            replace(e, prompt=e.tokens[:_SHOWN_TOKENS])
-            if len(e.prompt) == 1 and not e.source
-            else e
-            for e in passages[:_SHOWN]
+            replace(passage, prompt=passage.tokens[:_SHOWN_TOKENS])
+            if len(passage.prompt) == 1 and not passage.source
+            else passage
+            for passage in passages[:_SHOWN]
         ]
         answers = self.once(divergence.replies_of_each, pair, cache, asked, _SHOWN_TOKENS)
         return [
@@ -127,7 +135,7 @@ class PassageRunner:
 
 def as_float(passages: Sequence[Passage]) -> list[Divergence]:
     """Enough to score the float model's transcripts, which are the passages' replies."""
-    return [Divergence(1, 0.0, 0.0, 0.0, 0.0, 1, each.reply or ()) for each in passages]
+    return [Divergence(1, 0.0, 0.0, 0.0, 0.0, 1, passage.reply or ()) for passage in passages]
 
 
 def time_generators(

@@ -55,7 +55,7 @@ def is_quantized(tensor: Tensor) -> bool:
 def is_marked_integer(subgraph: Subgraph, operator: Operator) -> bool:
     """Whether the file gives the operator quantized data; a runtime may still run it in float."""
     data = [subgraph.tensors[index] for index in _operands(operator)]
-    data = [each for each in data if each.type_name not in _INDEX_TYPES]
+    data = [tensor for tensor in data if tensor.type_name not in _INDEX_TYPES]
     if operator.kind is not Kind.OTHER:
         data = data[:2]  # a bias may stay in float
     elif operator.multiply_accumulates != 0:
@@ -72,7 +72,7 @@ def peak_activation_bytes(subgraph: Subgraph) -> int | None:
     if None in map(element_count, shapes):
         return None
     end = max(len(subgraph.operators) - 1, 0)
-    variables = [each.index for each in subgraph.tensors if each.is_variable]
+    variables = [tensor.index for tensor in subgraph.tensors if tensor.is_variable]
     born = dict.fromkeys([*subgraph.inputs, *variables], 0)
     last_used = dict(born)
     for step, operator in enumerate(subgraph.operators):
@@ -105,7 +105,7 @@ def _origin(subgraph: Subgraph, index: int) -> Tensor:
         current = pending.pop()
         if not tensors[current].is_constant:
             sources = [each for each in _operands(subgraph.producers[current]) if each not in seen]
-            seen.update(dict.fromkeys(each for each in sources if each in subgraph.fixed))
-            pending += [each for each in sources if each in subgraph.fixed]
+            seen.update(dict.fromkeys(source for source in sources if source in subgraph.fixed))
+            pending += [source for source in sources if source in subgraph.fixed]
     constants = (tensors[each] for each in seen if tensors[each].is_constant)
     return max(constants, key=lambda each: each.element_count or 0, default=tensors[index])

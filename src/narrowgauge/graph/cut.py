@@ -27,14 +27,18 @@ def cut_operators(subgraph: Subgraph, indices: Iterable[int]) -> Cut:
     """
     chosen = set(indices)
     kept = _with_ancestors(subgraph, chosen, lambda index: _is_carried(subgraph, index))
-    inside = {index for at in kept for index in subgraph.reads(subgraph.operators[at])}
-    others = (each for each in subgraph.operators if each.index not in kept)
-    outside = {index for each in others for index in subgraph.reads(each)}
+    inside = {index for position in kept for index in subgraph.reads(subgraph.operators[position])}
+    others = (operator for operator in subgraph.operators if operator.index not in kept)
+    outside = {index for other in others for index in subgraph.reads(other)}
     read = inside | outside | set(subgraph.outputs)
-    made = [subgraph.operators[at] for at in sorted(chosen)]
-    loose = [each for each in made if read.isdisjoint(each.outputs) and not each.is_stateful]
+    made = [subgraph.operators[position] for position in sorted(chosen)]
+    loose = [
+        operator
+        for operator in made
+        if read.isdisjoint(operator.outputs) and not operator.is_stateful
+    ]
     needed = {index for index in outside if not _is_carried(subgraph, index)}
-    needed.update(subgraph.outputs, (index for each in loose for index in each.outputs))
+    needed.update(subgraph.outputs, (index for operator in loose for index in operator.outputs))
     written = _written(made)
     outputs = [index for index in written if index in needed]
     outputs = outputs or [index for index in written if index not in inside]
@@ -52,8 +56,8 @@ def cut_between(subgraph: Subgraph, inputs: Sequence[int], outputs: Sequence[int
     kept = _with_ancestors(subgraph, last, lambda index: index not in starts)
     if not kept:
         raise OptionError("No operator lies between those tensors. Name a later output.")
-    operators = [subgraph.operators[at] for at in kept]
-    read = {index for each in operators for index in subgraph.reads(each)}
+    operators = [subgraph.operators[position] for position in kept]
+    read = {index for operator in operators for index in subgraph.reads(operator)}
     for index in inputs:
         name = subgraph.tensors[index].tensor_name
         if subgraph.tensors[index].is_constant:
@@ -70,12 +74,12 @@ def cut_between(subgraph: Subgraph, inputs: Sequence[int], outputs: Sequence[int
 
 def find_tensor(graph: Graph, subgraph: Subgraph, name: str) -> int:
     """By its name, by another name that it has, or by a signature's name for it."""
-    known = {other: each.index for each in subgraph.tensors for other in each.other_names}
+    known = {other: tensor.index for tensor in subgraph.tensors for other in tensor.other_names}
     for signature in graph.signatures:
         if signature.subgraph == subgraph.index:
             known |= {**signature.inputs, **signature.outputs}
     known |= {each: index for index, each in enumerate(distinct_names(subgraph))}
-    holders = [each.index for each in subgraph.tensors if each.tensor_name == name]
+    holders = [tensor.index for tensor in subgraph.tensors if tensor.tensor_name == name]
     if len(holders) > 1:
         raise OptionError(f"Tensors {holders} are all named {name!r}. Cut by operators instead.")
     if name not in known:
@@ -97,14 +101,18 @@ def _with_ancestors(subgraph: Subgraph, start: set[int], follow: Callable[[int],
             if producer is not None and producer.index not in kept:
                 kept.add(producer.index)
                 pending.append(producer.index)
-    if any(subgraph.operators[at].is_stateful for at in kept):
+    if any(subgraph.operators[position].is_stateful for position in kept):
         # An operator with neither inputs nor outputs gives the variables their first values.
-        kept.update(each.index for each in subgraph.operators if not each.inputs + each.outputs)
+        kept.update(
+            operator.index
+            for operator in subgraph.operators
+            if not operator.inputs + operator.outputs
+        )
     return kept
 
 
 def _written(operators: Iterable[Operator]) -> list[int]:
-    return [index for each in operators for index in each.outputs if index >= 0]
+    return [index for operator in operators for index in operator.outputs if index >= 0]
 
 
 def _ordered(indices: Iterable[int], first: Sequence[int]) -> list[int]:
@@ -113,8 +121,8 @@ def _ordered(indices: Iterable[int], first: Sequence[int]) -> list[int]:
 
 
 def _cut(subgraph: Subgraph, kept: set[int], named: Sequence[int], outputs: Sequence[int]) -> Cut:
-    operators = [subgraph.operators[at] for at in sorted(kept)]
-    read = [*(index for each in operators for index in subgraph.reads(each)), *outputs]
+    operators = [subgraph.operators[position] for position in sorted(kept)]
+    read = [*(index for operator in operators for index in subgraph.reads(operator)), *outputs]
     # What nothing feeds is a constant, a variable or an operator's scratch space.
     given, written = {*subgraph.inputs, *named}, set(_written(operators))
     fed = (index for index in read if index in given or index in subgraph.producers)

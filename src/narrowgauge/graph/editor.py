@@ -159,7 +159,7 @@ class Editor(ABC):
     def redirect(self, old: str, new: str, readers: Iterable[Node] | None = None) -> None:
         """Make these nodes, or else all that read the old tensor, read the new one."""
         for node in self.consumers[old] if readers is None else readers:
-            for slot in (at for at, tensor in enumerate(node.inputs) if tensor == old):
+            for slot in (position for position, tensor in enumerate(node.inputs) if tensor == old):
                 self.connect(node, slot, new)
 
     @abstractmethod
@@ -220,7 +220,7 @@ class Editor(ABC):
 
 def slices_by_axis(*settings: Sequence[int] | None) -> dict[int, slice]:
     """From the starts, stops, steps and axes. Empty unless all are constant."""
-    known = [each for each in settings if each is not None]
+    known = [setting for setting in settings if setting is not None]
     if len(known) != 4 or len(set(map(len, known))) != 1:
         return {}
     return {axis: slice(start, stop, step) for start, stop, step, axis in zip(*known, strict=True)}

@@ -44,7 +44,7 @@ def sum_of(counts: Iterable[int | None]) -> int | None:
 
 def first_known(*counts: int | None) -> int | None:
     """Of several ways to count the same work, the first whose shapes are known."""
-    return next((each for each in counts if each is not None), None)
+    return next((count for count in counts if count is not None), None)
 
 
 def window_of(

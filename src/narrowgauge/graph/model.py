@@ -29,12 +29,16 @@ class Subgraph:
     @cached_property
     def producers(self) -> Mapping[int, Operator]:
         """The operator that writes each tensor, by the tensor's index."""
-        return {out: each for each in self.operators for out in each.outputs if out >= 0}
+        return {
+            out: operator for operator in self.operators for out in operator.outputs if out >= 0
+        }
 
     @cached_property
     def fixed(self) -> frozenset[int]:
         """The constants, and what is computed from them alone, such as dequantized weights."""
-        fixed = {each.index for each in self.tensors if each.is_constant and not each.is_variable}
+        fixed = {
+            tensor.index for tensor in self.tensors if tensor.is_constant and not tensor.is_variable
+        }
         for operator in self.operators:
             reads = self.reads(operator)
             is_pure = not (operator.subgraphs or operator.is_stateful)
@@ -67,7 +71,7 @@ class Graph:
     @property
     def main(self) -> Subgraph:
         """The subgraph that runs: the first that has a signature, or else the first."""
-        return self.subgraphs[min((each.subgraph for each in self.signatures), default=0)]
+        return self.subgraphs[min((signature.subgraph for signature in self.signatures), default=0)]
 
     @property
     def operators(self) -> tuple[Operator, ...]:

@@ -20,5 +20,5 @@ def unique_names(names: Sequence[str | None], types: Sequence[str]) -> list[str]
 
 def distinct_names(subgraph: Subgraph) -> list[str]:
     """The tensors' names, told apart where the file repeats them or leaves them empty."""
-    names = [each.tensor_name for each in subgraph.tensors]
+    names = [tensor.tensor_name for tensor in subgraph.tensors]
     return unique_names(names, ["tensor"] * len(names))

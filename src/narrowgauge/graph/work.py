@@ -44,10 +44,10 @@ def summed(parts: Iterable[Work], times: int = 1) -> Work:
     """The work of doing them all, so many times."""
     listed = list(parts)
     return Work(
-        times * sum(each.total for each in listed),
-        times * sum(each.marked_integer for each in listed),
-        any(each.has_weights for each in listed),
-        frozenset(gap for each in listed for gap in each.gaps),
+        times * sum(work.total for work in listed),
+        times * sum(work.marked_integer for work in listed),
+        any(work.has_weights for work in listed),
+        frozenset(gap for work in listed for gap in work.gaps),
     )
 
 
@@ -61,9 +61,18 @@ class WorkCounter:
     def whole(self) -> Work:
         """Of every entry point."""
         subgraphs = self._graph.subgraphs
-        called = {at for each in subgraphs for op in each.operators for at in op.subgraphs}
+        called = {
+            position
+            for subgraph in subgraphs
+            for op in subgraph.operators
+            for position in op.subgraphs
+        }
         called.discard(self._graph.main.index)
-        return summed(self.of_subgraph(at) for at in range(len(subgraphs)) if at not in called)
+        return summed(
+            self.of_subgraph(position)
+            for position in range(len(subgraphs))
+            if position not in called
+        )
 
     def by_operator(self) -> dict[str, Work]:
         """Of those in the main subgraph that do any, or hold weights."""
@@ -102,7 +111,7 @@ def _own_work(subgraph: Subgraph, operator: Operator) -> Work:
     if count == 0 and not operator.is_custom:
         return Work()
     weights = [
-        each.element_count or 0 for each in weights_of(subgraph, operator) if _is_matrix(each)
+        tensor.element_count or 0 for tensor in weights_of(subgraph, operator) if _is_matrix(tensor)
     ]
     if count is None:
         count, gaps = sum(weights), {Gap.SIZE}  # each weight is used at least once
@@ -129,7 +138,9 @@ def _limits(graph: Graph, subgraph: Subgraph, loop: Operator) -> Iterator[int]:
     if sliced := options.get("sliced"):
         yield from _length(inputs[sliced["input"]], sliced["axis"], sliced["part_size"])
     if loop.type == "WHILE":
-        test, body = (graph.subgraphs[options[f"{at}_subgraph_index"]] for at in ("cond", "body"))
+        test, body = (
+            graph.subgraphs[options[f"{position}_subgraph_index"]] for position in ("cond", "body")
+        )
         yield from _counter_limits(inputs, test, body)
 
 
@@ -145,7 +156,9 @@ def _counter_limits(inputs: list[Tensor | None], test: Subgraph, body: Subgraph)
     for less in test.operators:
         if less.type != "LESS" or less.inputs[0] not in given:
             continue
-        start, stop = (_integer(given.get(at, test.tensors[at])) for at in less.inputs)
+        start, stop = (
+            _integer(given.get(position, test.tensors[position])) for position in less.inputs
+        )
         add = body.producers.get(body.outputs[test.inputs.index(less.inputs[0])])
         step = _integer(body.tensors[add.inputs[1]]) if add and add.type == "ADD" else None
         if start is not None and stop is not None and step:
@@ -161,7 +174,11 @@ def open_operands(subgraph: Subgraph, operator: Operator) -> list[Tensor]:
     """The tensors of open size that the operator's work depends on."""
     is_convolution = operator.kind not in (Kind.OTHER, Kind.MATMUL)
     indices = (*subgraph.reads(operator), *operator.outputs[:is_convolution])
-    return [each for at in indices if (each := subgraph.tensors[at]).element_count is None]
+    return [
+        tensor
+        for position in indices
+        if (tensor := subgraph.tensors[position]).element_count is None
+    ]
 
 
 def entered_at(graph: Graph, subgraph: int) -> Graph:
@@ -173,8 +190,8 @@ def resized(graph: Graph, shapes: Mapping[int, Shape], describe: Describer) -> G
     """The graph with its costs counted at these shapes of its main subgraph's tensors."""
     main = graph.main
     tensors = tuple(
-        each.changed(assumed_shape=shapes[each.index]) if each.index in shapes else each
-        for each in main.tensors
+        tensor.changed(assumed_shape=shapes[tensor.index]) if tensor.index in shapes else tensor
+        for tensor in main.tensors
     )
     operators = tuple(
         op if op.multiply_accumulates == 0 else described(op, tensors, describe)

@@ -60,10 +60,10 @@ def describe(options: InspectOptions, delivery: Delivery, report: Report | None)
         model=path,
         format=graph.format,
         metadata=dict(graph.metadata),
-        signatures=tuple(SignatureInfo(**vars(each)) for each in graph.signatures),
+        signatures=tuple(SignatureInfo(**vars(signature)) for signature in graph.signatures),
         inputs=inputs,
         outputs=outputs,
-        assumes_batch_of_one=any(each.assumed_shape for sub in shown for each in sub.tensors),
+        assumes_batch_of_one=any(tensor.assumed_shape for sub in shown for tensor in sub.tensors),
         totals=infos[0].totals if len(shown) == 1 else _totals(shown, work.whole()),
         subgraphs=infos,
         config_files=tuple(settings),
@@ -107,9 +107,13 @@ def _subgraph(
         inputs=subgraph.inputs,
         outputs=subgraph.outputs,
         operators=tuple(
-            _operator(subgraph, each) for each in subgraph.operators if each.index in operators
+            _operator(subgraph, operator)
+            for operator in subgraph.operators
+            if operator.index in operators
         ),
-        tensors=tuple(_tensor(each, values) for each in subgraph.tensors if each.index in tensors),
+        tensors=tuple(
+            _tensor(tensor, values) for tensor in subgraph.tensors if tensor.index in tensors
+        ),
         totals=_totals([subgraph], work.of_subgraph(subgraph.index)),
     )
 
@@ -118,7 +122,7 @@ def _operator(subgraph: Subgraph, operator: Operator) -> OperatorInfo:
     return OperatorInfo(
         **vars(operator),
         option_string=operator.option_string(),
-        parameters=sum(each.element_count or 0 for each in weights_of(subgraph, operator)),
+        parameters=sum(tensor.element_count or 0 for tensor in weights_of(subgraph, operator)),
         is_quantized=is_marked_integer(subgraph, operator),
     )
 
@@ -148,16 +152,18 @@ def _first_values(tensor: Tensor) -> tuple[Any, ...] | None:
 
 
 def _totals(subgraphs: Sequence[Subgraph], work: Work) -> Totals:
-    tensors = [each for subgraph in subgraphs for each in subgraph.tensors]
-    operators = [each for subgraph in subgraphs for each in subgraph.operators]
-    integer = [op for each in subgraphs for op in each.operators if is_marked_integer(each, op)]
+    tensors = [tensor for subgraph in subgraphs for tensor in subgraph.tensors]
+    operators = [operator for subgraph in subgraphs for operator in subgraph.operators]
+    integer = [
+        op for subgraph in subgraphs for op in subgraph.operators if is_marked_integer(subgraph, op)
+    ]
     weights = stored_weights(subgraphs)
-    peaks = [peak_activation_bytes(each) for each in subgraphs]
+    peaks = [peak_activation_bytes(subgraph) for subgraph in subgraphs]
     is_sized = Gap.SIZE not in work.gaps
     return Totals(
         operators=len(operators),
         tensors=len(tensors),
-        operator_counts=dict(Counter(each.type for each in operators).most_common()),
+        operator_counts=dict(Counter(operator.type for operator in operators).most_common()),
         parameters=sum(count for count, _ in weights),
         quantized_parameters=sum(count for count, is_quantized in weights if is_quantized),
         multiply_accumulates=work.total if is_sized else None,
@@ -166,8 +172,8 @@ def _totals(subgraphs: Sequence[Subgraph], work: Work) -> Totals:
         else None,
         work_is_whole=not work.gaps,
         quantized_operators=len(integer),
-        total_memory=sum(each.working_size or 0 for each in tensors),
-        filled_memory=sum(each.working_size or 0 for each in tensors if each.is_constant),
-        peak_activation_memory=None if peaks[0] is None else max(each or 0 for each in peaks),
-        tensors_of_unknown_size=sum(each.working_size is None for each in tensors),
+        total_memory=sum(tensor.working_size or 0 for tensor in tensors),
+        filled_memory=sum(tensor.working_size or 0 for tensor in tensors if tensor.is_constant),
+        peak_activation_memory=None if peaks[0] is None else max(peak or 0 for peak in peaks),
+        tensors_of_unknown_size=sum(tensor.working_size is None for tensor in tensors),
     )

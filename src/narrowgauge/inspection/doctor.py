@@ -80,9 +80,9 @@ def _examine(machine: Machine, name: str) -> tuple[RuntimeReport, str | None]:
             for device, why in unavailable_devices(runtime).items()
         ),
     )
-    if machine.address or any(each.kind == "gpu" for each in devices):
+    if machine.address or any(device.kind == "gpu" for device in devices):
         return report, None
-    if any(each.name == "cuda" for each in report.unavailable_devices):
+    if any(device.name == "cuda" for device in report.unavailable_devices):
         return report, f"For CUDA, install NVIDIA's driver, and the libraries with: {_CUDA}"
     needed = _FOR_A_GPU[name]
     if name == "onnxruntime" and not find_spec("onnxruntime_ep_webgpu"):

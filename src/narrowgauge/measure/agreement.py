@@ -166,7 +166,9 @@ class MaskAgreement(SetMetric):
 
     def _scorer(self, records: Records) -> Scorer:
         size = max(record.shape[1] for record in records)
-        counts = np.stack([np.pad(each, [(0, 0), (0, size - each.shape[1])]) for each in records])
+        counts = np.stack(
+            [np.pad(record, [(0, 0), (0, size - record.shape[1])]) for record in records]
+        )
         positions, is_mask = counts[:, 3, 0], self._reading.role is Role.MASK
         if is_mask and positions.max() == 1:  # labels of a whole sample: most are too rare alone
             counts = counts.sum(axis=2, keepdims=True)

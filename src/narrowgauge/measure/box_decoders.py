@@ -32,8 +32,10 @@ _ANCHOR_GRIDS = (
 def yolov5(outputs: Outputs, size: Size) -> Detections:
     """[1, boxes, 5 + classes]: centre, size, objectness, class scores."""
     rows = _rows(outputs, least=6)
-    found = _best_class(from_centres(_in_pixels(rows[:, :4], size)), rows[:, 4:5] * rows[:, 5:])
-    return suppress(found, 0.6, most=_MOST_BOXES)
+    detections = _best_class(
+        from_centres(_in_pixels(rows[:, :4], size)), rows[:, 4:5] * rows[:, 5:]
+    )
+    return suppress(detections, 0.6, most=_MOST_BOXES)
 
 
 def yolov8(outputs: Outputs, size: Size) -> Detections:
@@ -80,26 +82,30 @@ def ssd(outputs: Outputs, size: Size) -> Detections:
     if scores.min() < 0:
         scores = scipy.special.softmax(scores, axis=1)
     box, kind = np.nonzero(scores[:, 1:] > 0.01)
-    found = Detections(_in_pixels(boxes, size)[box], scores[box, kind + 1], kind + 1)
-    return suppress(found, 0.45, most=200)
+    detections = Detections(_in_pixels(boxes, size)[box], scores[box, kind + 1], kind + 1)
+    return suppress(detections, 0.45, most=200)
 
 
 def mediapipe(outputs: Outputs, size: Size) -> Detections:
     """Offsets [1, anchors, 4 + 2 × keypoints] and logits [1, anchors, 1]; NMS is weighted."""
     boxes, logits, cut_off = _anchored(outputs, size)
     scores = scipy.special.expit(logits)
-    found = Detections(from_centres(boxes), scores, np.zeros(len(scores), np.int64))
+    detections = Detections(from_centres(boxes), scores, np.zeros(len(scores), np.int64))
     is_box = np.isfinite(boxes).all(axis=1) & (boxes[:, 2:] > 0).all(axis=1)
-    found = found.take(is_box & (scores > SCORE_FLOOR))
-    best = suppress(found, 0.3, most=_MOST_BOXES)
+    detections = detections.take(is_box & (scores > SCORE_FLOOR))
+    best = suppress(detections, 0.3, most=_MOST_BOXES)
     if not len(best.scores):
         return best
-    near = overlaps(best.corners, found.corners) > 0.3
+    near = overlaps(best.corners, detections.corners) > 0.3
     merged = near & (near.cumsum(axis=0) == 1)  # each box into the best one that it overlaps
     # MediaPipe drops boxes below its cut-off first. They stay for AP, but move none above it.
-    weights = merged * found.scores * (found.scores >= np.minimum(best.scores, cut_off)[:, None])
+    weights = (
+        merged
+        * detections.scores
+        * (detections.scores >= np.minimum(best.scores, cut_off)[:, None])
+    )
     totals = weights.sum(axis=1, keepdims=True)
-    corners = np.divide(weights @ found.corners, totals, best.corners.copy(), where=totals > 0)
+    corners = np.divide(weights @ detections.corners, totals, best.corners.copy(), where=totals > 0)
     return best._replace(corners=corners)
 
 
@@ -184,10 +190,10 @@ def _boxes_and_classes(outputs: Outputs) -> tuple[Array, Array]:
 
 def _anchored(outputs: Outputs, size: Size) -> tuple[Array, Array, float]:
     """Centres and sizes in pixels, logits and cut-off, by the grids that have as many anchors."""
-    tables = sorted((each for each in outputs.values() if each.ndim == 3), key=np.size)
+    tables = sorted((output for output in outputs.values() if output.ndim == 3), key=np.size)
     if len(tables) != 2 or tables[0].shape != (*tables[1].shape[:2], 1) or tables[1].shape[2] < 4:
         raise ValueError("there is no pair of outputs with offsets and one logit for each anchor")
-    logits, boxes = (each[0, :, :4].astype(np.float64) for each in tables)
+    logits, boxes = (table[0, :, :4].astype(np.float64) for table in tables)
     for grids, cut_off in _ANCHOR_GRIDS:
         cells = np.concatenate([_cells(size, step).repeat(n, axis=0) for step, n in grids.items()])
         if len(cells) == len(boxes):

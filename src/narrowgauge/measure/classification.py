@@ -168,14 +168,14 @@ class WorstClass(TopK):
         drops = [
             TopK._drop(
                 self,
-                [reference[at] for at in members],
-                [records[at] for at in members],
+                [reference[position] for position in members],
+                [records[position] for position in members],
                 alpha,
                 np.unique(groups[members], return_inverse=True)[1],
             )
             for members in _by_class(records)
         ]
-        return max(drops)._replace(bound=max(each.bound for each in drops))
+        return max(drops)._replace(bound=max(drop.bound for drop in drops))
 
     def _estimate(self, reference: Records, records: Records) -> Estimate:
         losses = self._values(reference) - self._values(records)
@@ -188,7 +188,9 @@ def _by_class(records: Records) -> list[Array]:
 
 
 def _columns(records: Records) -> tuple[Array, Array]:
-    return np.array([each.label for each in records]), np.array([each.answer for each in records])
+    return np.array([record.label for record in records]), np.array(
+        [record.answer for record in records]
+    )
 
 
 def mean_with_unseen(losses: Array | Sequence[float], unseen: float) -> Estimate:
@@ -301,7 +303,7 @@ class MicroF1(SetMetric):
         return np.array([scores > self._cut, labels], bool)
 
     def _scorer(self, records: Records) -> Scorer:
-        right, named = np.array([(each.all(axis=0).sum(), each.sum()) for each in records]).T
+        right, named = np.array([(record.all(axis=0).sum(), record.sum()) for record in records]).T
         return lambda keep: 200 * float(right[keep].sum() / max(1, named[keep].sum()))
 
     def hits(self, record: Array) -> Hits:

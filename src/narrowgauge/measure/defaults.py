@@ -79,7 +79,9 @@ def transcribes(task: Task) -> bool:
     if task.text_output or task.outputs_with(Role.CTC):
         return True
     sample, outputs = task.preview[0]
-    widths = [each.shape[-1] for each in outputs.values() if each.ndim == 3 and each.shape[1] > 1]
+    widths = [
+        output.shape[-1] for output in outputs.values() if output.ndim == 3 and output.shape[1] > 1
+    ]
     if not widths or takes_tokens(sample) or task.gives_boxes or not task.letters:
         return False
     return any(0 <= width - len(task.letters) <= MOST_UNLISTED for width in widths)

@@ -41,7 +41,14 @@ def coco_average_precision(
         "categories": [{"id": kind} for kind in {entry["category_id"] for entry in wanted}],
     }
     truths, results = (
-        COCO({**shared, "annotations": [{**e, "id": at} for at, e in enumerate(entries, 1)]})
+        COCO(
+            {
+                **shared,
+                "annotations": [
+                    {**entry, "id": position} for position, entry in enumerate(entries, 1)
+                ],
+            }
+        )
         for entries in (wanted, found)
     )
     evaluation = COCOeval_faster(truths, results, "bbox", print_function=lambda *_: None)
@@ -137,12 +144,12 @@ class _AveragePrecision(SetMetric):
 def _ranking(records: Sequence[_Matched], recalls: Array | None, pooled: bool) -> Scorer:
     """Sorts once, so that the score of any subset of the pictures is quick."""
     pictures = np.arange(len(records))
-    picture = np.repeat(pictures, [len(each.found.scores) for each in records])
-    wanted_in = np.repeat(pictures, [len(each.wanted) for each in records])
-    classes = np.concatenate([each.found.classes for each in records]) * (not pooled)
-    wanted = np.concatenate([each.wanted for each in records]) * (not pooled)
-    outcomes = np.concatenate([each.outcomes for each in records], axis=1)
-    order = np.argsort(-np.concatenate([each.found.scores for each in records]), kind="stable")
+    picture = np.repeat(pictures, [len(record.found.scores) for record in records])
+    wanted_in = np.repeat(pictures, [len(record.wanted) for record in records])
+    classes = np.concatenate([record.found.classes for record in records]) * (not pooled)
+    wanted = np.concatenate([record.wanted for record in records]) * (not pooled)
+    outcomes = np.concatenate([record.outcomes for record in records], axis=1)
+    order = np.argsort(-np.concatenate([record.found.scores for record in records]), kind="stable")
     by_class = []
     for kind in np.unique(wanted):
         ranked = order[classes[order] == kind]
@@ -268,9 +275,9 @@ class BoxAgreement(_AveragePrecision):
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> _Matched:
         own = self._decode(sample, reference)
-        found = own if outputs is reference else self._decode(sample, outputs)
+        detections = own if outputs is reference else self._decode(sample, outputs)
         own = own.take((own.corners[:, 2:] - own.corners[:, :2]).min(axis=1) > 0)
-        return self._match(found.best_first(), Boxes(own.corners, own.classes, own.scores))
+        return self._match(detections.best_first(), Boxes(own.corners, own.classes, own.scores))
 
     def _match(self, found: Detections, truth: Boxes) -> _Matched:
         # Boxes just short of sure count neither way, so a small change in a score costs nothing.

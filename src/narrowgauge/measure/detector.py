@@ -46,19 +46,19 @@ def detector(decoder: str | Callable[..., Any]) -> Detect:
 
     def decode(sample: Sample, outputs: Outputs) -> Detections:
         if callable(decoder):
-            found = _checked(call_decoder(decoder, sample, outputs))
+            detections = _checked(call_decoder(decoder, sample, outputs))
         else:
             try:
-                found = BOX_DECODERS[decoder](outputs, input_size(sample))
+                detections = BOX_DECODERS[decoder](outputs, input_size(sample))
             except ValueError as cause:
                 raise OptionError(
                     f"The {decoder} decoder does not fit the outputs ({describe(outputs)}): "
                     f"{cause}. Choose another, or give your own as file.py:function."
                 ) from cause
-        corners = found.corners.astype(np.float64)
+        corners = detections.corners.astype(np.float64)
         if geometry := sample.details.get("geometry"):
             corners = geometry.boxes_to_original(corners, clip=decoder in CLIPPED)
-        return found._replace(corners=corners)
+        return detections._replace(corners=corners)
 
     return detect
 
@@ -67,7 +67,7 @@ def _checked(result: Any) -> Detections:
     try:
         corners, scores, classes = (np.asarray(part, np.float64) for part in result)
         count = scores.size
-        found = Detections(
+        detections = Detections(
             corners.reshape(count, 4), scores.ravel(), classes.reshape(count).astype(np.int64)
         )
     except (TypeError, ValueError) as cause:
@@ -75,7 +75,9 @@ def _checked(result: Any) -> Detections:
             "A detector's decoder must return (boxes, scores, classes): N rows of left, top, "
             f"right and bottom, N scores and N class numbers ({cause})."
         ) from cause
-    return found.take(np.isfinite(found.corners).all(axis=1) & np.isfinite(found.scores))
+    return detections.take(
+        np.isfinite(detections.corners).all(axis=1) & np.isfinite(detections.scores)
+    )
 
 
 def labelled_detector(
@@ -92,7 +94,11 @@ def labelled_detector(
     given = {model: own for own, model in class_map.items()}
     numberings = [given] if given else _numberings(label if isinstance(label, Boxes) else None)
     ranked = [
-        (_fit(preview, [_renumbered(each, numbering) for each in found]), detect, numbering)
+        (
+            _fit(preview, [_renumbered(detections, numbering) for detections in found]),
+            detect,
+            numbering,
+        )
         for detect, found in trials
         for numbering in numberings
     ]

@@ -69,14 +69,14 @@ def exact(expected: Array, found: Array, reply: Sequence[int]) -> Divergence:
 
 def sketches(models: Sequence[Generator], passages: Sequence[Passage]) -> list[Sketch]:
     """Of the one model."""
-    return [_sketch(models[0].logits(each), each.reply or ()) for each in passages]
+    return [_sketch(models[0].logits(passage), passage.reply or ()) for passage in passages]
 
 
 def _sketch(logits: Array, reply: Sequence[int]) -> Sketch:
     count, rows, surprise = min(_SKETCHED, logits.shape[1] - 1), [], 0.0
     luck = np.random.default_rng(list(reply)).exponential(size=2 * logits.shape[1]).astype("f")
-    for at, (logs, token) in enumerate(zip(_log_rows(logits), reply)):
-        priorities = logs + luck[at % len(logs) :][: len(logs)]
+    for position, (logs, token) in enumerate(zip(_log_rows(logits), reply)):
+        priorities = logs + luck[position % len(logs) :][: len(logs)]
         next_best, *_ = chosen = np.argpartition(priorities, -count - 1)[-count - 1 :]
         ids = chosen[1:].astype(np.int32)
         rows.append((ids, logs[ids], np.exp(np.maximum(logs[ids], priorities[next_best]))))
@@ -128,14 +128,14 @@ def replies(
     models: Sequence[Generator], passages: Sequence[Passage], most: int
 ) -> list[tuple[list[int], list[int]]]:
     """Of the one model, each with its prompt."""
-    return [models[0].answered(each, most) for each in passages]
+    return [models[0].answered(passage, most) for passage in passages]
 
 
 def replies_of_each(
     models: Sequence[Generator], passages: Sequence[Passage], most: int
 ) -> list[list[tuple[list[int], list[int]]]]:
     """The same for every model."""
-    return [replies([each], passages, most) for each in models]
+    return [replies([model], passages, most) for model in models]
 
 
 def through_cache(

@@ -52,7 +52,7 @@ class Gate:
 
     def has_threshold(self, threshold: float | None) -> bool:
         """Whether the user gave one, for all metrics or for any."""
-        return threshold is not None or any(each.threshold is not None for each in self.metrics)
+        return threshold is not None or any(metric.threshold is not None for metric in self.metrics)
 
     def check_plausible(self, references: Sequence[Records]) -> None:
         """Stop where the float model scores near chance: no drop could be seen from there."""

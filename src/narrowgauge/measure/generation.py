@@ -75,9 +75,9 @@ class Generator:
         """The prompt, with its language settled, and a greedy reply with the token that ends it."""
         context, prompt = self.encode(source_of(passage)), list(passage.prompt)
         if DETECTED in prompt:
-            at, languages = prompt.index(DETECTED), list(self.decoding.languages)
-            scores = self.start(batch_of(prompt[:at]), context)[0, -1, languages]
-            prompt[at] = languages[scores.argmax()]
+            position, languages = prompt.index(DETECTED), list(self.decoding.languages)
+            scores = self.start(batch_of(prompt[:position]), context)[0, -1, languages]
+            prompt[position] = languages[scores.argmax()]
         reply = []
         for token in islice(
             self.greedy(prompt, context), min(most, self.decoding.positions - len(prompt))
@@ -131,12 +131,14 @@ class Generator:
         self.fed = inputs
         outputs = (resumed(session) if goes_on else session.run)(inputs)
         if not goes_on:
-            self.taps |= {name: each for name, each in outputs.items() if name.startswith(TAP)}
+            self.taps |= {name: output for name, output in outputs.items() if name.startswith(TAP)}
         return outputs
 
     def _filler(self, port: Port) -> Array:
         if port.name.startswith(OFFSET) and port.shape:
-            return self.offsets.get(port.name, np.zeros([e or 1 for e in port.shape], port.dtype))
+            return self.offsets.get(
+                port.name, np.zeros([size or 1 for size in port.shape], port.dtype)
+            )
         if port.name.startswith(_PAST) and port.shape:
             sizes = [size or 0 for size in port.shape[1:]]
             return np.zeros((len(self._tokens), *sizes), port.dtype)

@@ -48,7 +48,7 @@ def infer(
     fixed = fixed_batch(session.inputs)
     for batch in batches_of(samples, fixed or batch_size):
         if batch[0].stream:
-            yield from ((each, _streamed(session, each)) for each in batch)
+            yield from ((sample, _streamed(session, sample)) for sample in batch)
             continue
         results = _run(session, [sample.inputs for sample in batch], fixed)
         seconds = [sample.second.inputs for sample in batch if sample.second]

@@ -122,5 +122,7 @@ def steadied_estimates(scores: Scores, divergences: Sequence[Divergence]) -> tup
 
 def mean_kl(divergences: Sequence[Divergence]) -> float:
     """For each token, in nats. Infinite where some logits were not finite."""
-    total = sum(each.kl for each in divergences) / max(1, sum(e.tokens for e in divergences))
+    total = sum(divergence.kl for divergence in divergences) / max(
+        1, sum(divergence.tokens for divergence in divergences)
+    )
     return total if math.isfinite(total) else math.inf

@@ -298,7 +298,7 @@ def steadied(noisy: Estimate, steady: Estimate, bias: float) -> Estimate:
 
 def only_tensors(outputs: Outputs) -> Outputs:
     """The same outputs. ONNX has other kinds too, which nothing here can measure."""
-    if name := next((each for each in outputs if isinstance(outputs[each], list | dict)), ""):
+    if name := next((output for output in outputs if isinstance(outputs[output], list | dict)), ""):
         raise ModelError(
             f"The output {name!r} is a sequence or a map, which cannot be measured. "
             "Export the model with tensors as outputs."

@@ -36,12 +36,14 @@ def depends_on_batch(session: Runnable, samples: Sequence[Sample]) -> bool | Non
     except ModelError:
         return None
     pairs = zip(together, infer(session, samples), strict=True)
-    return any(sqnr(*powers(each, found, alone)) < SAME_DB for (each, found), (_, alone) in pairs)
+    return any(
+        sqnr(*powers(sample, found, alone)) < SAME_DB for (sample, found), (_, alone) in pairs
+    )
 
 
 def differ_in_size(samples: Sequence[Sample]) -> bool:
     """Say whether the samples' inputs have more than one set of shapes."""
-    return len({tuple(value.shape for value in each.inputs.values()) for each in samples}) > 1
+    return len({tuple(value.shape for value in sample.inputs.values()) for sample in samples}) > 1
 
 
 def cropped_alike(samples: Sequence[Sample]) -> Sequence[Sample]:
@@ -49,11 +51,13 @@ def cropped_alike(samples: Sequence[Sample]) -> Sequence[Sample]:
     if not differ_in_size(samples):
         return samples
     parts = {
-        name: tuple(map(slice, np.min([each.inputs[name].shape for each in samples], axis=0)))
+        name: tuple(map(slice, np.min([sample.inputs[name].shape for sample in samples], axis=0)))
         for name in samples[0].inputs
     }
-    inputs = ({name: each.inputs[name][part] for name, part in parts.items()} for each in samples)
-    return [Sample(each.name, own, None) for each, own in zip(samples, inputs, strict=True)]
+    inputs = (
+        {name: sample.inputs[name][part] for name, part in parts.items()} for sample in samples
+    )
+    return [Sample(sample.name, own, None) for sample, own in zip(samples, inputs, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,7 @@ def timed_batch(inputs: Mapping[str, Array]) -> int:
 def open_axes(ports: Sequence[Port]) -> dict[str, list[int]]:
     """For each input that has any, beside the batch."""
     found = {
-        port.name: [at for at, size in enumerate(port.shape or ()) if at and size is None]
+        port.name: [axis for axis, size in enumerate(port.shape or ()) if axis and size is None]
         for port in ports
     }
     return {name: axes for name, axes in found.items() if axes}

@@ -97,8 +97,8 @@ def without_offsets(arrays: Sequence[Array], axis: int) -> list[Array]:
     with np.errstate(invalid="ignore"):
         counts = arrays[0] > arrays[0].max(axis, keepdims=True) - _RULED_OUT
         if counts.all():
-            return [each - each.mean(axis, keepdims=True) for each in arrays]
-        kept = [np.where(counts, each, 0) for each in arrays]
+            return [array - array.mean(axis, keepdims=True) for array in arrays]
+        kept = [np.where(counts, array, 0) for array in arrays]
         number = np.maximum(counts.sum(axis, keepdims=True), 1)
         return [np.where(counts, e - e.sum(axis, keepdims=True) / number, 0) for e in kept]
 
@@ -194,9 +194,13 @@ class OutputError:
         first = preview[0][1]
         names = _compared({reading.output: first[reading.output] for reading in readings})
         spaces = {
-            (e.output, e.axis if e.ignores_offset else None, e.saturates): e.role is Role.STATE
-            for e in readings
-            if e.output in names
+            (
+                reading.output,
+                reading.axis if reading.ignores_offset else None,
+                reading.saturates,
+            ): reading.role is Role.STATE
+            for reading in readings
+            if reading.output in names
         }
         self.names = list(spaces)
         self._parts = [_part(preview, *space) for space in spaces]

@@ -129,7 +129,9 @@ class PairedSet:
     def new_scores(self, candidate: str, batch_size: int | None = None) -> ResumableScores:
         """`candidate` is a digest of the model that is to be scored."""
         size = batch_size or self._batch_size
-        trail, outputs = (Trail(e.within(candidate, size), "scores", size) for e in self._caches)
+        trail, outputs = (
+            Trail(cache.within(candidate, size), "scores", size) for cache in self._caches
+        )
         return ResumableScores(
             self.metrics, self._groups, batch_size=size, trail=trail, outputs=outputs
         )
@@ -189,9 +191,14 @@ class PairedSet:
 
     def _references(self, start: int, stop: int) -> Iterator[tuple[Sample, Outputs]]:
         """Those samples with the float model's outputs. Earlier ones must have their records."""
-        known = next((at for at in range(start, stop) if at not in self._slots), max(start, stop))
-        for at, sample in enumerate(self._samples.read(self._indices[start:known]), start):
-            yield sample, {name: self._spool.get(slot) for name, slot in self._slots[at].items()}
+        known = next(
+            (index for index in range(start, stop) if index not in self._slots), max(start, stop)
+        )
+        for position, sample in enumerate(self._samples.read(self._indices[start:known]), start):
+            yield (
+                sample,
+                {name: self._spool.get(slot) for name, slot in self._slots[position].items()},
+            )
         if known >= stop:
             return
         samples = self._samples.read(self._indices[known:stop])
@@ -199,13 +206,13 @@ class PairedSet:
             fresh = _replayed(self._outputs, lambda: self._reference, samples, self._batch_size)
         else:  # they did not fit on disk
             fresh = infer(self._reference, samples, self._batch_size)
-        for at, (sample, outputs) in enumerate(fresh, known):
-            if at == self.references_known:
+        for position, (sample, outputs) in enumerate(fresh, known):
+            if position == self.references_known:
                 observed = [metric.observe(sample, outputs, outputs) for metric in self.metrics]
-                small = sum(each.nbytes for each in outputs.values()) <= LARGEST_KEPT
+                small = sum(output.nbytes for output in outputs.values()) <= LARGEST_KEPT
                 self._trail.add((observed, outputs if small and self._keeps_outputs else None))
                 self._note_reference(observed, None)
-            self._cache(at, outputs)
+            self._cache(position, outputs)
             yield sample, outputs
 
     def _note_reference(self, observed: list[Any], outputs: Outputs | None) -> None:
@@ -215,7 +222,7 @@ class PairedSet:
             records.append(record)
 
     def _cache(self, at: int, outputs: Outputs) -> None:
-        if at not in self._slots and not any(each.dtype.hasobject for each in outputs.values()):
+        if at not in self._slots and not any(output.dtype.hasobject for output in outputs.values()):
             with suppress(NoRoomError):
                 self._slots[at] = {name: self._spool.put(outputs[name]) for name in outputs}
 

@@ -31,7 +31,7 @@ def _planes(value: Array) -> Array:
 
 def _value_range(values: list[Array]) -> tuple[float, float]:
     """The usual range that holds them, give or take overshoot; or else their own."""
-    low, high = np.percentile(np.concatenate([each.ravel()[::7] for each in values]), [1, 99])
+    low, high = np.percentile(np.concatenate([value.ravel()[::7] for value in values]), [1, 99])
     for bottom, top in _RANGES:
         slack = 0.1 * (top - bottom)
         if low > bottom - slack and bottom + slack < high < top + slack:

@@ -281,7 +281,10 @@ def _pieces(
 ) -> Iterator[Array]:
     """Yield one input of sample after sample, cropped to the first's other sizes, until enough."""
     shapes = np.array([sample.inputs[name].shape for sample in samples])
-    crop = tuple(slice(most if at == axis else size) for at, size in enumerate(shapes.min(axis=0)))
+    crop = tuple(
+        slice(most if position == axis else size)
+        for position, size in enumerate(shapes.min(axis=0))
+    )
     for sample in islice(cycle(samples), max(1, length)):
         value, mask = sample.inputs[name], token_mask(sample)
         if mask is not None and mask.shape == value.shape:

@@ -77,7 +77,7 @@ class RankCorrelation(Spearman):
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array:
         scores = [np.ravel(self._decode(sample, each)) for each in (outputs, reference)]
-        if any(each.size != 1 for each in scores):
+        if any(score.size != 1 for score in scores):
             raise DataError(
                 f"rank-correlation needs one score for each sample, and {sample.name} has "
                 f"{scores[1].size}. Choose the output with --scored-output, or give a --decoder."

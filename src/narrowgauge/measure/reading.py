@@ -87,7 +87,9 @@ def _class_order(preview: Preview, values: list[Array], pairs: Mapping[int, int]
         if max(*pairs, *pairs.values()) >= classes:
             raise OptionError(f"--class-map names a class past the model's last, {classes - 1}.")
         spare = (each for each in range(classes) if each not in pairs.values())
-        return np.array([pairs[at] if at in pairs else next(spare) for at in range(classes)])
+        return np.array(
+            [pairs[position] if position in pairs else next(spare) for position in range(classes)]
+        )
     labels: list[Any] = [sample.label for sample, _ in preview]
     if classes != _IMAGENET_WITH_BACKGROUND or not all(map(np.isscalar, labels)):
         return None

@@ -119,7 +119,7 @@ def detector_readings(preview: Preview) -> list[Reading]:
         values = [outputs[name] for _, outputs in preview if outputs[name].size]
         if not values or values[0].dtype.kind != "f":
             return False
-        usual, best = np.median([np.quantile(each, (0.75, 1)) for each in values], axis=0)
+        usual, best = np.median([np.quantile(value, (0.75, 1)) for value in values], axis=0)
         return bool(usual < -1 and best > -SATURATED)
 
     names = first_text(preview[0][1])
@@ -249,8 +249,8 @@ class _Output:
             return [mask, signal] if self._named else [signal, mask]
         if self._named or (np.min(values) < 0 and np.abs(values).max() < 100):
             is_settled = self._named or (self._first.size >= 100 and self._picks_one(classes))
-            found = [classes, *self._as_sigmoids(classes)]
-            return found if is_settled and self._lead(classes) > 0.1 else [*found, signal]
+            readings = [classes, *self._as_sigmoids(classes)]
+            return readings if is_settled and self._lead(classes) > 0.1 else [*readings, signal]
         return [signal, classes] if self._may_be_logits(classes) else [signal]
 
     def _of_a_sequence(self) -> list[Reading]:
@@ -274,15 +274,15 @@ class _Output:
         is_sure = softmaxed or self._named
         if not is_sure and not self._may_be_logits(words):
             return [self._signal]
-        found = [words, tags] if self._first.shape[-1] < _SMALLEST_VOCABULARY else [words]
+        readings = [words, tags] if self._first.shape[-1] < _SMALLEST_VOCABULARY else [words]
         if not of_tokens and self._is_mostly_blank(ctc):
-            found = [ctc, *found]
-        elif tags in found and not softmaxed:
-            found += self._as_sigmoids(tags)
+            readings = [ctc, *readings]
+        elif tags in readings and not softmaxed:
+            readings += self._as_sigmoids(tags)
         if is_sure:
-            is_settled = softmaxed or of_tokens or ctc in found
-            return found if is_settled and self._lead(words) > 0.1 else [*found, self._signal]
-        return [*found, self._signal] if of_tokens else [self._signal, *found]
+            is_settled = softmaxed or of_tokens or ctc in readings
+            return readings if is_settled and self._lead(words) > 0.1 else [*readings, self._signal]
+        return [*readings, self._signal] if of_tokens else [self._signal, *readings]
 
     def _of_a_map(self, size: tuple[int, int]) -> list[Reading]:
         values, signal = self._values, self._signal
@@ -299,21 +299,21 @@ class _Output:
         if channels == 1 or unit:
             return [signal, mask] if unit or min(map(np.min, values)) < 0 else [signal]
         classes = self._as(Role.CLASS_MAP, axis)
-        found = [classes, *self._as_sigmoids(classes)]
+        readings = [classes, *self._as_sigmoids(classes)]
         if self._named:
-            return found if self._lead(classes) > 0.1 else [*found, signal]
+            return readings if self._lead(classes) > 0.1 else [*readings, signal]
         if _EMBEDDING_NAME.search(self._name) or not self._may_be_logits(classes):
             return [signal]
         likely = channels % 32 and self._lead(classes) > 0.3
-        return [*found, signal] if likely else [signal, *found]
+        return [*readings, signal] if likely else [signal, *readings]
 
     def _of_an_embedding(self, logits: Reading) -> list[Reading]:
         """Where only its round width says so, it may as well hold classes or plain values."""
-        found = [self._as(Role.EMBEDDING)]
+        readings = [self._as(Role.EMBEDDING)]
         if _EMBEDDING_NAME.search(self._name) or _have_unit_length(self._values):
-            return found
+            return readings
         is_peaked = self._may_be_logits(logits) and self._lead(logits) > 0.1
-        return [*found, *[logits] * is_peaked, self._signal]
+        return [*readings, *[logits] * is_peaked, self._signal]
 
     def _as_sigmoids(self, classes: Reading) -> list[Reading]:
         """Logits may each answer yes or no, and then the offset that a softmax ignores counts."""

@@ -52,7 +52,9 @@ class _PixelCounts(SetMetric):
 
     def _counts(self, records: Records) -> Array:
         size = max(record.shape[1] for record in records)
-        counts = np.stack([np.pad(each, [(0, 0), (0, size - each.shape[1])]) for each in records])
+        counts = np.stack(
+            [np.pad(record, [(0, 0), (0, size - record.shape[1])]) for record in records]
+        )
         if self._classes is None:
             return counts
         return counts[..., [each for each in self._classes if each < size]]

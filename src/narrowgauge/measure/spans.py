@@ -86,12 +86,12 @@ def _entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
     """Each kind with its first and last word, from IOB, IOBES or BILOU tags, or bare kinds."""
     found: list[tuple[str, int, int]] = []
     is_open = False
-    for at, tag in enumerate(tags):
+    for position, tag in enumerate(tags):
         place, kind = (tag[0], tag[2:]) if tag[1:2] == "-" else ("I", tag)
         if is_open and place in "IEL" and found[-1][0] == kind:
-            found[-1] = kind, found[-1][1], at
+            found[-1] = kind, found[-1][1], position
         elif tag != "O":
-            found.append((kind, at, at))
+            found.append((kind, position, position))
         is_open = tag != "O" and place in "BI"
     return set(found)
 
@@ -111,13 +111,16 @@ class EntityF1(SetMetric):
         if (words := sample.details.get("word_ids")) is not None:
             labels = sample.label
             firsts = dict(zip(words[::-1].tolist(), best[::-1].tolist(), strict=True))
-            found = [self._tag(firsts[at]) if at in firsts else "O" for at in range(len(labels))]
+            found = [
+                self._tag(firsts[position]) if position in firsts else "O"
+                for position in range(len(labels))
+            ]
         elif np.size(sample.label) == len(best):
             scored = np.ravel(sample.label) != _UNSCORED
             labels, found = np.ravel(sample.label)[scored], list(map(self._tag, best[scored]))
         else:
             raise DataError(f"entity-f1 needs a tag for each word or token of {sample.name}.")
-        if not self._tags and any(isinstance(each, str) for each in labels):
+        if not self._tags and any(isinstance(label, str) for label in labels):
             raise OptionError(
                 "The tags are names, and no config.json beside the model numbers them. Put the "
                 "model's own there, or list the tags in the model's order with --vocabulary."

@@ -108,8 +108,8 @@ class Task:
         with_classes = [
             each for each in known if each.axis is not None and each.role is not Role.MASK
         ]
-        if found := [each for each in known if each.role is role] or with_classes:
-            return found[0]
+        if readings := [each for each in known if each.role is role] or with_classes:
+            return readings[0]
         sample, outputs = self.preview[0]
         name = max(reading.float_outputs(self.preview), key=lambda each: outputs[each].size)
         value, size = outputs[name], picture_size(sample)

@@ -263,7 +263,7 @@ def _collector_paused() -> Iterator[None]:
 
 def first_times(runners: Sequence[TimedCall]) -> list[float]:
     """For each, the milliseconds of the quicker of two runs."""
-    return [min(_time(each, 2)) for each in runners]
+    return [min(_time(runner, 2)) for runner in runners]
 
 
 def runs_per_second(requests: Sequence[TimedCall], seconds: float) -> float:

@@ -61,7 +61,7 @@ def ctc_decoder(preview: Preview, reading: Reading, vocabulary: Sequence[str]) -
     """Find the blank and fit the vocabulary to the classes. With none, it gives class numbers."""
     rows = [reading.rows(sample, outputs) for sample, outputs in preview]
     classes = rows[0].shape[1]
-    counts = np.bincount(np.concatenate([each.argmax(axis=1) for each in rows]), minlength=classes)
+    counts = np.bincount(np.concatenate([row.argmax(axis=1) for row in rows]), minlength=classes)
     blank = 0 if counts[0] >= counts[-1] else classes - 1
     if not vocabulary:
         return CtcDecoder(reading, blank, None)
@@ -78,7 +78,7 @@ def ctc_decoder(preview: Preview, reading: Reading, vocabulary: Sequence[str]) -
         blank = next((letters.index(each) for each in _BLANKS if each in letters), blank)
     letters[blank] = ""
     space = "|" if " " not in letters else " "
-    return CtcDecoder(reading, blank, tuple(_spelled(each, space) for each in letters))
+    return CtcDecoder(reading, blank, tuple(_spelled(letter, space) for letter in letters))
 
 
 def _spelled(token: str, space: str) -> str:

@@ -110,7 +110,7 @@ def _evaluating(module: Any) -> Iterator[None]:
 
 def _parameters(module: Any) -> list[str]:
     if schema := getattr(module.forward, "schema", None):  # TorchScript
-        return [each.name for each in schema.arguments[1:]]
+        return [argument.name for argument in schema.arguments[1:]]
     return list(inspect.signature(module.forward).parameters)
 
 
@@ -162,7 +162,7 @@ def _array_ports(module: Any, item: Any, is_batch: bool | None, asks: bool) -> l
         named = {key: item[key] for key in item if key not in ("label", "labels")}
         item = next(iter(named.values())) if len(named) == 1 else named
     arrays = item if isinstance(item, Mapping) else {parameters[0]: item}
-    if not arrays or not all(hasattr(each, "shape") for each in arrays.values()):
+    if not arrays or not all(hasattr(array, "shape") for array in arrays.values()):
         raise OptionError(
             "A torch.nn.Module needs samples that are arrays, pictures with `preprocess`, or "
             "texts with `tokenizer`."

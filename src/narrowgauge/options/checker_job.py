@@ -29,13 +29,13 @@ def check_config(options: CheckerOptions, runtime: str | None = None) -> ConfigC
         definitions=str(config.definitions) if config.definitions else None,
         pipelines=tuple(
             CheckedPipeline(
-                model=each.target.name,
-                framework=each.target.launcher.framework,
-                dataset=each.dataset.settings.name,
-                metrics=tuple(each.dataset.metrics),
-                place=str(each.target.launcher.place),
+                model=pipeline.target.name,
+                framework=pipeline.target.launcher.framework,
+                dataset=pipeline.dataset.settings.name,
+                metrics=tuple(pipeline.dataset.metrics),
+                place=str(pipeline.target.launcher.place),
             )
-            for each in _pipelines(config, chosen, options)
+            for pipeline in _pipelines(config, chosen, options)
         ),
         foreign_launchers=tuple(
             ForeignLauncher(framework=name, place=str(place)) for name, place in config.foreign
@@ -123,15 +123,15 @@ def _pipelines(
     config: Config, targets: Sequence[Target], options: CheckerOptions
 ) -> list[Pipeline]:
     pipelines = config.pipelines(targets)
-    adjusted = [_adjusted(each, options) for each in pipelines]
-    if not any(each.dataset.metrics for each in adjusted):
+    adjusted = [_adjusted(pipeline, options) for pipeline in pipelines]
+    if not any(pipeline.dataset.metrics for pipeline in adjusted):
         known = {
             f"{name} (type {metric.type})": None
-            for each in pipelines
-            for name, metric in each.dataset.metrics.items()
+            for pipeline in pipelines
+            for name, metric in pipeline.dataset.metrics.items()
         }
         raise OptionError(f"{config.file} has no such metric. It has: {', '.join(known)}.")
-    return [each for each in adjusted if each.dataset.metrics]
+    return [pipeline for pipeline in adjusted if pipeline.dataset.metrics]
 
 
 def _adjusted(pipeline: Pipeline, options: CheckerOptions) -> Pipeline:

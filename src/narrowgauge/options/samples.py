@@ -121,7 +121,7 @@ def _name_groups(samples: Dataset, options: DataOptions) -> None:
             raise OptionError(
                 "--group-by folder needs a file for each sample. Use --group-column for this data."
             )
-        samples.named_groups.append([each.parent.resolve() for each in samples.sample_files])
+        samples.named_groups.append([file.parent.resolve() for file in samples.sample_files])
 
 
 def _class_count(outputs: Sequence[Port]) -> int | None:
@@ -306,20 +306,20 @@ class _Opener:
 
     def _from_objects(self, data: Any) -> Dataset:
         spool = self.resources.enter_context(closing(Spool()))
-        found = gather(data, self.ports, spool)
-        if found.pictures:
-            labels = self._labels_in_order(len(found.pictures), found.labels)
-            return self._from_listing(folders.Listing(found.pictures, labels))
-        if found.texts:
-            names = [f"sample {index}" for index in range(len(found.texts))]
-            return self._from_texts(Texts(found.texts, names, found.labels))
+        gathered = gather(data, self.ports, spool)
+        if gathered.pictures:
+            labels = self._labels_in_order(len(gathered.pictures), gathered.labels)
+            return self._from_listing(folders.Listing(gathered.pictures, labels))
+        if gathered.texts:
+            names = [f"sample {index}" for index in range(len(gathered.texts))]
+            return self._from_texts(Texts(gathered.texts, names, gathered.labels))
         samples = ArraySamples(
-            len(found.arrays),
-            lambda index: {name: spool.get(slot) for name, slot in found.arrays[index].items()},
+            len(gathered.arrays),
+            lambda index: {name: spool.get(slot) for name, slot in gathered.arrays[index].items()},
             self.ports,
-            self._picture_steps() if found.has_pillow_images else self._steps(),
+            self._picture_steps() if gathered.has_pillow_images else self._steps(),
         )
-        samples.labels = found.labels
+        samples.labels = gathered.labels
         return self._labelled(samples)
 
     def _labelled(self, samples: Dataset) -> Dataset:

@@ -113,7 +113,11 @@ def _ending_in(
         return None
     tensors = {*made, *(tensor for node in inner for tensor in node.outputs)}
     assert last.weights is not None
-    widths = {each.weights.outputs / last.weights.inputs for each in projections if each.weights}
+    widths = {
+        projection.weights.outputs / last.weights.inputs
+        for projection in projections
+        if projection.weights
+    }
     residual = _residual(editor, last.outputs[0])
     if widths == {1} and all(_keeps_channels(editor, node, tensors) for node in inner):
         return Block(projections, inner, last, 1, *residual)
@@ -172,7 +176,7 @@ def _attention(
     )
     if len(query) != 1 or len(key) != 1:
         return None
-    idle = tuple(each for each in reshapes[:-1] if _restates(editor, each, width))
+    idle = tuple(reshape for reshape in reshapes[:-1] if _restates(editor, reshape, width))
     return width, Attention(core, query[0], key[0], splits, join, idle)
 
 

@@ -79,7 +79,7 @@ class Term:
         sizes: tuple[int, ...] = (),
     ) -> "Term":
         """Any operator, with this tensor as its first input."""
-        inputs = (self.name, *(each.name for each in others))
+        inputs = (self.name, *(other.name for other in others))
         return self._result(Node(self._named(op), op, inputs, (), axes, sizes=sizes), shape)
 
     def _with(self, op: Op, other: "Term | Array") -> "Term":
@@ -88,7 +88,7 @@ class Term:
             name = self.editor.add_constant(f"{self.prefix}constant", values)
             other = Term(self.editor, self.prefix, name, values.shape)
         rank = max(len(self.shape), len(other.shape))
-        padded = ((1,) * (rank - len(each.shape)) + each.shape for each in (self, other))
+        padded = ((1,) * (rank - len(term.shape)) + term.shape for term in (self, other))
         shape = tuple(b if a == 1 else a for a, b in zip(*padded, strict=True))
         return self.then(op, shape, other)
 

@@ -28,7 +28,7 @@ def contractions_as_matmul(editor: Editor) -> bool:
         weights, data = constants[slot], node.inputs[1 - slot]
         if weights is None or weights.dtype != np.float32 or constants[1 - slot] is not None:
             continue
-        shapes = [weights.shape if at == slot else editor.shape(data) for at in (0, 1)]
+        shapes = [weights.shape if position == slot else editor.shape(data) for position in (0, 1)]
         if weights.size and (terms := _labels(equation, shapes)):
             shape = shapes[1 - slot] or (None,) * len(terms[1 - slot])
             term = Term(editor, f"{node.name}/", moved.get(data, data), shape)
@@ -45,7 +45,7 @@ def contractions_as_matmul(editor: Editor) -> bool:
 def _labels(equation: str, shapes: list[Shape | None]) -> list[str] | None:
     """A letter for each axis of both operands and the result; None where a rank is unknown."""
     given, arrow, result = equation.replace(" ", "").partition("->")
-    spare = "".join(each for each in ascii_letters if each not in equation)
+    spare = "".join(letter for letter in ascii_letters if letter not in equation)
     terms, most = [], 0
     for term, shape in zip(given.split(","), shapes, strict=True):
         if "..." in term:
@@ -70,7 +70,7 @@ def _contracted(
     others = [each for each in right if each not in (*summed, *made)]
     given = dict(zip(left, data.shape, strict=True))
     is_summed = summed and all(e in sizes and given[e] in (None, sizes[e]) for e in summed)
-    if not is_summed or not made or any(sizes[each] != 1 for each in others):
+    if not is_summed or not made or any(sizes[other] != 1 for other in others):
         return None
     width = math.prod(sizes[each] for each in summed)
     order = [right.index(each) for each in (*others, *summed, *made)]

@@ -74,7 +74,7 @@ def storable(
 def with_stored(layer: Layer, operands: Iterable[Weights | None], dynamic: bool = False) -> Layer:
     """A layer with weights and no static form. `dynamic` says that it has a dynamic one."""
     found = tuple(filter(None, operands))
-    if sum(each.size for each in found) < _FEWEST_STORED:
+    if sum(weights.size for weights in found) < _FEWEST_STORED:
         return layer
     able = frozenset({Precision.INT8_WEIGHTS, *[Precision.DYNAMIC] * dynamic})
     return replace(
@@ -110,9 +110,9 @@ def without_idle(layers: Sequence[Layer], work: OtherWork) -> tuple[Layer, ...]:
     """Without the operators that are folded into others, or that read no float and do no work."""
     folded = {name for layer in layers for name in layer.folded}
     return tuple(
-        each
-        for each in layers
-        if each.name not in folded and (each.inputs or each.weights or each.name in work.layers)
+        layer
+        for layer in layers
+        if layer.name not in folded and (layer.inputs or layer.weights or layer.name in work.layers)
     )
 
 

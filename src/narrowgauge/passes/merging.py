@@ -122,7 +122,7 @@ def _picks_first(editor: Editor, node: Node) -> bool:
 def _ignores_order(editor: Editor, block: Block) -> bool:
     """A mask, a relative bias or a rotation goes by position. Scalars and rows do not."""
     inside = {
-        *(each.outputs[0] for each in block.projections),
+        *(projection.outputs[0] for projection in block.projections),
         *(tensor for node in block.inner for tensor in node.outputs),
     }
     mixing = (
@@ -168,7 +168,7 @@ def _merged(
 
     tokens = term(stream, block.last.weights.outputs)
     query, keys = (
-        term(e.outputs[0], channels) for e in (block.attention.query, block.attention.key)
+        term(layer.outputs[0], channels) for layer in (block.attention.query, block.attention.key)
     )
     if len(block.projections) == 1:
         query = term(query.name, 3 * channels)

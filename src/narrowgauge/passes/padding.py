@@ -16,21 +16,21 @@ _MARK = "/skip_padding/"
 
 def packing_sites(editor: Editor, network: Network) -> list[Node]:
     """The nodes that can work on packed tokens, in running order."""
-    blocks = [each for each in blocks_of(editor, network) if each.attention]
+    blocks = [block for block in blocks_of(editor, network) if block.attention]
     mask = _mask(editor, network)
     if not (blocks and editor.has_open_shapes and mask and _is_one_text(editor, blocks, mask)):
         return []
-    inner = {node for each in blocks for node in each.inner}
-    starts = {each.inputs[0] for each in blocks[0].projections}
-    starts |= {each.attention.join.outputs[0] for each in blocks if each.attention}
+    inner = {node for block in blocks for node in block.inner}
+    starts = {projection.inputs[0] for projection in blocks[0].projections}
+    starts |= {block.attention.join.outputs[0] for block in blocks if block.attention}
     packed, found = set[str](), []
     for node in (each for each in editor.nodes if each not in inner):
         tokens = [each for each in node.data if has_tokens(editor, each)]
         follows = not packed.isdisjoint(tokens) or (
             node.op is Op.MATMUL and tokens[:1] and tokens[0] in starts
         )
-        is_sized = all(each in packed or _width(editor, network, each) for each in tokens)
-        is_whole = all(_is_every_token(editor, each) for each in tokens)
+        is_sized = all(token in packed or _width(editor, network, token) for token in tokens)
+        is_whole = all(_is_every_token(editor, token) for token in tokens)
         if follows and is_sized and is_whole and treats_tokens_alone(editor, node):
             packed.update(node.outputs)
             found.append(node)
@@ -83,13 +83,13 @@ def _is_one_text(editor: Editor, blocks: list[Block], mask: str) -> bool:
     return all(
         block.attention
         and block.attention.core in masked
-        and len({before_pick(each.inputs[0]) for each in block.projections}) == 1
+        and len({before_pick(projection.inputs[0]) for projection in block.projections}) == 1
         for block in blocks
     )
 
 
 def _width(editor: Editor, network: Network, tensor: str) -> int:
-    weights = (each.weights.inputs for each in network.consumers(tensor) if each.weights)
+    weights = (layer.weights.inputs for layer in network.consumers(tensor) if layer.weights)
     return (editor.shape(tensor) or (None,))[-1] or next(weights, 0)
 
 

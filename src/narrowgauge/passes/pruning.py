@@ -28,7 +28,7 @@ class Pruning(Record):
 
 def prune(editor: Editor, network: Network, prunings: Mapping[str, Pruning]) -> None:
     """`prunings` go by the blocks' names."""
-    blocks, resizer = {each.name: each for each in blocks_of(editor, network)}, Resizer(editor)
+    blocks, resizer = {block.name: block for block in blocks_of(editor, network)}, Resizer(editor)
     for name, pruning in prunings.items():
         if name not in blocks or not _fits(pruning, blocks[name]):
             raise ModelError(f"There is no block {name!r} that can be pruned so.")

@@ -20,7 +20,7 @@ class _Site(NamedTuple):
 
 def single_query_sites(editor: Editor, network: Network) -> list[_Site]:
     """The attention blocks of whose result one token is picked."""
-    blocks = (each for each in blocks_of(editor, network) if len(each.projections) > 1)
+    blocks = (block for block in blocks_of(editor, network) if len(block.projections) > 1)
     return [site for block in blocks if (site := _site(editor, block))]
 
 

@@ -30,7 +30,11 @@ class Resizer:
             for tensor in node.outputs:
                 sizes = self._of(node, tensor) | self.made[tensor]
                 old = self.editor.shape(tensor) or ()
-                sizes = {at: size for at, size in sizes.items() if old[at:] and size != old[at]}
+                sizes = {
+                    position: size
+                    for position, size in sizes.items()
+                    if old[position:] and size != old[position]
+                }
                 if None in sizes.values() and not self.editor.has_open_shapes:
                     raise ModelError(f"The layer {node.name} takes no other size.")
                 if tensor in self.editor.outputs:  # a port keeps what it declares
@@ -58,7 +62,9 @@ class Resizer:
                     found |= _carried(node, slot, axis, size, given, result)
                 elif (0, 0, *self.tails[node])[axis : axis + 1] == (0,):
                     found[axis] = size
-        return found | {at: size for at, size in enumerate(self.tails.get(node, ()), 2) if size}
+        return found | {
+            position: size for position, size in enumerate(self.tails.get(node, ()), 2) if size
+        }
 
 
 def _carried(

@@ -30,8 +30,8 @@ def arena_bytes(subgraph: Subgraph) -> int:
     channels = [_scaled_channels(subgraph, operator) for operator in operators]
     tables = sum(operator.type in _WITH_TABLES for operator in operators)
     kept = _PER_OPERATOR * len(operators) + _PER_CHANNEL * sum(channels) + _TABLE * tables
-    softmaxes = (each for each in operators if each.type == "SOFTMAX")
-    kept += _INT16_SOFTMAX_TABLES * sum(_is_int16(subgraph, each) for each in softmaxes)
+    softmaxes = (operator for operator in operators if operator.type == "SOFTMAX")
+    kept += _INT16_SOFTMAX_TABLES * sum(_is_int16(subgraph, softmaxe) for softmaxe in softmaxes)
     loading = max(_PLANNING_PER_TENSOR * len(tensors), _PER_CHANNEL * max(channels, default=0))
     working = max(_packed(_buffers(subgraph)), loading)
     return _aligned(working + _FIXED + _PER_TENSOR * len(tensors) + kept)
@@ -43,7 +43,7 @@ def _is_int16(subgraph: Subgraph, operator: Operator) -> bool:
 
 def _scaled_channels(subgraph: Subgraph, operator: Operator) -> int:
     scaled = (subgraph.tensors[index].quantization for index in operator.inputs if index >= 0)
-    return max((len(each.scales) for each in scaled if each), default=0)
+    return max((len(quantization.scales) for quantization in scaled if quantization), default=0)
 
 
 def _buffers(subgraph: Subgraph) -> list[_Buffer]:

@@ -95,7 +95,7 @@ def with_io_type(table: Platform, io_type: str | None) -> Platform:
             "converts its float inputs itself."
         )
     whole = litert.FULL_INTEGER
-    schemes = {key: tuple(dict.fromkeys([whole, *each])) for key, each in table.schemes.items()}
+    schemes = {key: tuple(dict.fromkeys([whole, *scheme])) for key, scheme in table.schemes.items()}
     return replace(
         table,
         schemes=table.schemes if table.integers_only else schemes,

@@ -84,7 +84,7 @@ def _physical_cores() -> int | None:
         count: int | None = import_module("psutil").cpu_count(logical=False)
         return count
     siblings = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/thread_siblings_list")
-    return len({each.read_text() for each in siblings})
+    return len({sibling.read_text() for sibling in siblings})
 
 
 def _ask_x86(cpuid: Cpuid, known: set[str]) -> tuple[str, set[str]]:

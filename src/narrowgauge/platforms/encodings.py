@@ -33,12 +33,16 @@ _FOR_MATMULS = {
     "onnxruntime": (INT8_PER_TOKEN, INT8_DYNAMIC, INT8_BLOCKS, INT4_BLOCKS),
     "openvino": (INT8_CHANNELS, INT4_BLOCKS),
 }
-BY_NAME = {e.name: e for group in (*_FOR_MATMULS.values(), [INT4_TIED]) for e in group}
+BY_NAME = {
+    encoding.name: encoding for group in (*_FOR_MATMULS.values(), [INT4_TIED]) for encoding in group
+}
 
 
 def for_matmuls(runtime: str, standard_operators: bool, batches: bool) -> tuple[Encoding, ...]:
     """The first is the one to take unchecked. In a batch, no scale may span several samples."""
     found = _FOR_MATMULS[runtime]
     if standard_operators and runtime == "onnxruntime":
-        found = tuple(each for each in found if not each.blocks)
-    return tuple(each for each in found if not (batches and each.activations == "tensor"))
+        found = tuple(encoding for encoding in found if not encoding.blocks)
+    return tuple(
+        encoding for encoding in found if not (batches and encoding.activations == "tensor")
+    )

@@ -60,7 +60,7 @@ CPU = Platform(
 
 
 def _signed(*schemes: Scheme) -> tuple[Scheme, ...]:
-    return tuple(replace(each, name=f"{each.name}, signed", signed=True) for each in schemes)
+    return tuple(replace(scheme, name=f"{scheme.name}, signed", signed=True) for scheme in schemes)
 
 
 # On Arm, MLAS packs symmetric weights for its quickest products only where activations are signed.
@@ -73,7 +73,7 @@ UNTIMED_ARM = replace(
     },
 )
 ARM = replace(
-    CPU, schemes={key: (*each, *CPU.schemes[key]) for key, each in UNTIMED_ARM.schemes.items()}
+    CPU, schemes={key: (*scheme, *CPU.schemes[key]) for key, scheme in UNTIMED_ARM.schemes.items()}
 )
 
 # TensorRT fuses the conversions on a layer's inputs, and chooses each output's type itself.

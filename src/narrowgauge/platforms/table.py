@@ -117,7 +117,7 @@ class Platform:
     def with_standard_operators(self) -> "Platform":
         """Its schemes then add no operator that only this runtime has."""
         schemes = {
-            objective: tuple(replace(each, runtime_operators=False) for each in listed)
+            objective: tuple(replace(scheme, runtime_operators=False) for scheme in listed)
             for objective, listed in self.schemes.items()
         }
         return replace(self, schemes=schemes)

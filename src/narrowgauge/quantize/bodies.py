@@ -79,18 +79,18 @@ def name_in_file(name: str) -> str:
 
 def entries(log: Array) -> Iterator[Array]:
     """Yield the values in a log."""
-    at, shape = 0, list[int]()
-    while at < len(log):
-        mark, at = log[at], at + 1
+    position, shape = 0, list[int]()
+    while position < len(log):
+        mark, position = log[position], position + 1
         if mark == END_OF_SHAPE:
             size = math.prod(shape)
-            yield log[at : at + size].reshape(shape)
-            at, shape = at + size, []
+            yield log[position : position + size].reshape(shape)
+            position, shape = position + size, []
         elif mark != NO_ENTRY:
             shape.append(int(mark))
         else:
-            is_entry = log[at : at + _PADDING_AT_ONCE] != NO_ENTRY
-            at += int(is_entry.argmax()) if is_entry.any() else len(is_entry)
+            is_entry = log[position : position + _PADDING_AT_ONCE] != NO_ENTRY
+            position += int(is_entry.argmax()) if is_entry.any() else len(is_entry)
 
 
 def runs_of(layer: Layer, statistics: Statistics) -> float:
@@ -106,14 +106,14 @@ def with_bodies(outer: Network, bodies: Mapping[str, Sequence[Network]]) -> Netw
     if not any(bodies.values()):
         return outer
     inner = {
-        caller: [layer for each in called for layer in _called_by(caller, each)]
+        caller: [layer for network in called for layer in _called_by(caller, network)]
         for caller, called in bodies.items()
     }
     layers = []
     for layer in outer.layers:
         if called := bodies.get(layer.name):
             layers += inner.pop(layer.name)
-            results = (tensor for each in called for tensor in each.outputs)
+            results = (tensor for network in called for tensor in network.outputs)
             inputs = tuple(dict.fromkeys((*layer.inputs, *results)))
             layer = replace(layer, inputs=inputs, obstacle="only runs its bodies")
         layers.append(layer)
@@ -122,11 +122,11 @@ def with_bodies(outer: Network, bodies: Mapping[str, Sequence[Network]]) -> Netw
         (*layers, *(layer for rest in inner.values() for layer in rest)),
         outer.inputs,
         outer.outputs,
-        {name: read for each in parts for name, read in each.constants.items()},
-        _joined([each.other_work for each in parts], {name for name in bodies if bodies[name]}),
-        any(each.has_state for each in parts),
-        {name: data for each in parts for name, data in each.padded.items()},
-        {name: span for each in parts for name, span in each.rounded.items()},
+        {name: read for part in parts for name, read in part.constants.items()},
+        _joined([part.other_work for part in parts], {name for name in bodies if bodies[name]}),
+        any(part.has_state for part in parts),
+        {name: data for part in parts for name, data in part.padded.items()},
+        {name: span for part in parts for name, span in part.rounded.items()},
         outer.witness,
     )
 
@@ -141,9 +141,9 @@ def _called_by(caller: str, body: Network) -> Iterator[Layer]:
 
 def _joined(parts: Sequence[OtherWork], callers: set[str]) -> OtherWork:
     def count(shapes: Mapping[str, Shape]) -> dict[str, Work]:
-        own = ({name: shapes[name] for name in each.sized_by if name in shapes} for each in parts)
+        own = ({name: shapes[name] for name in part.sized_by if name in shapes} for part in parts)
         found = map(OtherWork.at, parts, own)
         return {name: work for each in found for name, work in each.items()}
 
-    layers = frozenset(name for each in parts for name in each.layers) - callers
-    return OtherWork(layers, tuple(name for each in parts for name in each.sized_by), count)
+    layers = frozenset(name for part in parts for name in part.layers) - callers
+    return OtherWork(layers, tuple(name for part in parts for name in part.sized_by), count)

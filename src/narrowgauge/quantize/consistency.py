@@ -51,7 +51,9 @@ def _weights_misfit(layer: Layer, plan: Plan) -> str | None:
     scales = chosen.weight_scales
     if scales is None or not all(map(_are_scales, (scales, *chosen.more_scales))):
         return "has no valid weight scales"
-    if [e.shape for e in chosen.more_scales] != [(e.outputs, 1) for e in layer.more_weights]:
+    if [scale.shape for scale in chosen.more_scales] != [
+        (weight.outputs, 1) for weight in layer.more_weights
+    ]:
         return "has arrays of the wrong shape"
     before, after = equalization_of(layer, chosen.precision, plan.equalizations)
     positions = weights.size // weights.outputs // weights.inputs

@@ -42,7 +42,7 @@ def excluded_layers(
 
     `original` reads the user's file, whose operators a rewrite may have replaced or removed.
     """
-    known = [_Named(each.name, each.type, each.kind, (each.name,)) for each in network.layers]
+    known = [_Named(layer.name, layer.type, layer.kind, (layer.name,)) for layer in network.layers]
     known += [
         _Named(spelling, "", Kind.OTHER, (owner,))
         for name, owner in network.owners.items()
@@ -52,30 +52,34 @@ def excluded_layers(
         known += _operators(original(), network)
     found = [layer for name in names for layer in _by_name(name, known)]
     excluded = dict.fromkeys([*found, *_by_types(types, known)], REASON)
-    inside = (e.name for e in network.layers if e.body and excluded.keys() & e.body.callers)
+    inside = (
+        layer.name
+        for layer in network.layers
+        if layer.body and excluded.keys() & layer.body.callers
+    )
     return excluded | dict.fromkeys(inside, REASON)
 
 
 def _by_name(name: str, known: Sequence[_Named]) -> list[str]:
     exact = [each for each in known if each.name == name]
-    matches = exact or [each for each in known if fnmatchcase(each.name, name)]
+    matches = exact or [named for named in known if fnmatchcase(named.name, name)]
     if not matches:
-        names = list(dict.fromkeys(each.name for each in known))
+        names = list(dict.fromkeys(named.name for named in known))
         nearest = get_close_matches(name, names, cutoff=0.3) or names[:3]
         raise OptionError(
             f"No layer matches {name!r}. Names look like {', '.join(map(repr, nearest))}; "
             "`narrowgauge inspect -v 1` lists them, and * matches any text."
         )
-    layers = [layer for each in matches for layer in (*each.own, *each.merged_into)]
+    layers = [layer for match in matches for layer in (*match.own, *match.merged_into)]
     if not layers:
         _warn(f"Excluding {name!r} changes nothing: no integer layer is made of it.")
     return layers
 
 
 def _by_types(types: Sequence[str], known: Sequence[_Named]) -> Iterator[str]:
-    by_type = {name: [each for each in known if _is_a(each, name)] for name in types}
+    by_type = {name: [named for named in known if _is_a(named, name)] for name in types}
     if absent := [name for name, matches in by_type.items() if not matches]:
-        present = ", ".join(sorted({each.type for each in known if each.type}))
+        present = ", ".join(sorted({named.type for named in known if named.type}))
         message = (
             f"No layer has the type {' or '.join(map(repr, absent))}. The types are: {present}."
         )
@@ -83,14 +87,14 @@ def _by_types(types: Sequence[str], known: Sequence[_Named]) -> Iterator[str]:
             raise OptionError(message)
         _warn(message)
     for name, matches in by_type.items():
-        if merged := [each.name for each in matches if each.merged_into]:
+        if merged := [match.name for match in matches if match.merged_into]:
             _warn(
                 f"Operators of type {name} that are merged into other layers ({len(merged)}) take "
                 f"those layers' precision. To leave such a layer in float: --exclude {merged[0]!r}"
             )
-        elif matches and not any(each.own for each in matches):
+        elif matches and not any(match.own for match in matches):
             _warn(f"Excluding the type {name} changes nothing: no integer layer is made of it.")
-        yield from (layer for each in matches for layer in each.own)
+        yield from (layer for match in matches for layer in match.own)
 
 
 def _warn(message: str) -> None:
@@ -153,7 +157,7 @@ class _Lineage:
             return (owner.name,)
         if operator.type in _NO_OPS or self._main.fixed.issuperset(operator.outputs):
             return ()
-        found = {each.name: each for each in ([owner] if owner else self._ends(operator))}
+        found = {layer.name: layer for layer in ([owner] if owner else self._ends(operator))}
         pending = list(found.values())
         while pending:  # one operator may have become several, joined by new tensors
             for tensor in set(pending.pop().inputs) - self._originals:
@@ -171,4 +175,7 @@ class _Lineage:
                 yield layer
             elif "FLOAT" in self._main.tensors[index].type_name:
                 readers = self._readers.get(index, ())
-                pending += {at for each in readers for at in each.outputs} - {-1, *pending}
+                pending += {position for reader in readers for position in reader.outputs} - {
+                    -1,
+                    *pending,
+                }

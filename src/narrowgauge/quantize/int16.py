@@ -46,16 +46,16 @@ def without_isolated(
     """An int16 layer among 8-bit ones would only cost: its neighbours round both of its ends."""
     in_int16 = with_weightless(network, fallbacks)
     layers = [layer for layer in network.layers if layer.name in in_int16]
-    made = {name for each in layers for name in each.outputs}
-    read = {name for each in layers for name in each.inputs}
+    made = {name for layer in layers for name in layer.outputs}
+    read = {name for layer in layers for name in layer.inputs}
     if float_ports:
         made.update(network.inputs)
         read.update(network.outputs)
     fine = made & read
     return frozenset(
-        each.name
-        for each in layers
-        if each.name in fallbacks and not fine.isdisjoint((*each.inputs, *each.outputs))
+        layer.name
+        for layer in layers
+        if layer.name in fallbacks and not fine.isdisjoint((*layer.inputs, *layer.outputs))
     )
 
 

@@ -68,8 +68,12 @@ def stored_weights(layer: Layer, plan: Plan) -> Iterator[tuple[Weights, Array, A
     assert chosen.weight_scales is not None
     first = layer.weights.native(integer_weights(layer, plan))
     yield layer.weights, first, chosen.weight_scales[:, 0]
-    for each, scales in zip(layer.more_weights, chosen.more_scales, strict=True):
-        yield each, each.native(nearest(each.matrix(), scales, chosen.precision)), scales[:, 0]
+    for weight, scales in zip(layer.more_weights, chosen.more_scales, strict=True):
+        yield (
+            weight,
+            weight.native(nearest(weight.matrix(), scales, chosen.precision)),
+            scales[:, 0],
+        )
 
 
 def in_bytes(scales: Array) -> tuple[np.float32, Array]:

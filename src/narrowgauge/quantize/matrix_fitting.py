@@ -113,7 +113,7 @@ class MatrixFitter:
             hessian = np.eye(len(hessian), dtype=np.float32) * np.diag(hessian).mean()
         self._rounding = MatrixRounding(hessian, moments.rows)
         every = max(1, sum(map(len, matrices)) // _TRIED_OUTPUTS)
-        self._tried = np.concatenate([plans.smoothed(each[::every], None) for each in matrices])
+        self._tried = np.concatenate([plans.smoothed(matrix[::every], None) for matrix in matrices])
 
     def fit(self, encoding: Encoding, quickly: bool = False) -> tuple[list[MatrixPlan], float]:
         """Return a Plan for each matrix, and the mean squared error expected in their outputs.

@@ -214,7 +214,7 @@ class Network:
     @cached_property
     def owners(self) -> dict[str, str]:
         """The layer that each operator belongs to, by name."""
-        return {name: each.name for each in self.layers for name in (each.name, *each.folded)}
+        return {name: layer.name for layer in self.layers for name in (layer.name, *layer.folded)}
 
     @cached_property
     def producers(self) -> dict[str, Layer]:

@@ -223,7 +223,7 @@ def _may_be_dynamic(layer: Layer, scheme: Scheme) -> bool:
 
 def _storage(layer: Layer, scheme: Scheme, network: Network) -> Precision:
     """For weights that no integer kernel reads. Narrow rows, such as boxes, are seldom weights."""
-    count = sum(each.size for each in layer.all_weights)
+    count = sum(weight.size for weight in layer.all_weights)
     is_narrow = layer.role is Role.EMBEDDING and layer.all_weights[0].inputs < _NARROWEST_ROW
     is_few = count < scheme.least_stored * network.weight_count and layer.name not in network.twins
     if scheme.least_stored and (is_narrow or is_few):
@@ -247,7 +247,7 @@ def _objection(layer: Layer, wanted: Precision) -> str:
 
 
 def _objection_from_weights(layer: Layer, wanted: Precision) -> str:
-    if not all(each.peak < LARGEST for each in layer.all_weights):
+    if not all(weight.peak < LARGEST for weight in layer.all_weights):
         return "has weights that are not finite, or too large for any scale"
     if wanted.is_static and layer.bias is not None and not np.isfinite(layer.bias).all():
         return "has a bias that is not finite"

@@ -123,13 +123,17 @@ class Planner:
     def schemes(self, objective: Objective) -> list[Scheme]:
         """The platform's that suit this model, without those that come to the same."""
         shares = work_shares(self.network, self.statistics)
-        in_matmuls = sum(shares[e.name] for e in self.network.layers if e.kind is Kind.MATMUL)
+        in_matmuls = sum(
+            shares[layer.name] for layer in self.network.layers if layer.kind is Kind.MATMUL
+        )
         distinct: dict[object, Scheme] = {}
         for scheme in self.platform.schemes[objective]:
             if in_matmuls >= _MATMUL_SHARE or not scheme.needs_matmuls:
                 placed = self.place(Config(scheme))
                 if placed.precisions or FOLD_QUANTIZED_WEIGHTS in self._source.rewrites:
-                    signed = scheme.signed and any(e.is_static for e in placed.precisions.values())
+                    signed = scheme.signed and any(
+                        precision.is_static for precision in placed.precisions.values()
+                    )
                     key = (*placed.precisions.items(), placed.float_outputs, scheme.smooth, signed)
                     distinct.setdefault(key, scheme)
         return list(distinct.values())
@@ -164,7 +168,7 @@ class Planner:
             self.network, placement.precisions, scales, lambda name: self._range(name, "min-max")
         )
         has_more = any(self.network.by_name[name].more_weights for name in placement.precisions)
-        skips = {name: each for name, each in placement.skips.items() if each not in equalizations}
+        skips = {name: skip for name, skip in placement.skips.items() if skip not in equalizations}
         shared_with_kernels = layers_meeting_integer_kernels(
             self.network, placement.precisions, self.platform
         )
@@ -308,7 +312,9 @@ class Planner:
         if key not in self._equalizations:
             channels = self.statistics[tensor].channels
             assert channels is not None
-            models = [NoiseModel.of(each.weights, channels) for each in readers if each.weights]
+            models = [
+                NoiseModel.of(reader.weights, channels) for reader in readers if reader.weights
+            ]
             self._equalizations[key] = best_equalization(
                 self.statistics[tensor], models, static, folded
             )
@@ -350,10 +356,10 @@ class Planner:
             ),
         )
         recent = self._layers.setdefault(layer.name, {})
-        found = recent.pop(key, None) or plan_weights(
+        layer_plan = recent.pop(key, None) or plan_weights(
             layer, job, equalizations, self._channels(layer)
         )
-        recent[key] = found
+        recent[key] = layer_plan
         if len(recent) > 2:  # rounding offsets are as large as the weights
             del recent[next(iter(recent))]
-        return found
+        return layer_plan

@@ -128,7 +128,7 @@ class Channels:
         self.neighbours += other.neighbours
         self._add_products(other._products)
         for more in other.examples:
-            if sum(each.shape[1] for each in self.examples) < _EXAMPLES:
+            if sum(example.shape[1] for example in self.examples) < _EXAMPLES:
                 self.examples.append(more)
         self.waiting += other.waiting
         if sum(table.shape[1] for table in self.waiting) >= _MOMENT_ROWS:
@@ -218,30 +218,34 @@ def describe(
 ) -> TensorStatistics:
     """Padding counts toward the extremes alone: it is often most of a text, and is not read."""
     values = np.atleast_1d(np.asarray(tensor, np.float32))
-    found = TensorStatistics(
+    tensor_statistics = TensorStatistics(
         samples=1, elements=values.size, shapes=np.array([1, *np.shape(tensor)])
     )
     if values.size == 0:
-        return found
+        return tensor_statistics
     axis = observer.channel_axis if observer else None
     counted = _unpadded(values, token_mask) if axis in (None, -1, 2) else values
     with np.errstate(over="ignore", invalid="ignore"):  # masks overflow, and are then not used
         if observer is None or axis is None:
             extremes = np.array([values.min(), values.max()])
         else:
-            found.channels = _describe_channels(values, counted, axis, observer.covariance)
-            extremes = np.concatenate([found.channels.low, found.channels.high])
-    found.low, found.high = float(extremes.min()), float(extremes.max())
-    if not found.is_finite:
-        found.low, found.high = -math.inf, math.inf
-        return found
-    if peak := max(-found.low, found.high):
-        found.log_peaks = np.array([1, math.log(peak), math.log(peak) ** 2])
+            tensor_statistics.channels = _describe_channels(
+                values, counted, axis, observer.covariance
+            )
+            extremes = np.concatenate(
+                [tensor_statistics.channels.low, tensor_statistics.channels.high]
+            )
+    tensor_statistics.low, tensor_statistics.high = float(extremes.min()), float(extremes.max())
+    if not tensor_statistics.is_finite:
+        tensor_statistics.low, tensor_statistics.high = -math.inf, math.inf
+        return tensor_statistics
+    if peak := max(-tensor_statistics.low, tensor_statistics.high):
+        tensor_statistics.log_peaks = np.array([1, math.log(peak), math.log(peak) ** 2])
     stride = _stride(counted.size, _HISTOGRAM_VALUES)
     picked = np.ascontiguousarray(counted.ravel()[stride // 2 :: stride])
     missed = extremes[(extremes < picked.min()) | (extremes > picked.max())]
-    found.counts = count(picked, stride, missed)
-    return found
+    tensor_statistics.counts = count(picked, stride, missed)
+    return tensor_statistics
 
 
 def _unpadded(values: Array, mask: Array | None) -> Array:

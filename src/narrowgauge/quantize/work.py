@@ -26,8 +26,8 @@ def other_work(network: Network, statistics: Statistics) -> Mapping[str, Work]:
     other = network.other_work
     seen = (name for name in other.sized_by if name in statistics and statistics[name].samples)
     found = other.at({name: statistics[name].shape for name in seen})
-    layers = (each for each in network.layers if each.name in found)
-    return {each.name: _as_run(found[each.name], each, statistics) for each in layers}
+    layers = (layer for layer in network.layers if layer.name in found)
+    return {layer.name: _as_run(found[layer.name], layer, statistics) for layer in layers}
 
 
 def _as_run(once: Work, layer: Layer, statistics: Statistics) -> Work:
@@ -40,8 +40,10 @@ def multiply_accumulates(network: Network, statistics: Statistics) -> dict[str, 
     """Of each layer, for a sample of the mean size."""
     other = other_work(network, statistics)
     return {
-        each.name: other[each.name].total if each.name in other else with_weights(each, statistics)
-        for each in network.layers
+        layer.name: other[layer.name].total
+        if layer.name in other
+        else with_weights(layer, statistics)
+        for layer in network.layers
     }
 
 
@@ -74,7 +76,9 @@ def weight_bytes(layer: Layer, precision: Precision) -> float:
     if layer.weights is None:
         return 0.0
     longer_bias = 4 * layer.weights.outputs * (precision is Precision.INT16_ACTIVATIONS)
-    return sum(each.size for each in layer.all_weights) * _BYTES.get(precision, 1.0) + longer_bias
+    return (
+        sum(weight.size for weight in layer.all_weights) * _BYTES.get(precision, 1.0) + longer_bias
+    )
 
 
 def stored_bytes_saved(network: Network, placement: Placement, kept: Mapping[str, float]) -> float:
@@ -116,7 +120,7 @@ def _changing_width(network: Network, placement: Placement) -> Iterator[str]:
     """The tensors that pass between 8 and 16 bits."""
     for tensor, producer in network.producers.items():
         ends = filter(placement.is_static, (producer, *network.consumers(tensor)))
-        if len({placement.precisions[each.name] for each in ends}) > 1:
+        if len({placement.precisions[end.name] for end in ends}) > 1:
             yield tensor
 
 
@@ -124,15 +128,16 @@ def counted_cost(network: Network, placement: Placement, statistics: Statistics)
     """Operations relative to the float model's, for a platform that cannot be timed from here."""
     work = multiply_accumulates(network, statistics)
     saved = sum(
-        work[name] * (1 - (_INT16_COST if each is Precision.INT16_ACTIVATIONS else _INTEGER_COST))
-        for name, each in placement.precisions.items()
-        if each.computes_in_integers
+        work[name]
+        * (1 - (_INT16_COST if precision is Precision.INT16_ACTIVATIONS else _INTEGER_COST))
+        for name, precision in placement.precisions.items()
+        if precision.computes_in_integers
     )
     static = (*converted_tensors(network, placement), *_changing_width(network, placement))
     dynamic = {
         network.by_name[name].inputs[0]
-        for name, each in placement.precisions.items()
-        if each is Precision.DYNAMIC
+        for name, precision in placement.precisions.items()
+        if precision is Precision.DYNAMIC
     }
     converted = sum(statistics[name].size for name in static)
     converted += _DYNAMIC_CONVERSIONS * sum(statistics[name].size for name in dynamic)

@@ -111,45 +111,50 @@ class Benchmark(Reportable, Hosted):
         models = self.models
         return Page(
             kind="benchmark",
-            subject=", ".join(each.name for each in models),
+            subject=", ".join(model.name for model in models),
             headline=_headline(self),
             tiles=[
-                Tile(each.name, f"{q.number(each.latency_ms.median)} ms", each.precision)
-                for each in models[:_MOST_TILES]
+                Tile(model.name, f"{q.number(model.latency_ms.median)} ms", model.precision)
+                for model in models[:_MOST_TILES]
             ],
             findings=[f"{each}." for each in _comparisons(self)],
             charts=list(filter(None, [charts.latencies(evidence.latencies)])),
             tables=[
                 Table(
-                    "Figures", (*_HEADINGS, "Peak MiB"), [_row(e) for e in models], text_columns=2
+                    "Figures",
+                    (*_HEADINGS, "Peak MiB"),
+                    [_row(model) for model in models],
+                    text_columns=2,
                 ),
                 *_generation(self),
-                *(_hints(each) for each in models if each.hints),
-                *(_profile_table(each) for each in models if each.profile),
+                *(_hints(model) for model in models if model.hints),
+                *(_profile_table(model) for model in models if model.profile),
             ],
             notes=[_NOISY] * self.noisy,
-            setting={each.name: _setting(each) for each in models},
+            setting={model.name: _setting(model) for model in models},
         )
 
 
 def show_benchmark(result: Benchmark) -> str:
     """For the terminal: each model's setting, one table of latencies, and the speed-ups."""
     parts = [printable(f"On {result.on or result.cpu}")]
-    for each in result.models:
-        parts.append(_details(each))
-        parts += [show_hints(each.hints)] if each.hints else []
-        parts += [_profile(each)] if each.profile else []
+    for model in result.models:
+        parts.append(_details(model))
+        parts += [show_hints(model.hints)] if model.hints else []
+        parts += [_profile(model)] if model.profile else []
     parts.append(_latencies(result))
     for table in _generation(result):
-        parts.append(columns([table.headings, *([e.text for e in row] for row in table.rows)]))
+        parts.append(
+            columns([table.headings, *([cell.text for cell in row] for row in table.rows)])
+        )
     parts.append("\n".join(map(printable, _comparisons(result))))
     return "\n\n".join(parts).rstrip()
 
 
 def _comparisons(result: Benchmark) -> Iterator[str]:
-    for each in result.models:
-        if each.speedup:
-            yield f"{each.name} against {each.baseline}: {show_speedup(each.speedup)}"
+    for model in result.models:
+        if model.speedup:
+            yield f"{model.name} against {model.baseline}: {show_speedup(model.speedup)}"
 
 
 def show_speedup(speedup: Speedup) -> str:
@@ -167,7 +172,7 @@ def milliseconds(value: float) -> str:
 
 def as_csv(result: Benchmark) -> str:
     """One flat row for each timed model, without its hints and its profile."""
-    rows = [_flat(each) for each in result.models]
+    rows = [_flat(model) for model in result.models]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]))
     writer.writeheader()
@@ -223,27 +228,29 @@ def _details(model: TimedModel) -> str:
 def _latencies(result: Benchmark) -> str:
     asked = [f"p{key}" for key in result.models[0].latency_ms.percentiles]
     rows = [["Milliseconds", "median", "mean", "p90", "p99", *asked, "samples/s"]]
-    for each in result.models:
-        own = each.latency_ms
+    for model in result.models:
+        own = model.latency_ms
         times = (own.median, own.mean, own.p90, own.p99, *own.percentiles.values())
-        rows.append([each.name, *map(milliseconds, times), f"{each.throughput:.1f}"])
+        rows.append([model.name, *map(milliseconds, times), f"{model.throughput:.1f}"])
     return columns(rows)
 
 
 def _profile(model: TimedModel) -> str:
-    total = sum(each.milliseconds for each in model.profile) or 1
-    slowest = sorted(model.profile, key=lambda each: -each.milliseconds)
+    total = sum(layer_time.milliseconds for layer_time in model.profile) or 1
+    slowest = sorted(model.profile, key=lambda layer_time: -layer_time.milliseconds)
     rows = [
         (
-            (each.layers[0] if each.layers else f"({each.name})")[-_LONGEST_NAME:],
-            each.type,
-            each.implementation,
-            each.precision,
-            each.device,
-            f"{each.milliseconds:.3f}",
-            f"{each.milliseconds / total:.1%}",
+            (layer_time.layers[0] if layer_time.layers else f"({layer_time.name})")[
+                -_LONGEST_NAME:
+            ],
+            layer_time.type,
+            layer_time.implementation,
+            layer_time.precision,
+            layer_time.device,
+            f"{layer_time.milliseconds:.3f}",
+            f"{layer_time.milliseconds / total:.1%}",
         )
-        for each in slowest[:_SLOWEST]
+        for layer_time in slowest[:_SLOWEST]
     ]
     table = columns([("Layer", "Type", "Kernel", "Precision", "Device", "ms", "Share"), *rows], 5)
     rest = len(slowest) - _SLOWEST
@@ -252,8 +259,12 @@ def _profile(model: TimedModel) -> str:
 
 def _headline(result: Benchmark) -> str:
     first = result.models[0]
-    rivals = [each for each in result.models if each.baseline == first.name and each.speedup]
-    best = max(rivals, key=lambda each: each.speedup.value if each.speedup else 0, default=None)
+    rivals = [model for model in result.models if model.baseline == first.name and model.speedup]
+    best = max(
+        rivals,
+        key=lambda timed_model: timed_model.speedup.value if timed_model.speedup else 0,
+        default=None,
+    )
     alone = f"{first.name} takes {q.number(first.latency_ms.median)} ms"
     if best is None or best.speedup is None:
         return f"{alone}, and handles {q.number(first.throughput)} samples a second."
@@ -280,27 +291,37 @@ def _row(model: TimedModel) -> list[Cell]:
 def _generation(result: Benchmark) -> list[Table]:
     rows = [
         [
-            Cell(each.name),
-            *(Cell(q.number(e), e) for e in (each.first_token_ms, each.tokens_per_second)),
+            Cell(model.name),
+            *(Cell(q.number(e), e) for e in (model.first_token_ms, model.tokens_per_second)),
         ]
-        for each in result.models
-        if each.first_token_ms
+        for model in result.models
+        if model.first_token_ms
     ]
     return [Table("Generation", ("Model", "First token ms", "Tokens/s"), rows)] * bool(rows)
 
 
 def _hints(model: TimedModel) -> Table:
-    rows = [[*map(Cell, (e.layer, e.requested, e.actual, e.status))] for e in model.hints]
+    rows = [
+        [*map(Cell, (hint.layer, hint.requested, hint.actual, hint.status))] for hint in model.hints
+    ]
     return Table(f"Hints of {model.name}", ("Layer", "Requested", "Actual", "Status"), rows, 4)
 
 
 def _profile_table(model: TimedModel) -> Table:
     rows = [
         [
-            *map(Cell, (", ".join(e.layers) or e.name, e.type, e.implementation, e.precision)),
-            Cell(q.milliseconds(e.milliseconds), e.milliseconds),
+            *map(
+                Cell,
+                (
+                    ", ".join(layer_time.layers) or layer_time.name,
+                    layer_time.type,
+                    layer_time.implementation,
+                    layer_time.precision,
+                ),
+            ),
+            Cell(q.milliseconds(layer_time.milliseconds), layer_time.milliseconds),
         ]
-        for e in sorted(model.profile, key=lambda each: -each.milliseconds)
+        for layer_time in sorted(model.profile, key=lambda each: -each.milliseconds)
     ]
     return Table(f"Layers of {model.name}", ("Layer", "Type", "Kernel", "Runs in", "ms"), rows, 4)
 

@@ -258,15 +258,15 @@ def _within(size: int, limit: int | None) -> str:
 
 def integer_work(result: CalibrationResult) -> tuple[str, str]:
     """The share of the work that is in integers, and how it is known."""
-    is_whole = all(each.work_is_whole for each in result.layers) or not result.integer_share
-    executed = any(each.executed for each in result.layers)
+    is_whole = all(layer.work_is_whole for layer in result.layers) or not result.integer_share
+    executed = any(layer.executed for layer in result.layers)
     figure = f"{'' if is_whole else 'at most '}{result.integer_share or 0:.1%}"
     return figure, "as executed" if executed else "as planned"
 
 
 def _calibration_page(result: CalibrationResult, evidence: Evidence) -> Page:
     written = f" → {result.output.name}" if result.output else ""
-    reasons = {each.name: each.reason for each in result.layers if each.reason}
+    reasons = {layer.name: layer.reason for layer in result.layers if layer.reason}
     candidates = _candidates(result)
     return Page(
         kind="calibrate",
@@ -276,7 +276,7 @@ def _calibration_page(result: CalibrationResult, evidence: Evidence) -> Page:
         tone=_TONES.get(result.verdict, "bad"),
         gauges=gauges(result.metrics),
         tiles=_tiles(result),
-        findings=[each.text for each in evidence.findings],
+        findings=[finding.text for finding in evidence.findings],
         charts=[*layers.layer_charts(evidence.layers), *([candidates] if candidates else [])],
         tables=[
             *replies_tables(result.generation, evidence.shows_samples),
@@ -288,7 +288,7 @@ def _calibration_page(result: CalibrationResult, evidence: Evidence) -> Page:
         latency=charts.latencies(evidence.latencies, "The runs that the speed-up is from."),
         notes=[
             *dict.fromkeys(filter(None, (result.next_step, *result.notes))),
-            *(f"{each.name}: {each.caveat}" for each in result.metrics),
+            *(f"{metric.name}: {metric.caveat}" for metric in result.metrics),
         ],
         setting=_setting(result),
     )
@@ -331,13 +331,16 @@ def _candidates(result: CalibrationResult) -> Chart | None:
 def _frontier(result: CalibrationResult) -> list[Table]:
     rows = [
         [
-            Cell(f"{each.threshold:g}", each.threshold),
-            Cell(each.recipe),
-            Cell(f"{each.speedup:.2f}×" if each.speedup else q.DASH, each.speedup),
-            Cell(q.size(each.size), each.size),
-            Cell(f"{each.drop:.2f}", each.drop),
+            Cell(f"{frontier_point.threshold:g}", frontier_point.threshold),
+            Cell(frontier_point.recipe),
+            Cell(
+                f"{frontier_point.speedup:.2f}×" if frontier_point.speedup else q.DASH,
+                frontier_point.speedup,
+            ),
+            Cell(q.size(frontier_point.size), frontier_point.size),
+            Cell(f"{frontier_point.drop:.2f}", frontier_point.drop),
         ]
-        for each in result.frontier
+        for frontier_point in result.frontier
     ]
     headings = ("Threshold", "Recipe", "Speed-up", "Size", "Drop")
     title = "Frontier: what each threshold would buy, not yet checked"
@@ -357,7 +360,7 @@ def _attempts(result: CalibrationResult) -> list[Table]:
         ]
 
     headings = ("Recipe", "Outcome", "Speed-up", "Size", "Estimated drop")
-    rows = [row(each) for each in result.attempts]
+    rows = [row(attempt) for attempt in result.attempts]
     return [Table("Every candidate", headings, rows, text_columns=2)] if rows else []
 
 
@@ -365,11 +368,11 @@ def _planned(result: CalibrationResult) -> list[Table]:
     """The layers that do the work, where they were not compared one by one."""
     rows = [
         [
-            *map(Cell, (each.name, each.precision, each.executed or q.DASH, each.reason or "")),
-            Cell(q.share(each.work_share), 100 * each.work_share),
+            *map(Cell, (layer.name, layer.precision, layer.executed or q.DASH, layer.reason or "")),
+            Cell(q.share(layer.work_share), 100 * layer.work_share),
         ]
-        for each in result.layers
-        if each.work_share or not each.work_is_whole
+        for layer in result.layers
+        if layer.work_share or not layer.work_is_whole
     ]
     headings = ("Layer", "Planned", "Runs in", "In float because", "Work")
     return [Table("Layers", headings, rows, text_columns=4).worst("Work", 10)] if rows else []

@@ -80,7 +80,7 @@ def _all_rows(result: CalibrationResult) -> dict[str, list[str]]:
         "skipped": len(samples.unreadable),
     }
     threads = f", {setting.threads} threads" if (setting.threads or 0) > 1 else ""
-    kept = [each.name for each in result.layers if each.precision == KEPT]
+    kept = [layer.name for layer in result.layers if layer.precision == KEPT]
     return {
         "Model": [str(result.output)] if result.output else [],
         "Plan": [str(result.plan)] if result.plan else [],
@@ -131,9 +131,11 @@ def _latency(result: CalibrationResult) -> list[str]:
 def _frontier(points: tuple[FrontierPoint, ...]) -> list[str]:
     """Thresholds that buy the same model share a line."""
     lines = []
-    for _, same in groupby(points, lambda each: (each.recipe, each.size)):
+    for _, same in groupby(
+        points, lambda frontier_point: (frontier_point.recipe, frontier_point.size)
+    ):
         first, *more = same
-        thresholds = ", ".join(f"{each.threshold:g}" for each in (first, *more))
+        thresholds = ", ".join(f"{frontier_point.threshold:g}" for frontier_point in (first, *more))
         speed = f"{first.speedup:.2f}×, " if first.speedup else ""
         bought = f"{speed}{q.size(first.size)}, drop {first.drop:.2f}"
         lines.append(f"at {thresholds}: {'float' if first.recipe == 'float' else bought}")
@@ -144,7 +146,9 @@ def _in_16_bits(layers: tuple[LayerOutcome, ...]) -> list[str]:
     wide = [layer for layer in layers if layer.precision == "int16-activations"]
     share = sum(layer.work_share for layer in wide)
     return (
-        [f"{some([each.name for each in wide], _NAMES_SHOWN)} ({share:.1%} of the work)"]
+        [
+            f"{some([layer_outcome.name for layer_outcome in wide], _NAMES_SHOWN)} ({share:.1%} of the work)"
+        ]
         if wide
         else []
     )

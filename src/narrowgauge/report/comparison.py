@@ -107,13 +107,13 @@ class Comparison(Reportable, Hosted):
             tone=_TONES.get(self.verdict, "plain"),
             gauges=gauges(self.metrics, gated=self.threshold is not None),
             tiles=tiles,
-            findings=[each.text for each in self.diagnosis],
+            findings=[finding.text for finding in self.diagnosis],
             next_command=self.next_command,
             charts=layers.layer_charts(self.layers),
             tables=replies_tables(self.generation, evidence.shows_samples),
             layers=layers.compared_layers(self.layers, evidence.histograms),
             latency=charts.latencies(evidence.latencies, f"Speed-up: {low:.2f} to {high:.2f}×."),
-            notes=[*_notes(self), *(f"{each.name}: {each.caveat}" for each in self.metrics)],
+            notes=[*_notes(self), *(f"{metric.name}: {metric.caveat}" for metric in self.metrics)],
             setting={
                 "Float model": _run_on(before),
                 "Second model": _run_on(after),
@@ -134,10 +134,10 @@ def show_comparison(result: Comparison, every_layer: bool = False) -> str:
     elif result.layers:
         parts.append(layers_text("Greatest own error", by_own_error(result.layers)[:_WORST]))
         if len(result.layers) > _WORST:
-            slowest = sorted(result.layers, key=lambda each: -(each.ms or 0))
+            slowest = sorted(result.layers, key=lambda compared_layer: -(compared_layer.ms or 0))
             parts.append(layers_text("Most time", slowest[:_SLOWEST]))
     parts.append("\n".join(map(_wrapped, _notes(result))))
-    parts.append("\n".join(_wrapped(each.text, "- ") for each in result.diagnosis))
+    parts.append("\n".join(_wrapped(finding.text, "- ") for finding in result.diagnosis))
     if result.next_command:
         parts.append(f"Try next: {printable(result.next_command)}")
     return "\n\n".join(filter(None, parts))

@@ -54,16 +54,21 @@ def show_diagnosis(result: Diagnosis) -> str:
         f"Features: {', '.join(cpu.features) or 'none that speed up inference'}"
     )
     rows = [("Runtime", "Version", "Formats", "Devices")]
-    for each in result.runtimes:
-        devices = [f"{device.name}: {device.description}" for device in each.devices] or [""]
+    for runtime in result.runtimes:
+        devices = [f"{device.name}: {device.description}" for device in runtime.devices] or [""]
         rows.append(
-            (each.name, each.version or "not installed", ", ".join(each.formats), devices[0])
+            (
+                runtime.name,
+                runtime.version or "not installed",
+                ", ".join(runtime.formats),
+                devices[0],
+            )
         )
         rows += [("", "", "", device) for device in devices[1:]]
     failures = [
-        f"{each.name} cannot start {device.name}: {device.reason}."
-        for each in result.runtimes
-        for device in each.unavailable_devices
+        f"{runtime_report.name} cannot start {device.name}: {device.reason}."
+        for runtime_report in result.runtimes
+        for device in runtime_report.unavailable_devices
     ]
     parts = [machine, columns(rows, left=4), *failures, "\n".join(result.advice)]
     return printable("\n\n".join(parts).rstrip(), keep="\n")

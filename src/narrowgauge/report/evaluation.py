@@ -80,7 +80,7 @@ class Evaluation(Reportable, Hosted):
         checks = [check for run in runs for check in run.references]
         headline = _sentence(runs[0]) if len(runs) == 1 else f"{len(runs)} runs were scored."
         if checks:
-            headline += f" References met: {sum(each.met for each in checks)} of {len(checks)}."
+            headline += f" References met: {sum(check.met for check in checks)} of {len(checks)}."
         skipped = sum(len(run.skipped) for run in runs)
         scores = list(self.metrics.items())
         return Page(
@@ -109,12 +109,12 @@ def show_check(check: ConfigCheck) -> str:
     if check.definitions:
         lines.append(f"Definitions: {check.definitions}")
     lines += [
-        f"  {each.model}: {each.framework} on {each.dataset} ({', '.join(each.metrics)})"
-        for each in check.pipelines
+        f"  {pipeline.model}: {pipeline.framework} on {pipeline.dataset} ({', '.join(pipeline.metrics)})"
+        for pipeline in check.pipelines
     ]
     lines += [
-        f"  Not available: the launcher for {each.framework}, at {each.place}"
-        for each in check.foreign_launchers
+        f"  Not available: the launcher for {launcher.framework}, at {launcher.place}"
+        for launcher in check.foreign_launchers
     ]
     return "\n".join(map(printable, lines))
 
@@ -133,10 +133,10 @@ def _show_run(run: EvaluationRun) -> str:
         *(f"  {name:<{width}}  {q.score(value)}" for name, value in run.metrics.items()),
     ]
     lines += [
-        f"{each.metric}: {each.value:.2f} {'matches' if each.met else 'does not match'} the "
-        f"reference {each.reference:.2f} ± {each.tolerance:.2g} "
-        f"({each.value - each.reference:+.2f} points; {each.place})"
-        for each in run.references
+        f"{reference.metric}: {reference.value:.2f} {'matches' if reference.met else 'does not match'} the "
+        f"reference {reference.reference:.2f} ± {reference.tolerance:.2g} "
+        f"({reference.value - reference.reference:+.2f} points; {reference.place})"
+        for reference in run.references
     ]
     return "\n".join(map(printable, lines))
 
@@ -158,13 +158,13 @@ def _scores(runs: tuple[EvaluationRun, ...]) -> Table:
 def _references(checks: list[ReferenceCheck]) -> Table:
     rows = [
         [
-            Cell(each.metric),
-            Cell("met" if each.met else "missed"),
+            Cell(check.metric),
+            Cell("met" if check.met else "missed"),
             *(
                 Cell(q.score(value), value)
-                for value in (each.value, each.reference, each.tolerance)
+                for value in (check.value, check.reference, check.tolerance)
             ),
         ]
-        for each in checks
+        for check in checks
     ]
     return Table("References", ("Metric", "Outcome", "Score", "Reference", "Tolerance"), rows, 2)

@@ -90,10 +90,10 @@ class Collector:
         self._entries.append(
             _Entry(weight, sample.name, facts, details.get("text"), details.get("path"))
         )
-        self._entries = sorted(self._entries, key=lambda each: -each.weight)[:_SHOWN]
+        self._entries = sorted(self._entries, key=lambda entry: -entry.weight)[:_SHOWN]
 
     def _gallery(self, title: str, caption: str, count: int) -> Gallery:
-        return Gallery(title, caption, [_shown(each) for each in self._entries[:count]])
+        return Gallery(title, caption, [_shown(entry) for entry in self._entries[:count]])
 
     def _named(self, index: int) -> str:
         return self._names[index] if 0 <= index < len(self._names) else f"class {index}"
@@ -105,7 +105,7 @@ class Collector:
 
 def _class_output(preview: Preview, metrics: Sequence[Metric]) -> str | None:
     outputs = preview[0][1]
-    named = any(isinstance(each, (TopK, F1, RocAuc)) for each in metrics)
+    named = any(isinstance(metric, (TopK, F1, RocAuc)) for metric in metrics)
     likely = named or read_roles(preview, {})[0].role is Role.CLASSES
     if not likely or not any(map(is_vector, outputs.values())):
         return None

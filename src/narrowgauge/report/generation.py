@@ -48,7 +48,7 @@ def generation_rows(found: Generation | None) -> dict[str, list[str]]:
         "First token": [first],
         "Tokens a second": [rate] if found.tokens_per_second else [],
         "Generation": checks_text(found),
-        "Replies": [line for each in found.replies for line in _reply_lines(each)],
+        "Replies": [line for reply in found.replies for line in _reply_lines(reply)],
     }
 
 
@@ -94,5 +94,5 @@ def generation_tiles(found: Generation | None) -> list[Tile]:
 def replies_tables(found: Generation | None, shows_samples: bool) -> list[Table]:
     """One, or none."""
     replies = found.replies if found and shows_samples else ()
-    rows = [[*map(Cell, (each.prompt, each.float_text, each.text))] for each in replies]
+    rows = [[*map(Cell, (reply.prompt, reply.float_text, reply.text))] for reply in replies]
     return [Table("Replies", ("Input", "Float", "This model"), rows, text_columns=3)] * bool(rows)

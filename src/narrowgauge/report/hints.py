@@ -24,8 +24,10 @@ class HintOutcome(Record):
 def show_hints(outcomes: Sequence[HintOutcome]) -> str:
     """Layers with the same outcome share a line."""
     groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)
-    for each in outcomes:
-        groups[each.requested, each.actual, each.status].append(each.layer)
+    for hint_outcome in outcomes:
+        groups[hint_outcome.requested, hint_outcome.actual, hint_outcome.status].append(
+            hint_outcome.layer
+        )
     rows = [
         (*outcome, some((clipped(name, _LONGEST_NAME) for name in layers), shown=1))
         for outcome, layers in groups.items()
@@ -57,8 +59,12 @@ def show_run(result: Run) -> str:
     place = f"{result.device} of {result.on.address}" if result.on else result.device
     heading = f"Ran {samples} on {result.runtime} ({place}) and wrote {result.output}"
     rows = [
-        (f"  {each.name}", each.type, list(each.shape or ()) or f"varies: {each.name}/0, ...")
-        for each in result.outputs
+        (
+            f"  {output.name}",
+            output.type,
+            list(output.shape or ()) or f"varies: {output.name}/0, ...",
+        )
+        for output in result.outputs
     ]
     text = f"{printable(heading)}\n{columns(rows, left=3)}"
     return f"{text}\n\n{show_hints(result.hints)}" if result.hints else text

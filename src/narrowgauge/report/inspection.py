@@ -108,7 +108,10 @@ class Inspection(Reportable):
     config_files: tuple[Path, ...]
 
     def _page(self, evidence: Evidence) -> Page:
-        totals, shown = self.totals, max(self.subgraphs, key=lambda each: len(each.operators))
+        totals, shown = (
+            self.totals,
+            max(self.subgraphs, key=lambda subgraph_info: len(subgraph_info.operators)),
+        )
         work, integer = totals.multiply_accumulates, totals.quantized_multiply_accumulates
         headline = f"{totals.operators:,} operators and {q.count(totals.parameters)} parameters"
         if work:
@@ -151,7 +154,9 @@ class Inspection(Reportable):
 def _charts(subgraph: SubgraphInfo, counts: Mapping[str, int]) -> list[Chart]:
     commonest = dict(Counter(counts).most_common(_TYPES_DRAWN))
     drawn = [charts.ranking("Operators", "The commonest types.", commonest)]
-    work = Counter({e.name: e.multiply_accumulates or 0 for e in subgraph.operators})
+    work = Counter(
+        {operator.name: operator.multiply_accumulates or 0 for operator in subgraph.operators}
+    )
     if total := work.total():
         shares = {name: 100 * n / total for name, n in work.most_common(_TYPES_DRAWN) if n}
         drawn.append(charts.ranking("Heaviest layers", "Share of the arithmetic.", shares, "%"))
@@ -159,49 +164,56 @@ def _charts(subgraph: SubgraphInfo, counts: Mapping[str, int]) -> list[Chart]:
 
 
 def _layers(subgraph: SubgraphInfo) -> Layers | None:
-    tensors = {each.index: each for each in subgraph.tensors}
+    tensors = {tensor.index: tensor for tensor in subgraph.tensors}
     operators = _working(subgraph, tensors)
     if not operators:
         return None
     makers = {
-        index: at for at, each in enumerate(operators) for index in each.outputs if index >= 0
+        index: position
+        for position, operator in enumerate(operators)
+        for index in operator.outputs
+        if index >= 0
     }
-    stored = ["integer" if each.is_quantized else "float" for each in operators]
-    work = [each.multiply_accumulates for each in operators]
-    parameters = [each.parameters for each in operators]
+    stored = ["integer" if operator.is_quantized else "float" for operator in operators]
+    work = [operator.multiply_accumulates for operator in operators]
+    parameters = [operator.parameters for operator in operators]
     rows = [
         [
-            *map(Cell, (each.name, each.type, precision, _output(each, tensors))),
-            Cell(q.count(each.parameters), each.parameters),
-            Cell(q.count(each.multiply_accumulates), each.multiply_accumulates),
+            *map(Cell, (operator.name, operator.type, precision, _output(operator, tensors))),
+            Cell(q.count(operator.parameters), operator.parameters),
+            Cell(q.count(operator.multiply_accumulates), operator.multiply_accumulates),
         ]
-        for each, precision in zip(operators, stored, strict=True)
+        for operator, precision in zip(operators, stored, strict=True)
     ]
     return Layers(
         table=Table("Layers", _HEADINGS, rows, text_columns=4),
         ranked_by="MACs" if any(work) else "Parameters",
-        inputs=[[makers[at] for at in each.inputs if at in makers] for each in operators],
+        inputs=[
+            [makers[position] for position in operator.inputs if position in makers]
+            for operator in operators
+        ],
         colourings=[
             Colouring("Work", work, [q.count(each) if each else "" for each in work]),
             Colouring("Precision", stored, stored),
             Colouring("Parameters", parameters, [q.count(n) if n else "" for n in parameters]),
         ],
         details=[
-            {"Index": str(each.index)} | ({"Options": each.option_string} if each.options else {})
-            for each in operators
+            {"Index": str(operator.index)}
+            | ({"Options": operator.option_string} if operator.options else {})
+            for operator in operators
         ],
     )
 
 
 def _working(subgraph: SubgraphInfo, tensors: Mapping[int, TensorInfo]) -> list[OperatorInfo]:
     """Without the operators that only make constants, such as dequantized weights."""
-    fixed = {-1, *(index for index, each in tensors.items() if each.is_constant)}
+    fixed = {-1, *(index for index, tensor in tensors.items() if tensor.is_constant)}
     working = []
-    for each in subgraph.operators:
-        if fixed.issuperset(each.inputs) and each.outputs and not each.subgraphs:
-            fixed.update(each.outputs)
+    for operator in subgraph.operators:
+        if fixed.issuperset(operator.inputs) and operator.outputs and not operator.subgraphs:
+            fixed.update(operator.outputs)
         else:
-            working.append(each)
+            working.append(operator)
     return working
 
 

@@ -30,12 +30,12 @@ def port_text(port: PortInfo) -> str:
 def summary(result: Inspection, width: int) -> list[str]:
     """At most 23 lines of `width` characters, however large the model."""
     totals, room = result.totals, width - _LABEL_WIDTH
-    operators = [(sub, each) for sub in result.subgraphs for each in sub.operators]
+    operators = [(sub, operator) for sub in result.subgraphs for operator in sub.operators]
     costly = sorted(operators, key=lambda pair: -(pair[1].multiply_accumulates or 0))[:_ROWS]
     counts = [f"{printable(name)} {count}" for name, count in totals.operator_counts.items()]
     sections = {
         "Metadata": _flowed([f"{k}: {v}" for k, v in result.metadata.items()], room, 1),
-        "Signatures": _flowed([each.name for each in result.signatures], room, 1),
+        "Signatures": _flowed([signature.name for signature in result.signatures], room, 1),
         "Inputs": _first(list(map(port_text, result.inputs))),
         "Outputs": _first(list(map(port_text, result.outputs))),
         "Operators": _flowed(counts, room, _ROWS),
@@ -55,16 +55,18 @@ def listing(result: Inspection, verbose: int) -> Iterator[str]:
     """Every operator and tensor, ending with the counts and the totals."""
     yield _title(result)
     yield from _labelled("Metadata", [f"{k}: {v}" for k, v in result.metadata.items()])
-    for each in result.signatures:
-        ends = f"inputs {each.inputs}, outputs {each.outputs}"
-        yield from _labelled("Signature", [f"{each.name} (subgraph {each.subgraph}): {ends}"])
+    for signature in result.signatures:
+        ends = f"inputs {signature.inputs}, outputs {signature.outputs}"
+        yield from _labelled(
+            "Signature", [f"{signature.name} (subgraph {signature.subgraph}): {ends}"]
+        )
     for subgraph in result.subgraphs:
         yield from ("", _heading(subgraph))
-        tensors = {each.index: each for each in subgraph.tensors}
+        tensors = {tensor.index: tensor for tensor in subgraph.tensors}
         for operator in subgraph.operators:
             yield from _operator(operator, tensors if verbose > 1 else {}, verbose)
         yield ""
-        yield from (line for each in subgraph.tensors for line in _tensor(each, verbose))
+        yield from (line for tensor in subgraph.tensors for line in _tensor(tensor, verbose))
     yield ""
     counts = result.totals.operator_counts
     yield from _labelled("Operators", [f"{count:>6}  {name}" for name, count in counts.items()])
@@ -77,7 +79,9 @@ def selection(result: Inspection, verbose: int, operators: bool, tensors: bool) 
         picked = subgraph.operators if operators else ()
         if picked or (tensors and subgraph.tensors):
             yield _heading(subgraph)
-        by_index = {} if tensors else {each.index: each for each in subgraph.tensors}
+        by_index = (
+            {} if tensors else {tensor_info.index: tensor_info for tensor_info in subgraph.tensors}
+        )
         for operator in picked:
             yield from _operator(operator, by_index, max(verbose, 2))
         for tensor in subgraph.tensors if tensors else ():
@@ -158,7 +162,7 @@ def _quantization(quantization: QuantizationInfo, verbose: int) -> str:
 
 
 def _numbers(values: Iterable[object]) -> str:
-    return ", ".join(f"{each:.7g}" if isinstance(each, float) else str(each) for each in values)
+    return ", ".join(f"{value:.7g}" if isinstance(value, float) else str(value) for value in values)
 
 
 def _costs(totals: Totals) -> list[str]:
@@ -207,7 +211,9 @@ def _bytes(size: int | None) -> str:
 
 
 def _labelled(label: str, rows: Sequence[str]) -> list[str]:
-    return [f"{'' if at else label:<{_LABEL_WIDTH}}{row}" for at, row in enumerate(rows)]
+    return [
+        f"{'' if position else label:<{_LABEL_WIDTH}}{row}" for position, row in enumerate(rows)
+    ]
 
 
 def _first(rows: Sequence[str]) -> Sequence[str]:

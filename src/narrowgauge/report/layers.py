@@ -89,21 +89,30 @@ class Evidence:
 
 def by_own_error(layers: Sequence[ComparedLayer]) -> list[ComparedLayer]:
     """The worst first, without those whose own error was not measured."""
-    return sorted((each for each in layers if each.rank), key=lambda each: each.rank or 0)
+    return sorted(
+        (layer for layer in layers if layer.rank),
+        key=lambda compared_layer: compared_layer.rank or 0,
+    )
 
 
 def layer_charts(layers: Sequence[ComparedLayer]) -> list[Chart]:
     """The errors in running order, and the times too where a profile gave any."""
-    timed = [_time_chart(layers)] if any(each.ms for each in layers) else []
+    timed = [_time_chart(layers)] if any(layer.ms for layer in layers) else []
     return [_error_chart(layers), *timed] if layers else []
 
 
 def _error_chart(layers: Sequence[ComparedLayer]) -> Chart:
     own, accumulated = [], []
-    for at, each in enumerate(layers):
-        errors = f"own {q.percent(each.own_error)}, accumulated {q.percent(each.accumulated_error)}"
-        own.append(Mark(around(at), (0, each.own_error or 0), f"{q.short(each.name)}: {errors}"))
-        accumulated += [Mark(at, each.accumulated_error)] * (each.accumulated_error is not None)
+    for position, layer in enumerate(layers):
+        errors = (
+            f"own {q.percent(layer.own_error)}, accumulated {q.percent(layer.accumulated_error)}"
+        )
+        own.append(
+            Mark(around(position), (0, layer.own_error or 0), f"{q.short(layer.name)}: {errors}")
+        )
+        accumulated += [Mark(position, layer.accumulated_error)] * (
+            layer.accumulated_error is not None
+        )
     series = (
         Series("Own", "bar", "--hot", own),
         Series("Accumulated", "line", "--muted", accumulated),
@@ -117,12 +126,12 @@ def _error_chart(layers: Sequence[ComparedLayer]) -> Chart:
 
 def _time_chart(layers: Sequence[ComparedLayer]) -> Chart:
     integers, floats, before = list[Mark](), list[Mark](), list[Mark]()
-    for at, each in enumerate(layers):
-        times = f"{q.milliseconds(each.float_ms)} → {q.milliseconds(each.ms)} ms"
-        text = f"{q.short(each.name)}: {times}, {each.precision or 'fused'}"
-        bars = integers if each.precision in ("int8", "int16") else floats
-        bars += [Mark(around(at), (0, each.ms), text)] if each.ms else []
-        before += [Mark(around(at), each.float_ms, text)] if each.float_ms else []
+    for position, layer in enumerate(layers):
+        times = f"{q.milliseconds(layer.float_ms)} → {q.milliseconds(layer.ms)} ms"
+        text = f"{q.short(layer.name)}: {times}, {layer.precision or 'fused'}"
+        bars = integers if layer.precision in ("int8", "int16") else floats
+        bars += [Mark(around(position), (0, layer.ms), text)] if layer.ms else []
+        before += [Mark(around(position), layer.float_ms, text)] if layer.float_ms else []
     series = [
         Series("Runs in INT8", "bar", "--int8", integers),
         Series("Runs in float", "bar", "--float", floats),
@@ -142,27 +151,27 @@ def compared_layers(
     """A page's table and graph. `reasons` says, by a layer's name, why it stayed in float."""
     if not layers:
         return None
-    errors, times = [each.own_error for each in layers], [each.ms for each in layers]
-    precisions = [each.precision for each in layers]
+    errors, times = [layer.own_error for layer in layers], [layer.ms for layer in layers]
+    precisions = [layer.precision for layer in layers]
     return Layers(
-        table=Table("Layers", _HEADINGS, [_row(each) for each in layers], text_columns=3),
+        table=Table("Layers", _HEADINGS, [_row(layer) for layer in layers], text_columns=3),
         ranked_by="Own error",
-        inputs=[each.inputs for each in layers],
+        inputs=[layer.inputs for layer in layers],
         colourings=[
-            Colouring("Error", errors, [q.percent(each) for each in errors]),
-            Colouring("Precision", precisions, [each or "" for each in precisions]),
-            Colouring("Time", times, [f"{q.milliseconds(each)} ms" for each in times]),
+            Colouring("Error", errors, [q.percent(error) for error in errors]),
+            Colouring("Precision", precisions, [precision or "" for precision in precisions]),
+            Colouring("Time", times, [f"{q.milliseconds(time)} ms" for time in times]),
         ],
-        details=[_details(each, (reasons or {}).get(each.name)) for each in layers],
+        details=[_details(layer, (reasons or {}).get(layer.name)) for layer in layers],
         histograms=histograms,
-        ranges={at: each.range for at, each in enumerate(layers) if each.range},
+        ranges={position: layer.range for position, layer in enumerate(layers) if layer.range},
     )
 
 
 def layers_text(title: str, layers: Sequence[ComparedLayer]) -> str:
     """The page's table for the terminal, where long names are shortened."""
-    rows = [[q.short(each.name), *(cell.text for cell in _row(each)[1:])] for each in layers]
-    return f"{title}\n{q.columns([[each.lower() for each in _HEADINGS], *rows], left=3)}"
+    rows = [[q.short(layer.name), *(cell.text for cell in _row(layer)[1:])] for layer in layers]
+    return f"{title}\n{q.columns([[heading.lower() for heading in _HEADINGS], *rows], left=3)}"
 
 
 def _row(layer: ComparedLayer) -> list[Cell]:

@@ -35,9 +35,9 @@ def _settings(subgraph: Subgraph, operator: Operator) -> Iterator[tuple[str, obj
         yield from _tensors(zip(("input", "weights", "bias"), inputs, strict=False))
     else:
         yield "input_counts", len(inputs)
-        yield from _tensors((f"input{at}", each) for at, each in enumerate(inputs))
+        yield from _tensors((f"input{position}", tensor) for position, tensor in enumerate(inputs))
     yield "output_counts", len(outputs)
-    yield from _tensors((f"output{at}", each) for at, each in enumerate(outputs))
+    yield from _tensors((f"output{position}", output) for position, output in enumerate(outputs))
     if operator.window is not None:
         yield from _geometry(operator.kind, operator.window)
     if (activation := operator.options.get("fused_activation_function", "NONE")) != "NONE":

@@ -138,7 +138,7 @@ def drop_text(metric: MetricOutcome) -> str:
 
 def gauges(metrics: Sequence[MetricOutcome], gated: bool = True) -> list[Gauge]:
     """One for each metric of a page. Unless `gated`, they draw no threshold."""
-    return [_gauge(each, gated) for each in metrics]
+    return [_gauge(metric, gated) for metric in metrics]
 
 
 def score_tiles(metrics: Sequence[MetricOutcome]) -> list[Tile]:

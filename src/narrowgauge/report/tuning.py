@@ -40,11 +40,11 @@ def show_tuning(result: Tuning) -> str:
     """For the terminal: each choice that was tried, the hints, and the gain over the default."""
     rows = [
         (
-            each.choice,
-            f"{each.speedup:.2f}×" if each.speedup else "",
-            f"{each.outcome}: {each.reason}" if each.reason else each.outcome,
+            trial.choice,
+            f"{trial.speedup:.2f}×" if trial.speedup else "",
+            f"{trial.outcome}: {trial.reason}" if trial.reason else trial.outcome,
         )
-        for each in result.trials
+        for trial in result.trials
     ]
     parts = [f"On {result.on}"] if result.on else []
     parts += [columns([("Tried", "Speed", "Outcome"), *rows], left=3)] if rows else []

@@ -33,8 +33,8 @@ class Chain:
         self.inputs = _renamed(whole.inputs, takes)
         self.outputs = _renamed(whole.outputs, takes | gives)
         settings = [part.settings for part, _ in parts]
-        devices = dict.fromkeys(name for each in settings for name in each.device.split("+"))
-        threads = max((each.threads for each in settings if each.threads), default=None)
+        devices = dict.fromkeys(name for setting in settings for name in setting.device.split("+"))
+        threads = max((setting.threads for setting in settings if setting.threads), default=None)
         self.settings = Settings("+".join(devices), threads, settings[0].streams)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:

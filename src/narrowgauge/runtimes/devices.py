@@ -14,8 +14,8 @@ def find_device(runtime: Runtime, name: str, extensions: Sequence[Path] = ()) ->
     if wanted in ("any", "cpu"):
         return "cpu"  # without probing for the others, which is slow
     devices = runtime.devices(extensions)
-    matches = [each for each in devices if each.name == wanted]
-    matches += [each for each in devices if each.kind == wanted]
+    matches = [device for device in devices if device.name == wanted]
+    matches += [device for device in devices if device.kind == wanted]
     return matches[0].name if matches else None
 
 

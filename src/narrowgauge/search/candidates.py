@@ -50,7 +50,7 @@ def load(assessment: Assessment | None, limits: Sequence[float], errors: float =
     """The largest share of its limit that a drop takes, with that many standard errors added."""
     if assessment is None:
         return math.inf
-    drops = (each.value + errors * each.standard_error for each in assessment.estimates)
+    drops = (estimate.value + errors * estimate.standard_error for estimate in assessment.estimates)
     return max(
         drop / limit if limit else math.inf if drop > 0 else 0.0
         for drop, limit in zip(drops, limits, strict=True)
@@ -71,7 +71,9 @@ def trusted_drops(assessment: Assessment) -> tuple[float, ...]:
     if assessment.excess > 1:
         return (math.inf,) * len(assessment.estimates)
     errors = _CLEAR if assessment.error > _LOUD else 0
-    return tuple(each.value + errors * each.standard_error for each in assessment.estimates)
+    return tuple(
+        estimate.value + errors * estimate.standard_error for estimate in assessment.estimates
+    )
 
 
 def is_clearly_within(assessment: Assessment | None, limits: Sequence[float]) -> bool:

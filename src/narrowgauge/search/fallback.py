@@ -59,7 +59,7 @@ class Fallback(ConfigMove):
         borders, saved = self._conversions(placement, costs.per_element)
         if base.assessment:
             heavy, measuring = (
-                [e.name for e in layers if e.is_heavy],
+                [layer.name for layer in layers if layer.is_heavy],
                 candidates if missed else None,
             )
             shares = self._error_shares(base.recipe, heavy, placement, measuring)
@@ -76,7 +76,7 @@ class Fallback(ConfigMove):
                 errors.get(name, 0.0),
                 borders[name],
             )
-            for name in (each.name for each in layers)
+            for name in (layer.name for layer in layers)
         ]
 
     def apply(self, config: Config, choices: Mapping[str, Hashable]) -> Config:
@@ -98,7 +98,7 @@ class Fallback(ConfigMove):
     def describe(self, config: Config, choices: Mapping[str, Hashable]) -> str:
         layers = self.planning.planner.network.by_name
         counts = {
-            "in float for speed": sum(each == FOR_SPEED for each in choices.values()),
+            "in float for speed": sum(choice == FOR_SPEED for choice in choices.values()),
             f"in {config.scheme.fallback} for accuracy": sum(
                 layers[name].is_heavy for name in config.fallbacks
             ),
@@ -119,7 +119,7 @@ class Fallback(ConfigMove):
         self, base: Recipe, layers: list[Layer], errors: Mapping[str, float]
     ) -> list[Layer]:
         """As many as fit the device's memory together, by the error that they remove."""
-        planning, names = self.planning, [each.name for each in layers]
+        planning, names = self.planning, [layer.name for layer in layers]
         if (excess := planning.excess) is None:
             return layers
 
@@ -137,7 +137,7 @@ class Fallback(ConfigMove):
                 chosen |= {name} if name not in chosen and fits({*chosen, name}) else set()
             kept = planning.config(falling_back(base, chosen)).fallbacks
             names, chosen = [name for name in names if name not in chosen], chosen & kept
-        return [each for each in layers if each.name in chosen]
+        return [layer for layer in layers if layer.name in chosen]
 
     def _with_twins_joined(
         self, layers: list[Layer], costs: _Costs, placement: Placement
@@ -171,9 +171,9 @@ class Fallback(ConfigMove):
         network, statistics, now = planner.network, planner.statistics, placement.precisions
         if not self._is_for_latency:
             more = {
-                each.name: work.weight_bytes(each, fallback)
-                - work.weight_bytes(each, now[each.name])
-                for each in layers
+                layer.name: work.weight_bytes(layer, fallback)
+                - work.weight_bytes(layer, now[layer.name])
+                for layer in layers
             }
             per_byte = base.cost.value / (base.cost.size or 1)
             return _Costs({name: amount * per_byte for name, amount in more.items()})
@@ -183,12 +183,12 @@ class Fallback(ConfigMove):
         shares = work.work_shares(network, statistics)
         saving = 1 - base.cost.value if base.cost.speedup else work.saving_over(fallback)
         total = sum(work.multiply_accumulates(network, statistics).values()) or 1.0
-        more = {each.name: shares[each.name] * max(saving, 0) for each in layers}
+        more = {layer.name: shares[layer.name] * max(saving, 0) for layer in layers}
         return _Costs(more, work.CONVERSION_COST / total)
 
     def _profiled(self, recipe: Recipe, placement: Placement, trials: Trials) -> _Costs:
         planner = self.planning.planner
-        free = {each.name for each in self.planning.moves if each.is_free}
+        free = {move.name for move in self.planning.moves if move.is_free}
         plain = Recipe(recipe.scheme, frozenset(c for c in recipe.choices if c.move not in free))
         in_float, now = trials.layer_times(None).layers, trials.layer_times(plain)
         converted = work.converted_tensors(planner.network, placement)
@@ -213,7 +213,8 @@ class Fallback(ConfigMove):
             producer = network.producers.get(tensor)
             maker = producer.name if producer and placement.gives_integers(producer) else None
             readers = [
-                e.name if placement.is_static(e) else None for e in network.consumers(tensor)
+                layer.name if placement.is_static(layer) else None
+                for layer in network.consumers(tensor)
             ]
             readers += [None] * (tensor in network.outputs)
             for reader in () if tensor in network.constants else readers:

@@ -20,9 +20,11 @@ class Point(NamedTuple):
 def points_of(search: Search, checked: Mapping[Recipe, Point]) -> list[Point]:
     """A figure from the holdout replaces the search's, which replaces a prediction."""
     measured = {
-        each.recipe: Point(each.recipe, each.cost.value, trusted_drops(each.assessment))
-        for each in search.candidates.tried()
-        if each.assessment
+        candidate.recipe: Point(
+            candidate.recipe, candidate.cost.value, trusted_drops(candidate.assessment)
+        )
+        for candidate in search.candidates.tried()
+        if candidate.assessment
     } | dict(checked)
     predicted = {}
     for base, *proposals in search.walks.values():
@@ -33,21 +35,21 @@ def points_of(search: Search, checked: Mapping[Recipe, Point]) -> list[Point]:
             if each.recipe in measured and measured[each.recipe].cost < math.inf
         }
         # A promise of both less cost and less error counts only once it has been timed.
-        for each in proposals if anchors else ():
-            if each.cost > base.cost or each.error > base.error:
+        for proposal in proposals if anchors else ():
+            if proposal.cost > base.cost or proposal.error > base.error:
                 # It gains no more than the dearest timed one before it turned out to.
                 shift = shifts[
-                    max((cost for cost in shifts if cost <= each.cost), default=base.cost)
+                    max((cost for cost in shifts if cost <= proposal.cost), default=base.cost)
                 ]
-                predicted[each.recipe] = _predicted(each, shift, anchors, measured)
-    timed = {recipe: each for recipe, each in measured.items() if each.cost < math.inf}
+                predicted[proposal.recipe] = _predicted(proposal, shift, anchors, measured)
+    timed = {recipe: point for recipe, point in measured.items() if point.cost < math.inf}
     # What recovery has replaced differs from its successor only by the luck of its samples.
     tried = search.candidates.tried()
     replaced = {a.recipe for a in tried for b in tried if a.cost is b.cost and a.error > b.error}
     return [
-        each
-        for each in (predicted | timed).values()
-        if each.recipe not in replaced.intersection(timed).difference(checked)
+        point
+        for point in (predicted | timed).values()
+        if point.recipe not in replaced.intersection(timed).difference(checked)
     ]
 
 
@@ -57,7 +59,7 @@ def _predicted(
     """Drops are taken to grow with the output error, from the nearest that were measured."""
     anchor = min(anchors, key=lambda each: abs(each.cost - proposal.cost))
     growth = proposal.error / anchor.error
-    drops = (each * growth if growth else 0.0 for each in measured[anchor.recipe].drops)
+    drops = (drop * growth if growth else 0.0 for drop in measured[anchor.recipe].drops)
     return Point(proposal.recipe, proposal.cost + shift, tuple(drops))
 
 
@@ -66,9 +68,9 @@ def cheapest_within(
 ) -> Point | None:
     """None where nothing within the limits is clearly cheaper than the ceiling."""
     within = [
-        each
-        for each in points
-        if 0 < each.cost * TIE < ceiling
-        and all(drop <= limit for drop, limit in zip(each.drops, limits, strict=True))
+        point
+        for point in points
+        if 0 < point.cost * TIE < ceiling
+        and all(drop <= limit for drop, limit in zip(point.drops, limits, strict=True))
     ]
-    return min(within, key=lambda each: each.cost, default=None)
+    return min(within, key=lambda point: point.cost, default=None)

@@ -29,11 +29,11 @@ class Path:
     def __init__(self, base: Proposal, offers: Sequence[Offer], resolution: float = 0.0) -> None:
         """Between two proposals whose costs differ by less than `resolution`, none is sought."""
         self.base, self._offers, self._resolution = base, offers, resolution
-        by_site = {each.choice[:2]: each for each in offers}
+        by_site = {offer.choice[:2]: offer for offer in offers}
         sites = {site: index for index, site in enumerate(by_site)}
-        self._sites = np.array([sites[each.choice[:2]] for each in offers], int)
-        self._costs = np.array([*(each.cost for each in offers), 0.0])
-        self._errors = np.array([*(each.error for each in offers), 0.0])
+        self._sites = np.array([sites[offer.choice[:2]] for offer in offers], int)
+        self._costs = np.array([*(offer.cost for offer in offers), 0.0])
+        self._errors = np.array([*(offer.error for offer in offers), 0.0])
         # Sites with no offer never change. One more, which comes last, stands for them all.
         self._count = len(sites) + 1
         borders = [
@@ -69,12 +69,18 @@ class Path:
 
     def cheapest_without_one(self, recipe: Recipe, needed: Container[Choice]) -> Proposal | None:
         """The Recipe with one offer undone, other than the needed ones."""
-        taken = [at for at, offer in enumerate(self._offers) if offer.choice in recipe.choices]
+        taken = [
+            position
+            for position, offer in enumerate(self._offers)
+            if offer.choice in recipe.choices
+        ]
         picks = np.full(self._count, _NONE)
         picks[self._sites[taken]] = taken
-        spare = (at for at in taken if self._offers[at].choice not in needed)
+        spare = (position for position in taken if self._offers[position].choice not in needed)
         fewer = min(
-            (np.where(picks == at, _NONE, picks) for at in spare), key=self._cost, default=None
+            (np.where(picks == position, _NONE, picks) for position in spare),
+            key=self._cost,
+            default=None,
         )
         return None if fewer is None else self._proposal(fewer)
 

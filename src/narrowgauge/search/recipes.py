@@ -27,7 +27,7 @@ class Recipe:
 
     def choosing(self, choices: Iterable[Choice]) -> "Recipe":
         """With these choices in place of any others at their sites."""
-        by_site = {(each.move, each.site): each for each in (*self.choices, *choices)}
+        by_site = {(choice.move, choice.site): choice for choice in (*self.choices, *choices)}
         return Recipe(self.scheme, frozenset(by_site.values()))
 
 

@@ -28,7 +28,7 @@ class Recovery(ConfigMove):
         ranges = [("ranges", each) for each in (*METHODS[1:], *self.planning.percentiles)]
         seldom = [*ranges, ("equalize", False), ("correct_bias", False)] if missed else []
         settings = [] if base.recipe.of(self.name) else [*seldom, ("compensate", True)]
-        return [Offer(Choice(self.name, *each)) for each in settings]
+        return [Offer(Choice(self.name, *setting)) for setting in settings]
 
     def apply(self, config: Config, choices: Mapping[str, Any]) -> Config:
         return replace(config, **choices)

@@ -56,13 +56,13 @@ class _Goal:
 
     def load(self, candidate: Candidate) -> float:
         """Above 1 it is missed, and by about that factor of error."""
-        if (found := candidate.assessment) is None:
+        if (assessment := candidate.assessment) is None:
             return math.inf
-        drop = load(found, self.limits)
+        drop = load(assessment, self.limits)
         if self.gives_benefit_of_doubt:
-            drop = max(drop - 1, load(found, self.limits, -1))
-        noise = max(suspicion(found, self.limits), found.error / self.most_error)
-        return max(drop, noise, found.excess, found.cautious_use)
+            drop = max(drop - 1, load(assessment, self.limits, -1))
+        noise = max(suspicion(assessment, self.limits), assessment.error / self.most_error)
+        return max(drop, noise, assessment.excess, assessment.cautious_use)
 
     def passes(self, candidate: Candidate) -> bool:
         return self.load(candidate) <= 1
@@ -73,7 +73,7 @@ class Search:
         self, starts: Sequence[Recipe], moves: Sequence[Move], trials: Trials, settings: Settings
     ) -> None:
         self._share = _STRICT_SHARE if settings.strict else 1.0
-        self._limits = tuple(self._share * each for each in settings.limits)
+        self._limits = tuple(self._share * limit for limit in settings.limits)
         self.candidates = Candidates(trials, self._limits)
         self.ran_out_of_time = False
         self.walks: dict[object, list[Proposal]] = {}
@@ -81,8 +81,8 @@ class Search:
         self.walk: structural.Walk | None = None
         """That of the moves that spend, once they have had their turn."""
         self._starts, self._trials, self._settings = starts, trials, settings
-        self._moves = [each for each in moves if not each.is_structural]
-        self._structural = [each for each in moves if each.is_structural]
+        self._moves = [move for move in moves if not move.is_structural]
+        self._structural = [move for move in moves if move.is_structural]
         self._bases: list[Recipe] = []
         self._paths: dict[tuple[Recipe, bool], Path] = {}
         self._avoids_suspects = False
@@ -116,9 +116,12 @@ class Search:
         options = list(first)
         if not first and self._settings.ceiling < math.inf:
             priced = self.candidates.price([*self._starts, Recipe(FLOAT)])
-            options = sorted(priced, key=lambda each: each.cost.value)
-        assessed = (self.candidates.assess(each.recipe) for each in options)
-        return next((e for e in assessed if structural.spent(e, self._limits) < 1), None)
+            options = sorted(priced, key=lambda candidate: candidate.cost.value)
+        assessed = (self.candidates.assess(option.recipe) for option in options)
+        return next(
+            (candidate for candidate in assessed if structural.spent(candidate, self._limits) < 1),
+            None,
+        )
 
     def _whole_finalists(self) -> Iterator[Candidate]:
         """Up to three that do all of the model's work."""
@@ -130,11 +133,11 @@ class Search:
             except OutOfTimeError:
                 self.ran_out_of_time = True
             doubtful = replace(goal, limits=self._settings.limits, gives_benefit_of_doubt=True)
-            if not (found := self._best(goal) or self._most_accurate(doubtful)):
+            if not (candidate := self._best(goal) or self._most_accurate(doubtful)):
                 return
-            yield found
-            if not self.candidates[found.recipe].failure:  # or the next best takes its place
-                goal = _Goal(self._limits, found.error * next(shrinks) * self._share)
+            yield candidate
+            if not self.candidates[candidate.recipe].failure:  # or the next best takes its place
+                goal = _Goal(self._limits, candidate.error * next(shrinks) * self._share)
 
     def tried(self) -> list[Candidate]:
         """List every candidate, in the order of their first trials."""
@@ -163,26 +166,40 @@ class Search:
     def best_so_far(self, rejected: Container[Recipe]) -> Candidate | None:
         """For a search that was interrupted, where no holdout will settle a doubt."""
         firm, doubtful = _Goal(self._limits), _Goal(self._settings.limits, math.inf, True)
-        left = [each for each in self._passing(doubtful) if each.recipe not in rejected]
-        return min(left, key=lambda each: (not firm.passes(each), each.rank), default=None)
+        left = [
+            candidate for candidate in self._passing(doubtful) if candidate.recipe not in rejected
+        ]
+        return min(
+            left, key=lambda candidate: (not firm.passes(candidate), candidate.rank), default=None
+        )
 
     def closest(self) -> Candidate | None:
         """For when nothing will do: the most accurate that beats float, or else the cheapest."""
-        tried = [each for each in self._whole() if each.cost.value < math.inf]
-        if better := [each for each in tried if each.cost.beats_float]:
-            return min(better, key=lambda each: (each.error, each.cost.value))
-        cheapest = min(tried, key=lambda each: each.cost.value, default=None)
+        tried = [candidate for candidate in self._whole() if candidate.cost.value < math.inf]
+        if better := [candidate for candidate in tried if candidate.cost.beats_float]:
+            return min(better, key=lambda candidate: (candidate.error, candidate.cost.value))
+        cheapest = min(tried, key=lambda candidate: candidate.cost.value, default=None)
         with suppress(OutOfTimeError):
             return cheapest and self.candidates.assess(cheapest.recipe)
         return cheapest
 
     def _passing(self, goal: _Goal) -> list[Candidate]:
-        return [each for each in self._whole() if each.cost.beats_float and goal.passes(each)]
+        return [
+            candidate
+            for candidate in self._whole()
+            if candidate.cost.beats_float and goal.passes(candidate)
+        ]
 
     def _whole(self) -> list[Candidate]:
         """One that spends is never given the benefit of the doubt, nor a turn by default."""
-        tried = (each for each in self.candidates.tried() if each.recipe.scheme != FLOAT)
-        return [each for each in tried if not any(each.recipe.of(m.name) for m in self._structural)]
+        tried = (
+            candidate for candidate in self.candidates.tried() if candidate.recipe.scheme != FLOAT
+        )
+        return [
+            candidate
+            for candidate in tried
+            if not any(candidate.recipe.of(m.name) for m in self._structural)
+        ]
 
     def _best(self, goal: _Goal) -> Candidate | None:
         """The platform's first scheme is usually the fastest, so another must beat it by a tie."""
@@ -197,7 +214,7 @@ class Search:
 
     def _ceiling(self, goal: _Goal) -> float:
         """The cost to beat."""
-        costs = (each.cost.value for each in self._passing(goal))
+        costs = (candidate.cost.value for candidate in self._passing(goal))
         return min(costs, default=self._settings.ceiling)
 
     def _explore(self, goal: _Goal) -> None:
@@ -225,25 +242,33 @@ class Search:
     def _worthwhile_starts(self) -> list[Recipe]:
         """Those that beat float, cheapest first. One more takes the offers that are pure gain."""
         self._trials.note("Comparing quantization schemes")
-        found = self.candidates.price(self._starts)
-        quickest = min(found, key=lambda each: each.cost.value, default=None)
+        candidates = self.candidates.price(self._starts)
+        quickest = min(candidates, key=lambda candidate: candidate.cost.value, default=None)
         if quickest and quickest.cost.value < math.inf:
-            offers = [each for each in self._offers(quickest, missed=False) if each.error <= 0]
+            offers = [offer for offer in self._offers(quickest, missed=False) if offer.error <= 0]
             trimmed = Path(Proposal(quickest.recipe, quickest.cost.value, 0), offers).cheapest()
             if trimmed.cost * TIE < min(quickest.cost.value, self._settings.ceiling):
-                found += self.candidates.price([trimmed.recipe])
-        found.sort(key=lambda each: each.cost.value)
-        return list(dict.fromkeys(each.recipe for each in found if each.cost.beats_float))
+                candidates += self.candidates.price([trimmed.recipe])
+        candidates.sort(key=lambda candidate: candidate.cost.value)
+        return list(
+            dict.fromkeys(
+                candidate.recipe for candidate in candidates if candidate.cost.beats_float
+            )
+        )
 
     def _missed(self, goal: _Goal) -> list[Candidate]:
         """The bases that could win if they had less error, the most accurate first."""
         ceiling = self._ceiling(goal) / (TIE if self._passing(goal) else 1)
-        bases = (self.candidates[each] for each in self._bases)
-        found = [e for e in bases if e.assessment and not goal.passes(e) and e.cost.value < ceiling]
-        return sorted(found, key=lambda each: each.error)
+        bases = (self.candidates[base] for base in self._bases)
+        candidates = [
+            base
+            for base in bases
+            if base.assessment and not goal.passes(base) and base.cost.value < ceiling
+        ]
+        return sorted(candidates, key=lambda candidate: candidate.error)
 
     def _offers(self, base: Candidate, missed: bool, free: bool = False) -> list[Offer]:
-        moves = (each for each in self._moves if each.is_free == free)
+        moves = (move for move in self._moves if move.is_free == free)
         return [
             offer
             for move in moves
@@ -286,8 +311,8 @@ class Search:
             if passed:
                 self.candidates.price([self._thinned(passed[-1], path, firm)])
         except (OutOfTimeError, KeyboardInterrupt):
-            for each in passed[-1:]:  # its predicted cost must do, until the holdout's timing
-                self.candidates.assess(each.recipe, Cost(each.cost, beats_float=True))
+            for proposal in passed[-1:]:  # its predicted cost must do, until the holdout's timing
+                self.candidates.assess(proposal.recipe, Cost(proposal.cost, beats_float=True))
             raise
         return path.proposals
 
@@ -298,14 +323,17 @@ class Search:
         base = self.candidates[last.recipe]
         loads = [goal.load(base)]
         # Predictions have none of the clock's noise, so half a tie is worth a trial.
-        while left := [each for each in left if each.cost * math.sqrt(TIE) < ceiling]:
+        while left := [proposal for proposal in left if proposal.cost * math.sqrt(TIE) < ceiling]:
             if len(loads) - 1 == self._settings.most_steps:
                 return
             if len(loads) > 1 and (loads[-1] > 1) == (loads[-2] > 1):
                 middle = (left[0].cost + left[-1].cost) / 2  # the predictions lag, so bisect
-                last = next(each for each in left if each.cost >= middle)
+                last = next(proposal for proposal in left if proposal.cost >= middle)
             else:
-                last = next((e for e in left if e.error * loads[-1] <= last.error), left[-1])
+                last = next(
+                    (proposal for proposal in left if proposal.error * loads[-1] <= last.error),
+                    left[-1],
+                )
             if not base.cost.speedup:  # with no clock to wait for, even a miss is worth pricing
                 self.candidates.price([last.recipe])
             loads.append(goal.load(self.candidates.assess(last.recipe)))
@@ -313,7 +341,7 @@ class Search:
                 ceiling, left = last.cost, left[: left.index(last)]
                 yield last
             else:
-                left = [each for each in left if each.cost > last.cost]
+                left = [proposal for proposal in left if proposal.cost > last.cost]
 
     def _thinned(self, found: Proposal, path: Path, goal: _Goal) -> Recipe:
         """Without the costly choices that turn out to do little for its error."""

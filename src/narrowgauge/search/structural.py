@@ -43,10 +43,12 @@ _TRIALS = 4
 
 def spent(candidate: Candidate, limits: Sequence[float]) -> float:
     """The share of the limits that it takes, with the margin."""
-    if (found := candidate.assessment) is None:
+    if (assessment := candidate.assessment) is None:
         return math.inf
     return max(
-        load(found, limits, _MARGIN), suspicion(found, limits, does_less_work=True), found.excess
+        load(assessment, limits, _MARGIN),
+        suspicion(assessment, limits, does_less_work=True),
+        assessment.excess,
     )
 
 
@@ -58,8 +60,8 @@ def pooled(one: Assessment, trials: Sequence[Assessment], limits: Sequence[float
     """
     if not 0 < one.error < math.inf:
         return one
-    near = [each for each in trials if 1 / _REACH < each.error / one.error < _REACH]
-    scales = np.array([[one.error / each.error] for each in near])
+    near = [trial for trial in trials if 1 / _REACH < trial.error / one.error < _REACH]
+    scales = np.array([[one.error / assessment.error] for assessment in near])
     values, errors = np.array([each.estimates for each in near]).transpose(2, 0, 1) * scales
     doubts = errors**2 + (_MISFIT * np.log(scales) * limits) ** 2
     weights = 1 / np.maximum(doubts, 1e-12)
@@ -74,11 +76,15 @@ def _smaller_steps(
     """Where any change at a site brings most of its error, the best trade is a large first step."""
     sites = {each[:2] for each in path[0].recipe.choices - start.recipe.choices} if path else set()
     steps = (
-        Proposal(start.recipe.choosing([e.choice]), start.cost + e.cost, start.error + e.error)
-        for e in sorted(offers, key=lambda each: each.error)
-        if sites == {e.choice[:2]}
+        Proposal(
+            start.recipe.choosing([offer.choice]),
+            start.cost + offer.cost,
+            start.error + offer.error,
+        )
+        for offer in sorted(offers, key=lambda each: each.error)
+        if sites == {offer.choice[:2]}
     )
-    return [each for each in steps if path[0].cost < each.cost < start.cost]
+    return [step for step in steps if path[0].cost < step.cost < start.cost]
 
 
 class Walk:
@@ -92,15 +98,19 @@ class Walk:
         limits: Sequence[float],
     ) -> None:
         self._candidates, self._limits = candidates, limits
-        offers = [offer for each in moves for offer in each.offers(base, candidates, False)]
+        offers = [offer for move in moves for offer in move.offers(base, candidates, False)]
         start = Proposal(base.recipe, base.cost.value, base.error)
-        path = [each for each in reversed(Path(start, offers).proposals) if each.cost < start.cost]
+        path = [
+            proposal
+            for proposal in reversed(Path(start, offers).proposals)
+            if proposal.cost < start.cost
+        ]
         # Savings compound: a narrower layer has less to gain from fewer tokens.
         self.proposals = [
             start,
             *(
-                each._replace(cost=start.cost * math.exp(each.cost / start.cost - 1))
-                for each in (*_smaller_steps(start, offers, path), *path)
+                proposal._replace(cost=start.cost * math.exp(proposal.cost / start.cost - 1))
+                for proposal in (*_smaller_steps(start, offers, path), *path)
             ),
         ]
         """The base, and then ever cheaper ones with ever more error."""
@@ -112,25 +122,25 @@ class Walk:
         for _ in range(FINALISTS):
             if not (place := self._furthest(ceiling, most_error)):
                 return
-            (found,) = self._candidates.price([self.proposals[place].recipe])
-            if not found.cost.beats_float or found.cost.value * TIE >= ceiling:
+            (candidate,) = self._candidates.price([self.proposals[place].recipe])
+            if not candidate.cost.beats_float or candidate.cost.value * TIE >= ceiling:
                 return
-            yield found
-            most_error = (found.error + self._candidate(0).error) / 2
+            yield candidate
+            most_error = (candidate.error + self._candidate(0).error) / 2
 
     def _furthest(self, ceiling: float, most_error: float) -> int:
         """The place of the cheapest that is seen to pass."""
-        costs = [each.cost for each in self.proposals]
+        costs = [proposal.cost for proposal in self.proposals]
         for left in range(_TRIALS, -1, -1):
-            loads = {at: self._load(at, most_error) for at in self._tried}
-            low = max(at for at in loads if loads[at] <= 1 or not at)
-            high = min((at for at in loads if at > low), default=len(costs))
+            loads = {position: self._load(position, most_error) for position in self._tried}
+            low = max(position for position in loads if loads[position] <= 1 or not position)
+            high = min((position for position in loads if position > low), default=len(costs))
             worth = min(ceiling, costs[low]) / TIE**2
-            between = [at for at in range(low + 1, high) if costs[at] < worth]
+            between = [position for position in range(low + 1, high) if costs[position] < worth]
             if not (left and between) or (low and loads[low] > _AIM**2):
                 break
             wanted = self._error_to_try(low, high, loads)
-            within = [at for at in between if self.proposals[at].error <= wanted]
+            within = [position for position in between if self.proposals[position].error <= wanted]
             if not within and low:
                 break
             self._tried.append(max(within, default=between[0]))
@@ -150,14 +160,18 @@ class Walk:
 
     def _halfway(self, low: int, high: int = -1) -> float:
         middle = (self.proposals[low].cost + self.proposals[high].cost) / 2
-        return next(each.error for each in self.proposals if each.cost <= middle)
+        return next(proposal.error for proposal in self.proposals if proposal.cost <= middle)
 
     def _load(self, place: int, most_error: float) -> float:
         candidate = self._candidate(place)
         if candidate.assessment and not is_clearly_over(candidate.assessment, self._limits):
-            others = [found for at in self._tried if (found := self._candidate(at).assessment)]
-            found = pooled(candidate.assessment, others, self._limits)
-            candidate = replace(candidate, assessment=found)
+            others = [
+                assessment
+                for position in self._tried
+                if (assessment := self._candidate(position).assessment)
+            ]
+            assessment = pooled(candidate.assessment, others, self._limits)
+            candidate = replace(candidate, assessment=assessment)
         return max(spent(candidate, self._limits), candidate.error / (most_error or math.inf))
 
     def _candidate(self, place: int) -> Candidate:

@@ -55,7 +55,7 @@ class LayerTimes:
     def scaled_to(self, total: float) -> "LayerTimes":
         """The same shares of another total."""
         factor = total / (self.total or 1.0)
-        layers = {name: factor * each for name, each in self.layers.items()}
+        layers = {name: factor * layer for name, layer in self.layers.items()}
         return LayerTimes(layers, factor * self.conversions)
 
 

@@ -46,7 +46,7 @@ def resolve(context: GraphContext, operators: Sequence[Operator]) -> dict[str, L
 
 def split(graph: Subgraph, key: Callable[[Operator], Hashable]) -> list[list[Operator]]:
     """Runs of operators with one key. Those that only compute constants are in none."""
-    varying = [each for each in graph.operators if not _is_fixed(graph, each)]
+    varying = [operator for operator in graph.operators if not _is_fixed(graph, operator)]
     return [list(run) for _, run in groupby(varying, key)]
 
 
@@ -68,13 +68,15 @@ def _with(hints: LayerHints, rule: Rule, singled_out: bool = False) -> LayerHint
 def _matches(layer: str | int, operators: Sequence[Operator]) -> dict[str, None]:
     """The names that `layer` means, in order."""
     pattern = re.compile(".*".join(map(re.escape, str(layer).split("*"))))
-    by_index = [each.name for each in operators if str(each.index) == str(layer)]
-    by_name = [each.name for each in operators if pattern.fullmatch(each.name)]
+    by_index = [operator.name for operator in operators if str(operator.index) == str(layer)]
+    by_name = [operator.name for operator in operators if pattern.fullmatch(operator.name)]
     if found := (by_index or by_name) if isinstance(layer, int) else (by_name or by_index):
         return dict.fromkeys(found)
-    names = [each.name for each in operators]
+    names = [operator.name for operator in operators]
     listed = names if len(names) <= _LISTED else difflib.get_close_matches(str(layer), names, 5)
-    listed = listed or [each.name for each in operators if is_convolution(each)][:_LISTED]
+    listed = (
+        listed or [operator.name for operator in operators if is_convolution(operator)][:_LISTED]
+    )
     listed = listed or names[:_LISTED]
     rest = f"; `narrowgauge inspect` lists all {len(names)}" if len(listed) < len(names) else ""
     raise OptionError(

@@ -53,7 +53,7 @@ def evidence_of(
                 collector.compare(*answers)
             galleries = [collector.changes(among)]
     del preview
-    chosen = [positions[at] for at in spread_positions(len(positions), LAYER_SAMPLES)]
+    chosen = [positions[position] for position in spread_positions(len(positions), LAYER_SAMPLES)]
     study = study_layers(
         original, other, twin, example, timed_inputs, samples, chosen, gate.error, progress
     )

@@ -23,9 +23,9 @@ def execution(planner: Planner, placement: Placement, kernels: Sequence[Kernel])
     total = total_work(network, planner.statistics)
     # Of a fused attention, only the projection is in integers.
     share = sum(
-        with_weights(network.by_name[each.name], planner.statistics) / total or each.work_share
-        for each in layers
-        if _in_integers(each)
+        with_weights(network.by_name[layer.name], planner.statistics) / total or layer.work_share
+        for layer in layers
+        if _in_integers(layer)
     )
     return {"layers": layers, "integer_share": min(share, 1.0) if kernels or as_planned else None}
 
@@ -75,5 +75,5 @@ def layer_outcomes(
 
 def runtime_operators(network: Network, plan: Plan) -> list[str]:
     """Those that the Plan adds, outside the format's standard."""
-    dynamic = (name for name, each in plan.layers.items() if each.precision is Precision.DYNAMIC)
+    dynamic = (name for name, layer in plan.layers.items() if layer.precision is Precision.DYNAMIC)
     return sorted({network.by_name[name].runtime_operator for name in dynamic} - {""})

@@ -74,7 +74,7 @@ def _check_prepared(graph: Graph, name: str, platform: Platform) -> None:
                 "resize a model. Export it with fixed sizes."
             )
     main = graph.main
-    running = [each for each in main.operators if not _only_unpacks(main, each)]
+    running = [operator for operator in main.operators if not _only_unpacks(main, operator)]
     if platform.name == litert.ETHOS_U.name:
         if left := [(op.type, why, op.name) for op in running if (why := npu_obstacle(main, op))]:
             raise _left_on_cpu(name, left)
@@ -171,7 +171,7 @@ def _footprint(graph: Graph, path: Path, options: CalibrateOptions) -> Footprint
     return Footprint(
         arena_size=arena_bytes(graph.main),
         flash_size=path.stat().st_size,
-        operators=tuple(sorted({each.type for each in graph.operators})),
+        operators=tuple(sorted({operator.type for operator in graph.operators})),
         ram_limit=options.ram_bytes,
         flash_limit=options.flash_bytes,
     )

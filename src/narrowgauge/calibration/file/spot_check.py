@@ -46,8 +46,8 @@ def of_file(
         preview = [(sample, _without_nan(expected)) for sample, expected in preview]
         error = OutputError(preview, Task(preview).own_readings)
         rows = [
-            Row([], [], *error.measure(sample, _without_nan(found), expected))
-            for (sample, expected), found in zip(preview, outputs, strict=True)
+            Row([], [], *error.measure(sample, _without_nan(output), expected))
+            for (sample, expected), output in zip(preview, outputs, strict=True)
         ]
         samples = [sample for sample, _ in preview]
         probes = Probes(runner.reference, samples, error, USUAL_TOLERANCE, samples[0], state)
@@ -107,7 +107,9 @@ def _advice(network: Network, plan: Plan) -> str:
     nearest: dict[str, list[str]] = {}  # for each tensor, the last quantized layers before it
     suspects: dict[str, list[str]] = {}
     for layer in network.layers:
-        before = list(dict.fromkeys(name for at in layer.inputs for name in nearest.get(at, ())))
+        before = list(
+            dict.fromkeys(name for position in layer.inputs for name in nearest.get(position, ()))
+        )
         if before and layer.type.lower() in _TOUCHY:
             suspects[f"{layer.type} {layer.name!r}"] = before
         is_source = layer.is_heavy and layer.name in plan.layers

@@ -105,14 +105,16 @@ class FolderCalibrator:
             if options.search:
                 self._split = split.with_validation(self._split, pools[0], pools[1], options.seed)
         most = _LARGE_HOLDOUT if options.strict or self._model.is_speech else _HOLDOUT
-        held_out = [others[at] for at in self._split.holdout[:most]]
+        held_out = [others[position] for position in self._split.holdout[:most]]
         if self._split.leaks:
             held_out = [replace(passage, document="") for passage in held_out]
         self.holdout_size = len(held_out)
         self._calibration = self._answered(
-            [own[at] for at in self._split.calibration[:_CALIBRATION]], 0.05
+            [own[position] for position in self._split.calibration[:_CALIBRATION]], 0.05
         )
-        self._searched = self._answered([others[at] for at in self._split.search[:_SEARCH]], 0.1)
+        self._searched = self._answered(
+            [others[position] for position in self._split.search[:_SEARCH]], 0.1
+        )
         self._holdout = self._answered(held_out, 0.25)
         scored = [*self._searched, *self._holdout] or self._calibration
         self.gate = self._runner.gate_for(scored, options.threshold)
@@ -388,7 +390,7 @@ def _pools(*sets: Sequence[Passage]) -> list[split.Pool]:
 
 def _excluded(sites: Sequence[Site], options: CalibrateOptions) -> set[Site]:
     """A matrix takes those that share its input with it."""
-    found, names = set(), [each.name for site in sites for each in site.matrices]
+    found, names = set(), [matrix.name for site in sites for matrix in site.matrices]
     for pattern in options.excluded_names:
         matching = {name for name in names if name == pattern or fnmatchcase(name, pattern)}
         if not matching:
@@ -397,9 +399,9 @@ def _excluded(sites: Sequence[Site], options: CalibrateOptions) -> set[Site]:
                 f"No layer matches {pattern!r}. Names look like {', '.join(map(repr, nearest))}, "
                 "and * matches any text."
             )
-        found |= {site for site in sites if matching & {each.name for each in site.matrices}}
+        found |= {site for site in sites if matching & {matrix.name for matrix in site.matrices}}
     for kind in options.excluded_types:
         if kind.lower() not in (*_EMBEDDING_TYPES, *_MATMUL_TYPES):
             raise OptionError(f"In a folder only MatMul and Gather are quantized, not {kind}.")
-        found |= {e for e in sites if e.is_embedding == (kind.lower() in _EMBEDDING_TYPES)}
+        found |= {site for site in sites if site.is_embedding == (kind.lower() in _EMBEDDING_TYPES)}
     return found

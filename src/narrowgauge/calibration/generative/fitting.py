@@ -80,13 +80,17 @@ class Fitting:
         `stop` ends the statistics early. Once `is_late` says so, weights are rounded to nearest.
         """
         wanted = {
-            at: self._cache.within(at)
-            for at, e in enumerate(self._sites)
-            if e not in self._excluded
+            index: self._cache.within(index)
+            for index, site in enumerate(self._sites)
+            if site not in self._excluded
         }
-        matmuls = {at: cache for at, cache in wanted.items() if not self._sites[at].is_embedding}
-        kept = {at: found for at, cache in matmuls.items() if (found := cache.get("statistics"))}
-        if missing := [at for at in matmuls if at not in kept]:
+        matmuls = {
+            index: cache for index, cache in wanted.items() if not self._sites[index].is_embedding
+        }
+        kept = {
+            index: found for index, cache in matmuls.items() if (found := cache.get("statistics"))
+        }
+        if missing := [index for index in matmuls if index not in kept]:
             moments, tokens = self._observe(missing, passages, stop)
             self.release()
             with (
@@ -96,34 +100,39 @@ class Fitting:
                 pool = ThreadPoolExecutor(_FITTERS)
                 try:
                     fitted = pool.map(
-                        lambda at: self._fitted(at, moments.pop(at), tokens, is_late()), missing
+                        lambda index: self._fitted(index, moments.pop(index), tokens, is_late()),
+                        missing,
                     )
-                    for at, entry in zip(missing, fitted, strict=True):
-                        kept[at] = entry
-                        matmuls[at].put("statistics", entry)
+                    for position, entry in zip(missing, fitted, strict=True):
+                        kept[position] = entry
+                        matmuls[position].put("statistics", entry)
                         release_all()
                         advance()
                 finally:
                     pool.shutdown(cancel_futures=True)
             tidy_memory()
-        for at, entry in kept.items():
-            self.choices[at], self.observed = self._read(entry), entry["samples"]
-        for at in wanted.keys() - matmuls.keys():
-            self.choices[at] = self._embedding(self._sites[at], is_for_size)
+        for position, entry in kept.items():
+            self.choices[position], self.observed = self._read(entry), entry["samples"]
+        for position in wanted.keys() - matmuls.keys():
+            self.choices[position] = self._embedding(self._sites[position], is_for_size)
 
     def errors(self, passages: Sequence[Passage], stop: Stop) -> list[dict[Encoding, float]]:
         """Estimate the KL divergence for each token, were a site alone to take an encoding.
 
         A site that the probes do not reach, for lack of time or as a rare expert, gets the median.
         """
-        workbench = [(at, each) for at, own in enumerate(self.choices) for each in _to_probe(own)]
+        workbench = [
+            (index, encoding)
+            for index, own in enumerate(self.choices)
+            for encoding in _to_probe(own)
+        ]
         passages, measured = _probe_passages(passages), dict[tuple[int, Encoding], list[float]]()
         reached = set[tuple[int, Encoding]]()
         title = "Measuring each layer's sensitivity"
         with self._progress.step(title, len(workbench) * len(passages)) as advance:
             for passage in passages:
                 for trial, kl in self._probed(
-                    passage, workbench, lambda at: bool(measured) and stop(at)
+                    passage, workbench, lambda index: bool(measured) and stop(index)
                 ):
                     if kl is None:  # then the site's error costs this passage nothing
                         kl = 0.0
@@ -136,10 +145,14 @@ class Fitting:
         kls = {trial: sum(measured[trial]) / tokens[len(measured[trial]) - 1] for trial in reached}
         typical = float(np.median(list(kls.values()) or [1.0]))
         found = []
-        for at, own in enumerate(self.choices):
-            known = {each: kls.get((at, each), typical) for each in _to_probe(own)}
-            gain = next((kl / max(own.noise[each], 1e-30) for each, kl in known.items()), 0.0)
-            found.append({each: known.get(each, gain * own.noise[each]) for each in own.plans})
+        for position, own in enumerate(self.choices):
+            known = {
+                encoding: kls.get((position, encoding), typical) for encoding in _to_probe(own)
+            }
+            gain = next(
+                (kl / max(own.noise[encoding], 1e-30) for encoding, kl in known.items()), 0.0
+            )
+            found.append({plan: known.get(plan, gain * own.noise[plan]) for plan in own.plans})
         return found
 
     def release(self) -> None:
@@ -164,18 +177,21 @@ class Fitting:
     def _observe(
         self, sites: Sequence[int], passages: Sequence[Passage], stop: Stop
     ) -> tuple[dict[int, InputMoments], int]:
-        moments, tokens = {at: InputMoments(self._sites[at].width) for at in sites}, 0
+        moments, tokens = (
+            {position: InputMoments(self._sites[position].width) for position in sites},
+            0,
+        )
         with self._progress.step("Collecting statistics", len(passages)) as advance:
             for self.observed, passage in enumerate(passages, 1):
                 taps = generate(divergence.taps, [self._probe], passage)
-                for at, each in moments.items():
-                    if (read := taps.pop(tap_port(at), None)) is None:
+                for index, moment in moments.items():
+                    if (read := taps.pop(tap_port(index), None)) is None:
                         continue
                     if not np.isfinite(read).all():
                         raise ModelError(
                             f"The float model gives NaN or infinity for {passage.name}."
                         )
-                    each.add(read)
+                    moment.add(read)
                 tokens += len(passage.tokens)
                 advance()
                 if stop(self.observed):
@@ -189,11 +205,15 @@ class Fitting:
         inside a subgraph, which has no tap.
         """
         site, fits = self._sites[at], {}
-        fitter = MatrixFitter([e.weights for e in site.matrices], moments) if moments.rows else None
+        fitter = (
+            MatrixFitter([matrix.weights for matrix in site.matrices], moments)
+            if moments.rows
+            else None
+        )
         for encoding in self._encodings:
             if fitter and encoding.block_for(site.width):
                 plans, noise = fitter.fit(encoding, quickly)
-                fits[encoding.name] = [_stored(each) for each in plans], noise
+                fits[encoding.name] = [_stored(plan) for plan in plans], noise
         return {
             "fits": fits,
             "rows": moments.rows_read / tokens,
@@ -202,25 +222,31 @@ class Fitting:
         }
 
     def _read(self, entry: Mapping[str, Any]) -> Choices:
-        fits = {e: entry["fits"][e.name] for e in self._encodings if e.name in entry["fits"]}
-        plans = {each: list(map(_restored, stored)) for each, (stored, _) in fits.items()}
+        fits = {
+            encoding: entry["fits"][encoding.name]
+            for encoding in self._encodings
+            if encoding.name in entry["fits"]
+        }
+        plans = {encoding: list(map(_restored, stored)) for encoding, (stored, _) in fits.items()}
         noises = {encoding: noise for encoding, (_, noise) in fits.items()}
         return Choices(plans, noises, entry["rows"], entry["is_unreached"])
 
     def _embedding(self, site: Site, is_for_size: bool) -> Choices:
         """Looking up a row takes no time, so only size is worth the error of 4 bits."""
-        table, found = site.matrices[0].weights, Choices({}, {})
-        for each in (INT8_BLOCKS, INT4_BLOCKS) if is_for_size else (INT8_BLOCKS,):
-            if block := each.block_for(site.width):
-                found.plans[each] = [MatrixPlan(encoding=each.name, block=block)]
-        for at, other in enumerate(self._sites if is_for_size else ()):
-            twin, plans = other.matrices[0].weights, self.choices[at].plans.get(INT4_BLOCKS)
+        table, choices = site.matrices[0].weights, Choices({}, {})
+        for encoding in (INT8_BLOCKS, INT4_BLOCKS) if is_for_size else (INT8_BLOCKS,):
+            if block := encoding.block_for(site.width):
+                choices.plans[encoding] = [MatrixPlan(encoding=encoding.name, block=block)]
+        for position, other in enumerate(self._sites if is_for_size else ()):
+            twin, plans = other.matrices[0].weights, self.choices[position].plans.get(INT4_BLOCKS)
             is_twin = twin.shape == table.shape and np.array_equal(twin[:64], table[:64])
             if plans and is_twin and not other.is_embedding:
-                found.plans[INT4_TIED] = [plans[0].model_copy(update={"encoding": INT4_TIED.name})]
-                found.tied_to = at
-        found.noise = {each: 4.0**-each.bits for each in found.plans}
-        return found
+                choices.plans[INT4_TIED] = [
+                    plans[0].model_copy(update={"encoding": INT4_TIED.name})
+                ]
+                choices.tied_to = position
+        choices.noise = {plan: 4.0**-plan.bits for plan in choices.plans}
+        return choices
 
     def _probed(
         self, passage: Passage, workbench: Sequence[tuple[int, Encoding]], stop: Stop
@@ -235,9 +261,9 @@ class Fitting:
                     return
                 taps = taps or generate(divergence.taps, [self._probe], passage)
                 offsets = {
-                    (at, encoding): self._offsets(at, encoding, read)
-                    for at, encoding in some
-                    if (read := taps.get(tap_port(at))) is not None and _has_input(read)
+                    (position, encoding): self._offsets(position, encoding, read)
+                    for position, encoding in some
+                    if (read := taps.get(tap_port(position))) is not None and _has_input(read)
                 }
                 scores = generate(
                     divergence.with_offsets, [self._probe], passage, [*offsets.values()]
@@ -268,15 +294,17 @@ def _has_input(read: Array) -> bool:
 
 def _to_probe(choices: Choices) -> list[Encoding]:
     """The one with the fewest bits, whose error is clearest. The rest follow from their noise."""
-    coarsest = sorted((each for each in choices.plans if each != INT4_TIED), key=lambda e: e.bits)
+    coarsest = sorted(
+        (plan for plan in choices.plans if plan != INT4_TIED), key=lambda encoding: encoding.bits
+    )
     return coarsest[:1] + [INT4_TIED] * (INT4_TIED in choices.plans)
 
 
 def _probe_passages(passages: Sequence[Passage]) -> list[Passage]:
     chosen: list[Passage] = []
-    for each in passages[:_MOST_PROBES]:
+    for passage in passages[:_MOST_PROBES]:
         if sum(len(e.reply or ()) for e in chosen) < _PROBE_TOKENS:
-            chosen.append(replace(each, reply=(each.reply or ())[:_PROBE_LENGTH]))
+            chosen.append(replace(passage, reply=(passage.reply or ())[:_PROBE_LENGTH]))
     return chosen
 
 

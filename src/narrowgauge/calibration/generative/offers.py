@@ -40,7 +40,7 @@ class Sites:
 
     def uniform(self, encoding: Encoding) -> tuple[int, ...]:
         """With the embeddings in 8 bits, where no time is spent."""
-        wanted = (INT8_BLOCKS if e.is_embedding else encoding for e in self.sites)
+        wanted = (INT8_BLOCKS if site.is_embedding else encoding for site in self.sites)
         pairs = zip(wanted, self.choices, strict=True)
         return tuple(ENCODINGS.index(each) if each in own.plans else 0 for each, own in pairs)
 
@@ -60,7 +60,7 @@ class Sites:
 
     def sizes(self) -> Array:
         """Bytes of weights, as (sites, encodings)."""
-        return np.array([[_bytes(site, each) for each in ENCODINGS] for site in self.sites])
+        return np.array([[_bytes(site, encoding) for encoding in ENCODINGS] for site in self.sites])
 
     def table(
         self,
@@ -97,7 +97,7 @@ def _rows_paid_for(rows_per_token: float, tokens: int) -> float:
 
 def _bytes(site: Site, encoding: Encoding) -> float:
     if encoding == FLOAT:
-        return sum(each.weights.nbytes for each in site.matrices)
+        return sum(matrix.weights.nbytes for matrix in site.matrices)
     if encoding == INT4_TIED:
         return 0
     return site.size * (encoding.bits / 8 + 4 / (encoding.block_for(site.width) or 1))

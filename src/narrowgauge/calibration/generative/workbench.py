@@ -67,7 +67,7 @@ class BuiltFolder:
         self._loaded: dict[tuple[int, Client, bool], WorkerGenerator] = {}
 
     def written(self, names: Sequence[str]) -> Path:
-        if missing := [each for each in names if not (self.folder / each).exists()]:
+        if missing := [name for name in names if not (self.folder / name).exists()]:
             workbench, started = self._workbench, time.monotonic()
             with writing_scratch(workbench.scratch):
                 workbench.model.source.write(self.plan, self.folder, missing, self._is_trial)

@@ -65,8 +65,8 @@ class MergeTokens(StructuralMove):
             if 0 < half < math.inf and 0 < other < math.inf:
                 power = np.clip(math.log(other / half, _HALVINGS[slices]), *_POWERS)
                 found += [
-                    Offer(Choice(self.name, f"{at:02}", place), -after[place] / _SLICES, more)
-                    for at, more in enumerate(np.diff(half * _HALVINGS**power).tolist())
+                    Offer(Choice(self.name, f"{position:02}", place), -after[place] / _SLICES, more)
+                    for position, more in enumerate(np.diff(half * _HALVINGS**power).tolist())
                 ]
         return found
 
@@ -87,7 +87,7 @@ class MergeTokens(StructuralMove):
         return 2
 
     def describe(self, config: Config, choices: Mapping[str, Hashable]) -> str:
-        numbers = {each.name: at for at, each in enumerate(self._attending, 1)}
+        numbers = {each.name: position for position, each in enumerate(self._attending, 1)}
         steps = (
             f"{count} in block {numbers[name]}" for name, count in self.record(choices).items()
         )
@@ -95,13 +95,16 @@ class MergeTokens(StructuralMove):
 
     def _costs_after(self, costs: Mapping[str, float]) -> list[float]:
         layers = self.planning.planner.network.layers
-        places = {each.name: at for at, each in enumerate(layers)}
-        return [sum(costs[e.name] for e in layers[places[site.name] + 1 :]) for site in self._sites]
+        places = {layer.name: position for position, layer in enumerate(layers)}
+        return [
+            sum(costs[layer.name] for layer in layers[places[site.name] + 1 :])
+            for site in self._sites
+        ]
 
     @cached_property
     def _attending(self) -> list[Block]:
         source = self.restructurer.runner.source
-        return [each for each in blocks_of(source.view(), source.network) if each.attention]
+        return [block for block in blocks_of(source.view(), source.network) if block.attention]
 
     @cached_property
     def _sites(self) -> list[Block]:

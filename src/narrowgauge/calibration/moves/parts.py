@@ -30,7 +30,7 @@ class Held:
     """Arrays by name, which take no memory until they are read."""
 
     def __init__(self, spool: Spool, arrays: Mapping[str, Array]) -> None:
-        self._spool, self._slots = spool, {name: spool.put(e) for name, e in arrays.items()}
+        self._spool, self._slots = spool, {name: spool.put(array) for name, array in arrays.items()}
 
     def read(self) -> dict[str, Array]:
         return {name: self._spool.get(slot) for name, slot in self._slots.items()}
@@ -50,19 +50,21 @@ class Parts:
 
     def __init__(self, runner: Workbench, blocks: Sequence[Block]) -> None:
         self._runner = runner
-        floats = {e.name for e in runner.reference.outputs if np.dtype(e.dtype).kind == "f"}
+        floats = {
+            output.name for output in runner.reference.outputs if np.dtype(output.dtype).kind == "f"
+        }
         self.outputs = {port: e for port, e in runner.output_tensors().items() if port in floats}
         """The tensor of each port."""
-        streams = [[each.stream] if each.stream else [] for each in blocks]
+        streams = [[block.stream] if block.stream else [] for block in blocks]
         starts = [
             [],
-            *([e.last.outputs[0], *more] for e, more in zip(blocks, streams, strict=True)),
+            *([block.last.outputs[0], *more] for block, more in zip(blocks, streams, strict=True)),
         ]
-        ends = [[e.last.inputs[0], *more] for e, more in zip(blocks, streams, strict=True)]
+        ends = [[block.last.inputs[0], *more] for block, more in zip(blocks, streams, strict=True)]
         self._ends = [*ends, list(self.outputs.values())]
         self._files = [
-            runner.part(f"part{at}", given, made) if made else None
-            for at, (given, wanted) in enumerate(zip(starts, self._ends, strict=True))
+            runner.part(f"part{position}", given, made) if made else None
+            for position, (given, wanted) in enumerate(zip(starts, self._ends, strict=True))
             for made in [[each for each in dict.fromkeys(wanted) if each not in given]]
         ]
 
@@ -81,11 +83,11 @@ class Parts:
         fixed, found = fixed_batch(model.inputs), []
         is_open = depends_on_batch(model, first) is False
         for shapes, rows in alike.items():
-            values = sum(int(np.prod(each)) for each in shapes)
+            values = sum(int(np.prod(shape)) for shape in shapes)
             size = max(1, min(_BATCH, _LARGEST_BATCH // values)) if is_open else 1
-            if fixed and all(each[:1] == (1,) for each in shapes):
+            if fixed and all(shape[:1] == (1,) for shape in shapes):
                 size, rows = fixed, rows + rows[:1] * (-len(rows) % fixed)
-            found += [Batch(Held(spool, _stacked(each))) for each in in_groups(rows, size)]
+            found += [Batch(Held(spool, _stacked(helds))) for helds in in_groups(rows, size)]
         self._runner.set_reference_aside()
         return found
 
@@ -95,7 +97,7 @@ class Parts:
             # All at once: two pools of threads that took turns would spin on each other's cores.
             with threadpool_limits(1, "blas"):
                 made = [Held(spool, each) for each in self._made(at, batches)]
-            yield from (each.read() for each in made)
+            yield from (held.read() for held in made)
 
     def _made(self, at: int, batches: Sequence[Batch]) -> Iterator[dict[str, Array]]:
         carried = (each.carried.read() if each.carried else {} for each in batches)
@@ -110,7 +112,7 @@ class Parts:
 
 
 def _stacked(group: Sequence[Held]) -> dict[str, Array]:
-    rows = [each.read() for each in group]
+    rows = [held.read() for held in group]
     return {
         name: np.concatenate([row[name] for row in rows]) if each.ndim else each
         for name, each in rows[0].items()

@@ -41,8 +41,8 @@ _WORTH_PROBING = 0.005
 
 def _tokens_each(view: Editor, blocks: list[Block], samples: Samples) -> float:
     some = list(samples.read(range(0, len(samples), -(-len(samples) // 32))))
-    texts = (text for each in some for text in (each, each.second) if text)
-    masks = [mask for each in texts if (mask := attention_mask(each.inputs)) is not None]
+    texts = (text for sample in some for text in (sample, sample.second) if text)
+    masks = [mask for text in texts if (mask := attention_mask(text.inputs)) is not None]
     shape = view.shape(blocks[0].last.outputs[0]) or ()
     if masks:
         computed = math.prod(size or 1 for size in shape[1:-1])
@@ -64,7 +64,10 @@ class Prune(StructuralMove):
             blocks_of(view, planner.network),
         )
         return (
-            sum(shares[e.name] for block in blocks for e in (*block.projections, block.last)) > 0.5
+            sum(
+                shares[layer.name] for block in blocks for layer in (*block.projections, block.last)
+            )
+            > 0.5
         )
 
     def offers(self, base: Candidate, candidates: Candidates, missed: bool) -> list[Offer]:
@@ -72,7 +75,7 @@ class Prune(StructuralMove):
         worth = {}
         for block in self._blocks.values():
             inner = (owners[node.name] for node in block.inner if node.name in owners)
-            own = {each.name for each in (*block.projections, block.last)}
+            own = {layer.name for layer in (*block.projections, block.last)}
             cost = sum(costs[name] for name in own.union(inner))
             if cost > _WORTH_PROBING * base.cost.value and own.isdisjoint(
                 self.restructurer.excluded
@@ -117,8 +120,8 @@ class Prune(StructuralMove):
 
     def describe(self, config: Config, choices: Mapping[str, Hashable]) -> str:
         alike = defaultdict(list)
-        for each in self._blocks.values():
-            alike[f"{'heads' if each.attention else 'neurons'} of {each.units}"].append(each)
+        for block in self._blocks.values():
+            alike[f"{'heads' if block.attention else 'neurons'} of {block.units}"].append(block)
         return "pruned to " + " and ".join(
             f"{', '.join(str(choices.get(each.name, each.units)) for each in blocks)} {words}"
             for words, blocks in alike.items()
@@ -127,7 +130,9 @@ class Prune(StructuralMove):
 
     def weights_kept(self, choices: Mapping[str, Any]) -> Mapping[str, float]:
         pruned = ((self._blocks[name], count) for name, count in choices.items())
-        return {e.name: count / b.units for b, count in pruned for e in (*b.projections, b.last)}
+        return {
+            layer.name: count / b.units for b, count in pruned for layer in (*b.projections, b.last)
+        }
 
     @cached_property
     def _blocks(self) -> dict[str, Block]:
@@ -139,7 +144,7 @@ class Prune(StructuralMove):
     def _may_lose_heads(self) -> bool:
         """Not with a bias for each head, say. Then an attention block stays whole or goes whole."""
         runner = self.restructurer.runner
-        blocks = [each for each in self._blocks.values() if each.attention and each.units > 1]
+        blocks = [block for block in self._blocks.values() if block.attention and block.units > 1]
         # A runtime may crash on a reshape that counts the heads, so that is not put to the test.
         if any(n.op is Op.RESHAPE and n not in b.tails(1) for b in blocks for n in b.inner):
             return False

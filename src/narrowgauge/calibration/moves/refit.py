@@ -48,8 +48,8 @@ class Refitter:
         """What goes into each part, in the whole model."""
         self.rankings: dict[str, Ranking] = {}
         with progress.step("Ranking neurons and heads", len(blocks)) as advance:
-            for at in range(len(blocks)):
-                self._survey(at)
+            for position in range(len(blocks)):
+                self._survey(position)
                 advance()
 
     def probe(
@@ -59,14 +59,16 @@ class Refitter:
         title, spools = "Finding the blocks that matter least", [Spool()]
         with closing(spools[0]), self._progress.step(title, len(self._blocks)) as advance:
             streams = {"": self._parts.batches(samples, spools[0])}
-            for at, block in enumerate(self._blocks):
+            for position, block in enumerate(self._blocks):
                 spools.append(Spool())
-                streams = self._advanced(at, streams, block.name in names, spools[-1])
-                if at:
+                streams = self._advanced(position, streams, block.name in names, spools[-1])
+                if position:
                     spools.pop(1).close()
                 advance()
             with closing(spools[1]):
-                ends = self._parts.run(len(self._blocks), [e for s in streams.values() for e in s])
+                ends = self._parts.run(
+                    len(self._blocks), [batch for s in streams.values() for batch in s]
+                )
                 batches = streams.pop("")
                 whole = [next(ends) for _ in batches]
                 return {
@@ -82,13 +84,13 @@ class Refitter:
 
     def refit(self, counts: Mapping[str, int]) -> dict[str, Pruning]:
         """In order, so that each layer also makes up for the errors of those before it."""
-        places = [at for at, block in enumerate(self._blocks) if block.name in counts]
+        places = [position for position, block in enumerate(self._blocks) if block.name in counts]
         found, batches = dict[str, Pruning](), self._floats[places[0]]
         steps = range(places[0], places[-1] + 1)
         with closing(Spool()) as spool, self._progress.step("Refitting", len(steps)) as advance:
-            for at in steps:
-                block = self._blocks[at]
-                batches, pruning = self._step(at, batches, counts.get(block.name), spool)
+            for index in steps:
+                block = self._blocks[index]
+                batches, pruning = self._step(index, batches, counts.get(block.name), spool)
                 found |= {block.name: pruning} if pruning else {}
                 advance()
         return found

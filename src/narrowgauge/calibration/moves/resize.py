@@ -57,8 +57,8 @@ class Resize(StructuralMove):
     def suits(cls, view: Editor, planner: Planner, inputs: Mapping[str, Array]) -> bool:
         """Only a trial tells for sure. One that pools its map into a vector usually does."""
         layers, picture = planner.network.layers, _picture(view, planner, inputs)
-        products = sum(each.kind is Kind.MATMUL for each in layers)
-        pools = any(each.type in _GLOBAL_POOLS for each in layers)
+        products = sum(layer.kind is Kind.MATMUL for layer in layers)
+        pools = any(layer.type in _GLOBAL_POOLS for layer in layers)
         return bool(picture and min(picture.seen) >= 128 and pools and products <= 2)
 
     def offers(self, base: Candidate, candidates: Candidates, missed: bool) -> list[Offer]:
@@ -66,14 +66,14 @@ class Resize(StructuralMove):
             return []
         self.restructurer.check_time()
         candidates.trials.note("Trying smaller pictures")
-        found, least, seen = list[Offer](), 0.0, self._whole.seen
+        offers, least, seen = list[Offer](), 0.0, self._whole.seen
         for size in self._sizes():
             choice = Choice(self.name, self._whole.input, size)
             if (error := self.probed(candidates, [choice], PROXY_SAMPLES)) < math.inf:
                 least = max(error, _GROWTH * least)
                 share = math.prod(size) / math.prod(seen) + _OWN_COST
-                found.append(Offer(choice, base.cost.value * (share - 1), least))
-        return found
+                offers.append(Offer(choice, base.cost.value * (share - 1), least))
+        return offers
 
     def record(self, choices: Mapping[str, Any]) -> Resizing:
         assert self._whole is not None
@@ -192,26 +192,33 @@ class Resize(StructuralMove):
         for port, tensor in zip(runner.reference.outputs, tensors, strict=True):
             before, after = ([each[port.name] for each in side] for side in (whole, small))
             changed = [
-                at
-                for at, (a, b) in enumerate(zip(before[0].shape, after[0].shape, strict=False))
+                position
+                for position, (a, b) in enumerate(
+                    zip(before[0].shape, after[0].shape, strict=False)
+                )
                 if a != b
             ]
             if len(changed) == 2 and changed[1] == changed[0] + 1 and before[0].dtype.kind == "f":
-                self._maps[tensor] = tuple(changed), tuple(before[0].shape[at] for at in changed)
-            elif any(port.shape and port.shape[at] for at in changed):
+                self._maps[tensor] = (
+                    tuple(changed),
+                    tuple(before[0].shape[position] for position in changed),
+                )
+            elif any(port.shape and port.shape[position] for position in changed):
                 raise ModelError(f"The output {port.name} would change its shape.")
             elif (axis := _field_axis(before, after, max(seen))) is not None:
                 sizes = (size[0], seen[1]), (seen[0], size[1])
                 one_sided = one_sided or [self._outputs_at(each) for each in sizes]
                 shrunk = [[each[port.name] for each in side] for side in one_sided]
                 sides = _sides(before, shrunk, axis, np.divide(size, seen), max(seen))
-                if any(each is not None for each in sides):
+                if any(side is not None for side in sides):
                     self._coordinates[tensor] = Coordinates(axis=axis, sides=sides)
 
     def _outputs_at(self, size: tuple[int, int]) -> list[Outputs]:
         assert self._whole is not None
         runner, resizing = self.restructurer.runner, self._whole.model_copy(update={"size": size})
-        source = runner.source.edited(lambda each: shrink_input(each, resizing, keeps_ports=False))
+        source = runner.source.edited(
+            lambda editor: shrink_input(editor, resizing, keeps_ports=False)
+        )
         with runner.probe((), source) as (session, _):
             return self._outputs(session)
 
@@ -252,13 +259,13 @@ def _field_axis(before: list[Array], after: list[Array], side: int) -> int | Non
     if first.dtype.kind != "f" or max(each.max(initial=0) for each in before) < _IN_PIXELS * side:
         return None
     fixed = [
-        at
-        for at in range(first.ndim)
-        if {each.shape[at] for each in everything} == {first.shape[at]}
+        axis
+        for axis in range(first.ndim)
+        if {each.shape[axis] for each in everything} == {first.shape[axis]}
     ]
     return min(
-        (at for at in fixed if first.shape[at] > 1),
-        key=lambda at: (first.shape[at] < 4, first.shape[at]),
+        (position for position in fixed if first.shape[position] > 1),
+        key=lambda position: (first.shape[position] < 4, first.shape[position]),
         default=None,
     )
 
@@ -269,7 +276,9 @@ def _sides(
     """For each field, the side of the picture that it shrinks with."""
 
     def table(outputs: list[Array]) -> Array:
-        return np.hstack([np.moveaxis(e, axis, 0).reshape(e.shape[axis], -1) for e in outputs])
+        return np.hstack(
+            [np.moveaxis(output, axis, 0).reshape(output.shape[axis], -1) for output in outputs]
+        )
 
     with np.errstate(all="ignore"), suppress(ValueError):
         sizes = [np.log(np.abs(table(each)).mean(axis=1)) for each in (whole, *shrunk)]

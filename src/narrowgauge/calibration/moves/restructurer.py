@@ -70,9 +70,9 @@ class Restructurer:
     def planner(self, config: Config) -> Planner:
         """The last few are kept."""
         key = config.outline, config.scheme, config.compensate
-        found = self._planners.pop(key, None) or self._planner(config)
-        self._planners = {**dict(list(self._planners.items())[1 - _PLANNERS_KEPT :]), key: found}
-        return found
+        planner = self._planners.pop(key, None) or self._planner(config)
+        self._planners = {**dict(list(self._planners.items())[1 - _PLANNERS_KEPT :]), key: planner}
+        return planner
 
     def _planner(self, config: Config) -> Planner:
         runner, outline = self.runner, config.outline

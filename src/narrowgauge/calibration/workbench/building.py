@@ -194,7 +194,10 @@ class Workbench:
 
     def output_tensors(self) -> dict[str, str]:
         """The source's name for each of the runtime's ports."""
-        ports, tensors = [e.name for e in self.reference.outputs], self.source.network.outputs
+        ports, tensors = (
+            [output.name for output in self.reference.outputs],
+            self.source.network.outputs,
+        )
         is_alike = len(tensors) != len(ports) or set(ports) <= self.source.view().outputs
         return dict(zip(ports, ports if is_alike else tensors, strict=True))
 

@@ -60,7 +60,10 @@ class Collector:
 
         def is_enough(samples: int, seen: Statistics) -> bool:
             """A picture or a text holds many values of each channel; a row of a table holds one."""
-            is_large = len(stages) * sum(each.size for each in seen.values()) >= _LARGE_SAMPLE
+            is_large = (
+                len(stages) * sum(tensor_statistics.size for tensor_statistics in seen.values())
+                >= _LARGE_SAMPLE
+            )
             return is_large and samples >= (3 if self.search_follows else 2) * GROUP
 
         out_of_time = partial(has_spent, 1 / len(stages))
@@ -71,7 +74,7 @@ class Collector:
 
     def _stages(self, observers: Mapping[str, Observer]) -> list[dict[str, Observer]]:
         """The tensors to observe at one time."""
-        kinds = [each.kind for each in self.runner.source.network.layers if each.weights]
+        kinds = [layer.kind for layer in self.runner.source.network.layers if layer.weights]
         pictures = sum(each.size for each in self.runner.timed_inputs.values()) / _PICTURE
         # A search will hold two models at once, so it has more room.
         wanted = pictures if self.search_follows else pictures * _MOST_STAGES
@@ -97,10 +100,10 @@ class Collector:
             self.progress.step("Collecting statistics", len(remaining)) as advance,
             closing(self._groups(observers, remaining, advance)) as groups,
         ):
-            for found in groups:
+            for group in groups:
                 done = min(done + GROUP, len(indices))
-                for name in list(found):
-                    total.setdefault(name, TensorStatistics()).merge(found.pop(name))
+                for name in list(group):
+                    total.setdefault(name, TensorStatistics()).merge(group.pop(name))
                 if done == len(indices) or is_enough(done, total) or out_of_time(done):
                     break
                 if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
@@ -134,12 +137,12 @@ class Collector:
         """Stop unless the prepared model gives what the user's file gives."""
         model, names = self.runner.model, list(expected.outputs)
         with own_copy(model, _COPY):
-            found = Control.of(probe, expected.sample, names)
+            control = Control.of(probe, expected.sample, names)
         network = self.runner.source.network
-        rounds = network.rounded or any(each.obstacle == QUANTIZED for each in network.layers)
-        if agreement_db(found, expected) >= (_SAME_DB_IF_ROUNDED if rounds else _SAME_DB):
+        rounds = network.rounded or any(layer.obstacle == QUANTIZED for layer in network.layers)
+        if agreement_db(control, expected) >= (_SAME_DB_IF_ROUNDED if rounds else _SAME_DB):
             return
-        if agreement_db(Control.of(probe, expected.sample, names), found) >= _SAME_DB:
+        if agreement_db(Control.of(probe, expected.sample, names), control) >= _SAME_DB:
             raise our_fault(model, _COPY, "it gives other outputs, before any quantization.")
         raise ModelError(
             f"{model} gave different outputs for one sample on two runs, before any quantization. "

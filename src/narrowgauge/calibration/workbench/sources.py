@@ -37,8 +37,8 @@ def open_source(
 
 def _refuse_quantized(source: Source, model: Path) -> None:
     layers = source.network.layers
-    has_more = any(each.weights for each in layers) or FOLD_QUANTIZED_WEIGHTS in source.rewrites
-    if not has_more and any(each.obstacle == QUANTIZED for each in layers):
+    has_more = any(layer.weights for layer in layers) or FOLD_QUANTIZED_WEIGHTS in source.rewrites
+    if not has_more and any(layer.obstacle == QUANTIZED for layer in layers):
         raise ModelError(
             f"{model} is already quantized: none of its weights are left in float. "
             "Calibrate the float model that it was made from."

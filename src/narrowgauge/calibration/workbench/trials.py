@@ -76,8 +76,8 @@ class MeasuredTrials:
         is_timed = self._planning.planner.platform.is_this_machine
         speedups = self._speedups(recipes) if is_timed else [None] * len(recipes)
         return [
-            each if isinstance(each, TrialFailedError) else self._cost(recipe, each)
-            for recipe, each in zip(recipes, speedups, strict=True)
+            speedup if isinstance(speedup, TrialFailedError) else self._cost(recipe, speedup)
+            for recipe, speedup in zip(recipes, speedups, strict=True)
         ]
 
     def layer_times(self, recipe: Recipe | None) -> LayerTimes:
@@ -219,7 +219,7 @@ class MeasuredTrials:
     ) -> dict[str, Ratio]:
         runner, sessions = self._runner, dict[str, WorkerSession]()
         try:
-            for name in (each for each in plans if each not in self._failures):
+            for name in (plan for plan in plans if plan not in self._failures):
                 if sessions and self._budget.left_to_search < 2 * runner.seconds_to_build:
                     self._failures[name] = TrialFailedError("The time budget left no room for it.")
                     continue
@@ -245,11 +245,13 @@ class MeasuredTrials:
 
     def _scored(self, plan: Plan, count: int, advance: Callable[[], None]) -> ResumableScores:
         runner = self._runner
-        kind = plan.activation_type, frozenset(each.precision for each in plan.layers.values())
+        kind = plan.activation_type, frozenset(layer.precision for layer in plan.layers.values())
         if runner.has_replica and kind not in self._differs:
             here, there = (
-                mean_error(self._scored_beside(each, plan, PROXY_SAMPLES, lambda: None).errors)
-                for each in (runner.reference, runner.deployed)
+                mean_error(
+                    self._scored_beside(worker_session, plan, PROXY_SAMPLES, lambda: None).errors
+                )
+                for worker_session in (runner.reference, runner.deployed)
             )
             self._differs[kind] = not errors_agree(here, there)
             runner.scored_on_device |= self._differs[kind]
@@ -263,7 +265,7 @@ class MeasuredTrials:
         name = digest if beside is runner.reference else f"{digest} {runner.deployed_cache.key}"
         if name not in self._scores:
             # A scale that is found on each run spans the batch, so the largest is the worst.
-            dynamic = any(each.precision is Precision.DYNAMIC for each in plan.layers.values())
+            dynamic = any(layer.precision is Precision.DYNAMIC for layer in plan.layers.values())
             batch = self._largest_batch if dynamic else None
             self._scores[name] = self._samples.new_scores(name, batch)
         scores = self._scores[name]

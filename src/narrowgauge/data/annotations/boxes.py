@@ -109,7 +109,7 @@ def _objects(file: Path) -> list[_Object]:
         root = ElementTree.fromstring(read_text(file).lstrip())
         if root.tag != "annotation":
             raise ValueError(f"its root is <{root.tag}>, not <annotation>")
-        return [_object(each) for each in root.findall("object")]
+        return [_object(element) for element in root.findall("object")]
     except (ElementTree.ParseError, ValueError) as cause:
         raise DataError(f"{file} is not VOC XML: {cause}. Correct or remove it.") from cause
 

@@ -59,7 +59,7 @@ def folder_classes(text: str, path: Path, folders: Collection[str]) -> Classes |
 
 def _fitting(readings: list[Classes], wanted: set[str]) -> list[Classes]:
     """Those that name all the folders, whole or by their first word; one for each numbering."""
-    shortened = [[(re.split(r"[\s,;]", name)[0], n) for name, n in each] for each in readings]
+    shortened = [[(re.split(r"[\s,;]", name)[0], n) for name, n in reading] for reading in readings]
     found: dict[tuple[int, ...], Classes] = {}
     for classes in readings + shortened:
         if _names_all(classes, wanted):

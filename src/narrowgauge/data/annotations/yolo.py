@@ -78,12 +78,12 @@ class DataYaml:
         # Exported sets keep a `path` or a `../` that was true where they were made.
         here = self.path.parent
         options = [here / self.root / place, here.parent / self.root / place, here / place]
-        found = next((o for o in (*options, here / place.removeprefix("../")) if o.exists()), None)
-        if found is None:
+        path = next((o for o in (*options, here / place.removeprefix("../")) if o.exists()), None)
+        if path is None:
             raise DataError(f"{self.path} names {options[0]}, which does not exist. Check `path`.")
-        if found.is_dir():
-            return find_images(found)
-        return [found.parent / line for _, line in numbered_lines(read_text(found))]
+        if path.is_dir():
+            return find_images(path)
+        return [path.parent / line for _, line in numbered_lines(read_text(path))]
 
 
 def read_data_yaml(path: Path) -> DataYaml:

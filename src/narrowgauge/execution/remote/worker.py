@@ -151,7 +151,11 @@ class RemoteWorker:
             session.is_there = True
 
     def _drop(self, numbers: Sequence[int]) -> None:
-        gone = [int(e) for e in numbers if e in self._sessions and self._sessions.pop(e).is_there]
+        gone = [
+            int(number)
+            for number in numbers
+            if number in self._sessions and self._sessions.pop(number).is_there
+        ]
         with suppress(DroppedError, RuntimeLostError, _RestartedError):  # then they are gone too
             if gone and self._link:
                 self._ask("drop", (gone,), math.inf)
@@ -250,9 +254,12 @@ class RemoteWorker:
     def _placed(self, model: Path, process: int) -> str:
         """Its path on the device, once it is there with the files that it needs."""
         files = files_of(model)
-        manifest = {name: (store.sha256(e), e.stat().st_size) for name, e in files.items()}
+        manifest = {name: (store.sha256(file), file.stat().st_size) for name, file in files.items()}
         self._folders.add(key := str(key_of(manifest)))
-        kept = [*self._folders, *(e for each in self._sessions.values() for e in each.folders)]
+        kept = [
+            *self._folders,
+            *(e for session in self._sessions.values() for e in session.folders),
+        ]
 
         def call(*arguments: Any) -> Any:
             return self._ask("call", arguments, math.inf, process)

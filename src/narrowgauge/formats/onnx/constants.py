@@ -52,7 +52,7 @@ def captures_of(node: ir.Node) -> list[ir.Value]:
         own = {*body.inputs, *body.initializers.values()}
         for inner in body:
             reads = (*inner.inputs, *captures_of(inner))
-            captured.update({each: None for each in reads if each is not None and each not in own})
+            captured.update({read: None for read in reads if read is not None and read not in own})
             own.update(inner.outputs)
     return list(captured)
 
@@ -69,15 +69,19 @@ def fold(
 
     proto = ir.serde.serialize_node(node)
     # Named by position, since one tensor may be both a Slice's starts and something else.
-    proto.input[:] = ["" if each is None else f"in{at}" for at, each in enumerate(inputs)]
-    proto.output[:] = [f"out{at}" for at in range(len(node.outputs))]
-    feeds = {f"in{at}": each for at, each in enumerate(inputs) if each is not None}
+    proto.input[:] = [
+        "" if each is None else f"in{position}" for position, each in enumerate(inputs)
+    ]
+    proto.output[:] = [f"out{position}" for position in range(len(node.outputs))]
+    feeds = {f"in{position}": each for position, each in enumerate(inputs) if each is not None}
     try:
         with np.errstate(all="ignore"):
             if not _elements_made(node.op_type, list(feeds.values())) <= most_made:
                 return None
             if node.op_type == "Slice" and "in4" in feeds:
-                feeds["in1"] = _clamped_starts(*(feeds.get(f"in{at}") for at in range(5)))
+                feeds["in1"] = _clamped_starts(
+                    *(feeds.get(f"in{position}") for position in range(5))
+                )
             evaluator = ReferenceEvaluator(proto, opsets={"": opset})
             return [np.asarray(result) for result in evaluator.run(None, feeds)]
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError):

@@ -44,8 +44,8 @@ def _cut_model(
             "Include the operator that makes it, or cut elsewhere."
         )
     operators = [subgraph.operators[index] for index in cut.operators]
-    used = [*(index for each in operators for index in subgraph.reads(each)), *cut.outputs]
-    supplied = {*cut.inputs, *(index for each in operators for index in each.outputs)}
+    used = [*(index for operator in operators for index in subgraph.reads(operator)), *cut.outputs]
+    supplied = {*cut.inputs, *(index for operator in operators for index in operator.outputs)}
     weights = [values[index] for index in dict.fromkeys(used) if index not in supplied]
     for value in weights:  # a Constant node outside a body becomes an initializer of the cut
         value.const_value = constant_of(value)

@@ -99,10 +99,10 @@ class _Builder:
         """What one tap of the filter sees, at every position of the output."""
         ones = [1] * len(taps)
         strides, dilations = (_ints(self._node, name, ones) for name in ("strides", "dilations"))
-        starts = [at * step for at, step in zip(tap, dilations, strict=True)]
+        starts = [position * step for position, step in zip(tap, dilations, strict=True)]
         ends = [
-            (at + 1 - count) * step or _TO_THE_END
-            for at, count, step in zip(tap, taps, dilations, strict=True)
+            (position + 1 - count) * step or _TO_THE_END
+            for position, count, step in zip(tap, taps, dilations, strict=True)
         ]
         axes = list(range(2, 2 + len(taps)))
         if self._opset >= _STEPPED_SLICE_OPSET:

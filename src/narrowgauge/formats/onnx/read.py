@@ -94,8 +94,8 @@ def _with_calls_counted(graph: Graph, model: ir.Model, shapes: Shapes) -> Graph:
         return replace(operator, multiply_accumulates=count) if work else operator
 
     subgraphs = tuple(
-        replace(each, operators=tuple(counted(each, op) for op in each.operators))
-        for each in graph.subgraphs
+        replace(subgraph, operators=tuple(counted(subgraph, op) for op in subgraph.operators))
+        for subgraph in graph.subgraphs
     )
     return replace(graph, subgraphs=subgraphs)
 

@@ -12,7 +12,10 @@ _SMALLEST_EXTERNAL = 1024  # runtimes infer shapes only from constants inside th
 
 def save_model(model: ir.Model, path: Path, external: bool = False, data: str = "") -> None:
     """Weights go to `data`, or `<name>.data`, if asked for or if one file cannot hold them."""
-    external = external or sum(each.nbytes for each in stored_tensors(model)) > _INSIDE_LIMIT
+    external = (
+        external
+        or sum(tensor_protocol.nbytes for tensor_protocol in stored_tensors(model)) > _INSIDE_LIMIT
+    )
     if not external and external_files(model):
         ir.external_data.load_to_model(model)
         external = bool(external_files(model))

@@ -61,13 +61,13 @@ def infer_shapes(model: ir.Model, input_shapes: Mapping[str, Sequence[int]] | No
     What follows from `input_shapes` is kept apart, for `shape_of` and `graph_of`, so that the
     model still has its dynamic axes when it is saved.
     """
-    for value, found in _solve(model, {}):
-        value.type = value.type or ir.serde.deserialize_type_proto_for_type(found)
-        value.shape = _without_invented_names(found) or value.shape
+    for value, type_proto in _solve(model, {}):
+        value.type = value.type or ir.serde.deserialize_type_proto_for_type(type_proto)
+        value.shape = _without_invented_names(type_proto) or value.shape
         value.meta.pop(_GIVEN_SHAPE, None)
     if input_shapes:
-        for value, found in _solve(model, input_shapes):
-            value.meta[_GIVEN_SHAPE] = _sizes(found)
+        for value, type_proto in _solve(model, input_shapes):
+            value.meta[_GIVEN_SHAPE] = _sizes(type_proto)
 
 
 def shape_of(value: ir.Value) -> Shape | None:
@@ -87,8 +87,10 @@ def _sizes(found: onnx.TypeProto) -> Shape | None:
     if not found.tensor_type.HasField("shape"):
         return None
     return tuple(
-        each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else None
-        for each in found.tensor_type.shape.dim
+        dimension.dim_value
+        if dimension.HasField("dim_value") and dimension.dim_value >= 0
+        else None
+        for dimension in found.tensor_type.shape.dim
     )
 
 
@@ -135,9 +137,12 @@ def _inside_bodies(
         for attribute in twin.attribute if twin else ():
             if attribute.type == attribute.GRAPH and attribute.name in node.attributes:
                 body = node.attributes[attribute.name].as_graph()
-                types = {_unscoped(name): each for name, each in _types_in(attribute.g).items()}
-                values = (*body.inputs, *(each for inner in body for each in inner.outputs))
-                yield from ((each, types[each.name]) for each in values if each.name in types)
+                types = {
+                    _unscoped(name): type_proto
+                    for name, type_proto in _types_in(attribute.g).items()
+                }
+                values = (*body.inputs, *(output for inner in body for output in inner.outputs))
+                yield from ((value, types[value.name]) for value in values if value.name in types)
                 yield from _inside_bodies(body, attribute.g)
 
 
@@ -150,7 +155,9 @@ def _scope_bodies(graph: onnx.GraphProto, outer: Mapping[str, str], numbers: Ite
         if attribute.type != attribute.GRAPH:
             continue
         body, scope = attribute.g, f"{_SCOPE}{next(numbers)}"
-        given = [each.name for each in body.input] + [each.name for each in body.initializer]
+        given = [value_info.name for value_info in body.input] + [
+            tensor.name for tensor in body.initializer
+        ]
         made = [name for node in body.node for name in node.output if name]
         names = {**outer, **{name: name + scope for name in (*given, *made)}}
         for part in (body.input, body.initializer, body.value_info, body.output):
@@ -168,11 +175,12 @@ def _unscoped(name: str) -> str:
 
 def _types_in(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
     types = {
-        each.name: helper.make_tensor_type_proto(each.data_type, each.dims)
-        for each in graph.initializer
+        tensor.name: helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+        for tensor in graph.initializer
     }
     return types | {
-        each.name: each.type for each in (*graph.value_info, *graph.output, *graph.input)
+        value_info.name: value_info.type
+        for value_info in (*graph.value_info, *graph.output, *graph.input)
     }
 
 
@@ -207,7 +215,7 @@ def _outline(
             add_constant(node.outputs[0].name or "", constant)
         else:
             ir.serde.serialize_node_into(graph.node.add(), node)
-            graph.value_info.extend(_described(each) for each in node.outputs if each.type)
+            graph.value_info.extend(_described(output) for output in node.outputs if output.type)
     _scope_bodies(graph, {}, itertools.count())
     return proto, known
 
@@ -224,16 +232,18 @@ def _refine(
     node: ir.Node, model: ir.Model, types: dict[str, onnx.TypeProto], known: dict[str, Array]
 ) -> None:
     """Infer a node's outputs again, now that more of its inputs are known."""
-    if all(_static(types.get(each.name)) is not None for each in node.outputs if each.name):
+    if all(_static(types.get(output.name)) is not None for output in node.outputs if output.name):
         return
     proto = ir.serde.serialize_node(node)
     if node.domain == "com.microsoft":
         op_type, slots = _STAND_INS[node.op_type]
         taken = onnx.defs.get_schema(op_type, model.opset_imports[""]).attributes
-        attributes = [each for each in proto.attribute if each.name in taken]
-        proto = helper.make_node(op_type, [proto.input[at] for at in slots], proto.output[:1])
+        attributes = [attribute for attribute in proto.attribute if attribute.name in taken]
+        proto = helper.make_node(
+            op_type, [proto.input[position] for position in slots], proto.output[:1]
+        )
         proto.attribute.extend(attributes)
-    reads = [name for name in (*proto.input, *(each.name for each in captures_of(node))) if name]
+    reads = [name for name in (*proto.input, *(value.name for value in captures_of(node))) if name]
     inputs = {name: types[name] for name in reads}
     if node.domain == "com.microsoft":
         data = reads[:1] if proto.op_type == "Gather" else reads
@@ -245,24 +255,24 @@ def _refine(
         {name: numpy_helper.from_array(known[name]) for name in reads if name in known},
         opset_imports=[helper.make_opsetid(*each) for each in model.opset_imports.items()],
     )
-    for name, found in outputs.items():
+    for name, type_proto in outputs.items():
         if node.domain == "com.microsoft":
             gives_float = node.op_type == "QGemm" and len(node.inputs) < 8
             stored = types[reads[0]].tensor_type.elem_type
-            found = found if gives_float else _retyped(found, stored)
+            type_proto = type_proto if gives_float else _retyped(type_proto, stored)
             if node.op_type == "Attention":  # of its three projections, only the values come out
-                last = found.tensor_type.shape.dim[-1]
+                last = type_proto.tensor_type.shape.dim[-1]
                 last.dim_value = node.attributes.get_ints(
                     "qkv_hidden_sizes", [last.dim_value // 3]
                 )[-1]
-        if node.op_type == "Reshape" and _sizes(found) is None:
+        if node.op_type == "Reshape" and _sizes(type_proto) is None:
             # Older operator sets do not take even the rank from a computed shape.
             (rank,) = _static(types[reads[1]]) or ()
-            found = helper.make_tensor_type_proto(
-                found.tensor_type.elem_type, [None] * min(rank, SMALL)
+            type_proto = helper.make_tensor_type_proto(
+                type_proto.tensor_type.elem_type, [None] * min(rank, SMALL)
             )
-        if name not in types or _detail(found) > _detail(types[name]):
-            types[name] = found
+        if name not in types or _detail(type_proto) > _detail(types[name]):
+            types[name] = type_proto
 
 
 def _retyped(found: onnx.TypeProto, element: int) -> onnx.TypeProto:
@@ -284,7 +294,7 @@ def _evaluate(
     shape = _static(types[output])
     if node.domain or shape is None or math.prod(shape) > SMALL:
         return
-    names = [each and each.name for each in node.inputs]
+    names = [value and value.name for value in node.inputs]
     if node.op_type in ("Shape", "Size"):
         sizes = np.array(_static(types[names[0] or ""]), np.int64)
         part = sizes[node.attributes.get_int("start") : node.attributes.get_int("end")]

@@ -103,7 +103,10 @@ def _subgraph(
             kind=Kind.OTHER,
             inputs=find(node.inputs),
             outputs=find(node.outputs),
-            options={_text(key): _plain(at.value, numbers) for key, at in node.attributes.items()},
+            options={
+                _text(key): _plain(position.value, numbers)
+                for key, position in node.attributes.items()
+            },
             is_custom=node.domain not in ("", "ai.onnx.ml"),
             is_stateful=node.op_type in STATEFUL,
             subgraphs=tuple(numbers[body] for body in bodies_of(node)),
@@ -120,7 +123,11 @@ def _subgraph(
         tuple(operators),
         tuple(index for index in dict.fromkeys(inputs) if not tensors[index].is_constant),
         find(graph.outputs),
-        {at: find(captures_of(node)) for at, node in enumerate(graph) if bodies_of(node)},
+        {
+            position: find(captures_of(node))
+            for position, node in enumerate(graph)
+            if bodies_of(node)
+        },
     )
 
 
@@ -194,7 +201,10 @@ def _scales_at(node: ir.Node, slot: int, value: ir.Value) -> Quantization | None
     scale, zero = constant_of(scale_value), constant_of(zero_value)
     if scale is None or (zero is None and zero_value is not None):
         return None
-    if any(len(each.shape) > 1 or SPARSE_BYTES in each.meta for each in (scale, zero or scale)):
+    if any(
+        len(tensor_protocol.shape) > 1 or SPARSE_BYTES in tensor_protocol.meta
+        for tensor_protocol in (scale, zero or scale)
+    ):
         return None  # scales by block are a tensor of their own
     scales = scale.numpy().astype(np.float64).ravel()
     zeros = np.zeros(scales.size, int) if zero is None else zero.numpy().astype(np.int64).ravel()

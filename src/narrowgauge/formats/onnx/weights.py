@@ -23,7 +23,10 @@ SPARSE_BYTES = "narrowgauge.sparse_bytes"
 
 def _count_model(model: onnx.ModelProto, tally: Tally) -> None:
     """Shape inference unfolds the calls, so a small file can stand for a huge graph."""
-    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    functions = {
+        (function.domain, function.name, function.overload): function
+        for function in model.functions
+    }
 
     def count_graph(graph: onnx.GraphProto, depth: int) -> None:
         tally.add("tensors", len(graph.input) + len(graph.initializer))
@@ -93,14 +96,22 @@ def _all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
 def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
     """The initializers and tensor attributes, in bodies and functions too."""
     for graph in _all_graphs(model):
-        yield from (each.const_value for each in graph.initializers.values() if each.const_value)
-        attributes = (each for node in graph for each in node.attributes.values())
-        yield from (each.value for each in attributes if _holds_tensor(each))
+        yield from (
+            initializer.const_value
+            for initializer in graph.initializers.values()
+            if initializer.const_value
+        )
+        attributes = (attribute for node in graph for attribute in node.attributes.values())
+        yield from (attribute.value for attribute in attributes if _holds_tensor(attribute))
 
 
 def external_files(model: ir.Model) -> set[str]:
     """The paths of the files of weights that the model still reads from."""
-    return {each.path for each in stored_tensors(model) if isinstance(each, ir.ExternalTensor)}
+    return {
+        tensor_protocol.path
+        for tensor_protocol in stored_tensors(model)
+        if isinstance(tensor_protocol, ir.ExternalTensor)
+    }
 
 
 def map_external_weights(model: ir.Model) -> None:
@@ -173,7 +184,9 @@ def _take_sparse(graph: onnx.GraphProto) -> dict[str | None, onnx.SparseTensorPr
     pending = [graph]
     while pending:
         graph = pending.pop()
-        graph.initializer.extend([stand_in(each) for each in graph.sparse_initializer])
+        graph.initializer.extend(
+            [stand_in(sparse_tensor_proto) for sparse_tensor_proto in graph.sparse_initializer]
+        )
         for attribute in (each for node in graph.node for each in node.attribute):
             if attribute.type == attribute.GRAPH:
                 pending.append(attribute.g)

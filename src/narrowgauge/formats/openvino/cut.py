@@ -108,7 +108,9 @@ def _check_state(part: Network, source: Network) -> None:
 
     def variables(network: Network, type: str) -> set[str]:
         layers = network.layers.values()
-        return {data_of(each).get("variable_id", "") for each in layers if each.get("type") == type}
+        return {
+            data_of(layer).get("variable_id", "") for layer in layers if layer.get("type") == type
+        }
 
     split = variables(part, "ReadValue") ^ variables(part, "Assign")
     if not split:

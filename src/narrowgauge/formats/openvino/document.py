@@ -68,17 +68,20 @@ class Network:
 
     def in_order(self) -> list[Element]:
         """The layers in an order in which they can run: the file's, where that is one."""
-        layers, places = list(self.layers.values()), {id: at for at, id in enumerate(self.layers)}
+        layers, places = (
+            list(self.layers.values()),
+            {id: index for index, id in enumerate(self.layers)},
+        )
         needs = [[places[id] for id, _ in self.inputs_of(layer)] for layer in layers]
         sorter = graphlib.TopologicalSorter(dict(enumerate(needs)))
         sorter.prepare()
         ready: list[int] = []
         ordered = []
         while sorter.is_active():
-            for at in sorter.get_ready():
-                heapq.heappush(ready, at)
-            sorter.done(at := heapq.heappop(ready))
-            ordered.append(layers[at])
+            for position in sorter.get_ready():
+                heapq.heappush(ready, position)
+            sorter.done(position := heapq.heappop(ready))
+            ordered.append(layers[position])
         return ordered
 
     def add(self, type: str, name: str, version: str = "opset1", **data: str) -> Element:
@@ -146,10 +149,10 @@ def load_document(path: Path, weights: PathLike | None = None) -> Document:
         )
     checked_head(weights)
     with reading(path):
-        spans = [(int(data_of(each)["offset"]), int(data_of(each)["size"])) for each in layers]
+        spans = [(int(data_of(layer)["offset"]), int(data_of(layer)["size"])) for layer in layers]
     with reading(weights):
         data = mapped(weights)
-        constants = {each: part_of(data, *span) for each, span in zip(layers, spans, strict=True)}
+        constants = {layer: part_of(data, *span) for layer, span in zip(layers, spans, strict=True)}
     return Document(root, constants, (path, weights))
 
 

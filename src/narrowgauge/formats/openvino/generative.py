@@ -126,7 +126,11 @@ class IrPart:
             source = _converted(editor, source, "FLOAT32", f"{matrix.name}/float32")
             if first.smoothing is not None:
                 source = _divided(editor, source, first.smoothing, matrix.name)
-            for some in [group] if may_join else ({at: each} for at, each in group.items()):
+            for some in (
+                [group]
+                if may_join
+                else ({position: encoded} for position, encoded in group.items())
+            ):
                 _multiply(editor, source, some, self._found[next(iter(some))].name)
         save_document(editor.finish(), path)
 
@@ -315,7 +319,7 @@ def _decompressed(editor: Editor, name: str, encoded: Encoded) -> End:
 def _multiply(editor: Editor, source: End, group: Mapping[int, Encoded], name: str) -> None:
     """One product takes the place of these layers."""
     weights = _decompressed(editor, name, joined(list(group.values())))
-    widths = {layer: len(each.integers) for layer, each in group.items()}
+    widths = {layer: len(encoded.integers) for layer, encoded in group.items()}
     first, *others = widths
     if not others:
         editor.set_input(first, 0, source)

@@ -39,14 +39,14 @@ _LISTS = re.compile(r"strides|dilations|kernel|pads_(begin|end)|\w+_mask")
 def graph_of(document: Document, input_shapes: InputShapes = None) -> Graph:
     """The view, whose indices follow `networks_of`, `operator_layers` and `tensor_ends`."""
     networks = networks_of(document)
-    numbers = {each.element: index for index, each in enumerate(networks)}
+    numbers = {network.element: index for index, network in enumerate(networks)}
     buffers: dict[tuple[int, int], int] = {}
-    subgraphs = tuple(_subgraph(document, each, numbers, buffers) for each in networks)
+    subgraphs = tuple(_subgraph(document, network, numbers, buffers) for network in networks)
     main = subgraphs[0]
     if not main.outputs:
         raise ValueError("it has no Result layer")
-    inputs = tuple(main.tensors[at].as_port() for at in main.inputs)
-    outputs = tuple(main.tensors[at].as_port() for at in main.outputs)
+    inputs = tuple(main.tensors[position].as_port() for position in main.inputs)
+    outputs = tuple(main.tensors[position].as_port() for position in main.outputs)
     metadata = {"ir_version": document.root.get("version", "")}
     metadata.update(entry for info in document.root.iterfind("rt_info") for entry in _entries(info))
     graph = Graph("openvino", subgraphs, inputs, outputs, metadata=metadata)
@@ -57,13 +57,15 @@ def networks_of(document: Document) -> list[Network]:
     """The root and the bodies, in the order of their Subgraphs."""
     networks = [Network(document.root)]
     for network in networks:
-        networks += [Network(body) for each in network.in_order() for body in bodies_of(each)]
+        networks += [Network(body) for element in network.in_order() for body in bodies_of(element)]
     return networks
 
 
 def operator_layers(network: Network) -> list[Element]:
     """The layers, in the order of their Operators."""
-    return [each for each in network.in_order() if each.attrib["type"] not in NOT_OPERATORS]
+    return [
+        element for element in network.in_order() if element.attrib["type"] not in NOT_OPERATORS
+    ]
 
 
 def tensor_ends(network: Network) -> list[End]:
@@ -98,8 +100,8 @@ def _subgraph(
                 tensor = _constant(tensor, data, number)
             tensors.append(tensor)
     layers = operator_layers(network)
-    types = [each.attrib["type"] for each in layers]
-    names = unique_names([each.get("name") for each in layers], types)
+    types = [element.attrib["type"] for element in layers]
+    names = unique_names([element.get("name") for element in layers], types)
     operators = []
     for index, (layer, type, name) in enumerate(zip(layers, types, names, strict=True)):
         opset = re.fullmatch(r"opset(\d+)", layer.get("version", ""))
@@ -119,9 +121,11 @@ def _subgraph(
             setting_slots=SETTING_SLOTS.get(type, ()),
         )
         operators.append(described(operator, tensors, layer_of))
-    listed = [(each, each.attrib["type"]) for each in network.layers.values()]
-    inputs = [end for each, type in listed if type == "Parameter" for end in outputs_of(each)]
-    outputs = [end for each, type in listed if type == "Result" for end in network.inputs_of(each)]
+    listed = [(element, element.attrib["type"]) for element in network.layers.values()]
+    inputs = [end for element, type in listed if type == "Parameter" for end in outputs_of(element)]
+    outputs = [
+        end for element, type in listed if type == "Result" for end in network.inputs_of(element)
+    ]
     subgraph = Subgraph(
         numbers[network.element],
         network.element.get("name", network.element.tag),
@@ -154,7 +158,7 @@ def _tensor(index: int, layer: Element, port: Element, sources: list[Tensor]) ->
     is_source = layer.attrib["type"] in NOT_OPERATORS
     stated = data_of(layer) if is_source else {}
     type_name = type_name_of(stated.get("element_type", port.get("precision")))
-    shape: Shape | None = checked_shape([_size(each.text) for each in port.iterfind("dim")])
+    shape: Shape | None = checked_shape([_size(element.text) for element in port.iterfind("dim")])
     # A port of unknown rank is written just like a scalar's.
     if not shape and (stated.get("shape") == "..." or any(s.shape is None for s in sources)):
         shape = None

@@ -55,8 +55,8 @@ def _reshape(op: Operator, data: Array, shape: Array) -> Array:
 def _slice(op: Operator, data: Array, *bounds: Array) -> Array:
     starts, stops, steps, *axes = map(integers, bounds)
     index = [slice(None)] * data.ndim
-    for at, span in enumerate(zip(starts, stops, steps, strict=True)):
-        index[axes[0][at] if axes else at] = slice(*span)
+    for position, span in enumerate(zip(starts, stops, steps, strict=True)):
+        index[axes[0][position] if axes else position] = slice(*span)
     return data[tuple(index)]
 
 
@@ -65,8 +65,10 @@ def _interpolate(op: Operator, data: Array, *rest: Array) -> Array:
     by_scale = op.options["shape_calculation_mode"] == "scales"
     targets, axes = (rest[by_scale], rest[2:]) if op.version == 4 else (rest[0], rest[1:])
     shape = list(data.shape)
-    for at, axis in enumerate(integers(axes[0]) if axes else range(data.ndim)):
-        shape[axis] = int(shape[axis] * float(targets[at]) + 1e-5 if by_scale else targets[at])
+    for position, axis in enumerate(integers(axes[0]) if axes else range(data.ndim)):
+        shape[axis] = int(
+            shape[axis] * float(targets[position]) + 1e-5 if by_scale else targets[position]
+        )
     return hollow(shape)
 
 
@@ -84,8 +86,8 @@ RULES: dict[str, Rule] = {
     "AdaptiveAvgPool": lambda op, x, size: hollow((*x.shape[:2], *integers(size))),
     "Broadcast": lambda op, x, shape, *_: rules.broadcast(x, shape),
     "Concat": lambda op, *parts: rules.concatenate(parts, op.options["axis"]),
-    "Gather": lambda op, x, at, axis: rules.gather(
-        x, at, integers(axis)[0], op.options.get("batch_dims", 0)
+    "Gather": lambda op, x, position, axis: rules.gather(
+        x, position, integers(axis)[0], op.options.get("batch_dims", 0)
     ),
     "Interpolate": _interpolate,
     "MatMul": lambda op, a, b: rules.matrix_product(
@@ -103,7 +105,8 @@ RULES: dict[str, Rule] = {
     "Split": rules.split_evenly,
     "Squeeze": lambda op, x, axes=None: x.squeeze(None if axes is None else tuple(integers(axes))),
     "StridedSlice": lambda op, *inputs: rules.strided_slice(
-        lambda mask, at: any(op.options.get(f"{mask}_mask", ())[at : at + 1]), *inputs
+        lambda mask, position: any(op.options.get(f"{mask}_mask", ())[position : position + 1]),
+        *inputs,
     ),
     "Tile": lambda op, x, times: hollow(np.multiply(x.shape, integers(times))),
     "Transpose": lambda op, x, order: x.transpose(integers(order) or None),

@@ -67,8 +67,10 @@ def _cut_document(document: Document, names: Sequence[str], cut: Cut) -> Documen
     codes, buffers = _Renumbering(), _Renumbering({0: 0})
     model.subgraphs = [main]
     for subgraph in model.subgraphs:
-        subgraph.operators = [_relinked(each, codes, bodies) for each in subgraph.operators]
-        subgraph.tensors = [changed(each, buffer=buffers[each.buffer]) for each in subgraph.tensors]
+        subgraph.operators = [_relinked(operator, codes, bodies) for operator in subgraph.operators]
+        subgraph.tensors = [
+            changed(tensor, buffer=buffers[tensor.buffer]) for tensor in subgraph.tensors
+        ]
         model.subgraphs += [
             copy(source.subgraphs[old]) for old in bodies.after(len(model.subgraphs))
         ]
@@ -87,7 +89,10 @@ def _cut_document(document: Document, names: Sequence[str], cut: Cut) -> Documen
             each,
             subgraph_index=0,
             inputs=[changed(e, tensor_index=tensors[e.tensor_index]) for e in each.inputs],
-            outputs=[changed(e, tensor_index=tensors[e.tensor_index]) for e in each.outputs],
+            outputs=[
+                changed(output, tensor_index=tensors[output.tensor_index])
+                for output in each.outputs
+            ],
         )
         for each in source.signature_defs
         if _still_holds(each, cut)

@@ -94,7 +94,8 @@ def save_document(document: Document, path: Path, append_buffers: bool | None = 
         return
     # The flatbuffer is as long with any other offsets, so packing it once tells where it ends.
     model.buffers = [
-        document.schema.new("Buffer", offset=min(len(each), 1), size=len(each)) for each in contents
+        document.schema.new("Buffer", offset=min(len(content), 1), size=len(content))
+        for content in contents
     ]
     end = len(pack(model, document.schema, identifier))
     with path.open("wb") as file:
@@ -160,8 +161,8 @@ def _gather_external(document: Document, path: Path) -> None:
         return mapped(document.files[-1])
 
     buffers = {
-        each.id: document.add_buffer(part_of(group(each.group), each.offset, each.length))
-        for each in model.external_buffers
+        buffer.id: document.add_buffer(part_of(group(buffer.group), buffer.offset, buffer.length))
+        for buffer in model.external_buffers
     }
     for tensor in (each for subgraph in model.subgraphs for each in subgraph.tensors):
         if tensor.external_buffer:
@@ -181,7 +182,9 @@ def _check_indices(model: Table) -> None:
         mapped_tensors = [each.tensor_index for each in signature.inputs + signature.outputs]
         check("tensor", mapped_tensors, model.subgraphs[signature.subgraph_index].tensors)
     for subgraph in model.subgraphs:
-        check("buffer", [each.buffer for each in subgraph.tensors if each.buffer], model.buffers)
+        check(
+            "buffer", [tensor.buffer for tensor in subgraph.tensors if tensor.buffer], model.buffers
+        )
         check("tensor", subgraph.inputs + subgraph.outputs, subgraph.tensors)
         for operator in subgraph.operators:
             check("operator code", [operator.opcode_index], model.operator_codes)

@@ -75,7 +75,9 @@ def _other_products(
     type: str, options: Mapping[str, Any], data: Shape | None, weights: Shape, output: Shape | None
 ) -> int | None:
     if type == "STABLEHLO_DOT_GENERAL":
-        summed = data and tuple(data[at] for at in options.get("lhs_contracting_dimensions", ()))
+        summed = data and tuple(
+            data[position] for position in options.get("lhs_contracting_dimensions", ())
+        )
         return products(output, summed)
     if type == "STABLEHLO_CONVOLUTION":
         outputs = options.get("kernel_output_feature_dimension", 0)

@@ -41,18 +41,27 @@ def graph_of(document: Document, input_shapes: InputShapes = None) -> Graph:
     )
     graph = Graph(document.format, subgraphs, signatures=signatures, metadata=_metadata(model))
     main = graph.main
-    first = min(signatures, key=lambda each: each.subgraph, default=Signature("", 0, {}, {}))
+    first = min(
+        signatures, key=lambda signature: signature.subgraph, default=Signature("", 0, {}, {})
+    )
     graph = replace(
         graph,
-        inputs=_ports(main, main.inputs, {at: name for name, at in first.inputs.items()}),
-        outputs=_ports(main, main.outputs, {at: name for name, at in first.outputs.items()}),
+        inputs=_ports(
+            main, main.inputs, {position: name for name, position in first.inputs.items()}
+        ),
+        outputs=_ports(
+            main, main.outputs, {position: name for name, position in first.outputs.items()}
+        ),
     )
     return settle(graph, input_shapes, RULES, layer_of)
 
 
 def _ports(main: Subgraph, indices: tuple[int, ...], signed: dict[int, str]) -> tuple[Port, ...]:
     names = distinct_names(main)
-    return tuple(main.tensors[at].as_port(signed.get(at) or names[at]) for at in indices)
+    return tuple(
+        main.tensors[position].as_port(signed.get(position) or names[position])
+        for position in indices
+    )
 
 
 def _metadata(model: Table) -> dict[str, str]:
@@ -70,16 +79,17 @@ def _subgraph(document: Document, index: int) -> Subgraph:
     table = document.model.subgraphs[index]
     written = {*table.inputs, *(out for each in table.operators for out in each.outputs)}
     tensors = tuple(
-        _tensor(document.model, at, each, at in written) for at, each in enumerate(table.tensors)
+        _tensor(document.model, at, tensor, at in written)
+        for at, tensor in enumerate(table.tensors)
     )
     types = [document.type_of(each) for each in table.operators]
     firsts = [(*each.outputs, -1)[0] for each in table.operators]
     names = unique_names([tensors[at].tensor_name if at >= 0 else "" for at in firsts], types)
     operators = []
-    for at, (each, type, name) in enumerate(zip(table.operators, types, names, strict=True)):
+    for position, (each, type, name) in enumerate(zip(table.operators, types, names, strict=True)):
         code = document.model.operator_codes[each.opcode_index]
         operator = Operator(
-            index=at,
+            index=position,
             name=name,
             type=code.custom_code or type if type == "CUSTOM" else type,
             kind=Kind.OTHER,

@@ -87,9 +87,11 @@ RULES: dict[str, Rule] = {
     "EXPAND_DIMS": lambda op, x, axis: np.expand_dims(x, integers(axis)),
     "FILL": lambda op, shape, value: rules.broadcast(value, shape),
     "FULLY_CONNECTED": _fully_connected,
-    "GATHER": lambda op, x, at: rules.gather(x, at, op.options["axis"], op.options["batch_dims"]),
+    "GATHER": lambda op, x, position: rules.gather(
+        x, position, op.options["axis"], op.options["batch_dims"]
+    ),
     "PACK": lambda op, *parts: rules.concatenate(
-        [np.expand_dims(each, op.options["axis"]) for each in parts], op.options["axis"]
+        [np.expand_dims(part, op.options["axis"]) for part in parts], op.options["axis"]
     ),
     "RANGE": rules.arange,
     "REDUCE_PROD": _reducing(np.prod),
@@ -102,7 +104,7 @@ RULES: dict[str, Rule] = {
     "SPLIT_V": lambda op, x, sizes, axis: rules.split(x, axis, integers(sizes)),
     "SQUEEZE": lambda op, x: x.squeeze(tuple(op.options.get("squeeze_dims", ())) or None),
     "STRIDED_SLICE": lambda op, *inputs: rules.strided_slice(
-        lambda mask, at: op.options[f"{mask}_mask"] >> at & 1, *inputs
+        lambda mask, position: op.options[f"{mask}_mask"] >> position & 1, *inputs
     ),
     "TILE": lambda op, x, times: hollow(np.multiply(x.shape, integers(times))),
     "TRANSPOSE": lambda op, x, order: x.transpose(integers(order)),

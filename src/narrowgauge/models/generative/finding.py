@@ -33,14 +33,14 @@ def find_folder(model: PathLike, runtime: str | None, as_file: bool = False) -> 
         return None
     source = FolderSource(root, layout)
     ports = source.parts[layout.routes[0][DECODER]].port_names
-    has_cache = "beam_idx" in ports or any(each.startswith("past_key_values") for each in ports)
+    has_cache = "beam_idx" in ports or any(port.startswith("past_key_values") for port in ports)
     is_decoder = "logits" in ports and (has_cache or _may_generate(layout, root / "config.json"))
     return source if is_decoder else None
 
 
 def _may_generate(layout: Layout, config: Path) -> bool:
     kinds = read_settings(config).get("architectures", ())
-    return ENCODER in layout.parts or any(str(each).endswith(_CAUSAL) for each in kinds)
+    return ENCODER in layout.parts or any(str(kind).endswith(_CAUSAL) for kind in kinds)
 
 
 def _fetched(address: str, wanted: str) -> Path | None:
@@ -50,7 +50,7 @@ def _fetched(address: str, wanted: str) -> Path | None:
             return []
         weights = (name.removesuffix(".xml") + ".bin" for name in layout.parts.values())
         own = (name for name in layout.companions if "/" not in name)
-        return [*layout.parts.values(), *(each for each in weights if each in names), *own]
+        return [*layout.parts.values(), *(weight for weight in weights if weight in names), *own]
 
     if PurePosixPath(address).suffix.lower() in checkpoints.MODEL_SUFFIXES:
         return None

@@ -63,12 +63,17 @@ def latencies(runs: Mapping[str, Sequence[float]], caption: str = "") -> Chart |
     if not runs:
         return None
     series, jitter = [], np.random.default_rng(0)
-    for at, times in enumerate(runs.values()):
+    for position, times in enumerate(runs.values()):
         shown = np.quantile(times, np.linspace(0, 1, min(len(times), _MOST_RUNS)))
         low, median, high = np.quantile(times, (0.25, 0.5, 0.75)).tolist()
-        dots = [Mark(float(each), round(at + jitter.uniform(-0.25, 0.25), 2)) for each in shown]
-        box = [Mark(x, around(at), f"median {q.number(median)} ms") for x in ((low, high), median)]
-        colour = "--accent" if at else "--muted"
+        dots = [
+            Mark(float(each), round(position + jitter.uniform(-0.25, 0.25), 2)) for each in shown
+        ]
+        box = [
+            Mark(x, around(position), f"median {q.number(median)} ms")
+            for x in ((low, high), median)
+        ]
+        colour = "--accent" if position else "--muted"
         series += [Series("", "dot", colour, dots, radius=1.5), Series("", "box", colour, box)]
     # A few stalled runs would squeeze all the others into a line.
     end = 2.5 * max(float(np.quantile(times, 0.75)) for times in runs.values())
@@ -80,8 +85,8 @@ def latencies(runs: Mapping[str, Sequence[float]], caption: str = "") -> Chart |
 def ranking(title: str, caption: str, values: Mapping[str, float], suffix: str = "") -> Chart:
     """Horizontal bars, from the top in the order of `values`."""
     bars = [
-        Mark((0, value), around(at), f"{name}: {q.number(value)}{suffix}")
-        for at, (name, value) in enumerate(values.items())
+        Mark((0, value), around(position), f"{name}: {q.number(value)}{suffix}")
+        for position, (name, value) in enumerate(values.items())
     ]
     series, axes = [Series("", "bar", "--accent", bars)], (Axis("", suffix), Axis(names=[*values]))
     return Chart(title, caption, series, *axes, height=40 + 26 * len(values))

@@ -25,7 +25,7 @@ def as_html(page: Page) -> str:
     """The whole page, with its style, scripts and data inline, so that it opens offline."""
     charts = [*page.charts, *([page.latency] if page.latency else [])]
     data = {
-        "charts": [asdict(each) for each in charts],
+        "charts": [asdict(chart) for chart in charts],
         "layers": page.layers and _for_scripts(page.layers),
     }
     return _TEMPLATES.get_template("page.html.j2").render(
@@ -51,9 +51,11 @@ def _for_scripts(layers: Layers) -> dict[str, Any]:
     values = [row[ranked].value or 0 for row in layers.table.rows]
     return {
         "graph": laid_out(layers.inputs),
-        "colourings": [asdict(each) for each in layers.colourings],
-        "details": [list(each.items()) for each in layers.details],
-        "histograms": {at: asdict(each) for at, each in layers.histograms.items()},
+        "colourings": [asdict(colouring) for colouring in layers.colourings],
+        "details": [list(detail.items()) for detail in layers.details],
+        "histograms": {
+            position: asdict(histogram) for position, histogram in layers.histograms.items()
+        },
         "ranges": dict(layers.ranges),
         "first": values.index(max(values)),
     }

@@ -19,7 +19,9 @@ def laid_out(inputs: Sequence[Sequence[int]]) -> dict[str, Any] | None:
         return None
     from fast_sugiyama import from_edges
 
-    edges = sorted({(source, at) for at, sources in enumerate(inputs) for source in sources})
+    edges = sorted(
+        {(source, position) for position, sources in enumerate(inputs) for source in sources}
+    )
     linked = {node for edge in edges for node in edge}
     # The library numbers its bends from the count of linked nodes, so nodes go by name.
     named = [(f"n{source}", f"n{target}") for source, target in edges]
@@ -31,7 +33,9 @@ def laid_out(inputs: Sequence[Sequence[int]]) -> dict[str, Any] | None:
     )
     for positions, _, _, links in parts:
         points = _in_pixels(dict(positions), top)
-        nodes |= {int(node[1:]): at for node, at in points.items() if isinstance(node, str)}
+        nodes |= {
+            int(node[1:]): position for node, position in points.items() if isinstance(node, str)
+        }
         paths += _paths(list(links or ()), points)
         top = max(y for _, y in points.values()) + _ROW
     for node in sorted(set(range(len(inputs))) - linked):
@@ -39,7 +43,7 @@ def laid_out(inputs: Sequence[Sequence[int]]) -> dict[str, Any] | None:
         top += _ROW
     right = max(x for x, _ in (*nodes.values(), *(point for path in paths for point in path)))
     return {
-        "nodes": [nodes[at] for at in range(len(inputs))],
+        "nodes": [nodes[position] for position in range(len(inputs))],
         "edges": paths,
         "node": (NODE_WIDTH, NODE_HEIGHT),
         "size": (right + NODE_WIDTH // 2 + _MARGIN, top - _ROW + NODE_HEIGHT // 2 + _MARGIN),

@@ -17,17 +17,19 @@ def as_markdown(page: Page) -> str:
     parts = [f"### narrowgauge {page.kind}: {_text(page.subject)}", verdict + _text(page.headline)]
     if page.tiles:
         figures = [
-            f"{each.value} ({each.detail})" if each.detail else each.value for each in page.tiles
+            f"{tile.value} ({tile.detail})" if tile.detail else tile.value for tile in page.tiles
         ]
-        parts.append(_grid([each.label for each in page.tiles], [figures], len(figures)))
-    parts.append(_list([*(each.sentence for each in page.gauges), *page.findings]))
+        parts.append(_grid([tile.label for tile in page.tiles], [figures], len(figures)))
+    parts.append(_list([*(gauge.sentence for gauge in page.gauges), *page.findings]))
     if page.next_command:
         parts += ["Try next:", _code(page.next_command)]
     tables = list(page.tables)
     if page.layers:
         tables.insert(0, page.layers.table.worst(page.layers.ranked_by, _MOST_ROWS))
     parts += map(_table, tables)
-    parts.append(_list([*(f"{e.title}: {e.caption}" for e in page.galleries), *page.notes]))
+    parts.append(
+        _list([*(f"{gallery.title}: {gallery.caption}" for gallery in page.galleries), *page.notes])
+    )
     setting = _list(f"{name}: {text}" for name, text in whole_setting(page).items())
     command = _code(page.command) if page.command else ""
     parts += ["<details><summary>Reproduce</summary>", command, setting, "</details>"]
@@ -57,6 +59,6 @@ def _table(table: Table) -> str:
 
 
 def _grid(headings: Sequence[str], rows: Iterable[Sequence[str]], left: int) -> str:
-    rule = ["---" if at < left else "---:" for at in range(len(headings))]
+    rule = ["---" if position < left else "---:" for position in range(len(headings))]
     lines = [map(_text, headings), rule, *(map(_text, row) for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

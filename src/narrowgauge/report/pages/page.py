@@ -40,8 +40,8 @@ class Table:
 
     def worst(self, heading: str, count: int) -> "Table":
         """The rows that are greatest in one column."""
-        at = self.headings.index(heading)
-        rows = sorted(self.rows, key=lambda row: -(row[at].value or 0))[:count]
+        position = self.headings.index(heading)
+        rows = sorted(self.rows, key=lambda row: -(row[position].value or 0))[:count]
         caption = f"The {count} of {len(self.rows):,} with the greatest value under “{heading}”."
         return replace(self, rows=rows, caption=caption * (len(self.rows) > count))
 

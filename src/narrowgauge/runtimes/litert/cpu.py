@@ -44,9 +44,9 @@ class CpuSession:
         self.signature, self.subgraph, inputs, outputs = _entry_point(self.native)
         declared = (_port(name, each) for name, each in inputs.items())
         self.inputs = tuple(replace(p, shape=options.shapes.get(p.name, p.shape)) for p in declared)
-        self.outputs = tuple(_port(name, each) for name, each in outputs.items())
+        self.outputs = tuple(_port(name, output) for name, output in outputs.items())
         self._input_indices = {name: each["index"] for name, each in inputs.items()}
-        self._output_indices = {name: each["index"] for name, each in outputs.items()}
+        self._output_indices = {name: output["index"] for name, output in outputs.items()}
         self._shapes = {name: tuple(each["shape"]) for name, each in inputs.items()}
         self.file_shapes = dict(self._shapes)
         self.state = state_of(source)
@@ -103,7 +103,7 @@ def method_of(options: LoadOptions) -> str:
 
 def interpreter(source: Path | bytes, options: LoadOptions, **switches: bool) -> Any:
     """LiteRT's own object, with the options' delegates and kernels. Nothing is allocated yet."""
-    delegates = [_delegate(each) for each in (*options.extensions, *options.gpu_extensions)]
+    delegates = [_delegate(path) for path in (*options.extensions, *options.gpu_extensions)]
     model = {"model_content": source} if isinstance(source, bytes) else {"model_path": str(source)}
     with native_logs_muted():
         return Interpreter(
@@ -139,12 +139,12 @@ def _entry_point(native: Any) -> tuple[str | None, int, dict[str, Any], dict[str
 
 
 def _by_name(details: list[Any]) -> dict[str, Any]:
-    names = unique_names([each["name"] for each in details], ["tensor"] * len(details))
+    names = unique_names([detail["name"] for detail in details], ["tensor"] * len(details))
     return dict(zip(names, details))
 
 
 def _ordered_like(details: list[Any], named: dict[str, Any]) -> dict[str, Any]:
-    position = {each["index"]: place for place, each in enumerate(details)}
+    position = {detail["index"]: place for place, detail in enumerate(details)}
     return dict(sorted(named.items(), key=lambda item: position.get(item[1]["index"], 0)))
 
 

@@ -24,7 +24,7 @@ class MicroSession:
     def __init__(self, model: Path, options: LoadOptions) -> None:
         self._model, self._options = model, options
         described = CpuSession(model, replace(options, methods={"": "direct"}))
-        shapes = {name: tuple(map(int, each)) for name, each in described.file_shapes.items()}
+        shapes = {name: tuple(map(int, shape)) for name, shape in described.file_shapes.items()}
         self.inputs = tuple(replace(port, shape=shapes[port.name]) for port in described.inputs)
         self.outputs, self._is_stateful = described.outputs, bool(described.state)
         self._start()
@@ -38,10 +38,12 @@ class MicroSession:
         if misfit := first_misfit(self.inputs, inputs):
             raise misfit
         try:
-            for at, port in enumerate(self.inputs):
-                self._native.set_input(np.asarray(inputs[port.name], order="C"), at)
+            for position, port in enumerate(self.inputs):
+                self._native.set_input(np.asarray(inputs[port.name], order="C"), position)
             self._native.invoke()
-            return {port.name: self._native.get_output(at) for at, port in enumerate(self.outputs)}
+            return {
+                port.name: self._native.get_output(index) for index, port in enumerate(self.outputs)
+            }
         except Exception as cause:
             raise run_failure("TFLite Micro", self.inputs, inputs, cause) from cause
 

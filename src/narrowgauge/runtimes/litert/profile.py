@@ -25,7 +25,7 @@ _UNPACKERS = ("DEQUANTIZE", "DENSIFY")
 def as_a_whole(session: Session, graph: Graph, inputs: Mapping[str, Array], runs: int) -> Kernel:
     """The accelerator compiles the graph into one program."""
     device = session.settings.device
-    layers = tuple(each.name for each in graph.subgraphs[0].operators)
+    layers = tuple(operator.name for operator in graph.subgraphs[0].operators)
     time = _median_ms(lambda: to_time(session)(inputs), runs)
     return Kernel("graph", "DELEGATE", "GPU accelerator", layers, "float32", device, time)
 
@@ -123,10 +123,18 @@ def _alone(subgraph: Subgraph, operator: Operator) -> Cut:
     """The operator, after those that unpack its weights."""
     kept = [operator]
     for each in kept:
-        weights = (at for at in subgraph.reads(each) if _is_weight(subgraph, at))
-        kept += [subgraph.producers[at] for at in weights if at in subgraph.producers]
-    varying = (at for at in subgraph.reads(operator) if not _is_weight(subgraph, at))
-    inputs = tuple(at for at in dict.fromkeys(varying) if not subgraph.tensors[at].is_variable)
+        weights = (position for position in subgraph.reads(each) if _is_weight(subgraph, position))
+        kept += [
+            subgraph.producers[position] for position in weights if position in subgraph.producers
+        ]
+    varying = (
+        position for position in subgraph.reads(operator) if not _is_weight(subgraph, position)
+    )
+    inputs = tuple(
+        position
+        for position in dict.fromkeys(varying)
+        if not subgraph.tensors[position].is_variable
+    )
     operators = tuple(sorted({each.index for each in kept}))
     return Cut(subgraph.index, operators, inputs, operator.outputs)
 

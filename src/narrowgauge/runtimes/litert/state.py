@@ -49,7 +49,9 @@ def state_of(source: Path | bytes) -> State:
 
 
 def _each(table: Any, field: str) -> list[Any]:
-    return [getattr(table, field)(at) for at in range(getattr(table, f"{field}Length")())]
+    return [
+        getattr(table, field)(position) for position in range(getattr(table, f"{field}Length")())
+    ]
 
 
 def _initializer(operator: Any) -> int:

@@ -60,7 +60,9 @@ class _Lineage:
         self._order = {name: index for index, name in enumerate(self._nodes)}
         self._producer = {tensor: node for node in source.node for tensor in node.output}
         self._consumers: dict[str, list[NodeProto]] = defaultdict(list)
-        self._live = {each.name for each in source.input} - {w.name for w in source.initializer}
+        self._live = {value_info.name for value_info in source.input} - {
+            w.name for w in source.initializer
+        }
         if not source.input:  # the nodes of bodies, whose inputs lie further out
             self._live = set(self._producer)
         for node in source.node:
@@ -105,7 +107,9 @@ class _Lineage:
             return
         quantized = kernel.op_type == "QLinearConv"
         adds = not quantized and len(kernel.input) > 3
-        activates = quantized or any(each.name == "activation" for each in kernel.attribute)
+        activates = quantized or any(
+            attribute.name == "activation" for attribute in kernel.attribute
+        )
         for wanted, types in ((adds, ("Add", "Sum")), (activates, _ACTIVATIONS)):
             weightless = self._consumers[owned[-1].output[0]]
             if wanted and len(weightless) == 1 and weightless[0].op_type in types:
@@ -148,7 +152,7 @@ def kernels(model: Path, trace: bytes, optimized: bytes) -> list[Kernel]:
     inside = {caller: tuple(_kernels(events, bodies, nodes)) for caller, events in inner.items()}
     nodes = {node.name: node for node in saved.node} if saved else {}
     found = _kernels(outermost, _Lineage(source), nodes)
-    return [replace(each, inside=inside.get(each.name, ())) for each in found]
+    return [replace(kernel, inside=inside.get(kernel.name, ())) for kernel in found]
 
 
 def _kernels(
@@ -167,7 +171,12 @@ def _kernels(
 
 def _in_bodies(graph: GraphProto) -> Iterator[NodeProto]:
     """Without their attributes, which may hold weights or further bodies."""
-    for body in (each.g for node in graph.node for each in node.attribute if each.HasField("g")):
+    for body in (
+        attribute.g
+        for node in graph.node
+        for attribute in node.attribute
+        if attribute.HasField("g")
+    ):
         for node in body.node:
             yield helper.make_node(
                 node.op_type, node.input, node.output, node.name, None, node.domain
@@ -205,7 +214,9 @@ def _kernel(node: onnx.NodeProto, events: Sequence[Event], layers: tuple[str, ..
 
 
 def _precision(node: onnx.NodeProto, details: Event) -> str:
-    level = next((each.i for each in node.attribute if each.name == "accuracy_level"), 0)
+    level = next(
+        (attribute.i for attribute in node.attribute if attribute.name == "accuracy_level"), 0
+    )
     if node.op_type in _INTEGER_INSIDE or level == _INT8_ACCURACY_LEVEL:
         return "int8"
     ports = [*details.get("input_type_shape", ()), *details.get("output_type_shape", ())]

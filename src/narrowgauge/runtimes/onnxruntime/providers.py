@@ -45,7 +45,7 @@ def devices() -> list[Device]:
     # Built-in providers come fastest first, but TensorRT needs more libraries than CUDA.
     others = sorted(_providers(), key=lambda provider: device_name(provider) != "cuda")
     return [Device("cpu", "cpu", this_cpu().name)] + [
-        _device(each) for each in others if _failure(each) is None
+        _device(other) for other in others if _failure(other) is None
     ]
 
 

@@ -198,7 +198,7 @@ def _port(output: Any, unnamed: str) -> Port:
 def _ports(model: Any, graph: Graph | None) -> tuple[list[Port], list[Port]]:
     """`graph` restores what OpenVINO forgets of TFLite: the signature, and the ports' scales."""
     inputs = [_port(each, f"input_{index}") for index, each in enumerate(model.inputs)]
-    outputs = [_port(each, f"output_{index}") for index, each in enumerate(model.outputs)]
+    outputs = [_port(output, f"output_{index}") for index, output in enumerate(model.outputs)]
     if graph is None:
         return inputs, outputs
     if (len(inputs), len(outputs)) != (len(graph.inputs), len(graph.outputs)):

@@ -81,7 +81,7 @@ def _tflite_products(operations: Sequence[Any], graph: Graph) -> dict[str, str]:
         (CONVOLUTIONS, (Kind.CONVOLUTION, Kind.DEPTHWISE)),
         (("MatMul",), (Kind.MATMUL,)),
     ):
-        made = [each for each in operations if each.get_type_name() in types]
+        made = [operation for operation in operations if operation.get_type_name() in types]
         made.sort(key=lambda each: int(each.name.rpartition("_")[2]))  # as in MatMul_7
         names = [op.name for op in graph.operators if op.kind in kinds]
         if len(made) == len(names):

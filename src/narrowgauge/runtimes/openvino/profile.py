@@ -56,7 +56,9 @@ def kernels(session: Any, labels: Labels, run: Callable[[], object], runs: int) 
             if labels.products.isdisjoint(layers):
                 layers = (*labels.products_before(names)[:1], *layers)
         elif _fuses_integer_products(node, varying) and not labels.products.isdisjoint(layers):
-            earlier = {name for each in found if each.type in _PRODUCTS for name in each.layers}
+            earlier = {
+                name for kernel in found if kernel.type in _PRODUCTS for name in kernel.layers
+            }
             unnamed = (each for each in labels.products_before(names) if each not in earlier)
             precision, layers = "i8", tuple(dict.fromkeys((*layers, *unnamed)))
         found.append(
@@ -88,13 +90,15 @@ def _without_helpers(found: list[Kernel], labels: Labels) -> list[Kernel]:
     """A float step that scales an integer product's result bears its name, but is a conversion."""
     in_integers = labels.products.intersection(
         name
-        for each in found
-        if each.type in _PRODUCTS and each.precision == "int8"
-        for name in each.layers
+        for kernel in found
+        if kernel.type in _PRODUCTS and kernel.precision == "int8"
+        for name in kernel.layers
     )
     return [
-        each
-        if each.type in _PRODUCTS
-        else replace(each, layers=tuple(name for name in each.layers if name not in in_integers))
-        for each in found
+        kernel
+        if kernel.type in _PRODUCTS
+        else replace(
+            kernel, layers=tuple(name for name in kernel.layers if name not in in_integers)
+        )
+        for kernel in found
     ]

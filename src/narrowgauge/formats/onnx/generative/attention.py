@@ -74,7 +74,7 @@ class AttentionFuser:
             if (factor := flats[0].factor * flats[1].factor) != 1 and by_head_size:
                 return
             result, scale = joined, scale * factor
-            operands = [self._turned(last, each) for each in flats]
+            operands = [self._turned(last, flat) for flat in flats]
         bias = self._bias(last, *mask, operands[0], 1 if heads else 2) if mask else None
         options = {**heads, **({} if by_head_size else {"scale": float(scale)})}
         inputs = [*operands, bias, *pasts] if bias or pasts else operands

@@ -43,7 +43,7 @@ class Writer:
 
     def _matmuls(self, group: dict[ir.Node, Encoded]) -> None:
         (node, first), every = next(iter(group.items())), list(group.values())
-        sizes = [len(each.integers) for each in every]
+        sizes = [len(encoded.integers) for encoded in every]
         results, biases = zip(*map(_with_bias, group, sizes), strict=True)
         bias = np.concatenate(biases)
         kernel = self._blocks if first.encoding.blocks else self._dynamic
@@ -77,9 +77,9 @@ class Writer:
         if smoothing is None:
             return source
         norm, readers = source.producer(), (use.node for use in source.uses())
-        is_own = all(each in nodes or is_standard(each, "Shape") for each in readers)
+        is_own = all(reader in nodes or is_standard(reader, "Shape") for reader in readers)
         if norm and is_standard(norm, "LayerNormalization", "RMSNormalization") and is_own:
-            arrays = [array_of(each) for each in norm.inputs[1:]]
+            arrays = [array_of(value) for value in norm.inputs[1:]]
             fitting = [e for e in arrays if e is not None and e.shape == smoothing.shape]
             if len(fitting) == len(arrays) and not source.is_graph_output():
                 for slot, array in enumerate(fitting, 1):
@@ -174,8 +174,8 @@ def _with_bias(node: ir.Node, outputs: int) -> tuple[ir.Value, Array]:
     if is_standard(node, "Gemm") and (given := array_of(operand(node, 2))) is not None:
         return result, none + given.reshape(-1)
     add = sole_reader(result)
-    for each in add.inputs if add and is_standard(add, "Add") else ():
-        if add and (bias := array_of(each)) is not None and bias.shape == none.shape:
+    for value in add.inputs if add and is_standard(add, "Add") else ():
+        if add and (bias := array_of(value)) is not None and bias.shape == none.shape:
             return add.outputs[0], bias.astype(np.float32)
     return result, none
 

@@ -32,7 +32,7 @@ def gate_hard_swish(model: ir.Model) -> bool:
             node.outputs[0].replace_all_uses_with(gate.outputs[0])
             editor.remove(node)
             gate.name, changed = name_of(node), True
-            undivided = next(each for each in division.inputs if array_of(each) is None)
+            undivided = next(value for value in division.inputs if array_of(value) is None)
             assert undivided is not None
             editor.hand_over(division.outputs[0], undivided)
             editor.remove(division)
@@ -48,7 +48,9 @@ def _spelled_out(clip: ir.Node) -> tuple[ir.Value, ir.Node] | None:
     after = sole_reader(clip.outputs[0])
     if data is None or after is None or array_of(data) is not None:
         return None
-    is_product = is_standard(after, "Mul") and all(array_of(e) is None for e in after.inputs)
+    is_product = is_standard(after, "Mul") and all(
+        array_of(value) is None for value in after.inputs
+    )
     last = sole_reader(after.outputs[0]) if is_product else after
     if last is None:
         return None

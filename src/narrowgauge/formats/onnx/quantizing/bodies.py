@@ -53,7 +53,7 @@ def sink_constants(model: ir.Model) -> None:
         return [*way_to(callers[graph].graph), graph] if graph in callers else [graph]
 
     for value in list(model.graph.initializers.values()):
-        ways = (way_to(each) for each in dict.fromkeys(use.node.graph for use in value.uses()))
+        ways = (way_to(graph) for graph in dict.fromkeys(use.node.graph for use in value.uses()))
         shared = [step[0] for step in zip(*ways, strict=False) if len(set(step)) == 1]
         if shared[1:] and not value.is_graph_output():
             del model.graph.initializers[name_of(value)]

@@ -116,10 +116,10 @@ class OnnxEditor(Editor):
         for node in graph:
             if node in stale or any(each and each.producer() in stale for each in node.inputs):
                 stale.add(node)
-                for value in (each for each in node.outputs if not each.is_graph_output()):
+                for value in (output for output in node.outputs if not output.is_graph_output()):
                     value.shape = None
         editor.drop_unused(self._model)
-        ports = [each.shape for each in graph.outputs]
+        ports = [output.shape for output in graph.outputs]
         infer_shapes(self._model)
         for value, shape in zip(graph.outputs, ports, strict=True):
             value.shape = shape or value.shape
@@ -142,10 +142,10 @@ class OnnxEditor(Editor):
 
 
 def _canonical(node: ir.Node) -> Node:
-    inputs, outputs = (tuple(map(name_of, each)) for each in (node.inputs, node.outputs))
+    inputs, outputs = (tuple(map(name_of, values)) for values in (node.inputs, node.outputs))
     other = Node(name_of(node), Op.OTHER, inputs, outputs)
-    shapes = [_shape(each) for each in node.inputs if each is not None]
-    ranks = [None if each is None else len(each) for each in shapes]
+    shapes = [_shape(value) for value in node.inputs if value is not None]
+    ranks = [None if shape is None else len(shape) for shape in shapes]
     match "" if node.domain else node.op_type:
         case type if type in _ELEMENTWISE:
             return replace(other, op=Op.ELEMENTWISE)

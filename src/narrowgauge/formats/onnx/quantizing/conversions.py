@@ -99,7 +99,7 @@ class Conversions:
             assert factors is not None
             readers = {use.node for use in value.uses()} - {product}
             needed = value.is_graph_output() or not all(
-                is_standard(each, *SHAPE_READERS) for each in readers
+                is_standard(reader, *SHAPE_READERS) for reader in readers
             )
             if not needed and (slots := scaling_slots(value)):
                 scale_operands(self._editor, slots, factors)

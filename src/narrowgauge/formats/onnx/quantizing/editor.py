@@ -17,7 +17,7 @@ OPEN = "narrowgauge.open"
 
 def open_graphs(model: ir.Model) -> list[ir.Graph]:
     """The main graph, and the bodies that were opened."""
-    return [each for each in model.graphs() if each is model.graph or each.meta.get(OPEN)]
+    return [graph for graph in model.graphs() if graph is model.graph or graph.meta.get(OPEN)]
 
 
 def open_nodes(model: ir.Model) -> list[ir.Node]:
@@ -142,7 +142,7 @@ class Editor:
             if node not in spare:
                 node.replace_input_with(slot, new)
         if old.is_graph_output() and (graph := old.graph) is not None:
-            for position in [at for at, output in enumerate(graph.outputs) if output is old]:
+            for position in [index for index, output in enumerate(graph.outputs) if output is old]:
                 graph.outputs[position] = new
         if new.const_value is None:  # a constant knows its own
             new.type, new.shape = old.type, old.shape

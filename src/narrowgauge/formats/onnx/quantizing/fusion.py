@@ -84,9 +84,13 @@ def _affine(node: ir.Node, channels: int, rank: int) -> tuple[Array, Array] | No
     constants = [array for value in node.inputs if (array := array_of(value)) is not None]
     if node.op_type == "BatchNormalization":
         training = attribute(node, "training_mode", 0) or any(map(name_of, node.outputs[1:]))
-        if training or len(constants) != 4 or any(each.shape != (channels,) for each in constants):
+        if (
+            training
+            or len(constants) != 4
+            or any(constant.shape != (channels,) for constant in constants)
+        ):
             return None
-        gamma, beta, mean, variance = (each.astype(np.float64) for each in constants)
+        gamma, beta, mean, variance = (constant.astype(np.float64) for constant in constants)
         factor = gamma / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
         return factor, beta - mean * factor
     if len(constants) != 1 or constants[0].ndim > rank or not np.isfinite(constants[0]).all():

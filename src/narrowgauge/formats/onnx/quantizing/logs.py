@@ -113,8 +113,8 @@ class Logs:
         outputs = node.outputs
         for added in outputs[before:]:
             self._editor.rename(added, "log")
-        for at in reversed(range(place, before)):
-            self._editor.hand_over(outputs[at], outputs[at + count])
+        for position in reversed(range(place, before)):
+            self._editor.hand_over(outputs[position], outputs[position + count])
         for inserted in outputs[place : place + count]:
             inserted.type = inserted.shape = None
         return outputs[place : place + count]

@@ -76,11 +76,13 @@ def _network_of(model: ir.Model, views: Mapping[ir.Graph, Graph], graph: ir.Grap
         for node in graph
         if (opened := [each for each in bodies_of(node) if each.meta.get(OPEN)])
     }
-    counted = {e.name for e in layers if e.role is Role.WEIGHTED and not e.runtime_operator}
+    counted = {
+        layer.name for layer in layers if layer.role is Role.WEIGHTED and not layer.runtime_operator
+    }
     work = other_work(model, views[graph], {*counted, *bodies})
     kept = without_idle(layers, work)
     read = {tensor for layer in kept if layer.role is not Role.OPAQUE for tensor in layer.inputs}
-    values = {name_of(each): each for each in values_of(graph) if each.is_initializer()}
+    values = {name_of(value): value for value in values_of(graph) if value.is_initializer()}
     network = Network(
         kept,
         tuple(map(name_of, graph.inputs)),
@@ -117,13 +119,13 @@ def _clamp_limits(node: ir.Node) -> tuple[float, float] | None:
 
 
 def _layer_of(node: ir.Node) -> Layer:
-    reads = [each for each in (*node.inputs, *captures_of(node)) if each is not None]
+    reads = [value for value in (*node.inputs, *captures_of(node)) if value is not None]
     opaque = Layer(
         name_of(node),
         node.op_type,
         Role.OPAQUE,
-        tuple(name_of(each) for each in reads if _may_be_float(each) and not each.is_initializer()),
-        tuple(name_of(each) for each in node.outputs if each.name),
+        tuple(name_of(read) for read in reads if _may_be_float(read) and not read.is_initializer()),
+        tuple(name_of(output) for output in node.outputs if output.name),
         obstacle=CONTROL_FLOW if bodies_of(node) else "has no integer form",
         absorbs_equalization=bool(node.outputs and scaling_slots(node.outputs[0])),
     )
@@ -193,11 +195,13 @@ def _matmul(node: ir.Node, opaque: Layer) -> Layer:
     opaque = replace(opaque, kind=Kind.MATMUL)
     tensor = float_constant(node.inputs[1])
     if tensor is None or len(tensor.shape) != 2:
-        floats = all(each is not None and each.dtype is ir.DataType.FLOAT for each in node.inputs)
+        floats = all(
+            value is not None and value.dtype is ir.DataType.FLOAT for value in node.inputs
+        )
         if node.op_type == "Gemm" or not floats:
             return replace(opaque, obstacle="its weights are not float32 constants")
         operands = tuple(map(name_of, node.inputs))
-        has_weights = any(constant_of(each) is not None for each in node.inputs)
+        has_weights = any(constant_of(value) is not None for value in node.inputs)
         obstacle = "its weights are not a matrix in second place" if has_weights else ""
         return replace(opaque, role=Role.ACTIVATION_MATMUL, inputs=operands, obstacle=obstacle)
     axes = (0, 1) if attribute(node, "transB", 0) else (1, 0)
@@ -243,7 +247,7 @@ def spread_float_type(model: ir.Model) -> None:
             operands = [node.inputs[0], node.outputs[0]]
         else:
             continue
-        values = [each for each in operands if each is not None]
-        if any(each.dtype is ir.DataType.FLOAT or float_constant(each) for each in values):
+        values = [value for value in operands if value is not None]
+        if any(value.dtype is ir.DataType.FLOAT or float_constant(value) for value in values):
             for each in values:
                 each.type = each.type or ir.TensorType(ir.DataType.FLOAT)

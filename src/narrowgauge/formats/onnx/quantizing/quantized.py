@@ -46,7 +46,7 @@ def fold_quantized_weights(model: ir.Model) -> bool:
     for node in open_nodes(model):
         if not is_standard(node, "QuantizeLinear") or node.outputs[0].is_graph_output():
             continue
-        inputs = [array_of(each) for each in node.inputs]
+        inputs = [array_of(value) for value in node.inputs]
         if all(each is not None for each in inputs):
             # The reference has this operator only from opset 19, where it means the same.
             results = fold(node, inputs, max(model.opset_imports[""], 19), 0)

@@ -58,7 +58,7 @@ def _is_foldable(node: ir.Node) -> bool:
     if node.domain or node.op_type not in _FOLDABLE or bodies_of(node):
         return False
     constants = [constant_of(value) for value in node.inputs if value is not None]
-    return None not in constants and not any(each.is_graph_output() for each in node.outputs)
+    return None not in constants and not any(output.is_graph_output() for output in node.outputs)
 
 
 def _evaluate(node: ir.Node, opset: int) -> list[np.ndarray] | None:

@@ -120,9 +120,11 @@ class OnnxSource:
         self, given: Collection[str], wanted: Collection[str], path: Path
     ) -> Mapping[str, str]:
         model = self._model.clone()
-        editor, values = Editor(model), {each.name: each for each in values_of(model.graph)}
+        editor, values = Editor(model), {value.name: value for value in values_of(model.graph)}
         model.graph.outputs.clear()
-        ports = {tensor: f"narrowgauge_{at}" for at, tensor in enumerate((*given, *wanted))}
+        ports = {
+            tensor: f"narrowgauge_{position}" for position, tensor in enumerate((*given, *wanted))
+        }
         for tensor in given:
             port = ir.Value(name=ports[tensor], type=ir.TensorType(ir.DataType.FLOAT))
             port.shape = values[tensor].shape
@@ -157,7 +159,7 @@ class OnnxSource:
         return ports
 
     def write(self, plan: Plan, path: Path) -> None:
-        four_bits = any(each.precision is Precision.INT4_WEIGHTS for each in plan.layers.values())
+        four_bits = any(layer.precision is Precision.INT4_WEIGHTS for layer in plan.layers.values())
         model = (self._for_four_bits if four_bits else self._model).clone()
         if narrows := widening.KEEP_FLOAT16 in plan.rewrites:
             name_nodes(model := opset.raised(model, opset.FLOAT16_SCALES))
@@ -188,7 +190,9 @@ def _save(model: ir.Model, path: Path, external: bool = False) -> None:
         for value in node.outputs:
             if not value.is_graph_output():
                 value.type = value.shape = None
-    for value in (each for graph in model.graphs() for each in graph.initializers.values()):
+    for value in (
+        initializer for graph in model.graphs() for initializer in graph.initializers.values()
+    ):
         if not (value.is_graph_output() or value.is_graph_input()):
             value.type = value.shape = None
     save_model(model, path, external)

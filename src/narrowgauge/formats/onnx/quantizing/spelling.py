@@ -30,10 +30,10 @@ def spelled_out(editor: Editor, node: Node, inputs: Sequence[ir.Value], rank: in
 
     def add(type: str, *operands: Any, **attributes: Any) -> ir.Value:
         values = [
-            each
-            if each is None or isinstance(each, ir.Value)
-            else editor.constant(f"{node.name}/setting", np.asarray(each, _type_of(each)))
-            for each in operands
+            operand
+            if operand is None or isinstance(operand, ir.Value)
+            else editor.constant(f"{node.name}/setting", np.asarray(operand, _type_of(operand)))
+            for operand in operands
         ]
         outputs = 2 if type == "TopK" else 1
         return editor.add(None, type, values, node.name, outputs, **attributes).outputs[-1]

@@ -69,7 +69,7 @@ def split_gemm(model: ir.Model) -> bool:
     """One with transposed data, weights first, or an addend that is no bias, becomes an Einsum."""
     editor, changed = Editor(model), False
     for node in [each for each in open_nodes(model) if is_standard(each, "Gemm")]:
-        first, second = (float_constant(each) is not None for each in node.inputs[:2])
+        first, second = (float_constant(value) is not None for value in node.inputs[:2])
         addend, bias = operand(node, 2), array_of(operand(node, 2))
         has_row = addend is None or (bias is not None and (bias.ndim < 2 or len(bias) == 1))
         if first == second or (second and has_row and not attribute(node, "transA")):

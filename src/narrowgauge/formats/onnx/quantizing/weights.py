@@ -78,7 +78,11 @@ class Constants:
         """For a node that goes on computing in float."""
         for weights, integers, scales in stored_weights(layer, self._plan):
             restored = self._restored(node, integers, along_outputs(weights, scales))
-            for slot in [at for at, e in enumerate(node.inputs) if name_of(e) == weights.name]:
+            for slot in [
+                position
+                for position, value in enumerate(node.inputs)
+                if name_of(value) == weights.name
+            ]:
                 node.replace_input_with(slot, restored)
 
     def store_four_bits(self, layer: Layer, node: ir.Node, folded: bool) -> None:

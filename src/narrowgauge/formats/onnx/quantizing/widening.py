@@ -27,12 +27,16 @@ _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 def widen_float16(model: ir.Model) -> bool:
     """The model's inputs and outputs keep their types."""
-    return _widened_for(model, (e for e in model.graph if is_standard(e, "Conv", "Gemm", "MatMul")))
+    return _widened_for(
+        model, (node for node in model.graph if is_standard(node, "Conv", "Gemm", "MatMul"))
+    )
 
 
 def widen_other_float16(model: ir.Model) -> bool:
     """The same, where the heavy layers are of other types, or all lie in bodies."""
-    return _widened_for(model, (e for e in model.graph.all_nodes() if e.op_type in WITH_WEIGHTS))
+    return _widened_for(
+        model, (node for node in model.graph.all_nodes() if node.op_type in WITH_WEIGHTS)
+    )
 
 
 def _widened_for(model: ir.Model, heavy: Iterable[ir.Node]) -> bool:
@@ -82,8 +86,11 @@ def nodes_in_float32(model: ir.Model) -> frozenset[str]:
     """Those that a float16 model keeps in float32, for fear of overflow."""
 
     def is_single(node: ir.Node) -> bool:
-        floats = (e.dtype for e in (*node.outputs, *node.inputs) if e is not None)
-        return next((each for each in floats if each in (_HALF, _SINGLE)), None) is _SINGLE
+        floats = (value.dtype for value in (*node.outputs, *node.inputs) if value is not None)
+        return (
+            next((data_type for data_type in floats if data_type in (_HALF, _SINGLE)), None)
+            is _SINGLE
+        )
 
     return frozenset(name_of(node) for node in model.graph if is_single(node))
 
@@ -93,7 +100,7 @@ def narrow_float16(model: ir.Model, in_float32: Collection[str]) -> None:
     editor, made = Editor(model), dict[tuple[ir.Value, ir.DataType], ir.Value]()
     _set_biases_apart(editor)
     infer_shapes(model)
-    declared = [each.dtype for each in model.graph.outputs]
+    declared = [output.dtype for output in model.graph.outputs]
 
     def as_type(value: ir.Value, dtype: ir.DataType, before: ir.Node | None) -> ir.Value:
         if value.dtype is not dtype and (value, dtype) not in made:
@@ -144,7 +151,7 @@ def _type_for(node: ir.Node, in_float32: Collection[str]) -> ir.DataType:
     if is_standard(node, "QuantizeLinear") and node.inputs[0] is not None:
         return node.inputs[0].dtype or _HALF
     names = (name_of(node), name_of(node).rpartition("/")[0])
-    return _SINGLE if any(each in in_float32 for each in names) else _HALF
+    return _SINGLE if any(name in in_float32 for name in names) else _HALF
 
 
 def _as(values: Array, dtype: ir.DataType) -> Array:

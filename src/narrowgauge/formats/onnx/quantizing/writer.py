@@ -135,7 +135,7 @@ class Writer:
         shape = product.outputs[0].shape
         if shape is None or len(shape) == 2 or shape.is_static():
             return True
-        return all(each.shape and each.shape.is_static() for each in self._editor.graph.inputs)
+        return all(value.shape and value.shape.is_static() for value in self._editor.graph.inputs)
 
     def _keep_from_gemm(self, layer: Layer, product: ir.Node) -> None:
         """An addend that is not a bias cannot be int32, but a Sum is not joined."""
@@ -214,7 +214,8 @@ class Writer:
         for slot, (what, operands) in enumerate(addends.items()):
             name, editor = f"{node.name}/{what}", self._editor
             inputs = [
-                editor.constant(name, e) if isinstance(e, np.ndarray) else e for e in operands
+                editor.constant(name, operand) if isinstance(operand, np.ndarray) else operand
+                for operand in operands
             ]
             editor.set_input(node, slot, editor.value(node, "DequantizeLinear", inputs, name))
         node.op_type = "Add"

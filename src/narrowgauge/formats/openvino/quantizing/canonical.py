@@ -35,7 +35,7 @@ class IrEditor(Editor):
     def __init__(self, model: Prepared, edited: editor.Editor | None = None) -> None:
         """A body comes with its part of the copy that takes the edits."""
         self._model, self._ends, self._given = model, dict(model.ends), edited
-        self._operators = {each.name: each for each in model.graph.operators}
+        self._operators = {operator.name: operator for operator in model.graph.operators}
         self._indices = {name: index for index, name in enumerate(model.names)}
         outputs = (model.names[index] for index in model.graph.outputs)
         super().__init__(map(self._canonical, model.graph.operators), outputs)
@@ -63,7 +63,7 @@ class IrEditor(Editor):
             return None
         if own.type == "Einsum":
             return str(own.options["equation"])
-        shapes = [model.graph.tensors[at].shape for at in own.inputs]
+        shapes = [model.graph.tensors[position].shape for position in own.inputs]
         if own.type != "MatMul" or node.op is Op.MATMUL or not (shapes[0] and shapes[1]):
             return None
         swaps = (own.options.get(f"transpose_{each}") for each in "ab")
@@ -116,7 +116,9 @@ class IrEditor(Editor):
 
     def _canonical(self, operator: Operator) -> Node:
         model, options, operands = self._model, operator.options, operator.inputs
-        inputs, outputs = (tuple(model.names[at] for at in e) for e in (operands, operator.outputs))
+        inputs, outputs = (
+            tuple(model.names[position] for position in e) for e in (operands, operator.outputs)
+        )
         other = Node(operator.name, Op.OTHER, inputs, outputs)
         match operator.type:
             case type if type in _ELEMENTWISE:
@@ -140,7 +142,7 @@ class IrEditor(Editor):
                     other, op=Op.ALONG_AXES, axes=tuple(model.integers(operands[1]) or ())
                 )
             case "Gather" if not options.get("batch_dims"):
-                match [model.integers(at) for at in operands[1:]]:
+                match [model.integers(position) for position in operands[1:]]:
                     case [[int(index)], [int(axis)]]:
                         return replace(other, op=Op.PICK, slices={axis: slice(index, None)})
             case "Slice":

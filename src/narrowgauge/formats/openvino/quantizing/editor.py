@@ -76,7 +76,7 @@ class Editor:
         return self.network.layers[layer].attrib["type"]
 
     def sizes(self, end: End) -> list[str]:
-        return [each.text or "-1" for each in self.network.port(end).iterfind("dim")]
+        return [element.text or "-1" for element in self.network.port(end).iterfind("dim")]
 
     def resize(self, end: End, axis: int, size: int) -> None:
         self.network.port(end).findall("dim")[axis].text = str(size)
@@ -193,8 +193,8 @@ class Editor:
 
     def finish(self) -> Document:
         """Without the layers that nothing reads any more."""
-        for each in self._bodies.values():
-            each.finish()
+        for subgraph in self._bodies.values():
+            subgraph.finish()
         network = self.network
         kept = {id for id in network.layers if self.type_of(id) in _ROOTS}
         waiting = list(kept)
@@ -203,7 +203,7 @@ class Editor:
             waiting += makers - kept
             kept |= makers
         network.layers = {id: layer for id, layer in network.layers.items() if id in kept}
-        network.sources = {end: each for end, each in network.sources.items() if end[0] in kept}
+        network.sources = {end: source for end, source in network.sources.items() if end[0] in kept}
         network.store()
         return Document(self._root, self._constants, self._files)
 

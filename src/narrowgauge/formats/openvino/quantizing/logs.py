@@ -214,7 +214,7 @@ def _map(layer: Element, tag: str, side: str, outer: int, inner: int, **more: st
 
 
 def _child(layer: Element, tag: str) -> Element:
-    return SubElement(layer, tag) if (found := layer.find(tag)) is None else found
+    return SubElement(layer, tag) if (element := layer.find(tag)) is None else element
 
 
 def _mark(editor: Editor, value: float) -> End:

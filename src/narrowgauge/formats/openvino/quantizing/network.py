@@ -50,24 +50,31 @@ _SLOTS: dict[str, dict[int, tuple[int, ...]]] = {
 def network_of(model: Prepared) -> Network:
     """One level of the prepared IR, as the quantizer sees it."""
     graph = model.graph
-    layers = [_layer_of(model, each) for each in graph.operators if each.type != "ShapeOf"]
-    work = _other_work(model, {each.name for each in layers if each.role is Role.WEIGHTED})
+    layers = [
+        _layer_of(model, operator) for operator in graph.operators if operator.type != "ShapeOf"
+    ]
+    work = _other_work(model, {layer.name for layer in layers if layer.role is Role.WEIGHTED})
     inputs, outputs = (
-        tuple(model.names[at] for at in ends) for ends in (graph.inputs, graph.outputs)
+        tuple(model.names[position] for position in ends) for ends in (graph.inputs, graph.outputs)
     )
     clamps = {
-        each.name: (float(each.options.get("min", 0)), float(each.options.get("max", math.inf)))
-        for each in graph.operators
-        if each.type in ("ReLU", "Clamp")
+        operator.name: (
+            float(operator.options.get("min", 0)),
+            float(operator.options.get("max", math.inf)),
+        )
+        for operator in graph.operators
+        if operator.type in ("ReLU", "Clamp")
     }
-    has_state = any(each.type == "Assign" for each in graph.operators)
+    has_state = any(operator.type == "Assign" for operator in graph.operators)
     network = Network(without_idle(layers, work), inputs, outputs, {}, work, has_state)
     network = replace(network, rounded=_rounded_ranges(model), witness=model.witness)
     fills = {
-        each.name: float(fill().item())
-        for each in graph.operators
-        if each.type == "Pad" and each.options.get("pad_mode") == "constant" and each.inputs[3:]
-        if (fill := model.constant(each.inputs[3]))
+        operator.name: float(fill().item())
+        for operator in graph.operators
+        if operator.type == "Pad"
+        and operator.options.get("pad_mode") == "constant"
+        and operator.inputs[3:]
+        if (fill := model.constant(operator.inputs[3]))
     }
     return assembled(network, clamps, fills)
 
@@ -75,13 +82,15 @@ def network_of(model: Prepared) -> Network:
 def _rounded_ranges(model: Prepared) -> dict[str, tuple[float, float]]:
     """Of the activations that come from a FakeQuantize, or go to nothing but one."""
     found = {}
-    for each in model.graph.operators:
-        if each.type == "FakeQuantize" and each.options.get("levels") == 256:
-            limits = [read() for at in each.inputs[1:] if (read := model.constant(at))]
+    for operator in model.graph.operators:
+        if operator.type == "FakeQuantize" and operator.options.get("levels") == 256:
+            limits = [
+                read() for position in operator.inputs[1:] if (read := model.constant(position))
+            ]
             if [limit.size for limit in limits] == [1] * 4:
-                found[model.names[each.outputs[0]]] = limits[2].item(), limits[3].item()
-                if model.sole_reader(each.inputs[0]):
-                    found[model.names[each.inputs[0]]] = limits[0].item(), limits[1].item()
+                found[model.names[operator.outputs[0]]] = limits[2].item(), limits[3].item()
+                if model.sole_reader(operator.inputs[0]):
+                    found[model.names[operator.inputs[0]]] = limits[0].item(), limits[1].item()
     return found
 
 
@@ -104,9 +113,11 @@ def _other_work(model: Prepared, counted: set[str]) -> OtherWork:
 
 def _activations(model: Prepared, indices: tuple[int, ...]) -> tuple[str, ...]:
     return tuple(
-        model.names[at]
-        for at in indices
-        if model.is_float(at) and at not in model.graph.fixed and model.constant(at) is None
+        model.names[position]
+        for position in indices
+        if model.is_float(position)
+        and position not in model.graph.fixed
+        and model.constant(position) is None
     )
 
 
@@ -116,7 +127,7 @@ def _layer_of(model: Prepared, operator: Operator) -> Layer:
         operator.type,
         Role.OPAQUE,
         _activations(model, operator.inputs),
-        tuple(model.names[at] for at in operator.outputs if model.is_float(at)),
+        tuple(model.names[position] for position in operator.outputs if model.is_float(position)),
         obstacle=CONTROL_FLOW if operator.subgraphs else "has no integer form",
     )
     if operator.is_custom or len(opaque.outputs) == 0:

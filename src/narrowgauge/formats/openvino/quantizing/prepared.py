@@ -75,7 +75,7 @@ class Prepared:
 
     def _may_run_no_step(self, caller: Operator) -> bool:
         settings = caller.inputs[:2] if caller.type == "Loop" else ()  # its trips and condition
-        return not all(any(self.integers(at) or ()) for at in settings)
+        return not all(any(self.integers(position) or ()) for position in settings)
 
     def is_float(self, index: int) -> bool:
         return self.graph.tensors[index].type_name == "FLOAT32"

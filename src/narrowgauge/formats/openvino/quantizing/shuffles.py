@@ -54,7 +54,9 @@ def _dealt(model: Prepared, first: Operator) -> tuple[Operator, int, dict[int, O
         return None
     readers = model.readers(last.outputs[0])
     gathers = {
-        _hand_of(model, each) % hands: each for each in readers if _takes_a_hand(model, each)
+        _hand_of(model, reader) % hands: reader
+        for reader in readers
+        if _takes_a_hand(model, reader)
     }
     return (first, hands, gathers) if gathers and len(gathers) == len(readers) else None
 

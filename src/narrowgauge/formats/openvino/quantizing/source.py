@@ -76,7 +76,9 @@ class IrSource:
 
         def whole(level: Prepared) -> Network:
             self._networks[level] = network_of(level)
-            bodies = {name: [*map(whole, each.values())] for name, each in level.bodies.items()}
+            bodies = {
+                name: [*map(whole, subgraph.values())] for name, subgraph in level.bodies.items()
+            }
             return with_bodies(self._networks[level], bodies)
 
         self.network = whole(model)
@@ -111,9 +113,11 @@ class IrSource:
         self, given: Collection[str], wanted: Collection[str], path: Path
     ) -> Mapping[str, str]:
         editor, ends = Editor(self._model.document), self._model.ends
-        for id in [each for each in editor.network.layers if editor.type_of(each) == "Result"]:
+        for id in [layer for layer in editor.network.layers if editor.type_of(layer) == "Result"]:
             del editor.network.sources[editor.target(id, 0)], editor.network.layers[id]
-        ports = {tensor: f"narrowgauge_{at}" for at, tensor in enumerate((*given, *wanted))}
+        ports = {
+            tensor: f"narrowgauge_{position}" for position, tensor in enumerate((*given, *wanted))
+        }
         for tensor in given:
             sizes, name = editor.sizes(ends[tensor]), ports[tensor]
             shape = ",".join(sizes).replace("-1", "?")

@@ -33,10 +33,10 @@ def spelled_out(editor: Editor, node: Node, inputs: Sequence[End], sizes: Sequen
         type: str, *operands: Any, dims: Sequence[int | str] = sizes, of: str = "FP32", **data: str
     ) -> End:
         ends = [
-            editor.constant(f"{node.name}/setting", np.array(each, np.int64))
-            if isinstance(each, list | int)
-            else each
-            for each in operands
+            editor.constant(f"{node.name}/setting", np.array(operand, np.int64))
+            if isinstance(operand, list | int)
+            else operand
+            for operand in operands
         ]
         return editor.add(type, node.name, ends, dims, of, **data)
 

@@ -14,10 +14,10 @@ def widen_float16(model: Prepared) -> Document | None:
     Weights that are only compressed to float16, as `ovc` leaves them, need no widening.
     """
     layers = model.document.root.findall("layers/layer")
-    computed = (each for each in layers if each.attrib["type"] != "Const")
-    if all(each.find("output/port[@precision='FP16']") is None for each in computed):
+    computed = (element for element in layers if element.attrib["type"] != "Const")
+    if all(element.find("output/port[@precision='FP16']") is None for element in computed):
         return None
-    if any(bodies_of(each) or "variable_id" in data_of(each) for each in layers):
+    if any(bodies_of(element) or "variable_id" in data_of(element) for element in layers):
         return None
     editor = Editor(model.document)
     network = editor.network
@@ -30,7 +30,7 @@ def widen_float16(model: Prepared) -> Document | None:
                 narrow = editor.convert(source, f"{layer.get('name')}/narrowed", "FLOAT16")
                 editor.connect(narrow, target)
                 editor.move_names(source, narrow)
-    for id in [int(each.attrib["id"]) for each in layers]:
+    for id in [int(element.attrib["id"]) for element in layers]:
         layer = network.layers[id]
         for end, port in outputs_of(layer).items():
             if port.get("precision") != "FP16":

@@ -69,7 +69,7 @@ def _is_for_arm(plan: Plan) -> bool:
 
 
 def _channel_axis(tensor: str, network: Network) -> int:
-    return next(each.channel_axis for each in network.consumers(tensor) if each.weights)
+    return next(layer.channel_axis for layer in network.consumers(tensor) if layer.weights)
 
 
 def _is_clamp(editor: Editor, end: End) -> bool:
@@ -119,7 +119,7 @@ def _shortcut(add: Layer, network: Network, plan: Plan) -> list[str]:
 def _is_mistaken(mover: Layer, network: Network) -> bool:
     """OpenVINO 2026.5 takes any Transpose right before a 1×1 convolution for a change of layout."""
     readers = network.consumers(mover.outputs[0])
-    return mover.type == "Transpose" and any(each.type == "Convolution" for each in readers)
+    return mover.type == "Transpose" and any(reader.type == "Convolution" for reader in readers)
 
 
 def _keeps_scale(mover: Layer, output: str, plan: Plan) -> bool:
@@ -189,25 +189,29 @@ def _keep_padded_averages_in_float(editor: Editor, model: Prepared, plan: Plan) 
 
     Integers do not pass a Maximum.
     """
-    for each in model.graph.operators:
-        is_padded = each.type == "AvgPool" and each.window and each.window.padding != "VALID"
-        if not is_padded or each.options.get("exclude-pad"):
+    for operator in model.graph.operators:
+        is_padded = (
+            operator.type == "AvgPool" and operator.window and operator.window.padding != "VALID"
+        )
+        if not is_padded or operator.options.get("exclude-pad"):
             continue
-        scale = plan.scales.get(model.names[each.inputs[0]])
+        scale = plan.scales.get(model.names[operator.inputs[0]])
         if scale and (scale.zero_point or _is_for_arm(plan)):
-            target = editor.target(model.ids[each.name], 0)
-            lowest = editor.constant(f"{each.name}/lowest", np.array(np.finfo(np.float32).min))
+            target = editor.target(model.ids[operator.name], 0)
+            lowest = editor.constant(f"{operator.name}/lowest", np.array(np.finfo(np.float32).min))
             inputs = [editor.network.sources[target], lowest]
-            editor.connect(editor.add("Maximum", f"{each.name}/in_float", inputs), target)
+            editor.connect(editor.add("Maximum", f"{operator.name}/in_float", inputs), target)
 
 
 def _fold_shapes_of_constants(editor: Editor, model: Prepared) -> None:
     """Float weights would stay in the file only to be measured, as an LSTM's are."""
-    for each in model.graph.operators:
-        if each.type == "ShapeOf" and model.constant(each.inputs[0]):
-            dtype = model.graph.tensors[each.outputs[0]].type_name.lower()
-            sizes = editor.constant(each.name, np.array(model.fixed_shape(each.inputs[0]), dtype))
-            editor.hand_over(editor.output(model.ids[each.name]), sizes)
+    for operator in model.graph.operators:
+        if operator.type == "ShapeOf" and model.constant(operator.inputs[0]):
+            dtype = model.graph.tensors[operator.outputs[0]].type_name.lower()
+            sizes = editor.constant(
+                operator.name, np.array(model.fixed_shape(operator.inputs[0]), dtype)
+            )
+            editor.hand_over(editor.output(model.ids[operator.name]), sizes)
 
 
 def _store_weights(editor: Editor, model: Prepared, layer: Layer, plan: Plan) -> None:

@@ -168,15 +168,15 @@ def body_of(document: Document, subgraph: Table) -> Body:
 
     nodes = [
         Node(
-            document.type_of(each),
-            model.operator_codes[each.opcode_index].version,
-            named(each.inputs),
-            named(each.outputs),
-            each,
-            model.operator_codes[each.opcode_index],
-            named(each.intermediates),
+            document.type_of(operator),
+            model.operator_codes[operator.opcode_index].version,
+            named(operator.inputs),
+            named(operator.outputs),
+            operator,
+            model.operator_codes[operator.opcode_index],
+            named(operator.intermediates),
         )
-        for each in subgraph.operators
+        for operator in subgraph.operators
     ]
     inputs, outputs = list(named(subgraph.inputs)), list(named(subgraph.outputs))
     return Body(document.schema, subgraph, values, nodes, inputs, outputs, names)
@@ -184,11 +184,11 @@ def body_of(document: Document, subgraph: Table) -> Body:
 
 def _tensor_names(document: Document, subgraph: Table) -> list[str]:
     """Distinct, and such that each operator's first output has the name that `inspect` shows."""
-    firsts = [(*each.outputs, -1)[0] for each in subgraph.operators]
-    given = [each.name for each in subgraph.tensors]
+    firsts = [(*operator.outputs, -1)[0] for operator in subgraph.operators]
+    given = [tensor.name for tensor in subgraph.tensors]
     of_operators = unique_names(
         [given[index] if index >= 0 else "" for index in firsts],
-        [document.type_of(each) for each in subgraph.operators],
+        [document.type_of(operator) for operator in subgraph.operators],
     )
     names = {index: name for index, name in zip(firsts, of_operators, strict=True) if index >= 0}
     names |= {index: name for index, name in enumerate(given) if index not in names}

@@ -72,10 +72,10 @@ class TfliteEditor(Editor):
         return matmul_equation((first, second), node.axes[0] == -2, node.axes[1] == -1)
 
     def connect(self, node: Node, slot: int, tensor: str) -> None:
-        run, at = self._place(node.name)
-        old = run[at]
+        run, position = self._place(node.name)
+        old = run[position]
         inputs = (*old.inputs[:slot], tensor, *old.inputs[slot + 1 :])
-        run[at] = replace(old, inputs=inputs)
+        run[position] = replace(old, inputs=inputs)
 
     def add_constant(self, name: str, values: Array) -> str:
         return self._body.add(name, self._body.constant(values))
@@ -89,7 +89,7 @@ class TfliteEditor(Editor):
         others = 2**rank - 1 - 2**axis
         ends = others if position >= 0 else 2**rank - 1
         options = subgraph.schema.new("StridedSliceOptions", begin_mask=others, end_mask=ends)
-        inputs = (tensor, *(self.add_constant(f"{picked}/bounds", each) for each in bounds))
+        inputs = (tensor, *(self.add_constant(f"{picked}/bounds", bound) for bound in bounds))
         node = subgraph.node("STRIDED_SLICE", inputs, picked, options=options)
         self._insert(self._run_of[before.name], self._place(before.name)[1], [node])
         return picked
@@ -105,8 +105,8 @@ class TfliteEditor(Editor):
     def retarget(self, reshape: Node, sizes: tuple[int, ...], shape: Shape) -> None:
         target = np.array([size or -1 for size in shape], np.int32)
         inputs = reshape.inputs[0], self.add_constant(f"{reshape.name}/target", target)
-        run, at = self._place(reshape.name)
-        run[at] = self._body.node("RESHAPE", inputs, reshape.name)
+        run, position = self._place(reshape.name)
+        run[position] = self._body.node("RESHAPE", inputs, reshape.name)
 
     def replace_output(self, old: str, new: str) -> None:
         """Signatures go by the names, so the two tensors trade theirs."""
@@ -118,13 +118,13 @@ class TfliteEditor(Editor):
             for name, other in names.items()
         }
         for run in self._runs:
-            for at, node in enumerate(run):
+            for position, node in enumerate(run):
                 if not names.keys().isdisjoint((*node.inputs, *node.outputs)):
                     inputs, outputs = (
                         tuple(names.get(name, name) for name in side)
                         for side in (node.inputs, node.outputs)
                     )
-                    run[at] = replace(node, inputs=inputs, outputs=outputs)
+                    run[position] = replace(node, inputs=inputs, outputs=outputs)
         self._run_of |= {names[name]: self._run_of[name] for name in names if name in self._run_of}
 
     def set_sizes(self, tensor: str, sizes: Mapping[int, int | None]) -> None:
@@ -137,11 +137,11 @@ class TfliteEditor(Editor):
         self._body.values[tensor] = replace(value, table=changed(value.table, **resized))
 
     def spread_window(self, convolution: Node, factor: int) -> None:
-        run, at = self._place(convolution.name)
-        old = run[at]
+        run, position = self._place(convolution.name)
+        old = run[position]
         strides = {key: factor * old.option(key) for key in ("stride_h", "stride_w")}
         table = changed(old.table, builtin_options=changed(old.table.builtin_options, **strides))
-        run[at] = replace(old, table=table)
+        run[position] = replace(old, table=table)
         # XNNPACK declines new float32 weights beside a bias that is stored in float16.
         if (bias := self.constant(old.input(2))) is not None:
             self.connect(convolution, 2, self.add_constant(f"{convolution.name}/bias", bias))
@@ -154,7 +154,9 @@ class TfliteEditor(Editor):
         """Find the run with the node of this name or output, and the node's position in it."""
         run = self._runs[self._run_of[name]]
         holders = (
-            at for at in reversed(range(len(run))) if name in (run[at].name, *run[at].outputs)
+            position
+            for position in reversed(range(len(run)))
+            if name in (run[position].name, *run[position].outputs)
         )
         return run, next(holders)
 

@@ -17,13 +17,17 @@ _ROUND, _LEVELS = 8, 5
 def logs_of(bodies: list[Body], outer: int, wanted: Mapping[int, list[str]]) -> dict[str, str]:
     """Edit and extend `bodies`, so that `outer` has a log of each tensor that is wanted below."""
     body, outer_logs = bodies[outer], dict[str, str]()
-    for at, caller in enumerate(list(body.nodes)):
+    for position, caller in enumerate(list(body.nodes)):
         for index in (called for called in called_by(caller) if called in wanted):
             entries = {name: _entry(bodies[index], name) for name in wanted[index]}
             if logs := entries | logs_of(bodies, index, wanted):
                 way_out = _out_of_if if caller.type == "IF" else _out_of_while
-                body.nodes[at] = way_out(bodies, body, body.nodes[at], index, [*logs.values()])
-                outer_logs.update(zip(logs, body.nodes[at].outputs[-len(logs) :], strict=True))
+                body.nodes[position] = way_out(
+                    bodies, body, body.nodes[position], index, [*logs.values()]
+                )
+                outer_logs.update(
+                    zip(logs, body.nodes[position].outputs[-len(logs) :], strict=True)
+                )
     return outer_logs
 
 
@@ -54,8 +58,12 @@ def _out_of_while(
     has_effect = any(node.type == "ASSIGN_VARIABLE" for node in test.nodes)
     for _ in range(0 if has_effect else _LEVELS):
         round_ = Body(step.schema, changed(step.table, name="log/round"), {}, [], [], [], [])
-        round_.inputs = [round_.add(f"state/{at}", Value(v.table)) for at, v in enumerate(state)]
-        round_.outputs = [round_.add(f"next/{at}", Value(v.table)) for at, v in enumerate(state)]
+        round_.inputs = [
+            round_.add(f"state/{position}", Value(v.table)) for position, v in enumerate(state)
+        ]
+        round_.outputs = [
+            round_.add(f"next/{position}", Value(v.table)) for position, v in enumerate(state)
+        ]
         bodies.append(_test_of_logging_loop(test, len(logs), limit=_ROUND))
         loop = replace(caller, inputs=tuple(round_.inputs), outputs=tuple(round_.outputs))
         round_.nodes.append(loop := _logging(round_, loop, len(bodies) - 1, index, len(logs)))

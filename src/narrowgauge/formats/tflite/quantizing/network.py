@@ -76,14 +76,14 @@ def network_of(
             if name in view.constants
         },
         work,
-        any(each.type == "ASSIGN_VARIABLE" for each in body.nodes)
-        or any(each.table.is_variable for each in body.values.values()),
+        any(node.type == "ASSIGN_VARIABLE" for node in body.nodes)
+        or any(value.table.is_variable for value in body.values.values()),
         rounded=_rounded_ranges(body),
     )
     fills = {
-        each.name: float(floats_of(view.constants[each.input(2)]).item())
-        for each in body.nodes
-        if each.type == "PADV2" and each.input(2) in view.constants
+        node.name: float(floats_of(view.constants[node.input(2)]).item())
+        for node in body.nodes
+        if node.type == "PADV2" and node.input(2) in view.constants
     }
     return assembled(network, {}, fills)  # its clamps are fused already
 
@@ -105,7 +105,7 @@ def _rounded_ranges(body: Body) -> dict[str, tuple[float, float]]:
 def _other_work(file_work: FileWork, body: Body, counted: set[str]) -> OtherWork:
     """A node is counted as the file's operator that it is, wherever a rewrite took it from."""
     counter, origins = file_work.counter, file_work.origins
-    nodes = [each for each in body.nodes if id(each.table) in origins and each.name not in counted]
+    nodes = [node for node in body.nodes if id(node.table) in origins and node.name not in counted]
 
     def count(shapes: Mapping[str, Shape]) -> dict[str, Work]:
         found = {}
@@ -126,7 +126,7 @@ def _other_work(file_work: FileWork, body: Body, counted: set[str]) -> OtherWork
         if name != ABSENT and body.values[name].is_float
         if -1 in (body.values[name].table.shape_signature or ())
     )
-    return OtherWork(frozenset(each.name for each in nodes), tuple(dict.fromkeys(sized_by)), count)
+    return OtherWork(frozenset(node.name for node in nodes), tuple(dict.fromkeys(sized_by)), count)
 
 
 class _View:
@@ -208,7 +208,8 @@ class _View:
             if name in self.constants and self._body.values[name].is_float
         }
         found = [
-            storable(name, shape, [axes[at]], read) for at, (name, shape, read) in held.items()
+            storable(name, shape, [axes[position]], read)
+            for position, (name, shape, read) in held.items()
         ]
         is_hybrid = node.type in operators.HYBRID and held.keys() == names.keys() - {0}
         is_hybrid &= not any(map(node.input, operators.BESIDE_MATRICES.get(node.type, ())))

@@ -41,13 +41,13 @@ def save(
     model.signature_defs = []
     for signature in source.model.signature_defs:
         old = signature.subgraph_index
-        names, at = bodies[old].source_names, places[old]
+        names, position = bodies[old].source_names, places[old]
         inputs, outputs = (
-            [changed(each, tensor_index=at[names[each.tensor_index]]) for each in side]
+            [changed(each, tensor_index=position[names[each.tensor_index]]) for each in side]
             for side in (signature.inputs, signature.outputs)
         )
         outputs += [
-            source.schema.new("TensorMap", name=port, tensor_index=at[name])
+            source.schema.new("TensorMap", name=port, tensor_index=position[name])
             for name, port in (more_outputs or {}).get(old, {}).items()
         ]
         model.signature_defs.append(
@@ -73,7 +73,7 @@ class _File:
         values = (body.values[name] for name in places)
         return changed(
             body.table,
-            tensors=[changed(each.table, buffer=self.buffer(each)) for each in values],
+            tensors=[changed(value.table, buffer=self.buffer(value)) for value in values],
             inputs=[places[name] for name in body.inputs],
             outputs=[places[name] for name in body.outputs],
             operators=[self._operator(node, places) for node in body.nodes],
@@ -123,7 +123,10 @@ def _reachable(source: Document, bodies: Sequence[Body]) -> dict[int, int]:
     """The new index of each subgraph that is kept: all but those that were inlined."""
     called = {index for body in bodies for node in body.nodes for index in bodies_of(node.table)}
     once_called = {
-        index for each in source.model.subgraphs for op in each.operators for index in bodies_of(op)
+        index
+        for subgraph in source.model.subgraphs
+        for op in subgraph.operators
+        for index in bodies_of(op)
     }
     entries = {0, *(each.subgraph_index for each in source.model.signature_defs)}
     gone = once_called - called - entries
@@ -152,7 +155,7 @@ def _copy_attachments(source: Path, target: Path) -> None:
     """Label lists and vocabularies travel as a zip archive at the end of the file."""
     try:
         with zipfile.ZipFile(source) as archive:
-            members = [(each, archive.read(each)) for each in archive.infolist()]
+            members = [(zip_info, archive.read(zip_info)) for zip_info in archive.infolist()]
     except zipfile.BadZipFile:
         return
     with zipfile.ZipFile(target, "a") as archive:

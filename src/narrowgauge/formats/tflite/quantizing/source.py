@@ -43,10 +43,10 @@ class TfliteSource:
         self._document = document = load_document(path)
         self.format, self.files = document.format, document.files
         self._file_work = FileWork(document)
-        self._bodies = [body_of(document, each) for each in document.model.subgraphs]
+        self._bodies = [body_of(document, subgraph) for subgraph in document.model.subgraphs]
         signatures = document.model.signature_defs
-        self._main = min((each.subgraph_index for each in signatures), default=0)
-        self._others = {each.subgraph_index for each in signatures} - {self._main}
+        self._main = min((signature.subgraph_index for signature in signatures), default=0)
+        self._others = {signature.subgraph_index for signature in signatures} - {self._main}
         main = self._bodies[self._main]
         wanted = {*rewrites, *(() if only_these else ALWAYS)}
         if self.format == "circle":
@@ -72,7 +72,9 @@ class TfliteSource:
         """Their rewrites go by this one's name."""
         bodies = [body.copy() for body in self._bodies]
         taken = Names(self._bodies[self._main].values)
-        called = {at for body in bodies for node in body.nodes for at in called_by(node)}
+        called = {
+            position for body in bodies for node in body.nodes for position in called_by(node)
+        }
         for index in sorted((called | self._others) - {self._main}):
             inline_composites(bodies[index], bodies)  # their heavy layers may all be in those
         opened = worth_opening(bodies, self._main, self._others)
@@ -93,7 +95,9 @@ class TfliteSource:
     def _with_bodies(self, index: int, entries: Sequence[int] = ()) -> Network:
         called = {node.name: called_by(node) for node in self._bodies[index].nodes}
         bodies = {
-            caller: [self._with_bodies(at) for at in indices if self._is_opened(at)]
+            caller: [
+                self._with_bodies(position) for position in indices if self._is_opened(position)
+            ]
             for caller, indices in {**called, "": entries}.items()
         }
         return with_bodies(self._networks[index], bodies)
@@ -119,7 +123,9 @@ class TfliteSource:
     ) -> Mapping[str, str]:
         bodies = list(self._bodies)
         bodies[self._main] = main = bodies[self._main].copy()
-        ports = {tensor: f"narrowgauge_{at}" for at, tensor in enumerate((*given, *wanted))}
+        ports = {
+            tensor: f"narrowgauge_{position}" for position, tensor in enumerate((*given, *wanted))
+        }
         ports |= {each: main.values[each].table.name for each in main.inputs}
         # Samples go by the signature's names for the inputs, and the part has no signature.
         for each in reversed(self._document.model.signature_defs):
@@ -135,10 +141,13 @@ class TfliteSource:
         return ports
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
-        bodies = [each.copy() for each in self._bodies]
+        bodies = [subgraph.copy() for subgraph in self._bodies]
         main = bodies[self._main]
         asked = set(tensors)
-        inner = {at: [name for name in bodies[at].values if name in asked] for at in self._opened}
+        inner = {
+            position: [name for name in bodies[position].values if name in asked]
+            for position in self._opened
+        }
         sources = {name: name for name in tensors if name in main.values}
         for number, (name, log) in enumerate(logs_of(bodies, self._main, inner).items()):
             main.values[log] = Value(changed(main.values[log].table, name=f"{LOG_PORT}{number}"))

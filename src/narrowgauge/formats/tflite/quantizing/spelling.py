@@ -85,10 +85,10 @@ def _resized_between_transposes(
         (Op.RESIZE, (1, 2), tuple(shape[axis] for axis in order)),
         (Op.TRANSPOSE, back, shape),
     ]
-    found: list[body.Node] = []
+    nodes: list[body.Node] = []
     for op, axes, result in steps:
-        inputs = found[-1].outputs if found else node.inputs
-        found += spelled_out(
+        inputs = nodes[-1].outputs if nodes else node.inputs
+        nodes += spelled_out(
             subgraph, Node(node.name, op, inputs, (), axes, sizes=node.sizes), result
         )
-    return found
+    return nodes

@@ -65,7 +65,9 @@ class Writer:
         body.drop_unused()
 
     def _port(self, name: str) -> Form:
-        type = next((PORT_TYPES[each] for each in self._plan.rewrites if each in PORT_TYPES), None)
+        type = next(
+            (PORT_TYPES[rewrite] for rewrite in self._plan.rewrites if rewrite in PORT_TYPES), None
+        )
         scale = self._plan.scales.get(name)
         if type is None or scale is None or name in self._constants:
             return FLOAT
@@ -163,7 +165,7 @@ class Writer:
         """Look up the integer rows and their scales, and multiply: the table stays in 8 bits."""
         body, (table, indices) = (
             self._body,
-            (node.input(at) for at in operators.EMBEDDINGS[node.type]),
+            (node.input(position) for position in operators.EMBEDDINGS[node.type]),
         )
         weights, result = self._weights(layer), body.values[node.name].table
         unit = quantization(body, np.ones(1))
@@ -207,7 +209,7 @@ def refuse_foreign(plan: Plan) -> None:
     """Stop at a Plan that asks for what only other formats have."""
     if (
         plan.activation_type != "int8"
-        or any(each.float_output for each in plan.layers.values())
+        or any(layer.float_output for layer in plan.layers.values())
         or not all(equalization.folded for equalization in plan.equalizations.values())
     ):
         raise OptionError(
