@@ -1,4 +1,4 @@
-"""PyTorch checkpoints cannot be read here, so each gets the command that exports it to ONNX."""
+"""Gives the command that exports a PyTorch checkpoint to ONNX, since none is read here."""
 
 import json
 import re
@@ -37,24 +37,24 @@ _TASKS = {
 
 
 def is_model(name: str, others: Collection[str]) -> bool:
-    """Whether the name is that of a model that can be read. An IR needs its .bin."""
+    """Say whether the name is that of a model that can be read. An IR needs its .bin."""
     stem, _, suffix = name.rpartition(".")
     return f".{suffix.lower()}" in MODEL_SUFFIXES and (suffix != "xml" or f"{stem}.bin" in others)
 
 
 def is_checkpoint(name: str) -> bool:
-    """Whether the name is that of a PyTorch checkpoint."""
+    """Say whether the name is that of a PyTorch checkpoint."""
     suffix = PurePath(name).suffix.lower()
     return suffix in (".pt", ".pth", ".pt2", ".safetensors") or is_pretrained(name)
 
 
 def is_pretrained(name: str) -> bool:
-    """Whether `save_pretrained` gives weights this name."""
+    """Say whether `save_pretrained` gives weights this name."""
     return bool(_PRETRAINED.fullmatch(PurePath(name).name))
 
 
 def export_steps(checkpoint: Path) -> str:
-    """How to get an ONNX file from this checkpoint. Nothing in it is unpickled."""
+    """Say how to get an ONNX file from this checkpoint. Nothing in it is unpickled."""
     config = checkpoint.with_name("config.json")
     if is_pretrained(checkpoint.name) and (steps := optimum_steps(config)):
         return steps
@@ -87,14 +87,14 @@ def export_steps(checkpoint: Path) -> str:
 
 
 def only_model(folder: Path) -> str | None:
-    """The name of the model in a folder that holds just one, beside a config.json."""
+    """Name the model in a folder that holds just one, beside a config.json."""
     names = [path.name for path in folder.glob("*")]
     models = [name for name in names if is_model(name, names) and "tokenizer" not in name]
     return models[0] if len(models) == 1 and "config.json" in names else None
 
 
 def folder_export_steps(folder: Path) -> str | None:
-    """The same for a folder from `save_pretrained`, unless it holds a model that can be read."""
+    """Say how to export a folder from `save_pretrained`, unless it holds a readable model."""
     names = [str(file) for pattern in ("*", "*/*") for file in folder.glob(pattern)]
     if any(is_model(name, names) for name in names) or not any(map(is_pretrained, names)):
         return None
@@ -104,7 +104,7 @@ def folder_export_steps(folder: Path) -> str | None:
 def optimum_steps(
     config: Path, repository: str | None = None, revision: str | None = None
 ) -> str | None:
-    """The export of the folder or repository with this config.json, if Optimum can read it."""
+    """Say how Optimum exports the folder or repository with this config.json, if it can."""
     try:
         settings = json.loads(config.read_bytes())
         timm = "pretrained_cfg" in settings
@@ -114,7 +114,7 @@ def optimum_steps(
     except (OSError, ValueError, TypeError, LookupError, AttributeError):
         return None  # some other program's config.json
     name = repository.partition("/")[2] if repository else config.absolute().parent.name
-    steps = [f'pip install "optimum-onnx[onnxruntime]"{" timm" * timm}']
+    steps = [f'pip install "optimum-onnx[onnxruntime]"{" timm" if timm else ""}']
     source = repository or str(config.parent)
     if repository and revision:  # the exporter takes no revision
         download = ["hf", "download", repository, "--revision", revision, "--local-dir", name]
@@ -131,7 +131,7 @@ def optimum_steps(
 
 
 def _contents(checkpoint: Path) -> tuple[set[str], bytes]:
-    """The names in the archive that `torch.save` writes, and the start of its pickle."""
+    """Return the names in the archive that `torch.save` writes, and the start of its pickle."""
     with suppress(Exception), zipfile.ZipFile(checkpoint) as archive:  # damage takes many forms
         members = {PurePath(name).name: name for name in archive.namelist()}
         if "data.pkl" not in members:

@@ -2,7 +2,7 @@
 
 
 class NarrowgaugeError(Exception):
-    """The base of them all. For bad input, the command exits with 2."""
+    """The base of all our errors. For bad input, the command exits with 2."""
 
 
 class ModelError(NarrowgaugeError):

@@ -1,4 +1,4 @@
-"""Finding input files, and taking their sizes and hashes."""
+"""Finds input files, and takes their sizes and hashes."""
 
 import errno
 import hashlib
@@ -16,7 +16,7 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def locate(source: PathLike, what: str, error: type[NarrowgaugeError] = ModelError) -> Path:
-    """The local file for a path or an `hf://` address.
+    """Return the local file for a path or an `hf://` address.
 
     From the Hub, a `what` that ends in "model" comes with all that it needs, and data (whose
     `error` is DataError) may be a folder. An export's folder stands for its one model.

@@ -45,7 +45,7 @@ class _Repository:
 
     def __str__(self) -> str:
         revision = f"@{self.revision}" if self.revision else ""
-        return f"{PREFIX}{'datasets/' * (self.type == 'dataset')}{self.name}{revision}"
+        return f"{PREFIX}{'datasets/' if self.type == 'dataset' else ''}{self.name}{revision}"
 
     @property
     def _keywords(self) -> dict[str, Any]:
@@ -66,17 +66,17 @@ class _Repository:
         return Path(file)
 
     def download_present(self, paths: list[str]) -> dict[str, Path]:
-        """Those that the repository has. With no connection, those that the cache has."""
+        """Download those of the paths that exist. With no connection, take those in the cache."""
         from huggingface_hub.errors import HfHubHTTPError
 
         try:
             listed = self.files
         except HubError as error:
-            found, offline = {}, not isinstance(error.__cause__, HfHubHTTPError)
+            cached, offline = {}, not isinstance(error.__cause__, HfHubHTTPError)
             for path in paths:
                 with suppress(HubError):
-                    found[path] = self.download(path, cached_only=offline)
-            return found
+                    cached[path] = self.download(path, cached_only=offline)
+            return cached
         return {path: self.download(path) for path in paths if path in listed}
 
     def download_folder(self, folder: str) -> Path:
@@ -97,7 +97,7 @@ class _Repository:
 
 
 def fetch_file(address: str) -> Path:
-    """The one file that the address names."""
+    """Download the one file that the address names."""
     repository, path = _parse(address)
     if not path:
         raise HubError(f"{address} names no file. Write it as {repository}/path/to/file.")
@@ -105,20 +105,20 @@ def fetch_file(address: str) -> Path:
 
 
 def fetch_data(address: str) -> Path:
-    """A file, or a folder with all that it holds. A data.yaml comes with its folder."""
+    """Download a file, or a folder with all that it holds. A data.yaml comes with its folder."""
     repository, path = _parse(address)
     named = PurePosixPath(path)
     if named.suffix.lower() in (".yaml", ".yml"):
         repository.download_folder("/".join(named.parts[:-1]))
-    if named.suffix and (found := repository.download_present([path])):
-        return found[path]
+    if named.suffix and (present := repository.download_present([path])):
+        return present[path]
     return (
         repository.download(path) if path in repository.files else repository.download_folder(path)
     )
 
 
 def fetch_model(address: str) -> Path:
-    """The model that is named, or a folder's only one, with its weights and its companions."""
+    """Download the model that is named, or a folder's only one, with its weights and companions."""
     repository, path = _parse(address)
     path = _choose_model(repository, path)
     model = repository.download(path)
@@ -126,7 +126,9 @@ def fetch_model(address: str) -> Path:
     snapshot = model.parents[len(named.parts) - 1]
     # The cache names a snapshot after its commit. A branch may move between two downloads.
     repository = replace(repository, revision=snapshot.name)
-    weights = [repository.download(str(named.parent / each)) for each in _external_data(model)]
+    weights = [
+        repository.download(str(named.parent / location)) for location in _external_data(model)
+    ]
     wanted = [place for name in COMPANIONS for place in _places(named, name)]
     if named.suffix.lower() == ".xml":
         wanted.append(str(named.with_suffix(".bin")))
@@ -141,26 +143,30 @@ def fetch_model(address: str) -> Path:
 
 
 def fetch_chosen(address: str, choose: Callable[[list[str]], list[str]]) -> Path | None:
-    """The folder, with those of its files that are chosen by their names. None if none are."""
+    """Download the files of a folder that `choose` picks by name. Return None if it picks none."""
     repository, path = _parse(address)
-    names = [str(PurePosixPath(each).relative_to(path)) for each in repository.under(path)]
-    if not (wanted := [PurePosixPath(path, each) for each in choose(names)]):
+    names = [
+        str(PurePosixPath(file_name).relative_to(path)) for file_name in repository.under(path)
+    ]
+    if not (wanted := [PurePosixPath(path, file_name) for file_name in choose(names)]):
         return None
     snapshot = repository.download(str(wanted[0])).parents[len(wanted[0].parts) - 1]
     repository = replace(repository, revision=snapshot.name)
-    files = [repository.download(str(pure_posix_path)) for pure_posix_path in wanted]
+    files = [repository.download(str(chosen)) for chosen in wanted]
     for named, file in list(zip(wanted, files, strict=True)):
-        files += [repository.download(str(named.parent / each)) for each in _external_data(file)]
+        files += [
+            repository.download(str(named.parent / file_name)) for file_name in _external_data(file)
+        ]
     with _asking(address):
         return _gathered(repository, snapshot, files) / path
 
 
 def fetch_companion(address: str, name: str) -> Path | None:
-    """The nearest file of this name, from the model's folder up to the top of the repository."""
+    """Download the nearest file of this name, from the model's folder up to the repository's top."""
     repository, path = _parse(address)
     model = PurePosixPath(_choose_model(repository, path))
-    found = repository.download_present(_places(model, name))
-    return next(iter(found.values()), None)
+    present = repository.download_present(_places(model, name))
+    return next(iter(present.values()), None)
 
 
 def _parse(address: str) -> tuple[_Repository, str]:
@@ -218,7 +224,10 @@ def _export_advice(repository: _Repository, path: str, weights: list[str]) -> st
 
 
 def _external_data(model: Path) -> list[str]:
-    """Where an ONNX file keeps weights. Reading the model refuses places outside its folder."""
+    """List where an ONNX file keeps weights.
+
+    Reading the model refuses places outside its folder.
+    """
     if model.suffix.lower() != ".onnx" or not model.stat().st_size:
         return []
     locations = set()
@@ -235,7 +244,7 @@ def _external_data(model: Path) -> list[str]:
 
 
 def _gathered(repository: _Repository, snapshot: Path, files: list[Path]) -> Path:
-    """A folder of hard links to these files, which take no space.
+    """Gather these files in one folder, as hard links that take no space.
 
     The cache may spread files over its folders, and runtimes follow no link out of a model's own.
     """

@@ -1,4 +1,4 @@
-"""How the present command was given, so that a report can say how to repeat it."""
+"""Records how the present command was given, so that a report can say how to repeat it."""
 
 import os
 import shlex
@@ -34,7 +34,7 @@ def _is_path(value: object) -> bool:
 
 
 def flags_of(arguments: Mapping[str, object]) -> list[str]:
-    """Keywords as flags. Those that only Python can give, such as arrays, are left out."""
+    """Turn keywords into flags, leaving out those that only Python can give, such as arrays."""
     flags = []
     for key, given in arguments.items():
         values = given if key == "metric" and isinstance(given, list) else [given]

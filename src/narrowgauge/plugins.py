@@ -19,24 +19,24 @@ _REFERENCE = re.compile(r"(?P<file>.+\.py)(::?(?P<name>[\w.]*))?", re.IGNORECASE
 
 
 def is_reference(value: object) -> bool:
-    """Whether `value` names a Python file, rather than something built in."""
+    """Say whether `value` names a Python file, rather than something built in."""
     return isinstance(value, str | os.PathLike) and bool(_REFERENCE.fullmatch(os.fspath(value)))
 
 
 def source_file(value: object) -> Path | None:
-    """The file that a reference names."""
+    """Return the file that a reference names."""
     match = _REFERENCE.fullmatch(str(value))
     return Path(match["file"]).expanduser() if match else None
 
 
 def load_function(reference: str | Callable[..., Any], what: str) -> Callable[..., Any]:
-    """The function that `reference` is or names. `what` is its role: reader, decoder, metric."""
+    """Load the function that `reference` is or names. `what` is its role, such as "reader"."""
     if callable(reference):
         return reference
     match = _REFERENCE.fullmatch(str(reference))
     if not match or not match["name"]:
         raise OptionError(f"The {what} {reference} names no function. Write file.py:function.")
-    # Not by `locate` alone: code is never fetched from the hub.
+    # Passing a Path keeps `locate` from fetching code from the Hub.
     path = locate(Path(match["file"]), f"{what} file", OptionError).resolve()
     with blamed(f"Loading {path.name}", OptionError):
         module = _import(path)

@@ -14,7 +14,7 @@ from narrowgauge.errors import OptionError
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A temporary folder that, should this process be killed, a later one removes."""
+    """Yield a temporary folder. Should this process be killed, a later one removes it."""
     try:
         folder = own_folder(Path(tempfile.gettempdir()), "narrowgauge")
     except OSError as cause:

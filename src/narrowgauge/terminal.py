@@ -12,7 +12,7 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def some(names: Iterable[object], shown: int = 5) -> str:
-    """The first few names, and how many more there are."""
+    """Join the first few names, and say how many more there are."""
     every = [str(name) for name in names]
     more = f" and {len(every) - shown} more" if len(every) > shown else ""
     return ", ".join(every[:shown]) + more

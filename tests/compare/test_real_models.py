@@ -4,7 +4,7 @@ import flatbuffers
 import pytest
 
 import narrowgauge
-from narrowgauge.comparison.structure import Structure
+from narrowgauge.comparison.structure import LayerGraph
 from narrowgauge.graph import Kind
 from narrowgauge.quantize.plan import read_plan
 from tests.compare.support import with_bad_scale
@@ -36,7 +36,7 @@ def real_model(format, folder):
 def test_the_layer_with_a_bad_scale_ranks_first(tmp_path, format, factor, kind):
     model, data = real_model(format, tmp_path)
     sound = narrowgauge.calibrate(model, **data, search=False, output_dir=tmp_path, threads=1)
-    structure, scales = Structure(narrowgauge.load(model)), read_plan(sound.plan).scales
+    structure, scales = LayerGraph(narrowgauge.load(model)), read_plan(sound.plan).scales
     rounded = [
         (value.head.name, name)
         for value in structure.values.values()

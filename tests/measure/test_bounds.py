@@ -11,7 +11,7 @@ from narrowgauge.measure.classification import TopK
 from narrowgauge.measure.embeddings import Cosine
 from narrowgauge.measure.gate import judge
 from narrowgauge.measure.metric import MeanMetric
-from narrowgauge.search.search import Search, Settings
+from narrowgauge.search.search import Search, SearchSettings
 from tests.measure import worlds
 
 RUNS = 1000
@@ -38,7 +38,7 @@ def simulated(rng, count, true_drop, disagreeing, alpha):
 
 
 def verdict_is_met(rng, count, true_drop, disagreeing, strict):
-    for alpha in Search([], [], None, Settings((1,))).alphas:
+    for alpha in Search([], [], None, SearchSettings((1,))).alphas:
         drop = simulated(rng, count, true_drop, disagreeing, alpha)
         if verdict := judge([drop], [1], strict):
             return verdict == "met"

@@ -15,7 +15,7 @@ from narrowgauge.quantize.planner import Planner
 from narrowgauge.quantize.statistics import Observer, describe
 from narrowgauge.search.planning import Planning
 from narrowgauge.search.recipes import Recipe
-from narrowgauge.search.search import Search, Settings
+from narrowgauge.search.search import Search, SearchSettings
 from narrowgauge.search.trials import Assessment, Cost, LayerTimes
 
 SCHEME = Scheme("static", {Kind.CONVOLUTION: Precision.INT8})
@@ -67,14 +67,14 @@ class Simulation:
 
     def search(self, **settings):
         starts = [Recipe(SCHEME)]
-        return Search(starts, self.planning.moves, self, Settings((LIMIT,), **settings))
+        return Search(starts, self.planning.moves, self, SearchSettings((LIMIT,), **settings))
 
     def true_cost(self, recipe):
         return float(self._cost(self._integers(recipe)))
 
     def true_drop(self, recipe):
-        compensated = self.planning.config(recipe).compensate
-        return float(self._integers(recipe) @ self.errors) * (GPTQ if compensated else 1)
+        gptq = self.planning.config(recipe).compensate
+        return float(self._integers(recipe) @ self.errors) * (GPTQ if gptq else 1)
 
     def best_cost(self):
         """Of all the models within the limit, by integer programming."""

@@ -7,7 +7,7 @@ import pytest
 
 from narrowgauge.search.frontier import cheapest_within, points_of
 from narrowgauge.search.recipes import Recipe
-from narrowgauge.search.search import Search, Settings
+from narrowgauge.search.search import Search, SearchSettings
 from narrowgauge.search.trials import LayerTimes, OutOfTimeError
 from tests.search import simulation
 from tests.search.simulation import LIMIT, SCHEME, Simulation
@@ -103,7 +103,7 @@ def test_a_noisier_scheme_gets_its_turn_where_the_exact_one_gains_too_little():
         5 * model.in_float / model.in_float.sum(),
     )
     search = Search(
-        [Recipe(exact), Recipe(SCHEME)], model.planning.moves, model, Settings((LIMIT,))
+        [Recipe(exact), Recipe(SCHEME)], model.planning.moves, model, SearchSettings((LIMIT,))
     )
     assert model.true_cost(next(search.finalists()).recipe) < 0.9
 
@@ -125,5 +125,5 @@ def test_another_scheme_must_clearly_beat_the_platforms_first(monkeypatch, share
     model = TwoSchemes(0)
     model.errors, model.in_integers = model.errors / 100, 0.3 * model.in_float
     starts = [Recipe(SCHEME), Recipe(replace(SCHEME, name="other"))]
-    search = Search(starts, model.planning.moves, model, Settings((LIMIT,)))
+    search = Search(starts, model.planning.moves, model, SearchSettings((LIMIT,)))
     assert next(search.finalists()).recipe.scheme.name == winner

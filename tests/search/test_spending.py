@@ -12,7 +12,7 @@ from narrowgauge.measure.timing import Ratio
 from narrowgauge.search.candidates import Candidate
 from narrowgauge.search.planning import ConfigMove
 from narrowgauge.search.recipes import Choice, Offer, Recipe
-from narrowgauge.search.search import Search, Settings
+from narrowgauge.search.search import Search, SearchSettings
 from narrowgauge.search.structural import Walk, pooled
 from narrowgauge.search.trials import Assessment, Cost
 from tests.measure.test_bounds import Accuracy
@@ -103,7 +103,7 @@ def outcomes(limit, searched, held_out):
     """For each delivered model: its true drop, its speed ÷ the best one's, and if it is met."""
     found = []
     for model in (Classifier(seed, searched) for seed in range(60)):
-        search = Search([Recipe(SCHEME)], [Cut(None)], model, Settings((limit,)))
+        search = Search([Recipe(SCHEME)], [Cut(None)], model, SearchSettings((limit,)))
         holdout = model.random.random(held_out)
         for finalist, alpha in zip(search.finalists(), search.alphas, strict=False):
             losses = model.losses(finalist.recipe, holdout)
@@ -136,7 +136,7 @@ def test_with_enough_samples_it_comes_near_the_best():
 
 def test_the_finalists_share_five_percent_with_or_without_it():
     for moves in ([], [Cut(None)]):
-        alphas = Search([Recipe(SCHEME)], moves, Classifier(0, 9), Settings((1,))).alphas
+        alphas = Search([Recipe(SCHEME)], moves, Classifier(0, 9), SearchSettings((1,))).alphas
         assert sum(alphas) == pytest.approx(0.05)
 
 

@@ -22,7 +22,7 @@ from narrowgauge.measure.scores import Row, Scores
 from narrowgauge.options.calibrate import CalibrateOptions
 from narrowgauge.progress import Progress
 from narrowgauge.search.candidates import Candidate
-from narrowgauge.search.search import Search, Settings
+from narrowgauge.search.search import Search, SearchSettings
 
 RUNS = 120
 SLACK = 2 * np.sqrt(0.05 * 0.95 / RUNS)
@@ -88,7 +88,7 @@ def verdict_of(world, random, true_drop):
     job = SimpleNamespace(
         options=CalibrateOptions(strict=True), budget=Budget(), progress=Progress()
     )
-    search = Search([], [], None, Settings((1,)))
+    search = Search([], [], None, SearchSettings((1,)))
     return Holdout(job, calibrator, search).decide(Candidate(number) for number in range(9)).verdict
 
 

@@ -66,9 +66,9 @@ def parse_dataset(parser: Parser, section: Section, adapter: Adapter | None) -> 
     reader: Reader | None = Reader()
     if section.get("reader"):
         reader = parser.child(tables.READERS, section, "reader", "reader")
-    before = parser.each(tables.PREPROCESSING, section, "preprocessing", "preprocessing step")
-    after = parser.each(tables.POSTPROCESSING, section, "postprocessing", "postprocessing step")
-    metrics = parser.each(tables.METRICS, section, "metrics", "metric")
+    before = parser.for_each(tables.PREPROCESSING, section, "preprocessing", "preprocessing step")
+    after = parser.for_each(tables.POSTPROCESSING, section, "postprocessing", "postprocessing step")
+    metrics = parser.for_each(tables.METRICS, section, "metrics", "metric")
     if "annotation_conversion" in section:
         parser.sections(section, "metrics", required=True)
     for part in (converter, *after, *metrics):

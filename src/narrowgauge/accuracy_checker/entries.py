@@ -168,7 +168,7 @@ class Parser:
             section[by] = parent[key]
         return self.typed(table, section, what, by)
 
-    def each(
+    def for_each(
         self, table: Mapping[str, type[E]], parent: Section, key: str, what: str
     ) -> tuple[E, ...]:
         entries = (self.typed(table, section, what) for section in self.sections(parent, key))

@@ -1,1 +1,1 @@
-"""The commands as functions: the only place that joins the rooms. Import them from the top."""
+"""The commands as Python functions. Import them from `narrowgauge` itself."""

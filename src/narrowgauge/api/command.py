@@ -1,4 +1,4 @@
-"""Turning a function of an options object into a function of keywords."""
+"""Turns a function of an options object into a function of keywords."""
 
 import inspect
 from collections.abc import Callable

@@ -38,5 +38,5 @@ def demo(
 
 def _sentences() -> list[str]:
     prose = " ".join(" ".join(topics.values()).split())
-    found = re.findall(r"(?<=\. )[A-Z][\w ,;:'’()\"-]{40,300}\.(?= )", prose)  # noqa: RUF001
-    return list(dict.fromkeys(found))[:_SENTENCES]
+    sentences = re.findall(r"(?<=\. )[A-Z][\w ,;:'’()\"-]{40,300}\.(?= )", prose)  # noqa: RUF001
+    return list(dict.fromkeys(sentences))[:_SENTENCES]

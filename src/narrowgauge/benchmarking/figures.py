@@ -18,11 +18,11 @@ def precision_of(kernels: Sequence[Kernel]) -> str:
             times[kernel.precision] += 1 + round(kernel.milliseconds * 1e6)
     floor = _NOTABLE_SHARE * times.total()
     notable = [name for name, time in times.most_common() if time >= floor]
-    return "+".join(notable) or next((each.precision for each in kernels), "unknown")
+    return "+".join(notable) or next((first.precision for first in kernels), "unknown")
 
 
 def latency_of(timing: Timing, percentile: float | None) -> Latency:
-    """The report's figures, with the `percentile` that the user asked for beside the usual ones."""
+    """Return the reported latencies, with the `percentile` that the user asked for."""
     return Latency(
         median=timing.median_ms,
         mean=timing.mean_ms,
@@ -35,7 +35,7 @@ def latency_of(timing: Timing, percentile: float | None) -> Latency:
 
 
 def speedup_of(ratio: Ratio) -> Speedup:
-    """The ratio as it is reported, with its verdict in words."""
+    """Return the ratio as it is reported, with its verdict in words."""
     return Speedup(
         value=ratio.value,
         low=ratio.low,

@@ -1,4 +1,4 @@
-"""Making hints take effect, by placement, rewriting or cutting, and telling whether they did."""
+"""Makes hints take effect, by placement, rewriting or cutting, and tells whether they did."""
 
 import copy
 import logging
@@ -43,13 +43,14 @@ def insist(outcomes: Sequence[HintOutcome], strict: bool) -> None:
         _log.warning("%s. --strict makes that an error.", summary)
         return
     lines = "".join(
-        f"\n  {hint_outcome.layer}: asked for {hint_outcome.requested}, got {hint_outcome.actual} ({hint_outcome.status})"
-        for hint_outcome in missed[:_LISTED]
+        f"\n  {hint.layer}: asked for {hint.requested}, got {hint.actual} ({hint.status})"
+        for hint in missed[:_LISTED]
     )
     raise OptionError(f"{summary}. Change them, or leave out --strict.{lines}")
 
 
 def _target(layer: str, target: str, device: str | None, ran: Sequence[Kernel]) -> HintOutcome:
+    """Say whether a layer ran on the device that its hint asked for."""
     actual = "+".join(dict.fromkeys(kernel.device for kernel in ran))
     return HintOutcome(
         layer=layer,
@@ -61,7 +62,8 @@ def _target(layer: str, target: str, device: str | None, ran: Sequence[Kernel]) 
 
 
 def _method(layer: str, hint: LayerHints, runtime: Runtime, ran: Sequence[Kernel]) -> HintOutcome:
-    kernel = next((each for each in ran if each.method), ran[0] if ran else None)
+    """Say whether a layer ran by the convolution method that its hint asked for."""
+    kernel = next((candidate for candidate in ran if candidate.method), ran[0] if ran else None)
     used = kernel.method if kernel and hint.is_convolution else None
     possible = used is not None and hint.method in runtime.methods
     return HintOutcome(
@@ -95,6 +97,7 @@ class Hinted:
         return self.machine.call(Deployment.profile, self.deployment, inputs, runs)
 
     def outcomes(self, kernels: Sequence[Kernel]) -> tuple[HintOutcome, ...]:
+        """Compare each hint with the kernels that a profile showed."""
         by_layer: dict[str, list[Kernel]] = defaultdict(list)
         for kernel in kernels:
             for layer in kernel.layers:
@@ -110,7 +113,7 @@ class Hinted:
 
 
 def context_of(options: HintOptions) -> GraphContext:
-    """A context of the caller's own, with the whole-graph hints replaced where they are given."""
+    """Return a copy of the user's hints, with --target and --convolution-method applied."""
     hints, target, method = options.hints, options.target, options.convolution_method
     if hints is None or isinstance(hints, GraphHints):
         hints = GraphContext(hints or GraphHints())
@@ -131,7 +134,7 @@ def deploy(
     scratch: Path,
     shapes: Mapping[str, tuple[int, ...]] | None = None,
 ) -> Hinted:
-    """Options win over the context's settings. Rewritten files go under `scratch`."""
+    """Prepare a model to run under its hints. Options win over the hints file's settings."""
     threads = context.threads if options.threads is None else options.threads
     settings = RuntimeOptions.among(
         options, runtime=options.runtime or context.runtime, threads=threads
@@ -170,7 +173,7 @@ def deploy(
 
 
 def _device(runtime: Runtime, target: str, load: LoadOptions) -> str:
-    """Where a target's layers go. A kind of device that is missing falls back; a name is wrong."""
+    """Return a target's device. A missing kind of device falls back, but a wrong name raises."""
     if target == "any":
         return load.device
     if target == "gpu":
@@ -190,13 +193,13 @@ def _placed(
     methods: Mapping[str, str],
     folder: Path,
 ) -> Deployment:
-    """ONNX Runtime places nodes itself. It has no method by layer, so gemm is a rewrite."""
+    """Deploy on ONNX Runtime, which places nodes itself. Its gemm method is a rewrite."""
     origins: dict[str, str] = {}
-    if products := {layer for layer, method in methods.items() if method == "gemm"}:
+    if as_gemm := {layer for layer, method in methods.items() if method == "gemm"}:
         from narrowgauge.formats.onnx.matrix_convolution import write_as_products
 
         rewritten = folder / model.name
-        origins = write_as_products(model, products, rewritten)
+        origins = write_as_products(model, as_gemm, rewritten)
         model = rewritten if origins else model
     targets = {**devices, **{name: devices[layer] for name, layer in origins.items()}}
     if len(set(targets.values())) > 1:
@@ -215,6 +218,8 @@ def _cut(
     methods: Mapping[str, str],
     folder: Path,
 ) -> Deployment:
+    """Deploy on a runtime with one device or method for each model, by cutting it into parts."""
+
     def key(operator: Operator) -> tuple[str, str | None]:
         device = devices[operator.name]
         one_method_each = runtime.name == "litert" and device == "cpu"
@@ -249,7 +254,10 @@ def _cut(
 
 
 def _origins(piece: Graph, whole: Graph, cut: Cut) -> dict[str, str]:
-    """A name that the file does not give is made from the position, which cutting changes."""
+    """Map a part's operator names to the whole model's.
+
+    Names made from positions change by cutting.
+    """
     kept = [whole.operators[index].name for index in cut.operators]
     own = [operator.name for operator in piece.operators]
     return dict(zip(own, own if set(kept) <= set(own) else kept, strict=True))

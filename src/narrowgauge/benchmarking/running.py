@@ -1,4 +1,4 @@
-"""Running a model on the user's data, under hints, and saving its outputs."""
+"""Runs a model on the user's data, under hints, and saves its outputs."""
 
 from pathlib import Path
 

@@ -43,7 +43,7 @@ def items_in(values: object) -> Iterator[str]:
 
 
 def counts_in(values: Sweep, flag: str) -> Sequence[int | None]:
-    """Read whole numbers. None alone stands for the default."""
+    """Read whole numbers. With none given, return [None], which stands for the default."""
     try:
         return [positive(int(item), flag) for item in items_in(values)] or [None]
     except ValueError:

@@ -1,4 +1,4 @@
-"""Choosing hints by timing: one kind of choice after another, keeping only clear gains."""
+"""Chooses hints by timing one kind of choice after another, keeping only clear gains."""
 
 import copy
 import tempfile
@@ -35,7 +35,10 @@ from narrowgauge.tuning.resolution import is_convolution
 Candidates = Iterator[tuple[str, GraphContext]]
 
 TOLERANCE = 1e-3
-"""Of an output's largest value. Another order of summing floats stays well within it."""
+"""Outputs may differ by this share of their largest value.
+
+Summing in another order stays well within it.
+"""
 _HOPELESS = 4
 _LAYER_FACTOR = 0.9
 _RUNS_FOR_EACH_CORE = 4
@@ -93,7 +96,7 @@ class Deployer:
                 yield Loaded(make(runner_for, session, self._feeds), outputs)
 
     def settings(self, context: GraphContext) -> Sequence[Sequence[dict[str, Any]]]:
-        """Groups of alternatives, each a change to the context's runtime, threads or streams.
+        """List groups of alternatives, each a change to the context's runtime, threads or streams.
 
         Threads come first: a runtime that defaults to one would lose to any other.
         """
@@ -113,13 +116,13 @@ class Deployer:
         return [threads, streams if self._parallel else [], [] if tied else others]
 
     def devices(self, context: GraphContext) -> Sequence[str]:
-        """Those besides the one where the model runs by default."""
+        """Name the devices besides the one where the model runs by default."""
         available = self._machine.runtime(context.runtime or "").devices()
         own = "cpu" if context.hints.target == "any" else context.hints.target
         return [device.name for device in available if device.name != own]
 
     def convolution_times(self, context: GraphContext) -> Mapping[str, Mapping[str, float]]:
-        """For `default` and each method, the milliseconds of the layers where it took effect."""
+        """Return for `default` and each method the milliseconds of the layers where it took effect."""
         convolutions = {
             operator.name for operator in self._graph.operators if is_convolution(operator)
         }
@@ -137,9 +140,7 @@ class Deployer:
         with self.deployed(context) as hinted:
             kernels = hinted.profile(self._feeds[0], runs=3)
             missed = {
-                hint_outcome.layer
-                for hint_outcome in hinted.outcomes(kernels)
-                if hint_outcome.status != "applied"
+                outcome.layer for outcome in hinted.outcomes(kernels) if outcome.status != "applied"
             }
         totals: dict[str, float] = defaultdict(float)
         for kernel in kernels:
@@ -158,6 +159,8 @@ class Outcome:
 
 
 class Tuner:
+    """Tries changes to the hints one at a time, and keeps those that are clearly faster."""
+
     def __init__(
         self,
         deployer: Deployer,
@@ -180,7 +183,7 @@ class Tuner:
         return self._confirmed(default, best)
 
     def _confirmed(self, default: GraphContext, best: GraphContext) -> Outcome:
-        """The winner of many timings is partly lucky, so fresh sessions are timed once more."""
+        """Time the winner once more in fresh sessions, since winning many timings is partly luck."""
         self._note("Confirming")
         contexts = {"default": default} | ({} if best is default else {"tuned": best})
         with ExitStack() as stack:
@@ -195,6 +198,7 @@ class Tuner:
         return Outcome(best, ratio, before, timings["tuned"].median_ms, self._trials)
 
     def _contest(self, best: GraphContext, candidates: Candidates) -> GraphContext:
+        """Put each candidate against the best so far, and return the winner."""
         for choice, context in candidates:
             self._note(f"Trying {choice}")
             self._trials.append(self._trial(choice, context, best))
@@ -221,6 +225,7 @@ class Tuner:
         )
 
     def _methods(self, best: GraphContext) -> Candidates:
+        """Yield the hints that give each convolution its fastest method."""
         self._note("Timing each convolution by each method")
         times = dict(self._deployer.convolution_times(best))
         default = times.pop("default", {})
@@ -237,6 +242,7 @@ class Tuner:
             self._trials.append(Trial(choice=choice, outcome="no gain"))
 
     def _targets(self, best: GraphContext) -> Candidates:
+        """Yield hints that put the whole model, its start or its end on each other device."""
         layers = self._deployer.layers
         borders = dict.fromkeys(layers[int(len(layers) * share)] for share in _SPLITS if layers)
         for device in self._deployer.devices(best):
@@ -245,7 +251,7 @@ class Tuner:
             yield f"everything on {device}", whole
             if self._trials[-1].speedup and self._trials[-1].speedup < 1 / _HOPELESS:
                 continue
-            for border in (each for each in borders if each != layers[0]):
+            for border in (layer for layer in borders if layer != layers[0]):
                 yield (
                     f"{device} from {border}",
                     copy.deepcopy(best).hint_from(border, target=device),

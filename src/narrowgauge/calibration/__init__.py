@@ -1,1 +1,1 @@
-"""The engine of `calibrate`: prepare, observe, search, validate, write."""
+"""The engine of `calibrate`: split, observe, search, check and deliver."""

@@ -14,7 +14,7 @@ _GRACE = 0.04
 
 @dataclass
 class Budget:
-    """--time-budget, counted from the start of the command."""
+    """Tracks --time-budget, which counts from the start of the command."""
 
     seconds: float = math.inf
     started: float = field(default_factory=lambda: time.monotonic())
@@ -41,6 +41,7 @@ class Budget:
 
     @property
     def is_past_its_grace(self) -> bool:
+        """Say whether even a step that cannot be left out must now be cut to its minimum."""
         return self.left_to_check < -self.share(_GRACE)
 
     def share(self, share: float) -> float:

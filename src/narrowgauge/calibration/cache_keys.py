@@ -1,4 +1,4 @@
-"""What each kind of saved work depends on."""
+"""Builds the keys of saved work from all that it depends on."""
 
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -15,25 +15,25 @@ from narrowgauge.runtimes.contract import LoadOptions, Runtime
 
 
 def model_cache(folder: RunFolder, model: object, setting: object) -> Cache:
-    """For all that this code learns of a model, in one setting."""
+    """Return the cache for all that this code learns about a model in one setting."""
     code = folder.path and (own_code(), version("numpy"))  # which takes time
     return folder.cache(code, model, setting)
 
 
 def setting_of(machine: Machine, runtime: Runtime, options: LoadOptions) -> tuple[object, ...]:
-    """All but the model that results and times depend on."""
+    """Return everything but the model that results and times depend on."""
     libraries = [sha256_of(path) for path in (*options.extensions, *options.gpu_extensions)]
     own = runtime.name, runtime.version, options.device, libraries
     return own, machine.identity(options.threads), runtime.name == "litert" and micro_version()
 
 
 def micro_version() -> str | None:
-    """Of TFLite Micro, which scores a microcontroller's candidates where it is installed."""
+    """Return the version of TFLite Micro, which scores a microcontroller's candidates if present."""
     return version("tflite-micro") if find_spec("tflite_micro") else None
 
 
 def statistics_cache(cache: Cache, samples: Dataset, indices: Sequence[int]) -> Cache:
-    """For what these samples give, as they reach the model."""
+    """Return the cache for the statistics of these samples, as they reach the model."""
     if cache.key is None:
         return cache
     return cache.within(_as_prepared(samples, indices))
@@ -47,7 +47,7 @@ def score_caches(
     preview: Preview,
     batch: int,
 ) -> ScoreCaches:
-    """Thresholds are left out: they judge scores, and change none."""
+    """Return the caches for these samples' scores. Thresholds change no score, so are left out."""
     nowhere = Cache(cache.folder, None)
     if cache.key is None:
         return ScoreCaches(nowhere, nowhere)
@@ -57,13 +57,13 @@ def score_caches(
         records = cache.within(samples.digest(indices), gate.key, previewed)
         if records.key is not None:
             return ScoreCaches(records, nowhere)
-    outputs = [each.values() for _, each in preview]
+    outputs = [by_name.values() for _, by_name in preview]
     are_small = all(sum(value.nbytes for value in output) <= LARGEST_KEPT for output in outputs)
     return ScoreCaches(nowhere, cache.within("outputs") if are_small else nowhere)
 
 
 def _as_prepared(samples: Dataset, indices: Sequence[int]) -> list[str | None]:
-    """What the model really gets, since the user's own preprocessing can depend on anything."""
+    """Hash what the model really gets, since the user's own preprocessing can depend on anything."""
     return [
         key_of(
             hash_arrays(sample.inputs),

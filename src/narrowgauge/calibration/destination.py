@@ -22,11 +22,11 @@ class Written(NamedTuple):
     model: Path
     plan: Path
     size: int
-    """In bytes, of the model and its weights alone."""
+    """The bytes of the model and its weights alone."""
 
 
 class RecipeWriter(Protocol):
-    """What writes the model and the plan of a Recipe."""
+    """Writes the model and the plan of a Recipe."""
 
     def plan_json(self, recipe: Recipe) -> str: ...
 
@@ -114,6 +114,7 @@ def origin_of_applied(model_sha256: str, plan: Path, output: Path) -> Origin:
 
 
 def _shares_its_stem(output: Output) -> bool:
+    """Say whether a model of another format has this name, so that the plans must differ."""
     if replace(output, shares_its_stem=True).plan.exists():
         return True
     others = (output.path.with_suffix(suffix) for suffix in SUFFIXES.values())

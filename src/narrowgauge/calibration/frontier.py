@@ -1,4 +1,4 @@
-"""What the search saw besides its winner: every candidate, and what other thresholds would buy."""
+"""Lists what the search saw besides its winner: every candidate, and the frontier."""
 
 import math
 
@@ -10,11 +10,11 @@ from narrowgauge.search.frontier import Point, cheapest_within, points_of
 from narrowgauge.search.search import Search
 
 _THRESHOLDS = (0.5, 1, 2, 3)
-"""As multiples of the metric's default, which is one point for most."""
+"""The frontier's thresholds, as multiples of the metric's default, which is usually one point."""
 
 
 class Frontier:
-    """Every speed-up here is over f32, and a finalist's is that of its last timing."""
+    """Builds a result's `attempts` and `frontier`. Every speed-up is over the f32 model."""
 
     def __init__(
         self, calibrator: Calibrator, search: Search, decision: Decision, is_for_speed: bool
@@ -79,6 +79,7 @@ class Frontier:
         return finalist.candidate.cost.value
 
     def _speedup(self, candidate: Candidate, cost: float) -> float | None:
+        """Return a candidate's speed-up, on the scale of the finalist's last timing."""
         if (finalist := self._finalists.get(candidate.recipe)) and finalist.speed:
             return finalist.speed.over_f32.value
         if self._timed is None or (speed := self._timed.speed) is None:

@@ -60,7 +60,7 @@ def _opening(
     decision: Decision,
     timing_left_doubt: bool,
 ) -> str:
-    """Float is called best only where a finished search measured the alternatives as worse."""
+    """Return the first sentence of a failure. Float is only called best where that was measured."""
     if result.verdict != "keep-float":
         return f"The target was missed{' in the time allowed' if decision.ran_out_of_time else ''}."
     if decision.ran_out_of_time:
@@ -78,6 +78,7 @@ def _is_clearly_over(metric: MetricOutcome) -> bool:
 
 
 def _benefit(result: CalibrationResult) -> str:
+    """Say what the model gains: its speed-up or its size."""
     if result.setting.objective == "latency" and result.speedup:
         if not result.speed_confirmed:
             return f"The model's speed is not confirmed (about {result.speedup:.2f}× float's)"
@@ -88,6 +89,7 @@ def _benefit(result: CalibrationResult) -> str:
 def _obstacle(
     result: CalibrationResult, metric: MetricOutcome | None, closest: Checked | None
 ) -> str:
+    """Say why the closest attempt was not delivered."""
     if closest is None:
         failure = next((attempt.failure for attempt in result.attempts if attempt.failure), None)
         if failure:
@@ -119,28 +121,26 @@ def _obstacle(
 
 
 def _unquantizable(layers: Sequence[LayerOutcome]) -> str:
-    """What stands in the way of the layers that do the work, the heaviest first."""
-    working = [layer_outcome for layer_outcome in layers if layer_outcome.is_heavy]
+    """Say what keeps the layers that do the work in float, the heaviest first."""
+    working = [outcome for outcome in layers if outcome.is_heavy]
     if not working:
-        types = [
-            name
-            for name, _ in Counter(layer_outcome.type for layer_outcome in layers).most_common()
-        ]
+        types = [name for name, _ in Counter(outcome.type for outcome in layers).most_common()]
         only = f", only {some(types, 2 * _TYPES_SHOWN)}" if types else ""
         return f"No layer can be quantized: it has no convolution or matrix product in float{only}."
     groups: dict[str, list[LayerOutcome]] = defaultdict(list)
-    for layer in sorted(working, key=lambda layer_outcome: -layer_outcome.work_share):
+    for layer in sorted(working, key=lambda outcome: -outcome.work_share):
         groups[layer.reason or "too small a part of the work"].append(layer)
     causes = [
-        f"{some(dict.fromkeys(layer_outcome.type for layer_outcome in group), _TYPES_SHOWN)} "
-        f"({some([short(layer_outcome.name) for layer_outcome in group], 1)}): {reason}"
+        f"{some(dict.fromkeys(outcome.type for outcome in group), _TYPES_SHOWN)} "
+        f"({some([short(outcome.name) for outcome in group], 1)}): {reason}"
         for reason, group in groups.items()
     ]
-    advice = " Export it without the branch or loop." * (CONTROL_FLOW in groups)
+    advice = " Export it without the branch or loop." if CONTROL_FLOW in groups else ""
     return f"No layer can be quantized. {'; '.join(causes[:_REASONS_SHOWN])}.{advice}"
 
 
 def _shortfall(result: CalibrationResult, closest: Checked) -> str:
+    """Say how the closest attempt fell short on speed or size."""
     if result.setting.objective == "size":
         share = (result.size or 0) / result.float_size
         return f"is not clearly smaller: {share:.0%} of the float model's size"

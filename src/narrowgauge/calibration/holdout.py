@@ -1,4 +1,4 @@
-"""Checking finalists: each is loaded from its files, timed, tried out, and scored on the holdout.
+"""Checks finalists: each is loaded from its files, timed, tried out, and scored on the holdout.
 
 Whatever is found wrong with a finalist turns it down, and the next one gets its turn.
 """
@@ -28,7 +28,7 @@ _FEWEST_SCORED, _FEWEST_WHEN_LATE = 32, 4
 
 
 class Holdout:
-    """The verdict on a search's finalists."""
+    """Reaches the verdict on a search's finalists."""
 
     def __init__(self, job: Job, calibrator: Calibrator, search: Search) -> None:
         self._job, self._calibrator, self._search = job, calibrator, search
@@ -57,6 +57,10 @@ class Holdout:
         return Decision("unchecked", Checked(best), self._checked, interrupted=True)
 
     def _first_to_pass(self, finalists: Iterable[Candidate]) -> Checked | None:
+        """Check finalists until one passes.
+
+        Each that is turned down by its scores or speed uses an alpha.
+        """
         alphas = list(self._search.alphas)
         for candidate in finalists:
             checked = self._check(candidate, alphas[0])
@@ -82,7 +86,10 @@ class Holdout:
         return min(self._checked, key=self._badness, default=None)
 
     def _check(self, candidate: Candidate, alpha: float | None) -> Checked | None:
-        """Return None for one that crashes or hangs. Without `alpha` it is only timed."""
+        """Check one finalist, or only time it if `alpha` is None.
+
+        Return None if it crashes or hangs.
+        """
         try:
             with self._calibrator.finalist(candidate.recipe) as finalist:
                 checked = self._examine(candidate, finalist, alpha)
@@ -95,6 +102,10 @@ class Holdout:
         return checked
 
     def _examine(self, candidate: Candidate, finalist: Finalist, alpha: float | None) -> Checked:
+        """Time the finalist, run its checks, and score it in each setting.
+
+        Return its worst result.
+        """
         checked = Checked(candidate, finalist.speed())
         if alpha is None or self._is_too_slow(checked.speed):
             return checked
@@ -117,7 +128,10 @@ class Holdout:
         return max(results, key=self._badness)
 
     def _stop_rule(self, settings: int, first_count: int | None) -> Callable[[int], bool]:
-        """The clock, unlike the scores, may cut the holdout short without biasing the bound."""
+        """Return the rule by which a time budget ends the scoring.
+
+        It looks at the clock and never at the scores, so it does not bias the bound.
+        """
         budget = self._job.budget
         # The first setting runs the float model too, and must leave time for the others.
         kept_back = 0.0 if first_count else (settings - 1) / (settings + 1) * budget.left_to_check
@@ -134,6 +148,7 @@ class Holdout:
     def _judged(
         self, checked: Checked, scores: Scores, checks: Sequence[Check], alpha: float
     ) -> Checked:
+        """Bound the drops, and give a verdict unless a rule objects or the pass may be luck."""
         self._gate.check_missable([records for _, records, _ in scores.pairs()], self._limits)
         drops = scores.drops(alpha)
         checked = replace(checked, scores=scores, drops=drops)
@@ -149,7 +164,7 @@ class Holdout:
         return checked if may_be_luck else replace(checked, verdict=verdict)
 
     def _is_too_slow(self, speed: Speed | None) -> bool:
-        """Float wins a tie. Where the timing cannot tell, the likelier one wins."""
+        """Say whether the timing favours float, which also wins a tie."""
         is_race = self._job.options.objective == "latency" and not self._calibrator.needs_integers
         return is_race and speed is not None and not speed.ratio.favoured
 
@@ -167,6 +182,7 @@ class Holdout:
         return judge(perfect, self._limits, strict=True) is None
 
     def _badness(self, checked: Checked) -> tuple[bool, float, float]:
+        """Return a sort key that puts the best outcome first."""
         if not checked.drops:
             return True, math.inf, 0.0 if checked.objection else math.inf
         return not checked.verdict, *badness(checked.drops, self._limits, self._strict)

@@ -1,4 +1,4 @@
-"""The record of which samples have judged a model before.
+"""Records which samples have judged a model before.
 
 Trying settings until one passes wears out the 95% confidence. Samples are known by their content,
 so that another seed, length or preprocessing, or a few more samples, do not pass for a new holdout.
@@ -16,19 +16,25 @@ from narrowgauge.execution.run_folder import RunFolder, key_of
 from narrowgauge.graph.tensor import Array
 
 _KEPT = 4096
-"""Only the smallest hashes are kept, which is a random sample that two sets agree on."""
+"""Only this many of the smallest hashes are kept.
+
+That is a random sample on which two sets agree.
+"""
 _LEAST_OVERLAP = 0.1
 _PHRASE = 8
 """Running text is known by its phrases of this many tokens, wherever its windows are cut."""
 
 
 class HoldoutRecord:
-    """The earlier uses of these samples for this model, and the way to note this one."""
+    """Finds the earlier uses of these samples for this model, and notes this one."""
 
     def __init__(
         self, folder: RunFolder, model_sha256: str, hashes: Array, question: object
     ) -> None:
-        """`question` is all that the run asks of the samples. The same one is no second look."""
+        """Read the earlier uses.
+
+        `question` holds the settings: repeating them is no second look.
+        """
         self._folder, self._key = folder, folder.cache(model_sha256).key
         self._hashes = np.unique(hashes)[:_KEPT]
         self._question = key_of(question, self._hashes) or key_of(self._hashes) or ""
@@ -50,6 +56,7 @@ class HoldoutRecord:
             self._folder.mark("holdout", self._key, self._question, self._hashes.tobytes())
 
     def _overlaps(self, content: bytes) -> bool:
+        """Say whether an earlier run's hashes overlap with ours enough to be the same holdout."""
         sets = self._hashes, np.frombuffer(content, np.uint64, len(content) // 8)
         known_up_to = min((s[-1] for s in sets if len(s) == _KEPT), default=np.iinfo(np.uint64).max)
         ours, theirs = (hashes[hashes <= known_up_to] for hashes in sets)

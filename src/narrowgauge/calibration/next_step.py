@@ -1,4 +1,4 @@
-"""The one thing that the user would most usefully do after a calibration with no warning."""
+"""Chooses the most useful thing for the user to do after a calibration."""
 
 from narrowgauge.calibration.contract import Description
 from narrowgauge.measure.gate import is_over

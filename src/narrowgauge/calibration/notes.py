@@ -81,20 +81,20 @@ def remarks(
 
 def deployment(result: CalibrationResult, is_at_hand: bool) -> list[str]:
     """Return what the user must know before deploying the model."""
-    found = []
+    notes = []
     written = result.output is not None
     if written and result.needs_vnni:
-        found.append(
+        notes.append(
             "On x86 this model needs VNNI to be right: without it, its sums can saturate. "
             "Without --platform and --on, calibrate gives a model that is right on any x86 CPU."
         )
     if written and result.runtime_operators:
-        found.append(
+        notes.append(
             f"The model uses {some(result.runtime_operators)}, which only "
             f"{result.setting.runtime} has. --standard-operators gives one that adds none such."
         )
     if written and result.unreached:
-        found.append(
+        notes.append(
             f"The samples did not check {len(result.unreached)} of the layers with weights, such "
             f"as {result.unreached[0]}, so they stay in float. With calibration and held-out "
             "samples that reach them, the model may be smaller or faster."
@@ -102,7 +102,7 @@ def deployment(result: CalibrationResult, is_at_hand: bool) -> list[str]:
     if result.speedup is None and not is_at_hand:
         way = "--export-finalists writes candidates to time there"
         way = way if result.footprint else f"--on calibrates on a device that has SSH, and {way}"
-        found.append(
+        notes.append(
             f"Latency was not measured, because {result.setting.platform} is not this machine. "
             f"{way}."
         )
@@ -113,7 +113,7 @@ def deployment(result: CalibrationResult, is_at_hand: bool) -> list[str]:
         if layer.executed not in (None, "int8")
     ]
     if written and demoted and is_at_hand:
-        found.append(
+        notes.append(
             f"The runtime executed {len(demoted)} of the INT8 layers in float, such as "
             f"{demoted[0]}."
         )
@@ -123,11 +123,11 @@ def deployment(result: CalibrationResult, is_at_hand: bool) -> list[str]:
         if layer.work_share and layer.precision in _INTEGER and layer.executed is None
     ]
     if written and unseen and any(layer.executed for layer in result.layers):
-        found.append(
+        notes.append(
             f"The runtime's profile does not show {len(unseen)} of the integer layers, such as "
             f"{unseen[0]}. They count as planned."
         )
-    return found
+    return notes
 
 
 def timing(decision: Decision, is_on_cpu: bool) -> list[str]:
@@ -164,14 +164,14 @@ def budget(result: CalibrationResult, decision: Decision, holdout_size: int) -> 
 
 
 def worth_trying(moves: Sequence[str]) -> str:
-    """For a model that leaves much of its threshold unspent."""
+    """Suggest --allow for a model that leaves much of its threshold unused."""
     return f"Most of the threshold is unspent. --allow {','.join(moves)} may buy speed with it."
 
 
 def nothing_spent(
     moves: Sequence[str], has_place: bool | None, obstacles: Mapping[str, str]
 ) -> str:
-    """For when --allow changed nothing. None is for a search that did not come to it."""
+    """Say why --allow changed nothing. `has_place` is None if the moves never had a turn."""
     outcome = {
         None: "had no turn, since INT8 took up the threshold or the time ran out",
         False: "found no place in this model",
@@ -182,7 +182,7 @@ def nothing_spent(
 
 
 def skips_padding(share: float) -> str:
-    """For a model whose speed depends on how much of a batch is padding."""
+    """Say that the model's speed depends on how much of a batch is padding."""
     return (
         f"Most layers skip the padding, which was {share:.0%} of the batch that was timed. With "
         "less of it the speed-up is smaller. An output for each token means nothing at padding."
@@ -215,14 +215,15 @@ def division(machine: Machine, has_replica: bool, scored_there: bool) -> list[st
 
 
 def losses(messages: Sequence[str]) -> list[str]:
-    """One note for each way in which candidates crashed or hung."""
+    """Return one note for each way in which candidates crashed or hung."""
     return [
-        f"Candidates left out ({messages.count(each)}): {each}" for each in dict.fromkeys(messages)
+        f"Candidates left out ({messages.count(message)}): {message}"
+        for message in dict.fromkeys(messages)
     ]
 
 
 def signature_notes(source: Source) -> list[str]:
-    """A warning for a TFLite file with signatures that no sample ran."""
+    """Warn of a TFLite file's signatures that no sample ran."""
     if source.format not in ("tflite", "circle"):
         return []
     signatures = formats.load(source.files[0]).signatures

@@ -1,4 +1,4 @@
-"""From a decision to the written model, the result and the report, for any kind of model."""
+"""Turns a decision into the written model, the result and the report, for any kind of model."""
 
 from dataclasses import replace
 from typing import Any
@@ -55,7 +55,7 @@ def deliver(
 
 
 def _place_for(decision: Decision, destination: Destination) -> Destination:
-    """A model that failed, or whose check was interrupted, never takes an earlier one's place."""
+    """Choose where to write. A failed or unchecked model never replaces an earlier one."""
     if decision.verdict == "missed":
         return destination.marked("missed")
     return destination.if_free("unchecked") if decision.interrupted else destination

@@ -1,4 +1,4 @@
-"""The path that --output or --output-dir asks for, and the format that it picks."""
+"""Works out the path that --output or --output-dir asks for, and the format that it picks."""
 
 import os
 from pathlib import Path

@@ -1,6 +1,7 @@
-"""A local replica of the float model, which stands in for a device where no clock is needed.
+"""A local replica of the float model, which stands in for a device where nothing is timed.
 
-It never does for the holdout. So a difference that the check misses costs speed, and no verdict.
+The holdout is never scored on it. So if it differs from the device unnoticed, the search may pick a
+slower model, but the verdict stays right.
 """
 
 from collections.abc import Callable

@@ -13,7 +13,7 @@ from narrowgauge.search.candidates import Candidate
 from narrowgauge.search.search import Search
 
 _GROSS_ERROR = 0.16
-"""A noise power of 40% in amplitude, or a KL divergence that raises perplexity by 17%."""
+"""An output error above this is gross: noise of 40% in amplitude, or perplexity up by 17%."""
 
 
 def calibrate(model: Model, job: Job) -> CalibrationResult:

@@ -1,4 +1,4 @@
-"""Dividing the samples among calibration, the search and the holdout, a group at a time."""
+"""Divides the samples among calibration, the search and the holdout, a group at a time."""
 
 import math
 import random
@@ -9,9 +9,9 @@ from itertools import chain, zip_longest
 from narrowgauge.errors import DataError
 
 MOST_CALIBRATION = 128
-"""Statistics have settled by then; further samples do more good in the holdout."""
+"""Statistics have settled after this many samples. Further ones do more good in the holdout."""
 _MOST_UNSEARCHED = 64
-"""Enough for ranges and means. Only the search's compensated rounding gains from more."""
+"""This many suffice for ranges and means. Only GPTQ, which the search may try, gains from more."""
 _MOST_SEARCH = 500
 _CALIBRATION_SHARE = 0.2
 _REFIT_SHARE = 1 / 3
@@ -22,7 +22,7 @@ _DOMINANT_SHARE, _DOMINANT_SIZE = 0.05, 4
 
 @dataclass(frozen=True)
 class Split:
-    """Positions of samples. With validation data, `search` and `holdout` index that."""
+    """The positions of the samples in each part. With validation data, two of them index that."""
 
     calibration: tuple[int, ...]
     search: tuple[int, ...] = ()
@@ -36,7 +36,7 @@ class Split:
 
     @property
     def observed(self) -> tuple[int, ...]:
-        """The calibration samples that give statistics. Any others serve a refit."""
+        """Return the calibration samples that give statistics. Any others serve a refit."""
         return self.calibration[:MOST_CALIBRATION]
 
 
@@ -47,20 +47,20 @@ class Pool:
     fingerprints: Sequence[bytes]
     groups: Sequence[int]
     are_queries: bool = False
-    """A query's rows are scored together, so they stay next to each other."""
+    """The groups are search queries, whose rows are scored together and so stay adjacent."""
     longest: int | None = None
     """The longest sample, if lengths differ. It is held out, so that the verdict covers it."""
 
 
 def calibration_only(count: int, seed: int, search: bool, wanted: int = 0) -> Split:
-    """For when nothing is held out of these samples."""
+    """Pick calibration samples at random, from a set of which nothing is held out."""
     order = list(range(count))
     random.Random(seed).shuffle(order)
     return Split(tuple(order[: max(wanted, MOST_CALIBRATION) if search else _MOST_UNSEARCHED]))
 
 
 def three_ways(pool: Pool, seed: int, wanted: int = 0) -> Split:
-    """For one set of samples that has to serve all three. A refit may want more to calibrate."""
+    """Divide one set among all three parts. `wanted` is how many samples a refit could use."""
     groups, leaks = _shuffled_groups(pool, (), (), seed, needed=3)
     first = min(MOST_CALIBRATION, max(1, round(len(groups) * _CALIBRATION_SHARE)))
     first = max(first, min(wanted, int(len(groups) * _REFIT_SHARE)))
@@ -71,7 +71,7 @@ def three_ways(pool: Pool, seed: int, wanted: int = 0) -> Split:
 
 
 def with_validation(calibration: Split, used: Pool, pool: Pool, seed: int) -> Split:
-    """`used` are the samples that calibrate. Their groups are numbered as those of `pool`."""
+    """Divide validation data, leaving out whatever repeats or shares a group with `used`."""
     groups, leaks = _shuffled_groups(pool, set(used.fingerprints), set(used.groups), seed, needed=2)
     split = _search_and_holdout(pool, groups, leaks, seed)
     repeats = len(pool.groups) - sum(map(len, groups))
@@ -79,7 +79,10 @@ def with_validation(calibration: Split, used: Pool, pool: Pool, seed: int) -> Sp
 
 
 def _search_and_holdout(pool: Pool, groups: list[list[int]], leaks: bool, seed: int) -> Split:
-    """Work may stop after the first few samples, so those must be a fair draw from all of them."""
+    """Divide the groups between the search and the holdout, and shuffle each part.
+
+    Work may stop after the first few samples, so those must be a fair draw from all of them.
+    """
     count = min(_MOST_SEARCH, max(1, round(len(groups) * _SEARCH_SHARE)))
     shuffle = random.Random(seed).shuffle
 
@@ -126,14 +129,14 @@ def _thinned(held_out: list[list[int]], pool: Pool) -> list[list[int]]:
 
 
 def _in_turns(groups: Sequence[Sequence[int]]) -> tuple[int, ...]:
-    """One of each group before a second of any, since work may stop after the first few."""
+    """Order the samples with one of each group before a second of any, as work may stop early."""
     return tuple(index for turn in zip_longest(*groups) for index in turn if index is not None)
 
 
 def _shuffled_groups(
     pool: Pool, used: Collection[bytes], used_groups: Collection[int], seed: int, needed: int
 ) -> tuple[list[list[int]], bool]:
-    """Without copies. Where there are too few groups each sample stands alone, and that leaks."""
+    """Return the distinct samples in shuffled groups, and whether the groups had to be broken up."""
     firsts: dict[bytes, int] = {}
     for index, fingerprint in enumerate(pool.fingerprints):
         if fingerprint not in used:

@@ -1,4 +1,4 @@
-"""Timing candidates beside the float model until it is clear which are faster.
+"""Times candidates beside the float model until it is clear which are faster.
 
 A wide interval is timed again at more length. Other work on the machine is worse than noise: it
 stalls the threads of a model at every operator, so that one with many small operators loses even
@@ -56,13 +56,15 @@ class Speed:
 
 @dataclass
 class Stopwatch:
-    """The timings of one calibration."""
+    """Takes the timings of one calibration, and remembers whether any was disturbed."""
 
     rivals: Sequence[str]
-    """FLOAT, and DEFAULT where the runtime has a narrower default."""
+    """The forms of the float model to beat: FLOAT, and DEFAULT where the runtime has a narrower
+    one.
+    """
     iterations: int | None
     is_on_cpu: bool
-    """On another device the CPU clock would miss the work."""
+    """Whether the models run on the CPU. On another device, the CPU clock would miss their work."""
     was_disturbed: bool = False
     """Once set, nothing more is stored: a timing that looks quiet may be just too short to tell."""
     left_doubt: bool = False

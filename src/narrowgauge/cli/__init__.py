@@ -1,4 +1,4 @@
-"""The command line: flags in, views out. Internal."""
+"""The command line, which turns flags into calls and shows their results."""
 
 import sys
 

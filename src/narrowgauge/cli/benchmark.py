@@ -30,7 +30,7 @@ def benchmark_app_flags(
     definitions: Annotated[str | None, _checker("--definitions", help=DEFINITIONS_HELP)] = None,
     models: Annotated[str | None, _checker("--models", help=MODELS_HELP)] = None,
 ) -> None:
-    """OpenVINO's benchmark_app has its own use for -d and -m, so a config's options lose them."""
+    """Declare the flags whose short names OpenVINO's benchmark_app uses for other things."""
 
 
 @with_flags(benchmark_app_flags, BenchmarkOptions, progress_flag)

@@ -48,7 +48,7 @@ def old_calibrator_flags(
         bool, _old("--convert-fully-connected", "-cfc", help="Always on; --exclude-type undoes it.")
     ] = False,
 ) -> None:
-    """`_translate_old_flags` turns these into arguments of `calibrate`."""
+    """Declare the flags of OpenVINO's calibration tool, which `_translate_old_flags` reads."""
 
 
 def _translate_old_flags(flags: dict[str, Any]) -> dict[str, Any]:
@@ -100,7 +100,7 @@ def negated_flags(
         ),
     ] = False,
 ) -> None:
-    """In Python these are `search=False` and `isolate=False`."""
+    """Declare the flags that in Python are `search=False` and `isolate=False`."""
 
 
 @with_flags(CalibrateOptions, negated_flags, progress_flag, old_calibrator_flags)

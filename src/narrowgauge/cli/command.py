@@ -18,10 +18,13 @@ Result = TypeVar("Result")
 
 
 class Command(TyperCommand):
-    """A subcommand."""
+    """A subcommand with our own help layout and exit statuses."""
 
     def invoke(self, ctx: Any) -> Any:
-        """Left to typer, an EOFError or a broken pipe would exit with 1, as a failed gate does."""
+        """Run the command.
+
+        Left to typer, a broken pipe would exit with 1, as a failed gate does.
+        """
         try:
             return super().invoke(ctx)
         except typer.Exit:
@@ -72,7 +75,7 @@ def conclude(
 
 
 def json_text(result: "Document") -> str:
-    """In ASCII, so that it passes through a stream of any encoding. NaN and infinity are null."""
-    # Not by pydantic's writer, which refuses a file name that is not valid UTF-8.
+    """Return the result as JSON in ASCII, which any stream can take. NaN and infinity are null."""
+    # Pydantic's own writer would refuse a file name that is not valid UTF-8.
     plain = json.loads(json.dumps(result.model_dump(mode="json")), parse_constant=lambda _: None)
     return json.dumps(plain, indent=2)

@@ -38,7 +38,7 @@ def explain(error: BaseException) -> int:
 
 
 def _for_the_user(error: BaseException) -> str | None:
-    """The message for what the user can fix."""
+    """Return the message for an error that the user can fix, or None for any other."""
     if isinstance(error, NarrowgaugeError) and not isinstance(error, InternalError):
         return str(error)
     code = error.errno if isinstance(error, OSError) else None
@@ -53,6 +53,7 @@ def _for_the_user(error: BaseException) -> str | None:
 
 
 def _our_fault(error: BaseException) -> str:
+    """Return the message for a fault of ours, with its place in the code."""
     what = str(error) if isinstance(error, InternalError) else f"{type(error).__name__}: {error}"
     package = Path(__file__).parents[1]
     places = [
@@ -69,7 +70,7 @@ def _our_fault(error: BaseException) -> str:
 
 @contextmanager
 def noting_ctrl_c() -> Iterator[None]:
-    """Ctrl-C raises KeyboardInterrupt as ever, and cannot be lost or mistaken for a fault."""
+    """Record Ctrl-C while raising KeyboardInterrupt as usual, so that it cannot pass for a fault."""
 
     def interrupt(*_: object) -> None:
         _ctrl_c.set()

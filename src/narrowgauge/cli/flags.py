@@ -15,7 +15,7 @@ _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
 def option(*names: str, help: str, panel: str | None = None, **more: Any) -> Any:
-    """A flag whose long names take underscores as well as hyphens."""
+    """Declare a flag whose long names take underscores as well as hyphens."""
     underscored = [f"--{name[2:].replace('-', '_')}" for name in names if name.startswith("--")]
     spellings = dict.fromkeys([*names, *underscored])
     return typer.Option(*spellings, help=help, rich_help_panel=panel, **more)

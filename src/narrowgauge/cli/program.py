@@ -1,4 +1,4 @@
-"""Running the command, on streams that never raise, whatever their encoding and their reader."""
+"""Runs the command on streams that never raise, whatever their encoding and their reader."""
 
 import codecs
 import errno
@@ -24,14 +24,19 @@ _IN_ASCII = {
 def _spelled_out(error: UnicodeError) -> tuple[str, int]:
     assert isinstance(error, UnicodeEncodeError)
     lacking = error.object[error.start : error.end]
-    return "".join(_IN_ASCII.get(each) or ascii(each)[1:-1] for each in lacking), error.end
+    return "".join(
+        _IN_ASCII.get(character) or ascii(character)[1:-1] for character in lacking
+    ), error.end
 
 
 codecs.register_error("narrowgauge", _spelled_out)
 
 
-class Stream(io.RawIOBase):
-    """Write to `text`. After a failure the rest is dropped, so that the work and its gate go on."""
+class SafeStream(io.RawIOBase):
+    """Wraps stdout or stderr as `text`.
+
+    After a failure it drops output, so that the work goes on.
+    """
 
     def __init__(self, original: TextIO | None) -> None:
         if original is None:  # it was closed; the next file opened must not get its number
@@ -71,7 +76,7 @@ class Stream(io.RawIOBase):
 
 def run_command() -> int:
     """Run the command in `sys.argv`, and give its exit status."""
-    stdout, stderr = Stream(sys.stdout), Stream(sys.stderr)
+    stdout, stderr = SafeStream(sys.stdout), SafeStream(sys.stderr)
     with redirect_stdout(stdout.text), redirect_stderr(stderr.text), noting_ctrl_c():
         status = _run()
         if stdout.failure:

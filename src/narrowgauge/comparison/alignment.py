@@ -1,4 +1,4 @@
-"""Laying one model's array over another's, across layouts, padding and a picked token."""
+"""Lays one model's array over another's, across layouts, padding and a picked token."""
 
 import math
 from collections.abc import Iterator
@@ -17,19 +17,21 @@ _HUGE = 1e4
 
 @dataclass(frozen=True)
 class Alignment:
+    """One way to lay the other model's array over the float model's."""
+
     order: Sizes | None = None
     """The transposition that gives the float model's layout."""
     fit: Literal["whole", "padded", "first", "last"] = "whole"
-    """`first` and `last`: the other model keeps only that position along `axis`."""
+    """With `first` or `last`, the other model keeps only that position along `axis`."""
     axis: int = 0
 
     def region(self) -> tuple[slice, ...]:
-        """The part of the float model's array that the other model has."""
+        """Return the part of the float model's array that the other model has."""
         ends = {"first": slice(0, 1), "last": slice(-1, None)}
         return (*[slice(None)] * self.axis, ends[self.fit]) if self.fit in ends else ()
 
     def apply(self, other: Array, shape: Sizes) -> Array:
-        """`other`, laid out as that region of an array of this shape."""
+        """Lay `other` out as that region of an array of this shape."""
         other = other if self.order is None else other.transpose(self.order)
         if self.fit == "padded":
             return other[tuple(map(slice, shape))]
@@ -37,13 +39,13 @@ class Alignment:
 
 
 def layout_orders(rank: int) -> list[Sizes | None]:
-    """As it is, with the channels moved to the front, and with them moved to the back."""
+    """List the axis orders to try: as it is, channels first, and channels last."""
     moves = [(0, rank - 1, *range(1, rank - 1)), (0, *range(2, rank), 1)]
     return [None, *(dict.fromkeys(moves) if rank >= 3 else ())]
 
 
 def alignments(other: Sizes, shape: Sizes) -> Iterator[Alignment]:
-    """Every way in which the shapes could agree, the plainest first."""
+    """Yield every way in which the shapes could agree, the plainest first."""
     rank = len(other)
     for order in layout_orders(rank):
         moved = other if order is None else tuple(other[axis] for axis in order)
@@ -61,7 +63,7 @@ def alignments(other: Sizes, shape: Sizes) -> Iterator[Alignment]:
 
 
 def likeness(other: Array, reference: Array, alignment: Alignment) -> float:
-    """1 for equal arrays, about 0 for unrelated ones. Roots keep outliers from deciding it."""
+    """Return 1 for equal arrays and about 0 for unrelated ones, with outliers damped."""
     ours = _roots(alignment.apply(other, reference.shape))
     theirs = _roots(reference[alignment.region()])
     energy = float(ours @ ours + theirs @ theirs)
@@ -69,14 +71,14 @@ def likeness(other: Array, reference: Array, alignment: Alignment) -> float:
 
 
 def best_alignment(other: Array, reference: Array) -> tuple[float, Alignment] | None:
-    """The alignment of the greatest likeness, with that likeness. None where no shape fits."""
+    """Return the greatest likeness and its alignment, or None where no shape fits."""
     ways = alignments(other.shape, reference.shape)
     scored = ((likeness(other, reference, way), way) for way in ways)
-    return max(scored, key=lambda each: each[0], default=None)
+    return max(scored, key=lambda pair: pair[0], default=None)
 
 
 def sketch(array: Array, count: int = _SKETCH) -> Array:
-    """About `count` values, at a stride that falls in step with no axis."""
+    """Pick about `count` values, at a stride that falls in step with no axis."""
     step = max(1, array.size // count)
     while array.size and math.gcd(step, array.size) != 1:
         step += 1

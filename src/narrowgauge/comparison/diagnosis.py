@@ -1,4 +1,4 @@
-"""From the table of layers to a few sentences on what went wrong."""
+"""Turns the table of layers into a few sentences on what went wrong."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from narrowgauge.report.layers import ComparedLayer, Finding, by_own_error
 from narrowgauge.report.quantities import short
 
 _SERIOUS = 20.0
-"""An own error, in percent, that rounding to well-chosen 8 bits seldom reaches."""
+"""Rounding to well-chosen 8 bits seldom gives a layer this much own error, in percent."""
 _STANDS_OUT = 3.0
 _CLIPS = 0.01
 _FAR_TOO_WIDE = 8.0
@@ -20,19 +20,15 @@ _MASKED = 1e4
 
 
 def _culprits(ranked: list[ComparedLayer]) -> list[ComparedLayer]:
-    """The layers, worst first, whose own error is serious or far above the others'."""
-    errors = [compared_layer.own_error or 0 for compared_layer in ranked]
+    """Return the layers, worst first, whose own error is serious or far above the others'."""
+    errors = [layer.own_error or 0 for layer in ranked]
     if len(errors) > 1 and errors[0] > _STANDS_OUT * max(errors[1], 1.0):
         return ranked[:1]
-    return [
-        compared_layer
-        for compared_layer in ranked
-        if (compared_layer.own_error or 0) >= max(_SERIOUS, errors[0] / 2)
-    ]
+    return [layer for layer in ranked if (layer.own_error or 0) >= max(_SERIOUS, errors[0] / 2)]
 
 
 def accuracy_findings(layers: Sequence[ComparedLayer], lost: bool) -> list[Finding]:
-    """At most two, on where the error arises. `lost` says that the drop is over its threshold."""
+    """Return at most two findings on where the error arises. `lost` means the drop is too large."""
     ranked = by_own_error(layers)
     if not ranked:
         return []
@@ -52,12 +48,14 @@ def accuracy_findings(layers: Sequence[ComparedLayer], lost: bool) -> list[Findi
 
 
 def _for_all(group: Sequence[ComparedLayer]) -> Finding:
+    """Word one finding for layers that all have the same kind of fault."""
     first = _fault(group[0])
     more = f" The same holds for {_counted(group[1:], 'more ')}." if len(group) > 1 else ""
     return Finding(kind=first.kind, text=first.text + more, layers=_names(group))
 
 
 def _fault(layer: ComparedLayer) -> Finding:
+    """Say what is wrong with one layer: NaN, too coarse a range, clipping, or its weights."""
     if layer.own_error == BROKEN:
         return Finding(kind="not-finite", text=f"{_title(layer)} gives NaN or infinity.")
     opening = f"{_title(layer)} adds an error of {layer.own_error:.3g}% by itself"
@@ -91,19 +89,19 @@ def _fault(layer: ComparedLayer) -> Finding:
 
 
 def speed_findings(study: LayerStudy, faster: bool) -> Iterator[Finding]:
-    """Where the time went: to fallbacks, to conversions, or else to layers that became slower."""
+    """Say where the time went: to fallbacks, to conversions, or to layers that became slower."""
     total = sum(kernel.milliseconds for kernel in study.kernels)
     if not total:
         return
     fallen = [layer for layer in study.layers if layer.fell_back]
-    fallen.sort(key=lambda compared_layer: -(compared_layer.ms or 0))
+    fallen.sort(key=lambda row: -(row.ms or 0))
     spent, converting = (
-        sum(compared_layer.ms or 0 for compared_layer in fallen),
+        sum(row.ms or 0 for row in fallen),
         conversion_ms(study.kernels),
     )
     falls_back = spent > _NOTABLE_TIME * total
     if falls_back:
-        before = sum(compared_layer.float_ms or 0 for compared_layer in fallen)
+        before = sum(row.float_ms or 0 for row in fallen)
         text = (
             f"The file marks {_counted(fallen)} as INT8, but the runtime executes them in float, "
             f"between conversions. They take {spent:.3g} ms, against {before:.3g} ms in the float "
@@ -120,17 +118,11 @@ def speed_findings(study: LayerStudy, faster: bool) -> Iterator[Finding]:
         )
     slower = sorted(
         study.layers,
-        key=lambda compared_layer: (compared_layer.float_ms or 0) - (compared_layer.ms or 0),
+        key=lambda row: (row.float_ms or 0) - (row.ms or 0),
     )[:3]
-    slower = [
-        compared_layer
-        for compared_layer in slower
-        if (compared_layer.ms or 0) - (compared_layer.float_ms or 0) > total / 50
-    ]
+    slower = [row for row in slower if (row.ms or 0) - (row.float_ms or 0) > total / 50]
     if slower and not (faster or falls_back or converts):
-        times = (
-            f"{short(each.name)} ({each.float_ms or 0:.3g} → {each.ms:.3g} ms)" for each in slower
-        )
+        times = (f"{short(row.name)} ({row.float_ms or 0:.3g} → {row.ms:.3g} ms)" for row in slower)
         text = f"Most time is lost in {', '.join(times)}."
         yield Finding(kind="slow-layers", text=text, layers=_names(slower))
 
@@ -145,5 +137,7 @@ def _names(layers: Sequence[ComparedLayer]) -> tuple[str, ...]:
 
 def _counted(layers: Sequence[ComparedLayer], more: str = "") -> str:
     common = Counter(layer.type for layer in layers).most_common()
-    types = ", ".join(f"{count} {name}" for name, count in common[:3]) + ", …" * (len(common) > 3)
-    return f"{len(layers)} {more}layer{'s' * (len(layers) > 1)} ({types})"
+    types = ", ".join(f"{count} {name}" for name, count in common[:3]) + (
+        ", …" if len(common) > 3 else ""
+    )
+    return f"{len(layers)} {more}layer{'s' if len(layers) > 1 else ''} ({types})"

@@ -1,13 +1,13 @@
-"""The table of layers: errors from the probes, precision and time from the profiles."""
+"""Builds the table of layers: errors from the probes, precision and time from the profiles."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from narrowgauge.comparison.errors import ErrorStudy, Watched
-from narrowgauge.comparison.ports import Twin
+from narrowgauge.comparison.ports import AlignedModel
 from narrowgauge.comparison.sides import Side
-from narrowgauge.comparison.structure import PRODUCTS, Structure, Value, is_conversion
+from narrowgauge.comparison.structure import HEAVY_KINDS, LayerGraph, LayerValue, is_conversion
 from narrowgauge.comparison.times import spent_by_layer
 from narrowgauge.data.samples import Samples
 from narrowgauge.errors import ModelError
@@ -29,6 +29,8 @@ LAYER_SAMPLES = 16
 
 @dataclass
 class LayerStudy:
+    """All that comparing two models showed of their layers."""
+
     layers: list[ComparedLayer] = field(default_factory=list)
     histograms: dict[int, Histogram] = field(default_factory=dict)
     unmatched: Unmatched = field(default_factory=Unmatched)
@@ -42,7 +44,7 @@ class LayerStudy:
 def study_layers(
     reference: Side,
     other: Side,
-    twin: Twin,
+    aligned: AlignedModel,
     example: Mapping[str, Array],
     timed: Mapping[str, Array],
     samples: Samples,
@@ -54,13 +56,13 @@ def study_layers(
     study = LayerStudy()
     with progress.step("Profiling both models"):
         study.float_kernels = _profile(reference, timed, study.notes)
-        study.kernels = _profile(other, twin.feed(timed), study.notes)
+        study.kernels = _profile(other, aligned.feed(timed), study.notes)
     if next(samples.read(indices[:1])).stream:
         study.notes.append("The layers' errors are those of each stream's first step.")
     with scratch_folder() as scratch:
         try:
             with progress.step("Matching tensors"):
-                errors = ErrorStudy(reference, other, twin, example, error.class_axes, scratch)
+                errors = ErrorStudy(reference, other, aligned, example, error.class_axes, scratch)
             with progress.step("Comparing layers", len(indices)) as advance:
                 for _ in infer(
                     errors, (replace(sample, stream=None) for sample in samples.read(indices))
@@ -95,18 +97,24 @@ def _profile(side: Side, feed: Mapping[str, Array], notes: list[str]) -> Sequenc
 
 
 def _rows(
-    ours: Structure, theirs: Structure, watched: Mapping[int, Watched], study: LayerStudy
+    ours: LayerGraph, theirs: LayerGraph, watched: Mapping[int, Watched], study: LayerStudy
 ) -> list[ComparedLayer]:
+    """Build a row for each matched tensor."""
     places = {index: position for position, index in enumerate(watched)}
-    their_places = {each.match.other.observed: places[index] for index, each in watched.items()}
+    their_places = {
+        matched.match.other.observed: places[index] for index, matched in watched.items()
+    }
     owners, their_owners = _owners(ours, places), _owners(theirs, their_places)
     before = spent_by_layer(study.float_kernels, ours, owners)
     after = spent_by_layer(study.kernels, theirs, their_owners)
     members, their_members = _members(ours, owners), _members(theirs, their_owners)
     rows = []
-    for at, (index, each) in enumerate(watched.items()):
-        own, twins = members.get(at, []), their_members.get(at, [])
-        head, their_head = _head(own, ours.values[index].head), _head(twins, each.match.other.head)
+    for position, (index, matched) in enumerate(watched.items()):
+        own, counterparts = members.get(position, []), their_members.get(position, [])
+        head, their_head = (
+            _head(own, ours.values[index].head),
+            _head(counterparts, matched.match.other.head),
+        )
         rows.append(
             ComparedLayer(
                 name=head.name if head else ours.names[index],
@@ -114,22 +122,22 @@ def _rows(
                 operators=tuple(operator.name for operator in own),
                 inputs=tuple(places[start] for start in _read_for_values(ours, places, index)),
                 tensor=ours.names[index],
-                other_tensor=theirs.names[each.match.other.observed],
-                matched_by=each.match.by,
-                rescaled=each.equalization is not None,
+                other_tensor=theirs.names[matched.match.other.observed],
+                matched_by=matched.match.by,
+                rescaled=matched.equalization is not None,
                 marked_integer=bool(their_head and is_meant_as_integer(theirs, their_head)),
-                precision=after[at].precision,
-                float_ms=before[at].ms if study.float_kernels else None,
-                ms=after[at].ms if study.kernels else None,
-                conversion_ms=after[at].conversion_ms,
-                **each.tally.figures(),
+                precision=after[position].precision,
+                float_ms=before[position].ms if study.float_kernels else None,
+                ms=after[position].ms if study.kernels else None,
+                conversion_ms=after[position].conversion_ms,
+                **matched.tally.figures(),
             )
         )
     return rows
 
 
-def _read_for_values(structure: Structure, ends: Mapping[int, int], last: int) -> list[int]:
-    """Without the tensors of which the layer reads only the shape."""
+def _read_for_values(structure: LayerGraph, ends: Mapping[int, int], last: int) -> list[int]:
+    """List the matched tensors that a layer reads, without those of which it reads only the shape."""
     operators, starts = structure.between(ends, last)
     inside = {operator.index for operator in operators}
     return [
@@ -139,8 +147,8 @@ def _read_for_values(structure: Structure, ends: Mapping[int, int], last: int) -
     ]
 
 
-def _owners(structure: Structure, places: Mapping[int, int]) -> dict[str, int]:
-    """Each operator's layer: the earliest that it serves."""
+def _owners(structure: LayerGraph, places: Mapping[int, int]) -> dict[str, int]:
+    """Return each operator's layer, which is the earliest that it serves."""
     owners: dict[str, int] = {}
     for end in sorted(places, key=structure.position):
         for operator in structure.between(places, end)[0]:
@@ -157,7 +165,8 @@ def _owners(structure: Structure, places: Mapping[int, int]) -> dict[str, int]:
     return owners
 
 
-def _members(structure: Structure, owners: Mapping[str, int]) -> dict[int, list[Operator]]:
+def _members(structure: LayerGraph, owners: Mapping[str, int]) -> dict[int, list[Operator]]:
+    """Return each layer's operators, without conversions and work on constants."""
     members: dict[int, list[Operator]] = {}
     for operator in structure.main.operators:
         works = structure.varying_inputs(operator) and not is_conversion(operator)
@@ -167,41 +176,44 @@ def _members(structure: Structure, owners: Mapping[str, int]) -> dict[int, list[
 
 
 def _head(operators: Sequence[Operator], otherwise: Operator | None) -> Operator | None:
+    """Return the operator that a layer is named after: its last convolution or MatMul."""
     return next(
-        (operator for operator in reversed(operators) if operator.kind in PRODUCTS), otherwise
+        (operator for operator in reversed(operators) if operator.kind in HEAVY_KINDS), otherwise
     )
 
 
 def _ranked(layers: list[ComparedLayer]) -> list[ComparedLayer]:
+    """Number the layers by their own error, the largest first."""
     measured = [position for position, layer in enumerate(layers) if layer.own_error is not None]
-    for rank, axis in enumerate(
+    for rank, index in enumerate(
         sorted(measured, key=lambda position: -(layers[position].own_error or 0)), 1
     ):
-        layers[axis] = layers[axis].model_copy(update={"rank": rank})
+        layers[index] = layers[index].model_copy(update={"rank": rank})
     return layers
 
 
-def is_meant_as_integer(structure: Structure, operator: Operator) -> bool:
-    """Also where a Pad or a Reshape stands between a product and its quantized input."""
+def is_meant_as_integer(structure: LayerGraph, operator: Operator) -> bool:
+    """Say whether the file marks it as integer, even with a Pad or Reshape before its input."""
     if is_marked_integer(structure.main, operator):
         return True
     tensors, between = structure.main.tensors, _maker_of_input(structure, operator)
-    if operator.kind not in PRODUCTS or between is None or between.kind in PRODUCTS:
+    if operator.kind not in HEAVY_KINDS or between is None or between.kind in HEAVY_KINDS:
         return False
     operands = (tensors[between.inputs[0]], tensors[operator.inputs[1]])
     return len(structure.varying_inputs(between)) == 1 and all(map(is_quantized, operands))
 
 
-def obstacles(structure: Structure, fallen: Iterable[Value]) -> str:
-    """A sentence on the commonest reasons, or nothing where none is known."""
+def obstacles(structure: LayerGraph, fallen: Iterable[LayerValue]) -> str:
+    """Return a sentence on the commonest reasons for falling back, or "" if none is known."""
     reasons = Counter(filter(None, (_obstacle(structure, value) for value in fallen)))
     listed = "; ".join(f"{reason} ({count})" for reason, count in reasons.most_common(3))
     return listed and f" What keeps them from an integer kernel: {listed}."
 
 
-def _obstacle(structure: Structure, value: Value) -> str | None:
+def _obstacle(structure: LayerGraph, value: LayerValue) -> str | None:
+    """Say why the runtime has no integer kernel for this layer, if the file shows a reason."""
     head = value.head
-    if head is None or head.kind not in PRODUCTS:
+    if head is None or head.kind not in HEAVY_KINDS:
         return None
     between = _maker_of_input(structure, head)
     if between is not None and not is_marked_integer(structure.main, head):
@@ -220,13 +232,13 @@ def _obstacle(structure: Structure, value: Value) -> str | None:
     return None
 
 
-def _maker_of_input(structure: Structure, operator: Operator) -> Operator | None:
+def _maker_of_input(structure: LayerGraph, operator: Operator) -> Operator | None:
     maker = structure.main.producers.get(operator.inputs[0]) if operator.inputs else None
     return maker if maker and maker.inputs and not is_conversion(maker) else None
 
 
-def _stored(structure: Structure, index: int) -> Tensor:
-    """The integers that a dequantized tensor came from."""
+def _stored(structure: LayerGraph, index: int) -> Tensor:
+    """Return the integer tensor that a dequantized one came from."""
     tensor, maker = structure.main.tensors[index], structure.main.producers.get(index)
     if tensor.quantization is None and maker is not None and is_conversion(maker):
         return structure.main.tensors[maker.inputs[0]]

@@ -1,4 +1,4 @@
-"""Finding the float model's tensor for each of the other model's: by name, then by structure."""
+"""Finds the float model's tensor for each of the other model's: by name, then by structure."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from narrowgauge.comparison.alignment import Alignment, best_alignment
-from narrowgauge.comparison.structure import Structure, Value, plain_type
+from narrowgauge.comparison.structure import LayerGraph, LayerValue, plain_type
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Array
 
@@ -15,35 +15,37 @@ _ALIKE = 0.9
 _SAME = 0.98
 _SAME_ROLE = 0.3
 _DEPTH_SLIP = 2
-"""Rewrites add or remove a few products, and so shift the depth of all that follows."""
+"""Rewrites add or remove a few MatMuls, and so shift the depth of all that follows by this much."""
 
 
 @dataclass(frozen=True)
 class Match:
-    other: Value
+    """The other model's tensor that stands for one of the float model's."""
+
+    other: LayerValue
     alignment: Alignment
     by: Literal["name", "structure"]
 
 
 class Matcher:
-    """`expected` and `found` hold both models' values for one sample, by `Value.tensor`."""
+    """Matches tensors by `expected` and `actual`, both models' values for one sample."""
 
     def __init__(
         self,
-        reference: Structure,
-        other: Structure,
+        reference: LayerGraph,
+        other: LayerGraph,
         expected: Mapping[int, Array],
-        found: Mapping[int, Array],
+        actual: Mapping[int, Array],
     ) -> None:
         self._reference, self._other = reference, other
-        self._expected, self._found = expected, found
+        self._expected, self._actual = expected, actual
         self._matches: dict[int, Match] = {}
-        self._by_depth: dict[int, list[Value]] = defaultdict(list)
+        self._by_depth: dict[int, list[LayerValue]] = defaultdict(list)
         for index in expected:
             self._by_depth[reference.values[index].depth].append(reference.values[index])
 
     def matches(self) -> dict[int, Match]:
-        """By the float model's tensor, in running order."""
+        """Return the match of each float tensor, in running order."""
         self._match_names()
         self._correct_names()
         for slip in (0, _DEPTH_SLIP):
@@ -56,7 +58,7 @@ class Matcher:
     def _match_names(self) -> None:
         values = self._reference.values
         named = {name: index for index in self._expected for name in values[index].names}
-        for tensor, array in self._found.items():
+        for tensor, array in self._actual.items():
             value = self._other.values[tensor]
             for index in (named[name] for name in value.names if name in named):
                 best = best_alignment(array, self._expected[index])
@@ -68,11 +70,11 @@ class Matcher:
                     break
 
     def _correct_names(self) -> None:
-        """A fused operator may keep the name from before its batch norm or activation."""
+        """Move a match to the end of its layer, since a fused operator may keep an earlier name."""
         for index, match in list(self._matches.items()):
             if not self._reference.values[index].is_inner:
                 continue
-            array, last = self._found[match.other.tensor], index
+            array, last = self._actual[match.other.tensor], index
             while last in self._expected and self._reference.values[last].is_inner:
                 last = self._reference.readers[last][0].outputs[0]
             if last in self._matches or last not in self._expected:
@@ -85,9 +87,10 @@ class Matcher:
                 self._matches[last] = Match(match.other, later[1], "structure")
 
     def _match_structure(self, slip: int) -> None:
+        """Match the remaining tensors by their values, among those at most `slip` layers apart."""
         taken = {match.other.tensor for match in self._matches.values()}
         waiting = [
-            self._other.values[position] for position in self._found if position not in taken
+            self._other.values[position] for position in self._actual if position not in taken
         ]
         offers = [offer for value in waiting for offer in self._offers(value, slip)]
         for _, index, match in sorted(offers, key=lambda offer: -offer[0]):
@@ -95,12 +98,13 @@ class Matcher:
                 self._matches[index] = match
                 taken.add(match.other.tensor)
 
-    def _offers(self, value: Value, slip: int) -> Iterator[tuple[float, int, Match]]:
+    def _offers(self, value: LayerValue, slip: int) -> Iterator[tuple[float, int, Match]]:
+        """Yield each float tensor that this value could stand for, with a score."""
         depths = range(value.depth - slip, value.depth + slip + 1)
-        for own in (each for depth in depths for each in self._by_depth[depth]):
+        for own in (candidate for depth in depths for candidate in self._by_depth[depth]):
             if own.tensor in self._matches:
                 continue
-            best = best_alignment(self._found[value.tensor], self._expected[own.tensor])
+            best = best_alignment(self._actual[value.tensor], self._expected[own.tensor])
             if best is None:
                 continue
             score, alignment = best
@@ -110,7 +114,7 @@ class Matcher:
                 yield score + _SAME_ROLE * placed, own.tensor, Match(value, alignment, "structure")
 
 
-def _role(value: Value) -> str | None:
+def _role(value: LayerValue) -> str | None:
     if value.head is None:
         return "input"
     if value.head.kind is not Kind.OTHER:

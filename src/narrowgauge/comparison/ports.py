@@ -1,4 +1,4 @@
-"""Running the other model as if it had the float model's inputs and outputs."""
+"""Runs the other model as if it had the float model's inputs and outputs."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,8 +16,11 @@ from narrowgauge.runtimes.contract import Session
 _ADVICE = "Compare two versions of the same model."
 
 
-class Twin:
-    """Ports are paired by name, then by shape and order; channels may be first or last."""
+class AlignedModel:
+    """The other model behind the float model's ports.
+
+    Ports are paired by name, then by shape and order, and channels may be first or last.
+    """
 
     def __init__(self, reference: Session, other: Session, example: Mapping[str, Array]) -> None:
         self.inputs, self.outputs = reference.inputs, reference.outputs
@@ -27,7 +30,7 @@ class Twin:
         self._results = _output_sources(other.run(self.feed(example)), expected)
 
     def feed(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """The other model's inputs for the float model's."""
+        """Turn the float model's inputs into the other model's."""
         feed = {}
         for port in self._other.inputs:
             name, order = self._sources[port.name]
@@ -49,10 +52,11 @@ class Twin:
         }
 
 
-Source = tuple[str, tuple[int, ...] | None]
+PortSource = tuple[str, tuple[int, ...] | None]
 
 
-def _input_sources(ports: Sequence[Port], example: Mapping[str, Array]) -> dict[str, Source]:
+def _input_sources(ports: Sequence[Port], example: Mapping[str, Array]) -> dict[str, PortSource]:
+    """Find for each of the other model's inputs the float model's input and its axis order."""
     spare = [name for name in example if name not in {port.name for port in ports}]
     sources = {}
     for port in ports:
@@ -65,41 +69,44 @@ def _input_sources(ports: Sequence[Port], example: Mapping[str, Array]) -> dict[
                 (example[name] if order is None else example[name].transpose(order)).shape, port
             )
         )
-        if (found := next(fitting, None)) is None:
+        if (source := next(fitting, None)) is None:
             raise ModelError(
                 f"The second model's input {port.name!r} has the shape {list(port.shape or ())}, "
                 f"but the float model takes {describe(dict(example))}. {_ADVICE}"
             )
-        sources[port.name] = found
-        spare = [name for name in spare if name != found[0]]
+        sources[port.name] = source
+        spare = [name for name in spare if name != source[0]]
     return sources
 
 
-def _output_sources(found: Mapping[str, Array], expected: Mapping[str, Array]) -> dict[str, Source]:
-    spare = [name for name in found if name not in expected]
-    sources: dict[str, Source] = {}
+def _output_sources(
+    actual: Mapping[str, Array], expected: Mapping[str, Array]
+) -> dict[str, PortSource]:
+    """Find for each of the float model's outputs the other model's output and its axis order."""
+    spare = [name for name in actual if name not in expected]
+    sources: dict[str, PortSource] = {}
     for name, array in expected.items():
         offers = [
-            (_likeness(found[source], array, way), source, way.order)
-            for source in ([name] if name in found else spare)
-            for way in alignments(np.shape(found[source]), np.shape(array))
-            if way.fit == "whole" and np.ndim(found[source]) == np.ndim(array)
+            (_likeness(actual[source], array, way), source, way.order)
+            for source in ([name] if name in actual else spare)
+            for way in alignments(np.shape(actual[source]), np.shape(array))
+            if way.fit == "whole" and np.ndim(actual[source]) == np.ndim(array)
         ]
         if offers:
             sources[name] = max(offers, key=lambda offer: offer[0])[1:]
-        elif name in found and np.shape(found[name])[2:] == np.shape(array)[2:] != ():
+        elif name in actual and np.shape(actual[name])[2:] == np.shape(array)[2:] != ():
             sources[name] = (name, None)  # a detector gives as many rows as it finds boxes
-        elif name in found and np.shape(found[name])[:1] != np.shape(array)[:1]:
+        elif name in actual and np.shape(actual[name])[:1] != np.shape(array)[:1]:
             sources[name] = (name, None)
         else:
             raise ModelError(
                 f"The float model gives {describe(dict(expected))}, but the second model gives "
-                f"{describe(dict(found))}. {_ADVICE}"
+                f"{describe(dict(actual))}. {_ADVICE}"
             )
-        spare = [each for each in spare if each != sources[name][0]]
+        spare = [unused for unused in spare if unused != sources[name][0]]
     return sources
 
 
-def _likeness(found: Array, expected: Array, way: Alignment) -> float:
-    is_numeric = isinstance(found, np.ndarray) and found.dtype.kind in "fiub"
-    return likeness(found, expected, way) if is_numeric else 0.0
+def _likeness(actual: Array, expected: Array, way: Alignment) -> float:
+    is_numeric = isinstance(actual, np.ndarray) and actual.dtype.kind in "fiub"
+    return likeness(actual, expected, way) if is_numeric else 0.0

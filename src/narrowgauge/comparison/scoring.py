@@ -1,4 +1,4 @@
-"""Scoring two model files on the same samples."""
+"""Scores two model files on the same samples."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
@@ -13,11 +13,11 @@ from narrowgauge.report.gallery import Collector
 def paired(
     reference: Runnable, other: Runnable, samples: Iterable[Sample], batch_size: int = 1
 ) -> Iterator[tuple[Sample, Outputs, Outputs]]:
-    """Each sample with the other model's outputs and the float model's."""
+    """Yield each sample with the other model's outputs and the float model's."""
     expected = infer(reference, samples)
     while batch := list(islice(expected, max(batch_size, fixed_batch(reference.inputs) or 1))):
-        found = infer(other, [sample for sample, _ in batch], batch_size)
-        for (sample, wanted), (_, outputs) in zip(batch, found, strict=True):
+        results = infer(other, [sample for sample, _ in batch], batch_size)
+        for (sample, wanted), (_, outputs) in zip(batch, results, strict=True):
             yield sample, outputs, wanted
 
 

@@ -8,7 +8,7 @@ from tempfile import mkdtemp
 
 import numpy as np
 
-from narrowgauge.comparison.structure import Structure, has_scale
+from narrowgauge.comparison.structure import LayerGraph, has_scale
 from narrowgauge.formats.cutter import Cutter, open_cutter
 from narrowgauge.graph import Tensor
 from narrowgauge.graph.cut import Cut
@@ -23,6 +23,8 @@ Arrays = dict[int, Array]
 
 @dataclass
 class Side:
+    """One of the two models that are compared."""
+
     name: str
     path: Path
     target: Target
@@ -36,31 +38,31 @@ class Side:
         return open_cutter(self.path, self.target.load_options.weights)
 
     @cached_property
-    def structure(self) -> Structure:
-        return Structure(self.cutter.graph)
+    def structure(self) -> LayerGraph:
+        return LayerGraph(self.cutter.graph)
 
     @property
     def size(self) -> int:
-        """In bytes, with any weights in other files."""
+        """Return its bytes, with any weights in other files."""
         return sum(file.stat().st_size for file in self.cutter.files)
 
     @property
     def output_names(self) -> dict[int, str]:
-        """As the runtime names them, by their tensors."""
+        """Return the runtime's name for each output tensor."""
         graph, own = self.cutter.graph, [port.name for port in self.session.outputs]
         names = [port.name for port in graph.outputs]
         return dict(zip(graph.main.outputs, names if set(names) == set(own) else own, strict=False))
 
     def by_tensor(self, feed: Mapping[str, Array]) -> Arrays:
-        """The model's inputs as it stores them, by their tensors."""
+        """Return the model's inputs as it stores them, by their tensors' indices."""
         graph, stored = self.cutter.graph, as_stored(self.session.inputs, feed)
         names = [port.name for port in graph.inputs]
         names = names if set(names) == stored.keys() else [p.name for p in self.session.inputs]
         return {index: stored[name] for index, name in zip(graph.main.inputs, names, strict=True)}
 
 
-class Piece:
-    """A cut, loaded. Its arrays go by the whole model's tensors."""
+class LoadedCut:
+    """A loaded part of a model. Its arrays go by the whole model's tensor indices."""
 
     def __init__(self, side: Side, cut: Cut, scratch: Path, threads: int | None = None) -> None:
         file = Path(mkdtemp(dir=scratch), f"piece{side.cutter.suffix}")
@@ -86,8 +88,8 @@ class Piece:
         return {index: outputs[name] for index, name in self._outputs.items()}
 
 
-class Probe:
-    """The whole model, giving these of its values as real numbers, by `Value.tensor`."""
+class TensorProbe:
+    """Runs the whole model, and gives chosen tensors as real numbers."""
 
     def __init__(self, side: Side, tensors: Sequence[int], scratch: Path) -> None:
         main, values = side.structure.main, side.structure.values
@@ -97,7 +99,7 @@ class Probe:
         wanted = dict.fromkeys([*main.outputs, *self._observed.values()])
         outputs = tuple(index for index in wanted if index not in main.inputs)
         everything = tuple(range(len(main.operators)))
-        self._piece = Piece(side, Cut(main.index, everything, main.inputs, outputs), scratch)
+        self._piece = LoadedCut(side, Cut(main.index, everything, main.inputs, outputs), scratch)
 
     def run(self, feed: Mapping[str, Array]) -> Arrays:
         arrays = self._side.by_tensor(feed)
@@ -111,7 +113,7 @@ class Probe:
 
 
 def along(values: Sequence[float], axis: int | None, rank: int) -> Array:
-    """One number, or one for each channel, shaped to broadcast."""
+    """Shape one number, or one for each channel, to broadcast along this axis."""
     shape = [1] * rank
     if len(values) > 1:
         shape[axis or 0] = -1
@@ -119,6 +121,7 @@ def along(values: Sequence[float], axis: int | None, rank: int) -> Array:
 
 
 def _real(array: object, tensor: Tensor) -> Array | None:
+    """Dequantize an array, or return None if it holds no real numbers."""
     if not isinstance(array, np.ndarray) or not array.size:
         return None
     if array.dtype.kind == "f":
@@ -127,15 +130,15 @@ def _real(array: object, tensor: Tensor) -> Array | None:
         return None
     quantization = tensor.quantization
     zero, scale = (
-        along(each, quantization.axis, array.ndim)
-        for each in (quantization.zero_points, quantization.scales)
+        along(values, quantization.axis, array.ndim)
+        for values in (quantization.zero_points, quantization.scales)
     )
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray((array.astype(np.float32) - zero) * scale)
 
 
 def _ports(tensors: Sequence[int], names: Sequence[str], ports: Sequence[str]) -> dict[int, str]:
-    """By name where the runtime kept them all, or else by position."""
+    """Map tensors to ports: by name where the runtime kept them all, or else by position."""
     if {names[index] for index in tensors} <= set(ports):
         return {index: names[index] for index in tensors}
     return dict(zip(tensors, ports, strict=True))

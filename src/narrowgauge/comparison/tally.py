@@ -8,12 +8,12 @@ import numpy as np
 
 from narrowgauge.comparison.alignment import sketch
 from narrowgauge.comparison.sides import along
-from narrowgauge.comparison.structure import Structure, Value
+from narrowgauge.comparison.structure import LayerGraph, LayerValue
 from narrowgauge.graph.tensor import Array
 from narrowgauge.report.pages.page import Histogram
 
 BROKEN = 1e4
-"""The error, in percent, of values that are not finite. No error is given as more."""
+"""The error, in percent, that stands for values that are not finite. No error is larger."""
 
 _MASK, _BELOW_SIGNAL = -9e3, -1e3
 _VALUES_KEPT = 1024
@@ -29,8 +29,8 @@ class Grid(NamedTuple):
     step: Array
 
 
-def grid_of(structure: Structure, value: Value, rank: int) -> Grid | None:
-    """What a value is rounded to, shaped to broadcast at this rank. None where it stays float."""
+def grid_of(structure: LayerGraph, value: LayerValue, rank: int) -> Grid | None:
+    """Return what a value is rounded to, shaped to broadcast, or None where it stays float."""
     if value.rounded is None:
         return None
     tensor = structure.main.tensors[value.rounded]
@@ -44,8 +44,8 @@ def grid_of(structure: Structure, value: Value, rank: int) -> Grid | None:
         return None
     assert quantization is not None
     zero, step = (
-        along(each, quantization.axis, rank)
-        for each in (quantization.zero_points, quantization.scales)
+        along(values, quantization.axis, rank)
+        for values in (quantization.zero_points, quantization.scales)
     )
     zero, step = zero.astype(np.float64), step.astype(np.float64)
     ends = (first - zero) * step, (last - zero) * step
@@ -53,7 +53,10 @@ def grid_of(structure: Structure, value: Value, rank: int) -> Grid | None:
 
 
 def signal_of(reference: Array) -> Array | None:
-    """Which values count, if not all do. An attention mask's −1e9 would drown all the others."""
+    """Return a mask of the values that count, or None for all.
+
+    An attention mask's −1e9 does not.
+    """
     low, high = float(reference.min()), float(reference.max())
     if low > _MASK and math.isfinite(high):
         return None
@@ -63,7 +66,7 @@ def signal_of(reference: Array) -> Array | None:
 
 
 def energy(values: Array) -> float:
-    """The sum of squares, in float64 if it would overflow. NaN counts as infinite."""
+    """Return the sum of squares, in float64 if it would overflow. NaN counts as infinite."""
     flat = values.ravel(order="K")
     total = float(flat @ flat)
     if not math.isfinite(total):
@@ -72,7 +75,7 @@ def energy(values: Array) -> float:
 
 
 def percent(noise: float, signal: float) -> float:
-    """The RMS error as a share of the RMS signal, from their energies."""
+    """Return the RMS error in percent of the RMS signal, from their energies."""
     if not noise:
         return 0.0
     if not math.isfinite(noise):
@@ -81,7 +84,9 @@ def percent(noise: float, signal: float) -> float:
 
 
 @dataclass
-class Tally:
+class ErrorTally:
+    """The running sums of one tensor's errors and values."""
+
     signal: float = 0.0
     noise: float = 0.0
     own_signal: float = 0.0
@@ -95,17 +100,18 @@ class Tally:
     range: tuple[float, float] | None = None
     kept: list[Array] = field(default_factory=list)
 
-    def add_errors(self, found: Array, expected: Array, predicted: Array | None) -> None:
+    def add_errors(self, actual: Array, expected: Array, predicted: Array | None) -> None:
+        """Add one sample. `predicted` is what the float layer makes of the other model's inputs."""
         signal = energy(expected)
         self.signal += signal
-        self.noise += energy(found - expected)
+        self.noise += energy(actual - expected)
         # A layer is not to blame for what it was given: NaN, or values far too large.
         if predicted is not None and math.isfinite(given := energy(predicted)):
             self.own_signal += max(signal, given)
-            self.own_noise = (self.own_noise or 0.0) + energy(found - predicted)
+            self.own_noise = (self.own_noise or 0.0) + energy(actual - predicted)
 
     def add_values(self, values: Array, grid: Grid | None) -> None:
-        """`values` are those before rounding, and the grid broadcasts to them."""
+        """Add one sample's values before rounding, and count those that the grid clips or zeroes."""
         if not values.size or not math.isfinite(float(values.max()) - float(values.min())):
             return
         self.low = min(self.low, float(values.min()))
@@ -124,7 +130,7 @@ class Tally:
         self.zeroed += nonzero - int(np.count_nonzero(np.abs(values) >= half))
 
     def figures(self) -> dict[str, Any]:
-        """Fields of a ComparedLayer."""
+        """Return its fields of a ComparedLayer."""
         is_finite = self.range is not None and all(map(math.isfinite, self.range))
         own = None if self.own_noise is None else percent(self.own_noise, self.own_signal)
         return {

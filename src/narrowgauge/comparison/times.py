@@ -1,13 +1,13 @@
-"""Timing the two models in turns, and sharing a profile's kernels out among the layers."""
+"""Times the two models in turns, and shares a profile's kernels out among the layers."""
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from narrowgauge.comparison.ports import Twin
+from narrowgauge.comparison.ports import AlignedModel
 from narrowgauge.comparison.sides import Side
-from narrowgauge.comparison.structure import PRODUCTS, Structure
+from narrowgauge.comparison.structure import HEAVY_KINDS, LayerGraph
 from narrowgauge.device.timed_work import runner_of_all
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.timing import TimingMethod, Timings, time_interleaved, time_once
@@ -22,10 +22,10 @@ _BOOKKEEPING = ("int32", "int64", "bool")
 
 
 def timed_side_by_side(
-    reference: Side, other: Side, twin: Twin, feeds: Sequence[Mapping[str, Array]]
+    reference: Side, other: Side, aligned: AlignedModel, feeds: Sequence[Mapping[str, Array]]
 ) -> Timings:
     """Time both models' mean run over the feeds, under the names FLOAT and OTHER."""
-    stored = [as_stored(other.session.inputs, twin.feed(inputs)) for inputs in feeds]
+    stored = [as_stored(other.session.inputs, aligned.feed(inputs)) for inputs in feeds]
     machine = reference.target.machine
     runners = {
         FLOAT: machine.make(runner_of_all, reference.session, feeds),
@@ -39,30 +39,35 @@ def timed_side_by_side(
 
 @dataclass
 class Spent:
+    """The time and the precision of one layer's kernels."""
+
     ms: float = 0.0
     conversion_ms: float = 0.0
     precision: str | None = None
     _weight: tuple[bool, bool, float] = field(default=(False, False, -1.0), repr=False)
 
-    def ran_in(self, kernel: Kernel, is_product: bool) -> None:
-        """A layer's precision is its product's, or else its slowest kernel's."""
-        weight = (is_product, kernel.precision not in _BOOKKEEPING, kernel.milliseconds)
+    def ran_in(self, kernel: Kernel, is_heavy: bool) -> None:
+        """Note a kernel.
+
+        A layer's precision is its MatMul's or convolution's, or else its slowest's.
+        """
+        weight = (is_heavy, kernel.precision not in _BOOKKEEPING, kernel.milliseconds)
         if weight > self._weight:
             self._weight, self.precision = weight, kernel.precision
 
 
 def spent_by_layer(
-    kernels: Sequence[Kernel], structure: Structure, owners: Mapping[str, int]
+    kernels: Sequence[Kernel], structure: LayerGraph, owners: Mapping[str, int]
 ) -> dict[int, Spent]:
-    """`owners` gives each operator's layer. A kernel that spans layers counts for its product."""
-    products = {operator.name for operator in structure.main.operators if operator.kind in PRODUCTS}
+    """Sum the kernels by layer. One that spans layers counts for its convolution or MatMul."""
+    heavy = {operator.name for operator in structure.main.operators if operator.kind in HEAVY_KINDS}
     spent: dict[int, Spent] = defaultdict(Spent)
     for kernel in kernels:
         names = [name for name in kernel.layers if name in owners]
         for name in names:
-            spent[owners[name]].ran_in(kernel, name in products)
+            spent[owners[name]].ran_in(kernel, name in heavy)
         if names:
-            main = next((name for name in names if name in products), names[-1])
+            main = next((name for name in names if name in heavy), names[-1])
             spent[owners[main]].ms += kernel.milliseconds
             continue
         name = kernel.name if kernel.name in owners else _COPY.sub("", kernel.name)
@@ -73,5 +78,5 @@ def spent_by_layer(
 
 
 def conversion_ms(kernels: Sequence[Kernel]) -> float:
-    """The time of the kernels that belong to no layer, and only change a type or a layout."""
+    """Return the time of the kernels that belong to no layer, and only change a type or a layout."""
     return sum(kernel.milliseconds for kernel in kernels if not kernel.layers)

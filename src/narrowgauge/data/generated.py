@@ -79,10 +79,10 @@ def _borrowed(
     port: Port, ports: Sequence[Port], shapes: Mapping[str, tuple[int, ...]]
 ) -> tuple[int, ...] | None:
     """A mask follows its token ids."""
-    twins = (
+    weight_sharers = (
         shapes[each.name] for each in ports if each.name in shapes and each.shape == port.shape
     )
-    return next(twins, None)
+    return next(weight_sharers, None)
 
 
 def _usual(declared: Sequence[int | None]) -> tuple[int, ...]:

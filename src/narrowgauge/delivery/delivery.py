@@ -1,4 +1,4 @@
-"""Putting a command's outputs in their places, whole, without losing anything that lies there."""
+"""Puts a command's outputs in their places, whole, without losing anything that lies there."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ from narrowgauge.errors import OptionError
 from narrowgauge.scratch import own_folder
 
 Writer = Callable[[Path], object]
-"""Writes an output at the path that it is given. Files such as weights may go beside it."""
+"""A function that writes an output at a path. Files such as weights may go beside it."""
 
 
 class _PlaceTakenError(OptionError):
@@ -81,6 +81,7 @@ class Delivery:
         return output
 
     def _deliver(self, output: Output, write: Writer, plan_json: str | None) -> None:
+        """Write to a staging folder, check the place once more, and rename the files into it."""
         _refuse_unwritable(output)
         maker = receipts.Maker.of(output, self._model)
         with _staging_folder(output) as staging:

@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 class _Agent:
+    """Serves one client's requests to a Worker, and makes the callbacks that they need."""
+
     def __init__(self, link: socket.socket) -> None:
         self._link = link
         self._worker = Worker(partial(self.send, ALIVE, []))
@@ -31,6 +33,7 @@ class _Agent:
         }
 
     def resolve(self, name: str) -> Callable[..., Any]:
+        """Return the function or class that a name in a message stands for."""
         if name in self._own:
             return self._own[name]
         module, _, within = name.partition(":")
@@ -66,8 +69,8 @@ class _Agent:
 
 
 def _packed(value: Any) -> list[memoryview]:
-    def take_apart(each: Any) -> tuple[str, Sequence[Any]]:
-        return ("path", [str(each)]) if isinstance(each, Path) else wire.common_parts(each)
+    def take_apart(part: Any) -> tuple[str, Sequence[Any]]:
+        return ("path", [str(part)]) if isinstance(part, Path) else wire.common_parts(part)
 
     return wire.packed(value, take_apart)
 
@@ -78,11 +81,12 @@ def serve(link: socket.socket) -> None:
 
 
 def called(function: Callable[..., T], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> T:
+    """Call a function with keywords, which a request cannot carry by itself."""
     return function(*arguments, **keywords)
 
 
 def why_missing(runtime: str) -> str:
-    """Nothing where the runtime can be imported."""
+    """Say why a runtime cannot be imported, or return "" if it can."""
     try:
         import_module(f"{runtimes.__name__}.{runtime}")
     except Exception as cause:  # one that was built for another NumPy raises what it likes
@@ -91,6 +95,6 @@ def why_missing(runtime: str) -> str:
 
 
 def of_runtime(runtime: str, member: str, *arguments: Any) -> Any:
-    """An adapter's attribute, or what its method gives. None where it has neither."""
-    found = getattr(runtimes.get(runtime), member, None)
-    return found(*arguments) if callable(found) else found
+    """Return an adapter's attribute, or what its method gives, or None if it has neither."""
+    attribute = getattr(runtimes.get(runtime), member, None)
+    return attribute(*arguments) if callable(attribute) else attribute

@@ -21,7 +21,7 @@ class Loadable(Protocol):
     def runtime(self) -> str: ...
 
     def load(self) -> Any:
-        """Gives something to `run` on the inputs."""
+        """Load the model, and return something to `run` on the inputs."""
 
 
 class ColdStart(NamedTuple):

@@ -16,11 +16,11 @@ Manifest = Mapping[str, tuple[str, int]]
 """Each file's SHA-256 and size, by its name within the folder."""
 
 _SPARE = 2**25
-"""Bytes of the disk that are left to others; of a small one, a fiftieth."""
+"""These bytes of the disk are left to others, or a fiftieth of a small disk."""
 
 
 def sha256(file: Path) -> str:
-    """It is read again only when it has changed."""
+    """Return a file's hash. The file is read again only when it has changed."""
     status = file.stat()
     return _sha256(file, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
@@ -37,18 +37,21 @@ def _sha256(file: Path, *_: int) -> str:
 def prepare(
     key: str, manifest: Manifest, limit: int, kept: Collection[str]
 ) -> tuple[str, dict[str, int], str]:
-    """The folder, the offset from which each file is still wanted, and any obstacle."""
+    """Make room for a model. Return its folder, each missing file's offset, and any obstacle."""
     folder = _root() / key
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.touch()  # the least recently used go first
-        offsets = {name: _sound_bytes(folder / name, *each) for name, each in manifest.items()}
+        offsets = {
+            name: _sound_bytes(folder / name, *hash_and_size)
+            for name, hash_and_size in manifest.items()
+        }
         wanted = {name: position for name, position in offsets.items() if position is not None}
         size = sum(manifest[name][1] - position for name, position in wanted.items())
         if wanted and not make_room(size, limit, [key, *kept]):
             return str(folder), {}, f"{size:,} more bytes do not fit on its disk"
         for name in list(wanted):
-            if _copy_twin(folder, name, manifest[name][0]):
+            if _copy_if_cached(folder, name, manifest[name][0]):
                 del wanted[name]
     except OSError as cause:
         return str(folder), {}, cause.strerror or str(cause)
@@ -56,7 +59,7 @@ def prepare(
 
 
 def write(key: str, name: str, offset: int, data: bytes) -> str:
-    """Gives any obstacle."""
+    """Write one piece of a file. Return what went wrong, or ""."""
     try:
         (file := _root() / key / name).touch()
         with file.open("r+b") as handle:
@@ -72,7 +75,7 @@ def content(file: Path) -> bytes:
 
 
 def make_room(size: int, limit: int, kept: Collection[str] = ()) -> bool:
-    """Whether the disk now takes `size` more bytes. What is `kept` may go over the limit."""
+    """Evict old models, and say whether `size` more bytes now fit. Those in `kept` always stay."""
     folders = {}
     for folder in _root().glob("[0-9a-f]" * 32):
         with suppress(OSError):  # another run removed it meanwhile
@@ -96,7 +99,7 @@ def _root() -> Path:
 
 
 def _sound_bytes(file: Path, digest: str, size: int) -> int | None:
-    """None where it is whole."""
+    """Return how many bytes of a file can be kept, or None if it is whole."""
     if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
         return 0
@@ -108,12 +111,12 @@ def _sound_bytes(file: Path, digest: str, size: int) -> int | None:
     return 0
 
 
-def _copy_twin(folder: Path, name: str, digest: str) -> bool:
-    """From another model that has a file of this content. A link by the hash leads to each."""
+def _copy_if_cached(folder: Path, name: str, digest: str) -> bool:
+    """Copy the file from another model that has the same content, which a link by hash leads to."""
     with suppress(FileExistsError):
         (folder / f".{digest}").symlink_to(name)
-    for twin in _root().glob(f"*/.{digest}"):
-        if twin.parent != folder and twin.exists() and sha256(twin.resolve()) == digest:
-            shutil.copyfile(twin, folder / name)
+    for cached in _root().glob(f"*/.{digest}"):
+        if cached.parent != folder and cached.exists() and sha256(cached.resolve()) == digest:
+            shutil.copyfile(cached, folder / name)
             return True
     return False

@@ -33,7 +33,7 @@ CHECKSUM = struct.Struct("!I")
 
 SECONDS_BETWEEN_PULSES = 2
 SILENCE = 20
-"""Seconds after which the client is taken to be gone."""
+"""The client is taken to be gone after this many seconds of silence."""
 PIECE = 2**20
 
 _PR_SET_PDEATHSIG = 1
@@ -44,7 +44,7 @@ class _ClientGoneError(Exception):
 
 
 def read_exactly(read: Callable[[int], bytes], count: int, advance: Callable[[], object]) -> bytes:
-    """Raises EOFError where there are fewer."""
+    """Read this many bytes, or raise EOFError."""
     pieces = []
     while count:
         pieces.append(read(min(count, PIECE)))
@@ -56,6 +56,8 @@ def read_exactly(read: Callable[[int], bytes], count: int, advance: Callable[[],
 
 
 class _Worker:
+    """A forked worker process, with the socket to it."""
+
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair()
         self.patience = self.deadline = math.inf
@@ -95,7 +97,7 @@ class _Worker:
         return self.socket.fileno()
 
     def end(self) -> int:
-        """Its exit status, or minus the signal that ended it."""
+        """Kill it, and return its exit status, or minus the signal that ended it."""
         os.kill(self._process, signal.SIGKILL)
         status = os.waitstatus_to_exitcode(os.waitpid(self._process, 0)[1])
         self.socket.close()
@@ -112,7 +114,7 @@ class _Supervisor:
     def run(self) -> None:
         self._send(HELLO, 0, json.dumps(_system()).encode())
         while True:
-            busy = {number: each for number, each in self.workers.items() if each.is_busy}
+            busy = {number: process for number, process in self.workers.items() if process.is_busy}
             ready = select.select([sys.stdin, *busy.values()], [], [], 1)[0]
             for number, worker in busy.items():
                 if worker in ready:
@@ -187,7 +189,7 @@ def _system() -> dict[str, str]:
 
 
 def supervise() -> None:
-    """Until the link ends, in whatever way."""
+    """Serve the client until the link ends, in whatever way."""
 
     def leave(*_: object) -> None:
         raise _ClientGoneError

@@ -10,7 +10,7 @@ from narrowgauge.runtimes.contract import Session, to_time
 
 
 def runner_for(session: Session, feeds: Sequence[Mapping[str, Array]]) -> TimedCall:
-    """Each call runs the next of the feeds."""
+    """Return a call that runs the next of the feeds each time."""
     run = to_time(session)
     if len(feeds) == 1:
         return partial(run, feeds[0])
@@ -32,6 +32,6 @@ def runner_of_all(session: Session, feeds: Sequence[Mapping[str, Array]]) -> Tim
 def requests_for(
     session: Session, feeds: Sequence[Mapping[str, Array]], count: int
 ) -> list[TimedCall]:
-    """Runners that may all be called at once."""
+    """Return one call for each request. They may all be made at once."""
     sessions = [session, *(session.fork() for _ in range(count - 1))]
-    return [runner_for(each, feeds) for each in sessions]
+    return [runner_for(own, feeds) for own in sessions]

@@ -14,22 +14,24 @@ from narrowgauge.errors import ModelError, NarrowgaugeError
 from narrowgauge.measure.timing import Timings
 
 Resolve = Callable[[str], Callable[..., Any]]
-"""Gives the class or function of a name, or raises LookupError for one that is not allowed."""
+"""A function that gives the class or function of a name, or raises LookupError if it is not
+allowed.
+"""
 
 
 def name_of(known: Any) -> str:
-    """Of a class or a function."""
+    """Return the importable name of a class or a function."""
     return f"{known.__module__}:{known.__qualname__}"
 
 
 def packed(value: Any, take_apart: plain_data.TakeApart) -> list[memoryview]:
-    """The pieces of a frame. `take_apart` passes what it does not know on to `common_parts`."""
+    """Encode a message as the pieces of a frame. `take_apart` falls back on `common_parts`."""
     head, pieces = plain_data.encoded(value, take_apart)
     return [memoryview(json.dumps(head, separators=(",", ":")).encode() + b"\n"), *pieces]
 
 
 def unpacked(payload: bytes, resolve: Resolve) -> Any:
-    """Nothing is called but what `resolve` gives."""
+    """Decode a message, calling nothing but what `resolve` gives."""
     file = io.BytesIO(payload)
     head = json.loads(file.readline())
 
@@ -44,7 +46,7 @@ def unpacked(payload: bytes, resolve: Resolve) -> Any:
 
 
 def common_parts(value: Any) -> tuple[str, Sequence[Any]]:
-    """The kind and the parts of a value that either end may send."""
+    """Return the kind and the parts of a value that either end may send."""
     if isinstance(value, NarrowgaugeError):
         return "error", [name_of(type(value)), value.args, getattr(value, "__notes__", [])]
     if isinstance(value, Enum):

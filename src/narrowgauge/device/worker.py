@@ -31,6 +31,8 @@ _SECONDS_BETWEEN_SIGNS = 0.5
 
 
 class Worker:
+    """Holds loaded sessions by number, and runs, profiles and times them."""
+
     def __init__(self, sign_of_life: Callable[[], None] = lambda: None) -> None:
         self._send_sign, self._last_sign = sign_of_life, 0.0
         self.sessions: dict[int, Session] = {}
@@ -52,22 +54,22 @@ class Worker:
         return resumed(self.sessions[number])(inputs)
 
     def infer(self, number: int, samples: Sequence[Sample], batch_size: int) -> list[Outputs]:
-        found = []
+        results = []
         for _, outputs in infer(self.sessions[number], samples, batch_size):
-            found.append(outputs)
+            results.append(outputs)
             self._sign_of_life()
-        return found
+        return results
 
     def apply(self, number: int, work: Callable[[Session, Any], Any], argument: Any) -> Any:
-        """Work that is better done here, since the session's outputs are too many to send."""
+        """Call `work` on a session here, since its outputs would be too many to send."""
         return work(self.sessions[number], argument)
 
     def together(self, numbers: Sequence[int], work: Callable[..., Any], *arguments: Any) -> Any:
-        """The same for work that takes several sessions."""
+        """Call `work` on several sessions."""
         return work([self.sessions[number] for number in numbers], *arguments)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Work whose imports and memory the client is to be spared."""
+        """Call a function here, to spare the client its imports and its memory."""
         return function(*arguments)
 
     def profile(
@@ -95,7 +97,7 @@ class Worker:
 
 
 def outcome(runtime: str, work: Callable[[], Any]) -> tuple[str, Any]:
-    """DONE with what the work gives, or FAILED with an error of our own."""
+    """Do the work. Return DONE with its result, or FAILED with an error of our own."""
     try:
         return DONE, work()
     except NarrowgaugeError as error:
@@ -108,14 +110,14 @@ def outcome(runtime: str, work: Callable[[], Any]) -> tuple[str, Any]:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what a process frees, where the other process cannot use it."""
+    """Give freed memory back to the system. glibc would keep it from the other process."""
     if sys.platform == "linux":
         with suppress(AttributeError):  # musl lacks it
             ctypes.CDLL(None).malloc_trim(0)
 
 
 def send(pipe: Any, message: object) -> None:
-    """One message, in either direction."""
+    """Send one message, in either direction."""
     pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
     pipe.flush()
 
@@ -137,7 +139,7 @@ def serve(runtime: str) -> None:
 
 
 def _listen(pipe: BinaryIO, requests: queue.SimpleQueue[Any]) -> None:
-    """On a thread of its own, so that even a runtime that hangs ends when the parent does."""
+    """Read requests on a thread of their own, so that even a hung runtime ends with its parent."""
     try:
         while True:
             requests.put(pickle.load(pipe))

@@ -1,1 +1,1 @@
-"""Where a model runs: here, in a child process or on a cluster; and the cache."""
+"""Runs models here, in a child process, on a device or on a cluster, and caches finished work."""

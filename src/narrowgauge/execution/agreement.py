@@ -1,4 +1,4 @@
-"""Whether two machines give the same results, so that one may work in the other's place."""
+"""Checks whether two machines give the same results, so that one may work for the other."""
 
 import numpy as np
 
@@ -6,9 +6,9 @@ from narrowgauge.execution.tasks import Control
 from narrowgauge.measure.output_error import powers, sqnr
 
 IDENTICAL_DB = 80
-"""Float kernels differ between CPUs by less than this, and one step of an integer by far more."""
+"""Float kernels on different CPUs agree to this SQNR, and an integer step's difference does not."""
 ALIKE_DB = 40
-"""A difference this small moves no range, and is lost in the noise of 8 bits."""
+"""At this SQNR a difference moves no range, and is lost in the noise of 8 bits."""
 
 _BLANK = 1e-6
 """A sigmoid near 0 is this coarse, and a detector that finds nothing gives nothing else."""
@@ -17,15 +17,15 @@ _SAME_ERROR = 1.5
 _NO_ERROR = 1e-8
 
 
-def agreement_db(found: Control, expected: Control) -> float:
+def agreement_db(actual: Control, expected: Control) -> float:
     """Return the SQNR of one run of a sample against another, or infinity for equal outputs."""
-    pairs = ((found.outputs[name], array) for name, array in expected.outputs.items())
+    pairs = ((actual.outputs[name], array) for name, array in expected.outputs.items())
     is_equal = all(
         ours.shape == theirs.shape and np.allclose(ours, theirs, rtol=0, atol=_BLANK)
         for ours, theirs in pairs
         if isinstance(theirs, np.ndarray) and theirs.dtype.kind in "biuf"
     )
-    return np.inf if is_equal else sqnr(*powers(expected.sample, found.outputs, expected.outputs))
+    return np.inf if is_equal else sqnr(*powers(expected.sample, actual.outputs, expected.outputs))
 
 
 def errors_agree(here: float, there: float) -> bool:

@@ -1,4 +1,4 @@
-"""Loading, running and timing models: in this process, in a child, or on a device."""
+"""Loads, runs and times models: in this process, in a child, or on a device."""
 
 import itertools
 import math
@@ -33,17 +33,20 @@ _numbers = itertools.count()
 
 
 class SessionNumber(int):
-    """A device's worker can tell from these which sessions a request needs."""
+    """A session's number, as a type of its own so that a device's worker can spot it in a request."""
 
 
 class DeviceWorker(Protocol):
-    """One that many clients share, and that itself restores the sessions that it loses."""
+    """A worker on a device. Many clients share it, and it restores lost sessions by itself."""
 
     def call(self, method: str, arguments: tuple[Any, ...], patience: float) -> Any: ...
 
 
 class Client:
-    """After a crash it starts afresh, and each session is loaded again when it is next used."""
+    """Runs sessions in a worker.
+
+    After a crash it starts afresh, and reloads them when next used.
+    """
 
     def __init__(
         self,
@@ -61,15 +64,18 @@ class Client:
 
     @property
     def patience(self) -> float:
-        """The seconds after which a candidate has hung."""
+        """Return the seconds after which a candidate counts as hung."""
         return self.timeout or max(_LEAST_PATIENCE, _TIMES_THE_FLOAT_MODEL * self._slowest_trusted)
 
     def session(self, model: Path, options: LoadOptions, trusted: bool = False) -> "WorkerSession":
-        """A trusted model takes as long as it likes, and shows how long others may take."""
+        """Return a lazy session.
+
+        A trusted model has no time limit, and sets the limit for others.
+        """
         return self.deployed(Deployment.of(self.runtime, model, options), trusted)
 
     def deployed(self, deployment: Deployment, trusted: bool = False) -> "WorkerSession":
-        """The same for a model that may be in several parts."""
+        """Return a lazy session on a model that may be in several parts."""
         kind = DeviceSession if self.is_remote else WorkerSession
         session = kind(self, SessionNumber(next(_numbers)), deployment, trusted)
         weakref.finalize(session, self._unwanted.append, session.number)
@@ -97,7 +103,7 @@ class Client:
         return cast(list[Outputs], self._call("infer", arguments, session.trusted))
 
     def apply(self, session: "WorkerSession", work: Callable[..., T], items: Iterable[Any]) -> T:
-        """`work(session, items)` in the worker, for as long as it takes."""
+        """Call `work(session, items)` in the worker, for as long as it takes."""
         if self.is_remote:  # a device lacks the code
             return work(session, items)
         self.load(session)
@@ -111,22 +117,22 @@ class Client:
         *arguments: object,
         more: float = 0,
     ) -> T:
-        """`work(sessions, *arguments)` in the worker, which has `more` seconds than for a run."""
+        """Call `work(sessions, *arguments)` in the worker, with `more` seconds than a run gets."""
         for session in sessions:
             session.client.load(session)
         if isinstance(self._worker, Worker):  # then they may be on several runtimes
             return work(
-                [worker_session.client._own(worker_session) for worker_session in sessions],
+                [own.client._own(own) for own in sessions],
                 *arguments,
             )
         numbers, trusted = (
-            [worker_session.number for worker_session in sessions],
-            all(worker_session.trusted for worker_session in sessions),
+            [own.number for own in sessions],
+            all(own.trusted for own in sessions),
         )
         return cast(T, self._call("together", (numbers, work, *arguments), trusted, more))
 
     def call(self, function: Callable[..., T], *arguments: object) -> T:
-        """`function(*arguments)` in the worker, for as long as it takes."""
+        """Call `function(*arguments)` in the worker, for as long as it takes."""
         return cast(T, self._call("call", (function, *arguments), more=math.inf))
 
     def unload(self, session: "WorkerSession") -> None:
@@ -193,7 +199,7 @@ class Client:
 
 
 class WorkerSession:
-    """It is loaded when it is needed."""
+    """A model in a client's worker, which is loaded when it is first needed."""
 
     def __init__(
         self, client: Client, number: SessionNumber, deployment: Deployment, trusted: bool
@@ -233,15 +239,17 @@ class WorkerSession:
 
 
 class DeviceSession(WorkerSession, Spread):
-    """Samples go to it several at a time, since a message may take longer than a run."""
+    """A session on a device. Samples go several at a time, as a message may outlast a run."""
 
     def infer(self, samples: Iterable[Sample], batch_size: int) -> Iterator[tuple[Sample, Outputs]]:
         batches, count = batches_of(samples, fixed_batch(self.inputs) or batch_size), 1
         while group := list(itertools.chain.from_iterable(itertools.islice(batches, count))):
             start = time.monotonic()
-            found = self.client.infer(self, group, batch_size)
+            results = self.client.infer(self, group, batch_size)
             arrays = (
-                e for each in (*found, *(sample.inputs for sample in group)) for e in each.values()
+                array
+                for by_name in (*results, *(sample.inputs for sample in group))
+                for array in by_name.values()
             )
             fullness = max(
                 len(group) / _GROUP_SAMPLES,
@@ -249,4 +257,4 @@ class DeviceSession(WorkerSession, Spread):
                 (time.monotonic() - start) / _GROUP_SECONDS,
             )
             count = max(1, int(count / fullness))
-            yield from zip(group, found, strict=True)
+            yield from zip(group, results, strict=True)

@@ -1,4 +1,4 @@
-"""Spreading a model's samples over a Dask cluster.
+"""Spreads a model's samples over a Dask cluster.
 
 Answers come back in the order of the samples, so the result does not depend on the workers.
 Whatever the cluster cannot do is done on this machine, with a warning.
@@ -36,6 +36,8 @@ _log = logging.getLogger(__name__)
 
 
 class Cluster:
+    """A connection to a Dask scheduler, with the workers that have been found unfit."""
+
     def __init__(self, address: str) -> None:
         try:
             self.client: Any = Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
@@ -59,7 +61,7 @@ class Cluster:
     def spread(
         self, session: WorkerSession, files: Mapping[str, Path], compared: Sequence[str] = ()
     ) -> "SpreadSession":
-        """`files` are the model's, by the names that they must have beside it."""
+        """Return the session on the cluster. `files` are the model's, by their names beside it."""
         self._forget([self._unwanted.pop() for _ in range(len(self._unwanted))])
         spread = SpreadSession(self, session, files, compared)
         self._keys.add(spread.key)
@@ -67,11 +69,11 @@ class Cluster:
         return spread
 
     def workers(self) -> dict[str, int]:
-        """The threads of each that is alive and fit."""
+        """Return the thread count of each worker that is alive and fit."""
         with suppress(Exception):  # the scheduler is gone
             if self.client.status == "running":
-                found = self.client.nthreads()
-                return {name: count for name, count in found.items() if name not in self._unfit}
+                threads = self.client.nthreads()
+                return {name: count for name, count in threads.items() if name not in self._unfit}
         return {}
 
     def dismiss(self, address: str, reason: str) -> None:
@@ -98,7 +100,7 @@ class Cluster:
 
 @dataclass
 class _Sent:
-    task: cluster_worker.Task
+    task: cluster_worker.ClusterTask
     samples: list[Sample]
     future: Any = None
     allowed: frozenset[str] = frozenset()
@@ -130,14 +132,16 @@ class SpreadSession(Spread):
     def map(
         self, work: cluster_worker.Work, groups: Iterable[list[Sample]]
     ) -> Iterator[tuple[list[Sample], Any]]:
-        """Each group with what `work` made of it, in order. Few are under way at a time."""
+        """Yield each group with what `work` made of it, in order. Few are under way at a time."""
         waiting: deque[_Sent] = deque()
         for number, group in enumerate(groups):
             sent = list(map(bare, group))
             self._control = self._control or Control.of(self._local, sent[0], self._compared)
             if number % 50 == 0:  # workers come and go
                 self._enlist()
-            waiting.append(self._submit(_Sent(cluster_worker.Task(self.key, work, sent), group)))
+            waiting.append(
+                self._submit(_Sent(cluster_worker.ClusterTask(self.key, work, sent), group))
+            )
             while len(waiting) > _TASKS_FOR_EACH_THREAD * sum(self._ready.values()):
                 yield waiting[0].samples, self._answer(waiting.popleft())
         while waiting:
@@ -155,6 +159,10 @@ class SpreadSession(Spread):
         return sent
 
     def _answer(self, sent: _Sent) -> Any:
+        """Wait for a task's result.
+
+        Send it again if its worker is lost, or in the end do it here.
+        """
         why = "no fit worker is left"
         while sent.future is not None:
             try:
@@ -205,7 +213,7 @@ class SpreadSession(Spread):
                     on_each(cluster_worker.receive, self.key, name, offset, file.read(_PIECE))
         assert self._control is not None
         weights = local.options.weights
-        model = cluster_worker.Model(
+        model = cluster_worker.SentModel(
             local.client.runtime,
             Path(local.model.name),
             replace(local.options, weights=weights and names.get(weights)),

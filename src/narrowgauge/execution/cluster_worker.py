@@ -22,12 +22,12 @@ from narrowgauge.runtimes.contract import LoadOptions
 Work = Callable[[Runnable, Iterable[Sample]], Any]
 
 _MODELS_KEPT = 8
-"""A client that was killed never takes its models back."""
+"""A worker keeps this many models at most, since a client that was killed never frees its own."""
 
 
 @dataclass(frozen=True)
-class Model:
-    """Paths are relative to the folder that its files were sent to."""
+class SentModel:
+    """A model on a worker. Its paths are relative to the folder that its files were sent to."""
 
     runtime: str
     file: Path
@@ -37,7 +37,9 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Task:
+class ClusterTask:
+    """Work on a few samples, with the key of the model that runs them."""
+
     model: str
     work: Work
     samples: Sequence[Sample]
@@ -45,9 +47,11 @@ class Task:
 
 @dataclass(frozen=True)
 class Refusal:
+    """A worker's answer that it cannot do a task."""
+
     worker: str
     reason: str | None
-    """None where it only lacks the model."""
+    """Why the worker is unfit, or None where it only lacks the model."""
 
 
 @dataclass
@@ -60,7 +64,7 @@ class _Slot:
 
 _lock = threading.Lock()
 _folders: dict[str, TemporaryDirectory[str]] = {}
-_models: dict[str, Model] = {}
+_models: dict[str, SentModel] = {}
 _idle: list[tuple[tuple[str, bool], _Slot]] = []
 
 
@@ -76,8 +80,8 @@ def receive(key: str, name: str, offset: int, data: bytes, dask_worker: Any) -> 
         handle.write(data)
 
 
-def register(key: str, model: Model) -> str:
-    """Gives a digest of this worker's narrowgauge."""
+def register(key: str, model: SentModel) -> str:
+    """Note a model whose files have arrived, and return a digest of this worker's narrowgauge."""
     _models[key] = model
     return own_code()
 
@@ -97,7 +101,7 @@ def forget(keys: Iterable[str]) -> None:
             _idle.pop()[1].client.close()
 
 
-def perform(task: Task) -> Any:
+def perform(task: ClusterTask) -> Any:
     """Do one task, with its model loaded on first use."""
     model = _models.get(task.model)
     if model is None:
@@ -117,20 +121,20 @@ def perform(task: Task) -> Any:
 
 
 def _take(kind: tuple[str, bool], patience: float) -> _Slot:
+    """Take an idle client of this kind, or start one."""
     with _lock:
         position = next(
             (index for index, (its_kind, _) in enumerate(_idle) if its_kind == kind), None
         )
-        found = None if position is None else _idle.pop(position)[1]
-    slot = found or _Slot(Client(*kind))
+        idle = None if position is None else _idle.pop(position)[1]
+    slot = idle or _Slot(Client(*kind))
     slot.client.timeout = patience
     return slot
 
 
-def _session(slot: _Slot, key: str, model: Model) -> WorkerSession:
-    slot.sessions = {
-        name: worker_session for name, worker_session in slot.sessions.items() if name in _models
-    }
+def _session(slot: _Slot, key: str, model: SentModel) -> WorkerSession:
+    """Load a model on first use, and raise unless it gives the client's results."""
+    slot.sessions = {name: kept for name, kept in slot.sessions.items() if name in _models}
     if key not in slot.sessions:
         folder, options = Path(_folders[key].name), model.options
         weights = options.weights and folder / options.weights

@@ -19,14 +19,14 @@ from narrowgauge.quantize.statistics import Channels, TensorStatistics
 from narrowgauge.runtimes.contract import Kernel
 
 _RECORDS = {
-    each.__name__: each
-    for each in (Boxes, Channels, Kernel, Ratio, TensorStatistics, Timing, WarmUp)
+    record.__name__: record
+    for record in (Boxes, Channels, Kernel, Ratio, TensorStatistics, Timing, WarmUp)
 }
 _METRICS = "narrowgauge.measure."
 
 
 class DamagedEntryError(Exception):
-    """It is cut short or altered."""
+    """An entry is cut short or altered."""
 
 
 class NotStorableError(Exception):
@@ -34,14 +34,14 @@ class NotStorableError(Exception):
 
 
 def write_entry(file: BinaryIO, value: Any) -> None:
-    """Raises NotStorableError for a value that could not be read back."""
+    """Write a value, or raise NotStorableError if it could not be read back."""
     head, pieces = plain_data.encoded(value, _taken_apart)
     line = json.dumps(head, separators=(",", ":")).encode()
     file.writelines([line + b"\n", *pieces, _checksum([line + b"\n", *pieces])])
 
 
 def read_entry(path: Path) -> Any:
-    """The stored value. Raises DamagedEntryError unless it is whole."""
+    """Read a value, or raise DamagedEntryError if the entry is not whole."""
     with path.open("rb") as file:
         try:
             head = json.loads(line := file.readline())
@@ -54,7 +54,7 @@ def read_entry(path: Path) -> Any:
 
 
 def _checksum(pieces: Iterable[bytes | memoryview]) -> bytes:
-    return reduce(lambda crc, each: zlib.crc32(each, crc), pieces, 0).to_bytes(4, "big")
+    return reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, 0).to_bytes(4, "big")
 
 
 def _taken_apart(value: Any) -> tuple[str, Sequence[Any]]:
@@ -71,11 +71,11 @@ def _built(kind: str, parts: list[Any]) -> Any:
 
 
 def _record_type(name: str) -> Any:
-    """One of the listed dataclasses, or the named tuple in which a metric keeps a sample."""
+    """Return one of the listed dataclasses, or the named tuple in which a metric keeps a sample."""
     if name in _RECORDS:
         return _RECORDS[name]
     module, _, own_name = name.partition(":")
-    found = vars(sys.modules[module])[own_name] if module.startswith(_METRICS) else None
-    if not (isinstance(found, type) and issubclass(found, tuple)):
+    kind = vars(sys.modules[module])[own_name] if module.startswith(_METRICS) else None
+    if not (isinstance(kind, type) and issubclass(kind, tuple)):
         raise ValueError(f"an unknown type, {name}")
-    return found
+    return kind

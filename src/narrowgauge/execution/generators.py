@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class WorkerGenerator:
-    """Its files are loaded when they are needed."""
+    """A generative model in a worker, whose files are loaded when they are needed."""
 
     def __init__(
         self,
@@ -49,10 +49,10 @@ class WorkerGenerator:
 def generate(
     work: Callable[..., T], models: Sequence[WorkerGenerator], *arguments: object, more: float = 0
 ) -> T:
-    """`work(generators, *arguments)` in the worker that holds all these models."""
+    """Call `work(generators, *arguments)` in the worker that holds all these models."""
     sessions = [session for model in models for session in model.sessions.values()]
     makeup = [(list(model.sessions), model.decoding) for model in models]
-    found: T = models[0].client.together(
+    result: T = models[0].client.together(
         sessions, with_generators, makeup, work, *arguments, more=more
     )
-    return found
+    return result

@@ -19,13 +19,13 @@ T = TypeVar("T")
 
 
 class Machine:
-    """This one. `remote.RemoteMachine` does the same over SSH."""
+    """This machine. `remote.RemoteMachine` does the same over SSH."""
 
     address: str | None = None
 
     @property
     def warnings(self) -> Sequence[str]:
-        """Of what disturbed its work."""
+        """Return warnings of whatever disturbed its work."""
         return ()
 
     @property
@@ -38,7 +38,7 @@ class Machine:
 
     @property
     def system(self) -> Mapping[str, str]:
-        """Its `hostname`, `python` and `system`."""
+        """Return its `hostname`, `python` and `system`."""
         return {
             "hostname": platform.node(),
             "python": platform.python_version(),
@@ -46,7 +46,7 @@ class Machine:
         }
 
     def identity(self, threads: int | None) -> tuple[object, ...]:
-        """What its results and its times depend on, besides the runtime."""
+        """Return what its results and its times depend on, besides the runtime."""
         return self.cpu, threads or self.cores
 
     def has_runtime(self, name: str) -> bool:
@@ -62,11 +62,14 @@ class Machine:
         return deployment.load()
 
     def call(self, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
-        """The arguments may hold this machine's sessions, and what `make` gave."""
+        """Call a function on the machine.
+
+        The arguments may hold its sessions, and what `make` gave.
+        """
         return function(*arguments, **keywords)
 
     def make(self, function: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
-        """As `call`, for a result that stays on the machine, and is only passed on to `call`."""
+        """Call a function whose result stays on the machine, and is only passed on to `call`."""
         return function(*arguments, **keywords)
 
     def cold_start(self, deployment: Loadable, name: str, inputs: Mapping[str, Array]) -> ColdStart:
@@ -77,7 +80,7 @@ class Machine:
             raise ModelError(f"{cause} It was running {name}. Try another --runtime.") from None
 
     def call_afresh(self, function: Callable[..., T], *arguments: object) -> T:
-        """In a process that has loaded no runtime, and ends afterwards."""
+        """Call a function in a new process that has loaded no runtime."""
         with closing(Client("The runtime", isolated=True)) as client:
             return client.call(function, *arguments)
 

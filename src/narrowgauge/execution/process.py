@@ -24,6 +24,7 @@ _PROGRAM = (
 
 
 def hung(runtime: str, patience: float) -> RuntimeLostError:
+    """Return the error for a runtime that gave no answer."""
     return RuntimeLostError(
         f"{runtime} gave no answer for {patience:.0f} s and was stopped. "
         "If it was only slow, raise --candidate-timeout."
@@ -31,7 +32,7 @@ def hung(runtime: str, patience: float) -> RuntimeLostError:
 
 
 def crashed(runtime: str, status: int, last_words: str = "") -> RuntimeLostError:
-    """`status` is the process's own, or minus the signal that ended it."""
+    """Return the error for a crash. `status` is the exit status, or minus the signal."""
     is_known = -status in signal.valid_signals()
     how = signal.strsignal(-status) if is_known else last_words or f"exit status {status}"
     memory = ", perhaps for want of memory" if status == -9 else ""
@@ -57,7 +58,7 @@ class WorkerProcess:
         return self._watchdog.closed.is_set()
 
     def call(self, method: str, arguments: tuple[Any, ...], patience: float) -> Any:
-        """`patience` is the seconds that may pass without a sign of life."""
+        """Call a method of the Worker. `patience` is the seconds that may pass in silence."""
         assert self._child.stdout is not None
         try:
             status = ALIVE
@@ -95,7 +96,7 @@ class WorkerProcess:
         return crashed(self._runtime, self._child.returncode)
 
     def _widen_pipes(self) -> None:
-        """A picture then passes in one write."""
+        """Enlarge the pipes, so that an image passes in one write."""
         if sys.platform == "linux":
             import fcntl
 

@@ -47,11 +47,11 @@ _log = logging.getLogger(__name__)
 
 
 class _OpaqueError(Exception):
-    """There is no telling whether it is what it was in an earlier run."""
+    """A value's content cannot be hashed, so it may differ from an earlier run's."""
 
 
 def key_of(*parts: Any) -> str | None:
-    """None where some part, such as a function, has no content that could be compared."""
+    """Hash these values, or return None if one, such as a function, has no content to compare."""
     digest = hashlib.sha256()
     try:
         for piece in _pieces(parts):
@@ -64,7 +64,7 @@ def key_of(*parts: Any) -> str | None:
 
 @cache
 def own_code() -> str:
-    """The version number alone would not tell two commits apart."""
+    """Hash narrowgauge's own source, since the version number would not tell two commits apart."""
     digest = hashlib.sha256()
     for file in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(file.read_bytes())
@@ -97,7 +97,10 @@ def _parts(value: Any) -> list[Any]:
 
 
 def chosen_path(given: PathLike | bool | None) -> Path | None:
-    """The argument, or else the environment's choice, or else the user's cache. None is off."""
+    """Return the given folder, or the environment's, or the user's cache.
+
+    None means that it is off.
+    """
     if given is None or given is True:
         given = os.environ.get(VARIABLE) or platformdirs.user_cache_path("narrowgauge") / "runs"
     if given is False or (isinstance(given, str) and given.strip().lower() in _OFF):
@@ -106,6 +109,8 @@ def chosen_path(given: PathLike | bool | None) -> Path | None:
 
 
 class RunFolder:
+    """The folder of saved work, which stays within a size limit."""
+
     def __init__(self, path: Path | None, limit: int = DEFAULT_LIMIT) -> None:
         self.path = path
         self.recalled: Counter[str] = Counter()
@@ -182,7 +187,7 @@ class RunFolder:
         return len(files), sum(status.st_size for _, status in files)
 
     def warn(self, message: str, *more: object) -> None:
-        """Once for each message, whose first field is the folder."""
+        """Log a warning once. The message's first field is the folder."""
         if message not in self._warned:
             self._warned.add(message)
             _log.warning(message, self.path, *more)
@@ -204,13 +209,13 @@ class RunFolder:
         return self.path / name
 
     def _files(self) -> list[tuple[Path, os.stat_result]]:
-        """Oldest first."""
-        found = []
+        """List the files that runs wrote, oldest first."""
+        files = []
         for file in self.path.iterdir() if self.path and self.path.is_dir() else ():
             if _OURS.fullmatch(file.name):
                 with suppress(FileNotFoundError):  # another run removed it meanwhile
-                    found.append((file, file.stat()))
-        return sorted(found, key=lambda each: each[1].st_mtime)
+                    files.append((file, file.stat()))
+        return sorted(files, key=lambda pair: pair[1].st_mtime)
 
     def _make_room(self, size: int) -> None:
         if self._used is None or self._used + size > self._limit:
@@ -246,10 +251,11 @@ class Cache:
             self.folder.write(kind, self.key, value)
 
     def once(self, kind: str, work: Callable[[], T]) -> T:
-        found: T | None = self.get(kind)
-        if found is None:
-            self.put(kind, found := work())
-        return found
+        """Return the stored value, or do the work and store its result."""
+        value: T | None = self.get(kind)
+        if value is None:
+            self.put(kind, value := work())
+        return value
 
 
 NO_CACHE = Cache(RunFolder(None), None)

@@ -1,4 +1,4 @@
-"""From `--scheduler` to sessions whose samples run on a cluster."""
+"""Turns `--scheduler` into sessions whose samples run on a cluster."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -33,19 +33,19 @@ def join_cluster(stack: ExitStack, address: str | None) -> "Cluster | None":
 def spread(
     cluster: "Cluster", session: WorkerSession, compared: Sequence[str] = ()
 ) -> "SpreadSession":
-    """The session on the cluster, with the files that its workers need."""
+    """Return the session on the cluster, with the files that its workers need."""
     return cluster.spread(session, files_of(session.model, session.options.weights), compared)
 
 
 def files_of(model: Path, weights: Path | None = None) -> dict[str, Path]:
-    """A model's files, by the names that they have from its folder. Any other file is alone."""
+    """Return a model's files by their names within its folder. Any other file stands alone."""
     files = {model.name: model}
     with suppress(ModelError):
-        found = formats.detect(model)
-        if found == "openvino":
+        format = formats.detect(model)
+        if format == "openvino":
             weights = weights or model.with_suffix(".bin")
             files[weights.name] = weights
-        elif found == "onnx":
+        elif format == "onnx":
             files |= _external_files(model, model.stat().st_mtime_ns)
     return {name: file for name, file in files.items() if file.exists()}
 
@@ -57,7 +57,7 @@ def _external_files(model: Path, modified: int) -> dict[str, Path]:
 
     folder, files = model.parent.resolve(), {}
     links = {path.resolve(): path.name for path in folder.iterdir() if path.is_symlink()}
-    for file in (Path(each).resolve() for each in external_files(load_model(model))):
+    for file in (Path(name).resolve() for name in external_files(load_model(model))):
         inside = file.relative_to(folder).as_posix() if file.is_relative_to(folder) else None
         files[links.get(file) or inside or file.name] = file
     return files

@@ -18,14 +18,14 @@ T = TypeVar("T")
 
 
 def in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    """Lists of `size` items; the last may be shorter."""
+    """Yield lists of `size` items. The last may be shorter."""
     remaining = iter(items)
     while group := list(islice(remaining, size)):
         yield group
 
 
 def bare(sample: Sample) -> Sample:
-    """Only its inputs go to a worker: labels and metrics stay with the client."""
+    """Return the sample with only its inputs, since labels and metrics stay with the client."""
     second = sample.second and bare(sample.second)
     return Sample(sample.name, sample.inputs, second=second, stream=sample.stream)
 
@@ -40,7 +40,7 @@ class Inference:
 
 @dataclass(frozen=True)
 class Observation:
-    """Statistics of a probe's tensors."""
+    """The work of collecting statistics of a probe's tensors."""
 
     ports: Mapping[str, str]
     observers: Mapping[str, Observer]
@@ -48,15 +48,15 @@ class Observation:
     def __call__(self, probe: Runnable, samples: Iterable[Sample]) -> Statistics:
         statistics: Statistics = {}
 
-        def observe(inputs: Mapping[str, Array], found: Outputs) -> None:
+        def observe(inputs: Mapping[str, Array], outputs: Outputs) -> None:
             tensors = {
-                tensor: entries(found[port]) if port.startswith(LOG_PORT) else [found[port]]
+                tensor: entries(outputs[port]) if port.startswith(LOG_PORT) else [outputs[port]]
                 for tensor, port in self.ports.items()
             }
             accumulate(statistics, tensors, self.observers, attention_mask(inputs))
 
         first = next(samples := iter(samples))
-        # BLAS threads spin after each product, on the cores that the runtime needs next.
+        # BLAS threads spin after each MatMul, on the cores that the runtime needs next.
         with threadpool_limits(limits=1, user_api="blas"):
             for _ in infer(_Watched(probe, first, watch=observe), chain([first], samples)):
                 pass
@@ -104,6 +104,6 @@ class Control:
 
     @classmethod
     def of(cls, session: Runnable, sample: Sample, names: Sequence[str] = ()) -> "Control":
-        """With `names`, only those outputs are compared."""
+        """Run a sample. With `names`, only those outputs are kept for comparing."""
         narrowed = _Watched(session, sample, names) if names else session
         return cls(sample, next(infer(narrowed, [sample]))[1])

@@ -1,4 +1,4 @@
-"""What a model is fed while it is timed: the user's samples, or generated values."""
+"""Chooses what a model is fed while it is timed: the user's samples, or generated values."""
 
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,7 +26,8 @@ SampleOpener: TypeAlias = Callable[[Sequence[Port], Shapes], AbstractContextMana
 _FEEDS = 8
 _SAMPLES_COMPARED = 5
 _FEEDS_BY_MILLISECONDS = ((5, 32), (60, 8), (float("inf"), 4))
-"""A model whose run takes less than the first is timed on this many feeds."""
+"""Pairs of milliseconds and a count: a model that is quicker than that is timed on so many feeds.
+"""
 _DATA_DEPENDENT = {
     *("if", "loop", "while", "scan", "tensoriterator"),
     *("nonzero", "compress", "unique", "nonmaxsuppression"),
@@ -36,7 +37,7 @@ _DATA_DEPENDENT = {
 def timing_feeds(
     ports: Sequence[Port], shapes: Shapes, batch: int | None, opener: SampleOpener | None
 ) -> list[Feed]:
-    """A few inputs of one shape, in the types that the model stores."""
+    """Return a few inputs of one shape, in the types that the model stores."""
     if opener is None:
         return [generate_inputs(ports, complete_shapes(ports, shapes, batch))]
     batch = batch or batch_size(ports, shapes) or next((s[0] for s in shapes.values() if s), None)
@@ -64,7 +65,7 @@ def _some(count: int, most: int) -> list[int]:
 
 
 def shapes_of(feed: Mapping[str, Array]) -> Shapes:
-    """The shapes that a timing holds for."""
+    """Return the shape of each input."""
     return {name: array.shape for name, array in feed.items()}
 
 
@@ -128,7 +129,7 @@ def inputs_to_time(
     shapes: Mapping[str, tuple[int, ...]],
     texts_at_once: int | None = None,
 ) -> dict[str, Array]:
-    """A real sample of middling size, repeated or cut to the deployed shapes.
+    """Return a real sample of middling size, repeated or cut to the deployed shapes.
 
     A batch of texts is of different ones, padded to the longest, since padding may cost less.
     """
@@ -139,24 +140,26 @@ def inputs_to_time(
     count = (is_open and texts_at_once) or len(mask)
     places = np.linspace(0, len(samples), count, endpoint=False).astype(int).tolist()
     rows = [sample.inputs for sample in samples.read(places)] if count > 1 else []
-    texts = {tuple({each.shape[:2] for each in row.values()}) for row in rows}
+    texts = {tuple({array.shape[:2] for array in row.values()}) for row in rows}
     if not rows or any(len(text) > 1 or text[0][:-1] != (1,) for text in texts):
         return inputs
     length = max(text[0][1] for text in texts) if is_open else mask.shape[1]
 
     def padded(text: Array) -> Array:
-        return np.pad(text, [(0, length * (axis == 1)) for axis in range(text.ndim)])[:, :length]
+        return np.pad(text, [(0, length if axis == 1 else 0) for axis in range(text.ndim)])[
+            :, :length
+        ]
 
     batch = {name: np.concatenate([padded(row[name]) for row in rows]) for name in inputs}
-    tried = [dict(unpadded(batch, open_axes(session.inputs)))] * is_open + [batch]
-    return next((each for each in tried if takes(session, each)), inputs)
+    tried = [dict(unpadded(batch, open_axes(session.inputs))), batch] if is_open else [batch]
+    return next((feed for feed in tried if takes(session, feed)), inputs)
 
 
 def _middling(
     session: Runnable, samples: Samples, shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, Array]:
     spread = range(0, len(samples), -(-len(samples) // _SAMPLES_COMPARED))
-    sizes = [sum(each.size for each in sample.inputs.values()) for sample in samples.read(spread)]
+    sizes = [sum(array.size for array in sample.inputs.values()) for sample in samples.read(spread)]
     middling = sorted(zip(sizes, spread, strict=True))[len(sizes) // 2][1]
     return _at_shapes(session, next(samples.read([middling])).inputs, shapes)
 

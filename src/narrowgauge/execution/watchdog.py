@@ -1,4 +1,4 @@
-"""Stopping a process that has been silent for too long."""
+"""Stops a process that has been silent for too long."""
 
 import math
 import threading

@@ -1,1 +1,1 @@
-"""Reading, running and checking a generative model's folder."""
+"""Reads, runs and checks a generative model's folder."""

@@ -77,7 +77,7 @@ class Checkpoint:
         trusted: bool = False,
         default_precision: bool = False,
     ) -> WorkerGenerator:
-        """Itself, or what has been written of it to another folder."""
+        """Load this model in the client's worker, or else the copy of it in `folder`."""
         place, files = folder or self.source.root, route or self.source.layout.routes[0]
         is_narrower = default_precision and self.target.has_narrower_default
         options = replace(self.target.load_options, default_precision=is_narrower)
@@ -97,11 +97,11 @@ class Checkpoint:
 
     @property
     def conventions(self) -> tuple[object, ...]:
-        """All but the weights that turns a sample into a reply."""
+        """Return everything but the weights that turns a sample into a reply."""
         return self.decoding, self.tokenizer.conventions, self.is_speech and self._features
 
     def read(self, data: Any) -> Corpus:
-        """With a warning of what had to be skipped."""
+        """Read the data as passages, with a warning of whatever had to be skipped."""
         if isinstance(data, str | os.PathLike):
             is_folder = Path(data).expanduser().is_dir()
             data = Path(data).expanduser() if is_folder else locate(data, "data", DataError)
@@ -111,7 +111,7 @@ class Checkpoint:
             wanted = "WAV or FLAC files" if self.is_speech else "running text, prompts or chats"
             raise DataError(f"The model in {self.name} takes {wanted}. Give those with --data.")
         corpus = self._clips(data) if self.is_speech else self._texts(data)
-        skipped = some((f"{each.name} ({each.reason})" for each in corpus.skipped), 3)
+        skipped = some((f"{sample.name} ({sample.reason})" for sample in corpus.skipped), 3)
         if not corpus.passages or len(corpus.skipped) > len(corpus.passages):
             amount = "too few samples" if corpus.passages else "no sample"
             raise DataError(f"The data holds {amount} to use: {skipped or 'it is empty'}.")
@@ -139,6 +139,9 @@ class Checkpoint:
         return TextReader(self.tokenizer, self.decoding, window, column).read(data)
 
     def _length(self, key: str, usual: int, room: int) -> int:
+        """Return a length option, or its usual value, after checking that the model has room for
+        it.
+        """
         if (given := getattr(self.options, key)) is None:
             return min(usual, room)
         if (length := positive(given, flag := flag_of(key))) > room:
@@ -152,14 +155,16 @@ class Checkpoint:
         return length
 
     def gate(self, labelled: bool, threshold: float | None) -> LanguageGate:
-        """The metrics that were asked for, or the usual one; and then those to show beside it."""
+        """Build the Gate: the metrics that were asked for or the usual one, and others to show."""
         usual = language.FOR_SPEECH if self.is_speech else language.FOR_TEXT
         asked = requested(self.options.metric or ())
         metrics, limits = [], []
         for name, own in asked or [(usual[0], None)]:
             metrics.append(language.language_metric(str(name), self.is_speech, labelled))
             limits.append(metrics[-1].limit(threshold) if own is None else own)
-        for name in (each for each in usual if each not in [m.name for m in metrics]):
+        for name in (
+            usual_name for usual_name in usual if usual_name not in [m.name for m in metrics]
+        ):
             metrics.append(language.language_metric(name, self.is_speech, labelled))
             metrics[-1].is_further = True
             is_guard = name == "kl" and not asked
@@ -171,7 +176,7 @@ class Checkpoint:
         return any(own is not None for _, own in requested(self.options.metric or ()))
 
     def scored_metrics(self, corpus: Corpus) -> LanguageGate:
-        """Those that one model has by itself, with no other to compare it to."""
+        """Build a Gate of the metrics that one model has by itself, with no other to compare it to."""
         able = ("wer", "cer") if self.is_speech else ("perplexity",)
         names = [str(name) for name, _ in requested(self.options.metric or ())] or able
         metrics = [language.language_metric(name, self.is_speech, True) for name in names]
@@ -200,7 +205,7 @@ class Checkpoint:
         Unless the user gave lengths, it has the mean ones of any prompts and replies in `like`.
         """
         decoding, start = self.decoding, self.decoding.start
-        start = tuple(decoding.languages[0] if each == DETECTED else each for each in start)
+        start = tuple(decoding.languages[0] if token == DETECTED else token for token in start)
         if self.is_speech:
             lengths = [len(passage.reply) for passage in passages if passage.reply] or [
                 _TIMED_TRANSCRIPT

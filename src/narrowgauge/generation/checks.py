@@ -39,7 +39,7 @@ class GenerationChecks(NamedTuple):
     long_length: int | None
     batch_kl: float | None
     unbatched_kl: float | None
-    """On the rows of the batch, one at a time."""
+    """The KL divergence on the rows of the batch, run one at a time."""
     batch_size: int
 
     def as_checks(self, limits: Sequence[float]) -> list[Check]:
@@ -163,11 +163,12 @@ def _long_texts(runner: PassageRunner, passages: Sequence[Passage]) -> list[Pass
 
 
 def _cache_kl(results: Sequence[tuple[Divergence, Divergence]]) -> float:
-    """The first step may have a file of its own, and must not hide a fault in the later ones."""
+    """Return the KL of stepping through the KV cache, where a good first step cannot hide a fault."""
     return max(mean_kl([stepped for _, stepped in results]), mean_kl(list(chain(*results))))
 
 
 def _enough_to_step(passages: Sequence[Passage], wanted_tokens: float) -> list[Passage]:
+    """Pick the first passages whose replies together have the wanted number of tokens."""
     chosen, count = [], 0
     for passage in passages:
         if count < wanted_tokens and (steps := min(_STEPS, len(passage.reply or ()) - 1)) > 0:

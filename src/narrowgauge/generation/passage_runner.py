@@ -1,4 +1,4 @@
-"""A generative model beside its float original: scored on passages, timed, and made to generate."""
+"""Runs a generative model beside its float original: to score it, time it, or generate."""
 
 import logging
 import math
@@ -21,23 +21,26 @@ from narrowgauge.report.generation import Reply
 
 T = TypeVar("T")
 Models: TypeAlias = Callable[[], Sequence[WorkerGenerator]]
-"""Called only where the run folder lacks the answer, since a candidate must first be written."""
+"""A function that loads the models.
+
+It is called only if the run folder lacks the answer, since a candidate must first be written.
+"""
 
 _OWN_REPLY = 48
-"""Tokens of the float model's reply to a prompt that comes with none."""
+"""The most tokens of the float model's reply to a prompt that comes with none."""
 _SHOWN, _SHOWN_TOKENS = 3, 24
 
 
 @dataclass
 class PassageRunner:
-    """Each `cache` must be that of the models beside it."""
+    """Runs work on passages in a worker, and saves it. Each `cache` must be that of its models."""
 
     model: Checkpoint
     progress: Progress
     chunk: int = 8
     """The passages that go to the worker at a time, and between two looks at the clock."""
 
-    def each(
+    def for_each(
         self,
         title: str,
         work: Callable[..., list[T]],
@@ -47,15 +50,15 @@ class PassageRunner:
         *arguments: object,
         stop: Callable[[int], bool] = lambda done: False,
     ) -> list[T]:
-        """A result for each item, or for as many as were done when `stop` said so."""
-        found: list[T] = []
+        """Return `work`'s result for each item, or for as many as were done when `stop` said so."""
+        results: list[T] = []
         with self.progress.step(title, len(items)) as advance:
-            while len(found) < len(items) and not stop(len(found)):
-                chunk = items[len(found) : len(found) + self.chunk]
-                found += self.once(work, models, cache, chunk, *arguments)
+            while len(results) < len(items) and not stop(len(results)):
+                chunk = items[len(results) : len(results) + self.chunk]
+                results += self.once(work, models, cache, chunk, *arguments)
                 for _ in chunk:
                     advance()
-        return found
+        return results
 
     def with_replies(
         self,
@@ -64,16 +67,18 @@ class PassageRunner:
         cache: Cache,
         stop: Callable[[int], bool] = lambda done: False,
     ) -> list[Passage]:
-        """Those without one get the float model's, or are left out once `stop` says so."""
+        """Give passages without a reply the float model's, or leave them out once `stop` says so."""
         if not (wanting := [passage for passage in passages if passage.reply is None]):
             return list(passages)
         most = self.model.options.reply_length or _OWN_REPLY
         most = divergence.LONGEST_TRANSCRIPT if self.model.is_speech else most
         title = "Generating the float model's replies"
-        found = self.each(title, divergence.replies, reference, cache, wanting, most, stop=stop)
+        replies = self.for_each(
+            title, divergence.replies, reference, cache, wanting, most, stop=stop
+        )
         answered = {
             passage: replace(passage, prompt=tuple(prompt), reply=tuple(reply))
-            for passage, (prompt, reply) in zip(wanting, found, strict=False)
+            for passage, (prompt, reply) in zip(wanting, replies, strict=False)
         }
         return [
             answered.get(passage, passage)
@@ -82,7 +87,7 @@ class PassageRunner:
         ]
 
     def gate_for(self, passages: Sequence[Passage], threshold: float | None) -> LanguageGate:
-        """Transcripts that the float model gets nearly all wrong could show no drop."""
+        """Build the Gate, without transcripts that the float model gets nearly all wrong."""
         labelled = all(passage.transcript is not None for passage in passages)
         gate = self.model.gate(labelled, threshold)
         pairs = gate.scores(passages, as_float(passages)).pairs()
@@ -97,7 +102,11 @@ class PassageRunner:
         return gate
 
     def replies(
-        self, pair: Models, cache: Cache, passages: Sequence[Passage], found: Sequence[Divergence]
+        self,
+        pair: Models,
+        cache: Cache,
+        passages: Sequence[Passage],
+        divergences: Sequence[Divergence],
     ) -> list[Reply]:
         """Return a few replies of both models, to show side by side."""
         decode = self.model.tokenizer.decode
@@ -108,7 +117,7 @@ class PassageRunner:
                     float_text=decode(passage.reply or ()),
                     text=decode(own.heard),
                 )
-                for passage, own in zip(passages, found, strict=False)
+                for passage, own in zip(passages, divergences, strict=False)
             ]
             return sorted(heard, key=lambda reply: reply.text == reply.float_text)[:_SHOWN]
         asked = [
@@ -120,21 +129,23 @@ class PassageRunner:
         answers = self.once(divergence.replies_of_each, pair, cache, asked, _SHOWN_TOKENS)
         return [
             Reply(
-                prompt=decode(each.source if isinstance(each.source, tuple) else each.prompt),
+                prompt=decode(
+                    question.source if isinstance(question.source, tuple) else question.prompt
+                ),
                 float_text=decode(before),
                 text=decode(after),
             )
-            for each, (_, before), (_, after) in zip(asked, *answers, strict=True)
+            for question, (_, before), (_, after) in zip(asked, *answers, strict=True)
         ]
 
     def once(self, work: Callable[..., T], models: Models, cache: Cache, *arguments: object) -> T:
-        """`work` on the models, unless the run folder has its answer."""
+        """Do `work` on the models, unless the run folder has its answer."""
         own = cache.within(work.__name__, arguments)
         return own.once("scores", lambda: generate(work, models(), *arguments))
 
 
 def as_float(passages: Sequence[Passage]) -> list[Divergence]:
-    """Enough to score the float model's transcripts, which are the passages' replies."""
+    """Return the float model's own divergences, whose transcripts are the passages' replies."""
     return [Divergence(1, 0.0, 0.0, 0.0, 0.0, 1, passage.reply or ()) for passage in passages]
 
 

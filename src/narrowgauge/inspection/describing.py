@@ -1,4 +1,4 @@
-"""Describing what is in a model, and what it costs."""
+"""Describes what is in a model, and what it costs."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -44,9 +44,9 @@ def describe(options: InspectOptions, delivery: Delivery, report: Report | None)
     graph = formats.load(path, options.weights, partial(parse_shapes, options.shape))
     shown = graph.subgraphs if subgraph is None else (choose_subgraph(graph, subgraph),)
     place = f"subgraph {shown[0].index}" if len(shown) == 1 else "the largest subgraph"
-    tensor_ids = _selection(options.tensors, "tensor", [each.tensors for each in shown], place)
+    tensor_ids = _selection(options.tensors, "tensor", [part.tensors for part in shown], place)
     operator_ids = _selection(
-        options.operators, "operator", [each.operators for each in shown], place
+        options.operators, "operator", [part.operators for part in shown], place
     )
     settings = (
         settings_files(shown, operator_ids, path.stem, options.prefix) if options.config else {}
@@ -54,7 +54,7 @@ def describe(options: InspectOptions, delivery: Delivery, report: Report | None)
     for file, text in settings.items():
         delivery.deliver(Output(file), partial(Path.write_text, data=text, encoding="utf-8"))
     work = WorkCounter(graph)
-    infos = tuple(_subgraph(each, work, tensor_ids, operator_ids, options.values) for each in shown)
+    infos = tuple(_subgraph(part, work, tensor_ids, operator_ids, options.values) for part in shown)
     inputs, outputs = ends_of(graph)
     result = Inspection(
         model=path,
@@ -69,13 +69,15 @@ def describe(options: InspectOptions, delivery: Delivery, report: Report | None)
         config_files=tuple(settings),
     )
     if report:
-        whole = tuple(_subgraph(e, work, range(len(e.tensors)), operator_ids, False) for e in shown)
+        whole = tuple(
+            _subgraph(part, work, range(len(part.tensors)), operator_ids, False) for part in shown
+        )
         report.write(result.model_copy(update={"subgraphs": whole}))
     return result
 
 
 def ends_of(graph: Graph) -> tuple[tuple[PortInfo, ...], tuple[PortInfo, ...]]:
-    """The model's inputs and outputs."""
+    """Describe the model's inputs and outputs."""
 
     def described(ports: Iterable[Port], indices: Iterable[int]) -> tuple[PortInfo, ...]:
         tensors = (graph.main.tensors[index] for index in indices)
@@ -148,7 +150,7 @@ def _first_values(tensor: Tensor) -> tuple[Any, ...] | None:
     if count > max(_LARGEST_UNPACKED, tensor.memory_size or 0) or (array := tensor.buffer) is None:
         return None
     first = array.flat[:_SHOWN_VALUES].tolist()
-    return tuple(each if isinstance(each, int | float) else repr(each) for each in first)
+    return tuple(value if isinstance(value, int | float) else repr(value) for value in first)
 
 
 def _totals(subgraphs: Sequence[Subgraph], work: Work) -> Totals:

@@ -1,4 +1,4 @@
-"""What a machine can run, and what to install for more."""
+"""Finds out what a machine can run, and what to install for more."""
 
 from importlib.metadata import packages_distributions
 from importlib.util import find_spec
@@ -51,7 +51,7 @@ def diagnose(machine: Machine) -> Diagnosis:
 
 
 def _overlaps() -> list[str]:
-    """pip installs two builds of one module over each other, without a word."""
+    """Warn where pip has installed two builds of one module over each other, as it does silently."""
     builds = packages_distributions()
     return [
         f"{' and '.join(names)} have overwritten each other's files. docs/install.md says how to "
@@ -62,12 +62,13 @@ def _overlaps() -> list[str]:
 
 
 def _examine(machine: Machine, name: str) -> tuple[RuntimeReport, str | None]:
+    """Describe one runtime, with any advice on what to install for it."""
     formats = runtimes.entry(name).formats
     try:
         runtime = machine.runtime(name)
     except MissingExtraError as error:
         return RuntimeReport(name=name, installed=False, formats=formats), str(error)
-    devices = tuple(DeviceReport(**vars(each)) for each in runtime.devices())
+    devices = tuple(DeviceReport(**vars(device)) for device in runtime.devices())
     report = RuntimeReport(
         name=name,
         installed=True,

@@ -1,4 +1,4 @@
-"""Cutting a part out of a model."""
+"""Cuts a part out of a model."""
 
 import os
 import re

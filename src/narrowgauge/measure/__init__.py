@@ -1,1 +1,1 @@
-"""Metrics, paired intervals and timing. Internal."""
+"""Metrics, their confidence bounds, and timing."""

@@ -15,8 +15,10 @@ from narrowgauge.measure.roles import Reading, Role
 from narrowgauge.measure.segmentation import region_hits
 
 _LEAST_SHARE = 1e-3
-"""A class on fewer of the positions is a few specks, whose overlap is chance. But it counts if it
-comes back in many samples, or if the float model expects a fair overlap on it."""
+"""A class on a smaller share of the positions is a few specks, whose overlap is chance.
+
+It still counts if it recurs in many samples, or if the float model expects a fair overlap on it.
+"""
 _RECURS, _FAIR_OVERLAP = 0.05, 0.25
 _MOST_NATS = 200
 
@@ -58,7 +60,7 @@ class _OverPositions(SetMetric):
 
 
 class Perplexity(_OverPositions):
-    """Of each token, given those before it."""
+    """The perplexity of each token, given those before it."""
 
     name = "perplexity"
     noise_exponent = 1
@@ -80,8 +82,10 @@ class Perplexity(_OverPositions):
 
 
 class KlDivergence(_OverPositions):
-    """From the float model's distribution, in nats. Its drop is the rise in perplexity that this
-    would bring if the float model's probabilities were the truth."""
+    """The KL divergence from the float model's distribution, in nats.
+
+    Its drop is the rise in perplexity if the float model's probabilities were the truth.
+    """
 
     name = "kl"
     noise_exponent = 1
@@ -95,7 +99,9 @@ class KlDivergence(_OverPositions):
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> list[float] | None:
         if outputs is reference:
             return [0.0, len(self._reading.rows(sample, outputs))]
-        before, after = (self._reading.log_probabilities(sample, e) for e in (reference, outputs))
+        before, after = (
+            self._reading.log_probabilities(sample, side) for side in (reference, outputs)
+        )
         if before.shape != after.shape:
             return None
         shares = np.exp(before)
@@ -115,10 +121,10 @@ class TokenAgreement(_OverPositions):
     caveat = Agreement.caveat
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> list[float] | None:
-        found, expected = (self._reading.rows(sample, each) for each in (outputs, reference))
-        if found.shape != expected.shape:
+        actual, expected = (self._reading.rows(sample, side) for side in (outputs, reference))
+        if actual.shape != expected.shape:
             return None
-        return [100.0 * int(np.sum(found.argmax(axis=1) == expected.argmax(axis=1))), len(found)]
+        return [100.0 * int(np.sum(actual.argmax(axis=1) == expected.argmax(axis=1))), len(actual)]
 
 
 class MaskAgreement(SetMetric):
@@ -133,20 +139,22 @@ class MaskAgreement(SetMetric):
         self._reading = reading
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array | None:
-        """For each class: shared, float's and predicted positions; all positions; the beliefs."""
-        found, expected = (self._reading.rows(sample, each) for each in (outputs, reference))
-        if found.shape != expected.shape:
+        """Count for each class the shared, float's, predicted and all positions, and any beliefs."""
+        actual, expected = (self._reading.rows(sample, side) for side in (outputs, reference))
+        if actual.shape != expected.shape:
             return None
         if self._reading.role is Role.ANSWER:
-            found, expected = (np.maximum(e.ravel(), 0).astype(int) for e in (found, expected))
-            size = max(found.max(initial=0), expected.max(initial=0)) + 1
-            parts = expected[found == expected], expected, found
+            actual, expected = (
+                np.maximum(rows.ravel(), 0).astype(int) for rows in (actual, expected)
+            )
+            size = max(actual.max(initial=0), expected.max(initial=0)) + 1
+            parts = expected[actual == expected], expected, actual
             counts = [np.bincount(part, minlength=size) for part in parts]
-            return np.array([*counts, np.full(size, len(found))], np.float64)
-        chosen, truth = self._chosen(found), self._chosen(expected)
+            return np.array([*counts, np.full(size, len(actual))], np.float64)
+        chosen, truth = self._chosen(actual), self._chosen(expected)
         counts = [(chosen & truth).sum(0), truth.sum(0), chosen.sum(0)]
         beliefs = self._beliefs(sample, reference, chosen, truth)
-        return np.array([*counts, np.full(found.shape[1], len(found)), *beliefs], np.float64)
+        return np.array([*counts, np.full(actual.shape[1], len(actual)), *beliefs], np.float64)
 
     def _chosen(self, rows: Array) -> Array:
         if self._reading.role is Role.MASK:
@@ -157,7 +165,7 @@ class MaskAgreement(SetMetric):
         return []
 
     def _are_real(self, counts: Array) -> Array:
-        """Which classes count, however small they are."""
+        """Return for each class whether it counts, however small it is."""
         return np.asarray((counts[:, 1] > 0).mean(axis=0) >= _RECURS)
 
     def _overlaps(self, totals: Array) -> Array:
@@ -204,9 +212,9 @@ class ExpectedIoU(MaskAgreement):
     )
 
     def _beliefs(self, sample: Sample, reference: Outputs, *choices: Array) -> list[Array]:
-        """The float model's probabilities: everywhere, at the model's choices, and at its own."""
+        """Sum the float model's probabilities: everywhere, at the model's choices, and at its own."""
         shares = np.exp(self._reading.log_probabilities(sample, reference))
-        return [(shares * each).sum(0, dtype=np.float64) for each in (True, *choices)]
+        return [(shares * where).sum(0, dtype=np.float64) for where in (True, *choices)]
 
     def _are_real(self, counts: Array) -> Array:
         _, chosen, _, _, wanted, _, shared = counts.sum(axis=0)

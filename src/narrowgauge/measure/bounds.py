@@ -11,7 +11,7 @@ _LEVELS = 64
 
 
 def upper_bound(differences: Array, worst: float, alpha: float) -> float:
-    """Gaffke's bound: a quantile of the randomly weighted mean, with one `worst` pair added.
+    """Return Gaffke's bound: a quantile of the randomly weighted mean, with one `worst` pair added.
 
     The added pair stands for what was not seen, so the width is never zero. With differences
     of 0 and 1 alone, this is the Clopper-Pearson bound.
@@ -24,7 +24,7 @@ def upper_bound(differences: Array, worst: float, alpha: float) -> float:
 
 
 def _grouped(values: Array) -> tuple[Array, Array]:
-    """Means and counts of nearly equal values. A sum of their weights is one gamma variate."""
+    """Return the means and counts of nearly equal values, whose weights sum to one gamma variate."""
     distinct, level = np.unique(values, return_inverse=True)
     if len(distinct) > _LEVELS:
         level = np.rint((values - distinct[0]) / np.ptp(distinct) * _LEVELS).astype(int)
@@ -34,17 +34,17 @@ def _grouped(values: Array) -> tuple[Array, Array]:
 
 
 def standard_error(values: Array) -> float:
-    """Of their mean; zero for a single value."""
+    """Return the standard error of their mean, or zero for a single value."""
     return float(np.std(values, ddof=1) / np.sqrt(len(values))) if len(values) > 1 else 0.0
 
 
 def typical_size(groups: Array) -> float:
-    """The size of the group that a random sample is in."""
+    """Return the mean size of the group that a random sample is in."""
     return float(np.bincount(groups)[groups].mean())
 
 
 def group_terms(losses: Array, groups: Array, worst: float) -> tuple[Array, float]:
-    """One term for each group, with the same mean as `losses`, and the worst for an unseen one."""
+    """Return one term for each group, with the same mean as `losses`, and the worst unseen term."""
     sizes, mean = np.bincount(groups), losses.mean()
     if len(sizes) == len(losses):
         return losses, worst
@@ -53,7 +53,7 @@ def group_terms(losses: Array, groups: Array, worst: float) -> tuple[Array, floa
 
 
 def pseudo_values(statistic: Callable[[Array], float], groups: Array, parts: int) -> Array:
-    """The jackknife: what each part of the samples adds to a statistic of the whole set.
+    """Return jackknife pseudo-values: what each part of the samples adds to a statistic.
 
     `statistic` takes a mask of the samples to keep, and a group is never divided. The values
     average to its result on all samples, and vary as the terms of a mean with the same error would.

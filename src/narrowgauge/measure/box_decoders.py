@@ -1,4 +1,4 @@
-"""The outputs of common detectors, as boxes in the pixels of the network's input.
+"""Decodes the outputs of common detectors into boxes, in the pixels of the network's input.
 
 A decoder takes the outputs and the input's height and width, as a user's own does. It raises
 ValueError where the outputs are not of its kind.
@@ -30,7 +30,7 @@ _ANCHOR_GRIDS = (
 
 
 def yolov5(outputs: Outputs, size: Size) -> Detections:
-    """[1, boxes, 5 + classes]: centre, size, objectness, class scores."""
+    """Decode [1, boxes, 5 + classes]: centre, size, objectness and class scores."""
     rows = _rows(outputs, least=6)
     detections = _best_class(
         from_centres(_in_pixels(rows[:, :4], size)), rows[:, 4:5] * rows[:, 5:]
@@ -39,18 +39,18 @@ def yolov5(outputs: Outputs, size: Size) -> Detections:
 
 
 def yolov8(outputs: Outputs, size: Size) -> Detections:
-    """[1, 4 + classes, boxes]; or [1, boxes, 6] of corners, score and class, needing no NMS."""
+    """Decode [1, 4 + classes, boxes], or an end-to-end [1, boxes, 6] of corners, score and class."""
     first = next(iter(outputs.values()))
     if first.ndim == 3 and first.shape[2] == 6 and not (first[..., 5] % 1).any():
         rows = first[0]
         return _above_floor(_in_pixels(rows[:, :4], size), rows[:, 4], rows[:, 5])
     rows = _rows(outputs, least=5)
-    found = _best_class(from_centres(_in_pixels(rows[:, :4], size)), rows[:, 4:])
-    return suppress(found, 0.7, most=_MOST_BOXES)
+    detections = _best_class(from_centres(_in_pixels(rows[:, :4], size)), rows[:, 4:])
+    return suppress(detections, 0.7, most=_MOST_BOXES)
 
 
 def yolox(outputs: Outputs, size: Size) -> Detections:
-    """[1, cells, 5 + classes], raw on grids of stride 8, 16, 32 and perhaps 64."""
+    """Decode [1, cells, 5 + classes], raw on grids of stride 8, 16, 32 and perhaps 64."""
     rows = _rows(outputs, least=6)
     cells = np.concatenate([_cells(size, stride) for stride in (8, 16, 32, 64)])
     if len(rows) not in (len(cells), np.count_nonzero(cells[:, 2] < 64)):
@@ -63,14 +63,14 @@ def yolox(outputs: Outputs, size: Size) -> Detections:
 
 
 def detr(outputs: Outputs, size: Size) -> Detections:
-    """Logits [1, queries, classes + 1], the last for no object, and relative centres and sizes."""
+    """Decode relative centres and sizes, and logits whose last class stands for no object."""
     boxes, logits = _boxes_and_classes(outputs)
     scores = scipy.special.softmax(logits, axis=1)[:, :-1]
     return _best_class(from_centres(boxes) * _extent(size), scores, floor=0)
 
 
 def ssd(outputs: Outputs, size: Size) -> Detections:
-    """Any of the four ways in which SSD exports end."""
+    """Decode any of the four ways in which SSD exports end."""
     values = list(outputs.values())
     if len(values) == 1 and values[0].shape[-1:] == (7,):
         rows = values[0].reshape(-1, 7)
@@ -87,7 +87,7 @@ def ssd(outputs: Outputs, size: Size) -> Detections:
 
 
 def mediapipe(outputs: Outputs, size: Size) -> Detections:
-    """Offsets [1, anchors, 4 + 2 × keypoints] and logits [1, anchors, 1]; NMS is weighted."""
+    """Decode offsets [1, anchors, 4 + 2 × keypoints] and logits [1, anchors, 1], by weighted NMS."""
     boxes, logits, cut_off = _anchored(outputs, size)
     scores = scipy.special.expit(logits)
     detections = Detections(from_centres(boxes), scores, np.zeros(len(scores), np.int64))
@@ -110,7 +110,7 @@ def mediapipe(outputs: Outputs, size: Size) -> Detections:
 
 
 def recognise(outputs: Outputs, size: Size) -> str | None:
-    """The decoder whose outputs these plainly are, for when there are no labels to tell by."""
+    """Name the decoder that these outputs plainly belong to, for when no labels can tell."""
     first = next(iter(outputs.values()))
     with contextlib.suppress(ValueError):
         if not within_unit(_anchored(outputs, size)[1]):
@@ -132,7 +132,7 @@ def recognise(outputs: Outputs, size: Size) -> str | None:
 
 
 def _yolo_kind(table: Array, size: Size) -> str | None:
-    """By its number of rows: one or three for each cell of the usual grids."""
+    """Tell which YOLO it is by its rows: one or three for each cell of the usual grids."""
     cells = np.cumsum([len(_cells(size, stride)) for stride in (8, 16, 32, 64)])[2:]
     height, width = table.shape
     if width in cells and height > 4 and within_unit(table[4:]):
@@ -144,7 +144,7 @@ def _yolo_kind(table: Array, size: Size) -> str | None:
 
 
 def _listed(outputs: Outputs, size: Size) -> Detections:
-    """Boxes, classes and scores apart. TensorFlow adds a count, and puts y before x."""
+    """Decode separate boxes, classes and scores. TensorFlow adds a count, and puts y before x."""
     final = {name: value for name, value in outputs.items() if not name.startswith("raw_")}
     boxes = max(
         (value for value in final.values() if value.ndim > 1 and value.shape[-1] == 4),
@@ -153,14 +153,16 @@ def _listed(outputs: Outputs, size: Size) -> Detections:
     )
     if boxes is None:
         raise ValueError("no output holds boxes")
-    lists = {name: each.ravel() for name, each in final.items() if each.shape == boxes.shape[:-1]}
-    lists = {name: each for name, each in lists.items() if "anchor" not in name}
+    lists = {
+        name: output.ravel() for name, output in final.items() if output.shape == boxes.shape[:-1]
+    }
+    lists = {name: values for name, values in lists.items() if "anchor" not in name}
     if len(lists) < 2:
         raise ValueError("scores and classes are not both there")
     by_likeness = sorted(lists, key=lambda name: ("score" in name, (lists[name] % 1).any()))
     classes, scores = lists[by_likeness[0]], lists[by_likeness[-1]]
     corners = boxes.reshape(-1, 4)
-    counts = [each for name, each in final.items() if each.size == 1 and name not in lists]
+    counts = [output for name, output in final.items() if output.size == 1 and name not in lists]
     if counts:
         corners = corners[:, [1, 0, 3, 2]]
         scores = np.where(np.arange(len(scores)) < counts[0].item(), scores, 0)
@@ -168,7 +170,7 @@ def _listed(outputs: Outputs, size: Size) -> Detections:
 
 
 def _rows(outputs: Outputs, least: int) -> Array:
-    """The first output, with one row for each box, whichever way round it was exported."""
+    """Return the first output with one row for each box, whichever way round it was exported."""
     first = next(iter(outputs.values()))
     if first.ndim != 3 or min(first.shape[1:]) < least:
         raise ValueError("the first output is not a table of boxes")
@@ -177,6 +179,7 @@ def _rows(outputs: Outputs, least: int) -> Array:
 
 
 def _boxes_and_classes(outputs: Outputs) -> tuple[Array, Array]:
+    """Find the output that holds boxes, and the one that holds their class scores."""
     tables = {name: value[0] for name, value in outputs.items() if value.ndim == 3}
     narrow = [name for name, table in tables.items() if table.shape[1] == 4]
     if narrow:
@@ -189,7 +192,7 @@ def _boxes_and_classes(outputs: Outputs) -> tuple[Array, Array]:
 
 
 def _anchored(outputs: Outputs, size: Size) -> tuple[Array, Array, float]:
-    """Centres and sizes in pixels, logits and cut-off, by the grids that have as many anchors."""
+    """Apply MediaPipe's anchors. Return centres and sizes in pixels, the logits and the cut-off."""
     tables = sorted((output for output in outputs.values() if output.ndim == 3), key=np.size)
     if len(tables) != 2 or tables[0].shape != (*tables[1].shape[:2], 1) or tables[1].shape[2] < 4:
         raise ValueError("there is no pair of outputs with offsets and one logit for each anchor")
@@ -203,6 +206,7 @@ def _anchored(outputs: Outputs, size: Size) -> tuple[Array, Array, float]:
 
 
 def _cells(size: Size, stride: int) -> Array:
+    """Return the column, row and stride of each cell of a grid."""
     down, across = np.indices((size[0] // stride, size[1] // stride)).reshape(2, -1)
     return np.stack([across, down, np.full_like(down, stride)], axis=1)
 
@@ -212,7 +216,7 @@ def _extent(size: Size) -> Array:
 
 
 def _in_pixels(boxes: Array, size: Size) -> Array:
-    """Some exports give fractions of the input's size."""
+    """Scale boxes to pixels if the export gives them as fractions of the input's size."""
     return boxes * _extent(size) if boxes.size and boxes.max() < 4 else boxes
 
 

@@ -8,6 +8,8 @@ from narrowgauge.graph.tensor import Array
 
 
 class Detections(NamedTuple):
+    """The boxes that a detector found in one image."""
+
     corners: Array
     """Left, top, right and bottom, one row for each box."""
     scores: Array
@@ -21,16 +23,16 @@ class Detections(NamedTuple):
 
 
 def from_centres(boxes: Array) -> Array:
-    """Corners from centre x, centre y, width and height."""
+    """Convert centre x, centre y, width and height to corners."""
     return np.hstack([boxes[:, :2] - boxes[:, 2:4] / 2, boxes[:, :2] + boxes[:, 2:4] / 2])
 
 
 def overlaps(first: Array, second: Array, crowd: Array | None = None) -> Array:
-    """Intersection over union for each pair; over the first's own area against a crowd."""
+    """Return each pair's IoU. Against a crowd, the first box's own area stands for the union."""
     one, other = first[:, None], second[None]
     sides = np.minimum(one[..., 2:], other[..., 2:]) - np.maximum(one[..., :2], other[..., :2])
     shared = np.maximum(sides, 0).prod(axis=-1)
-    own, theirs = ((each[..., 2:] - each[..., :2]).prod(axis=-1) for each in (one, other))
+    own, theirs = ((corners[..., 2:] - corners[..., :2]).prod(axis=-1) for corners in (one, other))
     union = own + theirs - shared
     if crowd is not None:
         union = np.where(crowd, own, union)
@@ -39,7 +41,7 @@ def overlaps(first: Array, second: Array, crowd: Array | None = None) -> Array:
 
 
 def suppress(detections: Detections, overlap: float, most: int = 0) -> Detections:
-    """Best first, less those that overlap a better box of their class by more than `overlap`."""
+    """Apply non-maximum suppression within each class, and return the boxes best first."""
     import cv2
 
     ranked = detections.best_first()
@@ -51,6 +53,6 @@ def suppress(detections: Detections, overlap: float, most: int = 0) -> Detection
     classes = np.unique(ranked.classes)
     kept = [
         members[cv2.dnn.NMSBoxes(boxes[members].tolist(), ranks[members].tolist(), 0, overlap)]
-        for members in (np.flatnonzero(ranked.classes == each) for each in classes)
+        for members in (np.flatnonzero(ranked.classes == kind) for kind in classes)
     ]
     return ranked.take(np.sort(np.concatenate(kept))[: most or None])

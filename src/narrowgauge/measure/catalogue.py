@@ -138,7 +138,7 @@ def _letters(name: str) -> str:
 
 
 def build(spelling: str, task: Task, labelled: bool) -> Metric:
-    """The metric of that name, for this model."""
+    """Build the metric of that name for this model."""
     known = {_letters(name): name for name in _NAMES} | _OTHER_SPELLINGS
     name = known.get(_letters(spelling), _letters(spelling))
     top = re.fullmatch(r"top([1-9]\d*)", name)

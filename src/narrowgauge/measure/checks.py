@@ -11,7 +11,7 @@ from typing import NamedTuple
 from narrowgauge.measure.metric import Metric
 
 CHANCE_GROWTH = 2.25
-"""In power, which is 1.5 in amplitude. A few samples' errors differ by less than this by chance."""
+"""A few samples' errors differ by less than this factor by chance. It is 1.5 in amplitude."""
 _NO_ERROR = 1e-8
 
 

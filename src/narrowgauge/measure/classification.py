@@ -62,7 +62,7 @@ def _class_of(sample: Sample, classes: int) -> int:
 
 
 def _answer_doubt(labels: Array, answers: Array, classes: int) -> str | None:
-    """Speaks only where the answers are near chance and too many to be bad luck."""
+    """Return a warning if the answers are near chance, and too many for that to be bad luck."""
     count, right = len(labels), int(np.sum(labels == answers))
     chance = 1 / classes
     near, sound = chance + 0.1 * (1 - chance), chance + 0.3 * (1 - chance)
@@ -71,22 +71,26 @@ def _answer_doubt(labels: Array, answers: Array, classes: int) -> str | None:
     off_by_one = classes > 2 and shifted[step] >= max(8, count / 2, 3 * right)
     if not off_by_one and (right > near * count or scipy.special.bdtr(right, count, sound) > 0.002):
         return None
-    found = (
+    message = (
         f"The model gets {right} of {count} samples right, where chance gives {100 * chance:.3g}%."
     )
     if off_by_one:
         return (
-            f"{found} The labels look wrong, off by one: with {step:+d} on each, it gets "
+            f"{message} The labels look wrong, off by one: with {step:+d} on each, it gets "
             f"{shifted[step]} right. Renumber them, or pass --label-offset."
         )
     if classes == 2 and right < count / 4:
-        return f"{found} The labels look wrong: the two classes seem swapped (--class-map 0=1,1=0)."
+        return (
+            f"{message} The labels look wrong: the two classes seem swapped (--class-map 0=1,1=0)."
+        )
     if np.bincount(answers).max() > 0.9 * count:
-        found += f" It nearly always answers {np.bincount(answers).argmax()}."
-    return f"{found} {LOOKS_WRONG}"
+        message += f" It nearly always answers {np.bincount(answers).argmax()}."
+    return f"{message} {LOOKS_WRONG}"
 
 
 class _Ranked(NamedTuple):
+    """What one sample showed of a classifier."""
+
     label: int
     answer: int
     classes: int
@@ -94,10 +98,12 @@ class _Ranked(NamedTuple):
     label_fit: Array
     """The float model's log probability of the label, at each temperature."""
     belief: Array
-    """The float model's probability that these k answers hold the label, likewise."""
+    """The float model's probability that these k answers hold the label, at each temperature."""
 
 
 class TopK(MeanMetric):
+    """Top-k accuracy."""
+
     caveat = "It counts right answers, and does not show changes in the model's confidence."
 
     def __init__(self, decode: Decode, k: int = 1) -> None:
@@ -116,6 +122,9 @@ class TopK(MeanMetric):
         return np.array([100.0 * record.right for record in records])
 
     def _estimate(self, reference: Records, records: Records) -> Estimate:
+        """Steady the labelled drop with the one that the float model's calibrated confidence
+        predicts.
+        """
         prior = -2 * np.log(_TEMPERATURES[:, 0]) ** 2
         fitted = int(np.argmax(sum(record.label_fit for record in reference) + prior))
         pairs = zip(reference, records, strict=True)
@@ -130,7 +139,7 @@ class TopK(MeanMetric):
         return self._score(reference_records) if self._k < reference_records[0].classes else 0.0
 
     def hits(self, record: _Ranked) -> Hits:
-        return Hits([record.label], [record.label] * record.right, record.classes)
+        return Hits([record.label], [record.label] if record.right else [], record.classes)
 
 
 class WorstClass(TopK):
@@ -139,7 +148,7 @@ class WorstClass(TopK):
     caveat = "A class with few samples has a wide bound, and one with none is not checked."
 
     def __init__(self, decode: Decode, labelled: bool) -> None:
-        """Without labels, the float model's answer is the class."""
+        """Take the class from the labels or, without them, from the float model's answer."""
         super().__init__(decode)
         self.name, self.needs_labels = "worst-class", labelled
 
@@ -184,7 +193,7 @@ class WorstClass(TopK):
 
 def _by_class(records: Records) -> list[Array]:
     labels = _columns(records)[0]
-    return [np.flatnonzero(labels == each) for each in np.unique(labels)]
+    return [np.flatnonzero(labels == label) for label in np.unique(labels)]
 
 
 def _columns(records: Records) -> tuple[Array, Array]:
@@ -194,7 +203,7 @@ def _columns(records: Records) -> tuple[Array, Array]:
 
 
 def mean_with_unseen(losses: Array | Sequence[float], unseen: float) -> Estimate:
-    """A mean whose error allows for one more loss, since a few samples often show none."""
+    """Return a mean whose error allows for one more loss, since a few samples often show none."""
     spread = np.var(losses) * len(losses) + unseen**2
     return Estimate(float(np.mean(losses)), float(np.sqrt(spread)) / len(losses))
 
@@ -203,7 +212,7 @@ class _Believed(NamedTuple):
     belief: float
     """The float model's probability of this answer, in percent."""
     least: float
-    """That of the worst answer."""
+    """The float model's probability of the least likely answer, in percent."""
     answer: int
     expected: int
     classes: int
@@ -220,7 +229,7 @@ class ExpectedAccuracy(MeanMetric):
     )
 
     def __init__(self, decode: Decode, has_classes: bool = True) -> None:
-        """Positions in a text are scored as classes are, but none of them can be lost."""
+        """Set `has_classes` to False for positions in a text, which cannot be lost as a class can."""
         self._decode, self._has_classes = decode, has_classes
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> _Believed | None:
@@ -311,11 +320,11 @@ class MicroF1(SetMetric):
 
 
 def _answer_hits(label: int, answer: int, classes: int) -> Hits:
-    return Hits([label], [label] * (answer == label), classes)
+    return Hits([label], [label] if answer == label else [], classes)
 
 
 def _rarest_share(labels: Array) -> float:
-    """What one sample of the rarest class weighs in a mean over classes, in points."""
+    """Return what one sample of the rarest class weighs in a mean over classes, in points."""
     counts = np.unique(labels, return_counts=True)[1]
     return float(100 * len(labels) / (len(counts) * counts.min()))
 
@@ -349,10 +358,10 @@ class RocAuc(SetMetric):
         labels = _columns(records)[0]
         odds = np.stack([record.log_odds for record in records])
         classes = [1] if odds.shape[1] == 2 else np.unique(labels)
-        levels = {each: np.unique(odds[:, each], return_inverse=True)[1] for each in classes}
+        levels = {kind: np.unique(odds[:, kind], return_inverse=True)[1] for kind in classes}
 
         def score(keep: Array) -> float:
-            areas = [_area(level[keep], labels[keep] == each) for each, level in levels.items()]
+            areas = [_area(level[keep], labels[keep] == kind) for kind, level in levels.items()]
             return float(np.mean([area for area in areas if area is not None] or [50.0]))
 
         return score
@@ -375,7 +384,7 @@ class RocAuc(SetMetric):
 
 
 def _area(levels: Array, positive: Array) -> float | None:
-    """The share of positive and negative pairs in the right order, with ties as halves."""
+    """Return the share of positive and negative pairs in the right order, with ties as halves."""
     if positive.all() or not positive.any():
         return None
     negatives = np.bincount(levels[~positive], minlength=levels.max() + 1)

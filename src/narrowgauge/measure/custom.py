@@ -31,9 +31,10 @@ class UserMetric(MeanMetric):
         takes_text: bool,
         transcribe: Transcribe | None,
     ) -> None:
-        """`takes_text` is for transcriptions, which may be few enough to pass for class names.
+        """Try the function on the preview, to learn whether it gives True and False or numbers.
 
-        With `transcribe`, the function gets {"decoded": text} in place of the outputs.
+        With `takes_text` it gets each label as text, even where the texts are few enough to pass
+        for class names. With `transcribe` it gets {"decoded": text} in place of the outputs.
         """
         self._transcribe = transcribe
         self._takes_text, self._has_labels = takes_text, preview[0][0].label is not None
@@ -61,7 +62,7 @@ class UserMetric(MeanMetric):
         return value
 
     def headroom(self, reference_records: Records) -> float:
-        """A score that is never negative can lose no more than all of itself."""
+        """Return the most that can be lost. A score that is never negative can lose only itself."""
         values = self._values(reference_records)
         if self.unit == "points" or values.min() < 0:
             return super().headroom(reference_records)

@@ -1,4 +1,4 @@
-"""The metrics that are guarded when the user names none: by the labels, or by the roles."""
+"""Chooses the metrics to guard when the user names none: by the labels, or by the roles."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -27,8 +27,10 @@ from narrowgauge.terminal import some
 
 
 class Guards(NamedTuple):
+    """The default metrics, with sentences on how they were chosen."""
+
     metrics: list[Metric]
-    """The main one first."""
+    """The metrics, the main one first."""
     notes: list[str]
 
 
@@ -36,11 +38,11 @@ class _Labelled(NamedTuple):
     names: list[str]
     """The metric to guard, followed by those that are usually quoted beside it."""
     outputs: Sequence[str]
-    """Those that it reads."""
+    """The outputs that the first metric reads."""
 
 
 def labelled_names(task: Task) -> list[str]:
-    """The metric that suits the labels, followed by those that are usually quoted beside it."""
+    """Name the metric that suits the labels, and then those that are usually quoted beside it."""
     return _by_labels(task).names
 
 
@@ -75,7 +77,7 @@ def _by_text(task: Task, sample: Sample) -> _Labelled | None:
 
 
 def transcribes(task: Task) -> bool:
-    """Whether the model's answer is text: by its outputs, or by the letters that came with it."""
+    """Say whether the model's answer is text, by its outputs or by the letters that came with it."""
     if task.text_output or task.outputs_with(Role.CTC):
         return True
     sample, outputs = task.preview[0]
@@ -88,10 +90,10 @@ def transcribes(task: Task) -> bool:
 
 
 def _by_numbers(task: Task, sample: Sample) -> _Labelled:
-    labels = [np.asarray(each.label) for each, _ in task.preview]
+    labels = [np.asarray(seen.label) for seen, _ in task.preview]
     whole = all(map(_is_whole, labels))
     ranks = sample.second is not None or task.outputs_with(Role.SCORE)
-    if ranks and whole and all("query" in each.details for each, _ in task.preview):
+    if ranks and whole and all("query" in seen.details for seen, _ in task.preview):
         return _Labelled(["ndcg", "mrr"], [task.number_output])
     if sample.second is not None:
         return _Labelled(["spearman"], task.embeddings or [task.number_output])
@@ -99,7 +101,7 @@ def _by_numbers(task: Task, sample: Sample) -> _Labelled:
     columns = np.squeeze(labels[0]).shape[1:]
     if task.outputs_with(Role.KEYPOINTS) and columns in ((2,), (3,)):
         name = task.likeliest(Role.KEYPOINTS)
-        errors = ["rmse", "mae"] * (sizes[name] == labels[0].size)
+        errors = ["rmse", "mae"] if sizes[name] == labels[0].size else []
         has_depth = columns == (3,) and not has_visibility(np.reshape(labels, (-1, 3)))
         return _Labelled(errors if has_depth and errors else ["keypoint-error", *errors], [name])
     if whole and np.squeeze(labels[0]).ndim == 2:
@@ -109,7 +111,9 @@ def _by_numbers(task: Task, sample: Sample) -> _Labelled:
         if classes > 1 or all(label.item() in (0, 1) for label in labels):
             return _Labelled(["top1", "top5"] if classes > 10 else ["top1"], [task.class_output])
     is_multi_hot = whole and within_unit(*labels) and sizes[task.number_output] == labels[0].size
-    if is_multi_hot and not within_unit(*(each[task.number_output] for _, each in task.preview)):
+    if is_multi_hot and not within_unit(
+        *(outputs[task.number_output] for _, outputs in task.preview)
+    ):
         # The distance from a logit to 0 or 1 would shrink if the logits were lost.
         return _Labelled(["micro-f1"], [task.number_output])
     names = ["spearman"] if "text" in sample.details and labels[0].size == 1 else ["rmse", "mae"]
@@ -117,7 +121,7 @@ def _by_numbers(task: Task, sample: Sample) -> _Labelled:
 
 
 def labels_suit(task: Task) -> bool:
-    """Whether the labels are of the kind that the outputs answer, rightly or wrongly."""
+    """Say whether the labels are of the kind that the outputs answer, rightly or wrongly."""
     sample = task.preview[0][0]
     if task.box_decoder is not None:
         return isinstance(sample.label, Boxes)
@@ -131,14 +135,14 @@ def labels_suit(task: Task) -> bool:
     if sample.second or is_sure:
         return True
     try:  # what looks like an embedding may still be class scores
-        records = [metric.observe(each, outputs, outputs) for each, outputs in task.preview]
+        records = [metric.observe(seen, outputs, outputs) for seen, outputs in task.preview]
     except DataError:
         return False
     return metric.score(records) >= 25
 
 
 def default_guards(task: Task, labelled: bool) -> Guards:
-    """A metric for the labels or the boxes, and one for each reading of every other output."""
+    """Build a metric for the labels or the boxes, and one for each reading of every other output."""
     main: list[Metric] = []
     covered: Sequence[str] = ()
     if labelled:
@@ -151,7 +155,11 @@ def default_guards(task: Task, labelled: bool) -> Guards:
     readings = _worth_guarding(task, covered)
     # Whether a pair's score is above zero says nothing of the order among those that are.
     if main and main[0].name == "top1" and takes_tokens(task.preview[0][0]):
-        readings += [e for e in task.readings if e.role is Role.SCORE and e.output in covered]
+        readings += [
+            candidate
+            for candidate in task.readings
+            if candidate.role is Role.SCORE and candidate.output in covered
+        ]
     metrics = main + list(_by_roles(task, readings))
     if main and len(covered) == 1:
         main[0].output = covered[0]
@@ -163,19 +171,31 @@ def default_guards(task: Task, labelled: bool) -> Guards:
 
 
 def _worth_guarding(task: Task, covered: Sequence[str]) -> list[Reading]:
-    """The readings of the other outputs. Those whose metric is an accuracy come first."""
-    readings = [each for each in task.readings if each.output not in covered]
+    """List the readings of the outputs that are not yet covered, accuracies first."""
+    readings = [
+        output_reading for output_reading in task.readings if output_reading.output not in covered
+    ]
     sample, outputs = task.preview[0]
     if len(sample.details.get("texts", ())) == 2 or np.any(sample.inputs.get("token_type_ids", 0)):
-        binary = [e for e in readings if e.role is Role.CLASSES and outputs[e.output].size == 2]
-        readings += [Reading(each.output, Role.SCORE) for each in binary]  # a reranker, perhaps
-    likeliest = {each.output: each.role for each in reversed(readings)}
+        binary = [
+            output_reading
+            for output_reading in readings
+            if output_reading.role is Role.CLASSES and outputs[output_reading.output].size == 2
+        ]
+        readings += [
+            Reading(output_reading.output, Role.SCORE) for output_reading in binary
+        ]  # a reranker, perhaps
+    likeliest = {
+        output_reading.output: output_reading.role for output_reading in reversed(readings)
+    }
     rank = {Role.EMBEDDING: 1, Role.SIGNAL: 1, Role.ANSWER: 1, Role.STATE: 2}
-    return sorted(readings, key=lambda each: rank.get(likeliest[each.output], 0))
+    return sorted(
+        readings, key=lambda output_reading: rank.get(likeliest[output_reading.output], 0)
+    )
 
 
 def _box_outputs(task: Task) -> list[str]:
-    """Those that the decoder cannot do without. Listed boxes have no order to compare in."""
+    """Name the outputs that the box decoder needs. Listed boxes have no order to compare in."""
     names = list(task.preview[0][1])
     if task.box_decoder is None or task.box_decoder == "ssd":
         return names
@@ -191,44 +211,48 @@ def _box_outputs(task: Task) -> list[str]:
     return [name for name in names if name == names[0] or is_needed(name)]
 
 
-def _expected_drop(task: Task, each: Reading) -> Metric:
-    if each.role is Role.POSITION:
-        return ExpectedAccuracy(lambda *seen: each.rows(*seen)[0], has_classes=False)
-    return ExpectedAccuracy(reading.class_scores(task.preview, each.output, task.class_map))
+def _expected_drop(task: Task, output_reading: Reading) -> Metric:
+    if output_reading.role is Role.POSITION:
+        return ExpectedAccuracy(lambda *seen: output_reading.rows(*seen)[0], has_classes=False)
+    return ExpectedAccuracy(
+        reading.class_scores(task.preview, output_reading.output, task.class_map)
+    )
 
 
-def _rank_correlation(task: Task, each: Reading) -> Metric:
-    return RankCorrelation(lambda sample, outputs: ranking_score(outputs[each.output]))
+def _rank_correlation(task: Task, output_reading: Reading) -> Metric:
+    return RankCorrelation(lambda sample, outputs: ranking_score(outputs[output_reading.output]))
 
 
 _FOR_ONE_OUTPUT: dict[Role, Callable[[Task, Reading], Metric]] = {
     Role.CLASSES: _expected_drop,
     Role.POSITION: _expected_drop,
-    Role.VOCABULARY: lambda task, each: KlDivergence(each),
-    Role.CLASS_MAP: lambda task, each: ExpectedIoU(each),
-    Role.MASK: lambda task, each: ExpectedIoU(each),
-    Role.CTC: lambda task, each: ErrorRate(ctc_decoder(task.preview, each, ()), False, False),
+    Role.VOCABULARY: lambda task, seen_as: KlDivergence(seen_as),
+    Role.CLASS_MAP: lambda task, seen_as: ExpectedIoU(seen_as),
+    Role.MASK: lambda task, seen_as: ExpectedIoU(seen_as),
+    Role.CTC: lambda task, seen_as: ErrorRate(ctc_decoder(task.preview, seen_as, ()), False, False),
     Role.SCORE: _rank_correlation,
-    Role.PICTURE: lambda task, each: Ssim(picture_pairs(task.preview, each.output, False), False),
-    Role.KEYPOINTS: lambda task, each: keypoint_error(task.preview, each.output, False),
+    Role.PICTURE: lambda task, seen_as: Ssim(
+        picture_pairs(task.preview, seen_as.output, False), False
+    ),
+    Role.KEYPOINTS: lambda task, seen_as: keypoint_error(task.preview, seen_as.output, False),
 }
 
 
 def _by_roles(task: Task, readings: Sequence[Reading]) -> Iterator[Metric]:
-    """Embeddings, plain values and answers each share one metric, which takes the worst output."""
-    found: list[tuple[Metric, list[str]]] = []
+    """Yield a metric for each reading. Embeddings, plain values and answers each share one."""
+    metrics: list[tuple[Metric, list[str]]] = []
     shared: set[Role] = set()
-    for each in readings:
-        role = Role.SIGNAL if each.role is Role.STATE else each.role
+    for output_reading in readings:
+        role = Role.SIGNAL if output_reading.role is Role.STATE else output_reading.role
         if role in _FOR_ONE_OUTPUT:
-            found.append((_FOR_ONE_OUTPUT[role](task, each), [each.output]))
+            metrics.append((_FOR_ONE_OUTPUT[role](task, output_reading), [output_reading.output]))
         elif role not in shared:
             shared.add(role)
             alike = (role, Role.STATE) if role is Role.SIGNAL else (role,)
             names = [other.output for other in readings if other.role in alike]
-            found += [(metric, names) for metric in _for_several(task, role, names)]
-    counts = Counter(metric.name for metric, _ in found)
-    for metric, (output, *others) in found:
+            metrics += [(metric, names) for metric in _for_several(task, role, names)]
+    counts = Counter(metric.name for metric, _ in metrics)
+    for metric, (output, *others) in metrics:
         metric.output = None if others else output
         yield metric.renamed(f"{metric.name} of {output}") if counts[metric.name] > 1 else metric
 
@@ -254,8 +278,8 @@ def _for_several(task: Task, role: Role, names: list[str]) -> Iterator[Metric]:
 
 def _notes(readings: Sequence[Reading], covered: Sequence[str]) -> list[str]:
     roles: dict[str, list[str]] = {}
-    for each in readings:
-        roles.setdefault(each.output, []).append(each.role.value)
+    for output_reading in readings:
+        roles.setdefault(output_reading.output, []).append(output_reading.role.value)
     notes = [
         f"It is unclear what the output {name!r} is used for, so it is guarded as "
         f"{' and as '.join(words)}."

@@ -23,18 +23,18 @@ _HIT, _MISS, _IGNORED = 1, 0, -1
 def coco_average_precision(
     pictures: Sequence[tuple[Detections, Boxes]], overlaps: Sequence[float], most: int
 ) -> float:
-    """In percent, by COCO's own evaluation, with at most `most` boxes a picture."""
+    """Return AP in percent by COCO's own evaluation, with at most `most` boxes an image."""
     from faster_coco_eval import COCO, COCOeval_faster
 
-    found: list[dict[str, Any]] = []
+    detected: list[dict[str, Any]] = []
     wanted: list[dict[str, Any]] = []
     for picture, (detections, truth) in enumerate(pictures):
         crowd = np.zeros(len(truth), int) if truth.crowd is None else truth.crowd.astype(int)
         wanted += _entries(picture, truth.xyxy, truth.classes, "iscrowd", crowd)
-        found += _entries(
+        detected += _entries(
             picture, detections.corners, detections.classes, "score", detections.scores
         )
-    if not found or not wanted:
+    if not detected or not wanted:
         return 0.0
     shared = {
         "images": [{"id": picture} for picture in range(len(pictures))],
@@ -49,7 +49,7 @@ def coco_average_precision(
                 ],
             }
         )
-        for entries in (wanted, found)
+        for entries in (wanted, detected)
     )
     evaluation = COCOeval_faster(truths, results, "bbox", print_function=lambda *_: None)
     settings = evaluation.params
@@ -78,9 +78,12 @@ def _entries(
 
 
 class _Matched(NamedTuple):
-    found: Detections
+    """One image's detections, matched to its objects."""
+
+    detections: Detections
     outcomes: Array
-    """A row for each required overlap, a column for each detection."""
+    """Hit, miss or ignored, with a row for each required overlap and a column for each detection.
+    """
     wanted: Array
     """The class of each object that should be found."""
     truth: Boxes
@@ -89,14 +92,14 @@ class _Matched(NamedTuple):
 class _AveragePrecision(SetMetric):
     caveat = "It judges the order of the boxes' scores, not their level."
     _recalls: Array | None = None
-    """Where precision is read off; None takes the whole area."""
+    """The recalls at which precision is read off. None takes the whole area."""
     _pooled = False
 
     def __init__(self, decode: Detect) -> None:
         self._decode = decode
 
     @abstractmethod
-    def _match(self, found: Detections, truth: Boxes) -> _Matched: ...
+    def _match(self, detections: Detections, truth: Boxes) -> _Matched: ...
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> _Matched:
         if not isinstance(sample.label, Boxes):
@@ -110,13 +113,13 @@ class _AveragePrecision(SetMetric):
         return _ranking(records, self._recalls, self._pooled)
 
     def quick_score(self, records: Records) -> float:
-        """The same figure as `score`, from the matches that the records already hold."""
+        """Return the same figure as `score`, from the matches that the records already hold."""
         return super()._score(records)
 
     def _estimate(self, reference: Records, records: Records) -> Estimate:
         # A class with one or two objects makes the mean over classes jump. One ranking of all
         # classes loses about the same share of its area, and does so steadily.
-        before, after = (_ranking(each, None, pooled=True) for each in (reference, records))
+        before, after = (_ranking(side, None, pooled=True) for side in (reference, records))
         scale = self.quick_score(reference) / (before(np.ones(len(records), bool)) or 1.0)
         return mean_of(scale * self._jackknife(before, after, np.arange(len(records)), 20))
 
@@ -125,7 +128,7 @@ class _AveragePrecision(SetMetric):
 
     def hits(self, record: _Matched) -> Hits:
         return Hits(
-            record.wanted.tolist(), record.found.classes[record.outcomes[0] == _HIT].tolist()
+            record.wanted.tolist(), record.detections.classes[record.outcomes[0] == _HIT].tolist()
         )
 
     def doubt(self, reference_records: Records) -> str | None:
@@ -142,14 +145,16 @@ class _AveragePrecision(SetMetric):
 
 
 def _ranking(records: Sequence[_Matched], recalls: Array | None, pooled: bool) -> Scorer:
-    """Sorts once, so that the score of any subset of the pictures is quick."""
+    """Return a scorer that has sorted the boxes once, so that any subset of the images is quick."""
     pictures = np.arange(len(records))
-    picture = np.repeat(pictures, [len(record.found.scores) for record in records])
+    picture = np.repeat(pictures, [len(record.detections.scores) for record in records])
     wanted_in = np.repeat(pictures, [len(record.wanted) for record in records])
-    classes = np.concatenate([record.found.classes for record in records]) * (not pooled)
+    classes = np.concatenate([record.detections.classes for record in records]) * (not pooled)
     wanted = np.concatenate([record.wanted for record in records]) * (not pooled)
     outcomes = np.concatenate([record.outcomes for record in records], axis=1)
-    order = np.argsort(-np.concatenate([record.found.scores for record in records]), kind="stable")
+    order = np.argsort(
+        -np.concatenate([record.detections.scores for record in records]), kind="stable"
+    )
     by_class = []
     for kind in np.unique(wanted):
         ranked = order[classes[order] == kind]
@@ -169,25 +174,28 @@ def _ranking(records: Sequence[_Matched], recalls: Array | None, pooled: bool) -
 
 
 def _area(outcomes: Array, objects: int, recalls: Array | None) -> float:
+    """Return the area under one class's precision-recall curve, as a mean over the overlaps."""
     hits = outcomes == _HIT
-    found = hits.cumsum(axis=1)
-    precision = found / np.maximum((outcomes != _IGNORED).cumsum(axis=1), 1)
+    true_positives = hits.cumsum(axis=1)
+    precision = true_positives / np.maximum((outcomes != _IGNORED).cumsum(axis=1), 1)
     envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
     if recalls is None:
         return float(envelope[hits].sum() / objects / len(outcomes))
     # Each hit stands for the recall levels that it is the first to reach.
     reached = np.searchsorted(recalls, np.arange(objects + 1) / objects, side="right")
     reached[0] = 0
-    return float(envelope[hits] @ np.diff(reached)[found[hits] - 1] / len(recalls) / len(outcomes))
+    return float(
+        envelope[hits] @ np.diff(reached)[true_positives[hits] - 1] / len(recalls) / len(outcomes)
+    )
 
 
 def _match_greedily(
-    found: Detections, truth: Boxes, ignored: Array, required: Sequence[float]
+    detections: Detections, truth: Boxes, ignored: Array, required: Sequence[float]
 ) -> _Matched:
-    """COCO's rule: best score first, each takes the free object that it overlaps most."""
+    """Match by COCO's rule: best score first, each box takes the free object that it overlaps most."""
     crowd = _flags(truth.crowd, truth)
-    overlap = boxes.overlaps(found.corners, truth.xyxy, crowd)
-    overlap[found.classes[:, None] != truth.classes] = -1
+    overlap = boxes.overlaps(detections.corners, truth.xyxy, crowd)
+    overlap[detections.classes[:, None] != truth.classes] = -1
     needed = np.array(required)[:, None]
     outcomes = np.full((len(needed), len(overlap)), _MISS, np.int8)
     free = np.ones((len(needed), len(truth)), bool)
@@ -197,7 +205,7 @@ def _match_greedily(
         taken = len(truth) - 1 - merit[levels, ::-1].argmax(axis=1)
         free[levels, taken] = crowd[taken]
         outcomes[levels, index] = np.where(ignored[taken], _IGNORED, _HIT)
-    return _Matched(found, outcomes, truth.classes[~ignored], truth)
+    return _Matched(detections, outcomes, truth.classes[~ignored], truth)
 
 
 def _flags(flags: Array | None, truth: Boxes) -> Array:
@@ -205,6 +213,8 @@ def _flags(flags: Array | None, truth: Boxes) -> Array:
 
 
 class CocoAP(_AveragePrecision):
+    """COCO's average precision."""
+
     name = "ap"
     _recalls = np.linspace(0, 1, 101)
 
@@ -214,19 +224,21 @@ class CocoAP(_AveragePrecision):
         super().__init__(decode)
         self._overlaps, self._most = overlaps, max_detections
 
-    def _match(self, found: Detections, truth: Boxes) -> _Matched:
-        keep = np.ones(len(found.scores), bool)
-        for kind in np.unique(found.classes):
-            keep[np.flatnonzero(found.classes == kind)[self._most :]] = False
-        return _match_greedily(found.take(keep), truth, _flags(truth.crowd, truth), self._overlaps)
+    def _match(self, detections: Detections, truth: Boxes) -> _Matched:
+        keep = np.ones(len(detections.scores), bool)
+        for kind in np.unique(detections.classes):
+            keep[np.flatnonzero(detections.classes == kind)[self._most :]] = False
+        return _match_greedily(
+            detections.take(keep), truth, _flags(truth.crowd, truth), self._overlaps
+        )
 
     def _score(self, records: Records) -> float:
-        pictures = [(record.found, record.truth) for record in records]
+        pictures = [(record.detections, record.truth) for record in records]
         return coco_average_precision(pictures, self._overlaps, self._most)
 
 
 class VocAP(_AveragePrecision):
-    """Pascal VOC's rule: a box may take only the object that it overlaps most."""
+    """Pascal VOC's mAP, in which a box may take only the object that it overlaps most."""
 
     name = "map"
 
@@ -243,18 +255,18 @@ class VocAP(_AveragePrecision):
         self._recalls = np.linspace(0, 1, 11) if eleven_point else None
         self._border = np.array([0, 0, 1, 1]) * inclusive  # VOC's boxes hold their last pixel
 
-    def _match(self, found: Detections, truth: Boxes) -> _Matched:
+    def _match(self, detections: Detections, truth: Boxes) -> _Matched:
         difficult = _flags(truth.difficult, truth) & self._ignore_difficult
         ignored = difficult | _flags(truth.crowd, truth)
-        overlap = boxes.overlaps(found.corners + self._border, truth.xyxy + self._border)
-        overlap[found.classes[:, None] != truth.classes] = -1
+        overlap = boxes.overlaps(detections.corners + self._border, truth.xyxy + self._border)
+        overlap[detections.classes[:, None] != truth.classes] = -1
         outcomes = np.full((1, len(overlap)), _MISS, np.int8)
         if len(truth):
             near = np.flatnonzero(overlap.max(axis=1) >= self._overlap)
             nearest = overlap[near].argmax(axis=1)
             outcomes[0, near[np.unique(nearest, return_index=True)[1]]] = _HIT
             outcomes[0, near[ignored[nearest]]] = _IGNORED
-        return _Matched(found, outcomes, truth.classes[~ignored], truth)
+        return _Matched(detections, outcomes, truth.classes[~ignored], truth)
 
 
 class BoxAgreement(_AveragePrecision):
@@ -279,12 +291,12 @@ class BoxAgreement(_AveragePrecision):
         own = own.take((own.corners[:, 2:] - own.corners[:, :2]).min(axis=1) > 0)
         return self._match(detections.best_first(), Boxes(own.corners, own.classes, own.scores))
 
-    def _match(self, found: Detections, truth: Boxes) -> _Matched:
+    def _match(self, detections: Detections, truth: Boxes) -> _Matched:
         # Boxes just short of sure count neither way, so a small change in a score costs nothing.
         scores = np.asarray(truth.scores)
         near = scores >= self._sure / 2
         kept = Boxes(truth.xyxy[near], truth.classes[near])
-        return _match_greedily(found, kept, scores[near] < self._sure, (0.5,))
+        return _match_greedily(detections, kept, scores[near] < self._sure, (0.5,))
 
     def doubt(self, reference_records: Records) -> str | None:
         if any(len(record.wanted) for record in reference_records):

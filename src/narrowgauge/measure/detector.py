@@ -20,7 +20,7 @@ from narrowgauge.measure.reading import input_size
 from narrowgauge.plugins import blamed
 
 _UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
-COCO_IDS = tuple(each for each in range(1, 91) if each not in _UNUSED_COCO_IDS)
+COCO_IDS = tuple(coco_id for coco_id in range(1, 91) if coco_id not in _UNUSED_COCO_IDS)
 
 
 def call_decoder(decoder: Callable[..., Any], sample: Sample, outputs: Outputs) -> Any:
@@ -32,7 +32,7 @@ def call_decoder(decoder: Callable[..., Any], sample: Sample, outputs: Outputs) 
 
 
 def detector(decoder: str | Callable[..., Any]) -> Detect:
-    """Boxes in the original picture's pixels, with the model's own class numbers."""
+    """Return a function that gives boxes in the original image's pixels, by the model's classes."""
 
     # Each metric asks for the boxes of the same two outputs: the float model's and a candidate's.
     recent: deque[tuple[Sample, Outputs, Detections]] = deque(maxlen=2)
@@ -64,6 +64,7 @@ def detector(decoder: str | Callable[..., Any]) -> Detect:
 
 
 def _checked(result: Any) -> Detections:
+    """Turn what a user's decoder returned into Detections, or say what is wrong with it."""
     try:
         corners, scores, classes = (np.asarray(part, np.float64) for part in result)
         count = scores.size
@@ -83,7 +84,7 @@ def _checked(result: Any) -> Detections:
 def labelled_detector(
     preview: Preview, decoder: str | Callable[..., Any] | None, class_map: Mapping[int, int]
 ) -> Detect:
-    """The decoder and the class numbering that fit the preview's labels best."""
+    """Choose the decoder and the class numbering that fit the preview's labels best."""
     if decoder is None and not any(isinstance(s.label, Boxes) and len(s.label) for s, _ in preview):
         decoder = recognised_decoder(preview)  # pictures without objects cannot tell
     trials: list[tuple[Detect, list[Detections]]] = []
@@ -95,11 +96,11 @@ def labelled_detector(
     numberings = [given] if given else _numberings(label if isinstance(label, Boxes) else None)
     ranked = [
         (
-            _fit(preview, [_renumbered(detections, numbering) for detections in found]),
+            _fit(preview, [_renumbered(detections, numbering) for detections in decoded]),
             detect,
             numbering,
         )
-        for detect, found in trials
+        for detect, decoded in trials
         for numbering in numberings
     ]
     if decoder is None and not any(fit[0] >= 5 for fit, _, _ in ranked):
@@ -114,38 +115,40 @@ def labelled_detector(
 
 
 def _numberings(label: Boxes | None) -> list[dict[int, int] | None]:
-    """The ways in which detectors number classes, each as the label for a model's class."""
+    """List the ways in which detectors number classes, each as the label for a model's class."""
     ids = (label.category_ids if label is not None else None) or COCO_IDS
-    by_id = {each: index for index, each in enumerate(ids)}
+    by_id = {category: index for index, category in enumerate(ids)}
     return [
         None,
         by_id,
-        {each - 1: index for each, index in by_id.items()},
-        {place: by_id[each] for place, each in enumerate(COCO_IDS) if each in by_id},
+        {category - 1: index for category, index in by_id.items()},
+        {place: by_id[category] for place, category in enumerate(COCO_IDS) if category in by_id},
         {index + 1: index for index in range(max(len(ids), 2000))},  # class 0 is the background
     ]
 
 
-def _renumbered(found: Detections, numbering: Mapping[int, int] | None) -> Detections:
+def _renumbered(detections: Detections, numbering: Mapping[int, int] | None) -> Detections:
     if numbering is None:
-        return found
-    classes: Array = np.array([numbering.get(each, -1) for each in found.classes.tolist()], int)
-    return found._replace(classes=classes).take(classes >= 0)
+        return detections
+    classes: Array = np.array(
+        [numbering.get(kind, -1) for kind in detections.classes.tolist()], int
+    )
+    return detections._replace(classes=classes).take(classes >= 0)
 
 
-def _fit(preview: Preview, found: list[Detections]) -> tuple[float, int]:
-    """AP50; and, for a tie, how few boxes are of a class that the labels cannot have."""
-    decoded = iter(found)
+def _fit(preview: Preview, detections: list[Detections]) -> tuple[float, int]:
+    """Return AP50 and, to break a tie, how many boxes are of a class that the labels can have."""
+    decoded = iter(detections)
     metric = CocoAP(lambda sample, outputs: next(decoded), overlaps=(0.5,))
     records = [metric.observe(sample, outputs, outputs) for sample, outputs in preview]
     classes = len(preview[0][0].label.category_ids or COCO_IDS)
     return round(metric.quick_score(records), 6), sum(
-        int(np.sum(f.classes < classes)) for f in found
+        int(np.sum(image.classes < classes)) for image in detections
     )
 
 
 def recognised_decoder(preview: Preview) -> str | None:
-    """The built-in decoder that the outputs of every sample point to."""
+    """Name the built-in decoder that the outputs of every sample point to."""
     if not all("geometry" in sample.details for sample, _ in preview):
         return None
     names = {recognise(outputs, input_size(sample)) for sample, outputs in preview}
@@ -153,6 +156,6 @@ def recognised_decoder(preview: Preview) -> str | None:
 
 
 def sure_score(preview: Preview, detect: Detect) -> float:
-    """The score from which a box counts as the float model's answer: half of its best."""
+    """Return the score from which a box counts as the float model's answer: half of its best."""
     best = max(detect(sample, outputs).scores.max(initial=0) for sample, outputs in preview)
     return max(float(best) / 2, 0.05)

@@ -1,4 +1,4 @@
-"""What may have disturbed a timing: other work, heat, or a weak power supply.
+"""Detects what may have disturbed a timing: other work, heat, or a weak power supply.
 
 Only Linux tells. Elsewhere a disturbance shows as a wide interval, if at all.
 """
@@ -39,9 +39,9 @@ class LoadReading(NamedTuple):
     clock: float
     own_work: float
     other_work: float
-    """Of other processes and virtual machines, on the cores that this process may use."""
+    """The work of other processes and virtual machines, on the cores that this process may use."""
     waiting: float
-    """Of this process's threads, for a free core."""
+    """The time that this process's threads waited for a free core."""
     throttlings: int
 
 

@@ -1,4 +1,4 @@
-"""How far a generative model strays from its float original, passage by passage.
+"""Measures how far a generative model strays from its float original, passage by passage.
 
 Logits are reduced where they are made, a few rows at a time, so that memory never grows with
 vocabulary × samples. The functions that take Generators are run by the worker.
@@ -23,7 +23,7 @@ _LEAST_LOG = -80.0
 
 
 class Divergence(NamedTuple):
-    """Sums over a reply's tokens, in nats."""
+    """How a model's distributions differ from float's, summed over a reply's tokens, in nats."""
 
     tokens: int
     float_surprise: float
@@ -55,20 +55,20 @@ def _log_rows(logits: Array) -> Iterator[Array]:
             yield np.maximum(log_softmax(row.astype(np.float32, copy=False)), _LEAST_LOG)
 
 
-def exact(expected: Array, found: Array, reply: Sequence[int]) -> Divergence:
-    """From both models' logits."""
+def exact(expected: Array, actual: Array, reply: Sequence[int]) -> Divergence:
+    """Compare both models' full logits for one reply."""
     sums = np.zeros(4)
-    for before, after, token in zip(_log_rows(expected), _log_rows(found), reply):
+    for before, after, token in zip(_log_rows(expected), _log_rows(actual), reply):
         shares = np.exp(before)
         kl, distance = np.sum(shares * (before - after)), np.abs(shares - np.exp(after)).sum() / 2
         sums += -before[token], -after[token], np.maximum(kl, 0), distance
-    agreed = int(np.sum(expected.argmax(axis=1) == found.argmax(axis=1)))
+    agreed = int(np.sum(expected.argmax(axis=1) == actual.argmax(axis=1)))
     float_surprise, surprise, kl, distance = map(float, sums)
     return Divergence(len(reply), float_surprise, surprise, kl, distance, agreed)
 
 
 def sketches(models: Sequence[Generator], passages: Sequence[Passage]) -> list[Sketch]:
-    """Of the one model."""
+    """Sketch the first model's distributions on each passage."""
     return [_sketch(models[0].logits(passage), passage.reply or ()) for passage in passages]
 
 
@@ -88,7 +88,7 @@ def _sketch(logits: Array, reply: Sequence[int]) -> Sketch:
 def against_sketches(
     models: Sequence[Generator], pairs: Sequence[tuple[Passage, Sketch]]
 ) -> list[Divergence]:
-    """Of the one model. `kl` and `distance` are estimates, and the rest is exact."""
+    """Score the first model against float's sketches. `kl` and `distance` are then estimates."""
     return [_against_sketch(models[0], passage, sketch) for passage, sketch in pairs]
 
 
@@ -118,6 +118,7 @@ def _paired(models: Sequence[Generator], passage: Passage) -> Divergence:
 
 
 def _heard(model: Generator, passage: Passage) -> tuple[int, ...]:
+    """Transcribe a clip by real generation. A passage of text gives nothing."""
     if passage.source is None or isinstance(passage.source, tuple):
         return ()
     unsettled = replace(passage, prompt=model.decoding.start)
@@ -127,21 +128,21 @@ def _heard(model: Generator, passage: Passage) -> tuple[int, ...]:
 def replies(
     models: Sequence[Generator], passages: Sequence[Passage], most: int
 ) -> list[tuple[list[int], list[int]]]:
-    """Of the one model, each with its prompt."""
+    """Generate the first model's reply to each passage, and return it with its prompt."""
     return [models[0].answered(passage, most) for passage in passages]
 
 
 def replies_of_each(
     models: Sequence[Generator], passages: Sequence[Passage], most: int
 ) -> list[list[tuple[list[int], list[int]]]]:
-    """The same for every model."""
+    """Generate every model's reply to each passage."""
     return [replies([model], passages, most) for model in models]
 
 
 def through_cache(
     models: Sequence[Generator], passage: Passage, steps: int
 ) -> tuple[Divergence, Divergence]:
-    """Of the second model: over the reply's start, read at once, and its end, token by token."""
+    """Compare two models on a reply's start, read at once, and on its end, through the KV cache."""
     reply = passage.reply or ()
     steps = min(steps, len(reply) - 1)
     cut, first = len(passage.tokens) - steps, len(reply) - steps
@@ -161,7 +162,7 @@ def through_cache(
 
 
 def padded_batch(models: Sequence[Generator], passage: Passage) -> Array:
-    """Some of the one model's logits for two sequences, one of them padded, and two steps on."""
+    """Return some log-probabilities for a padded batch of two, and for two further steps."""
     model, tokens, source = models[0], batch_of(passage.tokens[:12]), source_of(passage)
     context = model.encode(None if source is None else np.concatenate([source, source[..., ::-1]]))
     tokens, mask = np.concatenate([tokens, tokens[:, ::-1]]), np.ones((2, tokens.size), np.int64)
@@ -171,11 +172,11 @@ def padded_batch(models: Sequence[Generator], passage: Passage) -> Array:
         context["encoder_attention_mask"][1, source.shape[1] // 2 + 1 :] = 0
     rows = [model.start(tokens, context, mask)[mask == 1]]
     rows += [model.step(tokens[:, 0]) for _ in range(2)]
-    return np.array([each[:2048] for each in _log_rows(np.concatenate(rows))])
+    return np.array([row[:2048] for row in _log_rows(np.concatenate(rows))])
 
 
 def taps(models: Sequence[Generator], passage: Passage) -> Outputs:
-    """What each site of the one model reads."""
+    """Run the first model, and return the input of each of its sites."""
     models[0].logits(passage)
     return models[0].taps
 
@@ -183,13 +184,15 @@ def taps(models: Sequence[Generator], passage: Passage) -> Outputs:
 def with_offsets(
     models: Sequence[Generator], passage: Passage, trials: Sequence[Mapping[str, Array]]
 ) -> list[float]:
-    """The KL divergence that each set of offsets causes in the one model, summed over tokens."""
-    model, found = models[0], []
+    """Return the KL divergence, summed over tokens, that each set of offsets causes."""
+    model, divergences = models[0], []
     context = model.encode(source_of(passage))
     expected = model.logits(passage, context).copy()  # to free the rows of the prompt
     in_encoder = {port.name for port in model.sessions[ENCODER].inputs} if context else set()
     for offsets in trials:
         model.offsets = dict(offsets)
         own_context = None if in_encoder & offsets.keys() else context
-        found.append(exact(expected, model.logits(passage, own_context), passage.reply or ()).kl)
-    return found
+        divergences.append(
+            exact(expected, model.logits(passage, own_context), passage.reply or ()).kl
+        )
+    return divergences

@@ -16,7 +16,7 @@ _CROWDED = 0.8
 
 
 def vectors(sample: Sample, outputs: Outputs, name: str) -> Array:
-    """One row for each unpadded token, or a single row."""
+    """Return an output's embeddings: one row for each unpadded token, or a single row."""
     value = unpadded(sample, name, outputs[name]).astype(np.float64)
     return value[0] if value.ndim == 3 else value.reshape(1, -1)
 
@@ -28,7 +28,7 @@ def _unit(rows: Array) -> Array:
 
 
 def pair_similarity(name: str) -> Decode:
-    """The cosine between the two texts' embeddings, each the mean over its tokens."""
+    """Return a decoder for the cosine between two texts' embeddings, each a mean over tokens."""
 
     def decode(sample: Sample, outputs: Outputs) -> Array:
         one, other = (vectors(sample, outputs, key).mean(axis=0) for key in (name, name + SECOND))
@@ -42,7 +42,7 @@ def _all_vectors(preview: Preview, name: str) -> Array:
 
 
 def are_crowded(preview: Preview, name: str) -> bool:
-    """Whether most of each embedding is what all share, so that any two have a high cosine."""
+    """Say whether the embeddings share most of their length, so that any two have a high cosine."""
     rows = _unit(_all_vectors(preview, name))
     return len(rows) >= 8 and _CROWDED < float(np.sum(rows.mean(axis=0) ** 2)) < 1 - 1e-9
 
@@ -68,8 +68,8 @@ class Cosine(MeanMetric):
             keys = [key for key in (name, name + SECOND) if key in reference]
             centre = self._centres.get(name, 0)
             one, other = [
-                _unit(np.vstack([vectors(sample, each, key) for key in keys]) - centre)
-                for each in (outputs, reference)
+                _unit(np.vstack([vectors(sample, side, key) for key in keys]) - centre)
+                for side in (outputs, reference)
             ]
             if one.shape != other.shape:
                 return 0.0
@@ -80,7 +80,7 @@ class Cosine(MeanMetric):
 
 
 class CentredCosine(Cosine):
-    """The same, seen from the mean embedding: of the part that tells samples apart."""
+    """The cosine after subtracting the mean embedding, which leaves what tells samples apart."""
 
     name = "centred-cosine"
     default_threshold = 5.0
@@ -104,17 +104,18 @@ class NeighbourOverlap(MeanMetric):
         self._output = name
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array:
-        pooled = [vectors(sample, each, self._output).mean(axis=0) for each in (outputs, reference)]
+        pooled = [vectors(sample, side, self._output).mean(axis=0) for side in (outputs, reference)]
         return _unit(np.stack(pooled)).astype(np.float32)
 
     def _values(self, records: Records) -> Array:
         count = min(_NEIGHBOURS, max(1, len(records) // 4))
-        found, expected = (_nearest(rows, count) for rows in np.stack(records, axis=1))
-        shares: Array = 100 * (found[:, :, None] == expected[:, None]).any(axis=2).mean(axis=1)
+        actual, expected = (_nearest(rows, count) for rows in np.stack(records, axis=1))
+        shares: Array = 100 * (actual[:, :, None] == expected[:, None]).any(axis=2).mean(axis=1)
         return shares
 
 
 def _nearest(rows: Array, count: int) -> Array:
+    """Return the indices of each row's nearest neighbours by cosine."""
     blocks = []
     for start in range(0, len(rows), _BLOCK):
         distance = -rows[start : start + _BLOCK] @ rows.T

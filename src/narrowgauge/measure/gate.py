@@ -1,4 +1,4 @@
-"""The verdict: the metrics and the space of errors that it is measured by, and what drops say."""
+"""The Gate: the metrics that a model is judged by, and the rules that give its verdict."""
 
 import math
 from collections import Counter, defaultdict
@@ -43,7 +43,7 @@ class Gate:
     """The metrics guard the outputs' roles, for want of labels and of a choice by the user."""
 
     def limits(self, threshold: float | None) -> tuple[float, ...]:
-        """The drop allowed in each metric."""
+        """Return the drop that is allowed in each metric."""
         return tuple(metric.limit(threshold) for metric in self.metrics)
 
     def limits_at(self, threshold: float) -> tuple[float, ...]:
@@ -51,7 +51,7 @@ class Gate:
         return threshold, *(metric.limit(threshold) for metric in self.metrics[1:])
 
     def has_threshold(self, threshold: float | None) -> bool:
-        """Whether the user gave one, for all metrics or for any."""
+        """Say whether the user gave a threshold, for all metrics or for any."""
         return threshold is not None or any(metric.threshold is not None for metric in self.metrics)
 
     def check_plausible(self, references: Sequence[Records]) -> None:
@@ -128,7 +128,9 @@ class TensorGate(Gate):
 
     error: OutputError
     key: Any = None
-    """What decides the records, beside the samples. None where the user's code has a part."""
+    """A cache key for all that decides the records beside the samples, or None if the user's code
+    has a part.
+    """
 
     def row(self, sample: Sample, outputs: Outputs, expected: Outputs) -> Row:
         """Score one sample's outputs beside the float model's."""
@@ -140,7 +142,7 @@ class TensorGate(Gate):
 
 
 def cannot_be_missed(metric: Metric, records: Records, limit: float) -> str:
-    """The message for a threshold that even a ruined model would be within."""
+    """Return the message for a threshold that even a ruined model would be within."""
     room = max(0.0, metric.headroom(records))
     unit = " points" if metric.unit == "points" else "%"
     advice = "lower the threshold"
@@ -155,14 +157,14 @@ def cannot_be_missed(metric: Metric, records: Records, limit: float) -> str:
 
 
 def is_over(drop: float, limit: float) -> bool:
-    """The one test of a drop, or of its bound, against a threshold."""
+    """Say whether a drop, or its bound, is over a threshold. NaN counts as over."""
     return not drop <= limit + _ROUNDING
 
 
 def judge(
     drops: Sequence[Drop], limits: Sequence[float], strict: bool
 ) -> Literal["met", "inconclusive"] | None:
-    """None where the finalist is turned down.
+    """Return the verdict that these drops allow, or None where the finalist is turned down.
 
     `met` needs every bound to hold, so guarding several metrics takes no further correction.
     """
@@ -177,13 +179,15 @@ def judge(
 
 
 def badness(drops: Sequence[Drop], limits: Sequence[float], strict: bool) -> tuple[int, float]:
-    """Orders results by their verdict, and then by how far they are over a limit."""
+    """Return a sort key: the verdict first, and then how far the worst drop is over its limit."""
     pairs = zip(drops, limits, strict=True)
     over = max((drop.bound if strict else drop.value) - limit for drop, limit in pairs)
     return ("met", "inconclusive", None).index(judge(drops, limits, strict)), over
 
 
 class ClassLoss(NamedTuple):
+    """How many of a class's samples each model got right."""
+
     number: int
     total: int
     before: int
@@ -231,6 +235,7 @@ def lost_classes(
 
 
 def _unseen_classes(metric: Metric, records: Records) -> str | None:
+    """Return a note if the samples hold no more than half of the model's classes."""
     all_hits = list(filter(None, map(metric.hits, records)))
     classes = all_hits[0].classes if all_hits else None
     seen = {number for hits in all_hits for number in hits.wanted}

@@ -1,4 +1,4 @@
-"""Running a generative model: its caches, masks and positions, a greedy reply, and its timing."""
+"""Runs a generative model: its KV cache, masks and positions, a greedy reply, and its timing."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,14 +19,14 @@ from narrowgauge.measure.timing import Clock, TimingMethod, Timings, time_interl
 
 ENCODER, DECODER, WITH_PAST = "encoder", "decoder", "with-past"
 TAP, OFFSET = "narrowgauge_tap_", "narrowgauge_offset_"
-"""Begin the names of the further ports of a model that is being probed."""
+"""The extra ports of a probed model have names that begin with these."""
 
 _PAST, _PRESENT = "past_key_values", "present"
 _SIGNALS = ("input_features", "input_values")
 
 
 class Generator:
-    """One sequence, or one batch, at a time: `start` it, and then `step` on."""
+    """Generates for one sequence or one batch at a time: `start` it, and then `step` on."""
 
     def __init__(self, sessions: Mapping[str, Runnable], decoding: Decoding) -> None:
         self.sessions, self.decoding = sessions, decoding
@@ -36,7 +36,7 @@ class Generator:
         """The inputs of the last run."""
         self._later = sessions.get(WITH_PAST, sessions[DECODER])
         names = [port.name for port in self._later.inputs]
-        self._has_cache = "beam_idx" in names or any(name.startswith(_PAST) for name in names)
+        self._has_kv_cache = "beam_idx" in names or any(name.startswith(_PAST) for name in names)
         self._known: Outputs = {}
 
     def encode(self, source: Array | None, mask: Array | None = None) -> Outputs:
@@ -54,25 +54,28 @@ class Generator:
         return {"encoder_hidden_states": states, "encoder_attention_mask": mask.copy()}
 
     def start(self, tokens: Array, context: Outputs, mask: Array | None = None) -> Array:
-        """The logits after each of (batch, tokens). The mask is 0 for padding on the left."""
+        """Return the logits after each of (batch, tokens).
+
+        The mask is 0 for padding on the left.
+        """
         self._known = {**context, "beam_idx": np.arange(len(tokens))}
         self._tokens, self._mask = tokens, np.ones_like(tokens) if mask is None else mask
         return self._decode(self.sessions[DECODER], tokens.shape[1], goes_on=False)
 
     def step(self, tokens: Array) -> Array:
-        """The logits after one more token for each sequence."""
+        """Feed one more token to each sequence, and return the logits."""
         self._tokens = np.concatenate([self._tokens, tokens.reshape(-1, 1)], axis=1)
         self._mask = np.concatenate([self._mask, np.ones((len(self._mask), 1), np.int64)], axis=1)
-        count = 1 if self._has_cache else self._tokens.shape[1]
-        return self._decode(self._later, count, self._has_cache)[:, -1]
+        count = 1 if self._has_kv_cache else self._tokens.shape[1]
+        return self._decode(self._later, count, self._has_kv_cache)[:, -1]
 
     def logits(self, passage: Passage, context: Outputs | None = None) -> Array:
-        """For each token of the reply, in one pass."""
+        """Return the logits for each token of the reply, from one pass."""
         context = self.encode(source_of(passage)) if context is None else context
         return self.start(batch_of(passage.tokens), context)[0, len(passage.prompt) - 1 :]
 
     def answered(self, passage: Passage, most: int) -> tuple[list[int], list[int]]:
-        """The prompt, with its language settled, and a greedy reply with the token that ends it."""
+        """Return the prompt with its language settled, and a greedy reply with its end token."""
         context, prompt = self.encode(source_of(passage)), list(passage.prompt)
         if DETECTED in prompt:
             position, languages = prompt.index(DETECTED), list(self.decoding.languages)
@@ -88,10 +91,10 @@ class Generator:
         return prompt, reply
 
     def greedy(self, prompt: Sequence[int], context: Outputs) -> Iterator[int]:
-        """Without end."""
+        """Yield greedy tokens until the caller stops."""
         scores = self.start(batch_of(prompt), context)[0, -1].copy()
         suppressed, first = (
-            np.array([each for each in tokens if 0 <= each < len(scores)], np.intp)
+            np.array([token_id for token_id in tokens if 0 <= token_id < len(scores)], np.intp)
             for tokens in (self.decoding.suppressed, self.decoding.suppressed_first)
         )
         scores[first] = -np.inf
@@ -101,6 +104,7 @@ class Generator:
             scores = self.step(np.array([token], np.int64))[0]
 
     def _decode(self, session: Runnable, count: int, goes_on: bool) -> Array:
+        """Run the decoder on the last `count` tokens, and keep its KV cache."""
         positions = np.maximum(self._mask.cumsum(axis=1) - 1, 0)
         tokens = np.ascontiguousarray(self._tokens[:, -count:])
         self._known.update(
@@ -116,7 +120,7 @@ class Generator:
         )
         outputs = self._run(session, self._known, goes_on)
         for name, value in outputs.items():
-            # After the first step, a merged decoder gives the encoder's part of the cache empty.
+            # After the first step, a merged decoder gives the encoder's part of the KV cache empty.
             if name.startswith(_PRESENT) and not (goes_on and ".encoder." in name):
                 self._known[_PAST + name.removeprefix(_PRESENT)] = value
         return outputs["logits"]
@@ -135,6 +139,9 @@ class Generator:
         return outputs
 
     def _filler(self, port: Port) -> Array:
+        """Return a value for a port that the data does not fill: a zero offset or an empty KV
+        cache.
+        """
         if port.name.startswith(OFFSET) and port.shape:
             return self.offsets.get(
                 port.name, np.zeros([size or 1 for size in port.shape], port.dtype)
@@ -149,18 +156,20 @@ class Generator:
 
 
 def batch_of(tokens: Sequence[int]) -> Array:
-    """Of one sequence."""
+    """Make a batch of one sequence."""
     return np.array([tokens], np.int64)
 
 
 def source_of(passage: Passage) -> Array | None:
-    """The encoder's input, as a batch of one."""
+    """Return the encoder's input, as a batch of one."""
     if isinstance(passage.source, tuple):
         return batch_of(passage.source)
     return None if passage.source is None else passage.source.read()[None]
 
 
 class TimedRequest(NamedTuple):
+    """The request that generative models are timed on."""
+
     source: Array | None
     prompt: tuple[int, ...]
     reply_length: int
@@ -168,18 +177,18 @@ class TimedRequest(NamedTuple):
 
     @property
     def prompt_length(self) -> int:
-        """In tokens, whether the encoder reads them or the decoder."""
+        """Return the prompt's tokens, whether the encoder reads them or the decoder."""
         is_text = self.source is not None and self.source.dtype.kind != "f"
         return self.source.shape[1] if self.source is not None and is_text else len(self.prompt)
 
 
 class Phases(NamedTuple):
-    """Median milliseconds."""
+    """The median milliseconds of each phase of a request."""
 
     encoder: float
     prompt: float
     token: float
-    """For each one after the first."""
+    """The time for each token after the first."""
 
     @property
     def first_token(self) -> float:
@@ -187,7 +196,7 @@ class Phases(NamedTuple):
 
     @property
     def tokens_per_second(self) -> float | None:
-        """None for a reply of one token."""
+        """Return the rate of decoding, or None for a reply of one token."""
         return 1000 / self.token if self.token else None
 
 

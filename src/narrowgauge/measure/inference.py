@@ -1,4 +1,4 @@
-"""Running a model over samples, with one set of outputs for each sample."""
+"""Runs a model over samples, with one set of outputs for each sample."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,10 +14,12 @@ from narrowgauge.graph.tensor import Array, Port
 Outputs = dict[str, Array]
 
 SECOND = "#second"
-"""Ends the keys of the outputs for a pair's second text."""
+"""This ends the keys of the outputs for a pair's second text."""
 
 
 class Runnable(Protocol):
+    """A loaded model, as far as running samples needs it."""
+
     @property
     def inputs(self) -> tuple[Port, ...]: ...
 
@@ -39,7 +41,10 @@ class Spread(ABC):
 def infer(
     session: Runnable, samples: Iterable[Sample], batch_size: int = 1
 ) -> Iterator[tuple[Sample, Outputs]]:
-    """Each sample with its outputs, in order. A model's fixed batch overrides `batch_size`."""
+    """Yield each sample with its outputs, in order.
+
+    A model's fixed batch overrides `batch_size`.
+    """
     if batch_size < 1:
         raise OptionError(f"The batch size is {batch_size}. It must be 1 or more.")
     if isinstance(session, Spread):
@@ -59,12 +64,15 @@ def infer(
 
 
 def resumed(session: Runnable) -> Callable[[Mapping[str, Array]], Outputs]:
-    """Runs it from the state that its last run left in its variables, if it has any."""
+    """Return the way to run the model from the state that its last run left in its variables."""
     return getattr(session, "resume", session.run)
 
 
 def _streamed(session: Runnable, sample: Sample) -> Outputs:
-    """Each output but the state, as (1, steps, ...). The model gets its own state back."""
+    """Run a stream, feeding the model its own state.
+
+    Return the other outputs as (1, steps, ...).
+    """
     assert sample.stream is not None
     state, unscored = sample.stream.state, sample.stream.unscored
     steps = [real_outputs(session, sample.inputs)]
@@ -72,21 +80,21 @@ def _streamed(session: Runnable, sample: Sample) -> Outputs:
         carried = {port: steps[-1][output] for port, output in state.items()}
         steps[-1] = {name: steps[-1][name] for name in steps[-1] if name not in unscored}
         steps.append(real_outputs(session, {**inputs, **carried}, resumed(session)))
-    found = {}
-    for name in (each for each in steps[0] if each not in unscored):
+    stacked = {}
+    for name in (output for output in steps[0] if output not in unscored):
         if len({step[name].shape for step in steps}) > 1:
             raise ModelError(
                 f"The output {name!r} changes its shape from one step of {sample.name} to the "
                 "next. If it is state, name it with --state INPUT=OUTPUT."
             )
         rows = np.stack([np.atleast_2d(step[name]) for step in steps])
-        found[name] = rows.swapaxes(0, 1) if rows.shape[1] == 1 else rows[None]
-    if found and not any(each.size for each in found.values()):
+        stacked[name] = rows.swapaxes(0, 1) if rows.shape[1] == 1 else rows[None]
+    if stacked and not any(values.size for values in stacked.values()):
         raise ModelError(
             f"The model's outputs for {sample.name} are empty. Give the initial state's sizes "
             "with --shape."
         )
-    return found
+    return stacked
 
 
 def real_outputs(
@@ -104,17 +112,17 @@ def real_outputs(
 
 
 def fixed_batch(ports: Sequence[Port]) -> int | None:
-    """The first axis of the first input that has a shape. None where that is open."""
+    """Return the first axis of the first input that has a shape, or None where that is open."""
     return next((port.shape[0] for port in ports if port.shape), None)
 
 
 def has_open_batch(ports: Sequence[Port]) -> bool:
-    """Whether samples can be stacked. A flag of shape [1], say, holds for a whole run."""
+    """Say whether samples can be stacked. A flag of shape [1], for one, holds for a whole run."""
     return all(port.shape[0] is None for port in ports if port.shape)
 
 
 def batches_of(samples: Iterable[Sample], size: int) -> Iterator[list[Sample]]:
-    """Runs of at most `size` samples whose shapes agree."""
+    """Yield runs of at most `size` samples whose shapes agree."""
     for _, alike in groupby(samples, _shapes):
         while batch := list(islice(alike, size)):
             yield batch
@@ -126,6 +134,7 @@ def _shapes(sample: Sample) -> list[tuple[int, ...]]:
 
 
 def _run(session: Runnable, rows: list[Mapping[str, Array]], fixed: int | None) -> list[Outputs]:
+    """Run samples as one batch if the model allows it, and otherwise one by one."""
     first = rows[0]
     size = fixed or len(rows)
     # A sample may fill the first axis by itself, where that axis is not a batch.

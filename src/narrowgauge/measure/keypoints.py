@@ -1,4 +1,4 @@
-"""How far keypoints lie from their labels, or from the float model's."""
+"""Measures how far keypoints lie from their labels, or from the float model's."""
 
 import numpy as np
 
@@ -12,18 +12,21 @@ from narrowgauge.measure.roles import channel_axis, keypoint_width
 
 
 def keypoint_error(preview: Preview, name: str, labelled: bool) -> Metric:
-    """Labels may be in the pixels of the picture's file, or in the output's own terms."""
-    metrics = [KeypointError(_points(preview, name, each), labelled) for each in (True, False)]
+    """Build the metric for labels in the image file's pixels or the output's, whichever fit best."""
+    metrics = [
+        KeypointError(_points(preview, name, in_the_file), labelled)
+        for in_the_file in (True, False)
+    ]
     return min(metrics, key=lambda m: m.score([m.observe(s, own, own) for s, own in preview]))
 
 
 def has_visibility(points: Array) -> bool:
-    """Whether a third column holds COCO's flags, and no depth."""
+    """Say whether a third column holds COCO's visibility flags, and not depth."""
     return points.shape[1] == 3 and bool(np.isin(points[:, 2], (0, 1, 2)).all())
 
 
 def _points(preview: Preview, name: str, in_the_file: bool) -> Decode:
-    """A row of x and y for each point: from coordinates, or from the peaks of heat maps."""
+    """Return a decoder that gives x and y for each point, from coordinates or heat maps."""
     values = [outputs[name] for _, outputs in preview]
     are_maps = np.squeeze(values[0]).ndim == 3
     width = None if are_maps else keypoint_width(values)
@@ -66,19 +69,22 @@ class KeypointError(MeanMetric):
         self._decode, self.needs_labels = decode, labelled
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> float:
-        found = self._decode(sample, outputs)
+        predicted = self._decode(sample, outputs)
         truth = self._decode(sample, reference)
         if self.needs_labels:
             truth = np.asarray(sample.label)
-            if truth.dtype.kind not in "iuf" or truth.size not in (2 * len(found), 3 * len(found)):
+            if truth.dtype.kind not in "iuf" or truth.size not in (
+                2 * len(predicted),
+                3 * len(predicted),
+            ):
                 raise DataError(
-                    f"The model gives {len(found)} points, so the label of {sample.name} must be "
+                    f"The model gives {len(predicted)} points, so the label of {sample.name} must be "
                     "x and y for each, with its visibility or without."
                 )
-            truth = truth.reshape(len(found), -1).astype(np.float64)
+            truth = truth.reshape(len(predicted), -1).astype(np.float64)
             if has_visibility(truth) and truth[:, 2].any():
-                found, truth = found[truth[:, 2] > 0], truth[truth[:, 2] > 0]
-        distance = np.linalg.norm(found - truth[:, :2], axis=1).mean()
+                predicted, truth = predicted[truth[:, 2] > 0], truth[truth[:, 2] > 0]
+        distance = np.linalg.norm(predicted - truth[:, :2], axis=1).mean()
         diagonal = float(np.linalg.norm(np.ptp(truth[:, :2], axis=0)))
         diagonal = diagonal or max(picture_size(sample) or (1,))
         return min(100.0, 100 * float(distance / diagonal))

@@ -22,31 +22,34 @@ from narrowgauge.measure.transcripts import ErrorRate
 
 FOR_TEXT, FOR_SPEECH = ("perplexity", "kl", "token-agreement"), ("wer", "kl", "token-agreement")
 KL_ALLOWANCE = 2.0
-"""Beside the main metric, kl may take this many thresholds. It stops a pass by luck."""
+"""Beside the main metric, kl may use this many times the threshold. It stops a pass by luck."""
 
 _BROKEN_KL = 1e3
-"""Stands for logits that are not finite."""
+"""This KL divergence stands for logits that are not finite."""
 _LOGITS = Reading("logits", Role.VOCABULARY, -1)
 _CHANGES_THAT_HARM = 0.5
-"""Of a transcript's changed tokens. The rest mend a word, or change only case or punctuation."""
+"""The share of a transcript's changed tokens that are errors.
+
+The rest mend a word, or change only case or punctuation.
+"""
 
 
 def language_metric(name: str, is_speech: bool, labelled: bool) -> Metric:
-    """By its name, in any case and with any separator."""
+    """Build a metric by its name, which may be in any case and with any separator."""
     known: dict[str, Metric] = {
-        each.name: each(_LOGITS) for each in (Perplexity, KlDivergence, TokenAgreement)
+        kind.name: kind(_LOGITS) for kind in (Perplexity, KlDivergence, TokenAgreement)
     }
     for rate in ("wer", "cer") if is_speech else ():
         known[rate] = ErrorRate(lambda _, outputs: str(outputs["text"]), rate == "wer", labelled)
     known["kl"].caveat = known["kl"].caveat.partition(" It does not")[0]
-    for each in known:
-        if each.replace("-", "") == re.sub("[-_ ]", "", name.lower()):
-            return known[each]
+    for known_name in known:
+        if known_name.replace("-", "") == re.sub("[-_ ]", "", name.lower()):
+            return known[known_name]
     raise OptionError(f"This model has no metric {name!r}. Use one of {', '.join(known)}.")
 
 
 def plain_words(text: str) -> str:
-    """Without case and punctuation, which speech does not have. "Don't" stays one word."""
+    """Remove case and punctuation, which speech does not have. "Don't" stays one word."""
     folded = re.sub("['’]", "", unicodedata.normalize("NFKC", text).casefold())  # noqa: RUF001
     return " ".join(
         "".join(" " if unicodedata.category(c)[0] in "PS" else c for c in folded).split()
@@ -77,22 +80,25 @@ class LanguageGate(Gate):
         ]
         return Scores(self.metrics, [numbers[passage.document] for passage, _ in pairs], rows)
 
-    def _record(self, metric: Metric, passage: Passage, found: Divergence, is_float: bool) -> Any:
-        if not is_float and not math.isfinite(found.kl + found.surprise):
+    def _record(
+        self, metric: Metric, passage: Passage, divergence: Divergence, is_float: bool
+    ) -> Any:
+        """Turn one passage's divergence into a metric's record, for the float model or the other."""
+        if not is_float and not math.isfinite(divergence.kl + divergence.surprise):
             return None
         if isinstance(metric, ErrorRate):
             expected, heard = (
-                {"text": np.array(plain_words(self.decode(each)))}
-                for each in (passage.reply or (), found.heard)
+                {"text": np.array(plain_words(self.decode(tokens)))}
+                for tokens in (passage.reply or (), divergence.heard)
             )
             sample = Sample(passage.name, {}, plain_words(passage.transcript or ""))
             return metric.observe(sample, expected if is_float else heard, expected)
         before, after = {
-            "perplexity": (found.float_surprise, found.surprise),
-            "kl": (0.0, found.kl),
-            "token-agreement": (100.0 * found.tokens, 100.0 * found.agreed),
+            "perplexity": (divergence.float_surprise, divergence.surprise),
+            "kl": (0.0, divergence.kl),
+            "token-agreement": (100.0 * divergence.tokens, 100.0 * divergence.agreed),
         }[metric.name]
-        return [before if is_float else after, found.tokens]
+        return [before if is_float else after, divergence.tokens]
 
 
 def steadied_estimates(scores: Scores, divergences: Sequence[Divergence]) -> tuple[Estimate, ...]:
@@ -121,7 +127,7 @@ def steadied_estimates(scores: Scores, divergences: Sequence[Divergence]) -> tup
 
 
 def mean_kl(divergences: Sequence[Divergence]) -> float:
-    """For each token, in nats. Infinite where some logits were not finite."""
+    """Return the KL divergence per token in nats, or infinity if some logits were not finite."""
     total = sum(divergence.kl for divergence in divergences) / max(
         1, sum(divergence.tokens for divergence in divergences)
     )

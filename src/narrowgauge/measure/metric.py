@@ -1,4 +1,4 @@
-"""What every metric offers, and the two ways in which a drop gets its bound."""
+"""The contract of a metric, and the two ways in which a drop gets its bound."""
 
 import copy
 import math
@@ -24,7 +24,7 @@ Records: TypeAlias = Sequence[Any]
 Preview: TypeAlias = Sequence[tuple[Sample, Outputs]]
 """A few samples with the float model's outputs, which show what kind of model it is."""
 Scorer: TypeAlias = Callable[[Array], float]
-"""The score of the samples that a mask keeps."""
+"""A function that scores the samples that a mask keeps."""
 
 Groups: TypeAlias = Array
 """Each record's group, counted from 0. Samples of different groups are independent."""
@@ -41,7 +41,7 @@ class Drop(NamedTuple):
     bound: float
     standard_error: float
     is_broken: bool = False
-    """The outputs were not finite, which no threshold allows."""
+    """Whether the outputs were not finite, which no threshold allows."""
 
 
 class Hits(NamedTuple):
@@ -50,10 +50,12 @@ class Hits(NamedTuple):
     wanted: Sequence[int]
     found: Sequence[int]
     classes: int | None = None
-    """How many the model has."""
+    """The number of classes that the model has."""
 
 
 class Estimate(NamedTuple):
+    """A guess at a drop, with its standard error."""
+
     value: float
     standard_error: float
 
@@ -66,9 +68,9 @@ class Metric(ABC):
     unit: Literal["points", "percent"] = "points"
     default_threshold: float = 1.0
     threshold: float | None = None
-    """Set where the user gave this metric a threshold of its own."""
+    """The threshold that the user gave this metric alone, if any."""
     is_further: bool = False
-    """A default guard beside the main one."""
+    """Whether it is a default guard beside the main one."""
     output: str | None = None
     """The output that it scores, where the model has several and it reads only one."""
     needs_labels: bool = True
@@ -88,7 +90,7 @@ class Metric(ABC):
         return other
 
     def limit(self, threshold: float | None) -> float:
-        """The drop allowed, given the threshold that was asked for all metrics."""
+        """Return the drop that is allowed, given the threshold that was asked for all metrics."""
         if self.threshold is not None:
             return self.threshold
         if threshold is None:
@@ -98,7 +100,7 @@ class Metric(ABC):
         return max(threshold, self.default_threshold) if is_coarser else threshold
 
     def observe(self, sample: Sample, outputs: Outputs, reference_outputs: Outputs) -> Any:
-        """The record of one sample; None where the outputs have become NaN or infinite."""
+        """Return the record of one sample, or None where the outputs have become NaN or infinite."""
         if self.needs_labels and sample.label is None:
             raise DataError(f"{sample.name} has no label, and {self.name} needs one for each.")
         for name, value in reference_outputs.items():
@@ -115,13 +117,13 @@ class Metric(ABC):
         return self._observe(sample, own, reference)
 
     def score(self, records: Records) -> float:
-        """Percentages are from 0 to 100."""
+        """Return the score of these records. Percentages are from 0 to 100."""
         if any_broken(records):
             return 0.0 if self.higher_is_better else math.inf
         return self._score(records)
 
     def scores(self, reference_records: Records, records: Records) -> tuple[float, float]:
-        """The float model's score and the candidate's, between which the drop lies."""
+        """Return the float model's score and the candidate's, between which the drop lies."""
         return self.score(reference_records), self.score(records)
 
     def drop(
@@ -131,7 +133,7 @@ class Metric(ABC):
         alpha: float = 0.05,
         groups: Sequence[int] | None = None,
     ) -> Drop:
-        """The measured drop, and a bound that the true one exceeds with probability `alpha`.
+        """Return the measured drop, and a bound that the true one exceeds with probability `alpha`.
 
         Samples with the same number in `groups` are one piece of evidence.
         """
@@ -147,13 +149,16 @@ class Metric(ABC):
         return Drop(value, max(value, upper_bound(losses, worst, alpha)), standard_error(losses))
 
     def estimate(self, reference_records: Records, records: Records) -> Estimate:
-        """A quick and steady guess at the true drop, to steer a search. It proves nothing."""
+        """Return a quick and steady guess at the true drop, to steer a search.
+
+        It proves nothing.
+        """
         if any_broken(records):
             return Estimate(TOTAL_LOSS, 0.0)
         return self._estimate(reference_records, records)
 
     def samples_to_settle(self, drop: Drop, count: int, threshold: float) -> int | None:
-        """About how many samples would bring the bound within the threshold, if any would."""
+        """Estimate how many samples would bring the bound within the threshold, if any would."""
         if drop.bound <= threshold:
             return count
         room, width = threshold - drop.value, drop.bound - drop.value
@@ -167,18 +172,18 @@ class Metric(ABC):
         return int(math.ceil(needed / step) * step)
 
     def doubt(self, reference_records: Records) -> str | None:
-        """Why the float model's own score cannot be right, where it is near chance."""
+        """Say why the float model's own score cannot be right, if it is near chance."""
         return None
 
     def headroom(self, reference_records: Records) -> float:
-        """The drop of a model that is wholly ruined. A threshold so high cannot be missed."""
+        """Return the drop of a wholly ruined model. A threshold that high cannot be missed."""
         if self.unit == "percent":
             return math.inf
         score = self._score(reference_records)
         return score if self.higher_is_better else TOTAL_LOSS - score
 
     def hits(self, record: Any) -> Hits | None:
-        """For a metric that tells classes apart."""
+        """Return the classes that a sample holds and those found, if the metric has classes."""
         return None
 
     @abstractmethod
@@ -189,13 +194,13 @@ class Metric(ABC):
 
     @abstractmethod
     def _losses(self, reference: Records, records: Records, groups: Groups) -> tuple[Array, float]:
-        """Independent terms whose mean is the drop, and the worst that an unseen one could be."""
+        """Return independent terms whose mean is the drop, and the worst possible unseen one."""
 
     def _estimate(self, reference: Records, records: Records) -> Estimate:
         return mean_of(self._losses(reference, records, np.arange(len(records)))[0])
 
     def _per_unit(self, reference_score: float) -> float:
-        """Turns the reference's score minus a candidate's into a drop."""
+        """Return the factor that turns the reference's score minus a candidate's into a drop."""
         sign = 1.0 if self.higher_is_better else -1.0
         if self.unit == "points":
             return sign
@@ -204,7 +209,7 @@ class Metric(ABC):
 
 
 class MeanMetric(Metric):
-    """The mean of one number for each sample."""
+    """A metric that is the mean of one number for each sample."""
 
     span: float | None = 100.0
     """The most that one sample's number can change. None takes it from what was seen."""
@@ -227,6 +232,7 @@ class MeanMetric(Metric):
 
 
 def _seen_span(before: Array, after: Array) -> float:
+    """Estimate from the samples how much an unseen one could change."""
     changes = np.abs(before - after)
     if np.mean(changes > 0) > 0.5:
         return 2 * float(changes.max())
@@ -235,16 +241,16 @@ def _seen_span(before: Array, after: Array) -> float:
 
 
 class SetMetric(Metric):
-    """A score of the whole set, whose samples are left out in turn to find its error."""
+    """A metric of the whole set, such as AP, whose error is found by the jackknife."""
 
     continuous: bool = False
-    """Every sample moves the score a little, so those seen show how far an unseen one could."""
+    """Whether every sample moves the score a little, so that those seen bound an unseen one."""
 
     @abstractmethod
     def _scorer(self, records: Records) -> Scorer: ...
 
     def _worst(self, reference: Records) -> float:
-        """The drop that one unseen sample could cause, times the number of samples."""
+        """Return the drop that one unseen sample could cause, times the number of samples."""
         return abs(self._scorer(reference)(np.ones(len(reference), bool)))
 
     def _score(self, records: Records) -> float:
@@ -267,7 +273,7 @@ class SetMetric(Metric):
         return pseudo_values(lambda keep: self._change(before(keep), after(keep)), groups, parts)
 
     def _change(self, before: float, after: float) -> float:
-        """The drop between two scores."""
+        """Return the drop between two scores."""
         return (before - after) * self._per_unit(before)
 
 
@@ -279,7 +285,7 @@ def _numbered(groups: Sequence[int] | None, count: int) -> Groups:
 
 
 def mean_of(losses: Array) -> Estimate:
-    """The estimate that independent losses give."""
+    """Return the mean of independent losses, with its standard error."""
     return Estimate(float(losses.mean()), standard_error(losses))
 
 
@@ -297,7 +303,7 @@ def steadied(noisy: Estimate, steady: Estimate, bias: float) -> Estimate:
 
 
 def only_tensors(outputs: Outputs) -> Outputs:
-    """The same outputs. ONNX has other kinds too, which nothing here can measure."""
+    """Return the outputs, or raise if one is an ONNX sequence or map, which cannot be measured."""
     if name := next((output for output in outputs if isinstance(outputs[output], list | dict)), ""):
         raise ModelError(
             f"The output {name!r} is a sequence or a map, which cannot be measured. "
@@ -307,7 +313,7 @@ def only_tensors(outputs: Outputs) -> Outputs:
 
 
 def is_broken(outputs: Outputs, reference: Outputs) -> bool:
-    """Whether an output has NaN, or infinities where the reference has none."""
+    """Say whether an output has NaN, or infinities where the reference has none."""
     for name, value in only_tensors(outputs).items():
         if value.dtype.kind == "f" and not np.isfinite(value).all():
             expected = reference.get(name)
@@ -319,5 +325,5 @@ def is_broken(outputs: Outputs, reference: Outputs) -> bool:
 
 
 def any_broken(records: Records) -> bool:
-    """Whether some sample gave NaN or infinity."""
+    """Say whether some sample gave NaN or infinity."""
     return any(record is None for record in records)

@@ -19,14 +19,14 @@ from narrowgauge.measure.outputs import attention_mask, token_mask
 
 LARGE_BATCH = 16
 PROBED = 4
-"""Samples enough to see whether a size matters."""
+"""This many samples suffice to see whether a size matters."""
 
 SAME_DB = 60.0
-"""Float kernels add in another order at another size, which changes far less than this."""
+"""Outputs that agree to this SQNR are the same. Float kernels only add in another order."""
 
 
 def depends_on_batch(session: Runnable, samples: Sequence[Sample]) -> bool | None:
-    """Whether a sample's outputs change with its neighbours. None where it takes no batch."""
+    """Say whether a sample's outputs change with its neighbours. Return None if no batch runs."""
     rows = all(value.shape[:1] in ((), (1,)) for value in samples[0].inputs.values())
     if not (has_open_batch(session.inputs) and rows and samples[1:]) or samples[0].stream:
         return None
@@ -37,7 +37,7 @@ def depends_on_batch(session: Runnable, samples: Sequence[Sample]) -> bool | Non
         return None
     pairs = zip(together, infer(session, samples), strict=True)
     return any(
-        sqnr(*powers(sample, found, alone)) < SAME_DB for (sample, found), (_, alone) in pairs
+        sqnr(*powers(sample, batched, alone)) < SAME_DB for (sample, batched), (_, alone) in pairs
     )
 
 
@@ -66,13 +66,16 @@ class Batching:
 
     samples: Sequence[Sample]
     sizes: tuple[int, ...]
-    """They are in rising order, and there are none where the batch is not open."""
+    """The sizes in rising order. There are none where the batch is not open."""
 
     @classmethod
     def of(
         cls, reference: Runnable, samples: Sequence[Sample], asked: int | None, timed: int
     ) -> Self:
-        """`asked` is the user's --batch-size, and `timed` is the batch of --shape."""
+        """Choose the sizes.
+
+        `asked` is the user's --batch-size, and `timed` is the batch of --shape.
+        """
         if depends_on_batch(reference, samples[:PROBED]) is not False:
             return cls((), ())
         if differ_in_size(samples):  # only the user knows how a batch would be padded
@@ -108,17 +111,17 @@ def batch_notes(scored_at: Sequence[int], worst: int) -> list[str]:
 
 
 def timed_batch(inputs: Mapping[str, Array]) -> int:
-    """The batch size of the inputs that a model is timed on."""
+    """Return the batch size of the inputs that a model is timed on."""
     return next((len(value) for value in inputs.values() if value.ndim), 1)
 
 
 def open_axes(ports: Sequence[Port]) -> dict[str, list[int]]:
-    """For each input that has any, beside the batch."""
-    found = {
+    """Return the open axes other than the batch, for each input that has any."""
+    by_input = {
         port.name: [axis for axis, size in enumerate(port.shape or ()) if axis and size is None]
         for port in ports
     }
-    return {name: axes for name, axes in found.items() if axes}
+    return {name: axes for name, axes in by_input.items() if axes}
 
 
 def growing_axes(ports: Sequence[Port], sample: Sample) -> dict[str, list[int]]:
@@ -131,7 +134,7 @@ def growing_axes(ports: Sequence[Port], sample: Sample) -> dict[str, list[int]]:
 
 
 def takes(session: Runnable, inputs: Mapping[str, Array]) -> bool:
-    """An axis may be open in name only."""
+    """Say whether the model runs on these inputs, since an axis may be open in name only."""
     try:
         session.run(inputs)
     except ModelError:
@@ -140,15 +143,15 @@ def takes(session: Runnable, inputs: Mapping[str, Array]) -> bool:
 
 
 def unpadded(inputs: Mapping[str, Array], open_in: Mapping[str, list[int]]) -> Mapping[str, Array]:
-    """Texts cut to the longest one's length, where the model takes any length."""
+    """Cut a batch of texts to the longest one's length, if the model takes any length."""
     mask = attention_mask(inputs)
     if mask is None or not mask.any():
         return inputs
-    along = [name for name, each in inputs.items() if each.shape[:2] == mask.shape]
+    along = [name for name, array in inputs.items() if array.shape[:2] == mask.shape]
     if not all(1 in open_in.get(name, ()) for name in along):
         return inputs
     length = np.flatnonzero(mask.any(axis=0))[-1] + 1
-    return {name: each[:, :length] if name in along else each for name, each in inputs.items()}
+    return {name: array[:, :length] if name in along else array for name, array in inputs.items()}
 
 
 def sample_length(sample: Sample) -> int:

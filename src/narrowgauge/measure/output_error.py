@@ -1,4 +1,4 @@
-"""How far outputs lie from the float model's, in the space that their roles give them."""
+"""Measures how far outputs lie from the float model's, in the space that their roles give."""
 
 import math
 from collections.abc import Sequence
@@ -22,11 +22,11 @@ _TINY = 1e-30
 _RULED_OUT = 1e3
 """A logit this far below the best is a mask, or as good as one."""
 _OFFSET = 2.0
-"""A mean of so many deviations is an offset, which would pass for signal and hide the noise."""
+"""A mean of this many standard deviations is an offset, which would pass for signal."""
 _USUAL = 0.75
-"""The quantile up to which samples are usual. Those beyond it are the few."""
-_LOUDEST, _NOISIEST = 10.0, 3.0
-"""How many usual samples' energy one sample may count for: of signal, and of error."""
+"""Samples up to this quantile are usual, and those beyond it are outliers."""
+_MOST_SIGNAL, _MOST_ERROR = 10.0, 3.0
+"""One sample counts for at most this many usual ones: in its signal, and in its error."""
 
 
 class _Channels(NamedTuple):
@@ -35,7 +35,7 @@ class _Channels(NamedTuple):
 
 
 def _split(values: list[Array]) -> _Channels | None:
-    """The axis whose channels hold different quantities, such as boxes beside scores."""
+    """Find the axis whose channels hold different quantities, such as boxes beside scores."""
     if len({value.ndim for value in values}) > 1 or not all(value.size for value in values):
         return None
     for axis in sorted(range(1, values[0].ndim), key=lambda axis: values[0].shape[axis]):
@@ -70,7 +70,7 @@ def _without_stray_channels(group: Array) -> Array:
 
 
 def _by_scale(low: Array, high: Array) -> Array:
-    """Channels within 0 to 1 form one group; the rest part where their peaks leave a gap."""
+    """Group channels: those within 0 to 1 together, and the rest by the gaps between their peaks."""
     peaks = np.maximum(-low, high)
     scores = (low >= 0) & (high <= 1)
     ordered = np.sort(peaks[~scores])
@@ -80,31 +80,34 @@ def _by_scale(low: Array, high: Array) -> Array:
 
 
 def _aligned(sample: Sample, name: str, outputs: Outputs, reference: Outputs) -> list[Array]:
-    """The expected and found values. Rows that only one model gives count as wholly wrong."""
-    expected, found = (unpadded(sample, name, each[name]) for each in (reference, outputs))
-    if found.shape != expected.shape:
-        if found.ndim != expected.ndim:
-            found = np.zeros_like(expected)
-        size = np.maximum(found.shape, expected.shape)
-        expected, found = (
-            np.pad(each, [(0, more) for more in size - each.shape]) for each in (expected, found)
+    """Return the expected and actual values. Rows that only one model gives are wholly wrong."""
+    expected, actual = (unpadded(sample, name, side[name]) for side in (reference, outputs))
+    if actual.shape != expected.shape:
+        if actual.ndim != expected.ndim:
+            actual = np.zeros_like(expected)
+        size = np.maximum(actual.shape, expected.shape)
+        expected, actual = (
+            np.pad(side, [(0, more) for more in size - side.shape]) for side in (expected, actual)
         )
-    return [expected.astype(np.float64), found.astype(np.float64)]
+    return [expected.astype(np.float64), actual.astype(np.float64)]
 
 
 def without_offsets(arrays: Sequence[Array], axis: int) -> list[Array]:
-    """Logits as a softmax sees them: less their mean, without those that the first rules out."""
+    """Centre logits as a softmax does, and zero those that the first array rules out."""
     with np.errstate(invalid="ignore"):
         counts = arrays[0] > arrays[0].max(axis, keepdims=True) - _RULED_OUT
         if counts.all():
             return [array - array.mean(axis, keepdims=True) for array in arrays]
         kept = [np.where(counts, array, 0) for array in arrays]
         number = np.maximum(counts.sum(axis, keepdims=True), 1)
-        return [np.where(counts, e - e.sum(axis, keepdims=True) / number, 0) for e in kept]
+        return [
+            np.where(counts, logits - logits.sum(axis, keepdims=True) / number, 0)
+            for logits in kept
+        ]
 
 
 def powers(sample: Sample, outputs: Outputs, reference: Outputs) -> tuple[float, float]:
-    """The energy of the signal and of the noise in the values as they are, whatever their roles."""
+    """Return the energy of the signal and of the noise in the raw values, whatever their roles."""
     if is_broken(outputs, reference):
         signal = powers(sample, reference, reference)[0] if outputs is not reference else 0.0
         return signal, _BROKEN * signal
@@ -115,12 +118,12 @@ def powers(sample: Sample, outputs: Outputs, reference: Outputs) -> tuple[float,
 
 
 def sqnr(signal: float, noise: float) -> float:
-    """In decibels, and at most 200, which stands for equal outputs."""
+    """Return the SQNR in decibels. It is at most 200, which stands for equal outputs."""
     return min(200.0, 10 * math.log10(max(signal, _TINY) / noise)) if noise else 200.0
 
 
 def _compared(outputs: Outputs) -> list[str]:
-    """Class numbers and counts have no scale, so they count only where there is nothing else."""
+    """Name the float outputs. Class numbers and counts are compared only if there are none."""
     kinds = {name: value.dtype.kind for name, value in outputs.items()}
     floats = [name for name, kind in kinds.items() if kind == "f"]
     return floats or [name for name, kind in kinds.items() if kind in "biu"]
@@ -141,14 +144,14 @@ class _Part:
         texts = [self._of_one(*_aligned(sample, key, outputs, reference)) for key in keys]
         return np.asarray(np.sum(texts, axis=0))
 
-    def _of_one(self, expected: Array, found: Array) -> Array:
+    def _of_one(self, expected: Array, actual: Array) -> Array:
         if self.class_axis is not None and expected.size and expected.ndim:
-            expected, found = without_offsets([expected, found], self.class_axis)
-        expected, found = self.clipped(expected), self.clipped(found)
+            expected, actual = without_offsets([expected, actual], self.class_axis)
+        expected, actual = self.clipped(expected), self.clipped(actual)
         counts = np.abs(expected) < 1e20  # masked scores would drown everything else
         if not counts.all():
-            expected, found = np.where(counts, expected, 0), np.where(counts, found, 0)
-        signal, noise = (self.by_group(each**2) for each in (expected, found - expected))
+            expected, actual = np.where(counts, expected, 0), np.where(counts, actual, 0)
+        signal, noise = (self.by_group(values**2) for values in (expected, actual - expected))
         if self.offsets is not None:
             total, count = self.by_group(expected), self.by_group(counts)
             signal = np.maximum(signal - 2 * self.offsets * total + self.offsets**2 * count, 0)
@@ -167,6 +170,7 @@ class _Part:
 
 
 def _part(preview: Preview, name: str, class_axis: int | None, saturates: bool) -> _Part:
+    """Work out an output's channel groups and offsets from the preview."""
     part = _Part(name, class_axis, saturates)
     if class_axis is not None:
         return part
@@ -175,7 +179,7 @@ def _part(preview: Preview, name: str, class_axis: int | None, saturates: bool) 
     for value in values:
         counts = np.abs(value) < np.float32(1e20)
         kept = np.where(counts, value, 0).astype(np.float64)
-        moments.append([part.by_group(each) for each in (counts, kept, kept**2)])
+        moments.append([part.by_group(term) for term in (counts, kept, kept**2)])
     count, total, energy = np.sum(moments, axis=0)
     mean = total / np.maximum(count, 1)
     variance = energy / np.maximum(count, 1) - mean**2
@@ -210,19 +214,19 @@ class OutputError:
         sizes = [len(energies[0]) for energies in own]
         self.group_outputs = np.repeat([name for name, _, _ in spaces], sizes).tolist()
         """The output that each channel group belongs to."""
-        # A cache has dozens of outputs, which together matter no more than the answer does.
+        # A KV cache has dozens of outputs, which together matter no more than the answer does.
         states = max(1, sum(spaces.values()))
         weights = np.repeat([1 / states if state else 1.0 for state in spaces.values()], sizes)
         self._weights = weights / weights.sum() if own else np.ones(1)
         signals = np.concatenate(own, axis=1) if own else np.zeros((1, 1))
         usual = np.quantile(signals, _USUAL, axis=0, method="lower")
-        self._most = np.where(usual > _TINY, _LOUDEST * usual, np.inf)
-        self._signal = _audible(np.minimum(signals, self._most).mean(axis=0))
+        self._most = np.where(usual > _TINY, _MOST_SIGNAL * usual, np.inf)
+        self._signal = _nonzero(np.minimum(signals, self._most).mean(axis=0))
 
     def measure(
         self, sample: Sample, outputs: Outputs, reference: Outputs
     ) -> tuple[float, float, float]:
-        """The error; and the energy of the signal and of the noise, over all outputs alike."""
+        """Return the error, and the total energy of the signal and of the noise."""
         if is_broken(outputs, reference):
             signal = float(self.energies(sample, reference, reference)[0].sum())
             return _BROKEN, signal, _BROKEN * signal
@@ -231,30 +235,30 @@ class OutputError:
         return error, float(signal.sum()), float(noise.sum())
 
     def relative(self, sample: Sample, outputs: Outputs, reference: Outputs) -> float:
-        """Return the error of a sample that may be larger or louder than those of the preview."""
+        """Return the error of a sample whose size or signal may exceed those of the preview."""
         if is_broken(outputs, reference):
             return math.inf
         signal, noise = self.energies(sample, outputs, reference)
         return float(self._weights @ (noise / np.maximum(signal, self._signal)))
 
     def energies(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array:
-        """Signal and noise, with a column for each group. A loud sample is scaled down."""
+        """Return signal and noise with a column for each group. An outlier's are scaled down."""
         columns = [part.energies(sample, outputs, reference) for part in self._parts]
-        found = np.concatenate(columns, axis=1) if columns else np.zeros((2, 1))
-        return np.asarray(found * np.minimum(1, self._most / np.maximum(found[0], _TINY)))
+        energies = np.concatenate(columns, axis=1) if columns else np.zeros((2, 1))
+        return np.asarray(energies * np.minimum(1, self._most / np.maximum(energies[0], _TINY)))
 
 
 def mean_error(errors: Sequence[float]) -> float:
-    """A mean that no few samples can swamp, unless their outputs are not even finite."""
+    """Return a mean that a few samples cannot swamp, unless their outputs are not finite."""
     values = np.asarray(errors)
     if not values.any():
         return 0.0
-    most = _NOISIEST * np.quantile(values[values > 0], _USUAL, method="lower")
+    most = _MOST_ERROR * np.quantile(values[values > 0], _USUAL, method="lower")
     return float(np.where(values == _BROKEN, values, np.minimum(values, most)).mean())
 
 
-def _audible(signal: Array) -> Array:
-    """A group that is always zero has no scale of its own, so it is measured against one."""
+def _nonzero(signal: Array) -> Array:
+    """Replace zero signal by 1, since a group that is always zero has no scale of its own."""
     return np.where(signal > _TINY, signal, 1.0)
 
 
@@ -282,14 +286,14 @@ class RelativeError(SetMetric):
         if len(set(self._error.group_outputs)) < 2:
             return self.output
         signal, noise = np.mean(records, axis=0)
-        return str(self._error.group_outputs[np.argmax(noise / _audible(signal))])
+        return str(self._error.group_outputs[np.argmax(noise / _nonzero(signal))])
 
     def _scorer(self, records: Records) -> Scorer:
         energies = np.stack(records)
 
         def score(keep: Array) -> float:
             signal, noise = energies[keep].mean(axis=0)
-            return 100 * float(np.sqrt(np.max(noise / _audible(signal))))
+            return 100 * float(np.sqrt(np.max(noise / _nonzero(signal))))
 
         return score
 

@@ -13,7 +13,7 @@ from narrowgauge.measure.divergence import Divergence, exact
 from narrowgauge.measure.generation import Generator, source_of
 
 _MOST_TOKENS = 512
-"""In the whole batch, whose logits are all in memory at once."""
+"""The most tokens in the whole batch, whose logits are all in memory at once."""
 
 
 def in_batch_and_alone(
@@ -22,11 +22,11 @@ def in_batch_and_alone(
     """Return the second model's divergence from the first for each row, both ways."""
     tokens, sources = _rows(passages)
     logits = [_logits(model, tokens, sources) for model in models]
-    in_batch = [exact(expected, found, row) for expected, found, row in zip(*logits, tokens)]
+    in_batch = [exact(expected, actual, row) for expected, actual, row in zip(*logits, tokens)]
     alone = []
     for row, source in zip(tokens, sources):
-        expected, found = (_logits(model, [row], [source])[0] for model in models)
-        alone.append(exact(expected, found, row))
+        expected, actual = (_logits(model, [row], [source])[0] for model in models)
+        alone.append(exact(expected, actual, row))
     return in_batch, alone
 
 

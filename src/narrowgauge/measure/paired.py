@@ -1,4 +1,4 @@
-"""Scoring candidates against the float model on one fixed set of samples."""
+"""Scores candidates against the float model on one fixed set of samples."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,18 +16,20 @@ from narrowgauge.measure.scores import Row, Scores
 
 _OUTPUT_CACHE = 4 * GIB
 LARGEST_KEPT = 2**18
-"""Bytes of one sample's outputs. Larger ones would crowd everything else out of a run folder."""
+"""A sample's outputs are saved only up to this many bytes, so as not to fill the run folder."""
 
 
 class ScoreCache(Protocol):
+    """The part of a run folder's cache that scoring uses."""
+
     @property
     def key(self) -> str | None:
-        """None where it keeps nothing."""
+        """Return its key, or None if it keeps nothing."""
 
     def within(self, *parts: Any) -> "ScoreCache": ...
 
     def get(self, kind: str) -> Any:
-        """None where nothing is kept."""
+        """Return what is kept of this kind, or None."""
 
     def put(self, kind: str, value: Any) -> None: ...
 
@@ -35,8 +37,11 @@ class ScoreCache(Protocol):
 _PIECE = 32
 
 
-class Trail:
-    """Each piece is named after its first row, and so tells where the next one starts."""
+class ScoreLog:
+    """Saves rows in the run folder piece by piece, and replays them in a later run.
+
+    Each piece is named after its first row, so its length tells where the next one starts.
+    """
 
     def __init__(self, cache: ScoreCache, kind: str, batch_size: int) -> None:
         self._cache, self._kind = cache, kind
@@ -46,7 +51,7 @@ class Trail:
         self._fresh: list[Any] = []
 
     def recall(self) -> Any:
-        """The next row, if an earlier run left it."""
+        """Return the next row, if an earlier run left it."""
         if not self._ahead and not self._fresh:
             self._ahead.extend(self._cache.within(self._saved).get(self._kind) or ())
             self._saved += len(self._ahead)
@@ -69,7 +74,7 @@ class Trail:
 
 
 class ScoreCaches(NamedTuple):
-    """Where work is saved. Records that the user's code made never are, so its inputs may be."""
+    """Where scoring is saved. What the user's own metric makes never is, but its inputs may be."""
 
     records: ScoreCache
     outputs: ScoreCache
@@ -80,12 +85,15 @@ class ResumableScores(Scores):
     """Scores that are saved as they come."""
 
     batch_size: int
-    trail: Trail
-    outputs: Trail
+    log: ScoreLog
+    outputs: ScoreLog
 
 
 class PairedSet:
-    """The float model runs once for each sample; its outputs wait on disk, while there is room."""
+    """A fixed set of samples on which any number of candidates are scored against float.
+
+    The float model runs once for each sample, and its outputs wait on disk while there is room.
+    """
 
     def __init__(
         self,
@@ -98,7 +106,6 @@ class PairedSet:
         keeps_outputs: bool = False,
         groups: Sequence[int] | None = None,
     ) -> None:
-        """Work is saved as it comes, and what the keepers have is not redone."""
         self.gate, self.metrics = gate, gate.metrics
         self.reference_records: list[list[Any]] = [[] for _ in gate.metrics]
         self._groups = groups
@@ -110,8 +117,8 @@ class PairedSet:
         self._slots: dict[int, dict[str, Slot]] = {}
         self._caches = caches
         self._keeps_outputs = keeps_outputs
-        self._trail = Trail(caches.records, "reference", batch_size)
-        self._outputs = Trail(caches.outputs, "reference", batch_size)
+        self._log = ScoreLog(caches.records, "reference", batch_size)
+        self._outputs = ScoreLog(caches.outputs, "reference", batch_size)
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -127,13 +134,13 @@ class PairedSet:
         self._spool.close()
 
     def new_scores(self, candidate: str, batch_size: int | None = None) -> ResumableScores:
-        """`candidate` is a digest of the model that is to be scored."""
+        """Start the scores of the candidate with this digest."""
         size = batch_size or self._batch_size
-        trail, outputs = (
-            Trail(cache.within(candidate, size), "scores", size) for cache in self._caches
+        log, outputs = (
+            ScoreLog(cache.within(candidate, size), "scores", size) for cache in self._caches
         )
         return ResumableScores(
-            self.metrics, self._groups, batch_size=size, trail=trail, outputs=outputs
+            self.metrics, self._groups, batch_size=size, log=log, outputs=outputs
         )
 
     def score_reference(
@@ -142,11 +149,11 @@ class PairedSet:
         advance: Callable[[], None] = lambda: None,
         enough: Callable[[int], bool] = lambda done: False,
     ) -> None:
-        """Have the float model's records of the first `count` samples."""
-        while self.references_known < count and (row := self._trail.recall()):
+        """Make sure of the float model's records for the first `count` samples."""
+        while self.references_known < count and (row := self._log.recall()):
             self._note_reference(*row)
             advance()
-        with _saving(self._trail, self._outputs):
+        with _saving(self._log, self._outputs):
             for _ in self._references(self.references_known, count):
                 advance()
                 if enough(self.references_known):
@@ -162,7 +169,7 @@ class PairedSet:
     ) -> None:
         """Score further samples, until there are `count`. Only new ones need the session."""
         count = min(count, len(self))
-        while scores.count < count and (recalled := scores.trail.recall()):
+        while scores.count < count and (recalled := scores.log.recall()):
             self.score_reference(scores.count + 1)
             scores.rows.append(Row(self._float_records(scores.count), *recalled))
             advance()
@@ -175,13 +182,13 @@ class PairedSet:
                 waiting.append(outputs)
                 yield sample
 
-        with _saving(self._trail, self._outputs, scores.trail, scores.outputs):
+        with _saving(self._log, self._outputs, scores.log, scores.outputs):
             for sample, outputs in _replayed(scores.outputs, session, samples(), scores.batch_size):
                 reference = waiting.popleft()
                 observed = [metric.observe(sample, outputs, reference) for metric in self.metrics]
                 measured = (observed, *self.gate.error.measure(sample, outputs, reference))
                 scores.rows.append(Row(self._float_records(scores.count), *measured))
-                scores.trail.add(measured)
+                scores.log.add(measured)
                 advance()
                 if enough(scores.count):
                     break
@@ -190,7 +197,10 @@ class PairedSet:
         return [records[position] for records in self.reference_records]
 
     def _references(self, start: int, stop: int) -> Iterator[tuple[Sample, Outputs]]:
-        """Those samples with the float model's outputs. Earlier ones must have their records."""
+        """Yield these samples with the float model's outputs.
+
+        Earlier ones must have their records.
+        """
         known = next(
             (index for index in range(start, stop) if index not in self._slots), max(start, stop)
         )
@@ -210,7 +220,7 @@ class PairedSet:
             if position == self.references_known:
                 observed = [metric.observe(sample, outputs, outputs) for metric in self.metrics]
                 small = sum(output.nbytes for output in outputs.values()) <= LARGEST_KEPT
-                self._trail.add((observed, outputs if small and self._keeps_outputs else None))
+                self._log.add((observed, outputs if small and self._keeps_outputs else None))
                 self._note_reference(observed, None)
             self._cache(position, outputs)
             yield sample, outputs
@@ -221,34 +231,36 @@ class PairedSet:
         for records, record in zip(self.reference_records, observed, strict=True):
             records.append(record)
 
-    def _cache(self, at: int, outputs: Outputs) -> None:
-        if at not in self._slots and not any(output.dtype.hasobject for output in outputs.values()):
+    def _cache(self, position: int, outputs: Outputs) -> None:
+        if position not in self._slots and not any(
+            output.dtype.hasobject for output in outputs.values()
+        ):
             with suppress(NoRoomError):
-                self._slots[at] = {name: self._spool.put(outputs[name]) for name in outputs}
+                self._slots[position] = {name: self._spool.put(outputs[name]) for name in outputs}
 
 
 @contextmanager
-def _saving(*trails: Trail) -> Iterator[None]:
-    """Also when the link to a device is lost, which is always between two batches."""
+def _saving(*logs: ScoreLog) -> Iterator[None]:
+    """Save the logs at the end, and also if the link to a device is lost between two batches."""
     try:
         yield
     except OptionError:
-        for trail in trails:
-            trail.save()
+        for log in logs:
+            log.save()
         raise
-    for trail in trails:
-        trail.save()
+    for log in logs:
+        log.save()
 
 
 def _replayed(
-    trail: Trail, session: Callable[[], Runnable], samples: Iterable[Sample], batch_size: int
+    log: ScoreLog, session: Callable[[], Runnable], samples: Iterable[Sample], batch_size: int
 ) -> Iterator[tuple[Sample, Outputs]]:
-    """As `infer`, but with the outputs that an earlier run left, as far as they go."""
+    """Yield samples and outputs as `infer` does, using an earlier run's as far as they go."""
     samples = iter(samples)
     for first in samples:
-        if (outputs := trail.recall()) is not None:
+        if (outputs := log.recall()) is not None:
             yield first, outputs
             continue
         for sample, outputs in infer(session(), chain([first], samples), batch_size):
-            trail.add(outputs)
+            log.add(outputs)
             yield sample, outputs

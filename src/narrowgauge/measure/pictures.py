@@ -15,7 +15,9 @@ from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.metric import TOTAL_LOSS, MeanMetric, Preview, Records
 
 Pair: TypeAlias = Callable[[Sample, Outputs, Outputs], tuple[Array, Array]]
-"""The model's picture and the true one: height by width by channels, from 0 to 1."""
+"""A function that gives the model's image and the true one, as (height, width, channels) from 0 to
+1.
+"""
 
 _RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0))
 _LUMA = np.array([[0.299], [0.587], [0.114]])
@@ -30,7 +32,7 @@ def _planes(value: Array) -> Array:
 
 
 def _value_range(values: list[Array]) -> tuple[float, float]:
-    """The usual range that holds them, give or take overshoot; or else their own."""
+    """Return the usual range that holds the values, allowing for overshoot, or else their own."""
     low, high = np.percentile(np.concatenate([value.ravel()[::7] for value in values]), [1, 99])
     for bottom, top in _RANGES:
         slack = 0.1 * (top - bottom)
@@ -44,7 +46,7 @@ def _scaled(value: Array, within: tuple[float, float]) -> Array:
 
 
 def _target(sample: Sample, shape: tuple[int, ...]) -> Array:
-    """The labelled picture, cropped and sized as the output is."""
+    """Return the target image, cropped and sized as the output is."""
     label = sample.label
     if isinstance(label, Mask) and label.path:
         pixels = np.asarray(decode_pillow(label.path))
@@ -65,7 +67,7 @@ def _target(sample: Sample, shape: tuple[int, ...]) -> Array:
 
 
 def picture_pairs(preview: Preview, name: str, labelled: bool) -> Pair:
-    """The output's range and channel order are those that fit the preview best."""
+    """Build the Pair, with the output range and channel order that fit the preview best."""
     if not labelled or isinstance(preview[0][0].label, np.ndarray):
         known = [sample.label if labelled else outputs[name] for sample, outputs in preview]
         within = _value_range(known)
@@ -79,11 +81,11 @@ def picture_pairs(preview: Preview, name: str, labelled: bool) -> Pair:
         given = (_scaled(outputs[name], way[0])[..., :: way[1]] for _, outputs in preview)
         return sum(float(np.mean((a - b) ** 2)) for a, b in zip(given, targets, strict=True))
 
-    best, order = min(((each, step) for step in (1, -1) for each in _RANGES), key=misfit)
+    best, order = min(((span, step) for step in (1, -1) for span in _RANGES), key=misfit)
 
     def pair(sample: Sample, outputs: Outputs, reference: Outputs) -> tuple[Array, Array]:
-        found = _scaled(outputs[name], best)[..., ::order]
-        return found, _target(sample, found.shape)
+        produced = _scaled(outputs[name], best)[..., ::order]
+        return produced, _target(sample, produced.shape)
 
     return pair
 
@@ -97,17 +99,17 @@ class _PictureMetric(MeanMetric):
     def _pictures(
         self, sample: Sample, outputs: Outputs, reference: Outputs
     ) -> tuple[Array, Array]:
-        found, truth = self._pair(sample, outputs, reference)
-        if found.shape != truth.shape:
+        produced, truth = self._pair(sample, outputs, reference)
+        if produced.shape != truth.shape:
             raise DataError(
-                f"The model gives {list(found.shape)} for {sample.name}, whose target is "
+                f"The model gives {list(produced.shape)} for {sample.name}, whose target is "
                 f"{list(truth.shape)}. Check the labels, or choose the output with --scored-output."
             )
-        return found, truth
+        return produced, truth
 
 
 class Psnr(_PictureMetric):
-    """In decibels, as a mean over the pictures."""
+    """The peak signal-to-noise ratio in decibels, as a mean over the images."""
 
     name = "psnr"
     unit = "percent"

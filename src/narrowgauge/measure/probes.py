@@ -65,7 +65,7 @@ class Probes:
     longest: Sample
     """The longest sample of the data. Only its length is used, so it may be a held-out one."""
     state: Mapping[str, str] | None = None
-    """The ports of a state that no sample carries on. It is empty for one in variables."""
+    """The ports of a state that no sample carries on. It is empty for a state in variables."""
     _expected: dict[Trial, Results] = field(default_factory=dict, init=False)
 
     @property
@@ -104,6 +104,7 @@ class Probes:
         return self._carried is not None
 
     def _check(self, probe: _Probe, model: Runnable) -> Check:
+        """Measure the probe's error and, if that is high, the usual error to compare it with."""
         try:
             error = self._error(probe.trial, model)
         except RuntimeLostError:
@@ -132,7 +133,7 @@ class Probes:
         return self._expected[trial]
 
     def _suits_float_model(self, trial: Trial) -> bool:
-        """An axis may be open in name only, or the samples may be at its limit already."""
+        """Say whether the float model can run this trial. An axis may be open in name only."""
         try:
             results = self._float_results(trial)
         except RuntimeLostError:
@@ -148,7 +149,7 @@ class Probes:
 
     @cached_property
     def _longer(self) -> list[_Probe]:
-        """Samples joined to twice their length, and to no less than that of the longest."""
+        """Build the probes of samples joined to twice their length, or to that of the longest."""
         if self.samples[0].stream:
             steps = max(2 * sample_length(self.samples[0]), sample_length(self.longest))
             streams = [_joined_streams(order, steps) for order in _rotations(self.samples)]
@@ -165,6 +166,7 @@ class Probes:
         return list(filter(None, map(self._longer_along, turns)))
 
     def _longer_along(self, axes: Mapping[str, int]) -> _Probe | None:
+        """Build the probe that makes these axes longer, if the float model can run one."""
         first = self.samples[0].inputs
         usual = {name: first[name].shape[axis] for name, axis in axes.items()}
         longest = {n: max(usual[n], self.longest.inputs[n].shape[axes[n]]) for n in axes}
@@ -192,7 +194,7 @@ class Probes:
 
     @cached_property
     def _in_a_batch(self) -> _Probe | None:
-        """Samples of different sizes cannot be scored in batches, unless they are cropped."""
+        """Build the probe of a batch, for samples of different sizes that the holdout runs singly."""
         if not differ_in_size(self.samples):
             return None
         if depends_on_batch(self.reference, self.samples) is not False:
@@ -208,7 +210,7 @@ class Probes:
 
     @cached_property
     def _carried(self) -> _Probe | None:
-        """The samples as the steps of one stream, scored once errors have had time to build up."""
+        """Build the probe that runs the samples as one stream, scored once errors have built up."""
         if (state := self.state) is None:
             return None
 

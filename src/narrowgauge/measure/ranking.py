@@ -23,7 +23,7 @@ def _score_and_label(name: str, decode: Decode, sample: Sample, outputs: Outputs
 
 
 def ranking_score(values: Array) -> Array:
-    """Of two classes, how far the second leads."""
+    """Return a value to rank by. Of two class scores, that is how far the second leads."""
     return np.diff(values.ravel()) if values.size == 2 else values.ravel()
 
 
@@ -76,7 +76,7 @@ class RankCorrelation(Spearman):
     )
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array:
-        scores = [np.ravel(self._decode(sample, each)) for each in (outputs, reference)]
+        scores = [np.ravel(self._decode(sample, side)) for side in (outputs, reference)]
         if any(score.size != 1 for score in scores):
             raise DataError(
                 f"rank-correlation needs one score for each sample, and {sample.name} has "
@@ -98,7 +98,7 @@ class _ByQuery(MeanMetric):
 
     @abstractmethod
     def _quality(self, relevance: Array, first: Array, ties: Array) -> float:
-        """From each passage's label, the first rank of its score, and how many have that score."""
+        """Score one query from each passage's label, its score's first rank, and the count of ties."""
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array:
         if "query" not in sample.details:
@@ -139,7 +139,10 @@ def _queries(table: Array) -> list[Array]:
 
 
 class Ndcg(_ByQuery):
-    """With the label as the gain, over all of a query's passages. Ties share their discounts."""
+    """NDCG over all of a query's passages, with the label as the gain.
+
+    Ties share their discounts.
+    """
 
     name = "ndcg"
 
@@ -152,7 +155,7 @@ class Ndcg(_ByQuery):
 
 
 class ReciprocalRank(_ByQuery):
-    """One over the rank of the first relevant passage. It comes last among those that it ties."""
+    """MRR: one over the rank of the first relevant passage, which comes last among its ties."""
 
     name = "mrr"
 

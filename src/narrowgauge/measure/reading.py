@@ -1,4 +1,4 @@
-"""Which output answers to the labels, and how to decode it."""
+"""Finds the output that answers to the labels, and decodes it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -27,7 +27,7 @@ _IMAGENET_WITH_BACKGROUND = 1001
 
 
 def float_outputs(preview: Preview) -> list[str]:
-    """Their names, or every name where none is a float."""
+    """Name the float outputs, or all outputs if none is a float."""
     outputs = first_text(preview[0][1])
     return [name for name, value in outputs.items() if value.dtype.kind == "f"] or list(outputs)
 
@@ -37,7 +37,7 @@ def _values(preview: Preview, name: str) -> list[Array]:
 
 
 def class_output(preview: Preview) -> str:
-    """The vector most like class scores: by its name, and then by being no embedding."""
+    """Name the vector most like class scores: by its name, and then by being no embedding."""
     outputs = preview[0][1]
     names = [name for name in float_outputs(preview) if is_vector(outputs[name])]
     if not names:
@@ -49,13 +49,13 @@ def class_output(preview: Preview) -> str:
 
 
 def embedding_output(preview: Preview) -> str:
-    """The output to compare texts by. One that is named for the whole sentence comes first."""
+    """Name the output to compare texts by. One that is named for the whole sentence comes first."""
     names = [name for name in float_outputs(preview) if is_embedding(preview, name)]
     return max(names or float_outputs(preview), key=lambda name: "sentence" in name)
 
 
 def class_scores(preview: Preview, name: str, class_map: Mapping[int, int]) -> Decode:
-    """One logit for each class, in the labels' numbering."""
+    """Return a decoder that gives one logit for each class, in the labels' numbering."""
     values = _values(preview, name)
     if values[0].size == 1 and values[0].dtype.kind != "f":
         raise OptionError(
@@ -81,12 +81,12 @@ def class_scores(preview: Preview, name: str, class_map: Mapping[int, int]) -> D
 
 
 def _class_order(preview: Preview, values: list[Array], pairs: Mapping[int, int]) -> Array | None:
-    """The model's class for each label, followed by the classes that no label names."""
+    """Return the model's class for each label, followed by the classes that no label names."""
     classes = max(2, values[0].size)
     if pairs:
         if max(*pairs, *pairs.values()) >= classes:
             raise OptionError(f"--class-map names a class past the model's last, {classes - 1}.")
-        spare = (each for each in range(classes) if each not in pairs.values())
+        spare = (number for number in range(classes) if number not in pairs.values())
         return np.array(
             [pairs[position] if position in pairs else next(spare) for position in range(classes)]
         )
@@ -98,14 +98,14 @@ def _class_order(preview: Preview, values: list[Array], pairs: Mapping[int, int]
 
 
 def input_size(sample: Sample) -> Size:
-    """The height and width of the picture that the network gets."""
+    """Return the height and width of the image that the network gets."""
     if size := picture_size(sample, least_rank=3):
         return size
     raise OptionError(f"{sample.name} is not a picture, which this metric or decoder needs.")
 
 
 def map_output(preview: Preview) -> str:
-    """The first output that has a height and a width."""
+    """Name the first output that has a height and a width."""
     first = preview[0][1]
     name = next((name for name, value in first.items() if np.squeeze(value).ndim in (2, 3)), None)
     if name is None:
@@ -114,7 +114,7 @@ def map_output(preview: Preview) -> str:
 
 
 def class_maps(preview: Preview, name: str, class_map: Mapping[int, int]) -> Decode:
-    """One class for each pixel, from scores in either layout, one channel, or ready classes."""
+    """Return a decoder that gives each pixel's class, from scores, one channel or class numbers."""
     sample, first = preview[0]
     values, shape = _values(preview, name), np.squeeze(first[name]).shape
     axis = channel_axis(shape, input_size(sample)) if len(shape) == 3 else None
@@ -128,6 +128,6 @@ def class_maps(preview: Preview, name: str, class_map: Mapping[int, int]) -> Dec
         )
         if not class_map:
             return classes.astype(np.int64)
-        return np.select([classes == each for each in class_map.values()], list(class_map), -1)
+        return np.select([classes == number for number in class_map.values()], list(class_map), -1)
 
     return decode

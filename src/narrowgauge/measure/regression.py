@@ -11,7 +11,7 @@ from narrowgauge.measure.outputs import Decode
 
 
 def paired_numbers(decode: Decode, sample: Sample, outputs: Outputs) -> tuple[Array, Array]:
-    """The predicted numbers and the labelled ones."""
+    """Return the predicted numbers and the labelled ones."""
     predicted, label = np.ravel(decode(sample, outputs)), np.ravel(sample.label)
     if label.dtype.kind not in "biuf" or not np.isfinite(label).all():
         raise DataError(f"The label of {sample.name} is not a finite number. Check the labels.")

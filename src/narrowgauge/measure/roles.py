@@ -1,4 +1,4 @@
-"""What each output is for. Its role gives its default metric, and the space of its errors."""
+"""Works out what each output is for. That role gives its default metric and its error space."""
 
 import re
 from collections.abc import Mapping
@@ -64,21 +64,21 @@ class Reading:
     output: str
     role: Role
     axis: int | None = None
-    """Where the classes lie, or a mask's channels."""
+    """The axis of the classes, or of a mask's channels."""
     probabilities: bool = False
 
     @property
     def ignores_offset(self) -> bool:
-        """Whether a softmax is to come, to which only differences along `axis` matter."""
+        """Say whether a softmax is to come, to which only differences along `axis` matter."""
         return self.axis is not None and not self.probabilities and self.role is not Role.MASK
 
     @property
     def saturates(self) -> bool:
-        """Whether a sigmoid is to come, to which one very low logit is like another."""
+        """Say whether a sigmoid is to come, to which one very low logit is like another."""
         return self.role is Role.MASK and not self.probabilities
 
     def rows(self, sample: Sample, outputs: Outputs) -> Array:
-        """A row for each unpadded position, and a column for each class."""
+        """Return a row for each unpadded position, and a column for each class."""
         value = unpadded(sample, self.output, outputs[self.output])
         if self.role is Role.POSITION and (mask := token_mask(sample)) is not None:
             value = value.reshape(mask.shape)[:, mask[0] != 0]
@@ -87,7 +87,7 @@ class Reading:
         return np.moveaxis(value, self.axis, -1).reshape(-1, value.shape[self.axis])
 
     def log_probabilities(self, sample: Sample, outputs: Outputs) -> Array:
-        """`rows`, after the softmax; or after the sigmoid, for a mask."""
+        """Return the logarithm of `rows` after the softmax or, for a mask, after the sigmoid."""
         rows = self.rows(sample, outputs).astype(np.float32)
         if self.probabilities:
             rows = np.log(np.maximum(rows, _LEAST_PROBABILITY))
@@ -97,23 +97,23 @@ class Reading:
 
 
 def read_roles(preview: Preview, config: Mapping[str, Any]) -> list[Reading]:
-    """Every plausible reading of every output, the likeliest of each first.
+    """List every plausible reading of every output, the likeliest of each first.
 
     `config` is the model's Hugging Face config.json, or empty.
     """
     names = list(first_text(preview[0][1]))
     is_state = [bool(_STATE_NAME.search(name)) for name in names]
-    found = []
+    readings = []
     for name, state in zip(names, is_state, strict=True):
         if state and not all(is_state):
-            found.append(Reading(name, Role.STATE))
+            readings.append(Reading(name, Role.STATE))
         else:
-            found += _Output(preview, name, config).readings()
-    return found
+            readings += _Output(preview, name, config).readings()
+    return readings
 
 
 def detector_readings(preview: Preview) -> list[Reading]:
-    """Most anchors see background, so an output of logits is mostly negative. Offsets are not."""
+    """Read a detector's outputs as logits or boxes. Logits are mostly negative, for background."""
 
     def holds_logits(name: str) -> bool:
         values = [outputs[name] for _, outputs in preview if outputs[name].size]
@@ -127,7 +127,7 @@ def detector_readings(preview: Preview) -> list[Reading]:
 
 
 def is_embedding(preview: Preview, name: str) -> bool:
-    """Whether its name, or else its width or its length, is that of an embedding."""
+    """Say whether its name, or else its width or its length, is that of an embedding."""
     values = [outputs[name] for _, outputs in preview]
     first = values[0]
     width = first.size if is_vector(first) else first.shape[-1]
@@ -149,12 +149,12 @@ def _have_unit_length(values: list[Array]) -> bool:
 
 
 def takes_tokens(sample: Sample) -> bool:
-    """Whether some input is a sequence of whole numbers."""
+    """Say whether some input is a sequence of whole numbers."""
     return any(value.dtype.kind == "i" and value.ndim == 2 for value in sample.inputs.values())
 
 
 def channel_axis(shape: tuple[int, ...], size: tuple[int, int]) -> int:
-    """Of a map's last three axes, the one without which it has the proportions of the input."""
+    """Return the axis of a map's last three without which it has the proportions of the input."""
 
     def misfit(axis: int) -> tuple[float, int]:
         height, width = np.delete(shape[-3:], axis)
@@ -165,7 +165,7 @@ def channel_axis(shape: tuple[int, ...], size: tuple[int, int]) -> int:
 
 def _follows_tokens(sample: Sample, value: Array) -> bool:
     inputs = sample.inputs.values()
-    return any(each.dtype.kind == "i" and each.shape == value.shape[:2] for each in inputs)
+    return any(array.dtype.kind == "i" and array.shape == value.shape[:2] for array in inputs)
 
 
 def _sums_to_one(value: Array, axis: int) -> bool:
@@ -173,7 +173,7 @@ def _sums_to_one(value: Array, axis: int) -> bool:
 
 
 def _are_centred(rows: Array) -> bool:
-    """Training through a softmax leaves the mean of each row near zero."""
+    """Say whether each row's mean is near zero, as training through a softmax leaves it."""
     return bool(np.abs(rows.mean(axis=1)).mean() <= 0.2 * rows.std())
 
 
@@ -215,11 +215,12 @@ class _Output:
         return Reading(self._name, role, axis, probabilities)
 
     def _is_for(self, *tasks: str) -> bool:
-        """By config.json, which says nothing of outputs that transformers would not have named."""
+        """Say whether config.json names one of these tasks, and the output is named as its logits."""
         architectures = str(self._config.get("architectures", ""))
         return self._named and any(task in architectures for task in tasks)
 
     def _of_one_number(self) -> list[Reading]:
+        """List the readings of an output that is a single number."""
         score, yes = self._as(Role.SCORE), self._as(Role.CLASSES)
         if self._is_for("ForSequenceClassification"):
             measures = self._config.get("problem_type") == "regression"
@@ -233,6 +234,7 @@ class _Output:
         return [self._signal, score, *decides]
 
     def _of_a_vector(self, axis: int) -> list[Reading]:
+        """List the readings of an output with one long axis."""
         values, signal = self._values, self._signal
         classes, unit = self._as(Role.CLASSES, axis), within_unit(*values)
         if self._named and self._config.get("problem_type") == "multi_label_classification":
@@ -254,6 +256,7 @@ class _Output:
         return [signal, classes] if self._may_be_logits(classes) else [signal]
 
     def _of_a_sequence(self) -> list[Reading]:
+        """List the readings of an output of (batch, positions, channels)."""
         softmaxed = within_unit(*self._values) and all(_sums_to_one(v, -1) for v in self._values)
         words, tags, ctc = (
             self._as(role, -1, softmaxed) for role in (Role.VOCABULARY, Role.CLASS_MAP, Role.CTC)
@@ -261,7 +264,8 @@ class _Output:
         of_tokens = _follows_tokens(self._sample, self._first)
         if self._first.shape[-1] == 1:
             decides = self._sample.stream is not None and within_unit(*self._values)
-            return [self._as(Role.MASK, -1, probabilities=True)] * decides + [self._signal]
+            mask = self._as(Role.MASK, -1, probabilities=True)
+            return [mask, self._signal] if decides else [self._signal]
         if is_embedding(self._preview, self._name):
             return self._of_an_embedding(words)
         for reading, tasks in (
@@ -285,6 +289,7 @@ class _Output:
         return [*readings, self._signal] if of_tokens else [self._signal, *readings]
 
     def _of_a_map(self, size: tuple[int, int]) -> list[Reading]:
+        """List the readings of an output with the height and width of an image."""
         values, signal = self._values, self._signal
         axis = channel_axis(self._first.shape, size) if self._first.ndim == 4 else None
         channels = 1 if axis is None else self._first.shape[axis]
@@ -308,15 +313,15 @@ class _Output:
         return [*readings, signal] if likely else [signal, *readings]
 
     def _of_an_embedding(self, logits: Reading) -> list[Reading]:
-        """Where only its round width says so, it may as well hold classes or plain values."""
+        """List an embedding's readings. If only its round width says so, it may be logits too."""
         readings = [self._as(Role.EMBEDDING)]
         if _EMBEDDING_NAME.search(self._name) or _have_unit_length(self._values):
             return readings
         is_peaked = self._may_be_logits(logits) and self._lead(logits) > 0.1
-        return [*readings, *[logits] * is_peaked, self._signal]
+        return [*readings, logits, self._signal] if is_peaked else [*readings, self._signal]
 
     def _as_sigmoids(self, classes: Reading) -> list[Reading]:
-        """Logits may each answer yes or no, and then the offset that a softmax ignores counts."""
+        """Add the reading as independent yes-or-no logits, if the values allow it."""
         if self._config.get("problem_type") or self._is_for("Segmentation", "ForImageClass"):
             return []
         rows = self._some_rows(classes)
@@ -327,20 +332,24 @@ class _Output:
         return [self._as(Role.MASK, classes.axis)]
 
     def _picks_one(self, classes: Reading) -> bool:
-        """Whether the values are like a classifier's logits, and unlike a spectrum."""
+        """Say whether the values are like a classifier's logits, and unlike a spectrum."""
         rows = self._some_rows(classes)
         peak = np.median((rows.max(axis=1) - rows.mean(axis=1)) / (rows.std(axis=1) + 1e-12))
         return _are_centred(rows) or bool(peak > 4 and np.ptp(rows.argmax(axis=1)))
 
     def _some_rows(self, reading: Reading) -> Array:
-        each = (reading.rows(sample, outputs) for sample, outputs in self._preview)
+        """Return a few rows from each sample of the preview."""
+        by_sample = (reading.rows(sample, outputs) for sample, outputs in self._preview)
         wanted = max(1, _POSITIONS_EXAMINED // len(self._preview))
-        picked = [rows[np.linspace(0, len(rows) - 1, wanted).astype(int)] for rows in each]
+        picked = [rows[np.linspace(0, len(rows) - 1, wanted).astype(int)] for rows in by_sample]
         width = picked[0].shape[1]
         return np.concatenate([rows for rows in picked if rows.shape[1] == width])
 
     def _lead(self, reading: Reading) -> float:
-        """How far the best class is typically above chance. A flat softmax shows no damage."""
+        """Return how far the best class is typically above chance.
+
+        A flat softmax shows no damage.
+        """
         rows = self._some_rows(reading)
         shares = rows if reading.probabilities else np.exp(log_softmax(rows))
         return float(np.median(shares.max(axis=1)) - 1 / rows.shape[1])
@@ -357,7 +366,7 @@ class _Output:
         return bool(rows.shape[1] > 10 and max(counts[0], counts[-1]) > 0.3 * len(rows))
 
     def _is_decided(self) -> bool:
-        """Whether nearly all values lie near 0 or 1, as a mask's do and a grey picture's do not."""
+        """Say whether nearly all values lie near 0 or 1, as a mask's do and a grey image's do not."""
         return bool(np.mean([np.mean(np.abs(value - 0.5) > 0.4) for value in self._values]) > 0.8)
 
     def _is_a_plane(self, size: tuple[int, int]) -> bool:
@@ -367,7 +376,7 @@ class _Output:
         return min(shape[1:]) >= 8 and abs(shape[1] * size[1] / (shape[2] * size[0]) - 1) < 0.05
 
     def _resembles_the_input(self, axis: int | None) -> bool:
-        """Whether it is bright where the input is, as a restored or enlarged picture is."""
+        """Say whether it is bright where the input is, as a restored or enlarged image is."""
         likeness = []
         for (sample, _), value in zip(self._preview, self._values, strict=True):
             given = max(sample.inputs.values(), key=np.size)
@@ -381,7 +390,9 @@ class _Output:
         return bool(np.median(likeness) > 0.7)
 
     def _are_keypoints(self) -> bool:
-        """Several points in two or three dimensions, named so or given in the input's pixels."""
+        """Say whether it holds points in two or three dimensions, by its name or by being in
+        pixels.
+        """
         first = self._first
         if self._size is None or any(value.shape != first.shape for value in self._values):
             return False
@@ -395,7 +406,7 @@ class _Output:
 
 
 def keypoint_width(values: list[Array]) -> int | None:
-    """How many numbers each point has. In a flat list, a third one has a level of its own."""
+    """Return how many numbers each point has. In a flat list, a third one has its own level."""
     if not is_vector(values[0]):
         return int(values[0].squeeze().shape[-1])
     widths = [width for width in (2, 3) if values[0].size % width == 0]

@@ -1,4 +1,4 @@
-"""Whether a detector's scores stay on their side of the cut-offs that applications use.
+"""Measures whether a detector's scores stay on their side of the cut-offs in common use.
 
 Average precision judges only the order of the scores. A model whose scores all shrink keeps its
 AP, and finds nothing once it is deployed.

@@ -14,6 +14,7 @@ from narrowgauge.measure.outputs import Decode
 
 
 def _label_like(sample: Sample, predicted: Array) -> Array:
+    """Return the sample's mask, cropped and sized as the predicted map is."""
     label = sample.label.read() if isinstance(sample.label, Mask) else np.squeeze(sample.label)
     if label.ndim != 2:
         raise DataError(
@@ -27,21 +28,23 @@ def _label_like(sample: Sample, predicted: Array) -> Array:
 
 
 def region_hits(counts: Array, classes: Collection[int] | None = None) -> Hits:
-    """From the right, labelled and predicted pixels of each class: found means by half or more."""
+    """Count a class as found if at least half of its labelled pixels are right."""
     right, labelled, _ = counts
-    wanted = [int(each) for each in np.flatnonzero(labelled) if classes is None or each in classes]
-    return Hits(wanted, [each for each in wanted if 2 * right[each] >= labelled[each]])
+    wanted = [
+        int(number) for number in np.flatnonzero(labelled) if classes is None or number in classes
+    ]
+    return Hits(wanted, [number for number in wanted if 2 * right[number] >= labelled[number]])
 
 
 class _PixelCounts(SetMetric):
     caveat = "Large regions weigh most, so it hardly shows damage to edges and small objects."
 
     def __init__(self, decode: Decode, classes: Collection[int] | None = None) -> None:
-        """`classes` are the only ones scored; otherwise all that the labels hold."""
+        """Score only `classes`, or all that the labels hold if that is None."""
         self._decode, self._classes = decode, classes
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array:
-        """For each class, the pixels that are right, labelled and predicted."""
+        """Count for each class the pixels that are right, labelled and predicted."""
         predicted = self._decode(sample, outputs)
         label = _label_like(sample, predicted)
         counted = (label != IGNORED) & (label >= 0)
@@ -57,7 +60,7 @@ class _PixelCounts(SetMetric):
         )
         if self._classes is None:
             return counts
-        return counts[..., [each for each in self._classes if each < size]]
+        return counts[..., [number for number in self._classes if number < size]]
 
     def hits(self, record: Array) -> Hits:
         return region_hits(record, self._classes)

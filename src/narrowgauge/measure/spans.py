@@ -17,14 +17,14 @@ from narrowgauge.measure.roles import Reading
 Answer: TypeAlias = Callable[[Sample, Outputs], str]
 
 _LONGEST_ANSWER = 30
-"""In tokens, as in BERT's recipe for SQuAD."""
+"""The most tokens in an answer, as in BERT's recipe for SQuAD."""
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _UNSCORED = -100
 """Hugging Face's label for a token that is not the first of its word."""
 
 
 def best_span(start: str, end: str, may_abstain: bool) -> Answer:
-    """The part of the second text whose first and last tokens score most together."""
+    """Return a decoder for the part of the second text whose start and end score most together."""
 
     def answer(sample: Sample, outputs: Outputs) -> str:
         offsets = sample.details.get("offsets")
@@ -46,7 +46,7 @@ def best_span(start: str, end: str, may_abstain: bool) -> Answer:
 
 
 def _words(text: str) -> list[str]:
-    """As SQuAD compares them: without case, punctuation and English articles."""
+    """Split an answer as SQuAD does: without case, punctuation and English articles."""
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
 
 
@@ -62,13 +62,15 @@ class ExactMatch(MeanMetric):
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> float:
         label = sample.details.get("label_text", sample.label)
         accepted = (label,) if isinstance(label, str) else label
-        if not isinstance(accepted, tuple) or not all(isinstance(each, str) for each in accepted):
+        if not isinstance(accepted, tuple) or not all(
+            isinstance(answer, str) for answer in accepted
+        ):
             raise DataError(f"{self.name} needs text as the label of {sample.name}.")
-        found = _words(self._answer(sample, outputs))
-        return 100 * max(self._credit(found, _words(each)) for each in accepted or ("",))
+        words = _words(self._answer(sample, outputs))
+        return 100 * max(self._credit(words, _words(answer)) for answer in accepted or ("",))
 
-    def _credit(self, found: list[str], truth: list[str]) -> float:
-        return float(found == truth)
+    def _credit(self, words: list[str], truth: list[str]) -> float:
+        return float(words == truth)
 
 
 class SpanF1(ExactMatch):
@@ -77,23 +79,23 @@ class SpanF1(ExactMatch):
     name = "span-f1"
     caveat = "It sees only the part of each context that fits in --max-length."
 
-    def _credit(self, found: list[str], truth: list[str]) -> float:
-        shared = (Counter(found) & Counter(truth)).total()
-        return 2 * shared / (len(found) + len(truth)) if found or truth else 1.0
+    def _credit(self, words: list[str], truth: list[str]) -> float:
+        shared = (Counter(words) & Counter(truth)).total()
+        return 2 * shared / (len(words) + len(truth)) if words or truth else 1.0
 
 
 def _entities(tags: Sequence[str]) -> set[tuple[str, int, int]]:
-    """Each kind with its first and last word, from IOB, IOBES or BILOU tags, or bare kinds."""
-    found: list[tuple[str, int, int]] = []
+    """Return each entity's kind, first word and last word, from IOB, IOBES, BILOU or bare tags."""
+    entities: list[tuple[str, int, int]] = []
     is_open = False
     for position, tag in enumerate(tags):
         place, kind = (tag[0], tag[2:]) if tag[1:2] == "-" else ("I", tag)
-        if is_open and place in "IEL" and found[-1][0] == kind:
-            found[-1] = kind, found[-1][1], position
+        if is_open and place in "IEL" and entities[-1][0] == kind:
+            entities[-1] = kind, entities[-1][1], position
         elif tag != "O":
-            found.append((kind, position, position))
+            entities.append((kind, position, position))
         is_open = tag != "O" and place in "BI"
-    return set(found)
+    return set(entities)
 
 
 class EntityF1(SetMetric):
@@ -103,7 +105,7 @@ class EntityF1(SetMetric):
     caveat = "Common kinds of entity weigh most, so it hardly shows damage to a rare one."
 
     def __init__(self, reading: Reading, tags: Sequence[str]) -> None:
-        """`tags` names the model's classes. Without names, class 0 is outside any entity."""
+        """Take the names of the model's classes as `tags`. Without names, class 0 is no entity."""
         self._reading, self._tags = reading, tags
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> list[int]:
@@ -111,13 +113,13 @@ class EntityF1(SetMetric):
         if (words := sample.details.get("word_ids")) is not None:
             labels = sample.label
             firsts = dict(zip(words[::-1].tolist(), best[::-1].tolist(), strict=True))
-            found = [
+            predicted = [
                 self._tag(firsts[position]) if position in firsts else "O"
                 for position in range(len(labels))
             ]
         elif np.size(sample.label) == len(best):
             scored = np.ravel(sample.label) != _UNSCORED
-            labels, found = np.ravel(sample.label)[scored], list(map(self._tag, best[scored]))
+            labels, predicted = np.ravel(sample.label)[scored], list(map(self._tag, best[scored]))
         else:
             raise DataError(f"entity-f1 needs a tag for each word or token of {sample.name}.")
         if not self._tags and any(isinstance(label, str) for label in labels):
@@ -125,7 +127,7 @@ class EntityF1(SetMetric):
                 "The tags are names, and no config.json beside the model numbers them. Put the "
                 "model's own there, or list the tags in the model's order with --vocabulary."
             )
-        truth, given = _entities(list(map(self._tag, labels))), _entities(found)
+        truth, given = _entities(list(map(self._tag, labels))), _entities(predicted)
         return [len(truth & given), len(truth), len(given)]
 
     def _tag(self, label: str | int) -> str:

@@ -51,13 +51,16 @@ class Task:
 
     @cached_property
     def detects(self) -> bool:
-        """Whether the decoder gives boxes. A user's may give one array for another task instead."""
+        """Say whether the decoder gives boxes.
+
+        A user's may give one array for another task instead.
+        """
         if not callable(self.decoder):
             return self.decoder not in (None, CTC)
         return isinstance(call_decoder(self.decoder, *self.scored[0]), tuple)
 
     def view(self, sample: Sample, outputs: Outputs) -> Outputs:
-        """The outputs that are scored, through the user's decoder where it gives no boxes."""
+        """Return the outputs that are scored, through the user's decoder if that gives no boxes."""
         outputs = self._picked(outputs)
         if not callable(self.decoder) or self.detects:
             return outputs
@@ -74,7 +77,7 @@ class Task:
 
     @cached_property
     def scored(self) -> Preview:
-        """The preview with only the output that the user chose, if any."""
+        """Return the preview with only the output that the user chose, if any."""
         return [(sample, self._picked(outputs)) for sample, outputs in self.seen]
 
     @cached_property
@@ -83,14 +86,17 @@ class Task:
 
     @cached_property
     def readings(self) -> list[Reading]:
-        """Of the outputs in `preview`."""
+        """Return the readings of the outputs in `preview`."""
         if self.decoder == CTC:
             return [self.reading_as(Role.CTC, [])]
         return read_roles(self.preview, self.config)
 
     @cached_property
     def own_readings(self) -> list[Reading]:
-        """Of the model's own outputs, before any decoder: the space in which errors are taken."""
+        """Return the readings of the model's own outputs, before any decoder.
+
+        Errors are taken there.
+        """
         if self.gives_boxes:
             return detector_readings(self.scored)
         return read_roles(self.scored, self.config) if callable(self.decoder) else self.readings
@@ -100,23 +106,29 @@ class Task:
         return self.vocabulary()
 
     def outputs_with(self, *roles: Role) -> list[str]:
-        return list(dict.fromkeys(each.output for each in self.readings if each.role in roles))
+        return list(
+            dict.fromkeys(seen_as.output for seen_as in self.readings if seen_as.role in roles)
+        )
 
     def reading_as(self, role: Role, known: Sequence[Reading] | None = None) -> Reading:
-        """For a metric that the user named: a reading with this role, even an unlikely one."""
+        """Return a reading with this role, even an unlikely one, for a metric that the user named."""
         known = self.readings if known is None else known
         with_classes = [
-            each for each in known if each.axis is not None and each.role is not Role.MASK
+            seen_as
+            for seen_as in known
+            if seen_as.axis is not None and seen_as.role is not Role.MASK
         ]
-        if readings := [each for each in known if each.role is role] or with_classes:
+        if readings := [seen_as for seen_as in known if seen_as.role is role] or with_classes:
             return readings[0]
         sample, outputs = self.preview[0]
-        name = max(reading.float_outputs(self.preview), key=lambda each: outputs[each].size)
+        name = max(reading.float_outputs(self.preview), key=lambda output: outputs[output].size)
         value, size = outputs[name], picture_size(sample)
         if value.ndim < 2 or value.size == 1:
             raise OptionError(f"No output holds scores of several classes: {describe(outputs)}.")
         axis = channel_axis(value.shape, size) if size and value.ndim == 4 else -1
-        return Reading(name, role, axis, within_unit(*(each[name] for _, each in self.preview)))
+        return Reading(
+            name, role, axis, within_unit(*(by_name[name] for _, by_name in self.preview))
+        )
 
     @cached_property
     def class_output(self) -> str:
@@ -132,15 +144,19 @@ class Task:
 
     @cached_property
     def class_map_reading(self) -> Reading:
-        """The classes of each token or pixel, as scores, as one channel, or ready."""
-        for each in self.readings:
-            if each.role in (Role.CLASS_MAP, Role.MASK, Role.ANSWER):
-                return each
-        found = self.reading_as(Role.CLASS_MAP)
-        first = self.preview[0][1][found.output]
-        if first.shape[found.axis or 0] == 1 or (first.ndim == 3 and picture_size(self.seen[0][0])):
-            return Reading(found.output, Role.MASK, None, found.probabilities)
-        return found
+        """Return the reading of each token's or pixel's class: scores, one channel or class
+        numbers.
+        """
+        for seen_as in self.readings:
+            if seen_as.role in (Role.CLASS_MAP, Role.MASK, Role.ANSWER):
+                return seen_as
+        as_classes = self.reading_as(Role.CLASS_MAP)
+        first = self.preview[0][1][as_classes.output]
+        if first.shape[as_classes.axis or 0] == 1 or (
+            first.ndim == 3 and picture_size(self.seen[0][0])
+        ):
+            return Reading(as_classes.output, Role.MASK, None, as_classes.probabilities)
+        return as_classes
 
     @cached_property
     def boxes(self) -> Detect:
@@ -148,21 +164,24 @@ class Task:
 
     @cached_property
     def unlabelled_boxes(self) -> Detect:
-        """Decodes boxes with the model's own class numbers."""
+        """Return the decoder of boxes with the model's own class numbers."""
         if self.box_decoder is None:
             raise OptionError("This metric needs to know how to read the boxes. Pass --decoder.")
         return detector(self.box_decoder)
 
     @cached_property
     def box_decoder(self) -> str | Callable[..., Any] | None:
-        """How to read boxes without labels, if the model gives any."""
+        """Return the way to read boxes without labels, if the model gives any."""
         if self.decoder is None:
             return recognised_decoder(self.preview)
         return self.decoder if self.detects else None
 
     @cached_property
     def gives_boxes(self) -> bool:
-        """Where the user did not say so, the outputs must both look like boxes and hold some."""
+        """Say whether it is a detector.
+
+        Unless the user said so, the outputs must hold some boxes.
+        """
         if self.box_decoder is None or self.detects:
             return self.detects
         detect = detector(self.box_decoder)
@@ -170,7 +189,7 @@ class Task:
 
     @cached_property
     def number_output(self) -> str:
-        """The output that answers to a number or an array as the label."""
+        """Name the output that answers to a number or an array as the label."""
         sample, outputs = self.preview[0]
         if sample.second is not None:
             return reading.embedding_output(self.preview)
@@ -194,13 +213,13 @@ class Task:
         return [name for name in names if is_embedding(self.preview, name)]
 
     def likeliest(self, role: Role) -> str:
-        """The output with this role, or else the largest."""
+        """Name the output with this role, or else the largest."""
         outputs = first_text(self.preview[0][1])
         return max(self.outputs_with(role) or outputs, key=lambda name: outputs[name].size)
 
     @cached_property
     def text_output(self) -> str | None:
-        """One that is text already."""
+        """Name the output that is text already, if there is one."""
         outputs = self.preview[0][1].items()
         texts = (n for n, v in outputs if v.size == 1 and isinstance(v.item(), str))
         return next(texts, None)
@@ -217,7 +236,7 @@ class Task:
 
     @cached_property
     def span_outputs(self) -> list[str]:
-        """Those of the start and of the end."""
+        """Name the outputs that score an answer's start and its end."""
         names = self.outputs_with(Role.POSITION) or reading.float_outputs(self.preview)
         return sorted(names, key=lambda name: "end" in name.lower())
 

@@ -1,4 +1,4 @@
-"""Timing several things side by side.
+"""Times several calls side by side.
 
 They take turns in short rounds, so a slow spell of the machine hits all alike. Each round gives
 one median for each, and ratios are taken round by round.
@@ -71,11 +71,11 @@ class TimingMethod(NamedTuple):
     """How long to time for, and by which clock."""
 
     seconds: float = 2.0
-    """For all runners together. Slow ones take longer, since they need eight rounds."""
+    """The time for all calls together. Slow ones take longer, since they need eight rounds."""
     iterations: int | None = None
-    """If given, each runner runs exactly this often instead."""
+    """If given, each call is made exactly this often instead."""
     exhaust: bool = False
-    """Quick runners finish early unless this is set."""
+    """Whether to use all the time. Otherwise quick calls finish early."""
     most_seconds: float = math.inf
     """No further round is begun that would end later, however few were made."""
     on_cpu_clock: bool = False
@@ -88,6 +88,8 @@ class TimingMethod(NamedTuple):
 
 @dataclass(frozen=True)
 class WarmUp:
+    """How a call was warmed up, and whether its time had settled by then."""
+
     runs: int
     steady: bool
     seconds_each: float
@@ -125,14 +127,16 @@ class Timing:
 
     @property
     def spread(self) -> float:
-        """How far the rounds disagree: their middle 80%, relative to the median."""
+        """Return how far the rounds disagree: their middle 80%, relative to the median."""
         low, high = np.percentile([median(turn) for turn in self.rounds], [10, 90])
         return float(high - low) / self.median_ms
 
 
 class Timings(dict[str, Timing]):
+    """The Timing of each call of one interleaved timing, by name."""
+
     def ratio(self, a: str, b: str) -> Ratio:
-        """How many times as fast `a` is as `b`: above 1 where `a` takes less time."""
+        """Return how many times as fast `a` is as `b`, which is above 1 where `a` takes less time."""
         pairs = zip(self[a].rounds, self[b].rounds)
         return median_ratio([median(theirs) / median(ours) for ours, theirs in pairs])
 
@@ -151,7 +155,7 @@ class Timings(dict[str, Timing]):
 
 
 def median_ratio(ratios: Sequence[float]) -> Ratio:
-    """The median and its sign-test interval, which assumes nothing about the noise."""
+    """Return the median and its sign-test interval, which assumes nothing about the noise."""
     ordered = sorted(ratios)
     reach = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * math.sqrt(len(ordered)) / 2
     outside = max(0, math.floor((len(ordered) - 1) / 2 - reach))
@@ -205,16 +209,24 @@ def time_once(runner: TimedCall) -> float:
     return _time(runner, 1)[0]
 
 
-def _runs_in(turn: float, each: float) -> int:
-    return max(1, min(int(turn / each), max(_MOST_RUNS_IN_A_TURN, int(_SHORTEST_TURN / each))))
+def _runs_in(turn: float, seconds_each: float) -> int:
+    """Return how many runs fit into one turn."""
+    return max(
+        1,
+        min(
+            int(turn / seconds_each), max(_MOST_RUNS_IN_A_TURN, int(_SHORTEST_TURN / seconds_each))
+        ),
+    )
 
 
 def _counted(iterations: int) -> Iterator[int | None]:
+    """Yield the runs of each round, for a fixed number of iterations."""
     count = min(iterations, _PLANNED_ROUNDS)
     return (iterations // count + (index < iterations % count) for index in range(count))
 
 
 def _timed(seconds: float, exhaust: bool) -> Iterator[int | None]:
+    """Yield None, for a turn of the usual length, until there have been enough rounds."""
     deadline = perf_counter() + seconds
     done = 0
     while done < FEWEST_ROUNDS or (
@@ -262,20 +274,20 @@ def _collector_paused() -> Iterator[None]:
 
 
 def first_times(runners: Sequence[TimedCall]) -> list[float]:
-    """For each, the milliseconds of the quicker of two runs."""
+    """Return for each call the milliseconds of the quicker of two runs."""
     return [min(_time(runner, 2)) for runner in runners]
 
 
 def runs_per_second(requests: Sequence[TimedCall], seconds: float) -> float:
-    """Each request runs in a thread of its own, again and again, for about `seconds`."""
+    """Measure the throughput with each request repeating in its own thread for about `seconds`."""
     few = _RUNS_IN_A_BURST * len(requests)
-    each = time_once(in_parallel(requests, few)) / 1000 / few
-    total = max(_RUNS_IN_A_BURST, round(seconds / each / len(requests))) * len(requests)
+    seconds_each = time_once(in_parallel(requests, few)) / 1000 / few
+    total = max(_RUNS_IN_A_BURST, round(seconds / seconds_each / len(requests))) * len(requests)
     return 1000 * total / time_once(in_parallel(requests, total))
 
 
 def in_parallel(requests: Sequence[TimedCall], total: int) -> TimedCall:
-    """A runner that shares `total` runs among the requests, and waits for them."""
+    """Return a call that shares `total` runs among the requests, and waits for them."""
     pool = ThreadPoolExecutor(len(requests))  # its threads end when the runner is let go
 
     def work(request: TimedCall, tickets: Iterator[int]) -> None:

@@ -16,7 +16,7 @@ from narrowgauge.measure.metric import Preview, Records, Scorer, SetMetric
 from narrowgauge.measure.roles import Reading
 
 Transcribe: TypeAlias = Callable[[Sample, Outputs], Sequence[Hashable]]
-"""Gives text, or class numbers where their letters are not known."""
+"""A function that gives text, or class numbers where their letters are not known."""
 
 MOST_UNLISTED = 2
 """A vocabulary may leave out the blank, which is first or last, and PaddleOCR's space."""
@@ -32,23 +32,23 @@ class CtcDecoder:
     reading: Reading
     blank: int
     letters: tuple[str, ...] | None
-    """One for each class."""
+    """The letter of each class."""
 
     def __call__(self, sample: Sample, outputs: Outputs) -> Sequence[Hashable]:
         best = self.reading.rows(sample, outputs).argmax(axis=1)
         kept: list[int] = best[(np.diff(best, prepend=-1) != 0) & (best != self.blank)].tolist()
         if self.letters is None:
             return kept
-        return "".join(self.letters[each] for each in kept).strip()
+        return "".join(self.letters[number] for number in kept).strip()
 
     def as_spelled(self, text: str) -> str:
-        """A label in the model's only case, and without the punctuation that it cannot write."""
+        """Put a label in the model's only case, without the punctuation that it cannot write."""
         if self._alphabet.isupper() or self._alphabet.islower():
             text = text.upper() if self._alphabet.isupper() else text.lower()
         kept = (
-            " " if unicodedata.category(each) == "Pd" and each not in self._alphabet else each
-            for each in text
-            if each in self._alphabet or unicodedata.category(each)[0] != "P" or each == "-"
+            " " if unicodedata.category(letter) == "Pd" and letter not in self._alphabet else letter
+            for letter in text
+            if letter in self._alphabet or unicodedata.category(letter)[0] != "P" or letter == "-"
         )
         return " ".join("".join(kept).split())
 
@@ -75,7 +75,7 @@ def ctc_decoder(preview: Preview, reading: Reading, vocabulary: Sequence[str]) -
         letters += [" "] * (missing - 1)
         letters.insert(blank, "")
     else:
-        blank = next((letters.index(each) for each in _BLANKS if each in letters), blank)
+        blank = next((letters.index(token) for token in _BLANKS if token in letters), blank)
     letters[blank] = ""
     space = "|" if " " not in letters else " "
     return CtcDecoder(reading, blank, tuple(_spelled(letter, space) for letter in letters))
@@ -87,12 +87,12 @@ def _spelled(token: str, space: str) -> str:
 
 
 class ErrorRate(SetMetric):
-    """Edits over the length of the truth, in percent, summed over all samples."""
+    """WER or CER: edits over the length of the truth, in percent, summed over all samples."""
 
     higher_is_better = False
 
     def __init__(self, transcribe: Transcribe, by_words: bool, labelled: bool) -> None:
-        """Without labels, the float model's transcription is the truth."""
+        """Take the labels as the truth or, without them, the float model's transcription."""
         self.name = "wer" if by_words else "cer"
         self.needs_labels = labelled
         self.caveat = (
@@ -103,16 +103,16 @@ class ErrorRate(SetMetric):
         self._transcribe, self._by_words = transcribe, by_words
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> list[int]:
-        found = self._transcribe(sample, outputs)
+        heard = self._transcribe(sample, outputs)
         truth = self._label(sample) if self.needs_labels else self._transcribe(sample, reference)
-        if not isinstance(found, str) and (self._by_words or self.needs_labels):
+        if not isinstance(heard, str) and (self._by_words or self.needs_labels):
             raise OptionError(
                 f"{self.name} needs the model's letters. Give them with --vocabulary: a "
                 "vocab.json, or a file with one on each line."
             )
         if self._by_words:
-            found, truth = str(found).split(), str(truth).split()
-        return [Levenshtein.distance(truth, found), len(truth)]
+            heard, truth = str(heard).split(), str(truth).split()
+        return [Levenshtein.distance(truth, heard), len(truth)]
 
     def _label(self, sample: Sample) -> str:
         text = sample.details.get("label_text", sample.label)

@@ -94,7 +94,7 @@ class Scored:
     dataset: str | None = None
     """The name that a config gives the samples."""
     check_references: Callable[[Mapping[str, float]], tuple[ReferenceCheck, ...]] = lambda _: ()
-    """Compares the scores with those that a config expects."""
+    """A function that compares the scores with those that a config expects."""
 
 
 class Pair(Protocol):

@@ -1,4 +1,4 @@
-"""From what the user named to a Model. This is the one place that tells a folder from a file."""
+"""Opens what the user named as a Model. This is the one place that tells a folder from a file."""
 
 import os
 from collections.abc import Iterator, Sequence

@@ -39,7 +39,7 @@ _FLOAT, _INTEGER = np.dtype("float32"), np.dtype("int64")
 
 
 def is_module(model: object) -> bool:
-    """Whether it is a `torch.nn.Module`. Whoever made one has imported torch already."""
+    """Say whether it is a `torch.nn.Module`, without importing torch for anything else."""
     return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
 
 
@@ -87,7 +87,7 @@ def export_module(
         with open_samples(head, ports, None, unlabelled, parse_shapes(shape, ports)) as samples:
             sample = samples.load(0).inputs
         # The exporter takes a size of 1 for a constant.
-        example = {name: np.concatenate([each, each]) for name, each in sample.items()}
+        example = {name: np.concatenate([array, array]) for name, array in sample.items()}
 
         def write(file: Path) -> None:
             _export(module, example, file)
@@ -99,13 +99,13 @@ def export_module(
 
 @contextmanager
 def _evaluating(module: Any) -> Iterator[None]:
-    modes = [(each, each.training) for each in module.modules()]
+    modes = [(part, part.training) for part in module.modules()]
     module.eval()
     try:
         yield
     finally:
-        for each, training in modes:
-            each.training = training
+        for part, training in modes:
+            part.training = training
 
 
 def _parameters(module: Any) -> list[str]:
@@ -115,7 +115,7 @@ def _parameters(module: Any) -> list[str]:
 
 
 def _ports(module: Any, data: Any, shape: ShapeSpec | None, options: DataOptions) -> list[Port]:
-    """A module does not declare its inputs, so they follow from the kind of data."""
+    """Work out the module's inputs from the kind of data, since a module does not declare them."""
     parameters = _parameters(module)
     if options.tokenizer is not None:
         names = [name for name in _TEXT_INPUTS if name in parameters] or parameters[:1]
@@ -132,7 +132,7 @@ def _ports(module: Any, data: Any, shape: ShapeSpec | None, options: DataOptions
 
 
 def _first_item(data: Any, options: DataOptions) -> tuple[Any, bool | None]:
-    """The first inputs, and whether they are a batch, where the kind of data tells."""
+    """Return the first inputs, and whether they are a batch, or None if the data does not tell."""
     if options.reader is not None:
         raise OptionError("With a torch.nn.Module, give what the reader yields as `data` itself.")
     if isinstance(data, str | os.PathLike):
@@ -199,12 +199,14 @@ def _takes(module: Any, ports: list[Port]) -> bool:
 
 def _arguments(module: Any, inputs: Mapping[str, Array]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     torch = import_module("torch")
-    device = next((each.device for each in module.parameters()), "cpu")
-    return _split(module, {key: torch.tensor(each, device=device) for key, each in inputs.items()})
+    device = next((parameter.device for parameter in module.parameters()), "cpu")
+    return _split(
+        module, {key: torch.tensor(array, device=device) for key, array in inputs.items()}
+    )
 
 
 def _split(module: Any, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The first input goes by position if it can, since `forward` may take `*args`."""
+    """Split the inputs into positional and keyword ones, since `forward` may take `*args`."""
     leading = list(itertools.takewhile(named.__contains__, _parameters(module)))
     return tuple(named.pop(name) for name in leading), named
 
@@ -238,7 +240,10 @@ def _export(module: Any, example: Mapping[str, Array], file: Path) -> None:
 
 
 def _taking_only(module: Any, names: list[str]) -> Any:
-    """The older exporter passes every default by position, which transformers' models reject."""
+    """Wrap the module to take only these inputs.
+
+    The older exporter passes every default by position, which transformers' models reject.
+    """
 
     def forward(*tensors: Any) -> tuple[Any, ...]:
         positional, named = _split(module, dict(zip(names, tensors, strict=True)))
@@ -250,28 +255,32 @@ def _taking_only(module: Any, names: list[str]) -> Any:
 
 
 def _check(module: Any, sample: Mapping[str, Array], file: Path) -> None:
-    """The verdict is about the file, so the file must do what the module does."""
+    """Raise unless the exported file gives the module's outputs, since the verdict is about the
+    file.
+    """
     session = runtimes.get("onnxruntime").load(file, with_lent_code("onnx", LoadOptions(threads=1)))
-    found = list(session.run({port.name: sample[port.name] for port in session.inputs}).values())
+    actual = list(session.run({port.name: sample[port.name] for port in session.inputs}).values())
     with _blamed(module):
-        expected = [each.numpy(force=True) for each in _tensors(_call(module, sample))]
-    if len(found) != len(expected) or not all(map(_agree, found, expected)):
+        expected = [tensor.numpy(force=True) for tensor in _tensors(_call(module, sample))]
+    if len(actual) != len(expected) or not all(map(_agree, actual, expected)):
         raise ModelError(
             f"The ONNX export of {type(module).__name__} gives other outputs than the module. "
             "Remove what is random or depends on Python values, or export it yourself."
         )
 
 
-def _agree(found: Array, expected: Array) -> bool:
+def _agree(actual: Array, expected: Array) -> bool:
     values = expected.astype(np.float64)
     tolerance = _RELATIVE_ERROR * np.abs(values[np.isfinite(values)]).max(initial=0)
-    return found.shape == values.shape and np.allclose(found, values, 0, tolerance, equal_nan=True)
+    return actual.shape == values.shape and np.allclose(
+        actual, values, 0, tolerance, equal_nan=True
+    )
 
 
 def _tensors(output: Any) -> Iterator[Any]:
     if isinstance(output, Mapping | tuple | list):
-        for each in output.values() if isinstance(output, Mapping) else output:
-            yield from _tensors(each)
+        for item in output.values() if isinstance(output, Mapping) else output:
+            yield from _tensors(item)
     elif hasattr(output, "numpy"):
         yield output
 

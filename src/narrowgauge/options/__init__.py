@@ -1,1 +1,1 @@
-"""From the user's options to samples, metrics and runtimes."""
+"""Each command's options, and the samples, metrics and runtimes that they name."""

@@ -214,5 +214,5 @@ class CalibrateOptions(
 
     @property
     def question(self) -> object:
-        """Return what it asks of a holdout, without the options that change no verdict."""
+        """Return what the run asks of a holdout, without the options that change no verdict."""
         return self.threshold, SearchOptions.among(self).given()

@@ -135,7 +135,7 @@ def _pipelines(
 
 
 def _adjusted(pipeline: Pipeline, options: CheckerOptions) -> Pipeline:
-    """With only the metrics asked for, and the subset asked for."""
+    """Return the pipeline with only the metrics and the subset that were asked for."""
     dataset, settings = pipeline.dataset, pipeline.dataset.settings
     metrics = {
         name: metric

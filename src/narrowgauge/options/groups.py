@@ -178,7 +178,7 @@ class LoadingOptions(Options):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class RuntimeOptions(LoadingOptions):
-    """The same, with one runtime and one thread count."""
+    """Where a model is loaded, with one runtime and one thread count."""
 
     HEADING = "Runtime"
 

@@ -15,7 +15,7 @@ _SEPARATORS = re.compile(r"""[\s,;\[\]"'\ufeff]+""")
 
 
 def parse_indices(indices: Indices, what: str, count: int, place: str) -> list[int]:
-    """The distinct indices in order. Each must be one of the `count` that `place` has."""
+    """Return the distinct indices in order. Each must be one of the `count` that `place` has."""
     spans = _spans(indices, what)
     for index in (end for span in spans for end in span):
         if not 0 <= index < count:
@@ -25,14 +25,14 @@ def parse_indices(indices: Indices, what: str, count: int, place: str) -> list[i
 
 
 def read_list(path: Path) -> str:
-    """The text of a file of indices, without its # comments."""
+    """Read a file of indices, without its # comments."""
     from narrowgauge.data.text_files import read_text  # `inspect` has no use for its imports
 
     return re.sub(r"#.*", "", read_text(path))
 
 
 def choose_subgraph(graph: Graph, index: int) -> Subgraph:
-    """The subgraph at this index, or an OptionError that gives the model's range."""
+    """Return the subgraph at this index, or raise an OptionError that gives the model's range."""
     return graph.subgraphs[parse_indices(index, "subgraph", len(graph.subgraphs), "the model")[0]]
 
 

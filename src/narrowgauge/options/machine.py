@@ -1,4 +1,4 @@
-"""From `on` to the Machine that a command's models run on."""
+"""Opens the Machine that a command's models run on."""
 
 import os
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def open_machine(address: str | None, has_cluster: bool = False) -> Iterator[Mac
 
 
 def host_of(machine: Machine) -> Host | None:
-    """For a result. None stands for this machine."""
+    """Describe a device for a result, or return None for this machine."""
     if machine.address is None:
         return None
     return Host(

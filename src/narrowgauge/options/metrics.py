@@ -1,4 +1,4 @@
-"""From the options that name metrics and decoders to the metrics themselves."""
+"""Builds the metrics and decoders that the options name."""
 
 import logging
 import math
@@ -38,7 +38,7 @@ Requested: TypeAlias = tuple[str | Function, float | None]
 def open_gate(
     samples: Dataset, preview: Preview, model: PathLike | None, options: MetricOptions
 ) -> TensorGate:
-    """The metrics that were asked for, or else those that suit the labels and the outputs."""
+    """Build the Gate of the metrics that were asked for, or of those that suit the model."""
     task, labelled = _task(preview, model, options), samples.labelled
     wanted = requested(options.metric or ())
     unasked = labelled and samples.labels_unasked and not wanted and not task.class_map
@@ -68,14 +68,14 @@ def open_gate(
         notes=guards.notes,
         class_names=(labelled and samples.class_names) or model_class_names(model),
         stand_ins=not wanted and not labelled,
-        key=None if is_users else ([each.name for each in guards.metrics], labelled, settings),
+        key=None if is_users else ([guard.name for guard in guards.metrics], labelled, settings),
     )
 
 
 def metrics_to_report(
     samples: Dataset, preview: Preview, model: PathLike | None, options: MetricOptions
 ) -> list[Metric]:
-    """Those asked for, or else the labels' default and its companion, such as top-5."""
+    """Build the metrics that were asked for, or the labels' default and its companion."""
     task = _task(preview, model, options)
     wanted = requested(options.metric or labelled_names(task))
     return _built(wanted, task, samples.labelled)
@@ -93,7 +93,7 @@ def _task(preview: Preview, model: PathLike | None, options: MetricOptions) -> T
 
 
 def _vocabulary(model: PathLike | None, given: PathLike | None) -> Sequence[str]:
-    """RapidOCR and others keep the letters in the model's own metadata."""
+    """Read the model's letters from the given file, its metadata (as in RapidOCR) or its folder."""
     if given is None and model is not None:
         metadata = formats.load(locate(model, "model")).metadata
         if letters := metadata.get("character"):
@@ -122,6 +122,7 @@ def _users_own(function: Function, task: Task) -> Metric:
 
 
 def requested(asked: Any) -> list[Requested]:
+    """Parse --metric into pairs of a name or function and its own threshold, if any."""
     if callable(asked):
         return [(asked, None)]
     if isinstance(asked, str):
@@ -130,7 +131,7 @@ def requested(asked: Any) -> list[Requested]:
         raise OptionError(f"A metric is a name, file.py:function or a callable, not {asked!r}.")
     if len(asked) == 2 and isinstance(asked[1], int | float):
         return [(source, _threshold(asked[1])) for source, _ in requested(asked[0])]
-    return [request for each in asked for request in requested(each)]
+    return [request for item in asked for request in requested(item)]
 
 
 def _with_threshold(text: str) -> tuple[str, float | None]:
@@ -171,9 +172,9 @@ def _class_map(asked: str | Mapping[int, int] | None) -> dict[int, int]:
     if not asked:
         return {}
     text = asked if isinstance(asked, str) else ",".join(f"{a}={b}" for a, b in asked.items())
-    found = [re.fullmatch(r"\s*(\d+)\s*[=:]\s*(\d+)\s*", part) for part in text.split(",")]
-    pairs = {int(pair[1]): int(pair[2]) for pair in found if pair}
-    if len(set(pairs.values())) != len(found):
+    matches = [re.fullmatch(r"\s*(\d+)\s*[=:]\s*(\d+)\s*", part) for part in text.split(",")]
+    pairs = {int(pair[1]): int(pair[2]) for pair in matches if pair}
+    if len(set(pairs.values())) != len(matches):
         raise OptionError(
             f"Cannot read the class map {text!r}. Write LABEL=MODEL pairs such as 1=15,2=7, "
             "with each class once."

@@ -1,4 +1,4 @@
-"""Reading counts, times, sizes and lists of names as users type them."""
+"""Reads counts, times, sizes and lists of names as users type them."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Opening `data`, whatever it is, as samples for one model."""
+"""Opens `data`, whatever it is, as samples for one model."""
 
 import logging
 import os
@@ -61,7 +61,10 @@ def open_samples(
     shapes: Mapping[str, Sequence[int | None]] | None = None,
     outputs: Sequence[Port] = (),
 ) -> Iterator[Dataset]:
-    """The data as samples for these inputs: the same, and in the same order, in any process."""
+    """Open the data as samples for these inputs.
+
+    Any process gets the same ones in the same order.
+    """
     state = _state_of_streams(ports, outputs, options)
     taken = ports if state is None else streams.sequence_ports(ports, state)
     opener = _Opener(taken, outputs, model_path, shapes or {}, options)
@@ -104,7 +107,7 @@ def holds_arrays(data: object) -> bool:
 def _state_of_streams(
     inputs: Sequence[Port], outputs: Sequence[Port], options: DataOptions
 ) -> Mapping[str, str] | None:
-    """None where the samples are no streams."""
+    """Return the ports that carry a stream's state, or None where the samples are no streams."""
     if (given := options.state) and not streams.is_reset(given):
         return streams.named_state(given, inputs, outputs)
     return streams.state_ports(inputs, outputs) if options.stream else None
@@ -140,6 +143,8 @@ def _with_listing(samples: Dataset, listing: folders.Listing) -> Dataset:
 
 @dataclass
 class _Opener:
+    """Chooses the reader for the data, and collects the files that it reads."""
+
     ports: Sequence[Port]
     outputs: Sequence[Port]
     model: PathLike | None
@@ -260,6 +265,7 @@ class _Opener:
         return listing
 
     def _marked(self, samples: Dataset) -> Dataset:
+        """Note whether the labels were found beside the data, without the user asking for them."""
         about_labels = self.options.labels, self.options.label_column, self.options.label_offset
         samples.labels_unasked = all(option is None for option in about_labels)
         return samples
@@ -331,7 +337,7 @@ class _Opener:
         return samples
 
     def _labels_in_order(self, count: int, own: Sequence[Any] | None) -> list[Any] | None:
-        """The `labels` option, which replaces the data's own."""
+        """Return the labels of the `labels` option, which replace the data's own."""
         given = self.options.labels
         if given is None or self._unlabelled:
             return None if own is None or self._unlabelled else list(own)
@@ -343,7 +349,7 @@ class _Opener:
         return lists.check_count(numpy_files.read_labels(path, self.resources), count, path)
 
     def _deployed(self, port: Port) -> Port:
-        """With the sizes of `--shape`, but the model's own batch."""
+        """Return the port with the sizes of `--shape`, but the model's own batch."""
         shape = self.shapes.get(port.name)
         if not shape:
             return port

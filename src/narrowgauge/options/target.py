@@ -58,17 +58,17 @@ def choose_target(model: Path, options: RuntimeOptions, machine: Machine) -> Tar
     return Target(machine, runtime, with_lent_code(format, load_options))
 
 
-def runtimes_for(found: str) -> list[str]:
-    """The runtimes that read a format, its own first."""
-    return [name for name, entry in runtimes.RUNTIMES.items() if found in entry.formats]
+def runtimes_for(format: str) -> list[str]:
+    """Name the runtimes that read a format, its own first."""
+    return [name for name, entry in runtimes.RUNTIMES.items() if format in entry.formats]
 
 
-def _runtime_name(model: Path, found: str, wanted: str | None) -> str:
-    able = runtimes_for(found)
+def _runtime_name(model: Path, format: str, wanted: str | None) -> str:
+    able = runtimes_for(format)
     if wanted is None:
         return able[0]
     name = wanted.strip().lower()
-    if found not in runtimes.entry(name).formats:
+    if format not in runtimes.entry(name).formats:
         raise OptionError(f"{name} cannot run {model.name}. Use --runtime {' or '.join(able)}.")
     return name
 

@@ -1,1 +1,1 @@
-"""Statistics, ranges, Plans and the search, for every format. Internal."""
+"""Turns statistics into Plans, for every format: ranges, scales, equalization and GPTQ."""

@@ -1,4 +1,4 @@
-"""The bodies of branches and loops, as layers of the network that calls them.
+"""Makes the subgraphs of branches and loops into layers of the network that calls them.
 
 A tensor in a body has any number of values in one run. A probe gives them as a log: a flat float
 tensor that holds, for each value, its shape, `END_OF_SHAPE` and its elements. Logs can be joined
@@ -20,12 +20,12 @@ from narrowgauge.quantize.network import Body, Layer, Network, OtherWork
 from narrowgauge.quantize.statistics import Statistics
 
 OPEN_BODIES = "open-bodies"
-"""The rewrite. Without it, control flow is one opaque layer."""
+"""The name of the rewrite that does this. Without it, control flow is one opaque layer."""
 
 LOG_PORT = "narrowgauge_log_"
-"""Begins the name of a probe's port that gives a log."""
+"""A probe's port gives a log if its name begins with this."""
 END_OF_SHAPE, NO_ENTRY = -1.0, -2.0
-"""The second pads a log, and stands in for an empty one, which not every runtime takes."""
+"""NO_ENTRY pads a log, and stands in for an empty one, which not every runtime takes."""
 _PADDING_AT_ONCE = 4096
 
 AS_MATMUL = "#matmul"
@@ -73,7 +73,7 @@ def told_apart(name: str, taken: set[str]) -> str:
 
 
 def name_in_file(name: str) -> str:
-    """Of the operator that a layer stands for."""
+    """Return the name of the operator that a layer stands for, without any suffix that we added."""
     return _ADDED_ENDING.sub("", name)
 
 
@@ -94,7 +94,7 @@ def entries(log: Array) -> Iterator[Array]:
 
 
 def runs_of(layer: Layer, statistics: Statistics) -> float:
-    """How often it runs in one run of the model, on average."""
+    """Return how often the layer runs in one run of the model, on average."""
     if layer.body is None:
         return 1.0
     seen = statistics.get(layer.body.witness)
@@ -102,7 +102,10 @@ def runs_of(layer: Layer, statistics: Statistics) -> float:
 
 
 def with_bodies(outer: Network, bodies: Mapping[str, Sequence[Network]]) -> Network:
-    """`bodies` go by their callers' names. Those under "" are entry points that no sample runs."""
+    """Add the layers of subgraphs, which are given by their callers' names, to the network.
+
+    Those under "" are entry points that no sample runs.
+    """
     if not any(bodies.values()):
         return outer
     inner = {
@@ -117,7 +120,7 @@ def with_bodies(outer: Network, bodies: Mapping[str, Sequence[Network]]) -> Netw
             inputs = tuple(dict.fromkeys((*layer.inputs, *results)))
             layer = replace(layer, inputs=inputs, obstacle="only runs its bodies")
         layers.append(layer)
-    parts = [outer, *(each for called in bodies.values() for each in called)]
+    parts = [outer, *(network for called in bodies.values() for network in called)]
     return Network(
         (*layers, *(layer for rest in inner.values() for layer in rest)),
         outer.inputs,
@@ -132,18 +135,21 @@ def with_bodies(outer: Network, bodies: Mapping[str, Sequence[Network]]) -> Netw
 
 
 def _called_by(caller: str, body: Network) -> Iterator[Layer]:
-    own = [each for each in body.layers if each.body is None and each.is_heavy]
-    witness = body.witness or next((tensor for each in own for tensor in each.outputs), "")
+    """Yield a subgraph's layers, each marked with its caller and its witness tensor."""
+    own = [candidate for candidate in body.layers if candidate.body is None and candidate.is_heavy]
+    witness = body.witness or next((tensor for heavy in own for tensor in heavy.outputs), "")
     for layer in body.layers:
         place = layer.body or Body((), witness)
         yield replace(layer, body=Body((caller, *place.callers), caller and place.witness))
 
 
 def _joined(parts: Sequence[OtherWork], callers: set[str]) -> OtherWork:
+    """Combine the counted work of a network and its subgraphs."""
+
     def count(shapes: Mapping[str, Shape]) -> dict[str, Work]:
         own = ({name: shapes[name] for name in part.sized_by if name in shapes} for part in parts)
-        found = map(OtherWork.at, parts, own)
-        return {name: work for each in found for name, work in each.items()}
+        by_part = map(OtherWork.at, parts, own)
+        return {name: work for works in by_part for name, work in works.items()}
 
     layers = frozenset(name for part in parts for name in part.layers) - callers
     return OtherWork(layers, tuple(name for part in parts for name in part.sized_by), count)

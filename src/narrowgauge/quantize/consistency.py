@@ -1,4 +1,4 @@
-"""Checking that a Plan read from a file fits its model, before a writer relies on it."""
+"""Checks that a Plan read from a file fits its model, before a writer relies on it."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from narrowgauge.quantize.source import Source
 
 
 def first_misfit(plan: Plan, source: Source) -> str | None:
-    """How a stored Plan fails to fit the model, if it does."""
+    """Say how a stored Plan fails to fit the model, or return None if it fits."""
     for name in set(plan.rewrites) - set(source.rewrites):
         return f"the rewrite {name!r} does not apply to it"
     limits = np.iinfo(plan.activation_type)

@@ -24,7 +24,9 @@ _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
 _HEADROOM = 1.5
 """One channel's extreme is less well known than the tensor's, so it is given this much room."""
 _USUAL_CREST = 4.0
-"""Peak over RMS. A channel that seldom fires has not shown its true peak, and gets more room."""
+"""A channel's usual peak ÷ RMS. One that seldom fires has not shown its true peak, and gets more
+room.
+"""
 _LARGEST_FACTOR = 64.0
 _WORTH_FOLDING = 0.3
 _HARMLESS = 1e-3
@@ -34,7 +36,7 @@ _WORTH_MULTIPLYING = {True: 0.85, False: 0.5}
 
 
 def integer_readers(tensor: str, network: Network, placement: Placement) -> list[Layer]:
-    """The layers that compute on this tensor in integers."""
+    """List the layers that compute on this tensor in integers."""
     precisions = placement.precisions
     return [
         layer
@@ -61,7 +63,7 @@ def can_fold(tensor: str, network: Network, placement: Placement) -> bool:
 
 
 def can_multiply(tensor: str, network: Network, placement: Placement) -> bool:
-    """Whether a float multiplication fits in, before matrix products alone."""
+    """Say whether the scales can be a float multiplication before MatMuls, as in SmoothQuant."""
     return not placement.gives_integers(network.producers.get(tensor)) and all(
         reader.role is Role.WEIGHTED and reader.kind is Kind.MATMUL
         for reader in integer_readers(tensor, network, placement)
@@ -71,7 +73,7 @@ def can_multiply(tensor: str, network: Network, placement: Placement) -> bool:
 def can_round_by_channel(
     tensor: str, network: Network, placement: Placement, platform: Platform
 ) -> bool:
-    """For the result of an activation function such as SiLU, which no scale folds through."""
+    """Say whether the scales can join the rounding after an activation such as SiLU."""
     producer, readers = network.producers.get(tensor), network.consumers(tensor)
     return (
         producer is not None
@@ -101,15 +103,17 @@ def _is_plain(layer: Layer) -> bool:
 
 
 class Equalized(NamedTuple):
+    """Equalization factors for a tensor's channels, with the range that results."""
+
     factors: Array
     span: Range
-    """Of the tensor with the factors applied."""
+    """The tensor's range once the factors are applied."""
 
 
 def best_equalization(
     tensor: TensorStatistics, readers: Sequence[NoiseModel], static: bool, folded: bool
 ) -> Equalized | None:
-    """The factors with the least modelled noise, or None where they are not worth it."""
+    """Return the factors with the least modelled noise, or None where they are not worth it."""
     channels, span = tensor.channels, min_max(tensor)
     assert channels is not None
     clipping = ClippingModel(tensor, readers) if static else None
@@ -129,6 +133,7 @@ def best_equalization(
 
 
 def _options(channels: Channels, span: Range, static: bool, folded: bool) -> Iterator[Equalized]:
+    """Yield an equalization for each migration strength."""
     tiny = np.float32(1e-20)
     crest = channels.peak / np.maximum(np.sqrt(channels.squares / channels.rows), tiny)
     headroom = np.maximum(_HEADROOM, crest / _USUAL_CREST) if static else 1.0

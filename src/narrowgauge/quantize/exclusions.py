@@ -1,4 +1,4 @@
-"""Finding the layers that the user wants left in float."""
+"""Finds the layers that the user wants left in float."""
 
 import logging
 import re
@@ -29,7 +29,10 @@ class _Named:
     kind: Kind
     own: tuple[str, ...] = ()
     merged_into: tuple[str, ...] = ()
-    """Those of other operators that it was merged into. Its name reaches them; its type not."""
+    """The layers of other operators that it was merged into.
+
+    Its name excludes them, but its type does not.
+    """
 
 
 def excluded_layers(
@@ -38,7 +41,7 @@ def excluded_layers(
     types: Sequence[str],
     original: Callable[[], Graph] | None = None,
 ) -> dict[str, str]:
-    """`names` may be patterns with * and ?. A merged operator's name stands for its layer.
+    """Return the reason for each layer that these names, patterns or types exclude.
 
     `original` reads the user's file, whose operators a rewrite may have replaced or removed.
     """
@@ -50,8 +53,8 @@ def excluded_layers(
     ]
     if original and (names or types):
         known += _operators(original(), network)
-    found = [layer for name in names for layer in _by_name(name, known)]
-    excluded = dict.fromkeys([*found, *_by_types(types, known)], REASON)
+    by_name = [layer for name in names for layer in _by_name(name, known)]
+    excluded = dict.fromkeys([*by_name, *_by_types(types, known)], REASON)
     inside = (
         layer.name
         for layer in network.layers
@@ -61,7 +64,7 @@ def excluded_layers(
 
 
 def _by_name(name: str, known: Sequence[_Named]) -> list[str]:
-    exact = [each for each in known if each.name == name]
+    exact = [named for named in known if named.name == name]
     matches = exact or [named for named in known if fnmatchcase(named.name, name)]
     if not matches:
         names = list(dict.fromkeys(named.name for named in known))
@@ -112,7 +115,10 @@ def _plain(name: str) -> str:
 
 
 def _operators(graph: Graph, network: Network) -> Iterator[_Named]:
-    """Every operator that `inspect` shows. One in a body that is no layer stands for its caller."""
+    """Yield every operator that `inspect` shows.
+
+    One in an opaque subgraph stands for its caller.
+    """
     lineage = _Lineage(graph.main, network)
     owners: dict[str, tuple[str, ...]] = defaultdict(tuple)
     for name, owner in network.owners.items():
@@ -120,8 +126,8 @@ def _operators(graph: Graph, network: Network) -> Iterator[_Named]:
             owners[name_in_file(name)] += (owner,)
     callers: dict[int, tuple[str, ...]] = {}
     for operator in graph.operators:
-        product = operator.name + AS_MATMUL
-        layers = (product,) if product in network.by_name else lineage.layers(operator)
+        as_matmul = operator.name + AS_MATMUL
+        layers = (as_matmul,) if as_matmul in network.by_name else lineage.layers(operator)
         merged_into = tuple(
             name for name in layers if name in lineage.names and name != operator.name
         )
@@ -142,7 +148,7 @@ class _Lineage:
 
     def __init__(self, main: Subgraph, network: Network) -> None:
         self._main, self._network = main, network
-        self.names = {each.name for each in main.operators}
+        self.names = {operator.name for operator in main.operators}
         self._tensors = distinct_names(main)
         self._originals = set(self._tensors)
         self._readers: dict[int, list[Operator]] = {}
@@ -151,31 +157,31 @@ class _Lineage:
                 self._readers.setdefault(index, []).append(operator)
 
     def layers(self, operator: Operator) -> tuple[str, ...]:
-        """Those that do the operator's work."""
+        """Name the layers that do the operator's work."""
         owner = self._network.by_name.get(self._network.owners.get(operator.name, ""))
         if owner and (owner.type == operator.type or owner.name != operator.name):
             return (owner.name,)
         if operator.type in _NO_OPS or self._main.fixed.issuperset(operator.outputs):
             return ()
-        found = {layer.name: layer for layer in ([owner] if owner else self._ends(operator))}
-        pending = list(found.values())
+        layers = {layer.name: layer for layer in ([owner] if owner else self._ends(operator))}
+        pending = list(layers.values())
         while pending:  # one operator may have become several, joined by new tensors
             for tensor in set(pending.pop().inputs) - self._originals:
                 maker = self._network.producers.get(tensor)
-                if maker and maker.name not in found and maker.name not in self.names:
-                    found[maker.name] = maker
+                if maker and maker.name not in layers and maker.name not in self.names:
+                    layers[maker.name] = maker
                     pending.append(maker)
-        return tuple(found)
+        return tuple(layers)
 
     def _ends(self, operator: Operator) -> Iterator[Layer]:
-        """The layers that make its results or, where those are gone, the next that remain."""
+        """Yield the layers that make its results or, where those are gone, the next that remain."""
         pending = [index for index in operator.outputs if index >= 0]
         for index in pending:
             if layer := self._network.producers.get(self._tensors[index]):
                 yield layer
             elif "FLOAT" in self._main.tensors[index].type_name:
                 readers = self._readers.get(index, ())
-                pending += {position for reader in readers for position in reader.outputs} - {
+                pending += {output for reader in readers for output in reader.outputs} - {
                     -1,
                     *pending,
                 }

@@ -14,13 +14,17 @@ from narrowgauge.platforms.encodings import BY_NAME, Encoding
 from narrowgauge.quantize.plan import Packed
 
 _SLAB = 2**19
-"""Weights to work on at once: fresh memory costs more than the arithmetic does."""
+"""This many weights are worked on at once, since fresh memory costs more than the arithmetic."""
 TINY = 1e-20
 FUSE_NORMS, FUSE_ATTENTION = "fuse-norms", "fuse-attention"
 
 
 class MatrixPlan(Record):
-    """stored = round(weight × smoothing ÷ scale) + offset, and the input is ÷ smoothing."""
+    """How one weight matrix is quantized.
+
+    stored = round(weight × smoothing ÷ scale) + offset, and the input is divided by the smoothing.
+    `block` is the group size.
+    """
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
@@ -28,9 +32,14 @@ class MatrixPlan(Record):
     block: PositiveInt
     smoothing: Packed | None = None
     scales: Packed | None = None
-    """(outputs, blocks). Without them, each block's largest weight gets the lowest integer."""
+    """The scales, as (outputs, groups).
+
+    Without them, each group's largest weight gets the lowest integer.
+    """
     rounding_offsets: bytes | None = None
-    """An int8 for each weight, as (outputs, inputs), through zlib."""
+    """What GPTQ adds to rounding to nearest: an int8 for each weight, as (outputs, inputs), in
+    zlib.
+    """
 
     @field_validator("encoding")
     @classmethod
@@ -41,7 +50,7 @@ class MatrixPlan(Record):
 
 
 class FolderPlan(Document):
-    """Layers that are not listed stay in float."""
+    """Every decision about one folder. Layers that are not listed stay in float."""
 
     format_version: Literal[1] = 1
     folder_sha256: str
@@ -71,25 +80,28 @@ class Encoded:
         return int(self.integers.shape[1] // self.scales.shape[1])
 
     def restored(self, rows: slice | Array) -> Array:
-        """The float weights that these outputs now stand for."""
+        """Return the dequantized weights of these outputs."""
         weights = self.integers[rows] * np.repeat(self.scales[rows], self.block, axis=1)
         return np.asarray(weights if self.smoothing is None else weights / self.smoothing)
 
 
 def limits_of(encoding: Encoding) -> tuple[int, int]:
-    """Blocks use the one further negative integer too, by giving their scales either sign."""
+    """Return the lowest and highest integer.
+
+    Groups use the extra negative one, by signed scales.
+    """
     highest = 2 ** (encoding.bits - 1) - 1
     return -highest - bool(encoding.blocks), highest
 
 
 def slabs(matrix: Array, size: int = _SLAB) -> Iterator[slice]:
-    """Its rows, a few at a time."""
+    """Yield slices of the matrix's rows, a few at a time."""
     step = max(1, size // matrix.shape[1])
     return (slice(start, start + step) for start in range(0, len(matrix), step))
 
 
 def plain_scales(weights: Array, block: int, encoding: Encoding) -> Array:
-    """(outputs, blocks): those of rounding to nearest, which clip nothing."""
+    """Return the scales of rounding to nearest, which clip nothing, as (outputs, groups)."""
     blocks = weights.reshape(len(weights), -1, block)
     peaks = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=2)[..., None], axis=2)[..., 0]
     scales = (peaks if encoding.blocks else -np.abs(peaks)) / np.float32(limits_of(encoding)[0])
@@ -97,20 +109,23 @@ def plain_scales(weights: Array, block: int, encoding: Encoding) -> Array:
 
 
 def nearest(weights: Array, scales: Array, encoding: Encoding) -> Array:
-    """int8, for weights that are already smoothed."""
+    """Round weights that are already smoothed to the nearest integers, as int8."""
     steps = weights.reshape(*scales.shape, -1) / scales[..., None]
     whole = np.clip(np.rint(steps, out=steps), *limits_of(encoding), out=steps)
     return np.asarray(whole.astype(np.int8).reshape(weights.shape))
 
 
 def smoothed(weights: Array, smoothing: Array | None) -> Array:
-    """In float32, with each row contiguous."""
+    """Return the weights times their smoothing, in float32 with each row contiguous."""
     rows = np.ascontiguousarray(weights, np.float32)
     return rows if smoothing is None else np.asarray(rows * smoothing)
 
 
 def pack_offsets(offsets: Array) -> bytes:
-    """They are noise, in which looking for repeats only costs time."""
+    """Compress rounding offsets.
+
+    They are like noise, so Huffman coding alone is as good and quicker.
+    """
     packer = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
     return packer.compress(offsets.data) + packer.flush()
 

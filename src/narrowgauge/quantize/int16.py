@@ -20,7 +20,7 @@ _FINER = 128
 
 
 def with_weightless(network: Network, fallbacks: Collection[str]) -> set[str]:
-    """These layers, and the weightless ones between two of them or one and the model's end."""
+    """Return these layers, and the weightless ones between two of them or before the model's end."""
     if not fallbacks:
         return set()
     fed, made = [], set(network.inputs)
@@ -43,7 +43,7 @@ def _can_follow(layer: Layer) -> bool:
 def without_isolated(
     network: Network, fallbacks: Collection[str], float_ports: bool
 ) -> frozenset[str]:
-    """An int16 layer among 8-bit ones would only cost: its neighbours round both of its ends."""
+    """Drop each int16 layer that has only 8-bit neighbours, since they round both of its ends."""
     in_int16 = with_weightless(network, fallbacks)
     layers = [layer for layer in network.layers if layer.name in in_int16]
     made = {name for layer in layers for name in layer.outputs}
@@ -65,9 +65,11 @@ def int16_scales(
     narrow: Mapping[str, Scale],
     extremes: Callable[[str], Range],
 ) -> dict[str, Scale]:
-    """Symmetric, for every tensor of an int16 layer. `narrow` has their 8-bit scales."""
+    """Return a symmetric scale for each tensor of an int16 layer. `narrow` has the 8-bit scales."""
     layers = [
-        each for each in network.layers if precisions.get(each.name) is Precision.INT16_ACTIVATIONS
+        layer
+        for layer in network.layers
+        if precisions.get(layer.name) is Precision.INT16_ACTIVATIONS
     ]
     steps: dict[str, float] = {}
     adjustable: set[str] = set()
@@ -78,7 +80,7 @@ def int16_scales(
                 steps[name] = narrow[name].scale / _FINER if in_8_bits else _step(extremes(name))
         for name in layer.outputs:
             if layer.role is Role.MOVE:
-                steps[name] = max(steps[each] for each in layer.inputs)
+                steps[name] = max(steps[operand] for operand in layer.inputs)
             elif layer.fixed_int16_output:
                 steps[name] = layer.fixed_int16_output
             else:

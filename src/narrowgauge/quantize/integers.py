@@ -11,14 +11,14 @@ from narrowgauge.quantize.plan import Equalization, Plan, Scale
 
 
 def weight_limits(precision: Precision) -> tuple[int, int]:
-    """The lowest and the highest integer that a weight may be."""
+    """Return the lowest and the highest integer that a weight may be."""
     return (-8, 7) if precision is Precision.INT4_WEIGHTS else (-127, 127)
 
 
 def equalization_of(
     layer: Layer, precision: Precision, equalizations: Mapping[str, Equalization]
 ) -> tuple[Array | None, Array | None]:
-    """The factors that the layer's input arrives with, and those that it gives its output."""
+    """Return the factors that the layer's input arrives with, and those that it gives its output."""
     if layer.role is not Role.WEIGHTED or not precision.computes_in_integers:
         return None, None
     before, after = equalizations.get(layer.inputs[0]), equalizations.get(layer.outputs[0])
@@ -28,7 +28,7 @@ def equalization_of(
 def float_weights(
     layer: Layer, precision: Precision, equalizations: Mapping[str, Equalization]
 ) -> Array:
-    """(outputs, positions, inputs), after equalization."""
+    """Return the float weights after equalization, as (outputs, positions, inputs)."""
     assert layer.weights is not None
     matrix = layer.weights.matrix()
     before, after = equalization_of(layer, precision, equalizations)
@@ -38,20 +38,20 @@ def float_weights(
 
 
 def weight_steps(scales: Array, inputs: int) -> Array:
-    """The scales, shaped to broadcast over (outputs, positions, inputs)."""
+    """Shape the scales to broadcast over (outputs, positions, inputs)."""
     blocks = scales.shape[1]
     return scales[:, None, :] if blocks == 1 else np.repeat(scales, inputs // blocks, 1)[:, None, :]
 
 
 def nearest(matrix: Array, scales: Array, precision: Precision) -> Array:
-    """The weights rounded to nearest, as int8."""
+    """Round the weights to nearest, as int8."""
     ratios = matrix / weight_steps(scales, matrix.shape[2])
     np.rint(ratios, out=ratios)
     return np.asarray(np.clip(ratios, *weight_limits(precision), out=ratios), np.int8)
 
 
 def integer_weights(layer: Layer, plan: Plan) -> Array:
-    """int8, as (outputs, positions, inputs); `Weights.native` restores the format's layout."""
+    """Return int8 weights as (outputs, positions, inputs). `Weights.native` restores the layout."""
     chosen = plan.layers[layer.name]
     assert chosen.weight_scales is not None
     matrix = float_weights(layer, chosen.precision, plan.equalizations)
@@ -62,7 +62,7 @@ def integer_weights(layer: Layer, plan: Plan) -> Array:
 
 
 def stored_weights(layer: Layer, plan: Plan) -> Iterator[tuple[Weights, Array, Array]]:
-    """Each operand with 8-bit weights: its integers in its own layout, and its channels' scales."""
+    """Yield each 8-bit operand with its integers, in its own layout, and its channels' scales."""
     chosen = plan.layers[layer.name]
     assert layer.weights is not None
     assert chosen.weight_scales is not None
@@ -77,19 +77,25 @@ def stored_weights(layer: Layer, plan: Plan) -> Iterator[tuple[Weights, Array, A
 
 
 def in_bytes(scales: Array) -> tuple[np.float32, Array]:
-    """A power of two, and the multiples of it that are at least these scales."""
+    """Round the scales up to multiples of a power of two.
+
+    Return that, and the multiples as uint8.
+    """
     unit = np.float32(2 ** np.ceil(np.log2(float(scales.max()) / 255)))
     return unit, np.ceil(scales / unit).astype(np.uint8)
 
 
 def along_outputs(weights: Weights, scales: Array) -> Array:
-    """The channels' scales, shaped to broadcast over the weights in their own layout."""
+    """Shape the channels' scales to broadcast over the weights in their own layout."""
     others = (axis for axis in range(len(weights.shape)) if axis != weights.output_axis)
     return np.expand_dims(scales, tuple(others))
 
 
 def integer_bias(layer: Layer, plan: Plan) -> tuple[Array, Array]:
-    """The bias of a static layer, and its scales: int32, or int64 with 16-bit activations."""
+    """Return a static layer's bias and its scales.
+
+    It is int32, or int64 with 16-bit activations.
+    """
     chosen = plan.layers[layer.name]
     assert chosen.weight_scales is not None
     assert chosen.bias is not None
@@ -100,7 +106,7 @@ def integer_bias(layer: Layer, plan: Plan) -> tuple[Array, Array]:
 
 
 def integer_constant(values: Array, scale: Scale, plan: Plan, in_int16: bool = False) -> Array:
-    """A constant operand, stored as an activation would be."""
+    """Quantize a constant operand as an activation would be."""
     dtype = "int16" if in_int16 else plan.activation_type
     limits = np.iinfo(dtype)
     with np.errstate(over="ignore"):  # the lowest float, as padding

@@ -1,8 +1,8 @@
-"""Fitting a generative model's matrices to their input: smoothing, clipping and GPTQ.
+"""Fits a generative model's matrices to their input, by smoothing, clipping and GPTQ.
 
-Smoothing is SmoothQuant (Xiao et al., 2022) where the input is quantized, and activation-aware
-scaling (Lin et al., 2023) where only the weights are. Its strength is searched for each input, by
-the error that will be left once GPTQ has compensated what it can.
+Smoothing is SmoothQuant (Xiao et al., 2022) where the input is quantized, and AWQ (Lin et al.,
+2023) where only the weights are. Its strength is searched for each input, by the error that will be
+left once GPTQ has compensated what it can.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,17 +15,20 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.encodings import Encoding
 from narrowgauge.quantize import folder_plan as plans
 from narrowgauge.quantize.folder_plan import TINY, Encoded, MatrixPlan
-from narrowgauge.quantize.rounding import MatrixRounding
+from narrowgauge.quantize.rounding import MatrixGptq
 from narrowgauge.quantize.weights import PAIR_LIMIT, largest_pair_sums, within_pair_limit
 
 _KEPT_ROWS = 4
-"""Of each sample. The first and the loudest are among them, since they set a shared scale."""
+"""This many rows of each sample are kept.
+
+The first and the largest are among them, since they set a shared scale.
+"""
 _TRIED_OUTPUTS = 192
 _ROUNDED_AT_ONCE = 2**21
 _CLIPPING = (1.08, 1.0, 0.94, 0.88, 0.82)
 _STRENGTHS = (0.25, 0.5, 0.75)
 _MIGRATIONS = ((0.35, 0.35), (0.5, 0.5), (0.65, 0.35), (0.8, 0.2), (0.65, 0.65), (0.8, 0.5))
-"""The powers of an input's size, and of its weights', whose ratio is the smoothing."""
+"""SmoothQuant's factor is activation^a ÷ weight^b. These are the pairs (a, b) that are tried."""
 _WORTH_SMOOTHING = 0.95
 FEWEST_ROWS_TO_FIT = 32
 """A fit to fewer rows follows chance. On other text it left SmolLM2's feed-forward layers with up
@@ -33,7 +36,7 @@ to 2.8 times the error of rounding to nearest, and from 32 rows on with about as
 
 
 class InputMoments:
-    """What is kept of the activations that some matrices read."""
+    """Accumulates the Hessian and the peaks of the activations that some matrices read."""
 
     def __init__(self, width: int) -> None:
         self._sums = np.zeros((width, width), np.float32, order="F")
@@ -61,24 +64,24 @@ class InputMoments:
         self._kept.append(rows[np.append(spread, emphasis.argmin())])
 
     @property
-    def products(self) -> Array:
-        """The mean of x·xᵀ."""
+    def hessian(self) -> Array:
+        """Return the Hessian, which is the mean of x·xᵀ."""
         return np.asarray((self._sums + np.triu(self._sums, 1).T) / self.rows)
 
     @property
     def examples(self) -> Array:
-        """(samples, rows, inputs)"""
+        """Return the rows that were kept, as (samples, rows, inputs)."""
         return np.stack(self._kept)
 
 
 def _emphasis(rows: Array) -> Array:
-    """A factor for each row. A few tokens are hundreds of times as loud, and no more important."""
+    """Return a weight for each row that caps massive activations, which would swamp the Hessian."""
     norms = np.sqrt(np.einsum("...i,...i->...", rows, rows))[..., None] + TINY
     return np.asarray(np.minimum(2 * np.median(norms) / norms, 1), np.float32)
 
 
 def as_quantized(inputs: Array, smoothing: Array | None, encoding: Encoding) -> Array:
-    """The inputs as the kernel sees them. Those on the last two axes are of one run."""
+    """Round the inputs as the kernel would. The last two axes hold the values of one run."""
     if encoding.activations is None:
         return inputs
     unit = np.ones(1, np.float32) if smoothing is None else smoothing
@@ -91,7 +94,7 @@ def as_quantized(inputs: Array, smoothing: Array | None, encoding: Encoding) -> 
 
 
 def output_error(inputs: Array, weights: Array, encoded: Encoded) -> Array:
-    """What encoding a matrix adds to its outputs, as (rows, outputs)."""
+    """Return the error that encoding a matrix adds to its outputs, as (rows, outputs)."""
     seen = as_quantized(inputs, encoded.smoothing, encoded.encoding).reshape(-1, inputs.shape[-1])
     rows, error = inputs.reshape(seen.shape), np.empty((len(seen), len(weights)), np.float32)
     for part in plans.slabs(weights):
@@ -108,10 +111,10 @@ class MatrixFitter:
 
     def __init__(self, matrices: Sequence[Array], moments: InputMoments) -> None:
         self._matrices, self._peaks, self._examples = matrices, moments.peaks, moments.examples
-        self._has_enough_rows, hessian = moments.rows >= FEWEST_ROWS_TO_FIT, moments.products
+        self._has_enough_rows, hessian = moments.rows >= FEWEST_ROWS_TO_FIT, moments.hessian
         if not self._has_enough_rows:
             hessian = np.eye(len(hessian), dtype=np.float32) * np.diag(hessian).mean()
-        self._rounding = MatrixRounding(hessian, moments.rows)
+        self._rounding = MatrixGptq(hessian, moments.rows)
         every = max(1, sum(map(len, matrices)) // _TRIED_OUTPUTS)
         self._tried = np.concatenate([plans.smoothed(matrix[::every], None) for matrix in matrices])
 
@@ -139,6 +142,7 @@ class MatrixFitter:
         return np.asarray(np.mean(self._tried**2, axis=0))
 
     def _smoothings(self, encoding: Encoding) -> Iterator[Array]:
+        """Yield the scalings to try: AWQ's where only weights are quantized, or else SmoothQuant's."""
         typical, powers = np.sqrt(self._rounding.power), list(_MIGRATIONS)
         sizes = [self._peaks, np.sqrt(self._peaks * typical)]
         if encoding.activations is None:
@@ -150,6 +154,7 @@ class MatrixFitter:
                 yield np.asarray(smoothing / np.median(smoothing), np.float32)
 
     def _error(self, encoding: Encoding, block: int, smoothing: Array | None) -> float:
+        """Predict the mean squared error of the outputs with this smoothing."""
         costs = self._rounding.costs if encoding.is_fitted else self._rounding.power
         costs = costs if smoothing is None else costs / smoothing**2
         scales = _unclipped(plans.smoothed(self._tried, smoothing), block, encoding)
@@ -162,6 +167,7 @@ class MatrixFitter:
     def _plan(
         self, matrix: Array, encoding: Encoding, block: int, smoothing: Array | None, quickly: bool
     ) -> MatrixPlan:
+        """Choose one matrix's scales and, unless `quickly`, clip them and round by GPTQ."""
         scales = np.empty((len(matrix), matrix.shape[1] // block), np.float32)
         offsets, unit = np.empty(matrix.shape, np.int8), 1 if smoothing is None else smoothing
         for rows in plans.slabs(matrix, _ROUNDED_AT_ONCE):
@@ -189,12 +195,12 @@ class MatrixFitter:
 
 
 def _floored(sizes: Array) -> Array:
-    """A channel that was silent in calibration may not always be."""
+    """Raise the smallest sizes, since a channel that was silent in calibration may not always be."""
     return np.asarray(np.maximum(sizes, 0.02 * np.median(sizes) + 1e-5 * sizes.max() + 1e-12))
 
 
 def _unclipped(weights: Array, block: int, encoding: Encoding) -> Array:
-    """Beside 8-bit inputs no pair of weights may saturate, so the model is right on any x86."""
+    """Return scales that clip nothing, and keep pairs of weights from saturating on x86."""
     scales = plans.plain_scales(weights, block, encoding)
     if encoding.activations:
         return np.maximum(scales, largest_pair_sums(weights[:, None])[:, None] / (PAIR_LIMIT - 1))
@@ -202,7 +208,7 @@ def _unclipped(weights: Array, block: int, encoding: Encoding) -> Array:
 
 
 def _clip(weights: Array, scales: Array, costs: Array, encoding: Encoding) -> None:
-    """Change each block's scale to the multiple of it whose rounding costs least."""
+    """Change each group's scale to the multiple of it whose rounding costs least."""
     steps = weights.reshape(*scales.shape, -1) / scales[..., None]
     errors = []
     for factor in _CLIPPING:

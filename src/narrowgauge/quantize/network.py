@@ -19,10 +19,13 @@ CONTROL_FLOW = "control flow is left as it is"
 QUANTIZED = "is already quantized"
 
 _SMALLEST_SHARED = 4096
-"""Of smaller weights, a second copy costs less than equalization and GPTQ gain."""
+"""Smaller weights do not count as shared: a second copy costs less than equalization and GPTQ gain.
+"""
 
 
 class Role(Enum):
+    """What a layer does, as far as quantizing it is concerned."""
+
     WEIGHTED = auto()
     """A convolution or matrix product with constant weights."""
     ACTIVATION_MATMUL = auto()
@@ -67,13 +70,13 @@ class Weights:
 
     @cached_property
     def peak(self) -> float:
-        """The largest magnitude; NaN if one is."""
+        """Return the largest magnitude, or NaN if any weight is NaN."""
         values = self.read()
         return float(np.maximum(values.max(initial=0), -values.min(initial=0)))
 
     @cached_property
     def fingerprint(self) -> tuple[object, ...]:
-        """Equal for the same matrix, however it is laid out and whatever its name."""
+        """Return a value that is equal for the same matrix, whatever its layout and name."""
         matrix = self.matrix()
         return matrix.shape, matrix[:: -(-len(matrix) // 8)].tobytes()
 
@@ -83,29 +86,34 @@ class Weights:
         return tuple(size for axis, size in enumerate(self.shape) if axis not in channels)
 
     def matrix(self) -> Array:
+        """Read the weights as (outputs, positions, inputs)."""
         values = np.asarray(self.read(), np.float32).reshape(self.shape)
         moved = np.moveaxis(values, (self.output_axis, self.input_axis), (0, -1))
         return moved.reshape(self.outputs, -1, self.inputs)
 
     def native(self, matrix: Array) -> Array:
+        """Turn (outputs, positions, inputs) back into the format's layout."""
         moved = matrix.reshape(self.outputs, *self.window, self.inputs)
         restored = np.moveaxis(moved, (0, -1), (self.output_axis, self.input_axis))
         return np.ascontiguousarray(restored)
 
     def spread(self, per_input_channel: Array) -> Array:
-        """A value for each channel of the layer's input, shaped to broadcast over the matrix."""
+        """Shape a value for each input channel to broadcast over the matrix."""
         grouped = per_input_channel.reshape(self.groups, 1, self.inputs)
         return np.repeat(grouped, self.outputs // self.groups, 0) if self.groups > 1 else grouped
 
 
 @dataclass(frozen=True)
 class Body:
-    """Where a layer lies that need not run just once."""
+    """The place of a layer inside branches or loops, where it may run any number of times."""
 
     callers: tuple[str, ...]
     """The branches and loops around it, from the outermost in."""
     witness: str
-    """A tensor that is made once each time that it runs. Empty where no sample can run it."""
+    """A tensor that is made once each time that the layer runs.
+
+    It is empty if no sample can run it.
+    """
 
 
 @dataclass(frozen=True)
@@ -125,26 +133,26 @@ class Layer:
     """Why it has no integer arithmetic, in words for the user."""
     weights: Weights | None = None
     bias: Array | None = field(default=None, repr=False, compare=False)
-    """None where the format could not store one, so that there is none to correct."""
+    """The bias, or None where the format cannot store one, so that there is none to correct."""
     channel_axis: int = -1
-    """Of its input and its output."""
+    """The axis of the channels in its input and its output."""
     output_limits: tuple[float, float] = UNBOUNDED
     """A folded clamp vanishes only when the output's range lies within these."""
     fixed_output: tuple[float, int] | None = None
     """A scale and int8 zero point that the format dictates."""
     fixed_int16_output: float | None = None
-    """The scale that it dictates in 16 bits."""
+    """The output scale that the format dictates in 16 bits."""
     folded: tuple[str, ...] = ()
     """The names of the operators folded into it."""
     absorbs_equalization: bool = False
     """Whether its own constants can scale its output's channels, as a normalization's can."""
     more_weights: tuple[Weights, ...] = ()
-    """Beside `weights`, such as an LSTM's recurrent ones. They take the same precision."""
+    """Further weights, such as an LSTM's recurrent ones. They take the same precision."""
     runtime_operator: str = ""
     """The operator, outside the format's standard, that its dynamic form takes."""
     body: Body | None = None
     stride: tuple[int, ...] = ()
-    """Of a convolution, where its format's kernels depend on it."""
+    """A convolution's stride, where its format's kernels depend on it."""
 
     @property
     def all_weights(self) -> tuple[Weights, ...]:
@@ -152,7 +160,10 @@ class Layer:
 
     @property
     def is_heavy(self) -> bool:
-        """Whether its precision is chosen for its own sake. The others follow their neighbours."""
+        """Say whether its precision is chosen for its own sake.
+
+        Other layers follow their neighbours.
+        """
         return self.weights is not None or self.role is Role.ACTIVATION_MATMUL
 
 
@@ -167,22 +178,22 @@ class OtherWork:
     _counted: dict[object, Mapping[str, Work]] = field(default_factory=dict, compare=False)
 
     def at(self, shapes: Mapping[str, Shape]) -> Mapping[str, Work]:
-        """By layer, given shapes for `sized_by`."""
+        """Count each layer's work, given the shapes of the tensors in `sized_by`."""
         if (key := tuple(shapes.items())) not in self._counted:
-            found = self.count(shapes) if self.layers else {}
-            self._counted[key] = {name: found[name] for name in self.layers if name in found}
+            counted = self.count(shapes) if self.layers else {}
+            self._counted[key] = {name: counted[name] for name in self.layers if name in counted}
         return self._counted[key]
 
 
 @dataclass(frozen=True)
 class Network:
-    """Layers in running order, covering every operator that works or touches a float activation."""
+    """A model's layers in running order: every operator that does work or touches a float tensor."""
 
     layers: tuple[Layer, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     constants: Mapping[str, Callable[[], Array]] = field(default_factory=dict)
-    """Those of the layers' inputs that are constant."""
+    """A reader for each of the layers' inputs that is constant."""
     other_work: OtherWork = field(default_factory=OtherWork)
     has_state: bool = False
     """Whether the model remembers something from one run to the next."""
@@ -191,15 +202,16 @@ class Network:
     rounded: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """The ranges of the tensors that the model already rounds to 8 bits."""
     witness: str = ""
-    """For a body whose tensors no probe can give: a name for which it gives one value a run."""
+    """For a subgraph whose tensors no probe can give: a name under which it gives one value a run.
+    """
 
     @cached_property
     def weight_count(self) -> int:
         return sum(weights.size for layer in self.layers for weights in layer.all_weights)
 
     @cached_property
-    def twins(self) -> dict[str, tuple[str, ...]]:
-        """For each layer that shares its weights, all the layers that have them."""
+    def weight_sharers(self) -> dict[str, tuple[str, ...]]:
+        """Return for each layer that shares its weights all the layers that have them."""
         groups: dict[object, list[str]] = defaultdict(list)
         for layer in self.layers:
             if layer.weights and layer.weights.size >= _SMALLEST_SHARED:
@@ -213,7 +225,7 @@ class Network:
 
     @cached_property
     def owners(self) -> dict[str, str]:
-        """The layer that each operator belongs to, by name."""
+        """Return the name of the layer that each operator belongs to."""
         return {name: layer.name for layer in self.layers for name in (layer.name, *layer.folded)}
 
     @cached_property
@@ -222,18 +234,20 @@ class Network:
 
     @cached_property
     def _consumers(self) -> dict[str, list[Layer]]:
-        found: dict[str, list[Layer]] = defaultdict(list)
+        by_tensor: dict[str, list[Layer]] = defaultdict(list)
         for layer in self.layers:
             for tensor in dict.fromkeys(layer.inputs):
-                found[tensor].append(layer)
-        return found
+                by_tensor[tensor].append(layer)
+        return by_tensor
 
     def consumers(self, tensor: str) -> Sequence[Layer]:
         return self._consumers.get(tensor, ())
 
     def sole_consumer(self, tensor: str) -> Layer | None:
+        """Return the tensor's only reader, unless it has several or is an output."""
         users = self.consumers(tensor)
         return users[0] if len(users) == 1 and tensor not in self.outputs else None
 
     def activations(self, layer: Layer) -> Iterator[str]:
+        """Yield the layer's inputs that are not constant."""
         return (tensor for tensor in layer.inputs if tensor not in self.constants)

@@ -17,12 +17,14 @@ _LEAPS = 24
 
 @dataclass(frozen=True)
 class NoiseModel:
+    """Predicts a weighted layer's output noise from its weights and its input's variance."""
+
     largest: Array
-    """(outputs, inputs): the largest weight over the window."""
+    """The largest weight over the window, as (outputs, inputs)."""
     power: Array
-    """(outputs, inputs): the summed squares over the window."""
+    """The summed squares over the window, as (outputs, inputs)."""
     channel: Array
-    """(outputs or 1, inputs): which channel of the input each weight meets."""
+    """The input channel that each weight meets, as (outputs or 1, inputs)."""
     positions: int
     variance: Array
 
@@ -40,7 +42,7 @@ class NoiseModel:
         )
 
     def noise(self, input_step: float, equalization: Array | None = None) -> float:
-        """Noise power over signal power at the output, with the input's channels so scaled."""
+        """Return noise power ÷ signal power at the output, with the input's channels so scaled."""
         factors = (
             np.ones(self.channel.shape, np.float32)
             if equalization is None
@@ -53,7 +55,7 @@ class NoiseModel:
         return float((from_input + from_weights).sum() / 12 / self._signal)
 
     def sensitivity(self) -> Array:
-        """The same ratio for a unit of noise power, in each of the input's channels."""
+        """Return that ratio for one unit of noise power in each of the input's channels."""
         channel = np.broadcast_to(self.channel, self.power.shape)
         summed = np.bincount(channel.ravel(), self.power.ravel(), len(self.variance))
         return np.asarray(summed / self._signal)
@@ -64,7 +66,7 @@ class NoiseModel:
 
 
 class ClippingModel:
-    """The error to expect where later samples pass the peaks that a tensor's channels showed.
+    """Predicts the error where later samples exceed the peaks that a tensor's channels showed.
 
     One sample in n + 1 sets a channel's new peak. How far the peaks stand above their runners-up
     tells by how much: little for bell-shaped values, many times for features that seldom fire.
@@ -87,6 +89,6 @@ class ClippingModel:
         self._chances = np.diff(edges) / max(tensor.elements, 1)
 
     def noise(self, limits: Array) -> float:
-        """As `NoiseModel.noise` for all the readers, with each channel clipped at its limit."""
+        """Return the readers' noise ÷ signal with each channel clipped at its limit."""
         clipped = np.maximum(self._peaks - limits[:, None], 0) ** 2 @ self._chances
         return float(clipped @ self._sensitivity)

@@ -1,4 +1,4 @@
-"""Which layers get which precision, and why the others stay in float."""
+"""Decides which layers get which precision, and why the others stay in float."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,15 +25,17 @@ _NARROWEST_ROW = 16
 
 @dataclass(frozen=True)
 class Placement:
+    """Each layer's precision, before any scale is chosen."""
+
     precisions: Mapping[str, Precision]
-    """Of the layers that are not in float."""
+    """The precision of each layer that is not in float."""
     float_outputs: frozenset[str]
     reasons: Mapping[str, str]
     """Why a layer is in float."""
     unreached: frozenset[str] = frozenset()
     """The layers that no calibration sample ran on any values. They stay in float."""
     skips: Mapping[str, str] = field(default_factory=dict)
-    """The input that is rounded, for each of these additions in float."""
+    """For each residual addition that stays in float, the input that is rounded all the same."""
 
     def is_static(self, layer: Layer | None) -> bool:
         return layer is not None and self.precisions.get(layer.name, Precision.FLOAT).is_static
@@ -42,6 +44,7 @@ class Placement:
         return layer is not None and self.is_static(layer) and layer.name not in self.float_outputs
 
     def scaled_tensors(self, network: Network) -> Iterator[str]:
+        """Yield every tensor that needs a static scale."""
         for layer in filter(self.is_static, network.layers):
             yield from layer.inputs
             if self.gives_integers(layer):
@@ -137,20 +140,22 @@ def stored_together_with(network: Network, names: Iterable[str]) -> set[str]:
 
     def place_in_file(name: str) -> tuple[str, int]:
         weights = network.by_name[name].weights
-        return network.twins[name][0], weights.buffer if weights else 0
+        return network.weight_sharers[name][0], weights.buffer if weights else 0
 
-    places = {place_in_file(name) for name in names if name in network.twins}
-    return {name for name in network.twins if place_in_file(name) in places}
+    places = {place_in_file(name) for name in names if name in network.weight_sharers}
+    return {name for name in network.weight_sharers if place_in_file(name) in places}
 
 
 def sharing_weights_with(network: Network, names: Iterable[str]) -> set[str]:
     """Find the layers that share their weights with any of these, themselves included."""
-    groups = {twins[0]: twins for name in names if (twins := network.twins.get(name))}
-    return {name for twins in groups.values() for name in twins}
+    groups = {
+        sharers[0]: sharers for name in names if (sharers := network.weight_sharers.get(name))
+    }
+    return {name for sharers in groups.values() for name in sharers}
 
 
 def _skips(network: Network, placement: Placement) -> Iterator[tuple[Layer, str]]:
-    """Each addition that ends a longer branch in an integer convolution, with its other input."""
+    """Yield each residual addition after an integer convolution, with its shortcut input."""
     depths: dict[str, int] = defaultdict(int)
     for layer in network.layers:
         operands = sorted(network.activations(layer), key=depths.__getitem__)
@@ -164,7 +169,7 @@ def _skips(network: Network, placement: Placement) -> Iterator[tuple[Layer, str]
 
 
 def without_padding(network: Network, statistics: Statistics) -> Statistics:
-    """The padding neither sets a range nor passes for a mask."""
+    """Give each padded tensor its data's statistics, so that the padding sets no range."""
     return statistics | {
         tensor: replace(statistics[data], elements=statistics[tensor].elements)
         for tensor, data in network.padded.items()
@@ -174,19 +179,20 @@ def without_padding(network: Network, statistics: Statistics) -> Statistics:
 
 def feeders(tensors: Iterable[str], network: Network, placement: Placement) -> set[str]:
     """Find the nearest heavy layers whose integer outputs reach these tensors."""
-    found, seen, pending = set(), set(), list(tensors)
+    heavy, seen, pending = set(), set(), list(tensors)
     while pending:
         producer = network.producers.get(pending.pop())
         if producer and producer.name not in seen and placement.gives_integers(producer):
             seen.add(producer.name)
             if producer.is_heavy:
-                found.add(producer.name)
+                heavy.add(producer.name)
             else:
                 pending += producer.inputs
-    return found
+    return heavy
 
 
 def _wanted(layer: Layer, scheme: Scheme, network: Network) -> Precision:
+    """Return the precision that the scheme asks for, before any objection."""
     if layer.weights is None:
         chosen = (
             scheme.activation_matmuls
@@ -208,6 +214,7 @@ def _wanted(layer: Layer, scheme: Scheme, network: Network) -> Precision:
 
 
 def _lacks_kernel(layer: Layer, scheme: Scheme) -> bool:
+    """Say whether the scheme has no fast integer kernel for this convolution."""
     if layer.kind is not Kind.CONVOLUTION or (weights := layer.weights) is None:
         return False
     if scheme.plain_convolutions and (weights.groups > 1 or len(weights.window) != 2):
@@ -222,10 +229,16 @@ def _may_be_dynamic(layer: Layer, scheme: Scheme) -> bool:
 
 
 def _storage(layer: Layer, scheme: Scheme, network: Network) -> Precision:
-    """For weights that no integer kernel reads. Narrow rows, such as boxes, are seldom weights."""
+    """Choose how to store weights that no integer kernel reads.
+
+    Narrow rows, such as anchor boxes, are seldom weights, and stay in float.
+    """
     count = sum(weight.size for weight in layer.all_weights)
     is_narrow = layer.role is Role.EMBEDDING and layer.all_weights[0].inputs < _NARROWEST_ROW
-    is_few = count < scheme.least_stored * network.weight_count and layer.name not in network.twins
+    is_few = (
+        count < scheme.least_stored * network.weight_count
+        and layer.name not in network.weight_sharers
+    )
     if scheme.least_stored and (is_narrow or is_few):
         return Precision.FLOAT
     return _stored_as(layer, scheme.storage)
@@ -239,6 +252,7 @@ def _stored_as(layer: Layer, wanted: Precision) -> Precision:
 
 
 def _objection(layer: Layer, wanted: Precision) -> str:
+    """Say why the layer cannot take this precision, or return "" if it can."""
     if layer.role is not Role.OPAQUE and wanted in layer.precisions:
         return ""
     if layer.role is Role.OPAQUE or wanted is not Precision.FLOAT:
@@ -257,6 +271,7 @@ def _objection_from_weights(layer: Layer, wanted: Precision) -> str:
 def _objection_from_data(
     layer: Layer, statistics: Statistics, network: Network, everything: bool
 ) -> str:
+    """Say what in the statistics keeps the layer from integer arithmetic, if anything."""
     seen = [statistics[name] for name in (*layer.inputs, *layer.outputs) if name in statistics]
     if any(tensor.elements == 0 for tensor in seen):
         return ALWAYS_EMPTY
@@ -273,7 +288,7 @@ def _objection_from_data(
 
 
 def _stranded(network: Network, placement: Placement) -> list[str]:
-    """Weightless layers that no integer layer feeds, or that feed none: only error would come."""
+    """List the weightless layers with no integer layer before or after, which would only add error."""
     fed: set[str] = set()
     for layer in network.layers:
         if placement.gives_integers(layer) and (

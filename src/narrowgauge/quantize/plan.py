@@ -45,7 +45,7 @@ Packed = Annotated[Any, PlainValidator(_unpack), PlainSerializer(_pack, when_use
 
 
 class Scale(Record):
-    """real = scale × (stored − zero point), the zero point being of the Plan's activation type."""
+    """A tensor's scale and zero point: real = scale × (stored − zero point)."""
 
     scale: float = Field(gt=0, allow_inf_nan=False)
     zero_point: int = Field(ge=-128, le=255)
@@ -60,16 +60,21 @@ class Equalization(Record):
 
 
 class LayerPlan(Record):
+    """Every decision about one layer."""
+
     precision: Precision
     float_output: bool = False
     weight_scales: Packed | None = None
-    """(output channels, blocks of input channels); one block except for 4-bit weights."""
+    """The scales, as (output channels, groups of input channels).
+
+    Only 4-bit weights have several groups.
+    """
     rounding_offsets: Annotated[Packed | None, Field(alias="nudges")] = None
-    """Added to the weights after rounding to nearest: (outputs, positions, inputs)."""
+    """What GPTQ adds to the weights after rounding to nearest, as (outputs, positions, inputs)."""
     bias: Packed | None = None
-    """In float, with any equalization and correction applied."""
-    more_scales: tuple[Packed, ...] = Field(default=(), exclude_if=lambda each: not each)
-    """As `weight_scales`, for each further operand with weights. Those are rounded to nearest."""
+    """The bias in float, with any equalization and correction applied."""
+    more_scales: tuple[Packed, ...] = Field(default=(), exclude_if=lambda value: not value)
+    """The scales of each further operand with weights. Those are rounded to nearest."""
 
 
 PlanVersion: TypeAlias = Literal[1, 2, 3]
@@ -78,14 +83,15 @@ Structure: TypeAlias = dict[str, Any]
 
 
 class Plan(Document):
-    """Layers that are not listed stay in float."""
+    """Every decision about one model file. Layers that are not listed stay in float."""
 
     format_version: PlanVersion = 1
-    """The lowest whose readers pass over nothing in it: 2 with a `structure`, `more_scales` or
-    `skips`, and 3 with any record that a reader of 2 does not know."""
+    """The lowest version whose readers ignore nothing in it: 2 with a `structure`, `more_scales` or
+    `skips`, and 3 with any record that a reader of 2 does not know.
+    """
     model_sha256: str
     format: str
-    """Of the file that it writes."""
+    """The format of the file that it writes."""
     platform: str
     activation_type: ActivationType
     rewrites: tuple[str, ...]
@@ -94,24 +100,24 @@ class Plan(Document):
     int16_scales: dict[str, Scale] = Field(
         {}, validation_alias="wide_scales", serialization_alias="wide_scales"
     )
-    """Of the tensors as layers with 16-bit activations read and write them."""
+    """The scales of the tensors that layers with 16-bit activations read and write."""
     equalizations: dict[str, Equalization] = Field(
         {}, validation_alias="gains", serialization_alias="gains"
     )
-    structure: Structure | None = Field(None, exclude_if=lambda each: each is None)
-    skips: dict[str, str] = Field({}, exclude_if=lambda each: not each)
-    """The input that is rounded, for each of these additions in float."""
+    structure: Structure | None = Field(None, exclude_if=lambda value: value is None)
+    skips: dict[str, str] = Field({}, exclude_if=lambda value: not value)
+    """For each residual addition that stays in float, the input that is rounded all the same."""
 
     def scales_in(self, precision: Precision) -> dict[str, Scale]:
         return self.int16_scales if precision is Precision.INT16_ACTIVATIONS else self.scales
 
     def digest(self) -> str:
-        """Equal for Plans that write the same file."""
+        """Return a hash that is equal for Plans that write the same file."""
         return digest_of(self)
 
 
 def digest_of(record: object) -> str:
-    """Of a Plan or a part of one, without spelling out its arrays."""
+    """Hash a Plan or a part of one, without turning its arrays into text."""
     digest = hashlib.sha256()
 
     def absorb(array: Array | bytes) -> tuple[int, ...]:
@@ -124,12 +130,12 @@ def digest_of(record: object) -> str:
 
 
 def read_plan(path: Path) -> Plan:
-    """A stored Plan, of any released version."""
+    """Read a model file's stored Plan, of any released version."""
     return read_stored(Plan, path)
 
 
 def read_stored(kind: type[_Stored], path: Path) -> _Stored:
-    """The plan of a file or of a folder."""
+    """Read the stored plan of a file or of a folder."""
     try:
         return kind.model_validate_json(path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeError) as cause:

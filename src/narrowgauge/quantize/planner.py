@@ -1,4 +1,4 @@
-"""From a Config, which the search varies, to a Plan, which a writer applies."""
+"""Turns a Config, which the search varies, into a Plan, which a writer applies."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -36,9 +36,9 @@ from narrowgauge.quantize.weights import WeightJob, plan_weights
 from narrowgauge.quantize.work import work_shares
 
 _RUINOUS = 0.1
-"""Modelled noise over signal, in one layer, that no model survives."""
+"""No model survives this much modelled noise ÷ signal in one layer."""
 _MATMUL_SHARE = 0.05
-"""With less of the work in matrix products, the schemes that differ only there are not tried."""
+"""With less of the work in MatMuls, the schemes that differ only there are not tried."""
 
 
 Outline: TypeAlias = tuple[tuple[str, tuple[tuple[str, Hashable], ...]], ...]
@@ -64,7 +64,7 @@ class Config:
 def observers_for(
     network: Network, schemes: Iterable[Scheme], platform: Platform, covariance: bool
 ) -> dict[str, Observer]:
-    """The activations that any Plan grown from these schemes could need statistics of."""
+    """Return what to observe of each activation that a Plan from these schemes could need."""
     observers = dict.fromkeys(network.other_work.sized_by, Observer())
     if platform.integer_ports:
         observers |= dict.fromkeys((*network.inputs, *network.outputs), Observer())
@@ -121,7 +121,7 @@ class Planner:
         self._layers: dict[str, dict[tuple[object, ...], LayerPlan]] = {}
 
     def schemes(self, objective: Objective) -> list[Scheme]:
-        """The platform's that suit this model, without those that come to the same."""
+        """List the platform's schemes that suit this model, without those that come to the same."""
         shares = work_shares(self.network, self.statistics)
         in_matmuls = sum(
             shares[layer.name] for layer in self.network.layers if layer.kind is Kind.MATMUL
@@ -139,7 +139,7 @@ class Planner:
         return list(distinct.values())
 
     def place(self, config: Config) -> Placement:
-        """Each layer's precision."""
+        """Work out each layer's precision."""
         kept, everything = {**config.kept, **self._excluded}, self.platform.integers_only
         fallbacks = config.fallbacks.intersection(self.network.by_name)  # some may be pruned
         scheme, listed = config.scheme, self.platform.schemes
@@ -148,11 +148,11 @@ class Planner:
 
     @cached_property
     def unreached(self) -> frozenset[str]:
-        """The layers that no calibration sample checked, which nothing may change."""
+        """Return the layers that no calibration sample checked, which nothing may change."""
         return frozenset(unreached_layers(self.network, self.statistics))
 
     def plan(self, config: Config) -> Plan:
-        """Each layer's precision, scales, rounding and bias."""
+        """Work out each layer's precision, scales, rounding and bias."""
         placement = self.place(config)
         equalized = self._choose_equalizations(placement, config)
         equalizations = {tensor: equalization for tensor, (equalization, _) in equalized.items()}
@@ -201,13 +201,16 @@ class Planner:
     def _choose_equalizations(
         self, placement: Placement, config: Config
     ) -> dict[str, tuple[Equalization, Range]]:
-        found = {}
+        """Choose the activations to equalize, each with its factors and its new range."""
+        chosen = {}
         for tensor in self.statistics:
             readers = integer_readers(tensor, self.network, placement)
             if not readers or not all(map(self._may_change, readers)):
                 continue
             folded = config.equalize and can_fold(tensor, self.network, placement)
-            folded = folded and self.network.producers[tensor].name not in self.network.twins
+            folded = (
+                folded and self.network.producers[tensor].name not in self.network.weight_sharers
+            )
             free = config.equalize and multiplies_for_free(tensor, self.network, placement)
             multiplied = (config.scheme.smooth or free) and can_multiply(
                 tensor, self.network, placement
@@ -218,18 +221,21 @@ class Planner:
             if folded or multiplied or rounded:
                 static = all(map(placement.is_static, readers))
                 if equalized := self._equalization(tensor, readers, static, folded):
-                    found[tensor] = (
+                    chosen[tensor] = (
                         Equalization(factors=equalized.factors, folded=folded),
                         equalized.span,
                     )
-        return found
+        return chosen
 
     def _may_change(self, layer: Layer) -> bool:
-        """Whether its weights can be fitted to its input. Shared ones would be stored twice."""
-        return layer.name not in self.network.twins and self._channels(layer) is not None
+        """Say whether its weights may be fitted to its input.
+
+        Shared ones would then be stored twice.
+        """
+        return layer.name not in self.network.weight_sharers and self._channels(layer) is not None
 
     def fragile_layers(self, scheme: Scheme) -> frozenset[str]:
-        """Those whose input one scale all but wipes out, with the layers that round that input."""
+        """Find the layers whose input one scale all but wipes out, and those that round that input."""
         placement, network = self.place(Config(scheme)), self.network
         helped = self._choose_equalizations(placement, Config(scheme))
         ruined: list[Layer] = []
@@ -242,13 +248,13 @@ class Planner:
             if not saved and self._own_noise(layer) > _RUINOUS:
                 ruined.append(layer)
         their_inputs = (tensor for layer in ruined for tensor in layer.inputs)
-        found = {layer.name for layer in ruined} | feeders(their_inputs, network, placement)
+        fragile = {layer.name for layer in ruined} | feeders(their_inputs, network, placement)
         # Features in their own units can lie further apart than smoothing or dynamic scales reach.
         for tensor in network.inputs:
             for layer in integer_readers(tensor, network, placement):
                 if self._noise_with(layer, helped.get(tensor)) > _RUINOUS:
-                    found.add(layer.name)
-        return frozenset(found)
+                    fragile.add(layer.name)
+        return frozenset(fragile)
 
     def _noise_with(self, layer: Layer, equalized: tuple[Equalization, Range] | None) -> float:
         if (
@@ -263,7 +269,7 @@ class Planner:
         )
 
     def local_noises(self, placement: Placement) -> dict[str, float]:
-        """What each layer's rounding adds, to its own output and to those of its readers."""
+        """Model the noise that each layer's rounding adds, to its own output and to its readers'."""
         heavy = [layer for layer in self.network.layers if layer.is_heavy]
         noises = {layer.name: self._own_noise(layer) for layer in heavy}
         for layer in heavy:
@@ -273,7 +279,7 @@ class Planner:
         return noises
 
     def _own_noise(self, layer: Layer) -> float:
-        """The noise that the layer adds to its own output, relative to that output."""
+        """Model the noise that the layer adds to its own output, relative to that output."""
         if layer.weights is None or (channels := self._channels(layer)) is None:
             return 1e-4  # about what 8 bits cost a well-behaved tensor
         if layer.name not in self._noises:
@@ -294,7 +300,7 @@ class Planner:
         return self._ranges[tensor, method]
 
     def _channels(self, layer: Layer) -> Channels | None:
-        """Of the layer's input, where they were kept along the axis that the layer reads."""
+        """Return the channel statistics of the layer's input, if they lie along the axis it reads."""
         if layer.role is not Role.WEIGHTED or layer.kind is Kind.TRANSPOSED_CONVOLUTION:
             return None
         if layer.name in self.unreached:
@@ -343,7 +349,7 @@ class Planner:
             scales[layer.inputs[0]].scale if static else None,
             self.platform.saturates,
             config.correct_bias,
-            config.compensate and layer.name not in self.network.twins,
+            config.compensate and layer.name not in self.network.weight_sharers,
             layer.name in shared_with_kernels,
             self.platform.one_matmul_scale,
         )

@@ -1,4 +1,4 @@
-"""From a tensor's statistics to its range, and from a range to a scale and zero point."""
+"""Turns a tensor's statistics into its range, and a range into a scale and zero point."""
 
 import math
 from typing import Literal, TypeAlias
@@ -22,16 +22,16 @@ _UNSEEN_REACH = 6.0
 _MOST_LOG_GROWTH = 0.5
 _MASK_LEVEL = -1e3
 _MASK_GAP = 20
-"""How many times nearer to zero than the mask all the other values of a masked tensor lie."""
+"""In a masked tensor, all other values lie this many times nearer to zero than the mask does."""
 
 
 def min_max(tensor: TensorStatistics) -> Range:
-    """All that was seen, and zero."""
+    """Return the range that covers every value seen, and zero."""
     return min(tensor.low, 0.0), max(tensor.high, 0.0)
 
 
 def percentile(tensor: TensorStatistics, percent: float) -> Range:
-    """The range that leaves out the rest of the values, at each end."""
+    """Return the range that keeps this percentage of the values at each end."""
     low, high = min_max(tensor)
     beyond = np.cumsum(tensor.counts[:, ::-1], axis=1)[:, ::-1]
     kept = (beyond > (1 - percent / 100) * tensor.counts.sum()).sum(axis=1)
@@ -40,7 +40,7 @@ def percentile(tensor: TensorStatistics, percent: float) -> Range:
 
 
 def least_error(tensor: TensorStatistics) -> Range:
-    """The range with the least squared error, rounding and clipping together.
+    """Return the range with the least squared error (MSE), rounding and clipping together.
 
     Where the samples' peaks differ, later samples will pass the largest seen. So the error is also
     counted on a copy of the values, enlarged by the doubt about their peak.
@@ -71,14 +71,14 @@ def least_error(tensor: TensorStatistics) -> Range:
 
 
 def range_of(tensor: TensorStatistics, method: RangeMethod) -> Range:
-    """The range that the method gives."""
+    """Return the range that the method gives."""
     if isinstance(method, str):
         return min_max(tensor) if method == "min-max" else least_error(tensor)
     return percentile(tensor, method)
 
 
 def is_masked(tensor: TensorStatistics) -> bool:
-    """Whether it holds an attention mask's −inf, −3e38 or −10000, far from all its other values."""
+    """Say whether it holds an attention mask's −inf, −3e38 or −10000, far from its other values."""
     if not tensor.is_finite:
         return tensor.elements > 0
     if tensor.low > _MASK_LEVEL or tensor.high > -tensor.low / _MASK_GAP:
@@ -89,7 +89,7 @@ def is_masked(tensor: TensorStatistics) -> bool:
 
 
 def scale_for(span: Range, platform: Platform, limits: Range = UNBOUNDED) -> Scale:
-    """A valid scale for any range, even an empty one, whose integers stay within the limits."""
+    """Return a valid scale for any range, even an empty one, that stays within the limits."""
     low, high = max(min(span[0], 0.0), limits[0]), min(max(span[1], 0.0), limits[1])
     if high - low < _NARROWEST:
         # Nothing was seen here, so leave room for what other samples may bring.

@@ -8,7 +8,10 @@ import scipy
 from narrowgauge.graph.tensor import Array
 
 _RIDGE = 0.01
-"""Of the mean variance. It pulls toward the trained weights, where the samples say little."""
+"""The ridge, as a share of the mean variance.
+
+It pulls toward the trained weights where the samples say little.
+"""
 _SCARCITY = 0.1
 """The further ridge where there are only as many rows as inputs."""
 _ROWS_AT_ONCE = 2048
@@ -16,7 +19,7 @@ _ROWS_AT_ONCE = 2048
 
 @dataclass
 class Moments:
-    """Sums over rows of a layer's inputs, and of what its outputs lack. Their size is fixed."""
+    """Accumulates the covariances of a layer's inputs and of the residual to fit, in fixed memory."""
 
     is_centred: bool
     """Whether the layer has a bias, to take up the means."""
@@ -28,7 +31,10 @@ class Moments:
         self._shift = self._sums = self._products = np.zeros(0, np.float32)
 
     def add(self, inputs: Array, lacking: Array | None = None) -> None:
-        """A row for each token."""
+        """Add a row for each token.
+
+        `lacking` is the residual: what the layer's outputs should gain.
+        """
         self._width = inputs.shape[1]
         self._waiting.append(inputs if lacking is None else np.hstack([inputs, lacking]))
         if sum(map(len, self._waiting)) >= _ROWS_AT_ONCE:
@@ -36,20 +42,23 @@ class Moments:
 
     @property
     def mean(self) -> Array:
-        """Of the inputs, and then of what is lacking. Zero where no bias could take it up."""
+        """Return the means of the inputs and then the residual, or zeros where there is no bias."""
         self._absorb()
         return np.asarray((self._shift + self._sums / self.rows) * self.is_centred)
 
     def covariances(self) -> tuple[Array, Array]:
-        """Of the inputs with themselves, with the ridge; and with what is lacking."""
+        """Return the inputs' covariance with its ridge, and their covariance with the residual."""
         self._absorb()
         offset, width = self._sums / self.rows * self.is_centred, self._width
-        found = self._products / self.rows - np.outer(offset[:width], offset)
-        ridge = (_RIDGE + _SCARCITY * width / self.rows) * (np.trace(found) / (width or 1) or 1.0)
-        found[np.diag_indices(width)] += ridge
-        return found[:, :width], found[:, width:]
+        covariance = self._products / self.rows - np.outer(offset[:width], offset)
+        ridge = (_RIDGE + _SCARCITY * width / self.rows) * (
+            np.trace(covariance) / (width or 1) or 1.0
+        )
+        covariance[np.diag_indices(width)] += ridge
+        return covariance[:, :width], covariance[:, width:]
 
     def _absorb(self) -> None:
+        """Add the waiting rows to the sums, in one large MatMul."""
         if not self._waiting:
             return
         table, self._waiting, width = np.concatenate(self._waiting), [], self._width
@@ -68,10 +77,11 @@ class Moments:
 def removal_order(
     covariance: Array, weights: Array, width: int, counts: list[int]
 ) -> tuple[Array, list[float]]:
-    """The units from the most to the least needed, and the output's error with each count left.
+    """Rank the units from the most to the least needed, and return the error at each count.
 
-    This is the optimal brain surgeon: at each of the falling counts, those go whose loss the
-    others can best make up for. A unit is `width` inputs, and `weights` are (outputs, inputs).
+    This is Optimal Brain Surgeon (Hassibi and Stork, 1993): at each of the falling counts, the
+    units go whose loss the others can best make up for. A unit is `width` inputs, and `weights` are
+    (outputs, inputs).
     """
     inverse = scipy.linalg.inv(covariance, assume_a="pos")
     rows, alive = weights.T.copy(), np.arange(len(covariance) // width)
@@ -96,6 +106,6 @@ def removal_order(
 
 
 def correction(covariance: Array, cross: Array) -> Array:
-    """What to add to the weights, as (outputs, inputs), to make up most of what is lacking."""
+    """Solve for the change in the weights, as (outputs, inputs), that best fits the residual."""
     factor = scipy.linalg.cho_factor(covariance, check_finite=False)
     return np.asarray(scipy.linalg.cho_solve(factor, cross, check_finite=False).T)

@@ -1,4 +1,4 @@
-"""Which weights can saturate an integer kernel on an x86 CPU without VNNI.
+"""Finds the weights that can saturate an integer kernel on an x86 CPU without VNNI.
 
 `weights.py` explains the saturation, and bounds the pairs of weights that cause it.
 """
@@ -44,6 +44,7 @@ def layers_meeting_integer_kernels(
 def _layers_in_integers(
     network: Network, precisions: Mapping[str, Precision], platform: Platform
 ) -> set[str]:
+    """Name the layers that compute in integers, or that the runtime may promote to that."""
     # How far a quantized activation travels is up to the runtime, so any may reach any layer.
     has_quantized_activations = bool(network.rounded) or any(
         precision.is_static for precision in precisions.values()

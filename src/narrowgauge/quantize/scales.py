@@ -1,4 +1,4 @@
-"""A scale for every integer activation, shared where operators only move values."""
+"""Gives every integer activation a scale, which is shared where operators only move values."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ from narrowgauge.quantize.ranges import STEPS, Range, scale_for
 def activation_scales(
     network: Network, placement: Placement, platform: Platform, range_of: Callable[[str], Range]
 ) -> dict[str, Scale]:
-    """Where a moving layer's inputs still differ from its output, the writer converts them."""
+    """Return each integer activation's scale. Writers requantize where a moving layer's differ."""
     first = 0 if platform.activation_type == "uint8" else -128
     scales: dict[str, Scale] = {}
 
@@ -48,11 +48,12 @@ def activation_scales(
                 if _can_adopt(tensor, span(shared), network, placement)
             }
     ports = (*network.inputs, *network.outputs) if platform.integer_ports else ()
-    rest = (each for each in (*ports, *placement.skips.values()) if each not in scales)
-    return scales | {each: scale_for(range_of(each), platform) for each in rest}
+    rest = (port for port in (*ports, *placement.skips.values()) if port not in scales)
+    return scales | {name: scale_for(range_of(name), platform) for name in rest}
 
 
 def _can_adopt(tensor: str, span: Range, network: Network, placement: Placement) -> bool:
+    """Say whether the tensor can be produced directly in this range, saving a requantization."""
     if network.sole_consumer(tensor) is None:
         return False
     producer: Layer | None = network.producers.get(tensor)

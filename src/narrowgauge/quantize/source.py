@@ -1,4 +1,4 @@
-"""What a format offers the quantizer."""
+"""The contract that each format offers the quantizer."""
 
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -17,35 +17,45 @@ class Source(Protocol):
 
     @property
     def format(self) -> str:
-        """Of the files that it writes."""
+        """Return the format of the files that it writes."""
 
     @property
     def files(self) -> tuple[Path, ...]:
-        """What it was read from, the model first and then any external weights."""
+        """Return the files that it was read from: the model, and then any external weights."""
 
     @property
     def rewrites(self) -> tuple[str, ...]:
-        """The names of the rewrites that a Plan for it relies on."""
+        """Return the names of the rewrites that a Plan for it relies on."""
 
     @property
     def network(self) -> Network: ...
 
     def view(self) -> Editor:
-        """To look at. `edited` makes changes."""
+        """Return an Editor to look at the graph with. Changes go through `edited`."""
 
     def edited(self, edit: Callable[[Editor], object], *rewrites: str) -> "Source":
-        """A copy, as this pass leaves it. An exact one gives its name, for Plans to rely on."""
+        """Return a copy as this pass leaves it.
+
+        An exact pass gives its name, for Plans to rely on.
+        """
 
     def write_part(
         self, given: Collection[str], wanted: Collection[str], path: Path
     ) -> Mapping[str, str]:
-        """Write what computes `wanted` from `given` and the inputs; give each one's port name."""
+        """Write the part that computes `wanted` from `given` and the inputs.
+
+        Return the port names.
+        """
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
-        """Write the float model with these tensors among its outputs; give each one's port name.
+        """Write the float model with these tensors among its outputs. Return each one's port name.
 
-        One in a body comes as a log (see `bodies`), and one that no sample can reach has no port.
+        A tensor in a subgraph comes as a log (see `subgraphs.py`), and one that no sample can reach
+        has no port.
         """
 
     def write(self, plan: Plan, path: Path) -> None:
-        """The same Plan always gives the same bytes. Other files may be written beside `path`."""
+        """Write the Plan's model, perhaps with files beside `path`.
+
+        A Plan always gives the same bytes.
+        """

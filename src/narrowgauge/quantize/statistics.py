@@ -1,4 +1,4 @@
-"""What calibration keeps of each activation. Nothing here grows with the number of samples."""
+"""The statistics that calibration keeps of each activation. None grows with the sample count."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -24,7 +24,7 @@ MAGNITUDES[0] = 0.0
 _LEADING = np.arange(1 << (32 - _SHIFT))
 _SIGN, _MAGNITUDE = np.divmod(_LEADING, len(_LEADING) // 2)
 _BIN_OF = np.clip(_MAGNITUDE - _FIRST, 0, _PER_SIGN - 1) + _SIGN * _PER_SIGN
-"""By a float's leading bits."""
+"""The bin for each value of a float's leading bits."""
 
 LARGEST = 1e15
 """Beyond this, sums of squares overflow float32, and scales and biases turn to NaN."""
@@ -36,16 +36,17 @@ _MOMENT_ROWS = 256
 _EXAMPLES, _EXAMPLES_EACH = 128, 16
 """How many values of each channel are kept as they are, and how many of them a sample gives."""
 _COVARIANCE_BLOCK = 512
-"""Channels are correlated within blocks of at most this many, which bounds time and memory."""
+"""The Hessian is block-diagonal, with at most this many channels a block, to bound time and memory.
+"""
 
 
 def empty() -> Array:
-    """A histogram with nothing counted."""
+    """Return a histogram with nothing counted."""
     return np.zeros((2, _PER_SIGN), np.int64)
 
 
 def count(sampled: Array, weight: int, singles: Array) -> Array:
-    """Counts with shape (2, bins of a sign): those of positive values, then of negative ones.
+    """Return a histogram as (2, bins of a sign): the positive values, and then the negative ones.
 
     Each of the `sampled` values stands for `weight`, and each of the `singles` for itself.
     """
@@ -70,7 +71,7 @@ class Observer:
 
 @dataclass
 class Channels:
-    """Extremes and summed moments of each channel."""
+    """The extremes and the summed moments of each channel of one tensor."""
 
     low: Array
     high: Array
@@ -80,15 +81,18 @@ class Channels:
     neighbours: Array
     """Summed products of each value and the next position's."""
     waiting: list[Array]
-    """(channels, positions) not yet in the products: one large product is quicker than many."""
+    """Values as (channels, positions) that are not yet in the products.
+
+    One large MatMul is quicker than many.
+    """
     _products: list[Array] = field(default_factory=list)
     examples: list[Array] = field(default_factory=list)
-    """(channels, positions) from the first samples."""
+    """Values from the first samples, as (channels, positions)."""
     runner_up: Array = field(default_factory=lambda: np.zeros((), np.float32))
     """The peak that each channel would have without the sample that gave it."""
 
     def products(self) -> list[Array]:
-        """Summed outer products, a matrix for each block of channels; empty unless asked for."""
+        """Return the summed outer products for each block of channels, if they were asked for."""
         if self.waiting:
             table, self.waiting = np.concatenate(self.waiting, axis=1), []
             blocks = np.array_split(table, -(-len(table) // _COVARIANCE_BLOCK))
@@ -114,6 +118,7 @@ class Channels:
 
     @property
     def neighbour_correlation(self) -> float:
+        """Return the correlation between neighbouring positions, over all channels."""
         covariance = np.sum(self.neighbours / self.rows - self.mean**2)
         return float(np.clip(covariance / max(self.variance.sum(), 1e-30), 0, 0.9))
 
@@ -137,7 +142,7 @@ class Channels:
 
 @dataclass
 class TensorStatistics:
-    """A tensor that held NaN or infinity has an infinite range."""
+    """The range, histogram and shape of one tensor. NaN or infinity makes its range infinite."""
 
     low: float = math.inf
     high: float = -math.inf
@@ -150,16 +155,19 @@ class TensorStatistics:
     counts: Array = field(default_factory=empty)
     channels: Channels | None = None
     runs: int = 0
-    """Of the model. In a branch or a loop, a tensor may have fewer or more samples than that."""
+    """The runs of the model.
+
+    In a branch or a loop, a tensor may have fewer or more samples than that.
+    """
 
     @property
     def size(self) -> float:
-        """Its mean number of elements."""
+        """Return its mean number of elements."""
         return self.elements / max(self.samples, 1)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Its mean shape."""
+        """Return its mean shape."""
         return tuple(round(size / self.shapes[0]) for size in self.shapes[1:].tolist())
 
     @property
@@ -168,12 +176,12 @@ class TensorStatistics:
 
     @property
     def is_moderate(self) -> bool:
-        """Whether its moments can be relied on."""
+        """Say whether its values are small enough for their moments not to overflow."""
         return self.is_finite and max(-self.low, self.high) < LARGEST
 
     @property
     def peak_spread(self) -> float:
-        """The standard deviation of the logarithm of a sample's largest magnitude."""
+        """Return the standard deviation of the logarithm of a sample's largest magnitude."""
         count, total, squares = self.log_peaks
         return math.sqrt(max(squares - total**2 / count, 0) / (count - 1)) if count > 1 else 0.0
 
@@ -216,36 +224,32 @@ def accumulate(
 def describe(
     tensor: Array, observer: Observer | None = None, token_mask: Array | None = None
 ) -> TensorStatistics:
-    """Padding counts toward the extremes alone: it is often most of a text, and is not read."""
+    """Return the statistics of one value of a tensor. Padding counts toward the extremes only."""
     values = np.atleast_1d(np.asarray(tensor, np.float32))
-    tensor_statistics = TensorStatistics(
+    described = TensorStatistics(
         samples=1, elements=values.size, shapes=np.array([1, *np.shape(tensor)])
     )
     if values.size == 0:
-        return tensor_statistics
+        return described
     axis = observer.channel_axis if observer else None
     counted = _unpadded(values, token_mask) if axis in (None, -1, 2) else values
     with np.errstate(over="ignore", invalid="ignore"):  # masks overflow, and are then not used
         if observer is None or axis is None:
             extremes = np.array([values.min(), values.max()])
         else:
-            tensor_statistics.channels = _describe_channels(
-                values, counted, axis, observer.covariance
-            )
-            extremes = np.concatenate(
-                [tensor_statistics.channels.low, tensor_statistics.channels.high]
-            )
-    tensor_statistics.low, tensor_statistics.high = float(extremes.min()), float(extremes.max())
-    if not tensor_statistics.is_finite:
-        tensor_statistics.low, tensor_statistics.high = -math.inf, math.inf
-        return tensor_statistics
-    if peak := max(-tensor_statistics.low, tensor_statistics.high):
-        tensor_statistics.log_peaks = np.array([1, math.log(peak), math.log(peak) ** 2])
+            described.channels = _describe_channels(values, counted, axis, observer.covariance)
+            extremes = np.concatenate([described.channels.low, described.channels.high])
+    described.low, described.high = float(extremes.min()), float(extremes.max())
+    if not described.is_finite:
+        described.low, described.high = -math.inf, math.inf
+        return described
+    if peak := max(-described.low, described.high):
+        described.log_peaks = np.array([1, math.log(peak), math.log(peak) ** 2])
     stride = _stride(counted.size, _HISTOGRAM_VALUES)
     picked = np.ascontiguousarray(counted.ravel()[stride // 2 :: stride])
     missed = extremes[(extremes < picked.min()) | (extremes > picked.max())]
-    tensor_statistics.counts = count(picked, stride, missed)
-    return tensor_statistics
+    described.counts = count(picked, stride, missed)
+    return described
 
 
 def _unpadded(values: Array, mask: Array | None) -> Array:
@@ -255,7 +259,7 @@ def _unpadded(values: Array, mask: Array | None) -> Array:
 
 
 def _stride(size: int, wanted: int) -> int:
-    """A step with no factor in common with the size, so that it meets every row and channel."""
+    """Return a step that has no factor in common with the size, so that it meets every channel."""
     stride = max(1, size // wanted)
     while math.gcd(stride, size) > 1:
         stride += 1

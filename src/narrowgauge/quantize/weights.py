@@ -1,4 +1,4 @@
-"""Deciding one layer's weight scales, rounding and bias.
+"""Decides one layer's weight scales, rounding and bias.
 
 On x86 without VNNI, two neighbouring uint8 × int8 products are added in 16 bits, which saturates
 unless the two weights sum to at most 128 in size. Bounding those sums, instead of halving every
@@ -20,18 +20,18 @@ from narrowgauge.quantize.statistics import Channels
 PAIR_LIMIT = 128
 
 _BIAS_LIMIT = 2**30
-"""Half of int32, leaving the rest for the products that are added to the bias."""
+"""A bias may take half of int32, which leaves the rest for the products that are added to it."""
 _INT16_BIAS_LIMIT = 2**38
 """The same with 16-bit activations, whose bias an NPU keeps in 40 bits."""
 _SMALLEST_SCALE = 1e-12
 _MANY_SCALES, _FINE_ENOUGH = 8192, 16
 """A vocabulary's scales are rounded up so that each fits a byte, where that costs 3% of a step."""
 _BLOCKS = (64, 32, 16)
-"""The numbers of 4-bit weights that may share a scale, best first."""
+"""The group sizes for 4-bit weights, best first."""
 
 
 def can_saturate(layer: Layer) -> bool:
-    """Depthwise kernels widen their operands first."""
+    """Say whether the layer's kernel can saturate. Depthwise kernels widen their operands first."""
     weights = layer.weights
     return weights is not None and not (
         layer.kind is Kind.DEPTHWISE and weights.groups == weights.outputs
@@ -51,6 +51,7 @@ def _position_orders(positions: int, inputs: int, window: tuple[int, ...]) -> li
 
 
 def _pairs(rows: Array, inputs: int) -> list[tuple[Array, Array]]:
+    """List the pairs of neighbouring weights that a kernel may add in 16 bits."""
     # With an odd number of inputs, which weights meet depends on the kernel's padding.
     firsts = (0,) if inputs % 2 == 0 else (0, 1)
     return [(rows[:, first:-1:2], rows[:, first + 1 :: 2]) for first in firsts]
@@ -101,14 +102,14 @@ class WeightJob:
 
 
 def block_size(inputs: int) -> int | None:
-    """How many 4-bit weights share a scale; None where no size divides a row."""
+    """Return the group size for 4-bit weights, or None where none divides a row."""
     return next((size for size in _BLOCKS if inputs % size == 0), None)
 
 
 def plan_weights(
     layer: Layer, job: WeightJob, equalizations: dict[str, Equalization], channels: Channels | None
 ) -> LayerPlan:
-    """One layer's scales, rounding and corrected bias."""
+    """Work out one layer's scales, rounding and corrected bias."""
     assert layer.weights is not None
     matrix = integers.float_weights(layer, job.precision, equalizations)
     before, after = integers.equalization_of(layer, job.precision, equalizations)
@@ -121,10 +122,10 @@ def plan_weights(
     steps = integers.weight_steps(scales, matrix.shape[2])
     rounded = plain = integers.nearest(matrix, scales, job.precision)
     if job.compensate and channels is not None:
-        from narrowgauge.quantize.rounding import compensated  # SciPy is slow to import
+        from narrowgauge.quantize.rounding import gptq  # SciPy is slow to import
 
         limits = integers.weight_limits(job.precision)
-        rounded = compensated(matrix, steps, limits, layer.weights, channels, before)
+        rounded = gptq(matrix, steps, limits, layer.weights, channels, before)
         if bounded:
             rounded = within_pair_limit(rounded, layer.weights.window)
     if job.correct_bias and bias is not None and channels is not None:
@@ -147,13 +148,13 @@ def plan_weights(
 
 
 def _response(weights: Weights, matrix: Array, levels: Array) -> Array:
-    """Each output of a layer with this matrix, when each input channel stays at its level."""
+    """Return each output of a layer with this matrix, if each input channel stays at its level."""
     spread = weights.spread(levels.astype(np.float32))[:, 0]
     return np.asarray((matrix.sum(axis=1) * spread).sum(axis=1))
 
 
 def _rounding_drift(channels: Channels, equalization: Array | None, step: float) -> Array:
-    """How far rounding moves each channel's mean, where the examples show that it does.
+    """Return how far rounding moves each channel's mean, where the examples show that it does.
 
     Rounding errors cancel unless the values crowd within a step, as most do after a GELU or SiLU.
     """
@@ -170,6 +171,7 @@ def _rounding_drift(channels: Channels, equalization: Array | None, step: float)
 def _scales(
     matrix: Array, window: tuple[int, ...], job: WeightJob, bias: Array | None, bounded: bool
 ) -> Array:
+    """Choose the weight scales, wide enough for the bias to fit and, if `bounded`, for any pair."""
     if job.precision is Precision.INT4_WEIGHTS:
         return _block_scales(matrix)
     largest = np.maximum(matrix.max(axis=(1, 2)), -matrix.min(axis=(1, 2)))
@@ -188,7 +190,7 @@ def _scales(
 
 
 def _block_scales(matrix: Array) -> Array:
-    """With 16 levels, clipping a block's largest weight often costs less than coarser steps."""
+    """Choose each 4-bit group's scale. Clipping its largest weight often beats coarser steps."""
     blocks = np.ascontiguousarray(matrix).reshape(len(matrix), -1, block_size(matrix.shape[2]) or 1)
     full = np.maximum(np.maximum(blocks.max(axis=2) / 7, blocks.min(axis=2) / -8), _SMALLEST_SCALE)
     options = [full * np.float32(share) for share in (1.0, 0.92, 0.84)]

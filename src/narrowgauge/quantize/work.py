@@ -1,4 +1,4 @@
-"""How much work layers and conversions are, counted from the shapes seen in calibration."""
+"""Counts the work of layers and conversions, from the shapes seen in calibration."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -12,22 +12,23 @@ from narrowgauge.quantize.placement import Placement, stored_together_with
 from narrowgauge.quantize.statistics import Statistics
 
 _INTEGER_COST = 0.3
-"""An integer multiply-accumulate against a float one, given dot-product instructions."""
+"""The cost of an integer multiply-accumulate against a float one, given dot-product instructions.
+"""
 _INT16_COST = 2 * _INTEGER_COST
 CONVERSION_COST = 4.0
-"""Of one element, in float multiply-accumulates."""
+"""The cost of converting one element, in float multiply-accumulates."""
 _DYNAMIC_CONVERSIONS = 1.5
 """A dynamic layer goes over its input for the range, and again to convert it."""
 _BYTES = {Precision.FLOAT: 4.0, Precision.INT4_WEIGHTS: 0.5625}
 
 
 def other_work(network: Network, statistics: Statistics) -> Mapping[str, Work]:
-    """Of the layers that are not WEIGHTED, at the samples' mean shapes."""
+    """Count the work of the layers that are not WEIGHTED, at the samples' mean shapes."""
     other = network.other_work
     seen = (name for name in other.sized_by if name in statistics and statistics[name].samples)
-    found = other.at({name: statistics[name].shape for name in seen})
-    layers = (layer for layer in network.layers if layer.name in found)
-    return {layer.name: _as_run(found[layer.name], layer, statistics) for layer in layers}
+    per_run = other.at({name: statistics[name].shape for name in seen})
+    layers = (layer for layer in network.layers if layer.name in per_run)
+    return {layer.name: _as_run(per_run[layer.name], layer, statistics) for layer in layers}
 
 
 def _as_run(once: Work, layer: Layer, statistics: Statistics) -> Work:
@@ -37,7 +38,7 @@ def _as_run(once: Work, layer: Layer, statistics: Statistics) -> Work:
 
 
 def multiply_accumulates(network: Network, statistics: Statistics) -> dict[str, float]:
-    """Of each layer, for a sample of the mean size."""
+    """Count each layer's multiply-accumulates, for a sample of the mean size."""
     other = other_work(network, statistics)
     return {
         layer.name: other[layer.name].total
@@ -48,7 +49,7 @@ def multiply_accumulates(network: Network, statistics: Statistics) -> dict[str, 
 
 
 def with_weights(layer: Layer, statistics: Statistics) -> float:
-    """Of a WEIGHTED layer, where each weight is used once at each position."""
+    """Count a WEIGHTED layer's multiply-accumulates: each weight is used once at each position."""
     runs, weights = runs_of(layer, statistics), layer.weights
     if layer.role is not Role.WEIGHTED or weights is None or not runs:
         return 0.0
@@ -60,36 +61,39 @@ def with_weights(layer: Layer, statistics: Statistics) -> float:
 
 
 def total_work(network: Network, statistics: Statistics) -> float:
-    """The multiply-accumulates of all layers, and at least one."""
+    """Return the multiply-accumulates of all layers, and at least one."""
     return sum(multiply_accumulates(network, statistics).values()) or 1.0
 
 
 def work_shares(network: Network, statistics: Statistics) -> dict[str, float]:
-    """Each layer's share of the multiply-accumulates."""
+    """Return each layer's share of the multiply-accumulates."""
     work = multiply_accumulates(network, statistics)
     total = sum(work.values()) or 1.0
     return {name: amount / total for name, amount in work.items()}
 
 
 def weight_bytes(layer: Layer, precision: Precision) -> float:
-    """What the layer's weights take in the file, at this precision."""
+    """Return the bytes that the layer's weights take in the file, at this precision."""
     if layer.weights is None:
         return 0.0
-    longer_bias = 4 * layer.weights.outputs * (precision is Precision.INT16_ACTIVATIONS)
+    longer_bias = 4 * layer.weights.outputs if precision is Precision.INT16_ACTIVATIONS else 0
     return (
         sum(weight.size for weight in layer.all_weights) * _BYTES.get(precision, 1.0) + longer_bias
     )
 
 
 def stored_bytes_saved(network: Network, placement: Placement, kept: Mapping[str, float]) -> float:
-    """What the weights take less than whole and in float32. Pruned layers keep a share of them."""
+    """Return the bytes saved against float32.
+
+    `kept` has the share of each pruned layer's weights.
+    """
     precisions, saved, counted = placement.precisions, 0.0, set[str]()
     with_float_copy = stored_together_with(network, placement.unreached)
     for layer in network.layers:
-        first_twin = network.twins.get(layer.name, (layer.name,))[0]
-        if layer.name in placement.unreached or first_twin in counted:
+        first_sharer = network.weight_sharers.get(layer.name, (layer.name,))[0]
+        if layer.name in placement.unreached or first_sharer in counted:
             continue
-        counted.add(first_twin)  # shared weights are stored once
+        counted.add(first_sharer)  # shared weights are stored once
         precision = precisions.get(layer.name, Precision.FLOAT)
         stored = kept.get(layer.name, 1) * weight_bytes(layer, precision)
         if layer.name not in with_float_copy:
@@ -100,12 +104,12 @@ def stored_bytes_saved(network: Network, placement: Placement, kept: Mapping[str
 
 
 def saving_over(fallback: Precision) -> float:
-    """What an 8-bit multiply-accumulate costs less than the fallback's, in float ones."""
+    """Return what an 8-bit multiply-accumulate saves over the fallback's, in float ones."""
     return (_INT16_COST if fallback is Precision.INT16_ACTIVATIONS else 1) - _INTEGER_COST
 
 
 def converted_tensors(network: Network, placement: Placement) -> Iterator[str]:
-    """Those that pass between float and integers."""
+    """Yield the tensors that pass between float and integers."""
     for tensor in dict.fromkeys(placement.scaled_tensors(network)):
         integer_throughout = (
             placement.gives_integers(network.producers.get(tensor))
@@ -117,7 +121,7 @@ def converted_tensors(network: Network, placement: Placement) -> Iterator[str]:
 
 
 def _changing_width(network: Network, placement: Placement) -> Iterator[str]:
-    """The tensors that pass between 8 and 16 bits."""
+    """Yield the tensors that pass between 8 and 16 bits."""
     for tensor, producer in network.producers.items():
         ends = filter(placement.is_static, (producer, *network.consumers(tensor)))
         if len({placement.precisions[end.name] for end in ends}) > 1:
@@ -125,7 +129,7 @@ def _changing_width(network: Network, placement: Placement) -> Iterator[str]:
 
 
 def counted_cost(network: Network, placement: Placement, statistics: Statistics) -> float:
-    """Operations relative to the float model's, for a platform that cannot be timed from here."""
+    """Estimate the cost as a share of float's by counting, for a platform that cannot be timed."""
     work = multiply_accumulates(network, statistics)
     saved = sum(
         work[name]

@@ -24,27 +24,31 @@ from narrowgauge.search.trials import TrialFailedError, Trials
 FOR_ACCURACY, FOR_SPEED = "accuracy", "speed"
 
 _WORTH_PROFILING = 0.5
-"""In a model that takes less than this share of float's time, no large region loses to float."""
+"""Only a model that takes more than this share of float's time may have a slow region to find."""
 _MILLISECONDS_PER_ELEMENT = (5e-7, 3e-6)
-"""Bounds on a conversion's time, since a profile may hold few conversions to learn it from."""
-_OF_A_LARGER_FILE = 1e-4
-"""Stored weights cost no time either way. This keeps them in 8 bits unless their error counts."""
+"""These bound a conversion's time, since a profile may hold too few conversions to learn it from.
+"""
+_COST_OF_FLOAT_STORAGE = 1e-4
+"""This token cost keeps stored weights in 8 bits unless their error counts. They take no time."""
 _SENSITIVITY_TRIALS = 24
-"""A trial for each layer is too slow. With 16, a simulated search ends 3% off twice as often."""
+"""A trial for each layer would be too slow.
+
+With 16 trials, a simulated search ends 3% off the best twice as often.
+"""
 
 
 class _Costs(NamedTuple):
-    """As shares of the float model's cost."""
+    """What falling back would cost, as shares of the float model's cost."""
 
     layers: Mapping[str, float]
-    """What each would cost more after falling back."""
+    """The added cost of each layer, if it falls back."""
     per_element: float = 0.0
-    """Of a conversion."""
+    """The cost of quantizing or dequantizing one element."""
     are_measured: bool = False
 
 
 class Fallback(ConfigMove):
-    """Its sites are layers, and a choice is the reason why one falls back.
+    """Moves single layers to a higher precision. A site is a layer, and its choice is the reason.
 
     Layers that share their weights fall back together, so that those are still stored once.
     """
@@ -53,9 +57,9 @@ class Fallback(ConfigMove):
 
     def offers(self, base: Candidate, candidates: Candidates, missed: bool) -> list[Offer]:
         placement = self.planning.place(base.recipe)
-        able = self._able(placement, base.recipe.scheme.fallback)
+        able = self._able_to_fall_back(placement, base.recipe.scheme.fallback)
         costs = self._costs(base, able, placement, candidates.trials, missed)
-        layers, costs = self._with_twins_joined(able, costs, placement)
+        layers, costs = self._with_shared_weights_joined(able, costs, placement)
         borders, saved = self._conversions(placement, costs.per_element)
         if base.assessment:
             heavy, measuring = (
@@ -80,12 +84,15 @@ class Fallback(ConfigMove):
         ]
 
     def apply(self, config: Config, choices: Mapping[str, Hashable]) -> Config:
-        twins, unreached = self.planning.planner.network.twins, self.planning.planner.unreached
+        sharers, unreached = (
+            self.planning.planner.network.weight_sharers,
+            self.planning.planner.unreached,
+        )
         choices = {
-            twin: choices[name]
+            sharer: choices[name]
             for name in choices
-            for twin in twins.get(name, [name])
-            if twin not in unreached
+            for sharer in sharers.get(name, [name])
+            if sharer not in unreached
         }
         slow = {
             name: "measured to be faster in float" for name in choices if choices[name] == FOR_SPEED
@@ -105,7 +112,8 @@ class Fallback(ConfigMove):
         }
         return "; ".join(f"{count} {what}" for what, count in counts.items() if count)
 
-    def _able(self, placement: Placement, fallback: Precision) -> list[Layer]:
+    def _able_to_fall_back(self, placement: Placement, fallback: Precision) -> list[Layer]:
+        """List the quantized layers that could take the fallback precision."""
         planner = self.planning.planner
         return [
             layer
@@ -118,7 +126,7 @@ class Fallback(ConfigMove):
     def _that_fit(
         self, base: Recipe, layers: list[Layer], errors: Mapping[str, float]
     ) -> list[Layer]:
-        """As many as fit the device's memory together, by the error that they remove."""
+        """Pick as many layers as fit the device's memory together, those with the most error first."""
         planning, names = self.planning, [layer.name for layer in layers]
         if (excess := planning.excess) is None:
             return layers
@@ -130,8 +138,8 @@ class Fallback(ConfigMove):
             return layers
         chosen: frozenset[str] = frozenset()
         names.sort(key=lambda name: errors.get(name, 0.0))
-        # One that stays isolated costs nothing, but keeps its neighbours out. So it is left out of
-        # a second turn.
+        # A lone 16-bit layer is dropped from the plan, so it costs nothing but crowds out its
+        # neighbours. The second pass leaves such layers out.
         for _ in range(2):
             for name in names:
                 chosen |= {name} if name not in chosen and fits({*chosen, name}) else set()
@@ -139,20 +147,22 @@ class Fallback(ConfigMove):
             names, chosen = [name for name in names if name not in chosen], chosen & kept
         return [layer for layer in layers if layer.name in chosen]
 
-    def _with_twins_joined(
+    def _with_shared_weights_joined(
         self, layers: list[Layer], costs: _Costs, placement: Placement
     ) -> tuple[list[Layer], _Costs]:
-        """The first of those that share weights stands for all."""
+        """Let the first of the layers that share weights stand for them all, with their joint cost."""
         network, firsts, joined = self.planning.planner.network, dict[object, Layer](), {}
         for layer in layers:
-            first = firsts.setdefault(network.twins.get(layer.name, layer.name), layer).name
+            first = firsts.setdefault(
+                network.weight_sharers.get(layer.name, layer.name), layer
+            ).name
             cost = costs.layers[layer.name]
             if not self._is_for_latency:
                 joined[first] = cost
             elif placement.precisions[layer.name].computes_in_integers:
                 joined[first] = joined.get(first, 0.0) + cost
             else:
-                joined[first] = joined.get(first, 0.0) + _OF_A_LARGER_FILE
+                joined[first] = joined.get(first, 0.0) + _COST_OF_FLOAT_STORAGE
         return list(firsts.values()), costs._replace(layers=joined)
 
     @property
@@ -167,6 +177,7 @@ class Fallback(ConfigMove):
         trials: Trials,
         missed: bool,
     ) -> _Costs:
+        """Estimate what each layer's fallback costs: in bytes, from a profile, or by counting work."""
         planner, fallback = self.planning.planner, base.recipe.scheme.fallback
         network, statistics, now = planner.network, planner.statistics, placement.precisions
         if not self._is_for_latency:
@@ -187,6 +198,7 @@ class Fallback(ConfigMove):
         return _Costs(more, work.CONVERSION_COST / total)
 
     def _profiled(self, recipe: Recipe, placement: Placement, trials: Trials) -> _Costs:
+        """Take the cost of each fallback from the runtime's profiles of this model and of float."""
         planner = self.planning.planner
         free = {move.name for move in self.planning.moves if move.is_free}
         plain = Recipe(recipe.scheme, frozenset(c for c in recipe.choices if c.move not in free))
@@ -205,13 +217,19 @@ class Fallback(ConfigMove):
     def _conversions(
         self, placement: Placement, per_element: float
     ) -> tuple[Mapping[str, Mapping[str, float]], Mapping[str, float]]:
-        """For each layer: those that its fallback adds beside each neighbour, and those saved."""
+        """Work out the conversions that each layer's fallback would add and save.
+
+        The first mapping has the added cost towards each neighbour that stays in integers. The
+        second has the cost of the conversions that would go.
+        """
         network, statistics = self.planning.planner.network, self.planning.planner.statistics
         borders: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         saved: dict[str, float] = defaultdict(float)
         for tensor in dict.fromkeys(placement.scaled_tensors(network)):
             producer = network.producers.get(tensor)
-            maker = producer.name if producer and placement.gives_integers(producer) else None
+            producer_name = (
+                producer.name if producer and placement.gives_integers(producer) else None
+            )
             readers = [
                 layer.name if placement.is_static(layer) else None
                 for layer in network.consumers(tensor)
@@ -219,17 +237,17 @@ class Fallback(ConfigMove):
             readers += [None] * (tensor in network.outputs)
             for reader in () if tensor in network.constants else readers:
                 cost = per_element * statistics[tensor].size / len(readers)
-                if maker and reader:
-                    borders[maker][reader] += cost
-                    borders[reader][maker] += cost
-                elif integer_end := maker or reader:
+                if producer_name and reader:
+                    borders[producer_name][reader] += cost
+                    borders[reader][producer_name] += cost
+                elif integer_end := producer_name or reader:
                     saved[integer_end] += cost
         return borders, saved
 
     def _error_shares(
         self, recipe: Recipe, layers: list[str], placement: Placement, measuring: Candidates | None
     ) -> Mapping[str, float]:
-        """Of the model's error, by layer: as the statistics model it, or else as measured."""
+        """Return each layer's share of the output error: measured if `measuring`, or else modelled."""
         noise, floor = self.planning.planner.local_noises(placement), 0.0
         errors = {name: noise[name] + sys.float_info.min for name in layers}
         if measuring and layers:
@@ -252,12 +270,12 @@ class Fallback(ConfigMove):
 
 
 def falling_back(recipe: Recipe, layers: Iterable[str]) -> Recipe:
-    """The Recipe with these layers at its scheme's fallback precision."""
+    """Return the Recipe with these layers at its scheme's fallback precision."""
     return recipe.choosing(Choice(Fallback.name, name, FOR_ACCURACY) for name in layers)
 
 
 def safeguarded(planning: Planning, recipe: Recipe) -> Recipe:
-    """With a fallback for the layers that the statistics alone show to be ruinous."""
+    """Return the Recipe with a fallback for each layer that the statistics show to be ruinous."""
     planner = planning.planner
     if planner.platform.integers_only:
         return recipe
@@ -277,7 +295,7 @@ def error_by_layer(
     def measured(run: Sequence[str], parts: int) -> dict[tuple[str, ...], float]:
         pieces = np.array_split(np.arange(len(run)), min(parts, len(run)))
         runs = [tuple(run[index] for index in piece) for piece in pieces]
-        return {each: error_alone(each) for each in runs}
+        return {subrun: error_alone(subrun) for subrun in runs}
 
     # Half of the trials go to a first pass, unless there are enough for a trial for each layer.
     first = len(noise) if len(noise) <= _SENSITIVITY_TRIALS else _SENSITIVITY_TRIALS // 2
@@ -290,7 +308,7 @@ def error_by_layer(
             missing = max(0.0, whole - sum(halves.values()))
             errors |= {run: error + missing / 2 for run, error in halves.items()}
     return {
-        name: error * noise[name] / sum(noise[each] for each in run)
+        name: error * noise[name] / sum(noise[member] for member in run)
         for run, error in errors.items()
         for name in run
     }

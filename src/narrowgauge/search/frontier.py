@@ -1,4 +1,4 @@
-"""What other thresholds would buy, from the candidates and proposals of a finished search."""
+"""Works out what other thresholds would buy, from a finished search."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,14 +11,19 @@ from narrowgauge.search.search import Search
 
 
 class Point(NamedTuple):
+    """A model on the frontier, with its measured or predicted cost and drops."""
+
     recipe: Recipe
     cost: float
     drops: tuple[float, ...]
-    """In each guarded metric."""
+    """The drop in each guarded metric."""
 
 
 def points_of(search: Search, checked: Mapping[Recipe, Point]) -> list[Point]:
-    """A figure from the holdout replaces the search's, which replaces a prediction."""
+    """List the search's models.
+
+    The holdout's figures come first, then the search's, then guesses.
+    """
     measured = {
         candidate.recipe: Point(
             candidate.recipe, candidate.cost.value, trusted_drops(candidate.assessment)
@@ -28,22 +33,27 @@ def points_of(search: Search, checked: Mapping[Recipe, Point]) -> list[Point]:
     } | dict(checked)
     predicted = {}
     for base, *proposals in search.walks.values():
-        anchors = [each for each in (base, *proposals) if each.recipe in measured and each.error]
+        anchors = [
+            proposal
+            for proposal in (base, *proposals)
+            if proposal.recipe in measured and proposal.error
+        ]
         shifts = {
-            each.cost: measured[each.recipe].cost - each.cost
-            for each in (base, *proposals)
-            if each.recipe in measured and measured[each.recipe].cost < math.inf
+            proposal.cost: measured[proposal.recipe].cost - proposal.cost
+            for proposal in (base, *proposals)
+            if proposal.recipe in measured and measured[proposal.recipe].cost < math.inf
         }
         # A promise of both less cost and less error counts only once it has been timed.
         for proposal in proposals if anchors else ():
             if proposal.cost > base.cost or proposal.error > base.error:
-                # It gains no more than the dearest timed one before it turned out to.
+                # Correct its predicted cost as the nearest cheaper timed proposal was.
                 shift = shifts[
                     max((cost for cost in shifts if cost <= proposal.cost), default=base.cost)
                 ]
                 predicted[proposal.recipe] = _predicted(proposal, shift, anchors, measured)
     timed = {recipe: point for recipe, point in measured.items() if point.cost < math.inf}
-    # What recovery has replaced differs from its successor only by the luck of its samples.
+    # A candidate that recovery improved on has its successor's cost, and only luck can make its
+    # drop lower.
     tried = search.candidates.tried()
     replaced = {a.recipe for a in tried for b in tried if a.cost is b.cost and a.error > b.error}
     return [
@@ -56,8 +66,8 @@ def points_of(search: Search, checked: Mapping[Recipe, Point]) -> list[Point]:
 def _predicted(
     proposal: Proposal, shift: float, anchors: Sequence[Proposal], measured: Mapping[Recipe, Point]
 ) -> Point:
-    """Drops are taken to grow with the output error, from the nearest that were measured."""
-    anchor = min(anchors, key=lambda each: abs(each.cost - proposal.cost))
+    """Predict a proposal's drops from the nearest measured one, scaled by their output errors."""
+    anchor = min(anchors, key=lambda known: abs(known.cost - proposal.cost))
     growth = proposal.error / anchor.error
     drops = (drop * growth if growth else 0.0 for drop in measured[anchor.recipe].drops)
     return Point(proposal.recipe, proposal.cost + shift, tuple(drops))
@@ -66,7 +76,7 @@ def _predicted(
 def cheapest_within(
     points: Sequence[Point], limits: Sequence[float], ceiling: float
 ) -> Point | None:
-    """None where nothing within the limits is clearly cheaper than the ceiling."""
+    """Return the cheapest point within the limits, if it is clearly cheaper than the ceiling."""
     within = [
         point
         for point in points

@@ -1,4 +1,4 @@
-"""From offers to proposals: the Recipe with the least cost + λ·error, for each λ."""
+"""Turns offers into proposals: for each λ, the Recipe with the least cost + λ·error."""
 
 from collections.abc import Container, Sequence
 from functools import cached_property
@@ -12,7 +12,7 @@ from narrowgauge.search.candidates import TIE
 from narrowgauge.search.recipes import Choice, Offer, Recipe
 
 _NONE = -1
-"""Picks the offer that changes nothing."""
+"""This index picks no offer, so that the site stays as it is."""
 
 
 class Proposal(NamedTuple):
@@ -24,7 +24,10 @@ class Proposal(NamedTuple):
 
 
 class Path:
-    """Internally a Recipe is an array of picks: the index of an offer for each site."""
+    """Finds the best trades of cost against error, by Lagrangian relaxation.
+
+    Internally a Recipe is an array of picks, which holds the index of an offer for each site.
+    """
 
     def __init__(self, base: Proposal, offers: Sequence[Offer], resolution: float = 0.0) -> None:
         """Between two proposals whose costs differ by less than `resolution`, none is sought."""
@@ -45,15 +48,16 @@ class Path:
         self._tails, self._heads = tails.astype(int), heads.astype(int)
 
     def cheapest(self) -> Proposal:
-        """For λ = 0."""
+        """Return the proposal with the least cost, whatever its error."""
         return self._proposal(self._least(1, 0))
 
     @cached_property
     def proposals(self) -> list[Proposal]:
-        """From the cheapest to the most accurate, each with less error than the one before."""
+        """List the proposals from the cheapest to the most accurate, each with less error."""
         first, last = self._least(1, 0), self._least(0, 1)
         hull = [first, *self._between(first, last), last]
-        # One costly site can open a gap that no λ fills. Holding it either way does.
+        # One costly site can open a gap in the hull that no λ fills. Mixtures with that site held
+        # fixed fill it.
         filling = [
             np.where(low != high, end, picks)
             for low, high in pairwise(hull)
@@ -61,14 +65,16 @@ class Path:
             for end in (low, high)
             for picks in hull
         ]
-        found: list[Array] = []
-        for picks in sorted([*hull, *filling], key=lambda e: (self._cost(e), self._error(e))):
-            if not found or self._error(picks) < self._error(found[-1]):
-                found.append(picks)
-        return list(map(self._proposal, found))
+        improving: list[Array] = []
+        for picks in sorted(
+            [*hull, *filling], key=lambda mixture: (self._cost(mixture), self._error(mixture))
+        ):
+            if not improving or self._error(picks) < self._error(improving[-1]):
+                improving.append(picks)
+        return list(map(self._proposal, improving))
 
     def cheapest_without_one(self, recipe: Recipe, needed: Container[Choice]) -> Proposal | None:
-        """The Recipe with one offer undone, other than the needed ones."""
+        """Return the cheapest Recipe that undoes one offer of this one, other than the needed ones."""
         taken = [
             position
             for position, offer in enumerate(self._offers)
@@ -85,16 +91,23 @@ class Path:
         return None if fewer is None else self._proposal(fewer)
 
     def _between(self, low: Array, high: Array) -> list[Array]:
-        """At the λ for which two corners of the convex hull tie, any third one beats both."""
-        dearer, quieter = self._cost(high) - self._cost(low), self._error(low) - self._error(high)
-        if dearer <= self._resolution or quieter <= 0:
+        """List the corners of the convex hull between two others.
+
+        At the λ for which those two tie, any corner between them beats both.
+        """
+        added_cost, removed_error = (
+            self._cost(high) - self._cost(low),
+            self._error(low) - self._error(high),
+        )
+        if added_cost <= self._resolution or removed_error <= 0:
             return []
-        middle = self._least(quieter, dearer)
+        middle = self._least(removed_error, added_cost)
         if not self._cost(low) < self._cost(middle) < self._cost(high):
             return []
         return [*self._between(low, middle), middle, *self._between(middle, high)]
 
     def _least(self, per_cost: float, per_error: float) -> Array:
+        """Return the picks that minimize this weighted sum of cost and error."""
         values = per_cost * self._costs + per_error * self._errors
         best = np.full(self._count, _NONE)
         best_last = np.argsort(-values[:-1], kind="stable")
@@ -119,7 +132,7 @@ class Path:
 
 
 def _minimum_cut(values: Array, tails: Array, heads: Array, costs: Array) -> Array:
-    """The sites to change, for the least sum of their values and of the borders that they open."""
+    """Choose the sites to change by a minimum cut, counting each border between changed and not."""
     from scipy.sparse import csgraph, csr_array  # slow to import
 
     # The changed sites are those on the source's side. The last site never is, so it is the sink.

@@ -1,4 +1,4 @@
-"""The way from a model file's Recipe to its Plan."""
+"""Turns a model file's Recipe into its Plan."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -33,7 +33,7 @@ class ConfigMove(Move):
 
 
 class Restructuring(Protocol):
-    """What plans a model after structural moves have edited its graph."""
+    """Plans a model after structural moves have edited its graph."""
 
     def planner(self, config: Config) -> Planner:
         """Return the Planner for the model as the Config's outline leaves it."""

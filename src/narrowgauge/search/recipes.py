@@ -8,25 +8,27 @@ from narrowgauge.platforms.table import Scheme
 
 
 class Choice(NamedTuple):
+    """A move's decision for one site."""
+
     move: str
     site: str
-    """Whatever the move chooses for: a layer, a block, a setting."""
+    """The thing that the move decides about, such as a layer, a block or a setting."""
     value: Hashable
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A site with no choice stays as the scheme has it."""
+    """A scheme with choices on top. A site without a choice stays as the scheme has it."""
 
     scheme: Scheme
     choices: frozenset[Choice] = frozenset()
 
     def of(self, move: str) -> dict[str, Hashable]:
-        """One move's choices, by site."""
+        """Return one move's choices, by site."""
         return dict(sorted((c.site, c.value) for c in self.choices if c.move == move))
 
     def choosing(self, choices: Iterable[Choice]) -> "Recipe":
-        """With these choices in place of any others at their sites."""
+        """Return a copy with these choices in place of any others at their sites."""
         by_site = {(choice.move, choice.site): choice for choice in (*self.choices, *choices)}
         return Recipe(self.scheme, frozenset(by_site.values()))
 
@@ -37,7 +39,7 @@ class Offer:
 
     choice: Choice
     cost: float = 0.0
-    """As a share of the float model's."""
+    """The change in cost, as a share of the float model's cost."""
     error: float = 0.0
     borders: Mapping[str, float] = field(default_factory=dict)
-    """For other sites of its move, the further cost if this one changes and that one does not."""
+    """For each neighbouring site, the further cost if this site changes and that one does not."""

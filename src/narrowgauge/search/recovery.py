@@ -18,14 +18,17 @@ _WORDS = {
 
 
 class Recovery(ConfigMove):
-    """Its sites are the fields of `Config`."""
+    """Tries settings that cost no speed. Its sites are the fields of `Config`."""
 
     name = "recovery"
     is_free = True
 
     def offers(self, base: Candidate, candidates: Candidates, missed: bool) -> list[Offer]:
-        """GPTQ comes last, since it would be redone for each of the others. They seldom help."""
-        ranges = [("ranges", each) for each in (*METHODS[1:], *self.planning.percentiles)]
+        """Offer the other range methods and corrections, which seldom help, and then GPTQ.
+
+        GPTQ comes last because it would have to be redone for each of the others.
+        """
+        ranges = [("ranges", method) for method in (*METHODS[1:], *self.planning.percentiles)]
         seldom = [*ranges, ("equalize", False), ("correct_bias", False)] if missed else []
         settings = [] if base.recipe.of(self.name) else [*seldom, ("compensate", True)]
         return [Offer(Choice(self.name, *setting)) for setting in settings]

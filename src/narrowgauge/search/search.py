@@ -12,9 +12,9 @@ from narrowgauge.search.candidates import (
     TIE,
     Candidate,
     Candidates,
+    budget_used,
     is_clearly_over,
     is_clearly_within,
-    load,
     suspicion,
 )
 from narrowgauge.search.moves import Move
@@ -26,15 +26,20 @@ FIRST_ALPHA, _OTHER_ALPHAS = 0.04, 0.01
 """The finalists share the 5% chance that a bound is wrong. The first usually passes."""
 
 _LESS_ERROR = (0.8, 0.4)
-"""The error that the next finalist may have: one failure may be chance, and two hardly are."""
+"""Each later finalist may have this share of the last one's error.
+
+One failure may be chance, but two hardly are.
+"""
 _STRICT_SHARE = 0.5
-"""Of each limit, which is all that --strict aims for: the rest is room for the bound."""
+"""Under --strict the search aims for this share of each limit, to leave room for the bound."""
 _HELPS = 0.9
 """A free choice must leave at most this share of the error, or its gain may be luck."""
 
 
 @dataclass(frozen=True)
-class Settings:
+class SearchSettings:
+    """What one search has to achieve."""
+
     limits: tuple[float, ...]
     """The drop allowed in each guarded metric."""
     strict: bool = False
@@ -48,38 +53,46 @@ class Settings:
 
 @dataclass(frozen=True)
 class _Goal:
+    """The accuracy that a candidate needs to become the next finalist."""
+
     limits: tuple[float, ...]
     most_error: float = math.inf
     gives_benefit_of_doubt: bool = False
     """A drop that is over by less than its standard error, and than its limit, is left for the
     holdout to decide."""
 
-    def load(self, candidate: Candidate) -> float:
-        """Above 1 it is missed, and by about that factor of error."""
+    def budget_used(self, candidate: Candidate) -> float:
+        """Return the share of the allowed error that the candidate uses. Above 1, it misses."""
         if (assessment := candidate.assessment) is None:
             return math.inf
-        drop = load(assessment, self.limits)
+        drop = budget_used(assessment, self.limits)
         if self.gives_benefit_of_doubt:
-            drop = max(drop - 1, load(assessment, self.limits, -1))
+            drop = max(drop - 1, budget_used(assessment, self.limits, -1))
         noise = max(suspicion(assessment, self.limits), assessment.error / self.most_error)
         return max(drop, noise, assessment.excess, assessment.cautious_use)
 
     def passes(self, candidate: Candidate) -> bool:
-        return self.load(candidate) <= 1
+        return self.budget_used(candidate) <= 1
 
 
 class Search:
+    """Proposes finalists, cheapest first, by trying Recipes on the search samples."""
+
     def __init__(
-        self, starts: Sequence[Recipe], moves: Sequence[Move], trials: Trials, settings: Settings
+        self,
+        starts: Sequence[Recipe],
+        moves: Sequence[Move],
+        trials: Trials,
+        settings: SearchSettings,
     ) -> None:
         self._share = _STRICT_SHARE if settings.strict else 1.0
         self._limits = tuple(self._share * limit for limit in settings.limits)
         self.candidates = Candidates(trials, self._limits)
         self.ran_out_of_time = False
         self.walks: dict[object, list[Proposal]] = {}
-        """For each walk: its base, and then what was proposed in its place."""
+        """For each walk along a Path: its starting point, and then the proposals."""
         self.walk: structural.Walk | None = None
-        """That of the moves that spend, once they have had their turn."""
+        """The walk of the structural moves, once they have had their turn."""
         self._starts, self._trials, self._settings = starts, trials, settings
         self._moves = [move for move in moves if not move.is_structural]
         self._structural = [move for move in moves if move.is_structural]
@@ -89,20 +102,20 @@ class Search:
 
     @property
     def alphas(self) -> tuple[float, ...]:
-        """One for each finalist that there may be."""
+        """Return each possible finalist's share of the 5% chance that a bound is wrong."""
         later = len(_LESS_ERROR) + structural.FINALISTS * bool(self._structural)
         return FIRST_ALPHA, *[_OTHER_ALPHAS / later] * later
 
     def finalists(self) -> Iterator[Candidate]:
-        """Best first, each with less error than the one before.
+        """Yield the finalists, best first, each with less error than the one before.
 
         A later one is worked out only when it is asked for. That is the same as fixing them all
         first, since nothing learned from the holdout can come back in.
         """
-        whole = self._whole_finalists()
+        whole = self._unpruned_finalists()
         first = list(islice(whole, 1))
         try:
-            if self._structural and (base := self._to_spend_from(first)):
+            if self._structural and (base := self._structural_base(first)):
                 self.walk = structural.Walk(base, self._structural, self.candidates, self._limits)
                 self.walks[self.walk] = self.walk.proposals
                 yield from self.walk.finalists(min(base.cost.value, self._settings.ceiling))
@@ -111,20 +124,27 @@ class Search:
         yield from first
         yield from whole
 
-    def _to_spend_from(self, first: Sequence[Candidate]) -> Candidate | None:
-        """A model that does not beat float may yet, with less to do. So may float itself."""
+    def _structural_base(self, first: Sequence[Candidate]) -> Candidate | None:
+        """Pick the candidate that the structural moves start from.
+
+        If no quantized model beats float, take the cheapest accurate one, float included.
+        """
         options = list(first)
         if not first and self._settings.ceiling < math.inf:
             priced = self.candidates.price([*self._starts, Recipe(FLOAT)])
             options = sorted(priced, key=lambda candidate: candidate.cost.value)
         assessed = (self.candidates.assess(option.recipe) for option in options)
         return next(
-            (candidate for candidate in assessed if structural.spent(candidate, self._limits) < 1),
+            (
+                candidate
+                for candidate in assessed
+                if structural.budget_with_margin(candidate, self._limits) < 1
+            ),
             None,
         )
 
-    def _whole_finalists(self) -> Iterator[Candidate]:
-        """Up to three that do all of the model's work."""
+    def _unpruned_finalists(self) -> Iterator[Candidate]:
+        """Yield up to three finalists that use no structural move."""
         goal = _Goal(self._limits, gives_benefit_of_doubt=not self._settings.strict)
         shrinks = iter((*_LESS_ERROR, 0))
         while goal.most_error:
@@ -164,7 +184,7 @@ class Search:
         return {choice for choice in own if moves[choice.move].is_suspect(choice)}
 
     def best_so_far(self, rejected: Container[Recipe]) -> Candidate | None:
-        """For a search that was interrupted, where no holdout will settle a doubt."""
+        """Return the best candidate of an interrupted search, preferring one that is not in doubt."""
         firm, doubtful = _Goal(self._limits), _Goal(self._settings.limits, math.inf, True)
         left = [
             candidate for candidate in self._passing(doubtful) if candidate.recipe not in rejected
@@ -174,8 +194,8 @@ class Search:
         )
 
     def closest(self) -> Candidate | None:
-        """For when nothing will do: the most accurate that beats float, or else the cheapest."""
-        tried = [candidate for candidate in self._whole() if candidate.cost.value < math.inf]
+        """Return the nearest miss: the most accurate that beats float, or else the cheapest."""
+        tried = [candidate for candidate in self._unpruned() if candidate.cost.value < math.inf]
         if better := [candidate for candidate in tried if candidate.cost.beats_float]:
             return min(better, key=lambda candidate: (candidate.error, candidate.cost.value))
         cheapest = min(tried, key=lambda candidate: candidate.cost.value, default=None)
@@ -186,12 +206,15 @@ class Search:
     def _passing(self, goal: _Goal) -> list[Candidate]:
         return [
             candidate
-            for candidate in self._whole()
+            for candidate in self._unpruned()
             if candidate.cost.beats_float and goal.passes(candidate)
         ]
 
-    def _whole(self) -> list[Candidate]:
-        """One that spends is never given the benefit of the doubt, nor a turn by default."""
+    def _unpruned(self) -> list[Candidate]:
+        """List the candidates without a structural move.
+
+        The others are judged by their own walk.
+        """
         tried = (
             candidate for candidate in self.candidates.tried() if candidate.recipe.scheme != FLOAT
         )
@@ -202,23 +225,31 @@ class Search:
         ]
 
     def _best(self, goal: _Goal) -> Candidate | None:
-        """The platform's first scheme is usually the fastest, so another must beat it by a tie."""
+        """Return the best passing candidate, if any.
 
-        def rank(each: Candidate) -> float:
-            return each.rank * (1 if each.recipe.scheme == self._starts[0].scheme else TIE)
+        The platform's first scheme is usually the fastest, so another must beat it by a tie.
+        """
+
+        def rank(candidate: Candidate) -> float:
+            return candidate.rank * (
+                1 if candidate.recipe.scheme == self._starts[0].scheme else TIE
+            )
 
         return min(self._passing(goal), key=rank, default=None)
 
     def _most_accurate(self, goal: _Goal) -> Candidate | None:
-        return min(self._passing(goal), key=lambda each: each.error, default=None)
+        return min(self._passing(goal), key=lambda candidate: candidate.error, default=None)
 
     def _ceiling(self, goal: _Goal) -> float:
-        """The cost to beat."""
+        """Return the cost that a new candidate has to beat."""
         costs = (candidate.cost.value for candidate in self._passing(goal))
         return min(costs, default=self._settings.ceiling)
 
     def _explore(self, goal: _Goal) -> None:
-        """A base is a start, with any recovery. Those that could win are scored and walked from."""
+        """Score the bases that could win, recover their accuracy, and walk on from them.
+
+        A base is a starting Recipe with whatever free choices have helped it.
+        """
         self._bases = self._bases or self._worthwhile_starts()
         for recipe in self._bases:
             if self.candidates[recipe].cost.value <= self._ceiling(goal) * TIE:
@@ -240,7 +271,7 @@ class Search:
                 worthwhile = 0 if self._passing(goal) else base.cost.value
 
     def _worthwhile_starts(self) -> list[Recipe]:
-        """Those that beat float, cheapest first. One more takes the offers that are pure gain."""
+        """List the starts that beat float, cheapest first, and one without its slow layers."""
         self._trials.note("Comparing quantization schemes")
         candidates = self.candidates.price(self._starts)
         quickest = min(candidates, key=lambda candidate: candidate.cost.value, default=None)
@@ -257,7 +288,7 @@ class Search:
         )
 
     def _missed(self, goal: _Goal) -> list[Candidate]:
-        """The bases that could win if they had less error, the most accurate first."""
+        """List the bases that could win if they had less error, the most accurate first."""
         ceiling = self._ceiling(goal) / (TIE if self._passing(goal) else 1)
         bases = (self.candidates[base] for base in self._bases)
         candidates = [
@@ -277,7 +308,7 @@ class Search:
         ]
 
     def _recover(self, bases: Sequence[Candidate], goal: _Goal) -> None:
-        """Try each free choice on the first base. What suits it goes to others that it may save."""
+        """Try each free choice on the first base, and give those that help to the other bases."""
         first, error = bases[0], self.candidates.proxy_error
         best, offers = first.recipe, self._offers(first, not goal.passes(first), free=True)
         if offers:
@@ -287,14 +318,14 @@ class Search:
                 best = trial
         kept: frozenset[Choice] = best.choices - first.recipe.choices
         for base in bases if kept else ():
-            may_pass = goal.load(base) * error(best) <= error(first.recipe)
+            may_pass = goal.budget_used(base) * error(best) <= error(first.recipe)
             if base is first or (may_pass and base.cost.value * TIE < self._ceiling(goal)):
                 recovered = self.candidates.assess(base.recipe.choosing(kept), base.cost)
                 if recovered.error < math.inf:
                     self._bases[self._bases.index(base.recipe)] = recovered.recipe
 
     def _walk(self, base: Candidate, goal: _Goal) -> list[Proposal]:
-        """Find the cheapest of the proposals from this base that passes. Returns them all."""
+        """Search the Path from this base for the cheapest proposal that passes. Return them all."""
         missed, start = not goal.passes(base), Proposal(base.recipe, base.cost.value, base.error)
         if (key := (base.recipe, missed)) not in self._paths:
             self._paths[key] = Path(
@@ -319,41 +350,45 @@ class Search:
     def _passes(
         self, last: Proposal, left: list[Proposal], goal: _Goal, ceiling: float
     ) -> Iterator[Proposal]:
-        """Ever cheaper ones. Each step aims at the error that the last measurement calls for."""
+        """Yield ever cheaper proposals that pass, aiming each trial by the last one's error."""
         base = self.candidates[last.recipe]
-        loads = [goal.load(base)]
+        budgets_used = [goal.budget_used(base)]
         # Predictions have none of the clock's noise, so half a tie is worth a trial.
         while left := [proposal for proposal in left if proposal.cost * math.sqrt(TIE) < ceiling]:
-            if len(loads) - 1 == self._settings.most_steps:
+            if len(budgets_used) - 1 == self._settings.most_steps:
                 return
-            if len(loads) > 1 and (loads[-1] > 1) == (loads[-2] > 1):
+            if len(budgets_used) > 1 and (budgets_used[-1] > 1) == (budgets_used[-2] > 1):
                 middle = (left[0].cost + left[-1].cost) / 2  # the predictions lag, so bisect
                 last = next(proposal for proposal in left if proposal.cost >= middle)
             else:
                 last = next(
-                    (proposal for proposal in left if proposal.error * loads[-1] <= last.error),
+                    (
+                        proposal
+                        for proposal in left
+                        if proposal.error * budgets_used[-1] <= last.error
+                    ),
                     left[-1],
                 )
             if not base.cost.speedup:  # with no clock to wait for, even a miss is worth pricing
                 self.candidates.price([last.recipe])
-            loads.append(goal.load(self.candidates.assess(last.recipe)))
-            if loads[-1] <= 1:
+            budgets_used.append(goal.budget_used(self.candidates.assess(last.recipe)))
+            if budgets_used[-1] <= 1:
                 ceiling, left = last.cost, left[: left.index(last)]
                 yield last
             else:
                 left = [proposal for proposal in left if proposal.cost > last.cost]
 
-    def _thinned(self, found: Proposal, path: Path, goal: _Goal) -> Recipe:
-        """Without the costly choices that turn out to do little for its error."""
-        error, best = self.candidates.proxy_error, found
-        known, needed = self.candidates[found.recipe], set[Choice]()
+    def _thinned(self, passing: Proposal, path: Path, goal: _Goal) -> Recipe:
+        """Undo the proposal's costly choices that turn out to do little for its error."""
+        error, best = self.candidates.proxy_error, passing
+        known, needed = self.candidates[passing.recipe], set[Choice]()
         # A drop that is low by luck must not pass for room to spare.
-        spent = min(max(goal.load(known), load(known.assessment, goal.limits, 1)), 1)
+        used = min(max(goal.budget_used(known), budget_used(known.assessment, goal.limits, 1)), 1)
         while fewer := path.cheapest_without_one(best.recipe, needed):
             if fewer.cost * TIE >= best.cost:
                 break
-            if spent * error(fewer.recipe) <= error(found.recipe):
+            if used * error(fewer.recipe) <= error(passing.recipe):
                 best = fewer
             else:
                 needed |= best.recipe.choices - fewer.recipe.choices
-        return best.recipe if goal.passes(self.candidates.assess(best.recipe)) else found.recipe
+        return best.recipe if goal.passes(self.candidates.assess(best.recipe)) else passing.recipe

@@ -19,58 +19,67 @@ class OutOfTimeError(Exception):
 
 @dataclass(frozen=True)
 class Cost:
+    """What a candidate costs on the objective: its latency or its size."""
+
     value: float
-    """On the objective, as a share of the float model's."""
+    """The cost as a share of the float model's."""
     beats_float: bool
     speedup: Ratio | None = None
     size: int | None = None
-    """Under the size objective."""
+    """The bytes of its files, under the size objective."""
 
 
 @dataclass(frozen=True)
 class Assessment:
+    """How accurate a candidate is on the search samples."""
+
     error: float
-    """Output noise over signal: continuous, and so fit for ranking."""
+    """The outputs' noise power ÷ their signal power.
+
+    Unlike a drop it is continuous, so it ranks well.
+    """
     estimates: tuple[Estimate, ...]
-    """Of the drop in each guarded metric."""
+    """The estimated drop in each guarded metric."""
     samples: int
     excess: float = 0.0
-    """Above 1 it fails a check beside the metrics, and by about that factor of error."""
+    """Above 1, it fails a check other than the metrics, and by about that factor of error."""
     cautious_use: float = 0.0
     """The share of the allowed error that it uses, with any margin that the trials keep."""
 
 
 @dataclass(frozen=True)
 class LayerTimes:
-    """Milliseconds, from the runtime's profile."""
+    """Each layer's time and that of all conversions, in milliseconds, from the runtime's profile."""
 
     layers: Mapping[str, float]
     conversions: float
 
     @property
     def total(self) -> float:
-        """Of the whole model."""
+        """Return the time of the whole model."""
         return sum(self.layers.values()) + self.conversions
 
     def scaled_to(self, total: float) -> "LayerTimes":
-        """The same shares of another total."""
+        """Return the same shares of another total."""
         factor = total / (self.total or 1.0)
         layers = {name: factor * layer for name, layer in self.layers.items()}
         return LayerTimes(layers, factor * self.conversions)
 
 
 class Trials(Protocol):
+    """Builds and measures Recipes for the search."""
+
     def costs(self, recipes: Sequence[Recipe]) -> list[Cost | TrialFailedError]:
-        """Measured side by side."""
+        """Measure the costs of these Recipes side by side."""
 
     def layer_times(self, recipe: Recipe | None) -> LayerTimes:
-        """None stands for the float model."""
+        """Profile a Recipe's model, or the float model for None."""
 
     def error(self, recipe: Recipe, samples: int) -> float:
-        """`Assessment.error` on the first few samples."""
+        """Return the output error on the first few samples."""
 
     def assess(self, recipe: Recipe, is_clear: Callable[[Assessment], bool]) -> Assessment:
-        """On twice as many samples each time, until `is_clear` or there are no more."""
+        """Score on twice as many samples each time, until `is_clear` or there are no more."""
 
     def note(self, text: str) -> None:
         """Tell the user what is going on."""

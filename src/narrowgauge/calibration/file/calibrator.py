@@ -15,7 +15,7 @@ from narrowgauge.calibration.destination import Destination
 from narrowgauge.calibration.file import microcontroller, spot_check, state
 from narrowgauge.calibration.file.description import FileDescriber
 from narrowgauge.calibration.file.evidence import evidence_of
-from narrowgauge.calibration.file.finalist import TIMING_SHARE, Examination, FileFinalist
+from narrowgauge.calibration.file.finalist import TIMING_SHARE, FileChecks, FileFinalist
 from narrowgauge.calibration.holdout_record import HoldoutRecord, hashes_of_samples
 from narrowgauge.calibration.moves import catalogue
 from narrowgauge.calibration.moves.restructurer import Restructurer
@@ -45,12 +45,12 @@ from narrowgauge.quantize.work import stored_bytes_saved
 from narrowgauge.report.calibration import CalibrationResult
 from narrowgauge.report.layers import Evidence
 from narrowgauge.report.writing import Report
-from narrowgauge.search.candidates import load
+from narrowgauge.search.candidates import budget_used
 from narrowgauge.search.fallback import Fallback, safeguarded
 from narrowgauge.search.planning import ConfigMove, Planning
 from narrowgauge.search.recipes import Recipe
 from narrowgauge.search.recovery import Recovery
-from narrowgauge.search.search import Search, Settings
+from narrowgauge.search.search import Search, SearchSettings
 from narrowgauge.search.trials import TrialFailedError
 
 MOVES: list[type[ConfigMove]] = [Recovery, Fallback]
@@ -74,45 +74,47 @@ class FileCalibrator:
         job: Job,
         name: str,
         platform: Platform,
-        runner: Workbench,
+        workbench: Workbench,
         workload: Workload,
         allowed_moves: Sequence[type[StructuralMove]],
         destination: Destination,
         stack: ExitStack,
     ) -> None:
         self._job, self._platform, self._stack = job, platform, stack
-        self.runner, self.workload = runner, workload
+        self.workbench, self.workload = workbench, workload
         self.name, self.destination, self._allowed_moves = name, destination, allowed_moves
         self.needs_integers = platform.needs_integers
         self.runs_only_integers = platform.integers_only
         self.holdout_record: HoldoutRecord | None = None
         first = workload.calibration.load(0)
-        state.check_stream(first.stream, runner, job.options)
+        state.check_stream(first.stream, workbench, job.options)
         some = list(workload.calibration.read(spread_positions(len(workload.calibration), 4)))
-        self._state = None if workload.resets_state else state.uncarried_state(runner, some)
+        self._state = None if workload.resets_state else state.uncarried_state(workbench, some)
         self._excluded = excluded_layers(
-            runner.source.network,
+            workbench.source.network,
             job.options.excluded_names,
             job.options.excluded_types,
-            runner.original,
+            workbench.original,
         )
         self._seconds_per_sample = 0.0
         self._search: Search | None = None
-        self._memory = microcontroller.Limits(runner, job.options)
+        self._memory = microcontroller.MemoryLimits(workbench, job.options)
         self._never_fits = False
         self._failures: dict[str, str] = {}
 
     @property
     def stopwatch(self) -> Stopwatch:
-        return self.runner.stopwatch
+        return self.workbench.stopwatch
 
     @property
     def holdout_size(self) -> int:
         return len(self.samples.holdout)
 
     def split(self) -> None:
-        options, workload, ports = self._job.options, self.workload, self.runner.reference.inputs
-        wishes = (m.samples_wanted(self.runner, workload.calibration) for m in self._allowed_moves)
+        options, workload, ports = self._job.options, self.workload, self.workbench.reference.inputs
+        wishes = (
+            m.samples_wanted(self.workbench, workload.calibration) for m in self._allowed_moves
+        )
         wanted = max(wishes, default=0)
         self._longest = longest_sample(ports, workload.checking) if options.search else None
         self.samples = workload.divide(options.search, options.seed, wanted, self._longest)
@@ -141,13 +143,13 @@ class FileCalibrator:
 
     def spot_check(self, recipe: Recipe) -> SpotCheck:
         plan = self._planning.plan(recipe)
-        return spot_check.of_file(self.runner, plan, self._preview, self._state)
+        return spot_check.of_file(self.workbench, plan, self._preview, self._state)
 
     def search(self) -> Search:
         job, planning = self._job, self._planning
         batch = max(self._batching.sizes, default=job.options.batch_size or 1)
         self._trials = MeasuredTrials(
-            self.runner,
+            self.workbench,
             planning,
             self._search_set,
             self.limits,
@@ -162,7 +164,9 @@ class FileCalibrator:
             self._never_fits = bool(self._memory.excess(planning.plan(plain[0])))
             planning.excess = None if self._never_fits else self._memory.excess
         starts = [*plain, *(safeguarded(planning, recipe) for recipe in plain)]
-        settings = Settings(self.limits, job.options.strict, math.inf if self.needs_integers else 1)
+        settings = SearchSettings(
+            self.limits, job.options.strict, math.inf if self.needs_integers else 1
+        )
         self._search = Search(starts, planning.moves, self._trials, settings)
         return self._search
 
@@ -176,7 +180,7 @@ class FileCalibrator:
         if (digest := plan.digest()) in self._failures:  # a hang is slow to find a second time
             raise TrialFailedError(self._failures[digest])
         try:
-            with as_a_trial(self.runner, (RuntimeLostError,)):
+            with as_a_trial(self.workbench, (RuntimeLostError,)):
                 yield FileFinalist(self._examination, plan)
         except TrialFailedError as failure:
             self._failures[digest] = str(failure)
@@ -184,7 +188,7 @@ class FileCalibrator:
 
     def describe(self, decision: Decision) -> Description:
         describer = FileDescriber(
-            self._job, self.runner, self._planning, self.workload, self.samples, self._observed
+            self._job, self.workbench, self._planning, self.workload, self.samples, self._observed
         )
         description = describer.description(decision)
         if self._search is None:
@@ -197,7 +201,7 @@ class FileCalibrator:
 
     def estimated_size(self, recipe: Recipe, cost: float, finalist: Recipe) -> int:
         """Interpolate between the float file and the finalist, by the weights in integers."""
-        planning, float_size = self._planning, self.runner.float_size
+        planning, float_size = self._planning, self.workbench.float_size
         if planning.objective == "size":
             return round(cost * float_size)
 
@@ -207,7 +211,7 @@ class FileCalibrator:
                 kept |= move.weights_kept(recipe.of(move.name))
             return stored_bytes_saved(planning.planner.network, planning.place(recipe), kept)
 
-        known_saving = float_size - self.runner.size(planning.plan(finalist))
+        known_saving = float_size - self.workbench.size(planning.plan(finalist))
         return max(
             round(float_size - known_saving * saved_by(recipe) / (saved_by(finalist) or 1)), 0
         )
@@ -215,14 +219,14 @@ class FileCalibrator:
     def evidence(self, result: CalibrationResult, decision: Decision, report: Report) -> Evidence:
         assert decision.chosen is not None
         plan = self._planning.plan(decision.chosen.candidate.recipe)
-        original = Side(self.name, self.runner.deployed.model, self.runner.target)
+        original = Side(self.name, self.workbench.deployed.model, self.workbench.target)
         return evidence_of(
             original,
-            result.output or self.runner.build(plan),
+            result.output or self.workbench.build(plan),
             result,
             self.workload,
             self.samples.holdout,
-            self.runner.timed_inputs,
+            self.workbench.timed_inputs,
             report.shows_samples,
             self._job.progress,
         )
@@ -232,20 +236,20 @@ class FileCalibrator:
 
     def write(self, recipe: Recipe, path: Path) -> None:
         plan = self._planning.plan(recipe)
-        built = self.runner.build(plan)
+        built = self.workbench.build(plan)
         files = list(built.parent.iterdir())
         if any(file.stem != built.stem for file in files):  # the model names its weights' file
-            self.runner.source_for(plan.structure).write(plan, path)
+            self.workbench.source_for(plan.structure).write(plan, path)
             return
         for file in files:
             shutil.copyfile(file, path if file == built else path.with_suffix(file.suffix))
 
     def _previewed(self, samples: Dataset, positions: Sequence[int]) -> Preview:
         """Run the float model on a first few samples, and take its pace."""
-        runner, budget = self.runner, self._job.budget
+        workbench, budget = self.workbench, self._job.budget
         wanted = PREVIEW if self._job.options.search or samples.labelled else spot_check.SAMPLES
         preview, started = [], time.monotonic()
-        for seen in infer(runner.reference, samples.read(positions[:wanted])):
+        for seen in infer(workbench.reference, samples.read(positions[:wanted])):
             preview.append(seen)
             if len(preview) > 1 and time.monotonic() - started > budget.share(0.05):
                 break
@@ -258,13 +262,13 @@ class FileCalibrator:
 
     def _paired_sets(self, preview: Preview) -> list[PairedSet]:
         """Return the search samples and the holdout."""
-        runner, samples, split = self.runner, self.workload.checking, self.samples
+        workbench, samples, split = self.workbench, self.workload.checking, self.samples
         batch_size = self._job.options.batch_size or 1
         return [
             PairedSet(
                 samples,
                 indices,
-                runner.for_samples(reference),
+                workbench.for_samples(reference),
                 self.gate,
                 cache_keys.score_caches(cache, samples, indices, self.gate, preview, batch_size),
                 batch_size,
@@ -272,30 +276,30 @@ class FileCalibrator:
                 groups=groups,
             )
             for indices, groups, reference, cache in (
-                (split.search, None, runner.reference, runner.cache),
-                (split.holdout, split.holdout_groups, runner.deployed, runner.deployed_cache),
+                (split.search, None, workbench.reference, workbench.cache),
+                (split.holdout, split.holdout_groups, workbench.deployed, workbench.deployed_cache),
             )
         ]
 
     def _prepare_checks(self, preview: Preview) -> None:
         """Settle the batch sizes, lengths and state with which candidates are tried."""
-        job, runner, seen = self._job, self.runner, [sample for sample, _ in preview]
-        timed = timed_batch(runner.timed_inputs)
-        self._batching = Batching.of(runner.reference, seen, job.options.batch_size, timed)
+        job, workbench, seen = self._job, self.workbench, [sample for sample, _ in preview]
+        timed = timed_batch(workbench.timed_inputs)
+        self._batching = Batching.of(workbench.reference, seen, job.options.batch_size, timed)
         seconds_each = _RUNS_FOR_EACH_PROBE * self._seconds_per_sample
         count = job.budget.count(0.05, seconds_each, probes.MOST_SAMPLES)
         longest = seen[0] if self._longest is None else self.workload.checking.load(self._longest)
         tolerance = probes.tolerance_of(self.gate, self.limits)
         self._probes = on_device = Probes(
-            runner.reference, seen[:count], self.gate.error, tolerance, longest, self._state
+            workbench.reference, seen[:count], self.gate.error, tolerance, longest, self._state
         )
         if self._state is not None and not self._probes.carries_state:
             refuse_blank_state(self._state, seen)
-        if runner.has_replica:
-            on_device = replace(self._probes, reference=runner.deployed)
-        self._examination = Examination(
+        if workbench.has_replica:
+            on_device = replace(self._probes, reference=workbench.deployed)
+        self._examination = FileChecks(
             job,
-            runner,
+            workbench,
             self._holdout,
             self._batching,
             on_device,
@@ -304,15 +308,17 @@ class FileCalibrator:
         )
 
     def _holdout_record(self, preview: Preview) -> HoldoutRecord:
-        job, runner = self._job, self.runner
+        """Open the record of earlier runs that used these held-out samples."""
+        job, workbench = self._job, self.workbench
         prepared = [(sample.inputs, sample.details.get("geometry")) for sample, _ in preview[:2]]
         names = [metric.name for metric in self.gate.metrics]
-        setting = job.machine.address, runner.runtime.name, runner.source.format
+        setting = job.machine.address, workbench.runtime.name, workbench.source.format
         question = job.options.question, self.limits, names, prepared, setting
         hashes = hashes_of_samples(self.workload.checking)
-        return HoldoutRecord(job.run_folder, runner.model_sha256, hashes, question)
+        return HoldoutRecord(job.run_folder, workbench.model_sha256, hashes, question)
 
     def _score_float(self) -> None:
+        """Score the float model on the search samples, and refuse scores that make no sense."""
         samples, budget = self._search_set, self._job.budget
         # The first candidate is scored on as many, however late it is by then.
         most = budget.count(0.1, self._seconds_per_sample, len(samples), _FEWEST_SEARCHED)
@@ -325,18 +331,21 @@ class FileCalibrator:
 
     def _reserve_time(self) -> None:
         """Keep back what the first finalist will need: its timing, and each pass of the holdout."""
-        runner, budget, seconds = self.runner, self._job.budget, self._seconds_per_sample
-        if runner.has_replica and math.isfinite(budget.seconds):  # it goes at the device's pace
+        workbench, budget, seconds = self.workbench, self._job.budget, self._seconds_per_sample
+        if workbench.has_replica and math.isfinite(budget.seconds):  # it goes at the device's pace
             few, started = self._probes.samples, time.monotonic()
-            list(infer(runner.deployed, few))
+            list(infer(workbench.deployed, few))
             seconds = (time.monotonic() - started) / len(few)
         models = 1 + len(self.stopwatch.rivals)
-        timing = models * max(2 * SECONDS_EACH, (FEWEST_ROUNDS + 2) * len(runner.feeds) * seconds)
-        passes = max(1, len(self._batching.sizes)) + runner.has_default_precision
+        timing = models * max(
+            2 * SECONDS_EACH, (FEWEST_ROUNDS + 2) * len(workbench.feeds) * seconds
+        )
+        passes = max(1, len(self._batching.sizes)) + workbench.has_default_precision
         scoring = (1 + 0.7 * passes) * seconds * len(self._holdout)
         budget.seconds_to_check = min(timing, budget.share(TIMING_SHARE)) + scoring
 
     def _planning_from_statistics(self, error: OutputError | None) -> Planning:
+        """Collect the calibration statistics, and set up the planner and the moves."""
         job, options, split = self._job, self._job.options, self.samples
         seconds_each = _COST_OF_OBSERVING * self._seconds_per_sample
         if (count := job.budget.count(0.2, seconds_each, len(split.observed))) < len(
@@ -344,7 +353,7 @@ class FileCalibrator:
         ):
             split = replace(split, calibration=split.calibration[:count])
         restructurer = Restructurer(
-            self.runner,
+            self.workbench,
             self.workload,
             split,
             self._platform,
@@ -359,7 +368,7 @@ class FileCalibrator:
             options.search,
             lambda share, done: job.budget.has_spent(0.35 * share),
         )
-        microcontroller.check_layers(self.runner.source, self._platform, planner.statistics)
+        microcontroller.check_layers(self.workbench.source, self._platform, planner.statistics)
         allowed = (partial(move, restructurer=restructurer) for move in self._allowed_moves)
         moves: list[Callable[[Planning], ConfigMove]] = [*MOVES, *allowed]
         return Planning(planner, moves, options.objective, options.percentiles, restructurer)
@@ -384,9 +393,9 @@ class FileCalibrator:
         chosen = decision.chosen
         if self._allowed_moves or decision.verdict != "met" or chosen is None:
             return None
-        if load(chosen.assessment, self.limits) > _ROOM:
+        if budget_used(chosen.assessment, self.limits) > _ROOM:
             return None
-        view, planner = self.runner.source.view(), self._planning.planner
-        moves, inputs = catalogue.STRUCTURAL_MOVES, self.runner.timed_inputs
+        view, planner = self.workbench.source.view(), self._planning.planner
+        moves, inputs = catalogue.STRUCTURAL_MOVES, self.workbench.timed_inputs
         names = [move.name for move in moves if move.suits(view, planner, inputs)]
         return notes.worth_trying(names) if names else None

@@ -33,12 +33,12 @@ class FileDescriber:
     """Describes the outcome of one model file's calibration."""
 
     job: Job
-    runner: Workbench
+    workbench: Workbench
     planning: Planning
     workload: Workload
     split: Split
     observed: int
-    """The samples that gave statistics."""
+    """The number of samples that gave statistics."""
 
     def description(self, decision: Decision) -> Description:
         """Profile the chosen model, and gather the fields and notes."""
@@ -54,7 +54,7 @@ class FileDescriber:
             first = Recipe(planner.platform.schemes[self.job.options.objective][0])
             fields["layers"] = figures.layer_outcomes(planner, planning.place(first), {})
         return Description(
-            self.runner.float_size,
+            self.workbench.float_size,
             self._circumstances(),
             self._sample_use(recipe),
             fields,
@@ -63,10 +63,11 @@ class FileDescriber:
         )
 
     def _of_model(self, recipe: Recipe, is_delivered: bool) -> dict[str, Any]:
-        runner, planning = self.runner, self.planning
+        """Return the result's fields for a Recipe's written model."""
+        workbench, planning = self.workbench, self.planning
         planner, plan = planning.planner_for(recipe), planning.plan(recipe)
-        runner.set_reference_aside(for_good=True)
-        path, fields = runner.build(plan), dict[str, Any]()
+        workbench.set_reference_aside(for_good=True)
+        path, fields = workbench.build(plan), dict[str, Any]()
         if is_delivered and planner.platform.needs_integers:
             fields = microcontroller.device_figures(path, planner.platform, self.job.options)
         microcontroller.ask_vela(path, planner.platform)
@@ -86,12 +87,12 @@ class FileDescriber:
 
     def _profiled(self, path: Path, network: Network) -> list[Kernel]:
         """Profile the model, on further samples as long as some branch has not run."""
-        runner, kernels = self.runner, list[Kernel]()
+        workbench, kernels = self.workbench, list[Kernel]()
         in_branches = {layer.name for layer in network.layers if layer.body and layer.weights}
-        feeds = runner.feeds[:_FEEDS_PROFILED] if in_branches else [runner.timed_inputs]
+        feeds = workbench.feeds[:_FEEDS_PROFILED] if in_branches else [workbench.timed_inputs]
         with suppress(ModelError):  # a model that cannot be profiled may still run
             for feed in feeds:
-                kernels += runner.profile(path, 1, feed)
+                kernels += workbench.profile(path, 1, feed)
                 if in_branches <= figures.executed_precisions(network, kernels).keys():
                     break
         return kernels
@@ -100,31 +101,37 @@ class FileDescriber:
         """Count the calibration samples that gave statistics, or all that a move was fitted to."""
         moves, samples = self.planning.moves_in(recipe) if recipe else [], self.workload.calibration
         is_refitted = any(
-            isinstance(move, StructuralMove) and move.samples_wanted(self.runner, samples)
+            isinstance(move, StructuralMove) and move.samples_wanted(self.workbench, samples)
             for move in moves
         )
         used = len(self.split.calibration) if is_refitted else self.observed
         return SampleUse(self.split, used, len(self.split.search), self.workload.unreadable)
 
     def _circumstances(self) -> Circumstances:
-        runner, platform = self.runner, self.planning.planner.platform
-        shapes = {name: array.shape for name, array in runner.timed_inputs.items()}
+        workbench, platform = self.workbench, self.planning.planner.platform
+        shapes = {name: array.shape for name, array in workbench.timed_inputs.items()}
         return Circumstances(
-            runner.target, runner.deployed.settings, platform.name, shapes, platform.is_this_machine
+            workbench.target,
+            workbench.deployed.settings,
+            platform.name,
+            shapes,
+            platform.is_this_machine,
         )
 
     def _notes(self, decision: Decision) -> Iterator[str]:
-        runner, chosen = self.runner, decision.chosen
+        workbench, chosen = self.workbench, decision.chosen
         if chosen and decision.delivers:
             plan = self.planning.plan(chosen.candidate.recipe)
             if plan.structure:
                 yield notes.RESTRUCTURED
             if SKIP_PADDING in plan.rewrites:
-                yield notes.skips_padding(padding_share(runner.timed_inputs))
-            yield from notes.signature_notes(runner.source)
-        yield from notes.division(runner.machine, runner.has_replica, runner.scored_on_device)
+                yield notes.skips_padding(padding_share(workbench.timed_inputs))
+            yield from notes.signature_notes(workbench.source)
+        yield from notes.division(
+            workbench.machine, workbench.has_replica, workbench.scored_on_device
+        )
         is_for_micro = self.planning.planner.platform.name == MICRO.name
-        if is_for_micro and chosen and chosen.scores and not runner.has_micro(MICRO.name):
+        if is_for_micro and chosen and chosen.scores and not workbench.has_micro(MICRO.name):
             yield notes.NOT_ON_MICRO
-        yield from notes.losses(runner.losses)
-        yield from runner.cluster.notes if runner.cluster else ()
+        yield from notes.losses(workbench.losses)
+        yield from workbench.cluster.notes if workbench.cluster else ()

@@ -7,7 +7,7 @@ from pathlib import Path
 from narrowgauge.calibration.workbench.workload import Workload
 from narrowgauge.comparison import diagnosis, scoring
 from narrowgauge.comparison.layer_study import LAYER_SAMPLES, study_layers
-from narrowgauge.comparison.ports import Twin
+from narrowgauge.comparison.ports import AlignedModel
 from narrowgauge.comparison.sides import Side
 from narrowgauge.data.samples import spread_positions
 from narrowgauge.execution.timing_inputs import inputs_to_time
@@ -43,19 +43,19 @@ def evidence_of(
     if not positions:
         among, positions = "samples", spread_positions(len(samples), _MOST_WITHOUT_A_HOLDOUT)
     example = inputs_to_time(original.session, samples, {})
-    twin, galleries = Twin(original.session, other.session, example), []
+    aligned, galleries = AlignedModel(original.session, other.session, example), []
     preview = list(infer(original.session, samples.read(positions[:PREVIEW])))
     gate = workload.gate_for(preview)
     if shows_samples:
         with progress.step("Looking for changed answers"):
             collector = Collector(samples, original.name, preview, gate.metrics)
-            for answers in scoring.paired(original.session, twin, samples.read(positions)):
+            for answers in scoring.paired(original.session, aligned, samples.read(positions)):
                 collector.compare(*answers)
             galleries = [collector.changes(among)]
     del preview
     chosen = [positions[position] for position in spread_positions(len(positions), LAYER_SAMPLES)]
     study = study_layers(
-        original, other, twin, example, timed_inputs, samples, chosen, gate.error, progress
+        original, other, aligned, example, timed_inputs, samples, chosen, gate.error, progress
     )
     has_lost = is_over(result.drop or 0, result.threshold or 0)
     findings = diagnosis.accuracy_findings(study.layers, has_lost)

@@ -1,4 +1,4 @@
-"""The figures of a result, from what was measured."""
+"""Builds a result's figures for each layer of a model file."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,12 +16,12 @@ from narrowgauge.runtimes.contract import Kernel
 
 
 def execution(planner: Planner, placement: Placement, kernels: Sequence[Kernel]) -> dict[str, Any]:
-    """Each layer as planned and as executed, and the share of the work done in integers."""
+    """Return each layer as planned and as executed, and the share of the work done in integers."""
     network, as_planned = planner.network, planner.platform.has_own_kernels
     executed = {} if as_planned else executed_precisions(network, kernels)
     layers = layer_outcomes(planner, placement, executed)
     total = total_work(network, planner.statistics)
-    # Of a fused attention, only the projection is in integers.
+    # In a fused attention operator, only the projection is in integers.
     share = sum(
         with_weights(network.by_name[layer.name], planner.statistics) / total or layer.work_share
         for layer in layers
@@ -50,7 +50,7 @@ def _in_integers(layer: LayerOutcome) -> bool:
 def layer_outcomes(
     planner: Planner, placement: Placement, executed: Mapping[str, str]
 ) -> list[LayerOutcome]:
-    """`executed` gives the precisions that a profile showed."""
+    """Describe each layer for the result. `executed` has the precisions that a profile showed."""
     network = planner.network
     shares, other = (
         work_shares(network, planner.statistics),
@@ -74,6 +74,6 @@ def layer_outcomes(
 
 
 def runtime_operators(network: Network, plan: Plan) -> list[str]:
-    """Those that the Plan adds, outside the format's standard."""
+    """List the operators outside the format's standard that the Plan adds."""
     dynamic = (name for name, layer in plan.layers.items() if layer.precision is Precision.DYNAMIC)
     return sorted({network.by_name[name].runtime_operator for name in dynamic} - {""})

@@ -22,11 +22,11 @@ TIMING_SHARE = 0.12
 
 
 @dataclass(frozen=True)
-class Examination:
+class FileChecks:
     """What every finalist of a model file is put through."""
 
     job: Job
-    runner: Workbench
+    workbench: Workbench
     holdout: PairedSet
     batching: Batching
     probes: Probes
@@ -37,38 +37,38 @@ class Examination:
 
 @dataclass
 class FileFinalist:
-    """It is loaded only if the run folder lacks something that is asked of it."""
+    """The Finalist of a model file. It is loaded only for work that the run folder lacks."""
 
-    examination: Examination
+    examination: FileChecks
     plan: Plan
     _sessions: dict[bool, WorkerSession] = field(default_factory=dict)
 
     def speed(self) -> Speed | None:
-        job, runner = self.examination.job, self.examination.runner
+        job, workbench = self.examination.job, self.examination.workbench
         if not self.examination.is_timed:
             return None
 
         def timer(names: Sequence[str], method: TimingMethod) -> Timings:
             session = self._session()
             with job.progress.step("Timing the finalist beside the float model"):
-                return runner.timer({CANDIDATE: session})(names, method)
+                return workbench.timer({CANDIDATE: session})(names, method)
 
-        cache, most = runner.timing_cache("final", self._digest), job.budget.share(TIMING_SHARE)
-        return runner.stopwatch.final_speed(cache, timer, 2 * SECONDS_EACH, most)
+        cache, most = workbench.timing_cache("final", self._digest), job.budget.share(TIMING_SHARE)
+        return workbench.stopwatch.final_speed(cache, timer, 2 * SECONDS_EACH, most)
 
     def checks(self) -> Sequence[Check]:
-        runner, probes = self.examination.runner, self.examination.probes
-        cache = runner.deployed_cache.within(self._digest, probes.key)
+        workbench, probes = self.examination.workbench, self.examination.probes
+        cache = workbench.deployed_cache.within(self._digest, probes.key)
         return cache.once("checks", lambda: probes.checks(self._session))
 
     def settings(self) -> list[ScoredSetting]:
         settings = [ScoredSetting(size) for size in self._batch_sizes or [None]]
-        if self.examination.runner.has_default_precision:  # as on a CPU without that type
+        if self.examination.workbench.has_default_precision:  # as on a CPU without that type
             settings.append(settings[-1]._replace(in_f32=True))
         return settings
 
     def score(self, setting: ScoredSetting, is_enough: Callable[[int], bool]) -> Scores:
-        runner, holdout = self.examination.runner, self.examination.holdout
+        workbench, holdout = self.examination.workbench, self.examination.holdout
         name = f"{self._digest} in f32" if setting.in_f32 else self._digest
         scores, title = holdout.new_scores(name, setting.batch_size), "Checking on held-out samples"
         if setting.batch_size:
@@ -78,7 +78,7 @@ class FileFinalist:
         with self.examination.job.progress.step(title, len(holdout)) as advance:
             holdout.extend(
                 scores,
-                lambda: runner.for_samples(self._session(setting.in_f32)),
+                lambda: workbench.for_samples(self._session(setting.in_f32)),
                 len(holdout),
                 advance,
                 is_enough,
@@ -96,16 +96,17 @@ class FileFinalist:
 
     @cached_property
     def _batch_sizes(self) -> tuple[int, ...]:
-        runner, batching = self.examination.runner, self.examination.batching
+        """Return the batch sizes to score at, among those that the finalist can run."""
+        workbench, batching = self.examination.workbench, self.examination.batching
         inputs = [sample.inputs for sample in batching.samples]
-        cache = runner.deployed_cache.within(self._digest, batching.sizes, inputs)
+        cache = workbench.deployed_cache.within(self._digest, batching.sizes, inputs)
         return cache.once("batches", lambda: batching.sizes_for(self._session()))
 
     def _session(self, in_f32: bool = False) -> WorkerSession:
         if in_f32 not in self._sessions:
             self._sessions.clear()
-            with as_a_trial(self.examination.runner):
-                session = self.examination.runner.load(self.plan, in_f32=in_f32)
+            with as_a_trial(self.examination.workbench):
+                session = self.examination.workbench.load(self.plan, in_f32=in_f32)
                 if session.client.is_remote:  # a device may refuse what this machine took
                     session.client.load(session)
             self._sessions[in_f32] = session

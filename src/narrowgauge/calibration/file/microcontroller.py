@@ -1,4 +1,4 @@
-"""What would stop a model from running on its device, and what firmware must know of it."""
+"""Checks that a model can run on a microcontroller, and gathers what its firmware must know."""
 
 import subprocess
 import sys
@@ -51,7 +51,7 @@ def check_options(options: CalibrateOptions, platform: Platform, format: str) ->
 
 
 def check_operators(source: Source, platform: Platform) -> None:
-    """Where integers are compulsory, name every operator in the way before a sample is run."""
+    """On an integer-only platform, refuse unsupported operators before any sample is run."""
     if not platform.integers_only:
         return
     check_layers(source, platform, None)
@@ -62,6 +62,7 @@ def check_operators(source: Source, platform: Platform) -> None:
 
 
 def _check_prepared(graph: Graph, name: str, platform: Platform) -> None:
+    """Refuse a model whose signatures, open sizes or operators the platform cannot run."""
     if len(graph.signatures) > 1:
         raise ModelError(
             f"{name} has {len(graph.signatures)} signatures, and {platform.name} runs "
@@ -90,7 +91,11 @@ def _check_prepared(graph: Graph, name: str, platform: Platform) -> None:
 
 
 def ask_vela(model: Path, platform: Platform) -> None:
-    """Where it is installed it has the last word, since it also sees weights and 16-bit layers."""
+    """Compile the model with Vela, if it is installed, and refuse it if any operator stays on the
+    CPU.
+
+    Vela has the last word, since unlike our own rules it also sees weights and 16-bit layers.
+    """
     if platform.name != litert.ETHOS_U.name or not find_spec("ethosu"):
         return
     with scratch_folder() as scratch:
@@ -122,11 +127,12 @@ def _left_on_cpu(name: str, obstacles: Iterable[tuple[str, str, str]]) -> ModelE
 
 
 def _only_unpacks(subgraph: Subgraph, operator: Operator) -> bool:
+    """Say whether the operator only expands stored weights, and so does no work at run time."""
     return operator.type in ("DEQUANTIZE", "DENSIFY") and operator.inputs[0] in subgraph.fixed
 
 
 def check_layers(source: Source, platform: Platform, statistics: Statistics | None) -> None:
-    """With statistics this also finds the layers whose values no scale can hold."""
+    """Refuse layers that cannot be in integers. Statistics also show values that no scale holds."""
     if not platform.integers_only:
         return
     network, scheme = source.network, platform.schemes["latency"][0]
@@ -147,7 +153,7 @@ def _typed(network: Network, reasons: Mapping[str, str]) -> list[tuple[str, str,
 
 
 def _listed(obstacles: Iterable[tuple[str, str, str]]) -> str:
-    """Each is an operator's type, what is wrong with it, and its name."""
+    """Word a list of obstacles, each of which is an operator's type, a reason and its name."""
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for type, reason, name in obstacles:
         groups[type, reason].append(name)
@@ -157,7 +163,7 @@ def _listed(obstacles: Iterable[tuple[str, str, str]]) -> str:
 
 
 def device_figures(path: Path, platform: Platform, options: CalibrateOptions) -> dict[str, Any]:
-    """The result's fields for the model in `path`."""
+    """Return the result's fields for integer ports and the memory footprint."""
     graph = formats.load(path)
     footprint = _footprint(graph, path, options) if platform.integers_only else None
     return {
@@ -177,28 +183,28 @@ def _footprint(graph: Graph, path: Path, options: CalibrateOptions) -> Footprint
     )
 
 
-class Limits:
-    """A microcontroller's memory, which the search is to keep within."""
+class MemoryLimits:
+    """Checks Plans against --ram-limit and --flash-limit."""
 
-    def __init__(self, runner: Workbench, options: CalibrateOptions) -> None:
-        self._runner, self._options = runner, options
+    def __init__(self, workbench: Workbench, options: CalibrateOptions) -> None:
+        self._workbench, self._options = workbench, options
         self.have_refused = False
 
     def excess(self, plan: Plan) -> str:
-        """In words. Nothing where the Plan's model fits."""
+        """Say in words by how much the Plan's model is over the limits, or return "" if it fits."""
 
         def measured() -> dict[str, Any]:
-            path = self._runner.build(plan)
+            path = self._workbench.build(plan)
             return _footprint(formats.load(path), path, self._options).model_dump()
 
-        cache = self._runner.cache.within(plan.digest())
+        cache = self._workbench.cache.within(plan.digest())
         limits: dict[str, Any] = {
             "ram_limit": self._options.ram_bytes,
             "flash_limit": self._options.flash_bytes,
         }
-        found = _over(Footprint(**cache.once("footprint", measured) | limits))
-        self.have_refused |= bool(found)
-        return found
+        overrun = _over(Footprint(**cache.once("footprint", measured) | limits))
+        self.have_refused |= bool(overrun)
+        return overrun
 
 
 def _integer_ports(ports: Iterable[Port]) -> list[IntegerPort]:
@@ -215,7 +221,7 @@ def _integer_ports(ports: Iterable[Port]) -> list[IntegerPort]:
 
 
 def excess(footprint: Footprint | None, widened: bool) -> str:
-    """A sentence on the limits that it passes, if any."""
+    """Return a sentence on the limits that the model exceeds, or "" if there are none."""
     form = "With the 16-bit layers that accuracy calls for" if widened else "In 8 bits throughout"
     over = footprint and _over(footprint)
     return f"{form}, the model needs {over}." if over else ""

@@ -1,4 +1,4 @@
-"""Getting a model file ready to be calibrated."""
+"""Opens a model file, its samples and its runtime for calibration."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -151,6 +151,7 @@ def _feeds(
     shapes: Shapes,
     batch_size: int | None,
 ) -> list[Feed]:
+    """Return the inputs to time the model on."""
     has_subgraphs = any(layer.body for layer in layers)
     varies = has_subgraphs or work_depends_on_data(layer.type for layer in layers)
     return feeds_to_time(session, work.calibration, shapes, batch_size, work.keeps_padding, varies)

@@ -1,4 +1,4 @@
-"""Writing a model file again from its stored Plan, without data."""
+"""Writes a model file again from its stored Plan, without data."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Comparing a model file with float on a few samples, where no search has scored it."""
+"""Compares a model file with float on a few samples, for --no-search."""
 
 from collections.abc import Mapping
 
@@ -21,25 +21,25 @@ from narrowgauge.terminal import some
 
 SAMPLES = 8
 
-_TOUCHY = {
+_DOMAIN_LIMITED = {
     *("div", "divide", "reciprocal", "log", "sqrt", "rsqrt", "pow", "power", "exp"),
     *("acos", "acosh", "asin", "atanh", "lpnormalization", "normalizel2"),
 }
-"""Types that a value rounded to zero, below it or upward can send out of their domain."""
+"""These operator types give NaN or infinity if rounding pushes a value out of their domain."""
 _NAMES_SHOWN = 3
 
 
 def of_file(
-    runner: Workbench, plan: Plan, preview: Preview, state: Mapping[str, str] | None
+    workbench: Workbench, plan: Plan, preview: Preview, state: Mapping[str, str] | None
 ) -> SpotCheck:
     """Measure the Plan's output error. Raise if it does not run, or gives NaN where float does not.
 
     `state` has the ports of a state that the samples do not carry on.
     """
     preview = _measurable(preview)
-    session = runner.load(plan)
+    session = workbench.load(plan)
     try:
-        outputs = _finite_outputs(runner, plan, session, preview)
+        outputs = _finite_outputs(workbench, plan, session, preview)
         if not preview[0][1]:
             return SpotCheck(len(preview), 0.0)
         # Where the float model itself gives NaN, there is nothing to compare with.
@@ -50,7 +50,7 @@ def of_file(
             for (sample, expected), output in zip(preview, outputs, strict=True)
         ]
         samples = [sample for sample, _ in preview]
-        probes = Probes(runner.reference, samples, error, USUAL_TOLERANCE, samples[0], state)
+        probes = Probes(workbench.reference, samples, error, USUAL_TOLERANCE, samples[0], state)
         if state is not None and not probes.carries_state:
             refuse_blank_state(state, samples)
         scores, checks = Scores([], rows=rows), probes.state_checks(session)
@@ -71,8 +71,9 @@ def _without_nan(outputs: Outputs) -> Outputs:
 
 
 def _finite_outputs(
-    runner: Workbench, plan: Plan, session: Runnable, preview: Preview
+    workbench: Workbench, plan: Plan, session: Runnable, preview: Preview
 ) -> list[Outputs]:
+    """Run the quantized model, and raise if it fails or gives NaN where float does not."""
     try:
         results = list(infer(session, [sample for sample, _ in preview]))
     except ModelError as cause:
@@ -86,7 +87,7 @@ def _finite_outputs(
                 raise ModelError(
                     f"The quantized model gives NaN or infinity in {name!r} for {sample.name}, "
                     "and the float model does not, so nothing was written. "
-                    + _advice(runner.source.network, plan)
+                    + _advice(workbench.source.network, plan)
                 )
     return [outputs for _, outputs in _measurable(results)]
 
@@ -96,6 +97,7 @@ def _not_finite(values: Array) -> Array:
 
 
 def _is_worse(values: Array, expected: Array) -> bool:
+    """Say whether the values hold a NaN or an infinity that the expected ones do not."""
     if values.shape != expected.shape:
         return bool(_not_finite(values).any() and not _not_finite(expected).any())
     new_nan = np.isnan(values) & ~np.isnan(expected)
@@ -103,14 +105,15 @@ def _is_worse(values: Array, expected: Array) -> bool:
 
 
 def _advice(network: Network, plan: Plan) -> str:
+    """Name the quantized layers that probably cause a NaN, and the flags that would exclude them."""
     search = "Leave out --no-search, so that the search finds the layers to keep in float"
     nearest: dict[str, list[str]] = {}  # for each tensor, the last quantized layers before it
     suspects: dict[str, list[str]] = {}
     for layer in network.layers:
         before = list(
-            dict.fromkeys(name for position in layer.inputs for name in nearest.get(position, ()))
+            dict.fromkeys(name for tensor in layer.inputs for name in nearest.get(tensor, ()))
         )
-        if before and layer.type.lower() in _TOUCHY:
+        if before and layer.type.lower() in _DOMAIN_LIMITED:
             suspects[f"{layer.type} {layer.name!r}"] = before
         is_source = layer.is_heavy and layer.name in plan.layers
         nearest |= dict.fromkeys(layer.outputs, [layer.name] if is_source else before)

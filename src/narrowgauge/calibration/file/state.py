@@ -1,4 +1,4 @@
-"""Models that keep state between runs. Their errors build up, so the state must be carried on."""
+"""Checks models that keep state between runs, whose errors build up from step to step."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,9 +9,9 @@ from narrowgauge.errors import OptionError
 from narrowgauge.options.calibrate import CalibrateOptions
 
 
-def check_stream(stream: Stream | None, runner: Workbench, options: CalibrateOptions) -> None:
+def check_stream(stream: Stream | None, workbench: Workbench, options: CalibrateOptions) -> None:
     """Refuse a use of --stream whose verdict would seem to vouch for what no sample did."""
-    if stream and not (stream.state or runner.source.network.has_state):
+    if stream and not (stream.state or workbench.source.network.has_state):
         raise OptionError(
             "--stream found no state to carry: the model has no variables, and no ports that are "
             "named as state. Name them with --state INPUT=OUTPUT, or give each step as a sample."
@@ -20,13 +20,13 @@ def check_stream(stream: Stream | None, runner: Workbench, options: CalibrateOpt
         raise OptionError("Streams are checked one at a time, so leave out --batch-size.")
 
 
-def uncarried_state(runner: Workbench, samples: Sequence[Sample]) -> Mapping[str, str] | None:
+def uncarried_state(workbench: Workbench, samples: Sequence[Sample]) -> Mapping[str, str] | None:
     """Return the ports of a state that the samples do not carry on, or None if there is none.
 
     A state that lies in variables has no ports, so the mapping is then empty.
     """
     if samples[0].stream:
         return None
-    ports = state_ports(runner.reference.inputs, runner.reference.outputs, samples)
-    has_state = bool(ports) or runner.source.network.has_state
+    ports = state_ports(workbench.reference.inputs, workbench.reference.outputs, samples)
+    has_state = bool(ports) or workbench.source.network.has_state
     return ports if has_state else None

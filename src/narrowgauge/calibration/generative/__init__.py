@@ -1,1 +1,1 @@
-"""Calibrating a generative model: a folder in, and a faster folder out."""
+"""Calibrates a generative model: a folder in, and a faster folder out."""

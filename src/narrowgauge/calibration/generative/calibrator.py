@@ -1,4 +1,4 @@
-"""Calibrating a generative model's folder: its passages, fitting, search and finalists."""
+"""Calibrates a generative model's folder: its passages, fitting, search and finalists."""
 
 import math
 import shutil
@@ -16,7 +16,7 @@ from narrowgauge.calibration import split
 from narrowgauge.calibration.contract import Decision, Description, Job, SampleUse, SpotCheck
 from narrowgauge.calibration.destination import Destination
 from narrowgauge.calibration.generative.description import FolderDescriber, recipe_in_words
-from narrowgauge.calibration.generative.finalist import TIMING_SHARE, Examination, FolderFinalist
+from narrowgauge.calibration.generative.finalist import TIMING_SHARE, FolderChecks, FolderFinalist
 from narrowgauge.calibration.generative.fitting import Fitting
 from narrowgauge.calibration.generative.offers import Sites
 from narrowgauge.calibration.generative.trials import FolderTrials
@@ -40,12 +40,16 @@ from narrowgauge.report.calibration import CalibrationResult
 from narrowgauge.report.layers import Evidence
 from narrowgauge.report.writing import Report
 from narrowgauge.search.recipes import Recipe
-from narrowgauge.search.search import Search, Settings
+from narrowgauge.search.search import Search, SearchSettings
 from narrowgauge.search.trials import TrialFailedError
 
 _CALIBRATION, _SEARCH, _SPOT_CHECKED = 48, 40, 8
 _HOLDOUT, _LARGE_HOLDOUT = 112, 512
-"""An error rate moves in steps, and --strict has only the bound to go by, so both take more."""
+"""The passages that are held out.
+
+Speech and --strict take the larger number, because an error rate moves in steps and --strict goes
+by the bound alone.
+"""
 _FEWEST, _FEWEST_WHEN_LATE = 8, 2
 _SECTIONS = 200
 """A document that is longer than one part in this many of the text is divided into sections."""
@@ -137,7 +141,10 @@ class FolderCalibrator:
         with closing(Fitting(workbench, wanted, self._excluded, cache)) as fitting:
             is_for_size = job.options.objective == "size"
             fitting.fit(
-                self._calibration, is_for_size, self._by(0.25), lambda: self._leaves_less_than(0.3)
+                self._calibration,
+                is_for_size,
+                self._stop_after(0.25),
+                lambda: self._leaves_less_than(0.3),
             )
             self._calibration = self._calibration[: fitting.observed or None]
             self._sites = Sites(self._model.source.sites, fitting.choices)
@@ -150,13 +157,13 @@ class FolderCalibrator:
 
     def spot_check(self, recipe: Recipe) -> SpotCheck:
         candidate, passages = self._written(recipe), self._calibration[:_SPOT_CHECKED]
-        divergences = self._runner.each(
+        divergences = self._runner.for_each(
             "Comparing it with float",
             divergence.paired,
             lambda: [self._workbench.reference, candidate.load()],
             candidate.cache,
             passages,
-            stop=self._by(0.9),
+            stop=self._stop_after(0.9),
         )
         candidate.unload()
         return SpotCheck(len(divergences), mean_kl(divergences), is_kl=True)
@@ -176,7 +183,7 @@ class FolderCalibrator:
             len(self._holdout),
         )
         # The trials keep their own margin for --strict, and only a timing can show float to win.
-        settings = Settings(
+        settings = SearchSettings(
             self.limits,
             ceiling=math.inf,
             most_steps=_STEPS_IN_A_WALK,
@@ -190,7 +197,7 @@ class FolderCalibrator:
     @contextmanager
     def finalist(self, recipe: Recipe) -> Iterator[FolderFinalist]:
         job, seconds = self._job, _PASSAGES_FOR_CHECKS * self._seconds_per_passage
-        examination = Examination(
+        examination = FolderChecks(
             job,
             self._workbench,
             self.gate,
@@ -250,12 +257,14 @@ class FolderCalibrator:
         shutil.copytree(self._files(recipe), path, dirs_exist_ok=True)
 
     def _answered(self, passages: Sequence[Passage], share: float) -> list[Passage]:
+        """Give each passage that lacks one the float model's reply, within a share of the budget."""
         workbench = self._workbench
         return self._runner.with_replies(
-            passages, lambda: [workbench.reference], workbench.cache, self._by(share)
+            passages, lambda: [workbench.reference], workbench.cache, self._stop_after(share)
         )
 
     def _holdout_record(self, passages: Sequence[Passage]) -> HoldoutRecord:
+        """Open the record of earlier runs that used these passages."""
         job, request = self._job, self._timed_request
         names = [metric.name for metric in self.gate.metrics]
         lengths = request.prompt_length, request.reply_length, self._model.options.max_length
@@ -264,9 +273,11 @@ class FolderCalibrator:
         return HoldoutRecord(job.run_folder, self._model.source.sha256, hashes, question)
 
     def _sketch_float_model(self) -> None:
-        """Keep its distributions on the search passages, and time to check a finalist."""
+        """Keep the float model's distributions on the search passages, and reserve time for the
+        holdout.
+        """
         budget, started = self._job.budget, time.monotonic()
-        sketches = self._runner.each(
+        sketches = self._runner.for_each(
             "Running the float model",
             divergence.sketches,
             lambda: [self._workbench.replica],
@@ -342,12 +353,15 @@ class FolderCalibrator:
         return self._written(recipe).written(list(self._model.source.parts))
 
     def _leaves_less_than(self, share: float) -> bool:
+        """Say whether the search has less than this share of the time budget left, and note it if
+        so.
+        """
         budget = self._job.budget
         is_late = math.isfinite(budget.seconds) and budget.left_to_search < share * budget.seconds
         budget.has_cut_work |= is_late
         return is_late
 
-    def _by(self, share: float) -> Callable[[int], bool]:
+    def _stop_after(self, share: float) -> Callable[[int], bool]:
         """Return a rule that stops work on samples once this share of the budget is spent."""
         budget = self._job.budget
 
@@ -372,6 +386,7 @@ def _in_sections(passages: Sequence[Passage]) -> list[Passage]:
 
 
 def _pools(*sets: Sequence[Passage]) -> list[split.Pool]:
+    """Describe each set of passages for the split: their fingerprints and their documents."""
     numbers = {passage.document: number for number, passage in enumerate(chain(*sets))}
     firsts, pools = originals(chain(*sets)), []
     for passages in sets:
@@ -389,8 +404,11 @@ def _pools(*sets: Sequence[Passage]) -> list[split.Pool]:
 
 
 def _excluded(sites: Sequence[Site], options: CalibrateOptions) -> set[Site]:
-    """A matrix takes those that share its input with it."""
-    found, names = set(), [matrix.name for site in sites for matrix in site.matrices]
+    """Return the sites that the user excluded.
+
+    Matrices that share an input are excluded together.
+    """
+    excluded, names = set(), [matrix.name for site in sites for matrix in site.matrices]
     for pattern in options.excluded_names:
         matching = {name for name in names if name == pattern or fnmatchcase(name, pattern)}
         if not matching:
@@ -399,9 +417,11 @@ def _excluded(sites: Sequence[Site], options: CalibrateOptions) -> set[Site]:
                 f"No layer matches {pattern!r}. Names look like {', '.join(map(repr, nearest))}, "
                 "and * matches any text."
             )
-        found |= {site for site in sites if matching & {matrix.name for matrix in site.matrices}}
+        excluded |= {site for site in sites if matching & {matrix.name for matrix in site.matrices}}
     for kind in options.excluded_types:
         if kind.lower() not in (*_EMBEDDING_TYPES, *_MATMUL_TYPES):
             raise OptionError(f"In a folder only MatMul and Gather are quantized, not {kind}.")
-        found |= {site for site in sites if site.is_embedding == (kind.lower() in _EMBEDDING_TYPES)}
-    return found
+        excluded |= {
+            site for site in sites if site.is_embedding == (kind.lower() in _EMBEDDING_TYPES)
+        }
+    return excluded

@@ -1,4 +1,4 @@
-"""The part of a result that describes a generative model's folder."""
+"""Builds the part of a result that describes a generative model's folder."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -150,6 +150,7 @@ class FolderDescriber:
         return np.asarray(work / max(work.sum(), 1e-30))
 
     def _layers(self, picks: Sequence[int]) -> Iterator[LayerOutcome]:
+        """Describe each weight matrix for the result, including those that cannot be quantized."""
         obstacles = {matrix.name: matrix for matrix in self.workbench.model.source.stored_matrices}
         rows = zip(self.sites.sites, self.sites.choices, picks, self._work_shares, strict=True)
         for site, choices, pick, share in rows:

@@ -23,7 +23,7 @@ TIMING_SHARE = 0.12
 
 
 @dataclass(frozen=True)
-class Examination:
+class FolderChecks:
     """What every finalist of a generative model is put through."""
 
     job: Job
@@ -38,9 +38,9 @@ class Examination:
 
 @dataclass
 class FolderFinalist:
-    """It keeps what generation showed of it, for the result."""
+    """The Finalist of a folder. It keeps its generation checks and replies for the result."""
 
-    examination: Examination
+    examination: FolderChecks
     candidate: BuiltFolder
     generation_checks: GenerationChecks | None = None
     replies: Sequence[Reply] = field(default_factory=list)
@@ -82,7 +82,9 @@ class FolderFinalist:
             self.candidate.cache.within(setting),
         )
         title = "Checking on held-out samples" + (", in f32" if setting.in_f32 else "")
-        divergences = runner.each(title, divergence.paired, pair, cache, holdout, stop=is_enough)
+        divergences = runner.for_each(
+            title, divergence.paired, pair, cache, holdout, stop=is_enough
+        )
         if self.examination.job.options.shows_samples and not self.replies:
             self.replies = runner.replies(pair, cache, holdout, divergences)
         return self.examination.gate.scores(holdout, divergences)

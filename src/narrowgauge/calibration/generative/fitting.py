@@ -1,7 +1,8 @@
-"""What each site of a generative model could be, and the error that each choice would cause.
+"""Fits each site of a generative model in each encoding, and measures the error that it causes.
 
-There are no gradients, so a site's weight in the whole is measured: its own rounding error is added
-to the float model there and nowhere else, and the KL divergence is read off the logits.
+A site is the set of matrices that read one input. There are no gradients, so its sensitivity is
+measured: its own rounding error is added to the float model there and nowhere else, and the KL
+divergence is read off the logits.
 """
 
 import math
@@ -32,19 +33,19 @@ from narrowgauge.scratch import writing_scratch
 _PROBE_LENGTH, _PROBE_TOKENS, _MOST_PROBES = 80, 160, 4
 _PROBED_AT_ONCE = 16
 _FITTERS = 2
-"""Threads. Each holds a few copies of a site's covariance."""
+"""The threads that fit sites. Each holds a few copies of a site's Hessian."""
 
 Stop = Callable[[int], bool]
 
 
 @dataclass
 class Choices:
-    """Of one site."""
+    """The encodings that one site could take."""
 
     plans: dict[Encoding, list[MatrixPlan]]
-    """One for each matrix."""
+    """For each encoding, a plan for each of the site's matrices."""
     noise: dict[Encoding, float]
-    """In its own outputs, on any one scale."""
+    """For each encoding, the squared error in the site's own outputs."""
     rows: float = 0
     """The rows that it reads for each of the decoder's tokens. For an expert, that is under 1."""
     is_unreached: bool = False
@@ -54,6 +55,8 @@ class Choices:
 
 
 class Fitting:
+    """Collects the sites' Hessians, fits their encodings, and probes their sensitivity."""
+
     def __init__(
         self,
         workbench: FolderWorkbench,
@@ -88,7 +91,7 @@ class Fitting:
             index: cache for index, cache in wanted.items() if not self._sites[index].is_embedding
         }
         kept = {
-            index: found for index, cache in matmuls.items() if (found := cache.get("statistics"))
+            index: stored for index, cache in matmuls.items() if (stored := cache.get("statistics"))
         }
         if missing := [index for index in matmuls if index not in kept]:
             moments, tokens = self._observe(missing, passages, stop)
@@ -121,7 +124,7 @@ class Fitting:
 
         A site that the probes do not reach, for lack of time or as a rare expert, gets the median.
         """
-        workbench = [
+        probes = [
             (index, encoding)
             for index, own in enumerate(self.choices)
             for encoding in _to_probe(own)
@@ -129,10 +132,10 @@ class Fitting:
         passages, measured = _probe_passages(passages), dict[tuple[int, Encoding], list[float]]()
         reached = set[tuple[int, Encoding]]()
         title = "Measuring each layer's sensitivity"
-        with self._progress.step(title, len(workbench) * len(passages)) as advance:
+        with self._progress.step(title, len(probes) * len(passages)) as advance:
             for passage in passages:
                 for trial, kl in self._probed(
-                    passage, workbench, lambda index: bool(measured) and stop(index)
+                    passage, probes, lambda index: bool(measured) and stop(index)
                 ):
                     if kl is None:  # then the site's error costs this passage nothing
                         kl = 0.0
@@ -141,10 +144,10 @@ class Fitting:
                     measured.setdefault(trial, []).append(kl if math.isfinite(kl) else 1e3)
                     advance()
         self.release()
-        tokens = np.cumsum([len(each.reply or ()) for each in passages])
+        tokens = np.cumsum([len(passage.reply or ()) for passage in passages])
         kls = {trial: sum(measured[trial]) / tokens[len(measured[trial]) - 1] for trial in reached}
         typical = float(np.median(list(kls.values()) or [1.0]))
-        found = []
+        errors = []
         for position, own in enumerate(self.choices):
             known = {
                 encoding: kls.get((position, encoding), typical) for encoding in _to_probe(own)
@@ -152,11 +155,16 @@ class Fitting:
             gain = next(
                 (kl / max(own.noise[encoding], 1e-30) for encoding, kl in known.items()), 0.0
             )
-            found.append({plan: known.get(plan, gain * own.noise[plan]) for plan in own.plans})
-        return found
+            errors.append(
+                {
+                    encoding: known.get(encoding, gain * own.noise[encoding])
+                    for encoding in own.plans
+                }
+            )
+        return errors
 
     def release(self) -> None:
-        """The probed model's memory. It is loaded again when it is needed."""
+        """Free the probed model's memory. It is loaded again when it is needed."""
         if "_probe" in vars(self):
             self._probe.unload()
 
@@ -167,6 +175,9 @@ class Fitting:
 
     @cached_property
     def _probe(self) -> WorkerGenerator:
+        """Load a copy of the float model that exposes each site's input and takes an offset to its
+        output.
+        """
         workbench, folder = self._workbench, self._workbench.scratch / "probe"
         workbench.replica.unload()
         with writing_scratch(workbench.scratch):
@@ -177,6 +188,7 @@ class Fitting:
     def _observe(
         self, sites: Sequence[int], passages: Sequence[Passage], stop: Stop
     ) -> tuple[dict[int, InputMoments], int]:
+        """Run the passages, and return the moments of each site's input and the count of tokens."""
         moments, tokens = (
             {position: InputMoments(self._sites[position].width) for position in sites},
             0,
@@ -198,13 +210,15 @@ class Fitting:
                     break
         return moments, tokens
 
-    def _fitted(self, at: int, moments: InputMoments, tokens: int, quickly: bool) -> dict[str, Any]:
+    def _fitted(
+        self, index: int, moments: InputMoments, tokens: int, quickly: bool
+    ) -> dict[str, Any]:
         """Fit a site in each encoding, and give the result as the run folder keeps it.
 
         A site without statistics gets no choice: an expert that no sample reached, or a site
         inside a subgraph, which has no tap.
         """
-        site, fits = self._sites[at], {}
+        site, fits = self._sites[index], {}
         fitter = (
             MatrixFitter([matrix.weights for matrix in site.matrices], moments)
             if moments.rows
@@ -232,29 +246,37 @@ class Fitting:
         return Choices(plans, noises, entry["rows"], entry["is_unreached"])
 
     def _embedding(self, site: Site, is_for_size: bool) -> Choices:
-        """Looking up a row takes no time, so only size is worth the error of 4 bits."""
-        table, choices = site.matrices[0].weights, Choices({}, {})
+        """List an embedding's encodings.
+
+        A lookup takes no time, so 4 bits are only offered for size.
+        """
+        embedding, choices = site.matrices[0].weights, Choices({}, {})
         for encoding in (INT8_BLOCKS, INT4_BLOCKS) if is_for_size else (INT8_BLOCKS,):
             if block := encoding.block_for(site.width):
                 choices.plans[encoding] = [MatrixPlan(encoding=encoding.name, block=block)]
         for position, other in enumerate(self._sites if is_for_size else ()):
-            twin, plans = other.matrices[0].weights, self.choices[position].plans.get(INT4_BLOCKS)
-            is_twin = twin.shape == table.shape and np.array_equal(twin[:64], table[:64])
-            if plans and is_twin and not other.is_embedding:
+            weights, plans = (
+                other.matrices[0].weights,
+                self.choices[position].plans.get(INT4_BLOCKS),
+            )
+            is_tied = weights.shape == embedding.shape and np.array_equal(
+                weights[:64], embedding[:64]
+            )
+            if plans and is_tied and not other.is_embedding:
                 choices.plans[INT4_TIED] = [
                     plans[0].model_copy(update={"encoding": INT4_TIED.name})
                 ]
                 choices.tied_to = position
-        choices.noise = {plan: 4.0**-plan.bits for plan in choices.plans}
+        choices.noise = {option: 4.0**-option.bits for option in choices.plans}
         return choices
 
     def _probed(
-        self, passage: Passage, workbench: Sequence[tuple[int, Encoding]], stop: Stop
+        self, passage: Passage, probes: Sequence[tuple[int, Encoding]], stop: Stop
     ) -> Iterator[tuple[tuple[int, Encoding], float | None]]:
         """Yield each trial's KL divergence, or None where the passage does not reach its site."""
         taps: dict[str, Array] = {}
-        for start in range(0, len(workbench), _PROBED_AT_ONCE):
-            some = workbench[start : start + _PROBED_AT_ONCE]
+        for start in range(0, len(probes), _PROBED_AT_ONCE):
+            some = probes[start : start + _PROBED_AT_ONCE]
             cache = self._cache.within(passage, some)
             if (kls := cache.get("scores")) is None:
                 if stop(start):
@@ -273,18 +295,19 @@ class Fitting:
                 cache.put("scores", kls)
             yield from zip(some, kls, strict=True)
 
-    def _offsets(self, at: int, encoding: Encoding, read: Array) -> dict[str, Array]:
-        site, found = self._sites[at], {}
+    def _offsets(self, index: int, encoding: Encoding, read: Array) -> dict[str, Array]:
+        """Return the error that this encoding would add to each of the site's outputs, by port."""
+        site, offsets = self._sites[index], {}
         for member, matrix in enumerate(site.matrices):
-            encoded = encode(matrix.weights, self.choices[at].plans[encoding][member])
+            encoded = encode(matrix.weights, self.choices[index].plans[encoding][member])
             if site.is_embedding:
                 rows = read.reshape(-1)
                 error = encoded.restored(rows) - matrix.weights[rows]
             else:
                 error = output_error(read, matrix.weights, encoded)
-            found[offset_port(at, member)] = error.astype(np.float32, copy=False)
+            offsets[offset_port(index, member)] = error.astype(np.float32, copy=False)
         release_all()
-        return found
+        return offsets
 
 
 def _has_input(read: Array) -> bool:
@@ -293,17 +316,21 @@ def _has_input(read: Array) -> bool:
 
 
 def _to_probe(choices: Choices) -> list[Encoding]:
-    """The one with the fewest bits, whose error is clearest. The rest follow from their noise."""
+    """Choose the encodings to measure.
+
+    The coarsest shows the error best, and the rest are scaled.
+    """
     coarsest = sorted(
-        (plan for plan in choices.plans if plan != INT4_TIED), key=lambda encoding: encoding.bits
+        (option for option in choices.plans if option != INT4_TIED),
+        key=lambda encoding: encoding.bits,
     )
-    return coarsest[:1] + [INT4_TIED] * (INT4_TIED in choices.plans)
+    return [*coarsest[:1], INT4_TIED] if INT4_TIED in choices.plans else coarsest[:1]
 
 
 def _probe_passages(passages: Sequence[Passage]) -> list[Passage]:
     chosen: list[Passage] = []
     for passage in passages[:_MOST_PROBES]:
-        if sum(len(e.reply or ()) for e in chosen) < _PROBE_TOKENS:
+        if sum(len(earlier.reply or ()) for earlier in chosen) < _PROBE_TOKENS:
             chosen.append(replace(passage, reply=(passage.reply or ())[:_PROBE_LENGTH]))
     return chosen
 

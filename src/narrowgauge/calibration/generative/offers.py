@@ -1,4 +1,4 @@
-"""The cost of each choice at each site: its share of what a model that is all of one kind takes."""
+"""Predicts the cost of each encoding at each site, from timings of models with one encoding."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -22,16 +22,18 @@ from narrowgauge.quantize.folder_plan import MatrixPlan
 _WORTH_OF_SIZE = 0.03
 """Under the latency objective, the share of its time that a model's whole size is worth."""
 _FEWEST_ROWS = 8
-"""With fewer, a product still takes the time of reading its weights."""
+"""A MatMul with fewer rows still takes the time of reading its weights."""
 
 
 @dataclass(frozen=True)
 class Sites:
+    """A generative model's sites, with the encodings that each could take."""
+
     sites: Sequence[Site]
     choices: Sequence[Choices]
 
     def layers(self, picks: Sequence[int]) -> dict[str, MatrixPlan]:
-        """For a Plan."""
+        """Return the plan of each quantized matrix, by name, for these picks."""
         return {
             matrix.name: plan
             for site, own, pick in zip(self.sites, self.choices, picks, strict=True)
@@ -39,13 +41,15 @@ class Sites:
         }
 
     def uniform(self, encoding: Encoding) -> tuple[int, ...]:
-        """With the embeddings in 8 bits, where no time is spent."""
+        """Return the picks that give every MatMul this encoding, and the embeddings 8 bits."""
         wanted = (INT8_BLOCKS if site.is_embedding else encoding for site in self.sites)
         pairs = zip(wanted, self.choices, strict=True)
-        return tuple(ENCODINGS.index(each) if each in own.plans else 0 for each, own in pairs)
+        return tuple(ENCODINGS.index(option) if option in own.plans else 0 for option, own in pairs)
 
     def work(self, request: TimedRequest) -> Array:
-        """(sites, phases): each site's share of the encoder, the prompt and a later token."""
+        """Return each site's share of the encoder, the prompt and a later token, as (sites,
+        phases).
+        """
         work = np.zeros((len(self.sites), len(Phases._fields)))
         for row, site, own in zip(work, self.sites, self.choices, strict=True):
             if site.role == ENCODER:
@@ -59,7 +63,7 @@ class Sites:
         return np.asarray(work / np.maximum(work.sum(axis=0), 1))
 
     def sizes(self) -> Array:
-        """Bytes of weights, as (sites, encodings)."""
+        """Return the bytes of weights, as (sites, encodings)."""
         return np.array([[_bytes(site, encoding) for encoding in ENCODINGS] for site in self.sites])
 
     def table(
@@ -69,15 +73,20 @@ class Sites:
         phases: Mapping[str, Phases] | None,
         original: Phases | None,
     ) -> EncodingTable:
-        """`phases` are those of the uniform models, by encoding. Without them the cost is size."""
-        error = np.array([[0.0, *(own.get(e, math.inf) for e in ENCODINGS[1:])] for own in errors])
+        """Tabulate cost and error.
+
+        `phases` are the uniform models' times. Without them, cost is size.
+        """
+        error = np.array(
+            [[0.0, *(own.get(option, math.inf) for option in ENCODINGS[1:])] for own in errors]
+        )
         size = self.sizes() / self.sizes()[:, 0].sum()
         if phases is None or original is None:
             readers = {own.tied_to: site for site, own in enumerate(self.choices)}
             ties = {site: layer for layer, site in readers.items() if layer is not None}
             return EncodingTable(size, error, np.zeros_like(size), ties=ties)
         base, work = np.array(phases[FLOAT.name]), self.work(request)
-        changes = np.array([np.array(phases.get(each.name, base)) - base for each in ENCODINGS])
+        changes = np.array([np.array(phases.get(option.name, base)) - base for option in ENCODINGS])
         for column, encoding in enumerate(ENCODINGS):
             if encoding.name not in phases:  # it would not run
                 error[work.any(axis=1), column] = math.inf
@@ -90,7 +99,7 @@ class Sites:
 
 
 def _rows_paid_for(rows_per_token: float, tokens: int) -> float:
-    """Estimate a product's time for so many tokens, in rows. An idle expert takes none."""
+    """Estimate a MatMul's time for so many tokens, in rows. An idle expert takes none."""
     chance_of_running = 1 - (1 - min(rows_per_token, 1)) ** tokens
     return max(rows_per_token * tokens, _FEWEST_ROWS * chance_of_running)
 

@@ -1,4 +1,4 @@
-"""Getting a generative model ready to be calibrated."""
+"""Opens a generative model, its samples and its runtime for calibration."""
 
 from contextlib import ExitStack, closing
 

@@ -20,11 +20,17 @@ from narrowgauge.search.trials import Assessment, Cost, LayerTimes, OutOfTimeErr
 
 _PASSAGES_ON_BOTH_MACHINES = 8
 _MOST_MARGIN = 0.4
-"""Of a limit. Few samples prove nothing in any case, so they do not force a slow model either."""
+"""The margin takes at most this share of a limit.
+
+Few samples prove nothing in any case, so they should not force a slow model.
+"""
 
 
 class FolderTrials:
-    """Costs and quick errors are predicted, since writing and loading a folder takes long."""
+    """The Trials of a folder.
+
+    Costs and quick errors are predicted, since a folder is slow to write.
+    """
 
     def __init__(
         self,
@@ -104,7 +110,7 @@ class FolderTrials:
     def _scored(
         self, built: BuiltFolder, client: Client, count: int
     ) -> list[divergence.Divergence]:
-        return self._workbench.runner.each(
+        return self._workbench.runner.for_each(
             "Scoring a mixture of precisions",
             divergence.against_sketches,
             lambda: [built.load(0, client)],

@@ -1,4 +1,4 @@
-"""Writing, loading and timing the candidates of a generative model."""
+"""Writes, loads and times the candidates of a generative model."""
 
 import gc
 import shutil
@@ -31,7 +31,7 @@ from narrowgauge.quantize.plan import digest_of
 from narrowgauge.scratch import writing_scratch
 
 SECONDS_EACH = 1.0
-"""Of a timing, for each model."""
+"""The seconds for which each model is timed."""
 
 _SAME = 2e-3
 """Log-probabilities differ by up to this when sums are only taken in another order."""
@@ -42,7 +42,7 @@ _BRIEF_TIMING_SHARE = 0.06
 
 
 def tidy_memory() -> None:
-    """A graph is full of cycles, which hold on to its weights until they are collected."""
+    """Free dropped graphs, whose reference cycles hold on to their weights until collected."""
     gc.collect()
     return_freed_memory()
 
@@ -53,8 +53,9 @@ def _control(model: WorkerGenerator, passage: Passage) -> Control:
 
 
 def _gives(model: WorkerGenerator, passage: Passage, expected: Array, within: float) -> bool:
-    found = generate(divergence.padded_batch, [model], passage)
-    return found.shape == expected.shape and bool(np.abs(found - expected).max() <= within)
+    """Say whether the model's log-probabilities for a passage are as expected, within a tolerance."""
+    actual = generate(divergence.padded_batch, [model], passage)
+    return actual.shape == expected.shape and bool(np.abs(actual - expected).max() <= within)
 
 
 class BuiltFolder:
@@ -67,6 +68,7 @@ class BuiltFolder:
         self._loaded: dict[tuple[int, Client, bool], WorkerGenerator] = {}
 
     def written(self, names: Sequence[str]) -> Path:
+        """Write those of these model files that are missing, and return the folder."""
         if missing := [name for name in names if not (self.folder / name).exists()]:
             workbench, started = self._workbench, time.monotonic()
             with writing_scratch(workbench.scratch):
@@ -98,6 +100,8 @@ class BuiltFolder:
 
 
 class FolderWorkbench:
+    """Holds a folder's float model, and builds and times candidates beside it."""
+
     def __init__(self, job: Job, runner: PassageRunner, client: Client, scratch: Path) -> None:
         self.runner, self.model, self.client, self.scratch = runner, runner.model, client, scratch
         self._job = job
@@ -109,18 +113,20 @@ class FolderWorkbench:
         """The longest that writing a candidate has taken."""
         self.reference = self.model.load(client, trusted=True)
         self.replica = self.reference
-        """The same, or the float model on this machine, for statistics and the search's scores."""
+        """The float model that gives statistics and the search's scores: a local replica where the
+        reference runs on a device, and otherwise the reference itself.
+        """
         self.rewrites: tuple[str, ...] = ()
 
     def look_for_replica(self, local: Client, passage: Passage) -> None:
-        """`local` is this machine's client, where the models are to run on a device."""
+        """Use a local replica of the float model if it gives the same outputs as the device's."""
         expected, replica = _control(self.reference, passage), self.model.load(local, trusted=True)
         if runs_alike(local, lambda: [(_control(replica, passage), expected)]):
             self.replica = replica
 
     @cached_property
     def cache(self) -> Cache:
-        """For all that this code learns of this model, on this runtime and CPU."""
+        """Return the cache for all that this code learns of this model, on this runtime and CPU."""
         model = self.model
         setting = cache_keys.setting_of(
             model.target.machine, model.target.runtime, model.target.load_options
@@ -135,6 +141,7 @@ class FolderWorkbench:
         rewrites: tuple[str, ...] | None = None,
         is_trial: bool = True,
     ) -> BuiltFolder:
+        """Return the candidate with these layers. Nothing is written until it is needed."""
         plan = FolderPlan(
             folder_sha256=self.model.source.sha256,
             rewrites=self.rewrites if rewrites is None else rewrites,
@@ -144,7 +151,7 @@ class FolderWorkbench:
         return BuiltFolder(self, plan, is_trial)
 
     def choose_rewrites(self, passage: Passage, request: TimedRequest) -> Timings | None:
-        """The boldest that leave the outputs as they are, unless they measure slower.
+        """Choose the most fusions that keep the outputs and are no slower. Return their timing.
 
         Gives their timing beside the original.
         """
@@ -165,6 +172,7 @@ class FolderWorkbench:
         return None
 
     def _agrees(self, fused: BuiltFolder, passage: Passage) -> bool:
+        """Say whether the fused model gives the original's outputs through every route."""
         expected = generate(divergence.padded_batch, [self.reference], passage)
         routes = reversed(range(len(self.model.source.layout.routes)))
         return all(

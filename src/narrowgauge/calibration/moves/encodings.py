@@ -22,13 +22,16 @@ from narrowgauge.search.recipes import Choice, Offer, Recipe
 ENCODINGS = (FLOAT, *BY_NAME.values())
 """The columns of an EncodingTable. A site's pick is an index into these."""
 MIXED = Scheme("mixed precision", {})
-"""It leaves every site in float, so that the move's choices decide all."""
+"""This scheme leaves every site in float, so that the move's choices decide everything."""
 COST_RESOLUTION = 0.002
 """Mixtures whose predicted costs are closer than this share are not told apart."""
 
 _FIRST_TOKEN_WEIGHTS = (0, 0.5, 1.5, 4, 10)
 _LATE_FIRST_TOKEN = (0.8, 1.0), (1.0, 1.25)
-"""As a first token nears float's, the cost counts this much more. Estimates are off by a tenth."""
+"""As the first token's time goes from 0.8 to 1 of float's, the cost is weighted from 1 to 1.25.
+
+The ramp is there because the estimates are off by a tenth.
+"""
 _TIED, _INT4, _DYNAMIC = map(ENCODINGS.index, (INT4_TIED, INT4_BLOCKS, INT8_DYNAMIC))
 
 
@@ -37,7 +40,7 @@ class EncodingTable:
     """What each encoding would do at each site. The arrays are (sites, encodings)."""
 
     cost: Array
-    """Summed over the sites, it is a share of the float model's."""
+    """The cost. Summed over the sites, it is a share of the float model's."""
     error: Array
     """The KL divergence. It is infinite where a site cannot take an encoding."""
     first_token: Array
@@ -48,12 +51,18 @@ class EncodingTable:
 
 
 class Encodings(Move):
-    """A choice is a tuple of picks: one for a site, or two for a tied embedding and its layer."""
+    """Chooses each site's encoding.
+
+    A choice has one pick, or two for a tied embedding and its layer.
+    """
 
     name = "encodings"
 
     def __init__(self, table: EncodingTable, first_guess: float) -> None:
-        """`first_guess` is the KL divergence that the limits might allow."""
+        """Choose the starting mixture.
+
+        `first_guess` is the KL divergence that the limits might allow.
+        """
         self._table = table
         tied = {site for pair in table.ties.items() for site in pair}
         alone = ((site,) for site in range(len(table.cost)) if site not in tied)
@@ -70,7 +79,9 @@ class Encodings(Move):
         return list(self._offers(base.recipe, self._weight, correction))
 
     def is_suspect(self, choice: Choice) -> bool:
-        """One dynamic scale spans a whole text and batch, so padding or length can ruin it."""
+        """Suspect dynamic quantization: its one scale spans a batch, so padding or length can ruin
+        it.
+        """
         return isinstance(choice.value, tuple) and _DYNAMIC in choice.value
 
     def picks(self, recipe: Recipe) -> list[int]:
@@ -104,12 +115,16 @@ class Encodings(Move):
         return next((p.recipe for p in proposals if p.error <= error), in_float)
 
     def _rank(self, recipe: Recipe) -> float:
+        """Return the Recipe's cost, with a penalty where its first token is nearly as late as
+        float's.
+        """
         lateness = self._sum(self._table.first_token, recipe) / self._table.float_first_token
         return self._sum(self._table.cost, recipe) * float(np.interp(lateness, *_LATE_FIRST_TOKEN))
 
     def _offers(
         self, base: Recipe, first_token_weight: float, correction: float
     ) -> Iterator[Offer]:
+        """Offer every other encoding at each site. `correction` scales the predicted errors."""
         costs, errors, now = self._costs(first_token_weight), self._table.error, self.picks(base)
         for number, sites in enumerate(self._groups):
             before = sites, tuple(now[site] for site in sites)
@@ -122,6 +137,9 @@ class Encodings(Move):
                     )
 
     def _possible_picks(self, sites: Sequence[int]) -> list[tuple[int, ...]]:
-        """An embedding can be tied only where its output layer has the same 4-bit weights."""
+        """List the picks for a group of sites.
+
+        An embedding is only tied to a 4-bit output layer.
+        """
         able = (np.flatnonzero(np.isfinite(self._table.error[site])).tolist() for site in sites)
         return [picks for picks in product(*able) if _TIED not in picks or picks == (_TIED, _INT4)]

@@ -21,18 +21,23 @@ from narrowgauge.search.candidates import Candidate, Candidates
 from narrowgauge.search.recipes import Choice, Offer
 
 _SLICES = 16
-"""The tokens, from the least attended on, in so many equal parts. The last is never merged."""
+"""The tokens, sorted by attention, are cut into this many equal slices.
+
+The last is never merged.
+"""
 _MOST_MERGES = 6
-"""Each takes some time of its own, which one after every block would not earn back."""
+"""Merging takes time of its own, which a merge after every block would not earn back."""
 _SAMPLES = 12
 _HALVINGS = np.log2(_SLICES / (_SLICES - np.arange(_SLICES)))
-"""Of the count of tokens, with so many slices merged."""
+"""How many times the token count has halved, for each number of merged slices."""
 _POWERS = (1.0, 4.0)
-"""The error grows as some such power of the halvings."""
+"""The error grows as a power of the halvings, with an exponent between these."""
 
 
 class MergeTokens(StructuralMove):
-    """Its sites are slices of the tokens, and a choice is the block after which one is merged.
+    """Merges tokens.
+
+    A site is a slice of them, and its choice is the block after which it is merged.
 
     Put so, savings add up: each slice spares its share of the work after its block.
     """
@@ -52,23 +57,23 @@ class MergeTokens(StructuralMove):
         candidates.trials.note("Finding where tokens can be merged")
 
         def error(place: int, slices: int) -> float:
-            choices = (Choice(self.name, f"{each:02}", place) for each in range(slices))
+            choices = (Choice(self.name, f"{index:02}", place) for index in range(slices))
             return self.probed(candidates, choices, _SAMPLES)
 
         spread = np.linspace(0, len(sites), _MOST_MERGES + 1, endpoint=False)[1:]
         places = range(len(sites)) if len(sites) <= _MOST_MERGES else np.unique(spread.astype(int))
-        after, found = self._costs_after(self.layer_costs(base, candidates)), []
+        after, offers = self._costs_after(self.layer_costs(base, candidates)), []
         for place in map(int, places):
             # Each is also probed near where it is of use: early ones merge few, and late ones most.
             slices = _SLICES // 8 if 2 * place < len(sites) else 3 * _SLICES // 4
             half, other = error(place, _SLICES // 2), error(place, slices)
             if 0 < half < math.inf and 0 < other < math.inf:
                 power = np.clip(math.log(other / half, _HALVINGS[slices]), *_POWERS)
-                found += [
+                offers += [
                     Offer(Choice(self.name, f"{position:02}", place), -after[place] / _SLICES, more)
                     for position, more in enumerate(np.diff(half * _HALVINGS**power).tolist())
                 ]
-        return found
+        return offers
 
     def record(self, choices: Mapping[str, Any]) -> dict[str, int]:
         """Return how many tokens are left after each attention block that merges some."""
@@ -87,13 +92,14 @@ class MergeTokens(StructuralMove):
         return 2
 
     def describe(self, config: Config, choices: Mapping[str, Hashable]) -> str:
-        numbers = {each.name: position for position, each in enumerate(self._attending, 1)}
+        numbers = {block.name: position for position, block in enumerate(self._attending, 1)}
         steps = (
             f"{count} in block {numbers[name]}" for name, count in self.record(choices).items()
         )
         return f"{self._tokens} tokens merged to {', '.join(steps)}"
 
     def _costs_after(self, costs: Mapping[str, float]) -> list[float]:
+        """Return for each merging site the cost of all the layers after it."""
         layers = self.planning.planner.network.layers
         places = {layer.name: position for position, layer in enumerate(layers)}
         return [
@@ -103,13 +109,13 @@ class MergeTokens(StructuralMove):
 
     @cached_property
     def _attending(self) -> list[Block]:
-        source = self.restructurer.runner.source
+        source = self.restructurer.workbench.source
         return [block for block in blocks_of(source.view(), source.network) if block.attention]
 
     @cached_property
     def _sites(self) -> list[Block]:
-        return merging_sites(self.restructurer.runner.source.view(), self._attending)
+        return merging_sites(self.restructurer.workbench.source.view(), self._attending)
 
     @cached_property
     def _tokens(self) -> int:
-        return tokens_after(self.restructurer.runner.source.view(), self._sites[0])
+        return tokens_after(self.restructurer.workbench.source.view(), self._sites[0])

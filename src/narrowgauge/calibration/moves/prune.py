@@ -29,17 +29,24 @@ from narrowgauge.search.recipes import Choice, Offer
 from narrowgauge.search.trials import TrialFailedError
 
 _ROWS_FOR_EACH_INPUT = 4
-"""Of the widest layer. Twice as many leave only a few percent less error."""
+"""A refit wants this many rows for each input of the widest layer.
+
+Twice as many leave only a few percent less error.
+"""
 _MOST_SAMPLES = 4096
 _MOST_PADDED = 3
-"""Times the tokens that are wanted. At a fixed length, padding takes time and scratch space too."""
+"""At most this many times the wanted tokens are computed.
+
+At a fixed length, padding takes time and scratch space too.
+"""
 _PROBED_TOKENS, _PROBED_SAMPLES = 1500, (6, 128)
 """A block's share in the error is measured on about so many tokens, and so many samples."""
 _WORTH_PROBING = 0.005
-"""Of the cost. A block with less is left whole."""
+"""A block with less than this share of the cost is left whole."""
 
 
 def _tokens_each(view: Editor, blocks: list[Block], samples: Samples) -> float:
+    """Estimate how many rows one sample gives a block, without counting padding."""
     some = list(samples.read(range(0, len(samples), -(-len(samples) // 32))))
     texts = (text for sample in some for text in (sample, sample.second) if text)
     masks = [mask for text in texts if (mask := attention_mask(text.inputs)) is not None]
@@ -47,12 +54,12 @@ def _tokens_each(view: Editor, blocks: list[Block], samples: Samples) -> float:
     if masks:
         computed = math.prod(size or 1 for size in shape[1:-1])
         return max(float(sum(map(np.sum, masks))) / len(some), computed / _MOST_PADDED, 1.0)
-    length = next((each.shape[1] for each in some[0].inputs.values() if each.ndim > 1), 1)
+    length = next((array.shape[1] for array in some[0].inputs.values() if array.ndim > 1), 1)
     return math.prod(size or length for size in shape[1:-1])
 
 
 class Prune(StructuralMove):
-    """Its sites are blocks, and a choice is the count of neurons or heads to keep."""
+    """Prunes neurons and heads. A site is a block, and its choice is how many of them to keep."""
 
     name = "prune"
     plan_key, record_type = "pruned", dict[str, Pruning]
@@ -82,7 +89,7 @@ class Prune(StructuralMove):
             ):
                 worth[block.name] = cost
         try:
-            with as_a_trial(self.restructurer.runner):
+            with as_a_trial(self.restructurer.workbench):
                 errors = self._probed(worth) if worth else {}
         except TrialFailedError as cause:
             self.restructurer.obstacles[self.name] = str(cause)
@@ -123,9 +130,9 @@ class Prune(StructuralMove):
         for block in self._blocks.values():
             alike[f"{'heads' if block.attention else 'neurons'} of {block.units}"].append(block)
         return "pruned to " + " and ".join(
-            f"{', '.join(str(choices.get(each.name, each.units)) for each in blocks)} {words}"
+            f"{', '.join(str(choices.get(block.name, block.units)) for block in blocks)} {words}"
             for words, blocks in alike.items()
-            if any(each.name in choices for each in blocks)
+            if any(block.name in choices for block in blocks)
         )
 
     def weights_kept(self, choices: Mapping[str, Any]) -> Mapping[str, float]:
@@ -136,14 +143,17 @@ class Prune(StructuralMove):
 
     @cached_property
     def _blocks(self) -> dict[str, Block]:
-        source, unreached = self.restructurer.runner.source, self.planning.planner.unreached
+        source, unreached = self.restructurer.workbench.source, self.planning.planner.unreached
         blocks = blocks_of(source.view(), source.network)
         return {block.name: block for block in blocks if block.name not in unreached}
 
     @cached_property
     def _may_lose_heads(self) -> bool:
-        """Not with a bias for each head, say. Then an attention block stays whole or goes whole."""
-        runner = self.restructurer.runner
+        """Say whether single heads can be removed. If not, attention blocks stay or go as a whole.
+
+        A bias for each head, for example, stands in the way.
+        """
+        workbench = self.restructurer.workbench
         blocks = [block for block in self._blocks.values() if block.attention and block.units > 1]
         # A runtime may crash on a reshape that counts the heads, so that is not put to the test.
         if any(n.op is Op.RESHAPE and n not in b.tails(1) for b in blocks for n in b.inner):
@@ -151,18 +161,21 @@ class Prune(StructuralMove):
         fewer = {self.plan_key: {block.name: without_a_unit(block) for block in blocks}}
         with (
             suppress(TrialFailedError),
-            as_a_trial(runner),
-            runner.probe((), runner.restructure(runner.source, fewer)) as (session, _),
+            as_a_trial(workbench),
+            workbench.probe((), workbench.restructure(workbench.source, fewer)) as (session, _),
         ):
-            session.run(runner.timed_inputs)
+            session.run(workbench.timed_inputs)
             return True
         return False
 
     def _probed(self, names: Iterable[str]) -> dict[str, float]:
-        """On search samples, since a refit flatters those that it was made from."""
+        """Measure each block's output error when halved, on search samples.
+
+        The calibration samples would flatter the refit that was made from them.
+        """
         context, blocks = self.restructurer, list(self._blocks.values())
         samples, ranked = context.workload.checking, self._refitter.rankings.keys() & names
-        count = _PROBED_TOKENS / _tokens_each(context.runner.source.view(), blocks, samples)
+        count = _PROBED_TOKENS / _tokens_each(context.workbench.source.view(), blocks, samples)
         chosen = context.split.search[: int(np.clip(count, *_PROBED_SAMPLES))]
         if context.error is None or not self._parts.outputs:
             return {}
@@ -170,12 +183,12 @@ class Prune(StructuralMove):
 
     @cached_property
     def _parts(self) -> Parts:
-        return Parts(self.restructurer.runner, list(self._blocks.values()))
+        return Parts(self.restructurer.workbench, list(self._blocks.values()))
 
     @cached_property
     def _refitter(self) -> Refitter:
         context, samples = self.restructurer, self.restructurer.workload.calibration
-        chosen = context.split.calibration[: self.samples_wanted(context.runner, samples)]
+        chosen = context.split.calibration[: self.samples_wanted(context.workbench, samples)]
         blocks = list(self._blocks.values())
         context.check_time()
         return Refitter(

@@ -1,4 +1,4 @@
-"""Ranking each block's neurons or heads, finding what their loss costs, and refitting the rest."""
+"""Ranks each block's neurons or heads, measures what losing them costs, and refits the rest."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowgauge.calibration.moves.parts import Batch, Held, Parts
+from narrowgauge.calibration.moves.parts import Batch, Parts, Spooled
 from narrowgauge.data.samples import Sample
 from narrowgauge.data.spool import Spool
 from narrowgauge.errors import ModelError
@@ -20,19 +20,23 @@ from narrowgauge.quantize.regression import Moments, correction, removal_order
 
 _LEVELS = 16
 _ROUND_SIZES = (64, 16, 4, 1)
-"""Kernels work on tiles of such widths, and a remainder costs a whole one."""
+"""Kept counts are multiples of one of these, since kernels work on whole tiles of such widths."""
 
 
 class Ranking(NamedTuple):
+    """One block's neurons or heads by importance, and what removing them costs."""
+
     order: Array
     """The units, from the most to the least needed."""
     errors: dict[int, float]
-    """In the block's own result, by the count of units kept. With half of them it is 1."""
-    halved: Held
-    """The `channels` that are then kept, with their `weights` and `bias`."""
+    """The error in the block's own result, by the count of units kept, scaled to be 1 at half."""
+    halved: Spooled
+    """The block with half its units: the kept `channels`, with their `weights` and `bias`."""
 
 
 class Refitter:
+    """Prunes blocks, and refits each one's last layer by least squares to the float activations."""
+
     def __init__(
         self,
         parts: Parts,
@@ -45,7 +49,7 @@ class Refitter:
         self._check_time = check_time
         self._spool = Spool()
         self._floats = [parts.batches(samples, self._spool)]
-        """What goes into each part, in the whole model."""
+        """The batches that go into each part of the unpruned model."""
         self.rankings: dict[str, Ranking] = {}
         with progress.step("Ranking neurons and heads", len(blocks)) as advance:
             for position in range(len(blocks)):
@@ -55,7 +59,7 @@ class Refitter:
     def probe(
         self, names: Collection[str], samples: Iterable[Sample], error: OutputError
     ) -> dict[str, float]:
-        """The output error with each of these blocks halved, and all the others whole."""
+        """Return the output error with each of these blocks halved, and all the others whole."""
         title, spools = "Finding the blocks that matter least", [Spool()]
         with closing(spools[0]), self._progress.step(title, len(self._blocks)) as advance:
             streams = {"": self._parts.batches(samples, spools[0])}
@@ -83,23 +87,26 @@ class Refitter:
                 }
 
     def refit(self, counts: Mapping[str, int]) -> dict[str, Pruning]:
-        """In order, so that each layer also makes up for the errors of those before it."""
+        """Prune blocks to these counts, in order, so that each refit also corrects the earlier
+        ones.
+        """
         places = [position for position, block in enumerate(self._blocks) if block.name in counts]
-        found, batches = dict[str, Pruning](), self._floats[places[0]]
+        prunings, batches = dict[str, Pruning](), self._floats[places[0]]
         steps = range(places[0], places[-1] + 1)
         with closing(Spool()) as spool, self._progress.step("Refitting", len(steps)) as advance:
             for index in steps:
                 block = self._blocks[index]
                 batches, pruning = self._step(index, batches, counts.get(block.name), spool)
-                found |= {block.name: pruning} if pruning else {}
+                prunings |= {block.name: pruning} if pruning else {}
                 advance()
-        return found
+        return prunings
 
-    def _survey(self, at: int) -> None:
-        block, after = self._blocks[at], []
+    def _survey(self, position: int) -> None:
+        """Run one block in float, keep its results, and rank its units."""
+        block, after = self._blocks[position], []
         weights, bias = _weights_of(block)
         moments = Moments(block.last.bias is not None)
-        for batch, inputs, stream in self._run(at, self._floats[at]):
+        for batch, inputs, stream in self._run(position, self._floats[position]):
             moments.add(_rows(batch, inputs))
             result = {block.last.outputs[0]: _times(inputs, weights) + bias}
             after.append(batch.carrying(self._spool, result | stream))
@@ -110,48 +117,54 @@ class Refitter:
         with suppress(np.linalg.LinAlgError, ModelError):
             order, errors = removal_order(covariance, weights, block.width, counts)
             half = min(counts, key=lambda count: abs(count - block.units / 2))
-            kept, dropped = (channels_of(np.sort(e), block.width) for e in np.split(order, [half]))
+            kept, dropped = (
+                channels_of(np.sort(units), block.width) for units in np.split(order, [half])
+            )
             cross = covariance[np.ix_(kept, dropped)] @ weights[:, dropped].T
             mean = np.append(moments.mean[kept], weights[:, dropped] @ moments.mean[dropped])
             pruning = _solved(block, kept, covariance[np.ix_(kept, kept)], cross, mean)
             weights, bias = _refitted(block, pruning)
             shares = np.divide(errors, errors[counts.index(half)] or 1.0).tolist()
-            halved = Held(self._spool, {"channels": kept, "weights": weights, "bias": bias})
+            halved = Spooled(self._spool, {"channels": kept, "weights": weights, "bias": bias})
             self.rankings[block.name] = Ranking(
                 order, dict(zip(counts, shares, strict=True)), halved
             )
 
     def _advanced(
-        self, at: int, streams: Mapping[str, list[Batch]], halves: bool, spool: Spool
+        self, position: int, streams: Mapping[str, list[Batch]], halves: bool, spool: Spool
     ) -> dict[str, list[Batch]]:
-        """Streams go by the block that was halved in them, and one more may branch off here."""
-        block, found = self._blocks[at], {name: list[Batch]() for name in streams}
+        """Run every stream through one block. With `halves`, branch off one in which it is halved.
+
+        A stream is named after the block that was halved in it, and "" is the unpruned model.
+        """
+        block, advanced = self._blocks[position], {name: list[Batch]() for name in streams}
         (weights, bias), result = _weights_of(block), block.last.outputs[0]
         half = self.rankings[block.name].halved.read() if halves else None
         names = (name for name, batches in streams.items() for _ in batches)
-        ends = self._run(at, [each for batches in streams.values() for each in batches])
+        ends = self._run(position, [entry for batches in streams.values() for entry in batches])
         for name, (batch, inputs, stream) in zip(names, ends, strict=True):
             values = _times(inputs, weights) + bias
-            found[name].append(batch.carrying(spool, {result: values} | stream))
+            advanced[name].append(batch.carrying(spool, {result: values} | stream))
             if half and not name:
                 values = _times(inputs.take(half["channels"], -1), half["weights"]) + half["bias"]
                 halved = batch.carrying(spool, {result: values} | stream)
-                found.setdefault(block.name, []).append(halved)
-        return found
+                advanced.setdefault(block.name, []).append(halved)
+        return advanced
 
     def _step(
-        self, at: int, batches: list[Batch], count: int | None, spool: Spool
+        self, position: int, batches: list[Batch], count: int | None, spool: Spool
     ) -> tuple[list[Batch], Pruning | None]:
-        block, pruning = self._blocks[at], None
+        """Run one block with `count` units, or all for None. Return its results and any refit."""
+        block, pruning = self._blocks[position], None
         order = np.arange(block.units) if count is None else self.rankings[block.name].order[:count]
         kept, result = channels_of(np.sort(order), block.width), block.last.outputs[0]
         weights, bias = _weights_of(block)
         weights, moments, held = weights[:, kept], Moments(block.last.bias is not None), []
         for (batch, whole, stream), goal in zip(
-            self._run(at, batches), self._floats[at + 1], strict=True
+            self._run(position, batches), self._floats[position + 1], strict=True
         ):
             inputs = whole.take(kept, axis=-1)
-            held.append((batch, spool.put(inputs), Held(spool, stream)))
+            held.append((batch, spool.put(inputs), Spooled(spool, stream)))
             if count is not None and goal.carried:
                 wanted = goal.carried.read()
                 lacking = wanted[result] - _times(inputs, weights) - bias
@@ -168,32 +181,36 @@ class Refitter:
         return after, pruning
 
     def _run(
-        self, at: int, batches: Sequence[Batch]
+        self, position: int, batches: Sequence[Batch]
     ) -> Iterator[tuple[Batch, Array, dict[str, Array]]]:
-        """Each with the inputs of the block's last layer, and the stream, if it joins one."""
+        """Yield each batch with the inputs of the block's last layer, and any residual stream."""
         self._check_time()
-        block = self._blocks[at]
-        for batch, found in zip(batches, self._parts.run(at, batches), strict=True):
-            stream = {block.stream: found[block.stream]} if block.stream else {}
-            yield batch, found[block.last.inputs[0]], stream
+        block = self._blocks[position]
+        for batch, tensors in zip(batches, self._parts.run(position, batches), strict=True):
+            stream = {block.stream: tensors[block.stream]} if block.stream else {}
+            yield batch, tensors[block.last.inputs[0]], stream
 
     def _by_sample(
-        self, batch: Batch, found: Mapping[str, Array], expected: Mapping[str, Array]
+        self, batch: Batch, actual: Mapping[str, Array], expected: Mapping[str, Array]
     ) -> Iterator[tuple[Sample, dict[str, Array], dict[str, Array]]]:
+        """Split a batch into samples, each with the probed outputs and the expected ones."""
         ports = self._parts.outputs.items()
-        sides = [batch.inputs.read(), *({p: e[t] for p, t in ports} for e in (found, expected))]
-        counts = {each.shape[:1] for side in sides for each in side.values()}
+        sides = [
+            batch.inputs.read(),
+            *({p: tensors[t] for p, t in ports} for tensors in (actual, expected)),
+        ]
+        counts = {array.shape[:1] for side in sides for array in side.values()}
         (count,) = counts.pop() if len(counts) == 1 and () not in counts else (1,)
         for row in range(count):
             given, one, other = (
-                {name: e[row : row + 1] if count > 1 else e for name, e in side.items()}
+                {name: array[row : row + 1] if count > 1 else array for name, array in side.items()}
                 for side in sides
             )
             yield Sample("probed", given), one, other
 
 
 def _rows(batch: Batch, values: Array) -> Array:
-    """One for each token that is no padding."""
+    """Flatten the values to one row for each token, leaving out padding."""
     mask = attention_mask(batch.inputs.read()) if values.ndim == 3 else None
     if mask is not None and values.shape[:2] == mask.shape and mask.any():
         values = values[mask != 0]
@@ -201,6 +218,7 @@ def _rows(batch: Batch, values: Array) -> Array:
 
 
 def _refitted(block: Block, pruning: Pruning) -> tuple[Array, Array]:
+    """Return the weights and the bias of the block's last layer after pruning."""
     weights, bias = _weights_of(block)
     weights = weights[:, :0] if pruning.weights is None else pruning.weights.astype(np.float32)
     return weights, bias if pruning.bias is None else pruning.bias
@@ -213,18 +231,19 @@ def _weights_of(block: Block) -> tuple[Array, Array]:
 
 
 def _times(inputs: Array, weights: Array) -> Array:
-    """As one product, where NumPy would make one for each sample."""
+    """Multiply by the weights in one MatMul, where NumPy would run one for each sample."""
     rows = inputs.reshape(int(np.prod(inputs.shape[:-1])), inputs.shape[-1])
     return np.asarray(rows @ weights.T).reshape(*inputs.shape[:-1], len(weights))
 
 
 def _joins_directly(block: Block, result: Array, stream: Mapping[str, Array]) -> bool:
+    """Say whether the result is added straight to the residual stream, so can correct it too."""
     is_direct = block.residual is not None and block.last.outputs[0] in block.residual.inputs
-    return is_direct and all(each.shape == result.shape for each in stream.values())
+    return is_direct and all(values.shape == result.shape for values in stream.values())
 
 
 def _solved(block: Block, kept: Array, covariance: Array, cross: Array, mean: Array) -> Pruning:
-    """`mean` is that of the kept inputs, and then of what the result lacks."""
+    """Solve the least-squares refit. `mean` holds the kept inputs' means, then the residual's."""
     weights, bias = _weights_of(block)
     weights = weights[:, kept]
     try:
@@ -244,10 +263,10 @@ def _solved(block: Block, kept: Array, covariance: Array, cross: Array, mean: Ar
 
 
 def _counts(block: Block) -> list[int]:
-    """Those of units that it may keep, falling."""
+    """List the counts of units that the block may keep, from the most to the fewest."""
     step = 1
     if block.attention is None:
-        size = next(each for each in _ROUND_SIZES if 4 * each <= block.units or each == 1)
+        size = next(tile for tile in _ROUND_SIZES if 4 * tile <= block.units or tile == 1)
         step = size * max(1, round(block.units / _LEVELS / size))
     counts = list(range(0 if block.residual else step, block.units, step))
     return counts[::-1]

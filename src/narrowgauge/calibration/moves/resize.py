@@ -26,27 +26,30 @@ from narrowgauge.search.recipes import Choice, Offer
 from narrowgauge.search.trials import TrialFailedError
 
 _SMALLEST = 0.5
-"""Of each side."""
+"""No side shrinks below this share of its length."""
 _MOST_SIZES = 6
 _EXAMPLES = 8
 _GROWTH = 1.1
 """A smaller picture is taken to cost at least so much more error, whatever a few samples say."""
 _OWN_COST = 0.04
-"""The resizing itself, as a share of a small network's time."""
+"""The cost of the resizing itself, as a share of a small network's time."""
 _IN_PIXELS = 0.25
-"""Of the picture's side: a coordinate's largest value reaches at least so far."""
+"""An output is taken to be in pixels if its largest value reaches this share of the image's side.
+"""
 _LONGEST_STRIDE = 128
 """The largest power of two that a network is expected to need its sides to be multiples of."""
 
 
 @dataclass
 class Resize(StructuralMove):
-    """Its one site is the picture, and a choice is a height and a width."""
+    """Shrinks the image. That is its one site, and a choice is a height and a width."""
 
     _coordinates: dict[str, Coordinates] = field(default_factory=dict)
     _maps: dict[str, Any] = field(default_factory=dict)
     _open_sizes: dict[tuple[int, int], OpenSizes] = field(default_factory=dict)
-    """For each size that is offered, where the model's height or width is open."""
+    """The rule for other input sizes, for each offered size, if the model's height or width is
+    open.
+    """
     _map_sizes: dict[tuple[int, ...], dict[str, Array] | None] = field(default_factory=dict)
 
     name = "resize"
@@ -55,20 +58,20 @@ class Resize(StructuralMove):
 
     @classmethod
     def suits(cls, view: Editor, planner: Planner, inputs: Mapping[str, Array]) -> bool:
-        """Only a trial tells for sure. One that pools its map into a vector usually does."""
+        """Guess from the graph: a network that pools its feature map into a vector usually suits."""
         layers, picture = planner.network.layers, _picture(view, planner, inputs)
-        products = sum(layer.kind is Kind.MATMUL for layer in layers)
+        matmuls = sum(layer.kind is Kind.MATMUL for layer in layers)
         pools = any(layer.type in _GLOBAL_POOLS for layer in layers)
-        return bool(picture and min(picture.seen) >= 128 and pools and products <= 2)
+        return bool(picture and min(picture.seen) >= 128 and pools and matmuls <= 2)
 
     def offers(self, base: Candidate, candidates: Candidates, missed: bool) -> list[Offer]:
-        if self._whole is None or self.planning.objective == "size":
+        if self._unchanged is None or self.planning.objective == "size":
             return []
         self.restructurer.check_time()
         candidates.trials.note("Trying smaller pictures")
-        offers, least, seen = list[Offer](), 0.0, self._whole.seen
+        offers, least, seen = list[Offer](), 0.0, self._unchanged.seen
         for size in self._sizes():
-            choice = Choice(self.name, self._whole.input, size)
+            choice = Choice(self.name, self._unchanged.input, size)
             if (error := self.probed(candidates, [choice], PROXY_SAMPLES)) < math.inf:
                 least = max(error, _GROWTH * least)
                 share = math.prod(size) / math.prod(seen) + _OWN_COST
@@ -76,11 +79,11 @@ class Resize(StructuralMove):
         return offers
 
     def record(self, choices: Mapping[str, Any]) -> Resizing:
-        assert self._whole is not None
+        assert self._unchanged is not None
         (size,) = choices.values()
         outputs = {"maps": self._maps, "coordinates": self._coordinates}
         changes = {"size": size, "open_sizes": self._open_sizes.get(size), **outputs}
-        return self._whole.model_copy(update=changes)
+        return self._unchanged.model_copy(update=changes)
 
     @staticmethod
     def edit(editor: Editor, network: Network, record: Resizing) -> None:
@@ -96,8 +99,9 @@ class Resize(StructuralMove):
         return f"image shrunk from {seen} to {size}"
 
     @cached_property
-    def _whole(self) -> Resizing | None:
-        view = self.restructurer.runner.source.view()
+    def _unchanged(self) -> Resizing | None:
+        """Return the record that leaves the image at its size, or None if the input is no image."""
+        view = self.restructurer.workbench.source.view()
         return _picture(view, self.planning.planner, self._example.inputs)
 
     @cached_property
@@ -106,13 +110,13 @@ class Resize(StructuralMove):
         return next(self.restructurer.workload.calibration.read(first))
 
     def _sizes(self) -> list[tuple[int, int]]:
-        """Falling. First the outputs are studied, at a size that any stride allows."""
-        assert self._whole is not None
-        seen = self._whole.seen
+        """List the sizes to offer, largest first, after a trial that shows how the outputs change."""
+        assert self._unchanged is not None
+        seen = self._unchanged.seen
         coarse, fine = (list(_smaller(seen, step)) for step in (32, 16 if min(seen) > 64 else 4))
         trial = (coarse or fine or [seen])[-1]
         try:
-            with as_a_trial(self.restructurer.runner):
+            with as_a_trial(self.restructurer.workbench):
                 self._study(trial)
         except TrialFailedError as cause:
             self.restructurer.obstacles[self.name] = str(cause)
@@ -130,17 +134,17 @@ class Resize(StructuralMove):
     @cached_property
     def _is_open(self) -> Array:
         """Tell for the height and for the width whether the model leaves it open."""
-        assert self._whole is not None
-        shape = self.restructurer.runner.source.view().shape(self._whole.input) or ()
-        return np.array([shape[axis] is None for axis in self._whole.axes])
+        assert self._unchanged is not None
+        shape = self.restructurer.workbench.source.view().shape(self._unchanged.input) or ()
+        return np.array([shape[axis] is None for axis in self._unchanged.axes])
 
     def _rule_for(self, size: tuple[int, int]) -> OpenSizes | None:
         """Find the steps by which any image can shrink, by running the float model on some sizes.
 
         The steps must add up to this size for the samples. None means that no such steps work.
         """
-        assert self._whole is not None
-        seen = np.array(self._whole.seen)
+        assert self._unchanged is not None
+        seen = np.array(self._unchanged.seen)
         loss, smallest = seen - size, np.where(self._is_open, size, seen)
         if (small := self._float_map_sizes(smallest)) is None:
             return None
@@ -164,33 +168,36 @@ class Resize(StructuralMove):
 
     def _float_map_sizes(self, sides: Array) -> dict[str, Array] | None:
         """Give each map's sizes for an image with these sides, or None if the model fails on it."""
-        assert self._whole is not None
+        assert self._unchanged is not None
         if (key := tuple(sides.tolist())) in self._map_sizes:
             return self._map_sizes[key]
         self.restructurer.check_time()
-        runner, ((name, image),) = self.restructurer.runner, self._example.inputs.items()
-        resized = dict(zip(self._whole.axes, key, strict=True))
+        workbench, ((name, image),) = self.restructurer.workbench, self._example.inputs.items()
+        resized = dict(zip(self._unchanged.axes, key, strict=True))
         blank = np.zeros([resized.get(*pair) for pair in enumerate(image.shape)], image.dtype)
         self._map_sizes[key] = None
-        with suppress(TrialFailedError), as_a_trial(runner):
-            ((_, outputs),) = infer(runner.reference, [Sample("a blank image", {name: blank})])
+        with suppress(TrialFailedError), as_a_trial(workbench):
+            ((_, outputs),) = infer(workbench.reference, [Sample("a blank image", {name: blank})])
             self._map_sizes[key] = {
                 tensor: np.take(outputs[port].shape, self._maps[tensor][0])
-                for port, tensor in runner.output_tensors().items()
+                for port, tensor in workbench.output_tensors().items()
                 if tensor in self._maps
             }
         return self._map_sizes[key]
 
     def _study(self, size: tuple[int, int]) -> None:
-        """Raises unless every output can be given back as the port has it."""
-        assert self._whole is not None
-        runner, seen = self.restructurer.runner, self._whole.seen
-        whole, small = self._outputs(runner.reference), self._outputs_at(size)
-        # With only one side shrunk, it shows which coordinates lie along which.
+        """Find the outputs that are maps or coordinates.
+
+        Raise if another output changes its shape.
+        """
+        assert self._unchanged is not None
+        workbench, seen = self.restructurer.workbench, self._unchanged.seen
+        whole, small = self._outputs(workbench.reference), self._outputs_at(size)
+        # Shrinking one side at a time shows which coordinates are x and which are y.
         one_sided: list[list[Outputs]] = []
-        tensors = runner.output_tensors().values()
-        for port, tensor in zip(runner.reference.outputs, tensors, strict=True):
-            before, after = ([each[port.name] for each in side] for side in (whole, small))
+        tensors = workbench.output_tensors().values()
+        for port, tensor in zip(workbench.reference.outputs, tensors, strict=True):
+            before, after = ([outputs[port.name] for outputs in side] for side in (whole, small))
             changed = [
                 position
                 for position, (a, b) in enumerate(
@@ -207,19 +214,22 @@ class Resize(StructuralMove):
                 raise ModelError(f"The output {port.name} would change its shape.")
             elif (axis := _field_axis(before, after, max(seen))) is not None:
                 sizes = (size[0], seen[1]), (seen[0], size[1])
-                one_sided = one_sided or [self._outputs_at(each) for each in sizes]
-                shrunk = [[each[port.name] for each in side] for side in one_sided]
+                one_sided = one_sided or [self._outputs_at(shrunk_size) for shrunk_size in sizes]
+                shrunk = [[outputs[port.name] for outputs in side] for side in one_sided]
                 sides = _sides(before, shrunk, axis, np.divide(size, seen), max(seen))
                 if any(side is not None for side in sides):
                     self._coordinates[tensor] = Coordinates(axis=axis, sides=sides)
 
     def _outputs_at(self, size: tuple[int, int]) -> list[Outputs]:
-        assert self._whole is not None
-        runner, resizing = self.restructurer.runner, self._whole.model_copy(update={"size": size})
-        source = runner.source.edited(
+        assert self._unchanged is not None
+        workbench, resizing = (
+            self.restructurer.workbench,
+            self._unchanged.model_copy(update={"size": size}),
+        )
+        source = workbench.source.edited(
             lambda editor: shrink_input(editor, resizing, keeps_ports=False)
         )
-        with runner.probe((), source) as (session, _):
+        with workbench.probe((), source) as (session, _):
             return self._outputs(session)
 
     def _outputs(self, session: Runnable) -> list[Outputs]:
@@ -233,7 +243,7 @@ _GLOBAL_POOLS = ("GlobalAveragePool", "ReduceMean", "MEAN")
 
 
 def _picture(view: Editor, planner: Planner, inputs: Mapping[str, Array]) -> Resizing | None:
-    """The model's one input, if that is a picture in float, at its own size."""
+    """Describe the model's one input at its own size, if that is an image in float."""
     if len(inputs) != 1 or len(planner.network.inputs) != 1:
         return None
     (name,), (values,) = planner.network.inputs, inputs.values()
@@ -245,7 +255,7 @@ def _picture(view: Editor, planner: Planner, inputs: Mapping[str, Array]) -> Res
 
 
 def _smaller(seen: tuple[int, int], step: int) -> Iterator[tuple[int, int]]:
-    """By whole steps, so that every stride divides what it divided before."""
+    """Yield smaller sizes in whole steps, so that every stride still divides what it did."""
     longer = max(seen)
     for less in range(step, int(longer * (1 - _SMALLEST)) + 1, step):
         height, width = (side - step * round(less * side / longer / step) for side in seen)
@@ -254,14 +264,17 @@ def _smaller(seen: tuple[int, int], step: int) -> Iterator[tuple[int, int]]:
 
 
 def _field_axis(before: list[Array], after: list[Array], side: int) -> int | None:
-    """Along which an output that may hold pixels has its coordinates: the shortest fixed one."""
+    """Return the axis along which an output in pixels has its coordinates: the shortest fixed one."""
     first, everything = before[0], [*before, *after]
-    if first.dtype.kind != "f" or max(each.max(initial=0) for each in before) < _IN_PIXELS * side:
+    if (
+        first.dtype.kind != "f"
+        or max(output.max(initial=0) for output in before) < _IN_PIXELS * side
+    ):
         return None
     fixed = [
         axis
         for axis in range(first.ndim)
-        if {each.shape[axis] for each in everything} == {first.shape[axis]}
+        if {output.shape[axis] for output in everything} == {first.shape[axis]}
     ]
     return min(
         (position for position in fixed if first.shape[position] > 1),
@@ -273,7 +286,7 @@ def _field_axis(before: list[Array], after: list[Array], side: int) -> int | Non
 def _sides(
     whole: list[Array], shrunk: list[list[Array]], axis: int, shares: Array, side: int
 ) -> tuple[Literal[0, 1] | None, ...]:
-    """For each field, the side of the picture that it shrinks with."""
+    """Return for each field the side of the image that it shrinks with, or None for neither."""
 
     def table(outputs: list[Array]) -> Array:
         return np.hstack(
@@ -281,9 +294,11 @@ def _sides(
         )
 
     with np.errstate(all="ignore"), suppress(ValueError):
-        sizes = [np.log(np.abs(table(each)).mean(axis=1)) for each in (whole, *shrunk)]
+        sizes = [np.log(np.abs(table(run)).mean(axis=1)) for run in (whole, *shrunk)]
         following = (np.array(sizes[1:]) - sizes[0]) / np.log(shares)[:, None]
         is_large = table(whole).max(axis=1) > _IN_PIXELS * side / 4
         lead = np.nan_to_num(following[1] - following[0]) * is_large
-        return tuple(None if abs(each) < 0.5 else 1 if each > 0 else 0 for each in lead)
+        return tuple(
+            None if abs(difference) < 0.5 else 1 if difference > 0 else 0 for difference in lead
+        )
     return ()

@@ -1,4 +1,4 @@
-"""From an Outline to its Structure, its statistics and its Planner."""
+"""Applies the structural moves that a Config asks for, and plans the edited model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from narrowgauge.calibration.moves.structural import StructuralMove
 
 PROBING = Scheme("probing", {})
-"""All in float, like FLOAT, but never delivered, so that it needs no statistics."""
+"""This scheme is all in float, like FLOAT, but is never delivered, so it needs no statistics."""
 
 _PLANNERS_KEPT = 2
 _SAMPLES_FOR_BRANCHES = 48
@@ -35,55 +35,60 @@ _LATEST_FOR_BRANCHES = 0.45
 
 @dataclass
 class Restructurer:
-    runner: Workbench
+    """Edits and observes the model for the structural moves, and holds what they share."""
+
+    workbench: Workbench
     workload: Workload
     split: Split
     platform: Platform
     excluded: Mapping[str, str]
     progress: Progress
     error: OutputError | None
-    """How the search measures outputs, if there is one."""
+    """The search's measure of output error, or None under --no-search."""
     budget: Budget
     moves: dict[str, "StructuralMove"] = field(default_factory=dict)
     obstacles: dict[str, str] = field(default_factory=dict)
-    """What stopped a move, by its name."""
+    """What stopped a move, by the move's name."""
     _structures: dict[Outline, Structure] = field(default_factory=dict)
     _planners: dict[object, Planner] = field(default_factory=dict)
 
     def whole(
         self, schemes: Sequence[Scheme], search: bool, has_spent: Callable[[float, int], bool]
     ) -> tuple[int, Planner]:
-        """The samples observed, and the Planner for the model as it is."""
-        runner, source = self.runner, self.runner.source
+        """Observe the unedited model. Return the count of samples seen, and its Planner."""
+        workbench, source = self.workbench, self.workbench.source
         observers = observers_for(source.network, schemes, self.platform, covariance=search)
-        collector = Collector(runner, self.workload.calibration, self.progress, search)
+        collector = Collector(workbench, self.workload.calibration, self.progress, search)
         seen, statistics = collector.collect(observers, self.split.observed, self._cache, has_spent)
         self._observed = self.split.observed[:seen]
         statistics = self._only_where_held_out(statistics)
-        return seen, Planner(source, runner.model_sha256, self.platform, statistics, self.excluded)
+        return seen, Planner(
+            source, workbench.model_sha256, self.platform, statistics, self.excluded
+        )
 
     def check_time(self) -> None:
-        """For work that is no trial, but takes as long."""
+        """Raise OutOfTimeError if the search must end. Moves call this before slow work."""
         if self.budget.left_to_search < 0:
             raise OutOfTimeError
 
     def planner(self, config: Config) -> Planner:
-        """The last few are kept."""
+        """Return the Planner for the edited model. The last few are kept."""
         key = config.outline, config.scheme, config.compensate
         planner = self._planners.pop(key, None) or self._planner(config)
         self._planners = {**dict(list(self._planners.items())[1 - _PLANNERS_KEPT :]), key: planner}
         return planner
 
     def _planner(self, config: Config) -> Planner:
-        runner, outline = self.runner, config.outline
-        source = runner.source_for(structure := self._structure(outline))
+        """Edit the model as the Config's outline says, and collect its statistics."""
+        workbench, outline = self.workbench, config.outline
+        source = workbench.source_for(structure := self._structure(outline))
         moves = (self.moves[name] for name, _ in outline)
         version = max(move.format_version(structure[move.plan_key]) for move in moves)
         if config.scheme == PROBING:
             platform = replace(self.platform, integer_ports=False, integers_only=False)
-            return Planner(source, runner.model_sha256, platform, {}, {}, structure, version)
+            return Planner(source, workbench.model_sha256, platform, {}, {}, structure, version)
         observers = observers_for(source.network, [config.scheme], self.platform, config.compensate)
-        collector = Collector(runner, self.workload.calibration, self.progress, True, source)
+        collector = Collector(workbench, self.workload.calibration, self.progress, True, source)
         cache = self._cache.within(digest_of(structure))
         _, statistics = collector.collect(observers, self._observed, cache, lambda *_: False)
         statistics = self._only_where_held_out(statistics)
@@ -95,7 +100,7 @@ class Restructurer:
         }
         kept = {**added, **self.excluded}
         return Planner(
-            source, runner.model_sha256, self.platform, statistics, kept, structure, version
+            source, workbench.model_sha256, self.platform, statistics, kept, structure, version
         )
 
     def _only_where_held_out(self, statistics: Statistics) -> Statistics:
@@ -105,16 +110,16 @@ class Restructurer:
 
     @cached_property
     def _untaken_by_holdout(self) -> set[str]:
-        """Find those branches' witnesses. Their precision cannot change a held-out score."""
-        layers, holdout = self.runner.source.network.layers, self.split.holdout
+        """Find the witness tensors of the branches that no held-out sample takes."""
+        layers, holdout = self.workbench.source.network.layers, self.split.holdout
         witnesses = {layer.body.witness for layer in layers if layer.body and layer.body.witness}
         if not (witnesses and holdout):
             return set()
         samples, untaken = self.workload.checking, set(witnesses)
-        collector = Collector(self.runner, samples, self.progress, search_follows=True)
+        collector = Collector(self.workbench, samples, self.progress, search_follows=True)
         for group in in_groups(holdout, _SAMPLES_FOR_BRANCHES):
             observers = dict.fromkeys(sorted(untaken), Observer())
-            cache = cache_keys.statistics_cache(self.runner.cache, samples, group)
+            cache = cache_keys.statistics_cache(self.workbench.cache, samples, group)
             _, statistics = collector.collect(observers, group, cache, lambda *_: False)
             untaken = {name for name in untaken if not statistics[name].samples}
             if not untaken or self.budget.has_spent(_LATEST_FOR_BRANCHES):
@@ -122,6 +127,7 @@ class Restructurer:
         return untaken
 
     def _structure(self, outline: Outline) -> Structure:
+        """Ask each move for its record, once for each outline."""
         if outline not in self._structures:
             moves = [(self.moves[name], dict(choices)) for name, choices in outline]
             self._structures[outline] = {move.plan_key: move.record(own) for move, own in moves}
@@ -130,5 +136,5 @@ class Restructurer:
     @cached_property
     def _cache(self) -> Cache:
         return cache_keys.statistics_cache(
-            self.runner.cache, self.workload.calibration, self.split.observed
+            self.workbench.cache, self.workload.calibration, self.split.observed
         )

@@ -1,1 +1,1 @@
-"""Building, observing and measuring the candidates of a model file."""
+"""Builds, observes and measures the candidates of a model file."""

@@ -1,4 +1,4 @@
-"""Building Plans into files, and loading and timing them beside the float model."""
+"""Builds Plans into files, and loads and times them beside the float model."""
 
 import gc
 import shutil
@@ -36,7 +36,10 @@ if TYPE_CHECKING:
     from narrowgauge.execution.cluster import Cluster
 
 SECONDS_EACH = 0.4
-"""Of a timing, for each model. It is repeated at more length where that leaves doubt."""
+"""The seconds for which each model is timed at first.
+
+Where doubt remains, it is timed for longer.
+"""
 
 _FILES_KEPT = 8
 _WORTH_COLLECTING = 2**25
@@ -45,26 +48,32 @@ _LARGE_MODEL = 2**27
 
 @dataclass
 class Workbench:
+    """Holds a model file's float model, and builds, loads and times candidates beside it."""
+
     source: Source
     model_sha256: str
     target: Target
     deployed: WorkerSession
-    """The float model on that machine, where candidates are timed and the holdout is scored."""
+    """The float model on the target machine, where candidates are timed and the holdout is scored.
+    """
     reference: WorkerSession
-    """The same, or its twin on this machine, for statistics and the search's scores."""
+    """The float model that gives statistics and the search's scores: `deployed`, or its local
+    replica.
+    """
     scratch: Path
     feeds: Sequence[Mapping[str, Array]]
     """The inputs that models are timed on, from the smallest to the largest."""
     iterations: int | None
     cache: Cache
-    """For what is learned where `reference` is."""
+    """The cache for what is learned on the machine of `reference`."""
     cluster: "Cluster | None"
     restructure: Callable[[Source, Structure], Source]
     """Runs the passes of structural moves."""
     losses: list[str] = field(default_factory=list)
     """A message for each candidate that crashed or hung the runtime."""
     scored_on_device: bool = False
-    """Some candidates' errors were of another size on the twin's machine."""
+    """Whether the search had to score on the device, because the local replica's errors differed.
+    """
     seconds_to_build: float = 0.0
     """The longest that writing a candidate has taken."""
     _built: dict[str, Path] = field(default_factory=dict)
@@ -100,7 +109,7 @@ class Workbench:
 
     @cached_property
     def deployed_cache(self) -> Cache:
-        """For what is learned where `deployed` is."""
+        """Return the cache for what is learned on the target machine."""
         if not self.has_replica:
             return self.cache
         return self.cache.within(setting_of(self.machine, self.runtime, self._options))
@@ -111,17 +120,18 @@ class Workbench:
 
     @property
     def has_default_precision(self) -> bool:
-        """Whether the float model competes in a narrower type too, such as bf16."""
+        """Say whether the float model competes in a narrower type too, such as bf16."""
         return bool(self._default_precision)
 
     def source_for(self, structure: Structure | None) -> Source:
-        """The float model with these changes. The last one is kept."""
+        """Return the float model with these structural changes. The last one is kept."""
         if structure is not None and self._changed[0] is not structure:
             self._changed = None, self.source
             self._changed = structure, self.restructure(self.source, structure)
         return self.source if structure is None else self._changed[1]
 
     def build(self, plan: Plan) -> Path:
+        """Write the Plan's model to scratch, unless it is still there, and return its path."""
         digest = plan.digest()
         path = self._built.pop(digest, None)
         if path is None:
@@ -138,7 +148,7 @@ class Workbench:
         return path
 
     def size(self, plan: Plan) -> int:
-        """Of the Plan's files, in bytes."""
+        """Return the bytes of the Plan's files."""
         return self.cache.within(plan.digest()).once(
             "size", lambda: bytes_in_folder(self.build(plan).parent)
         )
@@ -159,19 +169,22 @@ class Workbench:
         return beside.client.session(path, options)
 
     def has_micro(self, platform: str) -> bool:
-        """Whether TFLite Micro itself scores the candidates. It takes no delegates."""
+        """Say whether TFLite Micro itself scores the candidates. It takes no delegates."""
         is_wanted = platform == litert.MICRO.name and not self._options.extensions
         return is_wanted and micro_version() is not None
 
     def for_samples(self, session: WorkerSession) -> Runnable:
-        """On the cluster, if there is one."""
+        """Return what runs the samples: the cluster if there is one, and otherwise the session."""
         return spread(self.cluster, session) if self.cluster else session
 
     @contextmanager
     def probe(
         self, tensors: Collection[str], source: Source | None = None, as_deployed: bool = False
     ) -> Iterator[tuple[WorkerSession, Mapping[str, str]]]:
-        """The float model, or an edited copy, with these outputs; and each one's port name."""
+        """Load the float model or an edited copy with these tensors as outputs.
+
+        Yield the session, and each tensor's port name.
+        """
         with self._writing("probe") as path:
             ports = (source or self.source).write_probe(tensors, path)
         _free_own_memory()
@@ -188,12 +201,12 @@ class Workbench:
     def part(
         self, name: str, given: Collection[str], wanted: Collection[str]
     ) -> tuple[Path, Mapping[str, str]]:
-        """Write a part of the float model. Gives its path, and each tensor's port name."""
+        """Write a part of the float model. Return its path, and each tensor's port name."""
         with self._writing(name) as path:
             return path, self.source.write_part(given, wanted, path)
 
     def output_tensors(self) -> dict[str, str]:
-        """The source's name for each of the runtime's ports."""
+        """Return the source's tensor name for each of the runtime's output ports."""
         ports, tensors = (
             [output.name for output in self.reference.outputs],
             self.source.network.outputs,
@@ -228,7 +241,7 @@ class Workbench:
             beside.client.unload(session)
 
     def original(self) -> Graph:
-        """The user's file, as `inspect` shows it."""
+        """Read the user's file, as `inspect` shows it."""
         return formats.load(self.model, self._options.weights)
 
     def timer(self, candidates: Mapping[str, WorkerSession]) -> Timer:
@@ -268,7 +281,7 @@ class Workbench:
 
     @cached_property
     def _default_precision(self) -> dict[str, WorkerSession]:
-        """The float model as users get it for free, where that is not f32."""
+        """Return the float model at the runtime's default precision, if that is not f32."""
         if not self.target.has_narrower_default:
             return {}
         options = replace(self._options, default_precision=True)
@@ -276,13 +289,13 @@ class Workbench:
 
     @contextmanager
     def _writing(self, name: str) -> Iterator[Path]:
-        """A path for a model, in a scratch folder of its own."""
+        """Yield a path for a model, in a scratch folder of its own."""
         with writing_scratch(self.scratch):
             (self.scratch / name).mkdir(exist_ok=True)
             yield self.scratch / name / f"model{SUFFIXES[self.source.format]}"
 
 
 def _free_own_memory() -> None:
-    """Before a runtime takes its share: the weights that were read, and what was made of them."""
+    """Give back the memory of the weights that were read, before a runtime takes its share."""
     release_all()
     return_freed_memory()

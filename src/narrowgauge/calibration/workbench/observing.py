@@ -1,4 +1,4 @@
-"""Streaming the calibration samples through the float model."""
+"""Runs the calibration samples through the float model, and collects statistics."""
 
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -26,21 +26,29 @@ GROUP = 16
 """Sums are taken within groups and then across them, so a cluster gives the very same bits."""
 
 _SAME_DB = 25
-"""Rewrites are exact, but a float16 model's own rounding is this loud at worst."""
+"""The prepared model must agree with the original to this SQNR. Rewrites are exact, but a float16
+model's own rounding can be this large.
+"""
 _SAME_DB_IF_ROUNDED = 10
-"""A probe splits up a partly quantized model's kernels, which then round at other places."""
+"""A partly quantized model must agree to this SQNR, since a probe moves where its kernels round."""
 _COPY = "prepared copy"
 _SECONDS_BETWEEN_SAVES = 20
 _LARGE_SAMPLE = 500_000
 """With this many activations to a sample, ranges and means settle in two groups, and the
 covariances that a search may want in three."""
-_PICTURE, _MOST_STAGES = 3 * 224 * 224, 4
-"""From this many values on, a picture's activations outweigh the model. Each stage reruns it."""
+_IMAGE_VALUES, _MOST_STAGES = 3 * 224 * 224, 4
+"""An input with _IMAGE_VALUES values has activations that outweigh the model, so its tensors are
+observed in stages.
+
+Each stage runs the model again.
+"""
 
 
 @dataclass
 class Collector:
-    runner: Workbench
+    """Collects the statistics of tensors, in stages that fit in memory, and saves its progress."""
+
+    workbench: Workbench
     samples: Samples
     progress: Progress
     search_follows: bool
@@ -55,11 +63,16 @@ class Collector:
         cache: Cache,
         has_spent: Callable[[float, int], bool],
     ) -> tuple[int, Statistics]:
-        """The samples seen, and their statistics. `has_spent` asks after a share of its time."""
+        """Return the count of samples seen, and their statistics.
+
+        `has_spent` is the time budget's test.
+        """
         first, *later = stages = self._stages(observers)
 
         def is_enough(samples: int, seen: Statistics) -> bool:
-            """A picture or a text holds many values of each channel; a row of a table holds one."""
+            """Stop early for large samples, such as images or texts, with many values in each
+            channel.
+            """
             is_large = (
                 len(stages) * sum(tensor_statistics.size for tensor_statistics in seen.values())
                 >= _LARGE_SAMPLE
@@ -73,9 +86,9 @@ class Collector:
         return done, {name: total[name] for name in observers}
 
     def _stages(self, observers: Mapping[str, Observer]) -> list[dict[str, Observer]]:
-        """The tensors to observe at one time."""
-        kinds = [layer.kind for layer in self.runner.source.network.layers if layer.weights]
-        pictures = sum(each.size for each in self.runner.timed_inputs.values()) / _PICTURE
+        """Divide the tensors into the sets that are observed at one time."""
+        kinds = [layer.kind for layer in self.workbench.source.network.layers if layer.weights]
+        pictures = sum(array.size for array in self.workbench.timed_inputs.values()) / _IMAGE_VALUES
         # A search will hold two models at once, so it has more room.
         wanted = pictures if self.search_follows else pictures * _MOST_STAGES
         is_convolutional = 2 * kinds.count(Kind.MATMUL) < len(kinds)
@@ -91,6 +104,7 @@ class Collector:
         is_enough: Callable[[int, Statistics], bool] = lambda *_: False,
         out_of_time: Callable[[int], bool] = lambda _: False,
     ) -> tuple[int, Statistics]:
+        """Observe one set of tensors, going on from whatever an earlier run saved."""
         kept: tuple[int, Statistics] = cache.get("statistics") or (0, {})
         done, total = kept
         if done == len(indices) or is_enough(done, total):
@@ -115,30 +129,31 @@ class Collector:
     def _groups(
         self, observers: Mapping[str, Observer], indices: Sequence[int], advance: Callable[[], None]
     ) -> Generator[Statistics, None, None]:
-        runner = self.runner
+        """Yield the statistics of each group of samples, from this machine or from the cluster."""
+        workbench = self.workbench
         expected = self._control or Control.of(
-            runner.reference, next(self.samples.read(indices[:1]))
+            workbench.reference, next(self.samples.read(indices[:1]))
         )
         self._control = expected
-        runner.set_reference_aside(for_good=True)
-        with runner.probe(observers, self.changed) as (probe, ports):
+        workbench.set_reference_aside(for_good=True)
+        with workbench.probe(observers, self.changed) as (probe, ports):
             if self.changed is None:
                 self._confirm(probe, expected)
             work = Observation(ports, observers)
             samples = map(bare, _counted(self.samples.read(indices), advance))
-            if runner.cluster is None:
+            if workbench.cluster is None:
                 for group in in_groups(indices, GROUP):
                     yield probe.client.apply(probe, work, islice(samples, len(group)))
                 return
-            remote = spread(runner.cluster, probe, list(expected.outputs))
-            yield from (found for _, found in remote.map(work, in_groups(samples, GROUP)))
+            remote = spread(workbench.cluster, probe, list(expected.outputs))
+            yield from (statistics for _, statistics in remote.map(work, in_groups(samples, GROUP)))
 
     def _confirm(self, probe: Runnable, expected: Control) -> None:
         """Stop unless the prepared model gives what the user's file gives."""
-        model, names = self.runner.model, list(expected.outputs)
+        model, names = self.workbench.model, list(expected.outputs)
         with own_copy(model, _COPY):
             control = Control.of(probe, expected.sample, names)
-        network = self.runner.source.network
+        network = self.workbench.source.network
         rounds = network.rounded or any(layer.obstacle == QUANTIZED for layer in network.layers)
         if agreement_db(control, expected) >= (_SAME_DB_IF_ROUNDED if rounds else _SAME_DB):
             return

@@ -1,4 +1,4 @@
-"""Ranking a model file's candidates by speed: beside float, and then the best among themselves."""
+"""Ranks a model file's candidates by speed: beside float, and then the best among themselves."""
 
 import time
 from collections.abc import Mapping
@@ -9,20 +9,23 @@ from narrowgauge.execution.client import WorkerSession
 from narrowgauge.measure.timing import Ratio, Timings
 
 _RUN_OFF_ROUNDS = 24
-"""Three times the fewest, which about halves the interval."""
+"""A run-off has three times the fewest rounds, which about halves the interval."""
 _LONGEST_RUN_OFF = 20.0
-"""In seconds. A slow model's runs vary little, so it needs fewer rounds."""
+"""A run-off takes at most this many seconds.
+
+A slow model's runs vary little, so need fewer rounds.
+"""
 
 
 def speedups_of(
-    runner: Workbench, sessions: Mapping[str, WorkerSession], most_seconds: float
+    workbench: Workbench, sessions: Mapping[str, WorkerSession], most_seconds: float
 ) -> tuple[dict[str, Ratio], bool]:
     """Return each one's speed-up over the quickest float model, and whether it may be stored."""
     if not sessions:
         return {}, False
     stopwatch, timer, deadline = (
-        runner.stopwatch,
-        runner.timer(sessions),
+        workbench.stopwatch,
+        workbench.timer(sessions),
         time.monotonic() + most_seconds,
     )
     speeds = stopwatch.speeds(timer, list(sessions), SECONDS_EACH, most_seconds)
@@ -35,7 +38,7 @@ def speedups_of(
     if len(close) < 2:
         return ratios, may_store
     run_seconds = sum(speeds[name].timings[name].median_ms for name in close) / 1000
-    wanted = _RUN_OFF_ROUNDS * len(runner.feeds) * run_seconds
+    wanted = _RUN_OFF_ROUNDS * len(workbench.feeds) * run_seconds
     seconds = min(max(wanted, SECONDS_EACH * len(close)), _LONGEST_RUN_OFF)
     if (left := deadline - time.monotonic()) < seconds:
         return ratios, may_store

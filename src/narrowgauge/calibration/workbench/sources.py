@@ -1,4 +1,4 @@
-"""Opening a model as the quantizer's Source."""
+"""Opens a model as the quantizer's Source."""
 
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
@@ -25,12 +25,12 @@ def open_source(
     only_these: bool = False,
     extensions: tuple[Path, ...] = (),
 ) -> Source:
-    """`rewrites` are the platform's options or, with `only_these`, all that a Plan names."""
-    found = formats.detect(model)
-    if weights is not None and found != "openvino":
+    """Open a model and apply the platform's rewrites or, with `only_these`, just a Plan's."""
+    format = formats.detect(model)
+    if weights is not None and format != "openvino":
         raise OptionError(f"Only OpenVINO IR takes --weights, and {model} is not. Leave it out.")
-    with reading(model), _preparing(model, found, weights, extensions):
-        source = _opened(model, weights, found, output_format, rewrites, only_these, extensions)
+    with reading(model), _preparing(model, format, weights, extensions):
+        source = _opened(model, weights, format, output_format, rewrites, only_these, extensions)
         _refuse_quantized(source, model)
         return rewritten(source, rewrites)
 
@@ -48,57 +48,57 @@ def _refuse_quantized(source: Source, model: Path) -> None:
 def _opened(
     model: Path,
     weights: Path | None,
-    found: str,
+    format: str,
     output_format: str,
     rewrites: Collection[str],
     only_these: bool,
     extensions: tuple[Path, ...],
 ) -> Source:
-    if found == output_format == "openvino":
+    if format == output_format == "openvino":
         from narrowgauge.formats.openvino.document import load_document
         from narrowgauge.formats.openvino.quantizing.source import IrSource
 
         return IrSource(load_document(model, weights), rewrites)
-    if (found, output_format) == ("onnx", "openvino"):
+    if (format, output_format) == ("onnx", "openvino"):
         return _onnx_as_ir(model, rewrites, extensions)
-    if found == output_format == "onnx":
+    if format == output_format == "onnx":
         from narrowgauge.formats.onnx.quantizing.source import OnnxSource
 
         return OnnxSource(model, rewrites, only_these)
-    if found == output_format and found in ("tflite", "circle"):
+    if format == output_format and format in ("tflite", "circle"):
         from narrowgauge.formats.tflite.quantizing.source import TfliteSource
 
         return TfliteSource(model, rewrites, only_these)
     raise OptionError(
-        f"{model.name} is {TITLES[found]}, which cannot be calibrated into {output_format}. "
+        f"{model.name} is {TITLES[format]}, which cannot be calibrated into {output_format}. "
         "Give the output the model's own suffix."
     )
 
 
 @contextmanager
 def _preparing(
-    model: Path, found: str, weights: Path | None, extensions: tuple[Path, ...]
+    model: Path, format: str, weights: Path | None, extensions: tuple[Path, ...]
 ) -> Iterator[None]:
-    """A damaged file and a faulty rewrite fail alike, so the runtime says which it was."""
+    """Tell a damaged file from a fault in our rewrites, by asking the runtime to load it."""
     try:
         yield
     except (NarrowgaugeError, OSError, MemoryError):
         raise
     except Exception as cause:
-        if not _loads(model, found, LoadOptions(weights=weights, extensions=extensions)):
+        if not _loads(model, format, LoadOptions(weights=weights, extensions=extensions)):
             raise
         what = f"making it failed ({type(cause).__name__}: {reason(cause)})."
         raise our_fault(model, "prepared copy", what) from cause
 
 
-def _loads(model: Path, found: str, options: LoadOptions) -> bool:
-    """In another process, since a damaged file can crash a runtime."""
-    runtime = next(name for name, entry in runtimes.RUNTIMES.items() if found in entry.formats)
+def _loads(model: Path, format: str, options: LoadOptions) -> bool:
+    """Say whether a runtime loads the model, in another process since a damaged file can crash it."""
+    runtime = next(name for name, entry in runtimes.RUNTIMES.items() if format in entry.formats)
     if not runtimes.installed(runtime):
         return False
     with closing(Client(runtime, isolated=True)) as client:
         try:
-            client.load(client.session(model, with_lent_code(found, options), trusted=True))
+            client.load(client.session(model, with_lent_code(format, options), trusted=True))
         except NarrowgaugeError:
             return False
     return True
@@ -109,7 +109,8 @@ def _onnx_as_ir(model: Path, rewrites: Collection[str], extensions: tuple[Path, 
     from narrowgauge.formats.openvino.quantizing.source import IrSource
 
     def convert(output: Path) -> tuple[dict[str, str], tuple[Path, ...]]:
-        # In a process that then ends, since both readers keep much of the memory that they take.
+        # This runs in a process that then ends, since both readers keep much of the memory they
+        # take.
         with closing(Client("openvino", isolated=True)) as client:
             return client.call(write_as_ir, model, extensions, output)
 
@@ -119,7 +120,7 @@ def _onnx_as_ir(model: Path, rewrites: Collection[str], extensions: tuple[Path, 
 def write_as_ir(
     model: Path, extensions: tuple[Path, ...], output: Path
 ) -> tuple[dict[str, str], tuple[Path, ...]]:
-    """Gives the operator that each of the ONNX model's names stands for, and its files."""
+    """Convert ONNX to IR. Return the operator behind each ONNX name, and the ONNX model's files."""
     from narrowgauge.formats.onnx.read import graph_of, load_model
     from narrowgauge.formats.onnx.weights import external_files
     from narrowgauge.runtimes.openvino.adapter import write_ir

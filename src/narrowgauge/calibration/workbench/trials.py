@@ -32,16 +32,16 @@ from narrowgauge.search.recipes import Recipe
 from narrowgauge.search.trials import Assessment, Cost, LayerTimes, OutOfTimeError, TrialFailedError
 
 _RUINED = 1.0
-"""As much noise as signal, which stands for a check in which the model does not run."""
+"""This error, with as much noise as signal, stands for a check in which the model does not run."""
 _MOST_EXCESS, _EXCESS_OF_A_LOST_CLASS = 1e4, 4.0
 
 
 class MeasuredTrials:
-    """Holds the search samples and no others. Plans go by their digests."""
+    """The Trials of a model file. It holds the search samples and no others."""
 
     def __init__(
         self,
-        runner: Workbench,
+        workbench: Workbench,
         planning: Planning,
         samples: PairedSet,
         limits: Sequence[float],
@@ -50,7 +50,7 @@ class MeasuredTrials:
         progress: Progress,
         largest_batch: int,
     ) -> None:
-        self._runner = runner
+        self._workbench = workbench
         self._planning = planning
         self._samples = samples
         self._limits = limits
@@ -84,12 +84,12 @@ class MeasuredTrials:
         if recipe not in self._times:
             if self._budget.left_to_search < self._longest_step:
                 raise TrialFailedError("no time is left for a profile")
-            runner, plan = self._runner, recipe and self._plan(recipe)
-            cache = runner.timing_cache(plan and plan.digest())
+            workbench, plan = self._workbench, recipe and self._plan(recipe)
+            cache = workbench.timing_cache(plan and plan.digest())
             if (kernels := cache.get("profile")) is None:
-                with as_a_trial(runner):
-                    kernels = runner.profile(runner.build(plan) if plan else None)
-                if not runner.stopwatch.was_disturbed:
+                with as_a_trial(workbench):
+                    kernels = workbench.profile(workbench.build(plan) if plan else None)
+                if not workbench.stopwatch.was_disturbed:
                     cache.put("profile", kernels)
             times = _layer_times(kernels, self._planning.planner)
             if recipe in self._speedup:
@@ -103,7 +103,7 @@ class MeasuredTrials:
         error = mean_error(self._scored(plan, samples, lambda: None).errors[:samples])
         if not self._has_failed_a_check:
             return error
-        # Then the layers at fault are those that fail there, and they must show in the error.
+        # Once a check has failed, its error counts too, so that the layers at fault show up.
         return max([error, *(min(check.error, _RUINED) for check in self._checks(plan))])
 
     def assess(self, recipe: Recipe, is_clear: Callable[[Assessment], bool]) -> Assessment:
@@ -141,30 +141,31 @@ class MeasuredTrials:
         return assessment
 
     def _checks(self, plan: Plan) -> list[Check]:
-        runner, digest = self._runner, plan.digest()
+        workbench, digest = self._workbench, plan.digest()
 
         def run() -> list[Check]:
-            return self._probes.checks(lambda: self._session(digest, plan, runner.reference))
+            return self._probes.checks(lambda: self._session(digest, plan, workbench.reference))
 
         with self._trial(digest):
-            return runner.cache.within(digest, self._probes.key).once("checks", run)
+            return workbench.cache.within(digest, self._probes.key).once("checks", run)
 
     def _plan(self, recipe: Recipe) -> Plan:
         self._check_time()
         if not self._planning.config(recipe).outline:
             return self._planning.plan(recipe)
-        with as_a_trial(self._runner):  # the changed model has to run, to be observed
+        with as_a_trial(self._workbench):  # the changed model has to run, to be observed
             return self._planning.plan(recipe)
 
     def _cost(self, recipe: Recipe, speedup: Ratio | None) -> Cost | TrialFailedError:
-        runner, planner = self._runner, self._planning.planner
+        """Return the cost: the size, the measured time or, for another platform, the counted work."""
+        workbench, planner = self._workbench, self._planning.planner
         compulsory = planner.platform.needs_integers
         try:
             size = self._size(recipe)
         except TrialFailedError as failure:
             return failure
         if size is not None:
-            share = size / runner.float_size
+            share = size / workbench.float_size
             return Cost(share, compulsory or share * TIE < 1, speedup, size)
         if speedup is not None:
             self._speedup[recipe] = speedup.value
@@ -177,7 +178,10 @@ class MeasuredTrials:
         return Cost(share, compulsory or share * TIE < 1)
 
     def _size(self, recipe: Recipe) -> int | None:
-        """Under the size objective. A model that the device has no room for fails."""
+        """Return the size if that is the objective.
+
+        Fail a model that the device has no room for.
+        """
         is_wanted, excess = self._planning.objective == "size", self._planning.excess
         if not (is_wanted or excess):
             return None
@@ -185,13 +189,13 @@ class MeasuredTrials:
         with self._trial(plan.digest()):
             if excess and (over := excess(plan)):
                 raise TrialFailedError(f"It needs {over}.")
-            return self._runner.size(plan) if is_wanted else None
+            return self._workbench.size(plan) if is_wanted else None
 
     def _speedups(self, recipes: Sequence[Recipe]) -> list[Ratio | TrialFailedError]:
-        """Against the quickest way to run the float model."""
+        """Return each Recipe's speed-up over the quickest way to run the float model."""
         self._check_time()
         made = [(plan.digest(), plan) for plan in map(self._planning.plan, recipes)]
-        cache = self._runner.timing_cache([name for name, _ in made])
+        cache = self._workbench.timing_cache([name for name, _ in made])
         ratios: dict[str, Ratio] = cache.get("timings") or {}
         if not ratios:
             ratios = self._timed(dict(made))
@@ -201,31 +205,32 @@ class MeasuredTrials:
         return [self._failures.get(name) or ratios[name] for name, _ in made]
 
     def _timed(self, plans: Mapping[str, Plan]) -> dict[str, Ratio]:
+        """Time these Plans together or, if that fails, one at a time."""
         self._loaded.clear()
         self._may_store = True
         with self._progress.step("Timing candidates", len(plans)) as advance:
             if len(plans) > 1:
                 with suppress(ModelError, DataError):
                     return self._timed_together(plans, advance)
-            # Alone, to find the one at fault, or because together they take too much memory.
+            # Timing them alone finds the one at fault, and takes less memory.
             ratios: dict[str, Ratio] = {}
             for name, plan in plans.items():
                 with suppress(TrialFailedError), self._trial(name):
-                    ratios |= self._speedups_of({name: self._runner.load(plan)})
+                    ratios |= self._speedups_of({name: self._workbench.load(plan)})
             return ratios
 
     def _timed_together(
         self, plans: Mapping[str, Plan], advance: Callable[[], None]
     ) -> dict[str, Ratio]:
-        runner, sessions = self._runner, dict[str, WorkerSession]()
+        workbench, sessions = self._workbench, dict[str, WorkerSession]()
         try:
             for name in (plan for plan in plans if plan not in self._failures):
-                if sessions and self._budget.left_to_search < 2 * runner.seconds_to_build:
+                if sessions and self._budget.left_to_search < 2 * workbench.seconds_to_build:
                     self._failures[name] = TrialFailedError("The time budget left no room for it.")
                     continue
                 try:
-                    sessions[name] = runner.load(plans[name])
-                    sessions[name].run(runner.timed_inputs)
+                    sessions[name] = workbench.load(plans[name])
+                    sessions[name].run(workbench.timed_inputs)
                 except (ModelError, DataError) as cause:
                     if isinstance(cause, RuntimeLostError):
                         raise
@@ -239,30 +244,34 @@ class MeasuredTrials:
 
     def _speedups_of(self, sessions: Mapping[str, WorkerSession]) -> dict[str, Ratio]:
         most_seconds = max(min(self._budget.share(0.12), self._budget.left_to_search), 1.0)
-        ratios, may_store = speedups_of(self._runner, sessions, most_seconds)
+        ratios, may_store = speedups_of(self._workbench, sessions, most_seconds)
         self._may_store &= may_store
         return ratios
 
     def _scored(self, plan: Plan, count: int, advance: Callable[[], None]) -> ResumableScores:
-        runner = self._runner
+        """Score a Plan on the local replica, or on the device if their errors differ for its kind."""
+        workbench = self._workbench
         kind = plan.activation_type, frozenset(layer.precision for layer in plan.layers.values())
-        if runner.has_replica and kind not in self._differs:
+        if workbench.has_replica and kind not in self._differs:
             here, there = (
                 mean_error(
-                    self._scored_beside(worker_session, plan, PROXY_SAMPLES, lambda: None).errors
+                    self._scored_beside(beside_session, plan, PROXY_SAMPLES, lambda: None).errors
                 )
-                for worker_session in (runner.reference, runner.deployed)
+                for beside_session in (workbench.reference, workbench.deployed)
             )
             self._differs[kind] = not errors_agree(here, there)
-            runner.scored_on_device |= self._differs[kind]
-        beside = runner.deployed if self._differs.get(kind) else runner.reference
+            workbench.scored_on_device |= self._differs[kind]
+        beside = workbench.deployed if self._differs.get(kind) else workbench.reference
         return self._scored_beside(beside, plan, count, advance)
 
     def _scored_beside(
         self, beside: WorkerSession, plan: Plan, count: int, advance: Callable[[], None]
     ) -> ResumableScores:
-        runner, digest = self._runner, plan.digest()
-        name = digest if beside is runner.reference else f"{digest} {runner.deployed_cache.key}"
+        """Extend the Plan's scores to `count` samples, on the machine of this session."""
+        workbench, digest = self._workbench, plan.digest()
+        name = (
+            digest if beside is workbench.reference else f"{digest} {workbench.deployed_cache.key}"
+        )
         if name not in self._scores:
             # A scale that is found on each run spans the batch, so the largest is the worst.
             dynamic = any(layer.precision is Precision.DYNAMIC for layer in plan.layers.values())
@@ -272,7 +281,7 @@ class MeasuredTrials:
 
         def session() -> Runnable:
             self._check_time()
-            return runner.for_samples(self._session(name, plan, beside))
+            return workbench.for_samples(self._session(name, plan, beside))
 
         with self._trial(digest):
             self._samples.extend(scores, session, count, advance)
@@ -282,16 +291,16 @@ class MeasuredTrials:
         if name not in self._loaded:
             self._loaded.clear()
             # A plan with no integer layer probes a structural move, whose error alone is wanted.
-            self._loaded[name] = self._runner.load(plan, beside, in_f32=not plan.layers)
+            self._loaded[name] = self._workbench.load(plan, beside, in_f32=not plan.layers)
         return self._loaded[name]
 
     @contextmanager
     def _trial(self, digest: str) -> Iterator[None]:
-        """A Plan that has failed is not tried again: a hang is slow to find."""
+        """Run a trial, and remember its failure so that a hang is not waited for twice."""
         if digest in self._failures:
             raise TrialFailedError(str(self._failures[digest]))
         try:
-            with as_a_trial(self._runner):
+            with as_a_trial(self._workbench):
                 yield
         except TrialFailedError as failure:
             self._failures[digest] = TrialFailedError(str(failure))  # holding no frames
@@ -302,39 +311,40 @@ class MeasuredTrials:
         now = time.monotonic()
         self._longest_step = max(0.8 * self._longest_step, now - self._step_started)
         self._step_started = now
-        self._budget.seconds_to_deliver = seconds_to_deliver(self._runner)
+        self._budget.seconds_to_deliver = seconds_to_deliver(self._workbench)
         # One candidate is always seen through, so that a budget leaves something.
         if self._assessed and self._budget.left_to_search < self._longest_step:
             raise OutOfTimeError
 
 
-def seconds_to_deliver(runner: Workbench) -> float:
+def seconds_to_deliver(workbench: Workbench) -> float:
     """Estimate the time to profile the winner and write it, which both take about a build's."""
-    return 3 * runner.seconds_to_build
+    return 3 * workbench.seconds_to_build
 
 
 @contextmanager
 def as_a_trial(
-    runner: Workbench, blamed: tuple[type[Exception], ...] = (ModelError, DataError)
+    workbench: Workbench, blamed: tuple[type[Exception], ...] = (ModelError, DataError)
 ) -> Iterator[None]:
-    """The float model has run these samples, so a failure now is the candidate's."""
+    """Blame any failure on the candidate, since the float model has run the same samples."""
     try:
         yield
     except blamed as cause:
         if isinstance(cause, RuntimeLostError):
-            runner.losses.append(str(cause))
+            workbench.losses.append(str(cause))
             logging.getLogger(__name__).warning("A candidate is left out: %s", cause)
         raise TrialFailedError(str(cause)) from cause
 
 
 def layers_of(kernel: Kernel, network: Network) -> list[str]:
-    """The layers whose work a kernel does."""
+    """List the layers whose work a kernel does."""
     return list(
         dict.fromkeys(network.owners[name] for name in kernel.layers if name in network.owners)
     )
 
 
 def _layer_times(kernels: Sequence[Kernel], planner: Planner) -> LayerTimes:
+    """Share each kernel's time among its layers. A kernel without a layer is a conversion."""
     network, work = planner.network, work_shares(planner.network, planner.statistics)
     times: dict[str, float] = defaultdict(float)
     conversions = 0.0
@@ -345,8 +355,11 @@ def _layer_times(kernels: Sequence[Kernel], planner: Planner) -> LayerTimes:
     for kernel in kernels:
         names = layers_of(kernel, network)
         heavy = [name for name in names if work[name]] or names
-        # Names within bodies need not be distinct in the float file, so there the work decides.
-        shares = next((inside[e] for e in kernel.layers if e in inside), dict.fromkeys(heavy, 1.0))
+        # Names in subgraphs need not be distinct in the float file, so there the work decides.
+        shares = next(
+            (inside[caller] for caller in kernel.layers if caller in inside),
+            dict.fromkeys(heavy, 1.0),
+        )
         total = sum(shares.values())
         for name, share in shares.items():
             times[name] += kernel.milliseconds * share / total

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Workload:
+    """The samples of a calibration, and the way to build its Gate."""
+
     calibration: Dataset
     checking: Dataset
     """The search and holdout samples: the same set, unless there is validation data."""
@@ -43,10 +45,10 @@ class Workload:
     @property
     def unreadable(self) -> tuple[str, ...]:
         skipped = (*self.calibration.skipped, *self.checking.skipped)
-        return tuple(dict.fromkeys(each.name for each in skipped))
+        return tuple(dict.fromkeys(sample.name for sample in skipped))
 
     def divide(self, search: bool, seed: int, wanted: int, longest: int | None) -> split.Split:
-        """`wanted` are the calibration samples that a refit could use."""
+        """Split the samples. `wanted` is how many calibration samples a refit could use."""
         checking = self.checking
         alone = split.calibration_only(len(self.calibration), seed, search, wanted)
         if not search:

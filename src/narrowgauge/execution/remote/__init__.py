@@ -1,1 +1,1 @@
-"""Running models on another machine, over SSH. `importer`, `supervisor` and `agent` run there."""
+"""The client's side of running models on another machine over SSH. `device/` runs there."""

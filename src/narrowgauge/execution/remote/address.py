@@ -43,6 +43,8 @@ class SshSetup:
 
 @dataclass(frozen=True)
 class Address:
+    """The parsed value of --on."""
+
     text: str
     ssh_arguments: tuple[str, ...]
     """The arguments of `ssh` that name the destination."""
@@ -56,17 +58,17 @@ class Address:
             raise OptionError(
                 "--on takes no password. Leave it out: ssh asks for it, or uses a key."
             )
-        if not (found := _FORM.fullmatch(text)) or not 0 < int(found["port"] or 22) < 2**16:
+        if not (parts := _FORM.fullmatch(text)) or not 0 < int(parts["port"] or 22) < 2**16:
             is_bare = "://" not in text and _FORM.fullmatch(f"ssh://{text}")
             raise OptionError(
                 f"Cannot read --on {text!r}. Write "
                 + (f"ssh://{text}." if is_bare else "ssh://[user@]host[:port].")
             )
-        user = ("-l", found["user"]) if found["user"] else ()
-        port = ("-p", found["port"]) if found["port"] else ()
-        path = (found["python"] or "").rstrip("/")
+        user = ("-l", parts["user"]) if parts["user"] else ()
+        port = ("-p", parts["port"]) if parts["port"] else ()
+        path = (parts["python"] or "").rstrip("/")
         python = path[1:] if path.startswith("/~/") else path or "python3"
-        return Address(text, (*user, *port, "--", found["host"] or found["ipv6"]), python)
+        return Address(text, (*user, *port, "--", parts["host"] or parts["ipv6"]), python)
 
     def __str__(self) -> str:
         return self.text

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class RemoteMachine(Machine):
-    """It connects when it is first needed."""
+    """A device behind SSH. It connects when it is first needed."""
 
     def __init__(self, address: Address, cache_limit: int) -> None:
         self.address = str(address)
@@ -103,7 +103,7 @@ class RemoteMachine(Machine):
 
 
 class RemoteRuntime:
-    """An adapter that is on the device."""
+    """A runtime's adapter on the device."""
 
     def __init__(self, machine: RemoteMachine, name: str) -> None:
         self._machine, self.name = machine, name

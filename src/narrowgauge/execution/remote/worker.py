@@ -33,7 +33,7 @@ LASTING, FLEETING = 0, 1
 """The device's processes: the one that holds sessions, and one for a single call."""
 
 SECONDS_TO_RETURN = 120.0
-"""Enough for a board to start again."""
+"""A lost device is waited for this long, which is enough for a board to start again."""
 _SECONDS_TO_LOG_IN = 120.0
 _DROPS_TO_BLAME, _MOST_DROPS = 3, 20
 _FILE_PIECE = 2**22
@@ -53,10 +53,12 @@ class Made:
 
 @dataclass
 class _Session:
+    """What it takes to restore a session on the device."""
+
     arguments: tuple[Any, ...]
     patience: float
     folders: frozenset[str]
-    """Of its files, in the device's cache."""
+    """The folders of its files, in the device's cache."""
     steps: list[Any] = field(default_factory=list)
     """The inputs since its state was last reset."""
     is_there: bool = True
@@ -71,6 +73,8 @@ class _RestartedError(Exception):
 
 
 class RemoteWorker:
+    """Sends requests to a device, and reconnects and restores whatever is lost."""
+
     def __init__(self, address: Address, cache_limit: int) -> None:
         self.address, self.seconds_to_return = address, SECONDS_TO_RETURN
         self.warnings: dict[str, str] = {}
@@ -90,9 +94,10 @@ class RemoteWorker:
     def call(
         self, method: str, arguments: tuple[Any, ...], patience: float, process: int = LASTING
     ) -> Any:
-        """`patience` is the seconds that may pass without a sign of life.
+        """Call a method of the Worker. `patience` is the seconds that may pass in silence.
 
-        Only a model that has a limit to its time can be blamed, since it has others to follow it.
+        Only a candidate, which has a time limit, can be blamed for a dropped link. For the float
+        model, the run ends.
         """
         if method == "drop":
             return self._drop(*arguments)
@@ -117,7 +122,7 @@ class RemoteWorker:
         raise LinkError(f"The link to {self.address} keeps dropping. Mend it, and run this again.")
 
     def close(self) -> None:
-        """The cache is left within its limit, and no process on the device."""
+        """Leave the device with its cache within the limit, and with no process running."""
         with self._stack, suppress(DroppedError, NarrowgaugeError, _RestartedError):
             if self._link and self._sent:
                 self._ask("call", (store.make_room, 0, self._cache_limit), _SECONDS_TO_TIDY)
@@ -163,7 +168,7 @@ class RemoteWorker:
     def _ask(
         self, method: str, arguments: tuple[Any, ...], patience: float, process: int = LASTING
     ) -> Any:
-        """One request, and whatever the device needs of this machine meanwhile."""
+        """Send one request, and serve any callbacks until its answer comes."""
         take_apart = partial(self._take_apart, process)
         frame = REQUEST, wire.packed((method, arguments), take_apart)
         while True:
@@ -211,7 +216,7 @@ class RemoteWorker:
 
     @contextmanager
     def _whole_or_lost(self) -> Iterator[None]:
-        """After a failure, half a message may be on its way, or the device waits for one."""
+        """Drop the link after any failure, since half a message may be on its way."""
         try:
             yield
         except BaseException:
@@ -235,6 +240,7 @@ class RemoteWorker:
         return self._sent.__getitem__ if name == "path" else RECORDS[name]
 
     def _take_apart(self, process: int, value: Any) -> tuple[str, Sequence[Any]]:
+        """Encode a value for the device, first sending any file or session that it names."""
         if isinstance(value, WorkerSession):
             self._restore(value.number)
             return "session", [int(value.number)]
@@ -252,13 +258,13 @@ class RemoteWorker:
         return wire.common_parts(ReadRecording(value.read()) if type(value) is Recording else value)
 
     def _placed(self, model: Path, process: int) -> str:
-        """Its path on the device, once it is there with the files that it needs."""
+        """Send a model with the files that it needs, and return its path on the device."""
         files = files_of(model)
         manifest = {name: (store.sha256(file), file.stat().st_size) for name, file in files.items()}
         self._folders.add(key := str(key_of(manifest)))
         kept = [
             *self._folders,
-            *(e for session in self._sessions.values() for e in session.folders),
+            *(held for session in self._sessions.values() for held in session.folders),
         ]
 
         def call(*arguments: Any) -> Any:
@@ -305,7 +311,7 @@ class RemoteWorker:
         return self._link
 
     def _warn(self, kind: str, text: str) -> None:
-        """Once for each kind."""
+        """Log a warning, once for each kind."""
         if kind not in self.warnings:
             self.warnings[kind] = printable(text)
             _log.warning("%s", self.warnings[kind])

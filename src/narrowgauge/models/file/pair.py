@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from narrowgauge.comparison import diagnosis, scoring
 from narrowgauge.comparison.layer_study import LAYER_SAMPLES, LayerStudy, study_layers
-from narrowgauge.comparison.ports import Twin
+from narrowgauge.comparison.ports import AlignedModel
 from narrowgauge.comparison.sides import Side
 from narrowgauge.comparison.times import conversion_ms, timed_side_by_side
 from narrowgauge.data.samples import Sample, spread_positions
@@ -64,13 +64,13 @@ class FilePair:
         )
         context.delivery.protect(samples.files)
         self._example = inputs_to_time(session, samples, {})
-        self._in_f32 = self._twin = Twin(session, self._other.session, self._example)
+        self._in_f32 = self._aligned = AlignedModel(session, self._other.session, self._example)
         self._as_deployed = self._other
         if other_model.target.has_narrower_default:
             self._as_deployed = replace(
                 self._other, target=other_model.target.at_default_precision()
             )
-            self._twin = Twin(session, self._as_deployed.session, self._example)
+            self._aligned = AlignedModel(session, self._as_deployed.session, self._example)
         preview = list(infer(session, samples.read(spread_positions(len(samples), PREVIEW))))
         self.gate = open_gate(samples, preview, name, options)
         self.has_threshold = self.gate.has_threshold(options.threshold)
@@ -93,9 +93,9 @@ class FilePair:
         """Each way of running the other model, by its scores and its batch size."""
 
     def scores(self) -> list[Scores]:
-        samples, self._batch_sizes = self._samples, self._batching.sizes_for(self._twin)
-        ways = [(self._twin, size) for size in self._batch_sizes or [1]]
-        if self._twin is not self._in_f32:  # as on a CPU without the narrower type
+        samples, self._batch_sizes = self._samples, self._batching.sizes_for(self._aligned)
+        ways = [(self._aligned, size) for size in self._batch_sizes or [1]]
+        if self._aligned is not self._in_f32:  # as on a CPU without the narrower type
             ways.insert(0, (self._in_f32, ways[-1][1]))
         for model, size in ways:
             everything = samples.read(range(len(samples)))
@@ -107,10 +107,10 @@ class FilePair:
         return [scores for scores, _ in self._passes]
 
     def checks(self) -> list[Check]:
-        return self._probes.checks(lambda: self._twin)
+        return self._probes.checks(lambda: self._aligned)
 
     def timings(self) -> Timings:
-        return timed_side_by_side(self._float, self._as_deployed, self._twin, self._feeds)
+        return timed_side_by_side(self._float, self._as_deployed, self._aligned, self._feeds)
 
     def details(self, worst: Scores, timings: Timings, has_lost: bool) -> Details:
         chosen = spread_positions(len(self._samples), self._options.layer_samples or LAYER_SAMPLES)

@@ -1,4 +1,4 @@
-"""Running a model file over labelled samples, one pass or one stream for each."""
+"""Runs a model file over labelled samples, one pass or one stream for each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Recognising a generative model's folder, on disk or on the Hugging Face Hub."""
+"""Recognises a generative model's folder, on disk or on the Hugging Face Hub."""
 
 import os
 from pathlib import Path, PurePosixPath
@@ -33,8 +33,8 @@ def find_folder(model: PathLike, runtime: str | None, as_file: bool = False) -> 
         return None
     source = FolderSource(root, layout)
     ports = source.parts[layout.routes[0][DECODER]].port_names
-    has_cache = "beam_idx" in ports or any(port.startswith("past_key_values") for port in ports)
-    is_decoder = "logits" in ports and (has_cache or _may_generate(layout, root / "config.json"))
+    has_kv_cache = "beam_idx" in ports or any(port.startswith("past_key_values") for port in ports)
+    is_decoder = "logits" in ports and (has_kv_cache or _may_generate(layout, root / "config.json"))
     return source if is_decoder else None
 
 
@@ -44,6 +44,8 @@ def _may_generate(layout: Layout, config: Path) -> bool:
 
 
 def _fetched(address: str, wanted: str) -> Path | None:
+    """Download a repository's generative model, or return None if it holds none."""
+
     def choose(names: list[str]) -> list[str]:
         layout = find_layout(names, wanted)
         if not layout or not _may_generate(layout, hub.fetch_file(f"{address}/config.json")):

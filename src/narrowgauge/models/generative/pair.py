@@ -71,7 +71,7 @@ class FolderPair:
             models.append(self._other.load(self._other_client))
         title, work = "Scoring both models", divergence.paired
         passes = [
-            self._runner.each(title, work, self._beside_float(model), NO_CACHE, self._passages)
+            self._runner.for_each(title, work, self._beside_float(model), NO_CACHE, self._passages)
             for model in models
         ]
         self._divergences = passes[0]

@@ -1,4 +1,4 @@
-"""Running a generative model over passages, for its perplexity or its transcripts' error rates."""
+"""Runs a generative model over passages, for its perplexity or its transcripts' error rates."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ class FolderRunner:
         passages = self.passages.with_replies(self.corpus.passages, lambda: loaded, NO_CACHE)
         divergences = as_float(passages)
         if any(metric.name == "perplexity" for metric in gate.metrics):
-            divergences = self.passages.each(
+            divergences = self.passages.for_each(
                 "Evaluating", divergence.paired, lambda: loaded, NO_CACHE, passages
             )
         pairs = gate.scores(passages, divergences).pairs()

@@ -169,7 +169,7 @@ class OnnxSource:
             widening.narrow_float16(model, self._in_float32)
             simplify.remove_no_ops(model)
             drop_unused(model)
-        if self.network.twins and writer.STORE_ONCE in plan.rewrites:
+        if self.network.weight_sharers and writer.STORE_ONCE in plan.rewrites:
             store_once(model)
             drop_unused(model)
         if OPEN_BODIES in plan.rewrites:
