@@ -1,4 +1,4 @@
-"""What operators and subgraphs cost in arithmetic, weights and memory."""
+"""Counts what operators and subgraphs cost in arithmetic, weights and memory."""
 
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
@@ -11,13 +11,13 @@ from narrowgauge.graph.tensor import Shape, Tensor
 _INDEX_TYPES = {"BOOL", "INT32", "INT64", "UINT32", "UINT64", "STRING"}
 
 
-def products(positions: Shape | None, each: Shape | None) -> int | None:
-    """The multiply-accumulates of a layer that does `each` of them at all of `positions`."""
-    return None if positions is None or each is None else element_count(positions + each)
+def products(positions: Shape | None, per_position: Shape | None) -> int | None:
+    """Count the multiply-accumulates of a layer that does `per_position` at all of `positions`."""
+    return None if positions is None or per_position is None else element_count(positions + per_position)
 
 
 def weights_of(subgraph: Subgraph, operator: Operator) -> list[Tensor]:
-    """The stored weights that a layer uses, seen through dequantizing, casting and reshaping.
+    """List the stored weights that a layer uses, seen through dequantizing, casting and reshaping.
 
     Shapes, indices, scales and lone scalars are not weights.
     """
@@ -25,18 +25,18 @@ def weights_of(subgraph: Subgraph, operator: Operator) -> list[Tensor]:
 
 
 def stored_weights(subgraphs: Iterable[Subgraph]) -> list[tuple[int, bool]]:
-    """Each weight's parameter count and whether it is quantized. A shared one is listed once."""
-    found = {
+    """List each weight's parameter count and whether it is quantized. A shared one counts once."""
+    by_buffer = {
         stored.buffer_index: (stored.element_count or 0, is_quantized(stored) or is_quantized(used))
         for subgraph in subgraphs
         for operator in subgraph.operators
         for stored, used in _weights(subgraph, operator)
     }
-    return list(found.values())
+    return list(by_buffer.values())
 
 
 def _weights(subgraph: Subgraph, operator: Operator) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each weight as it is stored, and as it reaches the operator."""
+    """Yield each weight as it is stored, and as it reaches the operator."""
     if subgraph.fixed.issuperset(operator.outputs):
         return
     for index in _operands(operator):
@@ -47,13 +47,16 @@ def _weights(subgraph: Subgraph, operator: Operator) -> Iterator[tuple[Tensor, T
 
 
 def is_quantized(tensor: Tensor) -> bool:
-    """Whether it holds values of at most 8 bits, has scales, or stands for integers."""
+    """Say whether it holds values of at most 8 bits, has scales, or stands for integers."""
     narrow = (bits_of(tensor.type_name) or 32) <= 8 and tensor.type_name != "BOOL"
     return narrow or tensor.is_fake_quantized or tensor.quantization is not None
 
 
 def is_marked_integer(subgraph: Subgraph, operator: Operator) -> bool:
-    """Whether the file gives the operator quantized data; a runtime may still run it in float."""
+    """Say whether the file gives the operator quantized data.
+
+    A runtime may still run it in float.
+    """
     data = [subgraph.tensors[index] for index in _operands(operator)]
     data = [tensor for tensor in data if tensor.type_name not in _INDEX_TYPES]
     if operator.kind is not Kind.OTHER:
@@ -64,9 +67,9 @@ def is_marked_integer(subgraph: Subgraph, operator: Operator) -> bool:
 
 
 def peak_activation_bytes(subgraph: Subgraph) -> int | None:
-    """The most bytes alive at once when operators run in order, none of them in place.
+    """Return the most bytes alive at once when operators run in order, none of them in place.
 
-    Tensors of unknown size are left out; None if an input's size is unknown.
+    Tensors of unknown size are left out. If an input's size is unknown, return None.
     """
     shapes = (subgraph.tensors[index].working_shape for index in subgraph.inputs)
     if None in map(element_count, shapes):
@@ -99,13 +102,13 @@ def _is_index(tensor: Tensor, operator: Operator) -> bool:
 
 
 def _origin(subgraph: Subgraph, index: int) -> Tensor:
-    """The largest constant that a fixed tensor is computed from."""
+    """Return the largest constant that a fixed tensor is computed from."""
     tensors, seen, pending = subgraph.tensors, {index: None}, [index]
     while pending:
         current = pending.pop()
         if not tensors[current].is_constant:
-            sources = [each for each in _operands(subgraph.producers[current]) if each not in seen]
+            sources = [operand for operand in _operands(subgraph.producers[current]) if operand not in seen]
             seen.update(dict.fromkeys(source for source in sources if source in subgraph.fixed))
             pending += [source for source in sources if source in subgraph.fixed]
-    constants = (tensors[each] for each in seen if tensors[each].is_constant)
-    return max(constants, key=lambda each: each.element_count or 0, default=tensors[index])
+    constants = (tensors[ancestor] for ancestor in seen if tensors[ancestor].is_constant)
+    return max(constants, key=lambda constant: constant.element_count or 0, default=tensors[index])

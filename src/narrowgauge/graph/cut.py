@@ -1,4 +1,4 @@
-"""Deciding what a cut holds. Each format writes it."""
+"""Decides which operators and tensors a cut holds. Each format writes it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Cut:
 
 
 def cut_operators(subgraph: Subgraph, indices: Iterable[int]) -> Cut:
-    """These operators, and those that only prepare their weights or open their variables.
+    """Cut out these operators, with those that only prepare their weights or open their variables.
 
     The outputs are all that the rest of the model needs from them, and their loose ends.
     """
@@ -48,7 +48,7 @@ def cut_operators(subgraph: Subgraph, indices: Iterable[int]) -> Cut:
 
 
 def cut_between(subgraph: Subgraph, inputs: Sequence[int], outputs: Sequence[int]) -> Cut:
-    """What computes `outputs` from `inputs`, and from the model's own inputs where needed."""
+    """Cut out what computes `outputs` from `inputs`, and from the model's own inputs if needed."""
     starts = set(inputs)
     outputs = list(dict.fromkeys(outputs or subgraph.outputs))
     ends = (index for index in outputs if index not in starts)
@@ -73,12 +73,12 @@ def cut_between(subgraph: Subgraph, inputs: Sequence[int], outputs: Sequence[int
 
 
 def find_tensor(graph: Graph, subgraph: Subgraph, name: str) -> int:
-    """By its name, by another name that it has, or by a signature's name for it."""
+    """Find a tensor by its name, by another name that it has, or by a signature's name for it."""
     known = {other: tensor.index for tensor in subgraph.tensors for other in tensor.other_names}
     for signature in graph.signatures:
         if signature.subgraph == subgraph.index:
             known |= {**signature.inputs, **signature.outputs}
-    known |= {each: index for index, each in enumerate(distinct_names(subgraph))}
+    known |= {own_name: index for index, own_name in enumerate(distinct_names(subgraph))}
     holders = [tensor.index for tensor in subgraph.tensors if tensor.tensor_name == name]
     if len(holders) > 1:
         raise OptionError(f"Tensors {holders} are all named {name!r}. Cut by operators instead.")
@@ -90,10 +90,12 @@ def find_tensor(graph: Graph, subgraph: Subgraph, name: str) -> int:
 
 
 def _is_carried(subgraph: Subgraph, index: int) -> bool:
+    """Say whether the cut takes this tensor along, as it does weights and variables."""
     return index in subgraph.fixed or subgraph.tensors[index].type_name == "RESOURCE"
 
 
 def _with_ancestors(subgraph: Subgraph, start: set[int], follow: Callable[[int], bool]) -> set[int]:
+    """Add the operators that these depend on, through the tensors that `follow` accepts."""
     kept, pending = set(start), list(start)
     while pending:
         for index in filter(follow, subgraph.reads(subgraph.operators[pending.pop()])):

@@ -18,17 +18,17 @@ class Op(Enum):
     MULTIPLY = auto()
     DIVIDE = auto()
     ELEMENTWISE = auto()
-    """Any other."""
+    """Any other elementwise operator."""
     SELECT = auto()
     """A test for NaN or a choice between two operands, position by position."""
     MATMUL = auto()
-    """Its one input, times a matrix."""
+    """A MatMul of one activation and a constant matrix."""
     PRODUCT = auto()
-    """Of two batches of matrices. Its axes are the one that is summed over in each."""
+    """A MatMul of two batches of matrices. Its axes are the one that is summed over in each."""
     SOFTMAX = auto()
-    """Along the last axis."""
+    """A softmax along the last axis."""
     ATTENTION = auto()
-    """Of queries, keys and values, with an optional addend to the scores in slot 3."""
+    """Attention over queries, keys and values, with an optional addend to the scores in slot 3."""
     ALONG_AXES = auto()
     """A normalization or a reduction."""
     PICK = auto()
@@ -37,38 +37,41 @@ class Op(Enum):
     CONCAT = auto()
     TRANSPOSE = auto()
     RESHAPE = auto()
-    """Its target is in slot 1. In one that is added, a size of 0 keeps the input's."""
+    """A reshape, whose target is in slot 1.
+
+    In one that a pass adds, a size of 0 keeps the input's.
+    """
     SHAPE = auto()
-    """Reads no values. One that is added gives the sizes as floats."""
+    """Reads only its input's shape. One that a pass adds gives the sizes as floats."""
     PAD = auto()
-    """With zeros. Its amounts are in slot 1, a row for each axis."""
+    """Pads with zeros. Its amounts are in slot 1, a row for each axis."""
     CONVOLUTION = auto()
-    """In 2D, with one group and no dilation. Its weights are in slot 1."""
+    """A 2D convolution with one group and no dilation. Its weights are in slot 1."""
     WINDOW = auto()
     """Any other convolution, or a pool."""
     OTHER = auto()
 
-    # These are only added, and never told apart in a model.
+    # Passes may add the following, but they count as OTHER or ELEMENTWISE when a model is read.
     LOG = auto()
     SQRT = auto()
     FLOOR = auto()
     MAXIMUM = auto()
     """Takes the larger of two operands, position by position."""
     EQUAL = auto()
-    """Gives 1.0 or 0.0."""
+    """Gives 1.0 where its operands are equal, and 0.0 elsewhere."""
     SUM = auto()
     MAX = auto()
-    """Both keep their axes."""
+    """SUM and MAX keep the axes that they reduce."""
     RANK = auto()
-    """The positions along the last axis, from the largest value down."""
+    """An argsort of the last axis, from the largest value down."""
     GATHER_EACH = auto()
-    """Along axis 1, with a row of positions for each sample of the batch."""
+    """Gathers along axis 1, with a row of positions for each sample of the batch."""
     RESIZE = auto()
-    """Bilinear, along two axes: to its sizes, or else to those in slot 1."""
+    """Resizes two axes bilinearly: to its sizes, or else to those in slot 1."""
     PACK = auto()
-    """The tokens that a mask, in slot 1, marks as real, as a batch of one."""
+    """Keeps the tokens that the mask in slot 1 marks as real, as a batch of one."""
     UNPACK = auto()
-    """The reverse. Padding gets a copy of some real token."""
+    """Undoes PACK. Padding gets a copy of some real token."""
 
 
 ELEMENTWISE = (Op.ADD, Op.MULTIPLY, Op.DIVIDE, Op.ELEMENTWISE)
@@ -76,38 +79,40 @@ ELEMENTWISE = (Op.ADD, Op.MULTIPLY, Op.DIVIDE, Op.ELEMENTWISE)
 
 @dataclass(frozen=True)
 class Node:
+    """One operator, in terms that are the same for every format."""
+
     name: str
     op: Op
     inputs: tuple[str, ...]
-    """In the format's slots."""
+    """The input tensors, in the format's own order."""
     outputs: tuple[str, ...]
     axes: tuple[int, ...] = ()
-    """Those that it works along; a transpose's order; a convolution's axis of channels."""
+    """The axes that it works along, a transpose's order, or a convolution's axis of channels."""
     slices: Mapping[int, slice] = field(default_factory=dict, hash=False)
-    """By axis."""
+    """The slice that it takes along each axis."""
     sizes: tuple[int, ...] = ()
     """A window's stride along each axis; the target of a RESHAPE or RESIZE that is added."""
     has_activation: bool = False
-    """Whether one is fused into it."""
+    """Whether an activation function is fused into it."""
 
     def __hash__(self) -> int:
         return hash(self.name)  # hashing every input would be slow for a wide concatenation
 
     @cached_property
     def data(self) -> tuple[str, ...]:
-        """The inputs whose values reach its outputs."""
+        """Return the inputs whose values reach its outputs."""
         count = {Op.SHAPE: 0, Op.RESHAPE: 1}.get(self.op, len(self.inputs))
         return tuple(filter(None, self.inputs[:count]))
 
 
 class Editor(ABC):
-    """What it tells is of the model as it was before any edit."""
+    """Lets a pass read and edit a model. What it reads is the model before any edit."""
 
     has_open_shapes = True
     """Whether a size may be left for the runtime to find."""
 
     def __init__(self, nodes: Iterable[Node], outputs: Iterable[str]) -> None:
-        """`outputs` are all the tensors that something other than these nodes reads."""
+        """Index the nodes. `outputs` are all the tensors that something else reads."""
         self.nodes, self.outputs = list(nodes), set(outputs)
         self.by_name = {node.name: node for node in self.nodes}
         self._positions = {node: position for position, node in enumerate(self.nodes)}
@@ -118,9 +123,9 @@ class Editor(ABC):
                 self.consumers[tensor].add(node)
 
     def readers(self, tensor: str) -> list[Node]:
-        """Of the tensor's values, in a fixed order."""
-        found = (node for node in self.consumers[tensor] if tensor in node.data)
-        return sorted(found, key=lambda node: node.name)
+        """List the nodes that read the tensor's values, in a fixed order."""
+        nodes = (node for node in self.consumers[tensor] if tensor in node.data)
+        return sorted(nodes, key=lambda node: node.name)
 
     def downstream(self, tensors: Iterable[str], until: Container[Node] = ()) -> list[Node]:
         """List the nodes that these values reach without passing `until`, in running order."""
@@ -164,19 +169,20 @@ class Editor(ABC):
 
     @abstractmethod
     def shape(self, tensor: str) -> Shape | None:
-        """None where it is not known."""
+        """Return the tensor's shape, or None if it is not known."""
 
     @abstractmethod
     def is_row(self, tensor: str) -> bool:
-        """Whether it is broadcast along every axis but the last."""
+        """Say whether the tensor is broadcast along every axis but the last."""
 
     @abstractmethod
     def constant(self, tensor: str) -> Array | None:
-        """None where it is computed."""
+        """Return the tensor's values, or None if it is computed."""
 
     @abstractmethod
     def equation(self, node: Node) -> str | None:
-        """As an Einsum, for a product of two operands that is not an activation times a matrix."""
+        """Return an Einsum equation for a product that is not simply an activation times a matrix.
+        """
 
     @abstractmethod
     def connect(self, node: Node, slot: int, tensor: str) -> None:
@@ -184,15 +190,15 @@ class Editor(ABC):
 
     @abstractmethod
     def add_constant(self, name: str, values: Array) -> str:
-        """Gives the name that it got."""
+        """Add a constant, and return the name that it got."""
 
     @abstractmethod
     def add_pick(self, before: Node, tensor: str, axis: int, position: int) -> str:
-        """Insert a node that takes one position and keeps the axis. Gives its result."""
+        """Insert a node that takes one position and keeps the axis. Return its result."""
 
     @abstractmethod
     def add(self, node: Node, shape: Shape) -> str:
-        """Insert a node with one result, of this shape. Gives the name that the result got."""
+        """Insert a node with one result of this shape. Return the name that the result got."""
 
     @abstractmethod
     def retarget(self, reshape: Node, sizes: tuple[int, ...], shape: Shape) -> None:
@@ -210,7 +216,7 @@ class Editor(ABC):
         """Let the outputs take other sizes, in a format that holds them to the declared ones."""
 
     def resize(self, tensor: str, sizes: Mapping[int, int]) -> None:
-        """The same, for a tensor that no longer stands for what it did."""
+        """Record new sizes for a tensor that no longer stands for what it did."""
         self.set_sizes(tensor, sizes)
 
     @abstractmethod
@@ -219,7 +225,7 @@ class Editor(ABC):
 
 
 def slices_by_axis(*settings: Sequence[int] | None) -> dict[int, slice]:
-    """From the starts, stops, steps and axes. Empty unless all are constant."""
+    """Build slices from starts, stops, steps and axes, or none unless all are constant."""
     known = [setting for setting in settings if setting is not None]
     if len(known) != 4 or len(set(map(len, known))) != 1:
         return {}

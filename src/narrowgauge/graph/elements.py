@@ -32,7 +32,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 
 
 def dtype_of(type_name: str) -> np.dtype[Any] | None:
-    """None for a type that NumPy cannot hold, such as a resource handle."""
+    """Return the NumPy type, or None for one that NumPy cannot hold, such as a resource handle."""
     if type_name in _DTYPES or not type_name.startswith(("BFLOAT", "FLOAT", "INT", "UINT")):
         return _DTYPES.get(type_name)
     import ml_dtypes  # slow to import, and most models have none of its types
@@ -42,7 +42,7 @@ def dtype_of(type_name: str) -> np.dtype[Any] | None:
 
 
 def bits_of(type_name: str) -> int | None:
-    """The stored width of one element, or None where it has no fixed width."""
+    """Return the stored width of one element, or None where it has no fixed width."""
     if type_name in _PACKED_BITS:
         return _PACKED_BITS[type_name]
     dtype = dtype_of(type_name)
@@ -50,27 +50,27 @@ def bits_of(type_name: str) -> int | None:
 
 
 def checked_shape(sizes: Sequence[int]) -> tuple[int | None, ...]:
-    """A shape from a file, where a negative size is an open one."""
+    """Turn a file's sizes into a shape. A negative size is an open one."""
     if len(sizes) > _HIGHEST_RANK:
         raise ValueError(f"a tensor has {len(sizes)} dimensions")
     return tuple(size if size >= 0 else None for size in sizes)
 
 
 def element_count(shape: tuple[int | None, ...] | None) -> int | None:
-    """None where the rank or a dimension is open."""
+    """Return the number of elements, or None where the rank or a dimension is open."""
     if shape is None or None in shape:
         return None
     return math.prod(size or 0 for size in shape)
 
 
 def byte_size(type_name: str, shape: tuple[int | None, ...] | None) -> int | None:
-    """As stored, with narrow types packed. None where the shape or the width is open."""
+    """Return the bytes as stored, with narrow types packed, or None if the size is open."""
     count, bits = element_count(shape), bits_of(type_name)
     return None if count is None or bits is None else (count * bits + 7) // 8
 
 
 def decode(raw: NDArray[np.uint8], type_name: str, count: int) -> NDArray[Any]:
-    """`count` elements from little-endian bytes. Narrow types are packed low bits first."""
+    """Decode `count` elements from little-endian bytes. Narrow types are packed low bits first."""
     dtype, bits = dtype_of(type_name), bits_of(type_name)
     if dtype is None or bits is None:
         return raw
@@ -82,7 +82,7 @@ def decode(raw: NDArray[np.uint8], type_name: str, count: int) -> NDArray[Any]:
 
 
 def decode_strings(text: NDArray[np.uint8], offsets: NDArray[Any]) -> NDArray[Any]:
-    """`offsets` are those of each string in `text`, and then of the end."""
+    """Cut `text` into strings. `offsets` has the start of each, and then the end."""
     if (np.diff(offsets.astype(np.int64), prepend=0) < 0).any():
         raise ValueError("its strings overlap")
     return np.array([text[start:end].tobytes() for start, end in zip(offsets, offsets[1:])], object)

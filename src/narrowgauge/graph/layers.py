@@ -1,4 +1,4 @@
-"""Describing layers from their types, options and shapes."""
+"""Describes layers from their types, options and shapes."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -23,11 +23,11 @@ class Layer(NamedTuple):
 Describer: TypeAlias = Callable[
     [str, Mapping[str, Any], Sequence[Shape | None], Shape | None], Layer
 ]
-"""Takes an operator's type, options, input shapes and first output's shape."""
+"""A function of an operator's type, options, input shapes and first output's shape."""
 
 
 def described(operator: Operator, tensors: Sequence[Tensor], describe: Describer) -> Operator:
-    """The operator with its Layer filled in. An omitted input is described as an empty one."""
+    """Return the operator with its kind, window and work. An omitted input counts as empty."""
     *inputs, output = (
         tensors[index].working_shape if index >= 0 else (0,)
         for index in (*operator.inputs, (*operator.outputs, -1)[0])
@@ -37,13 +37,13 @@ def described(operator: Operator, tensors: Sequence[Tensor], describe: Describer
 
 
 def sum_of(counts: Iterable[int | None]) -> int | None:
-    """The total, or None if any count is unknown."""
+    """Return the total, or None if any count is unknown."""
     listed = list(counts)
     return None if None in listed else sum(filter(None, listed))
 
 
 def first_known(*counts: int | None) -> int | None:
-    """Of several ways to count the same work, the first whose shapes are known."""
+    """Return the first of several counts of the same work whose shapes are known."""
     return next((count for count in counts if count is not None), None)
 
 
@@ -55,7 +55,7 @@ def window_of(
     pads: Sequence[int] | None = None,
     automatic: str | None = None,
 ) -> Window:
-    """For channels-first `data`. Pads that come to SAME or VALID are named so."""
+    """Build the Window for channels-first `data`. Pads that come to SAME or VALID are named so."""
     ones = (1,) * len(filter)
     stride, dilation, pads = tuple(stride or ones), tuple(dilation or ones), tuple(pads or ())
     if padding := _AUTOMATIC.get(str(automatic).upper()):
@@ -73,7 +73,10 @@ def channels_first_convolution(
     transposed: bool,
     **geometry: Any,
 ) -> Layer:
-    """`weights` is (outputs, inputs of a group, taps...), the first two swapped if transposed."""
+    """Describe a convolution whose `weights` are (outputs, inputs of a group, taps...).
+
+    In a transposed one, the first two are swapped.
+    """
     window = replace(
         window_of(output if transposed else data, weights[2:], **geometry), groups=groups
     )
@@ -87,16 +90,17 @@ def channels_first_convolution(
 
 
 def matmul_equation(ranks: tuple[int, int], swap_left: object, swap_right: object) -> str:
-    """The Einsum that a product of matrices, vectors or stacks of them stands for."""
+    """Return the Einsum that a MatMul of matrices, vectors or stacks of them stands for."""
     left = "k" if ranks[0] == 1 else "...km" if swap_left else "...mk"
     right = "k" if ranks[1] == 1 else "...nk" if swap_right else "...kn"
-    return f"{left},{right}->...{'m' * (ranks[0] > 1)}{'n' * (ranks[1] > 1)}"
+    rows, columns = "m" if ranks[0] > 1 else "", "n" if ranks[1] > 1 else ""
+    return f"{left},{right}->...{rows}{columns}"
 
 
 def matrix_products(
     left: Shape | None, right: Shape | None, swap_left: Any = False, swap_right: Any = False
 ) -> int | None:
-    """Of a product of matrices, vectors or broadcast stacks of them, from its operands alone."""
+    """Count a MatMul's multiply-accumulates from the shapes of its operands."""
     if not left or not right:
         return None
     equation = matmul_equation((len(left), len(right)), swap_left, swap_right)
@@ -106,7 +110,7 @@ def matrix_products(
 def summed_size(
     left: Shape | None, right: Shape | None, swap_left: Any, swap_right: Any
 ) -> int | None:
-    """The length of the axis that a matrix product sums over, from whichever operand gives it."""
+    """Return the length of the axis that a MatMul sums over, from whichever operand gives it."""
     return first_known(
         left[-2:][0 if swap_left else -1] if left else None,
         right[-2:][-1 if swap_right else 0] if right else None,
@@ -114,13 +118,13 @@ def summed_size(
 
 
 def attention_products(query: Shape | None, keys: int | None, narrowing: float = 1) -> int | None:
-    """The scores and the weighted sum. `narrowing` is a value's width over a query's."""
+    """Count attention's multiply-accumulates. `narrowing` is a value's width ÷ a query's."""
     scores = products(query, (keys,))
     return None if scores is None else round(scores * (1 + narrowing))
 
 
 def einsum_products(equation: str, operands: Sequence[Shape | None]) -> int | None:
-    """One product for each combination of the equation's indices."""
+    """Count one multiply-accumulate for each combination of the equation's indices."""
     terms = equation.replace(" ", "").split("->")[0].split(",")
     if len(terms) < 2:
         return 0

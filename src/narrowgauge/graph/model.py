@@ -1,4 +1,4 @@
-"""Whole models."""
+"""A whole model, with its subgraphs and signatures."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from narrowgauge.graph.tensor import Port, Tensor
 
 @dataclass(frozen=True)
 class Subgraph:
-    """Operators are in an order in which they can run."""
+    """Tensors and operators. The operators are in an order in which they can run."""
 
     index: int
     name: str
@@ -19,23 +19,24 @@ class Subgraph:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     captures: Mapping[int, tuple[int, ...]] = field(default_factory=dict, repr=False, hash=False)
-    """For an operator's index, the tensors that its bodies read without being passed them."""
+    """For an operator's index, the tensors that its subgraphs read without being passed them."""
 
     def reads(self, operator: Operator) -> tuple[int, ...]:
-        """Every tensor that the operator needs."""
+        """Return every tensor that the operator needs."""
         passed = (index for index in operator.inputs if index >= 0)
         return (*passed, *self.captures.get(operator.index, ()))
 
     @cached_property
     def producers(self) -> Mapping[int, Operator]:
-        """The operator that writes each tensor, by the tensor's index."""
+        """Return the operator that writes each tensor, by the tensor's index."""
         return {
             out: operator for operator in self.operators for out in operator.outputs if out >= 0
         }
 
     @cached_property
     def fixed(self) -> frozenset[int]:
-        """The constants, and what is computed from them alone, such as dequantized weights."""
+        """Return the constants, and what is computed from them alone, such as dequantized weights.
+        """
         fixed = {
             tensor.index for tensor in self.tensors if tensor.is_constant and not tensor.is_variable
         }
@@ -70,7 +71,7 @@ class Graph:
 
     @property
     def main(self) -> Subgraph:
-        """The subgraph that runs: the first that has a signature, or else the first."""
+        """Return the subgraph that runs: the first that has a signature, or else the first."""
         return self.subgraphs[min((signature.subgraph for signature in self.signatures), default=0)]
 
     @property

@@ -6,7 +6,7 @@ from narrowgauge.graph.model import Subgraph
 
 
 def unique_names(names: Sequence[str | None], types: Sequence[str]) -> list[str]:
-    """The first holder of a name keeps it. The others get their position appended."""
+    """Make names unique. The first holder keeps a name, and later ones get their position added."""
     taken = set(names)
     given: dict[str, None] = {}
     for index, (name, type_) in enumerate(zip(names, types)):
@@ -19,6 +19,6 @@ def unique_names(names: Sequence[str | None], types: Sequence[str]) -> list[str]
 
 
 def distinct_names(subgraph: Subgraph) -> list[str]:
-    """The tensors' names, told apart where the file repeats them or leaves them empty."""
+    """Return the tensors' names, told apart where the file repeats them or leaves them empty."""
     names = [tensor.tensor_name for tensor in subgraph.tensors]
     return unique_names(names, ["tensor"] * len(names))

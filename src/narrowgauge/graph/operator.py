@@ -10,7 +10,7 @@ from narrowgauge.graph.tensor import Shape
 
 @dataclass(frozen=True)
 class Window:
-    """Sizes go by spatial axis, outermost first: (height, width).
+    """The geometry of a convolution or a pool. Sizes go by spatial axis: (height, width).
 
     `padding` is SAME, SAME_LOWER, VALID or EXPLICIT. `pads` holds the amounts where the file gives
     them: those before each axis, then those after.
@@ -28,7 +28,7 @@ class Window:
 def padding_name(
     pads: Sequence[int], sizes: Shape, filter: Shape, stride: Sequence[int], dilation: Sequence[int]
 ) -> str:
-    """VALID or SAME where explicit amounts come to just that, on an input of these sizes."""
+    """Name explicit pads VALID or SAME if they come to just that, on an input of these sizes."""
     if not any(pads):
         return "VALID"
     return "SAME" if list(pads) == same_pads(sizes, filter, stride, dilation) else "EXPLICIT"
@@ -37,7 +37,7 @@ def padding_name(
 def same_pads(
     sizes: Shape, filter: Shape, stride: Sequence[int], dilation: Sequence[int]
 ) -> list[int] | None:
-    """What SAME adds before each axis, then after. None where that depends on an open size."""
+    """Return what SAME adds before each axis and then after, or None if a size is open."""
     totals = []
     for size, taps, step, spacing in zip(sizes, filter, stride, dilation):
         if taps is None or step < 1 or (size is None and step > 1):
@@ -48,7 +48,7 @@ def same_pads(
 
 
 def _sizes_text(label: str, sizes: Shape) -> str:
-    """`Stride W:H = 2:1`: the innermost axis comes first."""
+    """Write sizes as `Stride W:H = 2:1`, with the innermost axis first."""
     axes = ":".join("WHD"[: len(sizes)]) if 0 < len(sizes) <= 3 else "by axis"
     values = ":".join("?" if size is None else str(size) for size in reversed(sizes))
     return f"{label} {axes} = {values or '?'}"
@@ -79,7 +79,7 @@ class Kind(str, Enum):
 
 @dataclass(frozen=True)
 class Operator:
-    """`inputs` and `outputs` index the subgraph's tensors; −1 is an omitted optional one.
+    """One operator. `inputs` and `outputs` index the subgraph's tensors, and −1 is an omitted one.
 
     `name` is never empty and is unique within the subgraph. `options` holds plain data under the
     format's own names. `subgraphs` indexes the bodies that the operator calls.
@@ -96,15 +96,16 @@ class Operator:
     version: int | None = None
     is_custom: bool = False
     is_stateful: bool = False
-    """It uses a variable or random numbers, so the same inputs need not give the same outputs."""
+    """Whether it uses a variable or random numbers, so that the same inputs may give other outputs.
+    """
     subgraphs: tuple[int, ...] = ()
     multiply_accumulates: int | None = 0
-    """None where it depends on an open dimension."""
+    """Its work in one run, or None where that depends on an open dimension."""
     setting_slots: tuple[int, ...] = ()
     """Positions in `inputs` that hold scales, limits or sizes rather than data or weights."""
 
     def option_string(self) -> str:
-        """The options on one line. Convolution and pooling read the same in every format."""
+        """Return the options on one line. Convolution and pooling read the same in every format."""
         window = self.window
         if window is None:
             return options_text(self.options)
@@ -118,7 +119,7 @@ class Operator:
 
 
 def options_text(options: Mapping[str, Any]) -> str:
-    """`name = value, ...` on one line, with floats at float32's precision."""
+    """Write `name = value, ...` on one line, with floats at float32's precision."""
     return ", ".join(f"{name} = {_text(value)}" for name, value in options.items())
 
 
@@ -126,5 +127,5 @@ def _text(value: Any) -> str:
     if isinstance(value, (list, tuple)):
         return f"[{', '.join(map(_text, value))}]"
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{name}: {_text(each)}" for name, each in value.items()) + "}"
+        return "{" + ", ".join(f"{name}: {_text(item)}" for name, item in value.items()) + "}"
     return f"{value:.7g}" if isinstance(value, float) else str(value)

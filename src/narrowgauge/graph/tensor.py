@@ -34,11 +34,14 @@ class Port:
     shape: Shape | None
     quantization: Quantization | None = None
     axis_names: tuple[str | None, ...] = field(default=(), repr=False, compare=False)
-    """Where the format has them. Axes of one name have one size, in every input."""
+    """The axes' names, where the format has them.
+
+    Axes of one name have one size, in every input.
+    """
 
 
 class _LazyArray:
-    """A field given an array or a function that makes one. Nothing loaded is kept."""
+    """A field that holds an array, or a function that loads one each time it is read."""
 
     def __get__(self, tensor: "Tensor | None", owner: type) -> Array | None:
         source = None if tensor is None else vars(tensor)["buffer"]
@@ -63,7 +66,7 @@ class _LazyArray:
 
 def _require(name: str, value: object, types: tuple[type, ...]) -> None:
     if not isinstance(value, types) or (isinstance(value, bool) and bool not in types):
-        wanted = " or ".join("None" if each is _NONE else each.__name__ for each in types)
+        wanted = " or ".join("None" if kind is _NONE else kind.__name__ for kind in types)
         raise TypeError(f"A Tensor's {name} must be {wanted}, not {type(value).__name__}.")
 
 
@@ -129,7 +132,7 @@ class Tensor:
 
     @property
     def working_shape(self) -> Shape | None:
-        """The shape at which costs are counted."""
+        """Return the shape at which costs are counted."""
         return self.shape if self.assumed_shape is None else self.assumed_shape
 
     @property
@@ -139,7 +142,7 @@ class Tensor:
         return byte_size(self.type_name, self.assumed_shape)
 
     def changed(self, **fields: Any) -> "Tensor":
-        """A copy with other fields. Unlike `dataclasses.replace`, it loads nothing."""
+        """Return a copy with other fields. Unlike `dataclasses.replace`, this loads nothing."""
         return replace(self, buffer=vars(self)["buffer"], **fields)
 
     def as_port(self, name: str | None = None) -> Port:
@@ -148,7 +151,7 @@ class Tensor:
 
 
 def shape_text(shape: Shape | None) -> str:
-    """`[1, ?, 3]` for messages, or `[...]` for an unknown rank."""
+    """Write a shape as `[1, ?, 3]` for messages, or as `[...]` for an unknown rank."""
     if shape is None:
         return "[...]"
     return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"

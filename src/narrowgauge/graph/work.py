@@ -1,4 +1,4 @@
-"""The one count of a model's multiply-accumulates, with those in the bodies that it calls."""
+"""Counts a model's multiply-accumulates, with those in the subgraphs that it calls."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -41,7 +41,7 @@ class Work:
 
 
 def summed(parts: Iterable[Work], times: int = 1) -> Work:
-    """The work of doing them all, so many times."""
+    """Return the work of doing all the parts this many times."""
     listed = list(parts)
     return Work(
         times * sum(work.total for work in listed),
@@ -59,7 +59,7 @@ class WorkCounter:
         self._subgraphs: dict[int, Work] = {}
 
     def whole(self) -> Work:
-        """Of every entry point."""
+        """Count the work of every entry point."""
         subgraphs = self._graph.subgraphs
         called = {
             position
@@ -75,12 +75,12 @@ class WorkCounter:
         )
 
     def by_operator(self) -> dict[str, Work]:
-        """Of those in the main subgraph that do any, or hold weights."""
+        """Count the work of each operator in the main subgraph that does any, or holds weights."""
         main = self._graph.main
         return {op.name: work for op in main.operators if (work := self.of_operator(main, op))}
 
     def of_subgraph(self, index: int) -> Work:
-        """Of one run through it."""
+        """Count the work of one run through a subgraph."""
         if index not in self._subgraphs:
             self._subgraphs[index] = Work()  # a damaged file's subgraph may call itself
             subgraph = self._graph.subgraphs[index]
@@ -90,20 +90,20 @@ class WorkCounter:
         return self._subgraphs[index]
 
     def of_operator(self, subgraph: Subgraph, operator: Operator) -> Work:
-        """With its bodies."""
+        """Count an operator's work, with that of the subgraphs that it calls."""
         if not operator.subgraphs:
             return _own_work(subgraph, operator)
-        bodies = [self.of_subgraph(index) for index in operator.subgraphs]
-        work = summed(bodies)
+        called = [self.of_subgraph(index) for index in operator.subgraphs]
+        work = summed(called)
         if operator.type in _BRANCHING:
-            costliest = max(bodies, key=lambda each: each.total)
+            costliest = max(called, key=lambda branch: branch.total)
             return replace(work, total=costliest.total, marked_integer=costliest.marked_integer)
         if operator.type not in _LOOPING or not (work.total or work.gaps):
             return work
         trips = min(_limits(self._graph, subgraph, operator), default=_MOST_TRIPS)
         if trips >= _MOST_TRIPS:
             return replace(work, gaps=work.gaps | {Gap.TRIPS})
-        return summed(bodies, max(trips, 0))
+        return summed(called, max(trips, 0))
 
 
 def _own_work(subgraph: Subgraph, operator: Operator) -> Work:
@@ -127,7 +127,7 @@ def _is_matrix(tensor: Tensor) -> bool:
 
 
 def _limits(graph: Graph, subgraph: Subgraph, loop: Operator) -> Iterator[int]:
-    """Each number of trips at which the file says that the loop ends."""
+    """Yield each number of trips at which the file says that the loop ends."""
     inputs = [subgraph.tensors[index] if index >= 0 else None for index in loop.inputs]
     options = loop.options
     if loop.type == "Loop" and (count := _integer(inputs[0])) is not None and count >= 0:
@@ -139,7 +139,7 @@ def _limits(graph: Graph, subgraph: Subgraph, loop: Operator) -> Iterator[int]:
         yield from _length(inputs[sliced["input"]], sliced["axis"], sliced["part_size"])
     if loop.type == "WHILE":
         test, body = (
-            graph.subgraphs[options[f"{position}_subgraph_index"]] for position in ("cond", "body")
+            graph.subgraphs[options[f"{part}_subgraph_index"]] for part in ("cond", "body")
         )
         yield from _counter_limits(inputs, test, body)
 
@@ -151,7 +151,7 @@ def _length(tensor: Tensor | None, axis: int, part: int) -> Iterator[int]:
 
 
 def _counter_limits(inputs: list[Tensor | None], test: Subgraph, body: Subgraph) -> Iterator[int]:
-    """From a test that a counter is less than a constant, where the body adds a constant to it."""
+    """Yield the trips of a loop that adds a constant to a counter and tests it against another."""
     given = dict(zip(test.inputs, inputs, strict=False))
     for less in test.operators:
         if less.type != "LESS" or less.inputs[0] not in given:
@@ -171,9 +171,9 @@ def _integer(tensor: Tensor | None) -> int | None:
 
 
 def open_operands(subgraph: Subgraph, operator: Operator) -> list[Tensor]:
-    """The tensors of open size that the operator's work depends on."""
+    """List the tensors of open size that the operator's work depends on."""
     is_convolution = operator.kind not in (Kind.OTHER, Kind.MATMUL)
-    indices = (*subgraph.reads(operator), *operator.outputs[:is_convolution])
+    indices = (*subgraph.reads(operator), *(operator.outputs[:1] if is_convolution else ()))
     return [
         tensor
         for position in indices
@@ -182,12 +182,12 @@ def open_operands(subgraph: Subgraph, operator: Operator) -> list[Tensor]:
 
 
 def entered_at(graph: Graph, subgraph: int) -> Graph:
-    """The graph with this subgraph as its main one."""
+    """Return the graph with this subgraph as its main one."""
     return replace(graph, signatures=(Signature("", subgraph, {}, {}),))
 
 
 def resized(graph: Graph, shapes: Mapping[int, Shape], describe: Describer) -> Graph:
-    """The graph with its costs counted at these shapes of its main subgraph's tensors."""
+    """Return the graph with its costs counted at these shapes of its main subgraph's tensors."""
     main = graph.main
     tensors = tuple(
         tensor.changed(assumed_shape=shapes[tensor.index]) if tensor.index in shapes else tensor

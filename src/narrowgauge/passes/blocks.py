@@ -1,4 +1,4 @@
-"""Finding a model's feed-forward and attention blocks, by how their channels flow."""
+"""Finds a model's feed-forward and attention blocks, by how their channels flow."""
 
 from collections.abc import Set
 from dataclasses import dataclass
@@ -14,21 +14,26 @@ _QUERY_KEY_VALUE = 3
 
 @dataclass(frozen=True)
 class Attention:
+    """The parts of an attention block that a pass has to adapt."""
+
     core: Node
-    """The softmax, or the operator that does it all."""
+    """The softmax, or a fused attention operator."""
     query: Layer
     key: Layer
-    """The same layer as `query`, where one makes the queries, keys and values, in that order."""
+    """The key projection.
+
+    It is the same layer as `query` where one makes queries, keys and values.
+    """
     splits: tuple[Node, ...]
     join: Node
-    """The reshapes into heads, and back."""
+    """The reshapes into heads (`splits`) and back (`join`)."""
     idle: tuple[Node, ...]
-    """Reshapes of the heads' results to the shape that they have, which PyTorch's SDPA exports."""
+    """Reshapes that leave the heads' results as they are, which PyTorch's SDPA exports."""
 
 
 @dataclass(frozen=True)
 class Block:
-    """Neurons or heads, each of which only the last layer reads."""
+    """A feed-forward or attention block: neurons or heads that only its last layer reads."""
 
     projections: tuple[Layer, ...]
     inner: tuple[Node, ...]
@@ -36,7 +41,7 @@ class Block:
     width: int
     """The channels of each neuron or head."""
     residual: Node | None
-    """The addition that joins its result to the stream, perhaps after a scaling."""
+    """The addition that joins its result to the residual stream, perhaps after a scaling."""
     stream: str | None
     """That addition's other input."""
     attention: Attention | None = None
@@ -51,17 +56,20 @@ class Block:
         return self.last.weights.inputs // self.width
 
     def tails(self, heads: int) -> dict[Node, tuple[int, ...]]:
-        """What its reshapes make of the axes after the second, given so many heads. 0 keeps one."""
+        """Return each reshape's sizes after the second axis, for so many heads.
+
+        A 0 keeps a size.
+        """
         if self.attention is None:
             return {}
-        parts = (_QUERY_KEY_VALUE,) * (len(self.projections) == 1)
+        parts = (_QUERY_KEY_VALUE,) if len(self.projections) == 1 else ()
         splits = dict.fromkeys(self.attention.splits, (*parts, heads, self.width))
         idle = dict.fromkeys(self.attention.idle, (0, self.width))
         return splits | idle | {self.attention.join: (heads * self.width,)}
 
 
 def blocks_of(editor: Editor, network: Network) -> list[Block]:
-    """In running order."""
+    """Find the blocks, in running order."""
     linear = {
         layer.outputs[0]: layer
         for layer in network.layers
@@ -75,7 +83,7 @@ def blocks_of(editor: Editor, network: Network) -> list[Block]:
 
 
 def nodes_of(layer: Layer, editor: Editor) -> list[Node]:
-    """Its product, and then the addition of its bias, if that is apart."""
+    """Return a layer's MatMul, and then the addition of its bias if that is a node of its own."""
     return [editor.by_name[name] for name in (layer.name, *layer.folded) if name in editor.by_name]
 
 
@@ -123,21 +131,23 @@ def _ending_in(
         return Block(projections, inner, last, 1, *residual)
     if widths != {_QUERY_KEY_VALUE / len(projections)}:
         return None
-    found = _attention(editor, projections, inner, last)
-    return found and Block(projections, inner, last, found[0], *residual, found[1])
+    attention = _attention(editor, projections, inner, last)
+    return attention and Block(projections, inner, last, attention[0], *residual, attention[1])
 
 
 def _keeps_channels(editor: Editor, node: Node, inside: set[str]) -> bool:
+    """Say whether the node works on each channel alone, with at most a constant for each."""
     def is_constant(tensor: str) -> bool:
         return (values := editor.constant(tensor)) is not None and set(values.shape[:-1]) <= {1}
 
-    return node.op in ELEMENTWISE and all(each in inside or is_constant(each) for each in node.data)
+    return node.op in ELEMENTWISE and all(operand in inside or is_constant(operand) for operand in node.data)
 
 
 def _residual(editor: Editor, tensor: str) -> tuple[Node | None, str | None]:
+    """Find the addition that takes this result into the residual stream, and its other input."""
     while len(readers := editor.readers(tensor)) == 1 and tensor not in editor.outputs:
         (node,) = readers
-        others = [each for each in node.data if each != tensor and editor.constant(each) is None]
+        others = [operand for operand in node.data if operand != tensor and editor.constant(operand) is None]
         if node.op is Op.ADD and others and len(editor.shape(others[0]) or "??") > 1:
             return node, others[0]
         if node.op not in (Op.ADD, Op.MULTIPLY) or others:
@@ -149,6 +159,7 @@ def _residual(editor: Editor, tensor: str) -> tuple[Node | None, str | None]:
 def _attention(
     editor: Editor, projections: tuple[Layer, ...], inner: tuple[Node, ...], last: Layer
 ) -> tuple[int, Attention] | None:
+    """Recognise attention among the inner nodes. Return the width of a head, and its parts."""
     cores = [node for node in inner if node.op in _CORES]
     reshapes = [node for node in inner if node.op is Op.RESHAPE]
     if len(cores) != 1 or not reshapes:
@@ -158,14 +169,14 @@ def _attention(
     paths = (editor.downstream(layer.outputs, until={core, own}) for layer in projections)
     first_reshapes = (next((node for node in path if node in reshapes), None) for path in paths)
     splits = tuple(filter(None, first_reshapes))
-    products = [node for node in inner[: inner.index(core)] if node.op is Op.PRODUCT]
-    scores = core if core.op is Op.ATTENTION else products[0] if len(products) == 1 else None
+    matmuls = [node for node in inner[: inner.index(core)] if node.op is Op.PRODUCT]
+    scores = core if core.op is Op.ATTENTION else matmuls[0] if len(matmuls) == 1 else None
     tails = {_target(editor, node)[2:] for node in splits}
     if scores is None or len(set(splits) - {join}) != len(projections) or len(tails) != 1:
         return None
     assert last.weights is not None
     (tail,), channels = tails, last.weights.inputs
-    parts = (_QUERY_KEY_VALUE,) * (len(projections) == 1)
+    parts = (_QUERY_KEY_VALUE,) if len(projections) == 1 else ()
     if len(_target(editor, join)) != 3 or len(tail) != len(parts) + 2 or tail[:-2] != parts:
         return None
     if not (width := tail[-1] or (tail[-2] and channels // tail[-2])) or channels % width:
@@ -181,8 +192,9 @@ def _attention(
 
 
 def _restates(editor: Editor, reshape: Node, width: int) -> bool:
+    """Say whether a reshape of the heads' results leaves their shape as it is."""
     maker = editor.producers.get(reshape.inputs[0])
-    before, after = (editor.shape(e[0]) or () for e in (reshape.inputs, reshape.outputs))
+    before, after = (editor.shape(ends[0]) or () for ends in (reshape.inputs, reshape.outputs))
     is_result = maker is not None and maker.op in (Op.PRODUCT, Op.ATTENTION)
     return is_result and before == after and after[3:] == (width,)
 
@@ -192,7 +204,7 @@ def _reaches(editor: Editor, source: Layer, tensor: str, until: Set[Node]) -> bo
 
 
 def _target(editor: Editor, reshape: Node) -> tuple[int | None, ...]:
-    """Its result's sizes, as far as they are fixed. Exporters join them from single numbers."""
+    """Return a reshape's target, as far as it is fixed. Exporters join it from single numbers."""
     shape, maker = editor.shape(reshape.outputs[0]), editor.producers.get(reshape.inputs[-1])
     if maker is None or maker.op is not Op.CONCAT or (shape and shape[-1]):
         return shape or ()

@@ -1,4 +1,4 @@
-"""Writing new operators into a model, as one would write NumPy."""
+"""Writes new operators into a model, as one would write NumPy."""
 
 from dataclasses import dataclass
 
@@ -30,7 +30,7 @@ class Term:
         return self.then(Op.PRODUCT, (*self.shape[:-1], other.shape[-1]), other)
 
     def equals(self, other: "Term") -> "Term":
-        """1 where they are equal, and 0 elsewhere."""
+        """Give 1 where the two are equal, and 0 elsewhere."""
         return self._with(Op.EQUAL, other)
 
     def at_least(self, other: "Term | Array") -> "Term":
@@ -38,36 +38,36 @@ class Term:
         return self._with(Op.MAXIMUM, other)
 
     def apply(self, op: Op) -> "Term":
-        """An operator that keeps the shape."""
+        """Apply an operator that keeps the shape."""
         return self.then(op, self.shape)
 
     def reduce(self, op: Op, axis: int) -> "Term":
-        """The axis stays, with a size of 1."""
+        """Reduce along an axis, which stays with a size of 1."""
         return self.then(op, self.sized({axis: 1}), axes=(axis,))
 
     def swap(self) -> "Term":
-        """The last two of three axes."""
+        """Swap the last two of three axes."""
         first, rows, columns = self.shape
         return self.then(Op.TRANSPOSE, (first, columns, rows), axes=(0, 2, 1))
 
     def reshape(self, *sizes: int) -> "Term":
-        """A size of 0 keeps that axis as it is."""
+        """Reshape. A size of 0 keeps that axis as it is."""
         shape = tuple(size or self.shape[axis] for axis, size in enumerate(sizes))
         return self.then(Op.RESHAPE, shape, sizes=sizes)
 
     def slice(self, axis: int, start: int, stop: int) -> "Term":
-        """Within the axis, counting from its start."""
+        """Slice an axis, counting from its start."""
         node = Node(
             self._named(Op.SLICE), Op.SLICE, (self.name,), (), slices={axis: slice(start, stop)}
         )
         return self._result(node, self.sized({axis: stop - start}))
 
     def gather(self, positions: "Term") -> "Term":
-        """For each sample of the batch, its own positions along axis 1."""
+        """Gather along axis 1, with its own positions for each sample of the batch."""
         return self.then(Op.GATHER_EACH, self.sized({1: positions.shape[1]}), positions)
 
     def sized(self, sizes: dict[int, int | None]) -> Shape:
-        """Its shape, with other sizes along these axes."""
+        """Return its shape, with other sizes along these axes."""
         return tuple(sizes.get(axis, size) for axis, size in enumerate(self.shape))
 
     def then(
@@ -78,7 +78,7 @@ class Term:
         axes: tuple[int, ...] = (),
         sizes: tuple[int, ...] = (),
     ) -> "Term":
-        """Any operator, with this tensor as its first input."""
+        """Apply any operator, with this tensor as its first input."""
         inputs = (self.name, *(other.name for other in others))
         return self._result(Node(self._named(op), op, inputs, (), axes, sizes=sizes), shape)
 

@@ -1,6 +1,7 @@
-"""Any product of an activation and constant weights, as the one form that has integer kernels.
+"""Rewrites any product of an activation and constant weights as a plain MatMul.
 
-That is the activation times a matrix, along its last axis. Transposes and reshapes do the rest.
+That is the activation times a matrix along its last axis, the one form that has integer kernels.
+Transposes and reshapes do the rest.
 """
 
 import math
@@ -18,12 +19,12 @@ CONTRACTIONS = "contractions-as-matmul"
 
 
 def contractions_as_matmul(editor: Editor) -> bool:
-    """Weights that differ along an axis of the batch are no one matrix, and are left."""
+    """Rewrite every such product, and say whether there was one. Batched weights are left."""
     moved: dict[str, str] = {}
     for node in editor.nodes:
         if not (equation := editor.equation(node)) or len(node.inputs) != 2:
             continue
-        constants = [editor.constant(each) for each in node.inputs]
+        constants = [editor.constant(operand) for operand in node.inputs]
         slot = int(constants[0] is None)
         weights, data = constants[slot], node.inputs[1 - slot]
         if weights is None or weights.dtype != np.float32 or constants[1 - slot] is not None:
@@ -43,7 +44,8 @@ def contractions_as_matmul(editor: Editor) -> bool:
 
 
 def _labels(equation: str, shapes: list[Shape | None]) -> list[str] | None:
-    """A letter for each axis of both operands and the result; None where a rank is unknown."""
+    """Return a letter for each axis of both operands and the result, or None if a rank is unknown.
+    """
     given, arrow, result = equation.replace(" ", "").partition("->")
     spare = "".join(letter for letter in ascii_letters if letter not in equation)
     terms, most = [], 0
@@ -54,28 +56,30 @@ def _labels(equation: str, shapes: list[Shape | None]) -> list[str] | None:
             term, most = term.replace("...", spare[:count][::-1]), max(most, count)
         terms.append(term)
     if not arrow:
-        once = (each for each in re.findall(r"\w", given) if given.count(each) == 1)
+        once = (letter for letter in re.findall(r"\w", given) if given.count(letter) == 1)
         result = "..." + "".join(sorted(once))
     terms.append(result.replace("...", spare[:most][::-1]))
-    return terms if all(len(set(each)) == len(each) for each in terms) else None
+    return terms if all(len(set(letters)) == len(letters) for letters in terms) else None
 
 
 def _contracted(
     node: Node, data: Term, weights: Array, left: str, right: str, result: str
 ) -> Term | None:
+    """Build the transposes, the MatMul and the reshapes, or return None if it is no plain MatMul.
+    """
     sizes = dict(zip(right, weights.shape, strict=True))
-    kept = [each for each in left if each in result]
-    summed = [each for each in left if each not in result]
-    made = [each for each in result if each not in left]
-    others = [each for each in right if each not in (*summed, *made)]
+    kept = [letter for letter in left if letter in result]
+    summed = [letter for letter in left if letter not in result]
+    made = [letter for letter in result if letter not in left]
+    others = [letter for letter in right if letter not in (*summed, *made)]
     given = dict(zip(left, data.shape, strict=True))
-    is_summed = summed and all(e in sizes and given[e] in (None, sizes[e]) for e in summed)
+    is_summed = summed and all(letter in sizes and given[letter] in (None, sizes[letter]) for letter in summed)
     if not is_summed or not made or any(sizes[other] != 1 for other in others):
         return None
-    width = math.prod(sizes[each] for each in summed)
-    order = [right.index(each) for each in (*others, *summed, *made)]
+    width = math.prod(sizes[letter] for letter in summed)
+    order = [right.index(letter) for letter in (*others, *summed, *made)]
     matrix = np.ascontiguousarray(weights.transpose(order)).reshape(width, -1)
-    rows = _transposed(data, [left.index(each) for each in (*kept, *summed)])
+    rows = _transposed(data, [left.index(letter) for letter in (*kept, *summed)])
     if len(summed) > 1:
         rows = rows.reshape(*[0] * len(kept), width)
     editor, shape = data.editor, (*rows.shape[:-1], matrix.shape[1])
@@ -83,11 +87,11 @@ def _contracted(
     name = editor.add(Node(node.name + AS_MATMUL, Op.PRODUCT, inputs, ()), shape)
     product = Term(editor, data.prefix, name, shape)
     if len(made) > 1:
-        product = product.reshape(*[0] * len(kept), *(sizes[each] for each in made))
-    return _transposed(product, [[*kept, *made].index(each) for each in result])
+        product = product.reshape(*[0] * len(kept), *(sizes[letter] for letter in made))
+    return _transposed(product, [[*kept, *made].index(letter) for letter in result])
 
 
 def _transposed(term: Term, order: list[int]) -> Term:
     if order == sorted(order):
         return term
-    return term.then(Op.TRANSPOSE, tuple(term.shape[each] for each in order), axes=tuple(order))
+    return term.then(Op.TRANSPOSE, tuple(term.shape[axis] for axis in order), axes=tuple(order))

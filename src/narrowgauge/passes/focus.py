@@ -1,4 +1,4 @@
-"""Folding YOLO's Focus layer into the convolution after it.
+"""Folds YOLO's Focus layer into the convolution after it.
 
 Stacking the four pixels of every 2×2 cell as channels and then convolving equals one convolution
 of twice the window and stride. Runtimes take the slices with slow reference kernels.
@@ -17,12 +17,13 @@ _TO_THE_END = 2**31 - 1
 
 
 def fold_focus(editor: Editor) -> bool:
-    """Says whether there was one."""
+    """Fold every Focus layer, and say whether there was one."""
     folded = [_fold(editor, node) for node in editor.nodes if node.op is Op.CONVOLUTION]
     return any(folded)
 
 
 def _fold(editor: Editor, convolution: Node) -> bool:
+    """Fold the Focus layer before this convolution, if there is one."""
     # Converters put a padding and a change of layout in between. Each has its axis of channels.
     chain = {convolution: convolution.axes[0]}
     node, channels = convolution, convolution.axes[0]
@@ -36,15 +37,15 @@ def _fold(editor: Editor, convolution: Node) -> bool:
             return False
     if maker is None or maker.op is not Op.CONCAT or maker.axes[0] % _RANK != channels:
         return False
-    parts = [part for each in maker.inputs if (part := _pixels_of(editor, each, channels))]
+    parts = [part for operand in maker.inputs if (part := _pixels_of(editor, operand, channels))]
     sources, corners = {source for source, _ in parts}, [corner for _, corner in parts]
     is_focus = len(maker.inputs) == len(_CELL) and set(corners) == _CELL and len(sources) == 1
-    keeps_sides = all(_keeps_sides(each, chain[each]) for each in chain if each.op is Op.TRANSPOSE)
+    keeps_sides = all(_keeps_sides(link, chain[link]) for link in chain if link.op is Op.TRANSPOSE)
     if not (is_focus and keeps_sides) or (old := editor.constant(convolution.inputs[1])) is None:
         return False
     editor.connect(node, 0, sources.pop())
-    for each in list(chain)[1:]:
-        _unstack(editor, each, chain[each])
+    for link in list(chain)[1:]:
+        _unstack(editor, link, chain[link])
     weights = _interleaved(old, corners, chain[convolution])
     editor.connect(convolution, 1, editor.add_constant(f"{convolution.name}/focus", weights))
     editor.spread_window(convolution, 2)
@@ -57,7 +58,7 @@ def _keeps_sides(transpose: Node, channels: int) -> bool:
 
 
 def _pixels_of(editor: Editor, tensor: str, channels: int) -> tuple[str, tuple[int, ...]] | None:
-    """The picture and the corner, if this tensor is its [row::2, column::2]."""
+    """Return the image and the corner, if this tensor is that image's [row::2, column::2]."""
     sides, starts = [axis for axis in range(1, _RANK) if axis != channels], dict[int, int]()
     while len(starts) < len(sides):
         maker = editor.producers.get(tensor)
@@ -86,7 +87,7 @@ def _unstack(editor: Editor, node: Node, channels: int) -> None:
 
 
 def _interleaved(weights: Array, corners: list[tuple[int, ...]], channels: int) -> Array:
-    """Weights have their input's layout, with the outputs in place of the batch."""
+    """Spread the weights of the four stacked corners over a window of twice the size."""
     parts = np.split(np.moveaxis(weights, channels, 1), len(_CELL), axis=1)
     spread = np.zeros((*parts[0].shape[:2], *np.multiply(parts[0].shape[2:], 2)), np.float32)
     for (row, column), part in zip(corners, parts, strict=True):

@@ -19,7 +19,10 @@ _FEWEST_STORED = 1024
 def weighted(
     opaque: Layer, kind: Kind, data: str, weights: Weights, precisions: Iterable[Precision]
 ) -> Layer:
-    """A convolution or a matrix product. Every format can also just store its weights in 8 bits."""
+    """Classify a convolution or a MatMul.
+
+    Every format can also just store its weights in 8 bits.
+    """
     if weights.size == 0:
         return replace(opaque, kind=kind, obstacle="its weights are empty")
     return replace(
@@ -34,7 +37,8 @@ def weighted(
 
 
 def convolution(opaque: Layer, data: str, weights: Weights, bias: Array | None = None) -> Layer:
-    """With its channels first. The weights' axes show whether it is transposed or depthwise."""
+    """Classify a channels-first convolution, whose weights show if it is transposed or depthwise.
+    """
     kind = Kind.DEPTHWISE if weights.groups > 1 and weights.inputs == 1 else Kind.CONVOLUTION
     kind = Kind.TRANSPOSED_CONVOLUTION if weights.output_axis else kind
     bias = np.zeros(weights.outputs, np.float32) if bias is None else bias
@@ -50,7 +54,8 @@ def embedding(
     smallest: int = 4096,
     precisions: Iterable[Precision] = (Precision.INT8_WEIGHTS, Precision.INT4_WEIGHTS),
 ) -> Layer | None:
-    """Looks up rows. With fewer elements than `smallest`, their scales cost what they save."""
+    """Classify a lookup of rows, unless it has so few elements that scales would cost the saving.
+    """
     table = Weights(name, shape, 0, 1, read)
     if len(shape) != 2 or table.size < smallest:
         return None
@@ -63,7 +68,10 @@ def embedding(
 def storable(
     name: str, shape: tuple[int, ...], axes: Iterable[int], read: Callable[[], Array]
 ) -> Weights | None:
-    """With a scale for each channel of the longest of these axes; None for a vector."""
+    """Describe weights with a scale for each channel of the longest of these axes.
+
+    A vector has none.
+    """
     if sum(size > 1 for size in shape) < 2:
         return None
     outputs = max((axis % len(shape) for axis in axes), key=shape.__getitem__)
@@ -72,42 +80,45 @@ def storable(
 
 
 def with_stored(layer: Layer, operands: Iterable[Weights | None], dynamic: bool = False) -> Layer:
-    """A layer with weights and no static form. `dynamic` says that it has a dynamic one."""
-    found = tuple(filter(None, operands))
-    if sum(weights.size for weights in found) < _FEWEST_STORED:
+    """Classify a layer with weights but no static form.
+
+    `dynamic` says that it has a dynamic one.
+    """
+    stored = tuple(filter(None, operands))
+    if sum(weights.size for weights in stored) < _FEWEST_STORED:
         return layer
-    able = frozenset({Precision.INT8_WEIGHTS, *[Precision.DYNAMIC] * dynamic})
+    able = frozenset({Precision.INT8_WEIGHTS, Precision.DYNAMIC} if dynamic else {Precision.INT8_WEIGHTS})
     return replace(
         layer,
         role=Role.STORAGE,
-        inputs=tuple(each for each in layer.inputs if each not in {w.name for w in found}),
-        weights=found[0],
-        more_weights=found[1:],
+        inputs=tuple(tensor for tensor in layer.inputs if tensor not in {w.name for w in stored}),
+        weights=stored[0],
+        more_weights=stored[1:],
         precisions=able,
         obstacle="has no integer form with fixed scales" if dynamic else layer.obstacle,
     )
 
 
 def already_quantized(layer: Layer) -> Layer:
-    """A layer whose weights the model holds, or rounds, in integers."""
+    """Mark a layer whose weights the model holds, or rounds, in integers."""
     return replace(layer, role=Role.OPAQUE, precisions=frozenset(), obstacle=QUANTIZED)
 
 
 def rounded_range(dtype: str, scale: float, zero_point: int) -> tuple[float, float]:
-    """The real values that a model's own integers stand for."""
+    """Return the range of real values that a model's own integers stand for."""
     limits = np.iinfo(dtype)
     return (limits.min - zero_point) * scale, (limits.max - zero_point) * scale
 
 
 def with_bias(layer: Layer, addition: str, result: str, bias: Array) -> Layer:
-    """With the addition after it folded in, unless no integer could hold what it adds."""
+    """Fold the addition after a layer into it as its bias, unless that is not finite."""
     if not np.isfinite(bias).all():
         return layer
     return replace(layer, bias=bias, outputs=(result,), folded=(addition,))
 
 
 def without_idle(layers: Sequence[Layer], work: OtherWork) -> tuple[Layer, ...]:
-    """Without the operators that are folded into others, or that read no float and do no work."""
+    """Drop the operators that are folded into others, or that read no float and do no work."""
     folded = {name for layer in layers for name in layer.folded}
     return tuple(
         layer
@@ -119,7 +130,7 @@ def without_idle(layers: Sequence[Layer], work: OtherWork) -> tuple[Layer, ...]:
 def assembled(
     network: Network, clamps: Mapping[str, tuple[float, float]], fills: Mapping[str, float]
 ) -> Network:
-    """Given the limits of each clamp and the value of each padding, by their names."""
+    """Fold in the clamps and the max pools' paddings, whose limits and values are given by name."""
     return _with_max_padding(_with_clamps(network, clamps), fills)
 
 
@@ -144,12 +155,12 @@ def _with_clamps(network: Network, clamps: Mapping[str, tuple[float, float]]) ->
 
 
 def _takes_clamp(layer: Layer) -> bool:
-    # A matrix product may give float, and then its clamp is a layer of its own.
+    # A MatMul may give float, and then its clamp is a layer of its own.
     return layer.role in (Role.WEIGHTED, Role.ARITHMETIC) and layer.kind is not Kind.MATMUL
 
 
 def _with_max_padding(network: Network, fills: Mapping[str, float]) -> Network:
-    """The lowest float before a max pool is the lowest integer, so such a padding moves data."""
+    """Treat a padding with the lowest float before a max pool as a layer that only moves data."""
     layers, padded = [], dict[str, str]()
     for layer in network.layers:
         is_low = fills.get(layer.name, 0) <= _HIGHEST_FILL and layer.inputs and layer.outputs
@@ -161,11 +172,11 @@ def _with_max_padding(network: Network, fills: Mapping[str, float]) -> Network:
 
 
 def _only_pooled(network: Network, tensor: str) -> list[str]:
-    """The tensor and its copies in other layouts; none if anything else reads one."""
-    found = [tensor]
-    for each in found:
-        readers = [layer for layer in network.consumers(each) if layer.type not in _MAX_POOLS]
-        if each in network.outputs or any(r.type not in _CHANGES_OF_LAYOUT for r in readers):
+    """List the tensor and its copies in other layouts, or none if more than max pools read them."""
+    copies = [tensor]
+    for copy in copies:
+        readers = [layer for layer in network.consumers(copy) if layer.type not in _MAX_POOLS]
+        if copy in network.outputs or any(r.type not in _CHANGES_OF_LAYOUT for r in readers):
             return []
-        found += [layer.outputs[0] for layer in readers]
-    return found
+        copies += [layer.outputs[0] for layer in readers]
+    return copies

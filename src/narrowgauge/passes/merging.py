@@ -1,4 +1,4 @@
-"""Merging the tokens that a vision transformer's class token attends to least.
+"""Token merging: merges the tokens that a vision transformer's class token attends to least.
 
 Each is averaged into the kept token with the most similar key. A token's size is the number of
 patches in it: it weighs the average, and its logarithm is added to later attention scores.
@@ -15,21 +15,21 @@ from narrowgauge.passes.sizes import Resizer
 from narrowgauge.quantize.network import Network
 
 MARK = "/merge_tokens/"
-"""In the name of each node that it adds."""
+"""This text is in the name of each node that the pass adds."""
 
 _TOKENS, _RANK = 1, 3
 _FIRST = 1e4
-"""Outweighs any share of attention and any similarity."""
+"""Adding this to a score outweighs any share of attention and any similarity."""
 _TINY = 1e-12
 
 
 def merging_sites(editor: Editor, blocks: list[Block]) -> list[Block]:
-    """The attention blocks after which only token 0 reaches the outputs, and no position counts."""
-    attending = [each for each in blocks if each.attention]
+    """List the attention blocks after which no position counts, and only token 0 is used."""
+    attending = [candidate for candidate in blocks if candidate.attention]
     known = {node for block in attending if _ignores_order(editor, block) for node in block.inner}
     picks = {node for node in editor.nodes if _picks_first(editor, node)}
     # An attention with one query gives one token, however many it reads.
-    joins = (each.attention.join for each in attending if each.attention)
+    joins = (candidate.attention.join for candidate in attending if candidate.attention)
     picks |= {node for node in joins if (editor.shape(node.outputs[0]) or ())[1:2] == (1,)}
     tail, sites = _Tail(editor, picks, known), []
     for block in reversed(attending):
@@ -81,19 +81,19 @@ class _Tail:
 
 
 def tokens_after(editor: Editor, block: Block) -> int:
-    """0 where that is open, or where only one is computed."""
+    """Return the count of tokens after a block, or 0 where it is open or only one is computed."""
     shape = (block.residual and editor.shape(block.residual.outputs[0])) or ()
     count = shape[_TOKENS] if len(shape) == _RANK else None
     return count if count and count > 1 else 0
 
 
 def merge_tokens(editor: Editor, network: Network, counts: Mapping[str, int]) -> None:
-    """`counts` are those left after each block. A block that was pruned away is passed over."""
+    """Merge down to `counts` tokens after each block. A block that was pruned away is skipped."""
     blocks, resizer = blocks_of(editor, network), Resizer(editor)
-    sites = {each.name for each in merging_sites(editor, blocks)}
+    sites = {site.name for site in merging_sites(editor, blocks)}
     sizes: Term | None = None
     bias: Term | None = None
-    for block in (each for each in blocks if each.attention):
+    for block in (candidate for candidate in blocks if candidate.attention):
         if bias:
             _weigh_scores(editor, block, bias)
             resizer.tails |= block.tails(block.units)
@@ -120,7 +120,8 @@ def _picks_first(editor: Editor, node: Node) -> bool:
 
 
 def _ignores_order(editor: Editor, block: Block) -> bool:
-    """A mask, a relative bias or a rotation goes by position. Scalars and rows do not."""
+    """Say whether the block ignores positions, as a mask, a relative bias or a rotation does not.
+    """
     inside = {
         *(projection.outputs[0] for projection in block.projections),
         *(tensor for node in block.inner for tensor in node.outputs),
@@ -128,7 +129,7 @@ def _ignores_order(editor: Editor, block: Block) -> bool:
     mixing = (
         node for node in block.inner if node.op in (*ELEMENTWISE, Op.SELECT, Op.ATTENTION, Op.OTHER)
     )
-    return all(each in inside or _is_small(editor, each) for node in mixing for each in node.data)
+    return all(operand in inside or _is_small(editor, operand) for node in mixing for operand in node.data)
 
 
 def _is_small(editor: Editor, tensor: str) -> bool:
@@ -137,12 +138,14 @@ def _is_small(editor: Editor, tensor: str) -> bool:
 
 
 def _treats_alike(editor: Editor, node: Node, later: set[str]) -> bool:
+    """Say whether the node does the same to every token."""
     if node.op in ELEMENTWISE:
-        return all(each in later or _is_small(editor, each) for each in node.data)
+        return all(operand in later or _is_small(editor, operand) for operand in node.data)
     return node.op is Op.MATMUL or (node.op is Op.ALONG_AXES and node.axes in ((-1,), (2,)))
 
 
 def _weigh_scores(editor: Editor, block: Block, bias: Term) -> None:
+    """Add the logarithm of each token's size to a block's attention scores."""
     assert block.attention is not None
     core, count = block.attention.core, bias.shape[-1]
     if core.op is Op.ATTENTION:
@@ -156,7 +159,7 @@ def _weigh_scores(editor: Editor, block: Block, bias: Term) -> None:
 def _merged(
     editor: Editor, block: Block, sizes: Term | None, before: int, count: int
 ) -> tuple[Term, Term]:
-    """The tokens, and their sizes as (batch, 1, tokens)."""
+    """Build the merge. Return the tokens, and their sizes as (batch, 1, tokens)."""
     assert block.attention is not None
     assert block.residual is not None
     assert block.last.weights is not None

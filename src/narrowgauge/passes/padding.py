@@ -1,6 +1,6 @@
-"""Running the layers that treat each token alone on the real tokens of a padded batch.
+"""Skips padding: the layers that treat each token alone get only a batch's real tokens.
 
-They are packed into one row, and unpacked for the attention, which masks the padding out anyway.
+Those are packed into one row, and unpacked for the attention, which masks the padding anyway.
 """
 
 from functools import cache
@@ -15,7 +15,7 @@ _MARK = "/skip_padding/"
 
 
 def packing_sites(editor: Editor, network: Network) -> list[Node]:
-    """The nodes that can work on packed tokens, in running order."""
+    """List the nodes that can work on packed tokens, in running order."""
     blocks = [block for block in blocks_of(editor, network) if block.attention]
     mask = _mask(editor, network)
     if not (blocks and editor.has_open_shapes and mask and _is_one_text(editor, blocks, mask)):
@@ -23,9 +23,9 @@ def packing_sites(editor: Editor, network: Network) -> list[Node]:
     inner = {node for block in blocks for node in block.inner}
     starts = {projection.inputs[0] for projection in blocks[0].projections}
     starts |= {block.attention.join.outputs[0] for block in blocks if block.attention}
-    packed, found = set[str](), []
-    for node in (each for each in editor.nodes if each not in inner):
-        tokens = [each for each in node.data if has_tokens(editor, each)]
+    packed, sites = set[str](), []
+    for node in (outer for outer in editor.nodes if outer not in inner):
+        tokens = [operand for operand in node.data if has_tokens(editor, operand)]
         follows = not packed.isdisjoint(tokens) or (
             node.op is Op.MATMUL and tokens[:1] and tokens[0] in starts
         )
@@ -33,12 +33,12 @@ def packing_sites(editor: Editor, network: Network) -> list[Node]:
         is_whole = all(_is_every_token(editor, token) for token in tokens)
         if follows and is_sized and is_whole and treats_tokens_alone(editor, node):
             packed.update(node.outputs)
-            found.append(node)
-    return found
+            sites.append(node)
+    return sites
 
 
 def skip_padding(editor: Editor, network: Network) -> None:
-    """An output for each token then has another token's values where there is padding."""
+    """Pack the tokens. An output for each token then has another token's values at padding."""
     nodes, name = packing_sites(editor, network), _mask(editor, network)
     assert name is not None
     mask = Term(editor, _MARK, name, editor.shape(name) or ())
@@ -62,19 +62,19 @@ def skip_padding(editor: Editor, network: Network) -> None:
     for block in blocks_of(editor, network):  # their targets would need the tokens unpacked
         for node, tail in block.tails(block.units).items():
             editor.retarget(node, (0, 0, *tail), editor.shape(node.outputs[0]) or ())
-    for tensor in (each for each in packed if each in editor.outputs):
+    for tensor in (made for made in packed if made in editor.outputs):
         editor.replace_output(tensor, converted(tensor))
 
 
 def _mask(editor: Editor, network: Network) -> str | None:
-    named = (each for each in network.inputs if "mask" in each.lower())
-    return next((each for each in named if len(editor.shape(each) or ()) == 2), None)
+    named = (name for name in network.inputs if "mask" in name.lower())
+    return next((name for name in named if len(editor.shape(name) or ()) == 2), None)
 
 
 def _is_one_text(editor: Editor, blocks: list[Block], mask: str) -> bool:
-    """A decoder or a second tower has tokens of its own, of which this mask says nothing."""
-    products = {node for node in editor.nodes if node.op is Op.MATMUL}
-    masked = set(editor.downstream([mask], until=products))
+    """Say whether this mask covers every block. A decoder or a second tower has its own tokens."""
+    matmuls = {node for node in editor.nodes if node.op is Op.MATMUL}
+    masked = set(editor.downstream([mask], until=matmuls))
 
     def before_pick(tensor: str) -> str:
         maker = editor.producers.get(tensor)

@@ -1,4 +1,4 @@
-"""Asking one query of the last attention, where the model goes on to use only one token."""
+"""Gives the last attention only one query, where the model goes on to use only that token."""
 
 from typing import NamedTuple
 
@@ -19,13 +19,13 @@ class _Site(NamedTuple):
 
 
 def single_query_sites(editor: Editor, network: Network) -> list[_Site]:
-    """The attention blocks of whose result one token is picked."""
+    """List the attention blocks of whose result only one token is picked."""
     blocks = (block for block in blocks_of(editor, network) if len(block.projections) > 1)
     return [site for block in blocks if (site := _site(editor, block))]
 
 
 def narrow_queries(editor: Editor, network: Network) -> None:
-    """The pick after the attention stays, and has only one token to choose from."""
+    """Pick the token before the query projection. The later pick then has only one to choose."""
     resizer = Resizer(editor)
     for block, token, masks in single_query_sites(editor, network):
         assert block.attention is not None
@@ -60,7 +60,7 @@ def _site(editor: Editor, block: Block) -> _Site | None:
         all(node.op in _KEEP_QUERIES_APART or node in reshapes for node in nodes)
         and all(node in of_scores and _rank(editor, node.inputs[slot]) > 1 for node, slot in outer)
         and all(
-            _reads_no_count(editor, n, reshapes) for each in own for n in editor.consumers[each]
+            _reads_no_count(editor, n, reshapes) for tensor in own for n in editor.consumers[tensor]
         )
     )
     return _Site(block, token, outer) if is_plain else None
@@ -72,18 +72,18 @@ def _rank(editor: Editor, tensor: str) -> int:
 
 
 def _reads_no_count(editor: Editor, node: Node, reshapes: dict[Node, tuple[int, ...]]) -> bool:
-    """Whether nothing but those reshapes would notice that the count of queries has changed."""
+    """Say whether nothing but those reshapes would notice that the count of queries has changed."""
     if node.op is not Op.SHAPE:
         return True
     # A scale is worked out from the last size, which is that of a head.
-    counting = [e for e in editor.readers(node.outputs[0]) if not _takes_last(e)]
-    later = {*counting, *editor.downstream([t for each in counting for t in each.outputs])}
-    made = {tensor for each in later for tensor in each.outputs}
-    shaped = (n for each in made | set(node.outputs) for n in editor.consumers[each])
+    counting = [reader for reader in editor.readers(node.outputs[0]) if not _takes_last(reader)]
+    later = {*counting, *editor.downstream([t for reader in counting for t in reader.outputs])}
+    made = {tensor for reader in later for tensor in reader.outputs}
+    shaped = (n for tensor_name in made | set(node.outputs) for n in editor.consumers[tensor_name])
     return editor.outputs.isdisjoint(made) and all(
-        each in reshapes or each in later or _takes_last(each) for each in shaped
+        reader in reshapes or reader in later or _takes_last(reader) for reader in shaped
     )
 
 
 def _takes_last(node: Node) -> bool:
-    return [each.start for each in node.slices.values()] == [-1]
+    return [taken.start for taken in node.slices.values()] == [-1]

@@ -1,4 +1,4 @@
-"""Shrinking a picture inside the model, and bringing its maps and coordinates back to scale."""
+"""Shrinks an image inside the model, and brings its maps and coordinates back to scale."""
 
 import math
 from typing import Literal
@@ -14,7 +14,7 @@ from narrowgauge.passes.building import Term
 from narrowgauge.passes.sizes import Resizer
 
 MARK = "/resize/"
-"""In the name of each node that it adds."""
+"""This text is in the name of each node that the pass adds."""
 
 _LARGEST_STRIDE = 32
 _ROUNDING = 1e-3
@@ -51,11 +51,11 @@ class Resizing(Record):
     """Outputs that are enlarged again, each with its two axes and their sizes for `seen`."""
     coordinates: dict[str, Coordinates] = Field(default_factory=dict)
     open_sizes: OpenSizes | None = Field(default=None, exclude_if=lambda value: value is None)
-    """Without it, an image of any other size is shrunk in proportion, however small it is."""
+    """The rule for other sizes. Without it, any image is shrunk in proportion, however small."""
 
 
 def shrink_input(editor: Editor, resizing: Resizing, keeps_ports: bool = True) -> None:
-    """Without `keeps_ports` the outputs take whatever sizes they come to."""
+    """Shrink the input. Without `keeps_ports`, the outputs take whatever sizes they come to."""
     shape, axes = editor.shape(resizing.input), resizing.axes
     outputs = {*resizing.maps, *resizing.coordinates}
     if shape is None or len(shape) != 4 or not outputs <= editor.outputs:
@@ -142,8 +142,8 @@ def _resized(picture: Term, axes: tuple[int, int], sizes: Term | Array) -> Term:
 
 
 def _rescaled(output: Term, fields: Coordinates, factors: Term | Array) -> Term:
-    """`factors` are those of the height and the width."""
-    by_side = np.array([[side == each for each in (0, 1)] for side in fields.sides], np.float32)
+    """Scale an output's coordinates by the `factors` of the height and the width."""
+    by_side = np.array([[side == axis for axis in (0, 1)] for side in fields.sides], np.float32)
     sizes = (len(by_side), *(1,) * (len(output.shape) - fields.axis - 1))
     others: Array = 1 - by_side.sum(axis=1).reshape(sizes)
     if isinstance(factors, Term):

@@ -18,11 +18,11 @@ _REWRITES: dict[str, tuple[_Pass, _Pass]] = {
     "select-query-early": (single_query_sites, narrow_queries),
     SKIP_PADDING: (packing_sites, skip_padding),
 }
-"""For each: what finds its places, and what makes it."""
+"""For each rewrite, the function that finds its places and the one that makes it."""
 
 
 def rewritten(source: Source, names: Collection[str]) -> Source:
-    """With those of these rewrites that have a place in it."""
+    """Apply those of these rewrites that have a place in the model."""
     for name, (find, make) in _REWRITES.items():
         if name in names and find(source.view(), source.network):
             source = source.edited(partial(_made, make, source.network), name)

@@ -1,4 +1,4 @@
-"""Carrying a change of size, such as fewer tokens, through the nodes that it reaches."""
+"""Carries a change of size, such as fewer tokens, through the nodes that it reaches."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -14,18 +14,18 @@ Sizes = dict[int, int | None]
 
 @dataclass
 class Resizer:
-    """A pass says what it changes, and `run` tells the editor all that follows."""
+    """Propagates shapes. A pass says what it changes, and `run` tells the editor what follows."""
 
     editor: Editor
     made: dict[str, Sizes] = field(default_factory=lambda: defaultdict(dict))
-    """By tensor: what its node now makes of it."""
+    """The changed sizes of each tensor that a node now makes differently."""
     read: dict[str, Sizes] = field(default_factory=dict)
-    """By tensor: that of the one that its readers now get in its place."""
+    """The sizes of the tensor that each of these tensors' readers now get in its place."""
     tails: dict[Node, tuple[int, ...]] = field(default_factory=dict)
     """Reshapes that are to keep their first two axes, each with the sizes that follow those."""
 
     def run(self) -> None:
-        """Raises where the format needs a size that cannot be known."""
+        """Update every shape, or raise where the format needs a size that cannot be known."""
         for node in self.editor.nodes:
             for tensor in node.outputs:
                 sizes = self._of(node, tensor) | self.made[tensor]
@@ -46,12 +46,13 @@ class Resizer:
                 self.editor.retarget(node, (0, 0, *tail), self.shape(node.outputs[0]))
 
     def shape(self, tensor: str) -> Shape:
-        """As its node now makes it."""
+        """Return the tensor's shape as its node now makes it."""
         sizes = enumerate(self.editor.shape(tensor) or ())
         return tuple(self.made[tensor].get(axis, size) for axis, size in sizes)
 
     def _of(self, node: Node, tensor: str) -> Sizes:
-        found, result = Sizes(), self.editor.shape(tensor)
+        """Work out how one output's sizes follow from the changes in the node's inputs."""
+        changed, result = Sizes(), self.editor.shape(tensor)
         for slot, name in enumerate(node.inputs):
             sizes: Mapping[int, int | None] = self.read.get(name, self.made[name])
             given = self.editor.shape(name) if sizes and name in node.data else None
@@ -59,10 +60,10 @@ class Resizer:
                 assert given is not None
                 assert result is not None
                 if node not in self.tails:
-                    found |= _carried(node, slot, axis, size, given, result)
+                    changed |= _carried(node, slot, axis, size, given, result)
                 elif (0, 0, *self.tails[node])[axis : axis + 1] == (0,):
-                    found[axis] = size
-        return found | {
+                    changed[axis] = size
+        return changed | {
             position: size for position, size in enumerate(self.tails.get(node, ()), 2) if size
         }
 
@@ -70,8 +71,9 @@ class Resizer:
 def _carried(
     node: Node, slot: int, axis: int, size: int | None, given: Shape, result: Shape
 ) -> Sizes:
+    """Return how a new size on one axis of one input changes the node's result."""
     from_end, old = axis - len(given), given[axis]
-    along = {each % len(given) for each in (*node.axes, *node.slices)}
+    along = {named % len(given) for named in (*node.axes, *node.slices)}
     match node.op:
         case Op.TRANSPOSE:
             return {node.axes.index(axis): size}
@@ -84,7 +86,7 @@ def _carried(
         case Op.ALONG_AXES | Op.PICK if axis in along and given != result:
             return {}
         case Op.ALONG_AXES | Op.PICK if len(result) < len(given):
-            return {axis - sum(each < axis for each in along): size}
+            return {axis - sum(reduced < axis for reduced in along): size}
         case Op.CONVOLUTION | Op.WINDOW | Op.PAD:
             # Whatever the window and the padding, a whole stride less is one position less.
             stride, made = node.sizes[axis] if node.sizes else 1, result[axis]

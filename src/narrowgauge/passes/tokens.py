@@ -1,4 +1,4 @@
-"""Computing only the token that the model goes on to use.
+"""Computes only the token that the model goes on to use.
 
 A transformer that classifies reads one token of its last block's output. Everything after that
 block's attention treats each token alone, so the token can be picked before it instead of after.
@@ -9,13 +9,13 @@ from collections.abc import Set
 from narrowgauge.graph.editor import ELEMENTWISE, Editor, Node, Op
 
 _RANK, _TOKENS = 3, 1
-"""(batch, tokens, channels)"""
+"""Tensors of tokens are (batch, tokens, channels)."""
 _ENDS = (0, -1)
 """Only these positions also exist in an operand that is broadcast along the tokens."""
 
 
 def select_token_early(editor: Editor) -> bool:
-    """Says whether a matrix product was spared."""
+    """Move each pick of one token as early as it can go. Say whether that spared a MatMul."""
     changed = False
     for pick in editor.nodes:
         if (token := token_of(editor, pick)) is not None:
@@ -27,7 +27,7 @@ def select_token_early(editor: Editor) -> bool:
 
 
 def token_of(editor: Editor, node: Node) -> int | None:
-    """The one that the node picks, if that is the first or the last."""
+    """Return the token that the node picks, if that is the first or the last."""
     if node.op is not Op.PICK or not has_tokens(editor, node.inputs[0]):
         return None
     ((axis, taken),) = node.slices.items()
@@ -35,7 +35,7 @@ def token_of(editor: Editor, node: Node) -> int | None:
 
 
 def has_tokens(editor: Editor, tensor: str) -> bool:
-    """Whether it has the axes (batch, tokens, channels)."""
+    """Say whether the tensor has the axes (batch, tokens, channels)."""
     return len(editor.shape(tensor) or ()) == _RANK and not editor.is_row(tensor)
 
 
@@ -51,11 +51,11 @@ def _only_feeding(editor: Editor, pick: Node) -> list[Node]:
 
 
 def treats_tokens_alone(editor: Editor, node: Node) -> bool:
-    """Whether each token's result depends on that token and nothing else."""
+    """Say whether each token's result depends on that token and nothing else."""
     if not has_tokens(editor, node.outputs[0]):
         return False
     if node.op in ELEMENTWISE:
-        return all(has_tokens(editor, each) or editor.is_row(each) for each in node.inputs)
+        return all(has_tokens(editor, operand) or editor.is_row(operand) for operand in node.inputs)
     along_channels = node.op is Op.ALONG_AXES and node.axes in ((-1,), (_RANK - 1,))
     return (along_channels or node.op is Op.MATMUL) and has_tokens(editor, node.inputs[0])
 

@@ -1,1 +1,1 @@
-"""What a runtime on a kind of hardware runs fast in integers. Internal."""
+"""Tables of what each runtime, on each kind of hardware, runs fast in integers."""

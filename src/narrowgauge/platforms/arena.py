@@ -1,4 +1,4 @@
-"""The tensor arena that TFLite Micro needs for a model, with its reference kernels."""
+"""Estimates the tensor arena that TFLite Micro needs for a model, with its reference kernels."""
 
 import math
 from typing import NamedTuple
@@ -10,12 +10,12 @@ _ALIGNMENT = 16
 # err on the large side for a microcontroller.
 _FIXED, _PER_TENSOR, _PER_OPERATOR, _PER_CHANNEL = 1536, 24, 192, 8
 _PLANNING_PER_TENSOR = 96
-"""Needed only while loading, in the space that the activations take later."""
+"""These bytes are needed only while loading, in the space that the activations take later."""
 _WITH_TABLES = ("ELU", "LOG_SOFTMAX", "RSQRT")
 _TABLE = 1024
 _INT16_SOFTMAX_TABLES = 2 * 1040
 _WITH_SUMS = ("MEAN", "SUM", "TRANSPOSE_CONV")
-"""They add up in a buffer of their own: 32 bits, or 64 for a convolution of 16-bit values."""
+"""These operators sum in a buffer of their own: 32 bits, or 64 for a 16-bit convolution."""
 
 
 class _Buffer(NamedTuple):
@@ -25,13 +25,13 @@ class _Buffer(NamedTuple):
 
 
 def arena_bytes(subgraph: Subgraph) -> int:
-    """An estimate of the RAM: the planned activations, and the interpreter's own records."""
+    """Estimate the RAM: the planned activations, and the interpreter's own records."""
     tensors, operators = subgraph.tensors, subgraph.operators
     channels = [_scaled_channels(subgraph, operator) for operator in operators]
     tables = sum(operator.type in _WITH_TABLES for operator in operators)
     kept = _PER_OPERATOR * len(operators) + _PER_CHANNEL * sum(channels) + _TABLE * tables
     softmaxes = (operator for operator in operators if operator.type == "SOFTMAX")
-    kept += _INT16_SOFTMAX_TABLES * sum(_is_int16(subgraph, softmaxe) for softmaxe in softmaxes)
+    kept += _INT16_SOFTMAX_TABLES * sum(_is_int16(subgraph, softmax) for softmax in softmaxes)
     loading = max(_PLANNING_PER_TENSOR * len(tensors), _PER_CHANNEL * max(channels, default=0))
     working = max(_packed(_buffers(subgraph)), loading)
     return _aligned(working + _FIXED + _PER_TENSOR * len(tensors) + kept)
@@ -47,6 +47,7 @@ def _scaled_channels(subgraph: Subgraph, operator: Operator) -> int:
 
 
 def _buffers(subgraph: Subgraph) -> list[_Buffer]:
+    """List the activations and scratch buffers, each with the first and last step that uses it."""
     tensors, end = subgraph.tensors, len(subgraph.operators)
     first = dict.fromkeys(subgraph.inputs, 0)
     last = dict(first)
@@ -72,9 +73,12 @@ def _buffers(subgraph: Subgraph) -> list[_Buffer]:
 
 
 def _packed(buffers: list[_Buffer]) -> int:
-    """Like the interpreter: largest first, each in the lowest gap that is free all its life."""
+    """Place the buffers as the interpreter does, largest first in the lowest gap.
+
+    Return the size.
+    """
     placed: list[tuple[int, _Buffer]] = []
-    for buffer in sorted(buffers, key=lambda each: each.size)[::-1]:
+    for buffer in sorted(buffers, key=lambda unplaced: unplaced.size)[::-1]:
         offset = 0
         for start, other in sorted(placed):
             if other.first <= buffer.last and buffer.first <= other.last:

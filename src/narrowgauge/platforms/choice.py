@@ -1,4 +1,4 @@
-"""Finding the table for a platform's name."""
+"""Finds the table for a platform's name."""
 
 from dataclasses import replace
 
@@ -80,7 +80,10 @@ def name_of(cpu: Cpu) -> str:
 
 
 def with_io_type(table: Platform, io_type: str | None) -> Platform:
-    """With integer ports the first scheme is integers throughout, but the search may mix."""
+    """Apply --io-type.
+
+    With integer ports the first scheme is all integers, but the search may mix.
+    """
     default = "int8" if table.integers_only else "float"
     wanted = (io_type or default).strip().lower().replace("float32", "float")
     if wanted not in ("float", "int8", "uint8"):
@@ -95,7 +98,7 @@ def with_io_type(table: Platform, io_type: str | None) -> Platform:
             "converts its float inputs itself."
         )
     whole = litert.FULL_INTEGER
-    schemes = {key: tuple(dict.fromkeys([whole, *scheme])) for key, scheme in table.schemes.items()}
+    schemes = {key: tuple(dict.fromkeys([whole, *listed])) for key, listed in table.schemes.items()}
     return replace(
         table,
         schemes=table.schemes if table.integers_only else schemes,
@@ -105,6 +108,6 @@ def with_io_type(table: Platform, io_type: str | None) -> Platform:
 
 
 def saturates(cpu: Cpu, table: Platform) -> bool:
-    """Whether this CPU's kernels for the table's runtime add pairs of products in 16 bits."""
+    """Say whether this CPU's kernels for the table's runtime add pairs of products in 16 bits."""
     lacks_vnni = cpu.architecture == "x86_64" and "vnni" not in cpu.features
     return lacks_vnni and table.is_inexact_without_vnni

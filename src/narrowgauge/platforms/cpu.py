@@ -44,13 +44,14 @@ class Cpu:
     architecture: str
     """x86_64, aarch64, or what the system calls another."""
     features: frozenset[str]
-    """Of avx2, avx512, vnni (either form), avx512_vnni, avx_vnni, amx, bf16, neon, dotprod,
-    i8mm and sve."""
+    """Any of avx2, avx512, vnni (either form), avx512_vnni, avx_vnni, amx, bf16, neon, dotprod,
+    i8mm and sve.
+    """
 
 
 @cache
 def this_cpu() -> Cpu:
-    """Asks the CPU itself where it can, since under an emulator /proc describes the host."""
+    """Describe the CPU by asking it directly, since under an emulator /proc describes the host."""
     machine = platform.machine().lower()
     architecture = _ARCHITECTURES.get(machine, machine)
     core = "core" if np.__version__.startswith("1.") else "_core"  # a device's may be old
@@ -69,7 +70,7 @@ def this_cpu() -> Cpu:
 
 
 def usable_cores() -> int:
-    """Physical cores, less those that affinity or a container's quota keeps from this process."""
+    """Count the physical cores, less those that affinity or a container's quota rules out."""
     limits = [_physical_cores() or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -101,7 +102,8 @@ def _ask_x86(cpuid: Cpuid, known: set[str]) -> tuple[str, set[str]]:
 
 
 def _cpuid() -> Cpuid:
-    """The cpuid instruction, for AVX-VNNI and AMX, which NumPy's table lacks."""
+    """Return the cpuid instruction as a function, for AVX-VNNI and AMX, which NumPy's table lacks.
+    """
     if sys.platform == "win32":
         page = None
         allocate = ctypes.windll.kernel32.VirtualAlloc

@@ -6,17 +6,19 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Encoding:
+    """One way to store and multiply a weight matrix, such as INT4 with a group size of 32."""
+
     name: str
     bits: int
     blocks: tuple[int, ...] = ()
-    """How many weights may share a scale, best first. With none, a whole row does."""
+    """The group sizes, best first: how many weights share a scale. With none, a whole row does."""
     activations: Literal["tensor", "token"] | None = None
-    """What shares a scale where the file itself quantizes the input, anew on every run."""
+    """What shares a scale where the model quantizes its input dynamically."""
     is_fitted: bool = True
-    """Whether scaling, clipping and GPTQ are worth their time, and their room in a Plan."""
+    """Whether AWQ, clipping and GPTQ are worth their time, and their room in a Plan."""
 
     def block_for(self, inputs: int) -> int | None:
-        """None where no block divides a row."""
+        """Return the group size for rows of this length, or None where none divides it."""
         return next((size for size in self.blocks or (inputs,) if inputs % size == 0), None)
 
 
@@ -39,10 +41,10 @@ BY_NAME = {
 
 
 def for_matmuls(runtime: str, standard_operators: bool, batches: bool) -> tuple[Encoding, ...]:
-    """The first is the one to take unchecked. In a batch, no scale may span several samples."""
-    found = _FOR_MATMULS[runtime]
+    """List a runtime's encodings, the usual one first. In a batch, no scale may span samples."""
+    encodings = _FOR_MATMULS[runtime]
     if standard_operators and runtime == "onnxruntime":
-        found = tuple(encoding for encoding in found if not encoding.blocks)
+        encodings = tuple(encoding for encoding in encodings if not encoding.blocks)
     return tuple(
-        encoding for encoding in found if not (batches and encoding.activations == "tensor")
+        encoding for encoding in encodings if not (batches and encoding.activations == "tensor")
     )

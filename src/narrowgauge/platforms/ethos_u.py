@@ -9,7 +9,7 @@ from narrowgauge.platforms.litert import ETHOS_U
 
 _Sizes = tuple[int, ...]
 _Rule = Callable[[Operator, _Sizes, _Sizes], str]
-"""Takes the shapes of the operator's data and of its result, and gives what is wrong."""
+"""A function of an operator and the shapes of its data and result, which says what is wrong."""
 
 _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV")
 _LONGEST_MEAN = 4096
@@ -17,7 +17,7 @@ _CONSTANT_SETTINGS = ("MEAN", "MIRROR_PAD", "PAD", "PADV2", "SLICE", "STRIDED_SL
 
 
 def npu_obstacle(subgraph: Subgraph, operator: Operator) -> str:
-    """Why the NPU cannot run the operator, as the end of a sentence; empty if it can."""
+    """Say why the NPU cannot run the operator, as the end of a sentence, or return "" if it can."""
     type = operator.type
     if type not in _WEIGHTED and type not in ETHOS_U.schemes["latency"][0].weightless:
         return "has no NPU kernel"

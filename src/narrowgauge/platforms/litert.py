@@ -80,7 +80,7 @@ MICRO_OPERATORS = _MICRO_KERNELS | _types("""
     CALL_ONCE CAST CUMSUM FILL FLOOR_DIV FLOOR_MOD IF LOGICAL_AND LOGICAL_NOT LOGICAL_OR
     READ_VARIABLE SHAPE VAR_HANDLE WHILE ZEROS_LIKE
 """)
-"""With those that it has for shapes, indices and flags."""
+"""All of TFLite Micro's operators, including those for shapes, indices and flags."""
 # What all of the Ethos-U55, U65 and U85 take.
 _NPU_KERNELS = _types("""
     ABS ADD ARG_MAX AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION ELU EXP EXPAND_DIMS GELU HARD_SWISH

@@ -63,7 +63,7 @@ def _signed(*schemes: Scheme) -> tuple[Scheme, ...]:
     return tuple(replace(scheme, name=f"{scheme.name}, signed", signed=True) for scheme in schemes)
 
 
-# On Arm, MLAS packs symmetric weights for its quickest products only where activations are signed.
+# On Arm, MLAS packs symmetric weights for its quickest MatMuls only where activations are signed.
 # Which type wins still depends on the core, so a device that can be timed gets both.
 UNTIMED_ARM = replace(
     CPU,

@@ -75,6 +75,6 @@ ARM = replace(
     activation_type="int8",
     symmetric_activations=True,
     promotes_stored_matmuls=False,  # for Arm, the writer has their weights folded into floats
-    # With free sizes, or in or before a body, 2026.5 leaves out scales that differ by channel.
+    # With open sizes, or in or before a subgraph, 2026.5 leaves out scales that differ by channel.
     one_matmul_scale=True,
 )

@@ -12,6 +12,8 @@ Objective = Literal["latency", "size"]
 
 
 class Precision(StrEnum):
+    """How a layer stores its weights and computes."""
+
     FLOAT = "float"
     INT8 = "int8"
     INT16_ACTIVATIONS = "int16-activations"
@@ -37,17 +39,17 @@ class Scheme:
 
     name: str
     weighted: Mapping[Kind, Precision] = field(hash=False)
-    """For each kind of layer with constant weights. Other kinds take `storage`."""
+    """The precision of each kind of layer with constant weights. Other kinds take `storage`."""
     storage: Precision = Precision.FLOAT
-    """For embedding tables, and other weights that no integer kernel reads."""
+    """The precision of embeddings, and of other weights that no integer kernel reads."""
     least_stored: float = 0.0
     """The share of the model's weights that a layer must have, to be given `storage`."""
     may_be_dynamic: bool = False
     """Whether a layer that cannot have fixed scales, such as an LSTM, finds them on each run."""
     runtime_operators: bool = False
-    """Whether that may take an operator outside the format's standard."""
+    """Whether a dynamic layer may take an operator outside the format's standard."""
     activation_matmuls: bool = False
-    """Whether a product of two activations, as in attention, runs in integers."""
+    """Whether a MatMul of two activations, as in attention, runs in integers."""
     weightless: frozenset[str] = frozenset()
     """Types of weightless operator that run in integers when they lie between integer layers."""
     float_outputs: frozenset[Kind] = frozenset()
@@ -61,9 +63,9 @@ class Scheme:
     winograd_below: int = 0
     """With fewer channels on either side, a 3×3 convolution of stride 1 stays in float."""
     smooth: bool = False
-    """Whether a matrix product's input may be multiplied to even out its channels."""
+    """Whether a MatMul's input may be multiplied to even out its channels, as in SmoothQuant."""
     needs_matmuls: bool = False
-    """Only worth trying where matrix products are a real part of the work."""
+    """Whether it is only worth trying where MatMuls are a real part of the work."""
     everywhere: bool = False
     """Whether the weightless operators run in integers even next to no integer layer."""
     fallback: Precision = Precision.FLOAT
@@ -77,7 +79,7 @@ class Platform:
     name: str
     runtime: str
     schemes: Mapping[Objective, tuple[Scheme, ...]]
-    """The first of each is what `--no-search` writes."""
+    """The schemes for each objective. The first is what `--no-search` writes."""
     activation_type: ActivationType
     symmetric_activations: bool = False
     saturates: bool = False
@@ -85,27 +87,28 @@ class Platform:
     promotes_stored_matmuls: bool = False
     """Whether a MatMul that only stores 8-bit weights turns integer if its input is quantized."""
     one_matmul_scale: bool = False
-    """Whether an integer matrix product takes one scale for all its weights, not one a channel."""
+    """Whether an integer MatMul takes one scale for all its weights, and not one for each channel.
+    """
     scales_channels: frozenset[str] = frozenset()
     """Types of operator whose result can be equalized for free, in the step that rounds it."""
     integers_only: bool = False
     integer_ports: bool = False
-    """The model takes and gives integers, so its inputs and outputs need scales."""
+    """Whether the model takes and gives integers, so that its inputs and outputs need scales."""
     is_this_machine: bool = True
-    """Or the one that --on names. Candidates are then timed."""
+    """Whether it is this machine or the one that --on names, so that candidates can be timed."""
     has_own_kernels: bool = False
-    """Another runtime or architecture will run it, so a profile here tells no precisions."""
+    """Whether another runtime or architecture will run it, so that a profile here says nothing."""
     rewrites: tuple[str, ...] = ()
     """Optional exact rewrites, by the format's names for them, that make this runtime faster."""
 
     @property
     def needs_integers(self) -> bool:
-        """Whether the float model is no answer, so that one which costs more will do."""
+        """Say whether the float model is no answer, so that a model which costs more will do."""
         return self.integers_only or self.integer_ports
 
     @property
     def is_inexact_without_vnni(self) -> bool:
-        """Whether the runtime adds pairs of 8-bit products in 16 bits on x86 without VNNI.
+        """Say whether the runtime adds pairs of 8-bit products in 16 bits on x86 without VNNI.
 
         ONNX Runtime and OpenVINO do, for int8 activations too. LiteRT widens its operands first.
         """
@@ -115,7 +118,7 @@ class Platform:
         return replace(self, activation_type="int8") if scheme.signed else self
 
     def with_standard_operators(self) -> "Platform":
-        """Its schemes then add no operator that only this runtime has."""
+        """Return the table with schemes that add no operator that only this runtime has."""
         schemes = {
             objective: tuple(replace(scheme, runtime_operators=False) for scheme in listed)
             for objective, listed in self.schemes.items()
@@ -136,12 +139,12 @@ FOUR_BITS = Scheme(
 
 
 def with_storage(scheme: Scheme) -> Scheme:
-    """For a CPU, where 8-bit storage costs no time. Few weights are not worth their error."""
+    """Make a scheme store other weights in 8 bits too, unless they are too few to be worth it."""
     return replace(scheme, storage=Precision.INT8_WEIGHTS, least_stored=0.005)
 
 
 def for_size(scheme: Scheme) -> Scheme:
-    """A scheme for latency, made one for size: all its weights, and its fallbacks, keep 8 bits."""
+    """Turn a scheme for latency into one for size: all its weights and fallbacks keep 8 bits."""
     return replace(
         scheme,
         name="8-bit layers and tables",

@@ -1,4 +1,4 @@
-"""Adapters that load and run a model file. Internal."""
+"""Adapters that load and run a model file."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -11,7 +11,9 @@ from narrowgauge.runtimes.contract import Runtime
 
 
 @dataclass(frozen=True)
-class Entry:
+class RuntimeEntry:
+    """A runtime's package, the extra that installs it, and the formats that it reads."""
+
     package: str
     extra: str | None
     formats: tuple[str, ...]
@@ -19,34 +21,34 @@ class Entry:
 
 # The first runtime that lists a format is that format's own.
 RUNTIMES = {
-    "onnxruntime": Entry("onnxruntime", None, ("onnx",)),
-    "litert": Entry("ai_edge_litert", "litert", ("tflite", "circle")),
-    "openvino": Entry("openvino", "openvino", ("openvino", "onnx", "tflite")),
+    "onnxruntime": RuntimeEntry("onnxruntime", None, ("onnx",)),
+    "litert": RuntimeEntry("ai_edge_litert", "litert", ("tflite", "circle")),
+    "openvino": RuntimeEntry("openvino", "openvino", ("openvino", "onnx", "tflite")),
 }
 
 
 def install_command(extra: str | None) -> str:
-    """The pip line to show the user, which differs in a checkout."""
+    """Return the pip line to show the user, which differs in a checkout."""
     in_checkout = (Path(__file__).parents[3] / "pyproject.toml").exists()
     project = "." if in_checkout else "narrowgauge"
     return f'pip install "{project}[{extra}]"' if extra else f"pip install {project}"
 
 
-def entry(name: str) -> Entry:
-    """What is known of a runtime without importing it. An unknown name is refused."""
+def entry(name: str) -> RuntimeEntry:
+    """Return what is known of a runtime without importing it, or refuse an unknown name."""
     if name not in RUNTIMES:
         raise OptionError(f"Unknown runtime {name!r}. Use one of: {', '.join(RUNTIMES)}.")
     return RUNTIMES[name]
 
 
 def installed(name: str) -> bool:
-    """Whether the runtime's package can be found; it is not imported."""
+    """Say whether the runtime's package can be found, without importing it."""
     return find_spec(entry(name).package) is not None
 
 
 @cache
 def get(name: str) -> Runtime:
-    """The adapter of this name. Its runtime is imported now, and no earlier."""
+    """Return the adapter of this name. Its runtime is imported now, and no earlier."""
     extra = entry(name).extra
     try:
         runtime: Runtime = import_module(f"{__name__}.{name}").RUNTIME

@@ -11,11 +11,13 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import resumed
 
 Piece = Callable[[Cut, Sequence[Sequence[int]]], bytes]
-"""Gives a cut as a model of its own, whose inputs have these shapes."""
+"""A function that gives a cut as a model of its own, whose inputs have these shapes."""
 
 
 @dataclass(frozen=True)
 class LoadOptions:
+    """How a runtime is to load a model."""
+
     device: str = "cpu"
     threads: int | None = None
     extensions: tuple[Path, ...] = ()
@@ -54,7 +56,8 @@ class LoadOptions:
     """Turns a trace and the runtime's optimized model into kernels."""
 
     def on_the_cpu(self) -> "LoadOptions":
-        """For a machine that stands in for a device, and need not have its accelerator."""
+        """Return the options for a local replica, whose machine may lack the device's accelerator.
+        """
         return replace(self, device="cpu", gpu_extensions=())
 
     def threads_per_stream(self, default: int) -> int:
@@ -64,7 +67,7 @@ class LoadOptions:
 @dataclass(frozen=True)
 class Device:
     name: str
-    """What `--device` takes; lower case."""
+    """The name that `--device` takes, in lower case."""
     kind: str
     """cpu, gpu or npu."""
     description: str
@@ -87,18 +90,20 @@ class Kernel:
     type: str
     implementation: str
     layers: tuple[str, ...]
-    """The file's operators whose work it does, by `Operator.name`; none for an inserted step."""
+    """The names of the file's operators whose work it does. An inserted step has none."""
     precision: str
-    """Of its arithmetic: int8, float32, bfloat16, float16, or another type's NumPy name."""
+    """The type that it computes in, by its NumPy name, such as int8, float32 or bfloat16."""
     device: str
     milliseconds: float
     method: str | None = None
-    """For a convolution, where the runtime tells: gemm, direct or winograd."""
+    """A convolution's method, where the runtime tells: gemm, direct or winograd."""
     inside: tuple["Kernel", ...] = ()
-    """Those of the bodies that it ran, where the runtime tells. Its own time includes theirs."""
+    """The kernels of the subgraphs that it ran, if known. Its own time includes theirs."""
 
 
 class Session(Protocol):
+    """A loaded model."""
+
     @property
     def inputs(self) -> tuple[Port, ...]: ...
 
@@ -106,7 +111,7 @@ class Session(Protocol):
     def outputs(self) -> tuple[Port, ...]: ...
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """Outputs by name, in the model's order. The caller owns the arrays.
+        """Return the outputs by name, in the model's order. The caller owns the arrays.
 
         A stateful model starts from its initial state, so no sample depends on the one before.
         Its session has a `resume` as well, which goes on from the last run.
@@ -116,15 +121,18 @@ class Session(Protocol):
     def settings(self) -> Settings: ...
 
     def fork(self) -> "Session":
-        """A session on the same model that another thread may run meanwhile."""
+        """Return a session on the same model that another thread may run meanwhile."""
 
 
 def to_time(session: Session) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
-    """What a timer calls, which spends no time on a reset unless the session's `step` does."""
+    """Return what a timer calls, which spends no time on a reset unless the session's `step` does.
+    """
     return getattr(session, "step", resumed(session))
 
 
 class Runtime(Protocol):
+    """An adapter for one inference runtime."""
+
     @property
     def name(self) -> str: ...
 
@@ -133,24 +141,25 @@ class Runtime(Protocol):
 
     @property
     def places_layers(self) -> bool:
-        """Whether one session can spread over devices, following `LoadOptions.targets`."""
+        """Say whether one session can spread over devices, following `LoadOptions.targets`."""
 
     @property
     def compiles_for_shapes(self) -> bool:
-        """Whether its users settle open sizes before loading, as `LoadOptions.shapes` does."""
+        """Say whether its users settle open sizes before loading, as `LoadOptions.shapes` does."""
 
     @property
     def methods(self) -> tuple[str, ...]:
-        """The convolution methods that it has kernels for."""
+        """Return the convolution methods that it has kernels for."""
 
     def devices(self, extensions: Sequence[Path] = ()) -> Sequence[Device]:
-        """Its own, and those that these GPU extensions bring."""
+        """List its own devices, and those that these GPU extensions bring."""
 
     def default_precision(self, device: str) -> str:
-        """The float type that its users get on this device without asking."""
+        """Return the float type that its users get on this device without asking."""
 
     def load(self, model: Path, options: LoadOptions) -> Session: ...
 
     def profile(
         self, model: Path, options: LoadOptions, inputs: Mapping[str, Array], runs: int = 5
-    ) -> Sequence[Kernel]: ...
+    ) -> Sequence[Kernel]:
+        """Run the model a few times, and return the kernels that it executed with their times."""

@@ -25,7 +25,9 @@ class Wiring:
         return {port: tensors[tensor] for port, tensor in self.inputs.items()}
 
 
-class Chain:
+class ChainedSession:
+    """A session that runs the parts of a cut model one after another."""
+
     def __init__(self, whole: Wiring, parts: Sequence[tuple[Session, Wiring]]) -> None:
         self._whole, self._parts = whole, parts
         takes = {w.inputs[port.name]: port for part, w in parts for port in part.inputs}
@@ -54,7 +56,7 @@ class Chain:
         inputs: Mapping[str, Array],
         way_to_run: Callable[[Session], _Run] = lambda part: part.run,
     ) -> dict[int, Array]:
-        """Every tensor that goes into or comes out of a part."""
+        """Run the parts, and return every tensor that goes into or comes out of one."""
         if misfit := first_misfit(self.inputs, inputs):
             raise misfit
         tensors = {self._whole.inputs[port.name]: inputs[port.name] for port in self.inputs}
@@ -63,8 +65,8 @@ class Chain:
                 tensors[wiring.outputs[port]] = array
         return tensors
 
-    def fork(self) -> "Chain":
-        return Chain(self._whole, [(part.fork(), wiring) for part, wiring in self._parts])
+    def fork(self) -> "ChainedSession":
+        return ChainedSession(self._whole, [(part.fork(), wiring) for part, wiring in self._parts])
 
 
 def _renamed(wires: Mapping[str, int], ports: Mapping[int, Port]) -> tuple[Port, ...]:
@@ -73,6 +75,8 @@ def _renamed(wires: Mapping[str, int], ports: Mapping[int, Port]) -> tuple[Port,
 
 @dataclass(frozen=True)
 class Part:
+    """One file of a Deployment, with the options that it is loaded with."""
+
     model: Path
     options: LoadOptions
     wiring: Wiring | None = None
@@ -82,14 +86,16 @@ class Part:
 
 @dataclass(frozen=True)
 class Deployment:
+    """All that it takes to load a model: its runtime, and its one or several parts."""
+
     runtime: str
     parts: tuple[Part, ...]
     wiring: Wiring | None = None
-    """The whole model's, where it was cut."""
+    """The whole model's ports, where it was cut."""
 
     @staticmethod
     def of(runtime: str, model: Path, options: LoadOptions) -> "Deployment":
-        """In one part."""
+        """Return the Deployment of a model in one part."""
         return Deployment(runtime, (Part(model, options),))
 
     def load(self) -> Session:
@@ -111,6 +117,6 @@ class Deployment:
         parts = (replace(p, options=replace(p.options, default_precision=True)) for p in self.parts)
         return replace(self, parts=tuple(parts))
 
-    def _chain(self, whole: Wiring) -> Chain:
+    def _chain(self, whole: Wiring) -> ChainedSession:
         load = runtimes.get(self.runtime).load
-        return Chain(whole, [(load(p.model, p.options), p.wiring) for p in self.parts if p.wiring])
+        return ChainedSession(whole, [(load(p.model, p.options), p.wiring) for p in self.parts if p.wiring])

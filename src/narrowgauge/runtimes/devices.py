@@ -1,4 +1,4 @@
-"""Finding the device that a name means."""
+"""Finds the device that a name means."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +9,7 @@ from narrowgauge.tuning.hints import target_name
 
 
 def find_device(runtime: Runtime, name: str, extensions: Sequence[Path] = ()) -> str | None:
-    """The runtime's name for a device, or for its first device of a kind."""
+    """Return the runtime's name for a device, or for its first device of a kind."""
     wanted = target_name(name)
     if wanted in ("any", "cpu"):
         return "cpu"  # without probing for the others, which is slow
@@ -20,20 +20,20 @@ def find_device(runtime: Runtime, name: str, extensions: Sequence[Path] = ()) ->
 
 
 def unavailable_devices(runtime: Runtime) -> Mapping[Device, str]:
-    """Those that the runtime lists but cannot start, with its reasons. Most list no such device."""
-    found: Mapping[Device, str] = getattr(runtime, "unavailable_devices", dict)()
-    return found
+    """Return the devices that the runtime lists but cannot start, with its reasons."""
+    reasons: Mapping[Device, str] = getattr(runtime, "unavailable_devices", dict)()
+    return reasons
 
 
 def require_device(runtime: Runtime, name: str, extensions: Sequence[Path] = ()) -> str:
-    """As `find_device`, but a missing one is an error that lists those there are."""
+    """Find a device, or raise an error that lists those that there are."""
     if device := find_device(runtime, name, extensions):
         return device
-    available = ", ".join(each.name for each in runtime.devices(extensions))
-    for each, why in sorted(unavailable_devices(runtime).items(), key=lambda item: item[0].name):
-        if target_name(name) in (each.name, each.kind):
+    available = ", ".join(known.name for known in runtime.devices(extensions))
+    for broken, why in sorted(unavailable_devices(runtime).items(), key=lambda item: item[0].name):
+        if target_name(name) in (broken.name, broken.kind):
             raise OptionError(
-                f"{runtime.name} cannot start the device {each.name!r}: {why}. "
+                f"{runtime.name} cannot start the device {broken.name!r}: {why}. "
                 f"Available: {available}."
             )
     raise OptionError(

@@ -1,4 +1,4 @@
-"""Turning a runtime's failures into one clear line."""
+"""Turns a runtime's failures into one clear line."""
 
 import os
 import re
@@ -36,7 +36,7 @@ class RefusalError(ModelError):
 
 
 def our_fault(original: Path, copy: str, what: str, way_out: str = "") -> CopyError:
-    """The error for a `copy`, such as "quantized copy", of a model that the runtime accepts."""
+    """Return the error for a failed `copy`, such as "quantized copy", of a sound model."""
     return CopyError(
         f"{original.name} is sound, but narrowgauge's {copy} of it is not: {what} "
         f"This is a fault in narrowgauge; please report it. {way_out}".rstrip()
@@ -45,7 +45,7 @@ def our_fault(original: Path, copy: str, what: str, way_out: str = "") -> CopyEr
 
 @contextmanager
 def own_copy(original: Path, copy: str, way_out: str = "") -> Iterator[None]:
-    """The runtime has accepted `original`, so it is our fault if it refuses the copy."""
+    """Take the blame if the runtime refuses our copy of a model that it has accepted."""
     try:
         yield
     except RefusalError as cause:
@@ -53,7 +53,7 @@ def own_copy(original: Path, copy: str, way_out: str = "") -> Iterator[None]:
 
 
 def reason(cause: BaseException) -> str:
-    """A runtime's message without its source locations."""
+    """Return a runtime's message without its source locations."""
     text = " ".join(_NOISE.sub("", str(cause)).split()).rstrip(". ")
     return (text or type(cause).__name__)[:_LONGEST_REASON]
 
@@ -93,13 +93,13 @@ def extending(runtime: str, library: Path, wanted: str) -> Iterator[None]:
 
 
 def libraries_beside(library: Path) -> str:
-    """A sentence that lists the shared libraries in the same folder, for an error message."""
-    found = sorted(
+    """Return a sentence that lists the shared libraries in the same folder."""
+    names = sorted(
         file.name
         for suffix in ("so", "dll", "dylib")
         for file in library.parent.glob(f"*.{suffix}")
     )
-    return f"Libraries available in {library.parent}: {', '.join(found[:20]) or 'none'}."
+    return f"Libraries available in {library.parent}: {', '.join(names[:20]) or 'none'}."
 
 
 def run_failure(
@@ -118,10 +118,10 @@ def run_failure(
 
 
 def first_misfit(ports: Sequence[Port], inputs: Mapping[str, Array]) -> DataError | None:
-    """The error, not raised, for an input that is missing or has the wrong type or shape."""
+    """Return the error for the first input that is missing or has the wrong type or shape."""
     for port in ports:
         if port.name not in inputs:
-            names = ", ".join(each.name for each in ports)
+            names = ", ".join(wanted.name for wanted in ports)
             return DataError(f"The input {port.name!r} is missing. The model takes: {names}.")
         array = inputs[port.name]
         if not port.quantization and array.dtype != port.dtype:

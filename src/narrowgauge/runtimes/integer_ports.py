@@ -48,12 +48,12 @@ class FloatPorts:
 
 
 def with_float_ports(stored: Session) -> Session:
-    """The session, wrapped in FloatPorts only if some port is quantized."""
+    """Wrap the session in FloatPorts if some port is quantized."""
     return FloatPorts(stored) if _scaled((*stored.inputs, *stored.outputs)) else stored
 
 
 def as_stored(ports: Sequence[Port], inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """The inputs, with floats quantized where a port takes integers."""
+    """Return the inputs, with floats quantized where a port takes integers."""
     stored = dict(inputs)
     for port in ports:
         array = stored.get(port.name)

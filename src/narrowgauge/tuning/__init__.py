@@ -1,1 +1,1 @@
-"""Hints, their resolution by layer, and choosing them by timing. Internal."""
+"""Hints, and their resolution by layer."""

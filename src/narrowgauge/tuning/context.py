@@ -22,7 +22,7 @@ _INDEX = re.compile(r"0|-?[1-9]\d*")
 
 @dataclass(frozen=True)
 class Rule:
-    """None leaves that hint as it is."""
+    """A hint for one layer, or from it onward. None leaves that hint as it is."""
 
     layer: str | int
     onward: bool
@@ -66,9 +66,10 @@ class GraphContext:
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
+        """Read a hints file."""
         file = locate(path, "hints file", OptionError)
         try:
-            document = parse_yaml(read_text(file, MOST_YAML_BYTES), file, _Loader)
+            document = parse_yaml(read_text(file, MOST_YAML_BYTES), file, _HintsLoader)
         except NarrowgaugeError as cause:
             raise OptionError(str(cause)) from cause
         try:
@@ -82,15 +83,15 @@ class GraphContext:
     @classmethod
     def _from_document(cls, document: Any) -> Self:
         if not isinstance(document, dict):
-            raise OptionError(f"it must be a mapping with the keys {_keys(_File)}.")
+            raise OptionError(f"it must be a mapping with the keys {_keys(_HintsFile)}.")
         version = document.get("format_version", FORMAT_VERSION)
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise OptionError(f"its format_version is {version}. Upgrade narrowgauge to read it.")
-        file = _File.model_validate(document)
+        file = _HintsFile.model_validate(document)
         hints = GraphHints(file.target or "any", file.convolution_method or "default")
         context = cls(hints, file.runtime, file.threads, file.streams)
         for entry in file.layers or ():
-            layers = [each for each in (entry.start, entry.layer) if each is not None]
+            layers = [named for named in (entry.start, entry.layer) if named is not None]
             if len(layers) != 1:
                 raise OptionError("each entry of layers needs either `from` or `layer`.")
             context._add(layers[0], entry.layer is None, entry.target, entry.convolution_method)
@@ -124,7 +125,7 @@ class GraphContext:
 
 
 def rules_of(context: GraphContext) -> tuple[Rule, ...]:
-    """In the order given. It is a function so that they stay off the public class."""
+    """Return the rules in the order given. This is a function to keep them off the public class."""
     return tuple(context._rules)
 
 
@@ -135,26 +136,26 @@ class _Hinted(BaseModel):
     convolution_method: str | None = None
 
 
-class _Entry(_Hinted):
+class _LayerEntry(_Hinted):
     start: StrictInt | str | None = Field(None, alias="from")
     layer: StrictInt | str | None = None
 
 
-class _File(_Hinted):
+class _HintsFile(_Hinted):
     format_version: PositiveInt = FORMAT_VERSION
     runtime: str | None = None
     threads: PositiveInt | None = None
     streams: PositiveInt | None = None
-    layers: list[_Entry] | None = None
+    layers: list[_LayerEntry] | None = None
 
 
 def _keys(model: type[BaseModel]) -> str:
-    return ", ".join(each.alias or name for name, each in model.model_fields.items())
+    return ", ".join(declared.alias or name for name, declared in model.model_fields.items())
 
 
 def _problem(error: Any) -> str:
     place = ".".join(map(str, error["loc"]))
-    keys = _keys(_Entry if len(error["loc"]) > 1 else _File)
+    keys = _keys(_LayerEntry if len(error["loc"]) > 1 else _HintsFile)
     if error["type"] == "extra_forbidden":
         return f"{place} is not a key (use {keys})"
     if error["type"] == "model_type":
@@ -162,16 +163,20 @@ def _problem(error: Any) -> str:
     return f"{place}: {error['msg'].lower()}"
 
 
-class _Loader(YamlLoader):
+class _HintsLoader(YamlLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        """YAML would turn layers named 1.10, 010 or `on` into other values."""
+        """Read plain values as text, since YAML would turn layers named 1.10 or `on` into others.
+        """
         # Only the newer stubs of PyYAML annotate this method.
         tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call, unused-ignore]
         is_guess = tag.removeprefix(_TAG) in ("bool", "float", "int", "timestamp")
         return f"{_TAG}str" if is_guess and not _INDEX.fullmatch(value) else tag
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """A forgotten dash joins two entries, and YAML would keep only the second."""
+        """Refuse a repeated key.
+
+        A forgotten dash joins two entries, and YAML keeps only the second.
+        """
         node = super().compose_mapping_node(anchor)
         seen = set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):

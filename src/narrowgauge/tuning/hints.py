@@ -9,7 +9,7 @@ _OLD_TARGETS = {"dont_care": "any", "dont-care": "any", "neon": "cpu", "opencl":
 
 
 def target_name(target: str) -> str:
-    """A target in its one spelling. Whether it exists depends on the runtime."""
+    """Return a target in its one spelling. Whether it exists depends on the runtime."""
     if not isinstance(target, str) or not target.strip():
         raise OptionError(f"The target {target!r} is not a name. Use any, cpu, gpu or a device.")
     name = target.strip().lower().removesuffix("executionprovider")
@@ -17,7 +17,7 @@ def target_name(target: str) -> str:
 
 
 def method_name(method: str) -> str:
-    """A convolution method in its one spelling. An unknown one is refused."""
+    """Return a convolution method in its one spelling, or refuse an unknown one."""
     name = str(method).strip().lower()
     if name not in METHODS:
         raise OptionError(

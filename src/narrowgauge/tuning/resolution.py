@@ -1,4 +1,4 @@
-"""From a context's rules to the hints of each layer, and to the parts that a graph is cut into."""
+"""Resolves a context's rules into each layer's hints, and the parts that a graph is cut into."""
 
 import difflib
 import re
@@ -23,12 +23,12 @@ class LayerHints:
 
 
 def is_convolution(operator: Operator) -> bool:
-    """Whether a convolution method applies to it; to a transposed one, none does."""
+    """Say whether a convolution method applies to the operator. None does to a transposed one."""
     return operator.kind in (Kind.CONVOLUTION, Kind.DEPTHWISE)
 
 
 def resolve(context: GraphContext, operators: Sequence[Operator]) -> dict[str, LayerHints]:
-    """Every layer's hints. Rules take effect in the graph's order, whatever the file's."""
+    """Return every layer's hints. Rules take effect in the graph's order, whatever the file's."""
     matched = [(rule, _matches(rule.layer, operators)) for rule in rules_of(context)]
     current = LayerHints(context.hints.target, context.hints.convolution_method, False)
     resolved = {}
@@ -45,7 +45,7 @@ def resolve(context: GraphContext, operators: Sequence[Operator]) -> dict[str, L
 
 
 def split(graph: Subgraph, key: Callable[[Operator], Hashable]) -> list[list[Operator]]:
-    """Runs of operators with one key. Those that only compute constants are in none."""
+    """Split the operators into runs with one key, leaving out those that only compute constants."""
     varying = [operator for operator in graph.operators if not _is_fixed(graph, operator)]
     return [list(run) for _, run in groupby(varying, key)]
 
@@ -66,12 +66,12 @@ def _with(hints: LayerHints, rule: Rule, singled_out: bool = False) -> LayerHint
 
 
 def _matches(layer: str | int, operators: Sequence[Operator]) -> dict[str, None]:
-    """The names that `layer` means, in order."""
+    """Return the names that an index, a name or a pattern means, in order."""
     pattern = re.compile(".*".join(map(re.escape, str(layer).split("*"))))
     by_index = [operator.name for operator in operators if str(operator.index) == str(layer)]
     by_name = [operator.name for operator in operators if pattern.fullmatch(operator.name)]
-    if found := (by_index or by_name) if isinstance(layer, int) else (by_name or by_index):
-        return dict.fromkeys(found)
+    if matched := (by_index or by_name) if isinstance(layer, int) else (by_name or by_index):
+        return dict.fromkeys(matched)
     names = [operator.name for operator in operators]
     listed = names if len(names) <= _LISTED else difflib.get_close_matches(str(layer), names, 5)
     listed = (

@@ -1,4 +1,4 @@
-"""LiteRT."""
+"""The adapter for LiteRT."""
 
 from narrowgauge.runtimes.litert.adapter import LiteRt
 

@@ -1,4 +1,4 @@
-"""Loading and profiling on LiteRT."""
+"""Loads and profiles models on LiteRT."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -21,7 +21,7 @@ class LiteRt:
     methods = ("gemm", "direct")
 
     def devices(self, extensions: Sequence[Path] = ()) -> Sequence[Device]:
-        """A GPU delegate takes the place of LiteRT's own accelerator."""
+        """List the CPU and any GPU. A GPU delegate takes the place of LiteRT's own accelerator."""
         gpu = extensions[0].name if extensions else self._accelerator
         cpu = Device("cpu", "cpu", this_cpu().name)
         return [cpu, Device("gpu", "gpu", gpu)] if gpu else [cpu]

@@ -23,7 +23,7 @@ from narrowgauge.runtimes.litert.state import state_of
 
 NAME = "litert"
 
-# The built-in convolution is im2col and a matrix product. The reference one is plain loops.
+# The built-in convolution is im2col and a MatMul. The reference one is plain loops.
 RESOLVERS = {
     "gemm": OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
     "direct": OpResolverType.BUILTIN_REF,
@@ -42,12 +42,12 @@ class CpuSession:
         device = options.device if "DELEGATE" in _node_names(self.native) else "cpu"
         self.settings = Settings(device, options.threads_per_stream(1), options.streams)
         self.signature, self.subgraph, inputs, outputs = _entry_point(self.native)
-        declared = (_port(name, each) for name, each in inputs.items())
+        declared = (_port(name, details) for name, details in inputs.items())
         self.inputs = tuple(replace(p, shape=options.shapes.get(p.name, p.shape)) for p in declared)
         self.outputs = tuple(_port(name, output) for name, output in outputs.items())
-        self._input_indices = {name: each["index"] for name, each in inputs.items()}
+        self._input_indices = {name: details["index"] for name, details in inputs.items()}
         self._output_indices = {name: output["index"] for name, output in outputs.items()}
-        self._shapes = {name: tuple(each["shape"]) for name, each in inputs.items()}
+        self._shapes = {name: tuple(details["shape"]) for name, details in inputs.items()}
         self.file_shapes = dict(self._shapes)
         self.state = state_of(source)
         self._allocate()
@@ -97,12 +97,12 @@ class CpuSession:
 
 
 def method_of(options: LoadOptions) -> str:
-    """An interpreter has one set of kernels, so a graph is cut where the method changes."""
+    """Return the options' one convolution method. A graph is cut wherever the method changes."""
     return next(iter(options.methods.values()), "default")
 
 
 def interpreter(source: Path | bytes, options: LoadOptions, **switches: bool) -> Any:
-    """LiteRT's own object, with the options' delegates and kernels. Nothing is allocated yet."""
+    """Make LiteRT's interpreter, with the options' delegates and kernels but nothing allocated."""
     delegates = [_delegate(path) for path in (*options.extensions, *options.gpu_extensions)]
     model = {"model_content": source} if isinstance(source, bytes) else {"model_path": str(source)}
     with native_logs_muted():
@@ -123,12 +123,13 @@ def _delegate(library: Path) -> Any:
 
 
 def _entry_point(native: Any) -> tuple[str | None, int, dict[str, Any], dict[str, Any]]:
-    """The signature's key and subgraph, and its inputs' and outputs' details in file order."""
+    """Return the signature's key and subgraph, and its inputs' and outputs' details in file order.
+    """
     runners = {key: native.get_signature_runner(key) for key in native.get_signature_list()}
     inputs, outputs = native.get_input_details(), native.get_output_details()
     if not runners:
         return None, 0, _by_name(inputs), _by_name(outputs)
-    key = min(runners, key=lambda each: runners[each]._subgraph_index)
+    key = min(runners, key=lambda signature: runners[signature]._subgraph_index)
     runner = runners[key]
     return (
         key,

@@ -21,7 +21,7 @@ from narrowgauge.runtimes.litert.cpu import NAME, CpuSession
 
 
 class GpuSession:
-    """`settings.device` is gpu only where the accelerator took every operator."""
+    """A model on the GPU accelerator. Its device is "gpu" only if that took every operator."""
 
     def __init__(self, source: Path | bytes, options: LoadOptions) -> None:
         self._source, self._options = source, options
@@ -76,7 +76,10 @@ class GpuSession:
 
 
 def find_gpu() -> str | None:
-    """The GPU's description. LiteRT lists no devices, so this compiles a model for one."""
+    """Describe the GPU, if there is one.
+
+    LiteRT lists no devices, so this compiles a model for it.
+    """
     with native_logs_muted() as log:
         try:
             _compiled(_smallest_model(), litert.HardwareAccelerator.GPU, LoadOptions())

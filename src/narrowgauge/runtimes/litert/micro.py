@@ -13,11 +13,11 @@ from narrowgauge.runtimes.failures import first_misfit, native_logs_muted, run_f
 from narrowgauge.runtimes.litert.cpu import CpuSession
 
 _ARENA = 2**27
-"""More than any microcontroller has. What is not used takes no memory."""
+"""The arena is larger than any microcontroller's. What is not used takes no memory."""
 
 
 class MicroSession:
-    """Its sizes are the file's, since it cannot resize a model."""
+    """A model on TFLite Micro. Its sizes are the file's, since that cannot resize a model."""
 
     settings = Settings("cpu", 1)
 

@@ -23,7 +23,7 @@ _UNPACKERS = ("DEQUANTIZE", "DENSIFY")
 
 
 def as_a_whole(session: Session, graph: Graph, inputs: Mapping[str, Array], runs: int) -> Kernel:
-    """The accelerator compiles the graph into one program."""
+    """Return one kernel for the whole graph, which the accelerator compiles into one program."""
     device = session.settings.device
     layers = tuple(operator.name for operator in graph.subgraphs[0].operators)
     time = _median_ms(lambda: to_time(session)(inputs), runs)
@@ -38,7 +38,7 @@ def by_operator(
     inputs: Mapping[str, Array],
     runs: int,
 ) -> list[Kernel]:
-    """A kernel for each operator, with the delegate or the built-in code that runs it."""
+    """Return a kernel for each operator, with the delegate or the built-in code that runs it."""
     built_in = replace(options, methods={"": "gemm"})  # a delegate hides its tensors
     traced = _traced(content, built_in, inputs)
     index, delegated = _delegated(content, options, inputs)
@@ -72,7 +72,7 @@ def by_operator(
 
 
 def _traced(content: bytes, options: LoadOptions, inputs: Mapping[str, Array]) -> CpuSession | None:
-    """A session that has run and kept every tensor. None where only XNNPACK has some operator."""
+    """Run a session that keeps every tensor, or return None if only XNNPACK has some operator."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -86,11 +86,11 @@ def _traced(content: bytes, options: LoadOptions, inputs: Mapping[str, Array]) -
 def _delegated(
     content: bytes, options: LoadOptions, inputs: Mapping[str, Array]
 ) -> tuple[int, set[int]]:
-    """The subgraph that runs, and the tensors that a delegate computes."""
+    """Return the subgraph that runs, and the tensors that a delegate computes."""
     session = CpuSession(content, options, experimental_disable_delegate_node_fusion=True)
     session.run(inputs)
     wrapper = session.native._interpreter
-    nodes = [each for each in range(wrapper.NumNodes()) if wrapper.NodeName(each) == "DELEGATE"]
+    nodes = [index for index in range(wrapper.NumNodes()) if wrapper.NodeName(index) == "DELEGATE"]
     return session.subgraph, {int(tensor) for node in nodes for tensor in wrapper.NodeOutputs(node)}
 
 
@@ -120,10 +120,10 @@ def _is_weight(subgraph: Subgraph, index: int) -> bool:
 
 
 def _alone(subgraph: Subgraph, operator: Operator) -> Cut:
-    """The operator, after those that unpack its weights."""
+    """Cut out the operator, with those that unpack its weights."""
     kept = [operator]
-    for each in kept:
-        weights = (position for position in subgraph.reads(each) if _is_weight(subgraph, position))
+    for member in kept:
+        weights = (position for position in subgraph.reads(member) if _is_weight(subgraph, position))
         kept += [
             subgraph.producers[position] for position in weights if position in subgraph.producers
         ]
@@ -135,12 +135,12 @@ def _alone(subgraph: Subgraph, operator: Operator) -> Cut:
         for position in dict.fromkeys(varying)
         if not subgraph.tensors[position].is_variable
     )
-    operators = tuple(sorted({each.index for each in kept}))
+    operators = tuple(sorted({member.index for member in kept}))
     return Cut(subgraph.index, operators, inputs, operator.outputs)
 
 
 def _value(tensor: Tensor, traced: CpuSession | None) -> Array:
-    """Without a traced run, zeros stand in."""
+    """Return a tensor's value in the traced run, or zeros without one."""
     if traced:
         return np.asarray(traced.native.get_tensor(tensor.index, traced.subgraph))
     return np.zeros([size or 0 for size in tensor.working_shape or ()], tensor.type_name.lower())
@@ -157,7 +157,7 @@ def _time_alone(
     cut = _alone(subgraph, operator)
     try:
         values = [_value(subgraph.tensors[index], traced) for index in cut.inputs]
-        alone = interpreter(piece(cut, [each.shape for each in values]), options)
+        alone = interpreter(piece(cut, [given.shape for given in values]), options)
         with native_logs_muted():
             alone.allocate_tensors()
         for details, value in zip(alone.get_input_details(), values):

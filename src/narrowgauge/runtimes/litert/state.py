@@ -15,7 +15,8 @@ _WRITES_STATE = re.compile("LSTM|RNN|SVDF|ASSIGN_VARIABLE|CUSTOM")
 
 @dataclass(frozen=True)
 class State:
-    """Recurrent layers keep theirs in variable tensors; streaming models, in resource variables."""
+    """A model's state: variable tensors for recurrent layers, or resource variables for streaming.
+    """
 
     in_tensors: bool = False
     initializers: tuple[int, ...] = ()
@@ -26,29 +27,31 @@ class State:
 
 
 def state_of(source: Path | bytes) -> State:
-    """Of every subgraph, since an interpreter lists the operators of the first alone."""
+    """Find the state in every subgraph, since an interpreter lists only the first one's operators.
+    """
     content = source if isinstance(source, bytes) else np.memmap(source, np.uint8, "r").data
     model = schema.Model.GetRootAs(content)
-    codes = _each(model, "OperatorCodes")
+    codes = _items(model, "OperatorCodes")
     types = [
         _TYPES.get(max(code.BuiltinCode(), code.DeprecatedBuiltinCode()), "") for code in codes
     ]
     if not any(map(_WRITES_STATE.search, types)):
         return State()
-    subgraphs = _each(model, "Subgraphs")
+    subgraphs = _items(model, "Subgraphs")
     initializers = (
         _initializer(operator)
         for subgraph in subgraphs
-        for operator in _each(subgraph, "Operators")
+        for operator in _items(subgraph, "Operators")
         if types[operator.OpcodeIndex()] == "CALL_ONCE"
     )
     return State(
-        any(each.IsVariable() for subgraph in subgraphs for each in _each(subgraph, "Tensors")),
+        any(tensor.IsVariable() for subgraph in subgraphs for tensor in _items(subgraph, "Tensors")),
         tuple(dict.fromkeys(initializers)) if "ASSIGN_VARIABLE" in types else (),
     )
 
 
-def _each(table: Any, field: str) -> list[Any]:
+def _items(table: Any, field: str) -> list[Any]:
+    """List the items of a vector field of a flatbuffer table."""
     return [
         getattr(table, field)(position) for position in range(getattr(table, f"{field}Length")())
     ]

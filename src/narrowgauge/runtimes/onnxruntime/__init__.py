@@ -1,4 +1,4 @@
-"""ONNX Runtime."""
+"""The adapter for ONNX Runtime."""
 
 from narrowgauge.runtimes.onnxruntime.adapter import OnnxRuntime
 
