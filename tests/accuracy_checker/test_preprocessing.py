@@ -7,7 +7,7 @@ from PIL import Image
 
 from narrowgauge.accuracy_checker import tables
 from narrowgauge.accuracy_checker.preprocessing import chained
-from narrowgauge.data.image_steps import Picture
+from narrowgauge.data.image_steps import StagedImage
 from tests.accuracy_checker.support import entry
 
 PIXELS = np.random.RandomState(0).randint(0, 256, (45, 70, 3)).astype(np.uint8)
@@ -66,7 +66,7 @@ CASES = [
 
 @pytest.mark.parametrize(("steps", "expected"), CASES)
 def test_steps(steps, expected):
-    picture = Picture.of(PIXELS)
+    picture = StagedImage.of(PIXELS)
     for step in chained(tuple(entry(tables.PREPROCESSING, each) for each in steps)):
         picture = step(picture)
     np.testing.assert_array_equal(picture.pixels, expected)

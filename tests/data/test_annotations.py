@@ -9,7 +9,7 @@ from narrowgauge.data import folders
 from narrowgauge.data.annotations.class_lists import class_names
 from narrowgauge.data.annotations.lists import Columns
 from narrowgauge.data.image_files import mask_reader
-from narrowgauge.data.samples import Picture
+from narrowgauge.data.samples import TargetImage
 from tests.data.support import labels_of, noise, port, read_all, save_pictures
 from tests.support import needs
 
@@ -192,7 +192,7 @@ def test_target_pictures_are_no_masks(tmp_path):
     save_pictures(tmp_path / "low", "a.png")
     save_pictures(tmp_path / "high", "a.png", height=24, width=40)
     target = labels_of(tmp_path / "low", labels=tmp_path / "high")["a.png"]
-    assert isinstance(target, Picture)
+    assert isinstance(target, TargetImage)
     np.testing.assert_array_equal(target.read(), noise(24, 40), strict=True)
     Image.fromarray(noise()[..., 0] // 16).save(tmp_path / "high/a.png")
     assert labels_of(tmp_path / "low", labels=tmp_path / "high")["a.png"].path.name == "a.png"

@@ -1,1 +1,1 @@
-"""Accuracy Checker YAML files, turned into samples and metrics. Internal."""
+"""Turns Accuracy Checker YAML files into samples and metrics. It is internal."""

@@ -1,4 +1,4 @@
-"""Adapters: from a model's outputs for one picture to class scores, boxes or a mask."""
+"""Defines the adapters, which turn a model's outputs into class scores, boxes or a mask."""
 
 import re
 from collections.abc import Mapping
@@ -24,14 +24,15 @@ _PORT_NUMBER = re.compile(r"(:|/sink_port_)\d+$")
 
 
 class Adapter(Entry):
+    """The base of the adapters."""
     task: ClassVar[str] = "detection"
 
     def adapt(self, outputs: Outputs, geometry: Geometry) -> Any:
-        """Raises ValueError or IndexError where the outputs have another shape than it reads."""
+        """Read one image's outputs. Raise ValueError or IndexError if they have the wrong shape."""
         raise NotImplementedError
 
     def output(self, outputs: Outputs, name: str | None = None) -> Array:
-        """The output of that name, or the first."""
+        """Return the output of this name, or the first where no name is given."""
         if name is None or name in outputs:
             return outputs[name or next(iter(outputs))]
         stem = _PORT_NUMBER.sub("", name)
@@ -40,6 +41,7 @@ class Adapter(Entry):
         )
 
     def only(self, outputs: Outputs, matches: list[str], wanted: str) -> Array:
+        """Return the one output that matches, and refuse none or several."""
         if len(matches) != 1:
             raise ModelError(
                 f"{self.place}: the adapter needs one output that matches {wanted}, and the model "
@@ -49,6 +51,7 @@ class Adapter(Entry):
 
 
 class Classification(Adapter):
+    """Gives a score for each class."""
     task = "classification"
 
     classification_output: str | None = None
@@ -65,33 +68,35 @@ class Segmentation(Adapter):
     make_argmax: bool = False
 
     def adapt(self, outputs: Outputs, geometry: Geometry) -> Array:
-        found = np.squeeze(self.output(outputs))
-        if found.ndim not in (2, 3):
+        mask = np.squeeze(self.output(outputs))
+        if mask.ndim not in (2, 3):
             raise ValueError("a mask has two or three axes")
-        if found.ndim == 3 and _classes_come_last(found.shape, geometry):
-            found = np.moveaxis(found, -1, 0)
-        return found.argmax(0) if self.make_argmax and found.ndim == 3 else found
+        if mask.ndim == 3 and _classes_come_last(mask.shape, geometry):
+            mask = np.moveaxis(mask, -1, 0)
+        return mask.argmax(0) if self.make_argmax and mask.ndim == 3 else mask
 
 
 def _classes_come_last(shape: tuple[int, ...], geometry: Geometry) -> bool:
-    """The two axes whose proportions are the input's are the picture's."""
+    """Say whether the last axis holds the classes. The image's two have the input's proportions."""
     height, width = geometry.network
     leading, trailing = (abs(np.log(a / b * width / height)) for a, b in (shape[:2], shape[1:]))
     return bool(leading < trailing)
 
 
 class Ssd(Adapter):
+    """Reads the rows of an SSD's DetectionOutput layer."""
     def adapt(self, outputs: Outputs, geometry: Geometry) -> Boxes:
-        found = self.output(outputs)
-        if found.shape[-1] != 7:
+        output = self.output(outputs)
+        if output.shape[-1] != 7:
             raise ValueError("each row should hold an image, a class, a score and four corners")
-        rows = found.reshape(-1, 7)
+        rows = output.reshape(-1, 7)
         rows = rows[np.cumsum(rows[:, 0] == -1) == 0]  # image -1 ends the list
         rows = rows[rows[:, 0] == 0]
         return Boxes(rows[:, 3:], rows[:, 1], rows[:, 2])
 
 
 class SsdOnnx(Adapter):
+    """Reads an SSD whose labels, boxes and scores are separate outputs."""
     labels_out: re.Pattern[str]
     bboxes_out: re.Pattern[str]
     scores_out: re.Pattern[str] | None = None
@@ -106,21 +111,23 @@ class SsdOnnx(Adapter):
 
 
 class ClassAgnostic(Adapter):
+    """Reads a detector of one class, whose rows hold four corners and a score."""
     output_blob: str | None = None
     scale: Annotated[Numbers, Field(max_length=2)] = (1.0,)
 
     def adapt(self, outputs: Outputs, geometry: Geometry) -> Boxes:
         if self.output_blob:
-            found = self.output(outputs, self.output_blob)
+            output = self.output(outputs, self.output_blob)
         else:
             fitting = [name for name, array in outputs.items() if array.shape[1:][-1:] == (5,)]
-            found = self.only(outputs, fitting, "the shape N×5")
-        rows = found.reshape(-1, 5)
+            output = self.only(outputs, fitting, "the shape N×5")
+        rows = output.reshape(-1, 5)
         rows = rows[rows[:, 4] > 0]
         return Boxes(rows[:, :4] * np.resize(self.scale, 4), np.ones(len(rows)), rows[:, 4])
 
 
 class Detr(Adapter):
+    """Reads DETR's class logits and its boxes, given by centre and size."""
     scores_out: str
     boxes_out: str
 
@@ -132,6 +139,7 @@ class Detr(Adapter):
 
 
 class NanoDet(Adapter):
+    """Reads NanoDet's class scores, and its distribution over each side's distance."""
     num_classes: PositiveInt = 80
     confidence_threshold: Fraction = 0.05
     nms_threshold: Fraction = 0.6
@@ -155,7 +163,7 @@ class NanoDet(Adapter):
 
 
 def grid_cells(geometry: Geometry, strides: tuple[int, ...]) -> tuple[Array, Array]:
-    """The (x, y) of each cell of each stride's grid, and a column of their strides."""
+    """Return the (x, y) of each cell of each stride's grid, and a column of their strides."""
     levels = [
         np.indices([-(-side // stride) for side in geometry.network]).reshape(2, -1).T[:, ::-1]
         for stride in strides

@@ -1,4 +1,4 @@
-"""Box arithmetic, by Accuracy Checker's conventions."""
+"""Does box arithmetic by Accuracy Checker's conventions."""
 
 from dataclasses import fields, replace
 
@@ -10,7 +10,7 @@ from narrowgauge.measure.boxes import overlaps
 
 
 def taken(boxes: Boxes, index: Array) -> Boxes:
-    """The boxes that these indices or this mask select, with all their columns."""
+    """Return the boxes that these indices or this mask select, with all their columns."""
     columns = {field.name: getattr(boxes, field.name) for field in fields(boxes)}
     arrays = {
         name: column[index] for name, column in columns.items() if isinstance(column, np.ndarray)
@@ -19,22 +19,22 @@ def taken(boxes: Boxes, index: Array) -> Boxes:
 
 
 def scores_of(boxes: Boxes) -> Array:
-    """Each box's confidence; 1 for annotations, which have none."""
+    """Return each box's confidence, which is 1 for annotations."""
     return np.ones(len(boxes)) if boxes.scores is None else boxes.scores
 
 
 def difficult(boxes: Boxes) -> Array:
-    """Which boxes are marked as not counting; none, where the source has no such marks."""
+    """Mark the boxes that do not count, which are none where the source has no such marks."""
     return np.zeros(len(boxes), bool) if boxes.difficult is None else boxes.difficult
 
 
 def best_first(boxes: Boxes) -> Array:
-    """The indices by falling score. Ties keep their order."""
+    """Return the indices by falling score. Ties keep their order."""
     return np.argsort(-scores_of(boxes), kind="stable")
 
 
 def _remoteness(box: Array, others: Array) -> Array:
-    """Darknet's DIoU penalty: the centres' distance, relative to the box around both."""
+    """Return Darknet's DIoU penalty: the centres' distance, relative to the box around both."""
     hull = np.maximum(box[2:], others[:, 2:]) - np.minimum(box[:2], others[:, :2])
     apart = (others[:, :2] + others[:, 2:] - box[:2] - box[2:]) / 2
     penalty: Array = ((apart**2).sum(1) / ((hull**2).sum(1) + 1e-16)) ** 0.6
@@ -49,7 +49,7 @@ def suppress(
     by_distance: bool = False,
     candidates: int | None = None,
 ) -> Array:
-    """The indices of the boxes that survive non-maximum suppression, best first.
+    """Return the indices of the boxes that survive non-maximum suppression, best first.
 
     A boundary of 1 counts the pixels at both ends of a side.
     """

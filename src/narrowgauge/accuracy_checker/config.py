@@ -1,4 +1,4 @@
-"""Reading a config and its definitions into validated pipelines."""
+"""Reads a config and its definitions into validated pipelines."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from narrowgauge.accuracy_checker import tables
 from narrowgauge.accuracy_checker.adapters import Adapter
-from narrowgauge.accuracy_checker.datasets import Dataset, parse_dataset
+from narrowgauge.accuracy_checker.datasets import DatasetEntry, parse_dataset
 from narrowgauge.accuracy_checker.document import Place, Section, read_document
 from narrowgauge.accuracy_checker.entries import Parser
 from narrowgauge.accuracy_checker.launchers import FOREIGN_FRAMEWORKS, LAUNCHERS, Launcher
@@ -17,7 +17,7 @@ USUAL_DEFINITIONS = "dataset_definitions.yml"
 
 
 @dataclass(frozen=True, eq=False)
-class Target:
+class ModelLauncher:
     """One launcher of one model."""
 
     name: str
@@ -34,13 +34,14 @@ class Target:
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
-    target: Target
+    """One launcher of one model, with its adapter and one dataset."""
+    target: ModelLauncher
     adapter: Adapter
-    dataset: Dataset
+    dataset: DatasetEntry
 
 
-class Config:
-    """Problems gather from `targets` and `pipelines`, and the latter raises them all at once."""
+class CheckerConfig:
+    """A config file. `targets` and `pipelines` collect its problems, and the latter raises them."""
 
     def __init__(self, file: Path, definitions: Path | None) -> None:
         self.file = file
@@ -61,6 +62,8 @@ class Config:
         self._parser.only_keys(self._defined, ("datasets", "launchers"), "a definitions file")
 
     def _own_definitions(self) -> Path | None:
+        """Find the definitions file that the config names, or the usual one nearby if it needs one.
+        """
         if named := self._root.get("global_definitions"):
             return locate(self.file.parent / str(named), "definitions file", OptionError)
         datasets = [
@@ -73,12 +76,14 @@ class Config:
         return next((file for file in nearby if file.is_file()), None)
 
     def _over_definition(self, section: Section, kind: str, key: str) -> Section:
+        """Merge a section over the definition with the same value for this key, if there is one."""
         for definition in self._parser.sections(self._defined, kind):
             if definition.get(key) == section.get(key):
                 return section.over(definition)
         return section
 
-    def targets(self, framework: str | None, tags: Sequence[str]) -> list[Target]:
+    def targets(self, framework: str | None, tags: Sequence[str]) -> list[ModelLauncher]:
+        """List the launchers that suit this framework and these tags."""
         if framework is not None and framework not in LAUNCHERS:
             raise OptionError(
                 f"The framework {framework} is not supported. Use one of: {', '.join(LAUNCHERS)}."
@@ -101,7 +106,8 @@ class Config:
             raise OptionError(f"No launcher has that framework and those tags. There are:{choices}")
         return [replace(target, is_requested=bool(framework or tags)) for target in chosen]
 
-    def _targets_of(self, model: Section) -> Iterator[Target]:
+    def _targets_of(self, model: Section) -> Iterator[ModelLauncher]:
+        """Yield a model's launchers, and note those of frameworks that we do not run."""
         self._parser.only_keys(model, ("name", "launchers", "datasets"), "a model entry")
         for own in self._parser.sections(model, "launchers", required=True):
             section = self._over_definition(own, "launchers", "framework")
@@ -113,9 +119,10 @@ class Config:
             if launcher is None:
                 self._pipeline_parts(section, model)  # so that its other problems are named too
             else:
-                yield Target(str(model.get("name", self.file.stem)), launcher, section, model)
+                yield ModelLauncher(str(model.get("name", self.file.stem)), launcher, section, model)
 
-    def pipelines(self, targets: Sequence[Target]) -> list[Pipeline]:
+    def pipelines(self, targets: Sequence[ModelLauncher]) -> list[Pipeline]:
+        """Pair each launcher with its datasets, and raise all problems found so far at once."""
         pipelines = [
             Pipeline(target, adapter, dataset)
             for target in targets
@@ -124,7 +131,8 @@ class Config:
         self._parser.finish()
         return pipelines
 
-    def _pipeline_parts(self, launcher: Section, model: Section) -> list[tuple[Adapter, Dataset]]:
+    def _pipeline_parts(self, launcher: Section, model: Section) -> list[tuple[Adapter, DatasetEntry]]:
+        """Parse a launcher's adapter and each of its model's datasets."""
         adapter = None
         if "adapter" in launcher:
             adapter = self._parser.child(tables.ADAPTERS, launcher, "adapter", "adapter")

@@ -1,4 +1,4 @@
-"""Converters: from a dataset's own annotation files to a label for each picture's name."""
+"""Defines the converters, which read a data set's annotation files into labels by image."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -25,6 +25,7 @@ from narrowgauge.graph.tensor import Array
 
 @contextmanager
 def _reading(file: Path, kind: str) -> Iterator[None]:
+    """Turn a failure to read an annotation file into a DataError."""
     try:
         yield
     except (ElementTree.ParseError, OSError, LookupError, ValueError, TypeError) as cause:
@@ -33,16 +34,18 @@ def _reading(file: Path, kind: str) -> Iterator[None]:
 
 
 class Converter(Entry):
+    """The base of the converters."""
     task: ClassVar[str] = "detection"
 
     images_dir: str | None = None
-    """Pictures are read from the dataset's data_source."""
+    """It is accepted and unused, since images are read from the dataset's data_source."""
 
     def convert(self, folders: Folders) -> Mapping[str, Any]:
         raise NotImplementedError
 
 
 class ImageNet(Converter):
+    """Reads a list of image names with class numbers."""
     task = "classification"
 
     annotation_file: str
@@ -54,7 +57,7 @@ class ImageNet(Converter):
     def convert(self, folders: Folders) -> dict[str, int]:
         file = folders.find(self.annotation_file, self.place)
         listed = read_label_list(file)
-        if not all(isinstance(each, int) for each in listed.values()):
+        if not all(isinstance(label, int) for label in listed.values()):
             raise DataError(f"Each line of {file} must give a picture and its class's number.")
         # Caffe's lists name a picture inside an archive, as val.zip@picture.JPEG.
         return {
@@ -64,6 +67,7 @@ class ImageNet(Converter):
 
 
 class Coco(Converter):
+    """Reads COCO's JSON annotations."""
     annotation_file: str
     has_background: bool = False
     use_full_label_map: bool = False
@@ -75,7 +79,7 @@ class Coco(Converter):
         labels = coco_annotations(content, file).labels
         numbers = {
             id: id if self.use_full_label_map else position + self.has_background
-            for position, id in enumerate(int(each["id"]) for each in content["categories"])
+            for position, id in enumerate(int(category["id"]) for category in content["categories"])
         }
         images = content["images"]
         if self.sort_annotations:
@@ -89,6 +93,7 @@ class Coco(Converter):
 
 
 class Wider(Converter):
+    """Reads the WIDER FACE list of boxes."""
     annotation_file: str
     label_start: int = 1
 
@@ -114,6 +119,7 @@ class Wider(Converter):
 
 
 class Cvat(Converter):
+    """Reads CVAT's XML boxes."""
     annotation_file: str
     labels_file: str | None = None
     has_background: bool = True
@@ -130,6 +136,7 @@ class Cvat(Converter):
             }
 
     def _numbers(self, folders: Folders, names: list[str]) -> dict[str, int]:
+        """Number the labels, as the labels file says or else in the order listed."""
         if self.labels_file is None:
             if not names:
                 raise ValueError("it lists no labels")
@@ -140,6 +147,7 @@ class Cvat(Converter):
 
 
 def _cvat_boxes(image: Any, numbers: Mapping[str, int]) -> Boxes:
+    """Read the boxes of one <image> element."""
     boxes = [box.attrib for box in image.iter("box") if box.get("label") in numbers]
     return Boxes(
         np.array([[box[side] for side in ("xtl", "ytl", "xbr", "ybr")] for box in boxes], float),
@@ -149,6 +157,7 @@ def _cvat_boxes(image: Any, numbers: Mapping[str, int]) -> Boxes:
 
 
 class _Voc(Converter):
+    """The base of the converters for Pascal VOC, whose image set lists the samples."""
     imageset_file: str
     dataset_meta_file: str | None = None
 
@@ -159,7 +168,7 @@ class _Voc(Converter):
         return folders.find(self.imageset_file, self.place).absolute().parent.parent.parent / name
 
     def pictures(self, folders: Folders) -> dict[str, str]:
-        """File names by stem, where the pictures' folder is known."""
+        """Return the images' file names by stem, where their folder is known."""
         if self.images_dir:
             return _by_stem(folders.find(self.images_dir, self.place))
         usual = self.usual_folder(folders, "JPEGImages")
@@ -167,6 +176,7 @@ class _Voc(Converter):
 
     @contextmanager
     def meta(self, folders: Folders) -> Iterator[dict[str, Any]]:
+        """Read the dataset's metadata, and blame that file for any failure inside the block."""
         if self.dataset_meta_file is None:
             yield {}
             return
@@ -176,6 +186,7 @@ class _Voc(Converter):
 
 
 class VocDetection(_Voc):
+    """Reads Pascal VOC's boxes."""
     annotations_dir: str
     has_background: bool = True
 
@@ -197,6 +208,7 @@ class VocDetection(_Voc):
 
 
 class VocSegmentation(_Voc):
+    """Reads Pascal VOC's masks."""
     task = "segmentation"
 
     mask_dir: str | None = None
@@ -223,6 +235,7 @@ def _by_stem(folder: Path) -> dict[str, str]:
 
 
 def _classes(file: Path, colours: Array) -> Array:
+    """Read a mask as class numbers, from its colours where they are listed."""
     if not len(colours):
         return read_mask(file)
     with preparing(str(file)):

@@ -1,4 +1,4 @@
-"""A dataset entry: its annotations, steps and metrics."""
+"""Parses a config's dataset entry: its annotations, steps and metrics."""
 
 import re
 from dataclasses import dataclass
@@ -20,13 +20,14 @@ _PARTS = ("annotation_conversion", "reader", "preprocessing", "postprocessing", 
 
 
 def subset_size(written: str) -> str:
-    """The text as it is, if it is a count or a percentage above 0; else a ValueError."""
+    """Return the text if it is a count or a percentage above 0, and raise ValueError if not."""
     if not re.fullmatch(r"\d+|\d*\.?\d+%", written) or not float(written.rstrip("%")):
         raise ValueError("give a number of samples such as 300, or a share such as 10%")
     return written
 
 
-class Settings(Entry):
+class DatasetSettings(Entry):
+    """The plain keys of a dataset entry."""
     name: str
     data_source: str = "."
     segmentation_masks_source: str | None = None
@@ -35,12 +36,12 @@ class Settings(Entry):
     subsample_size: Annotated[str, AfterValidator(subset_size)] | None = None
     subsample_seed: Annotated[int, Field(ge=0, lt=2**32)] = 666
     shuffle: bool = True
-    # Accuracy Checker's caches of the conversion. Neither is ever opened.
+    # These are Accuracy Checker's caches of the conversion. Neither is ever opened.
     annotation: str | None = None
     dataset_meta: str | None = None
 
     def subset(self, count: int) -> list[int]:
-        """The positions that Accuracy Checker would draw."""
+        """Return the positions that Accuracy Checker would draw."""
         size = self.subsample_size or str(count)
         wanted = int(float(size[:-1]) * (count / 100)) or 1 if size.endswith("%") else int(size)
         if wanted >= count or not self.shuffle:
@@ -50,8 +51,9 @@ class Settings(Entry):
 
 
 @dataclass(frozen=True)
-class Dataset:
-    settings: Settings
+class DatasetEntry:
+    """A parsed dataset entry."""
+    settings: DatasetSettings
     converter: Converter
     reader: Reader
     preprocessing: tuple[Preprocessor, ...]
@@ -59,9 +61,9 @@ class Dataset:
     metrics: dict[str, MetricEntry]
 
 
-def parse_dataset(parser: Parser, section: Section, adapter: Adapter | None) -> Dataset | None:
-    """A dataset's entries, checked against the adapter's task. Problems go to the parser."""
-    settings = parser.build(Settings, section, "the dataset", _PARTS)
+def parse_dataset(parser: Parser, section: Section, adapter: Adapter | None) -> DatasetEntry | None:
+    """Parse a dataset entry, and check it against the adapter's task. The parser gets problems."""
+    settings = parser.build(DatasetSettings, section, "the dataset", _PARTS)
     converter = _converter(parser, section)
     reader: Reader | None = Reader()
     if section.get("reader"):
@@ -83,10 +85,11 @@ def parse_dataset(parser: Parser, section: Section, adapter: Adapter | None) -> 
     if isinstance(converter, VocSegmentation) and EncodeMask not in map(type, after):
         # Without that step the masks hold class numbers, whatever colours the metadata lists.
         converter = converter.model_copy(update={"dataset_meta_file": None})
-    return Dataset(settings, converter, reader, before, after, _by_name(metrics))
+    return DatasetEntry(settings, converter, reader, before, after, _by_name(metrics))
 
 
 def _converter(parser: Parser, section: Section) -> Converter | None:
+    """Parse the dataset's converter, or note that it has none."""
     if "annotation_conversion" in section:
         return parser.child(
             tables.CONVERTERS, section, "annotation_conversion", "converter", "converter"
@@ -106,6 +109,7 @@ def _converter(parser: Parser, section: Section) -> Converter | None:
 
 
 def _by_name(metrics: tuple[MetricEntry, ...]) -> dict[str, MetricEntry]:
+    """Name each metric, with its position added where a name repeats."""
     named: dict[str, MetricEntry] = {}
     for position, metric in enumerate(metrics, 1):
         name = metric.name or metric.type

@@ -1,4 +1,4 @@
-"""YAML whose mappings remember the line of each key, and finding the files that it names."""
+"""Reads YAML that remembers each key's line, and finds the files that it names."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -19,6 +19,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, order=True)
 class Place:
+    """A line of a config or of a definitions file."""
     file: Path
     line: int
 
@@ -27,7 +28,7 @@ class Place:
 
 
 class Section(dict[str, Any]):
-    """A mapping. After a merge, its keys may come from different files."""
+    """A YAML mapping that knows each key's place. After a merge, they may be in several files."""
 
     def __init__(self, place: Place) -> None:
         super().__init__()
@@ -39,7 +40,7 @@ class Section(dict[str, Any]):
         return self.places.get(key, self.place)
 
     def over(self, base: "Section") -> "Section":
-        """This section's keys, and those of `base` that it lacks."""
+        """Return this section's keys, and those of `base` that it lacks."""
         merged = Section(self.place)
         merged.update(base | self)
         merged.places = base.places | self.places
@@ -48,10 +49,12 @@ class Section(dict[str, Any]):
 
 
 class _Loader(YamlLoader):
+    """Loads YAML mappings as Sections."""
     def place(self, node: yaml.Node) -> Place:
         return Place(self.file, node.start_mark.line + 1)
 
     def construct_section(self, node: yaml.MappingNode) -> Iterator[Section]:
+        """Build a Section, and note any key that is repeated with another value."""
         section = Section(self.place(node))
         yield section
         for key, value in node.value:
@@ -69,6 +72,7 @@ class _Loader(YamlLoader):
                 section[name], section.places[name] = base[name], base.place_of(name)
 
     def _merged(self, node: yaml.MappingNode) -> Iterator[Section]:
+        """Yield the sections that a mapping merges in with `<<`."""
         for key, value in node.value:
             if key.tag == _MERGE:
                 bases = self.construct_object(value, deep=True)
@@ -82,7 +86,7 @@ _Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_section)
 
 
 def read_document(file: Path) -> Section:
-    """A config or a definitions file, with the line of each key for messages."""
+    """Read a config or a definitions file, with the line of each key for messages."""
     try:
         return _parse(read_text(file, MOST_YAML_BYTES), file)
     except DataError as cause:
@@ -101,17 +105,18 @@ def _parse(text: str, file: Path) -> Section:
 
 @dataclass(frozen=True)
 class Folders:
-    """Where a config's data paths may start from, in order."""
+    """The folders that a config's data paths may start from, in order."""
 
     roots: Sequence[Path]
     used: list[Path] = field(default_factory=list)
 
     def _exact(self, written: str) -> Path | None:
+        """Find a path as it is written, under the first root that has it."""
         paths = (root / Path(written).expanduser() for root in self.roots)
-        found = next((path for path in paths if path.exists()), None)
-        if found and found.is_file():
-            self.used.append(found)
-        return found
+        existing = next((path for path in paths if path.exists()), None)
+        if existing and existing.is_file():
+            self.used.append(existing)
+        return existing
 
     def _missing(self, written: str, place: Place) -> DataError:
         return DataError(
@@ -119,12 +124,12 @@ class Folders:
             "Name the folder that the dataset's paths start from with --source."
         )
 
-    def _instead(self, written: str, found: Path) -> Path:
-        _log.warning("There is no %s, so %s is used.", self.roots[0] / written, found)
-        return found
+    def _instead(self, written: str, existing: Path) -> Path:
+        _log.warning("There is no %s, so %s is used.", self.roots[0] / written, existing)
+        return existing
 
     def find(self, written: str, place: Place) -> Path:
-        """The path as written or, where a root is already inside it, the rest of it."""
+        """Find a path as written or, where a root is already inside it, by the rest of it."""
         if path := self._exact(written):
             return path
         parts = () if Path(written).is_absolute() else Path(written).parts
@@ -134,15 +139,15 @@ class Folders:
         raise self._missing(written, place)
 
     def pictures(self, written: str, names: Sequence[str], place: Place) -> Path:
-        """The folder as written, or else the only one at hand that has the annotated pictures."""
+        """Find the images' folder as written, or else the only one nearby that has these images."""
 
         def holds(folder: Path) -> bool:
             return any((folder / name).is_file() for name in names)
 
         path, root = Path(written).expanduser(), self.roots[0]
-        exact = [each / path for each in self.roots if (each / path).is_dir()]
-        if found := next(filter(holds, exact), None):
-            return found
+        exact = [start / path for start in self.roots if (start / path).is_dir()]
+        if holder := next(filter(holds, exact), None):
+            return holder
         rests = [root.joinpath(*path.parts[start:]) for start in range(len(path.parts))]
         holders = set(filter(holds, {root, *rests, *root.glob("*/")}))
         if len(holders) == 1:

@@ -1,4 +1,4 @@
-"""Turning a config's sections into typed entries, and collecting what is wrong with them."""
+"""Turns a config's sections into typed entries, and collects what is wrong with them."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -21,7 +21,7 @@ from narrowgauge.errors import OptionError
 
 
 def listed(value: Any) -> Any:
-    """Lists are also written as `(1, 2, 3)`, as `1,2,3`, or as one bare value."""
+    """Parse a list that is written as `(1, 2, 3)`, as `1,2,3`, or as one bare value."""
     if isinstance(value, str):
         return [part.strip() for part in value.strip("()[] ").split(",") if part.strip()]
     return [value] if isinstance(value, int | float) else value
@@ -52,6 +52,7 @@ class Entry(BaseModel):
 
 
 class Sized(Entry):
+    """An entry that may give a size, as `size` or as `dst_height` and `dst_width`."""
     size: PositiveInt | None = None
     dst_height: PositiveInt | None = None
     dst_width: PositiveInt | None = None
@@ -64,13 +65,14 @@ class Sized(Entry):
 
     @property
     def target(self) -> tuple[int, int] | None:
-        """Height and width."""
+        """Return the height and width, if they are given."""
         if self.size:
             return self.size, self.size
         return (self.dst_height, self.dst_width) if self.dst_height and self.dst_width else None
 
 
 class AlwaysSized(Sized):
+    """An entry that must give a size."""
     @model_validator(mode="after")
     def _has_size(self) -> Self:
         if self.target is None:
@@ -87,7 +89,7 @@ E = TypeVar("E", bound=Entry)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """The hint for an unknown name: a close spelling, or else all the known ones."""
+    """Suggest a close spelling for an unknown name, or else list all the known ones."""
     names = sorted(known)
     if close := difflib.get_close_matches(name.lower(), names, 1, 0.85):
         return f"Did you mean {close[0]}?"
@@ -104,6 +106,7 @@ class Parser:
         self.problems.add((place, problem))
 
     def finish(self) -> None:
+        """Raise one error that lists every problem noted, if there are any."""
         lines = [f"{place}: {problem}" for place, problem in sorted(self.problems)]
         if len(lines) > 1:
             lines.insert(0, f"{len(lines)} things in the config cannot be used:")
@@ -111,6 +114,7 @@ class Parser:
             raise OptionError("\n  ".join(lines))
 
     def sections(self, parent: Section, key: str, required: bool = False) -> list[Section]:
+        """Return the list of sections under a key."""
         items = parent.get(key) or []
         if not isinstance(items, list) or not all(isinstance(item, Section) for item in items):
             self.note(parent.place_of(key), f"`{key}` must be a list of `- key: value` entries.")
@@ -120,13 +124,14 @@ class Parser:
         return items
 
     def only_keys(self, section: Section, known: Iterable[str], owner: str) -> None:
+        """Note each key that is unknown or repeated."""
         for key in section.keys() - set(known):
             hint = suggestion(key, known)
             self.note(section.place_of(key), f"{owner} does not support `{key}`. {hint}")
         self._repeats(section)
 
     def build(self, kind: type[E], section: Section, owner: str, skip: Iterable[str]) -> E | None:
-        """`skip` names the keys that the caller reads itself."""
+        """Validate a section as an entry of this kind, without the keys in `skip`."""
         self._repeats(section)
         try:
             entry = kind.model_validate({key: section[key] for key in section.keys() - set(skip)})
@@ -146,6 +151,7 @@ class Parser:
         key: str = "type",
         skip: Iterable[str] = (),
     ) -> E | None:
+        """Parse a section as the kind of entry that its `key` names in the table."""
         name = section.get(key)
         if not isinstance(name, str):
             self.note(section.place_of(key), f"the {what} needs a name in `{key}`.")
@@ -161,7 +167,7 @@ class Parser:
     def child(
         self, table: Mapping[str, type[E]], parent: Section, key: str, what: str, by: str = "type"
     ) -> E | None:
-        """The entry under `key`, which may be just its name."""
+        """Parse the entry under `key`, which may be just its name."""
         section = parent[key]
         if not isinstance(section, Section):
             section = Section(parent.place_of(key))
@@ -171,6 +177,7 @@ class Parser:
     def for_each(
         self, table: Mapping[str, type[E]], parent: Section, key: str, what: str
     ) -> tuple[E, ...]:
+        """Parse each entry of the list under `key`."""
         entries = (self.typed(table, section, what) for section in self.sections(parent, key))
         return tuple(entry for entry in entries if entry is not None)
 
@@ -180,6 +187,7 @@ class Parser:
 
 
 def _explain(detail: ErrorDetails, kind: type[Entry], owner: str) -> str:
+    """Put one of pydantic's validation errors into the config's own terms."""
     key = ".".join(part for part in detail["loc"] if isinstance(part, str))
     if detail["type"] == "extra_forbidden":
         hint = suggestion(key, kind.model_fields) if len(detail["loc"]) == 1 else ""

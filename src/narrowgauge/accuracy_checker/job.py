@@ -1,4 +1,4 @@
-"""One model on one dataset, ready to run."""
+"""Prepares one model on one dataset of a config, ready to run."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from narrowgauge.accuracy_checker.launchers import Input
 from narrowgauge.accuracy_checker.preprocessing import chained
 from narrowgauge.accuracy_checker.scoring import Chain
 from narrowgauge.data.dataset import report_skipped
-from narrowgauge.data.image_steps import Picture
+from narrowgauge.data.image_steps import StagedImage
 from narrowgauge.data.images import ImageSamples
 from narrowgauge.errors import DataError, ModelError, OptionError
 from narrowgauge.files import locate
@@ -24,13 +24,15 @@ from narrowgauge.report.evaluation import ReferenceCheck
 
 
 @dataclass(frozen=True)
-class Task:
+class OpenJob:
+    """A job's samples and metrics."""
     samples: ImageSamples
     metrics: tuple[Metric, ...]
 
 
 @dataclass(frozen=True)
 class CheckerJob:
+    """One model to score on one dataset, as a config says."""
     model: Path
     weights: Path | None
     runtime: str
@@ -51,7 +53,7 @@ class CheckerJob:
 
     @property
     def extensions(self) -> tuple[Path, ...]:
-        """Loading a library runs its code, so the config alone cannot ask for that."""
+        """Return the operator library, if the user named its folder. Loading one runs its code."""
         if self.extension is None:
             return ()
         folder = self.extensions_folder
@@ -72,9 +74,9 @@ class CheckerJob:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         inputs = self.pipeline.target.launcher.inputs
-        return {each.name: each.shape for each in inputs if each.shape and min(each.shape) > 0}
+        return {declared.name: declared.shape for declared in inputs if declared.shape and min(declared.shape) > 0}
 
-    def open(self, ports: Sequence[Port]) -> Task:
+    def open(self, ports: Sequence[Port]) -> OpenJob:
         """Convert the annotations, and prepare the samples for a model with these inputs."""
         dataset = self.pipeline.dataset
         declared = self._declared(ports)
@@ -84,20 +86,20 @@ class CheckerJob:
         names = list(labels)
         folder = self.folders.pictures(dataset.settings.data_source, names, dataset.settings.place)
         names = [names[position] for position in dataset.settings.subset(len(names))]
-        extras = [(port, each) for port, each in declared if each.type != "INPUT"]
+        extras = [(port, entry) for port, entry in declared if entry.type != "INPUT"]
         samples = ImageSamples(
             [folder / name for name in names],
             [labels[name] for name in names],
             dataset.reader.decode,
             chained(dataset.preprocessing),
-            [_with_layout(port, each) for port, each in declared],
+            [_with_layout(port, entry) for port, entry in declared],
             partial(_extra_inputs, extras) if extras else None,
         )
         samples.files += [self.pipeline.target.launcher.place.file, *self.folders.used]
         report_skipped(samples)
         chain = Chain(self.pipeline.adapter, dataset.postprocessing)
         metrics = (entry.build(chain).renamed(name) for name, entry in dataset.metrics.items())
-        return Task(samples, tuple(metrics))
+        return OpenJob(samples, tuple(metrics))
 
     def check_references(self, scores: Mapping[str, float]) -> tuple[ReferenceCheck, ...]:
         """Compare the scores, from 0 to 100, of the metrics that have a `reference`."""
@@ -106,8 +108,9 @@ class CheckerJob:
         return tuple(check for check in checks if check)
 
     def _declared(self, ports: Sequence[Port]) -> list[tuple[Port, Input]]:
+        """Pair each of the model's inputs with what the launcher declares about it."""
         launcher = self.pipeline.target.launcher
-        declared = {each.name: each for each in launcher.inputs}
+        declared = {entry.name: entry for entry in launcher.inputs}
         names = [port.name for port in ports]
         if unknown := sorted(declared.keys() - set(names)):
             raise ModelError(
@@ -118,7 +121,7 @@ class CheckerJob:
 
 
 def _with_layout(port: Port, declared: Input) -> Port:
-    """The port, with its channel axis fixed where the model leaves that open."""
+    """Return the port, with its channel axis fixed where the model leaves that open."""
     if declared.type != "INPUT" or (port.shape is not None and len(port.shape) != 4):
         return port
     if declared.layout:
@@ -132,10 +135,11 @@ def _with_layout(port: Port, declared: Input) -> Port:
     return replace(port, shape=tuple(shape))
 
 
-def _extra_inputs(extras: Sequence[tuple[Port, Input]], picture: Picture) -> dict[str, Array]:
+def _extra_inputs(extras: Sequence[tuple[Port, Input]], picture: StagedImage) -> dict[str, Array]:
+    """Build the inputs beside the image, which are constants or the image's size."""
     geometry = picture.geometry
     info = [*np.rint(np.multiply(geometry.original, geometry.scale)), 1]
     return {
-        port.name: np.asarray([info] if each.value is None else each.value, port.dtype)
-        for port, each in extras
+        port.name: np.asarray([info] if entry.value is None else entry.value, port.dtype)
+        for port, entry in extras
     }

@@ -1,4 +1,4 @@
-"""Launchers: which runtime runs the model, and what its inputs are."""
+"""Defines the launchers, which say what runtime runs the model, and what its inputs are."""
 
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -15,6 +15,7 @@ OWN_RUNTIMES = {".onnx": "onnxruntime", ".tflite": "litert", ".xml": "openvino"}
 
 
 class Input(Entry):
+    """One input that a launcher declares."""
     name: str
     type: Literal["INPUT", "CONST_INPUT", "IMAGE_INFO"] = "INPUT"
     shape: Annotated[tuple[int, ...], BeforeValidator(listed)] | None = None
@@ -31,6 +32,7 @@ class Input(Entry):
 
 
 class Launcher(Entry):
+    """The base of the launchers."""
     runtime: ClassVar[str]
     suffix: ClassVar[str]
 
@@ -49,19 +51,22 @@ class Launcher(Entry):
         return suffix == self.suffix
 
 
-class OnnxRuntime(Launcher):
+class OnnxRuntimeLauncher(Launcher):
+    """The launcher for ONNX Runtime."""
     runtime = "onnxruntime"
     suffix = ".onnx"
 
     execution_providers: tuple[Literal["CPUExecutionProvider"], ...] = ()
 
 
-class TfLite(Launcher):
+class TfliteLauncher(Launcher):
+    """The launcher for TFLite."""
     runtime = "litert"
     suffix = ".tflite"
 
 
-class OpenVino(Launcher):
+class OpenVinoLauncher(Launcher):
+    """The launcher for OpenVINO."""
     runtime = "openvino"
     suffix = ".xml"
 
@@ -79,8 +84,8 @@ class OpenVino(Launcher):
 
 
 LAUNCHERS: dict[str, type[Launcher]] = {
-    "dlsdk": OpenVino,
-    "onnx_runtime": OnnxRuntime,
-    "openvino": OpenVino,
-    "tf_lite": TfLite,
+    "dlsdk": OpenVinoLauncher,
+    "onnx_runtime": OnnxRuntimeLauncher,
+    "openvino": OpenVinoLauncher,
+    "tf_lite": TfliteLauncher,
 }

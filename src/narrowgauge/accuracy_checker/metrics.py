@@ -1,4 +1,4 @@
-"""A config's metric entries, and their references."""
+"""Defines a config's metric entries, and checks scores against their references."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -13,10 +13,11 @@ from narrowgauge.measure.metric import Metric
 from narrowgauge.report.evaluation import ReferenceCheck
 
 DEFAULT_TOLERANCE = 0.1
-"""In points: room for a rounded reference, and for another CPU's arithmetic."""
+"""The tolerance in points, which allows for a rounded reference and another CPU's arithmetic."""
 
 
 def _overall(reference: Any) -> Any:
+    """Return a reference's mean, and refuse references for single classes."""
     if not isinstance(reference, dict):
         return reference
     if list(reference) != ["mean"]:
@@ -25,6 +26,7 @@ def _overall(reference: Any) -> Any:
 
 
 class MetricEntry(Entry):
+    """The base of the metric entries."""
     task: ClassVar[str] = "detection"
 
     type: str
@@ -44,6 +46,7 @@ class MetricEntry(Entry):
         return self.abs_threshold
 
     def check(self, name: str, score: float) -> ReferenceCheck | None:
+        """Compare a score with the entry's reference, if it has one."""
         if self.reference is None:
             return None
         # Today's configs give fractions, and those of 2019 percentages.
@@ -63,6 +66,7 @@ class MetricEntry(Entry):
 
 
 class _WithThreshold(MetricEntry):
+    """A metric whose `threshold` is a tolerance, and not an overlap."""
     threshold: NonNegativeFloat | None = None
     """The older name of abs_threshold."""
 
@@ -72,6 +76,7 @@ class _WithThreshold(MetricEntry):
 
 
 class Accuracy(_WithThreshold):
+    """Top-k accuracy."""
     task = "classification"
 
     top_k: PositiveInt = 1
@@ -81,6 +86,7 @@ class Accuracy(_WithThreshold):
 
 
 class MeanAveragePrecision(_WithThreshold, scoring.MatchRules):
+    """Pascal VOC's mean average precision."""
     integral: Literal["max", "11point"] = "max"
     distinct_conf: Literal[False] = False
 
@@ -89,6 +95,7 @@ class MeanAveragePrecision(_WithThreshold, scoring.MatchRules):
 
 
 def _required_overlaps(value: Any) -> Any:
+    """Parse the IoU thresholds of a COCO metric."""
     if isinstance(value, str) and ":" in value:
         if [float(part) for part in value.split(":")] != [0.5, 0.05, 0.95]:
             raise ValueError("the only range is 0.5:0.05:0.95; list other overlaps with commas")
@@ -97,12 +104,14 @@ def _required_overlaps(value: Any) -> Any:
 
 
 class _Coco(MetricEntry):
+    """The base of the COCO metrics, whose `threshold` lists overlaps."""
     threshold: Annotated[
         tuple[Fraction, ...], BeforeValidator(_required_overlaps), Field(min_length=1)
     ] = COCO_OVERLAPS
 
 
 class CocoPrecision(_Coco):
+    """COCO's average precision, after the config's postprocessing."""
     max_detections: PositiveInt = 20
 
     def build(self, chain: Chain) -> Metric:
@@ -110,6 +119,7 @@ class CocoPrecision(_Coco):
 
 
 class OriginalCocoPrecision(_Coco):
+    """COCO's average precision, against the annotations as they are in the file."""
     include_boundaries: bool = True
 
     def build(self, chain: Chain) -> Metric:
@@ -117,6 +127,7 @@ class OriginalCocoPrecision(_Coco):
 
 
 class _MaskMetric(_WithThreshold):
+    """The base of the segmentation metrics."""
     task = "segmentation"
 
     use_argmax: bool = True
@@ -124,10 +135,12 @@ class _MaskMetric(_WithThreshold):
 
 
 class MeanIou(_MaskMetric):
+    """The mean intersection over union of the classes."""
     def build(self, chain: Chain) -> Metric:
         return scoring.ChainedMeanIoU(chain)
 
 
 class SegmentationAccuracy(_MaskMetric):
+    """The share of pixels that get the right class."""
     def build(self, chain: Chain) -> Metric:
         return scoring.ChainedPixelAccuracy(chain)

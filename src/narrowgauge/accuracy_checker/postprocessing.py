@@ -1,4 +1,4 @@
-"""Postprocessing steps, which change a picture's annotation, its prediction, or both."""
+"""Defines the postprocessing steps, which change an annotation, a prediction, or both."""
 
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
@@ -25,6 +25,7 @@ Range = Annotated[Numbers, Field(max_length=2)]
 
 
 class Postprocessor(Entry):
+    """The base of the postprocessing steps."""
     task: ClassVar[str] = "detection"
     side: ClassVar[str] = "prediction"
 
@@ -36,6 +37,7 @@ class Postprocessor(Entry):
 
 
 class Targeted(Postprocessor):
+    """A step whose `apply_to` says which side it changes."""
     apply_to: Side | Literal["all"]
 
     def changes(self, side: Side) -> bool:
@@ -47,7 +49,7 @@ def _scaled(boxes: Boxes, vertical: float, horizontal: float) -> Boxes:
 
 
 class ResizeBoxes(Postprocessor):
-    """From fractions of the picture or, with `rescale`, from the resized picture's pixels."""
+    """Scales boxes from fractions of the image or, with `rescale`, from the resized pixels."""
 
     rescale: bool = False
 
@@ -58,7 +60,7 @@ class ResizeBoxes(Postprocessor):
 
 
 class ResizePaddedBoxes(Postprocessor, Sized):
-    """From fractions of the padded input, whose size is known without the step's own."""
+    """Scales boxes from fractions of the padded input to the original image's pixels."""
 
     rescale: bool = False
 
@@ -68,6 +70,7 @@ class ResizePaddedBoxes(Postprocessor, Sized):
 
 
 class ShiftLabels(Postprocessor):
+    """Adds an offset to the class numbers."""
     offset: int
 
     def apply(self, subject: Boxes, geometry: Geometry) -> Boxes:
@@ -75,6 +78,7 @@ class ShiftLabels(Postprocessor):
 
 
 class CastToInt(Postprocessor):
+    """Rounds the boxes' corners to whole pixels."""
     side = "all"
 
     round_policy: Literal["nearest", "nearest_to_zero", "lower", "greater"] = "nearest"
@@ -85,6 +89,7 @@ class CastToInt(Postprocessor):
 
 
 class ClipBoxes(Targeted, Sized):
+    """Clips boxes to the image."""
     boxes_normalized: bool = False
 
     def apply(self, subject: Boxes, geometry: Geometry) -> Boxes:
@@ -93,6 +98,7 @@ class ClipBoxes(Targeted, Sized):
 
 
 class Nms(Postprocessor):
+    """Applies non-maximum suppression."""
     by_class: ClassVar[bool] = False
     by_distance: ClassVar[bool] = False
 
@@ -109,16 +115,19 @@ class Nms(Postprocessor):
 
 
 class ClassAwareNms(Nms):
+    """Applies non-maximum suppression within each class."""
     by_class = True
 
     keep_top_k: Literal[0] = 0
 
 
 class DistanceNms(Nms):
+    """Applies non-maximum suppression by DIoU."""
     by_distance = True
 
 
 def _outside(values: Array, bounds: tuple[float, ...] | None) -> Array:
+    """Mark the values that lie outside a range."""
     if bounds is None:
         return np.zeros(len(values), bool)
     upper = bounds[1] if len(bounds) > 1 and bounds[1] else np.inf
@@ -151,6 +160,7 @@ class Filter(Targeted):
         return replace(subject, difficult=difficult(subject) | caught)
 
     def _by_shape(self, boxes: Boxes, geometry: Geometry) -> Array:
+        """Mark the boxes whose size or proportions are outside the filter's ranges."""
         widths, heights = (boxes.xyxy[:, 2:] - boxes.xyxy[:, :2]).T
         caught = _outside(heights, self.height_range) | _outside(widths, self.width_range)
         caught |= _outside(heights / np.maximum(widths, np.finfo(float).eps), self.aspect_ratio)
@@ -163,7 +173,7 @@ class Filter(Targeted):
 
 
 class MaskStep(Postprocessor):
-    """A mask's last two axes are its height and width."""
+    """The base of the steps for masks, whose last two axes are their height and width."""
 
     task = "segmentation"
 
@@ -174,13 +184,14 @@ def _resized_sides(geometry: Geometry) -> tuple[int, int]:
 
 
 def _nearest(before: int, after: int) -> Array:
-    """The positions that Pillow's nearest filter takes along one axis."""
+    """Return the positions that Pillow's nearest filter takes along one axis."""
     positions = Image.fromarray(np.arange(before, dtype=np.int32)[None])
     row: Array = np.asarray(positions.resize((after, 1), Image.Resampling.NEAREST))[0]
     return row
 
 
 class ResizeMask(MaskStep, Targeted, Sized):
+    """Resizes a mask to the nearest pixels."""
     to_dst_image_size: bool = False
 
     def apply(self, subject: Array, geometry: Geometry) -> Array:
@@ -190,7 +201,7 @@ class ResizeMask(MaskStep, Targeted, Sized):
 
 
 class EncodeMask(MaskStep, Targeted):
-    """Reading has turned colours into classes; this makes every other colour the background."""
+    """Makes every unlisted colour the background. Reading has turned the others into classes."""
 
     apply_to: Literal["annotation"]
 
@@ -199,6 +210,7 @@ class EncodeMask(MaskStep, Targeted):
 
 
 class CropOrPadMask(MaskStep, AlwaysSized):
+    """Crops or pads a mask to a size, about its centre."""
     side = "annotation"
 
     def apply(self, subject: Array, geometry: Geometry) -> Array:
@@ -209,6 +221,7 @@ class CropOrPadMask(MaskStep, AlwaysSized):
 
 
 class CropPadding(MaskStep):
+    """Cuts off the part of a mask that lies in the input's padding."""
     def apply(self, subject: Array, geometry: Geometry) -> Array:
         zoom = np.divide(subject.shape[-2:], geometry.network)
         start = np.multiply(geometry.offset, zoom)

@@ -1,4 +1,4 @@
-"""Readers and preprocessing steps."""
+"""Defines a config's image readers and preprocessing steps."""
 
 import math
 from dataclasses import replace
@@ -13,7 +13,7 @@ from narrowgauge.accuracy_checker.entries import AlwaysSized, Entry, Numbers, Si
 from narrowgauge.data import image_steps
 from narrowgauge.data.geometry import Size
 from narrowgauge.data.image_files import decode_opencv, decode_pillow
-from narrowgauge.data.image_steps import Picture
+from narrowgauge.data.image_steps import StagedImage
 from narrowgauge.graph.tensor import Array
 
 Channels = Annotated[Numbers, Field(max_length=3)]
@@ -33,27 +33,30 @@ _FILTERS = {
 
 
 class Reader(Entry):
+    """Decodes images with OpenCV."""
     def decode(self, path: Path) -> Array:
         return decode_opencv(path)
 
 
 class PillowReader(Reader):
+    """Decodes images with Pillow."""
     def decode(self, path: Path) -> Array:
         return decode_pillow(path)
 
 
 class Preprocessor(Entry):
-    def __call__(self, picture: Picture) -> Picture:
+    """The base of the preprocessing steps."""
+    def __call__(self, picture: StagedImage) -> StagedImage:
         raise NotImplementedError
 
 
-def _as_float(picture: Picture) -> Picture:
-    """From here on nothing is rounded: a padding of 127.5 stays 127.5."""
+def _as_float(picture: StagedImage) -> StagedImage:
+    """Convert an image to float, so that a padding of 127.5 is not rounded."""
     return replace(picture, pixels=picture.pixels.astype(np.float32))
 
 
 def _scaled(rule: str | None, target: Size, size: Size) -> Size:
-    """The size after a resize. The order of the arithmetic decides the last pixel."""
+    """Return the size after a resize. The order of the arithmetic decides the last pixel."""
     (new_height, new_width), (height, width) = target, size
     if rule == "greater":
         rule = "height" if height > width else "width"
@@ -71,7 +74,8 @@ def _scaled(rule: str | None, target: Size, size: Size) -> Size:
     return target
 
 
-class Resize(Preprocessor, AlwaysSized):
+class ResizeEntry(Preprocessor, AlwaysSized):
+    """The `resize` step."""
     aspect_ratio_scale: (
         Literal["width", "height", "greater", "fit_to_window", "frcnn_keep_aspect_ratio"] | None
     ) = None
@@ -92,7 +96,7 @@ class Resize(Preprocessor, AlwaysSized):
             )
         return self
 
-    def __call__(self, picture: Picture) -> Picture:
+    def __call__(self, picture: StagedImage) -> StagedImage:
         height, width = _scaled(self.aspect_ratio_scale, self.sides, picture.size)
         interpolation = _FILTERS[self.library][self.interpolation]
         size = max(height, 1), max(width, 1)
@@ -100,7 +104,8 @@ class Resize(Preprocessor, AlwaysSized):
         return resized if self.library == "pillow" else _as_float(resized)
 
 
-class Crop(Preprocessor, Sized):
+class CropEntry(Preprocessor, Sized):
+    """The `crop` step."""
     use_pillow: bool = False
     central_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     max_square: bool = False
@@ -111,7 +116,7 @@ class Crop(Preprocessor, Sized):
             raise ValueError("give exactly one of a size, central_fraction and max_square")
         return self
 
-    def __call__(self, picture: Picture) -> Picture:
+    def __call__(self, picture: StagedImage) -> StagedImage:
         height, width = picture.size
         size = self.target or (min(height, width),) * 2
         if fraction := self.central_fraction:
@@ -128,16 +133,18 @@ class Crop(Preprocessor, Sized):
 
 
 class Padding(Preprocessor, Sized):
+    """The `padding` step."""
     pad_type: Literal["center", "left_top", "right_bottom"] = "center"
     pad_value: Channels = (0.0,)
     stride: PositiveInt = 1
 
-    def after(self, resize: Resize) -> Self:
-        """With no size of its own, it fills the size that the resize before it aimed at."""
+    def after(self, resize: ResizeEntry) -> Self:
+        """Return the step, filling the size of the resize before it if it has no size of its own.
+        """
         height, width = self.target or resize.sides
         return self.model_copy(update={"dst_height": height, "dst_width": width})
 
-    def __call__(self, picture: Picture) -> Picture:
+    def __call__(self, picture: StagedImage) -> StagedImage:
         size = np.array(picture.size)
         frame = -(-np.maximum(size, self.target or size) // self.stride) * self.stride
         image_steps.check_pixels((int(frame[0]), int(frame[1])))
@@ -152,6 +159,7 @@ class Padding(Preprocessor, Sized):
 
 
 class Normalization(Preprocessor):
+    """The `normalization` step."""
     mean: Channels = (0.0,)
     std: Channels = (1.0,)
 
@@ -165,28 +173,30 @@ class Normalization(Preprocessor):
             raise ValueError("give one number, or one for each of three channels")
         return self
 
-    def __call__(self, picture: Picture) -> Picture:
+    def __call__(self, picture: StagedImage) -> StagedImage:
         return image_steps.Normalize(self.mean, self.std)(picture)
 
 
-class SwapChannels(Preprocessor):
-    def __call__(self, picture: Picture) -> Picture:
+class SwapChannelsEntry(Preprocessor):
+    """The steps that swap RGB and BGR."""
+    def __call__(self, picture: StagedImage) -> StagedImage:
         return image_steps.SwapChannels()(picture)
 
 
 class ToGrey(Preprocessor):
+    """The steps that convert to grey."""
     type: Literal["bgr_to_gray", "rgb_to_gray"]
 
-    def __call__(self, picture: Picture) -> Picture:
+    def __call__(self, picture: StagedImage) -> StagedImage:
         if self.type == "bgr_to_gray":
             picture = image_steps.SwapChannels()(picture)
         return _as_float(image_steps.Grey("opencv")(picture))
 
 
 def chained(steps: tuple[Preprocessor, ...]) -> list[Preprocessor]:
-    """The steps, each knowing what it takes over from those before it."""
+    """Return the steps, each completed with what it takes over from those before it."""
     resize, linked = None, []
     for step in steps:
-        resize = step if isinstance(step, Resize) else resize
+        resize = step if isinstance(step, ResizeEntry) else resize
         linked.append(step.after(resize) if isinstance(step, Padding) and resize else step)
     return linked

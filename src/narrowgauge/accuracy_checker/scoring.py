@@ -1,4 +1,4 @@
-"""Metrics that see predictions and annotations through a config's adapter and steps."""
+"""Defines metrics that see predictions and annotations through a config's adapter and steps."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,12 +30,13 @@ class Chain:
         self._last: tuple[Sample | None, Outputs | None, Any] = None, None, None
 
     def prediction(self, sample: Sample, outputs: Outputs) -> Any:
-        last_sample, last_outputs, found = self._last  # each metric asks for the same one
+        """Return the prediction for a sample, after the adapter and the postprocessing."""
+        last_sample, last_outputs, predicted = self._last  # each metric asks for the same one
         if sample is not last_sample or outputs is not last_outputs:
             with np.errstate(over="ignore", invalid="ignore"):
-                found = self._through_steps("prediction", self._adapted(sample, outputs), sample)
-            self._last = sample, outputs, found
-        return found
+                predicted = self._through_steps("prediction", self._adapted(sample, outputs), sample)
+            self._last = sample, outputs, predicted
+        return predicted
 
     def annotation(self, sample: Sample) -> Any:
         label = sample.label.read() if isinstance(sample.label, Mask) else sample.label
@@ -45,10 +46,11 @@ class Chain:
         return _detections(self.prediction(sample, outputs))
 
     def class_map(self, sample: Sample, outputs: Outputs) -> Array:
-        found: Array = self.prediction(sample, outputs)
-        return found.argmax(0) if found.ndim == 3 else found.astype(np.int64)
+        predicted: Array = self.prediction(sample, outputs)
+        return predicted.argmax(0) if predicted.ndim == 3 else predicted.astype(np.int64)
 
     def _adapted(self, sample: Sample, outputs: Outputs) -> Any:
+        """Run the adapter, and explain its failure in the config's terms."""
         try:
             return self._adapter.adapt(outputs, sample.details["geometry"])
         except (ValueError, IndexError) as cause:
@@ -58,6 +60,7 @@ class Chain:
             ) from cause
 
     def _through_steps(self, side: Side, subject: Any, sample: Sample) -> Any:
+        """Run a prediction or an annotation through the steps that change that side."""
         for step in self._steps:
             if step.changes(side):
                 subject = step.apply(subject, sample.details["geometry"])
@@ -69,31 +72,32 @@ def _detections(boxes: Boxes) -> Detections:
 
 
 class FilteredCocoAP(CocoAP):
-    """Difficult objects count as crowds do, and difficult predictions not at all."""
+    """COCO's AP, where difficult objects count as crowds and difficult predictions not at all."""
 
     def __init__(self, chain: Chain, required: Sequence[float], most: int) -> None:
         super().__init__(chain.detections, required, most)
         self._chain = chain
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> _Matched:
-        found, truth = self._chain.prediction(sample, outputs), self._chain.annotation(sample)
+        predicted, truth = self._chain.prediction(sample, outputs), self._chain.annotation(sample)
         crowd = difficult(truth) | (False if truth.crowd is None else truth.crowd)
-        counted = _detections(taken(found, ~difficult(found)))
+        counted = _detections(taken(predicted, ~difficult(predicted)))
         return self._match(counted.best_first(), replace(truth, crowd=crowd))
 
 
 class OriginalCocoAP(CocoAP):
-    """Scores against the annotation file as it is, untouched by postprocessing."""
+    """COCO's AP against the annotation file as it is, untouched by postprocessing."""
 
     def __init__(self, chain: Chain, required: Sequence[float], boundary: bool) -> None:
         super().__init__(chain.detections, required)
         self._border = _LAST_PIXEL * boundary
 
-    def _match(self, found: Detections, truth: Boxes) -> _Matched:
-        return super()._match(found._replace(corners=found.corners + self._border), truth)
+    def _match(self, predicted: Detections, truth: Boxes) -> _Matched:
+        return super()._match(predicted._replace(corners=predicted.corners + self._border), truth)
 
 
 class MatchRules(Entry):
+    """The keys that say how predictions are matched to objects."""
     overlap_threshold: Fraction = 0.5
     include_boundaries: bool = True
     ignore_difficult: bool = True
@@ -102,26 +106,27 @@ class MatchRules(Entry):
 
 
 class ConfiguredAP(VocAP):
-    """Accuracy Checker's matching, which prefers an object that counts to a difficult one."""
+    """AP by Accuracy Checker's matching, which prefers an object that counts to a difficult one."""
 
     def __init__(self, chain: Chain, rules: MatchRules, eleven_point: bool) -> None:
         super().__init__(chain.detections, eleven_point=eleven_point)
         self._chain, self._rules = chain, rules
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> _Matched:
-        found, truth = self._chain.prediction(sample, outputs), self._chain.annotation(sample)
-        found = taken(found, best_first(found))
+        predicted, truth = self._chain.prediction(sample, outputs), self._chain.annotation(sample)
+        predicted = taken(predicted, best_first(predicted))
         ignored = difficult(truth) & self._rules.ignore_difficult
-        outcomes = self._outcomes(found, truth, ignored)
-        return _Matched(_detections(found), outcomes[None], truth.classes[~ignored], truth)
+        outcomes = self._outcomes(predicted, truth, ignored)
+        return _Matched(_detections(predicted), outcomes[None], truth.classes[~ignored], truth)
 
-    def _outcomes(self, found: Boxes, truth: Boxes, ignored: Array) -> Array:
+    def _outcomes(self, predicted: Boxes, truth: Boxes, ignored: Array) -> Array:
+        """Mark each prediction as a hit, a miss or ignored."""
         rules = self._rules
         border = _LAST_PIXEL * rules.include_boundaries
         regions = ignored & rules.allow_multiple_matches_per_ignored
-        overlap = overlaps(found.xyxy + border, truth.xyxy + border, regions)
-        near = (overlap >= rules.overlap_threshold) & (found.classes[:, None] == truth.classes)
-        excused = difficult(found) & rules.ignore_difficult
+        overlap = overlaps(predicted.xyxy + border, truth.xyxy + border, regions)
+        near = (overlap >= rules.overlap_threshold) & (predicted.classes[:, None] == truth.classes)
+        excused = difficult(predicted) & rules.ignore_difficult
         outcomes = np.where(excused, _IGNORED, _MISS).astype(np.int8)
         used = np.zeros(len(truth), bool)
         for index in np.flatnonzero(near.any(axis=1)):
@@ -138,6 +143,7 @@ def _predicted(sample: Sample, outputs: Outputs) -> Any:
 
 
 class _ChainedMasks:
+    """Makes a segmentation metric see masks through the chain."""
     def __init__(self, chain: Chain) -> None:
         super().__init__(_predicted)  # type: ignore[call-arg]
         self._chain = chain
@@ -155,8 +161,10 @@ class _ChainedMasks:
 
 
 class ChainedMeanIoU(_ChainedMasks, MeanIoU):
+    """The mean IoU after a config's postprocessing."""
     pass
 
 
 class ChainedPixelAccuracy(_ChainedMasks, PixelAccuracy):
+    """The pixel accuracy after a config's postprocessing."""
     pass

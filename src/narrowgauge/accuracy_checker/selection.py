@@ -1,21 +1,21 @@
-"""Choosing among a config's launchers, and finding their model files."""
+"""Chooses among a config's launchers, and finds their model files."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from narrowgauge.accuracy_checker.config import Pipeline, Target
+from narrowgauge.accuracy_checker.config import Pipeline, ModelLauncher
 from narrowgauge.accuracy_checker.launchers import OWN_RUNTIMES
 from narrowgauge.errors import ModelError, OptionError
 
 
-def _prefer(targets: Sequence[Target], test: Callable[[Target], bool]) -> Sequence[Target]:
+def _prefer(targets: Sequence[ModelLauncher], test: Callable[[ModelLauncher], bool]) -> Sequence[ModelLauncher]:
     return list(filter(test, targets)) or targets
 
 
 def narrow(
-    targets: Sequence[Target], model: Path | None, runtime: str | None, device: str | None
-) -> Sequence[Target]:
-    """Keep the launchers that suit these choices best. One that none suits is an override."""
+    targets: Sequence[ModelLauncher], model: Path | None, runtime: str | None, device: str | None
+) -> Sequence[ModelLauncher]:
+    """Keep the launchers that suit the user's choices best. A choice that none suits overrides."""
     if model is not None:
         # The format comes before the runtime, since the preprocessing belongs to the file.
         suffix = model.suffix.lower()
@@ -36,22 +36,24 @@ def narrow(
     ]
 
 
-def _siblings(target: Target, targets: Sequence[Target]) -> list[Target]:
-    return [each for each in targets if each.model_entry is target.model_entry]
+def _siblings(target: ModelLauncher, targets: Sequence[ModelLauncher]) -> list[ModelLauncher]:
+    return [other for other in targets if other.model_entry is target.model_entry]
 
 
-def _model_paths(target: Target, folders: Sequence[Path]) -> list[Path]:
+def _model_paths(target: ModelLauncher, folders: Sequence[Path]) -> list[Path]:
+    """List the paths at which a launcher's model may be."""
     launcher = target.launcher
     if launcher.model:
         return [folder / Path(launcher.model).expanduser() for folder in folders]
     return [folder / f"{target.name}{launcher.suffix}" for folder in folders]
 
 
-def _find_model(target: Target, folders: Sequence[Path], search: bool) -> Path | None:
+def _find_model(target: ModelLauncher, folders: Sequence[Path], search: bool) -> Path | None:
+    """Find a launcher's model. With `search`, look through the folder if it is not in its place."""
     paths = _model_paths(target, folders)
-    found = next((path for path in paths if path.is_file()), None)
-    if found or target.launcher.model or not search:
-        return found
+    existing = next((path for path in paths if path.is_file()), None)
+    if existing or target.launcher.model or not search:
+        return existing
     files = sorted(folders[0].rglob(paths[0].name))
     files = files or sorted(folders[0].glob(f"*{target.launcher.suffix}"))
     # VOC and CVAT annotations are .xml files too.
@@ -67,8 +69,8 @@ def _find_model(target: Target, folders: Sequence[Path], search: bool) -> Path |
 def with_models(
     pipelines: Sequence[Pipeline], model: Path | None, folders: Sequence[Path], search: bool
 ) -> list[tuple[Pipeline, Path]]:
-    """The pipelines to run, each with its model. Launchers whose files exist are preferred."""
-    targets: Sequence[Target] = list(dict.fromkeys(pipeline.target for pipeline in pipelines))
+    """Pair the pipelines with their models, and prefer launchers whose files exist."""
+    targets: Sequence[ModelLauncher] = list(dict.fromkeys(pipeline.target for pipeline in pipelines))
     files = {target: model or _find_model(target, folders, search) for target in targets}
     runtimes = {target.launcher.runtime for target in targets if files[target]}
     targets = _prefer(targets, lambda layer: layer.launcher.runtime in runtimes)
@@ -94,8 +96,8 @@ def with_models(
     ]
 
 
-def runtime_for(target: Target, model: Path, wished: str | None) -> str:
-    """The user's choice, else the launcher's if it reads the file, else the format's own."""
+def runtime_for(target: ModelLauncher, model: Path, wished: str | None) -> str:
+    """Choose the user's runtime, else the launcher's if it reads the file, else the format's."""
     launcher, suffix = target.launcher, model.suffix.lower()
     if suffix != launcher.model_suffix and not target.is_requested:
         raise OptionError(

@@ -1,4 +1,4 @@
-"""Every supported entry, under the name that configs use."""
+"""Lists every supported entry, under the name that configs use."""
 
 from narrowgauge.accuracy_checker import (
     adapters,
@@ -39,12 +39,12 @@ READERS: dict[str, type[preprocessing.Reader]] = {
 
 PREPROCESSING: dict[str, type[preprocessing.Preprocessor]] = {
     "bgr_to_gray": preprocessing.ToGrey,
-    "bgr_to_rgb": preprocessing.SwapChannels,
-    "crop": preprocessing.Crop,
+    "bgr_to_rgb": preprocessing.SwapChannelsEntry,
+    "crop": preprocessing.CropEntry,
     "normalization": preprocessing.Normalization,
     "padding": preprocessing.Padding,
-    "resize": preprocessing.Resize,
-    "rgb_to_bgr": preprocessing.SwapChannels,
+    "resize": preprocessing.ResizeEntry,
+    "rgb_to_bgr": preprocessing.SwapChannelsEntry,
     "rgb_to_gray": preprocessing.ToGrey,
 }
 

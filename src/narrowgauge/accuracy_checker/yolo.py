@@ -1,4 +1,4 @@
-"""The adapters of the YOLO family."""
+"""Defines the adapters of the YOLO family."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -13,7 +13,7 @@ from narrowgauge.data.samples import Boxes
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.boxes import from_centres
 
-# Darknet's own, as widths and heights in turn.
+# These are Darknet's own anchors, as widths and heights in turn.
 _ANCHORS = {
     "yolo_v2": "1.3221,1.73145,3.19275,4.00944,5.05587,8.09892,9.47112,4.84053,11.2364,10.0071",
     "tiny_yolo_v2": "1.08,1.19,3.42,4.41,6.63,11.38,9.42,5.11,16.62,10.52",
@@ -23,6 +23,7 @@ _ANCHORS = {
 
 
 def _anchor_pairs(value: Any) -> Any:
+    """Parse anchors, given by name or as numbers, into pairs of a width and a height."""
     numbers = listed(_ANCHORS.get(value, value) if isinstance(value, str) else value)
     if not isinstance(numbers, list) or len(numbers) % 2:
         raise ValueError(f"give widths and heights in turn, or one of {', '.join(_ANCHORS)}")
@@ -35,13 +36,14 @@ Anchors = Annotated[
 
 
 class _Anchored(Adapter):
+    """The base of the adapters for detectors with anchors."""
     classes: PositiveInt
     coords: Literal[4] = 4
     raw_output: bool = False
     output_format: Literal["BHW", "HWB"] = "BHW"
 
     def grid(self, output: Array, anchors: int, cells: int | None) -> Array:
-        """Rows × columns × anchors × (x, y, width, height, objectness, classes...)."""
+        """Arrange an output as rows × columns × anchors × (x, y, w, h, objectness, classes...)."""
         depth = anchors * (self.classes + 5)
         last = self.output_format == "HWB"
         if cells is not None:
@@ -54,7 +56,7 @@ class _Anchored(Adapter):
 
 
 def _candidates(grid: Array, anchors: Array) -> Array:
-    """Rows for `_detections`, from a grid of offsets, size factors and probabilities."""
+    """Turn a grid of offsets, size factors and probabilities into rows for `_detections`."""
     rows, columns = grid.shape[:2]
     cells = np.stack(np.meshgrid(np.arange(columns), np.arange(rows)), -1)[:, :, None]
     parts = (grid[..., :2] + cells) / (columns, rows), grid[..., 2:4] * anchors, grid[..., 4:]
@@ -62,7 +64,7 @@ def _candidates(grid: Array, anchors: Array) -> Array:
 
 
 def _detections(rows: Array, threshold: float, every_class: bool) -> Boxes:
-    """From rows of centre, size, objectness and class probabilities."""
+    """Turn rows of centre, size, objectness and class probabilities into boxes."""
     rows = rows[rows[:, 4] > threshold]
     scores = rows[:, 5:] * rows[:, 4:5]
     if every_class:
@@ -73,6 +75,7 @@ def _detections(rows: Array, threshold: float, every_class: bool) -> Boxes:
 
 
 class YoloV2(_Anchored):
+    """Reads YOLOv2's single grid."""
     classes: PositiveInt = 20
     num: PositiveInt = 5
     anchors: Anchors = "yolo_v2"  # type: ignore[assignment]
@@ -96,6 +99,7 @@ class YoloV2(_Anchored):
 
 
 class YoloV3(_Anchored):
+    """Reads YOLOv3's grids, one for each output."""
     classes: PositiveInt = 80
     num: PositiveInt = 3
     anchors: Anchors = "yolo_v3"  # type: ignore[assignment]
@@ -121,6 +125,7 @@ class YoloV3(_Anchored):
         return self
 
     def activate(self, grid: Array) -> None:
+        """Apply the activations that the model left out, in place."""
         sizes = np.exp(grid[..., 2:4])
         if self.raw_output:
             expit(grid, out=grid)
@@ -139,6 +144,7 @@ class YoloV3(_Anchored):
 
 
 class YoloV5(YoloV3):
+    """Reads YOLOv5's grids, which decode their offsets and sizes differently."""
     def activate(self, grid: Array) -> None:
         if not self.raw_output:
             super().activate(grid)
@@ -149,6 +155,7 @@ class YoloV5(YoloV3):
 
 
 class YoloX(Adapter):
+    """Reads YOLOX's anchor-free rows."""
     threshold: Fraction = 0.001
     output_name: str | None = None
     classes: PositiveInt | None = None

@@ -21,7 +21,7 @@ from narrowgauge.options.parsing import positive
 from narrowgauge.options.target import choose_target
 from narrowgauge.report.hints import HintOutcome
 from narrowgauge.runtimes.contract import Kernel, LoadOptions, Runtime, Session
-from narrowgauge.runtimes.deployment import Deployment, Part, Wiring
+from narrowgauge.runtimes.deployment import Deployment, PlacedPart, Wiring
 from narrowgauge.runtimes.devices import find_device, require_device
 from narrowgauge.tuning.context import GraphContext
 from narrowgauge.tuning.hints import GraphHints
@@ -206,7 +206,7 @@ def _placed(
         load = replace(load, targets=targets)
     else:
         load = replace(load, device=next(iter(targets.values()), load.device))
-    return Deployment(runtime.name, (Part(model, load, origins=origins),))
+    return Deployment(runtime.name, (PlacedPart(model, load, origins=origins),))
 
 
 def _cut(
@@ -236,7 +236,7 @@ def _cut(
     runs = split(graph.main, key) or [[]]
     if len(runs) == 1:
         whole = options_for(runs[0], {layer: layer for layer in devices})
-        return Deployment(runtime.name, (Part(model, whole),))
+        return Deployment(runtime.name, (PlacedPart(model, whole),))
     parts = []
     for number, run in enumerate(runs):
         path = folder / f"part{number}{model.suffix}"
@@ -248,7 +248,7 @@ def _cut(
         options = replace(options, weights=None, shapes={})
         if options.device == "cpu" and len(set(devices.values())) > 1:
             options = replace(options, gpu_extensions=())  # a delegate would take this part too
-        parts.append(Part(path, options, _wiring(piece, cut.inputs, cut.outputs), origins))
+        parts.append(PlacedPart(path, options, _wiring(piece, cut.inputs, cut.outputs), origins))
     whole_wiring = _wiring(graph, graph.main.inputs, graph.main.outputs)
     return Deployment(runtime.name, tuple(parts), whole_wiring)
 

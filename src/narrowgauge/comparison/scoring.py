@@ -7,7 +7,7 @@ from narrowgauge.data.samples import Sample
 from narrowgauge.measure.gate import TensorGate
 from narrowgauge.measure.inference import Outputs, Runnable, fixed_batch, infer
 from narrowgauge.measure.scores import Scores
-from narrowgauge.report.gallery import Collector
+from narrowgauge.report.gallery import GalleryCollector
 
 
 def paired(
@@ -25,7 +25,7 @@ def scored(
     gate: TensorGate,
     groups: Sequence[int],
     results: Iterable[tuple[Sample, Outputs, Outputs]],
-    collector: Collector | None,
+    collector: GalleryCollector | None,
     advance: Callable[[], None],
 ) -> Scores:
     """Score what `paired` gives. Raise if the float model's own score is near chance."""

@@ -1,1 +1,1 @@
-"""Samples, readers and preprocessing. Internal."""
+"""Reads and preprocesses the user's samples. It is internal."""

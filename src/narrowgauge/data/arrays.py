@@ -1,4 +1,4 @@
-"""Arrays as samples, wherever they are stored."""
+"""Presents arrays as samples, wherever they are stored."""
 
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from narrowgauge.data.dataset import Dataset, Seen, hash_arrays
+from narrowgauge.data.dataset import Dataset, SeenImage, hash_arrays
 from narrowgauge.data.fitting import CHANNEL_COUNTS, check_finite, fit_all, picture_layout
 from narrowgauge.data.geometry import Geometry
-from narrowgauge.data.image_steps import Picture, Step
+from narrowgauge.data.image_steps import StagedImage, Step
 from narrowgauge.data.images import check_open_size, laid_out, picture_port, preparing, seen
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import DataError
@@ -17,7 +17,7 @@ from narrowgauge.graph.tensor import Array, Port
 
 
 class ArraySamples(Dataset):
-    """`fetch` gives one sample's arrays by input name. `steps` treat one of them as a picture."""
+    """Samples whose arrays `fetch` gives by input name. `steps` preprocess one as an image."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class ArraySamples(Dataset):
     def fingerprint(self, index: int) -> bytes:
         return self._fingerprints[index]
 
-    def likenesses(self) -> Iterator[tuple[Hashable, Seen | None]]:
+    def likenesses(self) -> Iterator[tuple[Hashable, SeenImage | None]]:
         first = self.prepare(0).inputs
         able = [port for port in self._ports if _holds_picture(port, first[port.name])]
         if not able:
@@ -61,7 +61,7 @@ class ArraySamples(Dataset):
         return Sample(name, inputs, details=self._details(inputs) | details)
 
     def _check(self, index: int) -> bytes:
-        """Every sample is looked at now, so that a bad one cannot end a long run."""
+        """Check and fingerprint one sample up front, so that a bad one cannot end a long run."""
         arrays = self._fetch(index)
         if self._steps is None:
             fit_all(arrays, self._ports, f"sample {index}")
@@ -70,6 +70,7 @@ class ArraySamples(Dataset):
         return hash_arrays(arrays)
 
     def _details(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
+        """Work out the token mask and the image geometry that metrics need."""
         details: dict[str, Any] = {}
         for port in self._ports:
             array = inputs[port.name]
@@ -106,7 +107,7 @@ class ArraySamples(Dataset):
 
 
 def _holds_picture(port: Port, array: Array) -> bool:
-    """A plane without an axis of channels is more often features by time, and is none."""
+    """Say whether an array is an image. One with no channel axis is more often audio features."""
     layout = picture_layout(port)
     if array.dtype.kind not in "fiu" or not array.size:
         return False
@@ -115,11 +116,12 @@ def _holds_picture(port: Port, array: Array) -> bool:
     )
 
 
-def _as_picture(array: Array) -> Picture:
+def _as_picture(array: Array) -> StagedImage:
+    """Arrange an array as height, width and channels, or refuse it if it is no image."""
     if array.ndim == 4 and len(array) == 1:
         array = array[0]
     if array.ndim == 3 and array.shape[2] not in CHANNEL_COUNTS:
         array = np.moveaxis(array, 0, -1)
     if array.ndim not in (2, 3) or np.atleast_3d(array).shape[2] not in CHANNEL_COUNTS:
         raise DataError(f"--preprocess needs a picture, and its shape is {list(array.shape)}")
-    return Picture.of(np.ascontiguousarray(np.atleast_3d(array)[..., :3]))
+    return StagedImage.of(np.ascontiguousarray(np.atleast_3d(array)[..., :3]))

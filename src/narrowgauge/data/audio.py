@@ -1,4 +1,4 @@
-"""Audio files, paired with their transcripts or classes."""
+"""Lists audio files, and pairs them with their transcripts or classes."""
 
 import logging
 import os
@@ -18,9 +18,9 @@ from narrowgauge.data.columns import Column
 from narrowgauge.data.dataset import Skipped
 from narrowgauge.data.folders import Listing
 from narrowgauge.data.image_files import find_files
-from narrowgauge.data.label_values import Cell, ClassName
+from narrowgauge.data.label_values import LabelCell, ClassName
 from narrowgauge.data.samples import Annotations
-from narrowgauge.data.tables import Table, is_numeric
+from narrowgauge.data.tables import TextTable, is_numeric
 from narrowgauge.data.text_files import numbered_lines, read_text
 from narrowgauge.errors import DataError
 from narrowgauge.files import PathLike
@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Clip:
+    """One audio file and its label."""
     path: Path
     name: str
     label: str | None
@@ -47,7 +48,7 @@ class Clip:
 
 
 def is_audio(path: Path) -> bool:
-    """Whether it is an audio file, a folder that holds some, or a table that lists some."""
+    """Say whether a path is an audio file, a folder that holds some, or a table that lists some."""
     if path.is_dir():
         return bool(find_files(path, AUDIO_SUFFIXES))
     suffix = path.suffix.lower()
@@ -55,7 +56,7 @@ def is_audio(path: Path) -> bool:
 
 
 def list_clips(path: Path, labels: PathLike | None = None, column: Column = None) -> list[Clip]:
-    """In the order of their names. `labels` may be `none`; `column` is `--label-column`.
+    """List the clips by name. `labels` may be `none`, and `column` is `--label-column`.
 
     A clip without a label, and a label without a clip, are left out with a warning.
     """
@@ -64,10 +65,10 @@ def list_clips(path: Path, labels: PathLike | None = None, column: Column = None
     listing = find_clips(path, file, lists.Columns(column), find=not unlabelled)
     files, skipped = listing.pictures, listing.skipped
     if skipped:
-        names = some(f"{each.name} ({each.reason})" for each in skipped)
+        names = some(f"{clip.name} ({clip.reason})" for clip in skipped)
         log.warning("Skipped %d of %d samples: %s.", len(skipped), len(skipped) + len(files), names)
     texts: list[str | None] = [
-        str(label) if isinstance(label, Cell) else ClassName(label)
+        str(label) if isinstance(label, LabelCell) else ClassName(label)
         for label in listing.labels or ()
     ]
     return list(map(Clip, files, clip_names(files), texts or [None] * len(files)))
@@ -92,14 +93,14 @@ def naming_clip(path: Path) -> Iterator[None]:
 
 
 def clip_names(files: Sequence[Path]) -> list[str]:
-    """Their paths from the folder that they share."""
+    """Name clips by their paths from the folder that they share."""
     paths = [file.absolute() for file in files]
     root = os.path.commonpath([path.parent for path in paths]) if paths else ""
     return [path.relative_to(root).as_posix() for path in paths]
 
 
 def find_clips(data: Path, labels: Path | None, columns: lists.Columns, find: bool) -> Listing:
-    """The clips of a folder, a file or a table. With `find`, labels are looked for."""
+    """List the clips of a folder, a file or a table. With `find`, also look for their labels."""
     if not data.exists():
         raise DataError(f"The data path {data} does not exist. Check it.")
     if data.is_dir() or data.suffix.lower() in AUDIO_SUFFIXES:
@@ -120,7 +121,8 @@ def find_clips(data: Path, labels: Path | None, columns: lists.Columns, find: bo
 
 
 def _tidied(listing: Listing) -> Listing:
-    """Without blank labels, and with single spaces: a line break in a transcript is no error."""
+    """Drop blank labels and collapse white space, since a line break in a transcript is no error.
+    """
     if listing.labels is None:
         return listing
     pairs = list(zip(listing.pictures, listing.labels, strict=True))
@@ -136,11 +138,11 @@ def _tidied(listing: Listing) -> Listing:
 
 
 def _spaced(label: Any) -> Any:
-    return Cell.at(" ".join(label.split()), label.place) if isinstance(label, Cell) else label
+    return LabelCell.at(" ".join(label.split()), label.place) if isinstance(label, LabelCell) else label
 
 
 def _glance(file: Path) -> list[str]:
-    """The first lines, well enough decoded to see file names in: the file may be a large corpus."""
+    """Read a file's first lines, just to look for file names. It may be a large corpus."""
     try:
         with file.open("rb") as stream:
             start = stream.read(_GLANCE_BYTES)
@@ -151,6 +153,7 @@ def _glance(file: Path) -> list[str]:
 
 
 def _lists_clips(table: Path) -> bool:
+    """Say whether a table's first lines name audio files."""
     lines = _glance(table)
     if 2 * sum(bool(_CLIP_NAME.search(line)) for line in lines) >= max(len(lines), 1):
         return True
@@ -166,7 +169,7 @@ def _is_file(path: Path) -> bool:
 
 
 def _listed_clips(file: Path, columns: lists.Columns) -> Listing:
-    """Only those that the table names: by their paths from its folder, or anywhere below it."""
+    """List the clips that a table names, by their paths from its folder or anywhere below it."""
     annotations = _read_table(file, columns)
     named = [file.parent / name.replace("\\", "/") for name in annotations.labels]
     clips = {Path(os.path.normpath(path)) for path in named if _is_file(path)}
@@ -183,11 +186,12 @@ def _listed_clips(file: Path, columns: lists.Columns) -> Listing:
 
 
 def _read_table(file: Path, columns: lists.Columns) -> Annotations:
+    """Read the labels in a table of clips, or in one of LibriSpeech's transcript files."""
     if file.name.lower().endswith(_LIBRISPEECH):
         lines = [(number, line.split()) for number, line in numbered_lines(read_text(file))]
         if not lines:
             raise DataError(f"{file} is empty. Put a clip's name and its transcript on each line.")
-        texts = {name: Cell.at(" ".join(words), f"{file}, line {n}") for n, (name, *words) in lines}
+        texts = {name: LabelCell.at(" ".join(words), f"{file}, line {n}") for n, (name, *words) in lines}
         return Annotations(texts, files=[file])
     table = lists.read_label_table(file, columns)
     if columns.label is None and _is_ljspeech(table):
@@ -198,14 +202,15 @@ def _read_table(file: Path, columns: lists.Columns) -> Annotations:
     return replace(annotations, labels=blank | annotations.labels)
 
 
-def _is_ljspeech(table: Table) -> bool:
-    """A name, the text as printed, and the text as spoken, which is mostly the same."""
+def _is_ljspeech(table: TextTable) -> bool:
+    """Recognise LJSpeech's columns: a name, the printed text, and the similar spoken text."""
     if table.header or table.width != 3 or is_numeric(table.cells(2)):
         return False
     return any(" " in row.cells[1] and row.cells[1] == row.cells[2] for row in table.rows)
 
 
 def _with_labels(clips: list[Path], root: Path, labels: Path, columns: lists.Columns) -> Listing:
+    """Pair the clips with the labels that `--labels` names."""
     if labels.is_dir():
         if texts := _from_text_files(clips, labels):
             return texts
@@ -223,6 +228,7 @@ def _with_labels(clips: list[Path], root: Path, labels: Path, columns: lists.Col
 
 
 def _with_found_labels(clips: list[Path], data: Path, columns: lists.Columns) -> Listing | None:
+    """Pair the clips with labels that lie beside them, or return None if there are none."""
     if data.is_file():
         own = data.with_suffix(".txt")
         return _from_texts(clips, [own], data.parent) if own.is_file() else None
@@ -242,7 +248,7 @@ def _with_found_labels(clips: list[Path], data: Path, columns: lists.Columns) ->
 
 
 def _find_tables(clips: list[Path], root: Path) -> list[Path]:
-    """One in each folder at most, but all of LibriSpeech's."""
+    """Find the tables of labels: at most one in each folder, but all of LibriSpeech's."""
     stems = {clip.with_suffix("") for clip in clips}
     files = [
         path for path in find_files(root, _TABLE_SUFFIXES) if path.with_suffix("") not in stems
@@ -278,8 +284,9 @@ def _from_text_files(clips: list[Path], folder: Path) -> Listing | None:
 
 
 def _from_texts(clips: list[Path], files: list[Path], folder: Path) -> Listing:
+    """Pair each clip with the text file of the same name."""
     texts = {
-        file.absolute().with_suffix("").as_posix(): Cell.at(read_text(file).strip(), str(file))
+        file.absolute().with_suffix("").as_posix(): LabelCell.at(read_text(file).strip(), str(file))
         for file in files
     }
     return folders.with_annotations(clips, Annotations(texts, files=files), folder.absolute())

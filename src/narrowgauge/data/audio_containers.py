@@ -1,4 +1,4 @@
-"""Telling from its container that an audio file is cut short.
+"""Tells from its container that an audio file is cut short.
 
 libsndfile reads what is left of such a file. It mentions the loss only in its log, which has room
 for 2 KB and so may be filled by the file's tags alone.
@@ -37,7 +37,7 @@ _CHUNKS_BY_MAGIC = {
         40, "little", name_bytes=16, size_bytes=8, alignment=8, size_counts_header=True
     ),
 }
-"""WAV in both byte orders, RF64, AIFF, CAF and Wave64."""
+"""The chunk layouts of WAV in both byte orders, RF64, AIFF, CAF and Wave64."""
 
 
 def after_id3_tags(content: mmap) -> int:
@@ -77,6 +77,7 @@ def _check_bytes(present: int, announced: int) -> None:
 
 
 def _check_chunks(content: mmap, start: int, layout: _Chunks) -> None:
+    """Check that the chunk of sound is as long as its header says."""
     position, header_bytes = start + layout.first, layout.name_bytes + layout.size_bytes
     rf64_size = None
     while (body := position + header_bytes) <= len(content):
@@ -93,7 +94,7 @@ def _check_chunks(content: mmap, start: int, layout: _Chunks) -> None:
 
 
 def _check_ogg(content: mmap, position: int) -> None:
-    """An Ogg file announces no length, but each stream in it marks its first and its last page."""
+    """Check that each stream in an Ogg file has its last page, since no length is announced."""
     open_streams, has_ended = set[bytes](), False
     while position >= 0 and position + _OGG_HEADER <= len(content):
         header, body = content[position : position + _OGG_HEADER], position + _OGG_HEADER

@@ -1,4 +1,4 @@
-"""What transformers' feature extractors make of a waveform, by a preprocessor_config.json."""
+"""Computes what transformers' feature extractors make of a waveform, from their config."""
 
 import math
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ from narrowgauge.graph.tensor import Array
 
 RATES = range(1000, 768_001)
 SHORTEST_SECONDS = 0.025
-"""One frame of a speech model. Its first convolutions fail on less."""
+"""The length of one frame of a speech model, whose first convolutions fail on less."""
 
 _OLDEST_KEYS = {
     *("do_normalize", "feature_size", "padding_side", "padding_value"),
@@ -26,29 +26,30 @@ _OLDEST_KEYS = {
 
 @dataclass(frozen=True, kw_only=True)
 class AudioFeatures(ABC):
+    """Turns a waveform into what a speech model takes."""
     rate: int
     length: int | None = None
-    """The steps in time to which each clip is padded or cut, if any."""
+    """The number of time steps to which each clip is padded or cut, if any."""
 
     @abstractmethod
     def __call__(self, waveform: Array) -> Array:
-        """The features of a mono waveform at `rate`: float32, without a batch axis."""
+        """Return the float32 features of a mono waveform at `rate`, without a batch axis."""
 
     @abstractmethod
     def shape(self) -> tuple[int | None, ...]:
-        """Of the features, with None for the axis of time."""
+        """Return the features' shape, with None for the axis of time."""
 
     @abstractmethod
     def steps(self, samples: int) -> int:
-        """How many steps in time so many samples fill."""
+        """Count the time steps that this many samples fill."""
 
     @abstractmethod
     def samples(self, steps: int) -> int:
-        """How many samples so many steps hold."""
+        """Count the samples that this many time steps hold."""
 
     @property
     def most_seconds(self) -> float | None:
-        """Longer clips are cut."""
+        """Return the length in seconds beyond which clips are cut, if there is one."""
         return None if self.length is None else self.samples(self.length) / self.rate
 
     def check_not_too_short(self, samples: int) -> None:
@@ -85,7 +86,7 @@ class Waveform(AudioFeatures):
 
 @dataclass(frozen=True, kw_only=True)
 class LogMel(AudioFeatures):
-    """Whisper's: bands by frames."""
+    """Whisper's log-mel spectrogram, as bands by frames."""
 
     length: int
     bands: int
@@ -112,7 +113,7 @@ class LogMel(AudioFeatures):
 
 @dataclass(frozen=True, kw_only=True)
 class FilterBanks(AudioFeatures):
-    """Kaldi's, as the Audio Spectrogram Transformer takes them: frames by bands."""
+    """Kaldi's filter banks, as frames by bands, for the Audio Spectrogram Transformer."""
 
     length: int
     bands: int
@@ -129,7 +130,7 @@ class FilterBanks(AudioFeatures):
 
     @property
     def _framing(self) -> tuple[int, int]:
-        """Windows of 25 ms, every 10 ms."""
+        """Return the window and the hop in samples, which are 25 ms and 10 ms."""
         return self.rate // 40, self.rate // 100
 
     def shape(self) -> tuple[int | None, ...]:
@@ -149,8 +150,11 @@ def _fitted(values: Array, length: int, padding: float) -> Array:
 
 
 @dataclass(frozen=True)
-class _Settings:
-    """Each accessor takes transformers' default, and raises ValueError with a reason."""
+class _FeatureConfig:
+    """Reads a config's values, with transformers' defaults.
+
+    Errors are ValueErrors with a reason.
+    """
 
     values: Mapping[str, Any]
 
@@ -176,7 +180,7 @@ class _Settings:
             raise ValueError(f"its {name} is {self.values[name]!r}, and only {only!r} is supported")
 
 
-def _wav2vec2(settings: _Settings, rate: int) -> AudioFeatures:
+def _wav2vec2(settings: _FeatureConfig, rate: int) -> AudioFeatures:
     settings.require("feature_size", 1)
     return Waveform(
         rate=rate,
@@ -186,7 +190,7 @@ def _wav2vec2(settings: _Settings, rate: int) -> AudioFeatures:
     )
 
 
-def _whisper(settings: _Settings, rate: int) -> AudioFeatures:
+def _whisper(settings: _FeatureConfig, rate: int) -> AudioFeatures:
     settings.require("dither", 0)
     hop = settings.count("hop_length", 160, range(1, rate))
     return LogMel(
@@ -199,7 +203,7 @@ def _whisper(settings: _Settings, rate: int) -> AudioFeatures:
     )
 
 
-def _ast(settings: _Settings, rate: int) -> AudioFeatures:
+def _ast(settings: _FeatureConfig, rate: int) -> AudioFeatures:
     mean, std = settings.number("mean", -4.2677393), settings.number("std", 4.5689974)
     if not settings.flag("do_normalize", True):
         mean, std = 0.0, 0.5
@@ -209,7 +213,7 @@ def _ast(settings: _Settings, rate: int) -> AudioFeatures:
     return FilterBanks(rate=rate, length=length, bands=bands, mean=mean, scale=2 * std)
 
 
-_EXTRACTORS: dict[str, Callable[[_Settings, int], AudioFeatures]] = {
+_EXTRACTORS: dict[str, Callable[[_FeatureConfig, int], AudioFeatures]] = {
     "Wav2Vec2FeatureExtractor": _wav2vec2,
     "WhisperFeatureExtractor": _whisper,
     "ASTFeatureExtractor": _ast,
@@ -217,7 +221,7 @@ _EXTRACTORS: dict[str, Callable[[_Settings, int], AudioFeatures]] = {
 
 
 def audio_features(config_file: Path) -> AudioFeatures:
-    """From a preprocessor_config.json, or a processor_config.json that nests one."""
+    """Read a preprocessor_config.json, or a processor_config.json that nests one."""
     config = read_json(config_file)
     if isinstance(config, dict):
         config = config.get("feature_extractor", config.get("audio_processor", config))
@@ -227,7 +231,7 @@ def audio_features(config_file: Path) -> AudioFeatures:
             "model's own preprocessor_config.json with --preprocess."
         )
     try:
-        return from_settings({name: each for name, each in config.items() if each is not None})
+        return from_settings({name: value for name, value in config.items() if value is not None})
     except ValueError as cause:
         raise DataError(
             f"Cannot follow {config_file}: {cause}. Correct it, or compute the features yourself "
@@ -236,14 +240,14 @@ def audio_features(config_file: Path) -> AudioFeatures:
 
 
 def from_settings(config: Mapping[str, Any]) -> AudioFeatures:
-    """Raises ValueError with a reason."""
+    """Build the features that a config describes, or raise ValueError with a reason."""
     kind = str(config.get("feature_extractor_type", ""))
     if not kind and "do_normalize" in config and config.get("feature_size") == 1:
         # Files from before classes were recorded, when no other extractor took plain samples.
         kind = "" if set(config) - _OLDEST_KEYS else "Wav2Vec2FeatureExtractor"
     if kind not in _EXTRACTORS:
-        found = f"the class {kind} is not supported" if kind else "it has no feature_extractor_type"
-        raise ValueError(f"{found} (known: {', '.join(_EXTRACTORS)})")
-    settings = _Settings(config)
+        reason = f"the class {kind} is not supported" if kind else "it has no feature_extractor_type"
+        raise ValueError(f"{reason} (known: {', '.join(_EXTRACTORS)})")
+    settings = _FeatureConfig(config)
     settings.require("padding_side", "right")
     return _EXTRACTORS[kind](settings, settings.count("sampling_rate", 16000, RATES))

@@ -1,4 +1,4 @@
-"""Decoding audio files, a block at a time, so that memory does not grow with their length.
+"""Decodes audio files a block at a time, so that memory does not grow with their length.
 
 The text of a DataError from here is a reason, to follow the file's name.
 """
@@ -109,6 +109,7 @@ def decode_parts(path: Path, rate: int, length: int) -> Generator[Array]:
 
 
 def _regrouped(blocks: Iterable[Array], length: int) -> Iterator[Array]:
+    """Regroup blocks of any size into parts of `length` samples, and then the rest."""
     waiting, count = [], 0
     for block in blocks:
         waiting.append(block)
@@ -122,6 +123,7 @@ def _regrouped(blocks: Iterable[Array], length: int) -> Iterator[Array]:
 
 
 def _open_forwards(source: Path | io.BytesIO) -> Any:
+    """Open an audio file in a way that never seeks."""
     import soundfile
 
     class ForwardFile(soundfile.SoundFile):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""Reading the parts of long recordings in any order, with each recording decoded only once.
+"""Reads the parts of long recordings in any order, and decodes each recording only once.
 
 A compressed file cannot be entered in the middle and give the same samples. So the first request
 for a part decodes the whole recording into a scratch file, from which the others are then served.
@@ -61,6 +61,7 @@ def read_part(path: Path, rate: int, length: int, fingerprint: bytes) -> Array:
 
 
 def _remember(fingerprint: bytes, part: Array) -> None:
+    """Keep a decoded part in the scratch file."""
     known = _cache()
     try:
         if fingerprint not in known.slots:

@@ -1,4 +1,4 @@
-"""Audio files as samples."""
+"""Presents audio files as samples."""
 
 import hashlib
 import logging
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def takes_signal(port: Port) -> bool:
-    """Whether it takes real numbers, as they are or quantized, and is no mask."""
+    """Say whether an input takes real numbers, as they are or quantized, and is not a mask."""
     return not _is_mask(port) and (port.dtype.kind == "f" or port.quantization is not None)
 
 
@@ -33,7 +33,7 @@ def _is_mask(port: Port) -> bool:
 
 
 def audio_port(ports: Sequence[Port]) -> Port:
-    """The input that the clip feeds. Any other must be its mask."""
+    """Find the input that the clip feeds. Any other must be its mask."""
     others = [port for port in ports if not _is_mask(port)]
     if len(others) != 1 or not takes_signal(others[0]):
         takes = ", ".join(f"{p.name} {p.dtype} {shape_text(p.shape or ())}" for p in ports)
@@ -45,29 +45,30 @@ def audio_port(ports: Sequence[Port]) -> Port:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _FeatureLayout:
     """How an input holds the features."""
 
     length: int | None
     transposed: bool = False
     ones: tuple[int, ...] = ()
-    """Its further axes, of size 1."""
+    """The positions of its extra axes of size 1."""
 
     def arranged(self, values: Array) -> Array:
         return np.expand_dims(values.T if self.transposed else values, self.ones)
 
 
-def _layout(port: Port, features: AudioFeatures) -> _Layout:
+def _layout(port: Port, features: AudioFeatures) -> _FeatureLayout:
+    """Work out how an input holds the features, or refuse an input that cannot."""
     own = features.shape()
     if port.shape is None:
-        return _Layout(None)
+        return _FeatureLayout(None)
     is_batch = len(port.shape) > len(own) or port.shape == (None, None)
     axes = port.shape[1:] if is_batch else port.shape
     sizes = [size for size in axes if size != 1]
     ones = tuple(axis for axis, size in enumerate(axes) if size == 1)
     for order in (own, own[::-1]) if len(sizes) == len(own) else ():
         if all(None in pair or pair[0] == pair[1] for pair in zip(order, sizes, strict=True)):
-            return _Layout(sizes[order.index(None)], order != own, ones)
+            return _FeatureLayout(sizes[order.index(None)], order != own, ones)
     given = "plain samples" if len(own) == 1 else f"{max(filter(None, own))} mel bands"
     raise DataError(
         f"The preprocessing gives {given}, but the model's input {port.name} takes "
@@ -77,7 +78,7 @@ def _layout(port: Port, features: AudioFeatures) -> _Layout:
 
 
 class AudioSamples(Dataset):
-    """Every file is decoded once here, so that a bad one cannot end a long run."""
+    """Audio files as samples. Each is decoded up front, so that a bad one cannot end a long run."""
 
     def __init__(
         self,
@@ -87,7 +88,10 @@ class AudioSamples(Dataset):
         ports: Sequence[Port],
         are_transcribed: bool,
     ) -> None:
-        """`are_transcribed` says that the labels are transcripts, which a cut clip would belie."""
+        """Examine the files.
+
+        With `are_transcribed`, a clip that would have to be cut is skipped.
+        """
         super().__init__()
         self._are_transcribed = are_transcribed
         self._ports, self._port = ports, audio_port(ports)
@@ -143,6 +147,7 @@ class AudioSamples(Dataset):
         return digest.digest(), features.steps(samples)
 
     def _check_not_too_long(self, samples: int) -> None:
+        """Raise a DataError with a reason if a clip is too long to use."""
         features = self._features
         if features.length is None:
             if samples > MOST_SECONDS_AT_ONCE * features.rate:
@@ -157,6 +162,7 @@ class AudioSamples(Dataset):
             )
 
     def _warn_of_lengths(self, lengths: list[int], padding_is_usual: bool) -> None:
+        """Warn of clips that the model's fixed length cuts or pads."""
         if (most := self._features.length) is None:
             return
         takes = f"The model takes {self._features.most_seconds:.4g} s of audio"

@@ -1,4 +1,4 @@
-"""`--preprocess` for audio: a config, a preset, or a rate."""
+"""Reads `--preprocess` for audio, which is a config, a preset or a sampling rate."""
 
 import os
 import re
@@ -30,7 +30,7 @@ _CHOICES = (
 
 
 def chosen_features(spec: object, model: PathLike | None) -> tuple[AudioFeatures, Path | None]:
-    """The features, and the config that they came from, if any."""
+    """Return the features that the model takes, and the config that they came from, if any."""
     if spec is None:
         if (file := _config_beside(model)) is None:
             raise OptionError(
@@ -55,6 +55,6 @@ def chosen_features(spec: object, model: PathLike | None) -> tuple[AudioFeatures
 
 
 def _config_beside(model: PathLike | None) -> Path | None:
-    """The nearest. Another model's may lie in the folder above."""
-    found = filter(None, (companions.find_companion(model, name) for name in _CONFIGS))
-    return max(found, key=lambda file: len(file.parts), default=None)
+    """Find the config nearest to the model. Another model's may lie in the folder above."""
+    configs = filter(None, (companions.find_companion(model, name) for name in _CONFIGS))
+    return max(configs, key=lambda file: len(file.parts), default=None)

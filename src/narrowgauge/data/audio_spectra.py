@@ -1,4 +1,4 @@
-"""Short-time power spectra, and the mel filters that are laid over them."""
+"""Computes short-time power spectra, and the mel filters that are laid over them."""
 
 from functools import cache
 
@@ -16,13 +16,13 @@ _WHISPER_HIGHEST_HZ = 8000
 
 
 def centred_power(waveform: Array, window: int, hop: int) -> Array:
-    """Frames by bins, as torch.stft frames a signal: mirrored ends and a periodic Hann window."""
+    """Return power as frames by bins, with torch.stft's mirrored ends and periodic Hann window."""
     frames = sliding_window_view(np.pad(waveform, window // 2, "reflect"), window)[::hop]
     return _power(frames * np.hanning(window + 1)[:-1], window)
 
 
 def kaldi_power(waveform: Array, window: int, hop: int) -> Array:
-    """Frames by bins. Each whole frame loses its mean, and is pre-emphasised by itself."""
+    """Return power as frames by bins. Each frame loses its mean, and is pre-emphasised alone."""
     frames = sliding_window_view(waveform.astype(np.float64), window)[::hop]
     frames = frames - frames.mean(axis=1, keepdims=True)
     frames -= _PRE_EMPHASIS * np.concatenate([frames[:, :1], frames[:, :-1]], axis=1)
@@ -36,7 +36,7 @@ def _power(frames: Array, size: int) -> Array:
 
 @cache
 def slaney_filters(bands: int, window: int, rate: int) -> Array:
-    """Bands by bins: triangles of equal area."""
+    """Return Slaney's mel filters as bands by bins. They are triangles of equal area."""
     mels = np.linspace(0, _KNEE_MEL + np.log(_WHISPER_HIGHEST_HZ / _KNEE_HZ) / _LOG_STEP, bands + 2)
     ratios = np.where(mels < _KNEE_MEL, mels / _KNEE_MEL, np.exp((mels - _KNEE_MEL) * _LOG_STEP))
     edges = _KNEE_HZ * ratios
@@ -46,12 +46,13 @@ def slaney_filters(bands: int, window: int, rate: int) -> Array:
 
 @cache
 def kaldi_filters(bands: int, bins: int, rate: int) -> Array:
-    """Bands by bins: triangles of height 1, whose sides are straight on the mel scale."""
+    """Return Kaldi's mel filters as bands by bins. They are triangles of height 1 in mels."""
     places = np.log1p(np.linspace(0, rate / 2, bins) / 700)
     return _triangles(places, np.linspace(np.log1p(_KALDI_LOWEST_HZ / 700), places[-1], bands + 2))
 
 
 def _triangles(places: Array, edges: Array) -> Array:
+    """Evaluate at these places one triangle for each three neighbouring edges."""
     return np.array(
         [
             np.interp(places, edges[position : position + 3], (0, 1, 0))

@@ -1,4 +1,4 @@
-"""A generative model's tokenizer, with its chat template."""
+"""Loads a generative model's tokenizer, with its chat template."""
 
 import json
 import re
@@ -17,10 +17,11 @@ from narrowgauge.errors import DataError
 Message = Mapping[str, Any]
 
 _ANY_DAY = datetime(2025, 1, 1)
-"""For templates that write the date, so that a sample is the same tomorrow."""
+"""The date that templates are given, so that a sample is the same tomorrow."""
 
 
 class ChatTokenizer:
+    """The tokenizer and chat template in a model's folder."""
     def __init__(self, file: Path, folder: Path) -> None:
         if not file.is_file():
             raise DataError(
@@ -36,7 +37,7 @@ class ChatTokenizer:
             ) from cause
 
     def encode(self, text: str, special: bool = False) -> Tokens:
-        """`special` adds the tokens with which the model's texts begin and end."""
+        """Tokenize a text. `special` adds the tokens with which the model's texts begin and end."""
         text = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
         return tuple(self._tokenizer.encode_batch([text], add_special_tokens=special)[0].ids)
 
@@ -45,14 +46,14 @@ class ChatTokenizer:
 
     @cached_property
     def frame(self) -> tuple[Tokens, Tokens]:
-        """The special tokens before a text, and those after it."""
+        """Return the special tokens that go before a text, and those that go after it."""
         bare, framed = self.encode("a"), self.encode("a", special=True)
         position = framed.index(bare[0]) if bare else len(framed)
         return framed[:position], framed[position + len(bare) :]
 
     @property
     def conventions(self) -> tuple[object, ...]:
-        """What two copies share, however each was saved."""
+        """Return what two copies of a tokenizer must share, however each was saved."""
         return self._tokenizer.get_vocab(), self.frame, self._template_text.strip()
 
     @property
@@ -60,7 +61,7 @@ class ChatTokenizer:
         return bool(self._template_text)
 
     def chat(self, messages: Sequence[Message], awaits_reply: bool) -> Tokens:
-        """A DataError's text is a reason, to follow the sample's name."""
+        """Tokenize a chat through the template. A DataError's text follows the sample's name."""
         if not self.has_template:
             raise DataError('it is a chat, and the model has no chat template. Give a "prompt"')
         marks = {
@@ -83,16 +84,18 @@ class ChatTokenizer:
 
     @cached_property
     def _template_text(self) -> str:
+        """Read the template from its own file, or else from the tokenizer's config."""
         if (file := self._folder / "chat_template.jinja").is_file():
             return read_text(file)
-        found = self._settings.get("chat_template", "")
-        if isinstance(found, list):
-            found = next((e.get("template") for e in found if e.get("name") == "default"), "")
-        return str(found)
+        template = self._settings.get("chat_template", "")
+        if isinstance(template, list):
+            template = next((named.get("template") for named in template if named.get("name") == "default"), "")
+        return str(template)
 
     @cached_property
     def _template(self) -> Any:
-        """In a sandbox, since it comes with the model; and set up as transformers has it."""
+        """Compile the template as transformers does, in a sandbox, since it comes with the model.
+        """
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
         jinja = ImmutableSandboxedEnvironment(

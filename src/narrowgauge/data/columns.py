@@ -1,10 +1,10 @@
-"""Which column of a table holds what. One is taken only where no other would fit."""
+"""Works out which column of a table holds what. It never guesses where two would fit."""
 
 import logging
 from collections.abc import Sequence
 from itertools import pairwise
 
-from narrowgauge.data.tables import Table, is_numeric, key
+from narrowgauge.data.tables import TextTable, is_numeric, key
 from narrowgauge.errors import DataError
 
 Column = str | int | None
@@ -20,17 +20,17 @@ _COUNTERS = ("", "id", "idx", "index", "unnamed0")
 
 
 def asked_names(*choices: Column) -> list[str]:
-    """The keys of the columns that were chosen by name."""
+    """Return the keys of the columns that the user chose by name."""
     return [key(str(choice)) for choice in choices if choice and not str(choice).isdecimal()]
 
 
-def group_column(table: Table, choice: Column) -> int | None:
-    """The column that the user chose for the groups, which are never guessed."""
+def group_column(table: TextTable, choice: Column) -> int | None:
+    """Return the column that the user chose for the groups, which are never guessed."""
     return None if choice is None else table.chosen(choice, "--group-column")
 
 
-def is_counter(table: Table, column: int) -> bool:
-    """Whether the column only numbers the rows."""
+def is_counter(table: TextTable, column: int) -> bool:
+    """Say whether a column only numbers the rows."""
     if table.header:
         return key(table.header[column]) in _COUNTERS
     cells = table.cells(column)
@@ -38,8 +38,8 @@ def is_counter(table: Table, column: int) -> bool:
     return counts and len(cells) > 3 and all(int(b) - int(a) == 1 for a, b in pairwise(cells))
 
 
-def named_labels(table: Table, among: Sequence[int]) -> list[int]:
-    """The columns whose names are those of labels. One called `label` leaves no doubt."""
+def named_labels(table: TextTable, among: Sequence[int]) -> list[int]:
+    """List the columns that are named as labels are. One called `label` leaves no doubt."""
     outright, likely = (
         [column for column in table.find_all(names) if column in among]
         for names in (_OUTRIGHT, LABEL_COLUMNS)
@@ -47,8 +47,8 @@ def named_labels(table: Table, among: Sequence[int]) -> list[int]:
     return outright or likely
 
 
-def score_rivals(table: Table, named: Sequence[int], among: Sequence[int]) -> list[int]:
-    """Columns of class names, beside which a `score` may be only someone's confidence."""
+def score_rivals(table: TextTable, named: Sequence[int], among: Sequence[int]) -> list[int]:
+    """List the columns of class names, beside which a `score` may be only a confidence."""
     if list(named) != table.find_all(["score"]) or not named:
         return []
     return [column for column in among if _names_classes(table.cells(column))]
@@ -58,7 +58,7 @@ def _names_classes(cells: Sequence[str]) -> bool:
     return 1 < len(set(cells)) <= len(cells) / 2 and not is_numeric(list(cells))
 
 
-def check_first_row(table: Table, label: int) -> None:
+def check_first_row(table: TextTable, label: int) -> None:
     """Refuse a first row that may be a header, whose label would pass for one more class."""
     first, *others = table.cells(label)
     if not table.header and first not in others and _names_classes(others):
@@ -68,8 +68,8 @@ def check_first_row(table: Table, label: int) -> None:
         )
 
 
-def only_label(table: Table, options: Sequence[int]) -> int:
-    """The one column, or the classes' numbers if the other columns only name those classes."""
+def only_label(table: TextTable, options: Sequence[int]) -> int:
+    """Return the only option, or the class numbers if the others only name those classes."""
     if len(options) == 1:
         return options[0]
     numeric = [column for column in options if is_numeric(table.cells(column))]
@@ -81,8 +81,8 @@ def only_label(table: Table, options: Sequence[int]) -> int:
     raise ask_for_label(table, options)
 
 
-def ask_for_label(table: Table, options: Sequence[int]) -> DataError:
-    """The question, to be raised."""
+def ask_for_label(table: TextTable, options: Sequence[int]) -> DataError:
+    """Build the error that asks the user which column is the label."""
     return DataError(
         f"Cannot tell whether the label in {table.path} is "
         f"{' or '.join(_title(table, column) for column in options)}"
@@ -91,7 +91,7 @@ def ask_for_label(table: Table, options: Sequence[int]) -> DataError:
     )
 
 
-def show_columns(table: Table, **used: int | None) -> None:
+def show_columns(table: TextTable, **used: int | None) -> None:
     """Say which columns were used, and which were not."""
     if table.width == 1 and table.path.suffix.lower() == ".txt":
         return
@@ -110,7 +110,7 @@ def show_columns(table: Table, **used: int | None) -> None:
     )
 
 
-def _title(table: Table, column: int) -> str:
+def _title(table: TextTable, column: int) -> str:
     if named := table.header and table.header[column]:
         return f"`{named}`"
     return f"column {column + 1}" if table.width > 1 else "each line"

@@ -1,4 +1,4 @@
-"""Files that are saved with a model: its tokenizer, preprocessing, config and class names."""
+"""Finds what is saved with a model: its tokenizer, preprocessing, config and class names."""
 
 import os
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ _VOCABULARY = "vocab.json"
 
 
 def find_companion(model: PathLike | None, name: str) -> Path | None:
-    """The file of this name beside the model (also as `MODEL.name`), or in the folder above."""
+    """Find the file of this name beside the model (also as `MODEL.name`), or one folder up."""
     if model is None:
         return None
     if os.fspath(model).startswith(hub.PREFIX):
@@ -26,7 +26,7 @@ def find_companion(model: PathLike | None, name: str) -> Path | None:
 
 
 def locate_settings(source: PathLike, name: str) -> Path:
-    """The file, given itself, or its folder, which may be a repository as hf://owner/repo."""
+    """Locate a file from its path or its folder, which may be a repository as hf://owner/repo."""
     text = os.fspath(source).rstrip("/")
     hub_folder = text.startswith(hub.PREFIX) and not text.lower().endswith(".json")
     if hub_folder or Path(text).expanduser().is_dir():
@@ -35,7 +35,7 @@ def locate_settings(source: PathLike, name: str) -> Path:
 
 
 def model_class_names(model: PathLike | None) -> tuple[str, ...]:
-    """From `id2label` in a Hugging Face config.json."""
+    """Read the class names from `id2label` in a Hugging Face config.json."""
     config = model_config(model)
     try:
         names = config["id2label"]
@@ -45,7 +45,7 @@ def model_class_names(model: PathLike | None) -> tuple[str, ...]:
 
 
 def model_config(model: PathLike | None) -> Mapping[str, Any]:
-    """Its Hugging Face config.json, or nothing."""
+    """Read a model's Hugging Face config.json, or return an empty mapping."""
     file = find_companion(model, "config.json")
     try:
         config = read_json(file) if file else {}
@@ -55,7 +55,7 @@ def model_config(model: PathLike | None) -> Mapping[str, Any]:
 
 
 def _listed_tokens(file: Path) -> tuple[str, ...]:
-    """A line may be one space, which is a letter too. Spaces around a letter are not part of it."""
+    """Read one token from each line. A line of just a space is the space token."""
     lines = read_text(file).rstrip("\n").split("\n")
     for number, line in enumerate(lines, 1):
         if len(line) > 1 and not line.strip(" \t"):
@@ -67,7 +67,7 @@ def _listed_tokens(file: Path) -> tuple[str, ...]:
 
 
 def model_vocabulary(model: PathLike | None, given: PathLike | None) -> tuple[str, ...]:
-    """The token of each class: from the file given, or else from a vocab.json beside the model."""
+    """Read each class's token from the file given, or else from a vocab.json beside the model."""
     file = locate_settings(given, _VOCABULARY) if given else find_companion(model, _VOCABULARY)
     if file is None:
         return ()

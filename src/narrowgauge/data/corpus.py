@@ -1,4 +1,4 @@
-"""All the passages of a data set, and the making of passages from clips."""
+"""Holds all the passages of a data set, and makes passages from clips."""
 
 import weakref
 from collections.abc import Sequence
@@ -38,9 +38,10 @@ class Recording:
 
 @dataclass
 class Corpus:
+    """The passages of a data set, and what was skipped."""
     passages: list[Passage]
     kind: str
-    """windows, prompts or clips."""
+    """What the passages are: "windows", "prompts" or "clips"."""
     skipped: list[Skipped] = field(default_factory=list)
 
     @property

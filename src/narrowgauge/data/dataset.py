@@ -1,4 +1,4 @@
-"""What every reader's samples share: reading ahead, and an account of what was left out."""
+"""Holds what all readers share: reading ahead, fingerprints, and a list of what was skipped."""
 
 import hashlib
 import logging
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from narrowgauge.data.samples import Boxes, Mask, Picture, Sample
+from narrowgauge.data.samples import Boxes, Mask, TargetImage, Sample
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.terminal import some
@@ -23,21 +23,22 @@ READ_AHEAD = 8
 
 @dataclass(frozen=True)
 class Skipped:
+    """A sample that was left out, and why."""
     name: str
     reason: str
 
 
-class Seen(NamedTuple):
-    """A picture as the model sees it."""
+class SeenImage(NamedTuple):
+    """An image as the model sees it."""
 
     pixels: Array
-    """Height by width by channels."""
+    """Its values, as height by width by channels."""
     rest: bytes
     """A hash of the other inputs. Only samples that agree in those can be near copies."""
 
 
 class Dataset(ABC):
-    """`Samples` from one source. Leaving its `with` block removes its scratch files."""
+    """Implements `Samples` for one source. Leaving its `with` block removes its scratch files."""
 
     def __init__(self) -> None:
         self.labels: Sequence[Any] | None = None
@@ -58,14 +59,14 @@ class Dataset(ABC):
 
     @abstractmethod
     def fingerprint(self, index: int) -> bytes:
-        """Equal for the same decoded content, whatever its name, label and file format."""
+        """Hash a sample's decoded content, whatever its name, label and file format."""
 
     @abstractmethod
     def prepare(self, index: int) -> Sample:
-        """The sample without its label."""
+        """Return a sample without its label."""
 
     def load(self, index: int) -> Sample:
-        """The sample with its label."""
+        """Return a sample with its label."""
         sample = self.prepare(index)
         written = {"label_text": self.label_texts[index]} if self.label_texts else {}
         return replace(sample, label=self.label(index), details={**sample.details, **written})
@@ -78,6 +79,7 @@ class Dataset(ABC):
         return None if self.labels is None else self.labels[index]
 
     def read(self, indices: Iterable[int]) -> Iterator[Sample]:
+        """Yield the samples, while a thread prepares the next few."""
         worker = ThreadPoolExecutor(1, thread_name_prefix="narrowgauge-data")
         ahead: deque[Future[Sample]] = deque()
         try:
@@ -91,22 +93,22 @@ class Dataset(ABC):
             # Not waiting: an abandoned reader may be collected on the worker's own thread.
             worker.shutdown(wait=False, cancel_futures=True)
 
-    def likenesses(self) -> Iterator[tuple[Hashable, Seen | None]]:
-        """For each sample, a key that its copies share, and its picture if it is one."""
+    def likenesses(self) -> Iterator[tuple[Hashable, SeenImage | None]]:
+        """Yield, for each sample, a key that its copies share, and its image if it has one."""
         return ((self.fingerprint(index), None) for index in range(len(self)))
 
     def group_names(self) -> Sequence[Sequence[Hashable]]:
-        """The user's ways to group the samples, or else those that the data itself implies."""
+        """Return the user's ways to group the samples, or else those that the data implies."""
         return self.named_groups
 
     def groups(self) -> list[int]:
-        """A number for each sample, shared by copies, near copies and what the user grouped."""
+        """Number the samples so that copies, near copies and the user's groups share a number."""
         from narrowgauge.data.groups import joint_groups  # only a search needs its imports
 
         return joint_groups(self)[0]
 
     def digest(self, indices: Sequence[int] | None = None) -> str:
-        """Changes with the samples, their order, their labels and how the first is prepared."""
+        """Hash the samples, their order, their labels, and how the first is prepared."""
         indices = range(len(self)) if indices is None else indices
         first = self.load(indices[0])
         whole = hashlib.sha256(hash_arrays(first.inputs) + bytes([first.second is None]))
@@ -124,7 +126,7 @@ class Dataset(ABC):
 
 
 def hash_arrays(arrays: Mapping[str, Array]) -> bytes:
-    """A SHA-256 of the names, types, shapes and values, whatever the mapping's order."""
+    """Return a SHA-256 of the names, types, shapes and values, whatever the mapping's order."""
     digest = hashlib.sha256()
     for name, array in sorted(arrays.items()):
         digest.update(f"{name}{array.dtype}{array.shape}".encode())
@@ -133,7 +135,8 @@ def hash_arrays(arrays: Mapping[str, Array]) -> bytes:
 
 
 def _hash_label(label: Any) -> bytes:
-    if isinstance(label, Mask | Picture):
+    """Hash a label of any kind by its content."""
+    if isinstance(label, Mask | TargetImage):
         label = label.read()
     if isinstance(label, Boxes):
         return hash_arrays({k: np.asarray(v) for k, v in vars(label).items() if v is not None})

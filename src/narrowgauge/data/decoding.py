@@ -1,14 +1,14 @@
-"""How a generative model starts, continues and ends a reply."""
+"""Describes how a generative model starts, continues and ends a reply."""
 
 from dataclasses import dataclass
 
 DETECTED = -1
-"""In a prompt: the language's token, which the model itself is to choose."""
+"""Stands in a prompt for the language's token, which the model itself is to choose."""
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """Replies are greedy, whatever sampling the config asks for, so that two can be compared."""
+    """A model's settings for generation. Replies are always greedy, so that two can be compared."""
 
     start: tuple[int, ...] = ()
     """The prompt of a decoder that follows an encoder."""

@@ -1,4 +1,4 @@
-"""The rows of a text whose fields are divided by a separator, and quotes that would lose some."""
+"""Splits delimited text into rows, and refuses stray quotes that would swallow some."""
 
 import csv
 import io
@@ -13,13 +13,14 @@ from narrowgauge.terminal import some
 _FIX = "Remove it, or put that field in quotes and double the one in it."
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
+    """The cells of one row, and the line on which it ends."""
     line: int
     cells: list[str]
 
 
-def split_rows(text: str, separator: str) -> list[Row]:
-    """The rows that hold something, each with the line on which it ends."""
+def split_rows(text: str, separator: str) -> list[TextRow]:
+    """Split a text into the rows that hold something."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(
         io.StringIO(text),
@@ -27,19 +28,19 @@ def split_rows(text: str, separator: str) -> list[Row]:
         quoting=csv.QUOTE_NONE if _plain_quote(text, separator) else csv.QUOTE_MINIMAL,
         skipinitialspace=True,
     )
-    rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    rows = [TextRow(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     return [row for row in rows if any(row.cells)]
 
 
 def _opened_fields(text: str, separator: str) -> list[re.Match[str]]:
-    """What follows each quote that starts a field, and the quote that ends it, if one does."""
+    """Match each quote that starts a field, with its text and any quote that ends it."""
     mark = re.escape(separator)
     opened = rf'(?m)(?:^|(?<={mark})) *"((?:[^"]++|"")*+)(" *(?={mark}|$))?'
     return list(re.finditer(opened, text)) if '"' in text else []
 
 
 def _plain_quote(text: str, separator: str) -> re.Match[str] | None:
-    """The first that starts a field without enclosing it, as in GLUE's files."""
+    """Find the first quote that starts a field without enclosing it, as in GLUE's files."""
     for field in _opened_fields(text, separator):
         # Between tabs and bars, a field that holds whole rows is two ordinary quotes.
         if not field[2] or (separator in "\t|" and separator in field[1] and "\n" in field[1]):
@@ -47,7 +48,7 @@ def _plain_quote(text: str, separator: str) -> re.Match[str] | None:
     return None
 
 
-def check_quotes(path: Path, text: str, rows: list[Row], separator: str) -> None:
+def check_quotes(path: Path, text: str, rows: list[TextRow], separator: str) -> None:
     """Refuse a stray quote: it swallows the rows up to the next, in a table that looks sound."""
     if separator in ",;" and (stray := _plain_quote(text, separator)):
         enclosed = [field for field in _opened_fields(text, separator) if field[2]]

@@ -1,4 +1,4 @@
-"""Giving one sample's arrays the names, layout and types of the model's inputs."""
+"""Gives one sample's arrays the names, layout and types of the model's inputs."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ CHANNEL_COUNTS = (1, 3, 4)
 
 @dataclass(frozen=True)
 class PictureLayout:
+    """How an input holds an image. A size that is open is None."""
     channels_first: bool
     channels: int | None
     height: int | None
@@ -21,7 +22,7 @@ class PictureLayout:
 
 
 def picture_layout(port: Port) -> PictureLayout | None:
-    """How the input takes a picture, if it can."""
+    """Say how an input takes an image, or return None if it cannot take one."""
     if port.shape is None or len(port.shape) not in (3, 4):
         return None
     first, middle, last = port.shape[-3:]
@@ -37,7 +38,7 @@ def picture_layout(port: Port) -> PictureLayout | None:
 
 
 def has_batch_axis(port: Port, ports: Sequence[Port]) -> bool:
-    """False for scalars, bare vectors and pictures, and states with a first axis of their own."""
+    """Say whether an input's first axis is a batch, unlike a bare vector's or a state's."""
     if port.shape is None:
         return True
     if not port.shape:
@@ -48,25 +49,25 @@ def has_batch_axis(port: Port, ports: Sequence[Port]) -> bool:
     if port.shape[0] in (1, None):
         return True
     same_batch = bool(ports[0].shape) and (ports[0].shape or ())[0] == port.shape[0]
-    return same_batch and any(len(each.shape or ()) > 1 for each in ports)
+    return same_batch and any(len(other.shape or ()) > 1 for other in ports)
 
 
 def match_names(given: Collection[str], ports: Sequence[Port], source: str) -> dict[str, str]:
-    """For each input, the name of the array that feeds it."""
+    """Match each input to the name of the array that feeds it."""
     if len(ports) == 1 and len(given) == 1:
         return {ports[0].name: next(iter(given))}
     # Converters decorate names: `serving_default_x:0` is the signature's `x`.
     bare = {_bare(name): name for name in given}
-    found = {
+    matched = {
         port.name: port.name if port.name in given else bare.get(_bare(port.name)) for port in ports
     }
-    if missing := [name for name, match in found.items() if match is None]:
+    if missing := [name for name, match in matched.items() if match is None]:
         raise DataError(
             f"{source} has no array for the model's input {', '.join(missing)}. It has: "
             f"{', '.join(given) or 'none'}. Name each array after the input that it feeds. "
             "State that the model hands on to its next run needs --stream, or else --state."
         )
-    return {name: match for name, match in found.items() if match is not None}
+    return {name: match for name, match in matched.items() if match is not None}
 
 
 def _bare(name: str) -> str:
@@ -74,7 +75,7 @@ def _bare(name: str) -> str:
 
 
 def fit_all(arrays: Mapping[str, Array], ports: Sequence[Port], sample: str) -> dict[str, Array]:
-    """One sample's arrays in the shapes and types of the inputs. `sample` names it in errors."""
+    """Give a sample's arrays the inputs' shapes and types. `sample` names it in errors."""
     return {
         port.name: _convert(_arrange(arrays[port.name], port, ports, sample), port, sample)
         for port in ports
@@ -82,6 +83,7 @@ def fit_all(arrays: Mapping[str, Array], ports: Sequence[Port], sample: str) -> 
 
 
 def _arrange(array: Array, port: Port, ports: Sequence[Port], sample: str) -> Array:
+    """Add a batch axis to an array, and move its channels to where the input has them."""
     if port.shape is None:
         return array[None]
     wanted = (1, *port.shape[1:]) if has_batch_axis(port, ports) else port.shape
@@ -112,6 +114,7 @@ def _arrange(array: Array, port: Port, ports: Sequence[Port], sample: str) -> Ar
 
 
 def _convert(array: Array, port: Port, sample: str) -> Array:
+    """Convert an array to the input's type, and quantize it if the input is quantized."""
     if array.dtype.kind in "OSU":
         if port.dtype.kind in "OSUT":
             return array.astype(object)
@@ -142,12 +145,12 @@ def check_finite(array: Array, name: str, sample: str) -> None:
     if array.dtype.kind != "f" or np.isfinite(array).all():
         return
     if np.isnan(array).any():
-        found = "NaN"
+        fault = "NaN"
     elif _is_mask(name) and not np.isposinf(array).any():
         return  # −inf is how an additive mask hides a position
     else:
-        found = "an infinite value"
-    raise DataError(f"The input {name} of {sample} holds {found}. Remove or repair that sample.")
+        fault = "an infinite value"
+    raise DataError(f"The input {name} of {sample} holds {fault}. Remove or repair that sample.")
 
 
 def _is_mask(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Pairing the pictures of a folder with their labels, whatever form those take."""
+"""Pairs the images of a folder with their labels, whatever form those take."""
 
 import logging
 import re
@@ -22,8 +22,8 @@ from narrowgauge.data.image_files import (
     read_target,
 )
 from narrowgauge.data.label_values import ClassName
-from narrowgauge.data.samples import Annotations, Boxes, Mask, Picture
-from narrowgauge.data.tables import SAMPLE_SUFFIXES, Table, is_numeric, key
+from narrowgauge.data.samples import Annotations, Boxes, Mask, TargetImage
+from narrowgauge.data.tables import SAMPLE_SUFFIXES, TextTable, is_numeric, key
 from narrowgauge.data.text_files import parse_json, read_text
 from narrowgauge.errors import DataError
 from narrowgauge.terminal import some
@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Listing:
+    """Sample files with their labels and groups, and the files that were skipped."""
     pictures: list[Path]
     labels: list[Any] | None = None
     class_names: tuple[str, ...] | None = None
@@ -49,7 +50,7 @@ class Listing:
 
 
 def list_pictures(data: Path, labels: Path | None, columns: lists.Columns, find: bool) -> Listing:
-    """The pictures of a folder, file or data.yaml. With `find`, labels are looked for."""
+    """List the images of a folder, file or data.yaml. With `find`, also look for their labels."""
     if data.suffix.lower() in YAML_SUFFIXES and data.is_file():
         pictures, labels = yolo.read_data_yaml(data).pictures(), labels or (data if find else None)
     elif data.is_file():
@@ -94,20 +95,20 @@ def label_pictures(
     return Listing(pictures, lists.labels_in_order(table, columns, len(pictures)))
 
 
-def names_files(table: Table, files: list[Path]) -> bool:
-    """Whether the table gives labels by these files' names, rather than in their order."""
+def names_files(table: TextTable, files: list[Path]) -> bool:
+    """Say whether a table gives labels by these files' names, rather than in their order."""
     stems = {_backwards(file.name)[0] for file in files}
     names = table.cells(lists.name_column(table))
     return table.width > 1 and any(_backwards(name)[0] in stems for name in names)
 
 
-def with_label_list(files: list[Path], table: Table, columns: lists.Columns) -> Listing:
-    """The files that the table names, with their labels and groups."""
+def with_label_list(files: list[Path], table: TextTable, columns: lists.Columns) -> Listing:
+    """List the files that a table names, with their labels and groups."""
     return with_annotations(files, lists.labels_by_name(table, columns), table.path)
 
 
 def with_annotations(files: list[Path], annotations: Annotations, source: Path) -> Listing:
-    """The files that are named, with their labels and groups."""
+    """List the files that the annotations name, with their labels and groups."""
     listing = _joined(files, annotations, source)
     if annotations.groups is not None:
         listing.groups = _match(files, annotations.groups)[0]
@@ -117,12 +118,13 @@ def with_annotations(files: list[Path], annotations: Annotations, source: Path) 
 
 
 def _class_folders(pictures: list[Path], root: Path) -> list[str]:
-    """Each picture's top folder; empty for one that lies loose."""
+    """Name each image's top folder, which is empty for one that lies in none."""
     paths = [image.relative_to(root).parts for image in pictures if image.is_relative_to(root)]
     return [parts[0] if len(parts) > 1 else "" for parts in paths]
 
 
 def _with_found_labels(pictures: list[Path], root: Path) -> Listing:
+    """Pair the images with whatever labels lie where a known layout puts them."""
     files = [yolo.label_file(picture) for picture in pictures]
     if any(file.exists() and file.parent.resolve() != picture.parent.resolve()
            for file, picture in zip(files, pictures, strict=True)):  # fmt: skip
@@ -133,7 +135,7 @@ def _with_found_labels(pictures: list[Path], root: Path) -> Listing:
 
 
 def with_class_folders(pictures: list[Path], root: Path) -> Listing:
-    """Labelled by their top folders, if there are several."""
+    """Label the images by their top folders, if there are several."""
     folders = _class_folders(pictures, root)
     names = set(folders) - {""}
     if len(names) < 2:
@@ -149,6 +151,7 @@ def with_class_folders(pictures: list[Path], root: Path) -> Listing:
 
 
 def _by_folder(pictures: list[Path], labels: list[Any]) -> Listing:
+    """List the images that have a class, and skip those in no class folder."""
     pairs = list(zip(pictures, labels, strict=True))
     return Listing(
         [picture for picture, label in pairs if label is not None],
@@ -158,7 +161,7 @@ def _by_folder(pictures: list[Path], labels: list[Any]) -> Listing:
 
 
 def with_class_list(pictures: list[Path], root: Path, text: str, file: Path) -> Listing | None:
-    """Labelled by their top folders, if the file's `text` lists those."""
+    """Label the images by their top folders, if the file's `text` lists those folders."""
     folders = _class_folders(pictures, root)
     classes = class_lists.folder_classes(text, file, set(folders) - {""})
     stems = {key(picture.stem) for picture in pictures}
@@ -168,7 +171,7 @@ def with_class_list(pictures: list[Path], root: Path, text: str, file: Path) -> 
         and stems <= {key(name) for name, _ in classes}
     ):
         return None
-    names = tuple(name for name, _ in sorted(classes, key=lambda each: each[1]))
+    names = tuple(name for name, _ in sorted(classes, key=lambda numbered: numbered[1]))
     if sorted(number for _, number in classes) == list(range(len(classes))):
         by_key: dict[str, Any] = {key(name): ClassName(name) for name in names}
     else:  # with gaps, or counting from 1: they are labels like any other numbers
@@ -178,6 +181,7 @@ def with_class_list(pictures: list[Path], root: Path, text: str, file: Path) -> 
 
 
 def _class_names(folder: Path) -> tuple[str, ...] | None:
+    """Read a class list in this folder or the one above, if there is one."""
     for file in (place / name for place in (folder, folder.parent) for name in _CLASS_LISTS):
         if file.is_file():
             return class_lists.class_names(read_text(file), file)
@@ -185,11 +189,12 @@ def _class_names(folder: Path) -> tuple[str, ...] | None:
 
 
 def _from_folder(pictures: list[Path], folder: Path) -> Listing:
+    """Pair the images with a folder of VOC files, YOLO texts, masks or target images."""
     if files := find_files(folder, [".xml"]):
         return _joined(pictures, boxes.read_voc(files, _class_names(folder)), folder)
     texts = [file for file in find_files(folder, [".txt"]) if file.name not in _CLASS_LISTS]
-    if found := _match(pictures, {file.with_suffix("").as_posix(): file for file in texts})[0]:
-        listing = _with_yolo(pictures, [found.get(picture) for picture in pictures], folder)
+    if text_files := _match(pictures, {file.with_suffix("").as_posix(): file for file in texts})[0]:
+        listing = _with_yolo(pictures, [text_files.get(picture) for picture in pictures], folder)
         listing.class_names = _class_names(folder)
         return listing
     own = {picture.resolve() for picture in pictures}
@@ -200,7 +205,7 @@ def _from_folder(pictures: list[Path], folder: Path) -> Listing:
         }
         labels: dict[str, Any]
         if are_photographs(files):
-            labels = {name: Picture(partial(read_target, file)) for name, file in named.items()}
+            labels = {name: TargetImage(partial(read_target, file)) for name, file in named.items()}
         else:
             read = mask_reader(files)
             labels = {name: Mask(partial(read, file), file) for name, file in named.items()}
@@ -209,6 +214,7 @@ def _from_folder(pictures: list[Path], folder: Path) -> Listing:
 
 
 def _with_yolo(pictures: list[Path], files: Sequence[Path | None], source: Path) -> Listing:
+    """Read each image's YOLO labels. One without a file of labels has no objects."""
     listing, labels, bare = Listing([]), [], []
     for picture, file in zip(pictures, files, strict=True):
         try:
@@ -236,6 +242,7 @@ def _noun(files: list[Path]) -> str:
 
 
 def _joined(pictures: list[Path], annotations: Annotations, source: Path) -> Listing:
+    """Pair the images with annotations by name, and skip those that have no partner."""
     found, absent = _match(pictures, annotations.labels)
     noun = _noun(pictures)
     if not found:
@@ -252,13 +259,13 @@ def _joined(pictures: list[Path], annotations: Annotations, source: Path) -> Lis
 
 
 def _match(pictures: list[Path], labels: dict[str, Any]) -> tuple[dict[Path, Any], list[str]]:
-    """Each name goes to the picture whose path ends most like it. Also the names left over."""
+    """Give each label to the image whose path ends most like its name. Also list the rest."""
     by_ending: dict[tuple[str, ...], dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for picture in pictures:
         parts = _backwards(str(picture.absolute()))
         for depth in range(1, len(parts) + 1):
             by_ending[parts[:depth]][picture.name].append(picture)
-    found: dict[Path, Any] = {}
+    matched: dict[Path, Any] = {}
     best: dict[Path, tuple[int, bool]] = {}
     names: dict[Path, str] = {}
     absent = []
@@ -279,14 +286,14 @@ def _match(pictures: list[Path], labels: dict[str, Any]) -> tuple[dict[Path, Any
                 f"two. Put each {noun}'s folder in its name, or name one folder of labels."
             )
         if likeness > best.get(picture, (0, False)):
-            found[picture], best[picture] = label, likeness
+            matched[picture], best[picture] = label, likeness
             names[picture], name = name, names.get(picture, "")
         absent += filter(None, [name])  # the one that fits less well
-    return found, absent
+    return matched, absent
 
 
 def _backwards(name: str) -> tuple[str, ...]:
-    """The stem, then each folder above it."""
+    """Split a path into its stem and then each folder above it, ignoring case."""
     *folders, last = re.split(r"[\\/]+", unicodedata.normalize("NFKC", name).casefold().strip())
     stem, dot, suffix = last.rpartition(".")
     return (stem if dot + suffix in SAMPLE_SUFFIXES else last, *reversed(folders))

@@ -1,4 +1,4 @@
-"""Inputs that are valid for a model, for timing it without data."""
+"""Makes up valid inputs for a model, so that it can be timed without data."""
 
 import logging
 import re
@@ -32,10 +32,13 @@ _ZEROS = re.compile("type|segment")
 def complete_shapes(
     ports: Sequence[Port], shapes: Mapping[str, tuple[int, ...]], batch: int | None = None
 ) -> Shapes:
-    """A shape for every input. Open sizes that were not given are guessed, with a warning."""
+    """Return a shape for every input.
+
+    Open sizes that were not given are guessed, with a warning.
+    """
     complete = dict(shapes)
     axes, given_batch = batch_axes(ports), batch_size(ports, shapes)
-    # A sum of other axes, as a mask has over a cache and the new tokens, is settled after them.
+    # An axis that is a sum of others, such as a mask's over past and new tokens, is settled last.
     for port in sorted(ports, key=lambda port: any("+" in (n or "") for n in axis_names(port))):
         if port.name not in complete:
             complete[port.name] = _made_up(port, ports, complete, axes, given_batch or 1)
@@ -46,7 +49,7 @@ def complete_shapes(
 def generate_inputs(
     ports: Sequence[Port], shapes: Mapping[str, tuple[int, ...]] | None = None
 ) -> dict[str, Array]:
-    """Inputs to time, the same on every call: token ids in range, full masks, floats in 0 to 1."""
+    """Make the same inputs on every call: token ids in range, full masks, floats from 0 to 1."""
     complete = complete_shapes(ports, shapes or {})
     return {port.name: np.asarray(_values(port, complete[port.name])) for port in ports}
 
@@ -54,15 +57,16 @@ def generate_inputs(
 def _made_up(
     port: Port, ports: Sequence[Port], known: Shapes, axes: Mapping[str, int], batch: int
 ) -> tuple[int, ...]:
-    sizes, twin = named_sizes(ports, known), _borrowed(port, ports, known)
+    """Guess one input's shape from its axes' names, a similar input, or the usual sizes."""
+    sizes, borrowed = named_sizes(ports, known), _borrowed(port, ports, known)
     if port.shape is None:
-        return twin or ()
+        return borrowed or ()
     shape, is_guessed = [], False
     for axis, (size, name) in enumerate(zip(port.shape, axis_names(port), strict=True)):
         if size is None:
             size = size_of(name, sizes)
-        if size is None and twin:
-            size = twin[axis]
+        if size is None and borrowed:
+            size = borrowed[axis]
         if size is None:
             is_batch = axis == axes.get(port.name)
             size = batch if is_batch else _usual(port.shape)[axis]
@@ -78,14 +82,16 @@ def _made_up(
 def _borrowed(
     port: Port, ports: Sequence[Port], shapes: Mapping[str, tuple[int, ...]]
 ) -> tuple[int, ...] | None:
-    """A mask follows its token ids."""
-    weight_sharers = (
-        shapes[each.name] for each in ports if each.name in shapes and each.shape == port.shape
+    """Return the shape of another input that is declared alike, as a mask follows its token ids."""
+    alike = (
+        shapes[other.name] for other in ports if other.name in shapes and other.shape == port.shape
     )
-    return next(weight_sharers, None)
+    return next(alike, None)
 
 
 def _usual(declared: Sequence[int | None]) -> tuple[int, ...]:
+    """Return the usual sizes for an input: an image's if it has four axes, and else a sequence's.
+    """
     if len(declared) != 4:
         return (_SEQUENCE,) * len(declared)
     if declared[3] in (1, 3, 4):
@@ -94,7 +100,7 @@ def _usual(declared: Sequence[int | None]) -> tuple[int, ...]:
 
 
 def _batched(shapes: Shapes, axes: Mapping[str, int], batch: int) -> Shapes:
-    """The batch axis is an input's open one or else its first, if that agrees with the others'."""
+    """Set the batch on each input's open batch axis, or else on a first axis that all share."""
     places = {**axes, **{name: 0 for name, shape in shapes.items() if shape and name not in axes}}
     first = next((shapes[name][axis] for name, axis in places.items()), None)
     return shapes | {
@@ -105,6 +111,7 @@ def _batched(shapes: Shapes, axes: Mapping[str, int], batch: int) -> Shapes:
 
 
 def _values(port: Port, shape: tuple[int, ...]) -> Array:
+    """Make valid values for one input, going by its type and its name."""
     random = np.random.default_rng(0)
     name = port.name.lower()
     if port.dtype.kind in "OSU":

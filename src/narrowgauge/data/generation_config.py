@@ -1,4 +1,4 @@
-"""Reading how a generative model decodes from the configs in its folder."""
+"""Reads how a generative model decodes from the configs in its folder."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,11 +12,11 @@ from narrowgauge.errors import ModelError
 _POSITIONS = ("max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
 _LARGE_VOCABULARY = 2**18
-"""Assumed where a config names none."""
+"""The vocabulary size that is assumed where a config names none."""
 
 
 def read_settings(file: Path) -> Mapping[str, Any]:
-    """Nothing where the file is absent."""
+    """Read a JSON file of settings, which are empty if the file is absent."""
     settings = read_json(file) if file.is_file() else {}
     if not isinstance(settings, dict):
         raise ModelError(f"{file} does not hold settings. Use the one saved with the model.")
@@ -24,7 +24,7 @@ def read_settings(file: Path) -> Mapping[str, Any]:
 
 
 def read_decoding(folder: Path, has_encoder: bool) -> Decoding:
-    """As transformers' `generate` reads them: the generation config comes before the model's."""
+    """Read the settings as transformers does, where the generation config overrides the model's."""
     files = ("config.json", "generation_config.json")
     settings = {key: v for name in files for key, v in read_settings(folder / name).items()}
     try:
@@ -57,6 +57,7 @@ def _tokens(given: Any) -> tuple[int, ...]:
 
 
 def _start(settings: Mapping[str, Any]) -> tuple[int, ...]:
+    """Build the prompt with which the decoder of an encoder-decoder model starts."""
     first = settings.get("decoder_start_token_id", settings.get("bos_token_id"))
     forced = dict(settings.get("forced_decoder_ids", ()))
     rest = list(_tokens(settings.get("forced_bos_token_id")))

@@ -1,4 +1,4 @@
-"""Where the original picture lies in the network's input."""
+"""Tracks where the original image lies in the network's input."""
 
 from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
@@ -9,12 +9,12 @@ from narrowgauge.data.samples import IGNORED
 from narrowgauge.graph.tensor import Array
 
 Size: TypeAlias = tuple[int, int]
-"""Height and width."""
+"""A height and a width."""
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """network = original × scale + offset. Every pair is (vertical, horizontal)."""
+    """Maps pixels as network = original × scale + offset. Each pair is (vertical, horizontal)."""
 
     original: Size
     network: Size
@@ -22,6 +22,7 @@ class Geometry:
     offset: tuple[float, float] = (0.0, 0.0)
 
     def resized(self, size: Size) -> Self:
+        """Return the geometry after a resize to `size`."""
         down, across = size[0] / self.network[0], size[1] / self.network[1]
         return replace(
             self,
@@ -31,17 +32,18 @@ class Geometry:
         )
 
     def framed(self, size: Size, top: int, left: int) -> Self:
-        """After a move to (top, left) in a frame of `size`: positive pads, negative crops."""
+        """Return the geometry after a move to (top, left) in a frame of `size`, by a pad or a crop.
+        """
         return replace(self, network=size, offset=(self.offset[0] + top, self.offset[1] + left))
 
     def boxes_to_original(self, xyxy: Array, clip: bool = False) -> Array:
-        """Boxes in the network's pixels, as the original picture's."""
+        """Convert boxes from the network's pixels to the original image's."""
         shifted = np.asarray(xyxy, np.float64) - np.tile(self.offset[::-1], 2)
         boxes: Array = shifted / np.tile(self.scale[::-1], 2)
         return np.clip(boxes, 0, np.tile(self.original[::-1], 2)) if clip else boxes
 
     def mask_to_network(self, mask: Array, size: Size | None = None, fill: int = IGNORED) -> Array:
-        """The original's mask as the network sees it, at an output's `size`. Padding: `fill`."""
+        """Map the original's mask onto an output of this `size`, with `fill` for any padding."""
         size = size or self.network
         centres = [np.arange(side) + 0.5 for side in size]
         rows, columns = (
@@ -53,6 +55,7 @@ class Geometry:
 
 
 def _nearest(mask: Array, rows: Array, columns: Array, fill: int) -> Array:
+    """Sample a mask at these rows and columns, with `fill` for those outside it."""
     height, width = mask.shape
     taken: Array = mask[np.clip(rows, 0, height - 1).astype(int)]
     taken = taken[:, np.clip(columns, 0, width - 1).astype(int)]

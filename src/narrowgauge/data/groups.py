@@ -1,4 +1,4 @@
-"""Groups of samples that are no evidence apart from each other: copies, frames, one patient."""
+"""Groups samples that are not independent evidence, such as copies or a video's frames."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -33,7 +33,7 @@ _LEAST_FINE_DETAIL = 0.12
 
 
 def joint_groups(*datasets: "Dataset") -> list[list[int]]:
-    """A group for each sample of each data set, numbered from 0 across all of them."""
+    """Number the group of each sample of each data set, from 0 across all of them."""
     starts = np.cumsum([0, *map(len, datasets)]).tolist()
     sets = DisjointSet(range(starts[-1]))
     firsts: dict[Hashable, int] = {}
@@ -61,6 +61,7 @@ def joint_groups(*datasets: "Dataset") -> list[list[int]]:
 def _join_near_copies(
     pictures: Sequence[tuple[int, Slot, bool, Array]], spool: Spool, sets: "DisjointSet[int]"
 ) -> None:
+    """Merge the groups of images that are near copies of each other."""
     places, slots, photographs, outlines = zip(*pictures, strict=True)
     stacked = np.array(outlines, np.float32)
     thumbnail = lru_cache(1024)(lambda n: Thumbnail(spool.get(slots[n]), photographs[n]))
@@ -81,7 +82,7 @@ def _join_near_copies(
 
 
 def _nearest(outlines: Array, rows: list[int], group: Array) -> Iterator[tuple[int, int]]:
-    """For each of these rows, the few most like it that lie in other groups."""
+    """Pair each of these rows with the few most like it that lie in other groups."""
     for start in range(0, len(rows), _BLOCK):
         block = np.array(rows[start : start + _BLOCK])
         likeness = outlines[block] @ outlines.T
@@ -95,15 +96,15 @@ def _nearest(outlines: Array, rows: list[int], group: Array) -> Iterator[tuple[i
 
 @dataclass(frozen=True, eq=False)
 class Thumbnail:
-    """A grey picture of 4,096 pixels."""
+    """A grey version of an image, of 4,096 pixels."""
 
     pixels: Array
     is_photograph: bool
-    """If not, as with text or a digit on a plain ground, one stroke makes it another sample."""
+    """If it is not, as with text or a digit on a plain ground, one stroke makes another sample."""
 
     @classmethod
     def of(cls, picture: Array) -> Self | None:
-        """From height, width and channels. None if only an exact copy can be told."""
+        """Shrink an image of height, width and channels. Return None if only exact copies count."""
         height, width, channels = picture.shape
         if min(height, width) < _SMALLEST_SIDE or channels > 4:
             return None
@@ -120,7 +121,7 @@ class Thumbnail:
         return cls(small, bool(detailed) and width <= 4 * height and _is_photograph(grey))
 
     def outline(self) -> Array:
-        """A short unit vector, by which likely copies are found among many."""
+        """Return a short unit vector, by which likely copies are found among many."""
         coarse = cv2.resize(self.pixels, (_OUTLINE_SIDE,) * 2, interpolation=cv2.INTER_AREA)
         return _unit(
             _unit(coarse - coarse.mean()) + 1.5 * _unit(coarse - _blurred(coarse, 1))
@@ -128,13 +129,14 @@ class Thumbnail:
 
     @cached_property
     def _detail(self) -> Array:
-        """Edges, all about equally strong, so that a frame or a horizon cannot decide alone."""
+        """Return the edges, all about equally strong, so that a frame or a horizon cannot decide.
+        """
         edges = _blurred(self.pixels, 0.8) - _blurred(self.pixels, 2.5)
         strength = np.sqrt(_blurred(edges**2, 2.5))
         return np.asarray(edges / (strength + 0.3 * strength.mean() + 1e-20), np.float32)
 
     def is_near(self, other: "Thumbnail") -> bool:
-        """Whether they match, once shifted by up to an eighth of their size."""
+        """Say whether two images match, once shifted by up to an eighth of their size."""
         if self.pixels.shape != other.pixels.shape:
             return False
         top, left = (side // 8 for side in self.pixels.shape)
@@ -161,7 +163,7 @@ class Thumbnail:
 
 
 def _is_photograph(grey: Array) -> bool:
-    """Neither marks on a plain ground, nor noise."""
+    """Say whether an image is neither marks on a plain ground nor noise."""
     step = max(1, min(grey.shape) // 64)
     values, beside = grey[::step, :-1:step], grey[::step, 1::step]
     low, middle, high = np.percentile(values, (0.2, 50, 99.8))
@@ -171,12 +173,12 @@ def _is_photograph(grey: Array) -> bool:
     return bool(smooth and not (at_one_end and ground.mean() > 0.35))
 
 
-def _peak(values: Array, at: int) -> float:
-    """The place of a maximum, to a fraction of a step."""
-    if not 0 < at < len(values) - 1:
-        return at
-    before, top, after = map(float, values[at - 1 : at + 2])
-    return at + (after - before) / (2 * (2 * top - before - after) + 1e-12)
+def _peak(values: Array, index: int) -> float:
+    """Locate the maximum near an index, to a fraction of a step."""
+    if not 0 < index < len(values) - 1:
+        return index
+    before, top, after = map(float, values[index - 1 : index + 2])
+    return index + (after - before) / (2 * (2 * top - before - after) + 1e-12)
 
 
 def _blurred(pixels: Array, sigma: float) -> Array:

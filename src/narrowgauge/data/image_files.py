@@ -1,4 +1,4 @@
-"""Finding and decoding picture files."""
+"""Finds and decodes image files."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ from narrowgauge.data.image_steps import MAX_PIXELS, check_pixels
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
 
-# Named, so that a file never reaches a Pillow plug-in that starts another program.
+# The formats are named, so that no file reaches a Pillow plug-in that starts another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF")
 IMAGE_SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm .pnm .jp2 .avif "  # noqa: SIM905
@@ -30,12 +30,12 @@ _MOST_MASK_COLOURS = 64
 
 
 def find_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    """Every such file under the folder, in name order, less hidden ones and archivers' litter."""
+    """List the files with these suffixes by name, without hidden ones or archivers' litter."""
 
     def refuse(cause: OSError) -> None:
         raise DataError(f"Cannot read the folder {cause.filename}: {cause.strerror}.") from cause
 
-    found = []
+    files = []
     for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         here = Path(root)
         real = here.resolve()
@@ -45,19 +45,19 @@ def find_files(folder: Path, suffixes: Collection[str]) -> list[Path]:
             if not name.startswith((".", "__MACOSX", "@eaDir"))
             and not real.is_relative_to((here / name).resolve())  # a link that leads in a circle
         ]
-        found += [here / name for name in names if not name.startswith(".")]
-    wanted = (file for file in found if file.suffix.lower() in suffixes)
+        files += [here / name for name in names if not name.startswith(".")]
+    wanted = (file for file in files if file.suffix.lower() in suffixes)
     return sorted(wanted, key=lambda file: file.parts)
 
 
 def find_images(folder: Path) -> list[Path]:
-    """Every file under the folder that has a picture's suffix, whether or not it can be read."""
+    """List every file under a folder that has an image's suffix, readable or not."""
     return find_files(folder, IMAGE_SUFFIXES)
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    """Any failure becomes a DataError whose text is a reason, to follow the file's name."""
+    """Open an image. Any failure becomes a DataError whose text follows the file's name."""
     try:
         if not path.is_file():
             raise DataError("no such file")
@@ -78,7 +78,7 @@ def _readable_formats() -> list[str]:
 
 
 def why_unreadable(path: Path) -> str | None:
-    """A picture file's fault, or None. Damage is found as cheaply as the format allows."""
+    """Say what is wrong with an image file, or return None. It reads as little as it can."""
     try:
         with warnings.catch_warnings(action="ignore"), _opened(path) as image:
             if image.format == "PNG":
@@ -103,14 +103,14 @@ def pixel_count(path: Path) -> int:
 
 
 def picture_size(path: Path) -> Size:
-    """Of the upright picture, from the header alone."""
+    """Return the upright image's height and width, from its header alone."""
     with _opened(path) as image:
         turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         return (image.width, image.height) if turned else (image.height, image.width)
 
 
 def rgb_pixels(image: Image.Image) -> Array:
-    """Upright, 8 bits a channel, without alpha."""
+    """Return an image's pixels upright, in 8-bit RGB, without alpha."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
@@ -122,13 +122,13 @@ def rgb_pixels(image: Image.Image) -> Array:
 
 
 def decode_pillow(path: Path) -> Array:
-    """A picture file's pixels, upright and in RGB."""
+    """Decode an image file with Pillow, upright and in RGB."""
     with _opened(path) as image:
         return rgb_pixels(image)
 
 
 def decode_opencv(path: Path) -> Array:
-    """BGR, as `cv2.imread` gives it."""
+    """Decode an image file with OpenCV, in BGR, as `cv2.imread` does."""
     with _opened(path):  # for the limit on its size
         pixels = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR)
     if pixels is None:
@@ -137,7 +137,7 @@ def decode_opencv(path: Path) -> Array:
 
 
 def are_photographs(files: Sequence[Path]) -> bool:
-    """Whether they hold more shades than masks hold classes."""
+    """Say whether these files hold more shades than masks hold classes."""
     for file in random.Random(0).sample(files, min(len(files), _MASKS_TO_JUDGE_BY)):
         with suppress(DataError), _opened(file) as image:  # reading it as a label names the fault
             if image.mode != "P" and not image.mode.startswith("I"):
@@ -148,7 +148,7 @@ def are_photographs(files: Sequence[Path]) -> bool:
 
 
 def read_target(path: Path) -> Array:
-    """RGB, or one channel if the file is grey."""
+    """Read a target image as RGB, or as one channel if the file is grey."""
     try:
         with _opened(path) as image:
             return rgb_pixels(image)[..., : 1 if Image.getmodebase(image.mode) == "L" else 3]
@@ -157,7 +157,7 @@ def read_target(path: Path) -> Array:
 
 
 def mask_reader(files: Sequence[Path]) -> Callable[[Path], Array]:
-    """255 marks ignored pixels, unless the masks are black and white: then it is class 1."""
+    """Choose how to read these masks. 255 is ignored, but is class 1 in black and white ones."""
     seen: set[int] = set()
     for file in files:  # all of them: a class that few masks hold would be taken for background
         seen.update(np.unique(read_mask(file)).tolist())
@@ -170,7 +170,7 @@ def mask_reader(files: Sequence[Path]) -> Callable[[Path], Array]:
 
 
 def read_mask(path: Path) -> Array:
-    """Class indices, from a grey or palette picture."""
+    """Read class indices from a grey or palette image."""
     try:
         with _opened(path) as image:
             if image.format == "JPEG":

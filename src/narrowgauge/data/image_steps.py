@@ -1,4 +1,4 @@
-"""Preprocessing steps. Each turns a `Picture` into another, and keeps track of its geometry."""
+"""Defines the preprocessing steps. Each turns a `StagedImage` into another."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -31,9 +31,10 @@ FILTERS: dict[str, dict[str, int]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
+class StagedImage:
+    """An image partway through preprocessing, with its geometry so far."""
     pixels: Array
-    """Height by width by channels."""
+    """Its values, as height by width by channels."""
     geometry: Geometry
 
     @classmethod
@@ -51,7 +52,7 @@ class Picture:
         return type(self)(pixels, self.geometry.framed(_size(pixels), top, left))
 
 
-Step: TypeAlias = Callable[[Picture], Picture]
+Step: TypeAlias = Callable[[StagedImage], StagedImage]
 
 
 def _size(pixels: Array) -> Size:
@@ -66,7 +67,7 @@ def check_pixels(size: Size) -> None:
 
 @dataclass(frozen=True)
 class Resize:
-    """`stretch` to the size, or keep the proportions and `cover` it or `fit` inside it.
+    """Resizes by `stretch`, or keeps the proportions to `cover` the size or `fit` inside it.
 
     `closest` is whichever of the last two changes the picture less.
     """
@@ -81,7 +82,7 @@ class Resize:
     multiple: tuple[int, Rounding] = (1, "floor")
     """Each side is then brought to a multiple of this."""
     unrounded: bool = False
-    """Resize in floating point, even where the pixels are bytes."""
+    """Whether to resize in floating point, even where the pixels are bytes."""
 
     def __post_init__(self) -> None:
         if self.interpolation not in FILTERS[self.library]:
@@ -90,7 +91,7 @@ class Resize:
                 f"It has: {', '.join(FILTERS[self.library])}."
             )
 
-    def __call__(self, picture: Picture) -> Picture:
+    def __call__(self, picture: StagedImage) -> StagedImage:
         size = self._target(picture.size)
         if size == picture.size:
             return picture
@@ -114,16 +115,18 @@ class Resize:
         return height, width
 
     def _sides(self, size: Size) -> Sequence[float]:
+        """Return the height and width to resize to, before they are rounded."""
         if self.mode == "stretch":
             return self.size
         ratios = list(zip(self.size, size, strict=True))
         if self.mode == "closest":
-            scale = min((new / old for new, old in ratios), key=lambda each: abs(1 - each))
+            scale = min((new / old for new, old in ratios), key=lambda ratio: abs(1 - ratio))
             return [scale * side for side in size]
         new, old = (max if self.mode == "cover" else min)(ratios, key=lambda r: r[0] / r[1])
         short, long = sorted(size)
         if self.longest and long / short * new > self.longest:
-            # In transformers' own arithmetic, which at times leaves the longer side a pixel short.
+            # This is transformers' own arithmetic, which at times leaves the longer side a pixel
+            # short.
             exact = self.longest * short / long
             if round(exact) == short:
                 return size
@@ -145,7 +148,7 @@ class Crop:
     size: Size
     rounding: Rounding = "floor"
 
-    def __call__(self, picture: Picture) -> Picture:
+    def __call__(self, picture: StagedImage) -> StagedImage:
         (height, width), (old_height, old_width) = self.size, picture.size
         if old_height < height or old_width < width:
             raise DataError(
@@ -164,7 +167,7 @@ class Pad:
     value: float | tuple[float, ...] = 0
     centred: bool = True
 
-    def __call__(self, picture: Picture) -> Picture:
+    def __call__(self, picture: StagedImage) -> StagedImage:
         check_pixels(self.size)
         height, width = picture.size
         frame = max(height, self.size[0]), max(width, self.size[1])
@@ -176,20 +179,20 @@ class Pad:
 
 @dataclass(frozen=True)
 class SwapChannels:
-    """RGB to BGR, or back."""
+    """Turns RGB into BGR, or back."""
 
-    def __call__(self, picture: Picture) -> Picture:
+    def __call__(self, picture: StagedImage) -> StagedImage:
         planes = np.moveaxis(picture.pixels, -1, 0)
         return replace(picture, pixels=np.stack(list(planes[::-1]), axis=-1))
 
 
 @dataclass(frozen=True)
 class Grey:
-    """From RGB."""
+    """Turns RGB into one grey channel."""
 
     library: str = "pillow"
 
-    def __call__(self, picture: Picture) -> Picture:
+    def __call__(self, picture: StagedImage) -> StagedImage:
         if picture.pixels.shape[2] == 1:
             return picture
         if picture.pixels.dtype != np.uint8:
@@ -203,20 +206,20 @@ class Grey:
 
 @dataclass(frozen=True)
 class Normalize:
-    """(pixel / scale − mean) / std, in float32."""
+    """Computes (pixel / scale − mean) / std, in float32."""
 
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     scale: float = 1.0
 
-    def __call__(self, picture: Picture) -> Picture:
+    def __call__(self, picture: StagedImage) -> StagedImage:
         pixels = picture.pixels
         channels = pixels.shape[2]
         if {len(self.mean), len(self.std)} - {1, channels}:
             raise DataError(f"mean and std need one value, or one for each of {channels} channels")
         if pixels.dtype != np.uint8:
             return replace(picture, pixels=self._apply(pixels))
-        # The same values as the arithmetic gives, several times sooner.
+        # A lookup table gives the same values as the arithmetic, several times faster.
         table = self._apply(np.arange(256).repeat(channels).reshape(1, 256, channels))
         return replace(picture, pixels=np.atleast_3d(cv2.LUT(pixels, table)))
 
@@ -228,11 +231,11 @@ class Normalize:
 
 @dataclass(frozen=True)
 class UserStep:
-    """The user's function of a Pillow image. A change of size is taken to be a stretch."""
+    """Calls the user's function on a Pillow image. A change of size is taken to be a stretch."""
 
     function: Callable[[Image.Image], Any]
 
-    def __call__(self, picture: Picture) -> Picture:
+    def __call__(self, picture: StagedImage) -> StagedImage:
         given = picture.pixels
         image = Image.fromarray(given[..., 0] if given.shape[2] == 1 else given)
         with blamed("the preprocess function", DataError):

@@ -1,4 +1,4 @@
-"""Picture files as samples."""
+"""Presents image files as samples."""
 
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from narrowgauge.data.dataset import Dataset, Seen, Skipped, hash_arrays
+from narrowgauge.data.dataset import Dataset, SeenImage, Skipped, hash_arrays
 from narrowgauge.data.fitting import fit_all, picture_layout
 from narrowgauge.data.geometry import Geometry
 from narrowgauge.data.image_files import pixel_count, why_unreadable
-from narrowgauge.data.image_steps import Picture, Step
+from narrowgauge.data.image_steps import StagedImage, Step
 from narrowgauge.data.limits import MOST_PIXELS_AT_ONCE
 from narrowgauge.data.samples import Sample
 from narrowgauge.data.spool import GIB, NoRoomError, Slot, Spool
@@ -23,7 +23,7 @@ CACHE_LIMIT = 8 * GIB
 
 
 def picture_port(ports: Sequence[Port]) -> Port:
-    """The input that the picture feeds."""
+    """Find the input that the image feeds."""
     able = [port for port in ports if port.shape is None or picture_layout(port)]
     if not able:
         takes = ", ".join(f"{port.name} {shape_text(port.shape or ())}" for port in ports)
@@ -34,8 +34,8 @@ def picture_port(ports: Sequence[Port]) -> Port:
     return max(able, key=lambda port: len(port.shape or ()))
 
 
-def laid_out(picture: Picture, port: Port) -> Array:
-    """The pixels with their channels where the input has them; first, if that is unknown."""
+def laid_out(picture: StagedImage, port: Port) -> Array:
+    """Return the pixels with their channels where the input has them, or first if unknown."""
     layout = picture_layout(port)
     if layout and not layout.channels_first:
         return picture.pixels
@@ -47,7 +47,7 @@ def _has_open_size(port: Port) -> bool:
     return not (layout and layout.height and layout.width)
 
 
-def check_open_size(picture: Picture, port: Port) -> None:
+def check_open_size(picture: StagedImage, port: Port) -> None:
     """Raise a DataError with a reason if the model takes any size and this one is too large."""
     height, width = picture.size
     if _has_open_size(port) and height * width > MOST_PIXELS_AT_ONCE:
@@ -57,20 +57,20 @@ def check_open_size(picture: Picture, port: Port) -> None:
         )
 
 
-def seen(sample: Sample, port: Port) -> Seen:
-    """The sample's picture, which feeds this input."""
+def seen(sample: Sample, port: Port) -> SeenImage:
+    """Return the image that a sample feeds to this input."""
     array = sample.inputs[port.name]
     pixels = array[(0,) * (array.ndim - 3)] if array.ndim >= 3 else np.atleast_3d(array)
     layout = picture_layout(port)
     first = layout.channels_first if layout else len(pixels) <= pixels.shape[-1]
-    rest = {name: each for name, each in sample.inputs.items() if name != port.name}
+    rest = {name: array for name, array in sample.inputs.items() if name != port.name}
     rest.pop("pixel_mask", None)
-    return Seen(np.moveaxis(pixels, 0, -1) if first else pixels, hash_arrays(rest) if rest else b"")
+    return SeenImage(np.moveaxis(pixels, 0, -1) if first else pixels, hash_arrays(rest) if rest else b"")
 
 
 @contextmanager
 def preparing(sample: str) -> Iterator[None]:
-    """Decoders and steps give a bare reason; this names the sample."""
+    """Add the sample's name to the bare reason that a decoder or a step fails with."""
     try:
         yield
     except DataError as error:
@@ -78,7 +78,7 @@ def preparing(sample: str) -> Iterator[None]:
 
 
 class ImageSamples(Dataset):
-    """Files that cannot be read are found here, and get no position."""
+    """Image files as samples. Those that cannot be read are skipped up front."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class ImageSamples(Dataset):
         decoder: Callable[[Path], Array],
         steps: Sequence[Step],
         ports: Sequence[Port],
-        extra_inputs: Callable[[Picture], Mapping[str, Array]] | None = None,
+        extra_inputs: Callable[[StagedImage], Mapping[str, Array]] | None = None,
     ) -> None:
         super().__init__()
         self._decoder, self._steps, self._extra_inputs = decoder, steps, extra_inputs
@@ -118,7 +118,7 @@ class ImageSamples(Dataset):
                 self._decode(index)
         return self._fingerprints[index]
 
-    def likenesses(self) -> Iterator[tuple[Hashable, Seen | None]]:
+    def likenesses(self) -> Iterator[tuple[Hashable, SeenImage | None]]:
         for index, sample in enumerate(self.read(range(len(self)))):
             yield self.fingerprint(index), seen(sample, self._port)
 
@@ -138,7 +138,7 @@ class ImageSamples(Dataset):
         if not _has_open_size(self._port) or pixel_count(file) <= MOST_PIXELS_AT_ONCE:
             return None
         try:
-            picture = Picture.of(self._decoder(file))
+            picture = StagedImage.of(self._decoder(file))
             for step in self._steps:
                 picture = step(picture)
             check_open_size(picture, self._port)
@@ -149,13 +149,13 @@ class ImageSamples(Dataset):
     def _name(self, file: Path) -> str:
         return "/".join(file.parts[self._root :])
 
-    def _recall(self, index: int) -> tuple[Picture, int]:
+    def _recall(self, index: int) -> tuple[StagedImage, int]:
         slot, geometry, done = self._cached[index]
-        return Picture(self._cache.get(slot), geometry), done
+        return StagedImage(self._cache.get(slot), geometry), done
 
-    def _decode(self, index: int) -> tuple[Picture, int]:
-        """The picture in its last small form, which is cached, and the steps that it has had."""
-        picture, done = Picture.of(self._decoder(self.sample_files[index])), 0
+    def _decode(self, index: int) -> tuple[StagedImage, int]:
+        """Decode and shrink an image, and cache that. Also return how many steps it has had."""
+        picture, done = StagedImage.of(self._decoder(self.sample_files[index])), 0
         self._fingerprints[index] = hash_arrays({"": picture.pixels})
         kept = picture, done
         for step in self._steps:
@@ -165,7 +165,8 @@ class ImageSamples(Dataset):
         self._remember(index, *kept)
         return picture, done
 
-    def _remember(self, index: int, picture: Picture, done: int) -> None:
+    def _remember(self, index: int, picture: StagedImage, done: int) -> None:
+        """Cache an image that has had `done` steps, unless the cache is full."""
         if self._cache_full:
             return
         try:
@@ -177,7 +178,8 @@ class ImageSamples(Dataset):
                 len(self._cached),
             )
 
-    def _arrays(self, picture: Picture) -> dict[str, Array]:
+    def _arrays(self, picture: StagedImage) -> dict[str, Array]:
+        """Build all the model's inputs for one image."""
         arrays = {self._port.name: laid_out(picture, self._port)}
         arrays.update(self._extra_inputs(picture) if self._extra_inputs else {})
         for port in self._ports:
@@ -196,6 +198,6 @@ class ImageSamples(Dataset):
 
 
 def _common_folder(files: Sequence[Path]) -> int:
-    """How many leading folders all the paths share."""
+    """Count the leading folders that all the paths share."""
     levels = list(zip(*(file.parent.parts for file in files), strict=False))
     return next((depth for depth, level in enumerate(levels) if len(set(level)) > 1), len(levels))

@@ -1,4 +1,4 @@
-"""Samples from Python objects. They are gone through once, and arrays are kept on disk."""
+"""Reads samples from Python objects. They are gone through once, and arrays are kept on disk."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ _PARTS = (Mapping, tuple, list)
 
 @dataclass
 class Gathered:
-    """One of `arrays`, `pictures` and `texts` is filled."""
+    """What Python data held. One of `arrays`, `pictures` and `texts` is filled."""
 
     arrays: list[dict[str, Slot]] = field(default_factory=list)
     pictures: list[Path] = field(default_factory=list)
@@ -56,6 +56,7 @@ def gather(data: Any, ports: Sequence[Port], spool: Spool) -> Gathered:
 
 
 def _items(data: Any, ports: Sequence[Port]) -> Iterable[Any]:
+    """Return the items of a mapping, an iterable or a PyTorch Dataset."""
     if isinstance(data, Mapping) or _is_arrays_and_labels(data, ports):
         return [data]
     if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
@@ -66,17 +67,18 @@ def _items(data: Any, ports: Sequence[Port]) -> Iterable[Any]:
 
 
 def _is_arrays_and_labels(data: Any, ports: Sequence[Port]) -> bool:
-    """`(x, y)`, rather than two samples."""
+    """Say whether a tuple is `(x, y)`, rather than two samples."""
     if not (isinstance(data, tuple) and len(data) == 2 and hasattr(data[0], "shape")):
         return False
     return len(ports) == 1 and np.shape(data[0])[1:] != np.shape(data[1])[1:]
 
 
 def _inputs_and_label(item: Any, ports: Sequence[Port]) -> tuple[Any, Any]:
+    """Split an item into its inputs and its label."""
     if isinstance(item, Mapping):
         inputs = {str(name): value for name, value in item.items()}
         taken = {port.name for port in ports}
-        name = next((each for each in LABEL_NAMES if each in inputs and each not in taken), None)
+        name = next((key for key in LABEL_NAMES if key in inputs and key not in taken), None)
         label = inputs.pop(name) if name and len(inputs) > 1 else None
         return inputs["text"] if "text" in inputs and not taken & set(inputs) else inputs, label
     if not isinstance(item, tuple | list) or not item or np.isscalar(item[0]):
@@ -91,6 +93,7 @@ def _inputs_and_label(item: Any, ports: Sequence[Port]) -> tuple[Any, Any]:
 
 
 def _text_and_label(item: Any) -> tuple[Any, Any]:
+    """Split an item that starts with a string into its texts or its path, and its label."""
     if not (isinstance(item, tuple | list) and item and isinstance(item[0], str)):
         return item, None
     if len(item) == 2 and _is_picture_file(item[0]):
@@ -107,9 +110,9 @@ def _is_picture_file(value: Any) -> bool:
 
 
 def _samples(
-    inputs: Any, label: Any, ports: Sequence[Port], found: Gathered
+    inputs: Any, label: Any, ports: Sequence[Port], gathered: Gathered
 ) -> Iterator[tuple[Any, Any]]:
-    """Each sample of an item, which may be a batch: a path, texts, or arrays by input name."""
+    """Yield each sample of an item, which may be a batch, as a path, texts, or named arrays."""
     if _is_picture_file(inputs):
         yield Path(inputs), label
     elif isinstance(inputs, str):
@@ -118,15 +121,16 @@ def _samples(
         if isinstance(inputs, tuple) and len(inputs) == 2 and np.ndim(label) == 0:
             yield inputs, label
         else:
-            yield from zip([(text,) for text in inputs], _each(label, len(inputs)), strict=True)
+            yield from zip([(text,) for text in inputs], _split_labels(label, len(inputs)), strict=True)
     else:
         named = _named(inputs, ports)
-        found.has_pillow_images |= any(isinstance(each, Image.Image) for each in named.values())
+        gathered.has_pillow_images |= any(isinstance(value, Image.Image) for value in named.values())
         arrays = {name: _array(value, name) for name, value in named.items()}
         yield from _unbatched(arrays, label, ports)
 
 
 def _named(inputs: Any, ports: Sequence[Port]) -> dict[str, Any]:
+    """Name an item's values after the inputs that they feed."""
     if isinstance(inputs, Mapping):
         names = match_names(inputs, ports, "A sample")
         return {port: inputs[name] for port, name in names.items()}
@@ -139,6 +143,7 @@ def _named(inputs: Any, ports: Sequence[Port]) -> dict[str, Any]:
 
 
 def _array(value: Any, name: str) -> Array:
+    """Convert a tensor, a Pillow image or a list into an array."""
     if isinstance(value, Image.Image):
         return rgb_pixels(value)
     try:
@@ -153,16 +158,18 @@ def _array(value: Any, name: str) -> Array:
 def _unbatched(
     arrays: dict[str, Array], label: Any, ports: Sequence[Port]
 ) -> Iterator[tuple[Any, Any]]:
+    """Yield each sample of a batch with its label, or the arrays as they are if they are one."""
     batched = [port.name for port in ports if _is_batch(arrays[port.name], port, ports)]
     sizes = {len(arrays[name]) for name in batched}
     if len(sizes) != 1:
         yield arrays, label
         return
-    for index, its_label in enumerate(_each(label, sizes.pop())):
+    for index, its_label in enumerate(_split_labels(label, sizes.pop())):
         yield arrays | {name: np.asarray(arrays[name][index]) for name in batched}, its_label
 
 
 def _is_batch(array: Array, port: Port, ports: Sequence[Port]) -> bool:
+    """Say whether an array holds several samples for an input, and not just one."""
     if port.shape is None:
         return array.shape[:1] == (1,)
     if not has_batch_axis(port, ports):
@@ -171,7 +178,8 @@ def _is_batch(array: Array, port: Port, ports: Sequence[Port]) -> bool:
     return array.ndim >= len(port.shape) and not colour_for_grey
 
 
-def _each(labels: Any, count: int) -> Sequence[Any]:
+def _split_labels(labels: Any, count: int) -> Sequence[Any]:
+    """Split a batch's labels into one for each sample."""
     if labels is None:
         return [None] * count
     if not isinstance(labels, tuple | list) and np.ndim(labels) == 0:
@@ -184,6 +192,7 @@ def _each(labels: Any, count: int) -> Sequence[Any]:
 
 
 def _kept_label(label: Any, spool: Spool) -> Any:
+    """Copy a label. A mask goes to the spool, so that it takes no memory."""
     if not hasattr(label, "shape") and not isinstance(label, Image.Image):
         return label
     array = np.array(label) if isinstance(label, Image.Image) else _array(label, "a label").copy()

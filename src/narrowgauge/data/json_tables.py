@@ -1,4 +1,4 @@
-"""The records of a JSON file, whichever way round its table was saved."""
+"""Reads the records of a JSON file, whichever way round its table was saved."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -10,14 +10,14 @@ from narrowgauge.errors import DataError
 
 
 def is_json_lines(text: str, path: Path) -> bool:
-    """Either kind is often saved under the other's suffix."""
+    """Tell JSON Lines from one JSON document. Either is often saved under the other's suffix."""
     if path.suffix.lower() == ".json":
         return bool(re.match(r"\s*{.*}[ \t]*\n\s*{", text))
     return not re.match(r"\s*\[\s*{", text)
 
 
 def json_records(text: str, path: Path, is_column: Callable[[str], bool]) -> list[tuple[int, Any]]:
-    """Each with its line, or its number in a whole document. `is_column` knows columns' names."""
+    """List the records, each with its line or its number. `is_column` knows columns' names."""
     if is_json_lines(text, path):
         return [(line, parse_json(content, path, line)) for line, content in numbered_lines(text)]
     whole = parse_json(text, path)
@@ -27,6 +27,7 @@ def json_records(text: str, path: Path, is_column: Callable[[str], bool]) -> lis
 
 
 def _of_mapping(whole: dict[str, Any], path: Path, is_column: Callable[[str], bool]) -> list[Any]:
+    """Read the records of a document that is one mapping."""
     values = list(whole.values())
     if _holds(whole.get("columns"), str) and _holds(whole.get("data"), list):  # pandas' `split`
         return [dict(zip(whole["columns"], row, strict=False)) for row in whole["data"]]
@@ -51,6 +52,7 @@ def _of_mapping(whole: dict[str, Any], path: Path, is_column: Callable[[str], bo
 
 
 def _of_mappings(whole: dict[str, Any], path: Path, is_column: Callable[[str], bool]) -> list[Any]:
+    """Read a mapping of mappings, whose outer keys may be either rows or columns."""
     inner = list(dict.fromkeys(name for value in whole.values() for name in value))
     by_column = any(map(is_column, whole)) or all(name.isdecimal() for name in inner)
     by_row = any(map(is_column, inner)) or all(name.isdecimal() for name in whole)
@@ -62,6 +64,7 @@ def _of_mappings(whole: dict[str, Any], path: Path, is_column: Callable[[str], b
 
 
 def _rows_or_columns(path: Path) -> DataError:
+    """Build the error that asks the user whether the keys name columns."""
     return DataError(
         f"Cannot tell whether the keys of {path} name columns. If they do, give one as "
         "--text-column or --label-column; if not, save a list of records."
@@ -69,12 +72,12 @@ def _rows_or_columns(path: Path) -> DataError:
 
 
 def _unnested(records: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """SQuAD's own files hold articles, of paragraphs, with questions."""
+    """Flatten SQuAD's own layout, in which articles hold paragraphs that hold questions."""
     for record in records:
         if _holds(record.get("paragraphs"), dict) and "qas" in record["paragraphs"][0]:
             yield from _unnested(record["paragraphs"])
         elif "context" in record and _holds(record.get("qas"), dict):
-            yield from ({"context": record["context"], **each} for each in record["qas"])
+            yield from ({"context": record["context"], **question} for question in record["qas"])
         else:
             yield record
 

@@ -1,4 +1,4 @@
-"""Turning labels as people write them into class indices, numbers, boxes and masks."""
+"""Turns labels as people write them into class indices, numbers, boxes and masks."""
 
 import logging
 import unicodedata
@@ -12,8 +12,8 @@ from typing import Any, Self
 import numpy as np
 
 from narrowgauge.data.dataset import Dataset
-from narrowgauge.data.samples import IGNORED, Boxes, Mask, Picture
-from narrowgauge.data.tables import Table, is_numeric, key, numbers, spelling
+from narrowgauge.data.samples import IGNORED, Boxes, Mask, TargetImage
+from narrowgauge.data.tables import TextTable, is_numeric, key, numbers, spelling
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array, Port
 from narrowgauge.terminal import some
@@ -26,14 +26,14 @@ _NFKC = partial(unicodedata.normalize, "NFKC")
 log = logging.getLogger(__name__)
 
 
-class Cell(str):
+class LabelCell(str):
     """A label as a table holds it. Only the model tells whether 007 is a class or a text."""
 
     place: str
 
     @classmethod
     def at(cls, text: str, place: str) -> Self:
-        """`place` names its file and line."""
+        """Make a cell whose `place` names its file and line."""
         cell = cls(text)
         cell.place = place
         return cell
@@ -43,7 +43,7 @@ class ClassName(str):
     """A label that can only be a class, as a folder's name is."""
 
 
-class Gives(Enum):
+class OutputContent(Enum):
     """What a model's first output holds, as far as its shape and name tell."""
 
     CLASS_SCORES = auto()
@@ -52,30 +52,30 @@ class Gives(Enum):
     UNKNOWN = auto()
 
 
-def model_gives(inputs: Sequence[Port], outputs: Sequence[Port]) -> Gives:
-    """What the first output holds. With none to go by, the model is taken for a classifier."""
+def model_gives(inputs: Sequence[Port], outputs: Sequence[Port]) -> OutputContent:
+    """Work out what the first output holds. With none to go by, assume a classifier."""
     if not outputs:
-        return Gives.CLASS_SCORES
+        return OutputContent.CLASS_SCORES
     shape, name = outputs[0].shape, outputs[0].name.lower()
     if shape is None:
-        return Gives.UNKNOWN
+        return OutputContent.UNKNOWN
     batch = (inputs[0].shape or (None,))[0] if inputs else None
     time_first = len(shape) == 3 and shape[0] not in (None, 1, batch)
     axes = [size for size in shape[0 if time_first else 1 :] if size != 1]
     if len(axes) < 2:
         token_ids = bool(axes) and outputs[0].dtype in (np.int32, np.int64)
-        return Gives.SEQUENCE if token_ids else Gives.CLASS_SCORES
+        return OutputContent.SEQUENCE if token_ids else OutputContent.CLASS_SCORES
     embeds = any(word in name for word in ("hidden", "embed", "feature"))
-    return Gives.SEQUENCE if len(shape) == 3 and not embeds else Gives.OTHER
+    return OutputContent.SEQUENCE if len(shape) == 3 and not embeds else OutputContent.OTHER
 
 
-def column_cells(table: Table, column: int) -> list[Cell]:
-    """Each row's label as written; empty where it has none."""
-    return [Cell.at(row.cells[column], table.place(row)) for row in table.rows]
+def column_cells(table: TextTable, column: int) -> list[LabelCell]:
+    """Return each row's label as written, which is empty where it has none."""
+    return [LabelCell.at(row.cells[column], table.place(row)) for row in table.rows]
 
 
-def cell_values(cells: Sequence[Cell]) -> list[Any]:
-    """Numbers, or else the names as they are."""
+def cell_values(cells: Sequence[LabelCell]) -> list[Any]:
+    """Return the cells as numbers if they are numbers or booleans, and else as text."""
     texts = [str(cell) for cell in cells]
     if all(text.lower() in _TRUTH for text in texts):
         return [_TRUTH[text.lower()] for text in texts]
@@ -92,7 +92,7 @@ def cell_values(cells: Sequence[Cell]) -> list[Any]:
 
 
 def plain_labels(values: Sequence[Any]) -> list[Any]:
-    """Whole numbers and one-hot rows become class indices."""
+    """Convert labels to plain values, with whole numbers and one-hot rows as class indices."""
     labels = [_plain(value, index) for index, value in enumerate(values)]
     if all(isinstance(label, float) and label.is_integer() for label in labels):
         return [int(label) for label in labels]
@@ -102,7 +102,8 @@ def plain_labels(values: Sequence[Any]) -> list[Any]:
 
 
 def _plain(value: Any, index: int) -> Any:
-    if isinstance(value, Boxes | Mask | Picture | str):
+    """Convert one label to a plain value, or refuse it."""
+    if isinstance(value, Boxes | Mask | TargetImage | str):
         return value
     if isinstance(value, tuple | list) and len(value) > 1 and isinstance(value[0], str):
         return tuple(value)
@@ -117,6 +118,7 @@ def _plain(value: Any, index: int) -> Any:
 
 
 def _boxes(label: Mapping[str, Any], index: int) -> Boxes:
+    """Read a label that is a dict of boxes and classes."""
     try:
         classes = label["classes"] if "classes" in label else label["labels"]
         crowd = label.get("crowd", label.get("iscrowd"))
@@ -139,7 +141,7 @@ def settle_labels(
     model_classes: Callable[[], Sequence[str]],
     class_count: int | None,
     offset: int | None,
-    gives: Gives,
+    gives: OutputContent,
 ) -> None:
     """Leave transcriptions as text, number the named classes, and make the numbers the model's."""
     if not samples.labels:
@@ -150,11 +152,11 @@ def settle_labels(
         if not samples.class_names and are_transcriptions(labels, gives, model_classes):
             labels = list(samples.label_texts)
         else:
-            labels = cell_values(labels) if isinstance(labels[0], Cell) else samples.label_texts
+            labels = cell_values(labels) if isinstance(labels[0], LabelCell) else samples.label_texts
             if isinstance(labels[0], str):
                 is_listed = bool(samples.class_names)
                 samples.class_names = _class_order(labels, samples, model_classes(), class_count)
-                if offset is None and class_count and gives is Gives.CLASS_SCORES:
+                if offset is None and class_count and gives is OutputContent.CLASS_SCORES:
                     _check_numbering(samples.class_names, is_listed, class_count)
                 labels, class_count = _positions(labels, samples.class_names), None
     if offset is None and class_count and all(isinstance(label, int) for label in labels):
@@ -163,24 +165,24 @@ def settle_labels(
 
 
 def are_transcriptions(
-    labels: Sequence[Any], gives: Gives, model_classes: Callable[[], Sequence[str]]
+    labels: Sequence[Any], gives: OutputContent, model_classes: Callable[[], Sequence[str]]
 ) -> bool:
     """Tell whether the labels are texts that the model should write, and not names of classes."""
     if not labels or not all(isinstance(label, str) for label in labels):
         return False
-    if gives is Gives.CLASS_SCORES or isinstance(labels[0], ClassName):
+    if gives is OutputContent.CLASS_SCORES or isinstance(labels[0], ClassName):
         return False
     distinct = {spelling(label) for label in labels}
-    if 2 * len(distinct) <= len(labels) and (len(distinct) <= _HANDFUL or gives is Gives.UNKNOWN):
+    if 2 * len(distinct) <= len(labels) and (len(distinct) <= _HANDFUL or gives is OutputContent.UNKNOWN):
         return False
-    if isinstance(labels[0], Cell) and is_numeric(list(labels)):
+    if isinstance(labels[0], LabelCell) and is_numeric(list(labels)):
         padded = any(label[:1] == "0" and label[1:].isdecimal() for label in labels)
-        return gives is Gives.SEQUENCE or (padded and gives is Gives.UNKNOWN)
+        return gives is OutputContent.SEQUENCE or (padded and gives is OutputContent.UNKNOWN)
     return not {key(label) for label in labels} <= {*_TRUTH, *map(key, model_classes())}
 
 
 def _positions(labels: list[str], names: Sequence[str]) -> list[int]:
-    """Each label's place among the names, by the strictest comparison that finds it."""
+    """Find each label's place among the names, by the strictest comparison that finds it."""
     indexes = [
         (form, {form(name): position for position, name in enumerate(names)}) for form in _FORMS
     ]
@@ -192,7 +194,7 @@ def _positions(labels: list[str], names: Sequence[str]) -> list[int]:
 
 
 def distinct_names(written: Iterable[str], expected: int | None = None) -> tuple[str, ...]:
-    """In order, with the commonest spelling of each; all, if just so many are expected."""
+    """Sort the distinct names, each in its commonest spelling unless all spellings are expected."""
     counts = Counter(written)
     usual = {spelling(name): name for name, _ in reversed(counts.most_common())}
     return tuple(sorted(counts if len(counts) == expected else usual.values(), key=_NFKC))
@@ -201,6 +203,7 @@ def distinct_names(written: Iterable[str], expected: int | None = None) -> tuple
 def _class_order(
     labels: list[str], samples: Dataset, model_classes: Sequence[str], class_count: int | None
 ) -> tuple[str, ...]:
+    """Choose the class names in the model's order, and warn where that had to be guessed."""
     if samples.class_names:
         return samples.class_names
     if {key(label) for label in labels} <= {key(name) for name in model_classes}:
@@ -239,6 +242,7 @@ def _check_numbering(names: Sequence[str], is_listed: bool, class_count: int) ->
 
 
 def _needed_offset(low: int, high: int, class_count: int) -> int:
+    """Return −1 for labels that count from 1, and else 0. Warn of any that do not fit the model."""
     if low >= 1 and high == class_count:
         log.warning(
             "The labels run from %d to %d, so they were read as counting from 1.", low, high
@@ -254,11 +258,12 @@ def _needed_offset(low: int, high: int, class_count: int) -> int:
 
 
 def _shifted(label: Any, offset: int) -> Any:
+    """Add an offset to the class numbers in a label."""
     if isinstance(label, Boxes):
         return replace(label, classes=label.classes + offset, category_ids=None)
     if isinstance(label, Mask):
         return Mask(partial(_shifted_mask, label, offset), label.path)
-    if isinstance(label, str | tuple | Picture):
+    if isinstance(label, str | tuple | TargetImage):
         raise DataError("The labels are not class numbers. Leave --label-offset out.")
     return label + offset
 

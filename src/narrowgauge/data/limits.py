@@ -1,4 +1,4 @@
-"""How large one sample may be where the model leaves its size open.
+"""States how large one sample may be where the model leaves its size open.
 
 A model's memory grows with its input, and attention's with the square of it. These limits keep the
 largest tensor of a typical model to about 2 GiB. The table in docs/data.md lists them for users.

@@ -1,4 +1,4 @@
-"""Counting an MP3 file's frames, because libsndfile's idea of its length cannot be trusted.
+"""Counts an MP3 file's frames, because libsndfile's idea of its length cannot be trusted.
 
 An MP3 is a chain of frames, each with a header that gives its own size. Only the optional Xing
 frame at the start says how many follow. Without one, libsndfile estimates the length from the size
@@ -14,7 +14,7 @@ from typing import NamedTuple
 from narrowgauge.errors import DataError
 
 _MPEG_1, _LAYER_2, _LAYER_3 = 3, 2, 1
-"""The codes that a header has for them."""
+"""The codes that a frame's header has for these versions and layers."""
 _RATES = {_MPEG_1: (44100, 48000, 32000), 2: (22050, 24000, 16000), 0: (11025, 12000, 8000)}
 _MPEG_1_KILOBITS = {
     _LAYER_2: (32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
@@ -24,12 +24,13 @@ _MPEG_2_KILOBITS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
 _SYNC = re.compile(rb"\xff(?=[\xe0-\xff])")
 _XING = re.compile(rb"(?:Xing|Info)\0\0\0[\x01\x03\x05\x07\x09\x0b\x0d\x0f](....)", re.DOTALL)
 _XING_WITHIN = 52
-"""Bytes from the start of the frame: its header, the side information and the tag itself."""
+"""The bytes from a frame's start that hold its header, its side information and the tag."""
 _CHAIN = 4
-"""So many headers in a row are sound, and not a chance pattern in a tag's cover image."""
+"""This many headers in a row are sound, and not a chance pattern in a tag's cover image."""
 
 
 class _Frame(NamedTuple):
+    """One frame's size in bytes, and the number of samples in it."""
     size: int
     samples: int
 
@@ -39,7 +40,7 @@ class Frames:
     """The frames of sound in an MP3 file."""
 
     start: int
-    """The offset of the first."""
+    """The offset of the first frame."""
     count: int
     samples_each: int
     are_announced: bool

@@ -1,4 +1,4 @@
-""".npz and .npy files, read one sample at a time. Nothing is unpickled."""
+"""Reads .npz and .npy files one sample at a time. Nothing is unpickled."""
 
 import math
 import shutil
@@ -55,8 +55,8 @@ class StoredArray:
             raise DataError(f"{name} holds no samples: its shape is {list(self.shape)}.")
 
     def take(self, index: int | slice) -> Array:
-        """A scalar is the same for every sample."""
-        if 0 in self.shape:  # as an empty cache is; there is nothing to map
+        """Read one sample's part of the array. A scalar is the same for every sample."""
+        if 0 in self.shape:  # an empty KV cache, say, has nothing to map
             return np.empty(self.shape, self._dtype)[index]
         # Mapped afresh each time: a lasting map would keep every page that it had read.
         with _MAPPING:
@@ -67,6 +67,7 @@ class StoredArray:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turn a failure to read a NumPy file into a DataError."""
     try:
         yield
     except (*_DAMAGE, zipfile.BadZipFile) as cause:
@@ -80,7 +81,7 @@ def _reading(path: Path) -> Iterator[None]:
 def open_arrays(
     path: Path, resources: ExitStack, one_sample: bool = False
 ) -> dict[str, StoredArray]:
-    """An .npy or .npz file's arrays by name, unread. They last until `resources` closes."""
+    """Open a NumPy file's arrays by name, unread. They last until `resources` closes."""
     with _reading(path):
         file = resources.enter_context(path.open("rb"))
         if file.peek(len(npy.MAGIC_PREFIX)).startswith(npy.MAGIC_PREFIX):
@@ -112,6 +113,7 @@ def _at_member(file: IO[bytes], member: zipfile.ZipInfo) -> IO[bytes]:
 
 
 def _unpacked(archive: zipfile.ZipFile, member: zipfile.ZipInfo, resources: ExitStack) -> IO[bytes]:
+    """Unpack a compressed member of an archive into a scratch file."""
     scratch = resources.enter_context(tempfile.TemporaryFile(prefix="narrowgauge-"))  # noqa: SIM115
     with archive.open(member) as packed:
         shutil.copyfileobj(packed, scratch)
@@ -120,7 +122,7 @@ def _unpacked(archive: zipfile.ZipFile, member: zipfile.ZipInfo, resources: Exit
 
 
 def stored_labels(stored: StoredArray) -> list[Any]:
-    """A label for each row. Planes of whole numbers are masks, read only when needed."""
+    """Read a label from each row. Planes of whole numbers are masks, read only when needed."""
     if len(stored.shape) >= 3 and stored.take(0).dtype.kind in "iub":
         return [Mask(partial(_plane, stored, index)) for index in range(stored.shape[0])]
     return plain_labels(list(np.atleast_1d(stored.take(slice(None)))))
@@ -131,6 +133,7 @@ def _plane(stored: StoredArray, index: int) -> Array:
 
 
 def _group_array(stored: dict[str, StoredArray], group: str | int, path: Path) -> Array:
+    """Read the array that `--group-column` names."""
     if str(group) not in stored:
         raise DataError(
             f"{path} has no array {group!r} for --group-column. It has: {', '.join(stored)}."
@@ -145,7 +148,7 @@ def _group_name(value: Array) -> str:
 def _inputs(
     stored: dict[str, StoredArray], ports: Sequence[Port], group: str | int | None, path: Path
 ) -> dict[str, str]:
-    """For each input, its array. That of the groups feeds only an input of its own name."""
+    """Name each input's array. The array of groups feeds only an input of its own name."""
     taken = {port.name for port in ports}
     return match_names([n for n in stored if n != group or n in taken], ports, str(path))
 
@@ -153,7 +156,7 @@ def _inputs(
 def open_numpy_file(
     path: Path, ports: Sequence[Port], steps: Sequence[Step] | None, group: str | int | None
 ) -> Dataset:
-    """All samples in one file. `group` names the array of their groups."""
+    """Open a file that holds all the samples. `group` names the array of their groups."""
     with ExitStack() as resources:
         stored = open_arrays(path, resources)
         groups = None if group is None else np.atleast_1d(_group_array(stored, group, path))
@@ -167,9 +170,9 @@ def open_numpy_file(
         if groups is not None:
             counts[str(group)] = len(groups)
         if len(set(counts.values())) > 1:
-            found = ", ".join(f"{name} has {count}" for name, count in counts.items())
+            lengths = ", ".join(f"{name} has {count}" for name, count in counts.items())
             raise DataError(
-                f"The arrays in {path} differ in their number of samples: {found}. "
+                f"The arrays in {path} differ in their number of samples: {lengths}. "
                 "Put the samples on the first axis of each."
             )
         samples = ArraySamples(
@@ -180,7 +183,7 @@ def open_numpy_file(
         )
         samples.labels = None if labels is None else stored_labels(labels)
         if groups is not None:
-            samples.named_groups.append([_group_name(each) for each in groups])
+            samples.named_groups.append([_group_name(value) for value in groups])
         samples.files.append(path)
         samples.resources.enter_context(resources.pop_all())
         return samples
@@ -192,7 +195,7 @@ def open_numpy_folder(
     steps: Sequence[Step] | None,
     group: str | int | None,
 ) -> Dataset:
-    """One sample in each file."""
+    """Open files that hold one sample each."""
 
     def fetch(index: int) -> dict[str, Array]:
         with ExitStack() as resources:
@@ -215,7 +218,7 @@ def open_numpy_folder(
 
 
 def read_labels(path: Path, resources: ExitStack) -> list[Any]:
-    """The labels of a NumPy file: the array that is named so, or else its only one."""
+    """Read a NumPy file's labels from the array that is named so, or else from its only one."""
     stored = open_arrays(path, resources)
     names = [name for name in LABEL_NAMES if name in stored] or list(stored)
     if not names or (len(names) > 1 and names[0] not in LABEL_NAMES):

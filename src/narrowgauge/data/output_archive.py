@@ -1,4 +1,4 @@
-"""Saving a model's outputs as an .npz file, without holding them in memory."""
+"""Saves a model's outputs as an .npz file, without holding them in memory."""
 
 import shutil
 import zipfile
@@ -13,26 +13,29 @@ from narrowgauge.graph.tensor import Array
 
 
 class _Column:
+    """One output's values for all samples, kept in a scratch file."""
     def __init__(self, file: Path) -> None:
         self.file = file
         self.rows: list[tuple[np.dtype[Any], tuple[int, ...]]] = []
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        """With the samples on the first axis; None where they differ."""
+        """Return the shape with the samples on the first axis, or None where their shapes differ.
+        """
         if len(set(self.rows)) > 1:
             return None
-        each = self.rows[0][1]
-        return (len(self.rows), *(each[1:] if each[:1] == (1,) else each))
+        first_shape = self.rows[0][1]
+        return (len(self.rows), *(first_shape[1:] if first_shape[:1] == (1,) else first_shape))
 
 
 class OutputArchive:
+    """Collects each sample's outputs, and saves them at the end."""
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._columns: dict[str, _Column] = {}
 
     def add(self, outputs: Mapping[str, Array]) -> None:
-        """One sample's outputs."""
+        """Add one sample's outputs."""
         for name, value in outputs.items():
             array = _plain(name, value)
             file = self._scratch / f"output{len(self._columns)}"
@@ -42,15 +45,16 @@ class OutputArchive:
                 spool.write(array.tobytes())
 
     def save(self, path: Path) -> dict[str, tuple[str, tuple[int, ...] | None]]:
-        """Returns each output's type and shape."""
+        """Write the archive, and return each output's type and shape."""
         with zipfile.ZipFile(path, "w") as archive:
             for name, column in self._columns.items():
                 with column.file.open("rb") as spool:
                     _write(archive, name, column, spool)
-        return {name: (str(each.rows[0][0]), each.shape) for name, each in self._columns.items()}
+        return {name: (str(saved.rows[0][0]), saved.shape) for name, saved in self._columns.items()}
 
 
 def _plain(name: str, value: Any) -> Array:
+    """Return an output as an array that needs no pickling, or refuse it."""
     if not isinstance(value, np.ndarray):
         raise ModelError(
             f"The output {name!r} is a sequence or a map, which an .npz file cannot hold. "
@@ -60,6 +64,7 @@ def _plain(name: str, value: Any) -> Array:
 
 
 def _write(archive: zipfile.ZipFile, name: str, column: _Column, spool: IO[bytes]) -> None:
+    """Write one output to the archive, as a single array or as one for each sample."""
     def entry(key: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> IO[bytes]:
         file = archive.open(f"{key}.npy", "w", force_zip64=True)
         header = {"descr": dtype.str, "fortran_order": False, "shape": shape}

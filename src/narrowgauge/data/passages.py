@@ -1,4 +1,4 @@
-"""The samples of a generative model: windows of text, prompts, chats and clips."""
+"""Defines the samples of a generative model: windows of text, prompts, chats and clips."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 Tokens = tuple[int, ...]
 
 _PHRASE = 8
-"""Tokens in a row that seldom recur by chance."""
+"""This many tokens in a row seldom recur by chance."""
 
 
 @dataclass(frozen=True)
@@ -28,26 +28,27 @@ class ReadRecording:
 
 @dataclass(frozen=True)
 class Passage:
+    """One sample of a generative model."""
     name: str
     prompt: Tokens
     """What the decoder is given."""
     reply: Tokens | None
-    """The tokens that are scored. None until the float model has given its own."""
+    """The tokens that are scored. It is None until the float model has generated them."""
     source: "Tokens | Recording | ReadRecording | None" = None
     """What the encoder is given."""
     transcript: str | None = None
     document: str = ""
-    """Passages of one document are not independent."""
+    """The document that it is from. Passages of one document are not independent."""
     is_window: bool = False
 
     @property
     def tokens(self) -> Tokens:
-        """The decoder's input for scoring the reply in one pass."""
+        """Return the decoder's input for scoring the reply in one pass."""
         return (*self.prompt, *(self.reply or ())[:-1])
 
     @property
     def text(self) -> Tokens:
-        """What the encoder reads, or else all that the decoder does."""
+        """Return the tokens that the encoder reads, or else all that the decoder reads."""
         if isinstance(self.source, tuple):
             return self.source
         return (*self.prompt, *(self.reply or ()))
@@ -59,7 +60,7 @@ class Passage:
 
 
 def originals(passages: Iterable[Passage]) -> Iterator[Passage]:
-    """For each passage, the first that it is a copy of, or itself.
+    """Yield, for each passage, the first one that it is a copy of, or else itself.
 
     Running text that recurs is cut in other places, so a window is a copy if half of it was seen.
     """
@@ -68,9 +69,9 @@ def originals(passages: Iterable[Passage]) -> Iterator[Passage]:
         text, first = passage.text, firsts.get(passage.fingerprint, passage)
         starts = range(len(text) - _PHRASE + 1 if passage.is_window else 0)
         seen = {
-            index: found
+            index: earlier
             for index in starts
-            if (found := phrases.get(text[index : index + _PHRASE]))
+            if (earlier := phrases.get(text[index : index + _PHRASE]))
         }
         if 2 * len({index + step for index in seen for step in range(_PHRASE)}) > len(text):
             first = next(iter(seen.values()))

@@ -1,4 +1,4 @@
-"""Reading `--preprocess`: presets and settings, or a preprocessor_config.json."""
+"""Parses `--preprocess`, which gives presets and settings, or a preprocessor_config.json."""
 
 import difflib
 import math
@@ -62,7 +62,7 @@ _SEPARATOR = re.compile(r"\s*[,;]\s*(?=[^\s\d.+\-(\[]|$)|(?<![=:\s])\s+(?=[a-wyz
 
 
 def split_config(spec: str) -> tuple[str | None, str]:
-    """The preprocessor_config.json that the spec starts with, if any, and the settings."""
+    """Split a spec into the preprocessor_config.json that it starts with, if any, and the rest."""
     if match := re.fullmatch(r"(.+\.json|hf://[^,]+)(?:,(.*))?", spec, re.IGNORECASE):
         return match[1], match[2] or ""
     is_folder = "/" in spec.replace("\\", "/") and "=" not in spec
@@ -70,7 +70,7 @@ def split_config(spec: str) -> tuple[str | None, str]:
 
 
 def parse(spec: str, start: Preprocessing | None = None) -> Preprocessing:
-    """The presets and settings of a spec, on top of `start`. Later ones replace earlier ones."""
+    """Apply a spec's presets and settings on top of `start`. Later ones replace earlier ones."""
     settings = start or Preprocessing()
     for part in filter(None, _SEPARATOR.split(spec.strip().lower())):
         written, *rest = re.split(r"\s*[=:]\s*|\s+|(?=\()", part.strip(), maxsplit=1)
@@ -93,6 +93,7 @@ def _meaning(word: str) -> str:
 
 
 def _setting(word: str, value: str) -> dict[str, Any]:
+    """Parse one setting into the fields that it changes."""
     if word in _SETTINGS:
         return _SETTINGS[word][0](value)
     for key, choices in _CHOICES.items():
@@ -112,7 +113,8 @@ def _setting(word: str, value: str) -> dict[str, Any]:
 
 
 def _numbers(value: str, low: float = -math.inf, high: float = math.inf) -> tuple[float, ...]:
-    fractions = [each.partition("/") for each in re.split(r"[\s:,;]+", value.strip("()[] "))]
+    """Parse one number or three, which may be fractions and must lie between the limits."""
+    fractions = [word.partition("/") for word in re.split(r"[\s:,;]+", value.strip("()[] "))]
     numbers = tuple(float(above) / float(below or 1) for above, _, below in fractions)
     if len(numbers) not in (1, 3) or not all(low < number < high for number in numbers):
         raise ValueError(value)
@@ -120,6 +122,7 @@ def _numbers(value: str, low: float = -math.inf, high: float = math.inf) -> tupl
 
 
 def _extent(value: str) -> Extent:
+    """Parse a size, which is one side, two sides, `auto` or off."""
     if value in _OFF:
         return None
     if value in ("", "auto", "model"):
@@ -131,6 +134,7 @@ def _extent(value: str) -> Extent:
 
 
 def _stretch(value: str) -> dict[str, Any]:
+    """Parse the setting that stretches an image to a size, with no crop and no letterbox."""
     size = _extent(value)
     return {
         "resize": (size, size) if isinstance(size, int) else size,

@@ -1,4 +1,4 @@
-"""What `--preprocess` asks for, and the steps that it becomes for one model."""
+"""Holds what `--preprocess` asks for, and turns it into the steps for one model."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -19,17 +19,18 @@ from narrowgauge.data.image_steps import (
 from narrowgauge.errors import OptionError
 
 Extent = Size | int | Literal["auto"] | None
-"""A size, one side, the model's own size, or no such step."""
+"""Both sides, one side, "auto" for the model's own size, or None for no such step."""
 
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """How images are to be preprocessed, before the model's input size is known."""
     resize: Extent | Resize = "auto"
-    """One side is the shorter one."""
+    """A single number is the length of the shorter side."""
     longest: int | None = None
     crop: Extent = None
     crop_fraction: float = 1.0
-    """Of the shorter side, where the resize before a crop is `auto`."""
+    """The share of the shorter side that is kept, where the resize before a crop is `auto`."""
     crop_rounding: Rounding = "round"
     letterbox: Extent = None
     pad: tuple[float, ...] = (114.0,)
@@ -41,10 +42,10 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     usual_size: int | None = None
-    """Stands in for the model's size where that is open."""
+    """The size that is used where the model leaves its own open."""
 
     def steps(self, layout: PictureLayout | None) -> list[Step]:
-        """From RGB pixels to the model's input."""
+        """List the steps that lead from RGB pixels to the model's input."""
         size = (layout.height, layout.width) if layout and layout.height and layout.width else None
         if size is None and self.usual_size:
             size = self.usual_size, self.usual_size
@@ -62,6 +63,7 @@ class Preprocessing:
         return self.library or ("pillow" if self.interpolation in FILTERS["pillow"] else "opencv")
 
     def _letterbox(self, model: Size | None) -> list[Step]:
+        """List the steps that fit an image inside the input, and pad the rest."""
         size = _needed(self.letterbox, model, "letterbox")
         # YOLOX, which sets the picture in the corner, cuts the fraction off; Ultralytics rounds.
         rounding: Rounding = "round" if self.centred else "floor"
@@ -71,6 +73,7 @@ class Preprocessing:
         ]
 
     def _resize_and_crop(self, model: Size | None) -> list[Step]:
+        """List the steps that resize an image and crop its centre."""
         crop = _needed(self.crop, model, "crop") if self.crop else None
         steps: list[Step] = [Crop(crop, self.crop_rounding)] if crop else []
         how = self.interpolation, self._library
@@ -93,6 +96,7 @@ class Preprocessing:
 
 
 def _needed(extent: Extent, model: Size | None, step: str) -> Size:
+    """Return a step's size, which by default is the model's. Refuse if neither gives one."""
     size = (extent, extent) if isinstance(extent, int) else extent
     if isinstance(size, tuple):
         return size

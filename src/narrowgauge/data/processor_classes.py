@@ -1,4 +1,4 @@
-"""The image processors of transformers whose pixels can be given, and how they differ."""
+"""Lists the image processors of transformers that we reproduce, and how they differ."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,6 +9,7 @@ _BICUBIC = 3
 
 @dataclass(frozen=True)
 class Processor:
+    """How one image processor class reads its config."""
     square: bool = True
     """Whether a bare number for `size` means both sides, or else the shorter."""
     defaults: Mapping[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""A preprocessor_config.json: the pixels that transformers gives, or a refusal that says why."""
+"""Reads a preprocessor_config.json to give transformers' pixels, or refuses it and says why."""
 
 import json
 import math
@@ -39,7 +39,7 @@ _CONVNEXT_WARPS_FROM = 384
 
 
 def from_processor_config(path: Path) -> Preprocessing:
-    """What the image processor that saved this file does to one picture."""
+    """Work out what the image processor that saved this file does to an image."""
     config = read_json(path)
     if not isinstance(config, dict) or not {"size", "image_mean", "crop_size"} & set(config):
         raise DataError(f"{path} describes no picture preprocessing. Give --preprocess a preset.")
@@ -58,6 +58,7 @@ def from_processor_config(path: Path) -> Preprocessing:
 
 
 def _processor(config: Config) -> tuple[str, Processor]:
+    """Identify the config's processor class, or infer its steps where it names none."""
     written = next((str(config[key]) for key in _CLASS_KEYS if key in config), None)
     if written:
         name = _CLASS_ENDING.sub("", written)
@@ -74,6 +75,7 @@ def _processor(config: Config) -> tuple[str, Processor]:
 
 
 def _check_keys(config: Config, processor: Processor) -> None:
+    """Refuse a key that might change the pixels in a way that we do not reproduce."""
     unused = (*_NOT_ABOUT_PIXELS, *processor.unused)
     prefixes = tuple(key for key in unused if key.endswith("_"))
     for key, value in config.items():
@@ -87,6 +89,7 @@ def _check_keys(config: Config, processor: Processor) -> None:
 
 
 def _values(config: Config) -> Config:
+    """Read the config's scale, mean, standard deviation and interpolation."""
     mean, std = np.zeros(1), np.ones(1)
     if config["do_normalize"]:
         mean, std = _numbers(config, "image_mean"), _numbers(config, "image_std", above=0)
@@ -107,6 +110,7 @@ def _values(config: Config) -> Config:
 
 
 def _numbers(config: Config, key: str, above: float = -math.inf) -> Any:
+    """Read one number or three from a key, and check that they are usable."""
     numbers = np.atleast_1d(config[key])
     fit = numbers.dtype.kind in "if" and numbers.shape in ((1,), (3,))
     if not fit or not np.all((above < numbers) & (numbers < math.inf)):
@@ -115,6 +119,7 @@ def _numbers(config: Config, key: str, above: float = -math.inf) -> Any:
 
 
 def _sizes(name: str, processor: Processor, config: Config) -> Config:
+    """Read the config's resize and crop."""
     crop = _size(config, "crop_size", square=True)[0] if config["do_center_crop"] else None
     sizes: Config = {"crop": crop, "crop_rounding": "floor", "resize": None}
     if not config["do_resize"]:
@@ -132,7 +137,7 @@ def _sizes(name: str, processor: Processor, config: Config) -> Config:
 
 
 def _resize(name: str, size: Size | int, longest: int | None, config: Config) -> Any:
-    """The shorter side, both sides, or the step itself where it takes more to say."""
+    """Return the resize as the shorter side, as both sides, or as a whole step if need be."""
     both = (size, size) if isinstance(size, int) else size
     mode: Any = "cover" if isinstance(size, int) else "stretch"
     if name == "PoolFormer":
@@ -153,7 +158,7 @@ def _resize(name: str, size: Size | int, longest: int | None, config: Config) ->
 
 
 def _size(config: Config, key: str, square: bool) -> tuple[Size | int, int | None]:
-    """Both sides or the shorter one, and the limit on the longer."""
+    """Read a size as both sides or the shorter one, with any limit on the longer."""
     size = config[key]
     if isinstance(size, list) and len(size) == 2:
         size = {"height": size[0], "width": size[1]}

@@ -1,4 +1,4 @@
-"""Samples and their labels, whatever they were read from.
+"""Defines samples and their labels, whatever they were read from.
 
 A transcription is a `str`. A question's answers, or the tags of a text's words, are a tuple.
 """
@@ -19,17 +19,17 @@ IGNORED = 255
 
 @dataclass(frozen=True, eq=False)
 class Boxes:
-    """The objects in one picture, one row each."""
+    """The objects in one image, one row each."""
 
     xyxy: Array
     """Left, top, right and bottom, in the original picture's pixels."""
     classes: Array
-    """Counted from 0, without gaps."""
+    """The class numbers, counted from 0 without gaps."""
     scores: Array | None = None
     crowd: Array | None = None
     difficult: Array | None = None
     area: Array | None = None
-    """As annotated, where that is not the box's own: COCO gives the outline's."""
+    """The annotated areas, where they are not the boxes' own: COCO gives the outlines'."""
     category_ids: tuple[int, ...] | None = None
     """The annotation file's id for each class, for models that predict those (COCO's 1 to 90)."""
 
@@ -54,34 +54,34 @@ class Mask:
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
-    """The picture that the model should give. `read()` is uint8: height, width and channels."""
+class TargetImage:
+    """The image that the model should give. `read()` gives uint8 height, width and channels."""
 
     read: Callable[[], Array]
 
 
 @dataclass(frozen=True)
 class Annotations:
-    """Labels by picture, whatever file they came from."""
+    """Labels by image, whatever file they came from."""
 
     labels: dict[str, Any]
-    """By the picture's name as written: with or without its folders and its suffix."""
+    """The labels by each image's name as written, with or without its folders and its suffix."""
     class_names: tuple[str, ...] | None = None
     files: list[Path] = field(default_factory=list)
     groups: dict[str, str] | None = None
-    """By the same names as the labels."""
+    """The groups, by the same names as the labels."""
 
 
 @dataclass(frozen=True)
 class Stream:
-    """What follows a sample's first step."""
+    """The steps that follow a sample's first."""
 
     steps: tuple[Mapping[str, Array], ...]
     """The inputs of each further step, without the state."""
     state: Mapping[str, str]
     """For each input that holds state, the output that gives its next value."""
     unscored: frozenset[str]
-    """Those outputs, unless the model has no others."""
+    """The outputs that hold state, and so are not scored, unless the model has no others."""
 
 
 @dataclass(frozen=True)
@@ -92,14 +92,17 @@ class Sample:
     inputs: Mapping[str, Array]
     label: Any = None
     details: Mapping[str, Any] = field(default_factory=dict)
-    """For metrics and views. A picture has `path` and `geometry`. Text has `text`, `texts` and
-    `token_mask`; a joined pair, `offsets` into its second text; tagged words, `word_ids`. Those two
-    are -1 for other tokens. `label_text` is the label as written, if it was text. In ranking
-    data, `query` is the first text."""
+    """What metrics and views need to know about the sample.
+
+    An image has `path` and `geometry`. Text has `text`, `texts` and `token_mask`. A joined pair has
+    `offsets` into its second text, and tagged words have `word_ids`; both are -1 for other tokens.
+    `label_text` is the label as written, if it was text. In ranking data, `query` is the first
+    text.
+    """
     second: "Sample | None" = None
     """The other text of a pair whose two texts run separately."""
     stream: Stream | None = None
-    """Where the sample is a sequence. `inputs` are then its first step, with the initial state."""
+    """It is set for a sequence, whose `inputs` are then the first step with the initial state."""
 
 
 class Samples(Protocol):
@@ -108,7 +111,7 @@ class Samples(Protocol):
     def __len__(self) -> int: ...
 
     def read(self, indices: Iterable[int]) -> Iterator[Sample]:
-        """The samples in the order asked for, prepared ahead of the caller."""
+        """Yield the samples in the order asked for, prepared ahead of the caller."""
 
 
 def spread_positions(total: int, wanted: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Input shapes as users write them, and which open axes are one and the same."""
+"""Parses input shapes as users write them, and finds which open axes are the same."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ _FORMS = "Write it as 1,3,224,224 or 1x64, or by input as ids[1,64],mask[1,64]."
 
 
 def axis_names(port: Port) -> list[str | None]:
-    """For each axis that is open, the name that the file gives it, if that means anything."""
+    """Return the name that the file gives each open axis, where that means anything."""
     names = dict(enumerate(port.axis_names))
     return [
         None if size is not None or _PLACEHOLDER.fullmatch(names.get(axis) or "") else names[axis]
@@ -31,7 +31,7 @@ def axis_names(port: Port) -> list[str | None]:
 
 
 def named_sizes(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-    """The size that `shapes` give to each named axis."""
+    """Return the size that `shapes` give to each named axis."""
     return {
         name: size
         for port in reversed(ports)
@@ -41,7 +41,7 @@ def named_sizes(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> d
 
 
 def size_of(name: str | None, sizes: Mapping[str, int]) -> int | None:
-    """The size of a named axis, or of a sum such as `past_length + 1`, if it is known."""
+    """Return the size of a named axis, or of a sum such as `past_length + 1`, if it is known."""
     if name is None or name in sizes:
         return sizes.get(name or "")
     terms = [term.strip() for term in name.split("+")]
@@ -50,7 +50,7 @@ def size_of(name: str | None, sizes: Mapping[str, int]) -> int | None:
 
 
 def batch_axes(ports: Sequence[Port]) -> dict[str, int]:
-    """The batch axis of each input that has an open one.
+    """Find the batch axis of each input that has an open one.
 
     It is the one called so, or else the first open leading axis, wherever its name recurs.
     IR and TFLite have no names: there a recurrent state is known by its shape, [layers, ?, size].
@@ -72,13 +72,13 @@ def batch_axes(ports: Sequence[Port]) -> dict[str, int]:
 
 
 def batch_size(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> int | None:
-    """The batch that `shapes` hold, if they set any open batch axis."""
+    """Return the batch size that `shapes` hold, if they set any open batch axis."""
     axes = batch_axes(ports)
     return next((shapes[name][axis] for name, axis in axes.items() if shapes.get(name)), None)
 
 
 def parse_shapes(spec: ShapeSpec | None, ports: Sequence[Port]) -> Shapes:
-    """The shapes that `spec` sets, by input, and those that follow from its axes' names."""
+    """Return the shapes that `spec` sets by input, and those that follow from its axes' names."""
     if spec is None:
         return {}
     shapes = _written(spec, ports)
@@ -86,10 +86,10 @@ def parse_shapes(spec: ShapeSpec | None, ports: Sequence[Port]) -> Shapes:
     for port in ports:
         if port.shape and None in port.shape:
             pairs = zip(port.shape, axis_names(port))
-            found = [size_of(name, sizes) if size is None else size for size, name in pairs]
-            if None not in found:
-                shapes.setdefault(port.name, tuple(size or 0 for size in found))
-    # A decoder's cache is empty at first, but something has to be fed.
+            known_sizes = [size_of(name, sizes) if size is None else size for size, name in pairs]
+            if None not in known_sizes:
+                shapes.setdefault(port.name, tuple(size or 0 for size in known_sizes))
+    # A decoder's KV cache is empty at first, but something has to be fed.
     empty = [name for name, shape in shapes.items() if 0 in shape]
     if empty and (len(empty) == len(ports) or batch_size(ports, shapes) == 0):
         raise OptionError(f"The shape {spec} leaves the model no input. Make its 0 at least 1.")
@@ -97,11 +97,11 @@ def parse_shapes(spec: ShapeSpec | None, ports: Sequence[Port]) -> Shapes:
 
 
 def _written(spec: ShapeSpec, ports: Sequence[Port]) -> Shapes:
-    """A bare shape goes to every input that it fits."""
+    """Parse the shapes that the user wrote. A bare one goes to every input that it fits."""
     if isinstance(spec, str) and not _BARE.fullmatch(spec.strip()):
         spec = _split(spec)
     if isinstance(spec, Mapping):
-        return {name: _checked(_port(name, ports), _sizes(each)) for name, each in spec.items()}
+        return {name: _checked(_port(name, ports), _sizes(shape_spec)) for name, shape_spec in spec.items()}
     shape = _sizes(spec)
     shapes = {port.name: shape for port in ports if fits(shape, port)}
     if not shapes:
@@ -110,23 +110,24 @@ def _written(spec: ShapeSpec, ports: Sequence[Port]) -> Shapes:
 
 
 def fits(shape: Sequence[int], port: Port) -> bool:
-    """Whether the input takes this shape. One of unknown rank takes any."""
+    """Say whether an input takes this shape. One of unknown rank takes any."""
     return port.shape is None or matches(shape, port.shape)
 
 
 def matches(shape: Sequence[int], wanted: Shape) -> bool:
-    """Whether the ranks agree, and so does every size that `wanted` fixes."""
+    """Say whether the ranks agree, and every size that `wanted` fixes does too."""
     return len(shape) == len(wanted) and all(
         other in (None, size) for size, other in zip(shape, wanted)
     )
 
 
 def describe(port: Port) -> str:
-    """The input as `--shape` spells it, with ? for an open size: `ids[1,?]`."""
+    """Format an input as `--shape` spells it, with ? for an open size, as in `ids[1,?]`."""
     return port.name + shape_text(port.shape).replace(" ", "")
 
 
 def _split(text: str) -> dict[str, str]:
+    """Split a text such as `ids[1,8] mask[1,8]` into each input's name and sizes."""
     named, position = {}, 0
     while position < len(text.rstrip()):
         match = _NAMED.match(text, position)
@@ -138,6 +139,7 @@ def _split(text: str) -> dict[str, str]:
 
 
 def _sizes(shape: str | Sequence[int]) -> tuple[int, ...]:
+    """Parse one shape's sizes, none of which may be negative."""
     text = shape.strip() if isinstance(shape, str) else ",".join(map(str, shape))
     if not _BARE.fullmatch(text):
         raise OptionError(f"Cannot read the shape {shape!r}. {_FORMS}")
@@ -148,6 +150,7 @@ def _sizes(shape: str | Sequence[int]) -> tuple[int, ...]:
 
 
 def _port(name: str, ports: Sequence[Port]) -> Port:
+    """Find the input that a shape names."""
     for port in ports:
         if port.name == name:
             return port

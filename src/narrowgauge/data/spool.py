@@ -1,4 +1,4 @@
-"""Arrays kept in a scratch file instead of in memory."""
+"""Keeps arrays in a scratch file instead of in memory."""
 
 import shutil
 import tempfile
@@ -16,11 +16,12 @@ SCRATCH_LIMIT = 32 * GIB
 
 
 def scratch_room(limit: int = SCRATCH_LIMIT) -> int:
-    """The bytes that one scratch file may take: never more than half of the free space."""
+    """Return the bytes that one scratch file may take, at most half of the free space."""
     return min(limit, shutil.disk_usage(tempfile.gettempdir()).free // 2)
 
 
 class NoRoomError(DataError):
+    """Raised when the scratch file cannot take another array."""
     def __init__(self, what: str, room: int) -> None:
         super().__init__(
             f"{what} would take more than {room / GIB:.1f} GiB of scratch space in "
@@ -31,13 +32,14 @@ class NoRoomError(DataError):
 
 @dataclass(frozen=True, slots=True)
 class Slot:
+    """Where a spool keeps one array."""
     offset: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
 
 class Spool:
-    """The file has no name, so it goes away even if the process is killed."""
+    """A scratch file of arrays. It has no name, so it goes away even if the process is killed."""
 
     def __init__(self, limit: int = SCRATCH_LIMIT) -> None:
         self._file = tempfile.TemporaryFile(prefix="narrowgauge-")  # noqa: SIM115
@@ -46,6 +48,7 @@ class Spool:
         self._lock = threading.Lock()
 
     def put(self, array: Array) -> Slot:
+        """Store an array, and return the slot by which `get` finds it."""
         with self._lock:
             if self._used + array.nbytes > self._room:
                 raise NoRoomError("The samples", self._room)

@@ -1,4 +1,4 @@
-"""Samples that are sequences, for a model that runs once for each step and keeps state."""
+"""Reads samples that are sequences, for a model that runs once per step and keeps state."""
 
 import logging
 import re
@@ -73,6 +73,7 @@ def _stem(name: str) -> str:
 
 
 def _fits(output: Port, port: Port) -> bool:
+    """Say whether an output has the type and shape to be fed back into an input."""
     if output.shape is None or port.shape is None:
         return output.dtype == port.dtype
     sizes = zip(output.shape, port.shape, strict=False)
@@ -83,9 +84,9 @@ def _fits(output: Port, port: Port) -> bool:
 def named_state(
     given: str | Mapping[str, str], inputs: Sequence[Port], outputs: Sequence[Port]
 ) -> dict[str, str]:
-    """From --state."""
+    """Parse and check the pairs of an input and an output that --state gives."""
     if isinstance(given, str):
-        pairs = (each.partition("=") for each in given.split(",") if each.strip())
+        pairs = (pair.partition("=") for pair in given.split(",") if pair.strip())
         given = {first.strip(): second.strip() for first, _, second in pairs}
     taken, made = ({port.name: port for port in side} for side in (inputs, outputs))
     for port, output in given.items():
@@ -105,25 +106,25 @@ def named_state(
 
 
 def sequence_ports(ports: Sequence[Port], state: Mapping[str, str]) -> list[Port]:
-    """What the data has to give: an array of any shape for each input but the state."""
+    """List what the data has to give: an array of any shape for each input but the state."""
     return [replace(port, shape=None) for port in ports if port.name not in state]
 
 
 def by_sample(data: Any) -> Any:
-    """A dict of arrays has the samples on their first axis, as an .npz file has."""
+    """Split a dict of arrays into samples along their first axis, as an .npz file is split."""
     if not isinstance(data, Mapping):
         return data
-    counts = {len(each) for each in data.values() if np.ndim(each)}
+    counts = {len(array) for array in data.values() if np.ndim(array)}
     if len(counts) != 1:
         raise DataError("The arrays differ in their number of samples. Give one on each row.")
     return [
-        {name: each[axis] if np.ndim(each) else each for name, each in data.items()}
+        {name: array[axis] if np.ndim(array) else array for name, array in data.items()}
         for axis in range(counts.pop())
     ]
 
 
 class Streams(Dataset):
-    """`sequences` were read for `sequence_ports`."""
+    """Sequences as samples. `sequences` holds them as they were read for `sequence_ports`."""
 
     def __init__(
         self,
@@ -139,7 +140,7 @@ class Streams(Dataset):
         vars(self).update({name: vars(sequences)[name] for name in vars(self)})
         self._sequences, self._state = sequences, state
         self._ports = [port for port in inputs if port.name not in state]
-        self._initial = {e.name: _zeros(e, shapes.get(e.name)) for e in inputs if e.name in state}
+        self._initial = {port.name: _zeros(port, shapes.get(port.name)) for port in inputs if port.name in state}
         answers = [port for port in outputs if port.name not in state.values()]
         self._unscored = frozenset(state.values() if answers else ())
         if len(self) and max(_length(self._steps(position)) for position in range(len(self))) == 1:
@@ -172,20 +173,20 @@ class Streams(Dataset):
         return Sample(f"sample {index}", first | self._initial, stream=stream)
 
     def _steps(self, index: int) -> dict[str, list[Array]]:
-        """For each input, its value on each step, or the one that holds for all."""
+        """Return each input's value on every step, or the one value that holds for all steps."""
         given, name = self._sequences.prepare(index).inputs, f"sample {index}"
-        steps = {port.name: self._of(port, given[port.name][0, ...], name) for port in self._ports}
+        steps = {port.name: self._split_into_steps(port, given[port.name][0, ...], name) for port in self._ports}
         counts = set(map(len, steps.values()))
         if 0 in counts or len(counts - {1}) > 1:
-            found = ", ".join(f"{port} has {len(step)}" for port, step in steps.items())
+            lengths = ", ".join(f"{port} has {len(step)}" for port, step in steps.items())
             raise DataError(
-                f"The inputs of {name} do not have one number of steps above 0: {found}. "
+                f"The inputs of {name} do not have one number of steps above 0: {lengths}. "
                 "Put the steps on the first axis of each."
             )
         return steps
 
-    def _of(self, port: Port, array: Array, sample: str) -> list[Array]:
-        """Where both readings fit, the first input is a sequence and any other is one value."""
+    def _split_into_steps(self, port: Port, array: Array, sample: str) -> list[Array]:
+        """Split an array into steps. In doubt, the first input is a sequence and others are not."""
         whole = None
         with suppress(DataError):
             whole = [self._one_step(port, array, sample)] if port.shape or array.size == 1 else None
@@ -200,6 +201,7 @@ class Streams(Dataset):
             return whole
 
     def _one_step(self, port: Port, array: Array, name: str) -> Array:
+        """Fit one step's array to an input, and refuse it if it is a whole batch."""
         step = fit_all({port.name: array}, [port], name)[port.name]
         if port.shape and port.shape[0] is None and len(step) != 1:
             raise DataError(
@@ -214,7 +216,7 @@ def _length(steps: Mapping[str, list[Array]]) -> int:
 
 
 def _zeros(port: Port, given: Sequence[int | None] | None) -> Array:
-    """An open axis is a batch of 1; but in a cache, one after the first is its length of 0."""
+    """Make an initial state. An open first axis is a batch of 1, and a later one has length 0."""
     is_cache = bool(re.search("past|cache|kv", port.name.lower()))
     sizes = enumerate(given or port.shape or ())
     shape = [int(not (is_cache and axis)) if size is None else size for axis, size in sizes]

@@ -1,4 +1,4 @@
-"""Tables in text files: which layout fits one, and where its header and its rows are."""
+"""Reads tables in text files, and finds their separator, their header and their rows."""
 
 import json
 import logging
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from narrowgauge.data.audio_files import AUDIO_SUFFIXES
-from narrowgauge.data.delimited import Row, check_quotes, split_rows
+from narrowgauge.data.delimited import TextRow, check_quotes, split_rows
 from narrowgauge.data.image_files import IMAGE_SUFFIXES
 from narrowgauge.data.json_tables import is_json_lines, json_records
 from narrowgauge.data.text_files import numbered_lines, read_text
@@ -29,12 +29,13 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
+    """A table of text cells, with its header if it has one."""
     path: Path
     header: list[str] | None
-    rows: list[Row]
+    rows: list[TextRow]
     counted_in: str = "line"
-    """What the number of a row counts."""
+    """What a row's number counts in messages, such as lines or records."""
 
     @property
     def width(self) -> int:
@@ -43,20 +44,20 @@ class Table:
     def cells(self, column: int) -> list[str]:
         return [row.cells[column] for row in self.rows]
 
-    def place(self, row: Row) -> str:
+    def place(self, row: TextRow) -> str:
         return f"{self.path}, {self.counted_in} {row.line}"
 
     def find(self, names: Collection[str]) -> int | None:
-        """The column with the earliest of these names."""
+        """Find the column that has the earliest of these names."""
         keys = [key(cell) for cell in self.header or ()]
         return next((keys.index(name) for name in names if name in keys), None)
 
     def find_all(self, names: Collection[str]) -> list[int]:
-        """The columns with any of these names."""
+        """Find the columns that have any of these names."""
         return [column for column, cell in enumerate(self.header or ()) if key(cell) in names]
 
     def chosen(self, choice: str | int, flag: str) -> int | None:
-        """The column that the user named, or numbered from 1."""
+        """Find the column that the user named, or numbered from 1."""
         if (column := self.find([key(str(choice))])) is not None or key(str(choice)) == "none":
             return column
         if str(choice).isdecimal() and 1 <= int(choice) <= self.width:
@@ -69,24 +70,24 @@ class Table:
 
 
 def key(name: str) -> str:
-    """A column's name, whatever its case and spacing."""
+    """Normalize a column's name, whatever its case and spacing."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def spelling(name: str) -> str:
-    """A class's name, however it was typed. Signs stay: C and C++ are two classes."""
+    """Normalize a class's name, however it was typed. Signs stay, since C and C++ differ."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).rstrip(".")
 
 
 def numbers(cells: list[str]) -> list[float | None]:
-    """A column's values. One sure decimal comma settles what 1,234 means."""
+    """Parse a column's numbers. One sure decimal comma settles what 1,234 means."""
     if any("," in cell and number(cell) is not None for cell in cells):
         cells = [cell.replace(",", ".") for cell in cells]
     return [number(cell) for cell in cells]
 
 
 def number(cell: str) -> float | None:
-    """A cell's finite value, or None. A decimal comma is read, but 1,234 could be either."""
+    """Parse a finite number, or return None. A decimal comma is read, but 1,234 is ambiguous."""
     text = unicodedata.normalize("NFKC", cell).strip().replace("−", "-")
     if "_" in text or re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
         return None
@@ -98,19 +99,22 @@ def number(cell: str) -> float | None:
 
 
 def is_file_name(cell: str) -> bool:
-    """Whether it ends as the name of a sample's file does."""
+    """Say whether a cell ends as the name of a sample's file does."""
     return cell[cell.rfind(".") :].lower() in SAMPLE_SUFFIXES
 
 
 def is_numeric(cells: list[str]) -> bool:
-    """Whether at least half of the filled cells are numbers, so that a typo cannot decide."""
+    """Say whether at least half of the filled cells are numbers, so that a typo cannot decide."""
     filled = [cell for cell in cells if cell]
-    found = sum(number(cell.replace(",", ".")) is not None for cell in filled)
-    return 2 * found >= max(len(filled), 1)
+    numeric = sum(number(cell.replace(",", ".")) is not None for cell in filled)
+    return 2 * numeric >= max(len(filled), 1)
 
 
-def read_table(path: Path, names: Collection[str], separators: str = SEPARATORS) -> Table:
-    """A delimited or JSON table. `names` tell its header; a space in `separators` splits once."""
+def read_table(path: Path, names: Collection[str], separators: str = SEPARATORS) -> TextTable:
+    """Read a delimited or JSON table, whose header is known by these `names`.
+
+    A space among the `separators` splits each line only once.
+    """
     text = read_text(path)
     if not text.strip():
         raise DataError(f"{path} is empty. Name a file that holds samples.")
@@ -148,14 +152,14 @@ def read_table(path: Path, names: Collection[str], separators: str = SEPARATORS)
 
 
 def _after_file_names(text: str) -> str | None:
-    """What follows a file's name is the separator, whatever a transcription holds after it."""
-    found = re.findall(rf'(?m)^.*?{_SUFFIX}"?(?: *([{SEPARATORS}])|( +)(?=\S))', text)
-    after = {mark or " " for mark, _ in found}
+    """Find the separator by what follows the file names, whatever the transcripts hold."""
+    matches = re.findall(rf'(?m)^.*?{_SUFFIX}"?(?: *([{SEPARATORS}])|( +)(?=\S))', text)
+    after = {mark or " " for mark, _ in matches}
     return after.pop() if len(after) == 1 else None
 
 
-def _ends_with_total(rows: list[Row]) -> bool:
-    """A spreadsheet's last row: the word, and sums or nothing."""
+def _ends_with_total(rows: list[TextRow]) -> bool:
+    """Say whether the last row is a spreadsheet's total: that word, and then sums or nothing."""
     if len(rows) < 3 or len(rows[-1].cells) < 2:
         return False
     *body, last = rows
@@ -171,7 +175,8 @@ def _ends_with_total(rows: list[Row]) -> bool:
     return True
 
 
-def _rectangular(path: Path, header: list[str] | None, rows: list[Row], width: int) -> Table:
+def _rectangular(path: Path, header: list[str] | None, rows: list[TextRow], width: int) -> TextTable:
+    """Pad the rows to one width, and refuse a row with too many or too few fields."""
     width = min(width, len(header)) if header and _filled_width(header) > 1 else width
     for line, cells in rows:
         if len(cells) < width - 1 or any(cells[max(width, len(header or ())) :]):
@@ -180,24 +185,24 @@ def _rectangular(path: Path, header: list[str] | None, rows: list[Row], width: i
                 "Correct or remove it, and put quotes around any field that holds the separator."
             )
     width = max(width, len(header or ()))
-    rows = [Row(line, (cells + [""] * width)[:width]) for line, cells in rows]
+    rows = [TextRow(line, (cells + [""] * width)[:width]) for line, cells in rows]
     header = header and (header + [""] * width)[:width]
     used = [c for c in range(width) if (header and header[c]) or any(r.cells[c] for r in rows)]
-    rows = [Row(line, [cells[column] for column in used]) for line, cells in rows]
-    return Table(path, header and [header[column] for column in used], rows)
+    rows = [TextRow(line, [cells[column] for column in used]) for line, cells in rows]
+    return TextTable(path, header and [header[column] for column in used], rows)
 
 
 def _filled_width(cells: list[str]) -> int:
     return sum(map(bool, cells))
 
 
-def _best_split(text: str, separators: str, names: Collection[str]) -> tuple[str, list[Row]]:
-    """By the separator that divides a known header, or gives most rows as many fields."""
-    lines = [Row(line, [cell]) for line, cell in numbered_lines(text)]
+def _best_split(text: str, separators: str, names: Collection[str]) -> tuple[str, list[TextRow]]:
+    """Split by the separator that divides a known header, or gives most rows the same width."""
+    lines = [TextRow(line, [cell]) for line, cell in numbered_lines(text)]
     if not lines:
         return " ", lines
 
-    def merit(rows: list[Row]) -> tuple[bool, float]:
+    def merit(rows: list[TextRow]) -> tuple[bool, float]:
         named = any(len(row.cells) > 1 and _known(row, names) for row in rows[:_HEADER_WITHIN])
         width = _usual_width(rows)
         return named, (width > 1) * sum(len(row.cells) == width for row in rows) / len(rows)
@@ -211,10 +216,10 @@ def _best_split(text: str, separators: str, names: Collection[str]) -> tuple[str
     return (" ", lines) if any(len(row.cells) > 1 for row in undivided) else (",", undivided)
 
 
-def _split(text: str, separator: str) -> list[Row]:
+def _split(text: str, separator: str) -> list[TextRow]:
     if separator == " ":
         lines = numbered_lines(text)
-        return [Row(n, [_unquoted(each) for each in _split_once(line)]) for n, line in lines]
+        return [TextRow(n, [_unquoted(cell) for cell in _split_once(line)]) for n, line in lines]
     return split_rows(text, separator)
 
 
@@ -224,29 +229,30 @@ def _unquoted(cell: str) -> str:
 
 
 def _split_once(line: str) -> list[str]:
-    """After the file's name, which may hold spaces, as a class's name may."""
+    """Split a line after the file's name, which may hold spaces, as a class's name may."""
     match = re.fullmatch(rf'(.+?{_SUFFIX}"?)\s+(.+)', line)
     return list(match.groups()) if match else line.split(None, 1)
 
 
-def _usual_width(rows: list[Row]) -> int:
+def _usual_width(rows: list[TextRow]) -> int:
     widths = Counter(len(row.cells) for row in rows)
     return max(widths, key=lambda width: (widths[width], width))
 
 
-def _known(row: Row, names: Collection[str]) -> int:
+def _known(row: TextRow, names: Collection[str]) -> int:
     return sum(key(cell) in names for cell in row.cells)
 
 
-def _first_row(rows: list[Row], width: int, names: Collection[str]) -> tuple[int, bool]:
-    """Where the data starts, and whether the row above is its header."""
+def _first_row(rows: list[TextRow], width: int, names: Collection[str]) -> tuple[int, bool]:
+    """Find the row where the data starts, and say whether the row above it is the header."""
     full = [row.cells for row in rows if len(row.cells) == width]
     numeric = [c for c in range(width) if is_numeric([cells[c] for cells in full[-200:]])]
 
     filed = any(map(is_file_name, full[-1]))
     typed = bool(numeric) or filed
 
-    def is_data(row: Row) -> bool:
+    def is_data(row: TextRow) -> bool:
+        """Say whether a row looks like a sample, and not like a title or a header."""
         if len(row.cells) == width and any(map(is_file_name, row.cells)):
             return True
         if len(row.cells) < width or _filled_width(row.cells) < min(width, 2):
@@ -265,18 +271,20 @@ def _first_row(rows: list[Row], width: int, names: Collection[str]) -> tuple[int
     return start, start > 0 and _filled_width(above) + indexed >= _filled_width(full[-1])
 
 
-def _from_json(text: str, path: Path, names: Collection[str]) -> Table:
+def _from_json(text: str, path: Path, names: Collection[str]) -> TextTable:
+    """Build a table from the records of a JSON file."""
     records = json_records(text, path, lambda name: key(name) in names)
     if not records:
         raise DataError(f"{path} holds no records. Name a file that holds samples.")
     named = [(line, _fields(record)) for line, record in records]
     header = list(dict.fromkeys(name for _, fields in named for name in fields))
-    rows = [Row(line, [_cell(fields.get(name)) for name in header]) for line, fields in named]
+    rows = [TextRow(line, [_cell(fields.get(name)) for name in header]) for line, fields in named]
     counted_in = "line" if is_json_lines(text, path) else "record"
-    return Table(path, header if isinstance(records[0][1], dict) else None, rows, counted_in)
+    return TextTable(path, header if isinstance(records[0][1], dict) else None, rows, counted_in)
 
 
 def _fields(record: object) -> dict[str, object]:
+    """Return a record's fields by name, or by position where it is a list."""
     if isinstance(record, dict):
         return {str(name).strip().casefold(): value for name, value in record.items()}
     values = record if isinstance(record, list) else [record]

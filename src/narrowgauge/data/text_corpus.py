@@ -1,4 +1,4 @@
-"""From running text, prompts and chats to a language model's passages."""
+"""Turns running text, prompts and chats into a language model's passages."""
 
 import logging
 import random
@@ -29,11 +29,11 @@ _CONTEXTS = ("input", "context")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _TOKENIZED_AT_ONCE = 2**17
 _MOST_TEXT = 2**23
-"""Characters. Of more running text than this, a random sample is used."""
+"""The most characters of running text that are used. Of more, a random sample is taken."""
 _SHORTEST_STRETCH, _STRETCH_PER_TOKEN = 2**13, 32
-"""Characters in each unit of that sample: few, so that many are drawn, but several windows."""
+"""The characters in each unit of that sample: few, so that many are drawn, but several windows."""
 _MANY_DOCUMENTS = 100
-"""With so many, a document's windows count as one piece of evidence."""
+"""With this many documents, each one's windows count as one piece of evidence."""
 
 
 class _Span(NamedTuple):
@@ -46,6 +46,7 @@ class _Span(NamedTuple):
 
 @dataclass(frozen=True)
 class TextReader:
+    """Reads a language model's data, and tokenizes it into passages."""
     tokenizer: ChatTokenizer
     decoding: Decoding
     window: int
@@ -53,12 +54,12 @@ class TextReader:
     """The `field_name` of a record's prompt, where it is none of the usual ones."""
 
     def read(self, data: Path | Iterable[Any]) -> Corpus:
-        """From a file, a folder of files, or texts and records themselves."""
+        """Read a file, a folder of files, or texts and records from Python."""
         if isinstance(data, Path):
             fields = {"text", *_CHATS, *_PROMPTS, *_REPLIES, *filter(None, [self.column])}
             records = list(read_records(data, fields))
         else:
-            records = [(f"sample {number}", each) for number, each in enumerate(data, 1)]
+            records = [(f"sample {number}", item) for number, item in enumerate(data, 1)]
         corpus, documents = Corpus([], "windows"), []
         for name, written in records:
             record = _with_plain_names(written)
@@ -74,13 +75,14 @@ class TextReader:
         return corpus
 
     def _document(self, record: Any) -> str | None:
-        """Running text, as a bare string or a record's `text` is."""
+        """Return a record's running text, if it is a bare string or has only a `text`."""
         if isinstance(record, Mapping) and (self.column or "text") == "text":
             has_more = not self.column and any(map(record.get, (*_CHATS, *_PROMPTS)))
             record = None if has_more else record.get("text")
         return record if isinstance(record, str) else None
 
     def _windows(self, documents: Sequence[tuple[str, str]]) -> Iterator[Passage]:
+        """Cut the documents into windows of tokens that fit the model."""
         before, after = self.tokenizer.frame
         after = after if self.decoding.start else ()
         room = max(2, self.window - len(before) - len(after))
@@ -109,6 +111,7 @@ class TextReader:
         return list(chain.from_iterable(map(self.tokenizer.encode, pieces)))
 
     def _exchange(self, name: str, record: Any) -> Passage:
+        """Make a passage of a prompt or a chat, with its answer if it has one."""
         asked, answer = self._turns(record)
         said = [asked] if isinstance(asked, str) else [turn["content"] for turn in asked]
         if sum(map(len, said)) > MOST_CHARACTERS:
@@ -135,7 +138,7 @@ class TextReader:
         return replace(passage, reply=reply[:room] if reply else None)
 
     def _turns(self, record: Any) -> tuple[str | list[Message], str | None]:
-        """What is asked, as text or as a chat, and any answer that is given."""
+        """Return what a record asks, as text or as a chat, and any answer that it gives."""
         fields = record if isinstance(record, Mapping) else {"messages": record}
         keys = [self.column] if self.column else [*_CHATS, *_PROMPTS]
         asked = next((fields[key] for key in keys if fields.get(key)), None)
@@ -144,7 +147,7 @@ class TextReader:
         system = [str(fields["system"])] if fields.get("system") else []
         if isinstance(asked, str):
             context = (fields.get(key) for key in _CONTEXTS if key != self.column)
-            asked = "\n\n".join([asked, *(e for e in context if e and isinstance(e, str))])
+            asked = "\n\n".join([asked, *(part for part in context if part and isinstance(part, str))])
             if not self.tokenizer.has_template:
                 return "\n\n".join([*system, asked]), answer
             asked = [{"role": "user", "content": asked}]
@@ -152,7 +155,7 @@ class TextReader:
             wanted = repr(self.column) if self.column else '"prompt", "messages" or "text"'
             raise DataError(f"it has no {wanted}. Name the prompt's field with --text-column")
         messages = list(
-            map(_message, [*({"role": "system", "content": e} for e in system), *asked])
+            map(_message, [*({"role": "system", "content": text} for text in system), *asked])
         )
         if len(messages) > 1 and messages[-1]["role"] == "assistant":
             return messages[:-1], messages[-1]["content"]

@@ -1,4 +1,4 @@
-"""Text files, however they were saved."""
+"""Reads text files, however they were saved."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ MOST_YAML_DEPTH = 64
 
 
 def read_text(path: Path, limit: int = MOST_TEXT_BYTES) -> str:
-    """With Unix line ends and no byte-order mark."""
+    """Read a text file, with Unix line ends and without a byte-order mark."""
     try:
         if path.stat().st_size > limit:
             raise DataError(
@@ -31,9 +31,10 @@ def read_text(path: Path, limit: int = MOST_TEXT_BYTES) -> str:
 
 
 def _decode(content: bytes, path: Path) -> str:
+    """Decode bytes in the encoding that chardet detects."""
     # These two are ASCII throughout, so plain text could pass for them.
-    found = chardet.detect(content, max_bytes=MOST_TEXT_BYTES, exclude_encodings=("utf-7", "hz"))
-    encoding = found["encoding"] or ""
+    detected = chardet.detect(content, max_bytes=MOST_TEXT_BYTES, exclude_encodings=("utf-7", "hz"))
+    encoding = detected["encoding"] or ""
     try:
         text = content.decode(encoding)
     except (LookupError, UnicodeError) as cause:
@@ -52,7 +53,7 @@ def _decode(content: bytes, path: Path) -> str:
 
 
 def _refuse_damaged_utf8(content: bytes, path: Path) -> None:
-    """One stray byte makes UTF-8 pass for another encoding, which would garble every accent."""
+    """Refuse UTF-8 with a stray byte, which would pass for another encoding and garble accents."""
     text = content.decode(errors="replace")
     damaged = text.count("\ufffd")
     sound = len(text) - len(text.encode("ascii", "ignore")) - damaged
@@ -64,7 +65,7 @@ def _refuse_damaged_utf8(content: bytes, path: Path) -> None:
 
 
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
-    """The JSON value, or a DataError that names the line. `text` starts at `first_line`."""
+    """Parse JSON, or raise a DataError that names the line. `text` starts at `first_line`."""
     try:
         return json.loads(text)
     except json.JSONDecodeError as cause:
@@ -78,7 +79,7 @@ def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
 
 
 def read_json(path: Path) -> Any:
-    """A JSON file's value, in whatever encoding it was saved."""
+    """Read a JSON file, in whatever encoding it was saved."""
     return parse_json(read_text(path), path)
 
 
@@ -111,7 +112,7 @@ class YamlLoader(yaml.SafeLoader):
 
 
 def parse_yaml(text: str, path: Path, loader: type[YamlLoader] = YamlLoader) -> Any:
-    """Plain values within the limits on depth and aliases, or a DataError that says where."""
+    """Parse YAML within the limits on depth and aliases, or raise a DataError that says where."""
     try:
         return loader(text, path).get_single_data()
     except yaml.MarkedYAMLError as cause:
@@ -122,11 +123,11 @@ def parse_yaml(text: str, path: Path, loader: type[YamlLoader] = YamlLoader) -> 
 
 
 def read_yaml(path: Path) -> Any:
-    """A YAML file's plain values, if it is no larger than settings can be."""
+    """Read a YAML file's plain values, if it is no larger than settings can be."""
     return parse_yaml(read_text(path, MOST_YAML_BYTES), path)
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
-    """The lines that hold something."""
+    """List the lines that hold something, each with its number."""
     lines = enumerate(text.split("\n"), 1)
     return [(number, line.strip()) for number, line in lines if line.strip()]

@@ -1,4 +1,4 @@
-"""The files of a language model's data, as running text or as records."""
+"""Reads the files of a language model's data, as running text or as records."""
 
 import json
 from collections.abc import Collection, Iterator, Mapping
@@ -33,6 +33,7 @@ def field_name(written: object) -> str:
 
 
 def _text_files(path: Path) -> list[Path]:
+    """List the files that hold the data, and refuse a kind that is not text or records."""
     if path.suffix.lower() in _NOT_TEXT and path.is_file():
         raise DataError(
             f"A language model's folder takes running text as .txt, or prompts and chats as "
@@ -55,6 +56,7 @@ def _starts_with_record(text: str, fields: Collection[str]) -> bool:
 
 
 def _first_line_as_json(text: str) -> Any:
+    """Parse the first line as JSON, or return None if it is not."""
     if not (text := text.lstrip()).startswith(("{", "[")):
         return None
     try:
@@ -64,6 +66,7 @@ def _first_line_as_json(text: str) -> Any:
 
 
 def _records_in(text: str, file: Path, fields: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """Yield each record of a JSON or JSON Lines file, with a name that says where it is."""
     first = _first_line_as_json(text)
     if _is_chat(first) or is_json_lines(text, file):
         for number, line in numbered_lines(text):

@@ -1,4 +1,4 @@
-"""The texts and labels of a table: single texts, pairs, questions, or tagged words."""
+"""Reads the texts and labels of a table: single texts, pairs, questions, or tagged words."""
 
 import ast
 import json
@@ -11,9 +11,9 @@ from typing import Any
 from narrowgauge.data import columns
 from narrowgauge.data.columns import Column
 from narrowgauge.data.dataset import Skipped
-from narrowgauge.data.delimited import Row
-from narrowgauge.data.label_values import Cell, column_cells
-from narrowgauge.data.tables import JSON_SUFFIXES, Table, is_numeric, key, read_table
+from narrowgauge.data.delimited import TextRow
+from narrowgauge.data.label_values import LabelCell, column_cells
+from narrowgauge.data.tables import JSON_SUFFIXES, TextTable, is_numeric, key, read_table
 from narrowgauge.data.text_files import numbered_lines, read_text
 from narrowgauge.data.texts import Texts
 from narrowgauge.errors import DataError
@@ -36,7 +36,7 @@ _NAMES = {*_TEXTS, *_ANSWERS, *_WORDS, *_TAGS, *columns.LABEL_COLUMNS}.union(*_P
 
 
 def read_texts(path: Path, text: Column, pair: Column, label: Column, group: Column) -> Texts:
-    """A text file's samples. Each other argument is a column that the user chose, or None."""
+    """Read a text file's samples. Each other argument is a column that the user chose, or None."""
     table = _table(path, (text, pair, label, group))
     grouping = columns.group_column(table, group)
     target = None if label is None else table.chosen(label, "--label-column")
@@ -66,36 +66,38 @@ def read_texts(path: Path, text: Column, pair: Column, label: Column, group: Col
 
 
 def _fill(
-    found: Texts, table: Table, sources: list[int], target: int | None, group: int | None
+    collected: Texts, table: TextTable, sources: list[int], target: int | None, group: int | None
 ) -> None:
+    """Add each row's texts, label and group to the samples, and skip incomplete rows."""
     firsts = column_cells(table, sources[0])
     cells = None if target is None else column_cells(table, target)
     labels = []
     for index, row in enumerate(table.rows):
         name, texts = f"{table.path.name}:{row.line}", tuple(row.cells[c] for c in sources)
         if not all(texts) or texts == ("[]",) or (cells and not cells[index]):
-            found.skipped.append(Skipped(name, "no label" if all(texts) else "no text"))
+            collected.skipped.append(Skipped(name, "no label" if all(texts) else "no text"))
             continue
         label: Any = cells and cells[index]
-        if found.words is not None:
-            found.words.append(tuple(map(str, _listed(firsts[index]))))
-            texts, label = (" ".join(found.words[-1]),), label and _tags(label, found.words[-1])
-        elif found.are_questions and label:
+        if collected.words is not None:
+            collected.words.append(tuple(map(str, _listed(firsts[index]))))
+            texts, label = (" ".join(collected.words[-1]),), label and _tags(label, collected.words[-1])
+        elif collected.are_questions and label:
             label = _answers(label)
-        found.texts.append(texts)
-        found.names.append(name)
+        collected.texts.append(texts)
+        collected.names.append(name)
         labels.append(label)
-        if found.groups is not None and group is not None:
-            found.groups.append(row.cells[group])
-    found.labels = labels if cells else None
+        if collected.groups is not None and group is not None:
+            collected.groups.append(row.cells[group])
+    collected.labels = labels if cells else None
 
 
-def _table(path: Path, chosen: Sequence[Column]) -> Table:
-    if path.suffix.lower() == ".txt" and all(each is None for each in chosen):
+def _table(path: Path, chosen: Sequence[Column]) -> TextTable:
+    """Read a file as a table. A plain .txt file has one text on each line."""
+    if path.suffix.lower() == ".txt" and all(column is None for column in chosen):
         lines = numbered_lines(read_text(path))
         tabbed = 2 * sum("\t" in line for _, line in lines) > len(lines)
         if lines and not tabbed and not _is_header(lines[0][1]):
-            return Table(path, None, [Row(number, [line]) for number, line in lines])
+            return TextTable(path, None, [TextRow(number, [line]) for number, line in lines])
     return read_table(path, {*columns.asked_names(*chosen), *_NAMES})
 
 
@@ -103,7 +105,8 @@ def _is_header(line: str) -> bool:
     return sum(key(cell) in _NAMES for cell in re.split("[,;|]", line)) > 1
 
 
-def _text_columns(table: Table, text: Column, pair: Column, free: list[int]) -> list[int]:
+def _text_columns(table: TextTable, text: Column, pair: Column, free: list[int]) -> list[int]:
+    """Choose the columns of the texts, or ask the user where several would fit."""
     second = None if pair is None else table.chosen(pair, "--pair-column")
     if text is not None and (first := table.chosen(text, "--text-column")) is not None:
         return [first] if second is None else [first, second]
@@ -116,8 +119,8 @@ def _text_columns(table: Table, text: Column, pair: Column, free: list[int]) -> 
     return readings[0] if second is None else [readings[0][0], second]
 
 
-def _readings(table: Table, free: list[int], may_pair: bool) -> list[list[int]]:
-    """Every way in which these columns could give a text or a pair."""
+def _readings(table: TextTable, free: list[int], may_pair: bool) -> list[list[int]]:
+    """List every way in which these columns could give a text or a pair."""
     words = [column for column in table.find_all(_WORDS) if _holds_words(table, column)]
     if words and (table.find(_TAGS) is not None or table.find(_TEXTS) is None):
         return [[column] for column in words]
@@ -126,9 +129,9 @@ def _readings(table: Table, free: list[int], may_pair: bool) -> list[list[int]]:
     pairs = [[table.find([name]) for name in names] for names in _PAIRS]
     fitting = [[a, b] for a, b in pairs if a in worded and b in worded]
     if [table.find(["question"]), table.find(["context"])] in fitting:
-        fitting = [each for each in fitting if each[1] == table.find(["context"])]
+        fitting = [pair for pair in fitting if pair[1] == table.find(["context"])]
     if fitting:
-        return [[c for c in each if c is not None][: 2 if may_pair else 1] for each in fitting]
+        return [[c for c in pair if c is not None][: 2 if may_pair else 1] for pair in fitting]
     prose = [c for c in worded if _is_prose(table.cells(c)) and not columns.is_counter(table, c)]
     if named := [column for column in table.find_all(_TEXTS) if column in free]:
         rivals = [column for column in prose if may_pair and column not in named]
@@ -142,7 +145,7 @@ def _is_worded(cells: list[str]) -> bool:
 
 
 def _is_prose(cells: Sequence[str]) -> bool:
-    """Not class names, which are few, nor identifiers and dates, which have no two words."""
+    """Tell prose from class names, which are few, and from identifiers, which are one word."""
     wordy = sum(
         (" " in cell or not cell.isascii()) and 2 * sum(map(str.isalpha, cell)) > len(cell)
         for cell in cells
@@ -150,8 +153,9 @@ def _is_prose(cells: Sequence[str]) -> bool:
     return 2 * wordy > len(cells) and (len(set(cells)) > 20 or 2 * len(set(cells)) > len(cells))
 
 
-def _label_column(table: Table, free: list[int], found: Texts, paired: bool) -> int | None:
-    own = _TAGS if found.words is not None else _ANSWERS if found.are_questions else ()
+def _label_column(table: TextTable, free: list[int], collected: Texts, paired: bool) -> int | None:
+    """Choose the column of labels, or ask the user where several would fit."""
+    own = _TAGS if collected.words is not None else _ANSWERS if collected.are_questions else ()
     options = [column for column in table.find_all(own) if column in free]
     if options := options or columns.named_labels(table, free):
         rivals = [] if paired else columns.score_rivals(table, options, free)
@@ -170,14 +174,14 @@ def _label_column(table: Table, free: list[int], found: Texts, paired: bool) -> 
     return label
 
 
-def _holds_words(table: Table, column: int) -> bool:
+def _holds_words(table: TextTable, column: int) -> bool:
     filled = (cell for cell in table.cells(column) if cell and cell != "[]")
     first = _literal(next(filled, ""))
     return isinstance(first, list) and all(isinstance(word, str) for word in first)
 
 
-def _are_answers(table: Table, column: int | None, has_context: bool) -> bool:
-    """Rather than yes or no."""
+def _are_answers(table: TextTable, column: int | None, has_context: bool) -> bool:
+    """Say whether a column holds a question's answers, and not just yes or no."""
     cells = [] if column is None else table.cells(column)
     if {cell.lower() for cell in cells} <= {"true", "false", ""}:
         return False
@@ -185,21 +189,23 @@ def _are_answers(table: Table, column: int | None, has_context: bool) -> bool:
 
 
 def _literal(cell: str) -> Any:
-    """A list or dict, as JSON or as pandas writes it into a CSV; None for anything else."""
+    """Parse a list or dict, as JSON or as pandas writes it in a CSV. Return None for others."""
     for parse in (json.loads, ast.literal_eval) if cell.startswith(("[", "{")) else ():
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(cell)
     return None
 
 
-def _listed(cell: Cell) -> list[Any]:
+def _listed(cell: LabelCell) -> list[Any]:
+    """Parse a cell that must hold a list of words or numbers."""
     values = _literal(cell)
     if not isinstance(values, list) or not all(isinstance(value, str | int) for value in values):
         raise DataError(f'{cell.place}: {cell[:40]!r} is not a list. Write it as ["a", "b"].')
     return values
 
 
-def _tags(cell: Cell, words: Sequence[str]) -> tuple[Any, ...]:
+def _tags(cell: LabelCell, words: Sequence[str]) -> tuple[Any, ...]:
+    """Parse a cell of tags, of which there must be one for each word."""
     tags = tuple(_listed(cell))
     if len(tags) != len(words):
         raise DataError(
@@ -208,14 +214,14 @@ def _tags(cell: Cell, words: Sequence[str]) -> tuple[Any, ...]:
     return tags
 
 
-def _answers(cell: Cell) -> tuple[str, ...]:
-    """Empty for a question that has no answer."""
+def _answers(cell: LabelCell) -> tuple[str, ...]:
+    """Parse a question's accepted answers, which are none if it has no answer."""
     value = _literal(cell)
     if value is None and not cell.startswith(("{'", '{"', "['", '["')):
         return (str(cell),)
     value = value.get("text") if isinstance(value, dict) else value
     listed = value if isinstance(value, list) else [value]
-    answers = [each.get("text") if isinstance(each, dict) else each for each in listed]
+    answers = [answer.get("text") if isinstance(answer, dict) else answer for answer in listed]
     if not all(isinstance(answer, str | int | float) for answer in answers):
         raise DataError(
             f'{cell.place}: cannot read the answers. Write a text, ["a", "b"] or {{"text": ["a"]}}.'

@@ -1,4 +1,4 @@
-"""Text as samples."""
+"""Presents texts as samples."""
 
 import hashlib
 import unicodedata
@@ -15,7 +15,7 @@ from narrowgauge.data.tokenizing import TextEncoder
 
 @dataclass
 class Texts:
-    """One text or a pair for each sample."""
+    """Holds one text or a pair for each sample, with the labels."""
 
     texts: list[tuple[str, ...]] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
@@ -23,18 +23,19 @@ class Texts:
     skipped: list[Skipped] = field(default_factory=list)
     groups: list[str] | None = None
     words: list[tuple[str, ...]] | None = None
-    """Of each text, where its words are tagged."""
+    """The words of each text, where they are tagged."""
     are_questions: bool = False
     """Whether each pair is a question and the context that answers it."""
 
     def are_ranked(self) -> bool:
-        """Whether they are queries with passages: most pairs share their first text."""
+        """Say whether these are queries with passages, where most pairs share their first text."""
         queries = Counter(texts[0] for texts in self.texts if len(texts) == 2)
         shared = sum(count for count in queries.values() if count > 1)
         return not self.are_questions and 2 * shared > len(self.texts)
 
 
 class TextSamples(Dataset):
+    """Texts as samples, which are tokenized when they are read."""
     def __init__(self, texts: Texts, encoder: TextEncoder, separate: bool) -> None:
         super().__init__()
         # A tokenizer goes through all of a text before it cuts it to the model's length.
@@ -65,6 +66,7 @@ class TextSamples(Dataset):
         return replace(sample, details={**sample.details, **query})
 
     def _encoded(self, index: int) -> Sample:
+        """Tokenize a sample. The texts of a pair are joined, unless they run separately."""
         name, texts, encode = self._names[index], self._texts[index], self._encoder.sample
         if self._separate and len(texts) == 2:
             first = encode(name, texts[:1])
@@ -74,6 +76,6 @@ class TextSamples(Dataset):
 
 
 def _bare(text: str) -> str:
-    """Without case, spacing and punctuation, unless it has nothing else."""
+    """Strip a text of case, spacing and punctuation, unless it has nothing else."""
     folded = unicodedata.normalize("NFKC", text).casefold()
     return "".join(c for c in folded if unicodedata.category(c)[0] not in "PZC") or text

@@ -1,4 +1,4 @@
-"""Text to the inputs of a transformer."""
+"""Turns text into the inputs of a transformer."""
 
 import json
 import unicodedata
@@ -34,7 +34,7 @@ _UNKNOWN_REACH = 100
 
 
 class TextEncoder:
-    """Uses only what tokenizers 0.2x and 1.x share: settings as JSON, and `encode_batch`."""
+    """Tokenizes texts for one model. It uses only what tokenizers 0.2x and 1.x share."""
 
     def __init__(
         self,
@@ -59,14 +59,14 @@ class TextEncoder:
                 f"{file} is not a tokenizer.json ({cause}). Name the one saved with the model."
             ) from cause
         pad_ids = [self._padding.get("pad_id"), *map(self._whole.token_to_id, _PAD_TOKENS)]
-        self._pad_id = next((each for each in pad_ids if each is not None), 0)
+        self._pad_id = next((pad_id for pad_id in pad_ids if pad_id is not None), 0)
         unknown = settings["model"].get("unk_token")
         self._unknown_id = self._whole.token_to_id(unknown) if unknown else None
         if self.length <= len(_encode(self._whole, [""]).ids):
             raise OptionError(f"A length of {self.length} leaves no room for text. Raise it.")
 
     def sample(self, name: str, texts: Sequence[str], words: Sequence[str] = ()) -> Sample:
-        """One text, or two joined in one sequence. A text with `words` is those, with spaces."""
+        """Tokenize one text, or two joined in one sequence. With `words`, those are the text."""
         try:
             encoding = _encode(self._cutting, texts)
         except Exception as cause:
@@ -89,6 +89,7 @@ class TextEncoder:
         return Sample(name, fit_all(arrays, self._ports, name), details=details)
 
     def _padded(self, values: Any, fill: int) -> Array:
+        """Pad one value per token to the model's length, on the side that the tokenizer pads."""
         array = np.asarray(values, np.int64)
         length = self.length if self._pads else max(1, len(array))
         padded = np.full((length, *array.shape[1:]), fill, np.int64)
@@ -97,7 +98,7 @@ class TextEncoder:
         return padded
 
     def _offsets(self, ids: list[int], texts: Sequence[str]) -> Array:
-        """Into the last text, and -1 for the tokens that are not of it."""
+        """Return each token's span in the last text, and -1 for the tokens that are not from it."""
         own = _encode(self._whole, texts[-1:], special=False).ids[: self.length]
         end = len(ids) - self._closing_tokens(len(texts))
         kept = next(n for n in range(min(end, len(own)), -1, -1) if ids[end - n : end] == own[:n])
@@ -106,19 +107,20 @@ class TextEncoder:
         return self._padded(offsets, -1)
 
     def _piece(self, token: int) -> str:
+        """Decode one token alone. The unknown token gives an empty string."""
         if token == self._unknown_id:
             return ""
         piece: str = self._whole.decode([token], skip_special_tokens=False)
         return "" if piece == "<unk>" else piece.removeprefix(self._subword_prefix) or " "
 
     def _closing_tokens(self, count: int) -> int:
-        """How many special tokens follow the last of `count` texts."""
+        """Count the special tokens that follow the last of `count` texts."""
         bare, full = (_encode(self._whole, ["", last][-count:]).ids[::-1] for last in ("", "a"))
         return next((n for n, token in enumerate(bare) if token != full[n]), len(bare))
 
 
 def tokenizer_from(settings: dict[str, Any], length: int | None) -> Any:
-    """From a tokenizer.json's content. It never pads, and cuts only to `length`."""
+    """Build a tokenizer from a tokenizer.json's content. It never pads, and cuts at `length`."""
     from tokenizers import Tokenizer
 
     cut = {"direction": "Right", "max_length": length, "strategy": "LongestFirst", "stride": 0}
@@ -133,6 +135,7 @@ def _encode(tokenizer: Any, texts: Sequence[str], special: bool = True) -> Any:
 
 
 def _role(port: Port, ports: Sequence[Port]) -> str:
+    """Say what an input takes, such as token ids or a mask, going by its name."""
     if len(port.shape or ()) <= 2:
         for role, words in _ROLES.items():
             if any(word in port.name.lower() for word in words):
@@ -150,6 +153,7 @@ def _fixed_length(ports: Sequence[Port]) -> int | None:
 
 
 def _length(ports: Sequence[Port], outputs: Sequence[Port], asked: int | None, usual: int) -> int:
+    """Choose the most tokens in a sample: the model's fixed length, the user's, or the usual."""
     fixed = _fixed_length(ports)
     if asked is None:
         return fixed or usual
@@ -171,7 +175,7 @@ def _length(ports: Sequence[Port], outputs: Sequence[Port], asked: int | None, u
 
 
 def token_offsets(pieces: Sequence[str], text: str) -> Array:
-    """Start and end of each piece: a token decoded alone, and empty for the unknown token."""
+    """Find the start and end of each piece in the text. A piece is a token decoded alone."""
     places = [position for position, character in enumerate(text) for _ in _folded(character)]
     folded = "".join(map(_folded, text))
     offsets = np.zeros((len(pieces), 2), np.int64)
@@ -202,7 +206,7 @@ def _share(offsets: Array, tokens: list[int], places: list[int], end: int) -> No
     places = sorted(set(places))
     spans = [(place, place + 1) for place in places] or [(end, end)]
     if len(places) > len(tokens):
-        runs = groupby(enumerate(places), lambda each: each[1] - each[0])
+        runs = groupby(enumerate(places), lambda numbered: numbered[1] - numbered[0])
         words = [[place for _, place in run] for _, run in runs]
         spans = [(word[0], word[-1] + 1) for word in words]
     for position, token in enumerate(tokens):
@@ -211,7 +215,7 @@ def _share(offsets: Array, tokens: list[int], places: list[int], end: int) -> No
 
 @lru_cache(maxsize=4096)
 def _folded(character: str) -> str:
-    """Without what a tokenizer may change: case, accents, spaces and control characters."""
+    """Strip a character of what a tokenizer may change: case, accents, spaces and controls."""
     parts = unicodedata.normalize("NFKD", character.casefold()).casefold().replace("▁", "")
     dropped = ("Mn", "Cc", "Cf", "Zs", "Zl", "Zp")
     return "".join(part for part in parts if unicodedata.category(part) not in dropped)

@@ -1,4 +1,4 @@
-"""File formats: each one reads, cuts and applies a Plan. Internal.
+"""Reads and cuts each file format, and applies a Plan to it. It is internal.
 
 A format's code is imported only when a file needs it.
 """
@@ -23,14 +23,17 @@ __all__ = ["SUFFIXES", "Format", "detect", "extract", "load"]
 def load(
     path: PathLike, weights: PathLike | None = None, input_shapes: InputShapes = None
 ) -> Graph:
-    """`weights` is an IR's .bin. `input_shapes` settle the tensors' open dimensions."""
-    path, found = _identify(path, weights)
+    """Read a model of any format as a Graph.
+
+    `weights` is an IR's .bin. `input_shapes` settle the tensors' open dimensions.
+    """
+    path, format = _identify(path, weights)
     with reading(path):
-        if found == "onnx":
+        if format == "onnx":
             from narrowgauge.formats.onnx import read as onnx
 
             return onnx.read_graph(path, input_shapes)
-        if found == "openvino":
+        if format == "openvino":
             from narrowgauge.formats.openvino import document as ir_document
             from narrowgauge.formats.openvino import read as ir_read
 
@@ -51,11 +54,11 @@ def extract(
 
     Without a `delivery` the output is a scratch file, which is simply written.
     """
-    path, found = _identify(path, weights)
-    suffix, wanted = output.suffix.lower(), SUFFIXES[found]
-    if suffix != wanted and (suffix in SUFFIXES.values() or found == "openvino"):
+    path, format = _identify(path, weights)
+    suffix, wanted = output.suffix.lower(), SUFFIXES[format]
+    if suffix != wanted and (suffix in SUFFIXES.values() or format == "openvino"):
         raise OptionError(
-            f"A cut keeps the model's format, {TITLES[found]}. End the output's name in {wanted}."
+            f"A cut keeps the model's format, {TITLES[format]}. End the output's name in {wanted}."
         )
     cutter = open_cutter(path, weights, external=False)
     with reading(path):
@@ -71,10 +74,11 @@ def extract(
 
 
 def _identify(path: PathLike, weights: PathLike | None) -> tuple[Path, Format]:
+    """Locate a model and detect its format. Refuse a weights file for any format but IR."""
     path = locate(path, "model")
-    found = detect(path)
-    if weights is not None and found != "openvino":
+    format = detect(path)
+    if weights is not None and format != "openvino":
         raise OptionError(
-            f"Only OpenVINO IR takes a weights file, and {path} is {TITLES[found]}. Leave it out."
+            f"Only OpenVINO IR takes a weights file, and {path} is {TITLES[format]}. Leave it out."
         )
-    return path, found
+    return path, format

@@ -1,4 +1,4 @@
-"""Files of weights that lie beside a model."""
+"""Finds and maps the files of weights that lie beside a model."""
 
 import mmap
 import weakref
@@ -14,7 +14,7 @@ _mappings: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def find_beside(model: Path, location: str) -> Path:
-    """The real file: in the model's folder, or behind links as in the Hugging Face cache."""
+    """Resolve a weights file in the model's folder, or behind the Hugging Face cache's links."""
     named = model.parent / location
     written = PureWindowsPath(location)  # splits at either kind of slash
     real = named.resolve()
@@ -33,7 +33,7 @@ def find_beside(model: Path, location: str) -> Path:
 
 
 def mapped(path: Path) -> NDArray[np.uint8]:
-    """A file's bytes, read-only. They take memory only once they are touched."""
+    """Map a file's bytes read-only. They take memory only once they are touched."""
     with path.open("rb") as file:
         if path.stat().st_size == 0:
             return np.empty(0, np.uint8)
@@ -42,7 +42,7 @@ def mapped(path: Path) -> NDArray[np.uint8]:
 
 
 def release_all() -> None:
-    """Give back the memory of every mapped file, where touching a byte may bring in megabytes.
+    """Give back the memory of every mapped file. Touching one byte may have paged in megabytes.
 
     What is touched again comes back from the system's cache.
     """
@@ -51,7 +51,7 @@ def release_all() -> None:
 
 
 def part_of(data: NDArray[np.uint8], start: int, size: int) -> NDArray[np.uint8]:
-    """A view of the bytes. Unlike a slice, it refuses to reach past either end."""
+    """Return a view of the bytes. Unlike a slice, it refuses to reach past either end."""
     if start < 0 or size < 0 or start + size > data.size:
         raise ValueError("some of its data lies past the end of the file")
     return data[start : start + size]

@@ -1,4 +1,4 @@
-"""The files that go with a model into its output folder. Only those listed here ever do.
+"""Lists the files that go with a model into its output folder. No other file is ever copied.
 
 An output folder is often published, and the original may hold samples, logs or links to anything.
 """

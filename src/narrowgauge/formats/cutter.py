@@ -1,4 +1,4 @@
-"""Many cuts of one model, which is read only once."""
+"""Makes many cuts of one model, which is read only once."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from narrowgauge.graph.cut import Cut
 
 @dataclass(frozen=True)
 class Cutter:
-    """`cut` gives a model in the format's own terms, which `save` writes."""
+    """An open model. `cut` gives a part in the format's own terms, and `save` writes that."""
 
     graph: Graph
     suffix: str
@@ -28,12 +28,15 @@ class Cutter:
 
 
 def open_cutter(path: Path, weights: PathLike | None = None, external: bool = True) -> Cutter:
-    """Without `external`, an ONNX cut keeps its weights beside it only if the model does."""
-    found = detect(path)
+    """Open a model for cutting.
+
+    An ONNX cut keeps its weights beside it if the model does, or if `external` is set.
+    """
+    format = detect(path)
     with reading(path):
-        if found == "onnx":
+        if format == "onnx":
             return _onnx(path, external)
-        return _openvino(path, weights) if found == "openvino" else _tflite(path, SUFFIXES[found])
+        return _openvino(path, weights) if format == "openvino" else _tflite(path, SUFFIXES[format])
 
 
 def _onnx(path: Path, external: bool) -> Cutter:

@@ -1,4 +1,4 @@
-"""Telling a model's format from its first bytes."""
+"""Tells a model's format from its first bytes."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,7 @@ TITLES = {"onnx": "ONNX", "tflite": "TFLite", "circle": "circle", "openvino": "O
 SUFFIXES = {"onnx": ".onnx", "tflite": ".tflite", "circle": ".circle", "openvino": ".xml"}
 
 _HEAD_BYTES = 4096
-# A protobuf has no mark, but writers begin with the lowest field: ir_version, then another.
+# A protobuf has no magic number, but writers begin with the lowest field, ir_version.
 _ONNX_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a\x42]")
 _XML_START = re.compile(rb"(\xef\xbb\xbf)?\s*<|\xff\xfe<\x00|\xfe\xff\x00<")
 _NOT_MODELS = {
@@ -29,29 +29,29 @@ _NOT_MODELS = {
 
 
 def detect(path: PathLike) -> Format:
-    """The format by content. A suffix that names another format is an error."""
+    """Detect the format from the content. A suffix that names another format is an error."""
     path = locate(path, "model")
     head = checked_head(path)
-    found = _recognise(head)
-    if found is None and head and checkpoints.is_checkpoint(path.name):
+    detected = _recognise(head)
+    if detected is None and head and checkpoints.is_checkpoint(path.name):
         raise ModelError(f"{path} is a PyTorch checkpoint. {checkpoints.export_steps(path)}")
     for pattern, what in _NOT_MODELS.items():
-        if found in (None, "openvino") and re.match(pattern, head):
+        if detected in (None, "openvino") and re.match(pattern, head):
             raise ModelError(f"{path} is not a model that can be read: it is {what}.")
     claimed = next((name for name, end in SUFFIXES.items() if end == path.suffix.lower()), None)
-    if found is None:
+    if detected is None:
         raise ModelError(_unrecognised(path, claimed))
-    if claimed not in (None, found):
+    if claimed not in (None, detected):
         raise ModelError(
-            f"{path} is named like {TITLES[claimed]} but holds {TITLES[found]}. "
-            f"Rename it to {path.with_suffix(SUFFIXES[found]).name}."
+            f"{path} is named like {TITLES[claimed]} but holds {TITLES[detected]}. "
+            f"Rename it to {path.with_suffix(SUFFIXES[detected]).name}."
         )
-    check_file_size(path, found)
-    return found
+    check_file_size(path, detected)
+    return detected
 
 
 def checked_head(path: Path) -> bytes:
-    """The first bytes of a model or of its weights, unless they are only a stand-in."""
+    """Read a file's first bytes. Refuse a placeholder, such as a Git LFS pointer."""
     if not path.is_file():
         raise ModelError(f"{path} is not a regular file. Save the model to a file first.")
     with reading(path), path.open("rb") as file:
@@ -62,6 +62,7 @@ def checked_head(path: Path) -> bytes:
 
 
 def _recognise(head: bytes) -> Format | None:
+    """Name the format that starts with these bytes, or return None."""
     if head[4:8] == b"TFL3":
         return "tflite"
     if head[4:8] == b"CIR0":
@@ -74,6 +75,7 @@ def _recognise(head: bytes) -> Format | None:
 
 
 def _unrecognised(path: Path, claimed: str | None) -> str:
+    """Explain why a file is not a model, and what to do."""
     if path.stat().st_size == 0:
         return f"{path} is empty. Export or download it again."
     if claimed:

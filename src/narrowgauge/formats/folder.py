@@ -1,4 +1,4 @@
-"""Which files of a folder make up a generative model, by the names that Optimum gives them."""
+"""Finds the files that make up a generative model, by the names that Optimum gives them."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -27,6 +27,7 @@ _NAMES = {
 
 @dataclass(frozen=True)
 class Layout:
+    """The files of a generative model's folder."""
     format: str
     parts: Mapping[str, str]
     """The path of each model file within the folder, by its role."""
@@ -35,7 +36,7 @@ class Layout:
 
     @property
     def routes(self) -> list[dict[str, str]]:
-        """Each way to load it, as the files for each step. Optimum takes the first by default."""
+        """List each way to load the model, as the file for each step. Optimum takes the first."""
         encoder = {role: name for role, name in self.parts.items() if role == ENCODER}
         merged = [{**encoder, DECODER: self.parts[_MERGED]}] if _MERGED in self.parts else []
         split = {role: name for role, name in self.parts.items() if role != _MERGED}
@@ -43,8 +44,8 @@ class Layout:
 
 
 def find_layout(names: Collection[str], wanted: str | None = None) -> Layout | None:
-    """From the paths of a folder's files. Of two formats, the `wanted` one is taken."""
-    for format in sorted(_NAMES, key=lambda each: each != wanted):
+    """Find a model among a folder's file names. Of two formats, take the `wanted` one."""
+    for format in sorted(_NAMES, key=lambda candidate: candidate != wanted):
         for place in ("", f"{format}/"):
             parts: dict[str, str] = {}
             for name, role in _NAMES[format].items():
@@ -56,7 +57,7 @@ def find_layout(names: Collection[str], wanted: str | None = None) -> Layout | N
 
 
 def lacking(names: Collection[str]) -> str | None:
-    """Where these are some of an export's files, but make no Layout: the one that is missing."""
+    """Name the file that an incomplete export lacks, or return None if this is no export."""
     for known in _NAMES.values():
         if known.keys() & set(names):
             decoder = next(name for name, role in known.items() if role == DECODER)
@@ -65,6 +66,6 @@ def lacking(names: Collection[str]) -> str | None:
 
 
 def names_in(folder: Path) -> list[str]:
-    """Of its files, and those one level down."""
+    """List the relative paths of a folder's files, and of those one level down."""
     files = (path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file())
     return [file.relative_to(folder).as_posix() for file in files]

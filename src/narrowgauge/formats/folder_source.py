@@ -1,4 +1,4 @@
-"""A generative model's files as one model: its layers, and the folder that a Plan makes of it."""
+"""Treats a generative model's files as one model, and writes the folder that a Plan makes of it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
@@ -43,7 +43,7 @@ class Site:
 
     @property
     def size(self) -> int:
-        """In weights."""
+        """Count its weights."""
         return sum(matrix.weights.size for matrix in self.matrices)
 
 
@@ -56,6 +56,7 @@ class WeightCounts:
 
 
 class FolderSource:
+    """A generative model's folder, opened for quantization."""
     def __init__(self, root: Path, layout: Layout) -> None:
         self.root, self.layout = root, layout
         self.parts = {name: _open_part(root / name) for name in layout.parts.values()}
@@ -81,7 +82,10 @@ class FolderSource:
 
     @cached_property
     def sites(self) -> list[Site]:
-        """As the first step runs them. The other files' matrices are these, under other names."""
+        """List the sites of the first step.
+
+        Other files hold the same matrices under other names.
+        """
         readers: dict[tuple[str, Hashable, bool], list[Matrix]] = defaultdict(list)
         keys, names = set[str](), set[str]()
         for role, file in self._first_step():
@@ -111,6 +115,7 @@ class FolderSource:
         return described
 
     def _stored_for_first_step(self) -> dict[str, StoredMatrix]:
+        """Return the matrices that the first step stores, by their keys."""
         by_key: dict[str, StoredMatrix] = {}
         for role, file in self._first_step():
             for matrix in self.parts[file].stored_matrices(first_step_only=True):
@@ -136,12 +141,13 @@ class FolderSource:
     def write(
         self, plan: FolderPlan, folder: Path, only: Sequence[str] = (), is_trial: bool = False
     ) -> None:
-        """The model files, or `only` these."""
+        """Write the model files as the plan says, or `only` some of them."""
         names = {matrix.key: matrix.name for site in self.sites for matrix in site.matrices}
         for name in sorted(plan.layers.keys() - set(names.values())):
             raise _misfit(f"there is no layer {name!r}")
 
         def encoder(matrix: Matrix) -> Encoded | None:
+            """Encode a matrix as the plan says, or return None to leave it in float."""
             layer = plan.layers.get(names.get(matrix.key, ""))
             try:
                 return encode(matrix.weights, layer) if layer else None
@@ -159,7 +165,7 @@ class FolderSource:
         return companion_files(self.root, self.layout.companions, model, samples)
 
     def write_probe(self, rewrites: Sequence[str], folder: Path) -> dict[str, str]:
-        """The first step, with a tap before each site and an offset after each matrix."""
+        """Write the first step with a tap before each site and an offset after each matrix."""
         for role, name in self._first_step():
             sites = [
                 (position, site) for position, site in enumerate(self.sites) if site.role == role
@@ -231,7 +237,7 @@ def _misfit(what: str) -> OptionError:
 
 
 def _open_part(path: Path) -> Part:
-    """By its suffix, since Optimum finds the files by their names."""
+    """Open one model file by its suffix, since Optimum too goes by the files' names."""
     if path.suffix == ".onnx":
         from narrowgauge.formats.onnx.generative.part import OnnxPart
 

@@ -1,4 +1,4 @@
-"""A generative model's folder as Optimum exports it, and what each of its files offers."""
+"""Defines what each file of a generative model offers, whatever its format."""
 
 import hashlib
 import math
@@ -26,22 +26,22 @@ _NARROW_TYPES = ("float8", "float4", "nf4", "int8", "uint8", "int4", "uint4", "i
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """Constant weights, where one operator multiplies by them or looks up their rows."""
+    """One use of constant weights, by a MatMul or as an embedding."""
 
     name: str
     key: str
-    """The same wherever these weights are used in this way, in any file."""
+    """It is the same wherever these weights are used in this way, in any file."""
     weights: Array
-    """(outputs, inputs), or a row for each token. It is a view of the file."""
+    """A view of the file, as (outputs, inputs). An embedding has a row for each token."""
     source: Hashable
-    """What it reads, within its file."""
+    """Identifies the tensor that it reads, within its file."""
     is_embedding: bool
     reads_encoder_states: bool = False
-    """In a decoder, it runs once on the encoder's output, and not on each token."""
+    """Whether a decoder runs it once on the encoder's output, and not on each token."""
 
     @property
     def outputs(self) -> int:
-        """The width of what it gives."""
+        """Return the width of its output."""
         return int(self.weights.shape[self.is_embedding])
 
 
@@ -66,7 +66,7 @@ class StoredMatrix:
 
     @property
     def size(self) -> int:
-        """The number of weights."""
+        """Count its weights."""
         return math.prod(self.shape)
 
     @property
@@ -111,15 +111,18 @@ def computed_from_encoder_alone(
 
 
 Encoder: TypeAlias = Callable[[Matrix], Encoded | None]
-"""None leaves it in float."""
+"""Encodes a matrix, or returns None to leave it in float."""
 
 
 def encoded_alike(
-    found: Iterable[tuple[Node, Matrix]], encoder: Encoder
+    matrices: Iterable[tuple[Node, Matrix]], encoder: Encoder
 ) -> Iterator[dict[Node, Encoded]]:
-    """Those that read one input alike, as the query, key and value do, and can become one."""
+    """Encode the matrices, and group those that can run as one.
+
+    They must read one input and get one encoding, as the query, key and value projections do.
+    """
     readers: dict[Hashable, list[tuple[Node, Matrix]]] = defaultdict(list)
-    for node, matrix in found:
+    for node, matrix in matrices:
         readers[(node,) if matrix.is_embedding else matrix.source].append((node, matrix))
     for members in readers.values():
         alike: dict[Hashable, dict[Node, Encoded]] = defaultdict(dict)
@@ -132,7 +135,7 @@ def encoded_alike(
 
 
 def joined(parts: Sequence[Encoded]) -> Encoded:
-    """With the outputs of each, one after another."""
+    """Concatenate encoded matrices along their outputs."""
     if len(parts) == 1:
         return parts[0]
     integers, scales = zip(*((part.integers, part.scales) for part in parts), strict=True)
@@ -144,14 +147,14 @@ class Part(Protocol):
 
     @property
     def files(self) -> Sequence[Path]:
-        """Itself first, and then its weights."""
+        """List the model file first, and then the files of its weights."""
 
     @property
     def port_names(self) -> Collection[str]: ...
 
     @property
     def matrices(self) -> Sequence[Matrix]:
-        """The matrices that the first step runs and that can be encoded, in running order."""
+        """List the encodable matrices that the first step runs, in running order."""
 
     def stored_matrices(self, first_step_only: bool) -> Sequence[StoredMatrix]:
         """List every constant matrix that is multiplied by or looked up, once for each use.
@@ -164,7 +167,7 @@ class Part(Protocol):
         """Return the names of the fusions that find something to fuse in it."""
 
     def write(self, path: Path, plan: FolderPlan, encoder: Encoder, is_trial: bool) -> None:
-        """A trial may keep its weights in a further file, which takes far less memory."""
+        """Write the file. A trial may keep its weights in a separate file, to save memory."""
 
     def write_probe(
         self,
@@ -173,7 +176,7 @@ class Part(Protocol):
         taps: Mapping[str, str],
         offsets: Mapping[str, str],
     ) -> None:
-        """The float model's first step, with further ports that are named by matrix key.
+        """Write the float model's first step, with extra ports for the matrices of these keys.
 
         A tap gives what the matrix reads. An offset, as (rows, outputs), is added to its result.
         """

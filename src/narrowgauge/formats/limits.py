@@ -1,4 +1,4 @@
-"""Refusing a file that is too large or damaged. Readers count as they go, to refuse early."""
+"""Refuses a file that is too large or damaged. Readers count as they go, to refuse early."""
 
 import struct
 from collections import Counter
@@ -39,13 +39,14 @@ def check_file_size(path: Path, format: str) -> None:
 
 
 class Tally:
-    """The size of one file's graphs."""
+    """Counts what one file's graphs hold, and raises ModelError past a limit."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._counts = Counter[str]()
 
     def add(self, what: str, count: int = 1) -> None:
+        """Count more operators or tensors."""
         self._counts[what] += count
         if self._counts[what] > MOST[what]:
             raise ModelError(
@@ -54,7 +55,7 @@ class Tally:
             )
 
     def descend(self, depth: int) -> None:
-        """The main graph is at depth 0."""
+        """Check the depth of a subgraph. The main graph is at depth 0."""
         if depth > DEEPEST:
             raise ModelError(
                 f"{self._path} is nested past the limit of {DEEPEST} levels. "

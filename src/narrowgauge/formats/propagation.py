@@ -1,4 +1,4 @@
-"""Working out open dimensions from the inputs' shapes, for formats that have no library to do it.
+"""Works out open dimensions from the inputs' shapes, for formats with no library to do it.
 
 Each tensor is an array. Small constants and the shapes computed from them have their values; all
 others are hollow: they have a shape and take no memory. A rule maps an operator's input arrays to
@@ -16,7 +16,7 @@ from narrowgauge.graph import Operator, Subgraph, Tensor, Window
 from narrowgauge.graph.tensor import Array
 
 Rule: TypeAlias = Callable[..., Array | Sequence[Array]]
-"""Takes the Operator and then its inputs."""
+"""Maps an Operator and its input arrays to its output arrays."""
 
 SMALL = 256  # elements; anything larger is data, not a shape
 
@@ -24,7 +24,7 @@ SMALL = 256  # elements; anything larger is data, not a shape
 def propagate(
     subgraph: Subgraph, shapes: Mapping[int, Sequence[int]], rules: Mapping[str, Rule]
 ) -> dict[int, tuple[int, ...]]:
-    """The shapes that follow from those given, by tensor."""
+    """Return the shapes that follow from the given ones, by tensor index."""
     known: dict[int, Any] = {-1: None}
     for tensor in subgraph.tensors:
         with suppress(ValueError):
@@ -56,6 +56,7 @@ def _start(tensor: Tensor) -> Array:
 
 
 def _agrees(shape: tuple[int, ...], tensor: Tensor) -> bool:
+    """Say whether a shape agrees with every size that the file states for the tensor."""
     stated = shape if tensor.shape is None else tensor.shape
     return len(stated) == len(shape) and all(
         a in (None, b) for a, b in zip(stated, shape, strict=True)
@@ -63,7 +64,7 @@ def _agrees(shape: tuple[int, ...], tensor: Tensor) -> bool:
 
 
 def hollow(shape: Any) -> Array:
-    """An array with a shape and no values, which takes no memory."""
+    """Make an array that has a shape and no values, and so takes no memory."""
     return np.empty(tuple(shape), np.dtype([]))
 
 
@@ -72,29 +73,29 @@ def _has_values(*arrays: Array) -> bool:
 
 
 def integers(array: Array) -> list[int]:
-    """The values as a flat list. A hollow array raises, which leaves the rule's result unknown."""
+    """Return the values as a flat list. A hollow array raises, which leaves the result unknown."""
     if not _has_values(array):
         raise ValueError("the values are not known")
-    return [int(each) for each in array.ravel()]
+    return [int(value) for value in array.ravel()]
 
 
 def like_first(_: Operator, data: Array, *rest: Array) -> Array:
-    """The rule for an output with the first input's shape and other values."""
+    """Apply the rule for an output that has the first input's shape, but other values."""
     return hollow(data.shape)
 
 
 def unchanged(_: Operator, data: Array, *rest: Array) -> Array:
-    """The rule for casts and identities, which pass known values on."""
+    """Apply the rule for casts and identities, which pass known values on."""
     return data
 
 
 def shape_of(_: Operator, data: Array) -> Array:
-    """The rule that turns a shape into values, which later rules can compute with."""
+    """Apply the rule that turns a shape into values, which later rules can compute with."""
     return np.array(data.shape, np.int64)
 
 
 def elementwise(function: Callable[..., Any] | None = None) -> Rule:
-    """A rule that broadcasts its operands, and applies `function` to small known ones."""
+    """Make a rule that broadcasts its operands, and applies `function` to small known ones."""
 
     def rule(_: Operator, *operands: Array) -> Array:
         result = hollow(np.broadcast_shapes(*(operand.shape for operand in operands)))
@@ -106,12 +107,12 @@ def elementwise(function: Callable[..., Any] | None = None) -> Rule:
 
 
 def broadcast(data: Array, shape: Array) -> Array:
-    """Both ways: a size of 1 in `shape` keeps the data's."""
+    """Broadcast both ways: a size of 1 in `shape` keeps the data's own size."""
     return np.broadcast_to(data, np.broadcast_shapes(data.shape, tuple(integers(shape))))
 
 
 def arange(_: Operator, *bounds: Array) -> Array:
-    """The rule for a range of whole numbers. A long one is hollow."""
+    """Apply the rule for a range of whole numbers. A long one is hollow."""
     start, stop, step = (integers(bound)[0] for bound in bounds)
     count = len(range(start, stop, step))
     if any(bound.dtype.kind == "f" and bound % 1 for bound in bounds):
@@ -120,7 +121,7 @@ def arange(_: Operator, *bounds: Array) -> Array:
 
 
 def concatenate(parts: Sequence[Array], axis: int) -> Array:
-    """The result has values only if every part has."""
+    """Concatenate arrays. The result has values only if every part has."""
     if _has_values(*parts):
         return np.concatenate(parts, axis)
     shape = list(parts[0].shape)
@@ -129,7 +130,7 @@ def concatenate(parts: Sequence[Array], axis: int) -> Array:
 
 
 def gather(data: Array, indices: Array, axis: int, batch_axes: int) -> Array:
-    """The first `batch_axes` of the indices are shared with the data, and add no axis."""
+    """Gather along an axis. The indices share their first `batch_axes` with the data."""
     if _has_values(data, indices) and not batch_axes:
         return np.asarray(np.take(data, indices, axis))
     axis %= data.ndim
@@ -137,7 +138,7 @@ def gather(data: Array, indices: Array, axis: int, batch_axes: int) -> Array:
 
 
 def reduce(data: Array, axes: Array, keep: bool, function: Callable[..., Any] | None) -> Array:
-    """`keep` leaves the axes as 1. The values are computed only with a `function`."""
+    """Reduce axes, which stay as 1 with `keep`. Values are computed only with a `function`."""
     gone = {axis % data.ndim for axis in integers(axes)}
     if function is not None and _has_values(data):
         return np.asarray(function(data, axis=tuple(gone), keepdims=keep))
@@ -146,19 +147,19 @@ def reduce(data: Array, axes: Array, keep: bool, function: Callable[..., Any] | 
 
 
 def split(data: Array, axis: Array, sizes: Sequence[int]) -> list[Array]:
-    """One of the `sizes` may be −1, for the rest."""
+    """Split an axis into these sizes, of which one may be −1 for the rest."""
     along = integers(axis)[0]
     sizes = [data.shape[along] - sum(sizes) - 1 if size == -1 else size for size in sizes]
     return np.split(data, np.cumsum(sizes)[:-1], along)
 
 
 def split_evenly(operator: Operator, data: Array, axis: Array) -> list[Array]:
-    """Into as many parts as the operator has outputs."""
+    """Split an axis into as many equal parts as the operator has outputs."""
     return np.split(data, len(operator.outputs), integers(axis)[0])
 
 
 def strided_slice(is_set: Callable[[str, int], Any], data: Array, *bounds: Array) -> Array:
-    """`is_set` reads one position of the begin, end, ellipsis, new_axis or shrink_axis mask."""
+    """Take a strided slice. `is_set` reads one bit of a mask, such as begin or shrink_axis."""
     index: list[Any] = []
     for position, (begin, end, *step) in enumerate(zip(*map(integers, bounds), strict=True)):
         if is_set("ellipsis", position):
@@ -177,14 +178,14 @@ def strided_slice(is_set: Callable[[str, int], Any], data: Array, *bounds: Array
 
 
 def matrix_product(left: Array, right: Array, swap_left: bool, swap_right: bool) -> Array:
-    """Hollow, in the shape that NumPy's matmul gives once the operands are transposed."""
+    """Return a hollow array with the shape of a matmul, once its operands are transposed."""
     rows = left.shape[-1 if swap_left else -2 :][:1] if left.ndim > 1 else ()
     columns = right.shape[-2 if swap_right else -1 :][:1] if right.ndim > 1 else ()
     return hollow((*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), *rows, *columns))
 
 
 def slid(window: Window | None, sizes: Sequence[int], round_up: bool = False) -> list[int]:
-    """The spatial sizes after a convolution or pooling."""
+    """Return the spatial sizes after a convolution or pooling."""
     if window is None:
         raise ValueError("no window")
     if window.padding.startswith("SAME") and not window.pads:

@@ -1,4 +1,4 @@
-"""Choosing the input shapes at which a model's costs are counted."""
+"""Chooses the input shapes at which a model's costs are counted."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,13 +16,16 @@ InputShapes: TypeAlias = Callable[[Sequence[Port]], Shapes] | None
 
 @dataclass(frozen=True)
 class Sizing:
-    """Shapes by input. Unless the user gave them, they are a batch of 1."""
+    """The shape of each input: the user's, or else an assumed batch of 1."""
 
     shapes: Shapes
     is_given: bool
 
     def apply(self, tensor: Tensor, shape: Shape | None) -> Tensor:
-        """A given shape replaces the file's. An assumed one is used only for costs."""
+        """Give a tensor a shape.
+
+        The user's replaces the file's; an assumed one only serves costs.
+        """
         if tensor.is_constant or tensor.element_count is not None:
             return tensor
         if not self.is_given:
@@ -33,7 +36,7 @@ class Sizing:
 
 
 def choose_sizing(inputs: Sequence[Port], input_shapes: InputShapes) -> Sizing:
-    """The user's shapes, or else a batch of 1 where only batch axes are open."""
+    """Choose the user's shapes, or else a batch of 1 where only batch axes are open."""
     if input_shapes and (given := input_shapes(inputs)):
         return Sizing(given, is_given=True)
     open_ports = [port for port in inputs if port.shape is None or None in port.shape]
@@ -46,7 +49,7 @@ def choose_sizing(inputs: Sequence[Port], input_shapes: InputShapes) -> Sizing:
 def settle(
     graph: Graph, input_shapes: InputShapes, rules: Mapping[str, Rule], describe: Describer
 ) -> Graph:
-    """The graph with its main subgraph's open dimensions worked out, and its costs recounted."""
+    """Work out the main subgraph's open dimensions, and count its costs again."""
     sizing, main = choose_sizing(graph.inputs, input_shapes), graph.main
     inputs = {
         port.name: main.tensors[position]

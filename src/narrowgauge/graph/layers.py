@@ -12,7 +12,7 @@ from narrowgauge.graph.tensor import Shape, Tensor
 _AUTOMATIC = {"SAME_UPPER": "SAME", "SAME_LOWER": "SAME_LOWER", "VALID": "VALID"}
 
 
-class Layer(NamedTuple):
+class LayerFacts(NamedTuple):
     """The fields of an Operator that follow from its type and shapes."""
 
     kind: Kind = Kind.OTHER
@@ -21,7 +21,7 @@ class Layer(NamedTuple):
 
 
 Describer: TypeAlias = Callable[
-    [str, Mapping[str, Any], Sequence[Shape | None], Shape | None], Layer
+    [str, Mapping[str, Any], Sequence[Shape | None], Shape | None], LayerFacts
 ]
 """A function of an operator's type, options, input shapes and first output's shape."""
 
@@ -33,7 +33,7 @@ def described(operator: Operator, tensors: Sequence[Tensor], describe: Describer
         for index in (*operator.inputs, (*operator.outputs, -1)[0])
     )
     layer = describe(operator.type, operator.options, inputs, output)
-    return operator if layer == Layer() else replace(operator, **layer._asdict())
+    return operator if layer == LayerFacts() else replace(operator, **layer._asdict())
 
 
 def sum_of(counts: Iterable[int | None]) -> int | None:
@@ -72,7 +72,7 @@ def channels_first_convolution(
     groups: int,
     transposed: bool,
     **geometry: Any,
-) -> Layer:
+) -> LayerFacts:
     """Describe a convolution whose `weights` are (outputs, inputs of a group, taps...).
 
     In a transposed one, the first two are swapped.
@@ -82,11 +82,11 @@ def channels_first_convolution(
     )
     count = products(data if transposed else output, weights[1:])
     if transposed:
-        return Layer(Kind.TRANSPOSED_CONVOLUTION, window, count)
+        return LayerFacts(Kind.TRANSPOSED_CONVOLUTION, window, count)
     if groups > 1 and weights[1] == 1:
         multiplier = (weights[0] or groups) // groups
-        return Layer(Kind.DEPTHWISE, replace(window, depth_multiplier=multiplier), count)
-    return Layer(Kind.CONVOLUTION, window, count)
+        return LayerFacts(Kind.DEPTHWISE, replace(window, depth_multiplier=multiplier), count)
+    return LayerFacts(Kind.CONVOLUTION, window, count)
 
 
 def matmul_equation(ranks: tuple[int, int], swap_left: object, swap_right: object) -> str:

@@ -11,7 +11,7 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.metric import Hits, MeanMetric, Records, Scorer, SetMetric
 from narrowgauge.measure.outputs import token_mask
-from narrowgauge.measure.roles import Reading, Role
+from narrowgauge.measure.roles import Reading, OutputRole
 from narrowgauge.measure.segmentation import region_hits
 
 _LEAST_SHARE = 1e-3
@@ -143,7 +143,7 @@ class MaskAgreement(SetMetric):
         actual, expected = (self._reading.rows(sample, side) for side in (outputs, reference))
         if actual.shape != expected.shape:
             return None
-        if self._reading.role is Role.ANSWER:
+        if self._reading.role is OutputRole.ANSWER:
             actual, expected = (
                 np.maximum(rows.ravel(), 0).astype(int) for rows in (actual, expected)
             )
@@ -157,7 +157,7 @@ class MaskAgreement(SetMetric):
         return np.array([*counts, np.full(actual.shape[1], len(actual)), *beliefs], np.float64)
 
     def _chosen(self, rows: Array) -> Array:
-        if self._reading.role is Role.MASK:
+        if self._reading.role is OutputRole.MASK:
             return rows > (0.5 if self._reading.probabilities else 0)
         return np.asarray(rows.argmax(axis=1)[:, None] == np.arange(rows.shape[1]))
 
@@ -177,7 +177,7 @@ class MaskAgreement(SetMetric):
         counts = np.stack(
             [np.pad(record, [(0, 0), (0, size - record.shape[1])]) for record in records]
         )
-        positions, is_mask = counts[:, 3, 0], self._reading.role is Role.MASK
+        positions, is_mask = counts[:, 3, 0], self._reading.role is OutputRole.MASK
         if is_mask and positions.max() == 1:  # labels of a whole sample: most are too rare alone
             counts = counts.sum(axis=2, keepdims=True)
             positions = counts[:, 3, 0]

@@ -32,7 +32,7 @@ from narrowgauge.measure.outputs import within_unit
 from narrowgauge.measure.pictures import Psnr, Ssim, picture_pairs
 from narrowgauge.measure.ranking import Ndcg, RankCorrelation, ReciprocalRank, Spearman
 from narrowgauge.measure.regression import MeanAbsoluteError, RootMeanSquareError
-from narrowgauge.measure.roles import Role
+from narrowgauge.measure.roles import OutputRole
 from narrowgauge.measure.score_shift import CutOffAgreement
 from narrowgauge.measure.segmentation import MeanIoU, PixelAccuracy
 from narrowgauge.measure.spans import EntityF1, ExactMatch, SpanF1
@@ -50,7 +50,7 @@ def _cut_off_agreement(task: Task) -> Metric:
 
 
 def _expected_iou(task: Task) -> Metric:
-    if task.class_map_reading.role is Role.ANSWER:
+    if task.class_map_reading.role is OutputRole.ANSWER:
         raise OptionError("expected-iou needs scores, not class numbers. Use mask-agreement.")
     return ExpectedIoU(task.class_map_reading)
 
@@ -58,7 +58,7 @@ def _expected_iou(task: Task) -> Metric:
 def _entity_f1(task: Task) -> Metric:
     names = task.config.get("id2label") or {}
     tags = [str(names.get(str(index))) for index in range(len(names))] or task.letters
-    return EntityF1(task.reading_as(Role.CLASS_MAP), tags)
+    return EntityF1(task.reading_as(OutputRole.CLASS_MAP), tags)
 
 
 def _micro_f1(task: Task) -> Metric:
@@ -93,7 +93,7 @@ _WITH_LABELS: dict[str, Callable[[Task], Metric]] = {
     "span-f1": lambda task: SpanF1(task.answer),
     "entity-f1": _entity_f1,
     "psnr": lambda task: Psnr(
-        picture_pairs(task.preview, task.likeliest(Role.PICTURE), True), True
+        picture_pairs(task.preview, task.likeliest(OutputRole.PICTURE), True), True
     ),
 }
 _EITHER_WAY: dict[str, Callable[[Task, bool], Metric]] = {
@@ -101,18 +101,18 @@ _EITHER_WAY: dict[str, Callable[[Task, bool], Metric]] = {
     "wer": lambda task, labelled: ErrorRate(task.transcribe, by_words=True, labelled=labelled),
     "cer": lambda task, labelled: ErrorRate(task.transcribe, by_words=False, labelled=labelled),
     "ssim": lambda task, labelled: Ssim(
-        picture_pairs(task.preview, task.likeliest(Role.PICTURE), labelled), labelled
+        picture_pairs(task.preview, task.likeliest(OutputRole.PICTURE), labelled), labelled
     ),
     "keypoint-error": lambda task, labelled: keypoint_error(
-        task.preview, task.likeliest(Role.KEYPOINTS), labelled
+        task.preview, task.likeliest(OutputRole.KEYPOINTS), labelled
     ),
 }
 """Without labels, the float model's outputs are the truth."""
 _WITHOUT_LABELS: dict[str, Callable[[Task], Metric]] = {
     "expected-drop": lambda task: ExpectedAccuracy(task.classes),
-    "perplexity": lambda task: Perplexity(task.reading_as(Role.VOCABULARY)),
-    "kl": lambda task: KlDivergence(task.reading_as(Role.VOCABULARY)),
-    "token-agreement": lambda task: TokenAgreement(task.reading_as(Role.VOCABULARY)),
+    "perplexity": lambda task: Perplexity(task.reading_as(OutputRole.VOCABULARY)),
+    "kl": lambda task: KlDivergence(task.reading_as(OutputRole.VOCABULARY)),
+    "token-agreement": lambda task: TokenAgreement(task.reading_as(OutputRole.VOCABULARY)),
     "expected-iou": _expected_iou,
     "mask-agreement": lambda task: MaskAgreement(task.class_map_reading),
     "rank-correlation": lambda task: RankCorrelation(task.ranking_scores),

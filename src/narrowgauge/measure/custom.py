@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowgauge.data.samples import Mask, Picture, Sample
+from narrowgauge.data.samples import Mask, TargetImage, Sample
 from narrowgauge.errors import OptionError
 from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.metric import TOTAL_LOSS, MeanMetric, Preview, Records
@@ -46,7 +46,7 @@ class UserMetric(MeanMetric):
 
     def _call(self, sample: Sample, outputs: Outputs, reference: Outputs) -> np.ndarray[Any, Any]:
         label = self._given(sample, reference) if sample.label is None else sample.label
-        label = label.read() if isinstance(label, Mask | Picture) else label
+        label = label.read() if isinstance(label, Mask | TargetImage) else label
         if self._takes_text:
             label = sample.details.get("label_text", label)
         with blamed(f"The metric {self.name}", OptionError):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowgauge.data.samples import Boxes, Mask, Picture, Sample
+from narrowgauge.data.samples import Boxes, Mask, TargetImage, Sample
 from narrowgauge.errors import DataError, OptionError
 from narrowgauge.measure import reading
 from narrowgauge.measure.agreement import Agreement, ExpectedIoU, KlDivergence, MaskAgreement
@@ -20,7 +20,7 @@ from narrowgauge.measure.output_error import RelativeError
 from narrowgauge.measure.outputs import within_unit
 from narrowgauge.measure.pictures import Ssim, picture_pairs
 from narrowgauge.measure.ranking import RankCorrelation, ranking_score
-from narrowgauge.measure.roles import Reading, Role, takes_tokens
+from narrowgauge.measure.roles import Reading, OutputRole, takes_tokens
 from narrowgauge.measure.task import Task
 from narrowgauge.measure.transcripts import MOST_UNLISTED, ErrorRate, ctc_decoder
 from narrowgauge.terminal import some
@@ -50,9 +50,9 @@ def _by_labels(task: Task) -> _Labelled:
     sample = task.preview[0][0]
     if isinstance(sample.label, Boxes) or task.detects:
         return _Labelled(["ap", "ap50"], _box_outputs(task))
-    gives_picture = task.readings[0].role is Role.PICTURE
-    if isinstance(sample.label, Picture) or (gives_picture and not _is_whole(sample.label)):
-        return _Labelled(["psnr", "ssim"], [task.likeliest(Role.PICTURE)])
+    gives_picture = task.readings[0].role is OutputRole.PICTURE
+    if isinstance(sample.label, TargetImage) or (gives_picture and not _is_whole(sample.label)):
+        return _Labelled(["psnr", "ssim"], [task.likeliest(OutputRole.PICTURE)])
     if isinstance(sample.label, Mask):
         return _Labelled(["miou", "pixel-accuracy"], [reading.map_output(task.preview)])
     return _by_text(task, sample) or _by_numbers(task, sample)
@@ -64,10 +64,10 @@ def _is_whole(label: object) -> bool:
 
 
 def _by_text(task: Task, sample: Sample) -> _Labelled | None:
-    tagged = task.outputs_with(Role.CLASS_MAP) if takes_tokens(sample) else []
+    tagged = task.outputs_with(OutputRole.CLASS_MAP) if takes_tokens(sample) else []
     fits = any(task.preview[0][1][name].shape[1] == np.size(sample.label) for name in tagged)
     if "word_ids" in sample.details or (fits and _is_whole(sample.label)):
-        return _Labelled(["entity-f1"], [task.reading_as(Role.CLASS_MAP).output])
+        return _Labelled(["entity-f1"], [task.reading_as(OutputRole.CLASS_MAP).output])
     if isinstance(sample.label, tuple):
         return _Labelled(["span-f1", "exact-match"], task.span_outputs)
     if isinstance(sample.label, str) or ("label_text" in sample.details and transcribes(task)):
@@ -78,7 +78,7 @@ def _by_text(task: Task, sample: Sample) -> _Labelled | None:
 
 def transcribes(task: Task) -> bool:
     """Say whether the model's answer is text, by its outputs or by the letters that came with it."""
-    if task.text_output or task.outputs_with(Role.CTC):
+    if task.text_output or task.outputs_with(OutputRole.CTC):
         return True
     sample, outputs = task.preview[0]
     widths = [
@@ -92,15 +92,15 @@ def transcribes(task: Task) -> bool:
 def _by_numbers(task: Task, sample: Sample) -> _Labelled:
     labels = [np.asarray(seen.label) for seen, _ in task.preview]
     whole = all(map(_is_whole, labels))
-    ranks = sample.second is not None or task.outputs_with(Role.SCORE)
+    ranks = sample.second is not None or task.outputs_with(OutputRole.SCORE)
     if ranks and whole and all("query" in seen.details for seen, _ in task.preview):
         return _Labelled(["ndcg", "mrr"], [task.number_output])
     if sample.second is not None:
         return _Labelled(["spearman"], task.embeddings or [task.number_output])
     sizes = {name: value.size for name, value in task.preview[0][1].items()}
     columns = np.squeeze(labels[0]).shape[1:]
-    if task.outputs_with(Role.KEYPOINTS) and columns in ((2,), (3,)):
-        name = task.likeliest(Role.KEYPOINTS)
+    if task.outputs_with(OutputRole.KEYPOINTS) and columns in ((2,), (3,)):
+        name = task.likeliest(OutputRole.KEYPOINTS)
         errors = ["rmse", "mae"] if sizes[name] == labels[0].size else []
         has_depth = columns == (3,) and not has_visibility(np.reshape(labels, (-1, 3)))
         return _Labelled(errors if has_depth and errors else ["keypoint-error", *errors], [name])
@@ -158,7 +158,7 @@ def default_guards(task: Task, labelled: bool) -> Guards:
         readings += [
             candidate
             for candidate in task.readings
-            if candidate.role is Role.SCORE and candidate.output in covered
+            if candidate.role is OutputRole.SCORE and candidate.output in covered
         ]
     metrics = main + list(_by_roles(task, readings))
     if main and len(covered) == 1:
@@ -180,15 +180,15 @@ def _worth_guarding(task: Task, covered: Sequence[str]) -> list[Reading]:
         binary = [
             output_reading
             for output_reading in readings
-            if output_reading.role is Role.CLASSES and outputs[output_reading.output].size == 2
+            if output_reading.role is OutputRole.CLASSES and outputs[output_reading.output].size == 2
         ]
         readings += [
-            Reading(output_reading.output, Role.SCORE) for output_reading in binary
+            Reading(output_reading.output, OutputRole.SCORE) for output_reading in binary
         ]  # a reranker, perhaps
     likeliest = {
         output_reading.output: output_reading.role for output_reading in reversed(readings)
     }
-    rank = {Role.EMBEDDING: 1, Role.SIGNAL: 1, Role.ANSWER: 1, Role.STATE: 2}
+    rank = {OutputRole.EMBEDDING: 1, OutputRole.SIGNAL: 1, OutputRole.ANSWER: 1, OutputRole.STATE: 2}
     return sorted(
         readings, key=lambda output_reading: rank.get(likeliest[output_reading.output], 0)
     )
@@ -212,7 +212,7 @@ def _box_outputs(task: Task) -> list[str]:
 
 
 def _expected_drop(task: Task, output_reading: Reading) -> Metric:
-    if output_reading.role is Role.POSITION:
+    if output_reading.role is OutputRole.POSITION:
         return ExpectedAccuracy(lambda *seen: output_reading.rows(*seen)[0], has_classes=False)
     return ExpectedAccuracy(
         reading.class_scores(task.preview, output_reading.output, task.class_map)
@@ -223,32 +223,32 @@ def _rank_correlation(task: Task, output_reading: Reading) -> Metric:
     return RankCorrelation(lambda sample, outputs: ranking_score(outputs[output_reading.output]))
 
 
-_FOR_ONE_OUTPUT: dict[Role, Callable[[Task, Reading], Metric]] = {
-    Role.CLASSES: _expected_drop,
-    Role.POSITION: _expected_drop,
-    Role.VOCABULARY: lambda task, seen_as: KlDivergence(seen_as),
-    Role.CLASS_MAP: lambda task, seen_as: ExpectedIoU(seen_as),
-    Role.MASK: lambda task, seen_as: ExpectedIoU(seen_as),
-    Role.CTC: lambda task, seen_as: ErrorRate(ctc_decoder(task.preview, seen_as, ()), False, False),
-    Role.SCORE: _rank_correlation,
-    Role.PICTURE: lambda task, seen_as: Ssim(
+_FOR_ONE_OUTPUT: dict[OutputRole, Callable[[Task, Reading], Metric]] = {
+    OutputRole.CLASSES: _expected_drop,
+    OutputRole.POSITION: _expected_drop,
+    OutputRole.VOCABULARY: lambda task, seen_as: KlDivergence(seen_as),
+    OutputRole.CLASS_MAP: lambda task, seen_as: ExpectedIoU(seen_as),
+    OutputRole.MASK: lambda task, seen_as: ExpectedIoU(seen_as),
+    OutputRole.CTC: lambda task, seen_as: ErrorRate(ctc_decoder(task.preview, seen_as, ()), False, False),
+    OutputRole.SCORE: _rank_correlation,
+    OutputRole.PICTURE: lambda task, seen_as: Ssim(
         picture_pairs(task.preview, seen_as.output, False), False
     ),
-    Role.KEYPOINTS: lambda task, seen_as: keypoint_error(task.preview, seen_as.output, False),
+    OutputRole.KEYPOINTS: lambda task, seen_as: keypoint_error(task.preview, seen_as.output, False),
 }
 
 
 def _by_roles(task: Task, readings: Sequence[Reading]) -> Iterator[Metric]:
     """Yield a metric for each reading. Embeddings, plain values and answers each share one."""
     metrics: list[tuple[Metric, list[str]]] = []
-    shared: set[Role] = set()
+    shared: set[OutputRole] = set()
     for output_reading in readings:
-        role = Role.SIGNAL if output_reading.role is Role.STATE else output_reading.role
+        role = OutputRole.SIGNAL if output_reading.role is OutputRole.STATE else output_reading.role
         if role in _FOR_ONE_OUTPUT:
             metrics.append((_FOR_ONE_OUTPUT[role](task, output_reading), [output_reading.output]))
         elif role not in shared:
             shared.add(role)
-            alike = (role, Role.STATE) if role is Role.SIGNAL else (role,)
+            alike = (role, OutputRole.STATE) if role is OutputRole.SIGNAL else (role,)
             names = [other.output for other in readings if other.role in alike]
             metrics += [(metric, names) for metric in _for_several(task, role, names)]
     counts = Counter(metric.name for metric, _ in metrics)
@@ -257,10 +257,10 @@ def _by_roles(task: Task, readings: Sequence[Reading]) -> Iterator[Metric]:
         yield metric.renamed(f"{metric.name} of {output}") if counts[metric.name] > 1 else metric
 
 
-def _for_several(task: Task, role: Role, names: list[str]) -> Iterator[Metric]:
-    if role is Role.SIGNAL:
+def _for_several(task: Task, role: OutputRole, names: list[str]) -> Iterator[Metric]:
+    if role is OutputRole.SIGNAL:
         yield RelativeError(task.preview, names)
-    elif role is Role.EMBEDDING:
+    elif role is OutputRole.EMBEDDING:
         yield Cosine(names)
         if crowded := [name for name in names if are_crowded(task.preview, name)]:
             yield CentredCosine(task.preview, crowded)
@@ -268,12 +268,12 @@ def _for_several(task: Task, role: Role, names: list[str]) -> Iterator[Metric]:
         yield ErrorRate(task.transcribe, by_words=False, labelled=False)
     else:
         yield Agreement(names)
-        if task.outputs_with(Role.CLASS_MAP, Role.MASK):
+        if task.outputs_with(OutputRole.CLASS_MAP, OutputRole.MASK):
             return
         for name in names:  # a small class can vanish while nearly all pixels agree
             value = np.squeeze(task.preview[0][1][name])
             if value.ndim == 2 and min(value.shape) >= 8 and value.dtype.kind in "biu":
-                yield MaskAgreement(Reading(name, Role.ANSWER))
+                yield MaskAgreement(Reading(name, OutputRole.ANSWER))
 
 
 def _notes(readings: Sequence[Reading], covered: Sequence[str]) -> list[str]:

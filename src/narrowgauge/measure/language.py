@@ -16,7 +16,7 @@ from narrowgauge.measure.agreement import KlDivergence, Perplexity, TokenAgreeme
 from narrowgauge.measure.divergence import Divergence
 from narrowgauge.measure.gate import Gate
 from narrowgauge.measure.metric import Estimate, Metric, steadied
-from narrowgauge.measure.roles import Reading, Role
+from narrowgauge.measure.roles import Reading, OutputRole
 from narrowgauge.measure.scores import Row, Scores
 from narrowgauge.measure.transcripts import ErrorRate
 
@@ -26,7 +26,7 @@ KL_ALLOWANCE = 2.0
 
 _BROKEN_KL = 1e3
 """This KL divergence stands for logits that are not finite."""
-_LOGITS = Reading("logits", Role.VOCABULARY, -1)
+_LOGITS = Reading("logits", OutputRole.VOCABULARY, -1)
 _CHANGES_THAT_HARM = 0.5
 """The share of a transcript's changed tokens that are errors.
 

@@ -12,7 +12,7 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import SECOND, Outputs
 from narrowgauge.measure.metric import TOTAL_LOSS, Preview, Records, Scorer, SetMetric, is_broken
 from narrowgauge.measure.outputs import unpadded
-from narrowgauge.measure.roles import SATURATED, Reading, Role
+from narrowgauge.measure.roles import SATURATED, Reading, OutputRole
 
 _SCALE_GAP = 8.0
 _MOST_RUNS = 6
@@ -202,7 +202,7 @@ class OutputError:
                 reading.output,
                 reading.axis if reading.ignores_offset else None,
                 reading.saturates,
-            ): reading.role is Role.STATE
+            ): reading.role is OutputRole.STATE
             for reading in readings
             if reading.output in names
         }
@@ -277,7 +277,7 @@ class RelativeError(SetMetric):
     )
 
     def __init__(self, preview: Preview, names: Sequence[str]) -> None:
-        self._error = OutputError(preview, [Reading(name, Role.SIGNAL) for name in names])
+        self._error = OutputError(preview, [Reading(name, OutputRole.SIGNAL) for name in names])
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array:
         return self._error.energies(sample, outputs, reference)

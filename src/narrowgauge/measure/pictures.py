@@ -8,7 +8,7 @@ import scipy  # which loads `ndimage` on first use
 from PIL import Image
 
 from narrowgauge.data.image_files import decode_pillow
-from narrowgauge.data.samples import Mask, Picture, Sample
+from narrowgauge.data.samples import Mask, TargetImage, Sample
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs
@@ -50,7 +50,7 @@ def _target(sample: Sample, shape: tuple[int, ...]) -> Array:
     label = sample.label
     if isinstance(label, Mask) and label.path:
         pixels = np.asarray(decode_pillow(label.path))
-    elif isinstance(label, Picture):
+    elif isinstance(label, TargetImage):
         pixels = label.read()
     else:
         raise DataError(f"{sample.name} has no picture as its label. Give a folder with --labels.")

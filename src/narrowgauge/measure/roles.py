@@ -40,7 +40,7 @@ _LEAST_PROBABILITY = 1e-7
 _POSITIONS_EXAMINED = 256
 
 
-class Role(Enum):
+class OutputRole(Enum):
     CLASSES = "class scores"
     POSITION = "scores of the positions in a text"
     VOCABULARY = "a distribution at each position"
@@ -62,7 +62,7 @@ class Reading:
     """One plausible use of one output."""
 
     output: str
-    role: Role
+    role: OutputRole
     axis: int | None = None
     """The axis of the classes, or of a mask's channels."""
     probabilities: bool = False
@@ -70,17 +70,17 @@ class Reading:
     @property
     def ignores_offset(self) -> bool:
         """Say whether a softmax is to come, to which only differences along `axis` matter."""
-        return self.axis is not None and not self.probabilities and self.role is not Role.MASK
+        return self.axis is not None and not self.probabilities and self.role is not OutputRole.MASK
 
     @property
     def saturates(self) -> bool:
         """Say whether a sigmoid is to come, to which one very low logit is like another."""
-        return self.role is Role.MASK and not self.probabilities
+        return self.role is OutputRole.MASK and not self.probabilities
 
     def rows(self, sample: Sample, outputs: Outputs) -> Array:
         """Return a row for each unpadded position, and a column for each class."""
         value = unpadded(sample, self.output, outputs[self.output])
-        if self.role is Role.POSITION and (mask := token_mask(sample)) is not None:
+        if self.role is OutputRole.POSITION and (mask := token_mask(sample)) is not None:
             value = value.reshape(mask.shape)[:, mask[0] != 0]
         if self.axis is None:
             return value.reshape(-1, 1)
@@ -91,7 +91,7 @@ class Reading:
         rows = self.rows(sample, outputs).astype(np.float32)
         if self.probabilities:
             rows = np.log(np.maximum(rows, _LEAST_PROBABILITY))
-        if self.role is Role.MASK:
+        if self.role is OutputRole.MASK:
             return rows if self.probabilities else -np.logaddexp(0, -rows)
         return log_softmax(rows)
 
@@ -106,7 +106,7 @@ def read_roles(preview: Preview, config: Mapping[str, Any]) -> list[Reading]:
     readings = []
     for name, state in zip(names, is_state, strict=True):
         if state and not all(is_state):
-            readings.append(Reading(name, Role.STATE))
+            readings.append(Reading(name, OutputRole.STATE))
         else:
             readings += _Output(preview, name, config).readings()
     return readings
@@ -123,7 +123,7 @@ def detector_readings(preview: Preview) -> list[Reading]:
         return bool(usual < -1 and best > -SATURATED)
 
     names = first_text(preview[0][1])
-    return [Reading(name, Role.MASK if holds_logits(name) else Role.BOXES) for name in names]
+    return [Reading(name, OutputRole.MASK if holds_logits(name) else OutputRole.BOXES) for name in names]
 
 
 def is_embedding(preview: Preview, name: str) -> bool:
@@ -186,21 +186,21 @@ class _Output:
         self._values = [unpadded(sample, name, outputs[name]) for sample, outputs in preview]
         self._size = picture_size(self._sample)
         self._named = bool(CLASS_NAME.search(name))
-        self._signal = self._as(Role.SIGNAL)
+        self._signal = self._as(OutputRole.SIGNAL)
 
     def readings(self) -> list[Reading]:
         first, values = self._first, self._values
         if first.dtype.kind != "f":
             colour = first.dtype == np.uint8 and first.ndim == 4 and 3 in first.shape[1::2]
-            return [self._as(Role.PICTURE if colour else Role.ANSWER)]
+            return [self._as(OutputRole.PICTURE if colour else OutputRole.ANSWER)]
         if any(value.ndim != first.ndim or not value.size for value in values):
             return [self._signal]
         if all(value.size == 1 for value in values) and first.size == 1:
             return self._of_one_number()
         if _POSITION_NAME.search(self._name) and _follows_tokens(self._sample, first):
-            return [self._as(Role.POSITION, 1)] if first.ndim == 2 else [self._signal]
+            return [self._as(OutputRole.POSITION, 1)] if first.ndim == 2 else [self._signal]
         if self._are_keypoints():
-            return [self._as(Role.KEYPOINTS), self._signal]
+            return [self._as(OutputRole.KEYPOINTS), self._signal]
         if is_vector(first) and all(
             outputs[self._name].shape == first.shape for _, outputs in self._preview
         ):
@@ -211,7 +211,7 @@ class _Output:
             return self._of_a_sequence()
         return [self._signal]
 
-    def _as(self, role: Role, axis: int | None = None, probabilities: bool = False) -> Reading:
+    def _as(self, role: OutputRole, axis: int | None = None, probabilities: bool = False) -> Reading:
         return Reading(self._name, role, axis, probabilities)
 
     def _is_for(self, *tasks: str) -> bool:
@@ -221,7 +221,7 @@ class _Output:
 
     def _of_one_number(self) -> list[Reading]:
         """List the readings of an output that is a single number."""
-        score, yes = self._as(Role.SCORE), self._as(Role.CLASSES)
+        score, yes = self._as(OutputRole.SCORE), self._as(OutputRole.CLASSES)
         if self._is_for("ForSequenceClassification"):
             measures = self._config.get("problem_type") == "regression"
             return [score, self._signal if measures else yes]
@@ -236,18 +236,18 @@ class _Output:
     def _of_a_vector(self, axis: int) -> list[Reading]:
         """List the readings of an output with one long axis."""
         values, signal = self._values, self._signal
-        classes, unit = self._as(Role.CLASSES, axis), within_unit(*values)
+        classes, unit = self._as(OutputRole.CLASSES, axis), within_unit(*values)
         if self._named and self._config.get("problem_type") == "multi_label_classification":
-            return [self._as(Role.MASK, axis, unit)]
+            return [self._as(OutputRole.MASK, axis, unit)]
         if self._named and self._config.get("problem_type") == "regression":
             return [signal]
         if is_embedding(self._preview, self._name):
             return self._of_an_embedding(classes)
         if all(map(are_probabilities, values)):
-            softmaxed = self._as(Role.CLASSES, axis, probabilities=True)
+            softmaxed = self._as(OutputRole.CLASSES, axis, probabilities=True)
             return [softmaxed] if self._lead(softmaxed) > 0.1 else [softmaxed, signal]
         if unit:  # independent sigmoids or coordinates: a softmax would flatten them
-            mask = self._as(Role.MASK, axis, probabilities=True)
+            mask = self._as(OutputRole.MASK, axis, probabilities=True)
             return [mask, signal] if self._named else [signal, mask]
         if self._named or (np.min(values) < 0 and np.abs(values).max() < 100):
             is_settled = self._named or (self._first.size >= 100 and self._picks_one(classes))
@@ -259,12 +259,12 @@ class _Output:
         """List the readings of an output of (batch, positions, channels)."""
         softmaxed = within_unit(*self._values) and all(_sums_to_one(v, -1) for v in self._values)
         words, tags, ctc = (
-            self._as(role, -1, softmaxed) for role in (Role.VOCABULARY, Role.CLASS_MAP, Role.CTC)
+            self._as(role, -1, softmaxed) for role in (OutputRole.VOCABULARY, OutputRole.CLASS_MAP, OutputRole.CTC)
         )
         of_tokens = _follows_tokens(self._sample, self._first)
         if self._first.shape[-1] == 1:
             decides = self._sample.stream is not None and within_unit(*self._values)
-            mask = self._as(Role.MASK, -1, probabilities=True)
+            mask = self._as(OutputRole.MASK, -1, probabilities=True)
             return [mask, self._signal] if decides else [self._signal]
         if is_embedding(self._preview, self._name):
             return self._of_an_embedding(words)
@@ -294,16 +294,16 @@ class _Output:
         axis = channel_axis(self._first.shape, size) if self._first.ndim == 4 else None
         channels = 1 if axis is None else self._first.shape[axis]
         unit = within_unit(*values)
-        mask = self._as(Role.MASK, axis, unit)
+        mask = self._as(OutputRole.MASK, axis, unit)
         if unit and channels > 1 and all(_sums_to_one(value, axis or 0) for value in values):
-            return [self._as(Role.CLASS_MAP, axis, probabilities=True)]
+            return [self._as(OutputRole.CLASS_MAP, axis, probabilities=True)]
         if channels == 1 and (_MASK_NAME.search(self._name) or (unit and self._is_decided())):
             return [mask, signal] if not unit or not self._is_decided() else [mask]
         if channels in (1, 3) and not self._named and self._resembles_the_input(axis):
-            return [self._as(Role.PICTURE), signal]
+            return [self._as(OutputRole.PICTURE), signal]
         if channels == 1 or unit:
             return [signal, mask] if unit or min(map(np.min, values)) < 0 else [signal]
-        classes = self._as(Role.CLASS_MAP, axis)
+        classes = self._as(OutputRole.CLASS_MAP, axis)
         readings = [classes, *self._as_sigmoids(classes)]
         if self._named:
             return readings if self._lead(classes) > 0.1 else [*readings, signal]
@@ -314,7 +314,7 @@ class _Output:
 
     def _of_an_embedding(self, logits: Reading) -> list[Reading]:
         """List an embedding's readings. If only its round width says so, it may be logits too."""
-        readings = [self._as(Role.EMBEDDING)]
+        readings = [self._as(OutputRole.EMBEDDING)]
         if _EMBEDDING_NAME.search(self._name) or _have_unit_length(self._values):
             return readings
         is_peaked = self._may_be_logits(logits) and self._lead(logits) > 0.1
@@ -329,7 +329,7 @@ class _Output:
         unlike_one_choice = (yeses > 1) | ((yeses == 0) & (rows.shape[1] < 100))
         if _are_centred(rows) or not rows.min() < 0 < rows.max() or unlike_one_choice.mean() < 0.1:
             return []
-        return [self._as(Role.MASK, classes.axis)]
+        return [self._as(OutputRole.MASK, classes.axis)]
 
     def _picks_one(self, classes: Reading) -> bool:
         """Say whether the values are like a classifier's logits, and unlike a spectrum."""

@@ -24,7 +24,7 @@ from narrowgauge.measure.outputs import Decode, describe, first_text, picture_si
 from narrowgauge.measure.ranking import ranking_score
 from narrowgauge.measure.roles import (
     Reading,
-    Role,
+    OutputRole,
     channel_axis,
     detector_readings,
     is_embedding,
@@ -88,7 +88,7 @@ class Task:
     def readings(self) -> list[Reading]:
         """Return the readings of the outputs in `preview`."""
         if self.decoder == CTC:
-            return [self.reading_as(Role.CTC, [])]
+            return [self.reading_as(OutputRole.CTC, [])]
         return read_roles(self.preview, self.config)
 
     @cached_property
@@ -105,18 +105,18 @@ class Task:
     def letters(self) -> Sequence[str]:
         return self.vocabulary()
 
-    def outputs_with(self, *roles: Role) -> list[str]:
+    def outputs_with(self, *roles: OutputRole) -> list[str]:
         return list(
             dict.fromkeys(seen_as.output for seen_as in self.readings if seen_as.role in roles)
         )
 
-    def reading_as(self, role: Role, known: Sequence[Reading] | None = None) -> Reading:
+    def reading_as(self, role: OutputRole, known: Sequence[Reading] | None = None) -> Reading:
         """Return a reading with this role, even an unlikely one, for a metric that the user named."""
         known = self.readings if known is None else known
         with_classes = [
             seen_as
             for seen_as in known
-            if seen_as.axis is not None and seen_as.role is not Role.MASK
+            if seen_as.axis is not None and seen_as.role is not OutputRole.MASK
         ]
         if readings := [seen_as for seen_as in known if seen_as.role is role] or with_classes:
             return readings[0]
@@ -148,14 +148,14 @@ class Task:
         numbers.
         """
         for seen_as in self.readings:
-            if seen_as.role in (Role.CLASS_MAP, Role.MASK, Role.ANSWER):
+            if seen_as.role in (OutputRole.CLASS_MAP, OutputRole.MASK, OutputRole.ANSWER):
                 return seen_as
-        as_classes = self.reading_as(Role.CLASS_MAP)
+        as_classes = self.reading_as(OutputRole.CLASS_MAP)
         first = self.preview[0][1][as_classes.output]
         if first.shape[as_classes.axis or 0] == 1 or (
             first.ndim == 3 and picture_size(self.seen[0][0])
         ):
-            return Reading(as_classes.output, Role.MASK, None, as_classes.probabilities)
+            return Reading(as_classes.output, OutputRole.MASK, None, as_classes.probabilities)
         return as_classes
 
     @cached_property
@@ -212,7 +212,7 @@ class Task:
         names = reading.float_outputs(self.preview)
         return [name for name in names if is_embedding(self.preview, name)]
 
-    def likeliest(self, role: Role) -> str:
+    def likeliest(self, role: OutputRole) -> str:
         """Name the output with this role, or else the largest."""
         outputs = first_text(self.preview[0][1])
         return max(self.outputs_with(role) or outputs, key=lambda name: outputs[name].size)
@@ -226,7 +226,7 @@ class Task:
 
     @cached_property
     def ctc(self) -> CtcDecoder:
-        return ctc_decoder(self.preview, self.reading_as(Role.CTC), self.letters)
+        return ctc_decoder(self.preview, self.reading_as(OutputRole.CTC), self.letters)
 
     @cached_property
     def transcribe(self) -> Transcribe:
@@ -237,7 +237,7 @@ class Task:
     @cached_property
     def span_outputs(self) -> list[str]:
         """Name the outputs that score an answer's start and its end."""
-        names = self.outputs_with(Role.POSITION) or reading.float_outputs(self.preview)
+        names = self.outputs_with(OutputRole.POSITION) or reading.float_outputs(self.preview)
         return sorted(names, key=lambda name: "end" in name.lower())
 
     @cached_property

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from narrowgauge.accuracy_checker.config import Config, Pipeline, Target
+from narrowgauge.accuracy_checker.config import CheckerConfig, Pipeline, ModelLauncher
 from narrowgauge.accuracy_checker.datasets import subset_size
 from narrowgauge.accuracy_checker.document import Folders
 from narrowgauge.accuracy_checker.job import CheckerJob
-from narrowgauge.accuracy_checker.launchers import OpenVino
+from narrowgauge.accuracy_checker.launchers import OpenVinoLauncher
 from narrowgauge.accuracy_checker.selection import narrow, runtime_for, with_models
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, locate
@@ -67,7 +67,7 @@ def resolve_jobs(
         launcher = pipeline.target.launcher
         on = (device or launcher.device).lower()
         own_weights = extension = None
-        if isinstance(launcher, OpenVino):
+        if isinstance(launcher, OpenVinoLauncher):
             own_weights, extension = launcher.weights, launcher.extension(on)
         bin_file = None if file else _weights_file(own_weights, roots("models"))
         jobs.append(
@@ -106,11 +106,11 @@ def launched_by(job: CheckerJob, options: ModelOptions) -> ModelOptions:
     return replace(options, cpu_extension=options.cpu_extension or job.extensions)
 
 
-def _read(options: CheckerOptions) -> tuple[Config, list[Target]]:
+def _read(options: CheckerOptions) -> tuple[CheckerConfig, list[ModelLauncher]]:
     file, definitions = options.config, options.definitions
     if file is None:
         raise OptionError("Name an Accuracy Checker config with -c.")
-    config = Config(
+    config = CheckerConfig(
         locate(file, "config", OptionError),
         None if definitions is None else locate(definitions, "definitions file", OptionError),
     )
@@ -120,7 +120,7 @@ def _read(options: CheckerOptions) -> tuple[Config, list[Target]]:
 
 
 def _pipelines(
-    config: Config, targets: Sequence[Target], options: CheckerOptions
+    config: CheckerConfig, targets: Sequence[ModelLauncher], options: CheckerOptions
 ) -> list[Pipeline]:
     pipelines = config.pipelines(targets)
     adjusted = [_adjusted(pipeline, options) for pipeline in pipelines]

@@ -26,7 +26,7 @@ from narrowgauge.data.image_steps import Step, UserStep
 from narrowgauge.data.images import ImageSamples, picture_port
 from narrowgauge.data.iterables import gather
 from narrowgauge.data.label_values import (
-    Gives,
+    OutputContent,
     are_transcriptions,
     model_gives,
     plain_labels,
@@ -36,7 +36,7 @@ from narrowgauge.data.processor_config import from_processor_config
 from narrowgauge.data.samples import Samples
 from narrowgauge.data.shapes import Shapes
 from narrowgauge.data.spool import Spool
-from narrowgauge.data.tables import Table, number
+from narrowgauge.data.tables import TextTable, number
 from narrowgauge.data.text_tables import TEXT_SUFFIXES, read_texts
 from narrowgauge.data.texts import Texts, TextSamples
 from narrowgauge.data.tokenizing import QUESTION_LENGTH, USUAL_LENGTH, TextEncoder
@@ -75,8 +75,8 @@ def open_samples(
         report_skipped(samples)
         _name_groups(samples, options)
         gives = model_gives(ports, outputs)
-        if isinstance(samples, TextSamples) and gives is Gives.SEQUENCE:
-            gives = Gives.OTHER  # a number beside a text is its score or its class
+        if isinstance(samples, TextSamples) and gives is OutputContent.SEQUENCE:
+            gives = OutputContent.OTHER  # a number beside a text is its score or its class
         names = partial(companions.model_class_names, model_path)
         settle_labels(samples, names, _class_count(outputs), options.label_offset, gives)
         samples.files += opener.files
@@ -199,7 +199,7 @@ class _Opener:
         return isinstance(labels, str) and labels.lower() == "none"
 
     @cached_property
-    def _label_list(self) -> Table | None:
+    def _label_list(self) -> TextTable | None:
         labels = self.options.labels
         if self._unlabelled or not isinstance(labels, str | os.PathLike):
             return None

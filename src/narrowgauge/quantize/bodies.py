@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from narrowgauge.graph.tensor import Array, Shape
 from narrowgauge.graph.work import Work
-from narrowgauge.quantize.network import Body, Layer, Network, OtherWork
+from narrowgauge.quantize.network import OpenedSubgraph, Layer, Network, OtherWork
 from narrowgauge.quantize.statistics import Statistics
 
 OPEN_BODIES = "open-bodies"
@@ -139,8 +139,8 @@ def _called_by(caller: str, body: Network) -> Iterator[Layer]:
     own = [candidate for candidate in body.layers if candidate.body is None and candidate.is_heavy]
     witness = body.witness or next((tensor for heavy in own for tensor in heavy.outputs), "")
     for layer in body.layers:
-        place = layer.body or Body((), witness)
-        yield replace(layer, body=Body((caller, *place.callers), caller and place.witness))
+        place = layer.body or OpenedSubgraph((), witness)
+        yield replace(layer, body=OpenedSubgraph((caller, *place.callers), caller and place.witness))
 
 
 def _joined(parts: Sequence[OtherWork], callers: set[str]) -> OtherWork:

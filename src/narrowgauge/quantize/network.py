@@ -104,7 +104,7 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Body:
+class OpenedSubgraph:
     """The place of a layer inside branches or loops, where it may run any number of times."""
 
     callers: tuple[str, ...]
@@ -150,7 +150,7 @@ class Layer:
     """Further weights, such as an LSTM's recurrent ones. They take the same precision."""
     runtime_operator: str = ""
     """The operator, outside the format's standard, that its dynamic form takes."""
-    body: Body | None = None
+    body: OpenedSubgraph | None = None
     stride: tuple[int, ...] = ()
     """A convolution's stride, where its format's kernels depend on it."""
 

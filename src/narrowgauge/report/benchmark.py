@@ -1,4 +1,4 @@
-"""The result of `benchmark`, its terminal and CSV views and its page."""
+"""Defines the result of `benchmark`, with its terminal view, its CSV and its report page."""
 
 import csv
 import io
@@ -30,6 +30,7 @@ _NOISY = "The machine was busy during timing. Trust the ratios more than the tim
 
 
 class Latency(Record):
+    """Statistics of the time of one run, in milliseconds."""
     median: float
     mean: float
     p90: float
@@ -37,11 +38,11 @@ class Latency(Record):
     min: float
     max: float
     percentiles: dict[str, float] = Field(default_factory=dict)
-    """The one that `latency_percentile` asked for."""
+    """It holds the percentile that `latency_percentile` asked for, if any."""
 
 
 class Speedup(Record):
-    """How many times as fast as the baseline, with an interval at 99% confidence."""
+    """How many times as fast as the baseline a model is, with a 99% confidence interval."""
 
     value: float
     low: float
@@ -50,6 +51,7 @@ class Speedup(Record):
 
 
 class LayerTime(Record):
+    """The time of one kernel, and the layers that it computes."""
     name: str
     type: str
     implementation: str
@@ -60,14 +62,14 @@ class LayerTime(Record):
 
 
 class DefaultPrecision(Record):
-    """The same model where the runtime picks the float type itself."""
+    """The timing of the same model when the runtime picks the float type itself."""
 
     precision: str
     median_ms: float
 
 
 class TimedModel(Record):
-    """One model on one runtime, with one batch size and thread count."""
+    """The timing of one model on one runtime, with one batch size and thread count."""
 
     name: str
     model: str
@@ -77,7 +79,7 @@ class TimedModel(Record):
     threads: int | None
     streams: int | None
     precision: str
-    """The arithmetic that took the time, the greatest share first: `int8+float32`."""
+    """The arithmetic that took the time, with the greatest share first, as in `int8+float32`."""
     inputs: Literal["generated", "real"]
     shapes: dict[str, tuple[int, ...]]
     batch: int
@@ -90,12 +92,15 @@ class TimedModel(Record):
     latency_ms: Latency
     requests: int
     throughput: float
-    """Samples a second, with `requests` in flight."""
+    """Samples per second, with `requests` in flight."""
     first_token_ms: float | None = None
     tokens_per_second: float | None = None
-    """After the first. Both are for a generative model, whose sample is a whole request."""
+    """The decoding rate after the first token.
+
+    Only a generative model has it, or `first_token_ms`.
+    """
     speedup: Speedup | None
-    """Against the first model of this batch size."""
+    """The speed-up over the first model with this batch size."""
     baseline: str | None
     default_precision: DefaultPrecision | None
     hints: tuple[HintOutcome, ...]
@@ -103,6 +108,7 @@ class TimedModel(Record):
 
 
 class Benchmark(Reportable, Hosted):
+    """The result of `benchmark`."""
     cpu: str
     noisy: bool
     models: tuple[TimedModel, ...]
@@ -117,7 +123,7 @@ class Benchmark(Reportable, Hosted):
                 Tile(model.name, f"{q.number(model.latency_ms.median)} ms", model.precision)
                 for model in models[:_MOST_TILES]
             ],
-            findings=[f"{each}." for each in _comparisons(self)],
+            findings=[f"{comparison}." for comparison in _comparisons(self)],
             charts=list(filter(None, [charts.latencies(evidence.latencies)])),
             tables=[
                 Table(
@@ -136,7 +142,7 @@ class Benchmark(Reportable, Hosted):
 
 
 def show_benchmark(result: Benchmark) -> str:
-    """For the terminal: each model's setting, one table of latencies, and the speed-ups."""
+    """Format each model's setting, one table of latencies, and the speed-ups for a terminal."""
     parts = [printable(f"On {result.on or result.cpu}")]
     for model in result.models:
         parts.append(_details(model))
@@ -158,7 +164,7 @@ def _comparisons(result: Benchmark) -> Iterator[str]:
 
 
 def show_speedup(speedup: Speedup) -> str:
-    """The verdict, with the ratio and its interval in brackets."""
+    """Say whether a model is faster, with the ratio and its interval in brackets."""
     figures = (
         f"{speedup.value:.2f}× the speed, 99% interval {speedup.low:.2f} to {speedup.high:.2f}"
     )
@@ -166,12 +172,12 @@ def show_speedup(speedup: Speedup) -> str:
 
 
 def milliseconds(value: float) -> str:
-    """Three significant digits below 1 ms, and two decimals from there on."""
+    """Format a time with three significant digits below 1 ms, and two decimals above."""
     return f"{value:.3g}" if value < 1 else f"{value:.2f}"
 
 
 def as_csv(result: Benchmark) -> str:
-    """One flat row for each timed model, without its hints and its profile."""
+    """Format the result as CSV, with one row for each timed model and no hints or profile."""
     rows = [_flat(model) for model in result.models]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]))
@@ -181,12 +187,13 @@ def as_csv(result: Benchmark) -> str:
 
 
 def _inert(value: object) -> object:
-    """A spreadsheet would run a text that starts like a formula."""
+    """Quote a text that starts like a formula, which a spreadsheet would otherwise run."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value
 
 
 def _flat(model: TimedModel) -> dict[str, object]:
+    """Flatten a timed model into the columns of its CSV row."""
     latency = model.latency_ms.model_dump(exclude={"percentiles"})
     latency |= {f"p{key}": value for key, value in model.latency_ms.percentiles.items()}
     return {
@@ -203,6 +210,7 @@ def _shapes(model: TimedModel) -> str:
 
 
 def _details(model: TimedModel) -> str:
+    """Describe a model's runtime, inputs and memory in a few lines."""
     counts = (("thread", model.threads), ("stream", model.streams), ("request", model.requests))
     used = [
         f"{count} {noun}{'s' * (count > 1)}"
@@ -226,6 +234,7 @@ def _details(model: TimedModel) -> str:
 
 
 def _latencies(result: Benchmark) -> str:
+    """Format the table of all models' latencies and throughputs."""
     asked = [f"p{key}" for key in result.models[0].latency_ms.percentiles]
     rows = [["Milliseconds", "median", "mean", "p90", "p99", *asked, "samples/s"]]
     for model in result.models:
@@ -236,6 +245,7 @@ def _latencies(result: Benchmark) -> str:
 
 
 def _profile(model: TimedModel) -> str:
+    """Format the table of a model's slowest kernels."""
     total = sum(layer_time.milliseconds for layer_time in model.profile) or 1
     slowest = sorted(model.profile, key=lambda layer_time: -layer_time.milliseconds)
     rows = [
@@ -258,11 +268,12 @@ def _profile(model: TimedModel) -> str:
 
 
 def _headline(result: Benchmark) -> str:
+    """Sum the result up in one sentence, which names the fastest model."""
     first = result.models[0]
     rivals = [model for model in result.models if model.baseline == first.name and model.speedup]
     best = max(
         rivals,
-        key=lambda timed_model: timed_model.speedup.value if timed_model.speedup else 0,
+        key=lambda rival: rival.speedup.value if rival.speedup else 0,
         default=None,
     )
     alone = f"{first.name} takes {q.number(first.latency_ms.median)} ms"
@@ -277,27 +288,29 @@ def _headline(result: Benchmark) -> str:
 
 
 def _row(model: TimedModel) -> list[Cell]:
+    """Build a model's row in the report's main table."""
     latency, speedup = model.latency_ms, model.speedup.value if model.speedup else 1.0
     rest = (model.throughput, model.load_ms, model.peak_memory_mb)
     return [
         Cell(model.name),
         Cell(model.precision),
-        *(Cell(q.number(each), each) for each in (latency.median, latency.p90, latency.p99)),
+        *(Cell(q.number(ms), ms) for ms in (latency.median, latency.p90, latency.p99)),
         Cell(f"{speedup:.2f}×", speedup),
-        *(Cell(q.number(each), each) for each in rest),
+        *(Cell(q.number(figure), figure) for figure in rest),
     ]
 
 
 def _generation(result: Benchmark) -> list[Table]:
+    """Build the table of first-token times and decoding rates, if any model generates."""
     rows = [
         [
             Cell(model.name),
-            *(Cell(q.number(e), e) for e in (model.first_token_ms, model.tokens_per_second)),
+            *(Cell(q.number(figure), figure) for figure in (model.first_token_ms, model.tokens_per_second)),
         ]
         for model in result.models
         if model.first_token_ms
     ]
-    return [Table("Generation", ("Model", "First token ms", "Tokens/s"), rows)] * bool(rows)
+    return [Table("Generation", ("Model", "First token ms", "Tokens/s"), rows)] if rows else []
 
 
 def _hints(model: TimedModel) -> Table:
@@ -321,12 +334,13 @@ def _profile_table(model: TimedModel) -> Table:
             ),
             Cell(q.milliseconds(layer_time.milliseconds), layer_time.milliseconds),
         ]
-        for layer_time in sorted(model.profile, key=lambda each: -each.milliseconds)
+        for layer_time in sorted(model.profile, key=lambda kernel: -kernel.milliseconds)
     ]
     return Table(f"Layers of {model.name}", ("Layer", "Type", "Kernel", "Runs in", "ms"), rows, 4)
 
 
 def _setting(model: TimedModel) -> str:
+    """Describe in one line what a model was timed on."""
     shapes = ", ".join(f"{name} {list(shape)}" for name, shape in model.shapes.items())
     return (
         f"{model.runtime} {model.runtime_version} on {model.device}, "

@@ -1,4 +1,4 @@
-"""What `calibrate` and `apply` return, and the page of a calibration."""
+"""Defines what `calibrate` and `apply` return, and builds a calibration's report page."""
 
 from pathlib import Path, PurePath
 from typing import Literal
@@ -29,13 +29,13 @@ from narrowgauge.report.writing import Reportable
 
 Verdict = Literal["met", "inconclusive", "keep-float", "missed", "unchecked"]
 KEPT = "kept"
-"""The precision of a layer that the model had already quantized."""
+"""The precision that is reported for a layer that the model had already quantized."""
 
 _TONES: dict[str, Tone] = {"met": "good", "inconclusive": "good", "unchecked": "plain"}
 
 
 class IntegerPort(Record):
-    """real = scale × (stored − zero point)"""
+    """An input or output that holds integers, where real = scale × (stored − zero point)."""
 
     name: str
     type: str
@@ -44,75 +44,77 @@ class IntegerPort(Record):
 
 
 class Footprint(Record):
-    """On a microcontroller, in bytes."""
+    """The memory that a model needs on a microcontroller, in bytes."""
 
     arena_size: int
-    """TFLite Micro's tensor arena, with its reference kernels; before Vela, for an Ethos-U."""
+    """TFLite Micro's tensor arena with its reference kernels. For an Ethos-U, it is before Vela."""
     flash_size: int
-    """Of the model file, without the kernels' code."""
+    """The size of the model file, without the kernels' code."""
     operators: tuple[str, ...]
-    """The types that the operator resolver must hold."""
+    """The operator types that the firmware's resolver must hold."""
     ram_limit: int | None
     flash_limit: int | None
 
 
 class LayerOutcome(Record):
+    """What became of one layer."""
     name: str
     type: str
     precision: str
-    """As planned."""
+    """The precision that the plan gives it."""
     executed: str | None
     """The arithmetic that the runtime really used, where its profile shows it."""
     reason: str | None
-    """Why it is in float."""
+    """Why it stays in float."""
     work_share: float
-    """Of the model's multiply-accumulates."""
+    """Its share of the model's multiply-accumulates, from 0 to 1."""
     has_weights: bool
     work_is_whole: bool = True
     """False where its share is a lower bound, as for a loop whose trips the data decides."""
 
     @property
     def is_heavy(self) -> bool:
-        """Whether it has weights or does multiply-accumulates."""
+        """Say whether it has weights or does multiply-accumulates."""
         return bool(self.work_share or self.has_weights or not self.work_is_whole)
 
 
 class Attempt(Record):
-    """A candidate, as the search saw it."""
+    """One candidate that the search tried."""
 
     description: str
     speedup: float | None
     size: int | None
     estimated_drop: float | None
-    """In the first metric, on the search samples."""
+    """The drop in the first metric, on the search samples."""
     output_error: float | None
     failure: str | None
     chosen: bool
 
 
 class FrontierPoint(Record):
-    """What another threshold would buy. These are estimates, and no verdict."""
+    """An estimate of what another threshold would buy. It is not a verdict."""
 
     threshold: float
     recipe: str = "float"
     speedup: float | None
     size: int
     drop: float = 0.0
-    """In the first metric."""
+    """The estimated drop in the first metric."""
     checked: Literal[False] = False
 
 
 class SampleCounts(Record):
+    """How the samples were split."""
     calibration: int
     search: int
     holdout: int
     repeated: int
     unreadable: tuple[str, ...]
     holdout_groups: int | None = None
-    """Independent groups among the held-out samples."""
+    """The number of independent groups among the held-out samples."""
 
     def in_groups(self) -> str:
-        """What follows the count of held-out samples, where some are not independent."""
+        """Return the words that follow the holdout's size where its samples come in groups."""
         groups = self.holdout_groups
         if not groups or groups >= self.holdout:
             return ""
@@ -120,7 +122,7 @@ class SampleCounts(Record):
 
 
 class Setting(Record):
-    """What the figures hold for."""
+    """The runtime, device and objective that the figures hold for."""
 
     narrowgauge: str
     runtime: str
@@ -136,7 +138,7 @@ class Setting(Record):
 
 
 class Reuse(Record):
-    """What was taken, wholly or in part, from earlier runs."""
+    """The work that was taken, wholly or in part, from earlier runs."""
 
     run_dir: Path | None = None
     statistics: bool = False
@@ -145,7 +147,10 @@ class Reuse(Record):
 
 
 class CalibrationResult(Reportable, Hosted):
-    """The figures are those of the written file or, for `keep-float`, of the closest attempt."""
+    """The result of `calibrate`.
+
+    Its figures are those of the written model or, for `keep-float`, of the closest attempt.
+    """
 
     verdict: Verdict
     summary: str
@@ -154,7 +159,7 @@ class CalibrationResult(Reportable, Hosted):
     plan: Path | None = None
     recipe: str | None = None
     moves: dict[str, str] = Field(default_factory=dict)
-    """What each move changed, by its name."""
+    """What each move changed, by the move's name."""
 
     metric: str | None = None
     """The guarded metric that came nearest to its threshold; `metrics` has them all."""
@@ -165,16 +170,16 @@ class CalibrationResult(Reportable, Hosted):
     sqnr_db: float | None = None
 
     speedup: float | None = None
-    """Against the float model in f32. None where latency was not measured."""
+    """The speed-up over the float model in float32. It is None where latency was not measured."""
     speedup_interval: tuple[float, float] | None = None
     speed_confirmed: bool | None = None
     """False where a busy machine, noise or the time budget left the speed-up an estimate."""
     latency_ms: float | None = None
     float_latency_ms: float | None = None
     default_precision_latency_ms: float | None = None
-    """The float model's, where the runtime by default uses a narrower type such as bf16."""
+    """The float model's latency where the runtime defaults to a narrower type, such as bf16."""
     generation: Generation | None = None
-    """For a generative model, whose latency is that of a whole request."""
+    """The details of a generative model, whose latency is that of a whole request."""
     size: int | None = None
     float_size: int
     footprint: Footprint | None = None
@@ -182,10 +187,11 @@ class CalibrationResult(Reportable, Hosted):
     integer_outputs: tuple[IntegerPort, ...] = ()
 
     integer_share: float | None = None
-    """Of the multiply-accumulates, from 0 to 1, as executed, or else as planned."""
+    """The share of multiply-accumulates in integers, from 0 to 1, as executed or else as planned.
+    """
     needs_vnni: bool | None = None
     runtime_operators: tuple[str, ...] = ()
-    """Those that were added, and that only this runtime has."""
+    """The operators that were added and that only this runtime has."""
     unreached: tuple[str, ...] = ()
     """The layers with weights that no calibration sample ran."""
     layers: tuple[LayerOutcome, ...] = ()
@@ -198,7 +204,7 @@ class CalibrationResult(Reportable, Hosted):
     """What the verdict was checked on, such as "batches of 1 and 16"."""
     reused: Reuse = Reuse()
     holdout_used_before: bool = False
-    """By an earlier run on this model and these samples, as far as the run folder knows."""
+    """Whether the run folder knows of an earlier run on this model with these held-out samples."""
     notes: tuple[str, ...] = ()
     next_step: str | None = None
     """The most urgent of the notes, or else what is most useful to do after this verdict."""
@@ -210,12 +216,14 @@ class CalibrationResult(Reportable, Hosted):
 
 
 class ClearedRuns(Document):
+    """What `clear_runs` removed."""
     run_dir: Path
     files: int
     size: int
 
 
 class ApplyResult(Document):
+    """The result of `apply`."""
     model: str
     plan: Path
     output: Path
@@ -233,7 +241,7 @@ def scope_of(result: CalibrationResult) -> list[str]:
 
 
 def device_rows(result: CalibrationResult) -> dict[str, list[str]]:
-    """What firmware must know: the ports' scales, and the footprint."""
+    """List what firmware must know: the ports' scales, and the footprint."""
     rows = {
         "Inputs": list(map(_port, result.integer_inputs)),
         "Outputs": list(map(_port, result.integer_outputs)),
@@ -257,7 +265,7 @@ def _within(size: int, limit: int | None) -> str:
 
 
 def integer_work(result: CalibrationResult) -> tuple[str, str]:
-    """The share of the work that is in integers, and how it is known."""
+    """Return the share of the work that is in integers, and whether it is measured or planned."""
     is_whole = all(layer.work_is_whole for layer in result.layers) or not result.integer_share
     executed = any(layer.executed for layer in result.layers)
     figure = f"{'' if is_whole else 'at most '}{result.integer_share or 0:.1%}"
@@ -265,6 +273,7 @@ def integer_work(result: CalibrationResult) -> tuple[str, str]:
 
 
 def _calibration_page(result: CalibrationResult, evidence: Evidence) -> Page:
+    """Build the report page of a calibration."""
     written = f" → {result.output.name}" if result.output else ""
     reasons = {layer.name: layer.reason for layer in result.layers if layer.reason}
     candidates = _candidates(result)
@@ -295,6 +304,7 @@ def _calibration_page(result: CalibrationResult, evidence: Evidence) -> Page:
 
 
 def _tiles(result: CalibrationResult) -> list[Tile]:
+    """Build the headline figures at the top of the page."""
     tiles = score_tiles(result.metrics)
     if result.speedup is not None:
         tiles.append(speed_tile(result.speedup, result.float_latency_ms, result.latency_ms))
@@ -307,7 +317,8 @@ def _tiles(result: CalibrationResult) -> list[Tile]:
 
 
 def _candidates(result: CalibrationResult) -> Chart | None:
-    timed = result.setting.objective == "latency" and any(e.speedup for e in result.attempts)
+    """Chart each candidate's drop against its gain in speed or size."""
+    timed = result.setting.objective == "latency" and any(tried_attempt.speedup for tried_attempt in result.attempts)
     tried, chosen = list[Mark](), list[Mark]()
     for attempt in result.attempts:
         gain = attempt.speedup if timed else attempt.size and result.float_size / attempt.size
@@ -329,18 +340,19 @@ def _candidates(result: CalibrationResult) -> Chart | None:
 
 
 def _frontier(result: CalibrationResult) -> list[Table]:
+    """Build the table of what other thresholds would buy, if there are estimates."""
     rows = [
         [
-            Cell(f"{frontier_point.threshold:g}", frontier_point.threshold),
-            Cell(frontier_point.recipe),
+            Cell(f"{point.threshold:g}", point.threshold),
+            Cell(point.recipe),
             Cell(
-                f"{frontier_point.speedup:.2f}×" if frontier_point.speedup else q.DASH,
-                frontier_point.speedup,
+                f"{point.speedup:.2f}×" if point.speedup else q.DASH,
+                point.speedup,
             ),
-            Cell(q.size(frontier_point.size), frontier_point.size),
-            Cell(f"{frontier_point.drop:.2f}", frontier_point.drop),
+            Cell(q.size(point.size), point.size),
+            Cell(f"{point.drop:.2f}", point.drop),
         ]
-        for frontier_point in result.frontier
+        for point in result.frontier
     ]
     headings = ("Threshold", "Recipe", "Speed-up", "Size", "Drop")
     title = "Frontier: what each threshold would buy, not yet checked"
@@ -348,14 +360,15 @@ def _frontier(result: CalibrationResult) -> list[Table]:
 
 
 def _attempts(result: CalibrationResult) -> list[Table]:
-    def row(each: Attempt) -> list[Cell]:
-        outcome = ("chosen" if result.output else "closest") if each.chosen else each.failure
-        drop = each.estimated_drop
+    """Build the table of the candidates that were tried, if there were any."""
+    def row(attempt: Attempt) -> list[Cell]:
+        outcome = ("chosen" if result.output else "closest") if attempt.chosen else attempt.failure
+        drop = attempt.estimated_drop
         return [
-            Cell(each.description),
+            Cell(attempt.description),
             Cell(outcome or ""),
-            Cell(f"{each.speedup:.2f}×" if each.speedup else q.DASH, each.speedup),
-            Cell(q.size(each.size), each.size),
+            Cell(f"{attempt.speedup:.2f}×" if attempt.speedup else q.DASH, attempt.speedup),
+            Cell(q.size(attempt.size), attempt.size),
             Cell(q.DASH if drop is None else f"{drop:.2f}", drop),
         ]
 
@@ -365,7 +378,7 @@ def _attempts(result: CalibrationResult) -> list[Table]:
 
 
 def _planned(result: CalibrationResult) -> list[Table]:
-    """The layers that do the work, where they were not compared one by one."""
+    """Build the table of the heavy layers, for a run that did not compare them one by one."""
     rows = [
         [
             *map(Cell, (layer.name, layer.precision, layer.executed or q.DASH, layer.reason or "")),
@@ -379,6 +392,7 @@ def _planned(result: CalibrationResult) -> list[Table]:
 
 
 def _setting(result: CalibrationResult) -> dict[str, str]:
+    """Describe the recipe, the runtime and the samples for the end of the page."""
     setting, samples = result.setting, result.samples
     threads = f", threads: {setting.threads}" if setting.threads else ""
     return {

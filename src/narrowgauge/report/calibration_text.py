@@ -1,4 +1,4 @@
-"""The terminal view of a calibration."""
+"""Shows the result of `calibrate` in a terminal."""
 
 from collections import defaultdict
 from itertools import groupby
@@ -47,6 +47,7 @@ def show_calibration(result: CalibrationResult, verbose: bool = False) -> Render
 
 
 def _main_rows(result: CalibrationResult) -> dict[str, list[str]]:
+    """Build the rows of the short result."""
     accuracy = [
         f"{metric.label} {scores_text(metric)}: {drop_text(metric)}"
         for metric in result.metrics
@@ -71,6 +72,7 @@ def _size(result: CalibrationResult) -> list[str]:
 
 
 def _all_rows(result: CalibrationResult) -> dict[str, list[str]]:
+    """Build the rows of the result under `--verbose`."""
     samples, setting = result.samples, result.setting
     counts = {
         "calibration": samples.calibration,
@@ -109,6 +111,7 @@ def _all_rows(result: CalibrationResult) -> dict[str, list[str]]:
 
 
 def _accuracy(metric: MetricOutcome) -> list[str]:
+    """Describe one metric's scores, drop and threshold."""
     scores = f"{metric.label} {scores_text(metric)}"
     if not metric.guarded:
         return [f"{scores}, not guarded"]
@@ -116,6 +119,7 @@ def _accuracy(metric: MetricOutcome) -> list[str]:
 
 
 def _latency(result: CalibrationResult) -> list[str]:
+    """Describe the latencies and the speed-up."""
     if result.speedup_interval is None:
         return ["not measured"] if result.size else []
     low, high = result.speedup_interval
@@ -129,7 +133,7 @@ def _latency(result: CalibrationResult) -> list[str]:
 
 
 def _frontier(points: tuple[FrontierPoint, ...]) -> list[str]:
-    """Thresholds that buy the same model share a line."""
+    """Describe what other thresholds would buy. Those that buy the same model share a line."""
     lines = []
     for _, same in groupby(
         points, lambda frontier_point: (frontier_point.recipe, frontier_point.size)
@@ -143,11 +147,12 @@ def _frontier(points: tuple[FrontierPoint, ...]) -> list[str]:
 
 
 def _in_16_bits(layers: tuple[LayerOutcome, ...]) -> list[str]:
+    """Name the layers with 16-bit activations, and give their share of the work."""
     wide = [layer for layer in layers if layer.precision == "int16-activations"]
     share = sum(layer.work_share for layer in wide)
     return (
         [
-            f"{some([layer_outcome.name for layer_outcome in wide], _NAMES_SHOWN)} ({share:.1%} of the work)"
+            f"{some([layer.name for layer in wide], _NAMES_SHOWN)} ({share:.1%} of the work)"
         ]
         if wide
         else []
@@ -155,7 +160,7 @@ def _in_16_bits(layers: tuple[LayerOutcome, ...]) -> list[str]:
 
 
 def _left_in_float(layers: tuple[LayerOutcome, ...]) -> list[str]:
-    """Layers that do real work are named; the many small ones are counted by type."""
+    """Describe the float layers. Heavy ones are named, and small ones are counted by type."""
     named: dict[str | None, list[LayerOutcome]] = defaultdict(list)
     others: dict[str, int] = defaultdict(int)
     for layer in layers:
@@ -174,6 +179,6 @@ def _left_in_float(layers: tuple[LayerOutcome, ...]) -> list[str]:
             amount = f"at least {amount}" if share else "work that cannot be counted"
         lines.append(f"{names} ({amount}): {reason}")
     if others:
-        common = sorted(others.items(), key=lambda each: -each[1])
+        common = sorted(others.items(), key=lambda type_count: -type_count[1])
         lines.append("weightless: " + some([f"{count} {kind}" for kind, count in common], 6))
     return lines or (["none"] if layers else [])

@@ -1,4 +1,4 @@
-"""The result of `compare`, its terminal view and its page."""
+"""Defines the result of `compare`, with its terminal view and its report page."""
 
 import shutil
 import textwrap
@@ -37,13 +37,14 @@ _TONES: dict[str, Tone] = {"met": "good", "inconclusive": "good", "keep-float": 
 
 
 class Unmatched(Record):
-    """Tensors with no counterpart. Their operators count towards the next matched layer."""
+    """The tensors that only one model has. Their operators count towards the next matched layer."""
 
     float_model: tuple[str, ...] = ()
     other_model: tuple[str, ...] = ()
 
 
 class ComparedModel(Record):
+    """The runtime, size and latency of one of the two models."""
     model: str
     runtime: str
     runtime_version: str
@@ -52,13 +53,14 @@ class ComparedModel(Record):
     size: int
     latency_ms: float
     conversion_ms: float
-    """Spent changing types and layouts, by the profile."""
+    """The time spent changing types and layouts, according to the profile."""
     profiled_ms: float
 
 
 class Comparison(Reportable, Hosted):
+    """The result of `compare`."""
     verdict: Literal["met", "inconclusive", "keep-float", "unchecked"]
-    """Of accuracy alone; `unchecked` without a threshold."""
+    """The verdict on accuracy alone. It is `unchecked` where no threshold was given."""
     summary: str
     float_model: ComparedModel
     other_model: ComparedModel
@@ -73,9 +75,9 @@ class Comparison(Reportable, Hosted):
     speedup_interval: tuple[float, float]
 
     layers: tuple[ComparedLayer, ...]
-    """In the order in which they run."""
+    """The matched layers, in running order."""
     worst_layers: tuple[str, ...]
-    """The names of those with the greatest own error, the worst first."""
+    """The names of the layers with the greatest own error, the worst first."""
     unmatched: Unmatched
     diagnosis: tuple[Finding, ...]
     next_command: str | None
@@ -85,7 +87,7 @@ class Comparison(Reportable, Hosted):
     holds_for: tuple[str, ...] = ()
     """The sizes of the open axes at which the model was checked."""
     generation: Generation | None = None
-    """For generative models, whose latency is that of a whole request."""
+    """The details of generative models, whose latency is that of a whole request."""
     notes: tuple[str, ...] = ()
 
     def _page(self, evidence: Evidence) -> Page:
@@ -126,7 +128,7 @@ class Comparison(Reportable, Hosted):
 
 
 def show_comparison(result: Comparison, every_layer: bool = False) -> str:
-    """For the terminal. It lists the worst and the slowest layers, unless `every_layer` is set."""
+    """Format the result for a terminal. Without `every_layer`, list only the worst and slowest."""
     verdict = "" if result.verdict == "unchecked" else f"{result.verdict}: "
     parts = [_wrapped(verdict + result.summary), columns(_facts(result), left=2)]
     if every_layer and result.layers:
@@ -144,6 +146,7 @@ def show_comparison(result: Comparison, every_layer: bool = False) -> str:
 
 
 def _notes(result: Comparison) -> Iterator[str]:
+    """Yield the result's notes, after one on the tensors that could not be matched."""
     sides = {"float": result.unmatched.float_model, "second": result.unmatched.other_model}
     for side, names in sides.items():
         if names:
@@ -152,6 +155,7 @@ def _notes(result: Comparison) -> Iterator[str]:
 
 
 def _facts(result: Comparison) -> Iterator[tuple[str, str]]:
+    """Yield the name and text of each main figure."""
     before, after = result.float_model, result.other_model
     for metric in result.metrics:
         yield q.score_label(metric.name), f"{scores_text(metric)}: {drop_text(metric)}"
@@ -163,7 +167,7 @@ def _facts(result: Comparison) -> Iterator[tuple[str, str]]:
     for label, lines in generation_rows(result.generation).items():
         yield from zip([label, *[""] * len(lines)], lines, strict=False)
     yield "Size", f"{q.size(before.size)} → {q.size(after.size)}"
-    yield "Run on", " → ".join(dict.fromkeys(f"{e.runtime} ({e.device})" for e in (before, after)))
+    yield "Run on", " → ".join(dict.fromkeys(f"{side.runtime} ({side.device})" for side in (before, after)))
     if result.on:
         yield "", str(result.on)
     yield (
@@ -179,6 +183,7 @@ def _facts(result: Comparison) -> Iterator[tuple[str, str]]:
 
 
 def _wrapped(text: str, bullet: str = "") -> str:
+    """Wrap a paragraph to the terminal's width, indented under its bullet."""
     return textwrap.fill(
         printable(text),
         max(shutil.get_terminal_size().columns, 80),

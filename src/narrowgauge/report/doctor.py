@@ -1,4 +1,4 @@
-"""The result of `doctor`, and its terminal view."""
+"""Defines the result of `doctor`, and its terminal view."""
 
 from narrowgauge.document import Record
 from narrowgauge.report.host import Hosted
@@ -7,6 +7,7 @@ from narrowgauge.terminal import printable
 
 
 class CpuReport(Record):
+    """The machine's CPU."""
     name: str
     architecture: str
     cores: int
@@ -14,17 +15,20 @@ class CpuReport(Record):
 
 
 class DeviceReport(Record):
+    """A device that a runtime can use."""
     name: str
     kind: str
     description: str
 
 
 class UnavailableDevice(Record):
+    """A device that is installed but does not start, and why."""
     name: str
     reason: str
 
 
 class RuntimeReport(Record):
+    """What one runtime offers on this machine."""
     name: str
     installed: bool
     version: str | None = None
@@ -32,10 +36,11 @@ class RuntimeReport(Record):
     devices: tuple[DeviceReport, ...] = ()
     convolution_methods: tuple[str, ...] = ()
     unavailable_devices: tuple[UnavailableDevice, ...] = ()
-    """Installed, but no session starts on them."""
+    """The devices that are installed, but on which no session starts."""
 
 
 class Diagnosis(Hosted):
+    """The result of `doctor`."""
     version: str
     python: str
     system: str
@@ -45,7 +50,7 @@ class Diagnosis(Hosted):
 
 
 def show_diagnosis(result: Diagnosis) -> str:
-    """For the terminal: the machine, a table of runtimes and their devices, and the advice."""
+    """Format the machine, a table of runtimes and their devices, and the advice for a terminal."""
     cpu = result.cpu
     machine = (
         f"{result.on.address if result.on else f'narrowgauge {result.version}'}, "

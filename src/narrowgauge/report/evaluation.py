@@ -1,4 +1,4 @@
-"""The results of `evaluate`, with and without a config; their terminal views and their page."""
+"""Defines the results of `evaluate`, with their terminal views and their report page."""
 
 from pathlib import PurePath
 
@@ -14,7 +14,7 @@ _MOST_TILES = 8
 
 
 class CheckedPipeline(Record):
-    """One launcher with one dataset, all of whose entries are supported."""
+    """One launcher with one dataset of a config, where all entries are supported."""
 
     model: str
     framework: str
@@ -31,6 +31,7 @@ class ForeignLauncher(Record):
 
 
 class ConfigCheck(Document):
+    """What an Accuracy Checker config would run."""
     config: str
     definitions: str | None
     pipelines: tuple[CheckedPipeline, ...]
@@ -38,7 +39,7 @@ class ConfigCheck(Document):
 
 
 class ReferenceCheck(Record):
-    """All three figures are percentages, 0 to 100."""
+    """A score beside the config's reference for it. All three figures are percentages."""
 
     metric: str
     value: float
@@ -49,12 +50,13 @@ class ReferenceCheck(Record):
 
 
 class SkippedSample(Record):
+    """A sample that could not be read, and why."""
     name: str
     reason: str
 
 
 class EvaluationRun(Record):
-    """One model on one set of samples."""
+    """The scores of one model on one set of samples."""
 
     model: str
     dataset: str
@@ -62,13 +64,14 @@ class EvaluationRun(Record):
     device: str
     samples: int
     metrics: dict[str, float]
-    """Percentages are from 0 to 100."""
+    """The scores by name. Percentages run from 0 to 100."""
     skipped: tuple[SkippedSample, ...]
     references: tuple[ReferenceCheck, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
 class Evaluation(Reportable, Hosted):
+    """The result of `evaluate`."""
     metrics: dict[str, float]
     """Every score. Where a config has several runs, each name starts with its run's number."""
     passed: bool
@@ -104,7 +107,7 @@ class Evaluation(Reportable, Hosted):
 
 
 def show_check(check: ConfigCheck) -> str:
-    """For the terminal: what a config would run, and which of its launchers are not available."""
+    """Format what a config would run, and which of its launchers are not available."""
     lines = [f"{check.config} is supported."]
     if check.definitions:
         lines.append(f"Definitions: {check.definitions}")
@@ -120,7 +123,7 @@ def show_check(check: ConfigCheck) -> str:
 
 
 def show_evaluation(result: Evaluation) -> str:
-    """For the terminal: each run's scores, and whether they match a config's references."""
+    """Format each run's scores, and whether they match a config's references."""
     return "\n\n".join([*[f"On {result.on}"] * bool(result.on), *map(_show_run, result.runs)])
 
 

@@ -1,4 +1,4 @@
-"""What `extract` wrote, and its terminal view."""
+"""Defines the result of `extract`, and its terminal view."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -10,7 +10,10 @@ from narrowgauge.report.inspection_text import port_text
 
 
 class Extraction(Document):
-    """`operators` are indices in the source; the inputs and outputs are the written file's."""
+    """The result of `extract`.
+
+    `operators` are indices in the source model. The inputs and outputs are the written file's.
+    """
 
     model: Path
     output: Path
@@ -22,7 +25,7 @@ class Extraction(Document):
 
 
 def lines_of(result: Extraction) -> Iterator[str]:
-    """For the terminal: the operators that were kept, as ranges, and the new inputs and outputs."""
+    """Yield terminal lines for the ranges of operators that were kept, and the new ports."""
     runs = groupby(enumerate(result.operators), key=lambda pair: pair[1] - pair[0])
     spans = ([index for _, index in run] for _, run in runs)
     listed = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in spans)

@@ -1,4 +1,4 @@
-"""The samples that a report shows: changed answers, or wrong ones."""
+"""Chooses the samples that a report shows: those whose answers changed, or are wrong."""
 
 import base64
 import io
@@ -19,7 +19,7 @@ from narrowgauge.measure.metric import Metric, Preview, is_broken
 from narrowgauge.measure.output_error import powers
 from narrowgauge.measure.outputs import is_vector
 from narrowgauge.measure.reading import class_output
-from narrowgauge.measure.roles import Role, read_roles
+from narrowgauge.measure.roles import OutputRole, read_roles
 from narrowgauge.report.pages.page import Gallery, ShownSample
 
 _SHOWN = 24
@@ -29,7 +29,8 @@ _LONGEST_TEXT = 400
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _KeptSample:
+    """A sample that may be shown. Those with the greatest `weight` are kept."""
     weight: float
     name: str
     facts: dict[str, str]
@@ -37,18 +38,19 @@ class _Entry:
     path: object
 
 
-class Collector:
-    """Keeps the few most telling samples of those that pass, without their arrays."""
+class GalleryCollector:
+    """Keeps the few most telling samples that it is shown, without their arrays."""
 
     def __init__(
         self, samples: Dataset, model: PathLike, preview: Preview, metrics: Sequence[Metric]
     ) -> None:
         self._names = samples.class_names or model_class_names(model)
         self._output = _class_output(preview, metrics)
-        self._entries: list[_Entry] = []
-        self._seen = self._found = 0
+        self._entries: list[_KeptSample] = []
+        self._seen = self._telling = 0
 
     def compare(self, sample: Sample, outputs: Outputs, reference: Outputs) -> None:
+        """Keep a sample if its answer differs from the float model's, or its error is large."""
         self._seen += 1
         if self._output is None:
             signal, noise = powers(sample, outputs, reference)
@@ -56,7 +58,7 @@ class Collector:
             if error:
                 self._keep(sample, error, {"Output error": f"{error:.3g}%"})
             return
-        before, after = (each[self._output].ravel() for each in (reference, outputs))
+        before, after = (side[self._output].ravel() for side in (reference, outputs))
         was, now = int(before.argmax()), int(after.argmax())
         broken = is_broken(outputs, reference)
         if was != now or broken:
@@ -64,6 +66,7 @@ class Collector:
             self._keep(sample, float(before[was] - before[now]), facts | self._label(sample))
 
     def check(self, sample: Sample, outputs: Outputs, is_wrong: bool) -> None:
+        """Keep a sample whose answer is wrong, ranked by how sure the model was."""
         self._seen += 1
         if self._output is not None and is_wrong:
             scores = outputs[self._output].ravel()
@@ -71,24 +74,28 @@ class Collector:
             self._keep(sample, float(scores.max()), facts)
 
     def changes(self, among: str = "samples") -> Gallery:
+        """Build the gallery of changed answers, or of the greatest errors where there are no
+        classes.
+        """
         if self._output is None:
             caption = f"The greatest output errors among {self._seen:,} {among}."
             return self._gallery("Samples that changed most", caption, _SHOWN_BY_ERROR)
-        caption = f"{self._found:,} of {self._seen:,} {among} got another answer."
+        caption = f"{self._telling:,} of {self._seen:,} {among} got another answer."
         return self._gallery("Changed answers", caption + self._which("the float model"), _SHOWN)
 
     def mistakes(self, title: str) -> Gallery | None:
-        caption = f"{self._found:,} of {self._seen:,} samples.{self._which('the model')}"
-        return self._gallery(title, caption, _SHOWN) if self._found else None
+        caption = f"{self._telling:,} of {self._seen:,} samples.{self._which('the model')}"
+        return self._gallery(title, caption, _SHOWN) if self._telling else None
 
     def _which(self, who: str) -> str:
-        return f" These are the {_SHOWN} of which {who} was surest." * (self._found > _SHOWN)
+        return f" These are the {_SHOWN} of which {who} was surest." * (self._telling > _SHOWN)
 
     def _keep(self, sample: Sample, weight: float, facts: dict[str, str]) -> None:
+        """Add a sample, and drop the least telling one if there are too many."""
         details = sample.details
-        self._found += 1
+        self._telling += 1
         self._entries.append(
-            _Entry(weight, sample.name, facts, details.get("text"), details.get("path"))
+            _KeptSample(weight, sample.name, facts, details.get("text"), details.get("path"))
         )
         self._entries = sorted(self._entries, key=lambda entry: -entry.weight)[:_SHOWN]
 
@@ -104,16 +111,18 @@ class Collector:
 
 
 def _class_output(preview: Preview, metrics: Sequence[Metric]) -> str | None:
+    """Name the output that holds class scores, or return None if the model has none."""
     outputs = preview[0][1]
     named = any(isinstance(metric, (TopK, F1, RocAuc)) for metric in metrics)
-    likely = named or read_roles(preview, {})[0].role is Role.CLASSES
+    likely = named or read_roles(preview, {})[0].role is OutputRole.CLASSES
     if not likely or not any(map(is_vector, outputs.values())):
         return None
     name = class_output(preview)
     return name if outputs[name].size > 1 else None
 
 
-def _shown(entry: _Entry) -> ShownSample:
+def _shown(entry: _KeptSample) -> ShownSample:
+    """Prepare a sample for the page, with its text shortened or its image as a thumbnail."""
     text = entry.text if isinstance(entry.text, str) else None
     if text and len(text) > _LONGEST_TEXT:
         text = text[:_LONGEST_TEXT] + "…"
@@ -122,6 +131,7 @@ def _shown(entry: _Entry) -> ShownSample:
 
 
 def _thumbnail(path: Path) -> str | None:
+    """Return a small JPEG of an image file as a data URL, or None if it is no image."""
     try:
         with Image.open(path) as picture:
             picture.thumbnail(_THUMBNAIL)

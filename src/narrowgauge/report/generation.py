@@ -1,4 +1,4 @@
-"""What real generation showed of a model beside its float original."""
+"""Describes how a generative model behaved in real generation, beside its float original."""
 
 from narrowgauge.document import Record
 from narrowgauge.report import quantities as q
@@ -8,91 +8,93 @@ _LONGEST = 160
 
 
 class Reply(Record):
-    """Greedy, from both models."""
+    """The greedy replies of both models to one prompt."""
 
     prompt: str
-    """Its text, or a clip's name."""
+    """The prompt's text, or a clip's name."""
     float_text: str
     text: str
 
 
 class Generation(Record):
+    """The speeds and checks of a generative model."""
     prompt_length: int
     reply_length: int
-    """In tokens, of the request that was timed."""
+    """The number of tokens that the timed request generates."""
     first_token_ms: float
     float_first_token_ms: float
     tokens_per_second: float | None
-    """After the first."""
+    """The decoding rate after the first token."""
     float_tokens_per_second: float | None
 
     cache_kl: float | None = None
-    """The KL divergence of tokens that are run one by one through the cache, in nats each."""
+    """The KL divergence in nats per token, when tokens run one by one through the KV cache."""
     long_kl: float | None = None
     long_length: int | None = None
-    """The same over texts of this many tokens, which is more than any sample has."""
+    """The number of tokens in the texts of `long_kl`, which is more than any sample has."""
     batch_kl: float | None = None
-    """The same in a padded batch."""
+    """The KL divergence in nats per token, in a padded batch."""
     replies: tuple[Reply, ...] = ()
     """They hold the user's samples, so there are none without --samples."""
 
 
-def generation_rows(found: Generation | None) -> dict[str, list[str]]:
-    """For the terminal."""
-    if found is None:
+def generation_rows(generation: Generation | None) -> dict[str, list[str]]:
+    """Build the terminal's rows about generation."""
+    if generation is None:
         return {}
-    first = f"{q.number(found.float_first_token_ms)} ms → {q.number(found.first_token_ms)} ms"
-    rate = f"{q.number(found.float_tokens_per_second)} → {q.number(found.tokens_per_second)}"
+    first = f"{q.number(generation.float_first_token_ms)} ms → {q.number(generation.first_token_ms)} ms"
+    rate = f"{q.number(generation.float_tokens_per_second)} → {q.number(generation.tokens_per_second)}"
     return {
-        "Request": [request_text(found)],
+        "Request": [request_text(generation)],
         "First token": [first],
-        "Tokens a second": [rate] if found.tokens_per_second else [],
-        "Generation": checks_text(found),
-        "Replies": [line for reply in found.replies for line in _reply_lines(reply)],
+        "Tokens a second": [rate] if generation.tokens_per_second else [],
+        "Generation": checks_text(generation),
+        "Replies": [line for reply in generation.replies for line in _reply_lines(reply)],
     }
 
 
 def _reply_lines(reply: Reply) -> list[str]:
+    """Show a prompt and both replies, each cut to one line."""
     asked, before, after = (
-        " ".join(e.split()) for e in (reply.prompt, reply.float_text, reply.text)
+        " ".join(text.split()) for text in (reply.prompt, reply.float_text, reply.text)
     )
     own = "the same" if after == before else after[:_LONGEST]
     return [asked[-_LONGEST:], f"  float: {before[:_LONGEST]}", f"  this:  {own}"]
 
 
-def request_text(found: Generation) -> str:
-    """What the latency is of."""
-    return f"a prompt of {found.prompt_length:,} tokens and a reply of {found.reply_length:,}"
+def request_text(generation: Generation) -> str:
+    """Describe the request that was timed."""
+    return f"a prompt of {generation.prompt_length:,} tokens and a reply of {generation.reply_length:,}"
 
 
-def checks_text(found: Generation) -> list[str]:
-    """A line for each check that was made."""
+def checks_text(generation: Generation) -> list[str]:
+    """Describe each check that was made, in a line."""
     places = {
-        "through the cache": found.cache_kl,
-        f"over {found.long_length} tokens": found.long_kl,
-        "in a padded batch": found.batch_kl,
+        "through the cache": generation.cache_kl,
+        f"over {generation.long_length} tokens": generation.long_kl,
+        "in a padded batch": generation.batch_kl,
     }
     return [f"kl {q.score(kl)} {where}" for where, kl in places.items() if kl is not None]
 
 
-def generation_setting(found: Generation | None) -> dict[str, str]:
-    """For the end of a page."""
-    rows = generation_rows(found)
+def generation_setting(generation: Generation | None) -> dict[str, str]:
+    """Describe the request and the checks for the end of a page."""
+    rows = generation_rows(generation)
     return {name: "; ".join(rows[name]) for name in ("Request", "Generation") if rows.get(name)}
 
 
-def generation_tiles(found: Generation | None) -> list[Tile]:
-    """The two speeds that a user feels."""
-    if found is None:
+def generation_tiles(generation: Generation | None) -> list[Tile]:
+    """Build the page's tiles for the time to the first token and the decoding rate."""
+    if generation is None:
         return []
-    times = (f"{q.number(ms)} ms" for ms in (found.first_token_ms, found.float_first_token_ms))
-    rates = map(q.number, (found.tokens_per_second, found.float_tokens_per_second))
+    times = (f"{q.number(ms)} ms" for ms in (generation.first_token_ms, generation.float_first_token_ms))
+    rates = map(q.number, (generation.tokens_per_second, generation.float_tokens_per_second))
     rows = {"First token": times, "Tokens a second": rates}
     return [Tile(label, own, f"float: {before}") for label, (own, before) in rows.items()]
 
 
-def replies_tables(found: Generation | None, shows_samples: bool) -> list[Table]:
-    """One, or none."""
-    replies = found.replies if found and shows_samples else ()
+def replies_tables(generation: Generation | None, shows_samples: bool) -> list[Table]:
+    """Build the table of replies, if there are any and samples may be shown."""
+    replies = generation.replies if generation and shows_samples else ()
     rows = [[*map(Cell, (reply.prompt, reply.float_text, reply.text))] for reply in replies]
     return [Table("Replies", ("Input", "Float", "This model"), rows, text_columns=3)] * bool(rows)

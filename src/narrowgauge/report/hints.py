@@ -1,4 +1,4 @@
-"""What became of hints, the result of `run`, and their terminal views."""
+"""Defines what became of hints and the result of `run`, with their terminal views."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ _LONGEST_NAME = 60
 
 
 class HintOutcome(Record):
+    """Whether the runtime honoured one hint for one layer."""
     layer: str
     kind: Literal["target", "convolution_method"]
     requested: str
@@ -22,11 +23,11 @@ class HintOutcome(Record):
 
 
 def show_hints(outcomes: Sequence[HintOutcome]) -> str:
-    """Layers with the same outcome share a line."""
+    """Format the outcomes as a table, in which layers with the same outcome share a line."""
     groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)
-    for hint_outcome in outcomes:
-        groups[hint_outcome.requested, hint_outcome.actual, hint_outcome.status].append(
-            hint_outcome.layer
+    for hint in outcomes:
+        groups[hint.requested, hint.actual, hint.status].append(
+            hint.layer
         )
     rows = [
         (*outcome, some((clipped(name, _LONGEST_NAME) for name in layers), shown=1))
@@ -36,13 +37,15 @@ def show_hints(outcomes: Sequence[HintOutcome]) -> str:
 
 
 class SavedOutput(Record):
+    """One output that `run` saved."""
     name: str
     type: str
     shape: tuple[int, ...] | None
-    """None where it differs between samples: sample N is then saved as `name/N`."""
+    """It is None where the shape differs between samples. Sample N is then saved as `name/N`."""
 
 
 class Run(Hosted):
+    """The result of `run`."""
     model: str
     runtime: str
     device: str
@@ -54,7 +57,7 @@ class Run(Hosted):
 
 
 def show_run(result: Run) -> str:
-    """For the terminal: the outputs that were saved, and what became of the hints."""
+    """Format the outputs that were saved, and what became of the hints, for a terminal."""
     samples = f"{result.samples} sample{'s' * (result.samples != 1)}"
     place = f"{result.device} of {result.on.address}" if result.on else result.device
     heading = f"Ran {samples} on {result.runtime} ({place}) and wrote {result.output}"

@@ -1,10 +1,11 @@
-"""The machine that a result's figures are from, where that is not this one."""
+"""Describes the remote machine that a result's figures come from."""
 
 from narrowgauge.document import Document, Record
 from narrowgauge.terminal import printable
 
 
 class Host(Record):
+    """The machine that `--on` named."""
     address: str
     hostname: str
     cpu: str
@@ -12,13 +13,13 @@ class Host(Record):
     cores: int
     system: str
     warnings: tuple[str, ...] = ()
-    """It was busy or throttled, or the link to it dropped."""
+    """They say that it was busy or throttled, or that the link to it dropped."""
 
     def __str__(self) -> str:
         return printable(f"{self.address}: {self.cpu} ({self.architecture})")
 
 
 class Hosted(Document):
-    """The result of a command that takes `on`."""
+    """The base of the results of commands that take `on`."""
 
     on: Host | None = None

@@ -1,4 +1,4 @@
-"""What `inspect` finds, and its page. None stands for what cannot be known from the file."""
+"""Defines the result of `inspect`, and its page. None stands for what the file cannot tell."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -19,18 +19,21 @@ _BATCH = "Open dimensions were taken as 1. --shape sets them."
 
 
 class QuantizationInfo(Record):
+    """The scales and zero points of a quantized tensor."""
     scales: tuple[float, ...]
     zero_points: tuple[int, ...]
     axis: int | None
 
 
 class PortInfo(Record):
+    """An input or output."""
     name: str
     type: str
     shape: tuple[int | None, ...] | None
 
 
 class TensorInfo(PortInfo):
+    """One tensor of a subgraph."""
     index: int
     buffer_index: int | None
     memory_size: int | None
@@ -42,6 +45,7 @@ class TensorInfo(PortInfo):
 
 
 class OperatorInfo(Record):
+    """One operator of a subgraph."""
     index: int
     name: str
     type: str
@@ -58,7 +62,7 @@ class OperatorInfo(Record):
 
 
 class Totals(Record):
-    """Sums over whole subgraphs, whatever was selected. Memory is in bytes."""
+    """Sums over whole subgraphs, regardless of the selection. Memory is in bytes."""
 
     operators: int
     tensors: int
@@ -77,6 +81,7 @@ class Totals(Record):
 
 
 class SubgraphInfo(Record):
+    """One subgraph, with the operators and tensors that were selected."""
     index: int
     name: str
     inputs: tuple[int, ...]
@@ -87,6 +92,7 @@ class SubgraphInfo(Record):
 
 
 class SignatureInfo(Record):
+    """One of a TFLite model's entry points."""
     name: str
     subgraph: int
     inputs: dict[str, int]
@@ -94,7 +100,10 @@ class SignatureInfo(Record):
 
 
 class Inspection(Reportable):
-    """`assumes_batch_of_one`: open dimensions were taken as 1 for the costs and the totals."""
+    """The result of `inspect`.
+
+    With `assumes_batch_of_one`, open dimensions were taken as 1 for the costs and the totals.
+    """
 
     model: Path
     format: str
@@ -110,7 +119,7 @@ class Inspection(Reportable):
     def _page(self, evidence: Evidence) -> Page:
         totals, shown = (
             self.totals,
-            max(self.subgraphs, key=lambda subgraph_info: len(subgraph_info.operators)),
+            max(self.subgraphs, key=lambda subgraph: len(subgraph.operators)),
         )
         work, integer = totals.multiply_accumulates, totals.quantized_multiply_accumulates
         headline = f"{totals.operators:,} operators and {q.count(totals.parameters)} parameters"
@@ -152,6 +161,7 @@ class Inspection(Reportable):
 
 
 def _charts(subgraph: SubgraphInfo, counts: Mapping[str, int]) -> list[Chart]:
+    """Chart the commonest operator types and the heaviest layers."""
     commonest = dict(Counter(counts).most_common(_TYPES_DRAWN))
     drawn = [charts.ranking("Operators", "The commonest types.", commonest)]
     work = Counter(
@@ -164,6 +174,7 @@ def _charts(subgraph: SubgraphInfo, counts: Mapping[str, int]) -> list[Chart]:
 
 
 def _layers(subgraph: SubgraphInfo) -> Layers | None:
+    """Build the page's table and graph of layers, or return None if no operator does work."""
     tensors = {tensor.index: tensor for tensor in subgraph.tensors}
     operators = _working(subgraph, tensors)
     if not operators:
@@ -193,7 +204,7 @@ def _layers(subgraph: SubgraphInfo) -> Layers | None:
             for operator in operators
         ],
         colourings=[
-            Colouring("Work", work, [q.count(each) if each else "" for each in work]),
+            Colouring("Work", work, [q.count(macs) if macs else "" for macs in work]),
             Colouring("Precision", stored, stored),
             Colouring("Parameters", parameters, [q.count(n) if n else "" for n in parameters]),
         ],
@@ -206,7 +217,7 @@ def _layers(subgraph: SubgraphInfo) -> Layers | None:
 
 
 def _working(subgraph: SubgraphInfo, tensors: Mapping[int, TensorInfo]) -> list[OperatorInfo]:
-    """Without the operators that only make constants, such as dequantized weights."""
+    """List the operators, without those that only make constants such as dequantized weights."""
     fixed = {-1, *(index for index, tensor in tensors.items() if tensor.is_constant)}
     working = []
     for operator in subgraph.operators:

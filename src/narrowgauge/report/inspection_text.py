@@ -1,4 +1,4 @@
-"""Terminal views of an Inspection."""
+"""Shows the result of `inspect` in a terminal."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -23,12 +23,12 @@ _SHOWN_SCALES = 4
 
 
 def port_text(port: PortInfo) -> str:
-    """Type, shape and name on one line, as `inspect` and `extract` both list them."""
+    """Format a port's type, shape and name on one line, for `inspect` and `extract` alike."""
     return f"{port.type} {shape_text(port.shape)}  {port.name}"
 
 
 def summary(result: Inspection, width: int) -> list[str]:
-    """At most 23 lines of `width` characters, however large the model."""
+    """Summarize a model in at most 23 lines of `width` characters, however large it is."""
     totals, room = result.totals, width - _LABEL_WIDTH
     operators = [(sub, operator) for sub in result.subgraphs for operator in sub.operators]
     costly = sorted(operators, key=lambda pair: -(pair[1].multiply_accumulates or 0))[:_ROWS]
@@ -52,7 +52,7 @@ def summary(result: Inspection, width: int) -> list[str]:
 
 
 def listing(result: Inspection, verbose: int) -> Iterator[str]:
-    """Every operator and tensor, ending with the counts and the totals."""
+    """Yield the lines for every operator and tensor, and then the counts and the totals."""
     yield _title(result)
     yield from _labelled("Metadata", [f"{k}: {v}" for k, v in result.metadata.items()])
     for signature in result.signatures:
@@ -74,7 +74,7 @@ def listing(result: Inspection, verbose: int) -> Iterator[str]:
 
 
 def selection(result: Inspection, verbose: int, operators: bool, tensors: bool) -> Iterator[str]:
-    """What -o and -t picked. Without -t, an operator is followed by its own tensors."""
+    """Yield the lines for what -o and -t picked. Without -t, an operator's tensors follow it."""
     for subgraph in result.subgraphs:
         picked = subgraph.operators if operators else ()
         if picked or (tensors and subgraph.tensors):
@@ -89,6 +89,7 @@ def selection(result: Inspection, verbose: int, operators: bool, tensors: bool) 
 
 
 def _title(result: Inspection) -> str:
+    """Name the model and its format, and count its subgraphs, operators and tensors."""
     totals = result.totals
     counts = {
         "subgraph": len(result.subgraphs),
@@ -108,6 +109,7 @@ def _heading(subgraph: SubgraphInfo) -> str:
 def _operator(
     operator: OperatorInfo, tensors: dict[int, TensorInfo], verbose: int
 ) -> Iterator[str]:
+    """Yield the lines that describe one operator."""
     traits = [f"version {operator.version}"] * (operator.version is not None)
     traits += ["custom"] * operator.is_custom + ["quantized"] * operator.is_quantized
     noted = f" ({', '.join(traits)})" if traits else ""
@@ -135,6 +137,7 @@ def _operator(
 
 
 def _tensor(tensor: TensorInfo, verbose: int) -> Iterator[str]:
+    """Yield the lines that describe one tensor."""
     state = "Variable" if tensor.is_variable else "Filled" if tensor.is_constant else "Empty"
     buffer = "-" if tensor.buffer_index is None else tensor.buffer_index
     yield (
@@ -150,6 +153,7 @@ def _tensor(tensor: TensorInfo, verbose: int) -> Iterator[str]:
 
 
 def _quantization(quantization: QuantizationInfo, verbose: int) -> str:
+    """Describe a tensor's scales and zero points. Long lists are cut unless `verbose` is over 1."""
     scales, zeros = quantization.scales, quantization.zero_points
     if len(scales) == 1:
         return f"Scale {_numbers(scales)}, zero point {_numbers(zeros)}"
@@ -166,6 +170,7 @@ def _numbers(values: Iterable[object]) -> str:
 
 
 def _costs(totals: Totals) -> list[str]:
+    """Format the parameters, multiply-accumulates and memory."""
     macs = totals.multiply_accumulates
     memory = f"TOTAL {_bytes(totals.total_memory)}, FILLED {_bytes(totals.filled_memory)}"
     parameters = totals.parameters
@@ -179,6 +184,7 @@ def _costs(totals: Totals) -> list[str]:
 
 
 def _notes(result: Inspection) -> Iterator[str]:
+    """Yield a note for each assumption or gap in the totals."""
     if result.assumes_batch_of_one:
         yield "Costs take the open dimensions (?) as 1. Set them with --shape."
     if unknown := result.totals.tensors_of_unknown_size:
@@ -202,6 +208,7 @@ def _count(count: int | None) -> str:
 
 
 def _bytes(size: int | None) -> str:
+    """Format a size in powers of 1024."""
     if size is None:
         return "unknown"
     power = min(max(size.bit_length() - 1, 0) // 10, 4)
@@ -221,7 +228,7 @@ def _first(rows: Sequence[str]) -> Sequence[str]:
 
 
 def _flowed(items: Sequence[str], width: int, most_rows: int) -> list[str]:
-    """Items run on, with commas. The last row takes all that is left, and is clipped later."""
+    """Fill rows with items separated by commas. The last row takes all that is left."""
     rows: list[str] = []
     for item in items:
         if rows and (len(rows) == most_rows or len(rows[-1]) + len(item) + 3 <= width):

@@ -1,4 +1,4 @@
-"""Compared layers, and the parts that the pages of `compare` and `calibrate` draw of them."""
+"""Defines a compared layer, and draws such layers for the pages of `compare` and `calibrate`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,33 +14,33 @@ _HEADINGS = ("Layer", "Type", "Runs in", "Own error", "Accumulated", "Clipped", 
 
 
 class ComparedLayer(Record):
-    """The float model's operators from one matched tensor to the next. None is not measured."""
+    """The float model's operators between two matched tensors. None means not measured."""
 
     name: str
     type: str
     operators: tuple[str, ...]
     inputs: tuple[int, ...]
-    """The layers that it reads, by position."""
+    """The positions of the layers that it reads."""
     tensor: str
     other_tensor: str | None = None
     matched_by: Literal["name", "structure"] | None = None
     rescaled: bool = False
-    """Its channels carry factors that the next layers undo. The errors leave those out."""
+    """Whether its channels carry factors that the next layers undo. The errors leave those out."""
 
     rank: int | None = None
-    """1 has the greatest own error."""
+    """Its place by own error, where 1 is the worst."""
     own_error: float | None = None
-    """Against the float layer given the same inputs: RMS error in percent of the RMS signal."""
+    """Its RMS error in percent of the RMS signal, beside the float layer on the same inputs."""
     accumulated_error: float | None = None
-    """Against the float model's tensor, in the same unit."""
+    """Its error beside the float model's tensor, in the same unit."""
     clipped: float | None = None
     """The share of its values outside `range`, from 0 to 1."""
     zeroed: float | None = None
     """The share of its nonzero values that are less than half a step."""
     range: tuple[float, float] | None = None
-    """What its integers can hold."""
+    """The real values that its integers can hold."""
     seen: tuple[float, float] | None = None
-    """The extremes of its values before rounding, masks such as −1e9 left out."""
+    """The extremes of its values before rounding, without masks such as −1e9."""
 
     marked_integer: bool = False
     """Whether the file means it to run in integers."""
@@ -48,7 +48,7 @@ class ComparedLayer(Record):
     """The arithmetic that the runtime really used."""
     float_ms: float | None = None
     ms: float | None = None
-    """With its conversions."""
+    """Its time, with its conversions."""
     conversion_ms: float = 0.0
 
     @property
@@ -57,6 +57,7 @@ class ComparedLayer(Record):
 
 
 class Finding(Record):
+    """One problem that `compare` found, and the layers that it concerns."""
     kind: Literal[
         "not-finite",
         "clipping",
@@ -78,17 +79,17 @@ class Evidence:
 
     layers: Sequence[ComparedLayer] = ()
     histograms: Mapping[int, Histogram] = field(default_factory=dict)
-    """By the layer's position."""
+    """The histogram of each layer's values, by the layer's position."""
     findings: Sequence[Finding] = ()
     latencies: Mapping[str, Sequence[float]] = field(default_factory=dict)
-    """The milliseconds of each run."""
+    """The milliseconds of each run, by model."""
     galleries: Sequence[Gallery] = ()
     notes: Sequence[str] = ()
     shows_samples: bool = False
 
 
 def by_own_error(layers: Sequence[ComparedLayer]) -> list[ComparedLayer]:
-    """The worst first, without those whose own error was not measured."""
+    """Sort the layers with the worst own error first, without those that were not measured."""
     return sorted(
         (layer for layer in layers if layer.rank),
         key=lambda compared_layer: compared_layer.rank or 0,
@@ -96,12 +97,13 @@ def by_own_error(layers: Sequence[ComparedLayer]) -> list[ComparedLayer]:
 
 
 def layer_charts(layers: Sequence[ComparedLayer]) -> list[Chart]:
-    """The errors in running order, and the times too where a profile gave any."""
+    """Chart the errors in running order, and the times too where a profile gave any."""
     timed = [_time_chart(layers)] if any(layer.ms for layer in layers) else []
     return [_error_chart(layers), *timed] if layers else []
 
 
 def _error_chart(layers: Sequence[ComparedLayer]) -> Chart:
+    """Chart each layer's own error as a bar, and the accumulated error as a line."""
     own, accumulated = [], []
     for position, layer in enumerate(layers):
         errors = (
@@ -125,6 +127,7 @@ def _error_chart(layers: Sequence[ComparedLayer]) -> Chart:
 
 
 def _time_chart(layers: Sequence[ComparedLayer]) -> Chart:
+    """Chart each layer's time, coloured by precision, beside the float model's."""
     integers, floats, before = list[Mark](), list[Mark](), list[Mark]()
     for position, layer in enumerate(layers):
         times = f"{q.milliseconds(layer.float_ms)} → {q.milliseconds(layer.ms)} ms"
@@ -148,7 +151,7 @@ def compared_layers(
     histograms: Mapping[int, Histogram],
     reasons: Mapping[str, str] | None = None,
 ) -> Layers | None:
-    """A page's table and graph. `reasons` says, by a layer's name, why it stayed in float."""
+    """Build a page's table and graph. `reasons` says, by name, why a layer stayed in float."""
     if not layers:
         return None
     errors, times = [layer.own_error for layer in layers], [layer.ms for layer in layers]
@@ -169,7 +172,7 @@ def compared_layers(
 
 
 def layers_text(title: str, layers: Sequence[ComparedLayer]) -> str:
-    """The page's table for the terminal, where long names are shortened."""
+    """Format the page's table of layers for a terminal, with long names shortened."""
     rows = [[q.short(layer.name), *(cell.text for cell in _row(layer)[1:])] for layer in layers]
     return f"{title}\n{q.columns([[heading.lower() for heading in _HEADINGS], *rows], left=3)}"
 
@@ -181,18 +184,19 @@ def _row(layer: ComparedLayer) -> list[Cell]:
         Cell(layer.type),
         Cell(layer.precision or q.DASH),
         *(
-            Cell(q.percent(each), each)
-            for each in (layer.own_error, layer.accumulated_error, clipped)
+            Cell(q.percent(percentage), percentage)
+            for percentage in (layer.own_error, layer.accumulated_error, clipped)
         ),
-        *(Cell(q.milliseconds(each), each) for each in (layer.float_ms, layer.ms)),
+        *(Cell(q.milliseconds(ms), ms) for ms in (layer.float_ms, layer.ms)),
     ]
 
 
 def _details(layer: ComparedLayer, reason: str | None) -> dict[str, str]:
+    """Collect the facts that the page shows when a layer is selected."""
     def span(ends: tuple[float, float] | None) -> str | None:
         return ends and f"{ends[0]:.3g} to {ends[1]:.3g}"
 
-    found = {
+    facts = {
         "Values": span(layer.seen),
         "Range": span(layer.range),
         "Rounded to zero": q.share(layer.zeroed) if layer.zeroed else None,
@@ -202,4 +206,4 @@ def _details(layer: ComparedLayer, reason: str | None) -> dict[str, str]:
         "Channels": "rescaled; the next layers undo it" if layer.rescaled else None,
         "Operators": ", ".join(layer.operators) if len(layer.operators) > 1 else None,
     }
-    return {name: text for name, text in found.items() if text}
+    return {name: text for name, text in facts.items() if text}

@@ -1,4 +1,4 @@
-"""The .config files of operator settings that ONE's kernel benchmark reads."""
+"""Writes the .config files of operator settings that ONE's kernel benchmark reads."""
 
 import re
 from collections import defaultdict
@@ -13,12 +13,12 @@ from narrowgauge.terminal import printable
 def settings_files(
     subgraphs: Iterable[Subgraph], indices: Collection[int], model_name: str, prefix: str | None
 ) -> dict[Path, str]:
-    """The text for each subgraph and type of operator, by file."""
+    """Return the text of one file for each subgraph and operator type, by its path."""
     files: dict[Path, str] = defaultdict(str)
     for subgraph in subgraphs:
         stem = f"{model_name}_subgraph{subgraph.index}" if subgraph.index else model_name
         stem = f"{prefix}{'' if prefix.endswith('/') else '_'}{stem}" if prefix else stem
-        for operator in (each for each in subgraph.operators if each.index in indices):
+        for operator in (candidate for candidate in subgraph.operators if candidate.index in indices):
             type = re.sub(r"[^\w-]", "_", operator.type)[:100]
             lines = (f"{key}: {value}" for key, value in _settings(subgraph, operator))
             section = "\n".join([f"[{operator.index}]", *map(printable, lines)])
@@ -27,6 +27,7 @@ def settings_files(
 
 
 def _settings(subgraph: Subgraph, operator: Operator) -> Iterator[tuple[str, object]]:
+    """Yield the key and value of each of an operator's settings."""
     inputs, outputs = (
         [subgraph.tensors[index] for index in side if index >= 0]
         for side in (operator.inputs, operator.outputs)
@@ -51,6 +52,7 @@ def _tensors(labelled: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, obje
 
 
 def _geometry(kind: Kind, window: Window) -> Iterator[tuple[str, object]]:
+    """Yield the settings of a convolution's or a pool's window."""
     is_pool = kind in (Kind.MAX_POOL, Kind.AVERAGE_POOL)
     sizes = {"filter": window.filter if is_pool else (), "stride": window.stride}
     if kind in (Kind.CONVOLUTION, Kind.DEPTHWISE):

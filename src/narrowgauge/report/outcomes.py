@@ -1,4 +1,4 @@
-"""A guarded metric's outcome, as `calibrate` and `compare` both give it."""
+"""Defines a metric's outcome and its wording, which `calibrate` and `compare` share."""
 
 import math
 from collections.abc import Sequence
@@ -18,21 +18,21 @@ _LEAST_SHOWN = 0.0005
 
 
 class MetricOutcome(Record):
-    """One guarded metric, on the held-out samples."""
+    """How one metric fared on the held-out samples."""
 
     name: str
     unit: Literal["points", "percent"]
     threshold: float
     float_score: float
     score: float | None
-    """None where the outputs were not finite."""
+    """It is None where the outputs were not finite."""
     drop: float
     drop_bound: float
     standard_error: float
     samples_to_settle: int | None
     caveat: str
     guarded: bool = True
-    """False for one that is only shown beside the others. Its threshold means nothing."""
+    """It is False for a metric that is only shown, whose threshold then means nothing."""
     output: str | None = None
     """The output that it scores, for a model that has several."""
 
@@ -46,10 +46,10 @@ class MetricOutcome(Record):
 def outcome_of(
     metric: Metric, before: Records, after: Records, drop: Drop, threshold: float
 ) -> MetricOutcome:
-    """A measured drop for a result, with both scores and how many samples would settle it."""
+    """Build a metric's outcome, with both scores and how many samples would settle it."""
     float_score, score = metric.scores(before, after)
     guarded = math.isfinite(threshold)
-    if not guarded:  # a threshold that any model is within, since JSON has no infinity
+    if not guarded:  # JSON has no infinity, so use a threshold that any model is within
         threshold = max(100.0, drop.bound)
     return MetricOutcome(
         name=metric.name,
@@ -87,13 +87,13 @@ def binding(outcomes: Sequence[MetricOutcome]) -> MetricOutcome:
 
 
 def amount(value: float, unit: str) -> str:
-    """A drop with its unit. One below 0.1 gets a third decimal."""
+    """Format a drop with its unit. One below 0.1 gets a third decimal."""
     digits = 2 if abs(value) >= 0.1 or value == 0 else 3
     return f"{value:.{digits}f}{_UNITS[unit]}"
 
 
 def change(metric: MetricOutcome) -> str:
-    """An error rises where an accuracy falls, and both are a drop."""
+    """Say how a metric changed: an accuracy falls, where an error rises."""
     label = metric.label
     if metric.score is None:
         return f"{label} is not finite"
@@ -110,16 +110,17 @@ def change(metric: MetricOutcome) -> str:
 
 
 def limit(metric: MetricOutcome) -> str:
-    """The threshold as a phrase, to follow "within" or "over"."""
+    """Format the threshold as a phrase that follows "within" or "over"."""
     return f"the threshold of {metric.threshold:g}{'%' if metric.unit == 'percent' else ''}"
 
 
 def scores_text(metric: MetricOutcome) -> str:
-    """The float model's score, and the other's."""
+    """Format the float model's score and the other model's, with an arrow between them."""
     return f"{q.score(metric.float_score)} → {q.score(metric.score)}"
 
 
 def _gauge(metric: MetricOutcome, gated: bool = True) -> Gauge:
+    """Build the page's gauge of a metric's drop."""
     moved = 0 if metric.score is None else metric.score - metric.float_score
     return Gauge(
         metric.label,
@@ -132,20 +133,20 @@ def _gauge(metric: MetricOutcome, gated: bool = True) -> Gauge:
 
 
 def drop_text(metric: MetricOutcome) -> str:
-    """The drop and its bound for the terminal, in the words of the page's gauge."""
+    """Format the drop and its bound for a terminal, in the words of the page's gauge."""
     return _gauge(metric).drop_text
 
 
 def gauges(metrics: Sequence[MetricOutcome], gated: bool = True) -> list[Gauge]:
-    """One for each metric of a page. Unless `gated`, they draw no threshold."""
+    """Build a gauge for each metric. They show a threshold only if `gated` is set."""
     return [_gauge(metric, gated) for metric in metrics]
 
 
 def score_tiles(metrics: Sequence[MetricOutcome]) -> list[Tile]:
-    """Each metric's score for the top of a page, with the float model's beneath it."""
+    """Build a tile for each metric's score, with the float model's beneath it."""
     return [Tile(m.label, q.score(m.score), f"float: {q.score(m.float_score)}") for m in metrics]
 
 
 def speed_tile(speedup: float, before_ms: float | None, after_ms: float | None) -> Tile:
-    """The speed-up for the top of a page, with both latencies beneath it."""
+    """Build the tile for the speed-up, with both latencies beneath it."""
     return Tile("Speed-up", f"{speedup:.2f}×", f"{q.number(before_ms)} → {q.number(after_ms)} ms")

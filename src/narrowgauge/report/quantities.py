@@ -1,4 +1,4 @@
-"""Numbers, names and plain tables as people read them. What was not measured is a dash."""
+"""Formats numbers, names and plain tables for people. What was not measured is a dash."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,54 +10,54 @@ _LONGEST_NAME = 64
 
 
 def short(name: str) -> str:
-    """TFLite joins the names of all that it fuses into a layer."""
+    """Shorten a layer's name. TFLite joins the names of everything that it fuses into one."""
     half = _LONGEST_NAME // 2
     return name if len(name) <= _LONGEST_NAME else f"{name[: half + 8]}…{name[-half + 9 :]}"
 
 
 def clipped(text: str, width: int) -> str:
-    """At most `width` characters, of which the last three are dots where it was cut."""
+    """Cut a text to `width` characters, ending in three dots where it was cut."""
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
 def number(value: float | None) -> str:
-    """Three significant digits, without an exponent for ordinary sizes."""
+    """Format a number with three significant digits, and no exponent at ordinary sizes."""
     if value is None:
         return DASH
     return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
 def score(value: float | None) -> str:
-    """Two decimals, or four significant digits below 1. None stands for one that is not finite."""
+    """Format a score with two decimals, or four digits below 1. None means not finite."""
     if value is None:
         return "not finite"
     return f"{value:.4g}" if 0 < abs(value) < 1 else f"{value:.2f}"
 
 
 def score_label(name: str) -> str:
-    """What a metric's scores are. One that is named for its drop scores something else."""
+    """Name what a metric's scores are, which differs for a metric that is named for its drop."""
     return name.replace("expected-drop", "expected accuracy")
 
 
 def percent(value: float | None) -> str:
-    """Of a value that is in percent already. A tiny one does not pass for zero."""
+    """Format a value that is already in percent, so that a tiny one does not look like zero."""
     if value is None:
         return DASH
     return "<0.01%" if 0 < value < 0.01 else f"{value:.{2 if 0 < value < 1 else 1}f}%"
 
 
 def share(value: float | None) -> str:
-    """A fraction from 0 to 1, in percent."""
+    """Format a fraction from 0 to 1 as a percentage."""
     return percent(None if value is None else 100 * value)
 
 
 def milliseconds(value: float | None) -> str:
-    """Without the unit, and with fewer decimals as the time grows."""
+    """Format a time without its unit, with fewer decimals as it grows."""
     return DASH if value is None else f"{value:.{3 if value < 1 else 2 if value < 100 else 0}f}"
 
 
 def count(value: int | None) -> str:
-    """With k, M or G from a thousand on."""
+    """Format a count, with k, M or G from a thousand on."""
     if value is None:
         return DASH
     for size, prefix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
@@ -67,12 +67,12 @@ def count(value: int | None) -> str:
 
 
 def size(value: int | None) -> str:
-    """Bytes, in powers of 1000."""
+    """Format a number of bytes in powers of 1000."""
     return DASH if value is None else f"{value} B" if value < 1000 else f"{count(value)}B"
 
 
 def columns(rows: Iterable[Sequence[object]], left: int = 1) -> str:
-    """The first `left` columns are aligned left, and the rest right."""
+    """Format rows as a plain table. The first `left` columns align left, and the rest right."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = (

@@ -1,4 +1,4 @@
-"""The result of `tune`, and its terminal view."""
+"""Defines the result of `tune`, and its terminal view."""
 
 from typing import Literal
 
@@ -11,14 +11,16 @@ from narrowgauge.terminal import printable
 
 
 class Trial(Record):
+    """One choice that `tune` tried."""
     choice: str
     outcome: Literal["kept", "no gain", "outputs differ", "cannot run"]
     speedup: float | None = None
-    """Against the best choices before it."""
+    """The speed-up over the best choices before it."""
     reason: str | None = None
 
 
 class Tuning(Hosted):
+    """The result of `tune`."""
     model: str
     output: str
     objective: Literal["latency", "throughput"]
@@ -29,15 +31,15 @@ class Tuning(Hosted):
     streams: int | None
     default_ms: float
     tuned_ms: float
-    """For one inference; under `throughput`, the time between two finishing."""
+    """The time of one inference or, under `throughput`, the time between two that finish."""
     speedup: Speedup | None
-    """From a last timing of its own, against the default."""
+    """The speed-up over the default, from a separate last timing."""
     trials: tuple[Trial, ...]
     hints: tuple[HintOutcome, ...]
 
 
 def show_tuning(result: Tuning) -> str:
-    """For the terminal: each choice that was tried, the hints, and the gain over the default."""
+    """Format each choice that was tried, the hints, and the gain over the default."""
     rows = [
         (
             trial.choice,

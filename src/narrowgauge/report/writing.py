@@ -1,4 +1,4 @@
-"""`report=`: checked before any work is done, and written whole once the result is shown."""
+"""Writes the file that `report=` names. Its place is checked before any work is done."""
 
 import logging
 from abc import abstractmethod
@@ -21,12 +21,13 @@ _HTML, _MARKDOWN = (".html", ".htm"), (".md", ".markdown")
 
 
 class Reportable(Document):
-    """A result that has a report."""
+    """The base of the results that have a report."""
 
     @abstractmethod
     def _page(self, evidence: Evidence) -> Page: ...
 
     def _hosted_page(self, evidence: Evidence) -> Page:
+        """Build the page, and add the remote machine that the figures come from, if any."""
         page = self._page(evidence)
         if not isinstance(self, Hosted) or self.on is None:
             return page
@@ -34,13 +35,13 @@ class Reportable(Document):
         return replace(page, setting=setting, notes=(*page.notes, *self.on.warnings))
 
     def _repr_html_(self) -> str:
-        """What a notebook shows."""
+        """Render the result for a notebook."""
         from narrowgauge.report.pages.html import as_cell  # slow to import
 
         return as_cell(self._hosted_page(Evidence()))
 
     def to_markdown(self) -> str:
-        """The verdict and the main figures, for a pull request."""
+        """Return the verdict and the main figures as Markdown, such as for a pull request."""
         return as_markdown(self._hosted_page(Evidence()))
 
 
@@ -71,7 +72,7 @@ class Report:
 
     @property
     def shows_samples(self) -> bool:
-        """Markdown is for pull requests, so it never holds samples."""
+        """Say whether to show samples. Markdown is for pull requests, so it never does."""
         return self.wants_samples and self.is_html
 
     @property
@@ -80,7 +81,7 @@ class Report:
 
     @contextmanager
     def following(self, result: Document) -> Iterator[None]:
-        """For work on the report, which must neither delay the verdict nor lose it by failing."""
+        """Guard work on the report, which must neither delay the verdict nor lose it by failing."""
         if show := SHOW_RESULT.get():
             show(result)
         try:

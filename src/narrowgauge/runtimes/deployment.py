@@ -74,7 +74,7 @@ def _renamed(wires: Mapping[str, int], ports: Mapping[int, Port]) -> tuple[Port,
 
 
 @dataclass(frozen=True)
-class Part:
+class PlacedPart:
     """One file of a Deployment, with the options that it is loaded with."""
 
     model: Path
@@ -89,14 +89,14 @@ class Deployment:
     """All that it takes to load a model: its runtime, and its one or several parts."""
 
     runtime: str
-    parts: tuple[Part, ...]
+    parts: tuple[PlacedPart, ...]
     wiring: Wiring | None = None
     """The whole model's ports, where it was cut."""
 
     @staticmethod
     def of(runtime: str, model: Path, options: LoadOptions) -> "Deployment":
         """Return the Deployment of a model in one part."""
-        return Deployment(runtime, (Part(model, options),))
+        return Deployment(runtime, (PlacedPart(model, options),))
 
     def load(self) -> Session:
         if self.wiring:

@@ -17,7 +17,7 @@ from narrowgauge.measure.inference import infer
 from narrowgauge.options.metrics import PREVIEW
 from narrowgauge.progress import Progress
 from narrowgauge.report.calibration import CalibrationResult
-from narrowgauge.report.gallery import Collector
+from narrowgauge.report.gallery import GalleryCollector
 from narrowgauge.report.layers import Evidence
 
 _MOST_SEARCHED_FOR_CHANGES = 512
@@ -48,7 +48,7 @@ def evidence_of(
     gate = workload.gate_for(preview)
     if shows_samples:
         with progress.step("Looking for changed answers"):
-            collector = Collector(samples, original.name, preview, gate.metrics)
+            collector = GalleryCollector(samples, original.name, preview, gate.metrics)
             for answers in scoring.paired(original.session, aligned, samples.read(positions)):
                 collector.compare(*answers)
             galleries = [collector.changes(among)]

@@ -8,13 +8,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from narrowgauge.calibration.moves.merge_tokens import MergeTokens
 from narrowgauge.calibration.moves.prune import Prune
-from narrowgauge.calibration.moves.resize import Resize
+from narrowgauge.calibration.moves.resize import ResizeInput
 from narrowgauge.calibration.moves.structural import StructuralMove
 from narrowgauge.errors import OptionError
 from narrowgauge.quantize.plan import Structure, invalid_plan
 from narrowgauge.quantize.source import Source
 
-STRUCTURAL_MOVES: list[type[StructuralMove]] = [Prune, MergeTokens, Resize]
+STRUCTURAL_MOVES: list[type[StructuralMove]] = [Prune, MergeTokens, ResizeInput]
 """Their passes run in this order. Stored plans rely on it, so a new move goes at the end."""
 
 

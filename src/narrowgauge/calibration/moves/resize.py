@@ -41,7 +41,7 @@ _LONGEST_STRIDE = 128
 
 
 @dataclass
-class Resize(StructuralMove):
+class ResizeInput(StructuralMove):
     """Shrinks the image. That is its one site, and a choice is a height and a width."""
 
     _coordinates: dict[str, Coordinates] = field(default_factory=dict)

@@ -1,1 +1,1 @@
-"""Readers of label and annotation files."""
+"""Reads label and annotation files."""

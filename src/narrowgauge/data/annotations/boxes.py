@@ -1,4 +1,4 @@
-"""Boxes from COCO JSON and Pascal VOC XML."""
+"""Reads boxes from COCO JSON and Pascal VOC XML."""
 
 import logging
 from collections import defaultdict
@@ -25,15 +25,15 @@ VOC_CLASSES = (
 
 
 def coco_annotations(document: Any, path: Path) -> Annotations:
-    """Boxes by file name from parsed JSON, with the classes in the order of their ids."""
+    """Collect each image's boxes from parsed COCO JSON. Classes are numbered in order of id."""
     try:
-        categories = {int(each["id"]): str(each["name"]) for each in document["categories"]}
+        categories = {int(category["id"]): str(category["name"]) for category in document["categories"]}
         ids = tuple(sorted(categories))
         objects = defaultdict(list)
-        for each in document["annotations"]:
-            if int(each["category_id"]) not in categories:
-                raise ValueError(f"category {each['category_id']} is not in `categories`")
-            objects[str(each["image_id"])].append(each)
+        for annotation in document["annotations"]:
+            if int(annotation["category_id"]) not in categories:
+                raise ValueError(f"category {annotation['category_id']} is not in `categories`")
+            objects[str(annotation["image_id"])].append(annotation)
         labels = {
             str(image["file_name"]): _boxes(objects[str(image["id"])], ids)
             for image in document["images"]
@@ -46,49 +46,52 @@ def coco_annotations(document: Any, path: Path) -> Annotations:
             f"{path} is not COCO detection JSON: {reason}. "
             "It needs `images`, `categories`, and `annotations` with a `bbox` each."
         ) from cause
-    return Annotations(labels, tuple(categories[each] for each in ids), [path])
+    return Annotations(labels, tuple(categories[category_id] for category_id in ids), [path])
 
 
 def _boxes(objects: list[dict[str, Any]], ids: tuple[int, ...]) -> Boxes:
-    xywh = np.array([each["bbox"] for each in objects], float).reshape(len(objects), 4)
+    """Convert one image's COCO annotations into Boxes."""
+    xywh = np.array([annotation["bbox"] for annotation in objects], float).reshape(len(objects), 4)
     if not np.isfinite(xywh).all():
         raise ValueError(f"a box of image {objects[0]['image_id']} lacks a number")
     areas = zip(objects, xywh[:, 2] * xywh[:, 3], strict=True)
     return Boxes(
         np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]]),
-        np.searchsorted(ids, [int(each["category_id"]) for each in objects]),
-        crowd=np.array([int(each.get("iscrowd") or 0) for each in objects]),
-        area=np.array([own if each.get("area") is None else each["area"] for each, own in areas]),
+        np.searchsorted(ids, [int(annotation["category_id"]) for annotation in objects]),
+        crowd=np.array([int(annotation.get("iscrowd") or 0) for annotation in objects]),
+        area=np.array([own if annotation.get("area") is None else annotation["area"] for annotation, own in areas]),
         category_ids=ids,
     )
 
 
 class _Object(NamedTuple):
+    """One annotated object in a VOC file."""
     name: str
     box: list[float]
     difficult: bool
 
 
 def read_voc(files: Sequence[Path], class_names: Sequence[str] | None = None) -> Annotations:
-    """Boxes by each XML file's own name: the `filename` inside is often stale."""
+    """Read boxes by each XML file's own name, since the `filename` inside is often stale."""
     objects = {file: _objects(file) for file in files}
-    used = distinct_names(each.name for found in objects.values() for each in found)
+    used = distinct_names(voc_object.name for in_image in objects.values() for voc_object in in_image)
     names = tuple(class_names or _usual_order(used))
     positions = {key(name): index for index, name in enumerate(names)}
     if unknown := sorted(name for name in used if key(name) not in positions):
         raise DataError(f"The XML files use classes that the class list lacks: {some(unknown)}.")
     labels = {
         file.with_suffix("").as_posix(): Boxes(
-            np.array([each.box for each in found]),
-            np.array([positions[key(each.name)] for each in found]),
-            difficult=np.array([each.difficult for each in found]),
+            np.array([voc_object.box for voc_object in in_image]),
+            np.array([positions[key(voc_object.name)] for voc_object in in_image]),
+            difficult=np.array([voc_object.difficult for voc_object in in_image]),
         )
-        for file, found in objects.items()
+        for file, in_image in objects.items()
     }
     return Annotations(labels, names, list(files))
 
 
 def _usual_order(used: Sequence[str]) -> Sequence[str]:
+    """Number the classes as Pascal VOC does, or refuse if their order cannot be known."""
     names = VOC_CLASSES if {key(name) for name in used} <= set(VOC_CLASSES) else used
     if len(names) > 1 and names != VOC_CLASSES:
         raise DataError(
@@ -105,6 +108,7 @@ def _usual_order(used: Sequence[str]) -> Sequence[str]:
 
 
 def _objects(file: Path) -> list[_Object]:
+    """Parse the objects in one VOC file."""
     try:
         root = ElementTree.fromstring(read_text(file).lstrip())
         if root.tag != "annotation":
@@ -115,6 +119,7 @@ def _objects(file: Path) -> list[_Object]:
 
 
 def _object(element: Element) -> _Object:
+    """Parse one <object> element."""
     name = element.findtext("name", "").strip()
     sides = [element.findtext(f"bndbox/{side}", "") for side in ("xmin", "ymin", "xmax", "ymax")]
     box = [value for side in sides if (value := number(side)) is not None]

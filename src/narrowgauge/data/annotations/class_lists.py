@@ -1,4 +1,4 @@
-"""Class lists: the names of a model's classes, in its order or with their numbers."""
+"""Reads class lists, which give a model's class names in order or with their numbers."""
 
 import re
 from collections.abc import Collection
@@ -25,7 +25,7 @@ _NUMBERED = (
 
 
 def class_names(text: str, path: Path) -> tuple[str, ...]:
-    """The names, in the order of their numbers if those count from 0; else as listed."""
+    """Read the names, in the order of their numbers if those count from 0, and else as listed."""
     lines = _lines(text, path, ())
     for classes in _numbered(lines):
         numbered = {number: name for name, number in classes}
@@ -36,7 +36,7 @@ def class_names(text: str, path: Path) -> tuple[str, ...]:
 
 
 def folder_classes(text: str, path: Path, folders: Collection[str]) -> Classes | None:
-    """The list, if it names all these folders: alone, numbered, or with more words after them."""
+    """Read a class list, if it names all these folders. Lines may add a number or more words."""
     if not folders:
         return None
     wanted = {key(folder) for folder in folders}
@@ -58,13 +58,13 @@ def folder_classes(text: str, path: Path, folders: Collection[str]) -> Classes |
 
 
 def _fitting(readings: list[Classes], wanted: set[str]) -> list[Classes]:
-    """Those that name all the folders, whole or by their first word; one for each numbering."""
+    """Keep the readings that name all the folders, whole or by first word, one per numbering."""
     shortened = [[(re.split(r"[\s,;]", name)[0], n) for name, n in reading] for reading in readings]
-    found: dict[tuple[int, ...], Classes] = {}
+    by_numbering: dict[tuple[int, ...], Classes] = {}
     for classes in readings + shortened:
         if _names_all(classes, wanted):
-            found.setdefault(tuple(number for _, number in classes), classes)
-    return list(found.values())
+            by_numbering.setdefault(tuple(number for _, number in classes), classes)
+    return list(by_numbering.values())
 
 
 def _names_all(classes: Classes, wanted: set[str]) -> bool:
@@ -73,7 +73,7 @@ def _names_all(classes: Classes, wanted: set[str]) -> bool:
 
 
 def _refuse_if_incomplete(readings: list[Classes], folders: Collection[str], path: Path) -> None:
-    """Folders that are numbers prove nothing: any list of labels holds those."""
+    """Refuse a list that names most folders but not all, unless the folders are just numbers."""
     named = sorted(folder for folder in folders if not folder.isdecimal())
     for classes in readings:
         keys = {key(name) for name, _ in classes}
@@ -85,7 +85,7 @@ def _refuse_if_incomplete(readings: list[Classes], folders: Collection[str], pat
 
 
 def _lines(text: str, path: Path, wanted: Collection[str]) -> list[str]:
-    """One for each class, without comments and a header."""
+    """Return one line for each class, without comments or a header."""
     if path.suffix.lower() == ".json" and text.strip() and not is_json_lines(text, path):
         return _json_lines(parse_json(text, path))
     lines = [line for _, line in numbered_lines(text) if line.strip(",;") and line[:2] != "# "]
@@ -94,6 +94,7 @@ def _lines(text: str, path: Path, wanted: Collection[str]) -> list[str]:
 
 
 def _json_lines(whole: Any) -> list[str]:
+    """Flatten a JSON class list into one line for each class."""
     def words(value: Any) -> str:
         values = value.values() if isinstance(value, dict) else value
         return " ".join(map(str, values)) if isinstance(value, list | dict) else str(value)
@@ -103,15 +104,15 @@ def _json_lines(whole: Any) -> list[str]:
         if len(inner) == 1 and isinstance(inner[0], list | dict):
             return _json_lines(inner[0])
         return [f"{name} {words(value)}" for name, value in whole.items()]
-    return [words(each) for each in whole] if isinstance(whole, list) else []
+    return [words(item) for item in whole] if isinstance(whole, list) else []
 
 
 def _numbered(lines: list[str]) -> list[Classes]:
-    """Each way in which the lines give a name and a number, below any title and header."""
+    """List each way to read the lines as a name and a number, below any title and header."""
     readings = []
     for pattern in _NUMBERED:
-        found = takewhile(bool, (re.fullmatch(pattern, line) for line in reversed(lines)))
-        classes = [(each["name"].strip("\"',; "), int(each["number"])) for each in found if each]
+        matches = takewhile(bool, (re.fullmatch(pattern, line) for line in reversed(lines)))
+        classes = [(match["name"].strip("\"',; "), int(match["number"])) for match in matches if match]
         if 2 * len(classes) >= len(lines) > 0:
             readings.append(classes[::-1])
     return readings

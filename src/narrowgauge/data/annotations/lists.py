@@ -1,4 +1,4 @@
-"""Label lists: a picture's name and its label on each line, or labels alone."""
+"""Reads label lists, which give an image's name and its label on each line, or labels alone."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from narrowgauge.data.columns import (
 )
 from narrowgauge.data.label_values import cell_values, column_cells
 from narrowgauge.data.samples import Annotations
-from narrowgauge.data.tables import SEPARATORS, Table, is_file_name, number, read_table
+from narrowgauge.data.tables import SEPARATORS, TextTable, is_file_name, number, read_table
 from narrowgauge.errors import DataError
 
 _TEXT_COLUMNS = ("text", "transcription", "transcript", "sentence", "words", "groundtruth")
@@ -33,20 +33,20 @@ class Columns(NamedTuple):
     group: Column = None
 
 
-def read_label_table(path: Path, columns: Columns) -> Table:
-    """A label list's rows, and its header if it has one."""
+def read_label_table(path: Path, columns: Columns) -> TextTable:
+    """Read a label list's rows, and its header if it has one."""
     names = {*asked_names(*columns), *_NAME_COLUMNS, *LABEL_COLUMNS, *_TEXT_COLUMNS}
     return read_table(path, names, SEPARATORS + " ")
 
 
 def read_label_list(path: Path) -> dict[str, Any]:
-    """Each picture's label by its name; as numbers, if they are."""
+    """Read each image's label by its name. Labels that are numbers come as numbers."""
     cells = labels_by_name(read_label_table(path, Columns()), Columns()).labels
     return dict(zip(cells, cell_values(list(cells.values())), strict=True))
 
 
-def labels_by_name(table: Table, columns: Columns) -> Annotations:
-    """Labels and groups, from a table that names each sample's file."""
+def labels_by_name(table: TextTable, columns: Columns) -> Annotations:
+    """Read labels and groups from a table that names each sample's file."""
     named = name_column(table)
     label, group = _label_column(table, columns, named), group_column(table, columns.group)
     show_columns(table, file=named, label=label, group=group)
@@ -77,8 +77,8 @@ def _equal(first: str, second: str) -> bool:
     return number(first) is not None and number(first) == number(second)
 
 
-def labels_in_order(table: Table, columns: Columns, count: int) -> list[Any] | None:
-    """The labels of a table with a row for each sample; None if it has no such column."""
+def labels_in_order(table: TextTable, columns: Columns, count: int) -> list[Any] | None:
+    """Read the labels of a table with a row for each sample, or return None if it has none."""
     column = _label_column(table, columns, table.find(_NAME_COLUMNS) if table.width > 1 else None)
     show_columns(table, label=column, group=group_column(table, columns.group))
     if column is None:
@@ -91,7 +91,7 @@ def labels_in_order(table: Table, columns: Columns, count: int) -> list[Any] | N
 
 
 def check_count(labels: list[Any], count: int, source: Path | str) -> list[Any]:
-    """The labels as they are, if there is one for each sample; else a DataError."""
+    """Return the labels if there is one for each sample, and raise DataError if not."""
     if len(labels) != count:
         raise DataError(
             f"{source} has {len(labels)} labels for {count} samples. Give one for each, in order."
@@ -99,14 +99,15 @@ def check_count(labels: list[Any], count: int, source: Path | str) -> list[Any]:
     return labels
 
 
-def name_column(table: Table) -> int:
-    """The column that names the samples' files."""
+def name_column(table: TextTable) -> int:
+    """Find the column that names the samples' files."""
     filed = [c for c in range(table.width) if any(map(is_file_name, table.cells(c)[:20]))]
     named = table.find(_NAME_COLUMNS)
     return (named or 0) if named in filed or not filed else filed[0]
 
 
-def _label_column(table: Table, columns: Columns, named: int | None) -> int | None:
+def _label_column(table: TextTable, columns: Columns, named: int | None) -> int | None:
+    """Find the column of labels, or ask the user where several would fit."""
     if columns.label is not None:
         return table.chosen(columns.label, "--label-column")
     taken = (named, group_column(table, columns.group))

@@ -1,4 +1,4 @@
-"""YOLO text labels, and the data.yaml that may come with them."""
+"""Reads YOLO text labels, and the data.yaml that may come with them."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _OVERHANG = 1.1  # tools let boxes reach a little past the edge
 
 
 def read_yolo(file: Path, size: Size) -> Boxes:
-    """One picture's boxes, in its pixels. An outline counts as the box around it."""
+    """Read one image's boxes, in its pixels. A polygon counts as the box around it."""
     classes: list[int] = []
     boxes: list[list[float]] = []
     for line, text in numbered_lines(read_text(file)):
@@ -42,6 +42,7 @@ def read_yolo(file: Path, size: Size) -> Boxes:
 
 
 def _fault(row: np.ndarray) -> str | None:
+    """Say what is wrong with one line of labels, or return None."""
     if np.isnan(row).any():
         return "a field is not a number"
     if len(row) < 5 or len(row) % 2 == 0:
@@ -52,7 +53,7 @@ def _fault(row: np.ndarray) -> str | None:
 
 
 def label_file(picture: Path) -> Path:
-    """A picture's YOLO text: in `labels` instead of `images`, or else beside it."""
+    """Return the path of an image's labels: under `labels` in place of `images`, or beside it."""
     parts = picture.absolute().with_suffix(".txt").parts
     if "images" in parts:
         last = len(parts) - 1 - parts[::-1].index("images")
@@ -63,6 +64,7 @@ def label_file(picture: Path) -> Path:
 
 @dataclass(frozen=True)
 class DataYaml:
+    """What a data.yaml says about its images and classes."""
     path: Path
     root: Path
     places: Sequence[str]
@@ -71,9 +73,10 @@ class DataYaml:
     def pictures(self) -> list[Path]:
         if not self.places:
             raise DataError(f"{self.path} names no `val`, `test` or `train` pictures. Add one.")
-        return [picture for place in self.places for picture in self._at(place)]
+        return [picture for place in self.places for picture in self._images_in(place)]
 
-    def _at(self, place: str) -> list[Path]:
+    def _images_in(self, place: str) -> list[Path]:
+        """List the images in a folder or a list file that the data.yaml names."""
         place = place.replace("\\", "/")
         # Exported sets keep a `path` or a `../` that was true where they were made.
         here = self.path.parent
@@ -87,7 +90,7 @@ class DataYaml:
 
 
 def read_data_yaml(path: Path) -> DataYaml:
-    """Its class names, and where its `val`, or else its `test` or `train`, pictures are."""
+    """Read the class names, and the place of the `val` images, or else of `test` or `train`."""
     config = read_yaml(path)
     if not isinstance(config, dict) or not {"names", "val", "test", "train"} & set(config):
         raise DataError(f"{path} is not a YOLO data.yaml: it has no `val` or `names`.")

@@ -1,1 +1,1 @@
-"""ONNX files."""
+"""Reads, cuts, quantizes and writes ONNX files."""

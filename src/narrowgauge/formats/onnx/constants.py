@@ -1,4 +1,4 @@
-"""Constants: initializers, Constant nodes, and what ONNX's reference computes from them."""
+"""Reads initializers and Constant nodes, and folds nodes with ONNX's reference evaluator."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ _OPEN_END = np.iinfo(np.int32).max
 
 
 def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """The tensor of an initializer or a Constant node, unread. None for a computed value."""
+    """Return a constant's tensor without reading its data, or None for a computed value."""
     if value is None:
         return None
     node = value.producer()
@@ -35,7 +35,7 @@ def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
 
 
 def bodies_of(node: ir.Node) -> list[ir.Graph]:
-    """The graphs that a control-flow node holds."""
+    """List the subgraphs that a control-flow node holds."""
     bodies: list[ir.Graph] = []
     for attribute in node.attributes.values():
         if attribute.type is ir.AttributeType.GRAPH and not attribute.is_ref():
@@ -46,7 +46,7 @@ def bodies_of(node: ir.Node) -> list[ir.Graph]:
 
 
 def captures_of(node: ir.Node) -> list[ir.Value]:
-    """The values from outside that a node's bodies read."""
+    """List the outer values that a node's subgraphs read."""
     captured: dict[ir.Value, None] = {}
     for body in bodies_of(node):
         own = {*body.inputs, *body.initializers.values()}
@@ -60,7 +60,7 @@ def captures_of(node: ir.Node) -> list[ir.Value]:
 def fold(
     node: ir.Node, inputs: Sequence[Array | None], opset: int, most_made: int
 ) -> list[Array] | None:
-    """The node's outputs, or None where the runtime must compute them.
+    """Compute a node's outputs from constant inputs, or return None to leave it to the runtime.
 
     An operator that makes a tensor out of sizes may make `most_made` elements.
     """
@@ -70,10 +70,10 @@ def fold(
     proto = ir.serde.serialize_node(node)
     # Named by position, since one tensor may be both a Slice's starts and something else.
     proto.input[:] = [
-        "" if each is None else f"in{position}" for position, each in enumerate(inputs)
+        "" if array is None else f"in{position}" for position, array in enumerate(inputs)
     ]
     proto.output[:] = [f"out{position}" for position in range(len(node.outputs))]
-    feeds = {f"in{position}": each for position, each in enumerate(inputs) if each is not None}
+    feeds = {f"in{position}": array for position, array in enumerate(inputs) if array is not None}
     try:
         with np.errstate(all="ignore"):
             if not _elements_made(node.op_type, list(feeds.values())) <= most_made:
@@ -89,8 +89,9 @@ def fold(
 
 
 def _elements_made(op_type: str, inputs: Sequence[Array]) -> float:
+    """Count the elements that an operator makes out of mere sizes, as Range and Expand do."""
     if op_type == "Range":
-        start, limit, delta = (float(each.item()) for each in inputs)
+        start, limit, delta = (float(array.item()) for array in inputs)
         return (limit - start) / delta
     if op_type in ("ConstantOfShape", "Expand"):
         return float(np.prod(inputs[-1], dtype=np.float64))
@@ -98,7 +99,7 @@ def _elements_made(op_type: str, inputs: Sequence[Array]) -> float:
 
 
 def _clamped_starts(*inputs: Array | None) -> Array:
-    """Going backward from before the first element gives that element; NumPy gives nothing."""
+    """Clamp a backward Slice's starts. From before the first element, NumPy would give nothing."""
     data, starts, ends, axes, steps = map(np.asarray, inputs)
     if ((steps < 0) & (ends >= _OPEN_END)).any():
         raise ValueError("ONNX Runtime goes back to the first element, and the standard does not")

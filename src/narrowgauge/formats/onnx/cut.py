@@ -1,4 +1,4 @@
-"""Cutting an ONNX model."""
+"""Cuts a part out of an ONNX model."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -38,6 +38,7 @@ def _cut_model(
     all_nodes: Sequence[ir.Node],
     cut: Cut,
 ) -> ir.Model:
+    """Build a model of the cut's nodes, with new inputs and outputs."""
     for value in (values[index] for index in cut.inputs if values[index].type is None):
         raise OptionError(
             f"The type of {value.name!r} is not known, so it cannot become an input. "

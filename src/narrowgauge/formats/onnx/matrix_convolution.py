@@ -1,4 +1,4 @@
-"""Rewriting a convolution as a matrix product: shifted copies of the input, times the weights."""
+"""Rewrites a convolution as a MatMul of shifted copies of the input (im2col)."""
 
 from collections.abc import Collection, Sequence
 from itertools import product
@@ -21,7 +21,7 @@ _PADS_AS_INPUT_OPSET = 11
 
 
 def write_as_products(path: Path, layers: Collection[str], output: Path) -> dict[str, str]:
-    """Rewrite those of the layers that allow it. Returns each new node's layer.
+    """Rewrite the layers that allow it, and map each new node's name to its layer.
 
     Nothing is written where that is empty.
     """
@@ -36,12 +36,12 @@ def write_as_products(path: Path, layers: Collection[str], output: Path) -> dict
         pads = None if weights is None else _pads(node, weights.shape.numpy()[2:])
         if weights is None or pads is None:
             continue
-        builder = _Builder(node, model.opset_imports[""])
+        builder = _Im2colBuilder(node, model.opset_imports[""])
         result = builder.convolve(weights.numpy(), pads)
         ir.convenience.replace_nodes_and_values(
             model.graph, node, [node], builder.nodes, node.outputs, [result]
         )
-        origins |= {str(each.name): str(node.name) for each in builder.nodes}
+        origins |= {str(added.name): str(node.name) for added in builder.nodes}
     if origins:
         save_model(model, output, external=True)
     return origins
@@ -52,7 +52,7 @@ def _ints(node: ir.Node, name: str, default: list[int]) -> list[int]:
 
 
 def _pads(node: ir.Node, taps: Sequence[int]) -> list[int] | None:
-    """None where they depend on a size that is not known."""
+    """Work out a convolution's explicit padding, or return None if it needs an unknown size."""
     rank = len(taps)
     mode = node.attributes.get_string("auto_pad", "NOTSET")
     if not mode.startswith("SAME"):
@@ -64,12 +64,14 @@ def _pads(node: ir.Node, taps: Sequence[int]) -> list[int] | None:
     return pads if pads is None or mode == "SAME_UPPER" else pads[rank:] + pads[:rank]
 
 
-class _Builder:
+class _Im2colBuilder:
+    """Builds the nodes that replace one convolution."""
     def __init__(self, node: ir.Node, opset: int) -> None:
         self._node, self._opset = node, opset
         self.nodes: list[ir.Node] = []
 
     def convolve(self, weights: Array, pads: list[int]) -> ir.Value:
+        """Build the whole convolution, and return its output."""
         source, _, bias = (*self._node.inputs, None)[:3]
         assert source is not None
         taps = weights.shape[2:]
@@ -96,7 +98,7 @@ class _Builder:
         return self._add("Pad", source, amounts)
 
     def _shifted(self, padded: ir.Value, tap: Sequence[int], taps: Sequence[int]) -> ir.Value:
-        """What one tap of the filter sees, at every position of the output."""
+        """Slice out what one tap of the filter sees, at every position of the output."""
         ones = [1] * len(taps)
         strides, dilations = (_ints(self._node, name, ones) for name in ("strides", "dilations"))
         starts = [position * step for position, step in zip(tap, dilations, strict=True)]
@@ -111,7 +113,8 @@ class _Builder:
         return self._add("MaxPool", window, kernel_shape=ones, strides=strides)
 
     def _multiplied(self, columns: ir.Value, weights: Array) -> ir.Value:
-        """`columns` is [batch, *spatial, tap × channel]; the result ends in the output channel."""
+        """Multiply [batch, *spatial, tap × channel] columns by the weights, giving channels last.
+        """
         groups = self._node.attributes.get_int("group", 1)
         outputs, channels, rank = *weights.shape[:2], weights.ndim - 2
         matrices = weights.reshape(groups, outputs // groups, channels, -1).transpose(0, 3, 2, 1)
@@ -126,7 +129,8 @@ class _Builder:
         return self._add("Reshape", last, [*kept, outputs])
 
     def _add(self, op_type: str, *inputs: ir.Value | list[int] | Array, **options: Any) -> ir.Value:
-        values = [each if isinstance(each, ir.Value) else self._constant(each) for each in inputs]
+        """Add a node, with a constant for each input that is not a value, and return its output."""
+        values = [operand if isinstance(operand, ir.Value) else self._constant(operand) for operand in inputs]
         name = f"{self._node.name}/gemm/{op_type}{len(self.nodes)}"
         self.nodes.append(ir.node(op_type, values, options, name=name))
         self.nodes[-1].outputs[0].name = f"{name}_output"

@@ -1,4 +1,4 @@
-"""What ONNX operators are, in the neutral terms of kind, window and arithmetic."""
+"""Describes ONNX operators in the neutral terms of kind, window and multiply-accumulates."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from narrowgauge.graph import Kind
 from narrowgauge.graph.cost import products
 from narrowgauge.graph.layers import (
-    Layer,
+    LayerFacts,
     attention_products,
     channels_first_convolution,
     einsum_products,
@@ -34,7 +34,7 @@ _RECURRENT = ("LSTM", "GRU", "RNN", "DynamicQuantizeLSTM")
 # The position of the cached keys among the inputs.
 _ATTENTION = {"Attention": 4, "QAttention": 8, "MultiHeadAttention": 6, "GroupQueryAttention": 3}
 _UNCOUNTED = re.compile(r"Attention$|Conv(?!ert)|MatMul|Gemm|LSTM|MoE|CDist")
-"""ONNX Runtime's other heavy operators, whose work is unknown and not nil."""
+"""ONNX Runtime's other heavy operators, whose work is unknown rather than zero."""
 _POOLS = {
     "MaxPool": Kind.MAX_POOL,
     "GlobalMaxPool": Kind.MAX_POOL,
@@ -59,8 +59,8 @@ SETTING_SLOTS = {
 
 def layer_of(
     op_type: str, options: Mapping[str, Any], inputs: Sequence[Shape | None], output: Shape | None
-) -> Layer:
-    """The Describer for standard operators and ONNX Runtime's own."""
+) -> LayerFacts:
+    """Describe a standard operator or one of ONNX Runtime's own. This is ONNX's Describer."""
     data = inputs[0] if inputs else None
     geometry = {
         "stride": options.get("strides"),
@@ -74,23 +74,24 @@ def layer_of(
         return channels_first_convolution(data, weights, output, groups, transposed, **geometry)
     if op_type in _POOLS:
         taps = tuple(options.get("kernel_shape") or (data or ())[2:])
-        return Layer(_POOLS[op_type], window_of(data, taps, **geometry))
+        return LayerFacts(_POOLS[op_type], window_of(data, taps, **geometry))
     if op_type in _PRODUCTS:
         second = inputs[3 if op_type.startswith("Q") else 1]
-        return Layer(Kind.MATMUL, None, _product(options, data, second, output))
+        return LayerFacts(Kind.MATMUL, None, _product(options, data, second, output))
     if op_type in _ATTENTION:
-        return Layer(Kind.OTHER, None, _attention(op_type, options, inputs))
+        return LayerFacts(Kind.OTHER, None, _attention(op_type, options, inputs))
     if op_type in _RECURRENT:
         counts = (products(data and data[:2], weights) for weights in inputs[1:3])
-        return Layer(Kind.OTHER, None, sum_of(counts))
+        return LayerFacts(Kind.OTHER, None, sum_of(counts))
     if op_type == "Einsum":
-        return Layer(Kind.OTHER, None, einsum_products(options["equation"], inputs))
-    return Layer(multiply_accumulates=None if _UNCOUNTED.search(op_type) else 0)
+        return LayerFacts(Kind.OTHER, None, einsum_products(options["equation"], inputs))
+    return LayerFacts(multiply_accumulates=None if _UNCOUNTED.search(op_type) else 0)
 
 
 def _product(
     options: Mapping[str, Any], left: Shape | None, right: Shape | None, output: Shape | None
 ) -> int | None:
+    """Count the multiply-accumulates of a matrix product, if its shapes are known."""
     swaps = options.get("transA"), options.get("transB")
     by_output = products(output, (options.get("K") or summed_size(left, right, *swaps),))
     if "N" in options:  # the weights are packed
@@ -103,6 +104,7 @@ def _product(
 def _attention(
     op_type: str, options: Mapping[str, Any], inputs: Sequence[Shape | None]
 ) -> int | None:
+    """Count the multiply-accumulates of a fused attention operator, if its shapes are known."""
     query, second, value, *_ = padded = (*inputs, *[(0,)] * 8)
     past = padded[_ATTENTION[op_type]]
     if not query or not second or not past or None in (*query, *second, *past):

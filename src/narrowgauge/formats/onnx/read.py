@@ -1,4 +1,4 @@
-"""Opening ONNX files."""
+"""Opens ONNX files."""
 
 import logging
 from collections import defaultdict
@@ -20,14 +20,14 @@ from narrowgauge.graph.work import Gap, Work, WorkCounter, summed
 
 __all__ = ["graph_of", "infer_shapes", "load_model", "name_nodes", "read_graph"]
 
-# What it warns of is raised here as an error; without a handler it would also be printed.
+# What onnx_ir warns of is raised here as an error. Without a handler it would also be printed.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 _CALL = "narrowgauge.call"
 
 
 def load_model(path: Path) -> ir.Model:
-    """The editable model, with its nodes in an order in which they can run."""
+    """Load a model for editing, with its nodes in an order in which they can run."""
     with reading(path, DecodeError):
         model = parse(path)
         if not model.opset_imports or not model.graph.outputs:
@@ -43,7 +43,7 @@ def load_model(path: Path) -> ir.Model:
 
 
 def read_graph(path: Path, input_shapes: InputShapes = None) -> Graph:
-    """The view with its shapes inferred, and with the work of the functions that it calls."""
+    """Read a model as a Graph, with its shapes inferred and its functions' work counted."""
     model = load_model(path)
     sizing = choose_sizing(input_ports(model), input_shapes)
     infer_shapes(model, sizing.shapes)
@@ -51,13 +51,14 @@ def read_graph(path: Path, input_shapes: InputShapes = None) -> Graph:
 
 
 def _respell_default_domain(opsets: dict[str, int]) -> None:
-    """It is "" or "ai.onnx". Where a file has both, the runtime takes the later."""
+    """Spell the default domain "", not "ai.onnx". Where a file has both, the later one counts."""
     if "ai.onnx" in opsets:
         opsets[""] = [opsets[domain] for domain in opsets if domain in ("", "ai.onnx")][-1]
         del opsets["ai.onnx"]
 
 
 def _runs_in_order(graph: ir.Graph) -> bool:
+    """Say whether every node comes after the nodes that it reads."""
     pending = set(graph)
     for node in graph:
         if any(value is not None and value.producer() in pending for value in node.inputs):
@@ -67,8 +68,9 @@ def _runs_in_order(graph: ir.Graph) -> bool:
 
 
 def _undefined(model: ir.Model) -> Iterator[ir.Value]:
+    """Yield the values that are read, but that nothing defines."""
     for graph in model.graphs():
-        for value in (*(each for node in graph for each in node.inputs), *graph.outputs):
+        for value in (*(source for node in graph for source in node.inputs), *graph.outputs):
             if value is None or value.producer() or value.is_graph_input():
                 continue
             if not value.is_initializer():
@@ -85,7 +87,7 @@ def inline_functions(model: ir.Model) -> None:
 
 
 def _with_calls_counted(graph: Graph, model: ir.Model, shapes: Shapes) -> Graph:
-    """The model's view, where a call has the multiply-accumulates of what it stands for."""
+    """Give each function call in the Graph the multiply-accumulates of the function's body."""
     calls = _work_by_call(model.clone(), shapes) if model.functions else {}
 
     def counted(subgraph: Subgraph, operator: Operator) -> Operator:
@@ -101,19 +103,19 @@ def _with_calls_counted(graph: Graph, model: ir.Model, shapes: Shapes) -> Graph:
 
 
 def _work_by_call(model: ir.Model, shapes: Shapes) -> dict[str, list[Work]]:
-    """Inlining hands a call's metadata on to each node that takes its place."""
+    """Inline the functions, and collect the work of the nodes that replace each call."""
     for number, body in enumerate(graphs_of(model)):
         for index, node in enumerate(body):
             if node.op_identifier() in model.functions:
                 node.metadata_props[_CALL] = f"{number}/{index}"
     inline_functions(model)
     infer_shapes(model, shapes)
-    inlined, found = graph_of(model), defaultdict(list)
+    inlined, work_by_call = graph_of(model), defaultdict(list)
     counter, inside_calls = WorkCounter(inlined), set[int]()
     for body, subgraph in zip(graphs_of(model), inlined.subgraphs, strict=True):
         for node, operator in zip(body, subgraph.operators, strict=True):
             if call := node.metadata_props.get(_CALL):
                 inside_calls.update(operator.subgraphs)
                 if subgraph.index not in inside_calls:
-                    found[call].append(counter.of_operator(subgraph, operator))
-    return found
+                    work_by_call[call].append(counter.of_operator(subgraph, operator))
+    return work_by_call

@@ -1,4 +1,4 @@
-"""Writing ONNX files."""
+"""Writes ONNX files."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ _SMALLEST_EXTERNAL = 1024  # runtimes infer shapes only from constants inside th
 
 
 def save_model(model: ir.Model, path: Path, external: bool = False, data: str = "") -> None:
-    """Weights go to `data`, or `<name>.data`, if asked for or if one file cannot hold them."""
+    """Save a model. Weights go to `data` or `<name>.data` if asked, or if they are too large."""
     external = (
         external
         or sum(tensor_protocol.nbytes for tensor_protocol in stored_tensors(model)) > _INSIDE_LIMIT

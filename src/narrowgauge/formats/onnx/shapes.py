@@ -1,4 +1,4 @@
-"""Shape inference that leaves the weights where they are."""
+"""Infers shapes without reading or copying the weights."""
 
 import itertools
 import math
@@ -52,7 +52,7 @@ _STAND_INS = {
     **dict.fromkeys(("QLinearLeakyRelu", "QLinearSigmoid", "QLinearSoftmax"), ("Identity", (0,))),
 }
 _FOR_COSTS_ONLY = ("Attention", "EmbedLayerNormalization")
-"""The writer goes by the model's own shapes, so more of those would change a stored Plan's file."""
+"""These are inferred only for costs. More known shapes would change a stored Plan's file."""
 
 
 def infer_shapes(model: ir.Model, input_shapes: Mapping[str, Sequence[int]] | None = None) -> None:
@@ -71,44 +71,46 @@ def infer_shapes(model: ir.Model, input_shapes: Mapping[str, Sequence[int]] | No
 
 
 def shape_of(value: ir.Value) -> Shape | None:
-    """The shape for the inputs given to `infer_shapes`, or else the model's own."""
+    """Return a value's shape for the inputs given to `infer_shapes`, or else the model's own."""
     given: Shape | None = value.meta.get(_GIVEN_SHAPE)
     return declared_shape(value) if given is None else given
 
 
 def declared_shape(value: ir.Value) -> Shape | None:
-    """The model's own shape, with None for each named or negative size."""
+    """Return the model's own shape for a value, with None for each named or negative size."""
     if value.shape is None:
         return None
     return checked_shape([size if isinstance(size, int) else -1 for size in value.shape])
 
 
-def _sizes(found: onnx.TypeProto) -> Shape | None:
-    if not found.tensor_type.HasField("shape"):
+def _sizes(value_type: onnx.TypeProto) -> Shape | None:
+    if not value_type.tensor_type.HasField("shape"):
         return None
     return tuple(
         dimension.dim_value
         if dimension.HasField("dim_value") and dimension.dim_value >= 0
         else None
-        for dimension in found.tensor_type.shape.dim
+        for dimension in value_type.tensor_type.shape.dim
     )
 
 
-def _static(found: onnx.TypeProto | None) -> tuple[int, ...] | None:
-    sizes = None if found is None else _sizes(found)
+def _static(value_type: onnx.TypeProto | None) -> tuple[int, ...] | None:
+    sizes = None if value_type is None else _sizes(value_type)
     return None if sizes is None or None in sizes else tuple(size or 0 for size in sizes)
 
 
-def _without_invented_names(found: onnx.TypeProto) -> ir.Shape | None:
-    for dimension in found.tensor_type.shape.dim:
+def _without_invented_names(value_type: onnx.TypeProto) -> ir.Shape | None:
+    """Return a type's shape, without the names that ONNX invents for unknown dimensions."""
+    for dimension in value_type.tensor_type.shape.dim:
         if dimension.dim_param.startswith("unk__"):
             dimension.ClearField("dim_param")
-    return ir.serde.deserialize_type_proto_for_shape(found)
+    return ir.serde.deserialize_type_proto_for_shape(value_type)
 
 
 def _solve(
     model: ir.Model, input_shapes: Mapping[str, Sequence[int]]
 ) -> Iterator[tuple[ir.Value, onnx.TypeProto]]:
+    """Yield each value with its inferred type, in the main graph and in subgraphs."""
     proto, known = _outline(model, input_shapes)
     with suppress(*_FAILURES):
         proto = shape_inference.infer_shapes(proto, data_prop=True)
@@ -125,16 +127,17 @@ def _solve(
     for value in (*model.graph.inputs, *made):
         if value.name in types:
             yield value, types[value.name]
-    yield from _inside_bodies(model.graph, proto.graph)
+    yield from _inside_subgraphs(model.graph, proto.graph)
 
 
-def _inside_bodies(
+def _inside_subgraphs(
     graph: ir.Graph, proto: onnx.GraphProto
 ) -> Iterator[tuple[ir.Value, onnx.TypeProto]]:
+    """Yield the values of a graph's subgraphs, with the types that were inferred for them."""
     inferred = {_unscoped(node.output[0]): node for node in proto.node if node.output}
     for node in graph:
-        twin = inferred.get(node.outputs[0].name or "") if node.outputs else None
-        for attribute in twin.attribute if twin else ():
+        inferred_node = inferred.get(node.outputs[0].name or "") if node.outputs else None
+        for attribute in inferred_node.attribute if inferred_node else ():
             if attribute.type == attribute.GRAPH and attribute.name in node.attributes:
                 body = node.attributes[attribute.name].as_graph()
                 types = {
@@ -143,15 +146,15 @@ def _inside_bodies(
                 }
                 values = (*body.inputs, *(output for inner in body for output in inner.outputs))
                 yield from ((value, types[value.name]) for value in values if value.name in types)
-                yield from _inside_bodies(body, attribute.g)
+                yield from _inside_subgraphs(body, attribute.g)
 
 
-def _scope_bodies(graph: onnx.GraphProto, outer: Mapping[str, str], numbers: Iterator[int]) -> None:
+def _scope_subgraphs(graph: onnx.GraphProto, outer: Mapping[str, str], numbers: Iterator[int]) -> None:
     """Give each body names of its own.
 
     ONNX's inference keeps computed sizes by name alone, so one branch would take another's.
     """
-    for attribute in (each for node in graph.node for each in node.attribute):
+    for attribute in (held for node in graph.node for held in node.attribute):
         if attribute.type != attribute.GRAPH:
             continue
         body, scope = attribute.g, f"{_SCOPE}{next(numbers)}"
@@ -161,12 +164,12 @@ def _scope_bodies(graph: onnx.GraphProto, outer: Mapping[str, str], numbers: Ite
         made = [name for node in body.node for name in node.output if name]
         names = {**outer, **{name: name + scope for name in (*given, *made)}}
         for part in (body.input, body.initializer, body.value_info, body.output):
-            for each in part:
-                each.name = names.get(each.name, each.name)
+            for described in part:
+                described.name = names.get(described.name, described.name)
         for node in body.node:
             node.input[:] = [names.get(name, name) for name in node.input]
             node.output[:] = [names.get(name, name) for name in node.output]
-        _scope_bodies(body, names, numbers)
+        _scope_subgraphs(body, names, numbers)
 
 
 def _unscoped(name: str) -> str:
@@ -174,6 +177,7 @@ def _unscoped(name: str) -> str:
 
 
 def _types_in(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
+    """Collect the type of every value that a graph describes."""
     types = {
         tensor.name: helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
         for tensor in graph.initializer
@@ -187,13 +191,14 @@ def _types_in(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
 def _outline(
     model: ir.Model, input_shapes: Mapping[str, Sequence[int]]
 ) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """The model with its large constants as inputs, and the values of the small ones."""
+    """Return the model with its large constants as inputs, and the values of its small ones."""
     proto = onnx.ModelProto(ir_version=max(model.ir_version, 4))
-    proto.opset_import.extend(helper.make_opsetid(*each) for each in model.opset_imports.items())
+    proto.opset_import.extend(helper.make_opsetid(*opset) for opset in model.opset_imports.items())
     proto.functions.extend(map(ir.serde.serialize_function, model.functions.values()))
     graph, known = proto.graph, {}
 
     def add_constant(name: str, tensor: ir.TensorProtocol) -> None:
+        """Add a small constant with its values, or a large one as an input."""
         if tensor.size <= SMALL and tensor.dtype is not ir.DataType.STRING:
             known[name] = tensor.numpy()
             graph.initializer.append(numpy_helper.from_array(known[name], name))
@@ -216,11 +221,12 @@ def _outline(
         else:
             ir.serde.serialize_node_into(graph.node.add(), node)
             graph.value_info.extend(_described(output) for output in node.outputs if output.type)
-    _scope_bodies(graph, {}, itertools.count())
+    _scope_subgraphs(graph, {}, itertools.count())
     return proto, known
 
 
 def _described(value: ir.Value) -> onnx.ValueInfoProto:
+    """Serialize a value's name and type, with any negative dimension left open."""
     described = ir.serde.serialize_value(value)
     for dimension in described.type.tensor_type.shape.dim:
         if dimension.dim_value < 0:  # some exporters write an open dimension as −1
@@ -253,7 +259,7 @@ def _refine(
         proto,
         inputs,
         {name: numpy_helper.from_array(known[name]) for name in reads if name in known},
-        opset_imports=[helper.make_opsetid(*each) for each in model.opset_imports.items()],
+        opset_imports=[helper.make_opsetid(*opset) for opset in model.opset_imports.items()],
     )
     for name, type_proto in outputs.items():
         if node.domain == "com.microsoft":
@@ -275,14 +281,15 @@ def _refine(
             types[name] = type_proto
 
 
-def _retyped(found: onnx.TypeProto, element: int) -> onnx.TypeProto:
-    return helper.make_tensor_type_proto(element, _sizes(found))
+def _retyped(value_type: onnx.TypeProto, element: int) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(element, _sizes(value_type))
 
 
-def _detail(found: onnx.TypeProto) -> int:
-    sizes = _sizes(found)
+def _detail(value_type: onnx.TypeProto) -> int:
+    """Rank how much a type says about its shape. More is better."""
+    sizes = _sizes(value_type)
     if sizes is None:
-        return 0 if found.WhichOneof("value") else -1
+        return 0 if value_type.WhichOneof("value") else -1
     return 1 + sum(size is not None for size in sizes)
 
 

@@ -1,4 +1,4 @@
-"""An ONNX model as a neutral Graph."""
+"""Presents an ONNX model as a neutral Graph."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ _OUTPUT_SCALES = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6, "QL
 
 
 def graph_of(model: ir.Model, assumed: bool = False) -> Graph:
-    """Operator i is node i. The bodies of control flow follow the main graph.
+    """Build the Graph, in which operator i is node i and subgraphs follow the main graph.
 
     With `assumed`, the input shapes given to `infer_shapes` count only toward costs.
     """
@@ -38,7 +38,8 @@ def graph_of(model: ir.Model, assumed: bool = False) -> Graph:
 
 
 def input_ports(model: ir.Model) -> tuple[Port, ...]:
-    """What must be fed: without the initializers that older files list as inputs."""
+    """List the inputs that must be fed, without the initializers that older files list as inputs.
+    """
     return tuple(_port(value) for value in model.graph.inputs if not value.is_initializer())
 
 
@@ -54,7 +55,7 @@ def name_nodes(model: ir.Model) -> None:
 
 
 def graphs_of(model: ir.Model) -> list[ir.Graph]:
-    """The graphs, in the order of their Subgraphs."""
+    """List the model's graphs, in the order of the Graph's subgraphs."""
     graphs = [model.graph]
     for graph in graphs:
         graphs += [body for node in graph for body in bodies_of(node)]
@@ -62,7 +63,7 @@ def graphs_of(model: ir.Model) -> list[ir.Graph]:
 
 
 def values_of(graph: ir.Graph) -> list[ir.Value]:
-    """The values, in the order of their Tensors."""
+    """List a graph's values, in the order of its Subgraph's tensors."""
     values: list[ir.Value | None] = [*graph.inputs, *graph.initializers.values()]
     for node in graph:
         values += [*node.inputs, *captures_of(node), *(out for out in node.outputs if out.name)]
@@ -74,6 +75,7 @@ def _node_names(graph: ir.Graph) -> list[str]:
 
 
 def _metadata(model: ir.Model) -> dict[str, str]:
+    """Collect the model's producer, versions, description and own metadata."""
     opsets = (f"{domain or 'ai.onnx'} {number}" for domain, number in model.opset_imports.items())
     fields = {
         "producer": f"{model.producer_name or ''} {model.producer_version or ''}".strip(),
@@ -88,6 +90,7 @@ def _metadata(model: ir.Model) -> dict[str, str]:
 def _subgraph(
     graph: ir.Graph, numbers: dict[ir.Graph, int], buffers: dict[ir.Value, int], assumed: bool
 ) -> Subgraph:
+    """Describe one graph as a Subgraph."""
     places = {value: index for index, value in enumerate(values_of(graph))}
     tensors = tuple(_tensor(index, value, buffers, assumed) for value, index in places.items())
 
@@ -132,7 +135,7 @@ def _subgraph(
 
 
 def _text(name: str | bytes | None) -> str:
-    """Protobuf gives bytes for a string that is not UTF-8."""
+    """Return a name as text. Protobuf gives bytes for a string that is not UTF-8."""
     if isinstance(name, bytes):
         raise ValueError(f"the name {name!r} is not UTF-8")
     return name or ""
@@ -145,6 +148,7 @@ def _type_name(dtype: ir.DataType | None) -> str:
 
 
 def _tensor(index: int, value: ir.Value, buffers: dict[ir.Value, int], assumed: bool) -> Tensor:
+    """Describe one value as a Tensor."""
     name, constant, producer = _text(value.name), constant_of(value), value.producer()
     if constant is None:
         if not _is_tensor(value):
@@ -186,7 +190,7 @@ def _is_tensor(value: ir.Value) -> bool:
 
 
 def _quantization(value: ir.Value) -> Quantization | None:
-    """From the operator that makes the integers, or one that reads them."""
+    """Find a tensor's scales, from the operator that makes its integers or one that reads them."""
     producer = value.producer()
     if producer is not None and producer.op_type in _OUTPUT_SCALES:
         return _scales_at(producer, _OUTPUT_SCALES[producer.op_type], value)
@@ -197,13 +201,14 @@ def _quantization(value: ir.Value) -> Quantization | None:
 
 
 def _scales_at(node: ir.Node, slot: int, value: ir.Value) -> Quantization | None:
+    """Read the scale at this input of a node, and the zero point after it."""
     scale_value, zero_value = (*node.inputs[slot : slot + 2], None, None)[:2]
     scale, zero = constant_of(scale_value), constant_of(zero_value)
     if scale is None or (zero is None and zero_value is not None):
         return None
     if any(
-        len(tensor_protocol.shape) > 1 or SPARSE_BYTES in tensor_protocol.meta
-        for tensor_protocol in (scale, zero or scale)
+        len(parameter.shape) > 1 or SPARSE_BYTES in parameter.meta
+        for parameter in (scale, zero or scale)
     ):
         return None  # scales by block are a tensor of their own
     scales = scale.numpy().astype(np.float64).ravel()
@@ -218,7 +223,7 @@ def _scales_at(node: ir.Node, slot: int, value: ir.Value) -> Quantization | None
 
 
 def _plain(value: Any, numbers: dict[ir.Graph, int]) -> Any:
-    """An attribute as plain data. A body becomes its subgraph's index."""
+    """Convert an attribute to plain data. A subgraph becomes its index."""
     if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, ir.Graph):
@@ -226,7 +231,7 @@ def _plain(value: Any, numbers: dict[ir.Graph, int]) -> Any:
     if isinstance(value, bytes):
         return value.hex()
     if isinstance(value, list | tuple):
-        return [_plain(each, numbers) for each in value]
+        return [_plain(item, numbers) for item in value]
     if isinstance(value, ir.TypeAndShape):
         return str(value.type)
     if value.size <= _SHOWN_ELEMENTS and value.dtype.numpy().kind in "biuf":

@@ -1,4 +1,4 @@
-"""Parsing an ONNX file so that its weights are read only when they are asked for."""
+"""Parses an ONNX file so that its weights are read only when they are asked for."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -18,11 +18,11 @@ from narrowgauge.formats.onnx.wire import LEFT_IN_FILE, without_weights
 from narrowgauge.graph.tensor import Array
 
 SPARSE_BYTES = "narrowgauge.sparse_bytes"
-"""In a tensor's `meta`: the bytes that it took in the file, where it was sparse."""
+"""The key, in a sparse tensor's `meta`, of the bytes that it took in the file."""
 
 
 def _count_model(model: onnx.ModelProto, tally: Tally) -> None:
-    """Shape inference unfolds the calls, so a small file can stand for a huge graph."""
+    """Count a model against the limits with its calls unfolded, as shape inference unfolds them."""
     functions = {
         (function.domain, function.name, function.overload): function
         for function in model.functions
@@ -47,7 +47,7 @@ def _count_model(model: onnx.ModelProto, tally: Tally) -> None:
 
 
 def parse(path: Path) -> ir.Model:
-    """The model, whose large tensors are views of its files and whose sparse ones read as dense."""
+    """Parse a model. Its large tensors are views of its files, and sparse ones read as dense."""
     data = mapped(path)
     proto = _outline(path, data.size)
     sparse = _take_sparse(proto.graph)
@@ -55,6 +55,7 @@ def parse(path: Path) -> ir.Model:
     find = cache(partial(find_beside, path))
 
     def resolve(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        """Connect a tensor to its data, wherever that lies."""
         if isinstance(tensor, ir.ExternalTensor):
             return _bind(tensor, find(str(tensor.location)), path)
         if tensor.doc_string in sparse:
@@ -74,6 +75,7 @@ def parse(path: Path) -> ir.Model:
 
 
 def _outline(path: Path, size: int) -> onnx.ModelProto:
+    """Parse the file without its large weights, and check it against the limits."""
     with path.open("rb") as file:
         content = without_weights(file, 0, size, Tally(path))
     try:
@@ -94,7 +96,7 @@ def _all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
 
 
 def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    """The initializers and tensor attributes, in bodies and functions too."""
+    """Yield the initializers and tensor attributes, in subgraphs and functions too."""
     for graph in _all_graphs(model):
         yield from (
             initializer.const_value
@@ -106,7 +108,7 @@ def stored_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 
 
 def external_files(model: ir.Model) -> set[str]:
-    """The paths of the files of weights that the model still reads from."""
+    """Return the paths of the weights files that the model still reads from."""
     return {
         tensor_protocol.path
         for tensor_protocol in stored_tensors(model)
@@ -115,7 +117,7 @@ def external_files(model: ir.Model) -> set[str]:
 
 
 def map_external_weights(model: ir.Model) -> None:
-    """Saving would close their file, which the network and later candidates still read."""
+    """Map external weights into memory. Saving would close a file that later candidates read."""
     files = cache(mapped)
 
     def array_in(tensor: ir.ExternalTensor) -> Array:
@@ -135,7 +137,7 @@ def _holds_tensor(attribute: ir.Attr) -> bool:
 
 
 def _in_place(tensor: ir.TensorProtocol, data: Array) -> ir.TensorProtocol:
-    """A tensor whose values are a view of the model's file."""
+    """Make a tensor whose values are a view of the model's file."""
     properties = dict(tensor.metadata_props)
     raw = part_of(data, *map(int, properties.pop(LEFT_IN_FILE).split()))
     if raw.size != tensor.nbytes:
@@ -152,6 +154,7 @@ def _in_place(tensor: ir.TensorProtocol, data: Array) -> ir.TensorProtocol:
 
 
 def _bind(tensor: ir.ExternalTensor, file: Path, model: Path) -> ir.ExternalTensor:
+    """Point an external tensor at its real file, and check that the file holds all of it."""
     status, offset = file.stat(), tensor.offset or 0
     if min(offset, *tensor.shape.numpy(), 0) < 0 or (tensor.length or math.inf) < tensor.nbytes:
         raise ValueError(f"the size of the tensor {tensor.name!r} is wrong")
@@ -171,11 +174,11 @@ def _bind(tensor: ir.ExternalTensor, file: Path, model: Path) -> ir.ExternalTens
 
 def _take_sparse(graph: onnx.GraphProto) -> dict[str | None, onnx.SparseTensorProto]:
     """Swap sparse tensors, which onnx_ir drops, for stand-ins keyed by their doc string."""
-    found: dict[str | None, onnx.SparseTensorProto] = {}
+    sparse_tensors: dict[str | None, onnx.SparseTensorProto] = {}
 
     def stand_in(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-        key = f"{SPARSE_BYTES}.{len(found)}"
-        found[key] = sparse
+        key = f"{SPARSE_BYTES}.{len(sparse_tensors)}"
+        sparse_tensors[key] = sparse
         values = sparse.values
         return onnx.TensorProto(
             name=values.name, data_type=values.data_type, dims=sparse.dims, doc_string=key
@@ -187,16 +190,17 @@ def _take_sparse(graph: onnx.GraphProto) -> dict[str | None, onnx.SparseTensorPr
         graph.initializer.extend(
             [stand_in(sparse_tensor_proto) for sparse_tensor_proto in graph.sparse_initializer]
         )
-        for attribute in (each for node in graph.node for each in node.attribute):
+        for attribute in (held for node in graph.node for held in node.attribute):
             if attribute.type == attribute.GRAPH:
                 pending.append(attribute.g)
             elif attribute.name == "sparse_value":
                 attribute.t.CopyFrom(stand_in(attribute.sparse_tensor))
                 attribute.name, attribute.type = "value", attribute.TENSOR
-    return found
+    return sparse_tensors
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> ir.LazyTensor:
+    """Make a tensor that expands a sparse one when it is first read."""
     values, indices = ir.TensorProtoTensor(sparse.values), ir.TensorProtoTensor(sparse.indices)
     shape = tuple(sparse.dims)
 

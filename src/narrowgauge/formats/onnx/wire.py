@@ -1,4 +1,4 @@
-"""Taking the large weights out of an ONNX file's bytes, without reading them.
+"""Takes the large weights out of an ONNX file's bytes, without reading them.
 
 Protobuf would copy every weight twice before the first node could be seen.
 """
@@ -30,7 +30,7 @@ _COUNTED = {("graph", 1): "operators", ("graph", 5): "tensors"}
 def without_weights(
     file: BinaryIO, start: int, end: int, tally: Tally, message: str = "model", depth: int = -1
 ) -> bytes:
-    """A message's bytes, with a LEFT_IN_FILE entry in place of each large `raw_data`."""
+    """Return a message's bytes, with a LEFT_IN_FILE entry in place of each large `raw_data`."""
     pieces, copied = [], start
     depth += message == "graph"
     tally.descend(depth)
@@ -54,10 +54,10 @@ def without_weights(
     return b"".join([*pieces, _read(file, copied, end)])
 
 
-def _fields(file: BinaryIO, at: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """Each one's number, and where it, its body and the next field begin."""
-    while at < end:
-        start = file.seek(at)
+def _fields(file: BinaryIO, offset: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+    """Yield each field's number, and the offsets of its start, its payload and its end."""
+    while offset < end:
+        start = file.seek(offset)
         number, wire_type = divmod(_read_varint(file), 8)
         if wire_type in _FIXED_SIZES:
             size = _FIXED_SIZES[wire_type]
@@ -65,10 +65,10 @@ def _fields(file: BinaryIO, at: int, end: int) -> Iterator[tuple[int, int, int, 
             size = _read_varint(file) * (wire_type == _LENGTH_DELIMITED)
         else:
             raise ValueError("it is not a well-formed protobuf")
-        at = file.tell() + size
-        if at > end:
+        offset = file.tell() + size
+        if offset > end:
             raise ValueError("it ends in the middle of a field")
-        yield number, start, at - size, at
+        yield number, start, offset - size, offset
 
 
 def _read(file: BinaryIO, start: int, end: int) -> bytes:
@@ -77,6 +77,7 @@ def _read(file: BinaryIO, start: int, end: int) -> bytes:
 
 
 def _read_varint(file: BinaryIO) -> int:
+    """Read one of protobuf's variable-length integers."""
     value = 0
     for shift in range(0, 70, 7):
         byte = file.read(1)

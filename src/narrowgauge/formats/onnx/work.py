@@ -1,4 +1,4 @@
-"""Counting an ONNX model's work at the shapes that its samples had."""
+"""Counts an ONNX model's work at the shapes that its samples had."""
 
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -15,7 +15,7 @@ from narrowgauge.quantize.network import OtherWork
 
 
 def other_work(model: ir.Model, graph: Graph, counted: Collection[str]) -> OtherWork:
-    """Of the operators in the view's main subgraph that are not `counted` otherwise."""
+    """Return a counter for the main subgraph's operators that are not already `counted`."""
     main, working = graph.main, WorkCounter(graph).by_operator()
     operators = [op for op in main.operators if op.name in working and op.name not in counted]
     sized_by = {
@@ -30,7 +30,7 @@ def other_work(model: ir.Model, graph: Graph, counted: Collection[str]) -> Other
 
 
 def _is_float32(main: Subgraph, operator: Operator, tensor: Tensor) -> bool:
-    """Inference gives no type after a contrib operator, but data has the type of its weights."""
+    """Say whether a tensor is float32. After a contrib operator, go by the weights' type."""
     if tensor.type_name != "UNKNOWN" or operator.subgraphs:
         return tensor.type_name == "FLOAT32"
     types = {main.tensors[index].type_name for index in operator.inputs[:2] if index >= 0}
@@ -40,7 +40,7 @@ def _is_float32(main: Subgraph, operator: Operator, tensor: Tensor) -> bool:
 def _count(
     model: ir.Model | None, graph: Graph, indices: Mapping[str, int], shapes: Mapping[str, Shape]
 ) -> dict[str, Work]:
-    """With `model`, inference first carries the shapes into the bodies."""
+    """Count these operators' work. With `model`, first carry the shapes into the subgraphs."""
     by_index = {indices[name]: shape for name, shape in shapes.items()}
     if model is not None and shapes:
         model = model.clone()

@@ -1,1 +1,1 @@
-"""OpenVINO IR files."""
+"""Reads, cuts, quantizes and writes OpenVINO IR files."""

@@ -1,4 +1,4 @@
-"""Cutting an OpenVINO IR."""
+"""Cuts a part out of an OpenVINO IR."""
 
 from collections.abc import Callable
 from copy import copy, deepcopy
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement
 
 from narrowgauge.errors import OptionError
-from narrowgauge.formats.openvino.document import Document, End, Network, data_of, id_of
+from narrowgauge.formats.openvino.document import IrDocument, End, IrGraph, data_of, id_of
 from narrowgauge.formats.openvino.elements import ELEMENT_TYPES
 from narrowgauge.formats.openvino.read import networks_of, operator_layers, tensor_ends
 from narrowgauge.graph import Graph, Subgraph, Tensor
@@ -18,14 +18,14 @@ from narrowgauge.graph.naming import distinct_names
 class _Level(NamedTuple):
     """The top level or a body, with the XML of each operator and tensor by its index."""
 
-    network: Network
+    network: IrGraph
     subgraph: Subgraph
     operators: list[Element]
     ends: list[End]
     names: list[str]
 
 
-def cutting(document: Document, graph: Graph) -> Callable[[Cut], Document]:
+def cutting(document: IrDocument, graph: Graph) -> Callable[[Cut], IrDocument]:
     """Return a function that makes any cut as a new document, which shares the weights.
 
     The model is indexed once, since `compare` cuts out every layer.
@@ -41,24 +41,26 @@ def cutting(document: Document, graph: Graph) -> Callable[[Cut], Document]:
     return lambda cut: _cut_document(document, level(cut.subgraph), cut)
 
 
-def _cut_document(document: Document, level: _Level, cut: Cut) -> Document:
+def _cut_document(document: IrDocument, level: _Level, cut: Cut) -> IrDocument:
+    """Build an IR of the cut's layers, with new Parameters and Results."""
     source, subgraph, operators, ends, names = level
     root = Element("net", document.root.attrib)
     root[:] = [Element("layers"), Element("edges"), *map(copy, document.root.iterfind("rt_info"))]
-    part, constants = Network(root), {}
+    part, constants = IrGraph(root), {}
     moved: dict[End, End] = {}
 
     def carry(layer: Element) -> None:
-        twin = deepcopy(layer)
-        for old, new in zip(layer.iter("layer"), twin.iter("layer"), strict=True):
+        """Copy a layer into the cut, and connect its inputs."""
+        copied = deepcopy(layer)
+        for old, new in zip(layer.iter("layer"), copied.iter("layer"), strict=True):
             if old in document.constants:
                 constants[new] = document.constants[old]
-        twin.set("id", str(len(part.layers)))
-        part.layers[id_of(twin)] = twin
-        for port, end in zip(twin.iterfind("input/port"), source.inputs_of(layer), strict=True):
-            part.sources[id_of(twin), id_of(port)] = reach(end)
-        for port in twin.iterfind("output/port"):
-            moved.setdefault((id_of(layer), id_of(port)), (id_of(twin), id_of(port)))
+        copied.set("id", str(len(part.layers)))
+        part.layers[id_of(copied)] = copied
+        for port, end in zip(copied.iterfind("input/port"), source.inputs_of(layer), strict=True):
+            part.sources[id_of(copied), id_of(port)] = reach(end)
+        for port in copied.iterfind("output/port"):
+            moved.setdefault((id_of(layer), id_of(port)), (id_of(copied), id_of(port)))
 
     def reach(end: End) -> End:
         if end not in moved:  # a Const, or one of the model's own Parameters
@@ -81,16 +83,17 @@ def _cut_document(document: Document, level: _Level, cut: Cut) -> Document:
         part.sources[id_of(result), 0] = end
     _check_state(part, source)
     part.store()
-    return Document(root, constants, document.files)
+    return IrDocument(root, constants, document.files)
 
 
-def _parameter(part: Network, tensor: Tensor, name: str) -> Element:
+def _parameter(part: IrGraph, tensor: Tensor, name: str) -> Element:
     sizes = ("?" if size is None else str(size) for size in tensor.shape or ())
     shape = "..." if tensor.shape is None else ",".join(sizes)
     return part.add("Parameter", name, shape=shape, element_type=ELEMENT_TYPES[tensor.type_name])
 
 
 def _port(like: Element, named: bool) -> Element:
+    """Make a port with another's type and shape, and its names too if `named` is set."""
     port = Element("port", like.attrib, id="0")
     port.extend(map(copy, like.iterfind("dim")))
     if not named:
@@ -103,10 +106,10 @@ def _ensure_name(port: Element, name: str) -> None:
         port.set("names", name.replace(",", "\\,"))
 
 
-def _check_state(part: Network, source: Network) -> None:
-    """OpenVINO needs a variable's ReadValue and Assign together."""
+def _check_state(part: IrGraph, source: IrGraph) -> None:
+    """Refuse a cut that separates a variable's ReadValue from its Assign."""
 
-    def variables(network: Network, type: str) -> set[str]:
+    def variables(network: IrGraph, type: str) -> set[str]:
         layers = network.layers.values()
         return {
             data_of(layer).get("variable_id", "") for layer in layers if layer.get("type") == type

@@ -1,4 +1,4 @@
-"""An OpenVINO IR as an XML tree and its constants, which can be edited and saved."""
+"""Holds an OpenVINO IR as an XML tree and its constants, which can be edited and saved."""
 
 import graphlib
 import heapq
@@ -33,9 +33,10 @@ _TAGS_IN_A_LAYER = 8  # room for ports, their dimensions and their rt_info
 
 
 @dataclass
-class Document:
-    """`constants` holds the bytes of each Const layer; saving sets their offsets and sizes.
+class IrDocument:
+    """An IR's XML tree and its weights.
 
+    `constants` holds the bytes of each Const layer, whose offsets and sizes are set on saving.
     `files` are those that it was read from, and still reads its weights from.
     """
 
@@ -44,12 +45,12 @@ class Document:
     files: tuple[Path, ...] = ()
 
 
-class Network:
-    """The layers and edges of the root or of a body."""
+class IrGraph:
+    """The layers and edges of the root or of a subgraph."""
 
     def __init__(self, element: Element) -> None:
         self.element = element
-        self.layers = {int(each.attrib["id"]): each for each in element.iterfind("layers/layer")}
+        self.layers = {int(layer.attrib["id"]): layer for layer in element.iterfind("layers/layer")}
         self.sources = dict(map(_ends, element.iterfind("edges/edge")))
         """For each input port, the output port that feeds it."""
 
@@ -67,7 +68,7 @@ class Network:
         return outputs_of(self.layers[end[0]])[end]
 
     def in_order(self) -> list[Element]:
-        """The layers in an order in which they can run: the file's, where that is one."""
+        """List the layers in an order in which they can run, which is the file's if possible."""
         layers, places = (
             list(self.layers.values()),
             {id: index for index, id in enumerate(self.layers)},
@@ -114,33 +115,33 @@ def _ends(edge: Element) -> tuple[End, End]:
 
 
 def id_of(element: Element) -> int:
-    """The number by which edges refer to a layer or a port."""
+    """Return the number by which edges refer to a layer or a port."""
     return int(element.attrib["id"])
 
 
 def data_of(layer: Element) -> dict[str, str]:
-    """A layer's attributes as text. Changing them changes the tree, if the layer has any."""
+    """Return a layer's attributes as text. If it has any, changing them changes the tree."""
     data = layer.find("data")
     return {} if data is None else data.attrib
 
 
 def outputs_of(layer: Element) -> dict[End, Element]:
-    """A layer's output ports, in order, by the Ends that edges name."""
+    """Return a layer's output ports in order, by the Ends that edges name."""
     return {(id_of(layer), id_of(port)): port for port in layer.iterfind("output/port")}
 
 
 def bodies_of(layer: Element) -> list[Element]:
-    """The networks inside a loop or a branch."""
+    """List the subgraphs inside a loop or a branch."""
     return [child for child in layer if child.tag in _BODIES]
 
 
-def load_document(path: Path, weights: PathLike | None = None) -> Document:
+def load_document(path: Path, weights: PathLike | None = None) -> IrDocument:
     """Parse the XML within the limits, and map `weights`: by default the .bin beside it."""
     with reading(path):
         root = _parse(path)
         layers = list(_constant_layers(root))
     if not layers and weights is None:
-        return Document(root, {}, (path,))
+        return IrDocument(root, {}, (path,))
     weights = path.with_suffix(".bin") if weights is None else locate(weights, "weights file")
     if not weights.exists():
         raise ModelError(
@@ -153,10 +154,10 @@ def load_document(path: Path, weights: PathLike | None = None) -> Document:
     with reading(weights):
         data = mapped(weights)
         constants = {layer: part_of(data, *span) for layer, span in zip(layers, spans, strict=True)}
-    return Document(root, constants, (path, weights))
+    return IrDocument(root, constants, (path, weights))
 
 
-def save_document(document: Document, path: Path) -> None:
+def save_document(document: IrDocument, path: Path) -> None:
     """Write `path` and the .bin beside it. Constants that share their bytes go on sharing them."""
     offsets: dict[tuple[int, int], int] = {}
     with path.with_suffix(".bin").open("wb") as file:
@@ -177,6 +178,7 @@ def _constant_layers(root: Element) -> Iterator[Element]:
 
 
 def _within_limits(path: Path) -> Element:
+    """Parse the XML, and refuse it as soon as it passes a limit."""
     tally, tags = Tally(path), list[str]()
     with path.open("rb") as file:
         for event, element in iterparse(file, ("start", "end"), forbid_dtd=True):
@@ -197,6 +199,7 @@ def _within_limits(path: Path) -> Element:
 
 
 def _parse(path: Path) -> Element:
+    """Parse the XML, and check that it is an IR of a version that we read."""
     try:
         root = _within_limits(path)
     except DefusedXmlException as cause:

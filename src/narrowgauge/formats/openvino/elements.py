@@ -1,4 +1,4 @@
-"""OpenVINO's element types, and the values of its constants."""
+"""Names OpenVINO's element types, and reads the values of its constants."""
 
 import math
 
@@ -29,12 +29,12 @@ PRECISIONS = {neutral: precision for neutral, _, precision in _TYPES}
 
 
 def type_name_of(spelling: str | None) -> str:
-    """The neutral name for an `element_type` or a port's `precision`."""
+    """Return the neutral name for an `element_type` or a port's `precision`."""
     return _NEUTRAL.get(spelling or "", "UNKNOWN")
 
 
 def values_of(data: Array, type_name: str, shape: tuple[int, ...]) -> Array:
-    """A type that NumPy cannot hold, such as NF4, comes as its bytes."""
+    """Read a constant's values. A type that NumPy cannot hold, such as NF4, comes as bytes."""
     count = math.prod(shape)
     if type_name == "STRING":
         start = 4 * (count + 2)  # a count and the offsets come before the text

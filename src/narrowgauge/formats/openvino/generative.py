@@ -1,4 +1,7 @@
-"""One IR file of a generative model. The runtime fuses its attention and norms by itself."""
+"""Reads and writes one IR file of a generative model.
+
+There are no fusions to make here, since the runtime fuses attention and norms by itself.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +30,7 @@ from narrowgauge.formats.generative import (
 from narrowgauge.formats.limits import reading
 from narrowgauge.formats.openvino.document import (
     End,
-    Network,
+    IrGraph,
     bodies_of,
     data_of,
     id_of,
@@ -36,7 +39,7 @@ from narrowgauge.formats.openvino.document import (
     save_document,
 )
 from narrowgauge.formats.openvino.elements import PRECISIONS, type_name_of, values_of
-from narrowgauge.formats.openvino.quantizing.editor import Editor
+from narrowgauge.formats.openvino.quantizing.editor import LayerEditor
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.encodings import INT8_CHANNELS
 from narrowgauge.quantize.folder_plan import Encoded, FolderPlan
@@ -51,29 +54,30 @@ _REARRANGING = (
 _SCALING = ("Multiply", "Divide", "Add", "Subtract")
 
 Origins: TypeAlias = dict[End, list[Element]]
-"""For each output that is a rearranged or decompressed form of constants: their Const layers."""
+"""Maps each output that is a rearranged or decompressed constant to its Const layers."""
 
 
 class IrPart:
+    """Implements `Part` for an IR file."""
     fusions = ()
 
     def __init__(self, path: Path) -> None:
         self._document = load_document(path)
         self.files = self._document.files
         with reading(path):
-            self._network = Network(self._document.root)
+            self._network = IrGraph(self._document.root)
         ports = self._document.root.iterfind("layers/layer/output/port")
         self.port_names = {name for port in ports for name in port.get("names", "").split(",")}
         self._digests: dict[Element, str] = {}
 
     @cached_property
-    def _found(self) -> dict[int, Matrix]:
+    def _matrices(self) -> dict[int, Matrix]:
         with reading(self.files[0]):
-            return dict(self._find())
+            return dict(self._find_matrices())
 
     @property
     def matrices(self) -> list[Matrix]:
-        return list(self._found.values())
+        return list(self._matrices.values())
 
     def stored_matrices(self, first_step_only: bool) -> list[StoredMatrix]:
         """List the same for every step, since an IR has no branch for its KV cache."""
@@ -92,8 +96,9 @@ class IrPart:
         ]
 
     def _described(
-        self, network: Network, layer: Element, slot: int, constant: Element
+        self, network: IrGraph, layer: Element, slot: int, constant: Element
     ) -> StoredMatrix:
+        """Describe how a layer's constant operand is stored."""
         storage, shape = _element_type(constant), _shape(constant)
         operand_rank = len(network.port(network.inputs_of(layer)[slot]).findall("dim"))
         if storage not in FLOAT_TYPES and (len(shape), operand_rank) == (3, 2):
@@ -110,12 +115,12 @@ class IrPart:
         )
 
     def write(self, path: Path, plan: FolderPlan, encoder: Encoder, is_trial: bool) -> None:
-        editor = Editor(self._document)
+        editor = LayerEditor(self._document)
         # The runtime fails to load a Split in what fills the cache of an encoder's states.
         may_join = ENCODER_STATES not in self.port_names
-        for group in encoded_alike(self._found.items(), encoder):
+        for group in encoded_alike(self._matrices.items(), encoder):
             layer, first = next(iter(group.items()))
-            matrix = self._found[layer]
+            matrix = self._matrices[layer]
             for member in group:
                 _compute_in_float32(editor, member)
             if matrix.is_embedding:
@@ -131,7 +136,7 @@ class IrPart:
                 if may_join
                 else ({position: encoded} for position, encoded in group.items())
             ):
-                _multiply(editor, source, some, self._found[next(iter(some))].name)
+                _multiply(editor, source, some, self._matrices[next(iter(some))].name)
         save_document(editor.finish(), path)
 
     def write_probe(
@@ -141,8 +146,8 @@ class IrPart:
         taps: Mapping[str, str],
         offsets: Mapping[str, str],
     ) -> None:
-        editor, left, unused = Editor(self._document), dict(taps), dict(offsets)
-        for layer, matrix in self._found.items():
+        editor, left, unused = LayerEditor(self._document), dict(taps), dict(offsets)
+        for layer, matrix in self._matrices.items():
             if name := left.pop(matrix.key, None):
                 read = editor.network.sources[editor.target(layer, matrix.is_embedding)]
                 kind = "INT64" if matrix.is_embedding else "FLOAT32"
@@ -160,7 +165,8 @@ class IrPart:
                 editor.hand_over(result, total)
         save_document(editor.finish(), path)
 
-    def _find(self) -> Iterator[tuple[int, Matrix]]:
+    def _find_matrices(self) -> Iterator[tuple[int, Matrix]]:
+        """Yield each matrix that can be encoded, with the id of the layer that uses it."""
         layers = self._network.in_order()
         from_encoder = _computed_from_encoder_alone(self._network, layers)
         for layer in layers:
@@ -209,7 +215,8 @@ def _element_type(constant: Element) -> str:
     return type_name_of(data_of(constant).get("element_type")).lower()
 
 
-def _computed_from_encoder_alone(network: Network, layers: Sequence[Element]) -> set[End]:
+def _computed_from_encoder_alone(network: IrGraph, layers: Sequence[Element]) -> set[End]:
+    """Find the outputs that depend only on the encoder's states."""
     ports = {
         name: end
         for layer in layers
@@ -226,8 +233,8 @@ def _computed_from_encoder_alone(network: Network, layers: Sequence[Element]) ->
 
 
 def _constant_operands(
-    network: Network, origins: Origins
-) -> Iterator[tuple[Network, Element, int, Element]]:
+    network: IrGraph, origins: Origins
+) -> Iterator[tuple[IrGraph, Element, int, Element]]:
     """Yield each product or lookup that reads a constant, with the input's slot and the Const.
 
     Subgraphs are included. `origins` holds what a subgraph's Parameters receive, and is added to.
@@ -240,7 +247,7 @@ def _constant_operands(
                 yield from ((network, layer, slot, constant) for constant in constants)
         origins.update(dict.fromkeys(outputs_of(layer), _passed_on_by(layer, operands)))
         for body in bodies_of(layer):
-            inner = Network(body)
+            inner = IrGraph(body)
             yield from _constant_operands(inner, _passed_into(inner, layer, operands))
 
 
@@ -263,7 +270,7 @@ def _passed_on_by(layer: Element, operands: Sequence[list[Element]]) -> list[Ele
     return [max(constants, key=lambda constant: math.prod(_shape(constant)))]
 
 
-def _passed_into(body: Network, layer: Element, operands: Sequence[list[Element]]) -> Origins:
+def _passed_into(body: IrGraph, layer: Element, operands: Sequence[list[Element]]) -> Origins:
     """Give the constants that a subgraph's Parameters receive. A loop's state is not constant."""
     by_port = dict(zip(map(id_of, layer.iterfind("input/port")), operands, strict=True))
     states = {edge.get("to-layer") for edge in layer.iterfind("back_edges/edge")}
@@ -276,18 +283,18 @@ def _passed_into(body: Network, layer: Element, operands: Sequence[list[Element]
     return origins
 
 
-def _type_of(editor: Editor, end: End) -> str:
+def _type_of(editor: LayerEditor, end: End) -> str:
     """Name the float type of an output. A file that does not say computes in float32."""
     type_name = type_name_of(editor.network.port(end).get("precision"))
     return "FLOAT32" if type_name == "UNKNOWN" else type_name
 
 
-def _converted(editor: Editor, source: End, type_name: str, name: str) -> End:
+def _converted(editor: LayerEditor, source: End, type_name: str, name: str) -> End:
     is_already = _type_of(editor, source) == type_name
     return source if is_already else editor.convert(source, name, type_name)
 
 
-def _compute_in_float32(editor: Editor, layer: int) -> None:
+def _compute_in_float32(editor: LayerEditor, layer: int) -> None:
     """Declare a 16-bit layer's result as float32, and convert it back for its readers.
 
     Decompressed weights are float32, and all operands of a layer must be of one type.
@@ -299,8 +306,8 @@ def _compute_in_float32(editor: Editor, layer: int) -> None:
         editor.hand_over(result, editor.convert(result, name, own_type))
 
 
-def _decompressed(editor: Editor, name: str, encoded: Encoded) -> End:
-    """The chain that the plug-ins fold into their kernels."""
+def _decompressed(editor: LayerEditor, name: str, encoded: Encoded) -> End:
+    """Add the Const, Convert and Multiply that the plug-ins fold into their kernels."""
     whole, scales = encoded.integers, encoded.scales
     if encoded.encoding.blocks:
         whole, scales = whole.reshape(*scales.shape, -1), scales[..., None]
@@ -316,8 +323,8 @@ def _decompressed(editor: Editor, name: str, encoded: Encoded) -> End:
     return editor.add("Reshape", f"{name}/joined", inputs, shape, special_zero="false")
 
 
-def _multiply(editor: Editor, source: End, group: Mapping[int, Encoded], name: str) -> None:
-    """One product takes the place of these layers."""
+def _multiply(editor: LayerEditor, source: End, group: Mapping[int, Encoded], name: str) -> None:
+    """Replace a group of MatMuls that read one input with a single one, and split its result."""
     weights = _decompressed(editor, name, joined(list(group.values())))
     widths = {layer: len(encoded.integers) for layer, encoded in group.items()}
     first, *others = widths
@@ -340,13 +347,13 @@ def _multiply(editor: Editor, source: End, group: Mapping[int, Encoded], name: s
         editor.hand_over(editor.output(layer), part)
 
 
-def _divided(editor: Editor, source: End, smoothing: Array, name: str) -> End:
+def _divided(editor: LayerEditor, source: End, smoothing: Array, name: str) -> End:
     factors = editor.constant(f"{name}/smoothing", 1 / smoothing)
     return editor.add("Multiply", f"{name}/smoothed", [source, factors])
 
 
-def _use_table(editor: Editor, gather: int, table: End, smoothing: Array | None) -> None:
-    """Whatever asks the float table for its shape would keep it in the file."""
+def _use_table(editor: LayerEditor, gather: int, table: End, smoothing: Array | None) -> None:
+    """Point a Gather at an encoded embedding, and every ShapeOf that would keep the float one."""
     old = editor.network.sources[editor.target(gather, 0)]
     for reader, _ in editor.readers(old):
         if editor.type_of(reader) == "ShapeOf":

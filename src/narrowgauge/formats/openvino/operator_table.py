@@ -1,4 +1,4 @@
-"""What OpenVINO's layers are, in the neutral terms of kind, window and arithmetic."""
+"""Describes OpenVINO's layers in the neutral terms of kind, window and multiply-accumulates."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from narrowgauge.graph import Kind
 from narrowgauge.graph.cost import products
 from narrowgauge.graph.layers import (
-    Layer,
+    LayerFacts,
     channels_first_convolution,
     einsum_products,
     first_known,
@@ -44,8 +44,8 @@ RECURRENT = {
 
 def layer_of(
     type: str, options: Mapping[str, Any], inputs: Sequence[Shape | None], output: Shape | None
-) -> Layer:
-    """The Describer for IR layers. One that is not listed does no multiply-accumulates."""
+) -> LayerFacts:
+    """Describe a layer. This is IR's Describer. An unlisted type does no multiply-accumulates."""
     data, second = (*inputs, None, None)[:2]
     geometry: dict[str, Any] = (
         {
@@ -65,22 +65,22 @@ def layer_of(
         transposed = type.endswith("BackpropData")
         return channels_first_convolution(data, weights, output, groups, transposed, **geometry)
     if type in _POOLS:
-        return Layer(_POOLS[type], window_of(data, tuple(options["kernel"]), **geometry))
+        return LayerFacts(_POOLS[type], window_of(data, tuple(options["kernel"]), **geometry))
     if type == "MatMul":
         swaps = options.get("transpose_a"), options.get("transpose_b")
         size = summed_size(data, second, *swaps)
         count = first_known(matrix_products(data, second, *swaps), products(output, (size,)))
-        return Layer(Kind.MATMUL, None, count)
+        return LayerFacts(Kind.MATMUL, None, count)
     if type in ("DeformableConvolution", "BinaryConvolution"):
         filters = inputs[2 if type == "DeformableConvolution" else 1]
-        return Layer(Kind.OTHER, None, products(output, filters and filters[1:]))
+        return LayerFacts(Kind.OTHER, None, products(output, filters and filters[1:]))
     if type == "ScaledDotProductAttention":
         keys = second and second[-2:-1]
         mixed = data and inputs[2] and data[:-1] + inputs[2][-1:]
-        return Layer(Kind.OTHER, None, sum_of([products(data, keys), products(mixed, keys)]))
+        return LayerFacts(Kind.OTHER, None, sum_of([products(data, keys), products(mixed, keys)]))
     if type in RECURRENT:
         matrices = inputs[RECURRENT[type] :][:2]
-        return Layer(Kind.OTHER, None, sum_of(products(data and data[:-1], m) for m in matrices))
+        return LayerFacts(Kind.OTHER, None, sum_of(products(data and data[:-1], m) for m in matrices))
     if type == "Einsum":
-        return Layer(Kind.OTHER, None, einsum_products(options["equation"], inputs))
-    return Layer()
+        return LayerFacts(Kind.OTHER, None, einsum_products(options["equation"], inputs))
+    return LayerFacts()

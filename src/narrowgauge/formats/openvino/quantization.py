@@ -1,4 +1,4 @@
-"""Scales and zero points, which an IR spells out in layers instead of keeping on tensors."""
+"""Reads scales and zero points, which an IR spells out in layers and not on tensors."""
 
 from dataclasses import replace
 
@@ -23,8 +23,8 @@ def with_quantization(subgraph: Subgraph) -> Subgraph:
         first, output = operator.inputs[0], operator.outputs[0]
         if operator.type == "FakeQuantize":
             mark(output, is_fake_quantized=True, quantization=_of_limits(subgraph, operator))
-        elif operator.type == "Multiply" and (found := _of_scaling(subgraph, operator)):
-            mark(found[0].index, quantization=found[1])
+        elif operator.type == "Multiply" and (scaled := _of_scaling(subgraph, operator)):
+            mark(scaled[0].index, quantization=scaled[1])
             mark(output, is_fake_quantized=True)
         elif operator.type in KEEP_VALUES or operator.type == "Convert":
             data = operator.inputs if operator.type == "Concat" else (first,)
@@ -41,7 +41,7 @@ def _before_convert(subgraph: Subgraph, index: int) -> Tensor:
 
 
 def _by_channel(subgraph: Subgraph, index: int) -> Array | None:
-    """A constant that varies along one axis at most; scales by block are left unread."""
+    """Read a constant that varies along one axis at most. Scales for each group are left unread."""
     tensor = _before_convert(subgraph, index)
     if not tensor.is_constant or sum(size != 1 for size in tensor.shape or ()) > 1:
         return None
@@ -49,7 +49,7 @@ def _by_channel(subgraph: Subgraph, index: int) -> Array | None:
 
 
 def _of_limits(subgraph: Subgraph, operator: Operator) -> Quantization | None:
-    """The levels count from 0."""
+    """Derive the scale and zero point from a FakeQuantize's limits, with levels counted from 0."""
     low, high = (_by_channel(subgraph, index) for index in operator.inputs[3:5])
     if low is None or high is None or low.size != high.size != 1 != low.size:
         return None
@@ -61,6 +61,7 @@ def _of_limits(subgraph: Subgraph, operator: Operator) -> Quantization | None:
 def _of_scaling(
     subgraph: Subgraph, multiply: Operator
 ) -> tuple[Tensor, Quantization | None] | None:
+    """Find the integer tensor that a Multiply dequantizes, and its scales."""
     source, zero = multiply.inputs[0], np.zeros(())
     shift = subgraph.producers.get(source)
     shifted = shift is not None and shift.type == "Subtract"
@@ -76,6 +77,7 @@ def _of_scaling(
 
 
 def _quantization(scale: Array, zero: Array, tensor: Tensor) -> Quantization | None:
+    """Combine scales and zero points, or return None if they vary along more than one axis."""
     shape = np.broadcast_shapes(scale.shape, zero.shape)
     axes = [axis for axis, size in enumerate(shape) if size != 1]
     if len(axes) > 1:

@@ -1,4 +1,4 @@
-"""An OpenVINO IR as a neutral Graph.
+"""Presents an OpenVINO IR as a neutral Graph.
 
 Parameter, Const and Result layers become tensors, as they are in the other formats.
 """
@@ -14,9 +14,9 @@ import numpy as np
 
 from narrowgauge.formats.openvino.document import (
     NOT_OPERATORS,
-    Document,
+    IrDocument,
     End,
-    Network,
+    IrGraph,
     bodies_of,
     data_of,
     outputs_of,
@@ -36,8 +36,8 @@ _NUMBER = re.compile(r"-?\d+(\.\d*)?([eE][-+]?\d+)?")
 _LISTS = re.compile(r"strides|dilations|kernel|pads_(begin|end)|\w+_mask")
 
 
-def graph_of(document: Document, input_shapes: InputShapes = None) -> Graph:
-    """The view, whose indices follow `networks_of`, `operator_layers` and `tensor_ends`."""
+def graph_of(document: IrDocument, input_shapes: InputShapes = None) -> Graph:
+    """Build the Graph, whose indices follow `networks_of`, `operator_layers` and `tensor_ends`."""
     networks = networks_of(document)
     numbers = {network.element: index for index, network in enumerate(networks)}
     buffers: dict[tuple[int, int], int] = {}
@@ -53,27 +53,28 @@ def graph_of(document: Document, input_shapes: InputShapes = None) -> Graph:
     return settle(graph, input_shapes, RULES, layer_of)
 
 
-def networks_of(document: Document) -> list[Network]:
-    """The root and the bodies, in the order of their Subgraphs."""
-    networks = [Network(document.root)]
+def networks_of(document: IrDocument) -> list[IrGraph]:
+    """List the root and the subgraphs, in the order of the Graph's subgraphs."""
+    networks = [IrGraph(document.root)]
     for network in networks:
-        networks += [Network(body) for element in network.in_order() for body in bodies_of(element)]
+        networks += [IrGraph(body) for element in network.in_order() for body in bodies_of(element)]
     return networks
 
 
-def operator_layers(network: Network) -> list[Element]:
-    """The layers, in the order of their Operators."""
+def operator_layers(network: IrGraph) -> list[Element]:
+    """List the layers, in the order of the Subgraph's operators."""
     return [
         element for element in network.in_order() if element.attrib["type"] not in NOT_OPERATORS
     ]
 
 
-def tensor_ends(network: Network) -> list[End]:
-    """The output ports, in the order of their Tensors."""
+def tensor_ends(network: IrGraph) -> list[End]:
+    """List the output ports, in the order of the Subgraph's tensors."""
     return [end for layer in network.in_order() for end in outputs_of(layer)]
 
 
 def _entries(parent: Element, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield the entries of nested metadata, with their names joined by dots."""
     for child in parent:
         name = prefix + child.get("name", child.tag)
         if "value" in child.attrib:
@@ -82,11 +83,12 @@ def _entries(parent: Element, prefix: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _subgraph(
-    document: Document,
-    network: Network,
+    document: IrDocument,
+    network: IrGraph,
     numbers: dict[Element, int],
     buffers: dict[tuple[int, int], int],
 ) -> Subgraph:
+    """Describe one level of the IR as a Subgraph."""
     places: dict[End, int] = {}
     tensors: list[Tensor] = []
     for layer in network.in_order():
@@ -138,7 +140,7 @@ def _subgraph(
 
 
 def _slicing(layer: Element) -> dict[str, Any]:
-    """The first input that a loop goes through piece by piece."""
+    """Describe the first input that a loop goes through slice by slice."""
     entry = layer.find("port_map/input[@axis]")
     if entry is None:
         return {}
@@ -150,6 +152,7 @@ def _slicing(layer: Element) -> dict[str, Any]:
 
 
 def _tensor(index: int, layer: Element, port: Element, sources: list[Tensor]) -> Tensor:
+    """Describe one output port as a Tensor."""
     listed = re.split(r"(?<!\\),", port.get("names", ""))
     names = sorted(name.replace("\\,", ",") for name in listed if name)
     fallback = layer.get("name", "")
@@ -172,6 +175,7 @@ def _size(text: str | None) -> int:
 
 
 def _constant(tensor: Tensor, data: Any, buffer_index: int) -> Tensor:
+    """Attach a Const layer's data to its tensor, and check that the data fills the shape."""
     if tensor.element_count is None or data.nbytes < (tensor.memory_size or 0):
         raise ValueError(f"the constant {tensor.tensor_name!r} does not fill its shape")
     shape = tuple(size or 0 for size in tensor.shape or ())
@@ -184,7 +188,7 @@ def _constant(tensor: Tensor, data: Any, buffer_index: int) -> Tensor:
 
 
 def _option(name: str, text: str) -> Any:
-    """XML holds only text, so numbers, lists and truth values are told by their look."""
+    """Parse an attribute. XML holds only text, so numbers, lists and booleans go by their look."""
     if text in ("true", "false"):
         return text == "true"
     parts = [part.strip() for part in text.split(",") if part.strip()]

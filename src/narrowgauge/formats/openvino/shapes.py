@@ -1,4 +1,4 @@
-"""How OpenVINO layers' output shapes follow from their inputs."""
+"""Holds the rules by which OpenVINO layers' output shapes follow from their inputs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -61,7 +61,7 @@ def _slice(op: Operator, data: Array, *bounds: Array) -> Array:
 
 
 def _interpolate(op: Operator, data: Array, *rest: Array) -> Array:
-    """Version 4 takes sizes and scales; version 11 takes one or the other."""
+    """Apply Interpolate's rule. Version 4 takes sizes and scales, and version 11 only one."""
     by_scale = op.options["shape_calculation_mode"] == "scales"
     targets, axes = (rest[by_scale], rest[2:]) if op.version == 4 else (rest[0], rest[1:])
     shape = list(data.shape)

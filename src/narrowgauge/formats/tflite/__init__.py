@@ -1,1 +1,1 @@
-"""TFLite and circle files."""
+"""Reads, cuts, quantizes and writes TFLite and circle files."""

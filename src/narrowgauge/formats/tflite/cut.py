@@ -1,4 +1,4 @@
-"""Cutting a TFLite or circle model."""
+"""Cuts a part out of a TFLite or circle model."""
 
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
@@ -10,12 +10,12 @@ from narrowgauge.formats.limits import reading
 from narrowgauge.formats.tflite.circle import as_tflite
 from narrowgauge.formats.tflite.document import (
     IDENTIFIERS,
-    Document,
+    TfliteDocument,
     bodies_of,
     body_fields,
     load_document,
 )
-from narrowgauge.formats.tflite.flatbuffer import Table, changed, pack
+from narrowgauge.formats.tflite.flatbuffer import FlatTable, changed, pack
 from narrowgauge.formats.tflite.read import graph_of
 from narrowgauge.graph import Graph
 from narrowgauge.graph.cut import Cut
@@ -46,7 +46,7 @@ class _Renumbering(dict[int, int]):
         return list(islice(reversed(self), len(self) - count))[::-1]
 
 
-def cutting(document: Document, graph: Graph) -> Callable[[Cut], Document]:
+def cutting(document: TfliteDocument, graph: Graph) -> Callable[[Cut], TfliteDocument]:
     """Return a function that makes any cut as a new document, which shares the weights.
 
     The tensors are named once, since `compare` and a profile cut out every layer.
@@ -59,10 +59,11 @@ def cutting(document: Document, graph: Graph) -> Callable[[Cut], Document]:
     return lambda cut: _cut_document(document, names(cut.subgraph), cut)
 
 
-def _cut_document(document: Document, names: Sequence[str], cut: Cut) -> Document:
+def _cut_document(document: TfliteDocument, names: Sequence[str], cut: Cut) -> TfliteDocument:
+    """Build a model of the cut's operators, and of the subgraphs and buffers that they use."""
     source, model = document.model, copy(document.model)
     main, tensors = _cut_subgraph(source.subgraphs[cut.subgraph], names, cut)
-    # The cut takes the first place, under a key of its own: its subgraph may also be a body.
+    # The cut becomes subgraph 0 under a key of its own, since an operator may also call its source.
     bodies = _Renumbering({len(source.subgraphs): 0})
     codes, buffers = _Renumbering(), _Renumbering({0: 0})
     model.subgraphs = [main]
@@ -75,9 +76,9 @@ def _cut_document(document: Document, names: Sequence[str], cut: Cut) -> Documen
             copy(source.subgraphs[old]) for old in bodies.after(len(model.subgraphs))
         ]
     model.metadata = [
-        changed(each, buffer=buffers[each.buffer])
-        for each in source.metadata
-        if each.name not in _STALE_METADATA
+        changed(entry, buffer=buffers[entry.buffer])
+        for entry in source.metadata
+        if entry.name not in _STALE_METADATA
     ]
     model.metadata_buffer = None
     model.operator_codes = [source.operator_codes[old] for old in codes]
@@ -86,22 +87,22 @@ def _cut_document(document: Document, names: Sequence[str], cut: Cut) -> Documen
     ]
     model.signature_defs = [
         changed(
-            each,
+            signature,
             subgraph_index=0,
-            inputs=[changed(e, tensor_index=tensors[e.tensor_index]) for e in each.inputs],
+            inputs=[changed(port, tensor_index=tensors[port.tensor_index]) for port in signature.inputs],
             outputs=[
                 changed(output, tensor_index=tensors[output.tensor_index])
-                for output in each.outputs
+                for output in signature.outputs
             ],
         )
-        for each in source.signature_defs
-        if _still_holds(each, cut)
+        for signature in source.signature_defs
+        if _still_holds(signature, cut)
     ]
-    return Document(document.format, model, document.files)
+    return TfliteDocument(document.format, model, document.files)
 
 
 def open_pieces(path: Path) -> tuple[Graph, Callable[[Cut, Sequence[Sequence[int]]], bytes]]:
-    """The Graph, and a function that gives a cut, with these input shapes, as TFLite to time."""
+    """Return the Graph, and a function that packs a cut with given input shapes, for timing."""
     with reading(path):
         document = load_document(path)
         document = as_tflite(document) if document.format == "circle" else document
@@ -121,33 +122,35 @@ def open_pieces(path: Path) -> tuple[Graph, Callable[[Cut, Sequence[Sequence[int
 
 
 def _forget_newer_fields(item: object) -> None:
-    if isinstance(item, Table):
+    """Allow tables with fields that our schema lacks to be packed, since a piece is only timed."""
+    if isinstance(item, FlatTable):
         item.is_partial = False
         item = list(vars(item).values())
-    for each in item if isinstance(item, list) else ():
-        _forget_newer_fields(each)
+    for child in item if isinstance(item, list) else ():
+        _forget_newer_fields(child)
 
 
-def _still_holds(signature: Table, cut: Cut) -> bool:
-    ends = [{each.tensor_index for each in side} for side in (signature.inputs, signature.outputs)]
+def _still_holds(signature: FlatTable, cut: Cut) -> bool:
+    ends = [{port.tensor_index for port in side} for side in (signature.inputs, signature.outputs)]
     return signature.subgraph_index == cut.subgraph and ends == [set(cut.inputs), set(cut.outputs)]
 
 
-def _cut_subgraph(source: Table, names: Sequence[str], cut: Cut) -> tuple[Table, _Renumbering]:
+def _cut_subgraph(source: FlatTable, names: Sequence[str], cut: Cut) -> tuple[FlatTable, _Renumbering]:
+    """Build the cut's main subgraph, and return it with the new numbers of its tensors."""
     places = _Renumbering()
     inputs = places.all(cut.inputs)
     operators = [
         changed(
-            each,
-            inputs=places.all(each.inputs),
-            outputs=places.all(each.outputs),
-            intermediates=each.intermediates and places.all(each.intermediates),
+            operator,
+            inputs=places.all(operator.inputs),
+            outputs=places.all(operator.outputs),
+            intermediates=operator.intermediates and places.all(operator.intermediates),
         )
-        for each in (source.operators[index] for index in cut.operators)
+        for operator in (source.operators[index] for index in cut.operators)
     ]
     outputs = places.all(cut.outputs)
     ends = {*cut.inputs, *cut.outputs}
-    tensors: list[Table] = []
+    tensors: list[FlatTable] = []
     while pending := places.after(len(tensors)):  # block scales are tensors too
         for old in pending:
             tensor = _with_scale_tensors(source.tensors[old], places)
@@ -156,7 +159,8 @@ def _cut_subgraph(source: Table, names: Sequence[str], cut: Cut) -> tuple[Table,
     return main, places
 
 
-def _with_scale_tensors(tensor: Table, places: _Renumbering) -> Table:
+def _with_scale_tensors(tensor: FlatTable, places: _Renumbering) -> FlatTable:
+    """Renumber the tensors that hold a blockwise-quantized tensor's scales and zero points."""
     details = tensor.quantization and tensor.quantization.details
     if not hasattr(details, "scales"):
         return tensor
@@ -166,7 +170,8 @@ def _with_scale_tensors(tensor: Table, places: _Renumbering) -> Table:
     return changed(tensor, quantization=changed(tensor.quantization, details=details))
 
 
-def _relinked(operator: Table, codes: _Renumbering, bodies: _Renumbering) -> Table:
+def _relinked(operator: FlatTable, codes: _Renumbering, bodies: _Renumbering) -> FlatTable:
+    """Renumber an operator's code and the subgraphs that it calls."""
     operator = changed(operator, opcode_index=codes[operator.opcode_index])
     if bodies_of(operator):
         moved = {

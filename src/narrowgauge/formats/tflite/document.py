@@ -1,4 +1,4 @@
-"""A TFLite or circle file as tables that can be edited and saved."""
+"""Holds a TFLite or circle file as tables that can be edited and saved."""
 
 from collections.abc import Iterator
 from copy import copy
@@ -12,7 +12,7 @@ import numpy as np
 from narrowgauge.formats.beside import find_beside, mapped, part_of
 from narrowgauge.formats.detection import detect
 from narrowgauge.formats.limits import Tally, reading
-from narrowgauge.formats.tflite.flatbuffer import ALIGNMENT, Schema, Table, pack, schema_of, unpack
+from narrowgauge.formats.tflite.flatbuffer import ALIGNMENT, Schema, FlatTable, pack, schema_of, unpack
 from narrowgauge.graph.tensor import Array
 
 IDENTIFIERS = {"tflite": b"TFL3", "circle": b"CIR0"}
@@ -27,22 +27,23 @@ _NEVER_NONE = {
 
 
 @dataclass
-class Document:
-    """`model` is the schema's Model. Each Buffer's bytes are in `data`, wherever they lay.
+class TfliteDocument:
+    """A parsed TFLite or circle file.
 
+    `model` is the schema's Model, and each Buffer has its bytes in `data`, wherever they lay.
     `files` are those that it was read from, and still reads its weights from.
     """
 
     format: str
-    model: Table
+    model: FlatTable
     files: tuple[Path, ...] = ()
 
     @property
     def schema(self) -> Schema:
         return schema_of(self.format)
 
-    def type_of(self, operator: Table) -> str:
-        """The builtin operator's name, which is CUSTOM for all custom ones."""
+    def type_of(self, operator: FlatTable) -> str:
+        """Return a builtin operator's name, or CUSTOM for any custom one."""
         code = self.model.operator_codes[operator.opcode_index]
         number = self.schema.numbers["BuiltinOperator"].get(code.builtin_code, code.builtin_code)
         old = code.deprecated_builtin_code
@@ -52,12 +53,12 @@ class Document:
         return name
 
     def opcode_index(self, type: str, version: int = 1) -> int:
-        """The index of a builtin operator's code, which is added if the file lacks it."""
+        """Return the index of a builtin operator's code, and add the code if the file lacks it."""
         old = min(self.schema.numbers["BuiltinOperator"][type], _OLD_CODE_LIMIT)
         code = self.schema.new(
             "OperatorCode", deprecated_builtin_code=old, builtin_code=type, version=version
         )
-        codes: list[Table] = self.model.operator_codes
+        codes: list[FlatTable] = self.model.operator_codes
         if code not in codes:
             codes.append(code)
         return codes.index(code)
@@ -68,12 +69,12 @@ class Document:
         return len(self.model.buffers) - 1
 
 
-def load_document(path: Path) -> Document:
+def load_document(path: Path) -> TfliteDocument:
     """Parse the file and check its indices. The weights stay mapped, wherever they lie."""
     format = detect(path)
     with reading(path):
         data = mapped(path)
-        document = Document(format, unpack(data, schema_of(format), "Model", Tally(path)), (path,))
+        document = TfliteDocument(format, unpack(data, schema_of(format), "Model", Tally(path)), (path,))
         for table in _structure(document.model):
             for name in _NEVER_NONE[table.table_name]:
                 setattr(table, name, getattr(table, name) or [])
@@ -83,10 +84,10 @@ def load_document(path: Path) -> Document:
     return document
 
 
-def save_document(document: Document, path: Path, append_buffers: bool | None = None) -> None:
-    """Buffers go after the flatbuffer if asked, or else only where they would not fit inside."""
+def save_document(document: TfliteDocument, path: Path, append_buffers: bool | None = None) -> None:
+    """Write a model. Buffers go after the flatbuffer if asked, or if they would not fit inside."""
     identifier, model = IDENTIFIERS[document.format], copy(document.model)
-    contents = [() if each.data is None else each.data for each in model.buffers]
+    contents = [() if buffer.data is None else buffer.data for buffer in model.buffers]
     if append_buffers is None:
         append_buffers = sum(map(len, contents)) > _INSIDE_LIMIT
     if not append_buffers:
@@ -108,14 +109,14 @@ def save_document(document: Document, path: Path, append_buffers: bool | None = 
         file.write(pack(model, document.schema, identifier))
 
 
-def options_of(operator: Table) -> Table | None:
-    """An operator's builtin options, from whichever of the schema's two unions holds them."""
-    options: Table | None = operator.builtin_options or operator.builtin_options_2
+def options_of(operator: FlatTable) -> FlatTable | None:
+    """Return an operator's builtin options, from whichever of the schema's unions holds them."""
+    options: FlatTable | None = operator.builtin_options or operator.builtin_options_2
     return options
 
 
-def body_fields(operator: Table) -> dict[str, Any]:
-    """The options that name subgraphs: each is an index, or a list of them."""
+def body_fields(operator: FlatTable) -> dict[str, Any]:
+    """Return the options that name subgraphs. Each is an index, or a list of them."""
     options = options_of(operator)
     return {
         name: value
@@ -124,12 +125,13 @@ def body_fields(operator: Table) -> dict[str, Any]:
     }
 
 
-def bodies_of(operator: Table) -> list[int]:
-    """The indices of the subgraphs that an operator calls."""
-    return [int(each) for value in body_fields(operator).values() for each in np.ravel(value)]
+def bodies_of(operator: FlatTable) -> list[int]:
+    """List the indices of the subgraphs that an operator calls."""
+    return [int(index) for value in body_fields(operator).values() for index in np.ravel(value)]
 
 
-def _structure(model: Table) -> Iterator[Table]:
+def _structure(model: FlatTable) -> Iterator[FlatTable]:
+    """Yield the tables that make up the model's structure."""
     yield model
     yield from model.signature_defs
     for subgraph in model.subgraphs:
@@ -137,20 +139,21 @@ def _structure(model: Table) -> Iterator[Table]:
         yield from subgraph.operators
 
 
-def _gather_appended(model: Table, data: Array) -> None:
-    """Large models keep data after the flatbuffer. An offset of 1 is a placeholder for none."""
+def _gather_appended(model: FlatTable, data: Array) -> None:
+    """Map the data that a large model keeps after its flatbuffer. An offset of 1 means none."""
     for buffer in model.buffers:
         if buffer.offset > 1:
             buffer.data = part_of(data, buffer.offset, buffer.size)
         buffer.offset = buffer.size = 0
-    for operator in (each for subgraph in model.subgraphs for each in subgraph.operators):
+    for operator in (inner for subgraph in model.subgraphs for inner in subgraph.operators):
         start, size = operator.large_custom_options_offset, operator.large_custom_options_size
         if start > 1:
             operator.custom_options = part_of(data, start, size)
         operator.large_custom_options_offset = operator.large_custom_options_size = 0
 
 
-def _gather_external(document: Document, path: Path) -> None:
+def _gather_external(document: TfliteDocument, path: Path) -> None:
+    """Map the tensors whose data lies in separate files."""
     model = document.model
     if not getattr(model, "external_buffers", None):
         return
@@ -164,22 +167,23 @@ def _gather_external(document: Document, path: Path) -> None:
         buffer.id: document.add_buffer(part_of(group(buffer.group), buffer.offset, buffer.length))
         for buffer in model.external_buffers
     }
-    for tensor in (each for subgraph in model.subgraphs for each in subgraph.tensors):
+    for tensor in (inner for subgraph in model.subgraphs for inner in subgraph.tensors):
         if tensor.external_buffer:
             tensor.buffer, tensor.external_buffer = buffers[tensor.external_buffer], 0
     model.external_buffers = model.external_buffer_groups = None
 
 
-def _check_indices(model: Table) -> None:
-    def check(what: str, indices: list[int], among: list[Table], lowest: int = 0) -> None:
+def _check_indices(model: FlatTable) -> None:
+    """Refuse a model that refers to a subgraph, buffer, tensor or code that it does not have."""
+    def check(what: str, indices: list[int], among: list[FlatTable], lowest: int = 0) -> None:
         for index in indices:
             if not lowest <= index < len(among):
                 raise ValueError(f"it refers to {what} {index}, but has {len(among)}")
 
-    check("subgraph", [0, *(each.subgraph_index for each in model.signature_defs)], model.subgraphs)
-    check("buffer", [each.buffer for each in model.metadata], model.buffers)
+    check("subgraph", [0, *(entry.subgraph_index for entry in model.signature_defs)], model.subgraphs)
+    check("buffer", [entry.buffer for entry in model.metadata], model.buffers)
     for signature in model.signature_defs:
-        mapped_tensors = [each.tensor_index for each in signature.inputs + signature.outputs]
+        mapped_tensors = [port.tensor_index for port in signature.inputs + signature.outputs]
         check("tensor", mapped_tensors, model.subgraphs[signature.subgraph_index].tensors)
     for subgraph in model.subgraphs:
         check(

@@ -1,4 +1,4 @@
-"""Reading and writing any flatbuffer that a schema table describes."""
+"""Reads and writes any flatbuffer that a schema describes."""
 
 import json
 import struct
@@ -37,6 +37,7 @@ _SCALARS = {
 
 
 class Field(NamedTuple):
+    """One field of a table in the schema."""
     slot: int
     type: str
     is_vector: bool
@@ -44,7 +45,7 @@ class Field(NamedTuple):
     default: Any
 
 
-class Table(SimpleNamespace):
+class FlatTable(SimpleNamespace):
     """A table's fields as attributes, under the schema's names.
 
     An enum is its name, or its number where the schema has none. A union is the member's Table.
@@ -53,12 +54,12 @@ class Table(SimpleNamespace):
 
     table_name: str
     is_partial: bool = False
-    """The file held more than the schema knows, so writing it would lose something."""
+    """Whether the file held more than the schema knows, so that writing it would lose something."""
 
 
-def changed(table: Table, **values: Any) -> Table:
-    """A shallow copy with other values in these fields."""
-    return Table(**(vars(table) | values))
+def changed(table: FlatTable, **values: Any) -> FlatTable:
+    """Return a shallow copy of a table, with other values in these fields."""
+    return FlatTable(**(vars(table) | values))
 
 
 class _Escaped(str):
@@ -68,6 +69,7 @@ class _Escaped(str):
 
 
 class Schema:
+    """The tables, enums and unions of one format."""
     def __init__(self, description: dict[str, Any]) -> None:
         self.tables = {
             name: {key: Field(*field) for key, field in fields.items()}
@@ -79,13 +81,13 @@ class Schema:
             for enum, members in self.numbers.items()
         }
 
-    def new(self, table_name: str, /, **values: Any) -> Table:
-        """A table with the schema's defaults for the fields not given."""
+    def new(self, table_name: str, /, **values: Any) -> FlatTable:
+        """Make a table, with the schema's defaults for the fields that are not given."""
         fields = self.tables[table_name]
         for name in values.keys() - fields.keys():
             raise AttributeError(f"{table_name} has no field {name}")
         defaults = {name: self.named(field, field.default) for name, field in fields.items()}
-        return Table(table_name=table_name, **(defaults | values))
+        return FlatTable(table_name=table_name, **(defaults | values))
 
     def named(self, field: Field, number: Any) -> Any:
         return self.names[field.enum].get(number, number) if field.enum else number
@@ -96,62 +98,65 @@ class Schema:
 
 @cache
 def schema_of(format: str) -> Schema:
-    """That of tflite or circle, from the tables that scripts/generate_schemas.py writes."""
+    """Load the schema of tflite or circle, which scripts/generate_schemas.py writes."""
     return Schema(json.loads(files(__package__).joinpath(f"{format}.schema.json").read_bytes()))
 
 
-def unpack(data: NDArray[np.uint8], schema: Schema, root: str, tally: Tally) -> Table:
-    """Every offset is checked. Byte vectors are views of `data`."""
+def unpack(data: NDArray[np.uint8], schema: Schema, root: str, tally: Tally) -> FlatTable:
+    """Parse a flatbuffer, checking every offset. Byte vectors are views of `data`."""
     reader = _Reader(data, schema, tally)
     return reader.table(root, reader.follow(0))
 
 
 class _Reader:
+    """Reads tables out of one flatbuffer, within a budget of work that grows with its size."""
     def __init__(self, data: NDArray[np.uint8], schema: Schema, tally: Tally) -> None:
         self._data, self._view, self._schema, self._tally = data, data.data, schema, tally
         # Offsets may share a target, so a small file could otherwise unfold without end.
         self._allowance = 4 * data.size
         self._unreleased = 0
 
-    def follow(self, at: int) -> int:
-        offset: int = self._scalar("uint32", at)
-        return at + offset
+    def follow(self, position: int) -> int:
+        offset: int = self._scalar("uint32", position)
+        return position + offset
 
-    def table(self, name: str, at: int) -> Table:
-        self._spend(8)
-        layout = at - self._scalar("int32", at)
+    def table(self, name: str, position: int) -> FlatTable:
+        """Read the table of this type that starts at a position."""
+        self._charge(8)
+        layout = position - self._scalar("int32", position)
         slots = max(self._scalar("uint16", layout) - 4, 0) // 2
-        self._spend(slots)
+        self._charge(slots)
         offsets = struct.unpack_from(f"<{slots}H", self._view, layout + 4)
-        fields, table = self._schema.tables[name], Table(table_name=name)
+        fields, table = self._schema.tables[name], FlatTable(table_name=name)
         for key, field in fields.items():
             offset = offsets[field.slot] if field.slot < slots else 0
             if not offset:
                 value = self._schema.named(field, field.default)
             elif field.type in self._schema.names:
                 tag = offsets[field.slot - 1] and self._scalar(
-                    "uint8", at + offsets[field.slot - 1]
+                    "uint8", position + offsets[field.slot - 1]
                 )
                 member = self._schema.names[field.type].get(tag)
                 table.is_partial |= member is None
-                value = self._item(member, at + offset) if tag and member else None
+                value = self._item(member, position + offset) if tag and member else None
             elif field.is_vector:
-                value = self._vector(field, self.follow(at + offset))
+                value = self._vector(field, self.follow(position + offset))
             else:
-                value = self._schema.named(field, self._item(field.type, at + offset))
+                value = self._schema.named(field, self._item(field.type, position + offset))
             setattr(table, key, value)
         known = max((field.slot for field in fields.values()), default=-1) + 1
         table.is_partial |= any(offsets[known:])
         return table
 
-    def _item(self, kind: str, at: int) -> Any:
+    def _item(self, kind: str, position: int) -> Any:
+        """Read a scalar, a string or a table."""
         if kind in _SCALARS:
-            return self._scalar(kind, at)
-        at = self.follow(at)
+            return self._scalar(kind, position)
+        position = self.follow(position)
         if kind != "string":
-            return self.table(kind, at)
-        text = part_of(self._data, at + 4, self._scalar("uint32", at))
-        self._spend(text.size)
+            return self.table(kind, position)
+        text = part_of(self._data, position + 4, self._scalar("uint32", position))
+        self._charge(text.size)
         try:
             return text.tobytes().decode()
         except UnicodeDecodeError:
@@ -159,39 +164,40 @@ class _Reader:
             escaped.raw = text.tobytes()
             return escaped
 
-    def _vector(self, field: Field, at: int) -> Any:
-        count = self._scalar("uint32", at)
+    def _vector(self, field: Field, position: int) -> Any:
+        """Read a vector field."""
+        count = self._scalar("uint32", position)
         width = _SCALARS[field.type].size if field.type in _SCALARS else 4
-        raw = part_of(self._data, at + 4, count * width)
+        raw = part_of(self._data, position + 4, count * width)
         if field.type == "uint8":
             self._unreleased += count
             if self._unreleased > _RELEASE_AFTER:
                 self._unreleased = 0
                 release_all()
             return raw
-        self._spend(count)
+        self._charge(count)
         if field.type in _COUNTED:
             self._tally.add(_COUNTED[field.type], count)
         if field.type not in _SCALARS:
-            return [self._item(field.type, at + 4 + 4 * index) for index in range(count)]
+            return [self._item(field.type, position + 4 + 4 * index) for index in range(count)]
         values = raw.view(field.type)
         if field.enum:
-            return [self._schema.named(field, each) for each in values.tolist()]
+            return [self._schema.named(field, number) for number in values.tolist()]
         return values.tolist() if field.type == "int32" else values
 
-    def _scalar(self, kind: str, at: int) -> Any:
-        if not 0 <= at <= self._data.size - _SCALARS[kind].size:
+    def _scalar(self, kind: str, position: int) -> Any:
+        if not 0 <= position <= self._data.size - _SCALARS[kind].size:
             raise ValueError("an offset points outside the file")
-        return _SCALARS[kind].unpack_from(self._view, at)[0]
+        return _SCALARS[kind].unpack_from(self._view, position)[0]
 
-    def _spend(self, amount: int) -> None:
+    def _charge(self, amount: int) -> None:
         self._allowance -= amount
         if self._allowance < 0:
             raise ValueError("it refers to far more than it holds")
 
 
-def pack(root: Table, schema: Schema, identifier: bytes) -> bytearray:
-    """A whole file's bytes. A table with fields that the schema lacks is refused."""
+def pack(root: FlatTable, schema: Schema, identifier: bytes) -> bytearray:
+    """Serialize a whole file. A table with fields that the schema lacks is refused."""
     import flatbuffers
 
     builder = flatbuffers.Builder()
@@ -200,7 +206,8 @@ def pack(root: Table, schema: Schema, identifier: bytes) -> bytearray:
     return packed
 
 
-def _pack_table(builder: Any, schema: Schema, table: Table) -> Any:
+def _pack_table(builder: Any, schema: Schema, table: FlatTable) -> Any:
+    """Add a table to the builder after its children, and return its offset."""
     if table.is_partial:
         raise ModelError(
             f"The model has {table.table_name} fields that are newer than this release and would "
@@ -228,18 +235,19 @@ def _pack_table(builder: Any, schema: Schema, table: Table) -> Any:
 
 
 def _pack_child(builder: Any, schema: Schema, field: Field, value: Any) -> Any:
+    """Add a string, a table or a vector to the builder, and return its offset."""
     if not field.is_vector:
         if field.type == "string":
             return builder.CreateString(value.raw if isinstance(value, _Escaped) else value)
         return _pack_table(builder, schema, value)
     if field.type in _SCALARS:
-        numbers = [schema.numbered(field, each) for each in value] if field.enum else value
+        numbers = [schema.numbered(field, element) for element in value] if field.enum else value
         array = np.asarray(numbers, field.type).ravel()
         if field.type == "uint8":
             builder.Prep(ALIGNMENT, array.nbytes)
         return builder.CreateNumpyVector(array)
     item = field._replace(is_vector=False)
-    offsets = [_pack_child(builder, schema, item, each) for each in value]
+    offsets = [_pack_child(builder, schema, item, element) for element in value]
     builder.StartVector(4, len(offsets), 4)
     for offset in reversed(offsets):
         builder.PrependUOffsetTRelative(offset)

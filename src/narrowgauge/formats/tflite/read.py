@@ -1,4 +1,4 @@
-"""A TFLite or circle model as a neutral Graph."""
+"""Presents a TFLite or circle model as a neutral Graph."""
 
 import struct
 from dataclasses import replace
@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from narrowgauge.formats.sizing import InputShapes, settle
-from narrowgauge.formats.tflite.document import Document, bodies_of, options_of
-from narrowgauge.formats.tflite.flatbuffer import Table
+from narrowgauge.formats.tflite.document import TfliteDocument, bodies_of, options_of
+from narrowgauge.formats.tflite.flatbuffer import FlatTable
 from narrowgauge.formats.tflite.operator_table import STATEFUL, layer_of
 from narrowgauge.formats.tflite.shapes import RULES
 from narrowgauge.formats.tflite.values import is_compressed, values_of
@@ -26,18 +26,18 @@ _SHOWN_BYTES = 64
 _MOST_VALUES = 10_000  # a flexbuffer's offsets may share a target, and so unfold without end
 
 
-def graph_of(document: Document, input_shapes: InputShapes = None) -> Graph:
-    """Subgraphs, operators and tensors have the indices that they have in the document."""
+def graph_of(document: TfliteDocument, input_shapes: InputShapes = None) -> Graph:
+    """Build the Graph, whose subgraphs, operators and tensors keep the file's indices."""
     model = document.model
     subgraphs = tuple(_subgraph(document, index) for index in range(len(model.subgraphs)))
     signatures = tuple(
         Signature(
-            each.signature_key or "",
-            each.subgraph_index,
-            {entry.name or "": entry.tensor_index for entry in each.inputs},
-            {entry.name or "": entry.tensor_index for entry in each.outputs},
+            signature.signature_key or "",
+            signature.subgraph_index,
+            {entry.name or "": entry.tensor_index for entry in signature.inputs},
+            {entry.name or "": entry.tensor_index for entry in signature.outputs},
         )
-        for each in model.signature_defs
+        for signature in model.signature_defs
     )
     graph = Graph(document.format, subgraphs, signatures=signatures, metadata=_metadata(model))
     main = graph.main
@@ -57,6 +57,7 @@ def graph_of(document: Document, input_shapes: InputShapes = None) -> Graph:
 
 
 def _ports(main: Subgraph, indices: tuple[int, ...], signed: dict[int, str]) -> tuple[Port, ...]:
+    """Describe a subgraph's inputs or outputs, under the signature's names where it has them."""
     names = distinct_names(main)
     return tuple(
         main.tensors[position].as_port(signed.get(position) or names[position])
@@ -64,7 +65,8 @@ def _ports(main: Subgraph, indices: tuple[int, ...], signed: dict[int, str]) -> 
     )
 
 
-def _metadata(model: Table) -> dict[str, str]:
+def _metadata(model: FlatTable) -> dict[str, str]:
+    """Collect the model's metadata. An entry that is not short text is shown by its size."""
     metadata = {"description": model.description} if model.description else {}
     for entry in model.metadata:
         data = model.buffers[entry.buffer].data
@@ -75,41 +77,43 @@ def _metadata(model: Table) -> dict[str, str]:
     return metadata
 
 
-def _subgraph(document: Document, index: int) -> Subgraph:
+def _subgraph(document: TfliteDocument, index: int) -> Subgraph:
+    """Describe one of the file's subgraphs."""
     table = document.model.subgraphs[index]
-    written = {*table.inputs, *(out for each in table.operators for out in each.outputs)}
+    written = {*table.inputs, *(out for operator_table in table.operators for out in operator_table.outputs)}
     tensors = tuple(
-        _tensor(document.model, at, tensor, at in written)
-        for at, tensor in enumerate(table.tensors)
+        _tensor(document.model, tensor_index, tensor, tensor_index in written)
+        for tensor_index, tensor in enumerate(table.tensors)
     )
-    types = [document.type_of(each) for each in table.operators]
-    firsts = [(*each.outputs, -1)[0] for each in table.operators]
-    names = unique_names([tensors[at].tensor_name if at >= 0 else "" for at in firsts], types)
+    types = [document.type_of(operator_table) for operator_table in table.operators]
+    firsts = [(*operator_table.outputs, -1)[0] for operator_table in table.operators]
+    names = unique_names([tensors[first].tensor_name if first >= 0 else "" for first in firsts], types)
     operators = []
-    for position, (each, type, name) in enumerate(zip(table.operators, types, names, strict=True)):
-        code = document.model.operator_codes[each.opcode_index]
+    for position, (operator_table, type, name) in enumerate(zip(table.operators, types, names, strict=True)):
+        code = document.model.operator_codes[operator_table.opcode_index]
         operator = Operator(
             index=position,
             name=name,
             type=code.custom_code or type if type == "CUSTOM" else type,
             kind=Kind.OTHER,
-            inputs=tuple(each.inputs),
-            outputs=tuple(each.outputs),
-            options=_plain_options(document, each),
+            inputs=tuple(operator_table.inputs),
+            outputs=tuple(operator_table.outputs),
+            options=_plain_options(document, operator_table),
             version=code.version,
             is_custom=type == "CUSTOM",
             is_stateful=type in STATEFUL,
-            subgraphs=tuple(bodies_of(each)),
+            subgraphs=tuple(bodies_of(operator_table)),
             setting_slots=(0,) if type in ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE") else (),
         )
         operators.append(described(operator, tensors, layer_of))
-    inputs = tuple(at for at in table.inputs if not tensors[at].is_constant)
+    inputs = tuple(tensor_index for tensor_index in table.inputs if not tensors[tensor_index].is_constant)
     return Subgraph(
         index, table.name or "", tensors, tuple(operators), inputs, tuple(table.outputs)
     )
 
 
-def _tensor(model: Table, index: int, table: Table, is_written: bool) -> Tensor:
+def _tensor(model: FlatTable, index: int, table: FlatTable, is_written: bool) -> Tensor:
+    """Describe one tensor, and check that a constant's data fills its shape."""
     type_name = table.type if isinstance(table.type, str) else f"TYPE_{table.type}"
     stored = checked_shape(table.shape or ())
     shape = checked_shape(table.shape_signature) if table.shape_signature else stored
@@ -119,7 +123,7 @@ def _tensor(model: Table, index: int, table: Table, is_written: bool) -> Tensor:
         data = np.empty(0, np.uint8) if 0 in stored and not is_written else None
     elif size is None or table.sparsity is not None or is_compressed(table):
         size = data.size
-    elif data.size < size and not any(each.name == _LOOKUP_TABLES for each in model.metadata):
+    elif data.size < size and not any(entry.name == _LOOKUP_TABLES for entry in model.metadata):
         raise ValueError(f"tensor {index} needs {size} bytes, but has {data.size}")
     return Tensor(
         index,
@@ -136,7 +140,8 @@ def _tensor(model: Table, index: int, table: Table, is_written: bool) -> Tensor:
     )
 
 
-def _quantization(table: Table | None) -> Quantization | None:
+def _quantization(table: FlatTable | None) -> Quantization | None:
+    """Read a tensor's scales and zero points, if it has any."""
     if table is None or table.scale is None or len(table.scale) == 0:
         return None
     scales = tuple(map(float, table.scale))
@@ -146,7 +151,8 @@ def _quantization(table: Table | None) -> Quantization | None:
     return Quantization(scales, zeros, table.quantized_dimension if len(scales) > 1 else None)
 
 
-def _plain_options(document: Document, operator: Table) -> dict[str, Any]:
+def _plain_options(document: TfliteDocument, operator: FlatTable) -> dict[str, Any]:
+    """Return an operator's builtin or custom options as plain data."""
     options = options_of(operator)
     plain: dict[str, Any] = {}
     for name, field in document.schema.tables[options.table_name].items() if options else ():
@@ -162,12 +168,13 @@ def _plain_options(document: Document, operator: Table) -> dict[str, Any]:
 
 
 def _flexible(data: Array) -> Any:
-    """A flexbuffer map. Some operators keep a private layout instead, which is shown as bytes."""
+    """Parse a flexbuffer map. A private layout, which some operators use, is shown as bytes."""
     from flatbuffers import flexbuffers
 
     remaining = _MOST_VALUES
 
     def plain(item: Any) -> Any:
+        """Convert a flexbuffer value to plain data, within the limit on their number."""
         nonlocal remaining
         remaining -= 1
         if remaining < 0:

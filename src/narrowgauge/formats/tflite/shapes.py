@@ -1,4 +1,4 @@
-"""How TFLite operators' output shapes follow from their inputs."""
+"""Holds the rules by which TFLite operators' output shapes follow from their inputs."""
 
 from collections.abc import Callable
 from typing import Any

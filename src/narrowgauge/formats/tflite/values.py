@@ -1,16 +1,16 @@
-"""The values of TFLite constants: plain, packed, string and sparse."""
+"""Reads the values of TFLite constants: plain, packed, string and sparse."""
 
 import math
 
 import numpy as np
 
-from narrowgauge.formats.tflite.flatbuffer import Table
+from narrowgauge.formats.tflite.flatbuffer import FlatTable
 from narrowgauge.graph.elements import bits_of, decode, decode_strings
 from narrowgauge.graph.tensor import Array
 
 
-def values_of(tensor: Table, data: Array) -> Array:
-    """A type that NumPy cannot hold, such as circle's block formats, comes as its bytes."""
+def values_of(tensor: FlatTable, data: Array) -> Array:
+    """Read a constant. A type that NumPy cannot hold, such as a block format, comes as bytes."""
     shape, bits = tuple(tensor.shape or ()), bits_of(str(tensor.type))
     if tensor.type == "STRING":
         count = int(data[:4].view("<i4")[0]) if data.size else 0  # the offsets follow it
@@ -22,13 +22,13 @@ def values_of(tensor: Table, data: Array) -> Array:
     return decode(data, tensor.type, math.prod(shape)).reshape(shape)
 
 
-def is_compressed(tensor: Table) -> bool:
-    """Whether circle has encoded the tensor's bytes. TFLite has no such field."""
+def is_compressed(tensor: FlatTable) -> bool:
+    """Say whether circle has compressed the tensor's bytes. TFLite has no such field."""
     return getattr(tensor, "compression_type", "NONE") != "NONE"
 
 
-def _expand(values: Array, shape: tuple[int, ...], sparsity: Table) -> Array:
-    """Walk the levels of the sparse tree, keeping the coordinates of every branch."""
+def _expand(values: Array, shape: tuple[int, ...], sparsity: FlatTable) -> Array:
+    """Make a sparse tensor dense, by walking the levels of its index tree."""
     coordinates = np.zeros((1, 0), np.int64)
     for level in sparsity.dim_metadata:
         if level.format == "DENSE":

@@ -31,7 +31,7 @@ from narrowgauge.options.metrics import PREVIEW, open_gate
 from narrowgauge.options.samples import open_samples
 from narrowgauge.options.target import runtimes_for
 from narrowgauge.report.comparison import ComparedModel
-from narrowgauge.report.gallery import Collector
+from narrowgauge.report.gallery import GalleryCollector
 from narrowgauge.report.layers import Evidence, by_own_error
 from narrowgauge.runtimes.contract import Kernel
 
@@ -76,7 +76,7 @@ class FilePair:
         self.has_threshold = self.gate.has_threshold(options.threshold)
         self._gallery = None
         if context.report and context.report.shows_samples:
-            self._gallery = Collector(samples, name, preview, self.gate.metrics)
+            self._gallery = GalleryCollector(samples, name, preview, self.gate.metrics)
         parts = self._float.cutter.graph.subgraphs
         varies = work_depends_on_data(
             operator.type for part in parts for operator in part.operators

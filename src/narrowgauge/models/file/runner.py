@@ -9,7 +9,7 @@ from narrowgauge.measure.inference import Runnable, infer
 from narrowgauge.measure.metric import Metric
 from narrowgauge.models.contract import Scored
 from narrowgauge.options.context import Context
-from narrowgauge.report.gallery import Collector
+from narrowgauge.report.gallery import GalleryCollector
 
 if TYPE_CHECKING:
     from narrowgauge.accuracy_checker.job import CheckerJob
@@ -38,7 +38,7 @@ class FileRunner:
                 for metric, own in records.items():
                     own.append(metric.observe(sample, outputs, outputs))
                 if top1 and report and report.shows_samples:
-                    gallery = gallery or Collector(
+                    gallery = gallery or GalleryCollector(
                         samples, self.name, [(sample, outputs)], self.metrics
                     )
                     gallery.check(sample, outputs, is_wrong=not top1.score(records[top1][-1:]))

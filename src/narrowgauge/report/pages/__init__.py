@@ -1,1 +1,1 @@
-"""A Page, and the HTML, Markdown or notebook's cell that it becomes."""
+"""Defines a Page, and renders it as HTML, as Markdown or as a notebook's cell."""

@@ -1,4 +1,4 @@
-"""Charts as plain data, which the page's script draws."""
+"""Describes charts as plain data, which the page's script draws."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,20 +9,22 @@ import numpy as np
 from narrowgauge.report import quantities as q
 
 Place: TypeAlias = float | tuple[float, float] | None
-"""A value, a span, or the whole axis."""
+"""A position on an axis: one value, a span, or None for the whole axis."""
 
 _MOST_RUNS = 1500
 
 
 class Mark(NamedTuple):
+    """One dot, bar or box."""
     x: Place
     y: Place
     text: str = ""
-    """Shown on hovering."""
+    """The text that is shown on hovering."""
 
 
 @dataclass(frozen=True)
 class Series:
+    """Marks that share a name, a shape and a colour."""
     name: str
     shape: Literal["bar", "box", "dot", "line"]
     colour: str
@@ -33,16 +35,18 @@ class Series:
 
 @dataclass(frozen=True)
 class Axis:
+    """One axis of a chart."""
     title: str = ""
     suffix: str = ""
     most: float | None = None
-    """Where it ends at the latest."""
+    """The axis never reaches past this value."""
     names: Sequence[str] = ()
-    """Of the places 0, 1, 2 and so on, from the top."""
+    """The labels of positions 0, 1, 2 and so on, from the top."""
 
 
 @dataclass(frozen=True)
 class Chart:
+    """One chart of a page."""
     title: str
     caption: str
     series: Sequence[Series]
@@ -50,16 +54,16 @@ class Chart:
     y: Axis
     height: int = 260
     selects_layers: bool = False
-    """Its x axis counts the layers."""
+    """Whether its x axis counts the layers, so that a click selects one."""
 
 
 def around(place: int) -> tuple[float, float]:
-    """The width of a bar."""
+    """Return the span of a bar that is centred on a position."""
     return place - 0.4, place + 0.4
 
 
 def latencies(runs: Mapping[str, Sequence[float]], caption: str = "") -> Chart | None:
-    """A row for each model, with a dot for each run and a box for the quartiles."""
+    """Chart a row for each model, with a dot for each run and a box for the quartiles."""
     if not runs:
         return None
     series, jitter = [], np.random.default_rng(0)
@@ -67,7 +71,7 @@ def latencies(runs: Mapping[str, Sequence[float]], caption: str = "") -> Chart |
         shown = np.quantile(times, np.linspace(0, 1, min(len(times), _MOST_RUNS)))
         low, median, high = np.quantile(times, (0.25, 0.5, 0.75)).tolist()
         dots = [
-            Mark(float(each), round(position + jitter.uniform(-0.25, 0.25), 2)) for each in shown
+            Mark(float(ms), round(position + jitter.uniform(-0.25, 0.25), 2)) for ms in shown
         ]
         box = [
             Mark(x, around(position), f"median {q.number(median)} ms")
@@ -83,7 +87,7 @@ def latencies(runs: Mapping[str, Sequence[float]], caption: str = "") -> Chart |
 
 
 def ranking(title: str, caption: str, values: Mapping[str, float], suffix: str = "") -> Chart:
-    """Horizontal bars, from the top in the order of `values`."""
+    """Chart horizontal bars, from the top in the order of `values`."""
     bars = [
         Mark((0, value), around(position), f"{name}: {q.number(value)}{suffix}")
         for position, (name, value) in enumerate(values.items())

@@ -1,4 +1,4 @@
-"""A Page as one HTML file that needs no other, or as a notebook's cell."""
+"""Renders a Page as one self-contained HTML file, or as a notebook's cell."""
 
 import math
 from dataclasses import asdict
@@ -22,7 +22,7 @@ _TEMPLATES = Environment(
 
 
 def as_html(page: Page) -> str:
-    """The whole page, with its style, scripts and data inline, so that it opens offline."""
+    """Render the page with its style, scripts and data inline, so that it opens offline."""
     charts = [*page.charts, *([page.latency] if page.latency else [])]
     data = {
         "charts": [asdict(chart) for chart in charts],
@@ -38,7 +38,7 @@ def as_html(page: Page) -> str:
 
 
 def as_cell(page: Page) -> str:
-    """No script and no style sheet, which notebooks strip."""
+    """Render the page without scripts or style sheets, which notebooks strip."""
     tables = list(page.tables)
     if page.layers:
         tables.append(page.layers.table.worst(page.layers.ranked_by, _ROWS_IN_A_CELL))
@@ -47,6 +47,7 @@ def as_cell(page: Page) -> str:
 
 
 def _for_scripts(layers: Layers) -> dict[str, Any]:
+    """Collect the data that the page's scripts need to draw the graph of layers."""
     ranked = layers.table.headings.index(layers.ranked_by)
     values = [row[ranked].value or 0 for row in layers.table.rows]
     return {
@@ -62,11 +63,11 @@ def _for_scripts(layers: Layers) -> dict[str, Any]:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Round the floats in nested data, and replace those that JSON cannot hold with None."""
     if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
+        return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(each) for each in value]
+        return [_finite(item) for item in value]
     if isinstance(value, float):
         return float(f"{value:.6g}") if math.isfinite(value) else None
     return value

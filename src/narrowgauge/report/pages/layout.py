@@ -1,4 +1,4 @@
-"""Placing a graph's nodes in rows, with few crossings."""
+"""Places a graph's nodes in rows, with few crossing edges."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ Point = tuple[int, int]
 
 
 def laid_out(inputs: Sequence[Sequence[int]]) -> dict[str, Any] | None:
-    """Each node's centre, and the points that each edge passes, in pixels. None leaves it out."""
+    """Return each node's centre and each edge's points in pixels, or None to draw no graph."""
     if len(inputs) > _MOST_NODES or find_spec("fast_sugiyama") is None:
         return None
     from fast_sugiyama import from_edges
@@ -51,6 +51,7 @@ def laid_out(inputs: Sequence[Sequence[int]]) -> dict[str, Any] | None:
 
 
 def _in_pixels(positions: dict[Any, tuple[float, float]], top: int) -> dict[Any, Point]:
+    """Convert the layout library's coordinates into pixels."""
     left = min(x for x, _ in positions.values())
     rows = {
         y: row for row, y in enumerate(sorted({y for _, y in positions.values()}, reverse=True))
@@ -63,6 +64,7 @@ def _in_pixels(positions: dict[Any, tuple[float, float]], top: int) -> dict[Any,
 
 
 def _paths(links: Sequence[tuple[Any, Any]], points: dict[Any, Point]) -> list[list[Point]]:
+    """Join the library's links, which stop at each bend, into one path for each edge."""
     following = defaultdict(list)
     for source, target in links:
         following[source].append(target)

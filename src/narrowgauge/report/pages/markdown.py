@@ -1,4 +1,4 @@
-"""A Page as Markdown, short enough for a comment on a pull request."""
+"""Renders a Page as Markdown that is short enough for a comment on a pull request."""
 
 import html
 import re
@@ -12,7 +12,7 @@ _SPECIAL = re.compile(r"[\\`*_\[\]|~$#!]")
 
 
 def as_markdown(page: Page) -> str:
-    """The page without its charts and pictures, and with only the first rows of each table."""
+    """Render the page without charts and images, and with only the first rows of each table."""
     verdict = f"**{page.verdict}:** " if page.verdict else ""
     parts = [f"### narrowgauge {page.kind}: {_text(page.subject)}", verdict + _text(page.headline)]
     if page.tiles:
@@ -37,8 +37,8 @@ def as_markdown(page: Page) -> str:
 
 
 def _text(text: str) -> str:
-    """A name from a file must not become markup, a link or a mention."""
-    escaped = _SPECIAL.sub(lambda found: "\\" + found[0], printable(text))
+    """Escape a text, so that a name from a file cannot become markup, a link or a mention."""
+    escaped = _SPECIAL.sub(lambda special: "\\" + special[0], printable(text))
     return html.escape(escaped, quote=False).replace("@", "@&#8203;")
 
 
@@ -52,6 +52,7 @@ def _list(items: Iterable[str]) -> str:
 
 
 def _table(table: Table) -> str:
+    """Render a table's title and first rows."""
     rows = [[cell.text for cell in row] for row in table.rows[:_MOST_ROWS]]
     cut = f"The first {_MOST_ROWS} of {len(table.rows):,}." * (len(table.rows) > _MOST_ROWS)
     title = f"**{_text(table.title)}.** {_text(table.caption or cut)}".strip()

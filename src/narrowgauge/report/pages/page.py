@@ -1,4 +1,4 @@
-"""What a report holds, as plain text and numbers. Nothing here is markup."""
+"""Defines what a report holds, as plain text and numbers. Nothing here is markup."""
 
 import platform
 from collections.abc import Mapping, Sequence
@@ -18,28 +18,31 @@ _PACKAGES = ("numpy", "onnxruntime", "openvino", "ai-edge-litert")
 
 
 class Tile(NamedTuple):
+    """One headline figure at the top of a page."""
     label: str
     value: str
     detail: str = ""
 
 
 class Cell(NamedTuple):
+    """One cell of a page's table."""
     text: str
     value: float | None = None
-    """What a column of numbers is sorted by and exported as."""
+    """The number by which its column is sorted, and as which it is exported."""
 
 
 @dataclass(frozen=True)
 class Table:
+    """A table on a page."""
     title: str
     headings: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     text_columns: int = 1
-    """So many columns on the left hold text, and the rest numbers."""
+    """This many columns on the left hold text, and the rest hold numbers."""
     caption: str = ""
 
     def worst(self, heading: str, count: int) -> "Table":
-        """The rows that are greatest in one column."""
+        """Return a table of only the rows that are greatest in one column."""
         position = self.headings.index(heading)
         rows = sorted(self.rows, key=lambda row: -(row[position].value or 0))[:count]
         caption = f"The {count} of {len(self.rows):,} with the greatest value under “{heading}”."
@@ -52,7 +55,7 @@ class Gauge:
 
     metric: str
     word: str
-    """What to call the drop: it is a rise in a score that is better when lower."""
+    """What to call the drop. It is a "rise" for a score that is better when lower."""
     unit: str
     drop: float
     bound: float
@@ -68,7 +71,7 @@ class Gauge:
         return f"{self.metric}: {self.drop_text}{limit}."
 
     def place(self, value: float) -> float:
-        """Along the axis, in percent."""
+        """Return a value's position along the axis, in percent."""
         low = min(0.0, self.drop)
         high = max(self.bound, self.threshold or 0.0, 0.0)
         return round(2 + 90 * (value - low) / ((high - low) or 1), 2)
@@ -82,7 +85,7 @@ class Gauge:
 
 @dataclass(frozen=True)
 class Histogram:
-    """Counts in equal bins."""
+    """The counts of a tensor's values in equal bins."""
 
     low: float
     high: float
@@ -91,6 +94,7 @@ class Histogram:
 
 @dataclass(frozen=True)
 class ShownSample:
+    """One sample in a gallery."""
     name: str
     facts: Mapping[str, str]
     text: str | None = None
@@ -100,6 +104,7 @@ class ShownSample:
 
 @dataclass(frozen=True)
 class Gallery:
+    """The samples that a report shows under `--samples`."""
     title: str
     caption: str
     samples: Sequence[ShownSample]
@@ -116,7 +121,7 @@ class Colouring:
 
 @dataclass(frozen=True)
 class Layers:
-    """Row, node and detail of each layer go by its position."""
+    """The table, graph and details of a model's layers, each indexed by the layer's position."""
 
     table: Table
     ranked_by: str
@@ -129,6 +134,7 @@ class Layers:
 
 @dataclass(frozen=True)
 class Page:
+    """Everything that one report shows."""
     kind: str
     subject: str
     headline: str
@@ -149,7 +155,7 @@ class Page:
 
 
 def whole_setting(page: Page) -> dict[str, str]:
-    """It ends with this machine's versions and hardware."""
+    """Return the page's setting, followed by this machine's versions and hardware."""
     versions = [f"narrowgauge {__version__}", f"Python {platform.python_version()}"]
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):

@@ -1,4 +1,4 @@
-"""Loading, running and profiling on ONNX Runtime."""
+"""Loads, runs and profiles models on ONNX Runtime."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,6 +21,7 @@ _TYPES = {"float": "float32", "double": "float64", "string": "object"}
 
 
 class OnnxSession:
+    """A model that is loaded in ONNX Runtime."""
     def __init__(self, native: Any, model: Path, options: LoadOptions) -> None:
         self.native = native
         self._model, self._options = model, options
@@ -43,12 +44,14 @@ class OnnxSession:
             raise run_failure(NAME, self.inputs, inputs, cause) from cause
 
     def fork(self) -> "OnnxSession":
-        if self._options.streams and self.settings.threads != 1:  # each needs a pool of its own
+        # Each stream needs its own thread pool.
+        if self._options.streams and self.settings.threads != 1:
             return OnnxRuntime().load(self._model, self._options)
         return self
 
 
 class OnnxRuntime:
+    """Implements the runtime contract for ONNX Runtime."""
     name = NAME
     version: str = ort.__version__
     places_layers = True
@@ -60,7 +63,7 @@ class OnnxRuntime:
         ort.disable_telemetry_events()
 
     def devices(self, extensions: Sequence[Path] = ()) -> Sequence[Device]:
-        for library in extensions:  # a provider, once registered, stays so
+        for library in extensions:  # a provider stays registered for the life of the process
             providers.extend(ort.SessionOptions(), library)
         return providers.devices()
 
@@ -71,6 +74,7 @@ class OnnxRuntime:
         return "float32"
 
     def load(self, model: Path, options: LoadOptions) -> OnnxSession:
+        """Load a model. If the runtime refuses its repeated node names, rename them and retry."""
         with loading(NAME, model):
             try:
                 return _open(model, options, _settings(options), renames=False)
@@ -82,6 +86,7 @@ class OnnxRuntime:
     def profile(
         self, model: Path, options: LoadOptions, inputs: Mapping[str, Array], runs: int = 5
     ) -> Sequence[Kernel]:
+        """Run the model under the runtime's profiler, and return the kernels that ran."""
         assert options.lacks_names is not None
         assert options.read_profile is not None
         with scratch_folder() as scratch, loading(NAME, model):
@@ -101,6 +106,7 @@ class OnnxRuntime:
 
 
 def _settings(options: LoadOptions) -> Any:
+    """Translate our load options into the runtime's SessionOptions."""
     settings = ort.SessionOptions()
     settings.log_severity_level = providers.FATAL_ONLY
     settings.intra_op_num_threads = options.threads_per_stream(usable_cores())
@@ -114,6 +120,7 @@ def _settings(options: LoadOptions) -> Any:
 
 
 def _profiling(options: LoadOptions, optimized: Path, save: bool) -> Any:
+    """Return SessionOptions that write a trace, and the optimized model too if `save` is set."""
     settings = _settings(options)
     settings.enable_profiling = True
     settings.profile_file_prefix = str(optimized.with_name("trace"))
@@ -149,6 +156,7 @@ def _open(model: Path, options: LoadOptions, settings: Any, renames: bool) -> On
 
 
 def _port(argument: Any) -> Port:
+    """Describe one of a session's inputs or outputs as a Port."""
     element = argument.type.removeprefix("tensor(").removesuffix(")")
     try:
         dtype = np.dtype(_TYPES.get(element, element))

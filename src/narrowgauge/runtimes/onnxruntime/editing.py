@@ -1,4 +1,7 @@
-"""The changes to a model that loading it may call for. They need the `onnx` package."""
+"""Edits a model before it is loaded: node names, input shapes and devices.
+
+This needs the `onnx` package, so it never runs on a remote device.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,24 +12,27 @@ from narrowgauge.graph.naming import unique_names
 
 
 def read_outline(model: Path) -> onnx.GraphProto:
-    """Its graph without the weights, and with its nodes named as `inspect` shows them."""
+    """Read the graph without its weights, and name its nodes as `inspect` shows them."""
     proto = _read(model)
     _rename(proto)
     for tensor in proto.graph.initializer:
         tensor.ClearField("raw_data")
-    # Only a new message lets go of the memory.
+    # Protobuf frees the weights' memory only when the graph is copied to a new message.
     return onnx.GraphProto.FromString(proto.graph.SerializeToString())
 
 
 def lacks_names(model: Path) -> bool:
-    """Whether some node has no name of its own."""
+    """Say whether some node has no name, or shares its name with another."""
     return _rename(_read(model))
 
 
 def edited(
     model: Path, shapes: Mapping[str, tuple[int, ...]], devices: Mapping[str, str] | None
 ) -> bytes:
-    """With named nodes and these shapes. `devices` are by node, and under "" for the rest."""
+    """Serialize the model with unique node names, these input shapes and these devices.
+
+    `devices` maps a node's name to its device. The key "" gives the device of all other nodes.
+    """
     proto = _read(model)
     _rename(proto)
     if shapes:
@@ -44,6 +50,7 @@ def _read(model: Path) -> onnx.ModelProto:
 
 
 def _rename(proto: onnx.ModelProto) -> bool:
+    """Give every node a unique name, and say whether any name changed."""
     nodes = proto.graph.node
     own = [node.name for node in nodes]
     names = list(unique_names(own, [node.op_type for node in nodes]))
@@ -53,6 +60,7 @@ def _rename(proto: onnx.ModelProto) -> bool:
 
 
 def _fix_shapes(graph: onnx.GraphProto, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Set the inputs' shapes, and clear the inner and output shapes that no longer hold."""
     for value in graph.input:
         if value.name in shapes:
             del value.type.tensor_type.shape.dim[:]

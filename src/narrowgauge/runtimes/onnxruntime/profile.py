@@ -1,4 +1,4 @@
-"""Reading ONNX Runtime's trace into kernels, each traced back to the file's nodes.
+"""Reads ONNX Runtime's trace into kernels, and traces each back to the file's nodes.
 
 A kernel is anchored by what survives of the file in it: a node's name, or a tensor's. It then
 takes the unclaimed nodes between its anchors and its inputs, which were fused into it.
@@ -39,22 +39,24 @@ _PRECISIONS = {"float": "float32", "double": "float64", "uint8": "int8"}
 
 
 def _layers_by_kernel(
-    lineage: "_Lineage", executed: Sequence[NodeProto]
+    claims: "_NodeClaims", executed: Sequence[NodeProto]
 ) -> dict[str, tuple[str, ...]]:
-    lineage.forget_kernels()
+    """Map each executed kernel's name to the file's layers that it computes."""
+    claims.forget_kernels()
     working = [kernel for kernel in executed if kernel.op_type not in _INSERTED]
     for kernel in working:
-        lineage.anchor_by_name(kernel)
+        claims.anchor_by_name(kernel)
     for kernel in working:
-        lineage.anchor_by_outputs(kernel)
+        claims.anchor_by_outputs(kernel)
     for kernel in reversed(working):  # of two convolutions that are added, the later one adds
-        lineage.take_weightless(kernel)
+        claims.take_weightless(kernel)
     for kernel in working:
-        lineage.take_ancestors(kernel)
-    return {kernel.name: lineage.layers(kernel) for kernel in executed}
+        claims.take_ancestors(kernel)
+    return {kernel.name: claims.layers(kernel) for kernel in executed}
 
 
-class _Lineage:
+class _NodeClaims:
+    """Assigns the file's nodes to the kernels that ran them. Each node is claimed only once."""
     def __init__(self, source: GraphProto) -> None:
         self._nodes = {node.name: node for node in source.node}
         self._order = {name: index for index, name in enumerate(self._nodes)}
@@ -63,7 +65,7 @@ class _Lineage:
         self._live = {value_info.name for value_info in source.input} - {
             w.name for w in source.initializer
         }
-        if not source.input:  # the nodes of bodies, whose inputs lie further out
+        if not source.input:  # a subgraph's node, whose inputs come from the enclosing graph
             self._live = set(self._producer)
         for node in source.node:
             for tensor in node.input:
@@ -83,6 +85,7 @@ class _Lineage:
         return tuple(sorted(names, key=self._order.__getitem__))
 
     def anchor_by_name(self, kernel: NodeProto) -> None:
+        """Claim the node whose name survives in the kernel's name."""
         for name in _undecorated(kernel.name):
             # A blocked kernel is named after the tensor that it gives.
             node = self._producer.get(name) if "_nchwc" in kernel.name else self._nodes.get(name)
@@ -94,6 +97,7 @@ class _Lineage:
             return
 
     def anchor_by_outputs(self, kernel: NodeProto) -> None:
+        """Claim the nodes that produce the kernel's output tensors."""
         if kernel.op_type == "Transpose" and not self._owned[kernel.name]:
             return  # inserted for a change of layout
         for tensor in kernel.output:
@@ -101,7 +105,7 @@ class _Lineage:
                 self._claim(kernel, self._producer[tensor])
 
     def take_weightless(self, kernel: NodeProto) -> None:
-        """A convolution whose output was renamed may have absorbed a sum and an activation."""
+        """Claim the Add and the activation that were fused into a convolution, if there are any."""
         owned = self._owned[kernel.name]
         if "Conv" not in kernel.op_type or not owned or self._live.intersection(kernel.output):
             return
@@ -116,6 +120,7 @@ class _Lineage:
                 self._claim(kernel, weightless[0])
 
     def take_ancestors(self, kernel: NodeProto) -> None:
+        """Claim the unclaimed nodes between the kernel's inputs and the nodes that it has."""
         pending = list(self._owned[kernel.name])
         while pending:
             for tensor in pending.pop().input:
@@ -125,6 +130,7 @@ class _Lineage:
                     pending.append(node)
 
     def _claim(self, kernel: NodeProto, node: NodeProto) -> bool:
+        """Give the node to the kernel unless it is taken or cannot belong there, and say if so."""
         if node.name in self._claimed:
             return False
         if _PRODUCT.search(node.op_type) and not _PRODUCT.search(kernel.op_type):
@@ -135,7 +141,7 @@ class _Lineage:
 
 
 def _undecorated(name: str) -> Iterator[str]:
-    """The name, then what is left as each suffix that an optimizer adds is taken off."""
+    """Yield the name, and then what is left as each optimizer's suffix is removed."""
     yield name
     while (shorter := _DECORATION.sub("", name)) != name:
         name = shorter
@@ -143,21 +149,25 @@ def _undecorated(name: str) -> Iterator[str]:
 
 
 def kernels(model: Path, trace: bytes, optimized: bytes) -> list[Kernel]:
-    """What ran, with the model's layers in each. `optimized` is any model that was saved."""
+    """Return the kernels in a trace, each with the model's layers that it computes.
+
+    `optimized` is the model as the runtime saved it, or empty if it refused to save one.
+    """
     source = read_outline(model)
     saved = onnx.ModelProto.FromString(optimized).graph if optimized else None
     outermost, inner = _by_caller(json.loads(trace.decode(errors="replace"), strict=False))
-    nodes = {node.name: node for node in _in_bodies(saved)} if saved else {}
-    bodies = _Lineage(GraphProto(node=_in_bodies(source)))
+    nodes = {node.name: node for node in _subgraph_nodes(saved)} if saved else {}
+    bodies = _NodeClaims(GraphProto(node=_subgraph_nodes(source)))
     inside = {caller: tuple(_kernels(events, bodies, nodes)) for caller, events in inner.items()}
     nodes = {node.name: node for node in saved.node} if saved else {}
-    found = _kernels(outermost, _Lineage(source), nodes)
-    return [replace(kernel, inside=inside.get(kernel.name, ())) for kernel in found]
+    main_kernels = _kernels(outermost, _NodeClaims(source), nodes)
+    return [replace(kernel, inside=inside.get(kernel.name, ())) for kernel in main_kernels]
 
 
 def _kernels(
-    events: Sequence[Event], lineage: _Lineage, nodes: Mapping[str, NodeProto]
+    events: Sequence[Event], claims: _NodeClaims, nodes: Mapping[str, NodeProto]
 ) -> list[Kernel]:
+    """Group trace events by kernel, and describe each kernel."""
     runs: dict[str, list[Event]] = defaultdict(list)
     for event in events:
         runs[event["name"].removesuffix(_SUFFIX)].append(event)
@@ -165,12 +175,12 @@ def _kernels(
         nodes.get(name) or onnx.NodeProto(name=name, op_type=events[0]["args"]["op_name"])
         for name, events in runs.items()
     ]
-    layers = _layers_by_kernel(lineage, executed)
+    layers = _layers_by_kernel(claims, executed)
     return [_kernel(node, runs[node.name], layers[node.name]) for node in executed]
 
 
-def _in_bodies(graph: GraphProto) -> Iterator[NodeProto]:
-    """Without their attributes, which may hold weights or further bodies."""
+def _subgraph_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    """Yield the nodes of all subgraphs, without attributes, which may hold large weights."""
     for body in (
         attribute.g
         for node in graph.node
@@ -181,14 +191,17 @@ def _in_bodies(graph: GraphProto) -> Iterator[NodeProto]:
             yield helper.make_node(
                 node.op_type, node.input, node.output, node.name, None, node.domain
             )
-        yield from _in_bodies(body)
+        yield from _subgraph_nodes(body)
 
 
 def _by_caller(trace: Sequence[Event]) -> tuple[list[Event], dict[str, list[Event]]]:
-    """The main graph's events, and by node those in its bodies, whose time its own includes."""
-    events = [each for each in trace if each["cat"] == "Node" and each["name"].endswith(_SUFFIX)]
+    """Split a trace into the main graph's events and the subgraph events of each calling node.
+
+    The time of a calling node, such as a Loop, includes that of its subgraph's events.
+    """
+    events = [event for event in trace if event["cat"] == "Node" and event["name"].endswith(_SUFFIX)]
     outermost, inner, body_end = list[Event](), defaultdict[str, list[Event]](list), 0
-    for event in sorted(events, key=lambda each: (each["ts"], -each["dur"])):
+    for event in sorted(events, key=lambda node_event: (node_event["ts"], -node_event["dur"])):
         if event["ts"] < body_end:
             inner[outermost[-1]["name"].removesuffix(_SUFFIX)].append(event)
             continue
@@ -199,6 +212,7 @@ def _by_caller(trace: Sequence[Event]) -> tuple[list[Event], dict[str, list[Even
 
 
 def _kernel(node: onnx.NodeProto, events: Sequence[Event], layers: tuple[str, ...]) -> Kernel:
+    """Describe one kernel. Its time is the median of its runs, without the first."""
     details = events[0]["args"]
     device = device_name(details["provider"])
     return Kernel(
@@ -214,6 +228,7 @@ def _kernel(node: onnx.NodeProto, events: Sequence[Event], layers: tuple[str, ..
 
 
 def _precision(node: onnx.NodeProto, details: Event) -> str:
+    """Name the arithmetic that a kernel uses, such as int8 or float32."""
     level = next(
         (attribute.i for attribute in node.attribute if attribute.name == "accuracy_level"), 0
     )
@@ -230,6 +245,7 @@ def _precision(node: onnx.NodeProto, details: Event) -> str:
 
 
 def _method(node: onnx.NodeProto, device: str) -> str | None:
+    """Name the convolution method that a kernel uses, or return None if it has none."""
     if node.op_type in _PRODUCTS:
         return "gemm"
     if device != "cpu" or node.op_type not in _IM2COL:

@@ -1,4 +1,4 @@
-"""Execution providers, built in or plugged in, as devices."""
+"""Presents ONNX Runtime's execution providers, built in or plugged in, as devices."""
 
 import ctypes
 import io
@@ -27,7 +27,7 @@ _KINDS = {
     **dict.fromkeys(("qnn", "vitisai", "cann", "nnapi"), "npu"),
 }
 _EXTENSION = "a shared library that exports RegisterCustomOps or CreateEpFactories"
-# A model that is y = Relu(x), of four floats. A device has no `onnx` package to make it.
+# This model is y = Relu(x) on four floats. A remote device has no `onnx` package to build it.
 _PROBE = bytes.fromhex(
     "08083a350a0e0a0178120179220452656c753a001201675a0f0a0178120a0a08080112040a020804"
     "620f0a0179120a0a08080112040a02080442040a00100d"
@@ -36,12 +36,12 @@ _LOG_MARKS = re.compile(r"\x00|\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[.*?\] ")
 
 
 def device_name(provider: str) -> str:
-    """What `--device` calls it: cuda for CUDAExecutionProvider."""
+    """Return the `--device` name of a provider, such as cuda for CUDAExecutionProvider."""
     return provider.removesuffix("ExecutionProvider").lower()
 
 
 def devices() -> list[Device]:
-    """Those on which a session really starts."""
+    """List the devices on which a session really starts."""
     # Built-in providers come fastest first, but TensorRT needs more libraries than CUDA.
     others = sorted(_providers(), key=lambda provider: device_name(provider) != "cuda")
     return [Device("cpu", "cpu", this_cpu().name)] + [
@@ -50,17 +50,17 @@ def devices() -> list[Device]:
 
 
 def unavailable() -> dict[Device, str]:
-    """The providers that are installed but do not start, each with the runtime's reason."""
-    return {_device(each): why for each in _providers() if (why := _failure(each))}
+    """Map each provider that is installed but does not start to the runtime's reason."""
+    return {_device(provider): why for provider in _providers() if (why := _failure(provider))}
 
 
 def start(model: str | bytes, settings: Any, device: str) -> Any:
-    """A session on this device. Left alone, the runtime takes the CPU where the device fails."""
+    """Start a session on this device. Fail if it cannot, where the runtime would use the CPU."""
     if device == "cpu":
         return ort.InferenceSession(model, settings, providers=[_CPU], enable_fallback=False)
-    provider = {device_name(each): each for each in _providers()}[device]
+    provider = {device_name(name): name for name in _providers()}[device]
     names: list[str] | None = [provider, _CPU]
-    if plugged := [each for each in _plugged() if each.ep_name == provider]:
+    if plugged := [ep_device for ep_device in _plugged() if ep_device.ep_name == provider]:
         settings.add_provider_for_devices(plugged[:1], {})
         names = None
     session = ort.InferenceSession(model, settings, providers=names, enable_fallback=False)
@@ -76,6 +76,7 @@ def _device(provider: str) -> Device:
 
 @cache
 def _failure(provider: str) -> str | None:
+    """Run a tiny model on the provider, and return why that failed, or None if it worked."""
     settings = ort.SessionOptions()
     settings.log_severity_level = FATAL_ONLY
     with native_logs_muted() as log:
@@ -92,7 +93,7 @@ def _failure(provider: str) -> str | None:
 
 @cache
 def _preload_cuda() -> None:
-    """CUDA from pip lies where the system does not look. What is missing, a session will say."""
+    """Load the CUDA libraries that pip installed, which lie outside the system's search path."""
     if "CUDAExecutionProvider" in ort.get_available_providers() and hasattr(ort, "preload_dlls"):
         with redirect_stdout(io.StringIO()):
             ort.preload_dlls()
@@ -109,15 +110,16 @@ def extend(settings: Any, library: Path) -> None:
 
 
 def _providers() -> list[str]:
+    """List the installed providers other than the CPU's, plug-ins included."""
     _preload_cuda()
     if find_spec("onnxruntime_ep_webgpu"):
         _register(import_module("onnxruntime_ep_webgpu").get_library_path())
-    names = [*ort.get_available_providers(), *(each.ep_name for each in _plugged())]
+    names = [*ort.get_available_providers(), *(ep_device.ep_name for ep_device in _plugged())]
     return [name for name in dict.fromkeys(names) if name not in (_CPU, _REMOTE)]
 
 
 def _plugged() -> list[Any]:
-    """A device may have a release from before there were plug-ins."""
+    """List the plug-in providers' devices. An old release on a remote device has none."""
     return list(getattr(ort, "get_ep_devices", list)())
 
 

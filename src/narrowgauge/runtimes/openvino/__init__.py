@@ -1,4 +1,4 @@
-"""OpenVINO."""
+"""The adapter for OpenVINO."""
 
 from narrowgauge.runtimes.openvino.adapter import OpenVino
 

@@ -1,4 +1,4 @@
-"""Loading, running and profiling on OpenVINO."""
+"""Loads, runs and profiles models on OpenVINO."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,6 +24,7 @@ NAME = "openvino"
 
 
 class OpenVinoSession:
+    """A model that is compiled by OpenVINO, with one inference request."""
     def __init__(
         self,
         compiled: Any,
@@ -46,10 +47,11 @@ class OpenVinoSession:
         return self.resume(inputs)
 
     def step(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """A state that grows, as a key-value cache does, would make each run slower."""
+        """Run once for timing. A state that grows, such as a KV cache, is reset first."""
         return self.run(inputs) if self._state_grows else self.resume(inputs)
 
     def resume(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Run once, starting from the state that the last run left."""
         if misfit := first_misfit(self.inputs, inputs):  # OpenVINO would cast or reshape silently
             raise misfit
         try:
@@ -70,6 +72,7 @@ class OpenVinoSession:
 
 
 class OpenVino:
+    """Implements the runtime contract for OpenVINO."""
     name = NAME
     version: str = ov.__version__.split("-")[0]
     places_layers = False
@@ -106,7 +109,7 @@ class OpenVino:
 
 @cache
 def core_with(extensions: tuple[Path, ...], gpu_extensions: tuple[Path, ...]) -> Any:
-    """One Core for each set of extensions, since starting one is slow."""
+    """Return the Core for a set of extensions. It is cached, since starting one is slow."""
     core = ov.Core()
     for library in (*extensions, *gpu_extensions):
         with extending(NAME, library, "a library of extensions, or a GPU kernel's .xml file"):
@@ -118,6 +121,7 @@ def core_with(extensions: tuple[Path, ...], gpu_extensions: tuple[Path, ...]) ->
 
 
 def _open(path: Path, options: LoadOptions, profiling: bool) -> tuple[OpenVinoSession, Labels]:
+    """Read and compile a model. Return its session, and the labels of its layers."""
     core = core_with(options.extensions, options.gpu_extensions)
     if options.weights is None:
         model = core.read_model(str(path))
@@ -143,18 +147,19 @@ def _open(path: Path, options: LoadOptions, profiling: bool) -> tuple[OpenVinoSe
     share = not any(map(_is_an_input, model.get_results()))
     if options.default_precision and model.get_variables():
         share = False  # in bf16, Whisper's decoder gives NaN from shared inputs
-    grows = any(each.get_info().data_shape.is_dynamic for each in model.get_variables())
+    grows = any(variable.get_info().data_shape.is_dynamic for variable in model.get_variables())
     return OpenVinoSession(compiled, inputs, outputs, share, options.fleeting, grows), labels
 
 
 def _is_an_input(node: Any) -> bool:
-    """Such an output is written into the array that was shared for the run before."""
+    """Say whether an output is just an input, and so would alias an array that we shared."""
     while node.get_type_name() in ("Result", "Convert", "Identity", "Reshape"):
         node = node.input_value(0).get_node()
     return bool(node.get_type_name() == "Parameter")
 
 
 def _properties(options: LoadOptions, profiling: bool) -> dict[str, Any]:
+    """Translate our load options into the properties that OpenVINO compiles with."""
     properties: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY", "PERF_COUNT": profiling}
     if not options.default_precision and not options.device.startswith("npu"):
         properties["INFERENCE_PRECISION_HINT"] = "f32"
@@ -166,6 +171,7 @@ def _properties(options: LoadOptions, profiling: bool) -> dict[str, Any]:
 
 
 def _settings(compiled: Any) -> Settings:
+    """Read the device, threads and streams that OpenVINO really chose."""
     supported = compiled.get_property("SUPPORTED_PROPERTIES")
     devices = compiled.get_property("EXECUTION_DEVICES")
 
@@ -182,6 +188,7 @@ def _is_tflite(path: Path) -> bool:
 
 
 def _port(output: Any, unnamed: str) -> Port:
+    """Describe one of a model's inputs or outputs as a Port."""
     shape = output.partial_shape
     element = output.element_type
     # Where a tensor has several names, the file's own is the one that its Result bears.
@@ -196,8 +203,11 @@ def _port(output: Any, unnamed: str) -> Port:
 
 
 def _ports(model: Any, graph: Graph | None) -> tuple[list[Port], list[Port]]:
-    """`graph` restores what OpenVINO forgets of TFLite: the signature, and the ports' scales."""
-    inputs = [_port(each, f"input_{index}") for index, each in enumerate(model.inputs)]
+    """Return the model's input and output ports.
+
+    `graph` restores what OpenVINO drops from a TFLite file: its signature and its ports' scales.
+    """
+    inputs = [_port(port, f"input_{index}") for index, port in enumerate(model.inputs)]
     outputs = [_port(output, f"output_{index}") for index, output in enumerate(model.outputs)]
     if graph is None:
         return inputs, outputs
@@ -212,7 +222,7 @@ def _ports(model: Any, graph: Graph | None) -> tuple[list[Port], list[Port]]:
 
 
 def write_ir(model: Path, extensions: tuple[Path, ...], output: Path) -> None:
-    """What `ovc` does, without its telemetry client, and with the weights left in float32."""
+    """Convert a model to IR as `ovc` does, but with float32 weights and no telemetry."""
     with loading(NAME, model):
         converted = core_with(extensions, ()).read_model(str(model))
         apply_moc_transformations(converted, cf=False, smart_reshape=False)

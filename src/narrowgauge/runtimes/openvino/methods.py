@@ -1,4 +1,4 @@
-"""Asking the CPU plug-in for a convolution method, and recognising the one that it took."""
+"""Asks the CPU plug-in for a convolution method, and recognises the one that it used."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -41,7 +41,7 @@ def prefer(core: Any, model: Any, labels: Labels, methods: Mapping[str, str]) ->
 
 
 def method_of(primitive: str) -> str:
-    """The convolution method behind one of the plug-in's primitives, such as jit_gemm."""
+    """Name the convolution method behind one of the plug-in's primitives, such as jit_gemm."""
     if "winograd" in primitive:
         return "winograd"
     return "gemm" if "gemm" in primitive and "brgemm" not in primitive else "direct"

@@ -1,4 +1,4 @@
-"""Reading OpenVINO's runtime model into kernels.
+"""Reads OpenVINO's runtime model into kernels.
 
 OpenVINO splits, renames and decorates operations, and joins their names with commas. So each
 is given a label that survives all of that.
@@ -28,7 +28,10 @@ PRECISIONS = {
 
 
 def kernels(session: Any, labels: Labels, run: Callable[[], object], runs: int) -> list[Kernel]:
-    """OpenVINO keeps a running mean for each step. Differences give the single runs."""
+    """Run the model several times, and return the kernels that ran, with their times.
+
+    OpenVINO reports a running mean for each step, so single runs are recovered as differences.
+    """
     totals: dict[str, list[float]] = {}
     for count in range(1, runs + 2):
         run()
@@ -36,12 +39,12 @@ def kernels(session: Any, labels: Labels, run: Callable[[], object], runs: int) 
             totals.setdefault(step.node_name, []).append(
                 step.real_time.total_seconds() * 1000 * count
             )
-    found: list[Kernel] = []
+    executed: list[Kernel] = []
     varying: set[str] = set()  # what depends on the inputs; the rest is computed once
     for node in session.compiled.get_runtime_model().get_ordered_ops():
         info = {key: value.astype(str) for key, value in node.rt_info.items()}
         type_, primitive = info["layerType"], info["primitiveType"]
-        sources = (each.get_node().name for each in node.input_values())
+        sources = (source.get_node().name for source in node.input_values())
         if type_ == "Input" or not varying.isdisjoint(sources):
             varying.add(node.name)
         if type_ in _IDLE or node.name not in varying:
@@ -57,11 +60,11 @@ def kernels(session: Any, labels: Labels, run: Callable[[], object], runs: int) 
                 layers = (*labels.products_before(names)[:1], *layers)
         elif _fuses_integer_products(node, varying) and not labels.products.isdisjoint(layers):
             earlier = {
-                name for kernel in found if kernel.type in _PRODUCTS for name in kernel.layers
+                name for kernel in executed if kernel.type in _PRODUCTS for name in kernel.layers
             }
-            unnamed = (each for each in labels.products_before(names) if each not in earlier)
+            unnamed = (product for product in labels.products_before(names) if product not in earlier)
             precision, layers = "i8", tuple(dict.fromkeys((*layers, *unnamed)))
-        found.append(
+        executed.append(
             Kernel(
                 name=labels.readable(node.friendly_name),
                 type=type_,
@@ -75,22 +78,22 @@ def kernels(session: Any, labels: Labels, run: Callable[[], object], runs: int) 
                 method=method_of(primitive) if type_ == "Convolution" else None,
             )
         )
-    return _without_helpers(found, labels)
+    return _without_helpers(executed, labels)
 
 
 def _fuses_integer_products(node: Any, varying: set[str]) -> bool:
-    """With AMX, small integer products in a row become one step, which takes and gives float."""
+    """Say whether a step holds several integer MatMuls, which AMX fuses behind float ports."""
     return node.rt_info["layerType"].astype(str) == "Subgraph" and any(
-        each.element_type.get_type_name() == "i8" and each.get_node().name not in varying
-        for each in node.input_values()
+        source.element_type.get_type_name() == "i8" and source.get_node().name not in varying
+        for source in node.input_values()
     )
 
 
-def _without_helpers(found: list[Kernel], labels: Labels) -> list[Kernel]:
-    """A float step that scales an integer product's result bears its name, but is a conversion."""
+def _without_helpers(executed: list[Kernel], labels: Labels) -> list[Kernel]:
+    """Relabel as conversions the float steps that only rescale an integer MatMul's result."""
     in_integers = labels.products.intersection(
         name
-        for kernel in found
+        for kernel in executed
         if kernel.type in _PRODUCTS and kernel.precision == "int8"
         for name in kernel.layers
     )
@@ -100,5 +103,5 @@ def _without_helpers(found: list[Kernel], labels: Labels) -> list[Kernel]:
         else replace(
             kernel, layers=tuple(name for name in kernel.layers if name not in in_integers)
         )
-        for kernel in found
+        for kernel in executed
     ]

@@ -1,1 +1,1 @@
-"""The files of a generative model: their matrices, their fusions, and their integer forms."""
+"""Finds, fuses and quantizes the matrices in a generative model's ONNX files."""

@@ -1,4 +1,4 @@
-"""Norms, activations and rotary positions as the single operators that opset 23 has for them.
+"""Fuses norms, activations and rotary embeddings into the single operators of opset 23.
 
 A step of decoding is thousands of tiny operators, which take as long as its matrices do. The rules
 recognise a layout and prove nothing: calibration keeps a rewrite only if the outputs stay the same.
@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowgauge.formats.onnx.generative.patterns import Bindings, Pattern, maker, match, number
-from narrowgauge.formats.onnx.quantizing.editor import Editor, array_of, attribute, operand
+from narrowgauge.formats.onnx.quantizing.editor import ModelEditor, array_of, attribute, operand
 
 _ROOT = ("Sqrt", ("Add", ("ReduceMean:mean", ("Pow", "x", 2.0)), "epsilon"))
 _CUBIC = ("Add", "x", ("Mul", ("Pow", "x", 3.0), 0.044715))
@@ -21,11 +21,13 @@ _HALF_TURN = ("Concat", ("Neg", ("Slice", "x")), ("Slice", "x"))
 
 
 class Fuser:
+    """Applies the fusion rules to a model."""
     def __init__(self, model: ir.Model) -> None:
-        self._model, self._editor = model, Editor(model)
+        self._model, self._editor = model, ModelEditor(model)
         self._halves: dict[ir.Value, ir.Value] = {}
 
     def run(self) -> None:
+        """Replace every match of every rule."""
         rules: list[tuple[Pattern, Callable[[ir.Node, Bindings], ir.Value | None]]] = [
             (("Mul", "scale", ("Mul", "x", ("Div", 1.0, _ROOT))), self._rms_norm),
             (("Mul", "scale", ("Mul", "x", ("Reciprocal", _ROOT))), self._rms_norm),
@@ -44,40 +46,43 @@ class Fuser:
         ]
         for node in list(self._model.graph.all_nodes()):
             for pattern, rule in rules if node.op_type in ("Mul", "Add", "Reshape") else ():
-                if (found := match(node.outputs[0], pattern)) and (fused := rule(node, found)):
+                if (matched := match(node.outputs[0], pattern)) and (fused := rule(node, matched)):
                     self._editor.hand_over(node.outputs[0], fused)
                     break
 
-    def _rms_norm(self, node: ir.Node, found: Bindings) -> ir.Value | None:
-        epsilon, scale = number(found["epsilon"]), array_of(found["scale"])
-        is_last_axis = number(operand(maker(found["mean"]), 1)) == -1
+    def _rms_norm(self, node: ir.Node, matched: Bindings) -> ir.Value | None:
+        """Build an RMSNormalization, if the match normalizes the last axis by a constant scale."""
+        epsilon, scale = number(matched["epsilon"]), array_of(matched["scale"])
+        is_last_axis = number(operand(maker(matched["mean"]), 1)) == -1
         if epsilon is None or scale is None or scale.ndim != 1 or not is_last_axis:
             return None
-        inputs, name = [found["x"], found["scale"]], f"{node.name}/fused"
+        inputs, name = [matched["x"], matched["scale"]], f"{node.name}/fused"
         return self._editor.value(node, "RMSNormalization", inputs, name, epsilon=epsilon)
 
-    def _gelu(self, node: ir.Node, found: Bindings) -> ir.Value:
-        form, name = "tanh" if "tanh" in found else "none", f"{node.name}/fused"
-        return self._editor.value(node, "Gelu", [found["x"]], name, approximate=form)
+    def _gelu(self, node: ir.Node, matched: Bindings) -> ir.Value:
+        form, name = "tanh" if "tanh" in matched else "none", f"{node.name}/fused"
+        return self._editor.value(node, "Gelu", [matched["x"]], name, approximate=form)
 
-    def _unflattened(self, node: ir.Node, found: Bindings) -> ir.Value | None:
-        """GPT-2 flattens its tokens for each Gemm, and works out their shape again after it."""
-        gemm, editor = maker(found["gemm"]), self._editor
+    def _unflattened(self, node: ir.Node, matched: Bindings) -> ir.Value | None:
+        """Turn GPT-2's flatten, Gemm and reshape into a MatMul on the tokens as they are."""
+        gemm, editor = maker(matched["gemm"]), self._editor
         usual = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
         if any(attribute(gemm, key, value) != value for key, value in usual.items()):
             return None
-        product = editor.value(node, "MatMul", [found["x"], found["weights"]], f"{gemm.name}/rows")
+        product = editor.value(node, "MatMul", [matched["x"], matched["weights"]], f"{gemm.name}/rows")
         maker(product).name = gemm.name
-        return editor.value(node, "Add", [product, found["bias"]], f"{gemm.name}/bias")
+        return editor.value(node, "Add", [product, matched["bias"]], f"{gemm.name}/bias")
 
-    def _rotary(self, node: ir.Node, found: Bindings) -> ir.Value:
-        """It reads the angles that the model computes, so any scaling of positions stays."""
-        tables = [self._half(node, found[name], found["x"]) for name in ("cos", "sin")]
+    def _rotary(self, node: ir.Node, matched: Bindings) -> ir.Value:
+        """Build a RotaryEmbedding that reads the model's own angles, so position scaling is kept.
+        """
+        tables = [self._half(node, matched[name], matched["x"]) for name in ("cos", "sin")]
         name = f"{node.name}/fused"
-        return self._editor.value(node, "RotaryEmbedding", [found["x"], *tables], name)
+        return self._editor.value(node, "RotaryEmbedding", [matched["x"], *tables], name)
 
     def _half(self, node: ir.Node, table: ir.Value, x: ir.Value) -> ir.Value:
-        """Its second half repeats the first, and one row may stand for the whole batch."""
+        """Take the first half of a table of angles, which the second repeats, for the whole batch.
+        """
         if table not in self._halves:
             editor, name = self._editor, f"{table.name}/half"
             half = editor.add(node, "Split", [table], name, 2, axis=-1, num_outputs=2).outputs[0]

@@ -94,6 +94,7 @@ class _Origins:
         return [] if value is None else self._derived.get(value, [])
 
     def _passed_on_by(self, node: ir.Node) -> list[ir.TensorProtocol]:
+        """Return the constants that a node passes on, merely rearranged, sliced or scaled."""
         if node.op_type in _REARRANGING:
             return self.of(node.inputs[0])
         if node.op_type in _LOOKUPS:  # a part of a stack is a matrix, but a row of a table is not

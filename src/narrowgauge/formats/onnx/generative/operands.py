@@ -13,7 +13,8 @@ _STORED_TYPES = (*_COMPUTE_TYPES, ir.DataType.BFLOAT16)
 _PLAIN_GEMM = {"alpha": 1, "beta": 1, "transA": 0}
 
 
-class Weights(NamedTuple):
+class WeightOperand(NamedTuple):
+    """An operator's constant float matrix, and how the operator receives it."""
     tensor: ir.TensorProtocol
     is_transposed: bool
     """Whether a Transpose lies between the tensor and the operator, as with tied weights."""
@@ -21,7 +22,7 @@ class Weights(NamedTuple):
     """The type in which the operator receives them, and so that of its result."""
 
 
-def weights_of(node: ir.Node) -> Weights | None:
+def weights_of(node: ir.Node) -> WeightOperand | None:
     """Give an operator's constant float matrix, or None if it has none that can be encoded."""
     if is_standard(node, "Gather") and attribute(node, "axis", 0) == 0:
         return _traced(operand(node, 0))
@@ -39,7 +40,7 @@ def compute_type(node: ir.Node) -> ir.DataType:
     return weights.compute_type
 
 
-def _traced(value: ir.Value | None) -> Weights | None:
+def _traced(value: ir.Value | None) -> WeightOperand | None:
     """Follow an operand back to its constant, through Transposes and Casts between floats."""
     is_transposed, types = False, []
     while value is not None and (node := value.producer()) is not None:
@@ -55,4 +56,4 @@ def _traced(value: ir.Value | None) -> Weights | None:
     types.append(tensor.dtype)
     if types[0] not in _COMPUTE_TYPES or not set(types) <= set(_STORED_TYPES):
         return None
-    return Weights(tensor, is_transposed, types[0])
+    return WeightOperand(tensor, is_transposed, types[0])

@@ -1,4 +1,4 @@
-"""One ONNX file of a generative model."""
+"""Reads and writes one ONNX file of a generative model."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -23,10 +23,10 @@ from narrowgauge.formats.onnx.generative import inventory
 from narrowgauge.formats.onnx.generative.attention import AttentionFuser
 from narrowgauge.formats.onnx.generative.fusions import Fuser
 from narrowgauge.formats.onnx.generative.operands import compute_type, weights_of
-from narrowgauge.formats.onnx.generative.writer import Writer
+from narrowgauge.formats.onnx.generative.writer import MatrixWriter
 from narrowgauge.formats.onnx.quantizing import opset
 from narrowgauge.formats.onnx.quantizing.editor import (
-    Editor,
+    ModelEditor,
     attribute,
     drop_unused,
     is_standard,
@@ -41,6 +41,7 @@ _AXES_AS_INPUTS, _FUSED, _FUSED_IR = 18, 23, 10
 
 
 class OnnxPart:
+    """Implements `Part` for an ONNX file."""
     def __init__(self, path: Path) -> None:
         self._model = model = load_model(path)
         self.files = [path, *map(Path, sorted(external_files(model)))]
@@ -76,7 +77,7 @@ class OnnxPart:
 
     def write(self, path: Path, plan: FolderPlan, encoder: Encoder, is_trial: bool) -> None:
         model = self._copy(plan.rewrites)
-        Writer(model, plan.standard_operators).write(list(self._encodable(model)), encoder)
+        MatrixWriter(model, plan.standard_operators).write(list(self._encodable(model)), encoder)
         drop_unused(model)
         model.graph.sort()
         beside = (f"{path.name}_data", f"{path.name}.data")
@@ -91,7 +92,7 @@ class OnnxPart:
         offsets: Mapping[str, str],
     ) -> None:
         model = self._first_step(self._copy(tuple(rewrites)))
-        editor, graph, left = Editor(model), model.graph, dict(taps)
+        editor, graph, left = ModelEditor(model), model.graph, dict(taps)
         ports: dict[str, ir.Value] = {}
         for node, matrix in list(self._encodable(model)):
             if node.graph is graph and (name := left.pop(matrix.key, None)):
@@ -113,6 +114,7 @@ class OnnxPart:
         save_model(model, path, external=True)
 
     def _copy(self, rewrites: tuple[str, ...]) -> ir.Model:
+        """Return a copy of the model with these fusions applied. Each set is applied only once."""
         if rewrites not in self._rewritten:
             is_old = self._model.opset_imports.get("", 0) < _AXES_AS_INPUTS
             has_rewrites = bool(rewrites)
@@ -135,10 +137,10 @@ class OnnxPart:
         return self._rewritten[rewrites].clone()
 
     def _first_step(self, model: ir.Model) -> ir.Model:
-        """Of a merged decoder, the branch that has no cache to read."""
+        """Reduce a merged decoder to the branch that has no KV cache to read."""
         for node in list(model.graph):
             if is_standard(node, "If") and name_of(node.inputs[0]) == "use_cache_branch":
-                body, editor = attribute(node, "else_branch"), Editor(model)
+                body, editor = attribute(node, "else_branch"), ModelEditor(model)
                 results, nodes = list(body.outputs), list(body)
                 body.outputs.clear()
                 body.remove(nodes)
@@ -174,6 +176,7 @@ class OnnxPart:
 
 
 def _computed_from_encoder_alone(model: ir.Model) -> set[ir.Value | None]:
+    """Find the values that depend only on the encoder's states."""
     ports: dict[str, ir.Value | None] = {name_of(port): port for port in model.graph.inputs}
     operators = (
         ([*node.inputs, *captures_of(node)], node.outputs)
@@ -184,7 +187,7 @@ def _computed_from_encoder_alone(model: ir.Model) -> set[ir.Value | None]:
 
 
 def _read_copies_directly(model: ir.Model) -> None:
-    """The exporter stores equal weights once, and gives each further use an Identity."""
+    """Bypass the Identity that the exporter puts before each further use of equal weights."""
     for node in model.graph.all_nodes():
         if is_standard(node, "Identity") and constant_of(node.inputs[0]) is not None:
             for reader, slot in list(node.outputs[0].uses()):

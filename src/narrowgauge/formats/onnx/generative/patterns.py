@@ -22,7 +22,7 @@ _COMMUTATIVE = ("Add", "Mul")
 
 
 def uncast(value: ir.Value) -> ir.Value:
-    """What it is a copy of."""
+    """Look through any Identity and any Cast to float, and return the value behind them."""
     while (node := value.producer()) is not None and (source := operand(node, 0)) is not None:
         is_cast = is_standard(node, "Cast") and attribute(node, "to") == ir.DataType.FLOAT
         if not (is_cast or is_standard(node, "Identity")):
@@ -32,14 +32,14 @@ def uncast(value: ir.Value) -> ir.Value:
 
 
 def maker(value: ir.Value) -> ir.Node:
-    """For a value that a pattern has shown to be computed."""
+    """Return the node that computes a value, which a pattern has shown to have one."""
     node = uncast(value).producer()
     assert node is not None
     return node
 
 
 def number(value: ir.Value | None) -> float | None:
-    """Of a constant with one element."""
+    """Return the number in a constant with one element, or None for anything else."""
     array = None if value is None else array_of(uncast(value))
     return float(array.item()) if array is not None and array.size == 1 else None
 
@@ -47,7 +47,10 @@ def number(value: ir.Value | None) -> float | None:
 def match(
     value: ir.Value | None, pattern: Pattern, bound: Bindings | None = None
 ) -> Bindings | None:
-    """The values that the pattern's names stand for. A name that recurs is the same value."""
+    """Return the values that a pattern's names stand for, or None if it does not match.
+
+    A name that occurs twice must stand for the same value.
+    """
     bound = bound or {}
     if value is None:
         return None
@@ -55,8 +58,8 @@ def match(
         is_same = uncast(bound.get(pattern, value)) is uncast(value)
         return {pattern: value} | bound if is_same else None
     if isinstance(pattern, float):
-        found = number(value)
-        return bound if found is not None and math.isclose(found, pattern, rel_tol=1e-4) else None
+        constant = number(value)
+        return bound if constant is not None and math.isclose(constant, pattern, rel_tol=1e-4) else None
     (kind, _, name), parts = pattern[0].partition(":"), pattern[1:]
     node = uncast(value).producer()
     if node is None or not is_standard(node, kind):
@@ -71,11 +74,11 @@ def match(
 
 
 def depends_on(value: ir.Value, *sources: ir.Value) -> bool:
-    """Whether it is computed from any of them, be it only from their shapes."""
+    """Say whether a value is computed from any of the others, even if only from their shapes."""
     seen, waiting = {value}, [value]
     while waiting:
         node = waiting.pop().producer()
-        fresh = {each for each in (node.inputs if node else ()) if each is not None} - seen
+        fresh = {source for source in (node.inputs if node else ()) if source is not None} - seen
         seen |= fresh
         waiting += fresh
     return not seen.isdisjoint(sources)

@@ -1,4 +1,4 @@
-"""Writing encoded matrices as ONNX Runtime's integer kernels.
+"""Writes encoded matrices as ONNX Runtime's integer kernels.
 
 The kernels work in float32. In a float16 model each gets a Cast before and after it, so that all
 other operators and the ports keep their types.
@@ -14,7 +14,7 @@ import onnx_ir as ir
 from narrowgauge.formats.generative import Encoder, Matrix, encoded_alike, joined
 from narrowgauge.formats.onnx.generative.operands import compute_type
 from narrowgauge.formats.onnx.quantizing.editor import (
-    Editor,
+    ModelEditor,
     array_of,
     is_standard,
     operand,
@@ -25,23 +25,26 @@ from narrowgauge.quantize.folder_plan import TINY, Encoded
 
 _MICROSOFT = "com.microsoft"
 _INT8_ARITHMETIC = 4
-"""MatMulNBits' accuracy level at which it quantizes its input too."""
+"""The accuracy level at which MatMulNBits quantizes its input too."""
 
 
-class Writer:
+class MatrixWriter:
+    """Replaces a model's float MatMuls and embeddings with their encoded forms."""
     def __init__(self, model: ir.Model, standard_operators: bool) -> None:
-        self._model, self._editor, self._is_standard = model, Editor(model), standard_operators
+        self._model, self._editor, self._is_standard = model, ModelEditor(model), standard_operators
         self._stored: dict[Hashable, ir.Value] = {}
 
-    def write(self, found: Sequence[tuple[ir.Node, Matrix]], encoder: Encoder) -> None:
-        tables = {node for node, matrix in found if matrix.is_embedding}
-        for group in encoded_alike(found, encoder):
+    def write(self, matrices: Sequence[tuple[ir.Node, Matrix]], encoder: Encoder) -> None:
+        """Encode each matrix, and replace its operator."""
+        tables = {node for node, matrix in matrices if matrix.is_embedding}
+        for group in encoded_alike(matrices, encoder):
             if (node := next(iter(group))) in tables:
                 self._embedding(node, group[node])
             else:
                 self._matmuls(group)
 
     def _matmuls(self, group: dict[ir.Node, Encoded]) -> None:
+        """Replace MatMuls that read one input with a single kernel, and split its result."""
         (node, first), every = next(iter(group.items())), list(group.values())
         sizes = [len(encoded.integers) for encoded in every]
         results, biases = zip(*map(_with_bias, group, sizes), strict=True)
@@ -90,6 +93,7 @@ class Writer:
     def _blocks(
         self, node: ir.Node, source: ir.Value, encoded: Encoded, bias: ir.Value | None
     ) -> ir.Value:
+        """Add a MatMulNBits, whose weights have a scale for each group."""
         outputs, inputs = encoded.integers.shape
         return self._runtime_operator(
             node,
@@ -105,7 +109,11 @@ class Writer:
     def _dynamic(
         self, node: ir.Node, source: ir.Value, encoded: Encoded, bias: ir.Value | None
     ) -> ir.Value:
-        """The kernel has one scale for all tokens, so for one each they are first made as loud."""
+        """Add a kernel with dynamic quantization.
+
+        It has one scale for all tokens. To give each token its own, they are first scaled to one
+        range.
+        """
         weights, scales, peak = encoded.integers.T, encoded.scales[:, 0], None
         if encoded.encoding.activations == "token":
             sizes = self._apply(node, "Abs", source)
@@ -128,7 +136,7 @@ class Writer:
         return self._apply(node, "Add", result, bias) if bias else result
 
     def _embedding(self, node: ir.Node, encoded: Encoded) -> None:
-        """In the layout of MatMulNBits, so that an output layer that is tied to it can share it."""
+        """Store an embedding in MatMulNBits' layout, so that a tied output layer can share it."""
         tokens, bits, codes = node.inputs[1], encoded.encoding.bits, np.arange(256)[:, None]
         numbers = (codes >> np.arange(0, 8, bits)) % 2**bits - 2 ** (bits - 1)
         stored = self._apply(node, "Gather", _packed(encoded), tokens)
@@ -146,6 +154,7 @@ class Writer:
     def _runtime_operator(
         self, node: ir.Node, kind: str, inputs: Sequence[ir.Value | Array | None], **options: Any
     ) -> ir.Value:
+        """Add one of ONNX Runtime's own operators before a node, and return its output."""
         result = self._apply(node, kind, *inputs, **options)
         self._model.opset_imports[_MICROSOFT] = 1
         made = result.producer()
@@ -156,11 +165,13 @@ class Writer:
     def _apply(
         self, node: ir.Node, kind: str, *inputs: ir.Value | Array | None, **options: Any
     ) -> ir.Value:
-        values = [self._constant(node, e) if isinstance(e, np.ndarray) else e for e in inputs]
+        """Add a standard operator before a node, and return its output."""
+        values = [self._constant(node, operand) if isinstance(operand, np.ndarray) else operand for operand in inputs]
         return self._editor.value(node, kind, values, f"{node.name}/{kind}", **options)
 
     def _constant(self, node: ir.Node, array: Array) -> ir.Value:
-        """Equal ones are stored once: both branches of a merged decoder read the same weights."""
+        """Add a constant, or reuse an equal one: a merged decoder's branches read the same weights.
+        """
         array = np.asarray(array, order="C")
         key = hashlib.sha256(array.data).digest(), array.shape, array.dtype
         if key not in self._stored:
@@ -169,7 +180,7 @@ class Writer:
 
 
 def _with_bias(node: ir.Node, outputs: int) -> tuple[ir.Value, Array]:
-    """Where a layer's result is, with its bias added, and that bias in float32."""
+    """Return a layer's result after its bias is added, and that bias in float32."""
     result, none = node.outputs[0], np.zeros(outputs, np.float32)
     if is_standard(node, "Gemm") and (given := array_of(operand(node, 2))) is not None:
         return result, none + given.reshape(-1)
@@ -181,7 +192,7 @@ def _with_bias(node: ir.Node, outputs: int) -> tuple[ir.Value, Array]:
 
 
 def _packed(encoded: Encoded) -> Array:
-    """(outputs, blocks, bytes), unsigned, with the first of two 4-bit weights in the low half."""
+    """Pack weights as unsigned (outputs, groups, bytes), with the first 4-bit weight lowest."""
     codes: Array = encoded.integers.view(np.uint8) + np.uint8(2 ** (encoded.encoding.bits - 1))
     if encoded.encoding.bits == 4:
         codes = codes[:, 0::2] | codes[:, 1::2] << 4

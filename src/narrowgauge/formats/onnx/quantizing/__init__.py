@@ -1,1 +1,1 @@
-"""Preparing a float ONNX model for the quantizer, and applying a Plan to it."""
+"""Prepares a float ONNX model for the quantizer, and applies a Plan to it."""

@@ -1,4 +1,4 @@
-"""Hard-swish as a Mul by a HardSigmoid, the only spelling of it that can run in integers.
+"""Rewrites hard-swish as a Mul by a HardSigmoid, its only ONNX form that runs in integers.
 
 The other formats' converters give it an operator of its own, with an integer kernel.
 """
@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowgauge.formats.onnx.quantizing.editor import (
-    Editor,
+    ModelEditor,
     array_of,
     is_standard,
     name_of,
@@ -18,8 +18,8 @@ from narrowgauge.formats.onnx.quantizing.editor import (
 
 
 def gate_hard_swish(model: ir.Model) -> bool:
-    """From HardSwish, and from Clip(x + 3, 0, 6) with its division by 6 before or after the Mul."""
-    editor, changed = Editor(model), False
+    """Rewrite HardSwish, and Clip(x + 3, 0, 6) with its division by 6 before or after the Mul."""
+    editor, changed = ModelEditor(model), False
     for node in open_nodes(model):
         data = operand(node, 0)
         if is_standard(node, "HardSwish") and data and data.dtype is ir.DataType.FLOAT:
@@ -40,7 +40,7 @@ def gate_hard_swish(model: ir.Model) -> bool:
 
 
 def _spelled_out(clip: ir.Node) -> tuple[ir.Value, ir.Node] | None:
-    """The x of such a Clip, and the node that divides."""
+    """Return the x of a Clip that is part of a hard-swish, and the node that divides by 6."""
     if not (is_standard(clip, "Clip") and _is(operand(clip, 1), 0) and _is(operand(clip, 2), 6)):
         return None
     add = clip.inputs[0].producer() if clip.inputs[0] is not None else None
@@ -59,6 +59,7 @@ def _spelled_out(clip: ir.Node) -> tuple[ir.Value, ir.Node] | None:
 
 
 def _other_operand(node: ir.Node | None, type: str, number: float) -> ir.Value | None:
+    """Return a node's other operand, if the node has this type and one operand is the number."""
     if node is None or not is_standard(node, type):
         return None
     first, second = node.inputs
@@ -66,8 +67,8 @@ def _other_operand(node: ir.Node | None, type: str, number: float) -> ir.Value |
 
 
 def _is(value: ir.Value | None, number: float) -> bool:
-    """As a scalar, or a vector of one, which is how Paddle stores it."""
-    found = array_of(value)
-    if found is None or found.dtype != np.float32 or found.shape not in ((), (1,)):
+    """Say whether a value is this number, as a scalar or as Paddle's vector of one."""
+    constant = array_of(value)
+    if constant is None or constant.dtype != np.float32 or constant.shape not in ((), (1,)):
         return False
-    return bool(np.isclose(found.item(), number, rtol=1e-5, atol=0))
+    return bool(np.isclose(constant.item(), number, rtol=1e-5, atol=0))

@@ -1,4 +1,4 @@
-"""Reaching into the bodies of If, Loop and Scan."""
+"""Opens the subgraphs of If, Loop and Scan to the quantizer."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from narrowgauge.quantize.bodies import Names
 
 
 def open_bodies(model: ir.Model) -> bool:
-    """Mark those with heavy layers, and give all that is in them a name of its own."""
+    """Mark the subgraphs that have heavy layers, and give everything in them a unique name."""
     opened = set(_worth_opening(model.graph))
     if not opened:
         return False
@@ -30,6 +30,7 @@ def open_bodies(model: ir.Model) -> bool:
 
 
 def _worth_opening(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """Yield the subgraphs that may hold a heavy layer."""
     for node in graph:
         for body in bodies_of(node) if is_standard(node, "If", "Loop", "Scan") else ():
             if any(map(_may_be_heavy, body.all_nodes())):
@@ -45,7 +46,7 @@ def _may_be_heavy(node: ir.Node) -> bool:
 
 
 def sink_constants(model: ir.Model) -> None:
-    """Each goes into the innermost graph around all its readers, where optimizers look for it."""
+    """Move each constant to the innermost graph around its readers, where optimizers look."""
     callers = {body: node for node in model.graph.all_nodes() for body in bodies_of(node)}
 
     def way_to(graph: ir.Graph | None) -> list[ir.Graph]:

@@ -1,4 +1,4 @@
-"""An ONNX model as the shared passes see it."""
+"""Presents an ONNX model to the shared passes, in their canonical operators."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -32,9 +32,10 @@ _PLAIN = {
 
 
 class OnnxEditor(Editor):
-    def __init__(self, model: ir.Model, within: editor.Editor | None = None) -> None:
+    """Implements the passes' graph editor for an ONNX model."""
+    def __init__(self, model: ir.Model, within: editor.ModelEditor | None = None) -> None:
         """View the main graph, or else the graph that `within` edits."""
-        self._editor = within or editor.Editor(model)
+        self._editor = within or editor.ModelEditor(model)
         graph = self._editor.graph
         self._model, self._edited = model, list[ir.Node]()
         self._nodes = {name_of(node): node for node in graph}
@@ -85,7 +86,7 @@ class OnnxEditor(Editor):
         return self._known(picked)
 
     def add(self, node: Node, shape: Shape) -> str:
-        inputs = [self._values[each] for each in node.inputs]
+        inputs = [self._values[name] for name in node.inputs]
         result = spelled_out(self._editor, node, inputs, len(shape))
         result.shape = ir.Shape(shape)
         if node.op in (Op.PRODUCT, Op.TRANSPOSE, Op.RESHAPE):
@@ -103,18 +104,18 @@ class OnnxEditor(Editor):
         self._editor.hand_over(value, self._values[new], list(own))
 
     def set_sizes(self, tensor: str, sizes: Mapping[int, int | None]) -> None:
-        """Shapes are inferred anew by `finish`."""
+        """Do nothing, since `finish` infers all shapes anew."""
 
     def open_outputs(self) -> None:
         for value in self._model.graph.outputs:
             value.shape = None
 
     def finish(self) -> None:
-        """Put the nodes in order, and the shapes right."""
+        """Sort the nodes into running order, and infer the shapes that the edits made stale."""
         graph, stale = self._model.graph, set(self._edited)
         graph.sort()
         for node in graph:
-            if node in stale or any(each and each.producer() in stale for each in node.inputs):
+            if node in stale or any(source and source.producer() in stale for source in node.inputs):
                 stale.add(node)
                 for value in (output for output in node.outputs if not output.is_graph_output()):
                     value.shape = None
@@ -133,7 +134,7 @@ class OnnxEditor(Editor):
         node = self._nodes[convolution.name]
         node.attributes.pop("kernel_shape", None)
         for key, default in (("strides", [1, 1]), ("pads", [0] * 4)):
-            spread = [factor * each for each in attribute(node, key, default)]
+            spread = [factor * size for size in attribute(node, key, default)]
             node.attributes.add(ir.AttrInt64s(key, spread))
 
     def _known(self, value: ir.Value) -> str:
@@ -142,6 +143,7 @@ class OnnxEditor(Editor):
 
 
 def _canonical(node: ir.Node) -> Node:
+    """Describe an ONNX node as a canonical one. Any that no pass knows becomes `Op.OTHER`."""
     inputs, outputs = (tuple(map(name_of, values)) for values in (node.inputs, node.outputs))
     other = Node(name_of(node), Op.OTHER, inputs, outputs)
     shapes = [_shape(value) for value in node.inputs if value is not None]
@@ -178,6 +180,7 @@ def _canonical(node: ir.Node) -> Node:
 
 
 def _is_plain(conv: ir.Node) -> bool:
+    """Say whether a Conv has float32 weights, one group, no dilation and explicit padding."""
     weights = conv.inputs[1]
     return (
         attribute(conv, "group", 1) == 1

@@ -1,22 +1,22 @@
-"""The QuantizeLinear and DequantizeLinear nodes around a Plan's activations."""
+"""Adds the QDQ nodes (QuantizeLinear and DequantizeLinear) around a Plan's activations."""
 
 import numpy as np
 import onnx_ir as ir
 
-from narrowgauge.formats.onnx.quantizing.editor import Editor, array_of, is_standard, name_of
+from narrowgauge.formats.onnx.quantizing.editor import ModelEditor, array_of, is_standard, name_of
 from narrowgauge.formats.onnx.quantizing.network import SHAPE_READERS
 from narrowgauge.formats.onnx.quantizing.norms import scale_operands, scaling_slots
 from narrowgauge.quantize.integers import integer_constant
 from narrowgauge.quantize.plan import Plan
 
 _Use = tuple[str, ir.Graph | None]
-"""A tensor in one graph. A body makes its own conversions, or no kernel would take them in."""
+"""A tensor in one graph. A subgraph needs its own QDQ nodes, or no kernel would fuse them."""
 
 
 class Conversions:
     """Makes each form of a tensor once, ahead of the first node that asks for it."""
 
-    def __init__(self, editor: Editor, plan: Plan) -> None:
+    def __init__(self, editor: ModelEditor, plan: Plan) -> None:
         self._editor = editor
         self._plan = plan
         self._parameters: dict[str, list[ir.Value]] = {}
@@ -28,7 +28,7 @@ class Conversions:
         self._dynamic: dict[_Use, ir.Node] = {}
 
     def parameters(self, tensor: str) -> list[ir.Value]:
-        """Its scale and zero point."""
+        """Return the constants for a tensor's scale and zero point."""
         if tensor not in self._parameters:
             chosen = self._plan.scales[tensor]
             zero_point = np.array(chosen.zero_point, self._plan.activation_type)
@@ -39,10 +39,10 @@ class Conversions:
         return self._parameters[tensor]
 
     def stored(self, value: ir.Value, reader: ir.Node) -> ir.Value:
-        """The tensor's integers."""
+        """Return the tensor as integers, and quantize it if that has not been done yet."""
         name, use = name_of(value), (name_of(value), reader.graph)
-        if found := self._made.get(name) or self._stored.get(use):
-            return found
+        if integers := self._made.get(name) or self._stored.get(use):
+            return integers
         if value.const_value is not None:
             data = integer_constant(value.const_value.numpy(), self._plan.scales[name], self._plan)
             self._stored[use] = self._editor.constant(f"{name}/quantized", data)
@@ -54,7 +54,7 @@ class Conversions:
         return self._stored[use]
 
     def restored(self, value: ir.Value, reader: ir.Node) -> ir.Value:
-        """The tensor after a round trip through its integers."""
+        """Return the tensor after a round trip through its integers."""
         if (use := (name_of(value), reader.graph)) not in self._restored:
             self._restored[use] = self.dequantize(self.stored(value, reader), use[0], reader)
         return self._restored[use]
@@ -64,7 +64,8 @@ class Conversions:
         return self._editor.value(before, "DequantizeLinear", inputs, f"{tensor}/dequantized")
 
     def dynamic(self, value: ir.Value, reader: ir.Node) -> tuple[ir.Value, ...]:
-        """The tensor's integers, scale and zero point, as found on each run."""
+        """Return the tensor's integers, scale and zero point, as dynamic quantization finds them.
+        """
         if (use := (name_of(value), reader.graph)) not in self._dynamic:
             inputs = [self._equalized(value, reader)]
             self._dynamic[use] = self._editor.add(
@@ -73,7 +74,7 @@ class Conversions:
         return tuple(self._dynamic[use].outputs)
 
     def quantize_output(self, value: ir.Value, before: ir.Node | None) -> None:
-        """Everything that read the tensor now reads it after a round trip."""
+        """Put a QDQ pair after the tensor, and make all its readers read that."""
         name = name_of(value)
         inputs = [value, *self.parameters(name)]
         node = self._editor.add(before, "QuantizeLinear", inputs, f"{name}/quantized")
@@ -90,7 +91,7 @@ class Conversions:
         self._editor.hand_over(value, restored, spare=[maker])
 
     def fold_equalization(self) -> None:
-        """Spare each multiplication that the tensor's producer can make for all its readers."""
+        """Fold each equalization into the tensor's producer, where that serves all its readers."""
         for gained in self._gained.values():
             product = gained.producer()
             assert product is not None
@@ -107,6 +108,7 @@ class Conversions:
                 self._editor.remove(product)
 
     def _equalized(self, value: ir.Value, reader: ir.Node) -> ir.Value:
+        """Return the tensor multiplied by its equalization factors, unless they were folded."""
         name = name_of(value)
         equalization = self._plan.equalizations.get(name)
         if equalization is None or equalization.folded:

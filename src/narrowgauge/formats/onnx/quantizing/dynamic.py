@@ -1,10 +1,10 @@
-"""The kernels that find their input's scale anew on each run."""
+"""Writes the kernels of dynamic quantization, which find their input's scale on each run."""
 
 import numpy as np
 import onnx_ir as ir
 
 from narrowgauge.formats.onnx.quantizing.conversions import Conversions
-from narrowgauge.formats.onnx.quantizing.editor import Editor, name_of, operand
+from narrowgauge.formats.onnx.quantizing.editor import ModelEditor, name_of, operand
 from narrowgauge.formats.onnx.quantizing.operands import CONTRIB
 from narrowgauge.formats.onnx.quantizing.weights import Constants
 from narrowgauge.quantize.integers import stored_weights
@@ -15,15 +15,16 @@ _LSTM_INPUTS = 8
 
 
 class DynamicKernels:
-    """Each takes the place, and the name, of a float node."""
+    """Replaces float nodes with dynamic kernels, each of which keeps the node's name."""
 
     def __init__(
-        self, editor: Editor, constants: Constants, conversions: Conversions, plan: Plan
+        self, editor: ModelEditor, constants: Constants, conversions: Conversions, plan: Plan
     ) -> None:
         self._editor, self._constants, self._conversions = editor, constants, conversions
         self._plan = plan
 
     def write(self, layer: Layer, node: ir.Node) -> None:
+        """Replace a MatMul, an LSTM or an Attention with its dynamic form."""
         if not layer.runtime_operator:
             self._matmul(layer, node)
             return
@@ -35,6 +36,7 @@ class DynamicKernels:
         self._editor.graph.opset_imports.setdefault(CONTRIB, 1)
 
     def _matmul(self, layer: Layer, node: ir.Node) -> None:
+        """Replace a MatMul or Gemm with an integer MatMul, its rescaling and its bias."""
         editor, name, bias = self._editor, name_of(node), self._plan.layers[layer.name].bias
         ((weights, integers, scales),) = stored_weights(layer, self._plan)
         stored, scale, zero_point = self._input(node)
@@ -53,6 +55,7 @@ class DynamicKernels:
         product.name = name
 
     def _attention(self, layer: Layer, node: ir.Node) -> list[ir.Value | None]:
+        """Build the inputs of ONNX Runtime's QAttention."""
         ((_, integers, scales),) = stored_weights(layer, self._plan)
         stored, scale, zero_point = self._input(node)
         weights = self._constants.operand(node, "weights", integers)
@@ -63,6 +66,7 @@ class DynamicKernels:
         return [stored, weights, bias, scale, steps, mask, zero_point, self._zero(node), past]
 
     def _lstm(self, layer: Layer, node: ir.Node) -> list[ir.Value | None]:
+        """Build the inputs of ONNX Runtime's DynamicQuantizeLSTM."""
         inputs = [operand(node, slot) for slot in range(_LSTM_INPUTS)]
         for slot, (_, integers, scales) in enumerate(stored_weights(layer, self._plan), 1):
             inputs[slot] = self._constants.operand(node, "weights", integers.swapaxes(1, 2))
@@ -77,5 +81,5 @@ class DynamicKernels:
         return self._conversions.dynamic(node.inputs[0], node)
 
     def _zero(self, node: ir.Node) -> ir.Value:
-        """It is optional, but ONNX Runtime 1.23 aborts without it under `x64quantprecision`."""
+        """Build a zero point of 0. ONNX Runtime 1.23 needs one under `x64quantprecision`."""
         return self._editor.constant(f"{node.name}/weights_zero_point", np.zeros((), np.int8))

@@ -1,4 +1,4 @@
-"""Small edits to a graph, with names that are unique and the same on every run."""
+"""Makes small edits to a graph, with new names that are unique and the same on every run."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -12,43 +12,43 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.quantize.bodies import Names
 
 OPEN = "narrowgauge.open"
-"""In a body's `meta`: its operators are layers like any others."""
+"""Marks, in its `meta`, a subgraph whose operators are quantized like any others."""
 
 
 def open_graphs(model: ir.Model) -> list[ir.Graph]:
-    """The main graph, and the bodies that were opened."""
+    """List the main graph and the subgraphs that were opened."""
     return [graph for graph in model.graphs() if graph is model.graph or graph.meta.get(OPEN)]
 
 
 def open_nodes(model: ir.Model) -> list[ir.Node]:
-    """Those of `open_graphs`."""
+    """List the nodes of the main graph and of the subgraphs that were opened."""
     return [node for graph in open_graphs(model) for node in graph]
 
 
 def array_of(value: ir.Value | None) -> Array | None:
-    """A constant's values; None for anything else."""
+    """Return a constant's values, or None for a computed value."""
     tensor = constant_of(value)
     return None if tensor is None else tensor.numpy()
 
 
 def operand(node: ir.Node, slot: int) -> ir.Value | None:
-    """None for an optional input that is left out."""
+    """Return a node's input, or None for an optional one that is left out."""
     return node.inputs[slot] if slot < len(node.inputs) else None
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    """Its value, or the default where the node has none."""
-    found = node.attributes.get(name)
-    return default if found is None else found.value
+    """Return an attribute's value, or the default where the node does not have it."""
+    stored = node.attributes.get(name)
+    return default if stored is None else stored.value
 
 
 def is_standard(node: ir.Node | None, *types: str) -> bool:
-    """Whether it is one of these types, in ONNX's own domain."""
+    """Say whether a node has one of these types, in ONNX's own domain."""
     return node is not None and not node.domain and node.op_type in types
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:
-    """None if anything else needs the value: another node, a body, or the user."""
+    """Return a value's only reader, or None if a second node, a subgraph or the user needs it."""
     uses = list(value.uses())
     if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
         return None
@@ -56,7 +56,7 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
 
 
 def name_of(named: ir.Value | ir.Node | None) -> str:
-    """Empty for an input that is left out."""
+    """Return a node's or a value's name, or "" for an input that is left out."""
     return "" if named is None else named.name or ""
 
 
@@ -73,7 +73,7 @@ def drop_unused(model: ir.Model) -> None:
                 del graph.initializers[name]
 
 
-class Editor:
+class ModelEditor:
     """Edits a model. New constants go into the main graph, where all bodies can read them."""
 
     def __init__(self, model: ir.Model) -> None:
@@ -90,13 +90,14 @@ class Editor:
         self._values = Names(value_names, mark="_")
         self._nodes = Names(map(name_of, open_nodes(model)), mark="_")
 
-    def within(self, graph: ir.Graph) -> "Editor":
+    def within(self, graph: ir.Graph) -> "ModelEditor":
         """Return an editor that shares this one's names, and puts what is new into `graph`."""
         inner = copy(self)
         inner.graph = graph
         return inner
 
     def constant(self, name: str, data: Array, dtype: ir.DataType | None = None) -> ir.Value:
+        """Add an initializer under a unique name."""
         name = self._values.claim(name)
         tensor = ir.Tensor(np.asarray(data, order="C"), dtype, name=name)
         value = ir.Value(
@@ -134,17 +135,18 @@ class Editor:
         name: str,
         **attributes: Any,
     ) -> ir.Value:
+        """Insert a node that has one output, and return that output."""
         return self.add(before, op_type, inputs, name, 1, **attributes).outputs[0]
 
     def hand_over(self, old: ir.Value, new: ir.Value, spare: Sequence[ir.Node] = ()) -> None:
-        """`new` takes the name and the readers of `old`, apart from the spared ones."""
+        """Give `new` the name and the readers of `old`, apart from the readers in `spare`."""
         for node, slot in list(old.uses()):
             if node not in spare:
                 node.replace_input_with(slot, new)
         if old.is_graph_output() and (graph := old.graph) is not None:
             for position in [index for index, output in enumerate(graph.outputs) if output is old]:
                 graph.outputs[position] = new
-        if new.const_value is None:  # a constant knows its own
+        if new.const_value is None:  # a constant already has its type and shape
             new.type, new.shape = old.type, old.shape
         name = name_of(old)
         self.rename(old, f"{name}/float")

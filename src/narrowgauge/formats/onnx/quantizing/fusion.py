@@ -1,10 +1,10 @@
-"""Exact rewrites that fold neighbours into a convolution or a matrix product."""
+"""Folds neighbouring operators into a convolution or a Gemm, without changing the result."""
 
 import numpy as np
 import onnx_ir as ir
 
 from narrowgauge.formats.onnx.quantizing.editor import (
-    Editor,
+    ModelEditor,
     array_of,
     attribute,
     is_standard,
@@ -38,7 +38,7 @@ def fold_padding(model: ir.Model) -> bool:
 
 
 def is_zero_padding(node: ir.Node) -> bool:
-    """Whether it is a Pad that fills with a constant zero."""
+    """Say whether a node is a Pad that fills with a constant zero."""
     if not is_standard(node, "Pad") or attribute(node, "mode", "constant") != "constant":
         return False
     fill = array_of(operand(node, 2))
@@ -46,9 +46,9 @@ def is_zero_padding(node: ir.Node) -> bool:
 
 
 def fold_batch_norm(model: ir.Model) -> bool:
-    """Also folds a multiplication or addition by a constant for each channel."""
-    editor, changed = Editor(model), False
-    for node in [each for each in open_nodes(model) if is_standard(each, "Conv", "Gemm")]:
+    """Fold a batch norm, or a per-channel Mul or Add, into the Conv or Gemm before it."""
+    editor, changed = ModelEditor(model), False
+    for node in [candidate for candidate in open_nodes(model) if is_standard(candidate, "Conv", "Gemm")]:
         if node.graph is None:
             continue
         while (after := sole_reader(node.outputs[0])) and _fold_into(editor, node, after):
@@ -56,7 +56,8 @@ def fold_batch_norm(model: ir.Model) -> bool:
     return changed
 
 
-def _fold_into(editor: Editor, node: ir.Node, after: ir.Node) -> bool:
+def _fold_into(editor: ModelEditor, node: ir.Node, after: ir.Node) -> bool:
+    """Fold the node `after` into this one's weights and bias if it can be, and say if it was."""
     if not is_standard(after, "BatchNormalization", "Mul", "Add"):
         return False
     weights, bias = array_of(node.inputs[1]), array_of(operand(node, 2))
@@ -69,7 +70,7 @@ def _fold_into(editor: Editor, node: ir.Node, after: ir.Node) -> bool:
     if affine is None or weights.dtype != np.float32:
         return False
     factor, offset = affine
-    spread = np.expand_dims(factor, tuple(each for each in range(weights.ndim) if each != axis))
+    spread = np.expand_dims(factor, tuple(other_axis for other_axis in range(weights.ndim) if other_axis != axis))
     scaled = (weights * spread).astype(np.float32)
     shifted = ((0 if bias is None else bias) * factor + offset).astype(np.float32)
     editor.set_input(node, 1, editor.constant(f"{node.name}/weights", scaled))
@@ -80,7 +81,7 @@ def _fold_into(editor: Editor, node: ir.Node, after: ir.Node) -> bool:
 
 
 def _affine(node: ir.Node, channels: int, rank: int) -> tuple[Array, Array] | None:
-    """The factor and offset that the node applies to each channel of axis 1."""
+    """Return the factor and offset that a node applies to each channel of axis 1."""
     constants = [array for value in node.inputs if (array := array_of(value)) is not None]
     if node.op_type == "BatchNormalization":
         training = attribute(node, "training_mode", 0) or any(map(name_of, node.outputs[1:]))
@@ -103,9 +104,9 @@ def _affine(node: ir.Node, channels: int, rank: int) -> tuple[Array, Array] | No
 
 
 def batch_norm_as_convolution(model: ir.Model) -> bool:
-    """A batch norm with nothing to fold into has no integer form, but a depthwise 1×1 has."""
-    editor, changed = Editor(model), False
-    for node in [each for each in open_nodes(model) if is_standard(each, "BatchNormalization")]:
+    """Rewrite a lone batch norm, which has no integer form, as a depthwise 1×1 convolution."""
+    editor, changed = ModelEditor(model), False
+    for node in [candidate for candidate in open_nodes(model) if is_standard(candidate, "BatchNormalization")]:
         data, gamma = node.inputs[0], array_of(node.inputs[1])
         if data is None or gamma is None or data.dtype is not ir.DataType.FLOAT:
             continue
@@ -115,7 +116,7 @@ def batch_norm_as_convolution(model: ir.Model) -> bool:
             or not (affine := _affine(node, gamma.size, 4))
         ):
             continue
-        factor, offset = (each.astype(np.float32) for each in affine)
+        factor, offset = (array.astype(np.float32) for array in affine)
         name = name_of(node)
         weights = editor.constant(f"{name}/weights", factor.reshape(-1, 1, 1, 1))
         inputs = [data, weights, editor.constant(f"{name}/bias", offset)]
@@ -127,9 +128,9 @@ def batch_norm_as_convolution(model: ir.Model) -> bool:
 
 
 def plain_gemm(model: ir.Model) -> bool:
-    """Integer kernels take no alpha or beta, and want one bias for each output."""
-    editor, changed = Editor(model), False
-    for node in [each for each in open_nodes(model) if is_standard(each, "Gemm")]:
+    """Fold a Gemm's alpha and beta, and give it one bias per output, as integer kernels need."""
+    editor, changed = ModelEditor(model), False
+    for node in [candidate for candidate in open_nodes(model) if is_standard(candidate, "Gemm")]:
         if operand(node, 2) is None and attribute(node, "beta", 1.0) != 1:
             del node.attributes["beta"]  # it would scale the bias that correction adds
             changed = True

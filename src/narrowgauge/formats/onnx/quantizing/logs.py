@@ -1,4 +1,4 @@
-"""Bringing the values of tensors in the bodies of If, Loop and Scan out, for a probe."""
+"""Brings the values of tensors in the subgraphs of If, Loop and Scan out, for a probe."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowgauge.formats.onnx.constants import bodies_of
-from narrowgauge.formats.onnx.quantizing.editor import Editor
+from narrowgauge.formats.onnx.quantizing.editor import ModelEditor
 from narrowgauge.quantize.bodies import END_OF_SHAPE, NO_ENTRY
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
@@ -17,7 +17,7 @@ _PIECES = 32
 class Logs:
     """Adds the nodes that log tensors in bodies, and hands the logs out to the main graph."""
 
-    def __init__(self, editor: Editor) -> None:
+    def __init__(self, editor: ModelEditor) -> None:
         self._editor = editor
         self._end, self._nothing = (
             editor.constant("log", np.array([mark], np.float32))
@@ -55,6 +55,7 @@ class Logs:
     def _out_of_if(
         self, graph: ir.Graph, caller: ir.Node, body: ir.Graph, logs: Sequence[ir.Value]
     ) -> list[ir.Value]:
+        """Return logs from an If. The other branch returns empty ones in their place."""
         for branch in bodies_of(caller):
             for log in logs:
                 given = log if branch is body else self._add(branch, "Identity", self._nothing)
@@ -64,6 +65,7 @@ class Logs:
     def _out_of_scan(
         self, graph: ir.Graph, caller: ir.Node, body: ir.Graph, logs: Sequence[ir.Value]
     ) -> list[ir.Value]:
+        """Return logs from a Scan, as further scan outputs."""
         body.outputs.extend(map(_as_log, logs))
         for name in {"scan_output_axes", "scan_output_directions"} & caller.attributes.keys():
             settings = [*caller.attributes[name].value, *(0 for _ in logs)]

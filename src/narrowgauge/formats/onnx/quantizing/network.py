@@ -1,4 +1,4 @@
-"""Which ONNX operators have an integer form, and what each needs."""
+"""Describes an ONNX model to the quantizer: which operators have an integer form, and how."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -57,24 +57,25 @@ WEIGHTLESS: dict[str, tuple[Role, slice]] = {
         (Role.MOVE, _FIRST),
     ),
 }
-"""Each type's role, and which of its inputs are data."""
+"""The role of each operator type that has no weights, and which of its inputs are data."""
 
 SHAPE_READERS = ("Shape", "Size")
 
 
 def network_of(model: ir.Model) -> Network:
-    """The prepared model as the quantizer sees it."""
+    """Describe the prepared model as the quantizer's Network."""
     view = graph_of(model)
     views = {graph: entered_at(view, index) for index, graph in enumerate(graphs_of(model))}
     return _network_of(model, views, model.graph)
 
 
 def _network_of(model: ir.Model, views: Mapping[ir.Graph, Graph], graph: ir.Graph) -> Network:
+    """Describe one graph, and the subgraphs in it that were opened."""
     layers = [_layer_of(node) for node in graph if not is_standard(node, *SHAPE_READERS)]
     bodies = {
-        name_of(node): [_network_of(model, views, each) for each in opened]
+        name_of(node): [_network_of(model, views, subgraph) for subgraph in opened]
         for node in graph
-        if (opened := [each for each in bodies_of(node) if each.meta.get(OPEN)])
+        if (opened := [subgraph for subgraph in bodies_of(node) if subgraph.meta.get(OPEN)])
     }
     counted = {
         layer.name for layer in layers if layer.role is Role.WEIGHTED and not layer.runtime_operator
@@ -97,6 +98,7 @@ def _network_of(model: ir.Model, views: Mapping[ir.Graph, Graph], graph: ir.Grap
 
 
 def _fill(node: ir.Node) -> float | None:
+    """Return the value that a constant Pad fills with, or None for any other node."""
     if not is_standard(node, "Pad") or attribute(node, "mode", "constant") != "constant":
         return None
     fill = array_of(operand(node, 2))
@@ -104,6 +106,7 @@ def _fill(node: ir.Node) -> float | None:
 
 
 def _clamp_limits(node: ir.Node) -> tuple[float, float] | None:
+    """Return the limits of a Relu or Clip that can be fused into the node before it."""
     # A Shape of its input is no layer, but keeps the runtime from fusing it all the same.
     if not is_standard(node, "Relu", "Clip") or not (
         node.inputs[0] and sole_reader(node.inputs[0])
@@ -119,6 +122,7 @@ def _clamp_limits(node: ir.Node) -> tuple[float, float] | None:
 
 
 def _layer_of(node: ir.Node) -> Layer:
+    """Describe a node as a layer, with its role and any obstacle to quantizing it."""
     reads = [value for value in (*node.inputs, *captures_of(node)) if value is not None]
     opaque = Layer(
         name_of(node),
@@ -151,6 +155,7 @@ def _layer_of(node: ir.Node) -> Layer:
 
 
 def _has_integer_form(node: ir.Node) -> bool:
+    """Say whether a weightless node has an integer kernel with its present attributes."""
     match node.op_type:
         case "Resize":
             return bool(attribute(node, "mode", "nearest") == "nearest")
@@ -168,16 +173,17 @@ def _has_integer_form(node: ir.Node) -> bool:
 
 
 def slope_and_offset(node: ir.Node) -> tuple[float, float]:
-    """Of a HardSigmoid."""
+    """Return a HardSigmoid's slope and offset."""
     return attribute(node, "alpha", 0.2), attribute(node, "beta", 0.5)
 
 
 def is_dilated(node: ir.Node) -> bool:
-    """Whether its window skips positions."""
+    """Say whether a node's window skips positions."""
     return any(step != 1 for step in attribute(node, "dilations", ()))
 
 
 def _convolution(node: ir.Node, opaque: Layer) -> Layer:
+    """Describe a Conv or ConvTranspose, starting from its description as an opaque layer."""
     transposed, groups = node.op_type == "ConvTranspose", attribute(node, "group", 1)
     kind = Kind.TRANSPOSED_CONVOLUTION if transposed else Kind.CONVOLUTION
     tensor, bias = float_constant(node.inputs[1]), operand(node, 2)
@@ -192,6 +198,7 @@ def _convolution(node: ir.Node, opaque: Layer) -> Layer:
 
 
 def _matmul(node: ir.Node, opaque: Layer) -> Layer:
+    """Describe a MatMul or Gemm, starting from its description as an opaque layer."""
     opaque = replace(opaque, kind=Kind.MATMUL)
     tensor = float_constant(node.inputs[1])
     if tensor is None or len(tensor.shape) != 2:
@@ -217,6 +224,7 @@ def _matmul(node: ir.Node, opaque: Layer) -> Layer:
 
 
 def _with_following_bias(node: ir.Node, layer: Layer, outputs: int) -> Layer:
+    """Take a constant Add after a MatMul into the layer, as its bias."""
     add = sole_reader(node.outputs[0])
     if add is None or not is_standard(add, "Add"):
         return layer
@@ -236,7 +244,7 @@ def _reader(value: ir.Value) -> Callable[[], Array]:
 
 
 def spread_float_type(model: ir.Model) -> None:
-    """Shape inference stops at an unknown operator; float weights still tell what follows it."""
+    """Infer float32 from an operator's weights, where an unknown operator stopped inference."""
     for node in open_nodes(model):
         if is_standard(node, "Conv", "Gemm", "MatMul"):
             operands = [*node.inputs, *node.outputs]
@@ -249,5 +257,5 @@ def spread_float_type(model: ir.Model) -> None:
             continue
         values = [value for value in operands if value is not None]
         if any(value.dtype is ir.DataType.FLOAT or float_constant(value) for value in values):
-            for each in values:
-                each.type = each.type or ir.TensorType(ir.DataType.FLOAT)
+            for untyped in values:
+                untyped.type = untyped.type or ir.TensorType(ir.DataType.FLOAT)

@@ -1,9 +1,9 @@
-"""The constants that end a normalization, which can equalize its channels for free."""
+"""Finds a normalization's scale and bias, into which equalization folds at no cost."""
 
 import onnx_ir as ir
 
 from narrowgauge.formats.onnx.quantizing.editor import (
-    Editor,
+    ModelEditor,
     array_of,
     attribute,
     is_standard,
@@ -16,7 +16,7 @@ Slot = tuple[ir.Node, int]
 
 
 def scaling_slots(value: ir.Value) -> list[Slot]:
-    """The operands that scale the value's last axis when all are scaled. Most values have none."""
+    """Find the constant operands that together scale a value's last axis. Most values have none."""
     node = value.producer()
     if node is None or value is not node.outputs[0]:
         return []
@@ -34,7 +34,7 @@ def scaling_slots(value: ir.Value) -> list[Slot]:
     return [*before, (node, rows[0])] if before else []
 
 
-def scale_operands(editor: Editor, slots: list[Slot], factors: Array) -> None:
+def scale_operands(editor: ModelEditor, slots: list[Slot], factors: Array) -> None:
     """Multiply the constants that `scaling_slots` found, without touching shared ones."""
     for node, slot in slots:
         row = array_of(node.inputs[slot])

@@ -1,4 +1,4 @@
-"""Raising a model's operator set, without copying its weights.
+"""Raises a model's opset, without copying its weights.
 
 ONNX's converter does most of it. The rest of this file mends what that gets wrong.
 """
@@ -10,7 +10,7 @@ from onnx import version_converter
 
 from narrowgauge.errors import ModelError
 from narrowgauge.formats.onnx.quantizing.editor import (
-    Editor,
+    ModelEditor,
     array_of,
     attribute,
     is_standard,
@@ -27,11 +27,11 @@ _SMALL = 256
 _LAST_CONVERTED = 20
 """Opset 21 only adds types and options, but for GroupNormalization, which the converter skips."""
 _ROUNDS_BY_SCALE = "narrowgauge.rounds_by_scale"
-"""In a node's `meta`: it was a nearest Resize of opset 10."""
+"""Marks, in its `meta`, a node that was a nearest Resize of opset 10."""
 
 
 def raised(model: ir.Model, opset: int) -> ir.Model:
-    """The model at `opset` or later. The one passed in is left as it was."""
+    """Return a copy of the model at `opset` or later."""
     current = model.opset_imports.get("", opset)
     result = model.clone()
     result.ir_version = max(model.ir_version, _IR_VERSIONS[opset])
@@ -63,6 +63,7 @@ def raised(model: ir.Model, opset: int) -> ir.Model:
 
 
 def _refuse_lost_meanings(model: ir.Model, current: int) -> None:
+    """Refuse to convert a model whose operators would mean something else in a later opset."""
     if current < 9 and _nodes(model, "Scan"):
         raise version_converter.ConvertError("its Scan has a batch axis, as no later one has")
     masks = [mask for node in _nodes(model, "Dropout") for mask in node.outputs[1:]]
@@ -71,6 +72,7 @@ def _refuse_lost_meanings(model: ir.Model, current: int) -> None:
 
 
 def _converted(model: ir.Model, opset: int) -> ir.Model:
+    """Run ONNX's version converter, with the large initializers set aside as inputs meanwhile."""
     large = {}
     for name, value in list(model.graph.initializers.items()):
         if value.const_value is not None and value.const_value.size > _SMALL:
@@ -83,7 +85,7 @@ def _converted(model: ir.Model, opset: int) -> ir.Model:
             del model.graph.initializers[name]
             model.graph.inputs.append(value)
     result = ir.from_proto(version_converter.convert_version(ir.to_proto(model), opset))
-    for value in [each for each in result.graph.inputs if each.name in large]:
+    for value in [port for port in result.graph.inputs if port.name in large]:
         result.graph.inputs.remove(value)
         value.const_value = large[name_of(value)]
         result.graph.register_initializer(value)
@@ -95,7 +97,8 @@ def _nodes(model: ir.Model, *types: str) -> list[ir.Node]:
 
 
 def _keep_old_resizing(model: ir.Model, may_shrink: bool) -> None:
-    """Before opset 11 there was one way to resize, and it is not the later default."""
+    """Keep the only way to resize that there was before opset 11, which is not the later default.
+    """
     for node in _nodes(model, "Resize"):
         node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
         if attribute(node, "mode", "nearest") == "nearest":
@@ -106,8 +109,8 @@ def _keep_old_resizing(model: ir.Model, may_shrink: bool) -> None:
 
 
 def split_resize(model: ir.Model) -> bool:
-    """Opset 10 rounds up along the axes that shrink and down along the others: that takes two."""
-    editor, changed = Editor(model), False
+    """Split an opset 10 Resize in two: it rounds up where it shrinks, and down elsewhere."""
+    editor, changed = ModelEditor(model), False
     for node in _nodes(model, "Resize"):
         scales, name = array_of(operand(node, 2)), f"{node.name}/shrunk"
         if not node.meta.get(_ROUNDS_BY_SCALE) or (scales is not None and scales.min() >= 1):
@@ -128,8 +131,8 @@ def split_resize(model: ir.Model) -> bool:
 
 
 def _retype_former_attributes(model: ir.Model) -> None:
-    """Clip's limits and Pad's value become float32 inputs, whatever the type of the data."""
-    editor = Editor(model)
+    """Give Clip's limits and Pad's value the data's type. The converter makes them float32."""
+    editor = ModelEditor(model)
     for node in _nodes(model, "Clip", "Pad"):
         dtype = node.outputs[0].dtype
         if dtype not in (ir.DataType.FLOAT16, ir.DataType.DOUBLE):
@@ -142,8 +145,8 @@ def _retype_former_attributes(model: ir.Model) -> None:
 
 
 def _normalize_by_channel(model: ir.Model) -> None:
-    """GroupNormalization had a scale and a bias for each group, and now has them by channel."""
-    editor = Editor(model)
+    """Expand GroupNormalization's scale and bias from one per group to one per channel."""
+    editor = ModelEditor(model)
     for node in _nodes(model, "GroupNormalization"):
         name = f"{node.name}/by_channel"
         groups, column, flat = (

@@ -1,11 +1,11 @@
-"""What a partly quantized or quantization-aware model has already."""
+"""Recognises what is already quantized in a partly quantized or quantization-aware model."""
 
 import numpy as np
 import onnx_ir as ir
 
 from narrowgauge.formats.onnx.constants import constant_of, fold
 from narrowgauge.formats.onnx.quantizing.editor import (
-    Editor,
+    ModelEditor,
     array_of,
     is_standard,
     name_of,
@@ -24,13 +24,14 @@ _BYTES = (np.int8, np.uint8)
 
 
 def is_quantized(node: ir.Node) -> bool:
-    """Whether it is an integer kernel, or reads weights that were rounded."""
+    """Say whether a node is an integer kernel, or reads weights that were rounded."""
     if any(part in node.op_type for part in _KERNELS):
         return True
     return node.op_type in WITH_WEIGHTS and any(map(_is_rounded_constant, node.inputs[:2]))
 
 
 def _is_rounded_constant(value: ir.Value | None) -> bool:
+    """Say whether a value is a constant that has passed through a DequantizeLinear."""
     passed = set[str]()
     while value and (maker := value.producer()):
         if maker.op_type not in (*_CONVERSIONS, "Transpose", "Reshape", "Concat", "Cast"):
@@ -41,13 +42,13 @@ def _is_rounded_constant(value: ir.Value | None) -> bool:
 
 
 def fold_quantized_weights(model: ir.Model) -> bool:
-    """Training leaves float weights behind a QuantizeLinear. The runtime rounds them on loading."""
-    editor, changed = Editor(model), False
+    """Round the float weights that training left behind a QuantizeLinear, as loading would."""
+    editor, changed = ModelEditor(model), False
     for node in open_nodes(model):
         if not is_standard(node, "QuantizeLinear") or node.outputs[0].is_graph_output():
             continue
         inputs = [array_of(value) for value in node.inputs]
-        if all(each is not None for each in inputs):
+        if all(array is not None for array in inputs):
             # The reference has this operator only from opset 19, where it means the same.
             results = fold(node, inputs, max(model.opset_imports[""], 19), 0)
             if results and results[0].dtype in _BYTES:
@@ -58,14 +59,14 @@ def fold_quantized_weights(model: ir.Model) -> bool:
 
 
 def rounded_ranges(graph: ir.Graph) -> dict[str, tuple[float, float]]:
-    """Of the activations that come from a conversion, or go to nothing but one."""
-    found = {}
-    for node in (each for each in graph if each.op_type in _CONVERSIONS):
+    """Return the range of each activation that comes from a QDQ node, or goes only to one."""
+    ranges = {}
+    for node in (candidate for candidate in graph if candidate.op_type in _CONVERSIONS):
         scale, zero = (array_of(operand(node, slot)) for slot in (1, 2))
         if scale is None or zero is None or scale.size > 1 or zero.dtype not in _BYTES:
             continue
         value = node.inputs[0] if node.op_type == "QuantizeLinear" else node.outputs[0]
         assert value is not None
         if value is node.outputs[0] or len(value.uses()) == 1:
-            found[name_of(value)] = rounded_range(zero.dtype.name, scale.item(), zero.item())
-    return found
+            ranges[name_of(value)] = rounded_range(zero.dtype.name, scale.item(), zero.item())
+    return ranges

@@ -1,11 +1,11 @@
-"""Bringing constants into plain sight, and removing operators that do nothing."""
+"""Folds constants, and removes operators that do nothing."""
 
 import numpy as np
 import onnx_ir as ir
 
 from narrowgauge.formats.onnx.constants import bodies_of, constant_of, fold
 from narrowgauge.formats.onnx.quantizing.editor import (
-    Editor,
+    ModelEditor,
     array_of,
     attribute,
     is_standard,
@@ -15,7 +15,7 @@ from narrowgauge.formats.onnx.quantizing.editor import (
     sole_reader,
 )
 
-# Their results are exact, so a Plan gives the same bytes on every machine.
+# These operators are exact, so a Plan gives the same bytes on every machine.
 _FOLDABLE = frozenset(
     {
         *("Cast", "Concat", "ConstantOfShape", "Expand", "Flatten", "Gather", "Identity"),
@@ -31,7 +31,7 @@ def lift_constants(model: ir.Model) -> None:
     fed = [value for value in model.graph.inputs if not value.is_initializer()]
     model.graph.inputs.clear()
     model.graph.inputs.extend(fed)
-    whole = Editor(model)
+    whole = ModelEditor(model)
     for graph in open_graphs(model):
         editor = whole.within(graph)
         for node in list(graph):
@@ -44,7 +44,7 @@ def lift_constants(model: ir.Model) -> None:
 
 def fold_constants(model: ir.Model) -> bool:
     """Compute what depends on constants alone, unless that makes the file larger."""
-    editor, changed = Editor(model), False
+    editor, changed = ModelEditor(model), False
     for node in open_nodes(model):
         if _is_foldable(node) and (results := _evaluate(node, model.opset_imports[""])):
             for output, result in zip(node.outputs, results, strict=True):
@@ -55,6 +55,7 @@ def fold_constants(model: ir.Model) -> bool:
 
 
 def _is_foldable(node: ir.Node) -> bool:
+    """Say whether a node is an exact operator whose inputs are all constants."""
     if node.domain or node.op_type not in _FOLDABLE or bodies_of(node):
         return False
     constants = [constant_of(value) for value in node.inputs if value is not None]
@@ -62,17 +63,18 @@ def _is_foldable(node: ir.Node) -> bool:
 
 
 def _evaluate(node: ir.Node, opset: int) -> list[np.ndarray] | None:
+    """Compute a node's outputs, or return None if they would be larger than its inputs."""
     inputs = [array_of(value) for value in node.inputs]
     results = fold(node, inputs, opset, _SMALL) or []
     distinct = dict(zip(node.inputs, inputs, strict=True))
-    given = sum(each.size for each in distinct.values() if each is not None)
+    given = sum(array.size for array in distinct.values() if array is not None)
     fits = sum(result.size for result in results) <= max(given, _SMALL)
     return results if fits and all(result.dtype != object for result in results) else None
 
 
 def remove_no_ops(model: ir.Model) -> bool:
     """Remove Identity, idle Dropout, and a Cast to the same type."""
-    editor, changed = Editor(model), False
+    editor, changed = ModelEditor(model), False
     for node in open_nodes(model):
         if _does_nothing(node) and not node.outputs[0].is_graph_output():
             assert node.inputs[0] is not None
@@ -83,9 +85,9 @@ def remove_no_ops(model: ir.Model) -> bool:
 
 
 def unflatten_softmax(model: ir.Model) -> bool:
-    """Raising the opset puts a Softmax between a Flatten and a Reshape, even on the last axis."""
-    editor, changed = Editor(model), False
-    for node in [each for each in open_nodes(model) if is_standard(each, "Softmax", "LogSoftmax")]:
+    """Remove the Flatten and Reshape that raising the opset puts around a last-axis Softmax."""
+    editor, changed = ModelEditor(model), False
+    for node in [candidate for candidate in open_nodes(model) if is_standard(candidate, "Softmax", "LogSoftmax")]:
         flatten = node.inputs[0].producer() if node.inputs[0] is not None else None
         reshape = sole_reader(node.outputs[0])
         if flatten is None or reshape is None or attribute(node, "axis", -1) not in (1, -1):
@@ -100,7 +102,7 @@ def unflatten_softmax(model: ir.Model) -> bool:
 
 
 def _rows_kept_by(flatten: ir.Node, reshape: ir.Node) -> ir.Value | None:
-    """The Flatten's input, if it keeps its last axis whole and the Reshape restores its shape."""
+    """Return the Flatten's input, if it keeps the last axis whole and the Reshape undoes it."""
     data = flatten.inputs[0]
     if data is None or data.shape is None or not is_standard(reshape, "Reshape"):
         return None
@@ -112,6 +114,7 @@ def _rows_kept_by(flatten: ir.Node, reshape: ir.Node) -> ir.Value | None:
 
 
 def _does_nothing(node: ir.Node) -> bool:
+    """Say whether a node passes its input on unchanged."""
     if is_standard(node, "Dropout"):
         mask_used = any(mask.uses() or mask.is_graph_output() for mask in node.outputs[1:])
         training = operand(node, 2)

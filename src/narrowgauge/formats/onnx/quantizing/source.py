@@ -1,4 +1,4 @@
-"""An ONNX file as the quantizer's Source."""
+"""Implements the quantizer's Source for an ONNX file."""
 
 from collections.abc import Callable, Collection, Mapping
 from copy import copy
@@ -19,7 +19,7 @@ from narrowgauge.formats.onnx.quantizing import (
     writer,
 )
 from narrowgauge.formats.onnx.quantizing.canonical import OnnxEditor
-from narrowgauge.formats.onnx.quantizing.editor import Editor, drop_unused, name_of, open_graphs
+from narrowgauge.formats.onnx.quantizing.editor import ModelEditor, drop_unused, name_of, open_graphs
 from narrowgauge.formats.onnx.quantizing.logs import Logs
 from narrowgauge.formats.onnx.quantizing.network import network_of, spread_float_type
 from narrowgauge.formats.onnx.quantizing.quantized import fold_quantized_weights
@@ -38,7 +38,8 @@ from narrowgauge.quantize.source import FOLD_QUANTIZED_WEIGHTS
 
 
 def _contractions_as_matmul(model: ir.Model) -> bool:
-    editor = Editor(model)
+    """Rewrite each Einsum or unusual MatMul as a plain MatMul, and say whether any changed."""
+    editor = ModelEditor(model)
     changed = [
         contractions_as_matmul(OnnxEditor(model, editor.within(graph)))
         for graph in open_graphs(model)
@@ -74,10 +75,14 @@ _REWRITES: dict[str, Callable[[ir.Model], bool]] = {
 
 
 class OnnxSource:
+    """An ONNX model that is prepared for quantization."""
     format = "onnx"
 
     def __init__(self, path: Path, rewrites: Collection[str], only_these: bool = False) -> None:
-        """`rewrites` are the platform's options or, with `only_these`, all that a Plan names."""
+        """Load and prepare a model.
+
+        `rewrites` are those that the platform offers or, with `only_these`, all that a Plan names.
+        """
         model = load_model(path)
         self.files = (path, *sorted(map(Path, external_files(model))))
         map_external_weights(model)
@@ -107,20 +112,20 @@ class OnnxSource:
         return OnnxEditor(self._model)
 
     def edited(self, edit: Callable[[OnnxEditor], object], *rewrites: str) -> "OnnxSource":
-        twin, model = copy(self), self._model.clone()
+        edited_source, model = copy(self), self._model.clone()
         edit(editor := OnnxEditor(model))
         editor.finish()
-        twin.rewrites = (*self.rewrites, *rewrites)
+        edited_source.rewrites = (*self.rewrites, *rewrites)
         spread_float_type(model)
-        vars(twin).pop("_for_four_bits", None)
-        twin._model, twin.network = model, network_of(model)
-        return twin
+        vars(edited_source).pop("_for_four_bits", None)
+        edited_source._model, edited_source.network = model, network_of(model)
+        return edited_source
 
     def write_part(
         self, given: Collection[str], wanted: Collection[str], path: Path
     ) -> Mapping[str, str]:
         model = self._model.clone()
-        editor, values = Editor(model), {value.name: value for value in values_of(model.graph)}
+        editor, values = ModelEditor(model), {value.name: value for value in values_of(model.graph)}
         model.graph.outputs.clear()
         ports = {
             tensor: f"narrowgauge_{position}" for position, tensor in enumerate((*given, *wanted))
@@ -140,10 +145,10 @@ class OnnxSource:
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
         model = self._model.clone()
-        values = {each.name: each for graph in open_graphs(model) for each in values_of(graph)}
-        editor, ports = Editor(model), {}
+        values = {inner_value.name: inner_value for graph in open_graphs(model) for inner_value in values_of(graph)}
+        editor, ports = ModelEditor(model), {}
         inner = {name: values[name] for name in tensors if values[name].graph is not model.graph}
-        for tensor in [each for each in tensors if each not in inner]:
+        for tensor in [name for name in tensors if name not in inner]:
             value = values[tensor]
             if value.is_graph_input():
                 value = editor.value(None, "Identity", [value], f"{tensor}/probe")
@@ -163,7 +168,7 @@ class OnnxSource:
         model = (self._for_four_bits if four_bits else self._model).clone()
         if narrows := widening.KEEP_FLOAT16 in plan.rewrites:
             name_nodes(model := opset.raised(model, opset.FLOAT16_SCALES))
-        writer.Writer(model, self.network, plan).apply()
+        writer.OnnxPlanWriter(model, self.network, plan).apply()
         drop_unused(model)
         if narrows:
             widening.narrow_float16(model, self._in_float32)
@@ -185,7 +190,7 @@ class OnnxSource:
 
 
 def _save(model: ir.Model, path: Path, external: bool = False) -> None:
-    """Inner shapes are left to the runtime: they only add bytes, and may be stale."""
+    """Save a model without its inner shapes, which only add bytes and may be stale."""
     for node in model.graph.all_nodes():
         for value in node.outputs:
             if not value.is_graph_output():

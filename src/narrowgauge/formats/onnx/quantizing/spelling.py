@@ -1,4 +1,4 @@
-"""The canonical operators that passes add, in ONNX's standard ones of opset 13 and later."""
+"""Writes the canonical operators that passes add as standard ONNX ones, of opset 13 or later."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from narrowgauge.formats.onnx.quantizing.editor import Editor
+from narrowgauge.formats.onnx.quantizing.editor import ModelEditor
 from narrowgauge.graph.editor import Node, Op
 
 _TYPES = {
@@ -25,10 +25,12 @@ _AXES_AS_INPUT = 18
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 
 
-def spelled_out(editor: Editor, node: Node, inputs: Sequence[ir.Value], rank: int) -> ir.Value:
-    """Append the node's operators to the graph. `rank` is that of the result, which it gives."""
+def spelled_out(editor: ModelEditor, node: Node, inputs: Sequence[ir.Value], rank: int) -> ir.Value:
+    """Append the ONNX operators for a canonical node, and return its result, of this `rank`."""
 
     def add(type: str, *operands: Any, **attributes: Any) -> ir.Value:
+        """Append one operator, with a constant for each plain operand, and return its last output.
+        """
         values = [
             operand
             if operand is None or isinstance(operand, ir.Value)

@@ -1,4 +1,4 @@
-"""Exact rewrites that take a product out of an operator that has no integer form as a whole.
+"""Takes a Conv or MatMul out of a fused operator that has no integer form as a whole.
 
 ONNX Runtime fuses again, on loading, whatever stays in float.
 """
@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowgauge.formats.onnx.quantizing.editor import (
-    Editor,
+    ModelEditor,
     array_of,
     attribute,
     is_standard,
@@ -28,13 +28,13 @@ _ACTIVATIONS = {
 
 
 def unfuse(model: ir.Model) -> bool:
-    """FusedConv, FusedGemm and FusedMatMul, as ONNX Runtime saves an optimized model."""
-    editor, changed = Editor(model), False
+    """Split the FusedConv, FusedGemm and FusedMatMul of a model that ONNX Runtime optimized."""
+    editor, changed = ModelEditor(model), False
     for node in open_nodes(model):
         if node.domain != CONTRIB or (weights := float_constant(operand(node, 1))) is None:
             continue
         activation = attribute(node, "activation", "Relu")
-        swaps_data = any(attribute(node, f"trans{each}") for each in ("A", "BatchA", "BatchB"))
+        swaps_data = any(attribute(node, f"trans{operand_name}") for operand_name in ("A", "BatchA", "BatchB"))
         if node.op_type in ("FusedConv", "FusedGemm") and activation in _ACTIVATIONS:
             _unfuse_activation(editor, node)
             changed = True
@@ -47,11 +47,12 @@ def unfuse(model: ir.Model) -> bool:
     return changed
 
 
-def _unfuse_activation(editor: Editor, node: ir.Node) -> None:
+def _unfuse_activation(editor: ModelEditor, node: ir.Node) -> None:
+    """Split a fused node into its plain form, any addition, and its activation."""
     activation, addend = attribute(node, "activation"), operand(node, 3)
-    named = (attribute(node, f"activation_{each}") for each in ("alpha", "beta"))
-    numbers = attribute(node, "activation_params") or [e for e in named if e is not None]
-    for name in [each for each in node.attributes if each.startswith("activation")]:
+    named = (attribute(node, f"activation_{parameter}") for parameter in ("alpha", "beta"))
+    numbers = attribute(node, "activation_params") or [given for given in named if given is not None]
+    for name in [key for key in node.attributes if key.startswith("activation")]:
         del node.attributes[name]
     node.domain, node.op_type = "", node.op_type.removeprefix("Fused")
     node.resize_inputs(min(len(node.inputs), 3))
@@ -66,15 +67,15 @@ def _unfuse_activation(editor: Editor, node: ir.Node) -> None:
 
 
 def split_gemm(model: ir.Model) -> bool:
-    """One with transposed data, weights first, or an addend that is no bias, becomes an Einsum."""
-    editor, changed = Editor(model), False
-    for node in [each for each in open_nodes(model) if is_standard(each, "Gemm")]:
+    """Rewrite as an Einsum each Gemm with transposed data, weights first, or a non-bias addend."""
+    editor, changed = ModelEditor(model), False
+    for node in [candidate for candidate in open_nodes(model) if is_standard(candidate, "Gemm")]:
         first, second = (float_constant(value) is not None for value in node.inputs[:2])
         addend, bias = operand(node, 2), array_of(operand(node, 2))
         has_row = addend is None or (bias is not None and (bias.ndim < 2 or len(bias) == 1))
         if first == second or (second and has_row and not attribute(node, "transA")):
             continue
-        alpha, beta = (attribute(node, each, 1.0) for each in ("alpha", "beta"))
+        alpha, beta = (attribute(node, key, 1.0) for key in ("alpha", "beta"))
         left = "km" if attribute(node, "transA") else "mk"
         right = "nk" if attribute(node, "transB") else "kn"
         node.attributes.clear()
@@ -92,15 +93,15 @@ def split_gemm(model: ir.Model) -> bool:
 
 
 def _followed(
-    editor: Editor, value: ir.Value, type: str, *others: ir.Value | float, **attributes: Any
+    editor: ModelEditor, value: ir.Value, type: str, *others: ir.Value | float, **attributes: Any
 ) -> ir.Value:
     """Insert a node after the value, whose result takes the value's name and readers."""
     maker = value.producer()
     assert maker is not None
     name = f"{maker.name}/{type}"
     inputs = [
-        each if isinstance(each, ir.Value) else editor.constant(name, np.array(each, np.float32))
-        for each in (value, *others)
+        source if isinstance(source, ir.Value) else editor.constant(name, np.array(source, np.float32))
+        for source in (value, *others)
     ]
     node = editor.add(maker, type, inputs, name, **attributes)
     maker.append(node)

@@ -1,4 +1,4 @@
-"""A Plan's weights as constants, each stored once."""
+"""Writes a Plan's weights as constants, each of which is stored once."""
 
 import hashlib
 from typing import Any
@@ -7,29 +7,29 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from narrowgauge.formats.onnx.quantizing.editor import Editor, name_of
+from narrowgauge.formats.onnx.quantizing.editor import ModelEditor, name_of
 from narrowgauge.graph.tensor import Array
 from narrowgauge.quantize.integers import along_outputs, in_bytes, integer_weights, stored_weights
 from narrowgauge.quantize.network import Layer, Role
 from narrowgauge.quantize.plan import Plan
 
 FLOAT_BIAS = "float-bias"
-"""TensorRT scales biases itself."""
+"""The rewrite that leaves biases in float, since TensorRT scales them itself."""
 
 _FLOAT = ir.DataType.FLOAT
 _WORTH_SHARING = 1024
 
 
 class Constants:
-    """Each is named after the first node that asks for it."""
+    """Adds constants to a model. Each is named after the first node that asks for it."""
 
-    def __init__(self, editor: Editor, plan: Plan) -> None:
+    def __init__(self, editor: ModelEditor, plan: Plan) -> None:
         self._editor, self._plan = editor, plan
         self._shared: dict[tuple[object, ...], ir.Value] = {}
         self._last_alias: dict[tuple[ir.Value, object], ir.Value] = {}
 
     def of(self, node: ir.Node, what: str, data: Array) -> ir.Value:
-        """Equal constants are stored once, so that shared weights stay shared."""
+        """Add a constant, or reuse an equal one, so that shared weights stay shared."""
         data = np.ascontiguousarray(data)
         key = (data.dtype, data.shape, hashlib.sha256(data.view(np.uint8).data).digest())
         if key not in self._shared:
@@ -37,7 +37,7 @@ class Constants:
         return self._shared[key]
 
     def scales(self, node: ir.Node, scales: Array) -> ir.Value:
-        """Many are stored as bytes, where that is exact."""
+        """Add a layer's scales. Many of them are stored as bytes, where that is exact."""
         unit, multiples = in_bytes(scales)
         if scales.size < _WORTH_SHARING or not np.array_equal(multiples * unit, scales):
             return self.of(node, "scales", scales)
@@ -45,16 +45,16 @@ class Constants:
         return self._add(node, "Mul", [cast, self.of(node, "unit", np.array(unit))], "scales")
 
     def operand(self, node: ir.Node, what: str, data: Array) -> ir.Value:
-        """An integer kernel's int8 weights, under a name that no other kernel reads.
+        """Add an integer kernel's int8 weights, under a name that no other kernel reads.
 
-        With `session.x64quantprecision`, ONNX Runtime makes a uint8 twin of each kernel's weights
-        and zero points, and fails if it meets a name twice. A Concat of one operand is folded
-        into a new name on loading, so shared weights are still stored once.
+        With `session.x64quantprecision`, ONNX Runtime makes a uint8 copy of each kernel's weights
+        and zero points, and fails if it meets a name twice. A Concat of one operand is folded into
+        a new name on loading, so shared weights are still stored once.
         """
         if FLOAT_BIAS in self._plan.rewrites:  # TensorRT wants the constant itself
             return self._editor.constant(f"{node.name}/{what}", data)
         stored = alias = self.of(node, what, data)
-        # In a chain, since equal nodes are merged.
+        # The Concats form a chain, since the runtime would merge equal nodes.
         if earlier := self._last_alias.get((stored, node.graph)):
             alias = self._editor.value(node, "Concat", [earlier], f"{node.name}/{what}", axis=0)
         self._last_alias[stored, node.graph] = alias
@@ -63,7 +63,7 @@ class Constants:
     def dequantized(
         self, node: ir.Node, what: str, stored: Array, scales: Array, axis: int
     ) -> ir.Value:
-        """An operand of a static layer."""
+        """Add weights or a bias behind a DequantizeLinear, as a static layer's operand."""
         zeros = np.zeros(len(scales), stored.dtype)
         if stored.dtype == np.int8:
             integers = self.operand(node, what, stored)
@@ -75,7 +75,7 @@ class Constants:
         return self._add(node, "DequantizeLinear", inputs, f"{what}_dequantized", axis=axis)
 
     def store_eight_bits(self, layer: Layer, node: ir.Node) -> None:
-        """For a node that goes on computing in float."""
+        """Store a node's weights in 8 bits, while it goes on computing in float."""
         for weights, integers, scales in stored_weights(layer, self._plan):
             restored = self._restored(node, integers, along_outputs(weights, scales))
             for slot in [
@@ -86,7 +86,10 @@ class Constants:
                 node.replace_input_with(slot, restored)
 
     def store_four_bits(self, layer: Layer, node: ir.Node, folded: bool) -> None:
-        """With a scale for each block of inputs. `folded` is for rows that are outputs."""
+        """Store a node's weights in 4 bits, with a scale for each group of inputs.
+
+        With `folded`, the runtime unpacks them once on loading. That is for rows that are outputs.
+        """
         weights, scales = layer.weights, self._plan.layers[layer.name].weight_scales
         assert weights is not None
         assert scales is not None
@@ -106,7 +109,10 @@ class Constants:
         node.replace_input_with(1, restored)
 
     def gather_integers(self, layer: Layer, node: ir.Node, mark: ir.Node) -> None:
-        """The table then stays in 8 bits in memory too. `mark` lies just after the Gather."""
+        """Look up 8-bit rows and scale only those, so the embedding stays small in memory too.
+
+        `mark` is the placeholder just after the Gather.
+        """
         ((_, integers, scales),) = stored_weights(layer, self._plan)
         editor, name, rows = self._editor, name_of(node), node.outputs[0]
         node.replace_input_with(0, self.of(node, "weights", integers))
@@ -117,7 +123,7 @@ class Constants:
         editor.hand_over(rows, result, spare=[cast])
 
     def _restored(self, node: ir.Node, integers: Array, steps: Array) -> ir.Value:
-        """Cast and Mul, unlike DequantizeLinear, are folded on loading, so this costs no time."""
+        """Dequantize with Cast and Mul, which are folded on loading, unlike DequantizeLinear."""
         cast = self._add(node, "Cast", [self.of(node, "weights", integers)], "cast", to=_FLOAT)
         return self._add(node, "Mul", [cast, self.scales(node, steps)], "restored")
 
@@ -128,8 +134,8 @@ class Constants:
 
 
 def store_once(model: ir.Model) -> None:
-    """A constant that is another one, reshaped or transposed, is made from that on loading."""
-    editor, known = Editor(model), dict[object, list[tuple[ir.Value, Array, bool]]]()
+    """Replace a constant that is another one reshaped or transposed with the nodes that make it."""
+    editor, known = ModelEditor(model), dict[object, list[tuple[ir.Value, Array, bool]]]()
     for value in list(model.graph.initializers.values()):
         tensor = value.const_value
         if tensor is None or tensor.size < _WORTH_SHARING or value.is_graph_output():

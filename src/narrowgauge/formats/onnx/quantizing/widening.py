@@ -1,4 +1,4 @@
-"""A model that computes in float16 is quantized in float32, and may then be turned back."""
+"""Widens a float16 model to float32 for quantization, and narrows it again afterwards."""
 
 from collections.abc import Collection, Iterable
 
@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from narrowgauge.formats.onnx.quantizing.editor import (
-    Editor,
+    ModelEditor,
     array_of,
     attribute,
     is_standard,
@@ -19,27 +19,28 @@ from narrowgauge.formats.onnx.read import infer_shapes
 from narrowgauge.graph.tensor import Array
 
 KEEP_FLOAT16 = "keep-float16"
-"""TensorRT computes in the types that the file gives."""
+"""The rewrite that narrows the model again, since TensorRT computes in the file's types."""
 
 _BIASED, _DEQUANTIZE = ("Conv", "ConvTranspose", "Gemm"), "DequantizeLinear"
 _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
 def widen_float16(model: ir.Model) -> bool:
-    """The model's inputs and outputs keep their types."""
+    """Widen a model whose heavy layers are in float16. Its inputs and outputs keep their types."""
     return _widened_for(
         model, (node for node in model.graph if is_standard(node, "Conv", "Gemm", "MatMul"))
     )
 
 
 def widen_other_float16(model: ir.Model) -> bool:
-    """The same, where the heavy layers are of other types, or all lie in bodies."""
+    """Widen a float16 model whose heavy layers are of other types, or all lie in subgraphs."""
     return _widened_for(
         model, (node for node in model.graph.all_nodes() if node.op_type in WITH_WEIGHTS)
     )
 
 
 def _widened_for(model: ir.Model, heavy: Iterable[ir.Node]) -> bool:
+    """Widen the model if any of these nodes computes in float16, and say whether it did."""
     main = model.graph
     if not any(node.outputs[0].dtype is _HALF for node in heavy):
         return False
@@ -47,7 +48,7 @@ def _widened_for(model: ir.Model, heavy: Iterable[ir.Node]) -> bool:
     outputs = [value for value in main.outputs if value.dtype is _HALF and value.producer()]
     for graph in model.graphs():
         _widen_graph(graph)
-    editor = Editor(model)
+    editor = ModelEditor(model)
     for value in inputs:
         readers = list(value.uses())
         value.type = ir.TensorType(_HALF)
@@ -63,6 +64,7 @@ def _widened_for(model: ir.Model, heavy: Iterable[ir.Node]) -> bool:
 
 
 def _widen_graph(graph: ir.Graph) -> None:
+    """Change one graph's float16 values, constants and attributes to float32."""
     made = [value for node in graph for value in node.outputs]
     for value in (*graph.inputs, *graph.initializers.values(), *made):
         if value.const_value is not None and value.const_value.dtype is _HALF:
@@ -73,9 +75,9 @@ def _widen_graph(graph: ir.Graph) -> None:
         for name in ("to", "dtype"):
             if not node.domain and attribute(node, name) == _HALF:
                 node.attributes.add(ir.AttrInt64(name, _SINGLE))
-        for name, found in list(node.attributes.items()):
-            if found.type is ir.AttributeType.TENSOR and found.value.dtype is _HALF:
-                node.attributes.add(ir.AttrTensor(name, _widened(found.value)))
+        for name, stored in list(node.attributes.items()):
+            if stored.type is ir.AttributeType.TENSOR and stored.value.dtype is _HALF:
+                node.attributes.add(ir.AttrTensor(name, _widened(stored.value)))
 
 
 def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
@@ -83,7 +85,7 @@ def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
 
 def nodes_in_float32(model: ir.Model) -> frozenset[str]:
-    """Those that a float16 model keeps in float32, for fear of overflow."""
+    """Name the nodes that a float16 model keeps in float32, for fear of overflow."""
 
     def is_single(node: ir.Node) -> bool:
         floats = (value.dtype for value in (*node.outputs, *node.inputs) if value is not None)
@@ -97,12 +99,13 @@ def nodes_in_float32(model: ir.Model) -> frozenset[str]:
 
 def narrow_float16(model: ir.Model, in_float32: Collection[str]) -> None:
     """Put the main graph back into float16, with the conversions and constants that it gained."""
-    editor, made = Editor(model), dict[tuple[ir.Value, ir.DataType], ir.Value]()
+    editor, made = ModelEditor(model), dict[tuple[ir.Value, ir.DataType], ir.Value]()
     _set_biases_apart(editor)
     infer_shapes(model)
     declared = [output.dtype for output in model.graph.outputs]
 
     def as_type(value: ir.Value, dtype: ir.DataType, before: ir.Node | None) -> ir.Value:
+        """Return the value in this type, and cast it if that has not been done yet."""
         if value.dtype is not dtype and (value, dtype) not in made:
             name = f"{name_of(value)}/{dtype.name.lower()}"
             if value.const_value is None:
@@ -128,9 +131,9 @@ def narrow_float16(model: ir.Model, in_float32: Collection[str]) -> None:
             cast.outputs[0].type = ir.TensorType(dtype_)
 
 
-def _set_biases_apart(editor: Editor) -> None:
-    """ONNX Runtime would make integers of them by dividing in float16, which overflows."""
-    for node in [each for each in editor.graph if is_standard(each, *_BIASED)]:
+def _set_biases_apart(editor: ModelEditor) -> None:
+    """Move biases into Adds. ONNX Runtime would quantize them in float16, which overflows."""
+    for node in [candidate for candidate in editor.graph if is_standard(candidate, *_BIASED)]:
         maker = weights.producer() if (weights := operand(node, 1)) else None
         integers = array_of(maker.inputs[0]) if maker and maker.op_type == _DEQUANTIZE else None
         if integers is None or (bias := array_of(operand(node, 2))) is None:
@@ -145,7 +148,7 @@ def _set_biases_apart(editor: Editor) -> None:
 
 
 def _type_for(node: ir.Node, in_float32: Collection[str]) -> ir.DataType:
-    """A node that was added goes with the layer that it serves."""
+    """Choose a node's float type. One that was added takes that of the layer that it serves."""
     if is_standard(node, _DEQUANTIZE) and (readers := node.outputs[0].consumers()):
         return _type_for(readers[0], in_float32)
     if is_standard(node, "QuantizeLinear") and node.inputs[0] is not None:
@@ -155,14 +158,14 @@ def _type_for(node: ir.Node, in_float32: Collection[str]) -> ir.DataType:
 
 
 def _as(values: Array, dtype: ir.DataType) -> Array:
-    """No scale may become 0, and no finite value infinite."""
+    """Cast constants so that no scale becomes 0, and no finite value becomes infinite."""
     limits = np.finfo(dtype.numpy())
     sizes = np.clip(np.abs(values), limits.smallest_subnormal, limits.max)
     return np.where(np.isfinite(values), np.sign(values) * sizes, values).astype(dtype.numpy())
 
 
 def _takes_float16(model: ir.Model, node: ir.Node, slot: int) -> bool:
-    """Resize's scales do not, for one."""
+    """Say whether a node accepts float16 at this input. Resize's scales, for one, do not."""
     if node.domain:
         return True
     formal = onnx.defs.get_schema(node.op_type, model.opset_imports[""]).inputs
@@ -170,11 +173,12 @@ def _takes_float16(model: ir.Model, node: ir.Node, slot: int) -> bool:
 
 
 def _narrow_results(node: ir.Node) -> None:
+    """Change a node's float32 outputs and attributes to float16."""
     for value in node.outputs:
         if value.dtype is _SINGLE:
             value.type = ir.TensorType(_HALF)
-    for name, found in list(node.attributes.items()):
-        if name in ("to", "dtype") and not node.domain and found.value == _SINGLE:
+    for name, stored in list(node.attributes.items()):
+        if name in ("to", "dtype") and not node.domain and stored.value == _SINGLE:
             node.attributes.add(ir.AttrInt64(name, _HALF))
-        elif found.type is ir.AttributeType.TENSOR and found.value.dtype is _SINGLE:
-            node.attributes.add(ir.AttrTensor(name, ir.Tensor(_as(found.value.numpy(), _HALF))))
+        elif stored.type is ir.AttributeType.TENSOR and stored.value.dtype is _SINGLE:
+            node.attributes.add(ir.AttrTensor(name, ir.Tensor(_as(stored.value.numpy(), _HALF))))

@@ -1,4 +1,4 @@
-"""Applying a Plan to a prepared model."""
+"""Applies a Plan to a prepared ONNX model."""
 
 import numpy as np
 import onnx_ir as ir
@@ -6,7 +6,7 @@ import onnx_ir as ir
 from narrowgauge.formats.onnx.quantizing.conversions import Conversions
 from narrowgauge.formats.onnx.quantizing.dynamic import DynamicKernels
 from narrowgauge.formats.onnx.quantizing.editor import (
-    Editor,
+    ModelEditor,
     attribute,
     is_standard,
     name_of,
@@ -24,25 +24,25 @@ from narrowgauge.quantize.network import QUANTIZED, Layer, Network, Role
 from narrowgauge.quantize.plan import Plan
 
 PAD_INPUT_CHANNELS = "pad-input-channels"
-"""ONNX Runtime's quickest convolution kernel wants input channels in fours."""
+"""The rewrite that pads input channels to a multiple of four, for the fastest Conv kernel."""
 GATHER_INTEGERS = "gather-integers"
-"""Rows are scaled after they are looked up, and not the whole table on loading."""
+"""The rewrite that scales an embedding's rows after the lookup, and not on loading."""
 STORE_ONCE = "store-once"
-"""Tied weights that the layers read in different layouts."""
+"""The rewrite that stores tied weights once, although layers read them in different layouts."""
 FOLD_FOUR_BITS = "fold-four-bits"
-"""No kernel reads a Gemm's transposed 4-bit weights, so they would be unpacked on every run."""
+"""The rewrite that unpacks a Gemm's transposed 4-bit weights on loading. No kernel reads them."""
 OPTIONS = (PAD_INPUT_CHANNELS, FLOAT_BIAS, GATHER_INTEGERS, STORE_ONCE, FOLD_FOUR_BITS)
 
 _SMALL_KERNEL = 8192
 
 
-class Writer:
-    """Edits the model in place."""
+class OnnxPlanWriter:
+    """Edits a model in place, as a Plan says."""
 
     def __init__(self, model: ir.Model, network: Network, plan: Plan) -> None:
         self._network = network
         self._plan = plan
-        self._editor = Editor(model)
+        self._editor = ModelEditor(model)
         self._conversions = Conversions(self._editor, plan)
         self._constants = Constants(self._editor, plan)
         self._dynamic = DynamicKernels(self._editor, self._constants, self._conversions, plan)
@@ -55,6 +55,8 @@ class Writer:
             node.append(mark)
 
     def apply(self) -> None:
+        """Write every layer that the plan names, and shield the rest from the runtime's optimizer.
+        """
         for layer in self._network.layers:
             if layer.name in self._plan.layers:
                 self._write(layer)
@@ -74,6 +76,7 @@ class Writer:
                 self._keep_from_clamp(layer)
 
     def _write(self, layer: Layer) -> None:
+        """Write one layer in its planned precision."""
         chosen, node = self._plan.layers[layer.name], self._nodes[layer.name]
         last = self._nodes[layer.folded[-1]] if layer.folded else node
         if not chosen.precision.computes_in_integers:
@@ -100,6 +103,7 @@ class Writer:
         node.replace_input_with(slot, self._conversions.restored(value, node))
 
     def _static_weights(self, layer: Layer, node: ir.Node) -> None:
+        """Give a statically quantized layer its integer weights and bias."""
         assert layer.weights is not None
         weights = layer.weights.native(integer_weights(layer, self._plan))
         missing = -layer.weights.inputs % 4
@@ -128,7 +132,7 @@ class Writer:
             self._set_bias(layer, node, bias)
 
     def _may_become_gemm(self, product: ir.Node) -> bool:
-        """ONNX Runtime joins a MatMul of rank 2, or of a fixed shape, with the Add after it.
+        """Say whether ONNX Runtime may fuse a MatMul with the Add after it into a Gemm.
 
         That Gemm runs in float unless its bias is int32.
         """
@@ -138,7 +142,7 @@ class Writer:
         return all(value.shape and value.shape.is_static() for value in self._editor.graph.inputs)
 
     def _keep_from_gemm(self, layer: Layer, product: ir.Node) -> None:
-        """An addend that is not a bias cannot be int32, but a Sum is not joined."""
+        """Turn the Add after a MatMul into a Sum, which is not fused, if its addend is no bias."""
         if layer.bias is not None or FLOAT_BIAS in self._plan.rewrites:
             return
         add, shape = sole_reader(product.outputs[0]), product.outputs[0].shape
@@ -146,7 +150,7 @@ class Writer:
             add.op_type = "Sum"
 
     def _keep_from_clamp(self, layer: Layer) -> None:
-        """A clamp that the next conversion does not make redundant would leave it in float."""
+        """Separate a layer from a clamp that the runtime would fuse, leaving the layer in float."""
         clamp = sole_reader(self._nodes[(layer.name, *layer.folded)[-1]].outputs[0])
         if clamp is None or not is_standard(clamp, "Clip", "Relu"):
             return
@@ -155,6 +159,7 @@ class Writer:
             self._set_apart(clamp)
 
     def _pad_channels(self, layer: Layer, node: ir.Node, weights: Array, missing: int) -> Array:
+        """Pad a convolution's input with zero channels, and return its weights padded to match."""
         amounts = np.zeros((2, weights.ndim), np.int64)
         amounts[1, 1] = missing
         tensor, restored = layer.inputs[0], node.inputs[0]
@@ -167,6 +172,7 @@ class Writer:
         return np.pad(weights, amounts.T)
 
     def _store_weights(self, layer: Layer, node: ir.Node) -> None:
+        """Store a float layer's weights in 8 or 4 bits."""
         if self._plan.layers[layer.name].precision is Precision.INT4_WEIGHTS:
             unfused = attribute(node, "transB") and FOLD_FOUR_BITS in self._plan.rewrites
             self._constants.store_four_bits(layer, node, unfused or layer.role is Role.EMBEDDING)
@@ -182,6 +188,7 @@ class Writer:
             self._set_bias(layer, node, self._constants.of(node, "bias", values))
 
     def _set_bias(self, layer: Layer, node: ir.Node, bias: ir.Value) -> None:
+        """Set the bias of a Conv or Gemm, or of the Add that follows a MatMul."""
         holder, slot = node, 2
         if node.op_type == "MatMul":
             holder = self._nodes[layer.folded[0]]
@@ -189,7 +196,7 @@ class Writer:
         self._editor.set_input(holder, slot, bias)
 
     def _pad(self, node: ir.Node) -> None:
-        """Runtimes do not fuse a Pad with its conversions, so it works on the integers itself."""
+        """Make a Pad work on the integers, since runtimes do not fuse it with its QDQ nodes."""
         data, output, name = node.inputs[0], node.outputs[0], name_of(node)
         assert data is not None
         fill = self._conversions.parameters(name_of(data))[1] if is_zero_padding(node) else None
@@ -201,12 +208,13 @@ class Writer:
         padded.name = name
 
     def _as_addition(self, layer: Layer, node: ir.Node) -> None:
-        """HardSigmoid has no integer kernel, but its slope fits a scale, and its range clamps."""
+        """Write a HardSigmoid as an integer Add, whose scale is its slope and whose range clamps.
+        """
         restored = node.inputs[0].producer() if node.inputs[0] is not None else None
         assert restored is not None
         (slope, offset), (stored, _, zero_point) = slope_and_offset(node), restored.inputs
         step = np.array(slope * self._plan.scales[layer.inputs[0]].scale, np.float32)
-        one, zero = (np.array(each, self._plan.activation_type) for each in (1, 0))
+        one, zero = (np.array(number, self._plan.activation_type) for number in (1, 0))
         addends = {
             "sloped": (stored, step, zero_point),
             "offset": (one, np.array(offset, np.float32), zero),
@@ -222,7 +230,7 @@ class Writer:
         node.attributes.clear()
 
     def _shield(self, layer: Layer, node: ir.Node) -> None:
-        """ONNX Runtime would quantize a float layer that it finds between two conversions."""
+        """Keep a float layer in float. Between two QDQ pairs, ONNX Runtime would quantize it."""
         weighted = is_standard(node, "Conv", "ConvTranspose", "Gemm")
         unfit = is_standard(node, "AveragePool") and layer.role is Role.OPAQUE
         if not (weighted or unfit) or node.inputs[0] is None or layer.obstacle == QUANTIZED:
@@ -234,6 +242,6 @@ class Writer:
             self._set_apart(node)
 
     def _set_apart(self, node: ir.Node) -> None:
-        """Unlike an Identity, a Sum of one operand survives the runtime's optimizer."""
+        """Put a Sum of one operand after a node. Unlike an Identity, it survives the optimizer."""
         copy = self._editor.value(node, "Sum", node.inputs[:1], f"{node.name}/in_float")
         node.replace_input_with(0, copy)

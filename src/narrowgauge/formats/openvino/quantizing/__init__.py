@@ -1,1 +1,1 @@
-"""Applying a Plan to an OpenVINO IR, as FakeQuantize layers and integer constants."""
+"""Applies a Plan to an OpenVINO IR, as FakeQuantize layers and integer constants."""

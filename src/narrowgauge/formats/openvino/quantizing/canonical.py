@@ -1,4 +1,4 @@
-"""An IR as the shared passes see it."""
+"""Presents an IR to the shared passes, in their canonical operators."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -32,8 +32,9 @@ _WINDOWS = ("Convolution", "GroupConvolution", "MaxPool", "AvgPool")
 
 
 class IrEditor(Editor):
-    def __init__(self, model: Prepared, edited: editor.Editor | None = None) -> None:
-        """A body comes with its part of the copy that takes the edits."""
+    """Implements the passes' graph editor for an IR."""
+    def __init__(self, model: Prepared, edited: editor.LayerEditor | None = None) -> None:
+        """View the top level or a subgraph. `edited` is the subgraph's part of the edited copy."""
         self._model, self._ends, self._given = model, dict(model.ends), edited
         self._operators = {operator.name: operator for operator in model.graph.operators}
         self._indices = {name: index for index, name in enumerate(model.names)}
@@ -41,9 +42,9 @@ class IrEditor(Editor):
         super().__init__(map(self._canonical, model.graph.operators), outputs)
 
     @cached_property
-    def edited(self) -> editor.Editor:
-        """The copy that takes the edits."""
-        return self._given or editor.Editor(self._model.document)
+    def edited(self) -> editor.LayerEditor:
+        """Return the copy of the IR that takes the edits."""
+        return self._given or editor.LayerEditor(self._model.document)
 
     def shape(self, tensor: str) -> Shape | None:
         index, graph = self._indices[tensor], self._model.graph
@@ -66,7 +67,7 @@ class IrEditor(Editor):
         shapes = [model.graph.tensors[position].shape for position in own.inputs]
         if own.type != "MatMul" or node.op is Op.MATMUL or not (shapes[0] and shapes[1]):
             return None
-        swaps = (own.options.get(f"transpose_{each}") for each in "ab")
+        swaps = (own.options.get(f"transpose_{operand}") for operand in "ab")
         return matmul_equation((len(shapes[0]), len(shapes[1])), *swaps)
 
     def connect(self, node: Node, slot: int, tensor: str) -> None:
@@ -87,7 +88,7 @@ class IrEditor(Editor):
         return self._known(picked)
 
     def add(self, node: Node, shape: Shape) -> str:
-        inputs = [self._ends[each] for each in node.inputs]
+        inputs = [self._ends[name] for name in node.inputs]
         return self._known(spelled_out(self.edited, node, inputs, [size or -1 for size in shape]))
 
     def retarget(self, reshape: Node, sizes: tuple[int, ...], shape: Shape) -> None:
@@ -108,16 +109,17 @@ class IrEditor(Editor):
     def spread_window(self, convolution: Node, factor: int) -> None:
         options = data_of(self.edited.network.layers[self._model.ids[convolution.name]])
         for key in ("strides", "pads_begin", "pads_end"):
-            options[key] = ",".join(str(factor * int(each)) for each in options[key].split(","))
+            options[key] = ",".join(str(factor * int(size)) for size in options[key].split(","))
 
     def _known(self, end: End) -> str:
         self._ends[str(end)] = end
         return str(end)
 
     def _canonical(self, operator: Operator) -> Node:
+        """Describe a layer as a canonical node. Any that no pass knows becomes `Op.OTHER`."""
         model, options, operands = self._model, operator.options, operator.inputs
         inputs, outputs = (
-            tuple(model.names[position] for position in e) for e in (operands, operator.outputs)
+            tuple(model.names[position] for position in side) for side in (operands, operator.outputs)
         )
         other = Node(operator.name, Op.OTHER, inputs, outputs)
         match operator.type:
@@ -129,7 +131,7 @@ class IrEditor(Editor):
             case type if type in _PLAIN:
                 return replace(other, op=_PLAIN[type])
             case "MatMul":
-                first, second = (bool(options.get(f"transpose_{each}")) for each in "ab")
+                first, second = (bool(options.get(f"transpose_{operand}")) for operand in "ab")
                 return replace(other, op=Op.PRODUCT, axes=(-1 - first, -2 + second))
             case "SoftMax" | "Softmax" if options.get("axis") in (-1, _rank(model, operator) - 1):
                 return replace(other, op=Op.SOFTMAX)

@@ -1,4 +1,4 @@
-"""Adding, rewiring and removing the layers of an IR."""
+"""Adds, rewires and removes the layers of an IR."""
 
 import hashlib
 from collections import defaultdict
@@ -11,9 +11,9 @@ import ml_dtypes
 import numpy as np
 
 from narrowgauge.formats.openvino.document import (
-    Document,
+    IrDocument,
     End,
-    Network,
+    IrGraph,
     bodies_of,
     id_of,
     outputs_of,
@@ -29,34 +29,35 @@ _OPSETS = {
 }
 
 
-class Editor:
-    """Works on a copy, which shares the weights. The layers keep their ids."""
+class LayerEditor:
+    """Edits a copy of an IR, which shares the original's weights. The layers keep their ids."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: IrDocument) -> None:
         self._root, self._constants = _copied(document.root, document.constants)
         self._files = document.files
         self._stored: dict[bytes, Array] = {}
         self._enter(self._root)
 
     def _enter(self, element: Element) -> None:
-        self.network = Network(element)
+        """Index the layers and edges of the root or of one subgraph."""
+        self.network = IrGraph(element)
         self._ids = count(max(self.network.layers) + 1)
         self._names = {layer.get("name") for layer in self.network.layers.values()}
-        self._bodies: dict[tuple[int, str], Editor] = {}
+        self._bodies: dict[tuple[int, str], LayerEditor] = {}
         self._targets: dict[End, dict[End, None]] = defaultdict(dict)
         """Every input port that each output port has ever fed."""
         for target, source in self.network.sources.items():
             self._targets[source][target] = None
 
-    def body(self, layer: int, tag: str) -> "Editor":
-        """For a body in the same copy."""
+    def body(self, layer: int, tag: str) -> "LayerEditor":
+        """Return an editor for one of a layer's subgraphs, in the same copy."""
         if (layer, tag) not in self._bodies:
             self._bodies[layer, tag] = inner = copy(self)
             inner._enter(self.network.layers[layer].findall(tag)[0])
         return self._bodies[layer, tag]
 
     def target(self, layer: int, slot: int) -> End:
-        """The layer's input port at this position."""
+        """Return the layer's input port at this position."""
         return layer, id_of(self.network.layers[layer].findall("input/port")[slot])
 
     def output(self, layer: int) -> End:
@@ -84,6 +85,7 @@ class Editor:
             self.connect(end, target)
 
     def connect(self, source: End, target: End) -> None:
+        """Feed an input port from an output port, whose type and shape it takes."""
         self.network.sources[target] = source
         self._targets[source][target] = None
         port = self.network.layers[target[0]].find(f"input/port[@id='{target[1]}']")
@@ -92,7 +94,7 @@ class Editor:
         _set_sizes(port, self.sizes(source))
 
     def set_input(self, layer: int, slot: int, source: End) -> None:
-        """An optional input that follows the last one is added."""
+        """Connect a layer's input. An optional one that follows the last is added."""
         element = self.network.layers[layer]
         if slot == len(element.findall("input/port")):
             taken = max(id_of(port) for port in element.iterfind("*/port"))
@@ -100,7 +102,7 @@ class Editor:
         self.connect(source, self.target(layer, slot))
 
     def hand_over(self, old: End, new: End) -> None:
-        """`new`, which may be computed from `old`, takes its readers and its names."""
+        """Give `new`, which may be computed from `old`, the readers and the names of `old`."""
         for target in self.readers(old):
             if target[0] != new[0]:
                 self.connect(new, target)
@@ -119,7 +121,7 @@ class Editor:
         precision: str = "FP32",
         **data: str,
     ) -> End:
-        """A layer with one output, by default of its first input's shape."""
+        """Add a layer with one output, which by default has its first input's shape."""
         layer = self._layer(type, name, inputs, data)
         port = SubElement(
             SubElement(layer, "output"), "port", id=str(len(inputs)), precision=precision
@@ -130,6 +132,7 @@ class Editor:
     def split(
         self, name: str, source: End, axis: End, parts: int, sizes: Sequence[int | str]
     ) -> list[End]:
+        """Add a Split into equal parts of these sizes, and return its outputs."""
         layer = self._layer("Split", name, [source, axis], {"num_splits": str(parts)})
         ports = SubElement(layer, "output")
         for part in range(parts):
@@ -158,7 +161,7 @@ class Editor:
         self.network.store()
 
     def second_output(self, first: End, precision: str) -> End:
-        """One more output of the same layer, and of the same shape."""
+        """Add one more output, of the same shape, to the layer that gives `first`."""
         ports = self.network.layers[first[0]].findall("output")[0]
         port = SubElement(ports, "port", id=str(first[1] + 1), precision=precision)
         _set_sizes(port, self.sizes(first))
@@ -169,13 +172,13 @@ class Editor:
         return self.add("Convert", name, [source], None, precision, destination_type=element)
 
     def add_result(self, source: End, name: str = "") -> int:
-        """A body's need no name. Gives the layer's id."""
+        """Add a Result, and return its id. One in a subgraph needs no name."""
         if name:
             self.network.port(source).set("names", name)
         return id_of(self._layer("Result", name or "result", [source], {}))
 
     def constant(self, name: str, values: Array) -> End:
-        """Equal constants are stored once, so that shared weights stay shared."""
+        """Add a constant, or reuse an equal one, so that shared weights stay shared."""
         type_name = values.dtype.name.upper()
         data = _bytes_of(values)
         end = self.add(
@@ -191,8 +194,8 @@ class Editor:
         self._constants[self.network.layers[end[0]]] = stored
         return end
 
-    def finish(self) -> Document:
-        """Without the layers that nothing reads any more."""
+    def finish(self) -> IrDocument:
+        """Return the edited IR, without the layers that nothing reads any more."""
         for subgraph in self._bodies.values():
             subgraph.finish()
         network = self.network
@@ -205,9 +208,10 @@ class Editor:
         network.layers = {id: layer for id, layer in network.layers.items() if id in kept}
         network.sources = {end: source for end, source in network.sources.items() if end[0] in kept}
         network.store()
-        return Document(self._root, self._constants, self._files)
+        return IrDocument(self._root, self._constants, self._files)
 
     def _layer(self, type: str, name: str, inputs: Sequence[End], data: dict[str, str]) -> Element:
+        """Add a layer with a unique name and these inputs, and no outputs yet."""
         id = next(self._ids)
         name = f"{name}_{id}" if name in self._names else name
         self._names.add(name)
@@ -243,7 +247,8 @@ def _set_sizes(port: Element, sizes: Sequence[int | str]) -> None:
 
 
 def _bytes_of(values: Array) -> Array:
+    """Return values as an IR stores them, with 4-bit ones packed in pairs."""
     data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-    if values.dtype == ml_dtypes.int4:  # in pairs, since blocks are of even length
+    if values.dtype == ml_dtypes.int4:  # group sizes are even, so no value is left over
         return np.asarray(data[0::2] & 15 | data[1::2] << 4, np.uint8)
     return data

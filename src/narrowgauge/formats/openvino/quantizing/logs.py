@@ -1,4 +1,4 @@
-"""Bringing the values of tensors in bodies out to the top level, for a probe."""
+"""Brings the values of tensors in subgraphs out to the top level, for a probe."""
 
 from collections.abc import Container, Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 
 from narrowgauge.formats.openvino.document import End, bodies_of, id_of
 from narrowgauge.formats.openvino.elements import PRECISIONS
-from narrowgauge.formats.openvino.quantizing.editor import Editor
+from narrowgauge.formats.openvino.quantizing.editor import LayerEditor
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.graph.tensor import Array
 from narrowgauge.quantize.bodies import END_OF_SHAPE, NO_ENTRY
@@ -16,29 +16,29 @@ from narrowgauge.quantize.bodies import END_OF_SHAPE, NO_ENTRY
 _OPEN = [-1]
 _ELEMENT_TYPES = {"FP32": "f32", "I64": "i64"}
 _TRIP_COUNT = 0
-"""Its slot among a Loop's inputs."""
+"""The position of the trip count among a Loop's inputs."""
 
 
-def logs_of(model: Prepared, editor: Editor, wanted: Container[str]) -> dict[str, End]:
-    """At the level of `model`, the log of each wanted tensor that lies further in."""
-    found: dict[str, End] = {}
+def logs_of(model: Prepared, editor: LayerEditor, wanted: Container[str]) -> dict[str, End]:
+    """Return, at the level of `model`, a log of each wanted tensor that lies in a subgraph."""
+    outer_logs: dict[str, End] = {}
     for caller, bodies in model.bodies.items():
         id = model.ids[caller]
         for tag, body in bodies.items():
             if body.only_stores:
                 counts = _runs_inside(editor, id, tag, body, wanted)
-                found |= {name: _blank_entries(editor, count) for name, count in counts.items()}
+                outer_logs |= {name: _blank_entries(editor, count) for name, count in counts.items()}
                 continue
             inner = editor.body(id, tag)
             own = {name: _entry(inner, end) for name, end in body.ends.items() if name in wanted}
             if logs := own | logs_of(body, inner, wanted):
                 outer = _out_of(editor, id, tag, list(logs.values()), body)
-                found.update(zip(logs, outer, strict=True))
-    return found
+                outer_logs.update(zip(logs, outer, strict=True))
+    return outer_logs
 
 
 def _runs_inside(
-    editor: Editor, id: int, tag: str, body: Prepared, wanted: Container[str]
+    editor: LayerEditor, id: int, tag: str, body: Prepared, wanted: Container[str]
 ) -> dict[str, End]:
     """Count the runs of a body that takes no logs, and of those inside it, by their witnesses."""
     inner = editor.body(id, tag)
@@ -55,7 +55,7 @@ def _runs_inside(
     return dict(zip(counts, totals, strict=True))
 
 
-def _blank_entries(editor: Editor, count: End) -> End:
+def _blank_entries(editor: LayerEditor, count: End) -> End:
     """Make a log of so many scalars. Each takes two elements: the end of its shape, and itself."""
     length = editor.add("Add", "log", [count, count], [1], "I64")
     end = editor.constant("log", np.array(END_OF_SHAPE, np.float32))
@@ -63,13 +63,13 @@ def _blank_entries(editor: Editor, count: End) -> End:
     return editor.add("Concat", "log", [_mark(editor, NO_ENTRY), scalars], _OPEN, axis="0")
 
 
-def _entry(editor: Editor, tensor: End) -> End:
+def _entry(editor: LayerEditor, tensor: End) -> End:
     sizes = editor.add("ShapeOf", "log", [tensor], _OPEN, "I64", output_type="i64")
     parts = [editor.convert(sizes, "log"), _mark(editor, END_OF_SHAPE), _shaped(editor, tensor)]
     return editor.add("Concat", "log", parts, _OPEN, axis="0")
 
 
-def _out_of(editor: Editor, id: int, tag: str, logs: Sequence[End], body: Prepared) -> list[End]:
+def _out_of(editor: LayerEditor, id: int, tag: str, logs: Sequence[End], body: Prepared) -> list[End]:
     """Give each of a body's logs as one more output of its caller."""
     type, inner = editor.type_of(id), editor.body(id, tag)
     if type == "If":
@@ -84,7 +84,7 @@ def _out_of(editor: Editor, id: int, tag: str, logs: Sequence[End], body: Prepar
 
 
 def _from_branch(
-    editor: Editor, id: int, tag: str, vectors: Sequence[End], otherwise: Array
+    editor: LayerEditor, id: int, tag: str, vectors: Sequence[End], otherwise: Array
 ) -> list[End]:
     """Give these vectors of one branch as outputs, for which the other branch gives `otherwise`."""
     layer, precision = editor.network.layers[id], PRECISIONS[otherwise.dtype.name.upper()]
@@ -98,7 +98,7 @@ def _from_branch(
     return results
 
 
-def _stacked(editor: Editor, id: int, inner: Editor, logs: Sequence[End]) -> list[End]:
+def _stacked(editor: LayerEditor, id: int, inner: LayerEditor, logs: Sequence[End]) -> list[End]:
     """Give each log as a row for each step. All steps' logs must be equally long."""
     results = _new_outputs(editor, id, len(logs), [-1, -1], "FP32")
     for log, (_, port) in zip(logs, results, strict=True):
@@ -117,7 +117,7 @@ def _may_grow(body: Prepared) -> bool:
     return False
 
 
-def _appended(editor: Editor, id: int, inner: Editor, logs: Sequence[End]) -> list[End]:
+def _appended(editor: LayerEditor, id: int, inner: LayerEditor, logs: Sequence[End]) -> list[End]:
     """Carry each log, and append to it at each step, which copies all of it.
 
     This is for a Loop whose state grows, beside which OpenVINO 2026.5 stacks rows wrongly.
@@ -127,7 +127,7 @@ def _appended(editor: Editor, id: int, inner: Editor, logs: Sequence[End]) -> li
     return [_last_value(editor, id, inner, log) for log in carried]
 
 
-def _padded_alike(editor: Editor, id: int, inner: Editor, logs: Sequence[End]) -> list[End]:
+def _padded_alike(editor: LayerEditor, id: int, inner: LayerEditor, logs: Sequence[End]) -> list[End]:
     """Pad each log to one length for all steps of a Loop, so that the Loop can stack them.
 
     The Loop carries the greatest lengths so far. A copy of it runs first, only to find them,
@@ -173,7 +173,7 @@ class _Carried(NamedTuple):
 
 
 def _carry(
-    editor: Editor, id: int, inner: Editor, start: End, type: str, operand: End, **data: str
+    editor: LayerEditor, id: int, inner: LayerEditor, start: End, type: str, operand: End, **data: str
 ) -> _Carried:
     """Carry a vector through a Loop, and combine it with `operand` by this type at each step."""
     layer, (size,) = editor.network.layers[id], inner.sizes(operand)
@@ -189,7 +189,8 @@ def _carry(
     return _Carried(after, result, slot)
 
 
-def _last_value(editor: Editor, id: int, inner: Editor, carried: _Carried) -> End:
+def _last_value(editor: LayerEditor, id: int, inner: LayerEditor, carried: _Carried) -> End:
+    """Add an output to a Loop that gives a carried value after the last step."""
     precision = inner.network.port(carried.value).attrib["precision"]
     (output,) = _new_outputs(editor, id, 1, inner.sizes(carried.value), precision)
     _map(editor.network.layers[id], "port_map", "output", output[1], carried.result)
@@ -197,8 +198,9 @@ def _last_value(editor: Editor, id: int, inner: Editor, carried: _Carried) -> En
 
 
 def _new_outputs(
-    editor: Editor, id: int, count: int, sizes: Sequence[int | str], precision: str
+    editor: LayerEditor, id: int, count: int, sizes: Sequence[int | str], precision: str
 ) -> list[End]:
+    """Add output ports to a layer, and return them."""
     layer = editor.network.layers[id]
     first = 1 + max(map(id_of, layer.iterfind("*/port")))
     for number in range(first, first + count):
@@ -217,14 +219,14 @@ def _child(layer: Element, tag: str) -> Element:
     return SubElement(layer, tag) if (element := layer.find(tag)) is None else element
 
 
-def _mark(editor: Editor, value: float) -> End:
+def _mark(editor: LayerEditor, value: float) -> End:
     return editor.constant("log", np.array([value], np.float32))
 
 
-def _integer(editor: Editor, value: int) -> End:
+def _integer(editor: LayerEditor, value: int) -> End:
     return editor.constant("log", np.array([value], np.int64))
 
 
-def _shaped(editor: Editor, tensor: End, *leading: int) -> End:
+def _shaped(editor: LayerEditor, tensor: End, *leading: int) -> End:
     target = editor.constant("log", np.array([*leading, -1], np.int64))
     return editor.add("Reshape", "log", [tensor, target], [*leading, -1], special_zero="false")

@@ -1,4 +1,4 @@
-"""Which of OpenVINO's layers have an integer form, and what each needs."""
+"""Describes an IR to the quantizer: which layers have an integer form, and how."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,7 @@ from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.network import CONTROL_FLOW, Layer, Network, OtherWork, Role, Weights
 
 POOLS = frozenset({"AvgPool", "ReduceMean"})
-"""They read integers, and their result has a scale of its own."""
+"""These read integers, and their result has a scale of its own."""
 ELEMENTWISE = frozenset(
     {
         *("Add", "Subtract", "Multiply", "Clamp", "Elu", "Gelu", "HSigmoid", "HSwish", "Mish"),
@@ -48,7 +48,7 @@ _SLOTS: dict[str, dict[int, tuple[int, ...]]] = {
 
 
 def network_of(model: Prepared) -> Network:
-    """One level of the prepared IR, as the quantizer sees it."""
+    """Describe the top level or one subgraph of the prepared IR as the quantizer's Network."""
     graph = model.graph
     layers = [
         _layer_of(model, operator) for operator in graph.operators if operator.type != "ShapeOf"
@@ -80,21 +80,22 @@ def network_of(model: Prepared) -> Network:
 
 
 def _rounded_ranges(model: Prepared) -> dict[str, tuple[float, float]]:
-    """Of the activations that come from a FakeQuantize, or go to nothing but one."""
-    found = {}
+    """Return the range of each activation that comes from a FakeQuantize, or goes only to one."""
+    ranges = {}
     for operator in model.graph.operators:
         if operator.type == "FakeQuantize" and operator.options.get("levels") == 256:
             limits = [
                 read() for position in operator.inputs[1:] if (read := model.constant(position))
             ]
             if [limit.size for limit in limits] == [1] * 4:
-                found[model.names[operator.outputs[0]]] = limits[2].item(), limits[3].item()
+                ranges[model.names[operator.outputs[0]]] = limits[2].item(), limits[3].item()
                 if model.sole_reader(operator.inputs[0]):
-                    found[model.names[operator.inputs[0]]] = limits[0].item(), limits[1].item()
-    return found
+                    ranges[model.names[operator.inputs[0]]] = limits[0].item(), limits[1].item()
+    return ranges
 
 
 def _other_work(model: Prepared, counted: set[str]) -> OtherWork:
+    """Return a counter for the work of the operators that are not already `counted`."""
     names = WorkCounter(model.with_bodies).by_operator().keys() - counted - model.bodies.keys()
     sized_by = {
         model.names[tensor.index]: tensor.index
@@ -112,6 +113,7 @@ def _other_work(model: Prepared, counted: set[str]) -> OtherWork:
 
 
 def _activations(model: Prepared, indices: tuple[int, ...]) -> tuple[str, ...]:
+    """Name those of the tensors that are float and depend on the inputs."""
     return tuple(
         model.names[position]
         for position in indices
@@ -122,6 +124,7 @@ def _activations(model: Prepared, indices: tuple[int, ...]) -> tuple[str, ...]:
 
 
 def _layer_of(model: Prepared, operator: Operator) -> Layer:
+    """Describe an operator as a layer, with its role and any obstacle to quantizing it."""
     opaque = Layer(
         operator.name,
         operator.type,
@@ -158,7 +161,7 @@ def _layer_of(model: Prepared, operator: Operator) -> Layer:
 
 
 def _is_rounded(model: Prepared, index: int) -> bool:
-    """Whether these are weights that the model holds, or rounds, in integers."""
+    """Say whether a tensor is weights that the model already holds, or rounds, in integers."""
     while index in model.graph.fixed and (maker := model.graph.producers.get(index)):
         if maker.type in ("FakeQuantize", "FakeConvert"):
             return True
@@ -167,6 +170,7 @@ def _is_rounded(model: Prepared, index: int) -> bool:
 
 
 def _operands(model: Prepared, operator: Operator) -> Iterator[Weights | None]:
+    """Yield the weights that an operator has among its inputs."""
     for slot, axes in _SLOTS[operator.type].items():
         index = operator.inputs[slot]
         if (read := model.constant(index)) and (shape := model.fixed_shape(index)):
@@ -174,6 +178,7 @@ def _operands(model: Prepared, operator: Operator) -> Iterator[Weights | None]:
 
 
 def _only_moves(model: Prepared, operator: Operator) -> bool:
+    """Say whether an operator only moves values about, and so can do it in integers."""
     if operator.type == "Interpolate":
         return bool(operator.options.get("mode") == "nearest")
     if operator.type == "Pad" and len(operator.inputs) > 3:
@@ -183,6 +188,7 @@ def _only_moves(model: Prepared, operator: Operator) -> bool:
 
 
 def _convolution(model: Prepared, operator: Operator, opaque: Layer) -> Layer:
+    """Describe a convolution, starting from its description as an opaque layer."""
     read, shape = model.constant(operator.inputs[1]), model.fixed_shape(operator.inputs[1])
     if read is None or shape is None or 0 in shape:
         return replace(opaque, obstacle="its weights are not float constants")
@@ -195,6 +201,7 @@ def _convolution(model: Prepared, operator: Operator, opaque: Layer) -> Layer:
 
 
 def _matmul(model: Prepared, operator: Operator, opaque: Layer) -> Layer:
+    """Describe a MatMul, starting from its description as an opaque layer."""
     read, shape = model.constant(operator.inputs[1]), model.fixed_shape(operator.inputs[1])
     if len(opaque.inputs) == 2:
         obstacle = "a product of two activations is left to the runtime's attention kernels"
@@ -213,12 +220,13 @@ def _matmul(model: Prepared, operator: Operator, opaque: Layer) -> Layer:
 
 
 def bias_shape(layer: Layer) -> tuple[int, ...]:
-    """From the channel axis on."""
+    """Return the shape of a layer's bias, from the channel axis on."""
     assert layer.weights is not None
     return layer.weights.outputs, *(1 for _ in layer.weights.window)
 
 
 def _with_following_bias(model: Prepared, operator: Operator, layer: Layer) -> Layer:
+    """Take a constant Add after an operator into the layer, as its bias."""
     result, wanted = operator.outputs[0], bias_shape(layer)
     add = model.sole_reader(result)
     if add is None or add.type != "Add" or add.options.get("auto_broadcast") == "pdpd":
@@ -233,6 +241,7 @@ def _with_following_bias(model: Prepared, operator: Operator, layer: Layer) -> L
 
 
 def _embedding(model: Prepared, operator: Operator, opaque: Layer) -> Layer:
+    """Describe a Gather as an embedding, if it looks up the rows of a constant matrix."""
     table, _, axis = operator.inputs
     read, shape = model.constant(table), model.fixed_shape(table)
     if read is None or shape is None or model.integers(axis) not in ([0], [-2]):

@@ -1,4 +1,4 @@
-"""An IR's top level or a body, with the names that Plans use and the way back to its XML."""
+"""Indexes an IR's top level or a subgraph by the names that Plans use."""
 
 import re
 from collections import defaultdict
@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from narrowgauge.formats.openvino.document import Document, Network, bodies_of, id_of
+from narrowgauge.formats.openvino.document import IrDocument, IrGraph, bodies_of, id_of
 from narrowgauge.formats.openvino.read import graph_of, operator_layers, tensor_ends
 from narrowgauge.graph import Operator
 from narrowgauge.graph.naming import distinct_names
@@ -23,14 +23,18 @@ _HEAVY = re.compile("Convolution|MatMul|Einsum|Cell$|Sequence$")
 
 
 class Prepared:
+    """One level of an IR: its neutral view, and the way from each name back to the XML."""
     def __init__(
         self,
-        document: Document,
+        document: IrDocument,
         opens: bool = False,
         taken: Names | None = None,
         only_stores: bool = False,
     ) -> None:
-        """With `opens`, so are the bodies with heavy layers. A body avoids the names `taken`."""
+        """Index one level, avoiding the names `taken`.
+
+        With `opens`, index its heavy subgraphs too.
+        """
         self.document = document
         self.only_stores = only_stores
         """OpenVINO 2026.5 crashes on integer kernels, and on logs, in a Loop that runs no step."""
@@ -51,7 +55,7 @@ class Prepared:
             self.with_bodies = replace(self.with_bodies, subgraphs=subgraphs)
         self.witness = taken.claim("narrowgauge/runs") if only_stores else ""
         """Stands for its tensors in a probe, which can then only count how often it runs."""
-        network = Network(document.root)
+        network = IrGraph(document.root)
         self.ends = dict(zip(self.names, tensor_ends(network), strict=True))
         """The output port of each tensor."""
         layers = zip(graph.operators, operator_layers(network), strict=True)
@@ -60,12 +64,12 @@ class Prepared:
         """The opened ones, by their caller's name and their tag."""
         for operator in graph.operators if opens else ():
             for body in bodies_of(network.layers[self.ids[operator.name]]):
-                types = (each.attrib["type"] for each in body.iter("layer"))
+                types = (inner.attrib["type"] for inner in body.iter("layer"))
                 if operator.type in _CALLERS and any(map(_HEAVY.search, types)):
                     # Every step of a TensorIterator must give a log of one length.
                     deeper = operator.type != "TensorIterator"
                     stores = only_stores or self._may_run_no_step(operator)
-                    inner = Document(body, document.constants, document.files)
+                    inner = IrDocument(body, document.constants, document.files)
                     self.bodies[operator.name][body.tag] = Prepared(inner, deeper, taken, stores)
         self._readers: dict[int, list[Operator]] = defaultdict(list)
         for operator in graph.operators:
@@ -81,7 +85,7 @@ class Prepared:
         return self.graph.tensors[index].type_name == "FLOAT32"
 
     def readers(self, index: int) -> list[Operator]:
-        """Of the tensor's values; its shape may have others."""
+        """List the operators that read a tensor's values, and not just its shape."""
         return self._readers[index]
 
     def sole_reader(self, index: int) -> Operator | None:
@@ -93,12 +97,12 @@ class Prepared:
         return None if shape is None or None in shape else tuple(size or 0 for size in shape)
 
     def integers(self, index: int) -> list[int] | None:
-        """The values of a constant setting, such as axes."""
+        """Return the values of a constant setting, such as axes, or None if it is computed."""
         values = self.graph.tensors[index].buffer
         return None if values is None else list(values.ravel().tolist())
 
     def constant(self, index: int) -> Reader | None:
-        """A float constant, seen through the float16 compression and reshaping around it."""
+        """Return a reader for a float constant, behind any float16 compression and reshaping."""
         tensor, shape = self.graph.tensors[index], self.fixed_shape(index)
         maker = self.graph.producers.get(index)
         if shape is None or tensor.type_name not in _FLOATS:

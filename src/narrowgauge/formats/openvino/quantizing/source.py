@@ -1,4 +1,4 @@
-"""An OpenVINO IR as the quantizer's Source."""
+"""Implements the quantizer's Source for an OpenVINO IR."""
 
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -7,10 +7,10 @@ from copy import copy
 from functools import partial
 from pathlib import Path
 
-from narrowgauge.formats.openvino.document import Document, load_document, save_document
+from narrowgauge.formats.openvino.document import IrDocument, load_document, save_document
 from narrowgauge.formats.openvino.quantizing import writer
 from narrowgauge.formats.openvino.quantizing.canonical import IrEditor
-from narrowgauge.formats.openvino.quantizing.editor import Editor
+from narrowgauge.formats.openvino.quantizing.editor import LayerEditor
 from narrowgauge.formats.openvino.quantizing.logs import logs_of
 from narrowgauge.formats.openvino.quantizing.network import network_of
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
@@ -25,26 +25,26 @@ from narrowgauge.quantize.plan import Plan
 from narrowgauge.scratch import scratch_folder
 
 
-def _shared(rewrite: Callable[[IrEditor], bool], model: Prepared) -> Document | None:
+def _shared(rewrite: Callable[[IrEditor], bool], model: Prepared) -> IrDocument | None:
     return editor.edited.finish() if rewrite(editor := IrEditor(model)) else None
 
 
-def _levels(model: Prepared, editor: Editor) -> Iterator[tuple[Prepared, Editor]]:
-    """The top level and the opened bodies, each with its part of the editor's copy."""
+def _levels(model: Prepared, editor: LayerEditor) -> Iterator[tuple[Prepared, LayerEditor]]:
+    """Yield the top level and each opened subgraph, with the editor for its part of the copy."""
     yield model, editor
     for caller, bodies in model.bodies.items():
         for tag, body in bodies.items():
             yield from _levels(body, editor.body(model.ids[caller], tag))
 
 
-def _contractions_as_matmul(model: Prepared) -> Document | None:
-    editor = Editor(model.document)
-    changed = [contractions_as_matmul(IrEditor(*each)) for each in _levels(model, editor)]
+def _contractions_as_matmul(model: Prepared) -> IrDocument | None:
+    editor = LayerEditor(model.document)
+    changed = [contractions_as_matmul(IrEditor(*level)) for level in _levels(model, editor)]
     return editor.finish() if any(changed) else None
 
 
 # Stored Plans name these and rely on their results: change one only under a new name.
-_REWRITES: dict[str, Callable[[Prepared], Document | None]] = {
+_REWRITES: dict[str, Callable[[Prepared], IrDocument | None]] = {
     "widen-float16": widen_float16,
     CONTRACTIONS: _contractions_as_matmul,
     "select-token-early": partial(_shared, select_token_early),
@@ -55,12 +55,16 @@ _ALWAYS = ("widen-float16",)
 
 
 class IrSource:
+    """An IR that is prepared for quantization."""
     format = "openvino"
     _origin: "IrSource | None" = None
-    """Of an edited copy. A converted model's scratch folder lasts as long as that does."""
+    """The source that this one is an edited copy of.
 
-    def __init__(self, document: Document, rewrites: Collection[str]) -> None:
-        """`rewrites` are the optional ones that may be made."""
+    It keeps a conversion's scratch folder alive.
+    """
+
+    def __init__(self, document: IrDocument, rewrites: Collection[str]) -> None:
+        """Prepare an IR. `rewrites` names the optional rewrites that may be made."""
         self.files = document.files
         self._opens = OPEN_BODIES in rewrites
         model = Prepared(document, self._opens)
@@ -72,6 +76,7 @@ class IrSource:
         self._classify(model)
 
     def _classify(self, model: Prepared) -> None:
+        """Describe the model and its opened subgraphs as the quantizer's Network."""
         self._model, self._networks = model, dict[Prepared, Network]()
 
         def whole(level: Prepared) -> Network:
@@ -89,13 +94,16 @@ class IrSource:
         convert: Callable[[Path], tuple[Mapping[str, str], tuple[Path, ...]]],
         rewrites: Collection[str],
     ) -> "IrSource":
-        """`convert` writes IR. It gives the operator for each original name, and the files."""
+        """Open a model of another format, which `convert` turns into IR.
+
+        `convert` returns the operator for each original name, and the files that it read.
+        """
         with ExitStack() as stack:
             folder = stack.enter_context(scratch_folder())
             origins, files = convert(folder / "converted.xml")
             document = load_document(folder / "converted.xml")
             adopt_names(document, origins)
-            source = cls(Document(document.root, document.constants, files), rewrites)
+            source = cls(IrDocument(document.root, document.constants, files), rewrites)
             weakref.finalize(source, stack.pop_all().close)
         return source
 
@@ -104,15 +112,15 @@ class IrSource:
 
     def edited(self, edit: Callable[[IrEditor], object], *rewrites: str) -> "IrSource":
         edit(editor := self.view())
-        twin = copy(self)
-        twin._origin, twin.rewrites = self, (*self.rewrites, *rewrites)
-        twin._classify(Prepared(editor.edited.finish(), self._opens))
-        return twin
+        edited_source = copy(self)
+        edited_source._origin, edited_source.rewrites = self, (*self.rewrites, *rewrites)
+        edited_source._classify(Prepared(editor.edited.finish(), self._opens))
+        return edited_source
 
     def write_part(
         self, given: Collection[str], wanted: Collection[str], path: Path
     ) -> Mapping[str, str]:
-        editor, ends = Editor(self._model.document), self._model.ends
+        editor, ends = LayerEditor(self._model.document), self._model.ends
         for id in [layer for layer in editor.network.layers if editor.type_of(layer) == "Result"]:
             del editor.network.sources[editor.target(id, 0)], editor.network.layers[id]
         ports = {
@@ -131,9 +139,9 @@ class IrSource:
         return ports
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
-        editor = Editor(self._model.document)
+        editor = LayerEditor(self._model.document)
         logs, ports = logs_of(self._model, editor, set(tensors)), {}
-        for index, tensor in enumerate(e for e in tensors if e in logs or e in self._model.ends):
+        for index, tensor in enumerate(name for name in tensors if name in logs or name in self._model.ends):
             port = ports[tensor] = f"{LOG_PORT if tensor in logs else 'narrowgauge_probe_'}{index}"
             # A copy, so that the model's own inputs and outputs keep their names.
             end = logs.get(tensor) or self._model.ends[tensor]
@@ -142,14 +150,14 @@ class IrSource:
         return ports
 
     def write(self, plan: Plan, path: Path) -> None:
-        editor = Editor(self._model.document)
+        editor = LayerEditor(self._model.document)
         for level, part in _levels(self._model, editor):
             writer.write(level, part, self._networks[level], plan)
         save_document(editor.finish(), path)
 
 
-def adopt_names(document: Document, known: Mapping[str, str]) -> None:
-    """The converter's own names hold a counter, which differs from one run to the next."""
+def adopt_names(document: IrDocument, known: Mapping[str, str]) -> None:
+    """Name operators as the original file does. The converter's names differ from run to run."""
     ports = {
         id(layer) for layer in document.root.iterfind("layers/layer") if _is_port(layer.attrib)
     }

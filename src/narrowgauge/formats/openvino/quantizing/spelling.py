@@ -1,4 +1,4 @@
-"""The canonical operators that passes add, in OpenVINO's layers."""
+"""Writes the canonical operators that passes add as OpenVINO layers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from narrowgauge.formats.openvino.document import End
-from narrowgauge.formats.openvino.quantizing.editor import Editor
+from narrowgauge.formats.openvino.quantizing.editor import LayerEditor
 from narrowgauge.graph.editor import Node, Op
 
 _TYPES = {
@@ -26,12 +26,13 @@ _BILINEAR = {
 }
 
 
-def spelled_out(editor: Editor, node: Node, inputs: Sequence[End], sizes: Sequence[int]) -> End:
+def spelled_out(editor: LayerEditor, node: Node, inputs: Sequence[End], sizes: Sequence[int]) -> End:
     """Add the node's layers, and give its result, which has these sizes."""
 
     def add(
         type: str, *operands: Any, dims: Sequence[int | str] = sizes, of: str = "FP32", **data: str
     ) -> End:
+        """Add one layer, with a constant for each plain operand."""
         ends = [
             editor.constant(f"{node.name}/setting", np.array(operand, np.int64))
             if isinstance(operand, list | int)

@@ -1,17 +1,18 @@
-"""Turning an IR that computes in float16 into one that computes in float32."""
+"""Turns an IR that computes in float16 into one that computes in float32."""
 
-from narrowgauge.formats.openvino.document import Document, bodies_of, data_of, outputs_of
-from narrowgauge.formats.openvino.quantizing.editor import Editor
+from narrowgauge.formats.openvino.document import IrDocument, bodies_of, data_of, outputs_of
+from narrowgauge.formats.openvino.quantizing.editor import LayerEditor
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 
 _SOURCES = ("Parameter", "Const")
 _TYPE_OPTIONS = ("destination_type", "output_type")
 
 
-def widen_float16(model: Prepared) -> Document | None:
-    """Its inputs, outputs and stored weights keep their type. None where there is nothing to do.
+def widen_float16(model: Prepared) -> IrDocument | None:
+    """Return the widened IR, or None if it does not compute in float16.
 
-    Weights that are only compressed to float16, as `ovc` leaves them, need no widening.
+    Its inputs, outputs and stored weights keep their types. Weights that are only compressed to
+    float16, as `ovc` leaves them, need no widening.
     """
     layers = model.document.root.findall("layers/layer")
     computed = (element for element in layers if element.attrib["type"] != "Const")
@@ -19,7 +20,7 @@ def widen_float16(model: Prepared) -> Document | None:
         return None
     if any(bodies_of(element) or "variable_id" in data_of(element) for element in layers):
         return None
-    editor = Editor(model.document)
+    editor = LayerEditor(model.document)
     network = editor.network
     for id, layer in list(network.layers.items()):
         if layer.attrib["type"] == "Result":
@@ -35,7 +36,7 @@ def widen_float16(model: Prepared) -> Document | None:
         for end, port in outputs_of(layer).items():
             if port.get("precision") != "FP16":
                 continue
-            readers = [each for each in editor.readers(end) if editor.type_of(each[0]) != "Result"]
+            readers = [port for port in editor.readers(end) if editor.type_of(port[0]) != "Result"]
             if layer.attrib["type"] in _SOURCES:
                 end = editor.convert(end, f"{layer.get('name')}/widened")
             else:

@@ -1,4 +1,4 @@
-"""Applying a Plan to an IR, as FakeQuantize layers, from which the runtime finds its kernels.
+"""Applies a Plan to an IR as FakeQuantize layers, from which the runtime picks its kernels.
 
 An integer kernel takes the arithmetic after it and the next FakeQuantize along, and gives float
 where there is none. So a tensor is rounded only where something goes on to read integers.
@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from narrowgauge.formats.openvino.document import End
-from narrowgauge.formats.openvino.quantizing.editor import Editor
+from narrowgauge.formats.openvino.quantizing.editor import LayerEditor
 from narrowgauge.formats.openvino.quantizing.network import POOLS, bias_shape
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.graph import Kind
@@ -25,7 +25,7 @@ _WIDEST_FUSED = 256
 
 
 def round_activations(
-    editor: Editor, ids: Mapping[str, int], ends: Mapping[str, End], network: Network, plan: Plan
+    editor: LayerEditor, ids: Mapping[str, int], ends: Mapping[str, End], network: Network, plan: Plan
 ) -> None:
     """Put a FakeQuantize on each tensor that the runtime's integer kernels must read."""
     precisions = {
@@ -72,7 +72,7 @@ def _channel_axis(tensor: str, network: Network) -> int:
     return next(layer.channel_axis for layer in network.consumers(tensor) if layer.weights)
 
 
-def _is_clamp(editor: Editor, end: End) -> bool:
+def _is_clamp(editor: LayerEditor, end: End) -> bool:
     return editor.type_of(end[0]) in ("ReLU", "Clamp")
 
 
@@ -85,6 +85,7 @@ def _gives_integers(layer: Layer | None, plan: Plan) -> bool:
 
 
 def _rounded_tensors(network: Network, plan: Plan) -> list[str]:
+    """Name the tensors that integer kernels read, which therefore need a FakeQuantize."""
     static = [layer for layer in network.layers if _is_static(layer, plan)]
     read: set[str] = set()
     for layer in reversed(static):
@@ -106,7 +107,10 @@ def _rounded_tensors(network: Network, plan: Plan) -> list[str]:
 
 
 def _shortcut(add: Layer, network: Network, plan: Plan) -> list[str]:
-    """Of two convolutions, one adds its sums onto the other's result, which must be integers."""
+    """Name the input of a residual Add that must be in integers.
+
+    Of two convolutions, one adds its sums onto the other's result, which must be rounded already.
+    """
     sizes = {
         tensor: maker.weights.size
         for tensor in add.inputs
@@ -117,16 +121,20 @@ def _shortcut(add: Layer, network: Network, plan: Plan) -> list[str]:
 
 
 def _is_mistaken(mover: Layer, network: Network) -> bool:
-    """OpenVINO 2026.5 takes any Transpose right before a 1×1 convolution for a change of layout."""
+    """Say whether this is a Transpose before a 1×1 convolution.
+
+    OpenVINO 2026.5 takes any such Transpose for a change of layout.
+    """
     readers = network.consumers(mover.outputs[0])
     return mover.type == "Transpose" and any(reader.type == "Convolution" for reader in readers)
 
 
 def _keeps_scale(mover: Layer, output: str, plan: Plan) -> bool:
-    return all(plan.scales[each] == plan.scales.get(output) for each in mover.inputs)
+    return all(plan.scales[name] == plan.scales.get(output) for name in mover.inputs)
 
 
-def _fake_quantize(editor: Editor, source: End, tensor: str, plan: Plan) -> End:
+def _fake_quantize(editor: LayerEditor, source: End, tensor: str, plan: Plan) -> End:
+    """Add a FakeQuantize with the tensor's planned range, and return its output."""
     scale, stored = plan.scales[tensor], np.iinfo(plan.activation_type)
     low, high = (
         editor.constant(
@@ -138,13 +146,14 @@ def _fake_quantize(editor: Editor, source: End, tensor: str, plan: Plan) -> End:
     return editor.add("FakeQuantize", f"{tensor}/rounded", inputs, levels="256")
 
 
-def write(model: Prepared, editor: Editor, network: Network, plan: Plan) -> None:
+def write(model: Prepared, editor: LayerEditor, network: Network, plan: Plan) -> None:
     """Quantize one level of the IR as the Plan says. `network` is that level's own."""
     ends = dict(model.ends)
     for name, id in model.ids.items():
-        editor.network.layers[id].set("name", name)  # as told apart, where the file repeats one
+        # The file may repeat a name, so use our unique one.
+        editor.network.layers[id].set("name", name)
     kept_apart = set(_wrongly_fused(editor, model, network, plan))
-    for layer in (each for each in network.layers if each.weights and each.name in plan.layers):
+    for layer in (candidate for candidate in network.layers if candidate.weights and candidate.name in plan.layers):
         if layer.role is Role.STORAGE:
             _store_weights(editor, model, layer, plan)
         else:
@@ -157,7 +166,7 @@ def write(model: Prepared, editor: Editor, network: Network, plan: Plan) -> None
     _fold_shapes_of_constants(editor, model)
 
 
-def _wrongly_fused(editor: Editor, model: Prepared, network: Network, plan: Plan) -> list[str]:
+def _wrongly_fused(editor: LayerEditor, model: Prepared, network: Network, plan: Plan) -> list[str]:
     """List the small integer MatMuls of two fixed axes, but for the first.
 
     On x86, 2026.5 fuses a run of them into one kernel that gives garbage. It does so only with at
@@ -177,17 +186,18 @@ def _wrongly_fused(editor: Editor, model: Prepared, network: Network, plan: Plan
     )
 
 
-def _drop_third_axis(editor: Editor, matmul: int, name: str) -> None:
+def _drop_third_axis(editor: LayerEditor, matmul: int, name: str) -> None:
+    """Reshape a MatMul's result back to two axes, after its weights got a third."""
     sums = editor.output(matmul)
     shape = [int(size) for size in editor.sizes(sums)]
     inputs = [sums, editor.constant(f"{name}/shape", np.array(shape, np.int64))]
     editor.hand_over(sums, editor.add("Reshape", f"{name}/rows", inputs, special_zero="false"))
 
 
-def _keep_padded_averages_in_float(editor: Editor, model: Prepared, plan: Plan) -> None:
-    """2026.5 pads their integers with 0 in place of the zero point, and on Arm fails to load.
+def _keep_padded_averages_in_float(editor: LayerEditor, model: Prepared, plan: Plan) -> None:
+    """Put a Maximum, which integers do not pass, before each padded average pool.
 
-    Integers do not pass a Maximum.
+    OpenVINO 2026.5 pads their integers with 0 in place of the zero point, and on Arm fails to load.
     """
     for operator in model.graph.operators:
         is_padded = (
@@ -203,8 +213,8 @@ def _keep_padded_averages_in_float(editor: Editor, model: Prepared, plan: Plan) 
             editor.connect(editor.add("Maximum", f"{operator.name}/in_float", inputs), target)
 
 
-def _fold_shapes_of_constants(editor: Editor, model: Prepared) -> None:
-    """Float weights would stay in the file only to be measured, as an LSTM's are."""
+def _fold_shapes_of_constants(editor: LayerEditor, model: Prepared) -> None:
+    """Fold each ShapeOf of a constant, which would keep an LSTM's float weights in the file."""
     for operator in model.graph.operators:
         if operator.type == "ShapeOf" and model.constant(operator.inputs[0]):
             dtype = model.graph.tensors[operator.outputs[0]].type_name.lower()
@@ -214,7 +224,8 @@ def _fold_shapes_of_constants(editor: Editor, model: Prepared) -> None:
             editor.hand_over(editor.output(model.ids[operator.name]), sizes)
 
 
-def _store_weights(editor: Editor, model: Prepared, layer: Layer, plan: Plan) -> None:
+def _store_weights(editor: LayerEditor, model: Prepared, layer: Layer, plan: Plan) -> None:
+    """Store a layer's weights in 8 bits, while it goes on computing in float."""
     for weights, integers, scales in stored_weights(layer, plan):
         restored = _restored(editor, layer.name, integers, along_outputs(weights, scales), True)
         id = model.ids[layer.name]
@@ -223,15 +234,19 @@ def _store_weights(editor: Editor, model: Prepared, layer: Layer, plan: Plan) ->
                 editor.set_input(id, slot, restored)
 
 
-def _restored(editor: Editor, name: str, stored: Array, steps: Array, in_float: bool) -> End:
-    """A quotient is folded into floats on loading, and a product is left to integer kernels."""
+def _restored(editor: LayerEditor, name: str, stored: Array, steps: Array, in_float: bool) -> End:
+    """Dequantize weights.
+
+    With `in_float` it is a Divide, which is folded on loading. A Multiply is left to integer
+    kernels.
+    """
     widened = editor.convert(editor.constant(f"{name}/weights", stored), f"{name}/widened")
     factors = editor.constant(f"{name}/scales", 1 / steps if in_float else steps)
     return editor.add("Divide" if in_float else "Multiply", f"{name}/restored", [widened, factors])
 
 
-def _write_weights(editor: Editor, id: int, layer: Layer, plan: Plan, third_axis: bool) -> None:
-    """Integers, a Convert and a Multiply: the form that the plug-ins take for quantized weights."""
+def _write_weights(editor: LayerEditor, id: int, layer: Layer, plan: Plan, third_axis: bool) -> None:
+    """Write weights as integers, a Convert and a Multiply, which the plug-ins take as quantized."""
     chosen, weights, name = plan.layers[layer.name], layer.weights, layer.name
     assert weights is not None
     assert chosen.weight_scales is not None
@@ -250,7 +265,7 @@ def _write_weights(editor: Editor, id: int, layer: Layer, plan: Plan, third_axis
         stored, steps = weights.native(integers), along_outputs(weights, scales[:, 0])
         if layer.type == "GroupConvolution":
             stored, steps = (
-                each.reshape(weights.groups, -1, *each.shape[1:]) for each in (stored, steps)
+                array.reshape(weights.groups, -1, *array.shape[1:]) for array in (stored, steps)
             )
     # Given a product, a convolution would turn integer whenever its input happens to be rounded
     # for another reader. So would a matrix product, which on Arm then loses its scales.
@@ -267,9 +282,9 @@ def _write_weights(editor: Editor, id: int, layer: Layer, plan: Plan, third_axis
 
 
 def _write_bias(
-    editor: Editor, model: Prepared, ends: dict[str, End], layer: Layer, plan: Plan
+    editor: LayerEditor, model: Prepared, ends: dict[str, End], layer: Layer, plan: Plan
 ) -> None:
-    """It stays in float: the runtime adds it after scaling the integer sums."""
+    """Write a layer's bias in float, since the runtime adds it after scaling the integer sums."""
     bias, name = plan.layers[layer.name].bias, f"{layer.name}/bias"
     if bias is None:
         return

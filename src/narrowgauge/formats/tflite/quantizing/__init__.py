@@ -1,1 +1,1 @@
-"""Quantizing TFLite and circle models: the view that algorithms get, and the writer."""
+"""Prepares TFLite and circle models for the quantizer, and applies a Plan to them."""

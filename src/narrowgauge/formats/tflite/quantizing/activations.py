@@ -1,12 +1,12 @@
-"""Each activation in the type and scale that its reader wants, converted at most once."""
+"""Gives each activation in the type and scale that its reader wants, converted at most once."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from narrowgauge.formats.tflite.flatbuffer import Table, changed
+from narrowgauge.formats.tflite.flatbuffer import FlatTable, changed
 from narrowgauge.formats.tflite.quantizing import operators
-from narrowgauge.formats.tflite.quantizing.body import Body, Node, Value, floats_of
+from narrowgauge.formats.tflite.quantizing.body import TfliteSubgraph, TfliteNode, TfliteValue, floats_of
 from narrowgauge.formats.tflite.quantizing.network import AS_FLOAT, AS_INT8, AS_INT16
 from narrowgauge.graph.tensor import Array
 from narrowgauge.quantize.integers import integer_constant
@@ -23,12 +23,12 @@ _LOWEST = -128
 
 
 def unsigned(scale: Scale) -> Form:
-    """The uint8 form that holds the same values as this int8 scale."""
+    """Return the uint8 form that holds the same values as this int8 scale."""
     return "UINT8", Scale(scale=scale.scale, zero_point=scale.zero_point + 128)
 
 
-def quantization(body: Body, scales: Array, zero_point: int = 0, axis: int = 0) -> Table:
-    """A tensor's parameters: one scale, or one for each channel along the axis."""
+def quantization(body: TfliteSubgraph, scales: Array, zero_point: int = 0, axis: int = 0) -> FlatTable:
+    """Build a tensor's parameters, with one scale or one for each channel along the axis."""
     return body.schema.new(
         "QuantizationParameters",
         scale=np.asarray(scales, np.float32),
@@ -38,9 +38,9 @@ def quantization(body: Body, scales: Array, zero_point: int = 0, axis: int = 0) 
 
 
 class Activations:
-    """Appends the conversions to the body's nodes as they are asked for."""
+    """Keeps each activation's forms, and appends a conversion when a new one is asked for."""
 
-    def __init__(self, body: Body, plan: Plan, ports: dict[str, Form]) -> None:
+    def __init__(self, body: TfliteSubgraph, plan: Plan, ports: dict[str, Form]) -> None:
         self._body = body
         self._plan = plan
         self._ports = ports
@@ -52,7 +52,7 @@ class Activations:
                 self._copies[name] = {ports[name]: self._declare(name, ports[name])}
 
     def result(self, name: str, form: Form) -> str:
-        """The tensor that an operator is to write."""
+        """Declare the tensor that an operator is to write in this form, and return its name."""
         self._copies[name] = {form: self._declare(name, form, is_original=True)}
         return self._copies[name][form]
 
@@ -60,6 +60,7 @@ class Activations:
         return next(iter(self._copies[name].values())) if name in self._copies else name
 
     def get(self, name: str, form: Form) -> str:
+        """Return the name of a tensor's copy in this form, and make the copy if there is none."""
         copies = self._copies.setdefault(name, {FLOAT: name})
         if form not in copies:
             scale = form[1]
@@ -73,6 +74,7 @@ class Activations:
         return copies[form]
 
     def _convert(self, name: str, form: Form) -> str:
+        """Append the operator that converts a tensor to this form, and return its output."""
         origin, source = next(iter(self._copies[name].items()))
         if self._plan.format == "circle" and form[0] == "INT8" and form[1] is not None:
             # onert converts to int8 correctly only from uint8.
@@ -89,21 +91,21 @@ class Activations:
         return target
 
     def _declare(self, name: str, form: Form, is_original: bool = False) -> str:
-        """A port keeps its name in the port's form; any other tensor, in the form computed."""
+        """Declare a tensor's copy. A port keeps its name in the port's form, others as computed."""
         body, (type, scale) = self._body, form
         parameters = None if scale is None else self._parameters(scale)
         table = changed(body.values[name].table, type=type, quantization=parameters)
         if self._ports[name] == form if name in self._ports else is_original:
             body.values[name] = replace(body.values[name], table=table)
             return name
-        return body.add(name + _SUFFIXES[type], Value(table))
+        return body.add(name + _SUFFIXES[type], TfliteValue(table))
 
-    def _parameters(self, scale: Scale) -> Table:
+    def _parameters(self, scale: Scale) -> FlatTable:
         return quantization(self._body, np.array([scale.scale]), scale.zero_point)
 
 
-def guarded(body: Body, node: Node) -> Node:
-    """Any operators that must come first are appended to the body."""
+def guarded(body: TfliteSubgraph, node: TfliteNode) -> TfliteNode:
+    """Adapt a node to its integer kernel's limits. Any helpers are appended to the subgraph."""
     if node.type == "DIV":
         return replace(node, inputs=(node.input(0), _not_zero(body, node.input(1))))
     if node.type in operators.COMPARISONS:
@@ -114,34 +116,34 @@ def guarded(body: Body, node: Node) -> Node:
     return node
 
 
-def _scale(body: Body, name: str) -> tuple[float, int]:
+def _scale(body: TfliteSubgraph, name: str) -> tuple[float, int]:
     parameters = body.values[name].table.quantization
     return float(parameters.scale[0]), int(parameters.zero_point[0])
 
 
-def _scalar(body: Body, name: str, stored: int, scale: float, zero_point: int) -> str:
+def _scalar(body: TfliteSubgraph, name: str, stored: int, scale: float, zero_point: int) -> str:
     parameters = quantization(body, np.array([scale]), zero_point)
     return body.add(name, body.constant(np.array(stored, np.int8), parameters))
 
 
-def _not_zero(body: Body, name: str) -> str:
-    """A small positive divisor would round to zero, which stops the whole run."""
+def _not_zero(body: TfliteSubgraph, name: str) -> str:
+    """Keep a positive divisor above zero. One that rounded to zero would stop the whole run."""
     scale, zero_point = _scale(body, name)
     if zero_point != _LOWEST:
         return name
     one_step = _scalar(body, f"{name}/step", _LOWEST + 1, scale, zero_point)
-    result = body.add(f"{name}/positive", Value(body.values[name].table))
+    result = body.add(f"{name}/positive", TfliteValue(body.values[name].table))
     body.nodes.append(body.node("MAXIMUM", (name, one_step), result, operators.MOVES["MAXIMUM"]))
     return result
 
 
-def _times(body: Body, name: str, factor: float) -> str:
-    """The same integers under another scale."""
+def _times(body: TfliteSubgraph, name: str, factor: float) -> str:
+    """Multiply a tensor by a factor, so that it has the same integers under another scale."""
     scale, zero_point = _scale(body, name)
     multiplier = _scalar(body, f"{name}/factor", 64, factor / 64, 0)
     parameters = quantization(body, np.array([scale * factor]), zero_point)
     table = changed(body.values[name].table, quantization=parameters)
-    result, options = body.add(f"{name}/shrunk", Value(table)), body.schema.new("MulOptions")
+    result, options = body.add(f"{name}/shrunk", TfliteValue(table)), body.schema.new("MulOptions")
     version = operators.ARITHMETIC["MUL"]
     body.nodes.append(body.node("MUL", (name, multiplier), result, version, options))
     return result

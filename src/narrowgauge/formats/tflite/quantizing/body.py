@@ -1,4 +1,4 @@
-"""A subgraph whose operators refer to tensors by name, so that edits need no renumbering."""
+"""Holds a subgraph whose operators refer to tensors by name, so edits need no renumbering."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from narrowgauge.formats.tflite.document import Document, bodies_of
-from narrowgauge.formats.tflite.flatbuffer import Schema, Table, changed
+from narrowgauge.formats.tflite.document import TfliteDocument, bodies_of
+from narrowgauge.formats.tflite.flatbuffer import Schema, FlatTable, changed
 from narrowgauge.formats.tflite.operator_table import STATEFUL
 from narrowgauge.formats.tflite.values import values_of
 from narrowgauge.graph.naming import unique_names
@@ -20,12 +20,13 @@ UNPACKERS = ("DEQUANTIZE", "DENSIFY")
 
 
 @dataclass(frozen=True)
-class Value:
-    table: Table
+class TfliteValue:
+    """One tensor of an editable subgraph."""
+    table: FlatTable
     data: Array | None = None
-    """A constant's bytes."""
+    """The bytes of a constant."""
     buffer: int = 0
-    """Where the source file keeps them; 0 for a new constant."""
+    """The source file's buffer that holds them, or 0 for a new constant."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -37,6 +38,7 @@ class Value:
 
     @property
     def is_quantized(self) -> bool:
+        """Say whether the tensor holds integers that have scales."""
         parameters = self.table.quantization
         if parameters is None or str(self.table.type).startswith("FLOAT"):
             return False
@@ -44,14 +46,15 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Node:
+class TfliteNode:
+    """One operator of an editable subgraph."""
     type: str
     version: int
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    table: Table
-    """Holds its options. The indices in it are the source file's."""
-    code: Table | None = None
+    table: FlatTable
+    """The operator's table, which holds its options. The indices in it are the source file's."""
+    code: FlatTable | None = None
     intermediates: tuple[str, ...] = ()
 
     @property
@@ -61,11 +64,11 @@ class Node:
     def input(self, slot: int) -> str:
         return self.inputs[slot] if slot < len(self.inputs) else ABSENT
 
-    def renamed(self, names: Mapping[str, str]) -> "Node":
-        """`names` has a new name for each of its tensors."""
+    def renamed(self, names: Mapping[str, str]) -> "TfliteNode":
+        """Return a copy that uses the new name in `names` for each of its tensors."""
         inputs, outputs, intermediates = (
-            tuple(names[name] for name in each)
-            for each in (self.inputs, self.outputs, self.intermediates)
+            tuple(names[name] for name in side)
+            for side in (self.inputs, self.outputs, self.intermediates)
         )
         return replace(self, inputs=inputs, outputs=outputs, intermediates=intermediates)
 
@@ -74,19 +77,20 @@ class Node:
 
 
 @dataclass
-class Body:
+class TfliteSubgraph:
+    """A subgraph that can be edited."""
     schema: Schema
-    table: Table
-    values: dict[str, Value]
-    nodes: list[Node]
+    table: FlatTable
+    values: dict[str, TfliteValue]
+    nodes: list[TfliteNode]
     inputs: list[str]
     outputs: list[str]
     source_names: list[str]
-    """Of the source file's tensors, by index."""
+    """The names of the source file's tensors, by index."""
     _last_added: dict[str, str] = field(default_factory=dict)
     """The name that each wanted name got last, where the search for a free one resumes."""
 
-    def copy(self) -> "Body":
+    def copy(self) -> "TfliteSubgraph":
         return replace(
             self,
             values=dict(self.values),
@@ -96,7 +100,8 @@ class Body:
             _last_added=dict(self._last_added),
         )
 
-    def add(self, wanted: str, value: Value) -> str:
+    def add(self, wanted: str, value: TfliteValue) -> str:
+        """Add a tensor under the wanted name, or the next free one, and return that name."""
         name = self._last_added.get(wanted, wanted)
         while name in self.values:
             name += "_"
@@ -104,7 +109,8 @@ class Body:
         self.values[name] = replace(value, table=changed(value.table, name=name))
         return name
 
-    def constant(self, array: Array, quantization: Table | None = None) -> Value:
+    def constant(self, array: Array, quantization: FlatTable | None = None) -> TfliteValue:
+        """Make a constant tensor, which is not yet added."""
         table = self.schema.new(
             "Tensor",
             shape=list(array.shape),
@@ -112,7 +118,7 @@ class Body:
             quantization=quantization,
             has_rank=True,
         )
-        return Value(table, np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        return TfliteValue(table, np.ascontiguousarray(array).reshape(-1).view(np.uint8))
 
     def node(
         self,
@@ -120,21 +126,24 @@ class Body:
         inputs: Iterable[str],
         output: str,
         version: int = 1,
-        options: Table | None = None,
-    ) -> Node:
+        options: FlatTable | None = None,
+    ) -> TfliteNode:
+        """Make an operator with one output, which is not yet added."""
         table = self.schema.new("Operator", builtin_options=options)
-        return Node(type, version, tuple(inputs), (output,), table)
+        return TfliteNode(type, version, tuple(inputs), (output,), table)
 
-    def stored_constants(self) -> dict[str, Value]:
-        """What the file holds for each constant, be it behind operators that only unpack it."""
-        found = {name: value for name, value in self.values.items() if value.data is not None}
+    def stored_constants(self) -> dict[str, TfliteValue]:
+        """Return what the file holds for each constant, also behind operators that only unpack it.
+        """
+        constants = {name: value for name, value in self.values.items() if value.data is not None}
         for node in self.nodes:
-            stored = found.get(node.input(0)) if node.type in UNPACKERS else None
+            stored = constants.get(node.input(0)) if node.type in UNPACKERS else None
             if stored and not stored.is_quantized:
-                found[node.name] = stored
-        return found
+                constants[node.name] = stored
+        return constants
 
     def drop_unused(self) -> None:
+        """Remove the operators that have no effect and whose outputs nothing needs."""
         needed, kept = set(self.outputs), []
         for node in reversed(self.nodes):
             has_effect = node.type in (*STATEFUL, "CUSTOM") or bodies_of(node.table)
@@ -144,20 +153,20 @@ class Body:
         self.nodes = kept[::-1]
 
 
-def floats_of(stored: Value) -> Array:
-    """A constant in float32, however it is stored."""
+def floats_of(stored: TfliteValue) -> Array:
+    """Read a constant as float32, however it is stored."""
     assert stored.data is not None
     return np.asarray(values_of(stored.table, stored.data), np.float32)
 
 
-def body_of(document: Document, subgraph: Table) -> Body:
-    """A subgraph, ready for editing."""
+def body_of(document: TfliteDocument, subgraph: FlatTable) -> TfliteSubgraph:
+    """Open one of a file's subgraphs for editing."""
     model, ports = document.model, {*subgraph.inputs, *subgraph.outputs}
     names = _tensor_names(document, subgraph)
     values = {}
     for index, (name, table) in enumerate(zip(names, subgraph.tensors, strict=True)):
         data = model.buffers[table.buffer].data if table.buffer else None
-        values[name] = Value(
+        values[name] = TfliteValue(
             table if index in ports else changed(table, name=name),
             data if data is not None and data.size else None,
             table.buffer,
@@ -167,7 +176,7 @@ def body_of(document: Document, subgraph: Table) -> Body:
         return tuple(ABSENT if index < 0 else names[index] for index in indices or ())
 
     nodes = [
-        Node(
+        TfliteNode(
             document.type_of(operator),
             model.operator_codes[operator.opcode_index].version,
             named(operator.inputs),
@@ -179,11 +188,11 @@ def body_of(document: Document, subgraph: Table) -> Body:
         for operator in subgraph.operators
     ]
     inputs, outputs = list(named(subgraph.inputs)), list(named(subgraph.outputs))
-    return Body(document.schema, subgraph, values, nodes, inputs, outputs, names)
+    return TfliteSubgraph(document.schema, subgraph, values, nodes, inputs, outputs, names)
 
 
-def _tensor_names(document: Document, subgraph: Table) -> list[str]:
-    """Distinct, and such that each operator's first output has the name that `inspect` shows."""
+def _tensor_names(document: TfliteDocument, subgraph: FlatTable) -> list[str]:
+    """Name the tensors uniquely, with each operator's first output named as `inspect` shows it."""
     firsts = [(*operator.outputs, -1)[0] for operator in subgraph.operators]
     given = [tensor.name for tensor in subgraph.tensors]
     of_operators = unique_names(

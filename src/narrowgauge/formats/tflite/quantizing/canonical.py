@@ -1,4 +1,4 @@
-"""A subgraph as the shared passes see it."""
+"""Presents a TFLite subgraph to the shared passes, in their canonical operators."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 
 from narrowgauge.formats.tflite.flatbuffer import changed
 from narrowgauge.formats.tflite.quantizing import body
-from narrowgauge.formats.tflite.quantizing.body import ABSENT, Body, Value, floats_of
+from narrowgauge.formats.tflite.quantizing.body import ABSENT, TfliteSubgraph, TfliteValue, floats_of
 from narrowgauge.formats.tflite.quantizing.spelling import spelled_out
 from narrowgauge.formats.tflite.values import values_of
 from narrowgauge.graph.editor import Editor, Node, Op
@@ -36,7 +36,7 @@ class TfliteEditor(Editor):
 
     has_open_shapes = False
 
-    def __init__(self, subgraph: Body) -> None:
+    def __init__(self, subgraph: TfliteSubgraph) -> None:
         self._body, self._constants = subgraph, subgraph.stored_constants()
         self._before = dict(subgraph.values)
         # Each original node starts a run, which the nodes that are added beside it join.
@@ -66,9 +66,9 @@ class TfliteEditor(Editor):
         return floats_of(stored) if is_float else values_of(stored.table, stored.data)
 
     def equation(self, node: Node) -> str | None:
-        if node.op is not Op.PRODUCT or not all(self._before[e].is_float for e in node.inputs):
+        if node.op is not Op.PRODUCT or not all(self._before[name].is_float for name in node.inputs):
             return None
-        first, second = (len(self._before[each].shape) for each in node.inputs)
+        first, second = (len(self._before[name].shape) for name in node.inputs)
         return matmul_equation((first, second), node.axes[0] == -2, node.axes[1] == -1)
 
     def connect(self, node: Node, slot: int, tensor: str) -> None:
@@ -82,10 +82,10 @@ class TfliteEditor(Editor):
 
     def add_pick(self, before: Node, tensor: str, axis: int, position: int) -> str:
         subgraph, value = self._body, self._before[tensor]
-        picked = subgraph.add(f"{tensor}/token", Value(value.table))
+        picked = subgraph.add(f"{tensor}/token", TfliteValue(value.table))
         self.resize(picked, {axis: 1})
         rank = len(value.shape)
-        bounds = (np.full(rank, each, np.int32) for each in (position, position + 1, 1))
+        bounds = (np.full(rank, bound, np.int32) for bound in (position, position + 1, 1))
         others = 2**rank - 1 - 2**axis
         ends = others if position >= 0 else 2**rank - 1
         options = subgraph.schema.new("StridedSliceOptions", begin_mask=others, end_mask=ends)
@@ -109,10 +109,13 @@ class TfliteEditor(Editor):
         run[position] = self._body.node("RESHAPE", inputs, reshape.name)
 
     def replace_output(self, old: str, new: str) -> None:
-        """Signatures go by the names, so the two tensors trade theirs."""
+        """Make `new` the output in place of `old`.
+
+        They trade names, since signatures go by name.
+        """
         subgraph, names = self._body, {old: new, new: old}
         subgraph.values |= {
-            name: Value(
+            name: TfliteValue(
                 changed(subgraph.values[other].table, name=subgraph.values[name].table.name)
             )
             for name, other in names.items()
@@ -150,7 +153,7 @@ class TfliteEditor(Editor):
         """Write the edited nodes back into the subgraph."""
         self._body.nodes = [node for run in self._runs for node in run]
 
-    def _place(self, name: str) -> tuple[list[body.Node], int]:
+    def _place(self, name: str) -> tuple[list[body.TfliteNode], int]:
         """Find the run with the node of this name or output, and the node's position in it."""
         run = self._runs[self._run_of[name]]
         holders = (
@@ -160,16 +163,17 @@ class TfliteEditor(Editor):
         )
         return run, next(holders)
 
-    def _insert(self, run: int, position: int, nodes: list[body.Node]) -> None:
+    def _insert(self, run: int, position: int, nodes: list[body.TfliteNode]) -> None:
         self._runs[run][position:position] = nodes
         self._run_of.update((name, run) for node in nodes for name in node.outputs)
 
-    def _canonical(self, node: body.Node) -> Node:
-        is_bent = node.option("fused_activation_function") not in (None, "NONE")
-        other = Node(node.name, Op.OTHER, node.inputs, node.outputs, has_activation=is_bent)
+    def _canonical(self, node: body.TfliteNode) -> Node:
+        """Describe an operator as a canonical node. Any that no pass knows becomes `Op.OTHER`."""
+        has_activation = node.option("fused_activation_function") not in (None, "NONE")
+        other = Node(node.name, Op.OTHER, node.inputs, node.outputs, has_activation=has_activation)
         steps = (1, node.option("stride_h"), node.option("stride_w"), 1)
         match node.type:
-            case type if type in _PLAIN and not is_bent:
+            case type if type in _PLAIN and not has_activation:
                 return replace(other, op=_PLAIN[type])
             case "BATCH_MATMUL":
                 first = bool(node.option("adj_x") or node.option("adjoint_lhs"))
@@ -199,7 +203,7 @@ class TfliteEditor(Editor):
             case "CONCATENATION" if node.option("fused_activation_function") == "NONE":
                 return replace(other, op=Op.CONCAT, axes=(node.option("axis"),))
             case "TRANSPOSE" if order := self._integers(node, 1):
-                return replace(other, op=Op.TRANSPOSE, axes=tuple(e % len(order) for e in order))
+                return replace(other, op=Op.TRANSPOSE, axes=tuple(axis % len(order) for axis in order))
             case "PAD":
                 return replace(other, op=Op.PAD)
             case "CONV_2D" if self._is_plain(node):
@@ -208,12 +212,12 @@ class TfliteEditor(Editor):
                 return replace(other, op=Op.WINDOW, axes=(3,), sizes=steps)
         return other
 
-    def _integers(self, node: body.Node, slot: int) -> tuple[int, ...]:
+    def _integers(self, node: body.TfliteNode, slot: int) -> tuple[int, ...]:
         values = self.constant(node.input(slot))
         return () if values is None else tuple(values.ravel().tolist())
 
-    def _slices(self, node: body.Node) -> dict[int, slice]:
-        """Of the axes that are not taken whole."""
+    def _slices(self, node: body.TfliteNode) -> dict[int, slice]:
+        """Return a slice for each axis that the operator does not take whole."""
         shape, starts, stops = (
             self.shape(node.input(0)) or (),
             *(self._integers(node, n) for n in (1, 2)),
@@ -222,7 +226,7 @@ class TfliteEditor(Editor):
         is_unusual = any(map(node.option, ("ellipsis_mask", "new_axis_mask", "offset")))
         if is_unusual or not len(shape) == len(starts) == len(stops) == len(steps):
             return {}
-        found = {}
+        slices = {}
         for axis, (size, start, stop, step) in enumerate(
             zip(shape, starts, stops, steps, strict=True)
         ):
@@ -235,13 +239,16 @@ class TfliteEditor(Editor):
             if step < 1:
                 return {}
             if start or step > 1 or stop < (size or _TO_THE_END):
-                found[axis] = slice(start, stop, step)
-        return found
+                slices[axis] = slice(start, stop, step)
+        return slices
 
-    def _is_plain(self, conv: body.Node) -> bool:
-        """SAME pads twice as much for twice the window only where it pads both sides alike."""
+    def _is_plain(self, conv: body.TfliteNode) -> bool:
+        """Say whether a convolution's window can be widened.
+
+        SAME pads twice as much for twice the window only where it pads both sides alike.
+        """
         data, weights = (self._before[conv.input(slot)] for slot in (0, 1))
-        steps = [conv.option(each) for each in ("stride_h", "stride_w")]
+        steps = [conv.option(key) for key in ("stride_h", "stride_w")]
         is_even = steps == [1, 1] and all(size % 2 for size in weights.shape[1:3])
         return (
             weights.is_float

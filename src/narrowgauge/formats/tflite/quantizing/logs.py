@@ -1,4 +1,4 @@
-"""Bringing the values of tensors in the subgraphs of IF and WHILE out, for a probe."""
+"""Brings the values of tensors in the subgraphs of IF and WHILE out, for a probe."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,14 +7,14 @@ import numpy as np
 
 from narrowgauge.formats.tflite.flatbuffer import changed
 from narrowgauge.formats.tflite.quantizing.bodies import called_by
-from narrowgauge.formats.tflite.quantizing.body import Body, Node, Value
+from narrowgauge.formats.tflite.quantizing.body import TfliteSubgraph, TfliteNode, TfliteValue
 from narrowgauge.quantize.bodies import END_OF_SHAPE, NO_ENTRY
 
 _ROUND, _LEVELS = 8, 5
 """A round has at most 8 steps, or 8 rounds of the level below: 32,768 steps at the top level."""
 
 
-def logs_of(bodies: list[Body], outer: int, wanted: Mapping[int, list[str]]) -> dict[str, str]:
+def logs_of(bodies: list[TfliteSubgraph], outer: int, wanted: Mapping[int, list[str]]) -> dict[str, str]:
     """Edit and extend `bodies`, so that `outer` has a log of each tensor that is wanted below."""
     body, outer_logs = bodies[outer], dict[str, str]()
     for position, caller in enumerate(list(body.nodes)):
@@ -32,8 +32,9 @@ def logs_of(bodies: list[Body], outer: int, wanted: Mapping[int, list[str]]) -> 
 
 
 def _out_of_if(
-    bodies: list[Body], outer: Body, caller: Node, index: int, logs: Sequence[str]
-) -> Node:
+    bodies: list[TfliteSubgraph], outer: TfliteSubgraph, caller: TfliteNode, index: int, logs: Sequence[str]
+) -> TfliteNode:
+    """Return an IF that also gives these logs. Its other branch gives empty ones."""
     for called in called_by(caller):
         branch = bodies[called]
         for log in logs:
@@ -43,8 +44,8 @@ def _out_of_if(
 
 
 def _out_of_while(
-    bodies: list[Body], outer: Body, caller: Node, index: int, logs: Sequence[str]
-) -> Node:
+    bodies: list[TfliteSubgraph], outer: TfliteSubgraph, caller: TfliteNode, index: int, logs: Sequence[str]
+) -> TfliteNode:
     """Run the loop in nested rounds, each of which starts its own logs afresh.
 
     A WHILE can only carry a log, and copies it at every step. In rounds, a step copies only the
@@ -57,12 +58,12 @@ def _out_of_while(
     # The test is asked again as each round begins, which must not change the model's state.
     has_effect = any(node.type == "ASSIGN_VARIABLE" for node in test.nodes)
     for _ in range(0 if has_effect else _LEVELS):
-        round_ = Body(step.schema, changed(step.table, name="log/round"), {}, [], [], [], [])
+        round_ = TfliteSubgraph(step.schema, changed(step.table, name="log/round"), {}, [], [], [], [])
         round_.inputs = [
-            round_.add(f"state/{position}", Value(v.table)) for position, v in enumerate(state)
+            round_.add(f"state/{position}", TfliteValue(v.table)) for position, v in enumerate(state)
         ]
         round_.outputs = [
-            round_.add(f"next/{position}", Value(v.table)) for position, v in enumerate(state)
+            round_.add(f"next/{position}", TfliteValue(v.table)) for position, v in enumerate(state)
         ]
         bodies.append(_test_of_logging_loop(test, len(logs), limit=_ROUND))
         loop = replace(caller, inputs=tuple(round_.inputs), outputs=tuple(round_.outputs))
@@ -74,7 +75,7 @@ def _out_of_while(
     return _logging(outer, caller, len(bodies) - 1, index, len(logs))
 
 
-def _carry_logs(step: Body, logs: Sequence[str]) -> None:
+def _carry_logs(step: TfliteSubgraph, logs: Sequence[str]) -> None:
     """Add a count of steps to a loop's state, and after it the logs, to which each step appends."""
     count, counted = _scalar(step, "INT32"), _scalar(step, "INT32")
     adding = step.schema.new("AddOptions")
@@ -86,13 +87,13 @@ def _carry_logs(step: Body, logs: Sequence[str]) -> None:
         step.outputs.append(_joined(step, so_far, log))
 
 
-def _test_of_logging_loop(original: Body, logs: int, limit: int | None) -> Body:
+def _test_of_logging_loop(original: TfliteSubgraph, logs: int, limit: int | None) -> TfliteSubgraph:
     """Copy a loop's test for the state of `_carry_logs`. It also fails after `limit` steps."""
     test = original.copy()
     test.inputs += [count := _scalar(test, "INT32"), *(_open_vector(test) for _ in range(logs))]
     if limit is not None:
         (goes_on,) = test.outputs
-        has_room, both = _scalar(test, "BOOL"), test.add("log", Value(test.values[goes_on].table))
+        has_room, both = _scalar(test, "BOOL"), test.add("log", TfliteValue(test.values[goes_on].table))
         test.nodes += [
             test.node("LESS", [count, _integer(test, limit)], has_room),
             test.node("LOGICAL_AND", [goes_on, has_room], both),
@@ -101,7 +102,7 @@ def _test_of_logging_loop(original: Body, logs: int, limit: int | None) -> Body:
     return test
 
 
-def _logging(outer: Body, loop: Node, test: int, step: int, logs: int) -> Node:
+def _logging(outer: TfliteSubgraph, loop: TfliteNode, test: int, step: int, logs: int) -> TfliteNode:
     """Return the WHILE with these subgraphs, starting from a count of zero and empty logs."""
     options = changed(
         loop.table.builtin_options, cond_subgraph_index=test, body_subgraph_index=step
@@ -118,7 +119,8 @@ def _logging(outer: Body, loop: Node, test: int, step: int, logs: int) -> Node:
     )
 
 
-def _entry(body: Body, tensor: str) -> str:
+def _entry(body: TfliteSubgraph, tensor: str) -> str:
+    """Append the operators that make one log entry of a tensor: its shape and its values."""
     sizes, as_floats, flat = _open_vector(body, "INT32"), _open_vector(body), _open_vector(body)
     target = _added(body, body.constant(np.array([-1], np.int32)))
     options = body.schema.new("ShapeOptions", out_type="INT32")
@@ -130,28 +132,28 @@ def _entry(body: Body, tensor: str) -> str:
     return _joined(body, as_floats, _mark(body, END_OF_SHAPE), flat)
 
 
-def _joined(body: Body, *parts: str) -> str:
+def _joined(body: TfliteSubgraph, *parts: str) -> str:
     options = body.schema.new("ConcatenationOptions")
     body.nodes.append(body.node("CONCATENATION", parts, _open_vector(body), options=options))
     return body.nodes[-1].name
 
 
-def _mark(body: Body, value: float) -> str:
+def _mark(body: TfliteSubgraph, value: float) -> str:
     return _added(body, body.constant(np.array([value], np.float32)))
 
 
-def _integer(body: Body, value: int) -> str:
+def _integer(body: TfliteSubgraph, value: int) -> str:
     return _added(body, body.constant(np.array(value, np.int32)))
 
 
-def _scalar(body: Body, type: str) -> str:
-    return _added(body, Value(body.schema.new("Tensor", shape=[], type=type, has_rank=True)))
+def _scalar(body: TfliteSubgraph, type: str) -> str:
+    return _added(body, TfliteValue(body.schema.new("Tensor", shape=[], type=type, has_rank=True)))
 
 
-def _open_vector(body: Body, type: str = "FLOAT32") -> str:
+def _open_vector(body: TfliteSubgraph, type: str = "FLOAT32") -> str:
     table = body.schema.new("Tensor", shape=[1], shape_signature=[-1], type=type, has_rank=True)
-    return _added(body, Value(table))
+    return _added(body, TfliteValue(table))
 
 
-def _added(body: Body, value: Value) -> str:
+def _added(body: TfliteSubgraph, value: TfliteValue) -> str:
     return body.add(f"log/{len(body.values)}", value)

@@ -1,4 +1,4 @@
-"""A subgraph as the quantizer's Network."""
+"""Describes a TFLite subgraph to the quantizer: which operators have an integer form, and how."""
 
 import math
 from collections import Counter
@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from narrowgauge.formats.tflite.document import Document, bodies_of
+from narrowgauge.formats.tflite.document import TfliteDocument, bodies_of
 from narrowgauge.formats.tflite.operator_table import RECURRENT, layer_of
 from narrowgauge.formats.tflite.quantizing import operators
-from narrowgauge.formats.tflite.quantizing.body import ABSENT, Body, Node, floats_of
+from narrowgauge.formats.tflite.quantizing.body import ABSENT, TfliteSubgraph, TfliteNode, floats_of
 from narrowgauge.formats.tflite.read import graph_of
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Shape
@@ -29,12 +29,12 @@ from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.network import CONTROL_FLOW, Layer, Network, OtherWork, Role, Weights
 
 AS_INT8, AS_INT16, AS_FLOAT = "/int8", "/int16", "/float"
-"""Added to a tensor's name for its copy in another type."""
+"""The suffixes that name a tensor's copy in another type."""
 
 INTEGER_EMBEDDINGS = "integer-tables"
-"""A table has one scale, and its rows come out as integers."""
+"""The rewrite that gives an embedding one scale, so that its rows come out as integers."""
 STACKED_WEIGHTS = "store-stacked-weights"
-"""A BATCH_MATMUL's constant is weights, and not an operand that is rounded as activations are."""
+"""The rewrite that treats a BATCH_MATMUL's constant as weights, and not as an activation."""
 
 _SMALLEST_EMBEDDING = 1024
 _ROUNDERS = ("QUANTIZE", "DEQUANTIZE", "FAKE_QUANT")
@@ -43,7 +43,7 @@ _ROUNDERS = ("QUANTIZE", "DEQUANTIZE", "FAKE_QUANT")
 class FileWork:
     """The operators of the source file that do work, counted once for all of its subgraphs."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: TfliteDocument) -> None:
         graph = graph_of(document)
         self.counter = WorkCounter(graph)
         self.origins = {
@@ -56,10 +56,10 @@ class FileWork:
 
 
 def network_of(
-    document: Document, body: Body, rewrites: Collection[str], file_work: FileWork
+    document: TfliteDocument, body: TfliteSubgraph, rewrites: Collection[str], file_work: FileWork
 ) -> Network:
-    """Of one subgraph. `rewrites` may hold the two options above."""
-    view = _View(body, rewrites)
+    """Describe one subgraph as a Network. `rewrites` may hold the two options above."""
+    view = _LayerDescriber(body, rewrites)
     layers = [view.with_buffer(view.layer(node)) for node in body.nodes if view.is_layer(node)]
     with_weights = {layer.name for layer in layers if layer.role is Role.WEIGHTED}
     work = _other_work(file_work, body, with_weights)
@@ -88,27 +88,30 @@ def network_of(
     return assembled(network, {}, fills)  # its clamps are fused already
 
 
-def _rounded_ranges(body: Body) -> dict[str, tuple[float, float]]:
-    """Of the activations that come from a conversion, or go to nothing but one."""
-    found, readers = {}, Counter(name for node in body.nodes for name in node.inputs)
-    for node in (each for each in body.nodes if each.type in ("QUANTIZE", "DEQUANTIZE")):
+def _rounded_ranges(body: TfliteSubgraph) -> dict[str, tuple[float, float]]:
+    """Return the range of each activation that comes from a conversion, or goes only to one."""
+    ranges, readers = {}, Counter(name for node in body.nodes for name in node.inputs)
+    for node in (candidate for candidate in body.nodes if candidate.type in ("QUANTIZE", "DEQUANTIZE")):
         real, stored = (node.input(0), node.name)[:: 1 if node.type == "QUANTIZE" else -1]
         table = body.values[stored].table
         is_plain = body.values[stored].is_quantized and table.type in ("INT8", "UINT8")
         if is_plain and len(table.quantization.scale) == 1:
             step, middle = table.quantization.scale[0], np.sum(table.quantization.zero_point)
             if real == node.name or readers[real] == 1:
-                found[real] = rounded_range(str(table.type).lower(), float(step), int(middle))
-    return found
+                ranges[real] = rounded_range(str(table.type).lower(), float(step), int(middle))
+    return ranges
 
 
-def _other_work(file_work: FileWork, body: Body, counted: set[str]) -> OtherWork:
-    """A node is counted as the file's operator that it is, wherever a rewrite took it from."""
+def _other_work(file_work: FileWork, body: TfliteSubgraph, counted: set[str]) -> OtherWork:
+    """Return a counter for the work of the nodes that are not already `counted`.
+
+    A node counts as the file's operator that it is, wherever a rewrite took it from.
+    """
     counter, origins = file_work.counter, file_work.origins
     nodes = [node for node in body.nodes if id(node.table) in origins and node.name not in counted]
 
     def count(shapes: Mapping[str, Shape]) -> dict[str, Work]:
-        found = {}
+        work = {}
         for node in nodes:
             subgraph, operator = origins[id(node.table)]
             *inputs, output = (
@@ -116,8 +119,8 @@ def _other_work(file_work: FileWork, body: Body, counted: set[str]) -> OtherWork
                 for name in (*node.inputs, (*node.outputs, ABSENT)[0])
             )
             sized = layer_of(operator.type, operator.options, inputs, output)
-            found[node.name] = counter.of_operator(subgraph, replace(operator, **sized._asdict()))
-        return found
+            work[node.name] = counter.of_operator(subgraph, replace(operator, **sized._asdict()))
+        return work
 
     sized_by = (
         name
@@ -129,8 +132,9 @@ def _other_work(file_work: FileWork, body: Body, counted: set[str]) -> OtherWork
     return OtherWork(frozenset(node.name for node in nodes), tuple(dict.fromkeys(sized_by)), count)
 
 
-class _View:
-    def __init__(self, body: Body, rewrites: Collection[str]) -> None:
+class _LayerDescriber:
+    """Describes the operators of one subgraph as the quantizer's layers."""
+    def __init__(self, body: TfliteSubgraph, rewrites: Collection[str]) -> None:
         self._body, self._rewrites = body, rewrites
         self.constants = body.stored_constants()
         self._rounded = {name for name, value in self.constants.items() if value.is_quantized}
@@ -140,7 +144,8 @@ class _View:
             if node.type in _ROUNDERS and is_fixed and node.name not in self.constants:
                 self._rounded.add(node.name)
 
-    def _is_quantized(self, node: Node) -> bool:
+    def _is_quantized(self, node: TfliteNode) -> bool:
+        """Say whether the file already runs this operator in integers."""
         if node.type in operators.WITH_WEIGHTS and not self._rounded.isdisjoint(node.inputs):
             return True
         gives_integers = any(self._body.values[name].is_quantized for name in node.outputs if name)
@@ -149,12 +154,13 @@ class _View:
     def floats(self, names: list[str] | tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name for name in names if name != ABSENT and self._body.values[name].is_float)
 
-    def is_layer(self, node: Node) -> bool:
+    def is_layer(self, node: TfliteNode) -> bool:
         touches_floats = bool(self.floats((*node.inputs, *node.outputs)))
         is_idle = node.name in self.constants or node.type in operators.SHAPE_READERS
         return (touches_floats or self._is_quantized(node)) and not is_idle
 
-    def layer(self, node: Node) -> Layer:
+    def layer(self, node: TfliteNode) -> Layer:
+        """Describe an operator as a layer, with its role and any obstacle to quantizing it."""
         custom = node.code.custom_code if node.code and node.type == "CUSTOM" else None
         copies = tuple(node.name + suffix for suffix in (AS_INT8, AS_INT16, AS_FLOAT))
         layer = Layer(
@@ -198,8 +204,9 @@ class _View:
         buffer = self.constants[layer.weights.name].buffer
         return replace(layer, weights=replace(layer.weights, buffer=buffer))
 
-    def _stored(self, node: Node, layer: Layer) -> Layer:
-        """With whatever weights it has that no static kernel takes."""
+    def _stored(self, node: TfliteNode, layer: Layer) -> Layer:
+        """Add to a layer the weights that no static kernel takes, but that can be stored in int8.
+        """
         axes = operators.STORED.get(node.type) or dict.fromkeys(RECURRENT.get(node.type, ()), 0)
         names = {slot: node.input(slot) for slot in axes if node.input(slot) != ABSENT}
         held = {
@@ -207,24 +214,26 @@ class _View:
             for slot, name in names.items()
             if name in self.constants and self._body.values[name].is_float
         }
-        found = [
+        stored_weights = [
             storable(name, shape, [axes[position]], read)
             for position, (name, shape, read) in held.items()
         ]
         is_hybrid = node.type in operators.HYBRID and held.keys() == names.keys() - {0}
         is_hybrid &= not any(map(node.input, operators.BESIDE_MATRICES.get(node.type, ())))
-        if not (is_hybrid and any(found) and node.option("kernel_type") != "BASIC"):
-            return with_stored(layer, found)
+        if not (is_hybrid and any(stored_weights) and node.option("kernel_type") != "BASIC"):
+            return with_stored(layer, stored_weights)
         whole = (Weights(n, (1, math.prod(shape)), 0, 1, read) for n, shape, read in held.values())
         return with_stored(layer, whole, dynamic=True)
 
-    def _can_be_int16(self, node: Node) -> bool:
+    def _can_be_int16(self, node: TfliteNode) -> bool:
+        """Say whether an operator has an int16 kernel whose sums cannot overflow."""
         if node.type not in operators.SUMMING:
             return node.type in operators.IN_INT16
         terms, sums = (math.prod(self._body.values[n].shape) for n in (node.input(0), node.name))
         return terms <= operators.MOST_INT16_TERMS * sums
 
-    def _obstacle(self, node: Node) -> str:
+    def _obstacle(self, node: TfliteNode) -> str:
+        """Say why an operator cannot run in integers, or return "" if it can."""
         form = operators.WEIGHTED.get(node.type)
         if not (form or node.type in operators.MOVES or node.type in operators.ARITHMETIC):
             if bodies_of(node.table):
@@ -242,7 +251,8 @@ class _View:
             return "has a constant input"
         return ""
 
-    def _weighted(self, node: Node, layer: Layer) -> Layer:
+    def _weighted(self, node: TfliteNode, layer: Layer) -> Layer:
+        """Describe a convolution or a fully connected layer, with its weights and bias."""
         form, stored = operators.WEIGHTED[node.type], self.constants[node.input(1)]
         data, shape = node.input(form.data), stored.shape
         channels = (1, *self._body.values[data].shape)[-1]
@@ -261,7 +271,8 @@ class _View:
             bias += floats_of(self.constants[node.input(form.bias)]).reshape(-1)
         return replace(weighted(layer, form.kind, data, weights, form.versions), bias=bias)
 
-    def _embedding(self, node: Node, layer: Layer) -> Layer | None:
+    def _embedding(self, node: TfliteNode, layer: Layer) -> Layer | None:
+        """Describe a lookup in a constant matrix as an embedding, or return None."""
         if INTEGER_EMBEDDINGS in self._rewrites or node.type not in operators.EMBEDDINGS:
             return None
         name = node.input(operators.EMBEDDINGS[node.type][0])
@@ -273,6 +284,7 @@ class _View:
 
 
 def _on_onert(layer: Layer) -> Layer:
+    """Limit a layer to the precisions that onert, circle's runtime, has kernels for."""
     if layer.role is Role.STORAGE:
         return replace(layer, precisions=frozenset(), obstacle="has no integer form")
     if layer.role is Role.OPAQUE:

@@ -1,4 +1,4 @@
-"""Which builtin operators have an int8 or an int16 form, and the version that the form needs."""
+"""Lists the builtin operators that have an int8 or int16 form, and the version that each needs."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from narrowgauge.platforms.table import Precision
 
 @dataclass(frozen=True)
 class Weighted:
-    """Weights are always input 1."""
+    """The layout of an operator with weights, which are always its input 1."""
 
     kind: Kind
     versions: dict[Precision, int]
@@ -33,7 +33,7 @@ WEIGHTED = {
 }
 
 EMBEDDINGS = {"GATHER": (0, 1), "EMBEDDING_LOOKUP": (1, 0)}
-"""The inputs that hold the table and the indices."""
+"""The positions of the embedding matrix and of the indices among each operator's inputs."""
 
 HYBRID = {
     **dict.fromkeys(("LSTM", "BIDIRECTIONAL_SEQUENCE_LSTM"), 3),
@@ -41,15 +41,15 @@ HYBRID = {
     **dict.fromkeys(("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_RNN"), 2),
     "BATCH_MATMUL": 1,
 }
-"""They take float data with int8 weights that have one scale, from this version on."""
+"""These take float data with int8 weights that have one scale, from this version on."""
 BESIDE_MATRICES = {
     **dict.fromkeys(("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM"), (9, 10, 11)),
     "BIDIRECTIONAL_SEQUENCE_LSTM": (9, 10, 11, 26, 27, 28, *range(40, 48)),
     "BIDIRECTIONAL_SEQUENCE_RNN": (10, 11),
 }
-"""Peepholes and auxiliary weights, which a hybrid kernel would want in integers too."""
+"""The inputs for peepholes and auxiliary weights, which a hybrid kernel wants in integers too."""
 STORED = {"CONV_3D": {1: -1}, "CONV_3D_TRANSPOSE": {1: -2}, "BATCH_MATMUL": {0: -2, 1: -1}}
-"""By slot, the axis whose channels each have a scale, where weights are only stored in int8."""
+"""The operators whose weights are only stored in int8, with the scales' axis for each input."""
 WITH_WEIGHTS = frozenset({*WEIGHTED, *EMBEDDINGS, *HYBRID, *STORED})
 
 
@@ -66,7 +66,7 @@ MOVES = {
     **_versions(2, "RELU6"),  # TFLite Micro's does not rescale
     **_versions(3, "BROADCAST_TO EMBEDDING_LOOKUP REVERSE_V2 TILE"),
 }
-"""Their inputs and outputs must share one scale."""
+"""These only move values about, so their inputs and outputs must share one scale."""
 
 COMPARISONS = _versions(2, "EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL")
 
@@ -92,15 +92,15 @@ IN_INT16 = {
     **_versions(4, "MAXIMUM MINIMUM MUL RESIZE_NEAREST_NEIGHBOR SLICE SPLIT UNPACK"),
     **_versions(5, "SUB TRANSPOSE"),
 }
-"""The weightless ones that LiteRT, TFLite Micro and Vela all take in int16."""
+"""The weightless operators that LiteRT, TFLite Micro and Vela all take in int16."""
 
 FIXED_INT16_OUTPUTS = dict.fromkeys(("LOGISTIC", "SOFTMAX", "TANH"), 1 / 32768)
 
 SUMMING, MOST_INT16_TERMS = ("MEAN", "SUM"), 2**16
-"""They add up in 32 bits, which hold no more 16-bit terms than this."""
+"""These add up in 32 bits, which hold no more 16-bit terms than this."""
 
 SHAPE_READERS = ("SHAPE", "RANK")
-"""They take a tensor in whichever type it has."""
+"""These take a tensor in whichever type it has."""
 
 CLAMPS = (None, "NONE", "RELU", "RELU6", "RELU_N1_TO_1")
 """The fused activations that integer kernels apply."""
@@ -116,9 +116,9 @@ ONERT = frozenset(
         *("RESIZE_BILINEAR", "SQUEEZE"),
     }
 )
-"""Those that circle's runtime has int8 kernels for."""
+"""The operators that circle's runtime has int8 kernels for."""
 
 
 def runtime_for(types: Collection[str]) -> tuple[int, ...]:
-    """A TensorFlow Lite release that has every kernel that the writer uses for these types."""
+    """Return a TensorFlow Lite release that has every kernel that we write for these types."""
     return (2, 21, 0) if "SQRT" in types or "DIV" in types else (2, 18, 0)

@@ -1,4 +1,4 @@
-"""Exact rewrites of the float model. Each edits the main subgraph, and tells whether it did."""
+"""Rewrites the float model exactly. Each rewrite edits a subgraph, and says whether it did."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,37 +8,38 @@ import numpy as np
 
 from narrowgauge.formats.tflite.document import bodies_of
 from narrowgauge.formats.tflite.flatbuffer import changed
-from narrowgauge.formats.tflite.quantizing.body import ABSENT, Body, Node, Value, floats_of
+from narrowgauge.formats.tflite.quantizing.body import ABSENT, TfliteSubgraph, TfliteNode, TfliteValue, floats_of
 from narrowgauge.formats.tflite.quantizing.canonical import TfliteEditor
 from narrowgauge.passes.contractions import CONTRACTIONS, contractions_as_matmul
 from narrowgauge.passes.focus import fold_focus
 from narrowgauge.passes.tokens import select_token_early
 
-Rewrite = Callable[[Body, Sequence[Body]], bool]
-"""Takes the main subgraph, and all of them."""
+Rewrite = Callable[[TfliteSubgraph, Sequence[TfliteSubgraph]], bool]
+"""Takes the subgraph to edit, and all the model's subgraphs."""
 
 _DEEPEST_NESTING = 8
 
 
-def _each_node(main: Body, rule: Callable[[Node], list[Node] | None]) -> bool:
+def _each_node(main: TfliteSubgraph, rule: Callable[[TfliteNode], list[TfliteNode] | None]) -> bool:
+    """Replace each node with what the rule makes of it, and say whether any was replaced."""
     replacements = [rule(node) for node in main.nodes]
     pairs = zip(main.nodes, replacements, strict=True)
-    main.nodes = [each for node, new in pairs for each in new or [node]]
+    main.nodes = [kept for node, new in pairs for kept in new or [node]]
     return any(replacements)
 
 
-def _integers(body: Body, name: str, values: Sequence[int]) -> str:
+def _integers(body: TfliteSubgraph, name: str, values: Sequence[int]) -> str:
     return body.add(name, body.constant(np.array(values, np.int32)))
 
 
-def inline_composites(main: Body, bodies: Sequence[Body]) -> bool:
-    """A composite operator stands for a subgraph, whose operators do have integer forms."""
+def inline_composites(main: TfliteSubgraph, bodies: Sequence[TfliteSubgraph]) -> bool:
+    """Replace each composite operator with its subgraph, whose operators have integer forms."""
 
-    def rule(node: Node) -> list[Node] | None:
+    def rule(node: TfliteNode) -> list[TfliteNode] | None:
         if node.type != "STABLEHLO_COMPOSITE":
             return None
         inner = bodies[bodies_of(node.table)[0]]
-        made = {name for each in inner.nodes for name in each.outputs}
+        made = {name for inner_node in inner.nodes for name in inner_node.outputs}
         if inner is main or len(made.intersection(inner.outputs)) != len(node.outputs):
             return None
         ports = zip((*inner.inputs, *inner.outputs), (*node.inputs, *node.outputs), strict=True)
@@ -46,7 +47,7 @@ def inline_composites(main: Body, bodies: Sequence[Body]) -> bool:
         for name, value in inner.values.items():
             if name not in names:
                 names[name] = main.add(f"{node.name}/{name}", value)
-        return [each.renamed(names) for each in inner.nodes]
+        return [inner_node.renamed(names) for inner_node in inner.nodes]
 
     depth = 0
     while depth < _DEEPEST_NESTING and _each_node(main, rule):
@@ -54,11 +55,11 @@ def inline_composites(main: Body, bodies: Sequence[Body]) -> bool:
     return depth > 0
 
 
-def matmul_as_fully_connected(main: Body, _: Sequence[Body]) -> bool:
-    """Only FULLY_CONNECTED takes a weight scale for each channel."""
+def matmul_as_fully_connected(main: TfliteSubgraph, _: Sequence[TfliteSubgraph]) -> bool:
+    """Turn a BATCH_MATMUL with weights into FULLY_CONNECTED, which has a scale per channel."""
     constants = main.stored_constants()
 
-    def rule(node: Node) -> list[Node] | None:
+    def rule(node: TfliteNode) -> list[TfliteNode] | None:
         stored = constants.get(node.input(1))
         if node.type != "BATCH_MATMUL" or stored is None or not main.values[node.name].is_float:
             return None
@@ -76,11 +77,11 @@ def matmul_as_fully_connected(main: Body, _: Sequence[Body]) -> bool:
     return _each_node(main, rule)
 
 
-def division_as_product(main: Body, _: Sequence[Body]) -> bool:
-    """Rounding a small divisor ruins the quotient; rounding a small factor does not."""
+def division_as_product(main: TfliteSubgraph, _: Sequence[TfliteSubgraph]) -> bool:
+    """Turn division by a constant into a MUL. Rounding a small divisor would ruin the quotient."""
     constants = main.stored_constants()
 
-    def rule(node: Node) -> list[Node] | None:
+    def rule(node: TfliteNode) -> list[TfliteNode] | None:
         if node.type != "DIV" or node.input(1) not in constants:
             return None
         if not main.values[node.name].is_float:
@@ -97,10 +98,10 @@ def division_as_product(main: Body, _: Sequence[Body]) -> bool:
     return _each_node(main, rule)
 
 
-def explicit_flatten(main: Body, _: Sequence[Body]) -> bool:
-    """FULLY_CONNECTED flattens its input itself, but statistics go by the input's last axis."""
+def explicit_flatten(main: TfliteSubgraph, _: Sequence[TfliteSubgraph]) -> bool:
+    """Put a RESHAPE before a FULLY_CONNECTED that flattens, as statistics go by the last axis."""
 
-    def rule(node: Node) -> list[Node] | None:
+    def rule(node: TfliteNode) -> list[TfliteNode] | None:
         if node.type != "FULLY_CONNECTED":
             return None
         data, width = main.values[node.input(0)], (1, *main.values[node.input(1)].shape)[-1]
@@ -109,7 +110,7 @@ def explicit_flatten(main: Body, _: Sequence[Body]) -> bool:
         open_rows = [-1, width] if -1 in (data.table.shape_signature or ()) else None
         shape = [max(math.prod(data.shape) // width, 1), width]
         table = changed(data.table, shape=shape, shape_signature=open_rows)
-        flat = main.add(f"{node.name}/flat", Value(table))
+        flat = main.add(f"{node.name}/flat", TfliteValue(table))
         target = _integers(main, f"{flat}/shape", (-1, width))
         return [
             main.node("RESHAPE", (node.input(0), target), flat),
@@ -119,10 +120,10 @@ def explicit_flatten(main: Body, _: Sequence[Body]) -> bool:
     return _each_node(main, rule)
 
 
-def global_pool_as_mean(main: Body, _: Sequence[Body]) -> bool:
-    """XNNPACK has an int8 MEAN and no int8 AVERAGE_POOL_2D, and a mean has its own, finer scale."""
+def global_pool_as_mean(main: TfliteSubgraph, _: Sequence[TfliteSubgraph]) -> bool:
+    """Turn a global average pool into MEAN, which XNNPACK runs in int8 with its own scale."""
 
-    def rule(node: Node) -> list[Node] | None:
+    def rule(node: TfliteNode) -> list[TfliteNode] | None:
         if node.type != "AVERAGE_POOL_2D" or node.option("fused_activation_function") != "NONE":
             return None
         data = main.values[node.input(0)]
@@ -137,10 +138,10 @@ def global_pool_as_mean(main: Body, _: Sequence[Body]) -> bool:
     return _each_node(main, rule)
 
 
-def constant_shapes(main: Body, _: Sequence[Body]) -> bool:
-    """Exporters compute a RESHAPE's target from SHAPE, which an NPU leaves to the CPU."""
+def constant_shapes(main: TfliteSubgraph, _: Sequence[TfliteSubgraph]) -> bool:
+    """Make a RESHAPE's target a constant, where exporters compute it in a way that NPUs cannot."""
 
-    def rule(node: Node) -> list[Node] | None:
+    def rule(node: TfliteNode) -> list[TfliteNode] | None:
         if node.type != "RESHAPE" or node.input(1) == ABSENT:
             return None
         result = main.values[node.name]
@@ -153,8 +154,8 @@ def constant_shapes(main: Body, _: Sequence[Body]) -> bool:
     return _each_node(main, rule)
 
 
-def contractions_as_fully_connected(main: Body, bodies: Sequence[Body]) -> bool:
-    """For the products that `matmul_as_fully_connected` leaves."""
+def contractions_as_fully_connected(main: TfliteSubgraph, bodies: Sequence[TfliteSubgraph]) -> bool:
+    """Rewrite the products that `matmul_as_fully_connected` leaves as FULLY_CONNECTED too."""
     if changed := _shared(contractions_as_matmul)(main, bodies):
         main.drop_unused()
         matmul_as_fully_connected(main, bodies)
@@ -162,7 +163,8 @@ def contractions_as_fully_connected(main: Body, bodies: Sequence[Body]) -> bool:
 
 
 def _shared(rewrite: Callable[[TfliteEditor], bool]) -> Rewrite:
-    def apply(main: Body, _: Sequence[Body]) -> bool:
+    """Wrap one of the passes that all formats share as a Rewrite."""
+    def apply(main: TfliteSubgraph, _: Sequence[TfliteSubgraph]) -> bool:
         changed = rewrite(editor := TfliteEditor(main))
         editor.finish()
         return changed

@@ -1,4 +1,4 @@
-"""Edited subgraphs as a file again, with only what they still use."""
+"""Saves edited subgraphs as a file, with only what they still use."""
 
 import hashlib
 import zipfile
@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from narrowgauge.formats.tflite.document import Document, bodies_of, body_fields, save_document
-from narrowgauge.formats.tflite.flatbuffer import Table, changed
-from narrowgauge.formats.tflite.quantizing.body import ABSENT, Body, Node, Value
+from narrowgauge.formats.tflite.document import TfliteDocument, bodies_of, body_fields, save_document
+from narrowgauge.formats.tflite.flatbuffer import FlatTable, changed
+from narrowgauge.formats.tflite.quantizing.body import ABSENT, TfliteSubgraph, TfliteNode, TfliteValue
 from narrowgauge.formats.tflite.quantizing.operators import runtime_for
 
 # These go by the source's tensor and operator indices, or promise float16 weights.
@@ -26,16 +26,16 @@ _STALE_METADATA = {
 
 
 def save(
-    source: Document,
-    bodies: Sequence[Body],
+    source: TfliteDocument,
+    bodies: Sequence[TfliteSubgraph],
     path: Path,
     more_outputs: Mapping[int, Mapping[str, str]] | None = None,
 ) -> None:
-    """`more_outputs` gives tensors, and their port names, to add to a subgraph's signatures."""
+    """Write the file. `more_outputs` gives tensors, with port names, to add to the signatures."""
     model = copy(source.model)
     model.operator_codes, model.buffers = [], [source.schema.new("Buffer")]
     model.metadata_buffer = None
-    file = _File(Document(source.format, model), _reachable(source, bodies))
+    file = _FileBuilder(TfliteDocument(source.format, model), _reachable(source, bodies))
     places = {old: _places(bodies[old]) for old in file.subgraphs}
     model.subgraphs = [file.subgraph(bodies[old], places[old]) for old in file.subgraphs]
     model.signature_defs = []
@@ -43,7 +43,7 @@ def save(
         old = signature.subgraph_index
         names, position = bodies[old].source_names, places[old]
         inputs, outputs = (
-            [changed(each, tensor_index=position[names[each.tensor_index]]) for each in side]
+            [changed(port, tensor_index=position[names[port.tensor_index]]) for port in side]
             for side in (signature.inputs, signature.outputs)
         )
         outputs += [
@@ -55,21 +55,23 @@ def save(
         )
     types = {node.type for body in bodies for node in body.nodes}
     model.metadata = [
-        changed(each, buffer=file.buffer(_metadata(source, each, types)))
-        for each in source.model.metadata
-        if each.name not in _STALE_METADATA
+        changed(entry, buffer=file.buffer(_metadata(source, entry, types)))
+        for entry in source.model.metadata
+        if entry.name not in _STALE_METADATA
     ]
     save_document(file.document, path)
     _copy_attachments(source.files[0], path)
 
 
-class _File:
-    def __init__(self, document: Document, subgraphs: dict[int, int]) -> None:
+class _FileBuilder:
+    """Collects the tables, buffers and operator codes of the file that is being written."""
+    def __init__(self, document: TfliteDocument, subgraphs: dict[int, int]) -> None:
         self.document = document
         self.subgraphs = subgraphs
         self._buffers: dict[int | bytes, int] = {}
 
-    def subgraph(self, body: Body, places: Mapping[str, int]) -> Table:
+    def subgraph(self, body: TfliteSubgraph, places: Mapping[str, int]) -> FlatTable:
+        """Build a subgraph's table, with its tensors at these indices."""
         values = (body.values[name] for name in places)
         return changed(
             body.table,
@@ -79,8 +81,8 @@ class _File:
             operators=[self._operator(node, places) for node in body.nodes],
         )
 
-    def buffer(self, value: Value) -> int:
-        """Equal constants are stored once, so shared weights stay shared."""
+    def buffer(self, value: TfliteValue) -> int:
+        """Return a constant's buffer. Equal constants share one, so shared weights stay shared."""
         if value.data is None:
             return 0
         key = value.buffer or hashlib.sha256(value.data.data).digest()
@@ -88,7 +90,8 @@ class _File:
             self._buffers[key] = self.document.add_buffer(value.data)
         return self._buffers[key]
 
-    def _operator(self, node: Node, places: Mapping[str, int]) -> Table:
+    def _operator(self, node: TfliteNode, places: Mapping[str, int]) -> FlatTable:
+        """Build an operator's table, with its tensors and subgraphs renumbered."""
         def indices(names: Iterable[str]) -> list[int]:
             return [-1 if name == ABSENT else places[name] for name in names]
 
@@ -107,20 +110,21 @@ class _File:
             setattr(table, union, changed(getattr(table, union), **moved))
         return table
 
-    def _code(self, node: Node) -> int:
+    def _code(self, node: TfliteNode) -> int:
+        """Return the index of a node's operator code, and add the code if it is new."""
         known = (
             node.type != "CUSTOM" and node.type in self.document.schema.numbers["BuiltinOperator"]
         )
         if known or node.code is None:
             return self.document.opcode_index(node.type, node.version)
-        codes: list[Table] = self.document.model.operator_codes
+        codes: list[FlatTable] = self.document.model.operator_codes
         if node.code not in codes:
             codes.append(node.code)
         return codes.index(node.code)
 
 
-def _reachable(source: Document, bodies: Sequence[Body]) -> dict[int, int]:
-    """The new index of each subgraph that is kept: all but those that were inlined."""
+def _reachable(source: TfliteDocument, bodies: Sequence[TfliteSubgraph]) -> dict[int, int]:
+    """Number the subgraphs that are kept, which are all but those that were inlined."""
     called = {index for body in bodies for node in body.nodes for index in bodies_of(node.table)}
     once_called = {
         index
@@ -128,31 +132,33 @@ def _reachable(source: Document, bodies: Sequence[Body]) -> dict[int, int]:
         for op in subgraph.operators
         for index in bodies_of(op)
     }
-    entries = {0, *(each.subgraph_index for each in source.model.signature_defs)}
+    entries = {0, *(signature.subgraph_index for signature in source.model.signature_defs)}
     gone = once_called - called - entries
     return {old: new for new, old in enumerate(i for i in range(len(bodies)) if i not in gone)}
 
 
-def _places(body: Body) -> dict[str, int]:
+def _places(body: TfliteSubgraph) -> dict[str, int]:
+    """Number the tensors that a subgraph uses."""
     used = (name for n in body.nodes for name in (*n.inputs, *n.intermediates, *n.outputs))
     names = dict.fromkeys((*body.inputs, *used, *body.outputs))
     names.pop(ABSENT, None)
     return {name: index for index, name in enumerate(names)}
 
 
-def _metadata(source: Document, entry: Table, types: set[str]) -> Value:
+def _metadata(source: TfliteDocument, entry: FlatTable, types: set[str]) -> TfliteValue:
+    """Copy a metadata entry, and raise `min_runtime_version` to what the new kernels need."""
     data = source.model.buffers[entry.buffer].data
     if entry.name == "min_runtime_version" and data is not None:
         release = runtime_for(types)
         with suppress(ValueError):
             release = max(release, tuple(map(int, data.tobytes().rstrip(b"\0").split(b"."))))
         text = ".".join(map(str, release)).encode().ljust(16, b"\0")
-        return Value(entry, np.frombuffer(text, np.uint8))
-    return Value(entry, data, entry.buffer)
+        return TfliteValue(entry, np.frombuffer(text, np.uint8))
+    return TfliteValue(entry, data, entry.buffer)
 
 
 def _copy_attachments(source: Path, target: Path) -> None:
-    """Label lists and vocabularies travel as a zip archive at the end of the file."""
+    """Copy the zip archive at the end of the file, which holds label lists and vocabularies."""
     try:
         with zipfile.ZipFile(source) as archive:
             members = [(zip_info, archive.read(zip_info)) for zip_info in archive.infolist()]

@@ -1,4 +1,4 @@
-"""A TFLite or circle file as the quantizer's Source."""
+"""Implements the quantizer's Source for a TFLite or circle file."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
@@ -9,7 +9,7 @@ from narrowgauge.formats.tflite.document import load_document
 from narrowgauge.formats.tflite.flatbuffer import changed
 from narrowgauge.formats.tflite.quantizing import operators
 from narrowgauge.formats.tflite.quantizing.bodies import called_by, renamed, worth_opening
-from narrowgauge.formats.tflite.quantizing.body import Body, Value, body_of
+from narrowgauge.formats.tflite.quantizing.body import TfliteSubgraph, TfliteValue, body_of
 from narrowgauge.formats.tflite.quantizing.canonical import TfliteEditor
 from narrowgauge.formats.tflite.quantizing.logs import logs_of
 from narrowgauge.formats.tflite.quantizing.network import (
@@ -21,7 +21,7 @@ from narrowgauge.formats.tflite.quantizing.network import (
 )
 from narrowgauge.formats.tflite.quantizing.rewrites import ALWAYS, ON_REQUEST, inline_composites
 from narrowgauge.formats.tflite.quantizing.saving import save
-from narrowgauge.formats.tflite.quantizing.writer import PORT_TYPES, Writer, refuse_foreign
+from narrowgauge.formats.tflite.quantizing.writer import PORT_TYPES, TflitePlanWriter, refuse_foreign
 from narrowgauge.graph.naming import unique_names
 from narrowgauge.passes.contractions import CONTRACTIONS
 from narrowgauge.quantize.bodies import LOG_PORT, OPEN_BODIES, Names, with_bodies
@@ -29,17 +29,23 @@ from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.plan import Plan
 
 KEEP_SIGNATURES = "keep-other-signatures"
-"""Signatures that no sample runs keep their float weights, also where they were not opened."""
+"""The rewrite that leaves float weights to signatures that no sample runs, opened or not."""
 
 _OPTIONS = (*PORT_TYPES, INTEGER_EMBEDDINGS, STACKED_WEIGHTS)
 _IN_BODIES = (*ALWAYS, CONTRACTIONS)
 
 
 class TfliteSource:
-    """Its main subgraph is the one that samples run: the first that has a signature."""
+    """A TFLite or circle model that is prepared for quantization.
+
+    Its main subgraph is the one that samples run, which is the first that has a signature.
+    """
 
     def __init__(self, path: Path, rewrites: Collection[str], only_these: bool = False) -> None:
-        """`rewrites` are the platform's options or, with `only_these`, all that a Plan names."""
+        """Load and prepare a model.
+
+        `rewrites` are those that the platform offers or, with `only_these`, all that a Plan names.
+        """
         self._document = document = load_document(path)
         self.format, self.files = document.format, document.files
         self._file_work = FileWork(document)
@@ -69,7 +75,10 @@ class TfliteSource:
         self._classify()
 
     def _open_bodies(self) -> list[int]:
-        """Their rewrites go by this one's name."""
+        """Open and rewrite the heavy subgraphs, and return their indices.
+
+        It counts as one rewrite.
+        """
         bodies = [body.copy() for body in self._bodies]
         taken = Names(self._bodies[self._main].values)
         called = {
@@ -86,6 +95,7 @@ class TfliteSource:
         return opened
 
     def _classify(self) -> None:
+        """Describe the main subgraph and the opened ones as the quantizer's Network."""
         self._networks = {
             index: network_of(self._document, self._bodies[index], self.rewrites, self._file_work)
             for index in (self._main, *self._opened)
@@ -93,6 +103,7 @@ class TfliteSource:
         self.network = self._with_bodies(self._main, sorted(self._others))
 
     def _with_bodies(self, index: int, entries: Sequence[int] = ()) -> Network:
+        """Return a subgraph's Network, with those of the opened subgraphs that it calls."""
         called = {node.name: called_by(node) for node in self._bodies[index].nodes}
         bodies = {
             caller: [
@@ -109,14 +120,14 @@ class TfliteSource:
         return TfliteEditor(self._bodies[self._main])
 
     def edited(self, edit: Callable[[TfliteEditor], object], *rewrites: str) -> "TfliteSource":
-        twin = copy(self)
-        twin._bodies, twin.rewrites = list(self._bodies), (*self.rewrites, *rewrites)
-        twin._bodies[self._main] = main = self._bodies[self._main].copy()
+        edited_source = copy(self)
+        edited_source._bodies, edited_source.rewrites = list(self._bodies), (*self.rewrites, *rewrites)
+        edited_source._bodies[self._main] = main = self._bodies[self._main].copy()
         edit(editor := TfliteEditor(main))
         editor.finish()
         main.drop_unused()
-        twin._classify()
-        return twin
+        edited_source._classify()
+        return edited_source
 
     def write_part(
         self, given: Collection[str], wanted: Collection[str], path: Path
@@ -126,13 +137,13 @@ class TfliteSource:
         ports = {
             tensor: f"narrowgauge_{position}" for position, tensor in enumerate((*given, *wanted))
         }
-        ports |= {each: main.values[each].table.name for each in main.inputs}
+        ports |= {name: main.values[name].table.name for name in main.inputs}
         # Samples go by the signature's names for the inputs, and the part has no signature.
-        for each in reversed(self._document.model.signature_defs):
-            if each.subgraph_index == self._main:
-                ports |= {main.source_names[e.tensor_index]: e.name for e in each.inputs}
+        for signature in reversed(self._document.model.signature_defs):
+            if signature.subgraph_index == self._main:
+                ports |= {main.source_names[port.tensor_index]: port.name for port in signature.inputs}
         for tensor, port in ports.items():
-            main.values[tensor] = Value(changed(main.values[tensor].table, name=port))
+            main.values[tensor] = TfliteValue(changed(main.values[tensor].table, name=port))
         main.nodes = [node for node in main.nodes if node.name not in given]
         main.inputs, main.outputs = list(dict.fromkeys([*main.inputs, *given])), list(wanted)
         main.drop_unused()
@@ -150,13 +161,13 @@ class TfliteSource:
         }
         sources = {name: name for name in tensors if name in main.values}
         for number, (name, log) in enumerate(logs_of(bodies, self._main, inner).items()):
-            main.values[log] = Value(changed(main.values[log].table, name=f"{LOG_PORT}{number}"))
+            main.values[log] = TfliteValue(changed(main.values[log].table, name=f"{LOG_PORT}{number}"))
             sources[name] = log
         signed = {
             main.source_names[port.tensor_index]: port.name
-            for each in reversed(self._document.model.signature_defs)
-            if each.subgraph_index == self._main
-            for port in each.outputs
+            for signature in reversed(self._document.model.signature_defs)
+            if signature.subgraph_index == self._main
+            for port in signature.outputs
         }
         main.outputs += [name for name in sources.values() if name not in main.outputs]
         if signed:
@@ -178,7 +189,7 @@ class TfliteSource:
         writers = {}
         for index, network in self._networks.items():
             bodies[index] = bodies[index].copy()
-            writers[index] = Writer(bodies[index], network, plan, is_main=index == self._main)
+            writers[index] = TflitePlanWriter(bodies[index], network, plan, is_main=index == self._main)
             writers[index].apply()
         if self.format == "tflite" and KEEP_SIGNATURES not in plan.rewrites:
             for index in self._others - writers.keys():
@@ -186,8 +197,8 @@ class TfliteSource:
         save(self._document, bodies, path)
 
 
-def with_stand_ins(original: Body, stand_ins: Mapping[tuple[int, tuple[int, ...]], Value]) -> Body:
-    """The subgraph still computes in float, from the integer weights that the file now holds."""
+def with_stand_ins(original: TfliteSubgraph, stand_ins: Mapping[tuple[int, tuple[int, ...]], TfliteValue]) -> TfliteSubgraph:
+    """Make a float subgraph read its weights from the integers that the file now holds."""
     body = original.copy()
     unpacking = []
     for name, stored in original.stored_constants().items():

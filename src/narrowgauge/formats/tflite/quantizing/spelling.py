@@ -1,11 +1,11 @@
-"""The canonical operators that passes add, in TFLite's builtin ones."""
+"""Writes the canonical operators that passes add as TFLite's builtin ones."""
 
 from typing import Any
 
 import numpy as np
 
 from narrowgauge.formats.tflite.quantizing import body
-from narrowgauge.formats.tflite.quantizing.body import Body, Value
+from narrowgauge.formats.tflite.quantizing.body import TfliteSubgraph, TfliteValue
 from narrowgauge.graph.editor import Node, Op
 from narrowgauge.graph.tensor import Shape
 
@@ -20,22 +20,23 @@ _TYPES = {
 _WITH_BATCH_DIMS, _WITH_HALF_PIXELS = 5, 3
 
 
-def spelled_out(subgraph: Body, node: Node, shape: Shape) -> list[body.Node]:
-    """The node's operators. The last one's last output is its result, which has this shape."""
+def spelled_out(subgraph: TfliteSubgraph, node: Node, shape: Shape) -> list[body.TfliteNode]:
+    """Return a node's operators. The last output of the last one is its result, of this shape."""
     schema, data = subgraph.schema, node.inputs[0]
 
     def tensor(type: str = "FLOAT32") -> str:
+        """Add a tensor of the result's shape and this type."""
         signature = [size or -1 for size in shape] if None in shape else None
         sizes = [size or 1 for size in shape]
         table = schema.new(
             "Tensor", shape=sizes, shape_signature=signature, type=type, has_rank=True
         )
-        return subgraph.add(node.name, Value(table))
+        return subgraph.add(node.name, TfliteValue(table))
 
     def integers(values: Any) -> str:
         return subgraph.add(f"{node.name}/setting", subgraph.constant(np.array(values, np.int32)))
 
-    def one(type: str, *inputs: str, version: int = 1, options: Any = None) -> list[body.Node]:
+    def one(type: str, *inputs: str, version: int = 1, options: Any = None) -> list[body.TfliteNode]:
         is_moved = type in ("SLICE", "RESHAPE")
         result = tensor(subgraph.values[data].table.type if is_moved else "FLOAT32")
         return [subgraph.node(type, inputs, result, version, options)]
@@ -51,7 +52,7 @@ def spelled_out(subgraph: Body, node: Node, shape: Shape) -> list[body.Node]:
             return one(type, data, integers(node.axes), options=schema.new(options, keep_dims=True))
         case Op.RANK:
             inputs, outputs = (data, integers(node.sizes[0])), (tensor(), tensor("INT32"))
-            return [body.Node("TOPK_V2", 1, inputs, outputs, schema.new("Operator"))]
+            return [body.TfliteNode("TOPK_V2", 1, inputs, outputs, schema.new("Operator"))]
         case Op.GATHER_EACH:
             gathering = schema.new("GatherOptions", axis=1, batch_dims=1)
             return one("GATHER", *node.inputs, version=_WITH_BATCH_DIMS, options=gathering)
@@ -76,8 +77,9 @@ def spelled_out(subgraph: Body, node: Node, shape: Shape) -> list[body.Node]:
 
 
 def _resized_between_transposes(
-    subgraph: Body, node: Node, shape: Shape, order: tuple[int, ...]
-) -> list[body.Node]:
+    subgraph: TfliteSubgraph, node: Node, shape: Shape, order: tuple[int, ...]
+) -> list[body.TfliteNode]:
+    """Resize data whose channels are not last, by transposing it before and after."""
     given = subgraph.values[node.inputs[0]].shape
     back = tuple(order.index(axis) for axis in range(len(order)))
     steps = [
@@ -85,7 +87,7 @@ def _resized_between_transposes(
         (Op.RESIZE, (1, 2), tuple(shape[axis] for axis in order)),
         (Op.TRANSPOSE, back, shape),
     ]
-    nodes: list[body.Node] = []
+    nodes: list[body.TfliteNode] = []
     for op, axes, result in steps:
         inputs = nodes[-1].outputs if nodes else node.inputs
         nodes += spelled_out(

@@ -1,4 +1,4 @@
-"""Applying a Plan to a subgraph."""
+"""Applies a Plan to a TFLite subgraph."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from narrowgauge.formats.tflite.quantizing.activations import (
     quantization,
     unsigned,
 )
-from narrowgauge.formats.tflite.quantizing.body import ABSENT, Body, Node, Value
+from narrowgauge.formats.tflite.quantizing.body import ABSENT, TfliteSubgraph, TfliteNode, TfliteValue
 from narrowgauge.formats.tflite.quantizing.network import AS_FLOAT, AS_INT8
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize import integers
@@ -23,14 +23,15 @@ from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.plan import Plan
 
 PORT_TYPES = {"int8-io": "INT8", "uint8-io": "UINT8"}
-"""By the name that a Plan gives them among its rewrites."""
+"""The integer types of a model's ports, by the name of the rewrite that asks for each."""
 _FILL = 2
 """The input of PADV2 that holds its value, which is stored in its data's scale."""
 
 
-class Writer:
-    def __init__(self, body: Body, network: Network, plan: Plan, is_main: bool) -> None:
-        """`network` is that of this subgraph alone."""
+class TflitePlanWriter:
+    """Edits one subgraph in place, as a Plan says."""
+    def __init__(self, body: TfliteSubgraph, network: Network, plan: Plan, is_main: bool) -> None:
+        """Prepare to edit a subgraph. `network` describes that subgraph alone."""
         self._body = body
         self._network = network
         self._plan = plan
@@ -38,10 +39,11 @@ class Writer:
         ports = (*network.inputs, *network.outputs)
         self._ports = {name: self._port(name) if is_main else FLOAT for name in ports}
         self._activations = Activations(body, plan, self._ports)
-        self.stand_ins: dict[tuple[int, tuple[int, ...]], Value] = {}
+        self.stand_ins: dict[tuple[int, tuple[int, ...]], TfliteValue] = {}
         """Integer weights that dequantize to the source's, by its buffer and shape."""
 
     def apply(self) -> None:
+        """Write every operator in its planned precision, with conversions between them."""
         body, originals = self._body, self._body.nodes
         body.nodes = []
         for node in originals:
@@ -65,6 +67,7 @@ class Writer:
         body.drop_unused()
 
     def _port(self, name: str) -> Form:
+        """Return the type and scale that one of the model's inputs or outputs is to have."""
         type = next(
             (PORT_TYPES[rewrite] for rewrite in self._plan.rewrites if rewrite in PORT_TYPES), None
         )
@@ -74,14 +77,15 @@ class Writer:
         return unsigned(scale) if type == "UINT8" else (type, scale)
 
     def _form(self, name: str, layer: Layer) -> Form:
-        """In which the layer reads or writes the tensor."""
+        """Return the type and scale in which a layer reads or writes a tensor."""
         chosen = self._plan.layers.get(layer.name)
         if chosen is None or not chosen.precision.is_static:
             return FLOAT
         type = "INT16" if chosen.precision is Precision.INT16_ACTIVATIONS else "INT8"
         return type, self._plan.scales_in(chosen.precision)[name]
 
-    def _in_forms(self, node: Node, layer: Layer) -> Node:
+    def _in_forms(self, node: TfliteNode, layer: Layer) -> TfliteNode:
+        """Connect a node to the copies of its tensors that have the types that its layer needs."""
         activations, moves = self._activations, layer.role is Role.MOVE
         inputs = tuple(
             activations.get(name, self._form(layer.outputs[0] if moves else name, layer))
@@ -95,7 +99,8 @@ class Writer:
         )
         return replace(node, inputs=inputs, outputs=outputs)
 
-    def _weightless(self, node: Node, layer: Layer) -> Node:
+    def _weightless(self, node: TfliteNode, layer: Layer) -> TfliteNode:
+        """Write an operator without weights in integers, at the version that this needs."""
         written = self._in_forms(node, layer)
         if self._plan.layers[layer.name].precision is Precision.INT16_ACTIVATIONS:
             return _widened(self._body, written)
@@ -105,7 +110,8 @@ class Writer:
             version = operators.RESCALING_MUL if first * second >= product else version
         return guarded(self._body, replace(written, version=max(node.version, version)))
 
-    def _weighted(self, node: Node, layer: Layer) -> Node:
+    def _weighted(self, node: TfliteNode, layer: Layer) -> TfliteNode:
+        """Write a convolution or a fully connected layer with integer weights."""
         body, form = self._body, operators.WEIGHTED[node.type]
         chosen, node = self._plan.layers[layer.name], self._in_forms(node, layer)
         name, weights = node.input(1), self._weights(layer)
@@ -132,8 +138,8 @@ class Writer:
         version = max(version, operators.KEEPING_DIMENSIONS if node.option("keep_num_dims") else 1)
         return replace(node, inputs=tuple(inputs), version=max(node.version, version), table=table)
 
-    def _stored(self, node: Node, layer: Layer) -> Node:
-        """A hybrid kernel reads the integers, and any other a DEQUANTIZE of them."""
+    def _stored(self, node: TfliteNode, layer: Layer) -> TfliteNode:
+        """Store an operator's weights in int8, for a hybrid kernel or behind a DEQUANTIZE."""
         body, node, new = self._body, self._in_forms(node, layer), {}
         is_hybrid = self._plan.layers[layer.name].precision is Precision.DYNAMIC
         for weights, values, scales in integers.stored_weights(layer, self._plan):
@@ -142,9 +148,10 @@ class Writer:
             stored = body.add(name + AS_INT8, value)
             new[name] = stored if is_hybrid else dequantized(body, stored, name + AS_FLOAT)
         version = max(node.version, operators.HYBRID[node.type] if is_hybrid else 1)
-        return replace(node, inputs=tuple(new.get(e, e) for e in node.inputs), version=version)
+        return replace(node, inputs=tuple(new.get(name, name) for name in node.inputs), version=version)
 
-    def _weights(self, layer: Layer) -> Value:
+    def _weights(self, layer: Layer) -> TfliteValue:
+        """Make the tensor of a layer's integer weights."""
         weights, chosen = layer.weights, self._plan.layers[layer.name]
         assert weights is not None
         assert chosen.weight_scales is not None
@@ -161,8 +168,10 @@ class Writer:
             self.stand_ins.setdefault((self._constants[weights.name].buffer, weights.shape), value)
         return value
 
-    def _embedding(self, node: Node, layer: Layer) -> Node:
-        """Look up the integer rows and their scales, and multiply: the table stays in 8 bits."""
+    def _embedding(self, node: TfliteNode, layer: Layer) -> TfliteNode:
+        """Look up the integer rows and their scales, and multiply, so the embedding stays in 8
+        bits.
+        """
         body, (table, indices) = (
             self._body,
             (node.input(position) for position in operators.EMBEDDINGS[node.type]),
@@ -170,13 +179,13 @@ class Writer:
         weights, result = self._weights(layer), body.values[node.name].table
         unit = quantization(body, np.ones(1))
         unscaled = replace(weights, table=changed(weights.table, quantization=unit))
-        rows = body.add(node.name + "/rows", Value(changed(result, type="INT8", quantization=unit)))
+        rows = body.add(node.name + "/rows", TfliteValue(changed(result, type="INT8", quantization=unit)))
         column = {
             key: [*sizes[:-1], 1]
             for key in ("shape", "shape_signature")
             if (sizes := getattr(result, key))
         }
-        scales = body.add(node.name + "/scales", Value(changed(result, **column)))
+        scales = body.add(node.name + "/scales", TfliteValue(changed(result, **column)))
         all_scales = body.constant(weights.table.quantization.scale[:, None])
         options = body.schema.new("GatherOptions")
         for stored, part, version in ((unscaled, rows, 2), (all_scales, scales, 1)):
@@ -187,7 +196,8 @@ class Writer:
         return body.node("MUL", factors, output, options=body.schema.new("MulOptions"))
 
 
-def _widened(body: Body, node: Node) -> Node:
+def _widened(body: TfliteSubgraph, node: TfliteNode) -> TfliteNode:
+    """Give an operator the version and options of its int16 kernel."""
     table = node.table
     if node.type in ("ADD", "SUB"):  # by default their int16 scales must be powers of two
         options = table.builtin_options or body.schema.new(f"{node.type.title()}Options")
@@ -195,10 +205,10 @@ def _widened(body: Body, node: Node) -> Node:
     return replace(node, version=max(node.version, operators.IN_INT16[node.type]), table=table)
 
 
-def dequantized(body: Body, name: str, wanted: str) -> str:
+def dequantized(body: TfliteSubgraph, name: str, wanted: str) -> str:
     """Append a DEQUANTIZE of the tensor, and give its result's name."""
     table = body.values[name].table
-    result = body.add(wanted, Value(changed(table, type="FLOAT32", quantization=None)))
+    result = body.add(wanted, TfliteValue(changed(table, type="FLOAT32", quantization=None)))
     by_channel = len(table.quantization.scale) > 1
     version = operators.DEQUANTIZE_BY_CHANNEL if by_channel else operators.DEQUANTIZE
     body.nodes.append(body.node("DEQUANTIZE", [name], result, version))
@@ -206,7 +216,7 @@ def dequantized(body: Body, name: str, wanted: str) -> str:
 
 
 def refuse_foreign(plan: Plan) -> None:
-    """Stop at a Plan that asks for what only other formats have."""
+    """Refuse a Plan that asks for what only other formats have."""
     if (
         plan.activation_type != "int8"
         or any(layer.float_output for layer in plan.layers.values())
