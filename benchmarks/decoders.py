@@ -34,18 +34,18 @@ def woken(model, features=None):
     return model.eval()
 
 
-def exported(model, picture, names):
+def exported(model, image, names):
     import onnxruntime
 
     file = io.BytesIO()
     torch.onnx.export(
-        model, (picture,), file, input_names=["images"], output_names=names, dynamo=False
+        model, (image,), file, input_names=["images"], output_names=names, dynamo=False
     )
     session = onnxruntime.InferenceSession(file.getvalue())
-    return dict(zip(names, session.run(names, {"images": picture.numpy()}), strict=True))
+    return dict(zip(names, session.run(names, {"images": image.numpy()}), strict=True))
 
 
-def ultralytics_model(config, picture):
+def ultralytics_model(config, image):
     from ultralytics.nn.tasks import DetectionModel
     from ultralytics.utils.nms import non_max_suppression
 
@@ -54,18 +54,18 @@ def ultralytics_model(config, picture):
         if "cv3" in name and name.endswith("2.bias"):
             parameter.fill_(-3)
     woken(model).model[-1].export, model.model[-1].format = True, "onnx"
-    outputs = exported(model, picture, ["output0"])
+    outputs = exported(model, image, ["output0"])
     raw = torch.tensor(outputs["output0"])
     return outputs, non_max_suppression(raw, SCORE_FLOOR, 0.7, max_time_img=60)[0]
 
 
-def yolov5_model(picture):
+def yolov5_model(image):
     from yolov5.models import yolo
     from yolov5.utils.general import non_max_suppression
 
     model = woken(yolo.DetectionModel(f"{yolo.FILE.parent}/yolov5n.yaml", nc=CLASSES))
     model.model[-1].export = True
-    outputs = exported(model, picture, ["output0"])
+    outputs = exported(model, image, ["output0"])
     return outputs, non_max_suppression(torch.tensor(outputs["output0"]), SCORE_FLOOR, 0.6)[0]
 
 
@@ -74,10 +74,10 @@ class SsdBeforeSuppression(torch.nn.Module):
         super().__init__()
         self.ssd = ssd
 
-    def forward(self, picture):
+    def forward(self, image):
         from torchvision.ops import clip_boxes_to_image
 
-        images = self.ssd.transform(picture)[0]
+        images = self.ssd.transform(image)[0]
         features = list(self.ssd.backbone(images.tensors).values())
         head = self.ssd.head(features)
         anchors = self.ssd.anchor_generator(images, features)[0]
@@ -86,18 +86,18 @@ class SsdBeforeSuppression(torch.nn.Module):
         return head["cls_logits"].softmax(-1), boxes[None]
 
 
-def ssd_model(picture, whole):
+def ssd_model(image, whole):
     from torchvision.models.detection import ssdlite320_mobilenet_v3_large
 
     settings = {"score_thresh": 0.01, "nms_thresh": 0.45, "detections_per_img": 200}
     model = ssdlite320_mobilenet_v3_large(weights_backbone=None, num_classes=CLASSES, **settings)
     model.transform.fixed_size = SIZE[::-1]
     woken(model, lambda batch: model.head(list(model.backbone(2 * batch - 1).values())))
-    own = model(picture)[0]
+    own = model(image)[0]
     expected = torch.column_stack([own["boxes"], own["scores"], own["labels"]])
     if whole:
-        return exported(model, picture, ["boxes", "scores", "labels"]), expected
-    return exported(SsdBeforeSuppression(model).eval(), picture, ["scores", "boxes"]), expected
+        return exported(model, image, ["boxes", "scores", "labels"]), expected
+    return exported(SsdBeforeSuppression(model).eval(), image, ["scores", "boxes"]), expected
 
 
 class DetrHeads(torch.nn.Module):
@@ -105,30 +105,30 @@ class DetrHeads(torch.nn.Module):
         super().__init__()
         self.detr = detr
 
-    def forward(self, picture):
-        result = self.detr(picture)
+    def forward(self, image):
+        result = self.detr(image)
         return result.logits, result.pred_boxes
 
 
-def detr_model(picture):
+def detr_model(image):
     from transformers import DetrConfig, DetrForObjectDetection, DetrImageProcessor, ResNetConfig
 
     backbone = ResNetConfig(hidden_sizes=[16] * 4, depths=[1] * 4, out_features=["stage4"])
     small = {"encoder_layers": 1, "decoder_layers": 2, "d_model": 32, "num_queries": 20}
     config = DetrConfig(backbone_config=backbone, num_labels=CLASSES, init_std=0.2, **small)
     model = DetrForObjectDetection(config).eval()
-    own = DetrImageProcessor().post_process_object_detection(model(picture), 0, [SIZE])[0]
+    own = DetrImageProcessor().post_process_object_detection(model(image), 0, [SIZE])[0]
     expected = torch.column_stack([own["boxes"], own["scores"], own["labels"]])
-    return exported(DetrHeads(model).eval(), picture, ["logits", "pred_boxes"]), expected
+    return exported(DetrHeads(model).eval(), image, ["logits", "pred_boxes"]), expected
 
 
 CASES = {
     "yolov5.v5n": yolov5_model,
-    "yolov8.v8n": lambda picture: ultralytics_model("yolov8n.yaml", picture),
-    "yolov8.11n": lambda picture: ultralytics_model("yolo11n.yaml", picture),
-    "yolov8.26n": lambda picture: ultralytics_model("yolo26n.yaml", picture),
-    "ssd.whole": lambda picture: ssd_model(picture, whole=True),
-    "ssd.before-nms": lambda picture: ssd_model(picture, whole=False),
+    "yolov8.v8n": lambda image: ultralytics_model("yolov8n.yaml", image),
+    "yolov8.11n": lambda image: ultralytics_model("yolo11n.yaml", image),
+    "yolov8.26n": lambda image: ultralytics_model("yolo26n.yaml", image),
+    "ssd.whole": lambda image: ssd_model(image, whole=True),
+    "ssd.before-nms": lambda image: ssd_model(image, whole=False),
     "detr.small": detr_model,
 }
 

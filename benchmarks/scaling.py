@@ -3,7 +3,7 @@
     python benchmarks/scaling.py samples layers memory large
     python benchmarks/scaling.py workers --model .cache/models/resnet50.onnx
 
-`workers` needs the extra `dask`, two free cores, and a classifier of 224×224 pictures.
+`workers` needs the extra `dask`, two free cores, and a classifier of 224×224 images.
 Memory is the peak of the resident sizes of a command's processes, added up.
 """
 
@@ -76,7 +76,7 @@ def write_classifier(path, layers):
     return path
 
 
-def write_pictures(folder, count):
+def write_images(folder, count):
     folder.mkdir(exist_ok=True)
     for number in range(count):
         blobs = Image.fromarray(RANDOM.integers(256, size=(8, 8, 3), dtype=np.uint8))
@@ -84,19 +84,19 @@ def write_pictures(folder, count):
     return folder
 
 
-def calibration(folder, layers, pictures, *flags):
-    model, data = folder / f"{layers}.onnx", folder / str(pictures)
+def calibration(folder, layers, images, *flags):
+    model, data = folder / f"{layers}.onnx", folder / str(images)
     if not model.exists():
         write_classifier(model, layers)
     if not data.exists():
-        write_pictures(data, pictures)
+        write_images(data, images)
     return cost(folder, "calibrate", model, "--data", data, "--preprocess", "imagenet", *flags)
 
 
 def samples(folder, _):
     few, many = (calibration(folder, 10, count, "--no-search") for count in (100, 1000))
-    yield report("1,000 and 100 pictures, --no-search, time", many[0], few[0], "s", 12)
-    yield report("1,000 and 100 pictures, --no-search, memory", many[1], few[1], "MiB", 1.15)
+    yield report("1,000 and 100 images, --no-search, time", many[0], few[0], "s", 12)
+    yield report("1,000 and 100 images, --no-search, memory", many[1], few[1], "MiB", 1.15)
 
 
 def layers(folder, _):
@@ -107,7 +107,7 @@ def layers(folder, _):
 def memory(folder, _):
     flags = (*COUNTED, "--threshold", 20)
     few, many = (calibration(folder, 10, count, *flags) for count in (100, 1000))
-    yield report("1,000 and 100 pictures, with the search, memory", many[1], few[1], "MiB", 1.15)
+    yield report("1,000 and 100 images, with the search, memory", many[1], few[1], "MiB", 1.15)
 
 
 def write_large(folder):
@@ -144,9 +144,9 @@ def large(folder, _):
 def workers(folder, given):
     if given.model is None:
         sys.exit("`workers` needs --model.")
-    pictures = sorted(write_pictures(folder / "scored", given.pictures).iterdir())
+    images = sorted(write_images(folder / "scored", given.images).iterdir())
     logging.getLogger("narrowgauge").setLevel(logging.ERROR)  # the labels are made up
-    data, rates = [(picture, 0) for picture in pictures], []
+    data, rates = [(image, 0) for image in images], []
     with closing(LoopbackCluster(folder)) as cluster:
         for _ in range(2):
             cluster.add_workers({})
@@ -162,7 +162,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--model", type=Path, help="for `workers`")
-    parser.add_argument("--pictures", type=int, default=350, help="for `workers`")
+    parser.add_argument("--images", type=int, default=350, help="for `workers`")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         outcomes = [met for name in given.parts for met in parts[name](Path(scratch), given)]

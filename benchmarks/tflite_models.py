@@ -2,7 +2,7 @@
 
     python benchmarks/tflite_models.py ../shared/data [--io-type int8]
 
-Each model is calibrated on one part of the pictures and scored on the rest. The exit status is 1
+Each model is calibrated on one part of the images and scored on the rest. The exit status is 1
 if ours is more than 3% slower than MLPerf Tiny's file, or misses its accuracy goal by over 1 point.
 On a CPU without VNNI float can beat both files; the model for x86-vnni is then compared.
 """
@@ -31,12 +31,12 @@ class Bare:
         (self.input,) = self.model.get_input_details()
         (self.output,) = self.model.get_output_details()
 
-    def answer(self, picture):
+    def answer(self, image):
         scale, zero_point = self.input["quantization"]
         if scale:
             limits = np.iinfo(self.input["dtype"])
-            picture = np.clip(np.rint(picture / scale) + zero_point, limits.min, limits.max)
-        self.model.set_tensor(self.input["index"], picture[None].astype(self.input["dtype"]))
+            image = np.clip(np.rint(image / scale) + zero_point, limits.min, limits.max)
+        self.model.set_tensor(self.input["index"], image[None].astype(self.input["dtype"]))
         self.model.invoke()
         return self.model.get_tensor(self.output["index"]).argmax()
 
@@ -60,10 +60,10 @@ def cifar10(data):
     """A third for narrowgauge and the rest for scoring, with labels."""
     folders = sorted(each for each in (data / "cifar10").iterdir() if each.is_dir())
     files = [(file, n) for n, folder in enumerate(folders) for file in sorted(folder.iterdir())]
-    pictures = np.stack([np.asarray(Image.open(f).convert("RGB"), np.float32) for f, _ in files])
+    images = np.stack([np.asarray(Image.open(f).convert("RGB"), np.float32) for f, _ in files])
     labels = np.array([label for _, label in files])
     given = np.arange(len(files)) % 3 == 0
-    return {"x": pictures[given], "labels": labels[given]}, pictures[~given], labels[~given]
+    return {"x": images[given], "labels": labels[given]}, images[~given], labels[~given]
 
 
 def coco_crops(data):
@@ -94,7 +94,7 @@ MODELS = {
 def compare(name, data, io_type, platforms, scratch):
     *stems, read = MODELS[name]
     original, theirs = (data / "models/mlperf-tiny" / f"{stem}.tflite" for stem in stems)
-    given, pictures, labels = read(data)
+    given, images, labels = read(data)
     options = {"io_type": io_type, "output": scratch / "ours.tflite", "progress": "none"}
     for platform in platforms:
         result = narrowgauge.calibrate(original, given, platform=platform, threads=1, **options)
@@ -106,7 +106,7 @@ def compare(name, data, io_type, platforms, scratch):
     else:
         return False
     models = {"float": Bare(original), "MLPerf Tiny": Bare(theirs), "ours": Bare(result.output)}
-    answers = {key: np.array(list(map(each.answer, pictures))) for key, each in models.items()}
+    answers = {key: np.array(list(map(each.answer, images))) for key, each in models.items()}
     truth = answers["float"] if labels is None else labels
     scores = {key: 100 * np.mean(each == truth) for key, each in answers.items()}
     seconds = times(models)

@@ -3,8 +3,8 @@
     narrowgauge evaluate FastestDet.onnx --data coco128/images --labels coco128/labels \\
         --preprocess unit,bgr,opencv,area --decoder examples/fastestdet.py:decode --metric ap50
 
-A decoder gets one picture's outputs by name, and the height and width of the network's input.
-It returns boxes in that input's pixels; narrowgauge maps them back to the picture.
+A decoder gets one image's outputs by name, and the height and width of the network's input.
+It returns boxes in that input's pixels; narrowgauge maps them back to the image.
 """
 
 import cv2

@@ -86,8 +86,8 @@ def beside_ultralytics():
 
     YOLO("yolo11n-cls.yaml").save("yolo.pt")
     exported("yolo.pt")
-    pictures = [Image.fromarray(RANDOM.integers(0, 256, (48, 64, 3), np.uint8)) for _ in range(8)]
-    calibrate("yolo.onnx", pictures, preprocess="yolo")
+    images = [Image.fromarray(RANDOM.integers(0, 256, (48, 64, 3), np.uint8)) for _ in range(8)]
+    calibrate("yolo.onnx", images, preprocess="yolo")
 
 
 JOBS = {

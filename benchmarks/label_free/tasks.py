@@ -193,8 +193,8 @@ def reading():
 def selfies():
     model = fetched("mediapipe/modules/selfie_segmentation/selfie_segmentation.tflite")
     names = [name for half in WORKLOADS["DeepLabV3"].halves() for name in half]
-    pictures = (Image.open(DATA / f"coco128/images/{name}.jpg").convert("RGB") for name in names)
-    samples = [[np.float32(each.resize((256, 256)))[None] / 255] for each in pictures]
+    images = (Image.open(DATA / f"coco128/images/{name}.jpg").convert("RGB") for name in names)
+    samples = [[np.float32(each.resize((256, 256)))[None] / 255] for each in images]
     masks = (Image.open(DATA / f"coco128/masks/{name}.png") for name in names)
     people = np.array([np.asarray(each.resize((256, 256), Image.NEAREST)) == 1 for each in masks])
 

@@ -51,8 +51,8 @@ def _yolox(rows):
 def _ap50(detections, truths):
     """COCO's 101-point AP at an overlap of 0.5. A truth is rows of class, x1, y1, x2, y2."""
     rows = [
-        (picture, *row)
-        for picture, (found, truth) in enumerate(zip(detections, truths, strict=True))
+        (image, *row)
+        for image, (found, truth) in enumerate(zip(detections, truths, strict=True))
         for row in _matched(*found, truth)
     ]
     table = np.array(sorted(rows, key=lambda row: -row[1])).reshape(-1, 4)

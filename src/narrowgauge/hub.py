@@ -162,7 +162,7 @@ def fetch_chosen(address: str, choose: Callable[[list[str]], list[str]]) -> Path
 
 
 def fetch_companion(address: str, name: str) -> Path | None:
-    """Download the nearest file of this name, from the model's folder up to the repository's top."""
+    """Download the nearest file of this name, from the model's folder up to the top."""
     repository, path = _parse(address)
     model = PurePosixPath(_choose_model(repository, path))
     present = repository.download_present(_places(model, name))

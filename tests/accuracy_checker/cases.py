@@ -6,7 +6,7 @@ record.py runs them through Accuracy Checker itself and writes recorded.json.
 import numpy as np
 
 ORIGINAL, RESIZED, NETWORK = (90, 120), (48, 64), (64, 64)
-"""A picture fitted into the input at the top left."""
+"""An image fitted into the input at the top left."""
 
 
 def normal(*shape):
@@ -119,7 +119,7 @@ BOX_METRICS = [
 
 
 def masks():
-    """An annotation of the original picture, and a prediction of the input's size."""
+    """An annotation of the original image, and a prediction of the input's size."""
     random = np.random.RandomState(0)
     return random.randint(0, 5, ORIGINAL).astype(np.uint8), random.randint(0, 5, NETWORK)
 

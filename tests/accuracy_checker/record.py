@@ -20,13 +20,13 @@ def part(name):
     return import_module(f"original.{name}")
 
 
-def picture_metadata():
+def image_metadata():
     steps = [
         {"type": "resize", "size": 64, "aspect_ratio_scale": "fit_to_window"},
         {"type": "padding", "size": 64, "pad_type": "right_bottom"},
     ]
-    picture = part("data_readers").DataRepresentation(np.zeros((*cases.ORIGINAL, 3), np.uint8))
-    done = part("preprocessor").PreprocessingExecutor(steps).process([picture])[0]
+    image = part("data_readers").DataRepresentation(np.zeros((*cases.ORIGINAL, 3), np.uint8))
+    done = part("preprocessor").PreprocessingExecutor(steps).process([image])[0]
     return done.metadata | {"input_shape": {"data": (1, 3, *cases.NETWORK)}}
 
 
@@ -46,13 +46,13 @@ def both(truth, found):
 
 def adapted(entry, outputs):
     adapter = part("adapters").create_adapter(copy.deepcopy(entry))
-    return summary(adapter.process([copy.deepcopy(outputs)], ["x"], [picture_metadata()])[0])
+    return summary(adapter.process([copy.deepcopy(outputs)], ["x"], [image_metadata()])[0])
 
 
 def processed(steps, truth, found):
     truth.metadata["image_size"] = [(*cases.ORIGINAL, 3)]
     executor = part("postprocessor").PostprocessingExecutor(copy.deepcopy(steps))
-    executor.process_batch([truth], [found], [picture_metadata()])
+    executor.process_batch([truth], [found], [image_metadata()])
     return truth, found
 
 

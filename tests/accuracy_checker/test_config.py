@@ -164,7 +164,7 @@ def test_options_that_select_nothing(two):
 
 
 @pytest.fixture
-def pictures(tmp_path):
+def images(tmp_path):
     (tmp_path / "net.onnx").touch()
     (tmp_path / "val.txt").write_text("".join(f"{n}.png {n}\n" for n in range(10)))
     for number in range(10):
@@ -173,51 +173,51 @@ def pictures(tmp_path):
 
 
 @pytest.mark.parametrize("size", [3, "35%"])
-def test_a_subset_is_the_one_that_accuracy_checker_draws(pictures, size):
-    config = write_config(pictures, model_entry(subsample_size=size))
+def test_a_subset_is_the_one_that_accuracy_checker_draws(images, size):
+    config = write_config(images, model_entry(subsample_size=size))
     np.random.seed(666)
     with resolve_job(config=config).open([PORT]).samples as samples:
         assert samples.labels == np.random.choice(10, 3, replace=False).tolist()
 
 
-def test_the_annotation_cache_is_left_alone(pictures):
-    (pictures / "cache.pickle").write_bytes(pickle.dumps(["stale"]))
-    config = write_config(pictures, model_entry(annotation="cache.pickle"))
-    with resolve_job(config=config, annotations=pictures).open([PORT]).samples as samples:
+def test_the_annotation_cache_is_left_alone(images):
+    (images / "cache.pickle").write_bytes(pickle.dumps(["stale"]))
+    config = write_config(images, model_entry(annotation="cache.pickle"))
+    with resolve_job(config=config, annotations=images).open([PORT]).samples as samples:
         assert samples.labels == list(range(10))
-    assert pickle.loads((pictures / "cache.pickle").read_bytes()) == ["stale"]
+    assert pickle.loads((images / "cache.pickle").read_bytes()) == ["stale"]
 
 
-def test_a_config_loads_an_extension_only_from_the_folder_that_the_user_names(pictures):
-    (pictures / "trusted").mkdir()
+def test_a_config_loads_an_extension_only_from_the_folder_that_the_user_names(images):
+    (images / "trusted").mkdir()
     for file in ("ops.so", "trusted/ops.so"):
-        (pictures / file).touch()
+        (images / file).touch()
 
     def loaded(written, **options):
         launcher = {"framework": "dlsdk", "model": "net.onnx", "cpu_extensions": written}
-        config = write_config(pictures, model_entry(launchers=[launcher]))
+        config = write_config(images, model_entry(launchers=[launcher]))
         return resolve_job(config=config, **options).extensions
 
-    allowed = {"extensions": pictures / "trusted"}
-    assert loaded("ops.so", **allowed) == (pictures / "trusted/ops.so",)
+    allowed = {"extensions": images / "trusted"}
+    assert loaded("ops.so", **allowed) == (images / "trusted/ops.so",)
     assert loaded("AUTO") == ()
     for written, options in (
         ("ops.so", {}),
         ("../ops.so", allowed),
-        (str(pictures / "ops.so"), allowed),
+        (str(images / "ops.so"), allowed),
     ):
         with pytest.raises(OptionError, match=r"runs code.*--extensions"):
             loaded(written, **options)
 
 
-def test_declared_inputs(pictures):
+def test_declared_inputs(images):
     inputs = [
         {"name": "data", "layout": "NHWC"},
         {"name": "fixed", "type": "CONST_INPUT", "value": [[600, 1024, 1]]},
         {"name": "info", "type": "IMAGE_INFO"},
     ]
     launcher = {"framework": "onnx_runtime", "model": "net.onnx", "inputs": inputs}
-    job = resolve_job(config=write_config(pictures, model_entry(launchers=[launcher])))
+    job = resolve_job(config=write_config(images, model_entry(launchers=[launcher])))
     ports = [Port(name, PORT.dtype, (1, 3)) for name in ("fixed", "info")]
     with job.open([Port("data", PORT.dtype, (None,) * 4), *ports]).samples as samples:
         fed = samples.load(4).inputs

@@ -66,11 +66,11 @@ CASES = [
 
 @pytest.mark.parametrize(("steps", "expected"), CASES)
 def test_steps(steps, expected):
-    picture = StagedImage.of(PIXELS)
+    image = StagedImage.of(PIXELS)
     for step in chained(tuple(entry(tables.PREPROCESSING, each) for each in steps)):
-        picture = step(picture)
-    np.testing.assert_array_equal(picture.pixels, expected)
-    assert picture.geometry.network == expected.shape[:2]
+        image = step(image)
+    np.testing.assert_array_equal(image.pixels, expected)
+    assert image.geometry.network == expected.shape[:2]
 
 
 def test_no_step_lacks_a_case():

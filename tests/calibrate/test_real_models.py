@@ -28,8 +28,8 @@ def test_resnet18_keeps_its_answers_on_integer_kernels(tmp_path):
     kernels = executed(result.output)
     assert (kernels.count("QLinearConv"), kernels.count("DequantizeLinear")) == (20, 0)
 
-    pictures = [Image.open(images / row.split()[0]).convert("RGB") for row in rows[1::2][:40]]
-    pixels = np.stack([np.asarray(each)[1:225, 1:225] for each in pictures]) / 255
+    images = [Image.open(images / row.split()[0]).convert("RGB") for row in rows[1::2][:40]]
+    pixels = np.stack([np.asarray(each)[1:225, 1:225] for each in images]) / 255
     unseen = ((pixels - MEAN) / DEVIATION).transpose(0, 3, 1, 2).astype(np.float32)
     expected, found = (outputs(each, unseen)[0] for each in (model, result.output))
     assert decibels(expected, found) > 27

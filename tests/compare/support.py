@@ -35,7 +35,7 @@ def chain(path, text=CHAIN, **changed):
     return write_onnx(path, text, chain_weights() | changed)
 
 
-def pictures(count=16, seed=1):
+def images(count=16, seed=1):
     random = np.random.default_rng(seed)
     colours = random.uniform(-2, 2, (count, 4, 1, 1))
     return (colours + random.uniform(-1, 1, (count, 4, 12, 12))).astype(np.float32)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import narrowgauge
-from tests.compare.support import CHAIN, chain, chain_weights, pictures
+from tests.compare.support import CHAIN, chain, chain_weights, images
 from tests.support.command import refusal, run, run_json
 
 
@@ -14,7 +14,7 @@ from tests.support.command import refusal, run, run_json
 def folder(tmp_path):
     chain(tmp_path / "float.onnx")
     chain(tmp_path / "bad.onnx", w3=-chain_weights()["w3"])
-    np.savez(tmp_path / "x.npz", x=pictures(48))
+    np.savez(tmp_path / "x.npz", x=images(48))
     return tmp_path
 
 
@@ -69,5 +69,5 @@ def test_another_model_is_refused(folder):
 def test_bad_options(folder, options, message):
     with pytest.raises(narrowgauge.OptionError, match=message):
         narrowgauge.compare(
-            folder / "float.onnx", folder / "bad.onnx", **{"data": pictures(), **options}
+            folder / "float.onnx", folder / "bad.onnx", **{"data": images(), **options}
         )

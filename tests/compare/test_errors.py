@@ -10,14 +10,14 @@ from tests.compare.support import (
     by_name,
     chain,
     chain_weights,
-    pictures,
+    images,
     quantized_by_onnxruntime,
     with_scaled_initializer,
 )
 from tests.conformance import classifier
 from tests.support.tiny_models import write_onnx
 
-X, WEIGHTS = pictures(), chain_weights()
+X, WEIGHTS = images(), chain_weights()
 
 
 def convolved(x, weights, at):
@@ -143,7 +143,7 @@ def test_a_fault_is_found_across_formats(tmp_path, first, second):
     noise = np.random.default_rng(3).standard_normal(values["second_w"].shape, np.float32) / 30
     original = getattr(classifier, first)(tmp_path, values)
     other = getattr(classifier, second)(tmp_path, values | {"second_w": values["second_w"] + noise})
-    result = narrowgauge.compare(original, other, classifier.pictures(8))
+    result = narrowgauge.compare(original, other, classifier.images(8))
     layers = by_name(result)
     assert result.worst_layers[0] == "second"
     assert layers["second"].matched_by == "structure"

@@ -14,18 +14,18 @@ from tests.support.tiny_models import write_ir
 RESNET = "models/mlperf-tiny/pretrainedResnet"
 
 
-def some_pictures(folder, count):
+def some_images(folder, count):
     files = sorted(needs.shared(folder).rglob("*.jpg"))
     return files[:: len(files) // count][:count]
 
 
 def real_model(format, folder):
     if format == "onnx":
-        data = {"data": some_pictures("coco128", 4), "preprocess": "unit,bgr,opencv,area"}
+        data = {"data": some_images("coco128", 4), "preprocess": "unit,bgr,opencv,area"}
         return needs.shared("models/FastestDet.onnx"), data
     needs.module("ai_edge_litert")
     model = needs.shared(f"{RESNET}.tflite")
-    data = {"data": some_pictures("cifar10", 16), "preprocess": "raw"}
+    data = {"data": some_images("cifar10", 16), "preprocess": "raw"}
     return (model if format == "tflite" else write_ir(folder / "float.xml", model)), data
 
 

@@ -21,7 +21,7 @@ def weights(seed=0):
     return {name: values.astype(np.float32) for name, values in found.items()}
 
 
-def pictures(count, seed=0):
+def images(count, seed=0):
     """Channels last. Each has a colour of its own, so that the answers differ."""
     random = np.random.default_rng(seed)
     colours = random.uniform(-2, 2, (count, 1, 1, 4))

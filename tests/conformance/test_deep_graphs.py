@@ -7,7 +7,7 @@ import narrowgauge
 from narrowgauge.calibration.workbench.sources import open_source
 from narrowgauge.passes.blocks import blocks_of
 from narrowgauge.passes.merging import merging_sites
-from narrowgauge.quantize.bodies import Names
+from narrowgauge.quantize.subgraphs import Names
 from tests.support import deep_models, needs
 from tests.support.counting import lines_run, superlinear_lines
 from tests.support.tiny_models import write_ir

@@ -10,7 +10,7 @@ import narrowgauge
 from narrowgauge import ModelError, OptionError
 from narrowgauge.platforms.cpu import this_cpu
 from tests.conformance import classifier
-from tests.conformance.classifier import LAYERS, pictures, reference, weights
+from tests.conformance.classifier import LAYERS, images, reference, weights
 from tests.support import needs
 from tests.support.bare_runtimes import run_bare
 
@@ -20,7 +20,7 @@ ROUTES = {
     "ir": (classifier.as_ir, ".xml", "openvino", "openvino"),
     "onnx-to-ir": (classifier.as_onnx, ".xml", "openvino", "openvino"),
 }
-VALUES, SEEN, UNSEEN = weights(), pictures(64), pictures(4, seed=1)
+VALUES, SEEN, UNSEEN = weights(), images(64), images(4, seed=1)
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Route:
         return narrowgauge.calibrate(self.model, data, **options)
 
     def search(self, **options):
-        x = pictures(240)
+        x = images(240)
         data = {"x": x, "labels": reference(x, VALUES).argmax(axis=1)}
         return self.calibrate(data, search=True, objective="size", timing_iterations=8, **options)
 
@@ -112,7 +112,7 @@ def test_a_search_writes_a_model_that_evaluate_and_benchmark_take(route):
     result = route.search(threshold=5)
     assert result.verdict in ("met", "inconclusive")
     assert result.drop <= min(5, result.drop_bound)
-    x = pictures(60, seed=2)
+    x = images(60, seed=2)
     answers = np.array([run_bare(route.output, {"x": each[None]})["y"].argmax() for each in x[:8]])
     assert (answers == reference(x[:8], VALUES).argmax(axis=1)).sum() >= 7
     answers[:2] = (answers[:2] + 1) % 10

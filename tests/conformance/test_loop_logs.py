@@ -9,7 +9,7 @@ import pytest
 
 import narrowgauge
 from narrowgauge.calibration.workbench.sources import open_source
-from narrowgauge.quantize.bodies import END_OF_SHAPE, NO_ENTRY, OPEN_BODIES, entries
+from narrowgauge.quantize.subgraphs import END_OF_SHAPE, NO_ENTRY, OPEN_SUBGRAPHS, entries
 from tests.conformance.onnx_models import CELL, A
 from tests.conformance.tflite_models import ROW, Built, constant, dense, operator
 from tests.support import needs
@@ -149,7 +149,7 @@ def probe_of(case, folder, steps):
     """Write a probe of the smallest product's input, and return its path and its port."""
     format, write = CASES[case]
     needs.module({"onnx": "onnxruntime", "tflite": "ai_edge_litert"}.get(format, format))
-    source = open_source(write(folder, steps), None, format, [OPEN_BODIES])
+    source = open_source(write(folder, steps), None, format, [OPEN_SUBGRAPHS])
     products = [layer for layer in source.network.layers if layer.weights]
     (tensor,) = min(products, key=lambda layer: layer.weights.size).inputs
     path = folder / f"probe{SUFFIXES[format]}"

@@ -1,4 +1,4 @@
-"""Ports, pictures and a way to read everything."""
+"""Ports, images and a way to read everything."""
 
 import numpy as np
 from PIL import Image
@@ -21,7 +21,7 @@ def noise(height=12, width=20, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
 
 
-def save_pictures(folder, *names, height=12, width=20):
+def save_images(folder, *names, height=12, width=20):
     for seed, name in enumerate(names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(noise(height, width, seed)).save(folder / name)

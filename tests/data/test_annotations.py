@@ -10,7 +10,7 @@ from narrowgauge.data.annotations.class_lists import class_names
 from narrowgauge.data.annotations.lists import Columns
 from narrowgauge.data.image_files import mask_reader
 from narrowgauge.data.samples import TargetImage
-from tests.data.support import labels_of, noise, port, read_all, save_pictures
+from tests.data.support import labels_of, noise, port, read_all, save_images
 from tests.support import needs
 
 NAMES = ("a.jpg", "b b.jpg", "c.JPEG")
@@ -31,7 +31,7 @@ NAMES = ("a.jpg", "b b.jpg", "c.JPEG")
     ],
 )
 def test_label_lists_as_people_save_them(tmp_path, text, encoding):
-    (save_pictures(tmp_path, *NAMES) / "val.txt").write_bytes(text.encode(encoding))
+    (save_images(tmp_path, *NAMES) / "val.txt").write_bytes(text.encode(encoding))
     found = labels_of(tmp_path, labels=tmp_path / "val.txt", outputs=[port(1, 3)])
     assert found == dict(zip(NAMES, [2, 0, 1], strict=True))
 
@@ -40,26 +40,26 @@ def test_label_lists_as_people_save_them(tmp_path, text, encoding):
     ("text", "message"),
     [
         ("1\n2\n", "2 labels for 3 samples"),
-        ("x.jpg 1\ny.jpg 2\n", "labels none of the pictures"),
+        ("x.jpg 1\ny.jpg 2\n", "labels none of the images"),
         ("a.jpg 1\nc.JPEG 2\na.jpg 0\n", "line 3, gives a.jpg a second"),
         ("a.jpg 1\nb b.jpg ?\nc.JPEG 2\n", "line 2: the label '\\?'"),
     ],
 )
 def test_doubtful_lists_are_refused(tmp_path, text, message):
-    (save_pictures(tmp_path, *NAMES) / "val.txt").write_text(text)
+    (save_images(tmp_path, *NAMES) / "val.txt").write_text(text)
     with pytest.raises(DataError, match=message):
         labels_of(tmp_path, labels=tmp_path / "val.txt")
 
 
 def test_class_folders_count_by_name_by_number_or_by_a_list(tmp_path):
-    named = save_pictures(tmp_path / "named", "dog/1.png", "cat/1.png")
+    named = save_images(tmp_path / "named", "dog/1.png", "cat/1.png")
     assert labels_of(named) == {"cat/1.png": 0, "dog/1.png": 1}
     assert labels_of(named, label_offset=1) == {"cat/1.png": 1, "dog/1.png": 2}
     assert labels_of(named, labels="none") == {"cat/1.png": None, "dog/1.png": None}
     for text, cat in (("dog\nfox\ncat\n", 2), ("cat/1.png 5\ndog/1.png 0\n", 5)):
         (tmp_path / "list.txt").write_text(text)
         assert labels_of(named, labels=tmp_path / "list.txt") == {"cat/1.png": cat, "dog/1.png": 0}
-    numbered = save_pictures(tmp_path / "numbered", "10/1.png", "2/1.png")
+    numbered = save_images(tmp_path / "numbered", "10/1.png", "2/1.png")
     assert labels_of(numbered) == {"10/1.png": 10, "2/1.png": 2}
 
 
@@ -67,7 +67,7 @@ def test_class_folders_count_by_name_by_number_or_by_a_list(tmp_path):
     ("data", "labels"), [("data.yaml", None), (".", None), ("images/val", "labels/val")]
 )
 def test_yolo_text(tmp_path, data, labels):
-    save_pictures(tmp_path, "images/val/a.png", "images/val/b.png")
+    save_images(tmp_path, "images/val/a.png", "images/val/b.png")
     (tmp_path / "labels/val").mkdir(parents=True)
     (tmp_path / "labels/val/a.txt").write_text("1 0.5 0.5 0.5 0.5\r\n0 0 0 0.5 0 0.25 1\r\n")
     (tmp_path / "data.yaml").write_text("path: ../gone\nval: images/val\nnames: [cat, dog]\n")
@@ -78,7 +78,7 @@ def test_yolo_text(tmp_path, data, labels):
 
 
 def test_voc_xml(tmp_path):
-    save_pictures(tmp_path, "JPEGImages/a.jpg")
+    save_images(tmp_path, "JPEGImages/a.jpg")
     (tmp_path / "Annotations").mkdir()
     (tmp_path / "Annotations/a.xml").write_text(
         "<annotation><object><name>dog</name><difficult>1</difficult><bndbox><xmin>1</xmin>"
@@ -90,7 +90,7 @@ def test_voc_xml(tmp_path):
 
 
 def test_palette_masks_give_their_indices(tmp_path):
-    save_pictures(tmp_path, "a.jpg")
+    save_images(tmp_path, "a.jpg")
     classes = np.arange(240, dtype=np.uint8).reshape(12, 20)
     mask = Image.fromarray(classes)
     mask.putpalette(list(range(256))[::-1] * 3)
@@ -125,19 +125,19 @@ def test_coco_agrees_with_pycocotools():
     ],
 )
 def test_labels_as_people_type_them(tmp_path, text, expected):
-    (save_pictures(tmp_path, *NAMES) / "val.csv").write_text(text, "utf-8")
+    (save_images(tmp_path, *NAMES) / "val.csv").write_text(text, "utf-8")
     assert list(labels_of(tmp_path, labels=tmp_path / "val.csv").values()) == expected
 
 
 def test_a_class_lists_header_is_no_class(tmp_path):
-    save_pictures(tmp_path, "cat/1.png", "dog/1.png")
+    save_images(tmp_path, "cat/1.png", "dog/1.png")
     (tmp_path / "classes.txt").write_text("# pets\nClass name\ndog\ncat\n")
     assert labels_of(tmp_path, labels=tmp_path / "classes.txt") == {"cat/1.png": 1, "dog/1.png": 0}
 
 
 @pytest.mark.parametrize(("values", "expected"), [([0, 255], [0, 1]), ([3, 255], [3, 255])])
 def test_white_is_a_class_only_in_black_and_white_masks(tmp_path, values, expected):
-    (save_pictures(tmp_path, "a.jpg") / "masks").mkdir()
+    (save_images(tmp_path, "a.jpg") / "masks").mkdir()
     Image.fromarray(np.uint8([values])).save(tmp_path / "masks/a_mask.png")
     assert labels_of(tmp_path, labels=tmp_path / "masks")["a.jpg"].read().tolist() == [expected]
 
@@ -157,7 +157,7 @@ def test_transcriptions_stay_as_written(tmp_path, form, texts):
     if form == "{}|{}":
         texts = tuple(text.replace("|", "") for text in texts)
     lines = [form.format(*each) for each in zip(NAMES, texts, strict=True)]
-    (save_pictures(tmp_path, *NAMES) / "gt.txt").write_text("\n".join(lines))
+    (save_images(tmp_path, *NAMES) / "gt.txt").write_text("\n".join(lines))
     options = {"labels": tmp_path / "gt.txt", "outputs": [port(None, None, 97)]}
     samples = read_all(tmp_path, preprocess="raw", **options)
     assert tuple(each.label for each in samples) == texts
@@ -188,9 +188,9 @@ def test_array_files_get_their_labels_by_name(tmp_path):
     assert [each.label for each in samples] == ["so it starts", "so it ends"]
 
 
-def test_target_pictures_are_no_masks(tmp_path):
-    save_pictures(tmp_path / "low", "a.png")
-    save_pictures(tmp_path / "high", "a.png", height=24, width=40)
+def test_target_images_are_no_masks(tmp_path):
+    save_images(tmp_path / "low", "a.png")
+    save_images(tmp_path / "high", "a.png", height=24, width=40)
     target = labels_of(tmp_path / "low", labels=tmp_path / "high")["a.png"]
     assert isinstance(target, TargetImage)
     np.testing.assert_array_equal(target.read(), noise(24, 40), strict=True)
@@ -214,7 +214,7 @@ def test_target_pictures_are_no_masks(tmp_path):
     ],
 )
 def test_a_class_lists_numbers_hold(tmp_path, name, text):
-    (save_pictures(tmp_path, "cat/1.png", "dog/1.png") / name).write_text(text)
+    (save_images(tmp_path, "cat/1.png", "dog/1.png") / name).write_text(text)
     assert labels_of(tmp_path, labels=tmp_path / name) == {"cat/1.png": 2, "dog/1.png": 0}
 
 
@@ -228,7 +228,7 @@ def test_a_class_lists_numbers_hold(tmp_path, name, text):
 )
 def test_the_label_column_is_taken_only_if_no_other_fits(tmp_path, header, extra, expected):
     rows = map(",".join, zip(extra, NAMES, ["dog", "cat", "dog"], strict=True))
-    file = save_pictures(tmp_path, *NAMES) / "val.csv"
+    file = save_images(tmp_path, *NAMES) / "val.csv"
     file.write_text("\n".join([header, *rows]))
     if expected is None:
         with pytest.raises(DataError, match=r"`fold` or `species`\. Give --label-column"):
@@ -244,13 +244,13 @@ def test_matching_labels_is_linear_where_folders_reuse_names(tmp_path, monkeypat
     )
     counted = Mock(wraps=folders._backwards)
     monkeypatch.setattr(folders, "_backwards", counted)
-    listing = folders.label_pictures(files, tmp_path, tmp_path / "l.txt", Columns())
+    listing = folders.label_images(files, tmp_path, tmp_path / "l.txt", Columns())
     assert list(map(int, listing.labels)) == list(range(2000))
     assert counted.call_count <= 3 * len(files)
 
 
 def test_a_score_beside_class_names_is_asked_about(tmp_path):
-    save_pictures(tmp_path, *NAMES, "d.jpg")
+    save_images(tmp_path, *NAMES, "d.jpg")
     rows = map(",".join, zip([*NAMES, "d.jpg"], ["cat", "dog"] * 2, "0111", strict=True))
     (tmp_path / "l.csv").write_text("\n".join(["file,species,score", *rows]))
     with pytest.raises(DataError, match="`score` or `species`"):
@@ -258,7 +258,7 @@ def test_a_score_beside_class_names_is_asked_about(tmp_path):
 
 
 def test_a_class_list_that_lacks_a_folder_or_has_a_title_is_named(tmp_path):
-    file = save_pictures(tmp_path, "cat/1.png", "dog/1.png") / "c.txt"
+    file = save_images(tmp_path, "cat/1.png", "dog/1.png") / "c.txt"
     file.write_text("0 dog\n1 kitten\n")
     with pytest.raises(DataError, match="but not the folder cat"):
         labels_of(tmp_path, labels=file)
@@ -268,7 +268,7 @@ def test_a_class_list_that_lacks_a_folder_or_has_a_title_is_named(tmp_path):
 
 
 def test_a_missing_class_folder_does_not_shift_the_others(tmp_path):
-    save_pictures(tmp_path, "ant/1.png", "bee/1.png", "dog/1.png")
+    save_images(tmp_path, "ant/1.png", "bee/1.png", "dog/1.png")
     with pytest.raises(DataError, match=r"3 classes .* the model 4.* --labels"):
         labels_of(tmp_path, outputs=[port(1, 4)])
     assert list(labels_of(tmp_path, outputs=[port(1, 4)], label_offset=0).values()) == [0, 1, 2]
@@ -276,7 +276,7 @@ def test_a_missing_class_folder_does_not_shift_the_others(tmp_path):
 
 
 def test_yolo_boxes_with_named_classes_are_not_taken_for_a_header(tmp_path):
-    save_pictures(tmp_path, "images/a.png")
+    save_images(tmp_path, "images/a.png")
     (tmp_path / "labels").mkdir()
     (tmp_path / "labels/a.txt").write_text("class x y w h\n1 0.5 0.5 0.5 0.5\n")
     assert labels_of(tmp_path)["a.png"].classes.tolist() == [1]
@@ -286,7 +286,7 @@ def test_yolo_boxes_with_named_classes_are_not_taken_for_a_header(tmp_path):
 
 
 def test_the_order_of_ones_own_voc_classes_is_not_guessed(tmp_path):
-    save_pictures(tmp_path, "JPEGImages/a.jpg")
+    save_images(tmp_path, "JPEGImages/a.jpg")
     box = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>5</xmax><ymax>5</ymax></bndbox>"
     objects = "".join(f"<object><name>{name}</name>{box}</object>" for name in ("nut", "bolt"))
     (tmp_path / "Annotations").mkdir()
@@ -304,8 +304,8 @@ def test_a_class_that_one_mask_holds_is_not_lost(tmp_path):
     assert mask_reader(files)(files[33]).tolist() == [[0, 255, 7]]
 
 
-def test_numbered_pictures_are_not_taken_for_numbered_folders(tmp_path):
-    file = save_pictures(tmp_path, "0/0.png", "0/1.png", "1/2.png") / "l.csv"
+def test_numbered_images_are_not_taken_for_numbered_folders(tmp_path):
+    file = save_images(tmp_path, "0/0.png", "0/1.png", "1/2.png") / "l.csv"
     file.write_text("id,label\n0,5\n1,7\n2,5\n")
     assert list(labels_of(tmp_path, labels=file).values()) == [5, 7, 5]
 

@@ -12,7 +12,7 @@ import soundfile
 import narrowgauge
 from narrowgauge.data.audio import is_audio, list_clips, read_clip
 from narrowgauge.errors import DataError, OptionError
-from tests.data.support import port, read_all, save_pictures, word_model
+from tests.data.support import port, read_all, save_images, word_model
 from tests.support.opening import open_samples
 
 WAVEFORM = [port(None, None)]
@@ -186,9 +186,9 @@ def test_other_data_is_not_taken_for_audio(tmp_path):
     tokens = [port(None, None, name="input_ids", dtype="int64")]
     (said,) = read_all(tmp_path / "said.tsv", tokens, word_model(tmp_path), label_column="none")
     assert said.details["text"] == "good"
-    pictures = save_clips(save_pictures(tmp_path / "pictures", "a.png", "b.png"), "shutter.wav")
-    assert len(read_all(pictures, preprocess="raw")) == 2
-    album = save_clips(save_pictures(tmp_path / "album", "cover.png"), "a.wav", "b.wav")
+    images = save_clips(save_images(tmp_path / "images", "a.png", "b.png"), "shutter.wav")
+    assert len(read_all(images, preprocess="raw")) == 2
+    album = save_clips(save_images(tmp_path / "album", "cover.png"), "a.wav", "b.wav")
     assert len(read_all(album, WAVEFORM, preprocess="wav2vec2")) == 2
 
 

@@ -9,15 +9,15 @@ from narrowgauge import DataError, OptionError
 from narrowgauge.data import images
 from narrowgauge.data.groups import joint_groups
 from narrowgauge.data.image_files import decode_pillow
-from tests.data.support import noise, port, save_pictures, word_model
+from tests.data.support import noise, port, save_images, word_model
 from tests.support import needs
 from tests.support.opening import open_samples
 
-PICTURE = [port(None, 3, 64, 64)]
+IMAGE = [port(None, 3, 64, 64)]
 IDS = [port(None, None, name="input_ids", dtype="int64")]
 
 
-def groups_of(data, ports=PICTURE, model=None, **options):
+def groups_of(data, ports=IMAGE, model=None, **options):
     with open_samples(data, ports, model, **options) as samples:
         return samples.groups()
 
@@ -27,11 +27,11 @@ def photographs(count):
     return [decode_pillow(file) for file in files]
 
 
-def test_a_picture_is_known_by_its_pixels_and_decoded_once(tmp_path):
+def test_an_image_is_known_by_its_pixels_and_decoded_once(tmp_path):
     for name in "ab":
         Image.fromarray(noise()).save(tmp_path / f"{name}.jpg", comment=name)
     Image.open(tmp_path / "a.jpg").save(tmp_path / "c.png")
-    save_pictures(tmp_path, "d.png")
+    save_images(tmp_path, "d.png")
     files, decoded = sorted(tmp_path.iterdir()), []
 
     def decode(path):
@@ -44,7 +44,7 @@ def test_a_picture_is_known_by_its_pixels_and_decoded_once(tmp_path):
         assert len(list(samples.read(range(4)))) == len(decoded) == 4
 
 
-def test_pictures_saved_again_are_one_group(tmp_path):
+def test_images_saved_again_are_one_group(tmp_path):
     for index, pixels in enumerate(photographs(10)):
         for quality, side in ((30, 227), (90, 160)):
             Image.fromarray(pixels).resize((side, side)).save(
@@ -109,8 +109,8 @@ def test_a_column_names_groups_across_data_sets(tmp_path):
         assert joint_groups(first, second) == [[0, 1, 0, 2, 3], [4, 1, 2]]
 
 
-def test_groups_of_pictures_come_from_a_label_list_or_the_folders(tmp_path):
-    save_pictures(tmp_path, "x/a.png", "x/b.png", "y/c.png", "y/d.png")
+def test_groups_of_images_come_from_a_label_list_or_the_folders(tmp_path):
+    save_images(tmp_path, "x/a.png", "x/b.png", "y/c.png", "y/d.png")
     (tmp_path / "x/b.png").write_text("damaged")
     (tmp_path / "l.csv").write_text("file,kind,clip\nd.png,0,7\nc.png,1,8\nb.png,1,8\na.png,1,7\n")
     listed = {"labels": tmp_path / "l.csv", "group_column": "clip"}

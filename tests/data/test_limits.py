@@ -4,7 +4,7 @@ import pytest
 
 from narrowgauge import DataError
 from narrowgauge.data import images, text_files
-from tests.data.support import labels_of, port, read_all, save_pictures
+from tests.data.support import labels_of, port, read_all, save_images
 from tests.support.opening import open_samples
 
 DOUBLING = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
@@ -24,7 +24,7 @@ DOUBLING = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" 
     ids=["aliases", "circle", "depth", "python", "date", "json", "entities"],
 )
 def test_refusals(tmp_path, name, text, message):
-    (save_pictures(tmp_path, "a.png") / "voc").mkdir()
+    (save_images(tmp_path, "a.png") / "voc").mkdir()
     (tmp_path / name).write_text(text)
     data, labels = (name, None) if name == "data.yaml" else (".", tmp_path / name.split("/")[0])
     with pytest.raises(DataError, match=message):
@@ -47,7 +47,7 @@ def test_a_file_past_its_limit_is_not_read(tmp_path, read, limit):
 
 def test_a_huge_image_is_skipped_unless_it_is_resized_for_the_model(tmp_path, monkeypatch):
     monkeypatch.setattr(images, "MOST_PIXELS_AT_ONCE", 1000)
-    save_pictures(save_pictures(tmp_path, "small.png"), "huge.png", height=40, width=40)
+    save_images(save_images(tmp_path, "small.png"), "huge.png", height=40, width=40)
     any_size = [port(None, 3, None, None)]
     with open_samples(tmp_path, any_size, None, preprocess="raw,resize=none") as samples:
         (skipped,) = samples.skipped

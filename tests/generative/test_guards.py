@@ -145,8 +145,8 @@ def test_a_chat_goes_through_the_template_as_in_transformers(exported, optimum, 
 def test_a_records_system_prompt_and_context_are_part_of_its_prompt(exported, optimum):
     record = {"system": "ba", "instruction": "ki", "context": "lu"}
     turns = [{"role": "system", "content": "ba"}, {"role": "user", "content": "ki\n\nlu"}]
-    picture = [{"role": "user", "content": [{"type": "image_url", "image_url": "a.png"}]}]
-    (passage,) = passages(exported("llama"), [record, picture])
+    image = [{"role": "user", "content": [{"type": "image_url", "image_url": "a.png"}]}]
+    (passage,) = passages(exported("llama"), [record, image])
     assert list(passage.prompt) == optimum("chat_tokens", exported("llama"), turns, True)
 
 

@@ -14,7 +14,7 @@ from narrowgauge import DataError, ModelError
 from narrowgauge.data.companions import find_companion, model_class_names
 from narrowgauge.files import locate
 from tests.calibrate.support import COUNTED, normal, outputs, sqnr, write
-from tests.data.support import save_pictures
+from tests.data.support import save_images
 from tests.support import mock_hub
 from tests.support.command import run
 from tests.support.tiny_models import write_ir, write_onnx
@@ -144,7 +144,7 @@ def test_a_repository_gives_its_model_or_asks_which(hub):
 
 def test_a_data_set_reads_like_its_local_copy(hub, tmp_path):
     names = [f"val.v1/{kind}/{number}.png" for kind in "abcde" for number in range(2)]
-    local = save_pictures(tmp_path / "set", *names, "train/a/0.png")
+    local = save_images(tmp_path / "set", *names, "train/a/0.png")
     np.savez(local / "rows.npz", x=SAMPLES)
     hub.publish("datasets/acme/set", files_in(local), "v1")
     text = "net (float[N, 3, 8, 8] x) => (float[N, 5] y) { f = Flatten (x)  y = MatMul (f, w) }"

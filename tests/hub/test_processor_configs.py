@@ -56,10 +56,10 @@ def reference(name):
 
 def ours(folder, config, sizes):
     (file := folder / "preprocessor_config.json").write_text(json.dumps(config))
-    pictures = [folder / f"{number}.bmp" for number in range(len(sizes))]
-    for picture, size in zip(pictures, sizes, strict=True):
-        Image.fromarray(noise(*size)).save(picture)
-    samples = read_all(pictures, [port(None, 3, None, None)], preprocess=file)
+    images = [folder / f"{number}.bmp" for number in range(len(sizes))]
+    for image, size in zip(images, sizes, strict=True):
+        Image.fromarray(noise(*size)).save(image)
+    samples = read_all(images, [port(None, 3, None, None)], preprocess=file)
     return [each.inputs["x"][0] for each in samples]
 
 

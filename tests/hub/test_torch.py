@@ -12,7 +12,7 @@ import narrowgauge
 from narrowgauge import ModelError, OptionError
 from narrowgauge.models import torch_module
 from tests.calibrate.support import COUNTED, decibels, normal, outputs
-from tests.data.support import save_pictures
+from tests.data.support import save_images
 from tests.support import needs
 
 SAMPLES = normal(12, 3, 8, 8)
@@ -47,7 +47,7 @@ def older_exporter(monkeypatch):
     monkeypatch.setattr(torch_module, "find_spec", lambda name: None)
 
 
-@pytest.mark.parametrize("kind", ["array", "loader", "generator", "pictures", "script"])
+@pytest.mark.parametrize("kind", ["array", "loader", "generator", "images", "script"])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_module_is_calibrated_and_left_as_it_was(torch, network, tmp_path, request, kind):
     if kind == "script":
@@ -60,8 +60,8 @@ def test_a_module_is_calibrated_and_left_as_it_was(torch, network, tmp_path, req
         "script": (torch.tensor(SAMPLES), {}),
         "loader": (torch.utils.data.DataLoader(pairs, batch_size=5), {}),
         "generator": (iter(SAMPLES), {}),
-        "pictures": (
-            save_pictures(tmp_path / "pictures", *(f"{n}.png" for n in range(12))),
+        "images": (
+            save_images(tmp_path / "images", *(f"{n}.png" for n in range(12))),
             {"preprocess": "scale=255,mean=0.5,std=0.1", "shape": "1,3,8,8"},
         ),
     }[kind]
@@ -123,21 +123,21 @@ def test_a_module_that_does_not_export_truly_is_refused(torch, network, tmp_path
 @pytest.mark.parametrize("kind", ["weights.pth", "whole.pt", "script.pt", "w.safetensors", "p.pt2"])
 def test_the_printed_steps_export_a_checkpoint(torch, network, kind):
     needs.module("onnxscript")
-    picture = normal(1, 3, 224, 224)
-    expected = own_outputs(torch, network, picture)
+    image = normal(1, 3, 224, 224)
+    expected = own_outputs(torch, network, image)
     {
         "weights.pth": lambda: torch.save(network.state_dict(), kind),
         "whole.pt": lambda: torch.save(network, kind),
         "script.pt": lambda: torch.jit.script(network).save(kind),
         "w.safetensors": lambda: needs.module("safetensors.torch").save_model(network, kind),
         "p.pt2": lambda: torch.export.save(
-            torch.export.export(network, (torch.tensor(picture),)), kind
+            torch.export.export(network, (torch.tensor(image),)), kind
         ),
     }[kind]()
     with pytest.raises(ModelError, match="is a PyTorch checkpoint") as refusal:
         narrowgauge.inspect(kind)
     exec("\n".join(re.findall("\n  (.*)", str(refusal.value))), {"YourModel": lambda: network})
-    assert decibels(expected, outputs(f"{kind.partition('.')[0]}.onnx", picture)[0]) > 90
+    assert decibels(expected, outputs(f"{kind.partition('.')[0]}.onnx", image)[0]) > 90
 
 
 def test_torch_is_not_imported_for_a_file(torch):

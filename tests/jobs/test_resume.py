@@ -78,17 +78,17 @@ def test_a_users_metric_is_always_run_on_the_outputs_that_were_kept(model, monke
 
 
 def test_a_users_preprocessing_is_known_by_what_it_gives(tmp_path, monkeypatch):
-    def scaled(picture):
-        return np.asarray(picture, np.float32) / float(os.environ["SCALE"])
+    def scaled(image):
+        return np.asarray(image, np.float32) / float(os.environ["SCALE"])
 
     text = "net (float[1, 3, 8, 8] x) => (float[1, 32, 6, 6] y) { y = Conv (x, w) }"
     model = write(tmp_path, text, {"w": kernel(32, 3, 3, 3)})
     rng = np.random.default_rng(0)
-    pictures = [Image.fromarray(rng.integers(0, 256, (8, 8), np.uint8)) for _ in range(40)]
+    images = [Image.fromarray(rng.integers(0, 256, (8, 8), np.uint8)) for _ in range(40)]
 
     def reused(scale):
         monkeypatch.setenv("SCALE", scale)
-        return calibrated(model, pictures, preprocess=scaled, threshold=20).reused
+        return calibrated(model, images, preprocess=scaled, threshold=20).reused
 
     assert [reused(scale).scores for scale in ("255", "255", "100")] == [False, True, False]
 

@@ -29,7 +29,7 @@ BODIES = {
         "int64[1, 12] x",
         "g = Gather (table, x)  h = ReduceMax <axes = [1], keepdims = 0> (g)  a = MatMul (h, w)",
     ),
-    "picture": ("float[1, 3, 32, 32] x", "h = Identity (x)  a = Conv (h, kernel)"),
+    "image": ("float[1, 3, 32, 32] x", "h = Identity (x)  a = Conv (h, kernel)"),
     "face": (
         "float[1, 3, 32, 32] x",
         "g = AveragePool <kernel_shape = [8, 8], strides = [8, 8]> (x)  h = Flatten (g)"
@@ -74,16 +74,16 @@ CASES = {
     ),
     "span": Case("text", "start_logits", 1, "expected-drop", offset=-65, finish="positions"),
     "ctc": Case("frames", "y", 20, "cer", finish="softmax"),
-    "pixels": Case("picture", "y", 4, "expected-iou", gain=6, offset=-65),
-    "pixel classes": Case("picture", "y", 3, "agreement", finish="argmax"),
-    "mask": Case("picture", "y", 1, "expected-iou", gain=40, finish="sigmoid"),
+    "pixels": Case("image", "y", 4, "expected-iou", gain=6, offset=-65),
+    "pixel classes": Case("image", "y", 3, "agreement", finish="argmax"),
+    "mask": Case("image", "y", 1, "expected-iou", gain=40, finish="sigmoid"),
     "reranker": Case(
         "pair", "logits", 1, "rank-correlation", config=made_for("ForSequenceClassification")
     ),
     "unclear score": Case("vector", "logits", 1, "expected-drop"),
     "embedding": Case("vector", "embedding", 16, "cosine", gain=1, offset=10),
     "keypoints": Case("face", "landmarks", 20, "keypoint-error", gain=8, offset=16),
-    "picture": Case("picture", "y", 3, "ssim", gain=0.05, finish="restored"),
+    "image": Case("image", "y", 3, "ssim", gain=0.05, finish="restored"),
     "signal": Case("frames", "y", 2, "relative-error", gain=0.2, offset=12),
     "boxes": Case("detector", "", 3, "box-agreement"),
 }
@@ -100,7 +100,7 @@ def write_model(path, case):
         "w": w - w.mean(axis=0),
         "wide": case.gain * normal(48, case.classes) / 7,
         "kernel": case.gain * normal(case.classes, 3, 1, 1, seed=5) / 2,
-        "bias": bias[:, None, None] if case.body == "picture" else bias,
+        "bias": bias[:, None, None] if case.body == "image" else bias,
         "small": np.float32(1e-3),
     }
     text = f"""net ({port}) => ({kind}[] {case.output}, float[] extra, float[] state) {{
@@ -119,7 +119,7 @@ def samples_for(case):
         return rng.integers(200, size=(COUNT, TOKENS))
     if case.body == "detector":
         return normal(40, 3, SIDE // 8, SIDE // 8).repeat(8, axis=2).repeat(8, axis=3)
-    if case.body in ("picture", "face"):
+    if case.body in ("image", "face"):
         blocks = normal(COUNT, 3, 8, 8).repeat(4, axis=2).repeat(4, axis=3)
         return (0.5 + blocks / 5).clip(0, 1) if case.finish == "restored" else blocks
     if case.main == "cer":  # each frame shows one letter, or more often the blank

@@ -13,7 +13,7 @@ from narrowgauge.measure.detector import COCO_IDS
 from tests.measure.helpers import chosen, drop, records, sample, seen
 
 SIZE = (64, 96)
-PICTURE = {"geometry": Geometry(SIZE, SIZE)}
+IMAGE = {"geometry": Geometry(SIZE, SIZE)}
 
 with np.load(Path(__file__).with_name("makers_detections.npz")) as file:
     RECORDED = dict(file)
@@ -31,7 +31,7 @@ def test_the_makers_boxes_are_found(case):
 
 
 def test_every_decoder_has_a_reference():
-    """YOLOX's is its score on real pictures, in test_real_models.py; see test_mediapipe.py."""
+    """YOLOX's is its score on real images, in test_real_models.py; see test_mediapipe.py."""
     assert {case.split(".")[0] for case in CASES} | {"yolox", "mediapipe"} == BOX_DECODERS.keys()
 
 
@@ -57,13 +57,13 @@ def test_ssd_lists_end_where_they_say(outputs):
 
 
 def detector(labelled=True, number=lambda kind: kind, classes=80):
-    """A YOLOv8 that finds the one object in each picture."""
+    """A YOLOv8 that finds the one object in each image."""
     pairs = []
     for kind in range(0, 80, 4):
         output = np.zeros((1, 4 + classes, 126), np.float32)
         output[0, :4], output[0, 4 + number(kind), kind] = [[40], [30], [20], [20]], 0.9
         label = Boxes([[30, 20, 50, 40]], [kind]) if labelled else None
-        pairs.append((sample(label, details=PICTURE), {"output0": output}))
+        pairs.append((sample(label, details=IMAGE), {"output0": output}))
     return pairs
 
 
@@ -99,14 +99,14 @@ BOX = Boxes([[0, 0, 9, 9]], [0])
 )
 def test_labels_that_nobody_named_give_way_where_they_do_not_suit(caplog, shape, label, name):
     values = np.random.default_rng(0).normal(size=(8, *shape))
-    assert chosen(seen(values, [label] * 8, details=PICTURE), unasked=True).name == name
+    assert chosen(seen(values, [label] * 8, details=IMAGE), unasked=True).name == name
     assert "do not suit the model's outputs" in caplog.text
 
 
 def test_named_labels_and_labels_of_the_right_kind_never_give_way():
     values = np.random.default_rng(0).normal(size=(8, 128))
     assert chosen(seen(values, values.argmax(axis=1)), unasked=True).name == "top1"
-    misplaced = [(sample(BOX, details=PICTURE), outputs) for _, outputs in detector()]
-    for pairs, unasked in ((misplaced, True), (seen(values, [BOX] * 8, details=PICTURE), False)):
+    misplaced = [(sample(BOX, details=IMAGE), outputs) for _, outputs in detector()]
+    for pairs, unasked in ((misplaced, True), (seen(values, [BOX] * 8, details=IMAGE), False)):
         with pytest.raises(OptionError, match="No built-in decoder finds the labelled boxes"):
             chosen(pairs, unasked=unasked)

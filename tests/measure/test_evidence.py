@@ -18,7 +18,7 @@ from tests.measure.helpers import chosen, classifier, drop, gate, records, sampl
 from tests.support.tiny_models import write_onnx
 
 DENSE = "net (float[N, 64] x) => (float[N, 10] logits) { logits = MatMul (x, w) }"
-PICTURES = """net (float[1, 3, 32, 32] x) => (float[1, 10] logits) {
+IMAGES = """net (float[1, 3, 32, 32] x) => (float[1, 10] logits) {
     a = Conv <strides = [4, 4]> (x, w)  b = Flatten (a)  logits = MatMul (b, head) }"""
 
 
@@ -52,11 +52,11 @@ def test_a_threshold_that_cannot_be_missed_is_refused(rng, metric, labelled):
 
 def test_masks_of_other_classes_stop_the_run(tmp_path, rng):
     text = "net (float[1, 3, 16, 16] x) => (float[1, 2, 16, 16] logits) { logits = Conv (x, w) }"
-    model, pictures = write(tmp_path, text, {"w": kernel(2, 3, 1, 1)}), normal(100, 3, 16, 16)
+    model, images = write(tmp_path, text, {"w": kernel(2, 3, 1, 1)}), normal(100, 3, 16, 16)
     masks = rng.integers(2, 90, (100, 16, 16))
-    masks[:, :2] = outputs(model, pictures)[0].argmax(1)[:, :2]  # so that it is not near chance
+    masks[:, :2] = outputs(model, images)[0].argmax(1)[:, :2]  # so that it is not near chance
     with pytest.raises(DataError, match=r"threshold of 1 cannot be missed.*miou is 0\.\d"):
-        calibrated(model, pictures, labels=masks)
+        calibrated(model, images, labels=masks)
 
 
 def test_nan_is_within_no_threshold(tmp_path):
@@ -85,29 +85,29 @@ def test_a_few_huge_samples_swamp_neither_the_metric_nor_the_search(rng):
 def test_a_detectors_background_logits_hide_no_error_near_the_cut_off(rng):
     logits = rng.normal(-5, 2, (16, 1, 896, 1)).astype(np.float32)
     logits[:, :, 600:] *= 100
-    picture = sample(inputs={"x": np.zeros((1, 128, 128, 3), np.float32)})
+    image = sample(inputs={"x": np.zeros((1, 128, 128, 3), np.float32)})
     boxes = rng.normal(10, 10, (1, 896, 16)).astype(np.float32)
-    before = [(picture, {"regressors": boxes, "scores": each}) for each in logits]
+    before = [(image, {"regressors": boxes, "scores": each}) for each in logits]
     error, own = gate(before, decoder="mediapipe").error, before[0][1]
 
     def steering(scores):
-        return error.measure(picture, own | {"scores": scores}, own)[0]
+        return error.measure(image, own | {"scores": scores}, own)[0]
 
     assert steering(np.rint(logits[0] / 2) * 2) > 0.01
     assert steering(logits[0].clip(-20, 20)) == 0
 
 
 @pytest.mark.parametrize("kind", ["comments", "frames"])
-def test_ten_pictures_are_ten_pieces_of_evidence(tmp_path, rng, kind):
-    model = write(tmp_path, PICTURES, {"w": kernel(16, 3, 4, 4), "head": normal(1024, 10) / 4})
-    (folder := tmp_path / "pictures").mkdir()
+def test_ten_images_are_ten_pieces_of_evidence(tmp_path, rng, kind):
+    model = write(tmp_path, IMAGES, {"w": kernel(16, 3, 4, 4), "head": normal(1024, 10) / 4})
+    (folder := tmp_path / "images").mkdir()
     for number in range(10):
         coarse = Image.fromarray(rng.integers(0, 256, (6, 6, 3), np.uint8))
         pixels = np.asarray(coarse.resize((64, 64), Image.Resampling.BICUBIC))
         for copy in range(60):
             grain = rng.normal(0, 2 * (kind == "frames"), pixels.shape)
-            picture = Image.fromarray(np.uint8((pixels + grain).clip(0, 255)))
-            picture.save(folder / f"{number}-{copy}.jpg", comment=str(copy))
+            image = Image.fromarray(np.uint8((pixels + grain).clip(0, 255)))
+            image.save(folder / f"{number}-{copy}.jpg", comment=str(copy))
     result = calibrated(model, folder, preprocess="inception", objective="size", threshold=5)
     assert (result.verdict, result.samples.holdout_groups) == ("inconclusive", 6)
     assert result.samples.holdout == {"comments": 6, "frames": 360}[kind]

@@ -56,22 +56,22 @@ def write_detector(path):
     return path
 
 
-def outputs_of(model, pictures):
+def outputs_of(model, images):
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    return np.concatenate([session.run(None, {"images": each[None]})[0] for each in pictures])
+    return np.concatenate([session.run(None, {"images": each[None]})[0] for each in images])
 
 
 @pytest.fixture(scope="module")
 def case(tmp_path_factory):
     model = write_detector(tmp_path_factory.mktemp("guarding") / "detector.onnx")
     coarse = np.random.default_rng(1).normal(size=(40, 3, SIDE // 8, SIDE // 8))
-    pictures = np.float32(coarse).repeat(8, axis=2).repeat(8, axis=3)
-    expected, labels = outputs_of(model, pictures), []
+    images = np.float32(coarse).repeat(8, axis=2).repeat(8, axis=3)
+    expected, labels = outputs_of(model, images), []
     for output in expected:
         found = yolov8({"output": output[None]}, (SIDE, SIDE))
         sure = found.take(found.scores > 0.25)
         labels.append({"boxes": sure.corners.clip(0, SIDE), "classes": sure.classes})
-    return model, pictures, labels, expected[:, 4:]
+    return model, images, labels, expected[:, 4:]
 
 
 @pytest.mark.parametrize(
@@ -82,10 +82,10 @@ def case(tmp_path_factory):
     ],
 )
 def test_the_scores_survive(case, tmp_path, labelled, asked, guarded):
-    model, pictures, labels, expected = case
+    model, images, labels, expected = case
     result = calibrate(
         model,
-        pictures,
+        images,
         labels=labels if labelled else None,
         metric=asked,
         threshold=10,
@@ -96,6 +96,6 @@ def test_the_scores_survive(case, tmp_path, labelled, asked, guarded):
     assert {each.name: each.threshold for each in result.metrics} == guarded
     assert all(each.drop <= each.threshold for each in result.metrics)
     assert (tmp_path / "int8.onnx").stat().st_size < 0.6 * model.stat().st_size
-    scores, sure = outputs_of(tmp_path / "int8.onnx", pictures)[:, 4:], expected > 0.25
+    scores, sure = outputs_of(tmp_path / "int8.onnx", images)[:, 4:], expected > 0.25
     assert sure.sum() > 40
     assert np.abs(scores - expected)[sure].mean() < 0.03

@@ -1,4 +1,4 @@
-"""The anchor decoder, against what MediaPipe 0.10.14 found in one picture with each of its models.
+"""The anchor decoder, against what MediaPipe 0.10.14 found in one image with each of its models.
 
 To keep the record small, keypoints are zero, and so are anchors that scored under 0.05.
 """
@@ -24,7 +24,7 @@ def outputs_of(model):
     return {name: RECORDED[f"{model}/{name}"].copy() for name in ("offsets", "logits")}
 
 
-def pictures(outputs, label=None):
+def images(outputs, label=None):
     inputs = {"x": np.zeros((1, 128, 128, 3), np.float32)}
     return [
         (sample(label, inputs, details={"geometry": Geometry((128, 128), (128, 128))}), outputs)
@@ -52,17 +52,17 @@ def test_huge_logits_and_nan_make_no_false_box():
 
 
 def test_boxes_are_guarded_with_no_flag():
-    reference, moved = pictures(outputs_of("short-range")), outputs_of("short-range")
+    reference, moved = images(outputs_of("short-range")), outputs_of("short-range")
     moved["offsets"][..., 0] += 40
     metric = chosen(reference)
     assert metric.name == "box-agreement"
     assert drop(metric, reference, reference).value == 0
-    assert drop(metric, reference, pictures(moved)).value > 50
+    assert drop(metric, reference, images(moved)).value > 50
 
 
 def test_labels_give_ap_with_no_flag():
     faces = RECORDED["short-range/expected"][:, :4]
-    seen = pictures(outputs_of("short-range"), Boxes(faces, np.zeros(len(faces), int)))
+    seen = images(outputs_of("short-range"), Boxes(faces, np.zeros(len(faces), int)))
     metric = chosen(seen)
     assert (metric.name, metric.score(records(metric, seen))) == ("ap", pytest.approx(100))
 
@@ -71,4 +71,4 @@ def test_another_number_of_anchors_is_refused():
     fewer = {name: value[:, :800] for name, value in outputs_of("short-range").items()}
     assert recognise(fewer, (128, 128)) is None
     with pytest.raises(OptionError, match="800 rows are not the anchors of a 128×128 input"):
-        chosen(pictures(fewer), decoder="mediapipe")
+        chosen(images(fewer), decoder="mediapipe")

@@ -8,7 +8,7 @@ from narrowgauge import DataError
 from narrowgauge.data.geometry import Geometry
 from tests.measure.helpers import chosen, classifier, drop, gate, records, sample, score, seen
 
-PICTURE = {"x": np.zeros((1, 3, 64, 64), np.float32)}
+IMAGE = {"x": np.zeros((1, 3, 64, 64), np.float32)}
 TOKENS = {"input_ids": np.ones((1, 12), np.int64)}
 
 
@@ -29,7 +29,7 @@ def test_a_lost_small_object_fails(rng):
     maps = rng.normal(0, 0.5, (40, 2, 64, 64)) + np.array([4, -4])[:, None, None]
     lost = maps.copy()
     maps[:, :, 5, 5:7] *= -1
-    assert failed(maps, lost, name="logits", inputs=PICTURE) == ["expected-iou"]
+    assert failed(maps, lost, name="logits", inputs=IMAGE) == ["expected-iou"]
 
 
 def test_a_mask_that_fills_where_it_was_empty_fails(rng):
@@ -37,18 +37,18 @@ def test_a_mask_that_fills_where_it_was_empty_fails(rng):
     masks[:, 0, :20] = 0.99
     filled = masks.copy()
     filled[:, 1, 40:] = 0.99
-    assert "expected-iou" in failed(masks, filled, name="mask", inputs=PICTURE)
+    assert "expected-iou" in failed(masks, filled, name="mask", inputs=IMAGE)
 
 
 def test_an_empty_mask_proves_nothing():
-    pairs = seen(np.zeros((30, 1, 64, 64)), name="mask", inputs=PICTURE)
+    pairs = seen(np.zeros((30, 1, 64, 64)), name="mask", inputs=IMAGE)
     found = gate(pairs)
     with pytest.raises(DataError, match="cannot be missed"):
         found.check_missable([records(each, pairs) for each in found.metrics], found.limits(None))
 
 
 @pytest.mark.parametrize(
-    ("shape", "inputs"), [((14,), None), ((14, 64, 64), PICTURE), ((12, 14), TOKENS)]
+    ("shape", "inputs"), [((14,), None), ((14, 64, 64), IMAGE), ((12, 14), TOKENS)]
 )
 def test_logits_for_sigmoids_may_not_shift(rng, shape, inputs):
     logits = rng.normal(-4, 4, (40, *shape))
@@ -109,14 +109,14 @@ def test_columns_with_levels_of_their_own(rng):
 def test_the_depth_of_labelled_points_counts(rng):
     points = rng.uniform(5, 60, (40, 17, 3))
     labels = points + rng.normal(size=points.shape)
-    assert failed(points, points * (1, 1, 0), labels, name="landmarks", inputs=PICTURE) == ["rmse"]
+    assert failed(points, points * (1, 1, 0), labels, name="landmarks", inputs=IMAGE) == ["rmse"]
 
 
 @pytest.mark.parametrize("scale", [(1, 1), (640, 480)])
 def test_points_are_labelled_in_the_file_or_as_the_model_gives_them(rng, scale):
     points = rng.uniform(0.1, 0.9, (40, 17, 2))
     geometry = Geometry((480, 640), (64, 64), (64 / 480, 64 / 640), (0, 0))
-    more = {"name": "landmarks", "inputs": PICTURE, "details": {"geometry": geometry}}
+    more = {"name": "landmarks", "inputs": IMAGE, "details": {"geometry": geometry}}
     assert score(seen(points, points * scale, **more)) == pytest.approx(0, abs=1e-3)
 
 

@@ -1,4 +1,4 @@
-"""The metrics of text, rankings, pictures and distributions, against other libraries."""
+"""The metrics of text, rankings, images and distributions, against other libraries."""
 
 import json
 
@@ -14,7 +14,7 @@ from tests.measure.helpers import chosen, drop, identity_model, records, score, 
 from tests.support.needs import module
 
 TOKENS = {"ids": np.zeros((1, 9), np.int64)}
-PICTURE = {"x": np.zeros((1, 3, 12, 16), np.float32)}
+IMAGE = {"x": np.zeros((1, 3, 12, 16), np.float32)}
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_kl_and_token_agreement_leave_out_the_padding(rng):
 def test_mask_agreement_and_expected_iou(rng):
     logits = rng.normal(0, 3, (200, 4, 12, 16))
     other = logits + rng.normal(size=logits.shape)
-    before, after = (seen(each, name="logits", inputs=PICTURE) for each in (logits, other))
+    before, after = (seen(each, name="logits", inputs=IMAGE) for each in (logits, other))
 
     def iou(truth, scores):
         jaccard = module("sklearn.metrics").jaccard_score
@@ -184,7 +184,7 @@ def test_entities(rng, tmp_path, places):
 @pytest.mark.parametrize(
     ("mode", "preprocess"), [("RGB", "unit"), ("RGB", "inception,bgr"), ("L", "raw,grey")]
 )
-def test_paired_pictures(rng, tmp_path, mode, preprocess):
+def test_paired_images(rng, tmp_path, mode, preprocess):
     skimage, expected = module("skimage.metrics"), []
     for folder in ("noisy", "clean"):
         (tmp_path / folder).mkdir()
@@ -214,10 +214,10 @@ def test_keypoints(rng):
         distance(one[:4], other[:4]).mean() / np.hypot(*np.ptp(one[:4], axis=0))
         for one, other in zip(truth, found, strict=True)
     ]
-    pairs = seen(found, labels, "keypoints", inputs=PICTURE)
+    pairs = seen(found, labels, "keypoints", inputs=IMAGE)
     assert chosen(pairs).name == "keypoint-error"
     assert score(pairs) == pytest.approx(100 * np.mean(expected), rel=1e-5)
     peaks = np.zeros((1, 2, 6, 8))
     peaks[0, 0, 1, 2] = peaks[0, 1, 5, 5] = 1
-    maps = seen(peaks, [np.array([[4.0, 2], [10, 10]])], inputs=PICTURE)
+    maps = seen(peaks, [np.array([[4.0, 2], [10, 10]])], inputs=IMAGE)
     assert score(maps, metric="keypoint-error") == 0

@@ -89,7 +89,7 @@ def save(path, text, weights):
     return path
 
 
-def pictures(count=48, shape=(3, 16, 16), seed=0):
+def images(count=48, shape=(3, 16, 16), seed=0):
     return {"x": np.random.default_rng(seed).uniform(-1, 1, (count, *shape)).astype(np.float32)}
 
 

@@ -10,7 +10,7 @@ import pytest
 import narrowgauge
 from narrowgauge.quantize.plan import read_plan
 from tests.openvino import support
-from tests.openvino.support import compiled, decibels, heavy_steps, pictures, quantize, save
+from tests.openvino.support import compiled, decibels, heavy_steps, images, quantize, save
 from tests.support import needs, tiny_models
 from tests.support.command import refusal, run, run_json
 
@@ -29,9 +29,9 @@ def bytes_of(xml):
 def test_ir_is_quantized_as_either_of_openvinos_tools_saves_it(residual, half, simplified):
     source = needs.module("openvino").convert_model(residual) if simplified else residual
     model = tiny_models.write_ir(residual.with_suffix(".xml"), source, half)
-    result = quantize(model, pictures())
+    result = quantize(model, images())
     assert "f32" not in heavy_steps(result.output)
-    assert decibels(result.output, residual, pictures(3, seed=1)) > 30
+    assert decibels(result.output, residual, images(3, seed=1)) > 30
     assert result.output.with_suffix(".bin").stat().st_size < residual.stat().st_size / 3
 
 
@@ -45,7 +45,7 @@ def test_a_model_that_computes_in_float16_keeps_its_ports(tmp_path, residual):
         values = onnx.numpy_helper.to_array(each).astype(np.float16)
         proto.graph.initializer.append(onnx.numpy_helper.from_array(values, each.name))
     onnx.save(proto, model := tmp_path / "half.onnx")
-    data = {"x": pictures()["x"].astype(np.float16)}
+    data = {"x": images()["x"].astype(np.float16)}
     result = quantize(model, data)
     assert "f32" not in heavy_steps(result.output)
     output = compiled(result.output).output()
@@ -57,14 +57,14 @@ def test_names_order_open_axes_and_metadata_survive(tmp_path):
     source = needs.module("openvino").convert_model(tiny_models.write_onnx(tmp_path / "m.onnx"))
     source.set_rt_info("cat dog", ["model_info", "labels"])
     model = tiny_models.write_ir(tmp_path / "m.xml", source)
-    result = quantize(model, pictures(shape=(4, 12, 10)))
+    result = quantize(model, images(shape=(4, 12, 10)))
     written = needs.module("openvino").Core().read_model(result.output)
     for ports in ("inputs", "outputs"):
         assert [(each.names, each.partial_shape) for each in getattr(written, ports)] == [
             (each.names, each.partial_shape) for each in getattr(source, ports)
         ]
     assert written.get_rt_info(["model_info", "labels"]).astype(str) == "cat dog"
-    assert decibels(result.output, model, pictures(3, (4, 12, 10), seed=1)) > 25
+    assert decibels(result.output, model, images(3, (4, 12, 10), seed=1)) > 25
 
 
 def test_control_flow_is_kept_and_the_layers_around_it_are_quantized(tmp_path):
@@ -80,15 +80,15 @@ def test_control_flow_is_kept_and_the_layers_around_it_are_quantized(tmp_path):
         y = MatMul (b, w)
     }"""
     model = save(tmp_path / "m.onnx", text, {"w": (32, 32), "gain": (32,)})
-    result = quantize(model, pictures(shape=(32,)))
+    result = quantize(model, images(shape=(32,)))
     assert result.integer_share == pytest.approx(1)
     for sign in (1, -1):
-        assert decibels(result.output, model, {"x": sign * pictures(1, (32,))["x"]}) > 25
+        assert decibels(result.output, model, {"x": sign * images(1, (32,))["x"]}) > 25
 
 
 def test_onnx_becomes_ir_and_apply_repeats_it_in_another_process(tmp_path, residual):
     needs.module("openvino")
-    np.savez(tmp_path / "data.npz", **pictures())
+    np.savez(tmp_path / "data.npz", **images())
     flags = ("--data", "data.npz", "--no-search", "--runtime", "openvino")
     result = run_json("calibrate", residual, *flags, cwd=tmp_path)
     assert result["output"] == "m_i8.xml"
@@ -101,26 +101,26 @@ def test_onnx_with_external_weights_becomes_ir(tmp_path):
     model = tiny_models.write_onnx(
         tmp_path / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=100
     )
-    result = quantize(model, pictures(shape=(4, 12, 10)))
+    result = quantize(model, images(shape=(4, 12, 10)))
     assert result.float_size == model.stat().st_size + (tmp_path / "m.data").stat().st_size
-    assert decibels(result.output, model, pictures(3, (4, 12, 10), seed=1)) > 25
+    assert decibels(result.output, model, images(3, (4, 12, 10), seed=1)) > 25
 
 
 def test_onnx_can_stay_onnx_while_it_is_measured_on_openvino(tmp_path, residual):
     needs.module("openvino")
     output = tmp_path / "q.onnx"
-    narrowgauge.calibrate(residual, pictures(), runtime="openvino", output=output, search=False)
+    narrowgauge.calibrate(residual, images(), runtime="openvino", output=output, search=False)
     assert "f32" not in heavy_steps(output)
-    assert decibels(output, residual, pictures(3, seed=1)) > 28
+    assert decibels(output, residual, images(3, seed=1)) > 28
 
 
 def test_weights_may_lie_elsewhere_and_applying_needs_no_runtime(tmp_path, residual):
     model = tiny_models.write_ir(tmp_path / "m.xml", residual)
     weights = model.with_suffix(".bin").rename(tmp_path / "elsewhere.dat")
     with pytest.raises(narrowgauge.ModelError, match="--weights"):
-        quantize(model, pictures())
-    result = quantize(model, pictures(), weights=weights)
-    assert decibels(result.output, residual, pictures(3, seed=1)) > 30
+        quantize(model, images())
+    result = quantize(model, images(), weights=weights)
+    assert decibels(result.output, residual, images(3, seed=1)) > 30
     again = tmp_path / "again.xml"
     program = (
         "import sys; sys.modules['openvino'] = sys.modules['nncf'] = None; import narrowgauge; "
@@ -134,12 +134,12 @@ def test_the_output_may_not_overwrite_the_weights(tmp_path, residual):
     model = tiny_models.write_ir(tmp_path / "m.xml", residual)
     weights = model.with_suffix(".bin").rename(tmp_path / "quantized.bin")
     with pytest.raises(narrowgauge.OptionError, match="also an input"):
-        quantize(model, pictures(), weights=weights)
+        quantize(model, images(), weights=weights)
 
 
 def test_what_cannot_be_done_is_refused_in_one_message(tmp_path, residual):
-    np.savez(data := tmp_path / "data.npz", **pictures())
-    quantized = quantize(residual, pictures()).output
+    np.savez(data := tmp_path / "data.npz", **images())
+    quantized = quantize(residual, images()).output
     flags = ("--data", data, "--output", tmp_path / "out.xml")
     assert "already quantized" in refusal("calibrate", quantized, *flags)
     assert "Only openvino runs" in refusal(
@@ -169,7 +169,7 @@ def test_four_and_eight_bits_are_mixed_under_the_threshold(tmp_path):
     faint = np.random.default_rng(1).standard_normal((256, 256), np.float32) / 1600
     model = save(tmp_path / "m.onnx", text, {"loud_w": (256, 256), "faint_w": faint})
     options = {"objective": "size", "search": True, "timing_iterations": 8}
-    result = quantize(model, pictures(200, (256,)), metric="relative-error", threshold=3, **options)
+    result = quantize(model, images(200, (256,)), metric="relative-error", threshold=3, **options)
     precisions = {each.name: each.precision for each in result.layers if each.has_weights}
     assert precisions == {"loud": "int8-weights", "faint": "int4-weights"}
 

@@ -8,7 +8,7 @@ from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.plan import read_plan
 from tests.calibrate.support import kernel, normal, write
 from tests.openvino import support
-from tests.openvino.support import decibels, heavy_steps, pictures, quantize, save, sentences, steps
+from tests.openvino.support import decibels, heavy_steps, images, quantize, save, sentences, steps
 from tests.support import needs
 from tests.support.bare_runtimes import run_bare
 
@@ -59,21 +59,21 @@ PAIR = {"first_w": (16, 16, 1, 1), "first_b": (16,), "second_w": (16, 16, 1, 1),
 
 def test_a_residual_network_runs_in_integers_from_its_first_layer_to_its_last(tmp_path):
     model = save(tmp_path / "m.onnx", support.RESIDUAL, support.RESIDUAL_WEIGHTS)
-    result = quantize(model, pictures())
+    result = quantize(model, images())
     assert len(heavy_steps(result.output)) == 6
     assert set(heavy_steps(result.output)) <= INTEGERS
     alone = [type for type, _ in steps(result.output) if type in ("fakequantize", "eltwise")]
     assert len(alone) <= 1  # rounding the input; the sums and clamps are inside the kernels
     assert result.integer_share == pytest.approx(1)
-    assert decibels(result.output, model, pictures(5, seed=1)) > 30
+    assert decibels(result.output, model, images(5, seed=1)) > 30
 
 
 @pytest.mark.parametrize("middle", MIDDLES)
 def test_the_layer_after_a_weightless_one_still_runs_in_integers(tmp_path, middle):
     model = save(tmp_path / "m.onnx", BETWEEN.format(MIDDLES[middle]), PAIR)
-    result = quantize(model, pictures(24, (16, 8, 8)))
+    result = quantize(model, images(24, (16, 8, 8)))
     assert [each in INTEGERS for each in heavy_steps(result.output)] == [True, True]
-    assert decibels(result.output, model, pictures(1, (16, 8, 8), seed=1)) > 28
+    assert decibels(result.output, model, images(1, (16, 8, 8), seed=1)) > 28
 
 
 @pytest.mark.parametrize(
@@ -89,15 +89,15 @@ def test_other_convolutions_stay_close_to_float(tmp_path, layer, shape, weights)
     sizes, open_sizes = ", ".join(map(str, shape)), ", ".join("?" * len(shape))
     text = f"net (float[1, {sizes}] x) => (float[1, {open_sizes}] y) {{ y = {layer} (x, w, b) }}"
     model = save(tmp_path / "m.onnx", text, {"w": weights, "b": (32,)})
-    result = quantize(model, pictures(24, shape))
-    assert 30 < decibels(result.output, model, pictures(1, shape, seed=1)) < 60
+    result = quantize(model, images(24, shape))
+    assert 30 < decibels(result.output, model, images(1, shape, seed=1)) < 60
     in_integers = heavy_steps(result.output)[0] in INTEGERS
     assert result.integer_share == in_integers
 
 
 def test_an_excluded_layer_really_runs_in_float(tmp_path):
     model = save(tmp_path / "m.onnx", support.RESIDUAL, support.RESIDUAL_WEIGHTS)
-    result = quantize(model, pictures(), exclude="shortcut")
+    result = quantize(model, images(), exclude="shortcut")
     assert heavy_steps(result.output).count("f32") == 1
     executed = {layer.name: layer.executed for layer in result.layers if layer.has_weights}
     assert executed.pop("shortcut") == "float32"
@@ -113,13 +113,13 @@ def test_a_layer_that_only_stores_integers_computes_in_float_beside_an_integer_o
     model = save(
         tmp_path / "m.onnx", text, {**PAIR, "third_w": (16, 16, 1, 1), "w": (16, 16, 1, 1)}
     )
-    plan = read_plan(quantize(model, pictures(24, (16, 8, 8))).plan)
+    plan = read_plan(quantize(model, images(24, (16, 8, 8))).plan)
     stored = plan.layers["stored"].model_copy(update={"precision": Precision.INT8_WEIGHTS})
     gains = {name: gain for name, gain in plan.equalizations.items() if name != "s"}
     plan = plan.model_copy(update={"layers": plan.layers | {"stored": stored}, "gains": gains})
     open_source(model, None, "openvino", plan.rewrites).write(plan, tmp_path / "mixed.xml")
     assert heavy_steps(tmp_path / "mixed.xml").count("f32") == 1
-    assert decibels(tmp_path / "mixed.xml", model, pictures(1, (16, 8, 8), seed=1)) > 28
+    assert decibels(tmp_path / "mixed.xml", model, images(1, (16, 8, 8), seed=1)) > 28
 
 
 def test_an_encoders_weighted_products_run_in_integers_at_any_length(tmp_path):
@@ -135,7 +135,7 @@ def test_smoothing_saves_a_product_from_one_loud_channel(tmp_path):
     loudness = np.array([60] + [1] * 63, np.float32)
     weights = np.random.default_rng(0).standard_normal((64, 32), np.float32) / loudness[:, None]
     model = save(tmp_path / "m.onnx", text, {"w": weights})
-    seen, unseen = ({"x": pictures(40, (4, 64), seed)["x"] * loudness} for seed in (0, 1))
+    seen, unseen = ({"x": images(40, (4, 64), seed)["x"] * loudness} for seed in (0, 1))
     result = quantize(model, seen)
     assert heavy_steps(result.output)[0] in INTEGERS
     assert decibels(result.output, model, unseen) > 32  # one scale for all channels gives 13
@@ -151,11 +151,11 @@ def test_channels_are_evened_out_past_an_activation_inside_the_kernel(tmp_path, 
         "second_w": second / loudness[:, None, None],
     }
     model = save(tmp_path / "m.onnx", BETWEEN.format(MIDDLES[middle]), weights)
-    result = quantize(model, pictures(48, (16, 8, 8)))
+    result = quantize(model, images(48, (16, 8, 8)))
     assert [each in INTEGERS for each in heavy_steps(result.output)] == [True, True]
     alone = [type for type, _ in steps(result.output) if type in ("fakequantize", "eltwise")]
     assert len(alone) <= 1
-    assert decibels(result.output, model, pictures(1, (16, 8, 8), seed=1)) > 35
+    assert decibels(result.output, model, images(1, (16, 8, 8), seed=1)) > 35
 
 
 @pytest.mark.parametrize("rows", [1, 8])

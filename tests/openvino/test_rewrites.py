@@ -7,7 +7,7 @@ import narrowgauge
 from narrowgauge.calibration.workbench.sources import open_source
 from narrowgauge.platforms import openvino
 from tests.openvino import support
-from tests.openvino.support import decibels, pictures, quantize, save, sentences, steps
+from tests.openvino.support import decibels, images, quantize, save, sentences, steps
 from tests.support import needs
 
 EXACT_DB = 100
@@ -75,15 +75,15 @@ def test_dealing_channels_out_becomes_a_shuffle_and_a_split(tmp_path, hands):
     model = dealing(tmp_path / "m.onnx", hands)
     rewrites, path = rewritten(model)
     assert rewrites == ("fuse-shuffles",)
-    assert decibels(path, model, pictures(3, (24, 6, 6))) > EXACT_DB
+    assert decibels(path, model, images(3, (24, 6, 6))) > EXACT_DB
     assert [port.name for port in narrowgauge.load(path).outputs] == ["kept", "y"]
 
 
 def test_the_shuffle_moves_integers(tmp_path):
     model = dealing(tmp_path / "m.onnx", 2)
-    result = quantize(model, pictures(24, (24, 6, 6)))
+    result = quantize(model, images(24, (24, 6, 6)))
     assert ("shufflechannels", "u8") in steps(result.output)
-    assert decibels(result.output, model, pictures(2, (24, 6, 6), seed=1)) > 30
+    assert decibels(result.output, model, images(2, (24, 6, 6), seed=1)) > 30
 
 
 @pytest.mark.parametrize(("stop", "made"), [(2**62, ("fold-focus",)), (8, ())])
@@ -104,4 +104,4 @@ def test_a_focus_layer_joins_its_convolution_unless_it_also_crops(tmp_path, stop
     model = save(tmp_path / "m.onnx", text, {"w": (8, 12, 3, 2), **settings})
     rewrites, path = rewritten(model)
     assert rewrites == made
-    assert decibels(path, model, pictures(2, (3, 12, 16))) > EXACT_DB
+    assert decibels(path, model, images(2, (3, 12, 16))) > EXACT_DB

@@ -42,7 +42,7 @@ def write_reports(folder):
     for node in renamed.graph.node:
         node.name = {"first": FORMULA, "second": MARKUP}.get(node.name, node.name)
     onnx.save(renamed, model)
-    feeds, data = _labelled_pictures(folder, model)
+    feeds, data = _labelled_images(folder, model)
     sound = quantized_by_onnxruntime(model, folder / "int8.onnx", feeds)
     broken = with_scaled_initializer(sound, folder / "broken.onnx", "d_scale", 0.05)
     search = {"objective": "size", "threshold": 10, "timing_iterations": 8, "isolate": False}
@@ -62,13 +62,13 @@ def write_reports(folder):
     return Reports(folder, model, broken, data, results)
 
 
-def _labelled_pictures(folder, model):
+def _labelled_images(folder, model):
     random, feeds, labels = np.random.default_rng(0), [], []
-    (folder / "pictures").mkdir()
+    (folder / "images").mkdir()
     for at in range(120):
         pixels = (random.integers(0, 200, 3) + random.integers(0, 56, (12, 12, 3))).astype(np.uint8)
-        Image.fromarray(pixels).save(folder / "pictures" / f"{SAMPLE}{at:03}.png")
+        Image.fromarray(pixels).save(folder / "images" / f"{SAMPLE}{at:03}.png")
         feeds.append({"x": (pixels.transpose(2, 0, 1)[None] / 127.5 - 1).astype(np.float32)})
         labels.append(int(run_bare(model, feeds[-1])["logits"].argmax()))
-    data = {"data": folder / "pictures", "labels": labels, "preprocess": "inception,resize=none"}
+    data = {"data": folder / "images", "labels": labels, "preprocess": "inception,resize=none"}
     return feeds, data

@@ -1,4 +1,4 @@
-"""`--allow resize`: the picture shrinks inside the model, and its ports stay as they were."""
+"""`--allow resize`: the image shrinks inside the model, and its ports stay as they were."""
 
 import json
 
@@ -41,7 +41,7 @@ SETTINGS |= {"axis3": np.int64(3), "others3": np.int64([1, 2])}
 
 
 def blobs(count, seed, height=HEIGHT, width=WIDTH):
-    """Smooth pictures, which lose little by shrinking; and each one's centre, as x and y."""
+    """Smooth images, which lose little by shrinking; and each one's centre, as x and y."""
     random = np.random.default_rng(seed)
     centres = random.uniform(0.3, 0.7, (count, 2)) * (width, height)
     rows, columns = np.ogrid[0.5:height, 0.5:width]
@@ -82,21 +82,21 @@ def as_tflite(folder, **open_sizes):
     return b.write(folder / "model.tflite")
 
 
-def shrunk(model, pictures, suffix):
+def shrunk(model, images, suffix):
     if suffix == ".xml":
         needs.module("openvino")
     options = COUNTED | {"metric": "relative-error", "threshold": 8, "allow": "resize"}
-    return narrowgauge.calibrate(model, pictures, output=model.with_name(f"out{suffix}"), **options)
+    return narrowgauge.calibrate(model, images, output=model.with_name(f"out{suffix}"), **options)
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".xml", ".tflite"])
 def test_scores_and_maps_keep_their_shapes_and_the_plan_replays_it(tmp_path, suffix):
     is_tflite = suffix == ".tflite"
     model = (as_tflite if is_tflite else as_onnx)(tmp_path)
-    pictures = blobs(121, seed=1)[0].transpose((0, 2, 3, 1) if is_tflite else (0, 1, 2, 3))
-    result = shrunk(model, pictures[1:], suffix)
+    images = blobs(121, seed=1)[0].transpose((0, 2, 3, 1) if is_tflite else (0, 1, 2, 3))
+    result = shrunk(model, images[1:], suffix)
     assert result.moves["resize"].startswith("image shrunk from 96×128 to ")
-    expected, found = (run_bare(each, {"x": pictures[:1]}) for each in (model, result.output))
+    expected, found = (run_bare(each, {"x": images[:1]}) for each in (model, result.output))
     for name, values in expected.items():
         assert found[name].shape == values.shape
         assert np.linalg.norm(found[name] - values) < 0.1 * np.linalg.norm(values)
@@ -105,15 +105,15 @@ def test_scores_and_maps_keep_their_shapes_and_the_plan_replays_it(tmp_path, suf
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".xml"])
-def test_coordinates_come_back_in_the_pixels_of_a_picture_of_any_size(tmp_path, suffix):
+def test_coordinates_come_back_in_the_pixels_of_an_image_of_any_size(tmp_path, suffix):
     box = "box = Concat <axis = 1> (centre3, centre2, y)"
     text = f"net (float[N, 3, H, W] x) => (float[N, 7] box) {{ {BODY} {CENTRE} {box} }}"
     model = write_onnx(tmp_path / "model.onnx", text, WEIGHTS | SETTINGS)
     result = shrunk(model, blobs(120, seed=1)[0], suffix)
     assert "resize" in result.moves
     for size in ((HEIGHT, WIDTH), (192, 160)):
-        pictures, centres = blobs(3, 2, *size)
-        found = run_bare(result.output, {"x": pictures})["box"]
+        images, centres = blobs(3, 2, *size)
+        found = run_bare(result.output, {"x": images})["box"]
         np.testing.assert_allclose(found[:, :2], centres, atol=2)
 
 

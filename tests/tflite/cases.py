@@ -180,7 +180,7 @@ CASES = {case.type: case for case in _PLAIN} | {
 
 
 def write_classifier(path, half=False):
-    """Convolutions with a residual sum, a global pool and a softmax, on (1, 8, 8, 3) pictures."""
+    """Convolutions with a residual sum, a global pool and a softmax, on (1, 8, 8, 3) images."""
     b = TfliteBuilder()
     options = b.schema
 
@@ -215,7 +215,7 @@ def write_classifier(path, half=False):
     return b.write(path)
 
 
-def pictures(count=40):
+def images(count=40):
     random = np.random.default_rng(3)
     shades = random.uniform(0, 2, (count, 1, 1, 1, 3))
     return {"x": (shades * random.uniform(0, 1, (count, 1, 8, 8, 3))).astype(np.float32)}

@@ -7,7 +7,7 @@ import narrowgauge
 from narrowgauge import ModelError, OptionError
 from tests.support import command
 from tests.support.tiny_models import TfliteBuilder, write_onnx, write_tflite_loop
-from tests.tflite.cases import CASES, STEP, Case, Input, pictures, weights, write_classifier
+from tests.tflite.cases import CASES, STEP, Case, Input, images, weights, write_classifier
 from tests.tflite.devices import (
     after_vela,
     as_circle,
@@ -20,7 +20,7 @@ from tests.tflite.devices import (
     quantized,
 )
 
-PICTURE = first_of(pictures())
+IMAGE = first_of(images())
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def types_in(path):
 @pytest.mark.parametrize("platform", ["host", "arm64", "x86-avx2", "tflite-micro"])
 @pytest.mark.parametrize("io_type", ["float", "int8", "uint8"])
 def test_ports_have_the_type_asked_for_and_keep_their_names(model, io_type, platform):
-    result = quantized(model, pictures(), io_type=io_type, platform=platform)
+    result = quantized(model, images(), io_type=io_type, platform=platform)
     written = interpreter(result.output)
     ports = [*written.get_input_details(), *written.get_output_details()]
     assert [each["name"] for each in ports] == ["x", "y"]
@@ -43,9 +43,9 @@ def test_ports_have_the_type_asked_for_and_keep_their_names(model, io_type, plat
     reported = [(p.scale, p.zero_point) for p in (*result.integer_inputs, *result.integer_outputs)]
     assert reported == [each["quantization"] for each in ports if io_type != "float"]
     assert result.integer_share == pytest.approx(1)
-    assert_close(on_litert(result.output, PICTURE), on_litert(model, PICTURE))
+    assert_close(on_litert(result.output, IMAGE), on_litert(model, IMAGE))
     if platform == "tflite-micro":
-        assert_close(on_micro(result, PICTURE), on_litert(model, PICTURE))
+        assert_close(on_micro(result, IMAGE), on_litert(model, IMAGE))
 
 
 def test_a_microcontrollers_verdict_is_on_the_outputs_that_it_gives(tmp_path):
@@ -65,15 +65,15 @@ def test_a_microcontrollers_verdict_is_on_the_outputs_that_it_gives(tmp_path):
 
 
 def test_uint8_ports_stay_on_the_npu(model):
-    result = quantized(model, pictures(), platform="ethos-u", io_type="uint8")
+    result = quantized(model, images(), platform="ethos-u", io_type="uint8")
     assert after_vela(result.output) == ["ethos-u"]
 
 
 def test_integer_ports_hold_around_layers_in_float(model):
-    result = quantized(model, pictures(), io_type="uint8", exclude="first,y")
+    result = quantized(model, images(), io_type="uint8", exclude="first,y")
     assert types_in(result.output)[0] == "DEQUANTIZE"
     assert types_in(result.output)[-1] == "QUANTIZE"
-    assert_close(on_litert(result.output, PICTURE), on_litert(model, PICTURE))
+    assert_close(on_litert(result.output, IMAGE), on_litert(model, IMAGE))
 
 
 def test_the_search_puts_integer_ports_around_a_mixed_model(tmp_path):
@@ -120,25 +120,25 @@ def test_an_output_that_is_cast_from_integers_gets_its_integer_port(tmp_path):
 
 def test_an_excluded_layer_keeps_its_float16_weights(tmp_path):
     model = write_classifier(tmp_path / "half.tflite", half=True)
-    result = quantized(model, pictures(), exclude="second")
+    result = quantized(model, images(), exclude="second")
     tensors = narrowgauge.load(result.output).main.tensors
     assert {each.tensor_name for each in tensors if each.type_name == "FLOAT16"} == {"w216", "b216"}
     executed = {each.name: each.executed for each in result.layers if each.has_weights}
     assert executed == {"first": "int8", "second": "float32", "logits": "int8"}
-    assert_close(on_litert(result.output, PICTURE), on_litert(model, PICTURE))
+    assert_close(on_litert(result.output, IMAGE), on_litert(model, IMAGE))
 
 
 def test_float16_weights_reach_a_microcontroller_as_integers(tmp_path):
     model = write_classifier(tmp_path / "half.tflite", half=True)
-    result = quantized(model, pictures(), platform="ethos-u")
-    assert_close(on_micro(result, PICTURE), on_litert(model, PICTURE))
+    result = quantized(model, images(), platform="ethos-u")
+    assert_close(on_micro(result, IMAGE), on_litert(model, IMAGE))
 
 
 @pytest.mark.parametrize(
     "options", [{}, {"io_type": "uint8"}, {"platform": "ethos-u"}, {"objective": "size"}]
 )
 def test_apply_writes_the_same_bytes(model, options, tmp_path):
-    result = quantized(model, pictures(), **options)
+    result = quantized(model, images(), **options)
     again = narrowgauge.apply(model, result.plan, tmp_path / "again.tflite")
     assert again.output.read_bytes() == result.output.read_bytes()
 
@@ -147,7 +147,7 @@ def test_apply_writes_the_same_bytes(model, options, tmp_path):
 def test_every_start_of_the_search_runs(model, objective, tmp_path):
     result = narrowgauge.calibrate(
         model,
-        pictures(),
+        images(),
         platform="arm64",
         objective=objective,
         threshold=5,
@@ -162,7 +162,7 @@ def test_every_start_of_the_search_runs(model, objective, tmp_path):
     assert any("Latency was not measured" in note for note in result.notes)
     assert result.output.read_bytes() == result.finalists[0].read_bytes()
     for finalist in result.finalists:
-        assert_close(on_litert(finalist, PICTURE), on_litert(model, PICTURE))
+        assert_close(on_litert(finalist, IMAGE), on_litert(model, IMAGE))
     timed = narrowgauge.benchmark(
         list(result.finalists), benchmark_iterations_count=2, progress="none"
     )
@@ -182,11 +182,11 @@ def test_a_table_is_stored_in_8_bits_with_a_scale_for_each_row(type, tmp_path):
 
 
 def test_circle_keeps_in_float_what_onert_has_no_kernel_for(model):
-    result = quantized(as_circle(model), pictures())
+    result = quantized(as_circle(model), images())
     layers = {each.name: each for each in result.layers}
     assert layers["second"].precision == "int8"
     assert layers["logits"].reason == "has no int8 kernel in onert"
-    assert_close(on_onert(result.output, PICTURE), on_litert(model, PICTURE))
+    assert_close(on_onert(result.output, IMAGE), on_litert(model, IMAGE))
 
 
 def test_a_loop_survives(tmp_path):
@@ -237,11 +237,11 @@ def test_an_open_batch_survives(platform, tmp_path):
 
 @pytest.mark.parametrize(("limit", "word"), [("ram_limit", "RAM"), ("flash_limit", "flash")])
 def test_a_limit_is_met_to_the_byte(model, limit, word):
-    footprint = quantized(model, pictures(), platform="tflite-micro").footprint
+    footprint = quantized(model, images(), platform="tflite-micro").footprint
     needed = footprint.arena_size if word == "RAM" else footprint.flash_size
-    fits = quantized(model, pictures(), "fits", platform="tflite-micro", **{limit: needed})
+    fits = quantized(model, images(), "fits", platform="tflite-micro", **{limit: needed})
     assert fits.verdict == "unchecked"
-    over = quantized(model, pictures(), "over", platform="tflite-micro", **{limit: needed - 1})
+    over = quantized(model, images(), "over", platform="tflite-micro", **{limit: needed - 1})
     assert over.verdict == "missed"
     assert f"{needed:,} bytes of {word}" in over.summary
     assert over.output.name == "over.missed.tflite"
@@ -249,7 +249,7 @@ def test_a_limit_is_met_to_the_byte(model, limit, word):
 
 
 def test_the_command_shows_the_footprint_and_fails_over_a_limit(model, tmp_path):
-    np.savez(tmp_path / "data.npz", **pictures())
+    np.savez(tmp_path / "data.npz", **images())
     flags = ("--platform", "tflite-micro", "--ram-limit", "2K", "--flash-limit", "1 MiB")
     done = command.run("calibrate", model, "--data", "data.npz", *flags, "--verbose", cwd=tmp_path)
     assert done.returncode == 1, done.stderr
@@ -272,7 +272,7 @@ def test_the_command_shows_the_footprint_and_fails_over_a_limit(model, tmp_path)
 )
 def test_wishes_that_cannot_be_met_are_refused(model, options, words, tmp_path):
     with pytest.raises(OptionError, match=words):
-        quantized(model, pictures(), **options)
+        quantized(model, images(), **options)
     assert list(tmp_path.iterdir()) == [model]
 
 

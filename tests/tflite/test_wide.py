@@ -11,7 +11,7 @@ from narrowgauge.formats.tflite.quantizing import operators
 from narrowgauge.quantize import placement
 from tests.support import command
 from tests.support.tiny_models import TfliteBuilder
-from tests.tflite.cases import CASES, Case, Input, S, X, ints, pictures, weights, write_classifier
+from tests.tflite.cases import CASES, Case, Input, S, X, images, ints, weights, write_classifier
 from tests.tflite.devices import (
     after_vela,
     assert_close,
@@ -156,11 +156,11 @@ def test_each_wide_operator_runs_everywhere(name, tmp_path):
 @pytest.mark.usefixtures("all_fallen_back")
 @pytest.mark.parametrize("io_type", ["int8", "uint8"])
 def test_ports_stay_in_8_bits_around_wide_layers(io_type, tmp_path):
-    model, picture = write_classifier(tmp_path / "float.tflite"), first_of(pictures())
-    result = quantized(model, pictures(), platform="ethos-u", io_type=io_type)
+    model, image = write_classifier(tmp_path / "float.tflite"), first_of(images())
+    result = quantized(model, images(), platform="ethos-u", io_type=io_type)
     ports = (*result.integer_inputs, *result.integer_outputs)
     assert [(each.name, each.type) for each in ports] == [("x", io_type), ("y", io_type)]
-    assert_close(on_micro(result, picture), on_litert(model, picture))
+    assert_close(on_micro(result, image), on_litert(model, image))
     assert after_vela(result.output) == ["ethos-u"]
 
 

@@ -25,6 +25,7 @@ _PORT_NUMBER = re.compile(r"(:|/sink_port_)\d+$")
 
 class Adapter(Entry):
     """The base of the adapters."""
+
     task: ClassVar[str] = "detection"
 
     def adapt(self, outputs: Outputs, geometry: Geometry) -> Any:
@@ -52,6 +53,7 @@ class Adapter(Entry):
 
 class Classification(Adapter):
     """Gives a score for each class."""
+
     task = "classification"
 
     classification_output: str | None = None
@@ -85,6 +87,7 @@ def _classes_come_last(shape: tuple[int, ...], geometry: Geometry) -> bool:
 
 class Ssd(Adapter):
     """Reads the rows of an SSD's DetectionOutput layer."""
+
     def adapt(self, outputs: Outputs, geometry: Geometry) -> Boxes:
         output = self.output(outputs)
         if output.shape[-1] != 7:
@@ -97,6 +100,7 @@ class Ssd(Adapter):
 
 class SsdOnnx(Adapter):
     """Reads an SSD whose labels, boxes and scores are separate outputs."""
+
     labels_out: re.Pattern[str]
     bboxes_out: re.Pattern[str]
     scores_out: re.Pattern[str] | None = None
@@ -112,6 +116,7 @@ class SsdOnnx(Adapter):
 
 class ClassAgnostic(Adapter):
     """Reads a detector of one class, whose rows hold four corners and a score."""
+
     output_blob: str | None = None
     scale: Annotated[Numbers, Field(max_length=2)] = (1.0,)
 
@@ -128,6 +133,7 @@ class ClassAgnostic(Adapter):
 
 class Detr(Adapter):
     """Reads DETR's class logits and its boxes, given by centre and size."""
+
     scores_out: str
     boxes_out: str
 
@@ -140,6 +146,7 @@ class Detr(Adapter):
 
 class NanoDet(Adapter):
     """Reads NanoDet's class scores, and its distribution over each side's distance."""
+
     num_classes: PositiveInt = 80
     confidence_threshold: Fraction = 0.05
     nms_threshold: Fraction = 0.6

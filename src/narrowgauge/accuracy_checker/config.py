@@ -35,6 +35,7 @@ class ModelLauncher:
 @dataclass(frozen=True, eq=False)
 class Pipeline:
     """One launcher of one model, with its adapter and one dataset."""
+
     target: ModelLauncher
     adapter: Adapter
     dataset: DatasetEntry
@@ -62,8 +63,7 @@ class CheckerConfig:
         self._parser.only_keys(self._defined, ("datasets", "launchers"), "a definitions file")
 
     def _own_definitions(self) -> Path | None:
-        """Find the definitions file that the config names, or the usual one nearby if it needs one.
-        """
+        """Find the definitions file the config names, or the usual one nearby if it needs one."""
         if named := self._root.get("global_definitions"):
             return locate(self.file.parent / str(named), "definitions file", OptionError)
         datasets = [
@@ -119,7 +119,9 @@ class CheckerConfig:
             if launcher is None:
                 self._pipeline_parts(section, model)  # so that its other problems are named too
             else:
-                yield ModelLauncher(str(model.get("name", self.file.stem)), launcher, section, model)
+                yield ModelLauncher(
+                    str(model.get("name", self.file.stem)), launcher, section, model
+                )
 
     def pipelines(self, targets: Sequence[ModelLauncher]) -> list[Pipeline]:
         """Pair each launcher with its datasets, and raise all problems found so far at once."""
@@ -131,7 +133,9 @@ class CheckerConfig:
         self._parser.finish()
         return pipelines
 
-    def _pipeline_parts(self, launcher: Section, model: Section) -> list[tuple[Adapter, DatasetEntry]]:
+    def _pipeline_parts(
+        self, launcher: Section, model: Section
+    ) -> list[tuple[Adapter, DatasetEntry]]:
         """Parse a launcher's adapter and each of its model's datasets."""
         adapter = None
         if "adapter" in launcher:

@@ -35,6 +35,7 @@ def _reading(file: Path, kind: str) -> Iterator[None]:
 
 class Converter(Entry):
     """The base of the converters."""
+
     task: ClassVar[str] = "detection"
 
     images_dir: str | None = None
@@ -46,6 +47,7 @@ class Converter(Entry):
 
 class ImageNet(Converter):
     """Reads a list of image names with class numbers."""
+
     task = "classification"
 
     annotation_file: str
@@ -58,8 +60,8 @@ class ImageNet(Converter):
         file = folders.find(self.annotation_file, self.place)
         listed = read_label_list(file)
         if not all(isinstance(label, int) for label in listed.values()):
-            raise DataError(f"Each line of {file} must give a picture and its class's number.")
-        # Caffe's lists name a picture inside an archive, as val.zip@picture.JPEG.
+            raise DataError(f"Each line of {file} must give an image and its class's number.")
+        # Caffe's lists name an image inside an archive, as val.zip@image.JPEG.
         return {
             name.rpartition("@")[2].replace("\\", "/").lstrip("/"): label + self.has_background
             for name, label in listed.items()
@@ -68,6 +70,7 @@ class ImageNet(Converter):
 
 class Coco(Converter):
     """Reads COCO's JSON annotations."""
+
     annotation_file: str
     has_background: bool = False
     use_full_label_map: bool = False
@@ -94,6 +97,7 @@ class Coco(Converter):
 
 class Wider(Converter):
     """Reads the WIDER FACE list of boxes."""
+
     annotation_file: str
     label_start: int = 1
 
@@ -109,7 +113,7 @@ class Wider(Converter):
         for start, end in zip(starts, [*starts[1:], len(lines)], strict=False):
             with _reading(file, f"WIDER annotations, at {lines[start]}"):
                 count, rows = int(lines[start + 1]), lines[start + 2 : end]
-                # A picture with no faces still has one row, of zeros.
+                # An image with no faces still has one row, of zeros.
                 if len(rows) not in (count, count or 1):
                     raise ValueError(f"it announces {count} faces and lists {len(rows)}")
                 boxes = np.array([row.split()[:4] for row in rows[:count]], float).reshape(count, 4)
@@ -120,6 +124,7 @@ class Wider(Converter):
 
 class Cvat(Converter):
     """Reads CVAT's XML boxes."""
+
     annotation_file: str
     labels_file: str | None = None
     has_background: bool = True
@@ -158,6 +163,7 @@ def _cvat_boxes(image: Any, numbers: Mapping[str, int]) -> Boxes:
 
 class _Voc(Converter):
     """The base of the converters for Pascal VOC, whose image set lists the samples."""
+
     imageset_file: str
     dataset_meta_file: str | None = None
 
@@ -167,7 +173,7 @@ class _Voc(Converter):
     def usual_folder(self, folders: Folders, name: str) -> Path:
         return folders.find(self.imageset_file, self.place).absolute().parent.parent.parent / name
 
-    def pictures(self, folders: Folders) -> dict[str, str]:
+    def images(self, folders: Folders) -> dict[str, str]:
         """Return the images' file names by stem, where their folder is known."""
         if self.images_dir:
             return _by_stem(folders.find(self.images_dir, self.place))
@@ -187,6 +193,7 @@ class _Voc(Converter):
 
 class VocDetection(_Voc):
     """Reads Pascal VOC's boxes."""
+
     annotations_dir: str
     has_background: bool = True
 
@@ -197,10 +204,10 @@ class VocDetection(_Voc):
         folder = folders.find(self.annotations_dir, self.place)
         stems = list(dict.fromkeys(self.stems(folders)))
         annotations = read_voc([folder / f"{stem}.xml" for stem in stems], tuple(names.values()))
-        pictures, numbers = self.pictures(folders), np.array(list(names))
+        images, numbers = self.images(folders), np.array(list(names))
         # The reader gives the far edge of the last pixel, and `include_boundaries` adds that.
         return {
-            pictures.get(stem, f"{stem}.jpg"): replace(
+            images.get(stem, f"{stem}.jpg"): replace(
                 boxes, xyxy=boxes.xyxy - (0, 0, 1, 1), classes=numbers[boxes.classes]
             )
             for stem, boxes in zip(stems, annotations.labels.values(), strict=True)
@@ -209,6 +216,7 @@ class VocDetection(_Voc):
 
 class VocSegmentation(_Voc):
     """Reads Pascal VOC's masks."""
+
     task = "segmentation"
 
     mask_dir: str | None = None
@@ -218,14 +226,14 @@ class VocSegmentation(_Voc):
             colours = np.array(meta.get("segmentation_colors", ()), int).reshape(-1, 3)
         written = self.mask_dir or str(self.usual_folder(folders, "SegmentationClass"))
         folder = folders.find(written, self.place)
-        pictures, masks, labels = self.pictures(folders), _by_stem(folder), {}
+        images, masks, labels = self.images(folders), _by_stem(folder), {}
         for stem in self.stems(folders):
             if stem not in masks:
                 raise DataError(
                     f"{self.imageset_file} lists {stem}, which has no mask in {folder}."
                 )
             read = partial(_classes, folder / masks[stem], colours)
-            labels[pictures.get(stem, f"{stem}.jpg")] = Mask(read)
+            labels[images.get(stem, f"{stem}.jpg")] = Mask(read)
         return labels
 
 

@@ -28,6 +28,7 @@ def subset_size(written: str) -> str:
 
 class DatasetSettings(Entry):
     """The plain keys of a dataset entry."""
+
     name: str
     data_source: str = "."
     segmentation_masks_source: str | None = None
@@ -53,6 +54,7 @@ class DatasetSettings(Entry):
 @dataclass(frozen=True)
 class DatasetEntry:
     """A parsed dataset entry."""
+
     settings: DatasetSettings
     converter: Converter
     reader: Reader

@@ -20,6 +20,7 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True, order=True)
 class Place:
     """A line of a config or of a definitions file."""
+
     file: Path
     line: int
 
@@ -50,6 +51,7 @@ class Section(dict[str, Any]):
 
 class _Loader(YamlLoader):
     """Loads YAML mappings as Sections."""
+
     def place(self, node: yaml.Node) -> Place:
         return Place(self.file, node.start_mark.line + 1)
 
@@ -138,7 +140,7 @@ class Folders:
                 return self._instead(written, path)
         raise self._missing(written, place)
 
-    def pictures(self, written: str, names: Sequence[str], place: Place) -> Path:
+    def images(self, written: str, names: Sequence[str], place: Place) -> Path:
         """Find the images' folder as written, or else the only one nearby that has these images."""
 
         def holds(folder: Path) -> bool:
@@ -154,4 +156,4 @@ class Folders:
             return self._instead(written, holders.pop())
         if not exact:
             raise self._missing(written, place)
-        return exact[0]  # reading it names the pictures that are missing
+        return exact[0]  # reading it names the images that are missing

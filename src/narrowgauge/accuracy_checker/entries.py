@@ -53,6 +53,7 @@ class Entry(BaseModel):
 
 class Sized(Entry):
     """An entry that may give a size, as `size` or as `dst_height` and `dst_width`."""
+
     size: PositiveInt | None = None
     dst_height: PositiveInt | None = None
     dst_width: PositiveInt | None = None
@@ -73,6 +74,7 @@ class Sized(Entry):
 
 class AlwaysSized(Sized):
     """An entry that must give a size."""
+
     @model_validator(mode="after")
     def _has_size(self) -> Self:
         if self.target is None:

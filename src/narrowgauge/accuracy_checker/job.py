@@ -26,6 +26,7 @@ from narrowgauge.report.evaluation import ReferenceCheck
 @dataclass(frozen=True)
 class OpenJob:
     """A job's samples and metrics."""
+
     samples: ImageSamples
     metrics: tuple[Metric, ...]
 
@@ -33,6 +34,7 @@ class OpenJob:
 @dataclass(frozen=True)
 class CheckerJob:
     """One model to score on one dataset, as a config says."""
+
     model: Path
     weights: Path | None
     runtime: str
@@ -74,7 +76,11 @@ class CheckerJob:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         inputs = self.pipeline.target.launcher.inputs
-        return {declared.name: declared.shape for declared in inputs if declared.shape and min(declared.shape) > 0}
+        return {
+            declared.name: declared.shape
+            for declared in inputs
+            if declared.shape and min(declared.shape) > 0
+        }
 
     def open(self, ports: Sequence[Port]) -> OpenJob:
         """Convert the annotations, and prepare the samples for a model with these inputs."""
@@ -82,9 +88,9 @@ class CheckerJob:
         declared = self._declared(ports)
         labels = dataset.converter.convert(self.folders)
         if not labels:
-            raise DataError(f"{dataset.converter.place}: the annotations name no pictures.")
+            raise DataError(f"{dataset.converter.place}: the annotations name no images.")
         names = list(labels)
-        folder = self.folders.pictures(dataset.settings.data_source, names, dataset.settings.place)
+        folder = self.folders.images(dataset.settings.data_source, names, dataset.settings.place)
         names = [names[position] for position in dataset.settings.subset(len(names))]
         extras = [(port, entry) for port, entry in declared if entry.type != "INPUT"]
         samples = ImageSamples(
@@ -135,9 +141,9 @@ def _with_layout(port: Port, declared: Input) -> Port:
     return replace(port, shape=tuple(shape))
 
 
-def _extra_inputs(extras: Sequence[tuple[Port, Input]], picture: StagedImage) -> dict[str, Array]:
+def _extra_inputs(extras: Sequence[tuple[Port, Input]], image: StagedImage) -> dict[str, Array]:
     """Build the inputs beside the image, which are constants or the image's size."""
-    geometry = picture.geometry
+    geometry = image.geometry
     info = [*np.rint(np.multiply(geometry.original, geometry.scale)), 1]
     return {
         port.name: np.asarray([info] if entry.value is None else entry.value, port.dtype)

@@ -16,6 +16,7 @@ OWN_RUNTIMES = {".onnx": "onnxruntime", ".tflite": "litert", ".xml": "openvino"}
 
 class Input(Entry):
     """One input that a launcher declares."""
+
     name: str
     type: Literal["INPUT", "CONST_INPUT", "IMAGE_INFO"] = "INPUT"
     shape: Annotated[tuple[int, ...], BeforeValidator(listed)] | None = None
@@ -33,6 +34,7 @@ class Input(Entry):
 
 class Launcher(Entry):
     """The base of the launchers."""
+
     runtime: ClassVar[str]
     suffix: ClassVar[str]
 
@@ -53,6 +55,7 @@ class Launcher(Entry):
 
 class OnnxRuntimeLauncher(Launcher):
     """The launcher for ONNX Runtime."""
+
     runtime = "onnxruntime"
     suffix = ".onnx"
 
@@ -61,12 +64,14 @@ class OnnxRuntimeLauncher(Launcher):
 
 class TfliteLauncher(Launcher):
     """The launcher for TFLite."""
+
     runtime = "litert"
     suffix = ".tflite"
 
 
 class OpenVinoLauncher(Launcher):
     """The launcher for OpenVINO."""
+
     runtime = "openvino"
     suffix = ".xml"
 

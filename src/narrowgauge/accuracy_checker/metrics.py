@@ -27,6 +27,7 @@ def _overall(reference: Any) -> Any:
 
 class MetricEntry(Entry):
     """The base of the metric entries."""
+
     task: ClassVar[str] = "detection"
 
     type: str
@@ -67,6 +68,7 @@ class MetricEntry(Entry):
 
 class _WithThreshold(MetricEntry):
     """A metric whose `threshold` is a tolerance, and not an overlap."""
+
     threshold: NonNegativeFloat | None = None
     """The older name of abs_threshold."""
 
@@ -77,6 +79,7 @@ class _WithThreshold(MetricEntry):
 
 class Accuracy(_WithThreshold):
     """Top-k accuracy."""
+
     task = "classification"
 
     top_k: PositiveInt = 1
@@ -87,6 +90,7 @@ class Accuracy(_WithThreshold):
 
 class MeanAveragePrecision(_WithThreshold, scoring.MatchRules):
     """Pascal VOC's mean average precision."""
+
     integral: Literal["max", "11point"] = "max"
     distinct_conf: Literal[False] = False
 
@@ -105,6 +109,7 @@ def _required_overlaps(value: Any) -> Any:
 
 class _Coco(MetricEntry):
     """The base of the COCO metrics, whose `threshold` lists overlaps."""
+
     threshold: Annotated[
         tuple[Fraction, ...], BeforeValidator(_required_overlaps), Field(min_length=1)
     ] = COCO_OVERLAPS
@@ -112,6 +117,7 @@ class _Coco(MetricEntry):
 
 class CocoPrecision(_Coco):
     """COCO's average precision, after the config's postprocessing."""
+
     max_detections: PositiveInt = 20
 
     def build(self, chain: Chain) -> Metric:
@@ -120,6 +126,7 @@ class CocoPrecision(_Coco):
 
 class OriginalCocoPrecision(_Coco):
     """COCO's average precision, against the annotations as they are in the file."""
+
     include_boundaries: bool = True
 
     def build(self, chain: Chain) -> Metric:
@@ -128,6 +135,7 @@ class OriginalCocoPrecision(_Coco):
 
 class _MaskMetric(_WithThreshold):
     """The base of the segmentation metrics."""
+
     task = "segmentation"
 
     use_argmax: bool = True
@@ -136,11 +144,13 @@ class _MaskMetric(_WithThreshold):
 
 class MeanIou(_MaskMetric):
     """The mean intersection over union of the classes."""
+
     def build(self, chain: Chain) -> Metric:
         return scoring.ChainedMeanIoU(chain)
 
 
 class SegmentationAccuracy(_MaskMetric):
     """The share of pixels that get the right class."""
+
     def build(self, chain: Chain) -> Metric:
         return scoring.ChainedPixelAccuracy(chain)

@@ -26,6 +26,7 @@ Range = Annotated[Numbers, Field(max_length=2)]
 
 class Postprocessor(Entry):
     """The base of the postprocessing steps."""
+
     task: ClassVar[str] = "detection"
     side: ClassVar[str] = "prediction"
 
@@ -38,6 +39,7 @@ class Postprocessor(Entry):
 
 class Targeted(Postprocessor):
     """A step whose `apply_to` says which side it changes."""
+
     apply_to: Side | Literal["all"]
 
     def changes(self, side: Side) -> bool:
@@ -71,6 +73,7 @@ class ResizePaddedBoxes(Postprocessor, Sized):
 
 class ShiftLabels(Postprocessor):
     """Adds an offset to the class numbers."""
+
     offset: int
 
     def apply(self, subject: Boxes, geometry: Geometry) -> Boxes:
@@ -79,6 +82,7 @@ class ShiftLabels(Postprocessor):
 
 class CastToInt(Postprocessor):
     """Rounds the boxes' corners to whole pixels."""
+
     side = "all"
 
     round_policy: Literal["nearest", "nearest_to_zero", "lower", "greater"] = "nearest"
@@ -90,6 +94,7 @@ class CastToInt(Postprocessor):
 
 class ClipBoxes(Targeted, Sized):
     """Clips boxes to the image."""
+
     boxes_normalized: bool = False
 
     def apply(self, subject: Boxes, geometry: Geometry) -> Boxes:
@@ -99,6 +104,7 @@ class ClipBoxes(Targeted, Sized):
 
 class Nms(Postprocessor):
     """Applies non-maximum suppression."""
+
     by_class: ClassVar[bool] = False
     by_distance: ClassVar[bool] = False
 
@@ -116,6 +122,7 @@ class Nms(Postprocessor):
 
 class ClassAwareNms(Nms):
     """Applies non-maximum suppression within each class."""
+
     by_class = True
 
     keep_top_k: Literal[0] = 0
@@ -123,6 +130,7 @@ class ClassAwareNms(Nms):
 
 class DistanceNms(Nms):
     """Applies non-maximum suppression by DIoU."""
+
     by_distance = True
 
 
@@ -192,11 +200,12 @@ def _nearest(before: int, after: int) -> Array:
 
 class ResizeMask(MaskStep, Targeted, Sized):
     """Resizes a mask to the nearest pixels."""
+
     to_dst_image_size: bool = False
 
     def apply(self, subject: Array, geometry: Geometry) -> Array:
-        picture = _resized_sides(geometry) if self.to_dst_image_size else geometry.original
-        rows, columns = map(_nearest, subject.shape[-2:], self.target or picture)
+        image = _resized_sides(geometry) if self.to_dst_image_size else geometry.original
+        rows, columns = map(_nearest, subject.shape[-2:], self.target or image)
         return subject[..., rows[:, None], columns]
 
 
@@ -211,6 +220,7 @@ class EncodeMask(MaskStep, Targeted):
 
 class CropOrPadMask(MaskStep, AlwaysSized):
     """Crops or pads a mask to a size, about its centre."""
+
     side = "annotation"
 
     def apply(self, subject: Array, geometry: Geometry) -> Array:
@@ -222,6 +232,7 @@ class CropOrPadMask(MaskStep, AlwaysSized):
 
 class CropPadding(MaskStep):
     """Cuts off the part of a mask that lies in the input's padding."""
+
     def apply(self, subject: Array, geometry: Geometry) -> Array:
         zoom = np.divide(subject.shape[-2:], geometry.network)
         start = np.multiply(geometry.offset, zoom)

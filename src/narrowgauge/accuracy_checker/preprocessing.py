@@ -34,25 +34,28 @@ _FILTERS = {
 
 class Reader(Entry):
     """Decodes images with OpenCV."""
+
     def decode(self, path: Path) -> Array:
         return decode_opencv(path)
 
 
 class PillowReader(Reader):
     """Decodes images with Pillow."""
+
     def decode(self, path: Path) -> Array:
         return decode_pillow(path)
 
 
 class Preprocessor(Entry):
     """The base of the preprocessing steps."""
-    def __call__(self, picture: StagedImage) -> StagedImage:
+
+    def __call__(self, image: StagedImage) -> StagedImage:
         raise NotImplementedError
 
 
-def _as_float(picture: StagedImage) -> StagedImage:
+def _as_float(image: StagedImage) -> StagedImage:
     """Convert an image to float, so that a padding of 127.5 is not rounded."""
-    return replace(picture, pixels=picture.pixels.astype(np.float32))
+    return replace(image, pixels=image.pixels.astype(np.float32))
 
 
 def _scaled(rule: str | None, target: Size, size: Size) -> Size:
@@ -76,6 +79,7 @@ def _scaled(rule: str | None, target: Size, size: Size) -> Size:
 
 class ResizeEntry(Preprocessor, AlwaysSized):
     """The `resize` step."""
+
     aspect_ratio_scale: (
         Literal["width", "height", "greater", "fit_to_window", "frcnn_keep_aspect_ratio"] | None
     ) = None
@@ -96,16 +100,17 @@ class ResizeEntry(Preprocessor, AlwaysSized):
             )
         return self
 
-    def __call__(self, picture: StagedImage) -> StagedImage:
-        height, width = _scaled(self.aspect_ratio_scale, self.sides, picture.size)
+    def __call__(self, image: StagedImage) -> StagedImage:
+        height, width = _scaled(self.aspect_ratio_scale, self.sides, image.size)
         interpolation = _FILTERS[self.library][self.interpolation]
         size = max(height, 1), max(width, 1)
-        resized = image_steps.Resize(size, "stretch", interpolation, self.library)(picture)
+        resized = image_steps.Resize(size, "stretch", interpolation, self.library)(image)
         return resized if self.library == "pillow" else _as_float(resized)
 
 
 class CropEntry(Preprocessor, Sized):
     """The `crop` step."""
+
     use_pillow: bool = False
     central_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
     max_square: bool = False
@@ -116,36 +121,36 @@ class CropEntry(Preprocessor, Sized):
             raise ValueError("give exactly one of a size, central_fraction and max_square")
         return self
 
-    def __call__(self, picture: StagedImage) -> StagedImage:
-        height, width = picture.size
+    def __call__(self, image: StagedImage) -> StagedImage:
+        height, width = image.size
         size = self.target or (min(height, width),) * 2
         if fraction := self.central_fraction:
             size = max(int(height * fraction), 1), max(int(width * fraction), 1)
         if self.use_pillow:
-            return image_steps.Crop(size, "round")(picture)
+            return image_steps.Crop(size, "round")(image)
         if height < size[0] or width < size[1]:
             sides = np.array([height, width], float)
             for axis in (1, 0):
                 sides = sides * size[axis] / sides[axis] if sides[axis] < size[axis] else sides
             grown = math.ceil(sides[0]), math.ceil(sides[1])
-            picture = image_steps.Resize(grown, "stretch", "bilinear", "opencv")(picture)
-        return image_steps.Crop(size, "floor")(picture)
+            image = image_steps.Resize(grown, "stretch", "bilinear", "opencv")(image)
+        return image_steps.Crop(size, "floor")(image)
 
 
 class Padding(Preprocessor, Sized):
     """The `padding` step."""
+
     pad_type: Literal["center", "left_top", "right_bottom"] = "center"
     pad_value: Channels = (0.0,)
     stride: PositiveInt = 1
 
     def after(self, resize: ResizeEntry) -> Self:
-        """Return the step, filling the size of the resize before it if it has no size of its own.
-        """
+        """Return the step, filling the size of the resize before it if it has no size itself."""
         height, width = self.target or resize.sides
         return self.model_copy(update={"dst_height": height, "dst_width": width})
 
-    def __call__(self, picture: StagedImage) -> StagedImage:
-        size = np.array(picture.size)
+    def __call__(self, image: StagedImage) -> StagedImage:
+        size = np.array(image.size)
         frame = -(-np.maximum(size, self.target or size) // self.stride) * self.stride
         image_steps.check_pixels((int(frame[0]), int(frame[1])))
         spare = frame - size
@@ -153,13 +158,14 @@ class Padding(Preprocessor, Sized):
         (top, left), (bottom, right) = before.tolist(), (spare - before).tolist()
         colour = np.resize(self.pad_value, 3).tolist()
         pixels = cv2.copyMakeBorder(
-            picture.pixels, top, bottom, left, right, cv2.BORDER_CONSTANT, value=colour
+            image.pixels, top, bottom, left, right, cv2.BORDER_CONSTANT, value=colour
         )
-        return picture.framed(np.atleast_3d(pixels), top, left)
+        return image.framed(np.atleast_3d(pixels), top, left)
 
 
 class Normalization(Preprocessor):
     """The `normalization` step."""
+
     mean: Channels = (0.0,)
     std: Channels = (1.0,)
 
@@ -173,24 +179,26 @@ class Normalization(Preprocessor):
             raise ValueError("give one number, or one for each of three channels")
         return self
 
-    def __call__(self, picture: StagedImage) -> StagedImage:
-        return image_steps.Normalize(self.mean, self.std)(picture)
+    def __call__(self, image: StagedImage) -> StagedImage:
+        return image_steps.Normalize(self.mean, self.std)(image)
 
 
 class SwapChannelsEntry(Preprocessor):
     """The steps that swap RGB and BGR."""
-    def __call__(self, picture: StagedImage) -> StagedImage:
-        return image_steps.SwapChannels()(picture)
+
+    def __call__(self, image: StagedImage) -> StagedImage:
+        return image_steps.SwapChannels()(image)
 
 
 class ToGrey(Preprocessor):
     """The steps that convert to grey."""
+
     type: Literal["bgr_to_gray", "rgb_to_gray"]
 
-    def __call__(self, picture: StagedImage) -> StagedImage:
+    def __call__(self, image: StagedImage) -> StagedImage:
         if self.type == "bgr_to_gray":
-            picture = image_steps.SwapChannels()(picture)
-        return _as_float(image_steps.Grey("opencv")(picture))
+            image = image_steps.SwapChannels()(image)
+        return _as_float(image_steps.Grey("opencv")(image))
 
 
 def chained(steps: tuple[Preprocessor, ...]) -> list[Preprocessor]:

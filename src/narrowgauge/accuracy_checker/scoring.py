@@ -34,7 +34,9 @@ class Chain:
         last_sample, last_outputs, predicted = self._last  # each metric asks for the same one
         if sample is not last_sample or outputs is not last_outputs:
             with np.errstate(over="ignore", invalid="ignore"):
-                predicted = self._through_steps("prediction", self._adapted(sample, outputs), sample)
+                predicted = self._through_steps(
+                    "prediction", self._adapted(sample, outputs), sample
+                )
             self._last = sample, outputs, predicted
         return predicted
 
@@ -98,6 +100,7 @@ class OriginalCocoAP(CocoAP):
 
 class MatchRules(Entry):
     """The keys that say how predictions are matched to objects."""
+
     overlap_threshold: Fraction = 0.5
     include_boundaries: bool = True
     ignore_difficult: bool = True
@@ -144,6 +147,7 @@ def _predicted(sample: Sample, outputs: Outputs) -> Any:
 
 class _ChainedMasks:
     """Makes a segmentation metric see masks through the chain."""
+
     def __init__(self, chain: Chain) -> None:
         super().__init__(_predicted)  # type: ignore[call-arg]
         self._chain = chain
@@ -162,9 +166,7 @@ class _ChainedMasks:
 
 class ChainedMeanIoU(_ChainedMasks, MeanIoU):
     """The mean IoU after a config's postprocessing."""
-    pass
 
 
 class ChainedPixelAccuracy(_ChainedMasks, PixelAccuracy):
     """The pixel accuracy after a config's postprocessing."""
-    pass

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from narrowgauge.accuracy_checker.config import Pipeline, ModelLauncher
+from narrowgauge.accuracy_checker.config import ModelLauncher, Pipeline
 from narrowgauge.accuracy_checker.launchers import OWN_RUNTIMES
 from narrowgauge.errors import ModelError, OptionError
 
 
-def _prefer(targets: Sequence[ModelLauncher], test: Callable[[ModelLauncher], bool]) -> Sequence[ModelLauncher]:
+def _prefer(
+    targets: Sequence[ModelLauncher], test: Callable[[ModelLauncher], bool]
+) -> Sequence[ModelLauncher]:
     return list(filter(test, targets)) or targets
 
 
@@ -70,7 +72,9 @@ def with_models(
     pipelines: Sequence[Pipeline], model: Path | None, folders: Sequence[Path], search: bool
 ) -> list[tuple[Pipeline, Path]]:
     """Pair the pipelines with their models, and prefer launchers whose files exist."""
-    targets: Sequence[ModelLauncher] = list(dict.fromkeys(pipeline.target for pipeline in pipelines))
+    targets: Sequence[ModelLauncher] = list(
+        dict.fromkeys(pipeline.target for pipeline in pipelines)
+    )
     files = {target: model or _find_model(target, folders, search) for target in targets}
     runtimes = {target.launcher.runtime for target in targets if files[target]}
     targets = _prefer(targets, lambda layer: layer.launcher.runtime in runtimes)

@@ -37,6 +37,7 @@ Anchors = Annotated[
 
 class _Anchored(Adapter):
     """The base of the adapters for detectors with anchors."""
+
     classes: PositiveInt
     coords: Literal[4] = 4
     raw_output: bool = False
@@ -76,6 +77,7 @@ def _detections(rows: Array, threshold: float, every_class: bool) -> Boxes:
 
 class YoloV2(_Anchored):
     """Reads YOLOv2's single grid."""
+
     classes: PositiveInt = 20
     num: PositiveInt = 5
     anchors: Anchors = "yolo_v2"  # type: ignore[assignment]
@@ -100,6 +102,7 @@ class YoloV2(_Anchored):
 
 class YoloV3(_Anchored):
     """Reads YOLOv3's grids, one for each output."""
+
     classes: PositiveInt = 80
     num: PositiveInt = 3
     anchors: Anchors = "yolo_v3"  # type: ignore[assignment]
@@ -145,6 +148,7 @@ class YoloV3(_Anchored):
 
 class YoloV5(YoloV3):
     """Reads YOLOv5's grids, which decode their offsets and sizes differently."""
+
     def activate(self, grid: Array) -> None:
         if not self.raw_output:
             super().activate(grid)
@@ -156,6 +160,7 @@ class YoloV5(YoloV3):
 
 class YoloX(Adapter):
     """Reads YOLOX's anchor-free rows."""
+
     threshold: Fraction = 0.001
     output_name: str | None = None
     classes: PositiveInt | None = None

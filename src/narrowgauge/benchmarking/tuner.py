@@ -122,7 +122,7 @@ class Deployer:
         return [device.name for device in available if device.name != own]
 
     def convolution_times(self, context: GraphContext) -> Mapping[str, Mapping[str, float]]:
-        """Return for `default` and each method the milliseconds of the layers where it took effect."""
+        """Return for `default` and each method the time of the layers where it took effect."""
         convolutions = {
             operator.name for operator in self._graph.operators if is_convolution(operator)
         }
@@ -183,7 +183,7 @@ class Tuner:
         return self._confirmed(default, best)
 
     def _confirmed(self, default: GraphContext, best: GraphContext) -> Outcome:
-        """Time the winner once more in fresh sessions, since winning many timings is partly luck."""
+        """Time the winner again in fresh sessions, since winning many timings is partly luck."""
         self._note("Confirming")
         contexts = {"default": default} | ({} if best is default else {"tuned": best})
         with ExitStack() as stack:

@@ -28,7 +28,7 @@ def setting_of(machine: Machine, runtime: Runtime, options: LoadOptions) -> tupl
 
 
 def micro_version() -> str | None:
-    """Return the version of TFLite Micro, which scores a microcontroller's candidates if present."""
+    """Return TFLite Micro's version, which scores a microcontroller's candidates if present."""
     return version("tflite-micro") if find_spec("tflite_micro") else None
 
 
@@ -63,7 +63,7 @@ def score_caches(
 
 
 def _as_prepared(samples: Dataset, indices: Sequence[int]) -> list[str | None]:
-    """Hash what the model really gets, since the user's own preprocessing can depend on anything."""
+    """Hash what the model really gets, since the user's preprocessing can depend on anything."""
     return [
         key_of(
             hash_arrays(sample.inputs),

@@ -136,7 +136,7 @@ def _in_turns(groups: Sequence[Sequence[int]]) -> tuple[int, ...]:
 def _shuffled_groups(
     pool: Pool, used: Collection[bytes], used_groups: Collection[int], seed: int, needed: int
 ) -> tuple[list[list[int]], bool]:
-    """Return the distinct samples in shuffled groups, and whether the groups had to be broken up."""
+    """Return the distinct samples in shuffled groups, and whether the groups were broken up."""
     firsts: dict[bytes, int] = {}
     for index, fingerprint in enumerate(pool.fingerprints):
         if fingerprint not in used:

@@ -70,7 +70,7 @@ def _our_fault(error: BaseException) -> str:
 
 @contextmanager
 def noting_ctrl_c() -> Iterator[None]:
-    """Record Ctrl-C while raising KeyboardInterrupt as usual, so that it cannot pass for a fault."""
+    """Record Ctrl-C and raise KeyboardInterrupt as usual, so that it cannot pass for a fault."""
 
     def interrupt(*_: object) -> None:
         _ctrl_c.set()

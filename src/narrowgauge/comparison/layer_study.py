@@ -137,7 +137,7 @@ def _rows(
 
 
 def _read_for_values(structure: LayerGraph, ends: Mapping[int, int], last: int) -> list[int]:
-    """List the matched tensors that a layer reads, without those of which it reads only the shape."""
+    """List the matched tensors that a layer reads, unless it reads only their shape."""
     operators, starts = structure.between(ends, last)
     inside = {operator.index for operator in operators}
     return [

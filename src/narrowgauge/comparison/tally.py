@@ -111,7 +111,7 @@ class ErrorTally:
             self.own_noise = (self.own_noise or 0.0) + energy(actual - predicted)
 
     def add_values(self, values: Array, grid: Grid | None) -> None:
-        """Add one sample's values before rounding, and count those that the grid clips or zeroes."""
+        """Add one sample's values before rounding, and count those the grid clips or zeroes."""
         if not values.size or not math.isfinite(float(values.max()) - float(values.min())):
             return
         self.low = min(self.low, float(values.min()))

@@ -78,5 +78,5 @@ def spent_by_layer(
 
 
 def conversion_ms(kernels: Sequence[Kernel]) -> float:
-    """Return the time of the kernels that belong to no layer, and only change a type or a layout."""
+    """Return the time of the kernels that belong to no layer, and change a type or a layout."""
     return sum(kernel.milliseconds for kernel in kernels if not kernel.layers)

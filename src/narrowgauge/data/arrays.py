@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from narrowgauge.data.dataset import Dataset, SeenImage, hash_arrays
-from narrowgauge.data.fitting import CHANNEL_COUNTS, check_finite, fit_all, picture_layout
+from narrowgauge.data.fitting import CHANNEL_COUNTS, check_finite, fit_all, image_layout
 from narrowgauge.data.geometry import Geometry
 from narrowgauge.data.image_steps import StagedImage, Step
-from narrowgauge.data.images import check_open_size, laid_out, picture_port, preparing, seen
+from narrowgauge.data.images import check_open_size, image_port, laid_out, preparing, seen
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array, Port
@@ -40,23 +40,23 @@ class ArraySamples(Dataset):
 
     def likenesses(self) -> Iterator[tuple[Hashable, SeenImage | None]]:
         first = self.prepare(0).inputs
-        able = [port for port in self._ports if _holds_picture(port, first[port.name])]
+        able = [port for port in self._ports if _holds_image(port, first[port.name])]
         if not able:
             return super().likenesses()
-        pictures = (seen(sample, able[0]) for sample in self.read(range(len(self))))
-        return zip(self._fingerprints, pictures, strict=True)
+        images = (seen(sample, able[0]) for sample in self.read(range(len(self))))
+        return zip(self._fingerprints, images, strict=True)
 
     def prepare(self, index: int) -> Sample:
         name, arrays = f"sample {index}", dict(self._fetch(index))
         details: dict[str, Any] = {}
         if self._steps is not None:
-            port = picture_port(self._ports)
+            port = image_port(self._ports)
             with preparing(name):
-                picture = _as_picture(arrays[port.name])
+                image = _as_image(arrays[port.name])
                 for step in self._steps:
-                    picture = step(picture)
-                check_open_size(picture, port)
-            arrays[port.name], details["geometry"] = laid_out(picture, port), picture.geometry
+                    image = step(image)
+                check_open_size(image, port)
+            arrays[port.name], details["geometry"] = laid_out(image, port), image.geometry
         inputs = fit_all(arrays, self._ports, name)
         return Sample(name, inputs, details=self._details(inputs) | details)
 
@@ -76,7 +76,7 @@ class ArraySamples(Dataset):
             array = inputs[port.name]
             if "attention_mask" in port.name and array.ndim == 2 and array.min(initial=0) >= 0:
                 details.setdefault("token_mask", array > 0)
-            elif array.ndim == 4 and (layout := picture_layout(port)):
+            elif array.ndim == 4 and (layout := image_layout(port)):
                 size = array.shape[2:] if layout.channels_first else array.shape[1:3]
                 details.setdefault("geometry", Geometry(size, size))
         return details
@@ -86,7 +86,7 @@ class ArraySamples(Dataset):
         arrays = self._fetch(0)
         for port in self._ports:
             array = arrays[port.name]
-            if len(port.shape or ()) != 4 or not picture_layout(port) or port.dtype.kind != "f":
+            if len(port.shape or ()) != 4 or not image_layout(port) or port.dtype.kind != "f":
                 continue
             is_in_range = array.size and array.min() >= 0 and 32 < array.max() <= 255
             if not is_in_range or (array % 1).any():
@@ -106,9 +106,9 @@ class ArraySamples(Dataset):
             )
 
 
-def _holds_picture(port: Port, array: Array) -> bool:
+def _holds_image(port: Port, array: Array) -> bool:
     """Say whether an array is an image. One with no channel axis is more often audio features."""
-    layout = picture_layout(port)
+    layout = image_layout(port)
     if array.dtype.kind not in "fiu" or not array.size:
         return False
     return bool(layout and layout.channels == 3) or (
@@ -116,12 +116,12 @@ def _holds_picture(port: Port, array: Array) -> bool:
     )
 
 
-def _as_picture(array: Array) -> StagedImage:
+def _as_image(array: Array) -> StagedImage:
     """Arrange an array as height, width and channels, or refuse it if it is no image."""
     if array.ndim == 4 and len(array) == 1:
         array = array[0]
     if array.ndim == 3 and array.shape[2] not in CHANNEL_COUNTS:
         array = np.moveaxis(array, 0, -1)
     if array.ndim not in (2, 3) or np.atleast_3d(array).shape[2] not in CHANNEL_COUNTS:
-        raise DataError(f"--preprocess needs a picture, and its shape is {list(array.shape)}")
+        raise DataError(f"--preprocess needs an image, and its shape is {list(array.shape)}")
     return StagedImage.of(np.ascontiguousarray(np.atleast_3d(array)[..., :3]))

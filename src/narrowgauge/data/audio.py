@@ -18,7 +18,7 @@ from narrowgauge.data.columns import Column
 from narrowgauge.data.dataset import Skipped
 from narrowgauge.data.folders import Listing
 from narrowgauge.data.image_files import find_files
-from narrowgauge.data.label_values import LabelCell, ClassName
+from narrowgauge.data.label_values import ClassName, LabelCell
 from narrowgauge.data.samples import Annotations
 from narrowgauge.data.tables import TextTable, is_numeric
 from narrowgauge.data.text_files import numbered_lines, read_text
@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Clip:
     """One audio file and its label."""
+
     path: Path
     name: str
     label: str | None
@@ -63,7 +64,7 @@ def list_clips(path: Path, labels: PathLike | None = None, column: Column = None
     unlabelled = isinstance(labels, str) and labels.lower() == "none"
     file = None if labels is None or unlabelled else Path(labels).expanduser()
     listing = find_clips(path, file, lists.Columns(column), find=not unlabelled)
-    files, skipped = listing.pictures, listing.skipped
+    files, skipped = listing.images, listing.skipped
     if skipped:
         names = some(f"{clip.name} ({clip.reason})" for clip in skipped)
         log.warning("Skipped %d of %d samples: %s.", len(skipped), len(skipped) + len(files), names)
@@ -115,17 +116,16 @@ def find_clips(data: Path, labels: Path | None, columns: lists.Columns, find: bo
         listing.labels = listing.labels if own else None
     if labels is not None:
         root = data if data.is_dir() else data.parent
-        labelled = _with_labels(listing.pictures, root, labels, columns)
+        labelled = _with_labels(listing.images, root, labels, columns)
         listing = replace(labelled, skipped=listing.skipped + labelled.skipped)
     return _tidied(listing)
 
 
 def _tidied(listing: Listing) -> Listing:
-    """Drop blank labels and collapse white space, since a line break in a transcript is no error.
-    """
+    """Drop blank labels and collapse white space, since a line break in a text is no error."""
     if listing.labels is None:
         return listing
-    pairs = list(zip(listing.pictures, listing.labels, strict=True))
+    pairs = list(zip(listing.images, listing.labels, strict=True))
     kept = {clip: _spaced(label) for clip, label in pairs if label not in ("", None)}
     if not kept:
         raise DataError(
@@ -134,11 +134,15 @@ def _tidied(listing: Listing) -> Listing:
         )
     blank = [Skipped(clip.name, folders.NO_LABEL) for clip, _ in pairs if clip not in kept]
     skipped = listing.skipped + blank
-    return replace(listing, pictures=list(kept), labels=list(kept.values()), skipped=skipped)
+    return replace(listing, images=list(kept), labels=list(kept.values()), skipped=skipped)
 
 
 def _spaced(label: Any) -> Any:
-    return LabelCell.at(" ".join(label.split()), label.place) if isinstance(label, LabelCell) else label
+    return (
+        LabelCell.at(" ".join(label.split()), label.place)
+        if isinstance(label, LabelCell)
+        else label
+    )
 
 
 def _glance(file: Path) -> list[str]:
@@ -191,7 +195,9 @@ def _read_table(file: Path, columns: lists.Columns) -> Annotations:
         lines = [(number, line.split()) for number, line in numbered_lines(read_text(file))]
         if not lines:
             raise DataError(f"{file} is empty. Put a clip's name and its transcript on each line.")
-        texts = {name: LabelCell.at(" ".join(words), f"{file}, line {n}") for n, (name, *words) in lines}
+        texts = {
+            name: LabelCell.at(" ".join(words), f"{file}, line {n}") for n, (name, *words) in lines
+        }
         return Annotations(texts, files=[file])
     table = lists.read_label_table(file, columns)
     if columns.label is None and _is_ljspeech(table):

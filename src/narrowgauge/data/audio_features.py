@@ -27,6 +27,7 @@ _OLDEST_KEYS = {
 @dataclass(frozen=True, kw_only=True)
 class AudioFeatures(ABC):
     """Turns a waveform into what a speech model takes."""
+
     rate: int
     length: int | None = None
     """The number of time steps to which each clip is padded or cut, if any."""
@@ -246,7 +247,9 @@ def from_settings(config: Mapping[str, Any]) -> AudioFeatures:
         # Files from before classes were recorded, when no other extractor took plain samples.
         kind = "" if set(config) - _OLDEST_KEYS else "Wav2Vec2FeatureExtractor"
     if kind not in _EXTRACTORS:
-        reason = f"the class {kind} is not supported" if kind else "it has no feature_extractor_type"
+        reason = (
+            f"the class {kind} is not supported" if kind else "it has no feature_extractor_type"
+        )
         raise ValueError(f"{reason} (known: {', '.join(_EXTRACTORS)})")
     settings = _FeatureConfig(config)
     settings.require("padding_side", "right")

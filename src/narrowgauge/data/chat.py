@@ -22,6 +22,7 @@ _ANY_DAY = datetime(2025, 1, 1)
 
 class ChatTokenizer:
     """The tokenizer and chat template in a model's folder."""
+
     def __init__(self, file: Path, folder: Path) -> None:
         if not file.is_file():
             raise DataError(
@@ -89,13 +90,14 @@ class ChatTokenizer:
             return read_text(file)
         template = self._settings.get("chat_template", "")
         if isinstance(template, list):
-            template = next((named.get("template") for named in template if named.get("name") == "default"), "")
+            template = next(
+                (named.get("template") for named in template if named.get("name") == "default"), ""
+            )
         return str(template)
 
     @cached_property
     def _template(self) -> Any:
-        """Compile the template as transformers does, in a sandbox, since it comes with the model.
-        """
+        """Compile the template as transformers does, in a sandbox, as it comes with the model."""
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
         jinja = ImmutableSandboxedEnvironment(

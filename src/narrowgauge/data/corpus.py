@@ -39,6 +39,7 @@ class Recording:
 @dataclass
 class Corpus:
     """The passages of a data set, and what was skipped."""
+
     passages: list[Passage]
     kind: str
     """What the passages are: "windows", "prompts" or "clips"."""

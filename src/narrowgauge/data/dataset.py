@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from narrowgauge.data.samples import Boxes, Mask, TargetImage, Sample
+from narrowgauge.data.samples import Boxes, Mask, Sample, TargetImage
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.terminal import some
@@ -24,6 +24,7 @@ READ_AHEAD = 8
 @dataclass(frozen=True)
 class Skipped:
     """A sample that was left out, and why."""
+
     name: str
     reason: str
 

@@ -15,6 +15,7 @@ _FIX = "Remove it, or put that field in quotes and double the one in it."
 
 class TextRow(NamedTuple):
     """The cells of one row, and the line on which it ends."""
+
     line: int
     cells: list[str]
 

@@ -13,27 +13,28 @@ CHANNEL_COUNTS = (1, 3, 4)
 
 
 @dataclass(frozen=True)
-class PictureLayout:
+class ImageLayout:
     """How an input holds an image. A size that is open is None."""
+
     channels_first: bool
     channels: int | None
     height: int | None
     width: int | None
 
 
-def picture_layout(port: Port) -> PictureLayout | None:
+def image_layout(port: Port) -> ImageLayout | None:
     """Say how an input takes an image, or return None if it cannot take one."""
     if port.shape is None or len(port.shape) not in (3, 4):
         return None
     first, middle, last = port.shape[-3:]
     if len(port.shape) == 3 and first in (1, None):
-        plane = (middle or 0) > 4 and (last or 0) > 4  # a batch of grey pictures
+        plane = (middle or 0) > 4 and (last or 0) > 4  # a batch of grey images
         if plane or last != 3:
-            return PictureLayout(True, 1, middle, last) if plane else None
+            return ImageLayout(True, 1, middle, last) if plane else None
     if last in CHANNEL_COUNTS and first not in CHANNEL_COUNTS:
-        return PictureLayout(False, last, first, middle)
+        return ImageLayout(False, last, first, middle)
     if first in CHANNEL_COUNTS or (first is None and len(port.shape) == 4):
-        return PictureLayout(True, first, middle, last)
+        return ImageLayout(True, first, middle, last)
     return None
 
 
@@ -43,7 +44,7 @@ def has_batch_axis(port: Port, ports: Sequence[Port]) -> bool:
         return True
     if not port.shape:
         return False
-    layout = picture_layout(port) if len(port.shape) == 3 else None
+    layout = image_layout(port) if len(port.shape) == 3 else None
     if layout and (not layout.channels_first or layout.channels != 1):
         return False
     if port.shape[0] in (1, None):
@@ -88,7 +89,7 @@ def _arrange(array: Array, port: Port, ports: Sequence[Port], sample: str) -> Ar
         return array[None]
     wanted = (1, *port.shape[1:]) if has_batch_axis(port, ports) else port.shape
     options = [array[None], array]
-    if picture_layout(port):
+    if image_layout(port):
         options += [
             np.moveaxis(option, *move)
             for option in options
@@ -105,8 +106,8 @@ def _arrange(array: Array, port: Port, ports: Sequence[Port], sample: str) -> Ar
     if None not in wanted and [n for n in array.shape if n != 1] == [n for n in wanted if n != 1]:
         return array.reshape([size or 0 for size in wanted])
     advice = "Put the samples on the first axis"
-    if picture_layout(port):
-        advice += ", and resize pictures with --preprocess"
+    if image_layout(port):
+        advice += ", and resize images with --preprocess"
     raise DataError(
         f"The shape of {sample} is {shape_text(array.shape)}, but the model's input {port.name} "
         f"takes {shape_text(port.shape)}. {advice}."

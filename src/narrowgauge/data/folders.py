@@ -17,8 +17,8 @@ from narrowgauge.data.image_files import (
     are_photographs,
     find_files,
     find_images,
+    image_size,
     mask_reader,
-    picture_size,
     read_target,
 )
 from narrowgauge.data.label_values import ClassName
@@ -31,7 +31,7 @@ from narrowgauge.terminal import some
 YAML_SUFFIXES = (".yaml", ".yml")
 NO_LABEL = "no label"
 
-_PICTURE_FOLDERS = ("images", "JPEGImages")
+_IMAGE_FOLDERS = ("images", "JPEGImages")
 _SPLITS = frozenset({"train", "val", "valid", "validation", "test", "images", "masks", "labels"})
 _CLASS_LISTS = ("classes.txt", "labels.txt", "obj.names")
 
@@ -41,7 +41,8 @@ log = logging.getLogger(__name__)
 @dataclass
 class Listing:
     """Sample files with their labels and groups, and the files that were skipped."""
-    pictures: list[Path]
+
+    images: list[Path]
     labels: list[Any] | None = None
     class_names: tuple[str, ...] | None = None
     skipped: list[Skipped] = field(default_factory=list)
@@ -49,50 +50,48 @@ class Listing:
     groups: dict[Path, str] | None = None
 
 
-def list_pictures(data: Path, labels: Path | None, columns: lists.Columns, find: bool) -> Listing:
+def list_images(data: Path, labels: Path | None, columns: lists.Columns, find: bool) -> Listing:
     """List the images of a folder, file or data.yaml. With `find`, also look for their labels."""
     if data.suffix.lower() in YAML_SUFFIXES and data.is_file():
-        pictures, labels = yolo.read_data_yaml(data).pictures(), labels or (data if find else None)
+        images, labels = yolo.read_data_yaml(data).images(), labels or (data if find else None)
     elif data.is_file():
-        pictures, find = [data], False
+        images, find = [data], False
     else:
-        data = next((data / name for name in _PICTURE_FOLDERS if (data / name).is_dir()), data)
-        pictures = find_images(data)
+        data = next((data / name for name in _IMAGE_FOLDERS if (data / name).is_dir()), data)
+        images = find_images(data)
     if labels and labels.is_dir() and not data.resolve().is_relative_to(labels.resolve()):
         inside = labels.resolve()
-        pictures = [image for image in pictures if not image.resolve().is_relative_to(inside)]
-    if not pictures:
-        raise DataError(f"{data} holds no pictures. Name a folder with pictures, or a data file.")
+        images = [image for image in images if not image.resolve().is_relative_to(inside)]
+    if not images:
+        raise DataError(f"{data} holds no images. Name a folder with images, or a data file.")
     if labels is not None:
-        return label_pictures(pictures, data, labels, columns)
-    return _with_found_labels(pictures, data) if find else Listing(pictures)
+        return label_images(images, data, labels, columns)
+    return _with_found_labels(images, data) if find else Listing(images)
 
 
-def label_pictures(
-    pictures: list[Path], root: Path, labels: Path, columns: lists.Columns
-) -> Listing:
-    """Pair pictures with `labels`: a folder, a data.yaml, COCO JSON, or a class or label list."""
+def label_images(images: list[Path], root: Path, labels: Path, columns: lists.Columns) -> Listing:
+    """Pair images with `labels`: a folder, a data.yaml, COCO JSON, or a class or label list."""
     if labels.is_dir():
-        return _from_folder(pictures, labels)
+        return _from_folder(images, labels)
     if labels.suffix.lower() in YAML_SUFFIXES:
-        listing = _with_yolo(pictures, [yolo.label_file(image) for image in pictures], labels)
+        listing = _with_yolo(images, [yolo.label_file(image) for image in images], labels)
         listing.class_names = yolo.read_data_yaml(labels).class_names
         listing.label_files.append(labels)
         return listing
     text = read_text(labels)
     if labels.suffix.lower() == ".json" and re.search(r'"(annotations|images)"\s*:\s*\[', text):
-        return _joined(pictures, boxes.coco_annotations(parse_json(text, labels), labels), labels)
-    if by_folder := with_class_list(pictures, root, text, labels):
+        return _joined(images, boxes.coco_annotations(parse_json(text, labels), labels), labels)
+    if by_folder := with_class_list(images, root, text, labels):
         return by_folder
     table = lists.read_label_table(labels, columns)
     if table.width > 1:
-        return with_label_list(pictures, table, columns)
+        return with_label_list(images, table, columns)
     if not is_numeric(table.cells(0)):
         raise DataError(
             f"{labels} has one column, which is neither numbers nor the names of class folders. "
-            f"Put a {_noun(pictures)}'s name and its label on each line."
+            f"Put a {_noun(images)}'s name and its label on each line."
         )
-    return Listing(pictures, lists.labels_in_order(table, columns, len(pictures)))
+    return Listing(images, lists.labels_in_order(table, columns, len(images)))
 
 
 def names_files(table: TextTable, files: list[Path]) -> bool:
@@ -117,57 +116,57 @@ def with_annotations(files: list[Path], annotations: Annotations, source: Path) 
     return listing
 
 
-def _class_folders(pictures: list[Path], root: Path) -> list[str]:
+def _class_folders(images: list[Path], root: Path) -> list[str]:
     """Name each image's top folder, which is empty for one that lies in none."""
-    paths = [image.relative_to(root).parts for image in pictures if image.is_relative_to(root)]
+    paths = [image.relative_to(root).parts for image in images if image.is_relative_to(root)]
     return [parts[0] if len(parts) > 1 else "" for parts in paths]
 
 
-def _with_found_labels(pictures: list[Path], root: Path) -> Listing:
+def _with_found_labels(images: list[Path], root: Path) -> Listing:
     """Pair the images with whatever labels lie where a known layout puts them."""
-    files = [yolo.label_file(picture) for picture in pictures]
-    if any(file.exists() and file.parent.resolve() != picture.parent.resolve()
-           for file, picture in zip(files, pictures, strict=True)):  # fmt: skip
-        return _with_yolo(pictures, files, root)
+    files = [yolo.label_file(image) for image in images]
+    if any(file.exists() and file.parent.resolve() != image.parent.resolve()
+           for file, image in zip(files, images, strict=True)):  # fmt: skip
+        return _with_yolo(images, files, root)
     if (root.parent / "Annotations").is_dir() and root.name == "JPEGImages":
-        return _from_folder(pictures, root.parent / "Annotations")
-    return with_class_folders(pictures, root)
+        return _from_folder(images, root.parent / "Annotations")
+    return with_class_folders(images, root)
 
 
-def with_class_folders(pictures: list[Path], root: Path) -> Listing:
+def with_class_folders(images: list[Path], root: Path) -> Listing:
     """Label the images by their top folders, if there are several."""
-    folders = _class_folders(pictures, root)
+    folders = _class_folders(images, root)
     names = set(folders) - {""}
     if len(names) < 2:
-        return Listing(pictures)
+        return Listing(images)
     if {name.lower() for name in names} <= _SPLITS:
         raise DataError(
             f"The folders in {root} ({some(sorted(names))}) look like parts of a data set, not "
             "classes. Name one of them as --data, or give --labels none to use all."
         )
-    return _by_folder(pictures, [int(f) if f.isdecimal() else None for f in folders]
+    return _by_folder(images, [int(f) if f.isdecimal() else None for f in folders]
                       if all(name.isdecimal() for name in names)
                       else [ClassName(folder) or None for folder in folders])  # fmt: skip
 
 
-def _by_folder(pictures: list[Path], labels: list[Any]) -> Listing:
+def _by_folder(images: list[Path], labels: list[Any]) -> Listing:
     """List the images that have a class, and skip those in no class folder."""
-    pairs = list(zip(pictures, labels, strict=True))
+    pairs = list(zip(images, labels, strict=True))
     return Listing(
-        [picture for picture, label in pairs if label is not None],
+        [image for image, label in pairs if label is not None],
         [label for label in labels if label is not None],
         skipped=[Skipped(p.name, "in no class folder") for p, label in pairs if label is None],
     )
 
 
-def with_class_list(pictures: list[Path], root: Path, text: str, file: Path) -> Listing | None:
+def with_class_list(images: list[Path], root: Path, text: str, file: Path) -> Listing | None:
     """Label the images by their top folders, if the file's `text` lists those folders."""
-    folders = _class_folders(pictures, root)
+    folders = _class_folders(images, root)
     classes = class_lists.folder_classes(text, file, set(folders) - {""})
-    stems = {key(picture.stem) for picture in pictures}
+    stems = {key(image.stem) for image in images}
     if classes is None or (
-        # An `id,label` list of numbered pictures names numbered folders as well.
-        len(stems) == len(pictures) > len(set(folders))
+        # An `id,label` list of numbered images names numbered folders as well.
+        len(stems) == len(images) > len(set(folders))
         and stems <= {key(name) for name, _ in classes}
     ):
         return None
@@ -176,7 +175,7 @@ def with_class_list(pictures: list[Path], root: Path, text: str, file: Path) -> 
         by_key: dict[str, Any] = {key(name): ClassName(name) for name in names}
     else:  # with gaps, or counting from 1: they are labels like any other numbers
         by_key, names = {key(name): number for name, number in classes}, ()
-    listing = _by_folder(pictures, [by_key[key(folder)] if folder else None for folder in folders])
+    listing = _by_folder(images, [by_key[key(folder)] if folder else None for folder in folders])
     return replace(listing, class_names=names or None, label_files=[file])
 
 
@@ -188,16 +187,16 @@ def _class_names(folder: Path) -> tuple[str, ...] | None:
     return None
 
 
-def _from_folder(pictures: list[Path], folder: Path) -> Listing:
+def _from_folder(images: list[Path], folder: Path) -> Listing:
     """Pair the images with a folder of VOC files, YOLO texts, masks or target images."""
     if files := find_files(folder, [".xml"]):
-        return _joined(pictures, boxes.read_voc(files, _class_names(folder)), folder)
+        return _joined(images, boxes.read_voc(files, _class_names(folder)), folder)
     texts = [file for file in find_files(folder, [".txt"]) if file.name not in _CLASS_LISTS]
-    if text_files := _match(pictures, {file.with_suffix("").as_posix(): file for file in texts})[0]:
-        listing = _with_yolo(pictures, [text_files.get(picture) for picture in pictures], folder)
+    if text_files := _match(images, {file.with_suffix("").as_posix(): file for file in texts})[0]:
+        listing = _with_yolo(images, [text_files.get(image) for image in images], folder)
         listing.class_names = _class_names(folder)
         return listing
-    own = {picture.resolve() for picture in pictures}
+    own = {image.resolve() for image in images}
     if files := [file for file in find_images(folder) if file.resolve() not in own]:
         named = {
             re.sub(r"[_-](mask|seg|label|gt)$", "", file.with_suffix("").as_posix()): file
@@ -209,62 +208,62 @@ def _from_folder(pictures: list[Path], folder: Path) -> Listing:
         else:
             read = mask_reader(files)
             labels = {name: Mask(partial(read, file), file) for name, file in named.items()}
-        return _joined(pictures, Annotations(labels, _class_names(folder), files), folder)
-    raise DataError(f"{folder} holds no YOLO text, VOC XML, masks or target pictures.")
+        return _joined(images, Annotations(labels, _class_names(folder), files), folder)
+    raise DataError(f"{folder} holds no YOLO text, VOC XML, masks or target images.")
 
 
-def _with_yolo(pictures: list[Path], files: Sequence[Path | None], source: Path) -> Listing:
+def _with_yolo(images: list[Path], files: Sequence[Path | None], source: Path) -> Listing:
     """Read each image's YOLO labels. One without a file of labels has no objects."""
     listing, labels, bare = Listing([]), [], []
-    for picture, file in zip(pictures, files, strict=True):
+    for image, file in zip(images, files, strict=True):
         try:
-            size = picture_size(picture)
+            size = image_size(image)
         except DataError as error:
-            listing.skipped.append(Skipped(picture.name, str(error)))
+            listing.skipped.append(Skipped(image.name, str(error)))
             continue
-        listing.pictures.append(picture)
+        listing.images.append(image)
         if file and file.exists():
             labels.append(yolo.read_yolo(file, size))
             listing.label_files.append(file)
         else:
             labels.append(Boxes([], []))  # type: ignore[arg-type]
-            bare.append(picture.name)
+            bare.append(image.name)
     if bare and not listing.label_files:
         raise DataError(f"No YOLO label was found for {source}. Name their folder as --labels.")
     if bare:
-        log.warning("%d pictures have no label file and count as empty: %s.", len(bare), some(bare))
+        log.warning("%d images have no label file and count as empty: %s.", len(bare), some(bare))
     listing.labels = labels
     return listing
 
 
 def _noun(files: list[Path]) -> str:
-    return "clip" if files and files[0].suffix.lower() in AUDIO_SUFFIXES else "picture"
+    return "clip" if files and files[0].suffix.lower() in AUDIO_SUFFIXES else "image"
 
 
-def _joined(pictures: list[Path], annotations: Annotations, source: Path) -> Listing:
+def _joined(images: list[Path], annotations: Annotations, source: Path) -> Listing:
     """Pair the images with annotations by name, and skip those that have no partner."""
-    found, absent = _match(pictures, annotations.labels)
-    noun = _noun(pictures)
-    if not found:
+    label_of, absent = _match(images, annotations.labels)
+    noun = _noun(images)
+    if not label_of:
         raise DataError(
             f"{source} labels none of the {noun}s: it names {some(annotations.labels, 2)}, and "
-            f"they are called {some((image.name for image in pictures), 2)}. Check --labels."
+            f"they are called {some((image.name for image in images), 2)}. Check --labels."
         )
-    kept = [picture for picture in pictures if picture in found]
-    skipped = [Skipped(image.name, NO_LABEL) for image in pictures if image not in found]
+    kept = [image for image in images if image in label_of]
+    skipped = [Skipped(image.name, NO_LABEL) for image in images if image not in label_of]
     folder = f"{source.as_posix()}/"
     skipped += [Skipped(name.removeprefix(folder), f"labelled, but no {noun}") for name in absent]
-    labels = [found[picture] for picture in kept]
+    labels = [label_of[image] for image in kept]
     return Listing(kept, labels, annotations.class_names, skipped, annotations.files)
 
 
-def _match(pictures: list[Path], labels: dict[str, Any]) -> tuple[dict[Path, Any], list[str]]:
+def _match(images: list[Path], labels: dict[str, Any]) -> tuple[dict[Path, Any], list[str]]:
     """Give each label to the image whose path ends most like its name. Also list the rest."""
     by_ending: dict[tuple[str, ...], dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    for picture in pictures:
-        parts = _backwards(str(picture.absolute()))
+    for image in images:
+        parts = _backwards(str(image.absolute()))
         for depth in range(1, len(parts) + 1):
-            by_ending[parts[:depth]][picture.name].append(picture)
+            by_ending[parts[:depth]][image.name].append(image)
     matched: dict[Path, Any] = {}
     best: dict[Path, tuple[int, bool]] = {}
     names: dict[Path, str] = {}
@@ -278,16 +277,16 @@ def _match(pictures: list[Path], labels: dict[str, Any]) -> tuple[dict[Path, Any
         alike = by_ending[parts[:depth]]
         exact = alike.get(re.split(r"[\\/]", name)[-1])
         options = exact or [path for same in alike.values() for path in same[:2]]
-        likeness, picture = (depth, bool(exact)), options[0]
-        if len(options) > 1 or best.get(picture) == likeness:
-            noun = _noun(pictures)
+        likeness, image = (depth, bool(exact)), options[0]
+        if len(options) > 1 or best.get(image) == likeness:
+            noun = _noun(images)
             raise DataError(
-                f"The label for {name} could belong to more than one {noun}, or {picture} has "
+                f"The label for {name} could belong to more than one {noun}, or {image} has "
                 f"two. Put each {noun}'s folder in its name, or name one folder of labels."
             )
-        if likeness > best.get(picture, (0, False)):
-            matched[picture], best[picture] = label, likeness
-            names[picture], name = name, names.get(picture, "")
+        if likeness > best.get(image, (0, False)):
+            matched[image], best[image] = label, likeness
+            names[image], name = name, names.get(image, "")
         absent += filter(None, [name])  # the one that fits less well
     return matched, absent
 

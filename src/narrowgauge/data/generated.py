@@ -21,7 +21,7 @@ from narrowgauge.graph.tensor import Array
 _log = logging.getLogger(__name__)
 
 _SEQUENCE = 64
-_PICTURE = 224
+_IMAGE = 224
 _CHANNELS = 3
 _LARGEST_ID = 100  # below any tokenizer's vocabulary size
 _TOKENS = re.compile("input_?ids|token|word")
@@ -90,13 +90,12 @@ def _borrowed(
 
 
 def _usual(declared: Sequence[int | None]) -> tuple[int, ...]:
-    """Return the usual sizes for an input: an image's if it has four axes, and else a sequence's.
-    """
+    """Return the usual sizes for an input: an image's if it has four axes, or else a sequence's."""
     if len(declared) != 4:
         return (_SEQUENCE,) * len(declared)
     if declared[3] in (1, 3, 4):
-        return (1, _PICTURE, _PICTURE, _CHANNELS)
-    return (1, _CHANNELS, _PICTURE, _PICTURE)
+        return (1, _IMAGE, _IMAGE, _CHANNELS)
+    return (1, _CHANNELS, _IMAGE, _IMAGE)
 
 
 def _batched(shapes: Shapes, axes: Mapping[str, int], batch: int) -> Shapes:

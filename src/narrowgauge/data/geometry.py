@@ -32,8 +32,7 @@ class Geometry:
         )
 
     def framed(self, size: Size, top: int, left: int) -> Self:
-        """Return the geometry after a move to (top, left) in a frame of `size`, by a pad or a crop.
-        """
+        """Return the geometry after a pad or a crop to `size`, with the image at (top, left)."""
         return replace(self, network=size, offset=(self.offset[0] + top, self.offset[1] + left))
 
     def boxes_to_original(self, xyxy: Array, clip: bool = False) -> Array:

@@ -37,21 +37,21 @@ def joint_groups(*datasets: "Dataset") -> list[list[int]]:
     starts = np.cumsum([0, *map(len, datasets)]).tolist()
     sets = DisjointSet(range(starts[-1]))
     firsts: dict[Hashable, int] = {}
-    pictures: dict[Hashable, list[tuple[int, Slot, bool, Array]]] = defaultdict(list)
+    images: dict[Hashable, list[tuple[int, Slot, bool, Array]]] = defaultdict(list)
     with closing(Spool()) as spool:
         for start, samples in zip(starts, datasets, strict=False):
-            for index, (content, picture) in enumerate(samples.likenesses()):
-                at = start + index
-                if (first := firsts.setdefault(("content", content), at)) != at:
-                    sets.merge(first, at)
-                elif picture and (small := Thumbnail.of(picture.pixels)):
-                    kept = at, spool.put(small.pixels), small.is_photograph, small.outline()
-                    pictures[picture.rest].append(kept)
+            for index, (content, image) in enumerate(samples.likenesses()):
+                position = start + index
+                if (first := firsts.setdefault(("content", content), position)) != position:
+                    sets.merge(first, position)
+                elif image and (small := Thumbnail.of(image.pixels)):
+                    kept = position, spool.put(small.pixels), small.is_photograph, small.outline()
+                    images[image.rest].append(kept)
             for names in samples.group_names():
-                for at, name in enumerate(names, start):
+                for position, name in enumerate(names, start):
                     if name:
-                        sets.merge(firsts.setdefault(("name", name), at), at)
-        for comparable in pictures.values():
+                        sets.merge(firsts.setdefault(("name", name), position), position)
+        for comparable in images.values():
             _join_near_copies(comparable, spool, sets)
     numbers: dict[int, int] = {}
     groups = [numbers.setdefault(sets[position], len(numbers)) for position in range(starts[-1])]
@@ -59,10 +59,10 @@ def joint_groups(*datasets: "Dataset") -> list[list[int]]:
 
 
 def _join_near_copies(
-    pictures: Sequence[tuple[int, Slot, bool, Array]], spool: Spool, sets: "DisjointSet[int]"
+    images: Sequence[tuple[int, Slot, bool, Array]], spool: Spool, sets: "DisjointSet[int]"
 ) -> None:
     """Merge the groups of images that are near copies of each other."""
-    places, slots, photographs, outlines = zip(*pictures, strict=True)
+    places, slots, photographs, outlines = zip(*images, strict=True)
     stacked = np.array(outlines, np.float32)
     thumbnail = lru_cache(1024)(lambda n: Thumbnail(spool.get(slots[n]), photographs[n]))
 
@@ -103,13 +103,13 @@ class Thumbnail:
     """If it is not, as with text or a digit on a plain ground, one stroke makes another sample."""
 
     @classmethod
-    def of(cls, picture: Array) -> Self | None:
+    def of(cls, image: Array) -> Self | None:
         """Shrink an image of height, width and channels. Return None if only exact copies count."""
-        height, width, channels = picture.shape
+        height, width, channels = image.shape
         if min(height, width) < _SMALLEST_SIDE or channels > 4:
             return None
-        picture = picture.astype(np.float32, copy=False)
-        grey = picture[..., :3] @ _LUMA if channels >= 3 else picture.mean(2)
+        image = image.astype(np.float32, copy=False)
+        grey = image[..., :3] @ _LUMA if channels >= 3 else image.mean(2)
         shape = (256, 16) if width > 8 * height else (128, 32) if width > 2.5 * height else (64, 64)
         shrinks = width >= shape[0] and height >= shape[1]
         small = cv2.resize(
@@ -129,8 +129,7 @@ class Thumbnail:
 
     @cached_property
     def _detail(self) -> Array:
-        """Return the edges, all about equally strong, so that a frame or a horizon cannot decide.
-        """
+        """Return the edges, about equally strong, so that a frame or a horizon cannot decide."""
         edges = _blurred(self.pixels, 0.8) - _blurred(self.pixels, 2.5)
         strength = np.sqrt(_blurred(edges**2, 2.5))
         return np.asarray(edges / (strength + 0.3 * strength.mean() + 1e-20), np.float32)

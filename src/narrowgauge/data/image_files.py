@@ -67,7 +67,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as cause:
         raise DataError(f"over the limit of {MAX_PIXELS:,} pixels") from cause
     except UnidentifiedImageError as cause:
-        raise DataError("not a picture in a known format") from cause
+        raise DataError("not an image in a known format") from cause
     except (OSError, SyntaxError, ValueError, EOFError) as cause:
         raise DataError(getattr(cause, "strerror", None) or str(cause)) from cause
 
@@ -102,7 +102,7 @@ def pixel_count(path: Path) -> int:
         return image.width * image.height
 
 
-def picture_size(path: Path) -> Size:
+def image_size(path: Path) -> Size:
     """Return the upright image's height and width, from its header alone."""
     with _opened(path) as image:
         turned = image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
@@ -153,7 +153,7 @@ def read_target(path: Path) -> Array:
         with _opened(path) as image:
             return rgb_pixels(image)[..., : 1 if Image.getmodebase(image.mode) == "L" else 3]
     except DataError as error:
-        raise DataError(f"Cannot use the target picture {path}: {error}.") from error
+        raise DataError(f"Cannot use the target image {path}: {error}.") from error
 
 
 def mask_reader(files: Sequence[Path]) -> Callable[[Path], Array]:

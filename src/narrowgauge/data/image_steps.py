@@ -33,6 +33,7 @@ FILTERS: dict[str, dict[str, int]] = {
 @dataclass(frozen=True, eq=False)
 class StagedImage:
     """An image partway through preprocessing, with its geometry so far."""
+
     pixels: Array
     """Its values, as height by width by channels."""
     geometry: Geometry
@@ -60,7 +61,7 @@ def _size(pixels: Array) -> Size:
 
 
 def check_pixels(size: Size) -> None:
-    """Refuse a picture so large that holding it could exhaust the memory."""
+    """Refuse an image so large that holding it could exhaust the memory."""
     if size[0] * size[1] > MAX_PIXELS:
         raise DataError(f"{size[1]}×{size[0]} pixels is over the limit of {MAX_PIXELS:,}")
 
@@ -69,7 +70,7 @@ def check_pixels(size: Size) -> None:
 class Resize:
     """Resizes by `stretch`, or keeps the proportions to `cover` the size or `fit` inside it.
 
-    `closest` is whichever of the last two changes the picture less.
+    `closest` is whichever of the last two changes the image less.
     """
 
     size: Size
@@ -91,23 +92,23 @@ class Resize:
                 f"It has: {', '.join(FILTERS[self.library])}."
             )
 
-    def __call__(self, picture: StagedImage) -> StagedImage:
-        size = self._target(picture.size)
-        if size == picture.size:
-            return picture
+    def __call__(self, image: StagedImage) -> StagedImage:
+        size = self._target(image.size)
+        if size == image.size:
+            return image
         check_pixels(size)
-        pixels, method = picture.pixels, FILTERS[self.library][self.interpolation]
+        pixels, method = image.pixels, FILTERS[self.library][self.interpolation]
         if pixels.dtype != np.uint8 or self.unrounded:
             pixels = pixels.astype(np.float32)
         if self.library == "opencv":
-            return picture.resized(cv2.resize(pixels, size[::-1], interpolation=method))
+            return image.resized(cv2.resize(pixels, size[::-1], interpolation=method))
         # Pillow holds several channels only as 8-bit colour, and would weigh a fourth as alpha.
         colour = pixels.dtype == np.uint8 and pixels.shape[2] == 3
         planes = [pixels] if colour else list(np.moveaxis(pixels, -1, 0))
         resized = [
             np.asarray(Image.fromarray(plane).resize(size[::-1], method)) for plane in planes
         ]
-        return picture.resized(np.dstack(resized))
+        return image.resized(np.dstack(resized))
 
     def _target(self, size: Size) -> Size:
         step, rounding = self.multiple
@@ -148,42 +149,42 @@ class Crop:
     size: Size
     rounding: Rounding = "floor"
 
-    def __call__(self, picture: StagedImage) -> StagedImage:
-        (height, width), (old_height, old_width) = self.size, picture.size
+    def __call__(self, image: StagedImage) -> StagedImage:
+        (height, width), (old_height, old_width) = self.size, image.size
         if old_height < height or old_width < width:
             raise DataError(
                 f"{old_width}×{old_height} is too small to crop to {width}×{height}; resize first"
             )
         top = _whole((old_height - height) / 2, self.rounding)
         left = _whole((old_width - width) / 2, self.rounding)
-        return picture.framed(picture.pixels[top : top + height, left : left + width], -top, -left)
+        return image.framed(image.pixels[top : top + height, left : left + width], -top, -left)
 
 
 @dataclass(frozen=True)
 class Pad:
-    """Sets the picture in the centre or at the top left of a frame."""
+    """Sets the image in the centre or at the top left of a frame."""
 
     size: Size
     value: float | tuple[float, ...] = 0
     centred: bool = True
 
-    def __call__(self, picture: StagedImage) -> StagedImage:
+    def __call__(self, image: StagedImage) -> StagedImage:
         check_pixels(self.size)
-        height, width = picture.size
+        height, width = image.size
         frame = max(height, self.size[0]), max(width, self.size[1])
         top, left = ((frame[0] - height) // 2, (frame[1] - width) // 2) if self.centred else (0, 0)
-        pixels = np.full((*frame, picture.pixels.shape[2]), self.value, picture.pixels.dtype)
-        pixels[top : top + height, left : left + width] = picture.pixels
-        return picture.framed(pixels, top, left)
+        pixels = np.full((*frame, image.pixels.shape[2]), self.value, image.pixels.dtype)
+        pixels[top : top + height, left : left + width] = image.pixels
+        return image.framed(pixels, top, left)
 
 
 @dataclass(frozen=True)
 class SwapChannels:
     """Turns RGB into BGR, or back."""
 
-    def __call__(self, picture: StagedImage) -> StagedImage:
-        planes = np.moveaxis(picture.pixels, -1, 0)
-        return replace(picture, pixels=np.stack(list(planes[::-1]), axis=-1))
+    def __call__(self, image: StagedImage) -> StagedImage:
+        planes = np.moveaxis(image.pixels, -1, 0)
+        return replace(image, pixels=np.stack(list(planes[::-1]), axis=-1))
 
 
 @dataclass(frozen=True)
@@ -192,16 +193,16 @@ class Grey:
 
     library: str = "pillow"
 
-    def __call__(self, picture: StagedImage) -> StagedImage:
-        if picture.pixels.shape[2] == 1:
-            return picture
-        if picture.pixels.dtype != np.uint8:
-            grey = cv2.cvtColor(picture.pixels.astype(np.float32), cv2.COLOR_RGB2GRAY)
+    def __call__(self, image: StagedImage) -> StagedImage:
+        if image.pixels.shape[2] == 1:
+            return image
+        if image.pixels.dtype != np.uint8:
+            grey = cv2.cvtColor(image.pixels.astype(np.float32), cv2.COLOR_RGB2GRAY)
         elif self.library == "opencv":
-            grey = cv2.cvtColor(picture.pixels, cv2.COLOR_RGB2GRAY)
+            grey = cv2.cvtColor(image.pixels, cv2.COLOR_RGB2GRAY)
         else:
-            grey = np.asarray(Image.fromarray(picture.pixels).convert("L"))
-        return replace(picture, pixels=grey[..., None])
+            grey = np.asarray(Image.fromarray(image.pixels).convert("L"))
+        return replace(image, pixels=grey[..., None])
 
 
 @dataclass(frozen=True)
@@ -212,16 +213,16 @@ class Normalize:
     std: tuple[float, ...] = (1.0,)
     scale: float = 1.0
 
-    def __call__(self, picture: StagedImage) -> StagedImage:
-        pixels = picture.pixels
+    def __call__(self, image: StagedImage) -> StagedImage:
+        pixels = image.pixels
         channels = pixels.shape[2]
         if {len(self.mean), len(self.std)} - {1, channels}:
             raise DataError(f"mean and std need one value, or one for each of {channels} channels")
         if pixels.dtype != np.uint8:
-            return replace(picture, pixels=self._apply(pixels))
+            return replace(image, pixels=self._apply(pixels))
         # A lookup table gives the same values as the arithmetic, several times faster.
         table = self._apply(np.arange(256).repeat(channels).reshape(1, 256, channels))
-        return replace(picture, pixels=np.atleast_3d(cv2.LUT(pixels, table)))
+        return replace(image, pixels=np.atleast_3d(cv2.LUT(pixels, table)))
 
     def _apply(self, pixels: Array) -> Array:
         mean, std = np.array(self.mean, np.float32), np.array(self.std, np.float32)
@@ -235,15 +236,15 @@ class UserStep:
 
     function: Callable[[Image.Image], Any]
 
-    def __call__(self, picture: StagedImage) -> StagedImage:
-        given = picture.pixels
-        image = Image.fromarray(given[..., 0] if given.shape[2] == 1 else given)
+    def __call__(self, image: StagedImage) -> StagedImage:
+        given = image.pixels
+        for_pillow = Image.fromarray(given[..., 0] if given.shape[2] == 1 else given)
         with blamed("the preprocess function", DataError):
-            pixels = np.asarray(self.function(image))
+            pixels = np.asarray(self.function(for_pillow))
         if pixels.ndim == 4 and len(pixels) == 1:
             pixels = pixels[0]
         if pixels.ndim not in (2, 3) or pixels.dtype.kind not in "fiu":
-            raise DataError("the preprocess function must return one picture, as an array")
+            raise DataError("the preprocess function must return one image, as an array")
         if pixels.ndim == 3 and pixels.shape[0] <= 4 < pixels.shape[2]:
             pixels = np.moveaxis(pixels, 0, -1)
-        return picture.resized(pixels)
+        return image.resized(pixels)

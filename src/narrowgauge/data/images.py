@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from narrowgauge.data.dataset import Dataset, SeenImage, Skipped, hash_arrays
-from narrowgauge.data.fitting import fit_all, picture_layout
+from narrowgauge.data.fitting import fit_all, image_layout
 from narrowgauge.data.geometry import Geometry
 from narrowgauge.data.image_files import pixel_count, why_unreadable
 from narrowgauge.data.image_steps import StagedImage, Step
@@ -22,34 +22,34 @@ from narrowgauge.graph.tensor import Array, Port, shape_text
 CACHE_LIMIT = 8 * GIB
 
 
-def picture_port(ports: Sequence[Port]) -> Port:
+def image_port(ports: Sequence[Port]) -> Port:
     """Find the input that the image feeds."""
-    able = [port for port in ports if port.shape is None or picture_layout(port)]
+    able = [port for port in ports if port.shape is None or image_layout(port)]
     if not able:
         takes = ", ".join(f"{port.name} {shape_text(port.shape or ())}" for port in ports)
         raise DataError(
-            f"The data is pictures, but the model takes {takes or 'no input'}. "
+            f"The data is images, but the model takes {takes or 'no input'}. "
             "Give its inputs as an .npz file, or with --reader."
         )
     return max(able, key=lambda port: len(port.shape or ()))
 
 
-def laid_out(picture: StagedImage, port: Port) -> Array:
+def laid_out(image: StagedImage, port: Port) -> Array:
     """Return the pixels with their channels where the input has them, or first if unknown."""
-    layout = picture_layout(port)
+    layout = image_layout(port)
     if layout and not layout.channels_first:
-        return picture.pixels
-    return np.moveaxis(picture.pixels, -1, 0)
+        return image.pixels
+    return np.moveaxis(image.pixels, -1, 0)
 
 
 def _has_open_size(port: Port) -> bool:
-    layout = picture_layout(port)
+    layout = image_layout(port)
     return not (layout and layout.height and layout.width)
 
 
-def check_open_size(picture: StagedImage, port: Port) -> None:
+def check_open_size(image: StagedImage, port: Port) -> None:
     """Raise a DataError with a reason if the model takes any size and this one is too large."""
-    height, width = picture.size
+    height, width = image.size
     if _has_open_size(port) and height * width > MOST_PIXELS_AT_ONCE:
         raise DataError(
             f"the model would get {width}×{height} pixels, over the limit of "
@@ -61,11 +61,13 @@ def seen(sample: Sample, port: Port) -> SeenImage:
     """Return the image that a sample feeds to this input."""
     array = sample.inputs[port.name]
     pixels = array[(0,) * (array.ndim - 3)] if array.ndim >= 3 else np.atleast_3d(array)
-    layout = picture_layout(port)
+    layout = image_layout(port)
     first = layout.channels_first if layout else len(pixels) <= pixels.shape[-1]
     rest = {name: array for name, array in sample.inputs.items() if name != port.name}
     rest.pop("pixel_mask", None)
-    return SeenImage(np.moveaxis(pixels, 0, -1) if first else pixels, hash_arrays(rest) if rest else b"")
+    return SeenImage(
+        np.moveaxis(pixels, 0, -1) if first else pixels, hash_arrays(rest) if rest else b""
+    )
 
 
 @contextmanager
@@ -91,7 +93,7 @@ class ImageSamples(Dataset):
     ) -> None:
         super().__init__()
         self._decoder, self._steps, self._extra_inputs = decoder, steps, extra_inputs
-        self._ports, self._port = ports, picture_port(ports)
+        self._ports, self._port = ports, image_port(ports)
         faults = [why_unreadable(file) or self._why_too_large(file) for file in files]
         kept = [index for index, fault in enumerate(faults) if fault is None]
         self.sample_files = [files[index] for index in kept]
@@ -125,23 +127,23 @@ class ImageSamples(Dataset):
     def prepare(self, index: int) -> Sample:
         file = self.sample_files[index]
         with preparing(str(file)):
-            picture, done = self._recall(index) if index in self._cached else self._decode(index)
+            image, done = self._recall(index) if index in self._cached else self._decode(index)
             for step in self._steps[done:]:
-                picture = step(picture)
-            check_open_size(picture, self._port)
+                image = step(image)
+            check_open_size(image, self._port)
         name = self._name(file)
-        inputs = fit_all(self._arrays(picture), self._ports, name)
-        return Sample(name, inputs, details={"path": file, "geometry": picture.geometry})
+        inputs = fit_all(self._arrays(image), self._ports, name)
+        return Sample(name, inputs, details={"path": file, "geometry": image.geometry})
 
     def _why_too_large(self, file: Path) -> str | None:
         """Prepare a very large image now, to skip it if no step shrinks it for the model."""
         if not _has_open_size(self._port) or pixel_count(file) <= MOST_PIXELS_AT_ONCE:
             return None
         try:
-            picture = StagedImage.of(self._decoder(file))
+            image = StagedImage.of(self._decoder(file))
             for step in self._steps:
-                picture = step(picture)
-            check_open_size(picture, self._port)
+                image = step(image)
+            check_open_size(image, self._port)
         except DataError as error:
             return str(error)
         return None
@@ -155,45 +157,45 @@ class ImageSamples(Dataset):
 
     def _decode(self, index: int) -> tuple[StagedImage, int]:
         """Decode and shrink an image, and cache that. Also return how many steps it has had."""
-        picture, done = StagedImage.of(self._decoder(self.sample_files[index])), 0
-        self._fingerprints[index] = hash_arrays({"": picture.pixels})
-        kept = picture, done
+        image, done = StagedImage.of(self._decoder(self.sample_files[index])), 0
+        self._fingerprints[index] = hash_arrays({"": image.pixels})
+        kept = image, done
         for step in self._steps:
-            before, picture, done = picture, step(picture), done + 1
-            if picture.size != before.size or picture.pixels.nbytes <= kept[0].pixels.nbytes:
-                kept = picture, done
+            before, image, done = image, step(image), done + 1
+            if image.size != before.size or image.pixels.nbytes <= kept[0].pixels.nbytes:
+                kept = image, done
         self._remember(index, *kept)
-        return picture, done
+        return image, done
 
-    def _remember(self, index: int, picture: StagedImage, done: int) -> None:
+    def _remember(self, index: int, image: StagedImage, done: int) -> None:
         """Cache an image that has had `done` steps, unless the cache is full."""
         if self._cache_full:
             return
         try:
-            self._cached[index] = self._cache.put(picture.pixels), picture.geometry, done
+            self._cached[index] = self._cache.put(image.pixels), image.geometry, done
         except NoRoomError:
             self._cache_full = True
             logging.getLogger(__name__).warning(
-                "The cache is full after %d pictures; the others are decoded each time.",
+                "The cache is full after %d images; the others are decoded each time.",
                 len(self._cached),
             )
 
-    def _arrays(self, picture: StagedImage) -> dict[str, Array]:
+    def _arrays(self, image: StagedImage) -> dict[str, Array]:
         """Build all the model's inputs for one image."""
-        arrays = {self._port.name: laid_out(picture, self._port)}
-        arrays.update(self._extra_inputs(picture) if self._extra_inputs else {})
+        arrays = {self._port.name: laid_out(image, self._port)}
+        arrays.update(self._extra_inputs(image) if self._extra_inputs else {})
         for port in self._ports:
             if port.name in arrays:
                 continue
             if port.name != "pixel_mask":
                 raise DataError(
-                    f"Pictures feed {self._port.name}, but the model also takes {port.name}. "
+                    f"Images feed {self._port.name}, but the model also takes {port.name}. "
                     "Give all its inputs as an .npz file, or with --reader."
                 )
             fixed = (port.shape or (None, None))[-2:]
-            size = fixed[0] or picture.size[0], fixed[1] or picture.size[1]
+            size = fixed[0] or image.size[0], fixed[1] or image.size[1]
             inside = np.ones((1, 1), np.uint8)
-            arrays[port.name] = picture.geometry.mask_to_network(inside, size, fill=0)
+            arrays[port.name] = image.geometry.mask_to_network(inside, size, fill=0)
         return arrays
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from narrowgauge.data.fitting import has_batch_axis, match_names, picture_layout
+from narrowgauge.data.fitting import has_batch_axis, image_layout, match_names
 from narrowgauge.data.image_files import IMAGE_SUFFIXES, rgb_pixels
 from narrowgauge.data.label_values import plain_labels
 from narrowgauge.data.numpy_files import LABEL_NAMES
@@ -24,10 +24,10 @@ _PARTS = (Mapping, tuple, list)
 
 @dataclass
 class Gathered:
-    """What Python data held. One of `arrays`, `pictures` and `texts` is filled."""
+    """What Python data held. One of `arrays`, `images` and `texts` is filled."""
 
     arrays: list[dict[str, Slot]] = field(default_factory=list)
-    pictures: list[Path] = field(default_factory=list)
+    images: list[Path] = field(default_factory=list)
     texts: list[tuple[str, ...]] = field(default_factory=list)
     labels: list[Any] | None = None
     has_pillow_images: bool = False
@@ -40,14 +40,14 @@ def gather(data: Any, ports: Sequence[Port], spool: Spool) -> Gathered:
         inputs, label = _inputs_and_label(item, ports)
         for one, its_label in _samples(inputs, label, ports, gathered):
             if isinstance(one, Path):
-                gathered.pictures.append(one)
+                gathered.images.append(one)
             elif isinstance(one, tuple):
                 gathered.texts.append(one)
             else:
                 gathered.arrays.append({name: spool.put(array) for name, array in one.items()})
             labels.append(_kept_label(its_label, spool))
-    if sum(map(bool, (gathered.arrays, gathered.pictures, gathered.texts))) > 1:
-        raise DataError("The data mixes arrays, picture files and text. Give one kind.")
+    if sum(map(bool, (gathered.arrays, gathered.images, gathered.texts))) > 1:
+        raise DataError("The data mixes arrays, image files and text. Give one kind.")
     bare = [index for index, label in enumerate(labels) if label is None]
     if 0 < len(bare) < len(labels):
         raise DataError(f"Sample {bare[0]} has no label, but others have. Label all or none.")
@@ -96,14 +96,14 @@ def _text_and_label(item: Any) -> tuple[Any, Any]:
     """Split an item that starts with a string into its texts or its path, and its label."""
     if not (isinstance(item, tuple | list) and item and isinstance(item[0], str)):
         return item, None
-    if len(item) == 2 and _is_picture_file(item[0]):
+    if len(item) == 2 and _is_image_file(item[0]):
         return item[0], item[1]
     if isinstance(item[-1], str) and not (len(item) == 3 and isinstance(item, tuple)):
         return item, None
     return item[0] if len(item) == 2 else tuple(item[:-1]), item[-1]
 
 
-def _is_picture_file(value: Any) -> bool:
+def _is_image_file(value: Any) -> bool:
     if isinstance(value, str):
         return value[value.rfind(".") :].lower() in IMAGE_SUFFIXES and os.path.exists(value)  # noqa: PTH110
     return isinstance(value, os.PathLike)
@@ -113,7 +113,7 @@ def _samples(
     inputs: Any, label: Any, ports: Sequence[Port], gathered: Gathered
 ) -> Iterator[tuple[Any, Any]]:
     """Yield each sample of an item, which may be a batch, as a path, texts, or named arrays."""
-    if _is_picture_file(inputs):
+    if _is_image_file(inputs):
         yield Path(inputs), label
     elif isinstance(inputs, str):
         yield (inputs,), label
@@ -121,10 +121,14 @@ def _samples(
         if isinstance(inputs, tuple) and len(inputs) == 2 and np.ndim(label) == 0:
             yield inputs, label
         else:
-            yield from zip([(text,) for text in inputs], _split_labels(label, len(inputs)), strict=True)
+            yield from zip(
+                [(text,) for text in inputs], _split_labels(label, len(inputs)), strict=True
+            )
     else:
         named = _named(inputs, ports)
-        gathered.has_pillow_images |= any(isinstance(value, Image.Image) for value in named.values())
+        gathered.has_pillow_images |= any(
+            isinstance(value, Image.Image) for value in named.values()
+        )
         arrays = {name: _array(value, name) for name, value in named.items()}
         yield from _unbatched(arrays, label, ports)
 
@@ -174,7 +178,7 @@ def _is_batch(array: Array, port: Port, ports: Sequence[Port]) -> bool:
         return array.shape[:1] == (1,)
     if not has_batch_axis(port, ports):
         return array.ndim == len(port.shape) + 1
-    colour_for_grey = array.ndim == 3 and array.shape[2] == 3 and picture_layout(port)
+    colour_for_grey = array.ndim == 3 and array.shape[2] == 3 and image_layout(port)
     return array.ndim >= len(port.shape) and not colour_for_grey
 
 

@@ -152,7 +152,9 @@ def settle_labels(
         if not samples.class_names and are_transcriptions(labels, gives, model_classes):
             labels = list(samples.label_texts)
         else:
-            labels = cell_values(labels) if isinstance(labels[0], LabelCell) else samples.label_texts
+            labels = (
+                cell_values(labels) if isinstance(labels[0], LabelCell) else samples.label_texts
+            )
             if isinstance(labels[0], str):
                 is_listed = bool(samples.class_names)
                 samples.class_names = _class_order(labels, samples, model_classes(), class_count)
@@ -173,7 +175,9 @@ def are_transcriptions(
     if gives is OutputContent.CLASS_SCORES or isinstance(labels[0], ClassName):
         return False
     distinct = {spelling(label) for label in labels}
-    if 2 * len(distinct) <= len(labels) and (len(distinct) <= _HANDFUL or gives is OutputContent.UNKNOWN):
+    if 2 * len(distinct) <= len(labels) and (
+        len(distinct) <= _HANDFUL or gives is OutputContent.UNKNOWN
+    ):
         return False
     if isinstance(labels[0], LabelCell) and is_numeric(list(labels)):
         padded = any(label[:1] == "0" and label[1:].isdecimal() for label in labels)

@@ -31,6 +31,7 @@ _CHAIN = 4
 
 class _Frame(NamedTuple):
     """One frame's size in bytes, and the number of samples in it."""
+
     size: int
     samples: int
 

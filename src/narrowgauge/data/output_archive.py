@@ -14,14 +14,14 @@ from narrowgauge.graph.tensor import Array
 
 class _Column:
     """One output's values for all samples, kept in a scratch file."""
+
     def __init__(self, file: Path) -> None:
         self.file = file
         self.rows: list[tuple[np.dtype[Any], tuple[int, ...]]] = []
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        """Return the shape with the samples on the first axis, or None where their shapes differ.
-        """
+        """Return the shape with the samples on the first axis, or None where they differ."""
         if len(set(self.rows)) > 1:
             return None
         first_shape = self.rows[0][1]
@@ -30,6 +30,7 @@ class _Column:
 
 class OutputArchive:
     """Collects each sample's outputs, and saves them at the end."""
+
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._columns: dict[str, _Column] = {}
@@ -65,6 +66,7 @@ def _plain(name: str, value: Any) -> Array:
 
 def _write(archive: zipfile.ZipFile, name: str, column: _Column, spool: IO[bytes]) -> None:
     """Write one output to the archive, as a single array or as one for each sample."""
+
     def entry(key: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> IO[bytes]:
         file = archive.open(f"{key}.npy", "w", force_zip64=True)
         header = {"descr": dtype.str, "fortran_order": False, "shape": shape}

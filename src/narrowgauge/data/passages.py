@@ -29,6 +29,7 @@ class ReadRecording:
 @dataclass(frozen=True)
 class Passage:
     """One sample of a generative model."""
+
     name: str
     prompt: Tokens
     """What the decoder is given."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from narrowgauge.data.fitting import PictureLayout
+from narrowgauge.data.fitting import ImageLayout
 from narrowgauge.data.geometry import Size
 from narrowgauge.data.image_steps import (
     FILTERS,
@@ -25,6 +25,7 @@ Extent = Size | int | Literal["auto"] | None
 @dataclass(frozen=True)
 class Preprocessing:
     """How images are to be preprocessed, before the model's input size is known."""
+
     resize: Extent | Resize = "auto"
     """A single number is the length of the shorter side."""
     longest: int | None = None
@@ -44,7 +45,7 @@ class Preprocessing:
     usual_size: int | None = None
     """The size that is used where the model leaves its own open."""
 
-    def steps(self, layout: PictureLayout | None) -> list[Step]:
+    def steps(self, layout: ImageLayout | None) -> list[Step]:
         """List the steps that lead from RGB pixels to the model's input."""
         size = (layout.height, layout.width) if layout and layout.height and layout.width else None
         if size is None and self.usual_size:
@@ -65,7 +66,7 @@ class Preprocessing:
     def _letterbox(self, model: Size | None) -> list[Step]:
         """List the steps that fit an image inside the input, and pad the rest."""
         size = _needed(self.letterbox, model, "letterbox")
-        # YOLOX, which sets the picture in the corner, cuts the fraction off; Ultralytics rounds.
+        # YOLOX, which sets the image in the corner, cuts the fraction off; Ultralytics rounds.
         rounding: Rounding = "round" if self.centred else "floor"
         return [
             Resize(size, "fit", self.interpolation, self._library, rounding),
@@ -102,7 +103,7 @@ def _needed(extent: Extent, model: Size | None, step: str) -> Size:
         return size
     if model is None:
         raise OptionError(
-            f"The model takes pictures of any size, so --preprocess needs one: add {step}=640, "
+            f"The model takes images of any size, so --preprocess needs one: add {step}=640, "
             "say, or give --shape."
         )
     return model

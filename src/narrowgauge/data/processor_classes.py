@@ -10,6 +10,7 @@ _BICUBIC = 3
 @dataclass(frozen=True)
 class Processor:
     """How one image processor class reads its config."""
+
     square: bool = True
     """Whether a bare number for `size` means both sides, or else the shorter."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -31,7 +32,7 @@ _TILED = replace(
     fixed={"crop_to_patches": False},
     unused=("min_patches", "max_patches", "use_covering_area_grid"),
 )
-# `do_pad` evens out a batch, and leaves one picture as it is.
+# `do_pad` evens out a batch, and leaves one image as it is.
 _DETR = Processor(False, {"max_size": 1333}, _NO_CROP, ("do_pad", "pad_and_return_pixel_mask"))
 _MASKFORMER = replace(
     _DETR,

@@ -42,7 +42,7 @@ def from_processor_config(path: Path) -> Preprocessing:
     """Work out what the image processor that saved this file does to an image."""
     config = read_json(path)
     if not isinstance(config, dict) or not {"size", "image_mean", "crop_size"} & set(config):
-        raise DataError(f"{path} describes no picture preprocessing. Give --preprocess a preset.")
+        raise DataError(f"{path} describes no image preprocessing. Give --preprocess a preset.")
     config = {key: value for key, value in config.items() if value is not None}
     try:
         name, processor = _processor(config)

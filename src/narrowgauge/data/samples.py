@@ -22,7 +22,7 @@ class Boxes:
     """The objects in one image, one row each."""
 
     xyxy: Array
-    """Left, top, right and bottom, in the original picture's pixels."""
+    """Left, top, right and bottom, in the original image's pixels."""
     classes: Array
     """The class numbers, counted from 0 without gaps."""
     scores: Array | None = None
@@ -46,11 +46,11 @@ class Boxes:
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """A class for each pixel of the original picture. `read()` gives it, height by width."""
+    """A class for each pixel of the original image. `read()` gives it, height by width."""
 
     read: Callable[[], Array]
     path: Path | None = None
-    """Its file, if it has one: a grey target picture can look like a mask."""
+    """Its file, if it has one: a grey target image can look like a mask."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -101,7 +101,10 @@ def _written(spec: ShapeSpec, ports: Sequence[Port]) -> Shapes:
     if isinstance(spec, str) and not _BARE.fullmatch(spec.strip()):
         spec = _split(spec)
     if isinstance(spec, Mapping):
-        return {name: _checked(_port(name, ports), _sizes(shape_spec)) for name, shape_spec in spec.items()}
+        return {
+            name: _checked(_port(name, ports), _sizes(shape_spec))
+            for name, shape_spec in spec.items()
+        }
     shape = _sizes(spec)
     shapes = {port.name: shape for port in ports if fits(shape, port)}
     if not shapes:

@@ -22,6 +22,7 @@ def scratch_room(limit: int = SCRATCH_LIMIT) -> int:
 
 class NoRoomError(DataError):
     """Raised when the scratch file cannot take another array."""
+
     def __init__(self, what: str, room: int) -> None:
         super().__init__(
             f"{what} would take more than {room / GIB:.1f} GiB of scratch space in "
@@ -33,6 +34,7 @@ class NoRoomError(DataError):
 @dataclass(frozen=True, slots=True)
 class Slot:
     """Where a spool keeps one array."""
+
     offset: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]

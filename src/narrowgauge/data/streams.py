@@ -140,7 +140,9 @@ class Streams(Dataset):
         vars(self).update({name: vars(sequences)[name] for name in vars(self)})
         self._sequences, self._state = sequences, state
         self._ports = [port for port in inputs if port.name not in state]
-        self._initial = {port.name: _zeros(port, shapes.get(port.name)) for port in inputs if port.name in state}
+        self._initial = {
+            port.name: _zeros(port, shapes.get(port.name)) for port in inputs if port.name in state
+        }
         answers = [port for port in outputs if port.name not in state.values()]
         self._unscored = frozenset(state.values() if answers else ())
         if len(self) and max(_length(self._steps(position)) for position in range(len(self))) == 1:
@@ -175,7 +177,10 @@ class Streams(Dataset):
     def _steps(self, index: int) -> dict[str, list[Array]]:
         """Return each input's value on every step, or the one value that holds for all steps."""
         given, name = self._sequences.prepare(index).inputs, f"sample {index}"
-        steps = {port.name: self._split_into_steps(port, given[port.name][0, ...], name) for port in self._ports}
+        steps = {
+            port.name: self._split_into_steps(port, given[port.name][0, ...], name)
+            for port in self._ports
+        }
         counts = set(map(len, steps.values()))
         if 0 in counts or len(counts - {1}) > 1:
             lengths = ", ".join(f"{port} has {len(step)}" for port, step in steps.items())

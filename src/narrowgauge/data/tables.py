@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class TextTable:
     """A table of text cells, with its header if it has one."""
+
     path: Path
     header: list[str] | None
     rows: list[TextRow]
@@ -175,7 +176,9 @@ def _ends_with_total(rows: list[TextRow]) -> bool:
     return True
 
 
-def _rectangular(path: Path, header: list[str] | None, rows: list[TextRow], width: int) -> TextTable:
+def _rectangular(
+    path: Path, header: list[str] | None, rows: list[TextRow], width: int
+) -> TextTable:
     """Pad the rows to one width, and refuse a row with too many or too few fields."""
     width = min(width, len(header)) if header and _filled_width(header) > 1 else width
     for line, cells in rows:

@@ -47,6 +47,7 @@ class _Span(NamedTuple):
 @dataclass(frozen=True)
 class TextReader:
     """Reads a language model's data, and tokenizes it into passages."""
+
     tokenizer: ChatTokenizer
     decoding: Decoding
     window: int
@@ -147,7 +148,9 @@ class TextReader:
         system = [str(fields["system"])] if fields.get("system") else []
         if isinstance(asked, str):
             context = (fields.get(key) for key in _CONTEXTS if key != self.column)
-            asked = "\n\n".join([asked, *(part for part in context if part and isinstance(part, str))])
+            asked = "\n\n".join(
+                [asked, *(part for part in context if part and isinstance(part, str))]
+            )
             if not self.tokenizer.has_template:
                 return "\n\n".join([*system, asked]), answer
             asked = [{"role": "user", "content": asked}]

@@ -80,7 +80,10 @@ def _fill(
         label: Any = cells and cells[index]
         if collected.words is not None:
             collected.words.append(tuple(map(str, _listed(firsts[index]))))
-            texts, label = (" ".join(collected.words[-1]),), label and _tags(label, collected.words[-1])
+            texts, label = (
+                (" ".join(collected.words[-1]),),
+                label and _tags(label, collected.words[-1]),
+            )
         elif collected.are_questions and label:
             label = _answers(label)
         collected.texts.append(texts)

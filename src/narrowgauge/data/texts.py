@@ -36,6 +36,7 @@ class Texts:
 
 class TextSamples(Dataset):
     """Texts as samples, which are tokenized when they are read."""
+
     def __init__(self, texts: Texts, encoder: TextEncoder, separate: bool) -> None:
         super().__init__()
         # A tokenizer goes through all of a text before it cuts it to the model's length.

@@ -9,8 +9,7 @@ import numpy as np
 from narrowgauge.graph.tensor import Array
 
 TakeApart = Callable[[Any], tuple[str, Sequence[Any]]]
-"""A function that gives the kind and the parts of any value but JSON's, tuples and numeric arrays.
-"""
+"""Gives the kind and the parts of any value but JSON's, tuples and numeric arrays."""
 Build = Callable[[str, list[Any]], Any]
 
 MALFORMED = (ValueError, TypeError, LookupError, MemoryError, RecursionError)

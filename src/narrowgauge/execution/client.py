@@ -33,7 +33,7 @@ _numbers = itertools.count()
 
 
 class SessionNumber(int):
-    """A session's number, as a type of its own so that a device's worker can spot it in a request."""
+    """A session's number, as its own type so that a device's worker can spot it in a request."""
 
 
 class DeviceWorker(Protocol):

@@ -11,8 +11,8 @@ from narrowgauge.data.samples import Sample
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs, Runnable, infer, resumed
 from narrowgauge.measure.outputs import attention_mask
-from narrowgauge.quantize.bodies import LOG_PORT, entries
 from narrowgauge.quantize.statistics import Observer, Statistics, accumulate
+from narrowgauge.quantize.subgraphs import LOG_PORT, entries
 
 T = TypeVar("T")
 

@@ -26,8 +26,7 @@ SampleOpener: TypeAlias = Callable[[Sequence[Port], Shapes], AbstractContextMana
 _FEEDS = 8
 _SAMPLES_COMPARED = 5
 _FEEDS_BY_MILLISECONDS = ((5, 32), (60, 8), (float("inf"), 4))
-"""Pairs of milliseconds and a count: a model that is quicker than that is timed on so many feeds.
-"""
+"""Pairs of milliseconds and a count: a model quicker than that is timed on so many feeds."""
 _DATA_DEPENDENT = {
     *("if", "loop", "while", "scan", "tensoriterator"),
     *("nonzero", "compress", "unique", "nonmaxsuppression"),

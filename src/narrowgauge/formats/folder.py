@@ -28,6 +28,7 @@ _NAMES = {
 @dataclass(frozen=True)
 class Layout:
     """The files of a generative model's folder."""
+
     format: str
     parts: Mapping[str, str]
     """The path of each model file within the folder, by its role."""
@@ -40,7 +41,7 @@ class Layout:
         encoder = {role: name for role, name in self.parts.items() if role == ENCODER}
         merged = [{**encoder, DECODER: self.parts[_MERGED]}] if _MERGED in self.parts else []
         split = {role: name for role, name in self.parts.items() if role != _MERGED}
-        return merged + [split] * (DECODER in split)
+        return [*merged, split] if DECODER in split else merged
 
 
 def find_layout(names: Collection[str], wanted: str | None = None) -> Layout | None:

@@ -14,8 +14,8 @@ from narrowgauge.formats.folder import Layout
 from narrowgauge.formats.generative import LEAST_WIDTH, Matrix, Part, StoredMatrix
 from narrowgauge.measure.generation import DECODER, ENCODER, OFFSET, TAP
 from narrowgauge.platforms.encodings import INT4_BLOCKS, INT4_TIED
-from narrowgauge.quantize.bodies import told_apart
 from narrowgauge.quantize.folder_plan import FUSE_ATTENTION, FUSE_NORMS, Encoded, FolderPlan, encode
+from narrowgauge.quantize.subgraphs import told_apart
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +57,7 @@ class WeightCounts:
 
 class FolderSource:
     """A generative model's folder, opened for quantization."""
+
     def __init__(self, root: Path, layout: Layout) -> None:
         self.root, self.layout = root, layout
         self.parts = {name: _open_part(root / name) for name in layout.parts.values()}

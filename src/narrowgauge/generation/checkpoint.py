@@ -176,7 +176,7 @@ class Checkpoint:
         return any(own is not None for _, own in requested(self.options.metric or ()))
 
     def scored_metrics(self, corpus: Corpus) -> LanguageGate:
-        """Build a Gate of the metrics that one model has by itself, with no other to compare it to."""
+        """Build a Gate of the metrics that one model has by itself, without a reference."""
         able = ("wer", "cer") if self.is_speech else ("perplexity",)
         names = [str(name) for name, _ in requested(self.options.metric or ())] or able
         metrics = [language.language_metric(name, self.is_speech, True) for name in names]

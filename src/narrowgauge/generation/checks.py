@@ -163,7 +163,7 @@ def _long_texts(runner: PassageRunner, passages: Sequence[Passage]) -> list[Pass
 
 
 def _cache_kl(results: Sequence[tuple[Divergence, Divergence]]) -> float:
-    """Return the KL of stepping through the KV cache, where a good first step cannot hide a fault."""
+    """Return the KL of stepping through the KV cache, which a good first step cannot vouch for."""
     return max(mean_kl([stepped for _, stepped in results]), mean_kl(list(chain(*results))))
 
 

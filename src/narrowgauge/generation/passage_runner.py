@@ -67,7 +67,7 @@ class PassageRunner:
         cache: Cache,
         stop: Callable[[int], bool] = lambda done: False,
     ) -> list[Passage]:
-        """Give passages without a reply the float model's, or leave them out once `stop` says so."""
+        """Give passages without a reply the float model's, or drop them once `stop` says so."""
         if not (wanting := [passage for passage in passages if passage.reply is None]):
             return list(passages)
         most = self.model.options.reply_length or _OWN_REPLY

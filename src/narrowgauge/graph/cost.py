@@ -13,7 +13,11 @@ _INDEX_TYPES = {"BOOL", "INT32", "INT64", "UINT32", "UINT64", "STRING"}
 
 def products(positions: Shape | None, per_position: Shape | None) -> int | None:
     """Count the multiply-accumulates of a layer that does `per_position` at all of `positions`."""
-    return None if positions is None or per_position is None else element_count(positions + per_position)
+    return (
+        None
+        if positions is None or per_position is None
+        else element_count(positions + per_position)
+    )
 
 
 def weights_of(subgraph: Subgraph, operator: Operator) -> list[Tensor]:
@@ -107,7 +111,9 @@ def _origin(subgraph: Subgraph, index: int) -> Tensor:
     while pending:
         current = pending.pop()
         if not tensors[current].is_constant:
-            sources = [operand for operand in _operands(subgraph.producers[current]) if operand not in seen]
+            sources = [
+                operand for operand in _operands(subgraph.producers[current]) if operand not in seen
+            ]
             seen.update(dict.fromkeys(source for source in sources if source in subgraph.fixed))
             pending += [source for source in sources if source in subgraph.fixed]
     constants = (tensors[ancestor] for ancestor in seen if tensors[ancestor].is_constant)

@@ -181,8 +181,7 @@ class Editor(ABC):
 
     @abstractmethod
     def equation(self, node: Node) -> str | None:
-        """Return an Einsum equation for a product that is not simply an activation times a matrix.
-        """
+        """Return an Einsum equation for a product that is not just an activation times a matrix."""
 
     @abstractmethod
     def connect(self, node: Node, slot: int, tensor: str) -> None:

@@ -35,8 +35,7 @@ class Subgraph:
 
     @cached_property
     def fixed(self) -> frozenset[int]:
-        """Return the constants, and what is computed from them alone, such as dequantized weights.
-        """
+        """Return the constants, and what is made from them alone, such as dequantized weights."""
         fixed = {
             tensor.index for tensor in self.tensors if tensor.is_constant and not tensor.is_variable
         }

@@ -82,7 +82,7 @@ class Operator:
     """One operator. `inputs` and `outputs` index the subgraph's tensors, and −1 is an omitted one.
 
     `name` is never empty and is unique within the subgraph. `options` holds plain data under the
-    format's own names. `subgraphs` indexes the bodies that the operator calls.
+    format's own names. `subgraphs` indexes the subgraphs that the operator calls.
     """
 
     index: int
@@ -96,8 +96,7 @@ class Operator:
     version: int | None = None
     is_custom: bool = False
     is_stateful: bool = False
-    """Whether it uses a variable or random numbers, so that the same inputs may give other outputs.
-    """
+    """Whether it uses a variable or random numbers, so that its outputs can vary between runs."""
     subgraphs: tuple[int, ...] = ()
     multiply_accumulates: int | None = 0
     """Its work in one run, or None where that depends on an open dimension."""

@@ -51,7 +51,7 @@ def diagnose(machine: Machine) -> Diagnosis:
 
 
 def _overlaps() -> list[str]:
-    """Warn where pip has installed two builds of one module over each other, as it does silently."""
+    """Warn where pip has installed two builds of one module over each other, silently."""
     builds = packages_distributions()
     return [
         f"{' and '.join(names)} have overwritten each other's files. docs/install.md says how to "

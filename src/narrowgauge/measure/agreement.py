@@ -11,7 +11,7 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.metric import Hits, MeanMetric, Records, Scorer, SetMetric
 from narrowgauge.measure.outputs import token_mask
-from narrowgauge.measure.roles import Reading, OutputRole
+from narrowgauge.measure.roles import OutputRole, Reading
 from narrowgauge.measure.segmentation import region_hits
 
 _LEAST_SHARE = 1e-3
@@ -139,7 +139,7 @@ class MaskAgreement(SetMetric):
         self._reading = reading
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array | None:
-        """Count for each class the shared, float's, predicted and all positions, and any beliefs."""
+        """Count by class the shared, float's, predicted and all positions, and probabilities."""
         actual, expected = (self._reading.rows(sample, side) for side in (outputs, reference))
         if actual.shape != expected.shape:
             return None
@@ -212,7 +212,7 @@ class ExpectedIoU(MaskAgreement):
     )
 
     def _beliefs(self, sample: Sample, reference: Outputs, *choices: Array) -> list[Array]:
-        """Sum the float model's probabilities: everywhere, at the model's choices, and at its own."""
+        """Sum the float probabilities: everywhere, at the model's choices, and at its own."""
         shares = np.exp(self._reading.log_probabilities(sample, reference))
         return [(shares * where).sum(0, dtype=np.float64) for where in (True, *choices)]
 

@@ -24,7 +24,7 @@ def upper_bound(differences: Array, worst: float, alpha: float) -> float:
 
 
 def _grouped(values: Array) -> tuple[Array, Array]:
-    """Return the means and counts of nearly equal values, whose weights sum to one gamma variate."""
+    """Return the mean and count of nearly equal values, whose weights sum to one gamma variate."""
     distinct, level = np.unique(values, return_inverse=True)
     if len(distinct) > _LEVELS:
         level = np.rint((values - distinct[0]) / np.ptp(distinct) * _LEVELS).astype(int)

@@ -39,7 +39,7 @@ def yolov5(outputs: Outputs, size: Size) -> Detections:
 
 
 def yolov8(outputs: Outputs, size: Size) -> Detections:
-    """Decode [1, 4 + classes, boxes], or an end-to-end [1, boxes, 6] of corners, score and class."""
+    """Decode [1, 4 + classes, boxes], or end-to-end [1, boxes, 6] of corners, score and class."""
     first = next(iter(outputs.values()))
     if first.ndim == 3 and first.shape[2] == 6 and not (first[..., 5] % 1).any():
         rows = first[0]
@@ -87,7 +87,7 @@ def ssd(outputs: Outputs, size: Size) -> Detections:
 
 
 def mediapipe(outputs: Outputs, size: Size) -> Detections:
-    """Decode offsets [1, anchors, 4 + 2 × keypoints] and logits [1, anchors, 1], by weighted NMS."""
+    """Decode offsets [1, anchors, 4 + 2 × keypoints] and logits [1, anchors, 1], with NMS."""
     boxes, logits, cut_off = _anchored(outputs, size)
     scores = scipy.special.expit(logits)
     detections = Detections(from_centres(boxes), scores, np.zeros(len(scores), np.int64))
@@ -239,4 +239,4 @@ BOX_DECODERS: dict[str, BoxDecoder] = {
     "mediapipe": mediapipe,
 }
 CLIPPED = ("yolov8", "yolov5", "ssd")
-"""The decoders whose makers cut boxes off at the picture's edge before they score them."""
+"""The decoders whose makers cut boxes off at the image's edge before they score them."""

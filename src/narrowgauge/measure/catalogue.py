@@ -25,11 +25,11 @@ from narrowgauge.measure.classification import (
 from narrowgauge.measure.detection import BoxAgreement, CocoAP, VocAP
 from narrowgauge.measure.detector import sure_score
 from narrowgauge.measure.embeddings import CentredCosine, Cosine, NeighbourOverlap
+from narrowgauge.measure.images import Psnr, Ssim, image_pairs
 from narrowgauge.measure.keypoints import keypoint_error
 from narrowgauge.measure.metric import Metric
 from narrowgauge.measure.output_error import RelativeError
 from narrowgauge.measure.outputs import within_unit
-from narrowgauge.measure.pictures import Psnr, Ssim, picture_pairs
 from narrowgauge.measure.ranking import Ndcg, RankCorrelation, ReciprocalRank, Spearman
 from narrowgauge.measure.regression import MeanAbsoluteError, RootMeanSquareError
 from narrowgauge.measure.roles import OutputRole
@@ -93,7 +93,7 @@ _WITH_LABELS: dict[str, Callable[[Task], Metric]] = {
     "span-f1": lambda task: SpanF1(task.answer),
     "entity-f1": _entity_f1,
     "psnr": lambda task: Psnr(
-        picture_pairs(task.preview, task.likeliest(OutputRole.PICTURE), True), True
+        image_pairs(task.preview, task.likeliest(OutputRole.IMAGE), True), True
     ),
 }
 _EITHER_WAY: dict[str, Callable[[Task, bool], Metric]] = {
@@ -101,7 +101,7 @@ _EITHER_WAY: dict[str, Callable[[Task, bool], Metric]] = {
     "wer": lambda task, labelled: ErrorRate(task.transcribe, by_words=True, labelled=labelled),
     "cer": lambda task, labelled: ErrorRate(task.transcribe, by_words=False, labelled=labelled),
     "ssim": lambda task, labelled: Ssim(
-        picture_pairs(task.preview, task.likeliest(OutputRole.PICTURE), labelled), labelled
+        image_pairs(task.preview, task.likeliest(OutputRole.IMAGE), labelled), labelled
     ),
     "keypoint-error": lambda task, labelled: keypoint_error(
         task.preview, task.likeliest(OutputRole.KEYPOINTS), labelled

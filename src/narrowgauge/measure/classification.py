@@ -229,7 +229,7 @@ class ExpectedAccuracy(MeanMetric):
     )
 
     def __init__(self, decode: Decode, has_classes: bool = True) -> None:
-        """Set `has_classes` to False for positions in a text, which cannot be lost as a class can."""
+        """Set `has_classes` to False for positions in a text, which cannot be lost as classes."""
         self._decode, self._has_classes = decode, has_classes
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> _Believed | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowgauge.data.samples import Mask, TargetImage, Sample
+from narrowgauge.data.samples import Mask, Sample, TargetImage
 from narrowgauge.errors import OptionError
 from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.metric import TOTAL_LOSS, MeanMetric, Preview, Records

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowgauge.data.samples import Boxes, Mask, TargetImage, Sample
+from narrowgauge.data.samples import Boxes, Mask, Sample, TargetImage
 from narrowgauge.errors import DataError, OptionError
 from narrowgauge.measure import reading
 from narrowgauge.measure.agreement import Agreement, ExpectedIoU, KlDivergence, MaskAgreement
@@ -14,13 +14,13 @@ from narrowgauge.measure.catalogue import build
 from narrowgauge.measure.classification import ExpectedAccuracy
 from narrowgauge.measure.detector import detector
 from narrowgauge.measure.embeddings import CentredCosine, Cosine, are_crowded
+from narrowgauge.measure.images import Ssim, image_pairs
 from narrowgauge.measure.keypoints import has_visibility, keypoint_error
 from narrowgauge.measure.metric import Metric
 from narrowgauge.measure.output_error import RelativeError
 from narrowgauge.measure.outputs import within_unit
-from narrowgauge.measure.pictures import Ssim, picture_pairs
 from narrowgauge.measure.ranking import RankCorrelation, ranking_score
-from narrowgauge.measure.roles import Reading, OutputRole, takes_tokens
+from narrowgauge.measure.roles import OutputRole, Reading, takes_tokens
 from narrowgauge.measure.task import Task
 from narrowgauge.measure.transcripts import MOST_UNLISTED, ErrorRate, ctc_decoder
 from narrowgauge.terminal import some
@@ -50,9 +50,9 @@ def _by_labels(task: Task) -> _Labelled:
     sample = task.preview[0][0]
     if isinstance(sample.label, Boxes) or task.detects:
         return _Labelled(["ap", "ap50"], _box_outputs(task))
-    gives_picture = task.readings[0].role is OutputRole.PICTURE
-    if isinstance(sample.label, TargetImage) or (gives_picture and not _is_whole(sample.label)):
-        return _Labelled(["psnr", "ssim"], [task.likeliest(OutputRole.PICTURE)])
+    gives_image = task.readings[0].role is OutputRole.IMAGE
+    if isinstance(sample.label, TargetImage) or (gives_image and not _is_whole(sample.label)):
+        return _Labelled(["psnr", "ssim"], [task.likeliest(OutputRole.IMAGE)])
     if isinstance(sample.label, Mask):
         return _Labelled(["miou", "pixel-accuracy"], [reading.map_output(task.preview)])
     return _by_text(task, sample) or _by_numbers(task, sample)
@@ -77,7 +77,7 @@ def _by_text(task: Task, sample: Sample) -> _Labelled | None:
 
 
 def transcribes(task: Task) -> bool:
-    """Say whether the model's answer is text, by its outputs or by the letters that came with it."""
+    """Say whether the model's answer is text, by its outputs or by its vocabulary."""
     if task.text_output or task.outputs_with(OutputRole.CTC):
         return True
     sample, outputs = task.preview[0]
@@ -142,7 +142,7 @@ def labels_suit(task: Task) -> bool:
 
 
 def default_guards(task: Task, labelled: bool) -> Guards:
-    """Build a metric for the labels or the boxes, and one for each reading of every other output."""
+    """Build a metric for the labels or the boxes, and one for each role of the other outputs."""
     main: list[Metric] = []
     covered: Sequence[str] = ()
     if labelled:
@@ -180,7 +180,8 @@ def _worth_guarding(task: Task, covered: Sequence[str]) -> list[Reading]:
         binary = [
             output_reading
             for output_reading in readings
-            if output_reading.role is OutputRole.CLASSES and outputs[output_reading.output].size == 2
+            if output_reading.role is OutputRole.CLASSES
+            and outputs[output_reading.output].size == 2
         ]
         readings += [
             Reading(output_reading.output, OutputRole.SCORE) for output_reading in binary
@@ -188,7 +189,12 @@ def _worth_guarding(task: Task, covered: Sequence[str]) -> list[Reading]:
     likeliest = {
         output_reading.output: output_reading.role for output_reading in reversed(readings)
     }
-    rank = {OutputRole.EMBEDDING: 1, OutputRole.SIGNAL: 1, OutputRole.ANSWER: 1, OutputRole.STATE: 2}
+    rank = {
+        OutputRole.EMBEDDING: 1,
+        OutputRole.SIGNAL: 1,
+        OutputRole.ANSWER: 1,
+        OutputRole.STATE: 2,
+    }
     return sorted(
         readings, key=lambda output_reading: rank.get(likeliest[output_reading.output], 0)
     )
@@ -229,10 +235,12 @@ _FOR_ONE_OUTPUT: dict[OutputRole, Callable[[Task, Reading], Metric]] = {
     OutputRole.VOCABULARY: lambda task, seen_as: KlDivergence(seen_as),
     OutputRole.CLASS_MAP: lambda task, seen_as: ExpectedIoU(seen_as),
     OutputRole.MASK: lambda task, seen_as: ExpectedIoU(seen_as),
-    OutputRole.CTC: lambda task, seen_as: ErrorRate(ctc_decoder(task.preview, seen_as, ()), False, False),
+    OutputRole.CTC: lambda task, seen_as: ErrorRate(
+        ctc_decoder(task.preview, seen_as, ()), False, False
+    ),
     OutputRole.SCORE: _rank_correlation,
-    OutputRole.PICTURE: lambda task, seen_as: Ssim(
-        picture_pairs(task.preview, seen_as.output, False), False
+    OutputRole.IMAGE: lambda task, seen_as: Ssim(
+        image_pairs(task.preview, seen_as.output, False), False
     ),
     OutputRole.KEYPOINTS: lambda task, seen_as: keypoint_error(task.preview, seen_as.output, False),
 }

@@ -21,23 +21,23 @@ _HIT, _MISS, _IGNORED = 1, 0, -1
 
 
 def coco_average_precision(
-    pictures: Sequence[tuple[Detections, Boxes]], overlaps: Sequence[float], most: int
+    images: Sequence[tuple[Detections, Boxes]], overlaps: Sequence[float], most: int
 ) -> float:
     """Return AP in percent by COCO's own evaluation, with at most `most` boxes an image."""
     from faster_coco_eval import COCO, COCOeval_faster
 
     detected: list[dict[str, Any]] = []
     wanted: list[dict[str, Any]] = []
-    for picture, (detections, truth) in enumerate(pictures):
+    for image, (detections, truth) in enumerate(images):
         crowd = np.zeros(len(truth), int) if truth.crowd is None else truth.crowd.astype(int)
-        wanted += _entries(picture, truth.xyxy, truth.classes, "iscrowd", crowd)
+        wanted += _entries(image, truth.xyxy, truth.classes, "iscrowd", crowd)
         detected += _entries(
-            picture, detections.corners, detections.classes, "score", detections.scores
+            image, detections.corners, detections.classes, "score", detections.scores
         )
     if not detected or not wanted:
         return 0.0
     shared = {
-        "images": [{"id": picture} for picture in range(len(pictures))],
+        "images": [{"id": image} for image in range(len(images))],
         "categories": [{"id": kind} for kind in {entry["category_id"] for entry in wanted}],
     }
     truths, results = (
@@ -62,12 +62,12 @@ def coco_average_precision(
 
 
 def _entries(
-    picture: int, corners: Array, classes: Array, key: str, values: Array
+    image: int, corners: Array, classes: Array, key: str, values: Array
 ) -> list[dict[str, Any]]:
     rows = zip(corners.tolist(), classes.tolist(), values.tolist(), strict=True)
     return [
         {
-            "image_id": picture,
+            "image_id": image,
             "category_id": kind,
             "bbox": [left, top, right - left, bottom - top],
             "area": (right - left) * (bottom - top),
@@ -82,8 +82,7 @@ class _Matched(NamedTuple):
 
     detections: Detections
     outcomes: Array
-    """Hit, miss or ignored, with a row for each required overlap and a column for each detection.
-    """
+    """Hit, miss or ignored, with a row for each IoU threshold and a column for each detection."""
     wanted: Array
     """The class of each object that should be found."""
     truth: Boxes
@@ -146,11 +145,13 @@ class _AveragePrecision(SetMetric):
 
 def _ranking(records: Sequence[_Matched], recalls: Array | None, pooled: bool) -> Scorer:
     """Return a scorer that has sorted the boxes once, so that any subset of the images is quick."""
-    pictures = np.arange(len(records))
-    picture = np.repeat(pictures, [len(record.detections.scores) for record in records])
-    wanted_in = np.repeat(pictures, [len(record.wanted) for record in records])
-    classes = np.concatenate([record.detections.classes for record in records]) * (not pooled)
-    wanted = np.concatenate([record.wanted for record in records]) * (not pooled)
+    images = np.arange(len(records))
+    image = np.repeat(images, [len(record.detections.scores) for record in records])
+    wanted_in = np.repeat(images, [len(record.wanted) for record in records])
+    classes = np.concatenate([record.detections.classes for record in records])
+    wanted = np.concatenate([record.wanted for record in records])
+    if pooled:
+        classes, wanted = np.zeros_like(classes), np.zeros_like(wanted)
     outcomes = np.concatenate([record.outcomes for record in records], axis=1)
     order = np.argsort(
         -np.concatenate([record.detections.scores for record in records]), kind="stable"
@@ -160,7 +161,7 @@ def _ranking(records: Sequence[_Matched], recalls: Array | None, pooled: bool) -
         ranked = order[classes[order] == kind]
         useful = np.flatnonzero((outcomes[:, ranked] == _HIT).any(axis=0))
         ranked = ranked[: useful[-1] + 1 if len(useful) else 0]
-        by_class.append((wanted_in[wanted == kind], picture[ranked], outcomes[:, ranked]))
+        by_class.append((wanted_in[wanted == kind], image[ranked], outcomes[:, ranked]))
 
     def score(keep: Array) -> float:
         areas = [
@@ -192,7 +193,7 @@ def _area(outcomes: Array, objects: int, recalls: Array | None) -> float:
 def _match_greedily(
     detections: Detections, truth: Boxes, ignored: Array, required: Sequence[float]
 ) -> _Matched:
-    """Match by COCO's rule: best score first, each box takes the free object that it overlaps most."""
+    """Match by COCO's rule: best score first, each box takes its best overlapping free object."""
     crowd = _flags(truth.crowd, truth)
     overlap = boxes.overlaps(detections.corners, truth.xyxy, crowd)
     overlap[detections.classes[:, None] != truth.classes] = -1
@@ -233,8 +234,8 @@ class CocoAP(_AveragePrecision):
         )
 
     def _score(self, records: Records) -> float:
-        pictures = [(record.detections, record.truth) for record in records]
-        return coco_average_precision(pictures, self._overlaps, self._most)
+        images = [(record.detections, record.truth) for record in records]
+        return coco_average_precision(images, self._overlaps, self._most)
 
 
 class VocAP(_AveragePrecision):

@@ -1,4 +1,4 @@
-"""Joins a box decoder to the samples: the pictures' geometry, and the labels' class numbers."""
+"""Joins a box decoder to the samples: the images' geometry, and the labels' class numbers."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -86,7 +86,7 @@ def labelled_detector(
 ) -> Detect:
     """Choose the decoder and the class numbering that fit the preview's labels best."""
     if decoder is None and not any(isinstance(s.label, Boxes) and len(s.label) for s, _ in preview):
-        decoder = recognised_decoder(preview)  # pictures without objects cannot tell
+        decoder = recognised_decoder(preview)  # images without objects cannot tell
     trials: list[tuple[Detect, list[Detections]]] = []
     for detect in map(detector, BOX_DECODERS if decoder is None else [decoder]):
         with suppress(*([OptionError] if decoder is None else [])):

@@ -7,12 +7,12 @@ from narrowgauge.errors import DataError, OptionError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.metric import MeanMetric, Metric, Preview, Records
-from narrowgauge.measure.outputs import Decode, picture_size
+from narrowgauge.measure.outputs import Decode, image_size
 from narrowgauge.measure.roles import channel_axis, keypoint_width
 
 
 def keypoint_error(preview: Preview, name: str, labelled: bool) -> Metric:
-    """Build the metric for labels in the image file's pixels or the output's, whichever fit best."""
+    """Build the metric for labels in the image's pixels or the output's, whichever fit best."""
     metrics = [
         KeypointError(_points(preview, name, in_the_file), labelled)
         for in_the_file in (True, False)
@@ -38,7 +38,7 @@ def _points(preview: Preview, name: str, in_the_file: bool) -> Decode:
     are_fractions = np.abs(values).max() < 2
 
     def decode(sample: Sample, outputs: Outputs) -> Array:
-        size, value = picture_size(sample), outputs[name].astype(np.float64)
+        size, value = image_size(sample), outputs[name].astype(np.float64)
         if are_maps:
             value = np.squeeze(value)
             maps = np.moveaxis(value, channel_axis(value.shape, size or (1, 1)), 0)
@@ -78,7 +78,8 @@ class KeypointError(MeanMetric):
                 3 * len(predicted),
             ):
                 raise DataError(
-                    f"The model gives {len(predicted)} points, so the label of {sample.name} must be "
+                    f"The model gives {len(predicted)} points, so the label of {sample.name} "
+                    "must be "
                     "x and y for each, with its visibility or without."
                 )
             truth = truth.reshape(len(predicted), -1).astype(np.float64)
@@ -86,7 +87,7 @@ class KeypointError(MeanMetric):
                 predicted, truth = predicted[truth[:, 2] > 0], truth[truth[:, 2] > 0]
         distance = np.linalg.norm(predicted - truth[:, :2], axis=1).mean()
         diagonal = float(np.linalg.norm(np.ptp(truth[:, :2], axis=0)))
-        diagonal = diagonal or max(picture_size(sample) or (1,))
+        diagonal = diagonal or max(image_size(sample) or (1,))
         return min(100.0, 100 * float(distance / diagonal))
 
     def doubt(self, reference_records: Records) -> str | None:
@@ -95,5 +96,5 @@ class KeypointError(MeanMetric):
         return (
             f"The model's keypoint-error is {score:.0f}%, which is no better than a guess. Check "
             "the order of the points and the preprocessing, and give the labels as x and y in the "
-            "picture's pixels or as the model gives them."
+            "image's pixels or as the model gives them."
         )

@@ -16,7 +16,7 @@ from narrowgauge.measure.agreement import KlDivergence, Perplexity, TokenAgreeme
 from narrowgauge.measure.divergence import Divergence
 from narrowgauge.measure.gate import Gate
 from narrowgauge.measure.metric import Estimate, Metric, steadied
-from narrowgauge.measure.roles import Reading, OutputRole
+from narrowgauge.measure.roles import OutputRole, Reading
 from narrowgauge.measure.scores import Row, Scores
 from narrowgauge.measure.transcripts import ErrorRate
 
@@ -83,7 +83,7 @@ class LanguageGate(Gate):
     def _record(
         self, metric: Metric, passage: Passage, divergence: Divergence, is_float: bool
     ) -> Any:
-        """Turn one passage's divergence into a metric's record, for the float model or the other."""
+        """Turn one passage's divergence into a metric's record, for the float model or another."""
         if not is_float and not math.isfinite(divergence.kl + divergence.surprise):
             return None
         if isinstance(metric, ErrorRate):

@@ -100,7 +100,7 @@ class Metric(ABC):
         return max(threshold, self.default_threshold) if is_coarser else threshold
 
     def observe(self, sample: Sample, outputs: Outputs, reference_outputs: Outputs) -> Any:
-        """Return the record of one sample, or None where the outputs have become NaN or infinite."""
+        """Return the record of one sample, or None where the outputs are NaN or infinite."""
         if self.needs_labels and sample.label is None:
             raise DataError(f"{sample.name} has no label, and {self.name} needs one for each.")
         for name, value in reference_outputs.items():

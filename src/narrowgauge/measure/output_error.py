@@ -12,7 +12,7 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import SECOND, Outputs
 from narrowgauge.measure.metric import TOTAL_LOSS, Preview, Records, Scorer, SetMetric, is_broken
 from narrowgauge.measure.outputs import unpadded
-from narrowgauge.measure.roles import SATURATED, Reading, OutputRole
+from narrowgauge.measure.roles import SATURATED, OutputRole, Reading
 
 _SCALE_GAP = 8.0
 _MOST_RUNS = 6
@@ -70,7 +70,7 @@ def _without_stray_channels(group: Array) -> Array:
 
 
 def _by_scale(low: Array, high: Array) -> Array:
-    """Group channels: those within 0 to 1 together, and the rest by the gaps between their peaks."""
+    """Group channels: those within 0 to 1 together, the rest by the gaps between their peaks."""
     peaks = np.maximum(-low, high)
     scores = (low >= 0) & (high <= 1)
     ordered = np.sort(peaks[~scores])

@@ -30,7 +30,7 @@ def token_mask(sample: Sample) -> Array | None:
     return mask
 
 
-def picture_size(sample: Sample, least_rank: int = 4) -> tuple[int, int] | None:
+def image_size(sample: Sample, least_rank: int = 4) -> tuple[int, int] | None:
     """Return the height and width of the image that the network gets, if it gets one."""
     if geometry := sample.details.get("geometry"):
         return int(geometry.network[0]), int(geometry.network[1])

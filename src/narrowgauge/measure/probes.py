@@ -194,7 +194,7 @@ class Probes:
 
     @cached_property
     def _in_a_batch(self) -> _Probe | None:
-        """Build the probe of a batch, for samples of different sizes that the holdout runs singly."""
+        """Build the probe of a batch, for samples of mixed sizes that the holdout runs singly."""
         if not differ_in_size(self.samples):
             return None
         if depends_on_batch(self.reference, self.samples) is not False:

@@ -98,7 +98,7 @@ class _ByQuery(MeanMetric):
 
     @abstractmethod
     def _quality(self, relevance: Array, first: Array, ties: Array) -> float:
-        """Score one query from each passage's label, its score's first rank, and the count of ties."""
+        """Score one query from each passage's label, its score's first rank, and its ties."""
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array:
         if "query" not in sample.details:

@@ -17,8 +17,8 @@ from narrowgauge.measure.outputs import (
     are_probabilities,
     describe,
     first_text,
+    image_size,
     is_vector,
-    picture_size,
     within_unit,
 )
 from narrowgauge.measure.roles import CLASS_NAME, channel_axis, is_embedding
@@ -99,9 +99,9 @@ def _class_order(preview: Preview, values: list[Array], pairs: Mapping[int, int]
 
 def input_size(sample: Sample) -> Size:
     """Return the height and width of the image that the network gets."""
-    if size := picture_size(sample, least_rank=3):
+    if size := image_size(sample, least_rank=3):
         return size
-    raise OptionError(f"{sample.name} is not a picture, which this metric or decoder needs.")
+    raise OptionError(f"{sample.name} is not an image, which this metric or decoder needs.")
 
 
 def map_output(preview: Preview) -> str:

@@ -15,9 +15,9 @@ from narrowgauge.measure.metric import Preview
 from narrowgauge.measure.outputs import (
     are_probabilities,
     first_text,
+    image_size,
     is_vector,
     log_softmax,
-    picture_size,
     token_mask,
     unpadded,
     within_unit,
@@ -51,7 +51,7 @@ class OutputRole(Enum):
     EMBEDDING = "an embedding"
     BOXES = "boxes"
     KEYPOINTS = "keypoints"
-    PICTURE = "a picture"
+    IMAGE = "an image"
     SIGNAL = "plain values"
     STATE = "state"
     ANSWER = "answers"
@@ -123,7 +123,9 @@ def detector_readings(preview: Preview) -> list[Reading]:
         return bool(usual < -1 and best > -SATURATED)
 
     names = first_text(preview[0][1])
-    return [Reading(name, OutputRole.MASK if holds_logits(name) else OutputRole.BOXES) for name in names]
+    return [
+        Reading(name, OutputRole.MASK if holds_logits(name) else OutputRole.BOXES) for name in names
+    ]
 
 
 def is_embedding(preview: Preview, name: str) -> bool:
@@ -184,7 +186,7 @@ class _Output:
         self._preview, self._name, self._config = preview, name, config
         self._sample, self._first = preview[0][0], preview[0][1][name]
         self._values = [unpadded(sample, name, outputs[name]) for sample, outputs in preview]
-        self._size = picture_size(self._sample)
+        self._size = image_size(self._sample)
         self._named = bool(CLASS_NAME.search(name))
         self._signal = self._as(OutputRole.SIGNAL)
 
@@ -192,7 +194,7 @@ class _Output:
         first, values = self._first, self._values
         if first.dtype.kind != "f":
             colour = first.dtype == np.uint8 and first.ndim == 4 and 3 in first.shape[1::2]
-            return [self._as(OutputRole.PICTURE if colour else OutputRole.ANSWER)]
+            return [self._as(OutputRole.IMAGE if colour else OutputRole.ANSWER)]
         if any(value.ndim != first.ndim or not value.size for value in values):
             return [self._signal]
         if all(value.size == 1 for value in values) and first.size == 1:
@@ -211,11 +213,13 @@ class _Output:
             return self._of_a_sequence()
         return [self._signal]
 
-    def _as(self, role: OutputRole, axis: int | None = None, probabilities: bool = False) -> Reading:
+    def _as(
+        self, role: OutputRole, axis: int | None = None, probabilities: bool = False
+    ) -> Reading:
         return Reading(self._name, role, axis, probabilities)
 
     def _is_for(self, *tasks: str) -> bool:
-        """Say whether config.json names one of these tasks, and the output is named as its logits."""
+        """Say whether config.json names one of these tasks, and the output is called logits."""
         architectures = str(self._config.get("architectures", ""))
         return self._named and any(task in architectures for task in tasks)
 
@@ -259,7 +263,8 @@ class _Output:
         """List the readings of an output of (batch, positions, channels)."""
         softmaxed = within_unit(*self._values) and all(_sums_to_one(v, -1) for v in self._values)
         words, tags, ctc = (
-            self._as(role, -1, softmaxed) for role in (OutputRole.VOCABULARY, OutputRole.CLASS_MAP, OutputRole.CTC)
+            self._as(role, -1, softmaxed)
+            for role in (OutputRole.VOCABULARY, OutputRole.CLASS_MAP, OutputRole.CTC)
         )
         of_tokens = _follows_tokens(self._sample, self._first)
         if self._first.shape[-1] == 1:
@@ -300,7 +305,7 @@ class _Output:
         if channels == 1 and (_MASK_NAME.search(self._name) or (unit and self._is_decided())):
             return [mask, signal] if not unit or not self._is_decided() else [mask]
         if channels in (1, 3) and not self._named and self._resembles_the_input(axis):
-            return [self._as(OutputRole.PICTURE), signal]
+            return [self._as(OutputRole.IMAGE), signal]
         if channels == 1 or unit:
             return [signal, mask] if unit or min(map(np.min, values)) < 0 else [signal]
         classes = self._as(OutputRole.CLASS_MAP, axis)
@@ -366,7 +371,7 @@ class _Output:
         return bool(rows.shape[1] > 10 and max(counts[0], counts[-1]) > 0.3 * len(rows))
 
     def _is_decided(self) -> bool:
-        """Say whether nearly all values lie near 0 or 1, as a mask's do and a grey image's do not."""
+        """Say whether nearly all values lie near 0 or 1, as in a mask and unlike a grey image."""
         return bool(np.mean([np.mean(np.abs(value - 0.5) > 0.4) for value in self._values]) > 0.8)
 
     def _is_a_plane(self, size: tuple[int, int]) -> bool:

@@ -20,11 +20,11 @@ from narrowgauge.measure.detector import (
 from narrowgauge.measure.embeddings import pair_similarity
 from narrowgauge.measure.inference import SECOND, Outputs
 from narrowgauge.measure.metric import Preview, only_tensors
-from narrowgauge.measure.outputs import Decode, describe, first_text, picture_size, within_unit
+from narrowgauge.measure.outputs import Decode, describe, first_text, image_size, within_unit
 from narrowgauge.measure.ranking import ranking_score
 from narrowgauge.measure.roles import (
-    Reading,
     OutputRole,
+    Reading,
     channel_axis,
     detector_readings,
     is_embedding,
@@ -111,7 +111,7 @@ class Task:
         )
 
     def reading_as(self, role: OutputRole, known: Sequence[Reading] | None = None) -> Reading:
-        """Return a reading with this role, even an unlikely one, for a metric that the user named."""
+        """Return a reading with this role, even if unlikely, for a metric that the user named."""
         known = self.readings if known is None else known
         with_classes = [
             seen_as
@@ -122,7 +122,7 @@ class Task:
             return readings[0]
         sample, outputs = self.preview[0]
         name = max(reading.float_outputs(self.preview), key=lambda output: outputs[output].size)
-        value, size = outputs[name], picture_size(sample)
+        value, size = outputs[name], image_size(sample)
         if value.ndim < 2 or value.size == 1:
             raise OptionError(f"No output holds scores of several classes: {describe(outputs)}.")
         axis = channel_axis(value.shape, size) if size and value.ndim == 4 else -1
@@ -153,7 +153,7 @@ class Task:
         as_classes = self.reading_as(OutputRole.CLASS_MAP)
         first = self.preview[0][1][as_classes.output]
         if first.shape[as_classes.axis or 0] == 1 or (
-            first.ndim == 3 and picture_size(self.seen[0][0])
+            first.ndim == 3 and image_size(self.seen[0][0])
         ):
             return Reading(as_classes.output, OutputRole.MASK, None, as_classes.probabilities)
         return as_classes

@@ -136,7 +136,7 @@ class Timings(dict[str, Timing]):
     """The Timing of each call of one interleaved timing, by name."""
 
     def ratio(self, a: str, b: str) -> Ratio:
-        """Return how many times as fast `a` is as `b`, which is above 1 where `a` takes less time."""
+        """Return how many times as fast `a` is as `b`, which is above 1 where `a` is faster."""
         pairs = zip(self[a].rounds, self[b].rounds)
         return median_ratio([median(theirs) / median(ours) for ours, theirs in pairs])
 

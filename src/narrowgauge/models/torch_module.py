@@ -164,7 +164,7 @@ def _array_ports(module: Any, item: Any, is_batch: bool | None, asks: bool) -> l
     arrays = item if isinstance(item, Mapping) else {parameters[0]: item}
     if not arrays or not all(hasattr(array, "shape") for array in arrays.values()):
         raise OptionError(
-            "A torch.nn.Module needs samples that are arrays, pictures with `preprocess`, or "
+            "A torch.nn.Module needs samples that are arrays, images with `preprocess`, or "
             "texts with `tokenizer`."
         )
     order = sorted(arrays, key=lambda key: [*parameters, key].index(key))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from narrowgauge.accuracy_checker.config import CheckerConfig, Pipeline, ModelLauncher
+from narrowgauge.accuracy_checker.config import CheckerConfig, ModelLauncher, Pipeline
 from narrowgauge.accuracy_checker.datasets import subset_size
 from narrowgauge.accuracy_checker.document import Folders
 from narrowgauge.accuracy_checker.job import CheckerJob

@@ -31,7 +31,7 @@ class DataOptions(Options):
         PathLike | Iterable[Any] | None,
         Flag(
             "A list of labels or transcripts, COCO JSON, or a folder of YOLO text, VOC XML, masks "
-            "or target pictures.",
+            "or target images.",
             "PATH",
         ),
     ] = None

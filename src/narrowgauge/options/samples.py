@@ -20,10 +20,10 @@ from narrowgauge.data.audio_samples import AudioSamples, audio_port, takes_signa
 from narrowgauge.data.audio_spec import chosen_features
 from narrowgauge.data.columns import group_column
 from narrowgauge.data.dataset import Dataset, report_skipped
-from narrowgauge.data.fitting import picture_layout
+from narrowgauge.data.fitting import image_layout
 from narrowgauge.data.image_files import IMAGE_SUFFIXES, decode_pillow, find_files, find_images
 from narrowgauge.data.image_steps import Step, UserStep
-from narrowgauge.data.images import ImageSamples, picture_port
+from narrowgauge.data.images import ImageSamples, image_port
 from narrowgauge.data.iterables import gather
 from narrowgauge.data.label_values import (
     OutputContent,
@@ -174,9 +174,9 @@ class _Opener:
         if path.is_dir() and (files := find_files(path, NUMPY_SUFFIXES)) and not find_images(path):
             return self._from_array_files(files)
         if path.is_dir() or suffix in (*IMAGE_SUFFIXES, *folders.YAML_SUFFIXES):
-            return self._from_pictures(path)
+            return self._from_images(path)
         raise DataError(
-            f"Cannot tell what {path} holds. Give a folder of pictures or audio, a data.yaml, or a "
+            f"Cannot tell what {path} holds. Give a folder of images or audio, a data.yaml, or a "
             f"file ending in {', '.join((*NUMPY_SUFFIXES, *TEXT_SUFFIXES))}; or read it with "
             "--reader."
         )
@@ -219,7 +219,7 @@ class _Opener:
             samples = numpy_files.open_numpy_folder(files, self.ports, self._steps(), own)
             return self._labelled(samples)
         listing = folders.with_label_list(files, table, self._columns)
-        samples = numpy_files.open_numpy_folder(listing.pictures, self.ports, self._steps(), None)
+        samples = numpy_files.open_numpy_folder(listing.images, self.ports, self._steps(), None)
         samples.labels = listing.labels
         return _with_listing(samples, listing)
 
@@ -230,7 +230,7 @@ class _Opener:
             return is_clip or (any(map(takes_signal, self.ports)) and audio.is_audio(path))
         if not (clips := len(find_files(path, AUDIO_SUFFIXES))):
             return False
-        # Arrays or pictures for each clip were made from it. A few are a cover or a cache.
+        # Arrays or images for each clip were made from it. A few are a cover or a cache.
         return clips > max(len(find_files(path, NUMPY_SUFFIXES)), len(find_images(path)))
 
     def _from_audio(self, path: Path) -> Dataset:
@@ -248,11 +248,11 @@ class _Opener:
             model_gives(self.ports, self.outputs),
             partial(companions.model_class_names, self.model),
         )
-        samples = AudioSamples(listing.pictures, listing.labels, features, ports, are_transcribed)
+        samples = AudioSamples(listing.images, listing.labels, features, ports, are_transcribed)
         return self._marked(_with_listing(samples, listing))
 
-    def _from_pictures(self, path: Path) -> Dataset:
-        return self._marked(self._from_listing(self._listed(path, folders.list_pictures)))
+    def _from_images(self, path: Path) -> Dataset:
+        return self._marked(self._from_listing(self._listed(path, folders.list_images)))
 
     def _listed(self, path: Path, list_files: Callable[..., folders.Listing]) -> folders.Listing:
         labels = None if self._unlabelled else self.options.labels
@@ -261,7 +261,7 @@ class _Opener:
         find = self.options.labels is None
         listing = list_files(path, file if by_name else None, self._columns, find=find)
         if not by_name:
-            listing.labels = self._labels_in_order(len(listing.pictures), listing.labels)
+            listing.labels = self._labels_in_order(len(listing.images), listing.labels)
         return listing
 
     def _marked(self, samples: Dataset) -> Dataset:
@@ -271,14 +271,14 @@ class _Opener:
         return samples
 
     def _from_listing(self, listing: folders.Listing) -> Dataset:
-        steps = self._picture_steps()
-        samples = ImageSamples(listing.pictures, listing.labels, decode_pillow, steps, self.ports)
+        steps = self._image_steps()
+        samples = ImageSamples(listing.images, listing.labels, decode_pillow, steps, self.ports)
         return _with_listing(samples, listing)
 
     def _from_text_file(self, path: Path) -> Dataset:
-        if any(len(port.shape or ()) == 4 and picture_layout(port) for port in self.ports):
+        if any(len(port.shape or ()) == 4 and image_layout(port) for port in self.ports):
             raise DataError(
-                f"{path} is text, but the model takes pictures. Give their folder as --data, and "
+                f"{path} is text, but the model takes images. Give their folder as --data, and "
                 "a list or annotation file as --labels."
             )
         given = self.options
@@ -313,9 +313,9 @@ class _Opener:
     def _from_objects(self, data: Any) -> Dataset:
         spool = self.resources.enter_context(closing(Spool()))
         gathered = gather(data, self.ports, spool)
-        if gathered.pictures:
-            labels = self._labels_in_order(len(gathered.pictures), gathered.labels)
-            return self._from_listing(folders.Listing(gathered.pictures, labels))
+        if gathered.images:
+            labels = self._labels_in_order(len(gathered.images), gathered.labels)
+            return self._from_listing(folders.Listing(gathered.images, labels))
         if gathered.texts:
             names = [f"sample {index}" for index in range(len(gathered.texts))]
             return self._from_texts(Texts(gathered.texts, names, gathered.labels))
@@ -323,7 +323,7 @@ class _Opener:
             len(gathered.arrays),
             lambda index: {name: spool.get(slot) for name, slot in gathered.arrays[index].items()},
             self.ports,
-            self._picture_steps() if gathered.has_pillow_images else self._steps(),
+            self._image_steps() if gathered.has_pillow_images else self._steps(),
         )
         samples.labels = gathered.labels
         return self._labelled(samples)
@@ -356,10 +356,10 @@ class _Opener:
         return replace(port, shape=(port.shape[0] if port.shape else None, *shape[1:]))
 
     def _steps(self) -> list[Step] | None:
-        return None if self.options.preprocess is None else self._picture_steps()
+        return None if self.options.preprocess is None else self._image_steps()
 
-    def _picture_steps(self) -> list[Step]:
-        port = self._deployed(picture_port(self.ports))
+    def _image_steps(self) -> list[Step]:
+        port = self._deployed(image_port(self.ports))
         spec = self.options.preprocess
         if spec is None:
             spec = self._implied_preprocessing(port)
@@ -370,7 +370,7 @@ class _Opener:
         if file:
             self.files.append(companions.locate_settings(file, PROCESSOR_CONFIG))
             start = from_processor_config(self.files[-1])
-        return preprocess_spec.parse(settings, start).steps(picture_layout(port))
+        return preprocess_spec.parse(settings, start).steps(image_layout(port))
 
     def _implied_preprocessing(self, port: Port) -> PathLike:
         log = logging.getLogger(__name__)
@@ -380,7 +380,7 @@ class _Opener:
             log.warning("No --preprocess: the model takes uint8, so it gets RGB from 0 to 255.")
             return "raw"
         raise OptionError(
-            "Pictures need --preprocess, since a model does not say how it was trained. Give "
+            "Images need --preprocess, since a model does not say how it was trained. Give "
             "imagenet (torchvision, timm), inception (−1 to 1), unit (0 to 1), raw (0 to 255), "
             f"clip, yolo, yolox, steps such as resize=256,crop=224,scale=255, "
             f"or a {PROCESSOR_CONFIG}."

@@ -74,7 +74,7 @@ def blocks_of(editor: Editor, network: Network) -> list[Block]:
         layer.outputs[0]: layer
         for layer in network.layers
         if layer.role is Role.WEIGHTED and layer.kind is Kind.MATMUL
-        if Precision.INT8 in layer.precisions and layer.body is None
+        if Precision.INT8 in layer.precisions and layer.subgraph is None
     }
     of_linear = {node for layer in linear.values() for node in nodes_of(layer, editor)}
     between = set(editor.downstream(linear, until=of_linear))
@@ -137,17 +137,24 @@ def _ending_in(
 
 def _keeps_channels(editor: Editor, node: Node, inside: set[str]) -> bool:
     """Say whether the node works on each channel alone, with at most a constant for each."""
+
     def is_constant(tensor: str) -> bool:
         return (values := editor.constant(tensor)) is not None and set(values.shape[:-1]) <= {1}
 
-    return node.op in ELEMENTWISE and all(operand in inside or is_constant(operand) for operand in node.data)
+    return node.op in ELEMENTWISE and all(
+        operand in inside or is_constant(operand) for operand in node.data
+    )
 
 
 def _residual(editor: Editor, tensor: str) -> tuple[Node | None, str | None]:
     """Find the addition that takes this result into the residual stream, and its other input."""
     while len(readers := editor.readers(tensor)) == 1 and tensor not in editor.outputs:
         (node,) = readers
-        others = [operand for operand in node.data if operand != tensor and editor.constant(operand) is None]
+        others = [
+            operand
+            for operand in node.data
+            if operand != tensor and editor.constant(operand) is None
+        ]
         if node.op is Op.ADD and others and len(editor.shape(others[0]) or "??") > 1:
             return node, others[0]
         if node.op not in (Op.ADD, Op.MULTIPLY) or others:

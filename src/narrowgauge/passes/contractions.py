@@ -13,7 +13,7 @@ import numpy as np
 from narrowgauge.graph.editor import Editor, Node, Op
 from narrowgauge.graph.tensor import Array, Shape
 from narrowgauge.passes.building import Term
-from narrowgauge.quantize.bodies import AS_MATMUL
+from narrowgauge.quantize.subgraphs import AS_MATMUL
 
 CONTRACTIONS = "contractions-as-matmul"
 
@@ -44,8 +44,7 @@ def contractions_as_matmul(editor: Editor) -> bool:
 
 
 def _labels(equation: str, shapes: list[Shape | None]) -> list[str] | None:
-    """Return a letter for each axis of both operands and the result, or None if a rank is unknown.
-    """
+    """Return a letter for each axis of both operands and the result, or None without ranks."""
     given, arrow, result = equation.replace(" ", "").partition("->")
     spare = "".join(letter for letter in ascii_letters if letter not in equation)
     terms, most = [], 0
@@ -65,15 +64,16 @@ def _labels(equation: str, shapes: list[Shape | None]) -> list[str] | None:
 def _contracted(
     node: Node, data: Term, weights: Array, left: str, right: str, result: str
 ) -> Term | None:
-    """Build the transposes, the MatMul and the reshapes, or return None if it is no plain MatMul.
-    """
+    """Build the transposes, the MatMul and the reshapes, or return None if that cannot be done."""
     sizes = dict(zip(right, weights.shape, strict=True))
     kept = [letter for letter in left if letter in result]
     summed = [letter for letter in left if letter not in result]
     made = [letter for letter in result if letter not in left]
     others = [letter for letter in right if letter not in (*summed, *made)]
     given = dict(zip(left, data.shape, strict=True))
-    is_summed = summed and all(letter in sizes and given[letter] in (None, sizes[letter]) for letter in summed)
+    is_summed = summed and all(
+        letter in sizes and given[letter] in (None, sizes[letter]) for letter in summed
+    )
     if not is_summed or not made or any(sizes[other] != 1 for other in others):
         return None
     width = math.prod(sizes[letter] for letter in summed)

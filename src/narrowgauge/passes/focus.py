@@ -75,7 +75,7 @@ def _pixels_of(editor: Editor, tensor: str, channels: int) -> tuple[str, tuple[i
 
 
 def _unstack(editor: Editor, node: Node, channels: int) -> None:
-    """Make a padding or a transpose fit the picture itself."""
+    """Make a padding or a transpose fit the image itself."""
     if node.op is Op.PAD and (amounts := editor.constant(node.inputs[1])) is not None:
         doubled = np.concatenate([amounts[:1], 2 * amounts[1:]])
         editor.connect(node, 1, editor.add_constant(f"{node.name}/focus", doubled))

@@ -37,8 +37,7 @@ def weighted(
 
 
 def convolution(opaque: Layer, data: str, weights: Weights, bias: Array | None = None) -> Layer:
-    """Classify a channels-first convolution, whose weights show if it is transposed or depthwise.
-    """
+    """Classify a channels-first convolution, whose weights show if it's transposed or depthwise."""
     kind = Kind.DEPTHWISE if weights.groups > 1 and weights.inputs == 1 else Kind.CONVOLUTION
     kind = Kind.TRANSPOSED_CONVOLUTION if weights.output_axis else kind
     bias = np.zeros(weights.outputs, np.float32) if bias is None else bias
@@ -54,8 +53,7 @@ def embedding(
     smallest: int = 4096,
     precisions: Iterable[Precision] = (Precision.INT8_WEIGHTS, Precision.INT4_WEIGHTS),
 ) -> Layer | None:
-    """Classify a lookup of rows, unless it has so few elements that scales would cost the saving.
-    """
+    """Classify a lookup of rows, unless it is so small that scales would cost the saving."""
     table = Weights(name, shape, 0, 1, read)
     if len(shape) != 2 or table.size < smallest:
         return None
@@ -87,7 +85,9 @@ def with_stored(layer: Layer, operands: Iterable[Weights | None], dynamic: bool 
     stored = tuple(filter(None, operands))
     if sum(weights.size for weights in stored) < _FEWEST_STORED:
         return layer
-    able = frozenset({Precision.INT8_WEIGHTS, Precision.DYNAMIC} if dynamic else {Precision.INT8_WEIGHTS})
+    able = frozenset(
+        {Precision.INT8_WEIGHTS, Precision.DYNAMIC} if dynamic else {Precision.INT8_WEIGHTS}
+    )
     return replace(
         layer,
         role=Role.STORAGE,

@@ -120,8 +120,7 @@ def _picks_first(editor: Editor, node: Node) -> bool:
 
 
 def _ignores_order(editor: Editor, block: Block) -> bool:
-    """Say whether the block ignores positions, as a mask, a relative bias or a rotation does not.
-    """
+    """Say whether the block ignores positions, with no mask, relative bias or rotary embedding."""
     inside = {
         *(projection.outputs[0] for projection in block.projections),
         *(tensor for node in block.inner for tensor in node.outputs),
@@ -129,7 +128,9 @@ def _ignores_order(editor: Editor, block: Block) -> bool:
     mixing = (
         node for node in block.inner if node.op in (*ELEMENTWISE, Op.SELECT, Op.ATTENTION, Op.OTHER)
     )
-    return all(operand in inside or _is_small(editor, operand) for node in mixing for operand in node.data)
+    return all(
+        operand in inside or _is_small(editor, operand) for node in mixing for operand in node.data
+    )
 
 
 def _is_small(editor: Editor, tensor: str) -> bool:

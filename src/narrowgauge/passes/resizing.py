@@ -60,15 +60,15 @@ def shrink_input(editor: Editor, resizing: Resizing, keeps_ports: bool = True) -
     outputs = {*resizing.maps, *resizing.coordinates}
     if shape is None or len(shape) != 4 or not outputs <= editor.outputs:
         raise ModelError(f"The input {resizing.input!r} cannot be resized so.")
-    picture, resizer = Term(editor, resizing.input + MARK, resizing.input, shape), Resizer(editor)
+    image, resizer = Term(editor, resizing.input + MARK, resizing.input, shape), Resizer(editor)
     given: Term | Array = np.array(resizing.seen)
     shrunk: Term | Array = np.array(resizing.size)
     if any(shape[axis] is None for axis in axes):
         if not editor.has_open_shapes:
             raise ModelError(f"The input {resizing.input!r} has no fixed size.")
-        given = _sides_of(picture, axes)
+        given = _sides_of(image, axes)
         shrunk = (_within_checked if resizing.open_sizes else _in_proportion)(given, resizing)
-    small = _resized(picture, axes, shrunk)
+    small = _resized(image, axes, shrunk)
     editor.redirect(resizing.input, small.name)
     resizer.read[resizing.input] = {axis: small.shape[axis] for axis in axes}
     resizer.run()
@@ -133,12 +133,12 @@ def _map_sizes(
     return restored * is_open + fixed + half
 
 
-def _resized(picture: Term, axes: tuple[int, int], sizes: Term | Array) -> Term:
+def _resized(image: Term, axes: tuple[int, int], sizes: Term | Array) -> Term:
     if isinstance(sizes, Term):
-        return picture.then(Op.RESIZE, picture.sized(dict.fromkeys(axes)), sizes, axes=axes)
+        return image.then(Op.RESIZE, image.sized(dict.fromkeys(axes)), sizes, axes=axes)
     fixed = tuple(sizes.tolist())
-    shape = picture.sized(dict(zip(axes, fixed, strict=True)))
-    return picture.then(Op.RESIZE, shape, axes=axes, sizes=fixed)
+    shape = image.sized(dict(zip(axes, fixed, strict=True)))
+    return image.then(Op.RESIZE, shape, axes=axes, sizes=fixed)
 
 
 def _rescaled(output: Term, fields: Coordinates, factors: Term | Array) -> Term:

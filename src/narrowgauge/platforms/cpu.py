@@ -102,8 +102,7 @@ def _ask_x86(cpuid: Cpuid, known: set[str]) -> tuple[str, set[str]]:
 
 
 def _cpuid() -> Cpuid:
-    """Return the cpuid instruction as a function, for AVX-VNNI and AMX, which NumPy's table lacks.
-    """
+    """Return the cpuid instruction as a function, for AVX-VNNI and AMX, which NumPy lacks."""
     if sys.platform == "win32":
         page = None
         allocate = ctypes.windll.kernel32.VirtualAlloc

@@ -46,8 +46,8 @@ def _sizes(subgraph: Subgraph, tensor: int) -> _Sizes:
 def _transpose(data: _Sizes, order: list[int]) -> str:
     if order == sorted(order):
         return ""
-    is_picture = math.prod(data[:-3]) == 1 and order[:-3] == list(range(len(data) - 3))
-    groups = combinations(data, 1 if is_picture else len(data) - 2)
+    is_image = math.prod(data[:-3]) == 1 and order[:-3] == list(range(len(data) - 3))
+    groups = combinations(data, 1 if is_image else len(data) - 2)
     return "moves more than 65,536 rows" if max(map(math.prod, groups)) > 2**16 else ""
 
 
@@ -95,7 +95,7 @@ def _mean(_: Operator, data: _Sizes, result: _Sizes) -> str:
     if len(data) == 4 and data[0] > 1:
         return "has a batch above 1"
     over_depth = len(data) > 2 and result[-1:] != data[-1:]
-    return "averages a picture's channels" if over_depth and 1 not in data[-3:] else ""
+    return "averages an image's channels" if over_depth and 1 not in data[-3:] else ""
 
 
 _RULES: dict[str, _Rule] = {

@@ -87,8 +87,7 @@ class Platform:
     promotes_stored_matmuls: bool = False
     """Whether a MatMul that only stores 8-bit weights turns integer if its input is quantized."""
     one_matmul_scale: bool = False
-    """Whether an integer MatMul takes one scale for all its weights, and not one for each channel.
-    """
+    """Whether an integer MatMul takes one scale for all its weights, not one for each channel."""
     scales_channels: frozenset[str] = frozenset()
     """Types of operator whose result can be equalized for free, in the step that rounds it."""
     integers_only: bool = False

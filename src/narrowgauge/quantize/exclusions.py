@@ -11,8 +11,8 @@ from fnmatch import fnmatchcase
 from narrowgauge.errors import OptionError
 from narrowgauge.graph import Graph, Kind, Operator, Subgraph
 from narrowgauge.graph.naming import distinct_names
-from narrowgauge.quantize.bodies import AS_MATMUL, name_in_file
 from narrowgauge.quantize.network import Layer, Network
+from narrowgauge.quantize.subgraphs import AS_MATMUL, name_in_file
 
 REASON = "excluded"
 
@@ -58,7 +58,7 @@ def excluded_layers(
     inside = (
         layer.name
         for layer in network.layers
-        if layer.body and excluded.keys() & layer.body.callers
+        if layer.subgraph and excluded.keys() & layer.subgraph.callers
     )
     return excluded | dict.fromkeys(inside, REASON)
 
@@ -122,7 +122,7 @@ def _operators(graph: Graph, network: Network) -> Iterator[_Named]:
     lineage = _Lineage(graph.main, network)
     owners: dict[str, tuple[str, ...]] = defaultdict(tuple)
     for name, owner in network.owners.items():
-        if network.by_name[owner].body:
+        if network.by_name[owner].subgraph:
             owners[name_in_file(name)] += (owner,)
     callers: dict[int, tuple[str, ...]] = {}
     for operator in graph.operators:

@@ -20,7 +20,7 @@ _FINER = 128
 
 
 def with_weightless(network: Network, fallbacks: Collection[str]) -> set[str]:
-    """Return these layers, and the weightless ones between two of them or before the model's end."""
+    """Return these layers, and the weightless ones between two of them or before an output."""
     if not fallbacks:
         return set()
     fed, made = [], set(network.inputs)

@@ -18,7 +18,7 @@ def weight_limits(precision: Precision) -> tuple[int, int]:
 def equalization_of(
     layer: Layer, precision: Precision, equalizations: Mapping[str, Equalization]
 ) -> tuple[Array | None, Array | None]:
-    """Return the factors that the layer's input arrives with, and those that it gives its output."""
+    """Return the factors that the layer's input arrives with, and those it gives its output."""
     if layer.role is not Role.WEIGHTED or not precision.computes_in_integers:
         return None, None
     before, after = equalizations.get(layer.inputs[0]), equalizations.get(layer.outputs[0])

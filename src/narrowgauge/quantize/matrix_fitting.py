@@ -142,7 +142,7 @@ class MatrixFitter:
         return np.asarray(np.mean(self._tried**2, axis=0))
 
     def _smoothings(self, encoding: Encoding) -> Iterator[Array]:
-        """Yield the scalings to try: AWQ's where only weights are quantized, or else SmoothQuant's."""
+        """Yield the scalings to try: AWQ's for weight-only quantization, or else SmoothQuant's."""
         typical, powers = np.sqrt(self._rounding.power), list(_MIGRATIONS)
         sizes = [self._peaks, np.sqrt(self._peaks * typical)]
         if encoding.activations is None:
@@ -195,7 +195,7 @@ class MatrixFitter:
 
 
 def _floored(sizes: Array) -> Array:
-    """Raise the smallest sizes, since a channel that was silent in calibration may not always be."""
+    """Raise the smallest sizes, since a channel that was silent in calibration may not stay so."""
     return np.asarray(np.maximum(sizes, 0.02 * np.median(sizes) + 1e-5 * sizes.max() + 1e-12))
 
 

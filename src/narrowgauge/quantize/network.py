@@ -19,8 +19,7 @@ CONTROL_FLOW = "control flow is left as it is"
 QUANTIZED = "is already quantized"
 
 _SMALLEST_SHARED = 4096
-"""Smaller weights do not count as shared: a second copy costs less than equalization and GPTQ gain.
-"""
+"""Smaller weights do not count as shared: equalization and GPTQ are worth a second copy."""
 
 
 class Role(Enum):
@@ -150,7 +149,7 @@ class Layer:
     """Further weights, such as an LSTM's recurrent ones. They take the same precision."""
     runtime_operator: str = ""
     """The operator, outside the format's standard, that its dynamic form takes."""
-    body: OpenedSubgraph | None = None
+    subgraph: OpenedSubgraph | None = None
     stride: tuple[int, ...] = ()
     """A convolution's stride, where its format's kernels depend on it."""
 
@@ -187,7 +186,7 @@ class OtherWork:
 
 @dataclass(frozen=True)
 class Network:
-    """A model's layers in running order: every operator that does work or touches a float tensor."""
+    """A model's layers in running order: the operators that do work or touch a float tensor."""
 
     layers: tuple[Layer, ...]
     inputs: tuple[str, ...]
@@ -202,8 +201,7 @@ class Network:
     rounded: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     """The ranges of the tensors that the model already rounds to 8 bits."""
     witness: str = ""
-    """For a subgraph whose tensors no probe can give: a name under which it gives one value a run.
-    """
+    """The name under which a subgraph that cannot be probed gives one value for each run."""
 
     @cached_property
     def weight_count(self) -> int:

@@ -8,11 +8,11 @@ import numpy as np
 
 from narrowgauge.graph import Kind
 from narrowgauge.platforms.table import Precision, Scheme
-from narrowgauge.quantize.bodies import runs_of
 from narrowgauge.quantize.int16 import with_weightless
 from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.ranges import is_masked
 from narrowgauge.quantize.statistics import LARGEST, Statistics
+from narrowgauge.quantize.subgraphs import runs_of
 from narrowgauge.quantize.weights import block_size
 
 WEIGHTLESS = (Role.ARITHMETIC, Role.MOVE)
@@ -288,7 +288,7 @@ def _objection_from_data(
 
 
 def _stranded(network: Network, placement: Placement) -> list[str]:
-    """List the weightless layers with no integer layer before or after, which would only add error."""
+    """List the weightless layers with no integer layer before or after, which only add error."""
     fed: set[str] = set()
     for layer in network.layers:
         if placement.gives_integers(layer) and (

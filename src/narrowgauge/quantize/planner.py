@@ -72,8 +72,8 @@ def observers_for(
         placement = place(network, scheme, None, {}, everything=platform.integers_only)
         observers |= dict.fromkeys(placement.scaled_tensors(network), Observer())
     for layer in network.layers:
-        if layer.body and layer.body.witness:
-            observers[layer.body.witness] = Observer()
+        if layer.subgraph and layer.subgraph.witness:
+            observers[layer.subgraph.witness] = Observer()
         if layer.role in (Role.EMBEDDING, Role.STORAGE):  # to see whether it gets any values
             observers |= dict.fromkeys(layer.outputs[:1], Observer())
         if layer.role is Role.ACTIVATION_MATMUL:
@@ -235,7 +235,7 @@ class Planner:
         return layer.name not in self.network.weight_sharers and self._channels(layer) is not None
 
     def fragile_layers(self, scheme: Scheme) -> frozenset[str]:
-        """Find the layers whose input one scale all but wipes out, and those that round that input."""
+        """Find the layers whose input one scale all but wipes out, and those that round it."""
         placement, network = self.place(Config(scheme)), self.network
         helped = self._choose_equalizations(placement, Config(scheme))
         ruined: list[Layer] = []
@@ -269,7 +269,7 @@ class Planner:
         )
 
     def local_noises(self, placement: Placement) -> dict[str, float]:
-        """Model the noise that each layer's rounding adds, to its own output and to its readers'."""
+        """Model the noise that each layer's rounding adds, to its own output and its readers'."""
         heavy = [layer for layer in self.network.layers if layer.is_heavy]
         noises = {layer.name: self._own_noise(layer) for layer in heavy}
         for layer in heavy:
@@ -300,7 +300,7 @@ class Planner:
         return self._ranges[tensor, method]
 
     def _channels(self, layer: Layer) -> Channels | None:
-        """Return the channel statistics of the layer's input, if they lie along the axis it reads."""
+        """Return the input's channel statistics, if they lie along the axis it reads."""
         if layer.role is not Role.WEIGHTED or layer.kind is Kind.TRANSPOSED_CONVOLUTION:
             return None
         if layer.name in self.unreached:

@@ -19,7 +19,7 @@ _ROWS_AT_ONCE = 2048
 
 @dataclass
 class Moments:
-    """Accumulates the covariances of a layer's inputs and of the residual to fit, in fixed memory."""
+    """Accumulates the covariances of a layer's inputs and the residual to fit, in fixed memory."""
 
     is_centred: bool
     """Whether the layer has a bias, to take up the means."""

@@ -102,7 +102,7 @@ def _inverse_factor(covariance: Array) -> Array:
 
 
 def _factored(damped: Array) -> tuple[Array, Array]:
-    """Return the inverse Hessian factor, and each input's variance that later ones do not explain."""
+    """Return the inverse Hessian factor, and each input's variance unexplained by later ones."""
     size = len(damped)
     try:
         # The upper Cholesky factor of the inverse, without forming the inverse.

@@ -36,8 +36,7 @@ _MOMENT_ROWS = 256
 _EXAMPLES, _EXAMPLES_EACH = 128, 16
 """How many values of each channel are kept as they are, and how many of them a sample gives."""
 _COVARIANCE_BLOCK = 512
-"""The Hessian is block-diagonal, with at most this many channels a block, to bound time and memory.
-"""
+"""The Hessian is block-diagonal, with at most this many channels a block, to bound its cost."""
 
 
 def empty() -> Array:

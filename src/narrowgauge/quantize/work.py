@@ -6,14 +6,13 @@ from dataclasses import replace
 from narrowgauge.graph import Kind
 from narrowgauge.graph.work import Work
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.bodies import runs_of
 from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.placement import Placement, stored_together_with
 from narrowgauge.quantize.statistics import Statistics
+from narrowgauge.quantize.subgraphs import runs_of
 
 _INTEGER_COST = 0.3
-"""The cost of an integer multiply-accumulate against a float one, given dot-product instructions.
-"""
+"""The cost of an integer multiply-accumulate beside a float one, given dot-product instructions."""
 _INT16_COST = 2 * _INTEGER_COST
 CONVERSION_COST = 4.0
 """The cost of converting one element, in float multiply-accumulates."""

@@ -31,6 +31,7 @@ _NOISY = "The machine was busy during timing. Trust the ratios more than the tim
 
 class Latency(Record):
     """Statistics of the time of one run, in milliseconds."""
+
     median: float
     mean: float
     p90: float
@@ -52,6 +53,7 @@ class Speedup(Record):
 
 class LayerTime(Record):
     """The time of one kernel, and the layers that it computes."""
+
     name: str
     type: str
     implementation: str
@@ -109,6 +111,7 @@ class TimedModel(Record):
 
 class Benchmark(Reportable, Hosted):
     """The result of `benchmark`."""
+
     cpu: str
     noisy: bool
     models: tuple[TimedModel, ...]
@@ -136,7 +139,7 @@ class Benchmark(Reportable, Hosted):
                 *(_hints(model) for model in models if model.hints),
                 *(_profile_table(model) for model in models if model.profile),
             ],
-            notes=[_NOISY] * self.noisy,
+            notes=([_NOISY] if self.noisy else []),
             setting={model.name: _setting(model) for model in models},
         )
 
@@ -213,7 +216,7 @@ def _details(model: TimedModel) -> str:
     """Describe a model's runtime, inputs and memory in a few lines."""
     counts = (("thread", model.threads), ("stream", model.streams), ("request", model.requests))
     used = [
-        f"{count} {noun}{'s' * (count > 1)}"
+        f"{count} {noun}{'s' if count > 1 else ''}"
         for noun, count in counts
         if count and (count > 1 or noun == "thread")
     ]
@@ -305,7 +308,10 @@ def _generation(result: Benchmark) -> list[Table]:
     rows = [
         [
             Cell(model.name),
-            *(Cell(q.number(figure), figure) for figure in (model.first_token_ms, model.tokens_per_second)),
+            *(
+                Cell(q.number(figure), figure)
+                for figure in (model.first_token_ms, model.tokens_per_second)
+            ),
         ]
         for model in result.models
         if model.first_token_ms

@@ -58,6 +58,7 @@ class Footprint(Record):
 
 class LayerOutcome(Record):
     """What became of one layer."""
+
     name: str
     type: str
     precision: str
@@ -105,6 +106,7 @@ class FrontierPoint(Record):
 
 class SampleCounts(Record):
     """How the samples were split."""
+
     calibration: int
     search: int
     holdout: int
@@ -187,8 +189,7 @@ class CalibrationResult(Reportable, Hosted):
     integer_outputs: tuple[IntegerPort, ...] = ()
 
     integer_share: float | None = None
-    """The share of multiply-accumulates in integers, from 0 to 1, as executed or else as planned.
-    """
+    """The share of multiply-accumulates in integers, 0 to 1, as executed or else as planned."""
     needs_vnni: bool | None = None
     runtime_operators: tuple[str, ...] = ()
     """The operators that were added and that only this runtime has."""
@@ -217,6 +218,7 @@ class CalibrationResult(Reportable, Hosted):
 
 class ClearedRuns(Document):
     """What `clear_runs` removed."""
+
     run_dir: Path
     files: int
     size: int
@@ -224,6 +226,7 @@ class ClearedRuns(Document):
 
 class ApplyResult(Document):
     """The result of `apply`."""
+
     model: str
     plan: Path
     output: Path
@@ -318,7 +321,9 @@ def _tiles(result: CalibrationResult) -> list[Tile]:
 
 def _candidates(result: CalibrationResult) -> Chart | None:
     """Chart each candidate's drop against its gain in speed or size."""
-    timed = result.setting.objective == "latency" and any(tried_attempt.speedup for tried_attempt in result.attempts)
+    timed = result.setting.objective == "latency" and any(
+        tried_attempt.speedup for tried_attempt in result.attempts
+    )
     tried, chosen = list[Mark](), list[Mark]()
     for attempt in result.attempts:
         gain = attempt.speedup if timed else attempt.size and result.float_size / attempt.size
@@ -361,6 +366,7 @@ def _frontier(result: CalibrationResult) -> list[Table]:
 
 def _attempts(result: CalibrationResult) -> list[Table]:
     """Build the table of the candidates that were tried, if there were any."""
+
     def row(attempt: Attempt) -> list[Cell]:
         outcome = ("chosen" if result.output else "closest") if attempt.chosen else attempt.failure
         drop = attempt.estimated_drop

@@ -151,9 +151,7 @@ def _in_16_bits(layers: tuple[LayerOutcome, ...]) -> list[str]:
     wide = [layer for layer in layers if layer.precision == "int16-activations"]
     share = sum(layer.work_share for layer in wide)
     return (
-        [
-            f"{some([layer.name for layer in wide], _NAMES_SHOWN)} ({share:.1%} of the work)"
-        ]
+        [f"{some([layer.name for layer in wide], _NAMES_SHOWN)} ({share:.1%} of the work)"]
         if wide
         else []
     )

@@ -45,6 +45,7 @@ class Unmatched(Record):
 
 class ComparedModel(Record):
     """The runtime, size and latency of one of the two models."""
+
     model: str
     runtime: str
     runtime_version: str
@@ -59,6 +60,7 @@ class ComparedModel(Record):
 
 class Comparison(Reportable, Hosted):
     """The result of `compare`."""
+
     verdict: Literal["met", "inconclusive", "keep-float", "unchecked"]
     """The verdict on accuracy alone. It is `unchecked` where no threshold was given."""
     summary: str
@@ -120,7 +122,9 @@ class Comparison(Reportable, Hosted):
                 "Float model": _run_on(before),
                 "Second model": _run_on(after),
                 "Samples": f"{self.samples:,}"
-                + f"; {self.layer_samples:,} of them for the layers" * bool(self.layer_samples),
+                + (
+                    f"; {self.layer_samples:,} of them for the layers" if self.layer_samples else ""
+                ),
                 **generation_setting(self.generation),
                 **({"Holds for": "; ".join(self.holds_for)} if self.holds_for else {}),
             },
@@ -167,13 +171,16 @@ def _facts(result: Comparison) -> Iterator[tuple[str, str]]:
     for label, lines in generation_rows(result.generation).items():
         yield from zip([label, *[""] * len(lines)], lines, strict=False)
     yield "Size", f"{q.size(before.size)} → {q.size(after.size)}"
-    yield "Run on", " → ".join(dict.fromkeys(f"{side.runtime} ({side.device})" for side in (before, after)))
+    yield (
+        "Run on",
+        " → ".join(dict.fromkeys(f"{side.runtime} ({side.device})" for side in (before, after))),
+    )
     if result.on:
         yield "", str(result.on)
     yield (
         "Samples",
         f"{result.samples:,}"
-        + f"; {result.layer_samples:,} for the layers" * bool(result.layer_samples),
+        + (f"; {result.layer_samples:,} for the layers" if result.layer_samples else ""),
     )
     if result.holds_for:
         yield "Holds for", "; ".join(result.holds_for)

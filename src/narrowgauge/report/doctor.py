@@ -8,6 +8,7 @@ from narrowgauge.terminal import printable
 
 class CpuReport(Record):
     """The machine's CPU."""
+
     name: str
     architecture: str
     cores: int
@@ -16,6 +17,7 @@ class CpuReport(Record):
 
 class DeviceReport(Record):
     """A device that a runtime can use."""
+
     name: str
     kind: str
     description: str
@@ -23,12 +25,14 @@ class DeviceReport(Record):
 
 class UnavailableDevice(Record):
     """A device that is installed but does not start, and why."""
+
     name: str
     reason: str
 
 
 class RuntimeReport(Record):
     """What one runtime offers on this machine."""
+
     name: str
     installed: bool
     version: str | None = None
@@ -41,6 +45,7 @@ class RuntimeReport(Record):
 
 class Diagnosis(Hosted):
     """The result of `doctor`."""
+
     version: str
     python: str
     system: str
@@ -55,7 +60,8 @@ def show_diagnosis(result: Diagnosis) -> str:
     machine = (
         f"{result.on.address if result.on else f'narrowgauge {result.version}'}, "
         f"Python {result.python}, {result.system}\n"
-        f"CPU: {cpu.name} ({cpu.architecture}), {cpu.cores} usable core{'s' * (cpu.cores > 1)}\n"
+        f"CPU: {cpu.name} ({cpu.architecture}), {cpu.cores} usable core"
+        f"{'s' if cpu.cores > 1 else ''}\n"
         f"Features: {', '.join(cpu.features) or 'none that speed up inference'}"
     )
     rows = [("Runtime", "Version", "Formats", "Devices")]

@@ -32,6 +32,7 @@ class ForeignLauncher(Record):
 
 class ConfigCheck(Document):
     """What an Accuracy Checker config would run."""
+
     config: str
     definitions: str | None
     pipelines: tuple[CheckedPipeline, ...]
@@ -51,6 +52,7 @@ class ReferenceCheck(Record):
 
 class SkippedSample(Record):
     """A sample that could not be read, and why."""
+
     name: str
     reason: str
 
@@ -72,6 +74,7 @@ class EvaluationRun(Record):
 
 class Evaluation(Reportable, Hosted):
     """The result of `evaluate`."""
+
     metrics: dict[str, float]
     """Every score. Where a config has several runs, each name starts with its run's number."""
     passed: bool
@@ -112,7 +115,8 @@ def show_check(check: ConfigCheck) -> str:
     if check.definitions:
         lines.append(f"Definitions: {check.definitions}")
     lines += [
-        f"  {pipeline.model}: {pipeline.framework} on {pipeline.dataset} ({', '.join(pipeline.metrics)})"
+        f"  {pipeline.model}: {pipeline.framework} on {pipeline.dataset} "
+        f"({', '.join(pipeline.metrics)})"
         for pipeline in check.pipelines
     ]
     lines += [
@@ -124,7 +128,8 @@ def show_check(check: ConfigCheck) -> str:
 
 def show_evaluation(result: Evaluation) -> str:
     """Format each run's scores, and whether they match a config's references."""
-    return "\n\n".join([*[f"On {result.on}"] * bool(result.on), *map(_show_run, result.runs)])
+    machine = [f"On {result.on}"] if result.on else []
+    return "\n\n".join([*machine, *map(_show_run, result.runs)])
 
 
 def _show_run(run: EvaluationRun) -> str:
@@ -136,7 +141,8 @@ def _show_run(run: EvaluationRun) -> str:
         *(f"  {name:<{width}}  {q.score(value)}" for name, value in run.metrics.items()),
     ]
     lines += [
-        f"{reference.metric}: {reference.value:.2f} {'matches' if reference.met else 'does not match'} the "
+        f"{reference.metric}: {reference.value:.2f} "
+        f"{'matches' if reference.met else 'does not match'} the "
         f"reference {reference.reference:.2f} ± {reference.tolerance:.2g} "
         f"({reference.value - reference.reference:+.2f} points; {reference.place})"
         for reference in run.references

@@ -31,6 +31,7 @@ _LONGEST_TEXT = 400
 @dataclass(frozen=True)
 class _KeptSample:
     """A sample that may be shown. Those with the greatest `weight` are kept."""
+
     weight: float
     name: str
     facts: dict[str, str]
@@ -88,7 +89,9 @@ class GalleryCollector:
         return self._gallery(title, caption, _SHOWN) if self._telling else None
 
     def _which(self, who: str) -> str:
-        return f" These are the {_SHOWN} of which {who} was surest." * (self._telling > _SHOWN)
+        return (
+            f" These are the {_SHOWN} of which {who} was surest." if self._telling > _SHOWN else ""
+        )
 
     def _keep(self, sample: Sample, weight: float, facts: dict[str, str]) -> None:
         """Add a sample, and drop the least telling one if there are too many."""
@@ -126,16 +129,16 @@ def _shown(entry: _KeptSample) -> ShownSample:
     text = entry.text if isinstance(entry.text, str) else None
     if text and len(text) > _LONGEST_TEXT:
         text = text[:_LONGEST_TEXT] + "…"
-    picture = _thumbnail(Path(entry.path)) if isinstance(entry.path, str | Path) else None
-    return ShownSample(entry.name, entry.facts, text, picture)
+    image = _thumbnail(Path(entry.path)) if isinstance(entry.path, str | Path) else None
+    return ShownSample(entry.name, entry.facts, text, image)
 
 
 def _thumbnail(path: Path) -> str | None:
     """Return a small JPEG of an image file as a data URL, or None if it is no image."""
     try:
-        with Image.open(path) as picture:
-            picture.thumbnail(_THUMBNAIL)
-            small = ImageOps.exif_transpose(picture).convert("RGB")
+        with Image.open(path) as image:
+            image.thumbnail(_THUMBNAIL)
+            small = ImageOps.exif_transpose(image).convert("RGB")
     except (OSError, ValueError):
         return None
     encoded = io.BytesIO()

@@ -18,6 +18,7 @@ class Reply(Record):
 
 class Generation(Record):
     """The speeds and checks of a generative model."""
+
     prompt_length: int
     reply_length: int
     """The number of tokens that the timed request generates."""
@@ -42,8 +43,12 @@ def generation_rows(generation: Generation | None) -> dict[str, list[str]]:
     """Build the terminal's rows about generation."""
     if generation is None:
         return {}
-    first = f"{q.number(generation.float_first_token_ms)} ms → {q.number(generation.first_token_ms)} ms"
-    rate = f"{q.number(generation.float_tokens_per_second)} → {q.number(generation.tokens_per_second)}"
+    first = (
+        f"{q.number(generation.float_first_token_ms)} ms → {q.number(generation.first_token_ms)} ms"
+    )
+    rate = (
+        f"{q.number(generation.float_tokens_per_second)} → {q.number(generation.tokens_per_second)}"
+    )
     return {
         "Request": [request_text(generation)],
         "First token": [first],
@@ -64,7 +69,8 @@ def _reply_lines(reply: Reply) -> list[str]:
 
 def request_text(generation: Generation) -> str:
     """Describe the request that was timed."""
-    return f"a prompt of {generation.prompt_length:,} tokens and a reply of {generation.reply_length:,}"
+    prompt, reply = generation.prompt_length, generation.reply_length
+    return f"a prompt of {prompt:,} tokens and a reply of {reply:,}"
 
 
 def checks_text(generation: Generation) -> list[str]:
@@ -87,7 +93,9 @@ def generation_tiles(generation: Generation | None) -> list[Tile]:
     """Build the page's tiles for the time to the first token and the decoding rate."""
     if generation is None:
         return []
-    times = (f"{q.number(ms)} ms" for ms in (generation.first_token_ms, generation.float_first_token_ms))
+    times = (
+        f"{q.number(ms)} ms" for ms in (generation.first_token_ms, generation.float_first_token_ms)
+    )
     rates = map(q.number, (generation.tokens_per_second, generation.float_tokens_per_second))
     rows = {"First token": times, "Tokens a second": rates}
     return [Tile(label, own, f"float: {before}") for label, (own, before) in rows.items()]
@@ -97,4 +105,6 @@ def replies_tables(generation: Generation | None, shows_samples: bool) -> list[T
     """Build the table of replies, if there are any and samples may be shown."""
     replies = generation.replies if generation and shows_samples else ()
     rows = [[*map(Cell, (reply.prompt, reply.float_text, reply.text))] for reply in replies]
-    return [Table("Replies", ("Input", "Float", "This model"), rows, text_columns=3)] * bool(rows)
+    return (
+        [Table("Replies", ("Input", "Float", "This model"), rows, text_columns=3)] if rows else []
+    )

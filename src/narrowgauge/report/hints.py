@@ -14,6 +14,7 @@ _LONGEST_NAME = 60
 
 class HintOutcome(Record):
     """Whether the runtime honoured one hint for one layer."""
+
     layer: str
     kind: Literal["target", "convolution_method"]
     requested: str
@@ -26,9 +27,7 @@ def show_hints(outcomes: Sequence[HintOutcome]) -> str:
     """Format the outcomes as a table, in which layers with the same outcome share a line."""
     groups: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for hint in outcomes:
-        groups[hint.requested, hint.actual, hint.status].append(
-            hint.layer
-        )
+        groups[hint.requested, hint.actual, hint.status].append(hint.layer)
     rows = [
         (*outcome, some((clipped(name, _LONGEST_NAME) for name in layers), shown=1))
         for outcome, layers in groups.items()
@@ -38,6 +37,7 @@ def show_hints(outcomes: Sequence[HintOutcome]) -> str:
 
 class SavedOutput(Record):
     """One output that `run` saved."""
+
     name: str
     type: str
     shape: tuple[int, ...] | None
@@ -46,6 +46,7 @@ class SavedOutput(Record):
 
 class Run(Hosted):
     """The result of `run`."""
+
     model: str
     runtime: str
     device: str
@@ -58,7 +59,7 @@ class Run(Hosted):
 
 def show_run(result: Run) -> str:
     """Format the outputs that were saved, and what became of the hints, for a terminal."""
-    samples = f"{result.samples} sample{'s' * (result.samples != 1)}"
+    samples = f"{result.samples} sample{'' if result.samples == 1 else 's'}"
     place = f"{result.device} of {result.on.address}" if result.on else result.device
     heading = f"Ran {samples} on {result.runtime} ({place}) and wrote {result.output}"
     rows = [

@@ -6,6 +6,7 @@ from narrowgauge.terminal import printable
 
 class Host(Record):
     """The machine that `--on` named."""
+
     address: str
     hostname: str
     cpu: str

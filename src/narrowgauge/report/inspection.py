@@ -20,6 +20,7 @@ _BATCH = "Open dimensions were taken as 1. --shape sets them."
 
 class QuantizationInfo(Record):
     """The scales and zero points of a quantized tensor."""
+
     scales: tuple[float, ...]
     zero_points: tuple[int, ...]
     axis: int | None
@@ -27,6 +28,7 @@ class QuantizationInfo(Record):
 
 class PortInfo(Record):
     """An input or output."""
+
     name: str
     type: str
     shape: tuple[int | None, ...] | None
@@ -34,6 +36,7 @@ class PortInfo(Record):
 
 class TensorInfo(PortInfo):
     """One tensor of a subgraph."""
+
     index: int
     buffer_index: int | None
     memory_size: int | None
@@ -46,6 +49,7 @@ class TensorInfo(PortInfo):
 
 class OperatorInfo(Record):
     """One operator of a subgraph."""
+
     index: int
     name: str
     type: str
@@ -82,6 +86,7 @@ class Totals(Record):
 
 class SubgraphInfo(Record):
     """One subgraph, with the operators and tensors that were selected."""
+
     index: int
     name: str
     inputs: tuple[int, ...]
@@ -93,6 +98,7 @@ class SubgraphInfo(Record):
 
 class SignatureInfo(Record):
     """One of a TFLite model's entry points."""
+
     name: str
     subgraph: int
     inputs: dict[str, int]
@@ -129,7 +135,7 @@ class Inspection(Reportable):
                 if integer
                 else "all in float"
             )
-            at_least = "at least " * (not totals.work_is_whole)
+            at_least = "at least " if not totals.work_is_whole else ""
             headline += f", with {at_least}{q.count(work)} multiply-accumulates a run, {marked}"
         ends = [
             [*map(Cell, (port.name, role, port.type, _shape(port.shape)))]
@@ -137,7 +143,7 @@ class Inspection(Reportable):
             for port in ports
         ]
         quantized = totals.quantized_parameters / (totals.parameters or 1)
-        notes = [_BATCH] * self.assumes_batch_of_one
+        notes = [_BATCH] if self.assumes_batch_of_one else []
         if len(self.subgraphs) > 1:
             notes.append(
                 f"The layers are those of subgraph {shown.index}. --subgraph picks another."

@@ -96,7 +96,7 @@ def _title(result: Inspection) -> str:
         "operator": totals.operators,
         "tensor": totals.tensors,
     }
-    counted = (f"{count:,} {what}{'s' * (count != 1)}" for what, count in counts.items())
+    counted = (f"{count:,} {what}{'' if count == 1 else 's'}" for what, count in counts.items())
     return f"{result.model.name}: {result.format}, {', '.join(counted)}"
 
 
@@ -110,8 +110,11 @@ def _operator(
     operator: OperatorInfo, tensors: dict[int, TensorInfo], verbose: int
 ) -> Iterator[str]:
     """Yield the lines that describe one operator."""
-    traits = [f"version {operator.version}"] * (operator.version is not None)
-    traits += ["custom"] * operator.is_custom + ["quantized"] * operator.is_quantized
+    traits = [] if operator.version is None else [f"version {operator.version}"]
+    if operator.is_custom:
+        traits.append("custom")
+    if operator.is_quantized:
+        traits.append("quantized")
     noted = f" ({', '.join(traits)})" if traits else ""
     yield f"Operator {operator.index}: {operator.type}{noted}  {operator.name}"
     facts = [f"Inputs {list(operator.inputs)}", f"outputs {list(operator.outputs)}"]
@@ -142,13 +145,13 @@ def _tensor(tensor: TensorInfo, verbose: int) -> Iterator[str]:
     buffer = "-" if tensor.buffer_index is None else tensor.buffer_index
     yield (
         f"Tensor {tensor.index:>4}: buffer {buffer:>4} | {state:<6} | {tensor.type:<7} | "
-        f"{_bytes(tensor.memory_size):>9} | {'sparse ' * tensor.is_sparse}"
+        f"{_bytes(tensor.memory_size):>9} | {'sparse ' if tensor.is_sparse else ''}"
         f"{shape_text(tensor.shape)}  {tensor.name}"
     )
     if tensor.quantization is not None:
         yield f"    {_quantization(tensor.quantization, verbose)}"
     if tensor.first_values is not None:
-        more = ", ..." * ((element_count(tensor.shape) or 0) > len(tensor.first_values))
+        more = ", ..." if (element_count(tensor.shape) or 0) > len(tensor.first_values) else ""
         yield f"    Values {_numbers(tensor.first_values)}{more}"
 
 
@@ -158,7 +161,7 @@ def _quantization(quantization: QuantizationInfo, verbose: int) -> str:
     if len(scales) == 1:
         return f"Scale {_numbers(scales)}, zero point {_numbers(zeros)}"
     shown = len(scales) if verbose > 1 else _SHOWN_SCALES
-    more = ", ..." * (len(scales) > shown)
+    more = ", ..." if len(scales) > shown else ""
     return (
         f"{len(scales)} scales on axis {quantization.axis}: {_numbers(scales[:shown])}{more}; "
         f"zero points {_numbers(zeros[:shown])}{more}"
@@ -174,7 +177,7 @@ def _costs(totals: Totals) -> list[str]:
     macs = totals.multiply_accumulates
     memory = f"TOTAL {_bytes(totals.total_memory)}, FILLED {_bytes(totals.filled_memory)}"
     parameters = totals.parameters
-    at_least = "at least " * (macs is not None and not totals.work_is_whole)
+    at_least = "at least " if macs is not None and not totals.work_is_whole else ""
     rows = {
         "Parameters": f"{parameters:,}{_share(totals.quantized_parameters, parameters)}",
         "MACs": f"{at_least}{_count(macs)}{_share(totals.quantized_multiply_accumulates, macs)}",
@@ -189,12 +192,12 @@ def _notes(result: Inspection) -> Iterator[str]:
         yield "Costs take the open dimensions (?) as 1. Set them with --shape."
     if unknown := result.totals.tensors_of_unknown_size:
         is_open = any(port.shape is None or None in port.shape for port in result.inputs)
-        advice = " Give --shape." * (is_open and not result.assumes_batch_of_one)
+        advice = " Give --shape." if is_open and not result.assumes_batch_of_one else ""
         yield f"Memory leaves out {unknown:,} of the tensors, whose size is unknown.{advice}"
 
 
 def _costly(subgraph: SubgraphInfo, operator: OperatorInfo, result: Inspection) -> str:
-    place = f" of subgraph {subgraph.index}" * (len(result.subgraphs) > 1)
+    place = f" of subgraph {subgraph.index}" if len(result.subgraphs) > 1 else ""
     cost = f"{_count(operator.multiply_accumulates)} MACs"
     return f"{cost}  operator {operator.index}{place}, {operator.type}  {operator.name}"
 

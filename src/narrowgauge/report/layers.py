@@ -58,6 +58,7 @@ class ComparedLayer(Record):
 
 class Finding(Record):
     """One problem that `compare` found, and the layers that it concerns."""
+
     kind: Literal[
         "not-finite",
         "clipping",
@@ -112,8 +113,8 @@ def _error_chart(layers: Sequence[ComparedLayer]) -> Chart:
         own.append(
             Mark(around(position), (0, layer.own_error or 0), f"{q.short(layer.name)}: {errors}")
         )
-        accumulated += [Mark(position, layer.accumulated_error)] * (
-            layer.accumulated_error is not None
+        accumulated += (
+            [Mark(position, layer.accumulated_error)] if layer.accumulated_error is not None else []
         )
     series = (
         Series("Own", "bar", "--hot", own),
@@ -193,6 +194,7 @@ def _row(layer: ComparedLayer) -> list[Cell]:
 
 def _details(layer: ComparedLayer, reason: str | None) -> dict[str, str]:
     """Collect the facts that the page shows when a layer is selected."""
+
     def span(ends: tuple[float, float] | None) -> str | None:
         return ends and f"{ends[0]:.3g} to {ends[1]:.3g}"
 

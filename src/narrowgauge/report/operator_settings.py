@@ -18,7 +18,9 @@ def settings_files(
     for subgraph in subgraphs:
         stem = f"{model_name}_subgraph{subgraph.index}" if subgraph.index else model_name
         stem = f"{prefix}{'' if prefix.endswith('/') else '_'}{stem}" if prefix else stem
-        for operator in (candidate for candidate in subgraph.operators if candidate.index in indices):
+        for operator in (
+            candidate for candidate in subgraph.operators if candidate.index in indices
+        ):
             type = re.sub(r"[^\w-]", "_", operator.type)[:100]
             lines = (f"{key}: {value}" for key, value in _settings(subgraph, operator))
             section = "\n".join([f"[{operator.index}]", *map(printable, lines)])

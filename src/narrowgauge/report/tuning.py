@@ -12,6 +12,7 @@ from narrowgauge.terminal import printable
 
 class Trial(Record):
     """One choice that `tune` tried."""
+
     choice: str
     outcome: Literal["kept", "no gain", "outputs differ", "cannot run"]
     speedup: float | None = None
@@ -21,6 +22,7 @@ class Trial(Record):
 
 class Tuning(Hosted):
     """The result of `tune`."""
+
     model: str
     output: str
     objective: Literal["latency", "throughput"]

@@ -56,8 +56,7 @@ class LoadOptions:
     """Turns a trace and the runtime's optimized model into kernels."""
 
     def on_the_cpu(self) -> "LoadOptions":
-        """Return the options for a local replica, whose machine may lack the device's accelerator.
-        """
+        """Return the options for a local replica, whose machine may lack the accelerator."""
         return replace(self, device="cpu", gpu_extensions=())
 
     def threads_per_stream(self, default: int) -> int:
@@ -125,8 +124,7 @@ class Session(Protocol):
 
 
 def to_time(session: Session) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
-    """Return what a timer calls, which spends no time on a reset unless the session's `step` does.
-    """
+    """Return what a timer calls, which carries state on unless the session has its own `step`."""
     return getattr(session, "step", resumed(session))
 
 

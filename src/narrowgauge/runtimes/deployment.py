@@ -119,4 +119,6 @@ class Deployment:
 
     def _chain(self, whole: Wiring) -> ChainedSession:
         load = runtimes.get(self.runtime).load
-        return ChainedSession(whole, [(load(p.model, p.options), p.wiring) for p in self.parts if p.wiring])
+        return ChainedSession(
+            whole, [(load(p.model, p.options), p.wiring) for p in self.parts if p.wiring]
+        )

@@ -71,7 +71,7 @@ def budget_used(assessment: Assessment | None, limits: Sequence[float], errors: 
 def suspicion(
     assessment: Assessment, limits: Sequence[float], does_less_work: bool = False
 ) -> float:
-    """Return more than 1 where the SQNR is low and the drops are not clearly within their limits."""
+    """Return more than 1 where the SQNR is low and the drops are not clearly within limits."""
     return min(
         assessment.error / _LOW_SQNR_ERROR,
         budget_used(assessment, limits, _CLEAR_IF_STRUCTURAL if does_less_work else _CLEAR),

@@ -26,8 +26,7 @@ FOR_ACCURACY, FOR_SPEED = "accuracy", "speed"
 _WORTH_PROFILING = 0.5
 """Only a model that takes more than this share of float's time may have a slow region to find."""
 _MILLISECONDS_PER_ELEMENT = (5e-7, 3e-6)
-"""These bound a conversion's time, since a profile may hold too few conversions to learn it from.
-"""
+"""These bound a conversion's time, since a profile may hold too few conversions to learn from."""
 _COST_OF_FLOAT_STORAGE = 1e-4
 """This token cost keeps stored weights in 8 bits unless their error counts. They take no time."""
 _SENSITIVITY_TRIALS = 24
@@ -126,7 +125,7 @@ class Fallback(ConfigMove):
     def _that_fit(
         self, base: Recipe, layers: list[Layer], errors: Mapping[str, float]
     ) -> list[Layer]:
-        """Pick as many layers as fit the device's memory together, those with the most error first."""
+        """Pick as many layers as fit the device's memory together, the most harmful first."""
         planning, names = self.planning, [layer.name for layer in layers]
         if (excess := planning.excess) is None:
             return layers
@@ -150,7 +149,7 @@ class Fallback(ConfigMove):
     def _with_shared_weights_joined(
         self, layers: list[Layer], costs: _Costs, placement: Placement
     ) -> tuple[list[Layer], _Costs]:
-        """Let the first of the layers that share weights stand for them all, with their joint cost."""
+        """Let the first of the layers that share weights stand for all, with their joint cost."""
         network, firsts, joined = self.planning.planner.network, dict[object, Layer](), {}
         for layer in layers:
             first = firsts.setdefault(
@@ -177,7 +176,7 @@ class Fallback(ConfigMove):
         trials: Trials,
         missed: bool,
     ) -> _Costs:
-        """Estimate what each layer's fallback costs: in bytes, from a profile, or by counting work."""
+        """Estimate what each layer's fallback costs: in bytes, from a profile, or in work."""
         planner, fallback = self.planning.planner, base.recipe.scheme.fallback
         network, statistics, now = planner.network, planner.statistics, placement.precisions
         if not self._is_for_latency:
@@ -234,7 +233,8 @@ class Fallback(ConfigMove):
                 layer.name if placement.is_static(layer) else None
                 for layer in network.consumers(tensor)
             ]
-            readers += [None] * (tensor in network.outputs)
+            if tensor in network.outputs:
+                readers.append(None)
             for reader in () if tensor in network.constants else readers:
                 cost = per_element * statistics[tensor].size / len(readers)
                 if producer_name and reader:
@@ -247,7 +247,7 @@ class Fallback(ConfigMove):
     def _error_shares(
         self, recipe: Recipe, layers: list[str], placement: Placement, measuring: Candidates | None
     ) -> Mapping[str, float]:
-        """Return each layer's share of the output error: measured if `measuring`, or else modelled."""
+        """Return each layer's share of the output error: measured if `measuring`, else modelled."""
         noise, floor = self.planning.planner.local_noises(placement), 0.0
         errors = {name: noise[name] + sys.float_info.min for name in layers}
         if measuring and layers:

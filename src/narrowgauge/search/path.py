@@ -74,7 +74,7 @@ class Path:
         return list(map(self._proposal, improving))
 
     def cheapest_without_one(self, recipe: Recipe, needed: Container[Choice]) -> Proposal | None:
-        """Return the cheapest Recipe that undoes one offer of this one, other than the needed ones."""
+        """Return the cheapest Recipe that undoes one offer of this one, unless that is needed."""
         taken = [
             position
             for position, offer in enumerate(self._offers)

@@ -103,7 +103,7 @@ class Search:
     @property
     def alphas(self) -> tuple[float, ...]:
         """Return each possible finalist's share of the 5% chance that a bound is wrong."""
-        later = len(_LESS_ERROR) + structural.FINALISTS * bool(self._structural)
+        later = len(_LESS_ERROR) + (structural.FINALISTS if self._structural else 0)
         return FIRST_ALPHA, *[_OTHER_ALPHAS / later] * later
 
     def finalists(self) -> Iterator[Candidate]:
@@ -184,7 +184,7 @@ class Search:
         return {choice for choice in own if moves[choice.move].is_suspect(choice)}
 
     def best_so_far(self, rejected: Container[Recipe]) -> Candidate | None:
-        """Return the best candidate of an interrupted search, preferring one that is not in doubt."""
+        """Return the best candidate of an interrupted search, preferring one not in doubt."""
         firm, doubtful = _Goal(self._limits), _Goal(self._settings.limits, math.inf, True)
         left = [
             candidate for candidate in self._passing(doubtful) if candidate.recipe not in rejected

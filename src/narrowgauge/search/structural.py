@@ -188,7 +188,7 @@ class Walk:
         return next(proposal.error for proposal in self.proposals if proposal.cost <= middle)
 
     def _budget_used(self, position: int, most_error: float) -> float:
-        """Return the share of the limits that a tried proposal uses, pooled with the other trials."""
+        """Return the share of the limits that a tried proposal uses, pooled with other trials."""
         candidate = self._candidate(position)
         if candidate.assessment and not is_clearly_over(candidate.assessment, self._limits):
             others = [

@@ -49,7 +49,7 @@ class Assessment:
 
 @dataclass(frozen=True)
 class LayerTimes:
-    """Each layer's time and that of all conversions, in milliseconds, from the runtime's profile."""
+    """Each layer's time and that of all conversions, in milliseconds, from the profile."""
 
     layers: Mapping[str, float]
     conversions: float

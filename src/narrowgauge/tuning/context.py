@@ -165,8 +165,7 @@ def _problem(error: Any) -> str:
 
 class _HintsLoader(YamlLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        """Read plain values as text, since YAML would turn layers named 1.10 or `on` into others.
-        """
+        """Read values as text, since YAML would turn layers named 1.10 or `on` into others."""
         # Only the newer stubs of PyYAML annotate this method.
         tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call, unused-ignore]
         is_guess = tag.removeprefix(_TAG) in ("bool", "float", "int", "timestamp")

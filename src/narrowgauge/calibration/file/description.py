@@ -88,7 +88,7 @@ class FileDescriber:
     def _profiled(self, path: Path, network: Network) -> list[Kernel]:
         """Profile the model, on further samples as long as some branch has not run."""
         workbench, kernels = self.workbench, list[Kernel]()
-        in_branches = {layer.name for layer in network.layers if layer.body and layer.weights}
+        in_branches = {layer.name for layer in network.layers if layer.subgraph and layer.weights}
         feeds = workbench.feeds[:_FEEDS_PROFILED] if in_branches else [workbench.timed_inputs]
         with suppress(ModelError):  # a model that cannot be profiled may still run
             for feed in feeds:

@@ -152,6 +152,6 @@ def _feeds(
     batch_size: int | None,
 ) -> list[Feed]:
     """Return the inputs to time the model on."""
-    has_subgraphs = any(layer.body for layer in layers)
+    has_subgraphs = any(layer.subgraph for layer in layers)
     varies = has_subgraphs or work_depends_on_data(layer.type for layer in layers)
     return feeds_to_time(session, work.calibration, shapes, batch_size, work.keeps_padding, varies)

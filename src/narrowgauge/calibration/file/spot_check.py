@@ -105,7 +105,7 @@ def _is_worse(values: Array, expected: Array) -> bool:
 
 
 def _advice(network: Network, plan: Plan) -> str:
-    """Name the quantized layers that probably cause a NaN, and the flags that would exclude them."""
+    """Name the quantized layers that probably cause a NaN, and the flags that exclude them."""
     search = "Leave out --no-search, so that the search finds the layers to keep in float"
     nearest: dict[str, list[str]] = {}  # for each tensor, the last quantized layers before it
     suspects: dict[str, list[str]] = {}

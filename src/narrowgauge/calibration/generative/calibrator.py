@@ -257,7 +257,7 @@ class FolderCalibrator:
         shutil.copytree(self._files(recipe), path, dirs_exist_ok=True)
 
     def _answered(self, passages: Sequence[Passage], share: float) -> list[Passage]:
-        """Give each passage that lacks one the float model's reply, within a share of the budget."""
+        """Give each passage that lacks one the float model's reply, within part of the budget."""
         workbench = self._workbench
         return self._runner.with_replies(
             passages, lambda: [workbench.reference], workbench.cache, self._stop_after(share)

@@ -53,7 +53,7 @@ def _control(model: WorkerGenerator, passage: Passage) -> Control:
 
 
 def _gives(model: WorkerGenerator, passage: Passage, expected: Array, within: float) -> bool:
-    """Say whether the model's log-probabilities for a passage are as expected, within a tolerance."""
+    """Say whether a passage's log-probabilities are as expected, within a tolerance."""
     actual = generate(divergence.padded_batch, [model], passage)
     return actual.shape == expected.shape and bool(np.abs(actual - expected).max() <= within)
 

@@ -1,4 +1,4 @@
-"""The move that shrinks the picture inside the model, for a network that takes other sizes."""
+"""The move that shrinks the image inside the model, for a network that takes other sizes."""
 
 import math
 from collections.abc import Hashable, Iterator, Mapping
@@ -30,12 +30,11 @@ _SMALLEST = 0.5
 _MOST_SIZES = 6
 _EXAMPLES = 8
 _GROWTH = 1.1
-"""A smaller picture is taken to cost at least so much more error, whatever a few samples say."""
+"""A smaller image is taken to cost at least so much more error, whatever a few samples say."""
 _OWN_COST = 0.04
 """The cost of the resizing itself, as a share of a small network's time."""
 _IN_PIXELS = 0.25
-"""An output is taken to be in pixels if its largest value reaches this share of the image's side.
-"""
+"""An output counts as in pixels if its largest value reaches this share of the image's side."""
 _LONGEST_STRIDE = 128
 """The largest power of two that a network is expected to need its sides to be multiples of."""
 
@@ -58,17 +57,17 @@ class ResizeInput(StructuralMove):
 
     @classmethod
     def suits(cls, view: Editor, planner: Planner, inputs: Mapping[str, Array]) -> bool:
-        """Guess from the graph: a network that pools its feature map into a vector usually suits."""
-        layers, picture = planner.network.layers, _picture(view, planner, inputs)
+        """Guess from the graph: a network that pools its features into a vector usually suits."""
+        layers, image = planner.network.layers, _image(view, planner, inputs)
         matmuls = sum(layer.kind is Kind.MATMUL for layer in layers)
         pools = any(layer.type in _GLOBAL_POOLS for layer in layers)
-        return bool(picture and min(picture.seen) >= 128 and pools and matmuls <= 2)
+        return bool(image and min(image.seen) >= 128 and pools and matmuls <= 2)
 
     def offers(self, base: Candidate, candidates: Candidates, missed: bool) -> list[Offer]:
         if self._unchanged is None or self.planning.objective == "size":
             return []
         self.restructurer.check_time()
-        candidates.trials.note("Trying smaller pictures")
+        candidates.trials.note("Trying smaller images")
         offers, least, seen = list[Offer](), 0.0, self._unchanged.seen
         for size in self._sizes():
             choice = Choice(self.name, self._unchanged.input, size)
@@ -102,7 +101,7 @@ class ResizeInput(StructuralMove):
     def _unchanged(self) -> Resizing | None:
         """Return the record that leaves the image at its size, or None if the input is no image."""
         view = self.restructurer.workbench.source.view()
-        return _picture(view, self.planning.planner, self._example.inputs)
+        return _image(view, self.planning.planner, self._example.inputs)
 
     @cached_property
     def _example(self) -> Sample:
@@ -110,7 +109,7 @@ class ResizeInput(StructuralMove):
         return next(self.restructurer.workload.calibration.read(first))
 
     def _sizes(self) -> list[tuple[int, int]]:
-        """List the sizes to offer, largest first, after a trial that shows how the outputs change."""
+        """List the sizes to offer, largest first, after a trial of how the outputs change."""
         assert self._unchanged is not None
         seen = self._unchanged.seen
         coarse, fine = (list(_smaller(seen, step)) for step in (32, 16 if min(seen) > 64 else 4))
@@ -242,7 +241,7 @@ class ResizeInput(StructuralMove):
 _GLOBAL_POOLS = ("GlobalAveragePool", "ReduceMean", "MEAN")
 
 
-def _picture(view: Editor, planner: Planner, inputs: Mapping[str, Array]) -> Resizing | None:
+def _image(view: Editor, planner: Planner, inputs: Mapping[str, Array]) -> Resizing | None:
     """Describe the model's one input at its own size, if that is an image in float."""
     if len(inputs) != 1 or len(planner.network.inputs) != 1:
         return None
@@ -264,7 +263,7 @@ def _smaller(seen: tuple[int, int], step: int) -> Iterator[tuple[int, int]]:
 
 
 def _field_axis(before: list[Array], after: list[Array], side: int) -> int | None:
-    """Return the axis along which an output in pixels has its coordinates: the shortest fixed one."""
+    """Return the axis of a pixel output's coordinates: the shortest fixed one."""
     first, everything = before[0], [*before, *after]
     if (
         first.dtype.kind != "f"

@@ -112,7 +112,9 @@ class Restructurer:
     def _untaken_by_holdout(self) -> set[str]:
         """Find the witness tensors of the branches that no held-out sample takes."""
         layers, holdout = self.workbench.source.network.layers, self.split.holdout
-        witnesses = {layer.body.witness for layer in layers if layer.body and layer.body.witness}
+        witnesses = {
+            layer.subgraph.witness for layer in layers if layer.subgraph and layer.subgraph.witness
+        }
         if not (witnesses and holdout):
             return set()
         samples, untaken = self.workload.checking, set(witnesses)

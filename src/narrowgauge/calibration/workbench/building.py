@@ -54,8 +54,7 @@ class Workbench:
     model_sha256: str
     target: Target
     deployed: WorkerSession
-    """The float model on the target machine, where candidates are timed and the holdout is scored.
-    """
+    """The float model on the target, where candidates are timed and the holdout is scored."""
     reference: WorkerSession
     """The float model that gives statistics and the search's scores: `deployed`, or its local
     replica.
@@ -72,8 +71,7 @@ class Workbench:
     losses: list[str] = field(default_factory=list)
     """A message for each candidate that crashed or hung the runtime."""
     scored_on_device: bool = False
-    """Whether the search had to score on the device, because the local replica's errors differed.
-    """
+    """Whether the search scored on the device, because the local replica's errors differed."""
     seconds_to_build: float = 0.0
     """The longest that writing a candidate has taken."""
     _built: dict[str, Path] = field(default_factory=dict)

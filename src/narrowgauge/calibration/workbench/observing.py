@@ -88,9 +88,9 @@ class Collector:
     def _stages(self, observers: Mapping[str, Observer]) -> list[dict[str, Observer]]:
         """Divide the tensors into the sets that are observed at one time."""
         kinds = [layer.kind for layer in self.workbench.source.network.layers if layer.weights]
-        pictures = sum(array.size for array in self.workbench.timed_inputs.values()) / _IMAGE_VALUES
+        images = sum(array.size for array in self.workbench.timed_inputs.values()) / _IMAGE_VALUES
         # A search will hold two models at once, so it has more room.
-        wanted = pictures if self.search_follows else pictures * _MOST_STAGES
+        wanted = images if self.search_follows else images * _MOST_STAGES
         is_convolutional = 2 * kinds.count(Kind.MATMUL) < len(kinds)
         count = max(1, min(int(wanted), _MOST_STAGES, len(observers))) if is_convolutional else 1
         # Dealt in turn, each stage gets its share of the large early tensors.

@@ -92,7 +92,7 @@ def _preparing(
 
 
 def _loads(model: Path, format: str, options: LoadOptions) -> bool:
-    """Say whether a runtime loads the model, in another process since a damaged file can crash it."""
+    """Say whether a runtime loads the model, in a subprocess, since a damaged file can crash it."""
     runtime = next(name for name, entry in runtimes.RUNTIMES.items() if format in entry.formats)
     if not runtimes.installed(runtime):
         return False

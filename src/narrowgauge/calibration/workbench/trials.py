@@ -157,7 +157,7 @@ class MeasuredTrials:
             return self._planning.plan(recipe)
 
     def _cost(self, recipe: Recipe, speedup: Ratio | None) -> Cost | TrialFailedError:
-        """Return the cost: the size, the measured time or, for another platform, the counted work."""
+        """Return the size, the measured time or, for another platform, the counted work."""
         workbench, planner = self._workbench, self._planning.planner
         compulsory = planner.platform.needs_integers
         try:
@@ -249,7 +249,7 @@ class MeasuredTrials:
         return ratios
 
     def _scored(self, plan: Plan, count: int, advance: Callable[[], None]) -> ResumableScores:
-        """Score a Plan on the local replica, or on the device if their errors differ for its kind."""
+        """Score a Plan locally, or on the device if their errors differ for its kind."""
         workbench = self._workbench
         kind = plan.activation_type, frozenset(layer.precision for layer in plan.layers.values())
         if workbench.has_replica and kind not in self._differs:
@@ -350,8 +350,8 @@ def _layer_times(kernels: Sequence[Kernel], planner: Planner) -> LayerTimes:
     conversions = 0.0
     inside: dict[str, dict[str, float]] = defaultdict(dict)
     for layer in network.layers:
-        if layer.body and work[layer.name]:
-            inside[layer.body.callers[0]][layer.name] = work[layer.name]
+        if layer.subgraph and work[layer.name]:
+            inside[layer.subgraph.callers[0]][layer.name] = work[layer.name]
     for kernel in kernels:
         names = layers_of(kernel, network)
         heavy = [name for name in names if work[name]] or names

@@ -27,7 +27,9 @@ VOC_CLASSES = (
 def coco_annotations(document: Any, path: Path) -> Annotations:
     """Collect each image's boxes from parsed COCO JSON. Classes are numbered in order of id."""
     try:
-        categories = {int(category["id"]): str(category["name"]) for category in document["categories"]}
+        categories = {
+            int(category["id"]): str(category["name"]) for category in document["categories"]
+        }
         ids = tuple(sorted(categories))
         objects = defaultdict(list)
         for annotation in document["annotations"]:
@@ -59,13 +61,19 @@ def _boxes(objects: list[dict[str, Any]], ids: tuple[int, ...]) -> Boxes:
         np.hstack([xywh[:, :2], xywh[:, :2] + xywh[:, 2:]]),
         np.searchsorted(ids, [int(annotation["category_id"]) for annotation in objects]),
         crowd=np.array([int(annotation.get("iscrowd") or 0) for annotation in objects]),
-        area=np.array([own if annotation.get("area") is None else annotation["area"] for annotation, own in areas]),
+        area=np.array(
+            [
+                own if annotation.get("area") is None else annotation["area"]
+                for annotation, own in areas
+            ]
+        ),
         category_ids=ids,
     )
 
 
 class _Object(NamedTuple):
     """One annotated object in a VOC file."""
+
     name: str
     box: list[float]
     difficult: bool
@@ -74,7 +82,9 @@ class _Object(NamedTuple):
 def read_voc(files: Sequence[Path], class_names: Sequence[str] | None = None) -> Annotations:
     """Read boxes by each XML file's own name, since the `filename` inside is often stale."""
     objects = {file: _objects(file) for file in files}
-    used = distinct_names(voc_object.name for in_image in objects.values() for voc_object in in_image)
+    used = distinct_names(
+        voc_object.name for in_image in objects.values() for voc_object in in_image
+    )
     names = tuple(class_names or _usual_order(used))
     positions = {key(name): index for index, name in enumerate(names)}
     if unknown := sorted(name for name in used if key(name) not in positions):

@@ -95,6 +95,7 @@ def _lines(text: str, path: Path, wanted: Collection[str]) -> list[str]:
 
 def _json_lines(whole: Any) -> list[str]:
     """Flatten a JSON class list into one line for each class."""
+
     def words(value: Any) -> str:
         values = value.values() if isinstance(value, dict) else value
         return " ".join(map(str, values)) if isinstance(value, list | dict) else str(value)
@@ -112,7 +113,9 @@ def _numbered(lines: list[str]) -> list[Classes]:
     readings = []
     for pattern in _NUMBERED:
         matches = takewhile(bool, (re.fullmatch(pattern, line) for line in reversed(lines)))
-        classes = [(match["name"].strip("\"',; "), int(match["number"])) for match in matches if match]
+        classes = [
+            (match["name"].strip("\"',; "), int(match["number"])) for match in matches if match
+        ]
         if 2 * len(classes) >= len(lines) > 0:
             readings.append(classes[::-1])
     return readings

@@ -31,7 +31,7 @@ def read_yolo(file: Path, size: Size) -> Boxes:
         if fault := _fault(row):
             raise DataError(
                 f"{file}, line {line}: {fault}. A YOLO label is a class, then the centre's x and "
-                "y, the width and the height, as fractions of the picture."
+                "y, the width and the height, as fractions of the image."
             )
         points = row[1:].reshape(-1, 2)
         if len(points) == 2:
@@ -52,28 +52,29 @@ def _fault(row: np.ndarray) -> str | None:
     return "a value lies outside 0 to 1" if np.abs(row[1:]).max() > _OVERHANG else None
 
 
-def label_file(picture: Path) -> Path:
+def label_file(image: Path) -> Path:
     """Return the path of an image's labels: under `labels` in place of `images`, or beside it."""
-    parts = picture.absolute().with_suffix(".txt").parts
+    parts = image.absolute().with_suffix(".txt").parts
     if "images" in parts:
         last = len(parts) - 1 - parts[::-1].index("images")
         if (apart := Path(*parts[:last], "labels", *parts[last + 1 :])).exists():
             return apart
-    return picture.with_suffix(".txt")
+    return image.with_suffix(".txt")
 
 
 @dataclass(frozen=True)
 class DataYaml:
     """What a data.yaml says about its images and classes."""
+
     path: Path
     root: Path
     places: Sequence[str]
     class_names: tuple[str, ...] | None
 
-    def pictures(self) -> list[Path]:
+    def images(self) -> list[Path]:
         if not self.places:
-            raise DataError(f"{self.path} names no `val`, `test` or `train` pictures. Add one.")
-        return [picture for place in self.places for picture in self._images_in(place)]
+            raise DataError(f"{self.path} names no `val`, `test` or `train` images. Add one.")
+        return [image for place in self.places for image in self._images_in(place)]
 
     def _images_in(self, place: str) -> list[Path]:
         """List the images in a folder or a list file that the data.yaml names."""

@@ -34,23 +34,23 @@ def constant_of(value: ir.Value | None) -> ir.TensorProtocol | None:
     return None
 
 
-def bodies_of(node: ir.Node) -> list[ir.Graph]:
+def subgraphs_of(node: ir.Node) -> list[ir.Graph]:
     """List the subgraphs that a control-flow node holds."""
-    bodies: list[ir.Graph] = []
+    subgraphs: list[ir.Graph] = []
     for attribute in node.attributes.values():
         if attribute.type is ir.AttributeType.GRAPH and not attribute.is_ref():
-            bodies.append(attribute.value)
+            subgraphs.append(attribute.value)
         elif attribute.type is ir.AttributeType.GRAPHS and not attribute.is_ref():
-            bodies += attribute.value
-    return bodies
+            subgraphs += attribute.value
+    return subgraphs
 
 
 def captures_of(node: ir.Node) -> list[ir.Value]:
     """List the outer values that a node's subgraphs read."""
     captured: dict[ir.Value, None] = {}
-    for body in bodies_of(node):
-        own = {*body.inputs, *body.initializers.values()}
-        for inner in body:
+    for subgraph in subgraphs_of(node):
+        own = {*subgraph.inputs, *subgraph.initializers.values()}
+        for inner in subgraph:
             reads = (*inner.inputs, *captures_of(inner))
             captured.update({read: None for read in reads if read is not None and read not in own})
             own.update(inner.outputs)

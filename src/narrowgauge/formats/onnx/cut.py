@@ -48,7 +48,7 @@ def _cut_model(
     used = [*(index for operator in operators for index in subgraph.reads(operator)), *cut.outputs]
     supplied = {*cut.inputs, *(index for operator in operators for index in operator.outputs)}
     weights = [values[index] for index in dict.fromkeys(used) if index not in supplied]
-    for value in weights:  # a Constant node outside a body becomes an initializer of the cut
+    for value in weights:  # a Constant node outside a subgraph becomes an initializer of the cut
         value.const_value = constant_of(value)
     view = ir.GraphView(
         [values[index] for index in cut.inputs],

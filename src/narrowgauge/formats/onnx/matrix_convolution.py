@@ -66,6 +66,7 @@ def _pads(node: ir.Node, taps: Sequence[int]) -> list[int] | None:
 
 class _Im2colBuilder:
     """Builds the nodes that replace one convolution."""
+
     def __init__(self, node: ir.Node, opset: int) -> None:
         self._node, self._opset = node, opset
         self.nodes: list[ir.Node] = []
@@ -113,8 +114,7 @@ class _Im2colBuilder:
         return self._add("MaxPool", window, kernel_shape=ones, strides=strides)
 
     def _multiplied(self, columns: ir.Value, weights: Array) -> ir.Value:
-        """Multiply [batch, *spatial, tap × channel] columns by the weights, giving channels last.
-        """
+        """Multiply [batch, *spatial, tap × channel] columns by the weights, channels last."""
         groups = self._node.attributes.get_int("group", 1)
         outputs, channels, rank = *weights.shape[:2], weights.ndim - 2
         matrices = weights.reshape(groups, outputs // groups, channels, -1).transpose(0, 3, 2, 1)
@@ -130,7 +130,10 @@ class _Im2colBuilder:
 
     def _add(self, op_type: str, *inputs: ir.Value | list[int] | Array, **options: Any) -> ir.Value:
         """Add a node, with a constant for each input that is not a value, and return its output."""
-        values = [operand if isinstance(operand, ir.Value) else self._constant(operand) for operand in inputs]
+        values = [
+            operand if isinstance(operand, ir.Value) else self._constant(operand)
+            for operand in inputs
+        ]
         name = f"{self._node.name}/gemm/{op_type}{len(self.nodes)}"
         self.nodes.append(ir.node(op_type, values, options, name=name))
         self.nodes[-1].outputs[0].name = f"{name}_output"

@@ -139,37 +139,42 @@ def _inside_subgraphs(
         inferred_node = inferred.get(node.outputs[0].name or "") if node.outputs else None
         for attribute in inferred_node.attribute if inferred_node else ():
             if attribute.type == attribute.GRAPH and attribute.name in node.attributes:
-                body = node.attributes[attribute.name].as_graph()
+                subgraph = node.attributes[attribute.name].as_graph()
                 types = {
                     _unscoped(name): type_proto
                     for name, type_proto in _types_in(attribute.g).items()
                 }
-                values = (*body.inputs, *(output for inner in body for output in inner.outputs))
+                values = (
+                    *subgraph.inputs,
+                    *(output for inner in subgraph for output in inner.outputs),
+                )
                 yield from ((value, types[value.name]) for value in values if value.name in types)
-                yield from _inside_subgraphs(body, attribute.g)
+                yield from _inside_subgraphs(subgraph, attribute.g)
 
 
-def _scope_subgraphs(graph: onnx.GraphProto, outer: Mapping[str, str], numbers: Iterator[int]) -> None:
-    """Give each body names of its own.
+def _scope_subgraphs(
+    graph: onnx.GraphProto, outer: Mapping[str, str], numbers: Iterator[int]
+) -> None:
+    """Give each subgraph names of its own.
 
     ONNX's inference keeps computed sizes by name alone, so one branch would take another's.
     """
     for attribute in (held for node in graph.node for held in node.attribute):
         if attribute.type != attribute.GRAPH:
             continue
-        body, scope = attribute.g, f"{_SCOPE}{next(numbers)}"
-        given = [value_info.name for value_info in body.input] + [
-            tensor.name for tensor in body.initializer
+        subgraph, scope = attribute.g, f"{_SCOPE}{next(numbers)}"
+        given = [value_info.name for value_info in subgraph.input] + [
+            tensor.name for tensor in subgraph.initializer
         ]
-        made = [name for node in body.node for name in node.output if name]
+        made = [name for node in subgraph.node for name in node.output if name]
         names = {**outer, **{name: name + scope for name in (*given, *made)}}
-        for part in (body.input, body.initializer, body.value_info, body.output):
+        for part in (subgraph.input, subgraph.initializer, subgraph.value_info, subgraph.output):
             for described in part:
                 described.name = names.get(described.name, described.name)
-        for node in body.node:
+        for node in subgraph.node:
             node.input[:] = [names.get(name, name) for name in node.input]
             node.output[:] = [names.get(name, name) for name in node.output]
-        _scope_subgraphs(body, names, numbers)
+        _scope_subgraphs(subgraph, names, numbers)
 
 
 def _unscoped(name: str) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from narrowgauge.formats.onnx.constants import bodies_of, captures_of, constant_of
+from narrowgauge.formats.onnx.constants import captures_of, constant_of, subgraphs_of
 from narrowgauge.formats.onnx.operator_table import SETTING_SLOTS, STATEFUL, layer_of
 from narrowgauge.formats.onnx.shapes import declared_shape, shape_of
 from narrowgauge.formats.onnx.weights import SPARSE_BYTES
@@ -38,8 +38,7 @@ def graph_of(model: ir.Model, assumed: bool = False) -> Graph:
 
 
 def input_ports(model: ir.Model) -> tuple[Port, ...]:
-    """List the inputs that must be fed, without the initializers that older files list as inputs.
-    """
+    """List the inputs to feed, without the initializers that older files list as inputs."""
     return tuple(_port(value) for value in model.graph.inputs if not value.is_initializer())
 
 
@@ -58,7 +57,7 @@ def graphs_of(model: ir.Model) -> list[ir.Graph]:
     """List the model's graphs, in the order of the Graph's subgraphs."""
     graphs = [model.graph]
     for graph in graphs:
-        graphs += [body for node in graph for body in bodies_of(node)]
+        graphs += [subgraph for node in graph for subgraph in subgraphs_of(node)]
     return graphs
 
 
@@ -112,12 +111,12 @@ def _subgraph(
             },
             is_custom=node.domain not in ("", "ai.onnx.ml"),
             is_stateful=node.op_type in STATEFUL,
-            subgraphs=tuple(numbers[body] for body in bodies_of(node)),
+            subgraphs=tuple(numbers[subgraph] for subgraph in subgraphs_of(node)),
             setting_slots=SETTING_SLOTS.get(node.op_type, ()),
         )
         known = node.domain in _KNOWN_DOMAINS
         operators.append(described(operator, tensors, layer_of) if known else operator)
-    # A body's inputs include what it reads from the graphs around it.
+    # A subgraph's inputs include what it reads from the graphs around it.
     inputs = find([*graph.inputs, *(value for value in places if value.graph is not graph)])
     return Subgraph(
         numbers[graph],
@@ -129,7 +128,7 @@ def _subgraph(
         {
             position: find(captures_of(node))
             for position, node in enumerate(graph)
-            if bodies_of(node)
+            if subgraphs_of(node)
         },
     )
 

@@ -40,8 +40,8 @@ def _count_model(model: onnx.ModelProto, tally: Tally) -> None:
             if called := functions.get((node.domain, node.op_type, node.overload)):
                 count_nodes(called.node, depth + 1)
             for attribute in node.attribute:
-                for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                    count_graph(body, depth + 1)
+                for subgraph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                    count_graph(subgraph, depth + 1)
 
     count_graph(model.graph, 0)
 

@@ -62,7 +62,8 @@ def _fields(file: BinaryIO, offset: int, end: int) -> Iterator[tuple[int, int, i
         if wire_type in _FIXED_SIZES:
             size = _FIXED_SIZES[wire_type]
         elif wire_type in (0, _LENGTH_DELIMITED) and number:
-            size = _read_varint(file) * (wire_type == _LENGTH_DELIMITED)
+            value = _read_varint(file)
+            size = value if wire_type == _LENGTH_DELIMITED else 0
         else:
             raise ValueError("it is not a well-formed protobuf")
         offset = file.tell() + size

@@ -24,8 +24,8 @@ def other_work(model: ir.Model, graph: Graph, counted: Collection[str]) -> Other
         for tensor in open_operands(main, op)
         if _is_float32(main, op, tensor)
     }
-    in_bodies = any(op.subgraphs and Gap.SIZE in working[op.name].gaps for op in operators)
-    count = partial(_count, model if in_bodies and not main.index else None, graph, sized_by)
+    in_subgraphs = any(op.subgraphs and Gap.SIZE in working[op.name].gaps for op in operators)
+    count = partial(_count, model if in_subgraphs and not main.index else None, graph, sized_by)
     return OtherWork(frozenset(op.name for op in operators), tuple(sized_by), count)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement
 
 from narrowgauge.errors import OptionError
-from narrowgauge.formats.openvino.document import IrDocument, End, IrGraph, data_of, id_of
+from narrowgauge.formats.openvino.document import End, IrDocument, IrGraph, data_of, id_of
 from narrowgauge.formats.openvino.elements import ELEMENT_TYPES
 from narrowgauge.formats.openvino.read import networks_of, operator_layers, tensor_ends
 from narrowgauge.graph import Graph, Subgraph, Tensor
@@ -16,7 +16,7 @@ from narrowgauge.graph.naming import distinct_names
 
 
 class _Level(NamedTuple):
-    """The top level or a body, with the XML of each operator and tensor by its index."""
+    """The top level or a subgraph, with the XML of each operator and tensor by its index."""
 
     network: IrGraph
     subgraph: Subgraph

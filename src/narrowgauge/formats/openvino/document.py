@@ -27,8 +27,8 @@ NOT_OPERATORS = ("Parameter", "Const", "Result")
 
 _OLDEST_VERSION = 10
 _ALIGNMENT = 16
-_BODIES = ("body", "then_body", "else_body")
-_TAGS_IN_A_LEVEL = 3  # layers, layer, body
+_SUBGRAPHS = ("body", "then_body", "else_body")
+_TAGS_IN_A_LEVEL = 3  # layers, layer, subgraph
 _TAGS_IN_A_LAYER = 8  # room for ports, their dimensions and their rt_info
 
 
@@ -130,9 +130,9 @@ def outputs_of(layer: Element) -> dict[End, Element]:
     return {(id_of(layer), id_of(port)): port for port in layer.iterfind("output/port")}
 
 
-def bodies_of(layer: Element) -> list[Element]:
+def subgraphs_of(layer: Element) -> list[Element]:
     """List the subgraphs inside a loop or a branch."""
-    return [child for child in layer if child.tag in _BODIES]
+    return [child for child in layer if child.tag in _SUBGRAPHS]
 
 
 def load_document(path: Path, weights: PathLike | None = None) -> IrDocument:
@@ -190,7 +190,7 @@ def _within_limits(path: Path) -> Element:
             elif element.tag == "layer" and element.get("type") not in NOT_OPERATORS:
                 tally.add("operators")
             tags.append(element.tag)
-            if element.tag in _BODIES:
+            if element.tag in _SUBGRAPHS:
                 tally.descend(len(tags) // _TAGS_IN_A_LEVEL)
             else:
                 tally.descend((len(tags) - _TAGS_IN_A_LAYER) // _TAGS_IN_A_LEVEL)

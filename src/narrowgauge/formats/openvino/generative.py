@@ -31,12 +31,12 @@ from narrowgauge.formats.limits import reading
 from narrowgauge.formats.openvino.document import (
     End,
     IrGraph,
-    bodies_of,
     data_of,
     id_of,
     load_document,
     outputs_of,
     save_document,
+    subgraphs_of,
 )
 from narrowgauge.formats.openvino.elements import PRECISIONS, type_name_of, values_of
 from narrowgauge.formats.openvino.quantizing.editor import LayerEditor
@@ -59,6 +59,7 @@ Origins: TypeAlias = dict[End, list[Element]]
 
 class IrPart:
     """Implements `Part` for an IR file."""
+
     fusions = ()
 
     def __init__(self, path: Path) -> None:
@@ -246,8 +247,8 @@ def _constant_operands(
             for slot, constants in enumerate(operands[:1] if kind == "Gather" else operands):
                 yield from ((network, layer, slot, constant) for constant in constants)
         origins.update(dict.fromkeys(outputs_of(layer), _passed_on_by(layer, operands)))
-        for body in bodies_of(layer):
-            inner = IrGraph(body)
+        for subgraph in subgraphs_of(layer):
+            inner = IrGraph(subgraph)
             yield from _constant_operands(inner, _passed_into(inner, layer, operands))
 
 
@@ -270,14 +271,14 @@ def _passed_on_by(layer: Element, operands: Sequence[list[Element]]) -> list[Ele
     return [max(constants, key=lambda constant: math.prod(_shape(constant)))]
 
 
-def _passed_into(body: IrGraph, layer: Element, operands: Sequence[list[Element]]) -> Origins:
+def _passed_into(subgraph: IrGraph, layer: Element, operands: Sequence[list[Element]]) -> Origins:
     """Give the constants that a subgraph's Parameters receive. A loop's state is not constant."""
     by_port = dict(zip(map(id_of, layer.iterfind("input/port")), operands, strict=True))
     states = {edge.get("to-layer") for edge in layer.iterfind("back_edges/edge")}
     origins: Origins = {}
-    for entry in layer.iterfind(f"{body.element.tag.replace('body', 'port_map')}/input"):
+    for entry in layer.iterfind(f"{subgraph.element.tag.replace('body', 'port_map')}/input"):
         if entry.get("internal_layer_id") not in states:
-            parameter = body.layers[int(entry.attrib["internal_layer_id"])]
+            parameter = subgraph.layers[int(entry.attrib["internal_layer_id"])]
             constants = by_port.get(int(entry.attrib["external_port_id"]), [])
             origins.update(dict.fromkeys(outputs_of(parameter), constants))
     return origins

@@ -80,7 +80,9 @@ def layer_of(
         return LayerFacts(Kind.OTHER, None, sum_of([products(data, keys), products(mixed, keys)]))
     if type in RECURRENT:
         matrices = inputs[RECURRENT[type] :][:2]
-        return LayerFacts(Kind.OTHER, None, sum_of(products(data and data[:-1], m) for m in matrices))
+        return LayerFacts(
+            Kind.OTHER, None, sum_of(products(data and data[:-1], m) for m in matrices)
+        )
     if type == "Einsum":
         return LayerFacts(Kind.OTHER, None, einsum_products(options["equation"], inputs))
     return LayerFacts()

@@ -14,12 +14,12 @@ import numpy as np
 
 from narrowgauge.formats.openvino.document import (
     NOT_OPERATORS,
-    IrDocument,
     End,
+    IrDocument,
     IrGraph,
-    bodies_of,
     data_of,
     outputs_of,
+    subgraphs_of,
 )
 from narrowgauge.formats.openvino.elements import type_name_of, values_of
 from narrowgauge.formats.openvino.operator_table import SETTING_SLOTS, STATEFUL, layer_of
@@ -57,7 +57,11 @@ def networks_of(document: IrDocument) -> list[IrGraph]:
     """List the root and the subgraphs, in the order of the Graph's subgraphs."""
     networks = [IrGraph(document.root)]
     for network in networks:
-        networks += [IrGraph(body) for element in network.in_order() for body in bodies_of(element)]
+        networks += [
+            IrGraph(subgraph)
+            for element in network.in_order()
+            for subgraph in subgraphs_of(element)
+        ]
     return networks
 
 
@@ -119,7 +123,7 @@ def _subgraph(
             version=int(opset[1]) if opset else None,
             is_custom=opset is None,
             is_stateful=type in STATEFUL,
-            subgraphs=tuple(numbers[body] for body in bodies_of(layer)),
+            subgraphs=tuple(numbers[body] for body in subgraphs_of(layer)),
             setting_slots=SETTING_SLOTS.get(type, ()),
         )
         operators.append(described(operator, tensors, layer_of))

@@ -45,7 +45,9 @@ def as_tflite(document: TfliteDocument) -> TfliteDocument:
         converted.is_partial = table.is_partial
         return converted
 
-    for operator in (inner for subgraph in document.model.subgraphs for inner in subgraph.operators):
+    for operator in (
+        inner for subgraph in document.model.subgraphs for inner in subgraph.operators
+    ):
         if (type := document.type_of(operator)) not in target.numbers["BuiltinOperator"]:
             raise refusal(type)
     model = convert(document.model)

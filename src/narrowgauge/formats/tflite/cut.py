@@ -11,9 +11,9 @@ from narrowgauge.formats.tflite.circle import as_tflite
 from narrowgauge.formats.tflite.document import (
     IDENTIFIERS,
     TfliteDocument,
-    bodies_of,
-    body_fields,
     load_document,
+    subgraph_fields,
+    subgraphs_of,
 )
 from narrowgauge.formats.tflite.flatbuffer import FlatTable, changed, pack
 from narrowgauge.formats.tflite.read import graph_of
@@ -64,16 +64,18 @@ def _cut_document(document: TfliteDocument, names: Sequence[str], cut: Cut) -> T
     source, model = document.model, copy(document.model)
     main, tensors = _cut_subgraph(source.subgraphs[cut.subgraph], names, cut)
     # The cut becomes subgraph 0 under a key of its own, since an operator may also call its source.
-    bodies = _Renumbering({len(source.subgraphs): 0})
+    subgraphs = _Renumbering({len(source.subgraphs): 0})
     codes, buffers = _Renumbering(), _Renumbering({0: 0})
     model.subgraphs = [main]
     for subgraph in model.subgraphs:
-        subgraph.operators = [_relinked(operator, codes, bodies) for operator in subgraph.operators]
+        subgraph.operators = [
+            _relinked(operator, codes, subgraphs) for operator in subgraph.operators
+        ]
         subgraph.tensors = [
             changed(tensor, buffer=buffers[tensor.buffer]) for tensor in subgraph.tensors
         ]
         model.subgraphs += [
-            copy(source.subgraphs[old]) for old in bodies.after(len(model.subgraphs))
+            copy(source.subgraphs[old]) for old in subgraphs.after(len(model.subgraphs))
         ]
     model.metadata = [
         changed(entry, buffer=buffers[entry.buffer])
@@ -89,7 +91,9 @@ def _cut_document(document: TfliteDocument, names: Sequence[str], cut: Cut) -> T
         changed(
             signature,
             subgraph_index=0,
-            inputs=[changed(port, tensor_index=tensors[port.tensor_index]) for port in signature.inputs],
+            inputs=[
+                changed(port, tensor_index=tensors[port.tensor_index]) for port in signature.inputs
+            ],
             outputs=[
                 changed(output, tensor_index=tensors[output.tensor_index])
                 for output in signature.outputs
@@ -135,7 +139,9 @@ def _still_holds(signature: FlatTable, cut: Cut) -> bool:
     return signature.subgraph_index == cut.subgraph and ends == [set(cut.inputs), set(cut.outputs)]
 
 
-def _cut_subgraph(source: FlatTable, names: Sequence[str], cut: Cut) -> tuple[FlatTable, _Renumbering]:
+def _cut_subgraph(
+    source: FlatTable, names: Sequence[str], cut: Cut
+) -> tuple[FlatTable, _Renumbering]:
     """Build the cut's main subgraph, and return it with the new numbers of its tensors."""
     places = _Renumbering()
     inputs = places.all(cut.inputs)
@@ -170,13 +176,13 @@ def _with_scale_tensors(tensor: FlatTable, places: _Renumbering) -> FlatTable:
     return changed(tensor, quantization=changed(tensor.quantization, details=details))
 
 
-def _relinked(operator: FlatTable, codes: _Renumbering, bodies: _Renumbering) -> FlatTable:
+def _relinked(operator: FlatTable, codes: _Renumbering, subgraphs: _Renumbering) -> FlatTable:
     """Renumber an operator's code and the subgraphs that it calls."""
     operator = changed(operator, opcode_index=codes[operator.opcode_index])
-    if bodies_of(operator):
+    if subgraphs_of(operator):
         moved = {
-            name: bodies[value] if isinstance(value, int) else bodies.all(value)
-            for name, value in body_fields(operator).items()
+            name: subgraphs[value] if isinstance(value, int) else subgraphs.all(value)
+            for name, value in subgraph_fields(operator).items()
         }
         union = "builtin_options" if operator.builtin_options else "builtin_options_2"
         setattr(operator, union, changed(getattr(operator, union), **moved))

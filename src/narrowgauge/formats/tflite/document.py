@@ -12,7 +12,14 @@ import numpy as np
 from narrowgauge.formats.beside import find_beside, mapped, part_of
 from narrowgauge.formats.detection import detect
 from narrowgauge.formats.limits import Tally, reading
-from narrowgauge.formats.tflite.flatbuffer import ALIGNMENT, Schema, FlatTable, pack, schema_of, unpack
+from narrowgauge.formats.tflite.flatbuffer import (
+    ALIGNMENT,
+    FlatTable,
+    Schema,
+    pack,
+    schema_of,
+    unpack,
+)
 from narrowgauge.graph.tensor import Array
 
 IDENTIFIERS = {"tflite": b"TFL3", "circle": b"CIR0"}
@@ -74,7 +81,9 @@ def load_document(path: Path) -> TfliteDocument:
     format = detect(path)
     with reading(path):
         data = mapped(path)
-        document = TfliteDocument(format, unpack(data, schema_of(format), "Model", Tally(path)), (path,))
+        document = TfliteDocument(
+            format, unpack(data, schema_of(format), "Model", Tally(path)), (path,)
+        )
         for table in _structure(document.model):
             for name in _NEVER_NONE[table.table_name]:
                 setattr(table, name, getattr(table, name) or [])
@@ -115,7 +124,7 @@ def options_of(operator: FlatTable) -> FlatTable | None:
     return options
 
 
-def body_fields(operator: FlatTable) -> dict[str, Any]:
+def subgraph_fields(operator: FlatTable) -> dict[str, Any]:
     """Return the options that name subgraphs. Each is an index, or a list of them."""
     options = options_of(operator)
     return {
@@ -125,9 +134,9 @@ def body_fields(operator: FlatTable) -> dict[str, Any]:
     }
 
 
-def bodies_of(operator: FlatTable) -> list[int]:
+def subgraphs_of(operator: FlatTable) -> list[int]:
     """List the indices of the subgraphs that an operator calls."""
-    return [int(index) for value in body_fields(operator).values() for index in np.ravel(value)]
+    return [int(index) for value in subgraph_fields(operator).values() for index in np.ravel(value)]
 
 
 def _structure(model: FlatTable) -> Iterator[FlatTable]:
@@ -175,12 +184,15 @@ def _gather_external(document: TfliteDocument, path: Path) -> None:
 
 def _check_indices(model: FlatTable) -> None:
     """Refuse a model that refers to a subgraph, buffer, tensor or code that it does not have."""
+
     def check(what: str, indices: list[int], among: list[FlatTable], lowest: int = 0) -> None:
         for index in indices:
             if not lowest <= index < len(among):
                 raise ValueError(f"it refers to {what} {index}, but has {len(among)}")
 
-    check("subgraph", [0, *(entry.subgraph_index for entry in model.signature_defs)], model.subgraphs)
+    check(
+        "subgraph", [0, *(entry.subgraph_index for entry in model.signature_defs)], model.subgraphs
+    )
     check("buffer", [entry.buffer for entry in model.metadata], model.buffers)
     for signature in model.signature_defs:
         mapped_tensors = [port.tensor_index for port in signature.inputs + signature.outputs]
@@ -192,6 +204,6 @@ def _check_indices(model: FlatTable) -> None:
         check("tensor", subgraph.inputs + subgraph.outputs, subgraph.tensors)
         for operator in subgraph.operators:
             check("operator code", [operator.opcode_index], model.operator_codes)
-            check("subgraph", bodies_of(operator), model.subgraphs)
+            check("subgraph", subgraphs_of(operator), model.subgraphs)
             used = operator.inputs + operator.outputs + (operator.intermediates or [])
             check("tensor", used, subgraph.tensors, lowest=-1)

@@ -38,6 +38,7 @@ _SCALARS = {
 
 class Field(NamedTuple):
     """One field of a table in the schema."""
+
     slot: int
     type: str
     is_vector: bool
@@ -70,6 +71,7 @@ class _Escaped(str):
 
 class Schema:
     """The tables, enums and unions of one format."""
+
     def __init__(self, description: dict[str, Any]) -> None:
         self.tables = {
             name: {key: Field(*field) for key, field in fields.items()}
@@ -110,6 +112,7 @@ def unpack(data: NDArray[np.uint8], schema: Schema, root: str, tally: Tally) -> 
 
 class _Reader:
     """Reads tables out of one flatbuffer, within a budget of work that grows with its size."""
+
     def __init__(self, data: NDArray[np.uint8], schema: Schema, tally: Tally) -> None:
         self._data, self._view, self._schema, self._tally = data, data.data, schema, tally
         # Offsets may share a target, so a small file could otherwise unfold without end.

@@ -47,7 +47,9 @@ def layer_of(
         return LayerFacts(Kind.MATMUL, None, count)
     if type in RECURRENT:
         matrices = [inputs[slot] for slot in RECURRENT[type] if slot < len(inputs)]
-        return LayerFacts(Kind.OTHER, None, sum_of(products(data and data[:-1], m) for m in matrices))
+        return LayerFacts(
+            Kind.OTHER, None, sum_of(products(data and data[:-1], m) for m in matrices)
+        )
     weights = weights or (None,) * 4
     if type == "CONV_2D":  # weights are (outputs, height, width, inputs of a group)
         groups = (data[-1] or 0) // weights[-1] if data and weights[-1] else 1
@@ -64,7 +66,9 @@ def layer_of(
         count = products(third, weights[:-1])
         return LayerFacts(Kind.TRANSPOSED_CONVOLUTION, _window(options, weights[1:-1]), count)
     if type == "CONV_3D":  # weights are (depth, height, width, inputs, outputs)
-        return LayerFacts(Kind.CONVOLUTION, _window(options, weights[:3]), products(output, weights[:4]))
+        return LayerFacts(
+            Kind.CONVOLUTION, _window(options, weights[:3]), products(output, weights[:4])
+        )
     if type == "CONV_3D_TRANSPOSE":
         count = products(third, weights[:4])
         return LayerFacts(Kind.TRANSPOSED_CONVOLUTION, _window(options, weights[:3]), count)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from narrowgauge.formats.sizing import InputShapes, settle
-from narrowgauge.formats.tflite.document import TfliteDocument, bodies_of, options_of
+from narrowgauge.formats.tflite.document import TfliteDocument, options_of, subgraphs_of
 from narrowgauge.formats.tflite.flatbuffer import FlatTable
 from narrowgauge.formats.tflite.operator_table import STATEFUL, layer_of
 from narrowgauge.formats.tflite.shapes import RULES
@@ -80,16 +80,23 @@ def _metadata(model: FlatTable) -> dict[str, str]:
 def _subgraph(document: TfliteDocument, index: int) -> Subgraph:
     """Describe one of the file's subgraphs."""
     table = document.model.subgraphs[index]
-    written = {*table.inputs, *(out for operator_table in table.operators for out in operator_table.outputs)}
+    written = {
+        *table.inputs,
+        *(out for operator_table in table.operators for out in operator_table.outputs),
+    }
     tensors = tuple(
         _tensor(document.model, tensor_index, tensor, tensor_index in written)
         for tensor_index, tensor in enumerate(table.tensors)
     )
     types = [document.type_of(operator_table) for operator_table in table.operators]
     firsts = [(*operator_table.outputs, -1)[0] for operator_table in table.operators]
-    names = unique_names([tensors[first].tensor_name if first >= 0 else "" for first in firsts], types)
+    names = unique_names(
+        [tensors[first].tensor_name if first >= 0 else "" for first in firsts], types
+    )
     operators = []
-    for position, (operator_table, type, name) in enumerate(zip(table.operators, types, names, strict=True)):
+    for position, (operator_table, type, name) in enumerate(
+        zip(table.operators, types, names, strict=True)
+    ):
         code = document.model.operator_codes[operator_table.opcode_index]
         operator = Operator(
             index=position,
@@ -102,11 +109,13 @@ def _subgraph(document: TfliteDocument, index: int) -> Subgraph:
             version=code.version,
             is_custom=type == "CUSTOM",
             is_stateful=type in STATEFUL,
-            subgraphs=tuple(bodies_of(operator_table)),
+            subgraphs=tuple(subgraphs_of(operator_table)),
             setting_slots=(0,) if type in ("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE") else (),
         )
         operators.append(described(operator, tensors, layer_of))
-    inputs = tuple(tensor_index for tensor_index in table.inputs if not tensors[tensor_index].is_constant)
+    inputs = tuple(
+        tensor_index for tensor_index in table.inputs if not tensors[tensor_index].is_constant
+    )
     return Subgraph(
         index, table.name or "", tensors, tuple(operators), inputs, tuple(table.outputs)
     )

@@ -16,6 +16,7 @@ _MOST_RUNS = 1500
 
 class Mark(NamedTuple):
     """One dot, bar or box."""
+
     x: Place
     y: Place
     text: str = ""
@@ -25,6 +26,7 @@ class Mark(NamedTuple):
 @dataclass(frozen=True)
 class Series:
     """Marks that share a name, a shape and a colour."""
+
     name: str
     shape: Literal["bar", "box", "dot", "line"]
     colour: str
@@ -36,6 +38,7 @@ class Series:
 @dataclass(frozen=True)
 class Axis:
     """One axis of a chart."""
+
     title: str = ""
     suffix: str = ""
     most: float | None = None
@@ -47,6 +50,7 @@ class Axis:
 @dataclass(frozen=True)
 class Chart:
     """One chart of a page."""
+
     title: str
     caption: str
     series: Sequence[Series]
@@ -70,9 +74,7 @@ def latencies(runs: Mapping[str, Sequence[float]], caption: str = "") -> Chart |
     for position, times in enumerate(runs.values()):
         shown = np.quantile(times, np.linspace(0, 1, min(len(times), _MOST_RUNS)))
         low, median, high = np.quantile(times, (0.25, 0.5, 0.75)).tolist()
-        dots = [
-            Mark(float(ms), round(position + jitter.uniform(-0.25, 0.25), 2)) for ms in shown
-        ]
+        dots = [Mark(float(ms), round(position + jitter.uniform(-0.25, 0.25), 2)) for ms in shown]
         box = [
             Mark(x, around(position), f"median {q.number(median)} ms")
             for x in ((low, high), median)

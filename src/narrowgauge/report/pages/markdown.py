@@ -54,7 +54,7 @@ def _list(items: Iterable[str]) -> str:
 def _table(table: Table) -> str:
     """Render a table's title and first rows."""
     rows = [[cell.text for cell in row] for row in table.rows[:_MOST_ROWS]]
-    cut = f"The first {_MOST_ROWS} of {len(table.rows):,}." * (len(table.rows) > _MOST_ROWS)
+    cut = f"The first {_MOST_ROWS} of {len(table.rows):,}." if len(table.rows) > _MOST_ROWS else ""
     title = f"**{_text(table.title)}.** {_text(table.caption or cut)}".strip()
     return f"{title}\n\n{_grid(table.headings, rows, table.text_columns)}"
 

@@ -19,6 +19,7 @@ _PACKAGES = ("numpy", "onnxruntime", "openvino", "ai-edge-litert")
 
 class Tile(NamedTuple):
     """One headline figure at the top of a page."""
+
     label: str
     value: str
     detail: str = ""
@@ -26,6 +27,7 @@ class Tile(NamedTuple):
 
 class Cell(NamedTuple):
     """One cell of a page's table."""
+
     text: str
     value: float | None = None
     """The number by which its column is sorted, and as which it is exported."""
@@ -34,6 +36,7 @@ class Cell(NamedTuple):
 @dataclass(frozen=True)
 class Table:
     """A table on a page."""
+
     title: str
     headings: Sequence[str]
     rows: Sequence[Sequence[Cell]]
@@ -46,7 +49,7 @@ class Table:
         position = self.headings.index(heading)
         rows = sorted(self.rows, key=lambda row: -(row[position].value or 0))[:count]
         caption = f"The {count} of {len(self.rows):,} with the greatest value under “{heading}”."
-        return replace(self, rows=rows, caption=caption * (len(self.rows) > count))
+        return replace(self, rows=rows, caption=caption if len(self.rows) > count else "")
 
 
 @dataclass(frozen=True)
@@ -95,16 +98,18 @@ class Histogram:
 @dataclass(frozen=True)
 class ShownSample:
     """One sample in a gallery."""
+
     name: str
     facts: Mapping[str, str]
     text: str | None = None
-    picture: str | None = None
+    image: str | None = None
     """A thumbnail, as a data URL."""
 
 
 @dataclass(frozen=True)
 class Gallery:
     """The samples that a report shows under `--samples`."""
+
     title: str
     caption: str
     samples: Sequence[ShownSample]
@@ -135,6 +140,7 @@ class Layers:
 @dataclass(frozen=True)
 class Page:
     """Everything that one report shows."""
+
     kind: str
     subject: str
     headline: str
@@ -161,7 +167,7 @@ def whole_setting(page: Page) -> dict[str, str]:
         with suppress(PackageNotFoundError):
             versions.append(f"{package} {version(package)}")
     system = f"{platform.system()} {platform.machine()}"
-    whose = " of the controlling machine" * (MEASURED_ON in page.setting)
+    whose = " of the controlling machine" if MEASURED_ON in page.setting else ""
     return {
         **page.setting,
         f"Versions{whose}": ", ".join(versions),

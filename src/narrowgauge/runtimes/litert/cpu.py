@@ -123,8 +123,7 @@ def _delegate(library: Path) -> Any:
 
 
 def _entry_point(native: Any) -> tuple[str | None, int, dict[str, Any], dict[str, Any]]:
-    """Return the signature's key and subgraph, and its inputs' and outputs' details in file order.
-    """
+    """Return the signature's key and subgraph, and its ports' details in file order."""
     runners = {key: native.get_signature_runner(key) for key in native.get_signature_list()}
     inputs, outputs = native.get_input_details(), native.get_output_details()
     if not runners:

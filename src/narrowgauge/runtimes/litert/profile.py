@@ -123,7 +123,9 @@ def _alone(subgraph: Subgraph, operator: Operator) -> Cut:
     """Cut out the operator, with those that unpack its weights."""
     kept = [operator]
     for member in kept:
-        weights = (position for position in subgraph.reads(member) if _is_weight(subgraph, position))
+        weights = (
+            position for position in subgraph.reads(member) if _is_weight(subgraph, position)
+        )
         kept += [
             subgraph.producers[position] for position in weights if position in subgraph.producers
         ]

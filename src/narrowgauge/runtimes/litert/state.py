@@ -15,8 +15,7 @@ _WRITES_STATE = re.compile("LSTM|RNN|SVDF|ASSIGN_VARIABLE|CUSTOM")
 
 @dataclass(frozen=True)
 class State:
-    """A model's state: variable tensors for recurrent layers, or resource variables for streaming.
-    """
+    """A model's state: variable tensors for RNNs, or resource variables for streaming."""
 
     in_tensors: bool = False
     initializers: tuple[int, ...] = ()
@@ -27,8 +26,7 @@ class State:
 
 
 def state_of(source: Path | bytes) -> State:
-    """Find the state in every subgraph, since an interpreter lists only the first one's operators.
-    """
+    """Find the state in every subgraph, since an interpreter lists only the first's operators."""
     content = source if isinstance(source, bytes) else np.memmap(source, np.uint8, "r").data
     model = schema.Model.GetRootAs(content)
     codes = _items(model, "OperatorCodes")
@@ -45,7 +43,9 @@ def state_of(source: Path | bytes) -> State:
         if types[operator.OpcodeIndex()] == "CALL_ONCE"
     )
     return State(
-        any(tensor.IsVariable() for subgraph in subgraphs for tensor in _items(subgraph, "Tensors")),
+        any(
+            tensor.IsVariable() for subgraph in subgraphs for tensor in _items(subgraph, "Tensors")
+        ),
         tuple(dict.fromkeys(initializers)) if "ASSIGN_VARIABLE" in types else (),
     )
 

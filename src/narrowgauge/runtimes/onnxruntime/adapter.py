@@ -22,6 +22,7 @@ _TYPES = {"float": "float32", "double": "float64", "string": "object"}
 
 class OnnxSession:
     """A model that is loaded in ONNX Runtime."""
+
     def __init__(self, native: Any, model: Path, options: LoadOptions) -> None:
         self.native = native
         self._model, self._options = model, options
@@ -52,6 +53,7 @@ class OnnxSession:
 
 class OnnxRuntime:
     """Implements the runtime contract for ONNX Runtime."""
+
     name = NAME
     version: str = ort.__version__
     places_layers = True

@@ -57,6 +57,7 @@ def _layers_by_kernel(
 
 class _NodeClaims:
     """Assigns the file's nodes to the kernels that ran them. Each node is claimed only once."""
+
     def __init__(self, source: GraphProto) -> None:
         self._nodes = {node.name: node for node in source.node}
         self._order = {name: index for index, name in enumerate(self._nodes)}
@@ -157,8 +158,8 @@ def kernels(model: Path, trace: bytes, optimized: bytes) -> list[Kernel]:
     saved = onnx.ModelProto.FromString(optimized).graph if optimized else None
     outermost, inner = _by_caller(json.loads(trace.decode(errors="replace"), strict=False))
     nodes = {node.name: node for node in _subgraph_nodes(saved)} if saved else {}
-    bodies = _NodeClaims(GraphProto(node=_subgraph_nodes(source)))
-    inside = {caller: tuple(_kernels(events, bodies, nodes)) for caller, events in inner.items()}
+    subgraphs = _NodeClaims(GraphProto(node=_subgraph_nodes(source)))
+    inside = {caller: tuple(_kernels(events, subgraphs, nodes)) for caller, events in inner.items()}
     nodes = {node.name: node for node in saved.node} if saved else {}
     main_kernels = _kernels(outermost, _NodeClaims(source), nodes)
     return [replace(kernel, inside=inside.get(kernel.name, ())) for kernel in main_kernels]
@@ -181,17 +182,17 @@ def _kernels(
 
 def _subgraph_nodes(graph: GraphProto) -> Iterator[NodeProto]:
     """Yield the nodes of all subgraphs, without attributes, which may hold large weights."""
-    for body in (
+    for subgraph in (
         attribute.g
         for node in graph.node
         for attribute in node.attribute
         if attribute.HasField("g")
     ):
-        for node in body.node:
+        for node in subgraph.node:
             yield helper.make_node(
                 node.op_type, node.input, node.output, node.name, None, node.domain
             )
-        yield from _subgraph_nodes(body)
+        yield from _subgraph_nodes(subgraph)
 
 
 def _by_caller(trace: Sequence[Event]) -> tuple[list[Event], dict[str, list[Event]]]:
@@ -199,14 +200,16 @@ def _by_caller(trace: Sequence[Event]) -> tuple[list[Event], dict[str, list[Even
 
     The time of a calling node, such as a Loop, includes that of its subgraph's events.
     """
-    events = [event for event in trace if event["cat"] == "Node" and event["name"].endswith(_SUFFIX)]
-    outermost, inner, body_end = list[Event](), defaultdict[str, list[Event]](list), 0
+    events = [
+        event for event in trace if event["cat"] == "Node" and event["name"].endswith(_SUFFIX)
+    ]
+    outermost, inner, subgraph_end = list[Event](), defaultdict[str, list[Event]](list), 0
     for event in sorted(events, key=lambda node_event: (node_event["ts"], -node_event["dur"])):
-        if event["ts"] < body_end:
+        if event["ts"] < subgraph_end:
             inner[outermost[-1]["name"].removesuffix(_SUFFIX)].append(event)
             continue
         if event["args"]["op_name"] in ("If", "Loop", "Scan"):
-            body_end = event["ts"] + event["dur"]
+            subgraph_end = event["ts"] + event["dur"]
         outermost.append(event)
     return outermost, inner
 

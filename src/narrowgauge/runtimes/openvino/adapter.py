@@ -25,6 +25,7 @@ NAME = "openvino"
 
 class OpenVinoSession:
     """A model that is compiled by OpenVINO, with one inference request."""
+
     def __init__(
         self,
         compiled: Any,
@@ -73,6 +74,7 @@ class OpenVinoSession:
 
 class OpenVino:
     """Implements the runtime contract for OpenVINO."""
+
     name = NAME
     version: str = ov.__version__.split("-")[0]
     places_layers = False

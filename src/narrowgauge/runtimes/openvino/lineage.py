@@ -16,6 +16,7 @@ _CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "QUANTIZE", "DEQUANTIZE", 
 
 class Labels:
     """Renames each operation to a numbered label, which survives OpenVINO's own renaming."""
+
     def __init__(self, operations: Sequence[Any], graph: Graph | None) -> None:
         self._names = [operation.friendly_name for operation in operations]
         self._layers = _layers(operations, graph) if graph else list(self._names)
@@ -67,7 +68,9 @@ def _layers(operations: Sequence[Any], graph: Graph) -> list[str]:
         if operation.name in layer or operation.get_type_name() in _PASSIVE:
             continue
         tensors = sorted(name for output in operation.outputs() for name in output.names)
-        users = [target.get_node() for out in operation.outputs() for target in out.get_target_inputs()]
+        users = [
+            target.get_node() for out in operation.outputs() for target in out.get_target_inputs()
+        ]
         candidates = [
             by_name.get(operation.friendly_name),
             by_name.get(operation.friendly_name.removesuffix("/WithoutBiases")),

@@ -62,7 +62,9 @@ def kernels(session: Any, labels: Labels, run: Callable[[], object], runs: int) 
             earlier = {
                 name for kernel in executed if kernel.type in _PRODUCTS for name in kernel.layers
             }
-            unnamed = (product for product in labels.products_before(names) if product not in earlier)
+            unnamed = (
+                product for product in labels.products_before(names) if product not in earlier
+            )
             precision, layers = "i8", tuple(dict.fromkeys((*layers, *unnamed)))
         executed.append(
             Kernel(

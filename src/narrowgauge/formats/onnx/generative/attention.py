@@ -39,6 +39,7 @@ class _Flat:
 
 class AttentionFuser:
     """Replaces each softmax(QKᵀ)V pattern in a model with an Attention node."""
+
     def __init__(self, model: ir.Model) -> None:
         self._model, self._editor = model, ModelEditor(model)
         self._masks: dict[ir.Value, ir.Value] = {}
@@ -65,7 +66,9 @@ class AttentionFuser:
         grown = [match(tensor, ("Concat", "past", "new")) or {} for tensor in (key, value)]
         takes_cache = all(concat and concat["past"].is_graph_input() for concat in grown)
         takes_cache = takes_cache and not (mask and depends_on(mask[0], key, value))
-        presents, pasts = ([key, value], [concat["past"] for concat in grown]) if takes_cache else ([], [])
+        presents, pasts = (
+            ([key, value], [concat["past"] for concat in grown]) if takes_cache else ([], [])
+        )
         operands = [query, *([concat["new"] for concat in grown] if takes_cache else [key, value])]
         name, result = f"{softmax.name}/attention", last.outputs[0]
         scale = math.prod(_factor(factor, 1) or 0 for factor in factors)
@@ -103,12 +106,13 @@ class AttentionFuser:
     def _bias(
         self, last: ir.Node, mask: ir.Value, is_boolean: bool, query: ir.Value, axis: int
     ) -> ir.Value:
-        """Build the attention bias once for all layers, with a row for each query as ONNX demands.
-        """
+        """Build the attention bias once for all layers, with a row for each query as required."""
         if mask not in self._masks:
             editor, name, bias = self._editor, f"{mask.name}/bias", mask
             if is_boolean:
-                either = [editor.constant(name, np.asarray(fill)) for fill in (np.float32(0), _MASKED)]
+                either = [
+                    editor.constant(name, np.asarray(fill)) for fill in (np.float32(0), _MASKED)
+                ]
                 bias = editor.value(last, "Where", [mask, *either], name)
             count = editor.value(last, "Shape", [query], name, start=axis, end=axis + 1)
             one = editor.constant(name, np.ones(1, np.int64))
@@ -158,7 +162,11 @@ def _unscaled(value: ir.Value, factors: list[ir.Value]) -> ir.Value:
 
 def _before_transpose(value: ir.Value, order: list[int]) -> ir.Value | None:
     transposed = match(value, ("Transpose", "x"))
-    return transposed["x"] if transposed and list(attribute(maker(value), "perm", ())) == order else None
+    return (
+        transposed["x"]
+        if transposed and list(attribute(maker(value), "perm", ())) == order
+        else None
+    )
 
 
 def _unrepeated(value: ir.Value) -> ir.Value:

@@ -22,6 +22,7 @@ _HALF_TURN = ("Concat", ("Neg", ("Slice", "x")), ("Slice", "x"))
 
 class Fuser:
     """Applies the fusion rules to a model."""
+
     def __init__(self, model: ir.Model) -> None:
         self._model, self._editor = model, ModelEditor(model)
         self._halves: dict[ir.Value, ir.Value] = {}
@@ -69,20 +70,20 @@ class Fuser:
         usual = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
         if any(attribute(gemm, key, value) != value for key, value in usual.items()):
             return None
-        product = editor.value(node, "MatMul", [matched["x"], matched["weights"]], f"{gemm.name}/rows")
+        product = editor.value(
+            node, "MatMul", [matched["x"], matched["weights"]], f"{gemm.name}/rows"
+        )
         maker(product).name = gemm.name
         return editor.value(node, "Add", [product, matched["bias"]], f"{gemm.name}/bias")
 
     def _rotary(self, node: ir.Node, matched: Bindings) -> ir.Value:
-        """Build a RotaryEmbedding that reads the model's own angles, so position scaling is kept.
-        """
+        """Build a RotaryEmbedding that reads the model's angles, so position scaling is kept."""
         tables = [self._half(node, matched[name], matched["x"]) for name in ("cos", "sin")]
         name = f"{node.name}/fused"
         return self._editor.value(node, "RotaryEmbedding", [matched["x"], *tables], name)
 
     def _half(self, node: ir.Node, table: ir.Value, x: ir.Value) -> ir.Value:
-        """Take the first half of a table of angles, which the second repeats, for the whole batch.
-        """
+        """Take the first half of the angles, which the second repeats, for the whole batch."""
         if table not in self._halves:
             editor, name = self._editor, f"{table.name}/half"
             half = editor.add(node, "Split", [table], name, 2, axis=-1, num_outputs=2).outputs[0]

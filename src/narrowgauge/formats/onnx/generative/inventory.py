@@ -80,9 +80,11 @@ class _Origins:
     def __init__(self, model: ir.Model) -> None:
         self._derived: dict[ir.Value, list[ir.TensorProtocol]] = {}
         for node in model.graph.all_nodes():
-            if is_standard(node, "Scan"):  # its body gets a slice of each of its last inputs
-                count, body = attribute(node, "num_scan_inputs"), attribute(node, "body")
-                for outer, inner in zip(node.inputs[-count:], body.inputs[-count:], strict=True):
+            if is_standard(node, "Scan"):  # its subgraph gets a slice of each of its last inputs
+                count, subgraph = attribute(node, "num_scan_inputs"), attribute(node, "body")
+                for outer, inner in zip(
+                    node.inputs[-count:], subgraph.inputs[-count:], strict=True
+                ):
                     self._derived[inner] = self.of(outer)
             elif tensors := self._passed_on_by(node):
                 self._derived.update(dict.fromkeys(node.outputs, tensors))

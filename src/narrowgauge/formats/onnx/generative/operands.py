@@ -15,6 +15,7 @@ _PLAIN_GEMM = {"alpha": 1, "beta": 1, "transA": 0}
 
 class WeightOperand(NamedTuple):
     """An operator's constant float matrix, and how the operator receives it."""
+
     tensor: ir.TensorProtocol
     is_transposed: bool
     """Whether a Transpose lies between the tensor and the operator, as with tied weights."""

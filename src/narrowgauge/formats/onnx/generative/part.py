@@ -42,6 +42,7 @@ _AXES_AS_INPUTS, _FUSED, _FUSED_IR = 18, 23, 10
 
 class OnnxPart:
     """Implements `Part` for an ONNX file."""
+
     def __init__(self, path: Path) -> None:
         self._model = model = load_model(path)
         self.files = [path, *map(Path, sorted(external_files(model)))]
@@ -140,13 +141,13 @@ class OnnxPart:
         """Reduce a merged decoder to the branch that has no KV cache to read."""
         for node in list(model.graph):
             if is_standard(node, "If") and name_of(node.inputs[0]) == "use_cache_branch":
-                body, editor = attribute(node, "else_branch"), ModelEditor(model)
-                results, nodes = list(body.outputs), list(body)
-                body.outputs.clear()
-                body.remove(nodes)
+                subgraph, editor = attribute(node, "else_branch"), ModelEditor(model)
+                results, nodes = list(subgraph.outputs), list(subgraph)
+                subgraph.outputs.clear()
+                subgraph.remove(nodes)
                 model.graph.insert_before(node, nodes)
-                for value in list(body.initializers.values()):
-                    model.graph.register_initializer(body.initializers.pop(value.name))
+                for value in list(subgraph.initializers.values()):
+                    model.graph.register_initializer(subgraph.initializers.pop(value.name))
                 for old, new in zip(node.outputs, results, strict=True):
                     editor.hand_over(old, new)
                 model.graph.remove(node, safe=True)

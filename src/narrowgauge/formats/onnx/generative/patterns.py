@@ -59,7 +59,11 @@ def match(
         return {pattern: value} | bound if is_same else None
     if isinstance(pattern, float):
         constant = number(value)
-        return bound if constant is not None and math.isclose(constant, pattern, rel_tol=1e-4) else None
+        return (
+            bound
+            if constant is not None and math.isclose(constant, pattern, rel_tol=1e-4)
+            else None
+        )
     (kind, _, name), parts = pattern[0].partition(":"), pattern[1:]
     node = uncast(value).producer()
     if node is None or not is_standard(node, kind):

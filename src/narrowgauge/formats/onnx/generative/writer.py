@@ -30,6 +30,7 @@ _INT8_ARITHMETIC = 4
 
 class MatrixWriter:
     """Replaces a model's float MatMuls and embeddings with their encoded forms."""
+
     def __init__(self, model: ir.Model, standard_operators: bool) -> None:
         self._model, self._editor, self._is_standard = model, ModelEditor(model), standard_operators
         self._stored: dict[Hashable, ir.Value] = {}
@@ -83,7 +84,9 @@ class MatrixWriter:
         is_own = all(reader in nodes or is_standard(reader, "Shape") for reader in readers)
         if norm and is_standard(norm, "LayerNormalization", "RMSNormalization") and is_own:
             arrays = [array_of(value) for value in norm.inputs[1:]]
-            fitting = [e for e in arrays if e is not None and e.shape == smoothing.shape]
+            fitting = [
+                held for held in arrays if held is not None and held.shape == smoothing.shape
+            ]
             if len(fitting) == len(arrays) and not source.is_graph_output():
                 for slot, array in enumerate(fitting, 1):
                     norm.replace_input_with(slot, self._constant(norm, array / smoothing))
@@ -166,12 +169,14 @@ class MatrixWriter:
         self, node: ir.Node, kind: str, *inputs: ir.Value | Array | None, **options: Any
     ) -> ir.Value:
         """Add a standard operator before a node, and return its output."""
-        values = [self._constant(node, operand) if isinstance(operand, np.ndarray) else operand for operand in inputs]
+        values = [
+            self._constant(node, operand) if isinstance(operand, np.ndarray) else operand
+            for operand in inputs
+        ]
         return self._editor.value(node, kind, values, f"{node.name}/{kind}", **options)
 
     def _constant(self, node: ir.Node, array: Array) -> ir.Value:
-        """Add a constant, or reuse an equal one: a merged decoder's branches read the same weights.
-        """
+        """Add a constant, or reuse an equal one: a merged decoder's branches share weights."""
         array = np.asarray(array, order="C")
         key = hashlib.sha256(array.data).digest(), array.shape, array.dtype
         if key not in self._stored:

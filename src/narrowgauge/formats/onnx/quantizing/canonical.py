@@ -33,6 +33,7 @@ _PLAIN = {
 
 class OnnxEditor(Editor):
     """Implements the passes' graph editor for an ONNX model."""
+
     def __init__(self, model: ir.Model, within: editor.ModelEditor | None = None) -> None:
         """View the main graph, or else the graph that `within` edits."""
         self._editor = within or editor.ModelEditor(model)
@@ -115,7 +116,9 @@ class OnnxEditor(Editor):
         graph, stale = self._model.graph, set(self._edited)
         graph.sort()
         for node in graph:
-            if node in stale or any(source and source.producer() in stale for source in node.inputs):
+            if node in stale or any(
+                source and source.producer() in stale for source in node.inputs
+            ):
                 stale.add(node)
                 for value in (output for output in node.outputs if not output.is_graph_output()):
                     value.shape = None

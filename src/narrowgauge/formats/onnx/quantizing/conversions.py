@@ -64,8 +64,7 @@ class Conversions:
         return self._editor.value(before, "DequantizeLinear", inputs, f"{tensor}/dequantized")
 
     def dynamic(self, value: ir.Value, reader: ir.Node) -> tuple[ir.Value, ...]:
-        """Return the tensor's integers, scale and zero point, as dynamic quantization finds them.
-        """
+        """Return the tensor's integers, scale and zero point, from dynamic quantization."""
         if (use := (name_of(value), reader.graph)) not in self._dynamic:
             inputs = [self._equalized(value, reader)]
             self._dynamic[use] = self._editor.add(

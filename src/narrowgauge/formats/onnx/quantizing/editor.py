@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from narrowgauge.formats.onnx.constants import constant_of
 from narrowgauge.graph.tensor import Array
-from narrowgauge.quantize.bodies import Names
+from narrowgauge.quantize.subgraphs import Names
 
 OPEN = "narrowgauge.open"
 """Marks, in its `meta`, a subgraph whose operators are quantized like any others."""
@@ -74,7 +74,7 @@ def drop_unused(model: ir.Model) -> None:
 
 
 class ModelEditor:
-    """Edits a model. New constants go into the main graph, where all bodies can read them."""
+    """Edits a model. New constants go into the main graph, where all subgraphs can read them."""
 
     def __init__(self, model: ir.Model) -> None:
         self.graph = model.graph

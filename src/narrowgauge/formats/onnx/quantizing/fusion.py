@@ -48,7 +48,9 @@ def is_zero_padding(node: ir.Node) -> bool:
 def fold_batch_norm(model: ir.Model) -> bool:
     """Fold a batch norm, or a per-channel Mul or Add, into the Conv or Gemm before it."""
     editor, changed = ModelEditor(model), False
-    for node in [candidate for candidate in open_nodes(model) if is_standard(candidate, "Conv", "Gemm")]:
+    for node in [
+        candidate for candidate in open_nodes(model) if is_standard(candidate, "Conv", "Gemm")
+    ]:
         if node.graph is None:
             continue
         while (after := sole_reader(node.outputs[0])) and _fold_into(editor, node, after):
@@ -70,7 +72,9 @@ def _fold_into(editor: ModelEditor, node: ir.Node, after: ir.Node) -> bool:
     if affine is None or weights.dtype != np.float32:
         return False
     factor, offset = affine
-    spread = np.expand_dims(factor, tuple(other_axis for other_axis in range(weights.ndim) if other_axis != axis))
+    spread = np.expand_dims(
+        factor, tuple(other_axis for other_axis in range(weights.ndim) if other_axis != axis)
+    )
     scaled = (weights * spread).astype(np.float32)
     shifted = ((0 if bias is None else bias) * factor + offset).astype(np.float32)
     editor.set_input(node, 1, editor.constant(f"{node.name}/weights", scaled))
@@ -106,7 +110,9 @@ def _affine(node: ir.Node, channels: int, rank: int) -> tuple[Array, Array] | No
 def batch_norm_as_convolution(model: ir.Model) -> bool:
     """Rewrite a lone batch norm, which has no integer form, as a depthwise 1×1 convolution."""
     editor, changed = ModelEditor(model), False
-    for node in [candidate for candidate in open_nodes(model) if is_standard(candidate, "BatchNormalization")]:
+    for node in [
+        candidate for candidate in open_nodes(model) if is_standard(candidate, "BatchNormalization")
+    ]:
         data, gamma = node.inputs[0], array_of(node.inputs[1])
         if data is None or gamma is None or data.dtype is not ir.DataType.FLOAT:
             continue

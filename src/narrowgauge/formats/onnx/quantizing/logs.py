@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from narrowgauge.formats.onnx.constants import bodies_of
+from narrowgauge.formats.onnx.constants import subgraphs_of
 from narrowgauge.formats.onnx.quantizing.editor import ModelEditor
-from narrowgauge.quantize.bodies import END_OF_SHAPE, NO_ENTRY
+from narrowgauge.quantize.subgraphs import END_OF_SHAPE, NO_ENTRY
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 _PIECES = 32
 
 
 class Logs:
-    """Adds the nodes that log tensors in bodies, and hands the logs out to the main graph."""
+    """Adds the nodes that log tensors in subgraphs, and hands the logs out to the main graph."""
 
     def __init__(self, editor: ModelEditor) -> None:
         self._editor = editor
@@ -41,39 +41,39 @@ class Logs:
     def _gathered(
         self, graph: ir.Graph, entries: Mapping[ir.Graph, Mapping[str, ir.Value]]
     ) -> dict[str, ir.Value]:
-        """Return the graph's own entries, and the logs of all the bodies inside it."""
+        """Return the graph's own entries, and the logs of all the subgraphs inside it."""
         logs = dict(entries.get(graph, {}))
         for caller in list(graph):
-            for body in bodies_of(caller):
-                if inner := self._gathered(body, entries):
+            for subgraph in subgraphs_of(caller):
+                if inner := self._gathered(subgraph, entries):
                     ways_out = {"If": self._out_of_if, "Loop": self._out_of_loop}
                     way_out = ways_out.get(caller.op_type, self._out_of_scan)
-                    outer = way_out(graph, caller, body, list(inner.values()))
+                    outer = way_out(graph, caller, subgraph, list(inner.values()))
                     logs.update(zip(inner, map(_as_log, outer), strict=True))
         return logs
 
     def _out_of_if(
-        self, graph: ir.Graph, caller: ir.Node, body: ir.Graph, logs: Sequence[ir.Value]
+        self, graph: ir.Graph, caller: ir.Node, subgraph: ir.Graph, logs: Sequence[ir.Value]
     ) -> list[ir.Value]:
         """Return logs from an If. The other branch returns empty ones in their place."""
-        for branch in bodies_of(caller):
+        for branch in subgraphs_of(caller):
             for log in logs:
-                given = log if branch is body else self._add(branch, "Identity", self._nothing)
+                given = log if branch is subgraph else self._add(branch, "Identity", self._nothing)
                 branch.outputs.append(_as_log(given))
         return self._flattened(graph, self._new_outputs(caller, len(caller.outputs), len(logs)))
 
     def _out_of_scan(
-        self, graph: ir.Graph, caller: ir.Node, body: ir.Graph, logs: Sequence[ir.Value]
+        self, graph: ir.Graph, caller: ir.Node, subgraph: ir.Graph, logs: Sequence[ir.Value]
     ) -> list[ir.Value]:
         """Return logs from a Scan, as further scan outputs."""
-        body.outputs.extend(map(_as_log, logs))
+        subgraph.outputs.extend(map(_as_log, logs))
         for name in {"scan_output_axes", "scan_output_directions"} & caller.attributes.keys():
             settings = [*caller.attributes[name].value, *(0 for _ in logs)]
             caller.attributes.add(ir.AttrInt64s(name, settings))
         return self._flattened(graph, self._new_outputs(caller, len(caller.outputs), len(logs)))
 
     def _out_of_loop(
-        self, graph: ir.Graph, caller: ir.Node, body: ir.Graph, logs: Sequence[ir.Value]
+        self, graph: ir.Graph, caller: ir.Node, subgraph: ir.Graph, logs: Sequence[ir.Value]
     ) -> list[ir.Value]:
         """Carry each log as a sequence of 32 pieces, since its steps may differ in size.
 
@@ -82,18 +82,18 @@ class Logs:
         long as the next, and n steps copy each value only about log n times.
         """
         carried = len(caller.inputs) - 2
-        first = self._pair_to_join(body, step=body.inputs[0])
-        second = self._add(body, "Add", first, self._integer(1))
+        first = self._pair_to_join(subgraph, step=subgraph.inputs[0])
+        second = self._add(subgraph, "Add", first, self._integer(1))
         for offset, log in enumerate(logs):
-            body.inputs.append(before := _as_sequence(ir.Value()))
+            subgraph.inputs.append(before := _as_sequence(ir.Value()))
             self._editor.rename(before, "log")
-            pieces = self._add(body, "SequenceInsert", before, log)
-            pair = (self._add(body, "SequenceAt", pieces, place) for place in (first, second))
-            joined = self._add(body, "Concat", *pair, axis=0)
+            pieces = self._add(subgraph, "SequenceInsert", before, log)
+            pair = (self._add(subgraph, "SequenceAt", pieces, place) for place in (first, second))
+            joined = self._add(subgraph, "Concat", *pair, axis=0)
             for place in (second, first):
-                pieces = self._add(body, "SequenceErase", pieces, place)
-            after = self._add(body, "SequenceInsert", pieces, joined, first)
-            body.outputs.insert(1 + carried + offset, _as_sequence(after))
+                pieces = self._add(subgraph, "SequenceErase", pieces, place)
+            after = self._add(subgraph, "SequenceInsert", pieces, joined, first)
+            subgraph.outputs.insert(1 + carried + offset, _as_sequence(after))
         empty = self._editor.value(caller, "SequenceConstruct", [self._nothing] * _PIECES, "log")
         caller.resize_inputs(2 + carried + len(logs))
         for offset in range(len(logs)):
@@ -101,12 +101,16 @@ class Logs:
         final = self._new_outputs(caller, carried, len(logs))
         return [self._add(graph, "ConcatFromSequence", pieces, axis=0) for pieces in final]
 
-    def _pair_to_join(self, body: ir.Graph, step: ir.Value) -> ir.Value:
+    def _pair_to_join(self, subgraph: ir.Graph, step: ir.Value) -> ir.Value:
         """Count the powers of two that do not divide the number of steps done."""
         powers = self._editor.constant("log", 2 ** np.arange(1, _PIECES, dtype=np.int64))
-        remainders = self._add(body, "Mod", self._add(body, "Add", step, self._integer(1)), powers)
-        is_left = self._add(body, "Greater", remainders, self._integer(0))
-        return self._add(body, "ReduceSum", self._add(body, "Cast", is_left, to=_INT64), keepdims=0)
+        remainders = self._add(
+            subgraph, "Mod", self._add(subgraph, "Add", step, self._integer(1)), powers
+        )
+        is_left = self._add(subgraph, "Greater", remainders, self._integer(0))
+        return self._add(
+            subgraph, "ReduceSum", self._add(subgraph, "Cast", is_left, to=_INT64), keepdims=0
+        )
 
     def _new_outputs(self, node: ir.Node, place: int, count: int) -> Sequence[ir.Value]:
         """Insert outputs. They can only be added at the end, so the later names move along."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from narrowgauge.formats.onnx.constants import bodies_of, captures_of, constant_of
+from narrowgauge.formats.onnx.constants import captures_of, constant_of, subgraphs_of
 from narrowgauge.formats.onnx.quantizing.editor import (
     OPEN,
     array_of,
@@ -37,8 +37,8 @@ from narrowgauge.passes.layers import (
     without_idle,
 )
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.bodies import with_bodies
 from narrowgauge.quantize.network import CONTROL_FLOW, Layer, Network, Role, Weights
+from narrowgauge.quantize.subgraphs import with_subgraphs
 
 _FIRST, _ALL = slice(1), slice(None)
 
@@ -72,15 +72,15 @@ def network_of(model: ir.Model) -> Network:
 def _network_of(model: ir.Model, views: Mapping[ir.Graph, Graph], graph: ir.Graph) -> Network:
     """Describe one graph, and the subgraphs in it that were opened."""
     layers = [_layer_of(node) for node in graph if not is_standard(node, *SHAPE_READERS)]
-    bodies = {
+    subgraphs = {
         name_of(node): [_network_of(model, views, subgraph) for subgraph in opened]
         for node in graph
-        if (opened := [subgraph for subgraph in bodies_of(node) if subgraph.meta.get(OPEN)])
+        if (opened := [subgraph for subgraph in subgraphs_of(node) if subgraph.meta.get(OPEN)])
     }
     counted = {
         layer.name for layer in layers if layer.role is Role.WEIGHTED and not layer.runtime_operator
     }
-    work = other_work(model, views[graph], {*counted, *bodies})
+    work = other_work(model, views[graph], {*counted, *subgraphs})
     kept = without_idle(layers, work)
     read = {tensor for layer in kept if layer.role is not Role.OPAQUE for tensor in layer.inputs}
     values = {name_of(value): value for value in values_of(graph) if value.is_initializer()}
@@ -94,7 +94,7 @@ def _network_of(model: ir.Model, views: Mapping[ir.Graph, Graph], graph: ir.Grap
     )
     clamps = {name_of(node): limits for node in graph if (limits := _clamp_limits(node))}
     fills = {name_of(node): fill for node in graph if (fill := _fill(node))}
-    return with_bodies(assembled(network, clamps, fills), bodies)
+    return with_subgraphs(assembled(network, clamps, fills), subgraphs)
 
 
 def _fill(node: ir.Node) -> float | None:
@@ -130,7 +130,7 @@ def _layer_of(node: ir.Node) -> Layer:
         Role.OPAQUE,
         tuple(name_of(read) for read in reads if _may_be_float(read) and not read.is_initializer()),
         tuple(name_of(output) for output in node.outputs if output.name),
-        obstacle=CONTROL_FLOW if bodies_of(node) else "has no integer form",
+        obstacle=CONTROL_FLOW if subgraphs_of(node) else "has no integer form",
         absorbs_equalization=bool(node.outputs and scaling_slots(node.outputs[0])),
     )
     if is_quantized(node):

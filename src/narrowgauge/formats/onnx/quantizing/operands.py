@@ -51,12 +51,18 @@ def with_weights(node: ir.Node, layer: Layer) -> Layer:
         if (tensor := float_constant(operand(node, slot))) is not None
     }
     slots = {slot for slot in weights_by_slot if weights_by_slot[slot]}
-    is_lstm = node.op_type == "LSTM" and weights_by_slot.keys() == {1, 2} and not attribute(node, "layout")
+    is_lstm = (
+        node.op_type == "LSTM"
+        and weights_by_slot.keys() == {1, 2}
+        and not attribute(node, "layout")
+    )
     if is_lstm and slots:  # its kernel takes both in integers, even if one is a vector
         operands = (_whole(node.inputs[slot], 1, 2) for slot in weights_by_slot)
         stored = with_stored(layer, operands, dynamic=True)
         return replace(stored, runtime_operator="DynamicQuantizeLSTM")
-    return with_stored(layer, weights_by_slot.values(), dynamic=node.op_type == "MatMul" and slots == {1})
+    return with_stored(
+        layer, weights_by_slot.values(), dynamic=node.op_type == "MatMul" and slots == {1}
+    )
 
 
 def _whole(value: ir.Value | None, output_axis: int, input_axis: int) -> Weights:

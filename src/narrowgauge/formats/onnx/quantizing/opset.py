@@ -97,8 +97,7 @@ def _nodes(model: ir.Model, *types: str) -> list[ir.Node]:
 
 
 def _keep_old_resizing(model: ir.Model, may_shrink: bool) -> None:
-    """Keep the only way to resize that there was before opset 11, which is not the later default.
-    """
+    """Keep the only resize mode from before opset 11, which is not the later default."""
     for node in _nodes(model, "Resize"):
         node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
         if attribute(node, "mode", "nearest") == "nearest":

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from narrowgauge.formats.onnx.constants import bodies_of, constant_of, fold
+from narrowgauge.formats.onnx.constants import constant_of, fold, subgraphs_of
 from narrowgauge.formats.onnx.quantizing.editor import (
     ModelEditor,
     array_of,
@@ -56,7 +56,7 @@ def fold_constants(model: ir.Model) -> bool:
 
 def _is_foldable(node: ir.Node) -> bool:
     """Say whether a node is an exact operator whose inputs are all constants."""
-    if node.domain or node.op_type not in _FOLDABLE or bodies_of(node):
+    if node.domain or node.op_type not in _FOLDABLE or subgraphs_of(node):
         return False
     constants = [constant_of(value) for value in node.inputs if value is not None]
     return None not in constants and not any(output.is_graph_output() for output in node.outputs)
@@ -87,7 +87,11 @@ def remove_no_ops(model: ir.Model) -> bool:
 def unflatten_softmax(model: ir.Model) -> bool:
     """Remove the Flatten and Reshape that raising the opset puts around a last-axis Softmax."""
     editor, changed = ModelEditor(model), False
-    for node in [candidate for candidate in open_nodes(model) if is_standard(candidate, "Softmax", "LogSoftmax")]:
+    for node in [
+        candidate
+        for candidate in open_nodes(model)
+        if is_standard(candidate, "Softmax", "LogSoftmax")
+    ]:
         flatten = node.inputs[0].producer() if node.inputs[0] is not None else None
         reshape = sole_reader(node.outputs[0])
         if flatten is None or reshape is None or attribute(node, "axis", -1) not in (1, -1):

@@ -10,16 +10,21 @@ import onnx_ir as ir
 from narrowgauge.formats.beside import release_all
 from narrowgauge.formats.onnx.quantizing import (
     activations,
-    bodies,
     fusion,
     opset,
     simplify,
+    subgraphs,
     unfusing,
     widening,
     writer,
 )
 from narrowgauge.formats.onnx.quantizing.canonical import OnnxEditor
-from narrowgauge.formats.onnx.quantizing.editor import ModelEditor, drop_unused, name_of, open_graphs
+from narrowgauge.formats.onnx.quantizing.editor import (
+    ModelEditor,
+    drop_unused,
+    name_of,
+    open_graphs,
+)
 from narrowgauge.formats.onnx.quantizing.logs import Logs
 from narrowgauge.formats.onnx.quantizing.network import network_of, spread_float_type
 from narrowgauge.formats.onnx.quantizing.quantized import fold_quantized_weights
@@ -32,9 +37,9 @@ from narrowgauge.passes.contractions import CONTRACTIONS, contractions_as_matmul
 from narrowgauge.passes.focus import fold_focus
 from narrowgauge.passes.tokens import select_token_early
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.bodies import LOG_PORT, OPEN_BODIES
 from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.source import FOLD_QUANTIZED_WEIGHTS
+from narrowgauge.quantize.subgraphs import LOG_PORT, OPEN_SUBGRAPHS
 
 
 def _contractions_as_matmul(model: ir.Model) -> bool:
@@ -55,7 +60,7 @@ def _contractions_as_matmul(model: ir.Model) -> bool:
 _REWRITES: dict[str, Callable[[ir.Model], bool]] = {
     "widen-float16": widening.widen_float16,
     "widen-other-float16": widening.widen_other_float16,
-    OPEN_BODIES: bodies.open_bodies,
+    OPEN_SUBGRAPHS: subgraphs.open_subgraphs,
     "fold-constants": simplify.fold_constants,
     FOLD_QUANTIZED_WEIGHTS: fold_quantized_weights,
     "unfuse": unfusing.unfuse,
@@ -76,6 +81,7 @@ _REWRITES: dict[str, Callable[[ir.Model], bool]] = {
 
 class OnnxSource:
     """An ONNX model that is prepared for quantization."""
+
     format = "onnx"
 
     def __init__(self, path: Path, rewrites: Collection[str], only_these: bool = False) -> None:
@@ -101,7 +107,8 @@ class OnnxSource:
             if (name in rewrites or not only_these) and rewrite(model)
         ]
         was_float16 = "widen-float16" in applied and len(list(model.graphs())) == 1
-        applied += [widening.KEEP_FLOAT16] * (was_float16 and widening.KEEP_FLOAT16 in rewrites)
+        if was_float16 and widening.KEEP_FLOAT16 in rewrites:
+            applied.append(widening.KEEP_FLOAT16)
         drop_unused(model)
         spread_float_type(model)
         self.rewrites = (*applied, *(name for name in writer.OPTIONS if name in rewrites))
@@ -145,7 +152,11 @@ class OnnxSource:
 
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
         model = self._model.clone()
-        values = {inner_value.name: inner_value for graph in open_graphs(model) for inner_value in values_of(graph)}
+        values = {
+            inner_value.name: inner_value
+            for graph in open_graphs(model)
+            for inner_value in values_of(graph)
+        }
         editor, ports = ModelEditor(model), {}
         inner = {name: values[name] for name in tensors if values[name].graph is not model.graph}
         for tensor in [name for name in tensors if name not in inner]:
@@ -177,8 +188,8 @@ class OnnxSource:
         if self.network.weight_sharers and writer.STORE_ONCE in plan.rewrites:
             store_once(model)
             drop_unused(model)
-        if OPEN_BODIES in plan.rewrites:
-            bodies.sink_constants(model)
+        if OPEN_SUBGRAPHS in plan.rewrites:
+            subgraphs.sink_constants(model)
         release_all()  # saving takes several times the file's size
         _save(model, path)
 

@@ -29,8 +29,7 @@ def spelled_out(editor: ModelEditor, node: Node, inputs: Sequence[ir.Value], ran
     """Append the ONNX operators for a canonical node, and return its result, of this `rank`."""
 
     def add(type: str, *operands: Any, **attributes: Any) -> ir.Value:
-        """Append one operator, with a constant for each plain operand, and return its last output.
-        """
+        """Append one operator, with a constant for each plain operand, and return its result."""
         values = [
             operand
             if operand is None or isinstance(operand, ir.Value)

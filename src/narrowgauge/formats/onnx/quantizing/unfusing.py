@@ -34,7 +34,9 @@ def unfuse(model: ir.Model) -> bool:
         if node.domain != CONTRIB or (weights := float_constant(operand(node, 1))) is None:
             continue
         activation = attribute(node, "activation", "Relu")
-        swaps_data = any(attribute(node, f"trans{operand_name}") for operand_name in ("A", "BatchA", "BatchB"))
+        swaps_data = any(
+            attribute(node, f"trans{operand_name}") for operand_name in ("A", "BatchA", "BatchB")
+        )
         if node.op_type in ("FusedConv", "FusedGemm") and activation in _ACTIVATIONS:
             _unfuse_activation(editor, node)
             changed = True
@@ -51,7 +53,9 @@ def _unfuse_activation(editor: ModelEditor, node: ir.Node) -> None:
     """Split a fused node into its plain form, any addition, and its activation."""
     activation, addend = attribute(node, "activation"), operand(node, 3)
     named = (attribute(node, f"activation_{parameter}") for parameter in ("alpha", "beta"))
-    numbers = attribute(node, "activation_params") or [given for given in named if given is not None]
+    numbers = attribute(node, "activation_params") or [
+        given for given in named if given is not None
+    ]
     for name in [key for key in node.attributes if key.startswith("activation")]:
         del node.attributes[name]
     node.domain, node.op_type = "", node.op_type.removeprefix("Fused")
@@ -100,7 +104,9 @@ def _followed(
     assert maker is not None
     name = f"{maker.name}/{type}"
     inputs = [
-        source if isinstance(source, ir.Value) else editor.constant(name, np.array(source, np.float32))
+        source
+        if isinstance(source, ir.Value)
+        else editor.constant(name, np.array(source, np.float32))
         for source in (value, *others)
     ]
     node = editor.add(maker, type, inputs, name, **attributes)

@@ -46,7 +46,7 @@ class OnnxPlanWriter:
         self._conversions = Conversions(self._editor, plan)
         self._constants = Constants(self._editor, plan)
         self._dynamic = DynamicKernels(self._editor, self._constants, self._conversions, plan)
-        # A body that was not opened may repeat a name of the main graph.
+        # A subgraph that was not opened may repeat a name of the main graph.
         nodes = [node for graph in reversed(graphs_of(model)) for node in graph]
         self._nodes = {name_of(node): node for node in nodes}
         # A placeholder after each node marks where its output's conversions go.
@@ -55,8 +55,7 @@ class OnnxPlanWriter:
             node.append(mark)
 
     def apply(self) -> None:
-        """Write every layer that the plan names, and shield the rest from the runtime's optimizer.
-        """
+        """Write the planned layers, and shield the rest from the runtime's optimizer."""
         for layer in self._network.layers:
             if layer.name in self._plan.layers:
                 self._write(layer)
@@ -208,8 +207,7 @@ class OnnxPlanWriter:
         padded.name = name
 
     def _as_addition(self, layer: Layer, node: ir.Node) -> None:
-        """Write a HardSigmoid as an integer Add, whose scale is its slope and whose range clamps.
-        """
+        """Write HardSigmoid as an integer Add, whose scale is its slope and whose range clamps."""
         restored = node.inputs[0].producer() if node.inputs[0] is not None else None
         assert restored is not None
         (slope, offset), (stored, _, zero_point) = slope_and_offset(node), restored.inputs

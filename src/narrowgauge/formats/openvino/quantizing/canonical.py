@@ -33,6 +33,7 @@ _WINDOWS = ("Convolution", "GroupConvolution", "MaxPool", "AvgPool")
 
 class IrEditor(Editor):
     """Implements the passes' graph editor for an IR."""
+
     def __init__(self, model: Prepared, edited: editor.LayerEditor | None = None) -> None:
         """View the top level or a subgraph. `edited` is the subgraph's part of the edited copy."""
         self._model, self._ends, self._given = model, dict(model.ends), edited
@@ -119,7 +120,8 @@ class IrEditor(Editor):
         """Describe a layer as a canonical node. Any that no pass knows becomes `Op.OTHER`."""
         model, options, operands = self._model, operator.options, operator.inputs
         inputs, outputs = (
-            tuple(model.names[position] for position in side) for side in (operands, operator.outputs)
+            tuple(model.names[position] for position in side)
+            for side in (operands, operator.outputs)
         )
         other = Node(operator.name, Op.OTHER, inputs, outputs)
         match operator.type:

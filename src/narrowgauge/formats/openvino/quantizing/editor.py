@@ -11,12 +11,12 @@ import ml_dtypes
 import numpy as np
 
 from narrowgauge.formats.openvino.document import (
-    IrDocument,
     End,
+    IrDocument,
     IrGraph,
-    bodies_of,
     id_of,
     outputs_of,
+    subgraphs_of,
 )
 from narrowgauge.formats.openvino.elements import ELEMENT_TYPES, PRECISIONS
 from narrowgauge.graph.tensor import Array
@@ -43,18 +43,18 @@ class LayerEditor:
         self.network = IrGraph(element)
         self._ids = count(max(self.network.layers) + 1)
         self._names = {layer.get("name") for layer in self.network.layers.values()}
-        self._bodies: dict[tuple[int, str], LayerEditor] = {}
+        self._subgraphs: dict[tuple[int, str], LayerEditor] = {}
         self._targets: dict[End, dict[End, None]] = defaultdict(dict)
         """Every input port that each output port has ever fed."""
         for target, source in self.network.sources.items():
             self._targets[source][target] = None
 
-    def body(self, layer: int, tag: str) -> "LayerEditor":
+    def subgraph(self, layer: int, tag: str) -> "LayerEditor":
         """Return an editor for one of a layer's subgraphs, in the same copy."""
-        if (layer, tag) not in self._bodies:
-            self._bodies[layer, tag] = inner = copy(self)
+        if (layer, tag) not in self._subgraphs:
+            self._subgraphs[layer, tag] = inner = copy(self)
             inner._enter(self.network.layers[layer].findall(tag)[0])
-        return self._bodies[layer, tag]
+        return self._subgraphs[layer, tag]
 
     def target(self, layer: int, slot: int) -> End:
         """Return the layer's input port at this position."""
@@ -140,24 +140,24 @@ class LayerEditor:
         return list(outputs_of(layer))
 
     def duplicate(self, layer: int) -> int:
-        """Add a copy of the layer, with its bodies as edited so far, and return the copy's id."""
+        """Add a copy of the layer, with its subgraphs as edited so far, and return its id."""
         original = self.network.layers[layer]
-        for body in bodies_of(original):
-            self.body(layer, body.tag)._store()
-        twin, constants = _copied(original, self._constants)
+        for subgraph in subgraphs_of(original):
+            self.subgraph(layer, subgraph.tag)._store()
+        copied, constants = _copied(original, self._constants)
         self._constants.update(constants)
         id = next(self._ids)
-        twin.attrib.update(id=str(id), name=f"{original.get('name')}_{id}")
-        for port in twin.iterfind("output/port"):
+        copied.attrib.update(id=str(id), name=f"{original.get('name')}_{id}")
+        for port in copied.iterfind("output/port"):
             port.attrib.pop("names", None)
-        self.network.layers[id] = twin
+        self.network.layers[id] = copied
         for slot, source in enumerate(self.network.inputs_of(original)):
             self.set_input(id, slot, source)
         return id
 
     def _store(self) -> None:
-        for body in self._bodies.values():
-            body._store()
+        for subgraph in self._subgraphs.values():
+            subgraph._store()
         self.network.store()
 
     def second_output(self, first: End, precision: str) -> End:
@@ -196,7 +196,7 @@ class LayerEditor:
 
     def finish(self) -> IrDocument:
         """Return the edited IR, without the layers that nothing reads any more."""
-        for subgraph in self._bodies.values():
+        for subgraph in self._subgraphs.values():
             subgraph.finish()
         network = self.network
         kept = {id for id in network.layers if self.type_of(id) in _ROOTS}
@@ -233,9 +233,9 @@ def _copied(
     element: Element, constants: Mapping[Element, Array]
 ) -> tuple[Element, dict[Element, Array]]:
     """Copy a tree, and give the bytes of each Const layer in the copy."""
-    twin = deepcopy(element)
-    layers = zip(element.iter("layer"), twin.iter("layer"), strict=True)
-    return twin, {new: constants[old] for old, new in layers if old in constants}
+    copied = deepcopy(element)
+    layers = zip(element.iter("layer"), copied.iter("layer"), strict=True)
+    return copied, {new: constants[old] for old, new in layers if old in constants}
 
 
 def _set_sizes(port: Element, sizes: Sequence[int | str]) -> None:

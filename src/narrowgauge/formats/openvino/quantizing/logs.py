@@ -6,12 +6,12 @@ from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
 
-from narrowgauge.formats.openvino.document import End, bodies_of, id_of
+from narrowgauge.formats.openvino.document import End, id_of, subgraphs_of
 from narrowgauge.formats.openvino.elements import PRECISIONS
 from narrowgauge.formats.openvino.quantizing.editor import LayerEditor
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.graph.tensor import Array
-from narrowgauge.quantize.bodies import END_OF_SHAPE, NO_ENTRY
+from narrowgauge.quantize.subgraphs import END_OF_SHAPE, NO_ENTRY
 
 _OPEN = [-1]
 _ELEMENT_TYPES = {"FP32": "f32", "I64": "i64"}
@@ -22,30 +22,34 @@ _TRIP_COUNT = 0
 def logs_of(model: Prepared, editor: LayerEditor, wanted: Container[str]) -> dict[str, End]:
     """Return, at the level of `model`, a log of each wanted tensor that lies in a subgraph."""
     outer_logs: dict[str, End] = {}
-    for caller, bodies in model.bodies.items():
+    for caller, subgraphs in model.subgraphs.items():
         id = model.ids[caller]
-        for tag, body in bodies.items():
-            if body.only_stores:
-                counts = _runs_inside(editor, id, tag, body, wanted)
-                outer_logs |= {name: _blank_entries(editor, count) for name, count in counts.items()}
+        for tag, subgraph in subgraphs.items():
+            if subgraph.only_stores:
+                counts = _runs_inside(editor, id, tag, subgraph, wanted)
+                outer_logs |= {
+                    name: _blank_entries(editor, count) for name, count in counts.items()
+                }
                 continue
-            inner = editor.body(id, tag)
-            own = {name: _entry(inner, end) for name, end in body.ends.items() if name in wanted}
-            if logs := own | logs_of(body, inner, wanted):
-                outer = _out_of(editor, id, tag, list(logs.values()), body)
+            inner = editor.subgraph(id, tag)
+            own = {
+                name: _entry(inner, end) for name, end in subgraph.ends.items() if name in wanted
+            }
+            if logs := own | logs_of(subgraph, inner, wanted):
+                outer = _out_of(editor, id, tag, list(logs.values()), subgraph)
                 outer_logs.update(zip(logs, outer, strict=True))
     return outer_logs
 
 
 def _runs_inside(
-    editor: LayerEditor, id: int, tag: str, body: Prepared, wanted: Container[str]
+    editor: LayerEditor, id: int, tag: str, subgraph: Prepared, wanted: Container[str]
 ) -> dict[str, End]:
-    """Count the runs of a body that takes no logs, and of those inside it, by their witnesses."""
-    inner = editor.body(id, tag)
-    counts = {body.witness: _integer(inner, 1)} if body.witness in wanted else {}
-    for caller, bodies in body.bodies.items():
-        for inner_tag, deeper in bodies.items():
-            counts |= _runs_inside(inner, body.ids[caller], inner_tag, deeper, wanted)
+    """Count the runs of a subgraph that takes no logs, and of the subgraphs inside it."""
+    inner = editor.subgraph(id, tag)
+    counts = {subgraph.witness: _integer(inner, 1)} if subgraph.witness in wanted else {}
+    for caller, subgraphs in subgraph.subgraphs.items():
+        for inner_tag, deeper in subgraphs.items():
+            counts |= _runs_inside(inner, subgraph.ids[caller], inner_tag, deeper, wanted)
     if editor.type_of(id) == "If":
         totals = _from_branch(editor, id, tag, [*counts.values()], np.zeros(1, np.int64))
     else:
@@ -69,14 +73,16 @@ def _entry(editor: LayerEditor, tensor: End) -> End:
     return editor.add("Concat", "log", parts, _OPEN, axis="0")
 
 
-def _out_of(editor: LayerEditor, id: int, tag: str, logs: Sequence[End], body: Prepared) -> list[End]:
-    """Give each of a body's logs as one more output of its caller."""
-    type, inner = editor.type_of(id), editor.body(id, tag)
+def _out_of(
+    editor: LayerEditor, id: int, tag: str, logs: Sequence[End], subgraph: Prepared
+) -> list[End]:
+    """Give each of a subgraph's logs as one more output of its caller."""
+    type, inner = editor.type_of(id), editor.subgraph(id, tag)
     if type == "If":
         results = _from_branch(editor, id, tag, logs, np.array([NO_ENTRY], np.float32))
     elif type == "TensorIterator":
         results = _stacked(editor, id, inner, logs)
-    elif _may_grow(body):
+    elif _may_grow(subgraph):
         results = _appended(editor, id, inner, logs)
     else:
         results = _stacked(editor, id, inner, _padded_alike(editor, id, inner, logs))
@@ -88,10 +94,10 @@ def _from_branch(
 ) -> list[End]:
     """Give these vectors of one branch as outputs, for which the other branch gives `otherwise`."""
     layer, precision = editor.network.layers[id], PRECISIONS[otherwise.dtype.name.upper()]
-    sizes = editor.body(id, tag).sizes(vectors[0]) if vectors else ()
+    sizes = editor.subgraph(id, tag).sizes(vectors[0]) if vectors else ()
     results = _new_outputs(editor, id, len(vectors), sizes, precision)
-    for branch in (body.tag for body in bodies_of(layer)):
-        side = editor.body(id, branch)
+    for branch in (subgraph.tag for subgraph in subgraphs_of(layer)):
+        side = editor.subgraph(id, branch)
         for vector, (_, port) in zip(vectors, results, strict=True):
             given = side.add_result(vector if branch == tag else side.constant("log", otherwise))
             _map(layer, branch.replace("body", "port_map"), "output", port, given)
@@ -107,9 +113,9 @@ def _stacked(editor: LayerEditor, id: int, inner: LayerEditor, logs: Sequence[En
     return results
 
 
-def _may_grow(body: Prepared) -> bool:
-    """Tell whether the body concatenates along an open axis, as one that extends its state does."""
-    for graph in body.with_bodies.subgraphs:
+def _may_grow(subgraph: Prepared) -> bool:
+    """Say whether a subgraph concatenates along an open axis, as it would to extend its state."""
+    for graph in subgraph.with_subgraphs.subgraphs:
         for concat in (operator for operator in graph.operators if operator.type == "Concat"):
             shape = graph.tensors[concat.outputs[0]].shape
             if not shape or shape[concat.options["axis"]] is None:
@@ -127,7 +133,9 @@ def _appended(editor: LayerEditor, id: int, inner: LayerEditor, logs: Sequence[E
     return [_last_value(editor, id, inner, log) for log in carried]
 
 
-def _padded_alike(editor: LayerEditor, id: int, inner: LayerEditor, logs: Sequence[End]) -> list[End]:
+def _padded_alike(
+    editor: LayerEditor, id: int, inner: LayerEditor, logs: Sequence[End]
+) -> list[End]:
     """Pad each log to one length for all steps of a Loop, so that the Loop can stack them.
 
     The Loop carries the greatest lengths so far. A copy of it runs first, only to find them,
@@ -173,7 +181,13 @@ class _Carried(NamedTuple):
 
 
 def _carry(
-    editor: LayerEditor, id: int, inner: LayerEditor, start: End, type: str, operand: End, **data: str
+    editor: LayerEditor,
+    id: int,
+    inner: LayerEditor,
+    start: End,
+    type: str,
+    operand: End,
+    **data: str,
 ) -> _Carried:
     """Carry a vector through a Loop, and combine it with `operand` by this type at each step."""
     layer, (size,) = editor.network.layers[id], inner.sizes(operand)

@@ -96,7 +96,9 @@ def _rounded_ranges(model: Prepared) -> dict[str, tuple[float, float]]:
 
 def _other_work(model: Prepared, counted: set[str]) -> OtherWork:
     """Return a counter for the work of the operators that are not already `counted`."""
-    names = WorkCounter(model.with_bodies).by_operator().keys() - counted - model.bodies.keys()
+    names = (
+        WorkCounter(model.with_subgraphs).by_operator().keys() - counted - model.subgraphs.keys()
+    )
     sized_by = {
         model.names[tensor.index]: tensor.index
         for operator in model.graph.operators
@@ -107,7 +109,7 @@ def _other_work(model: Prepared, counted: set[str]) -> OtherWork:
 
     def count(shapes: Mapping[str, Shape]) -> dict[str, Work]:
         by_index = {sized_by[name]: shape for name, shape in shapes.items()}
-        return WorkCounter(resized(model.with_bodies, by_index, layer_of)).by_operator()
+        return WorkCounter(resized(model.with_subgraphs, by_index, layer_of)).by_operator()
 
     return OtherWork(frozenset(names), tuple(sized_by), count)
 

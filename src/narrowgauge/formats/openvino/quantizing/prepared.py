@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from narrowgauge.formats.openvino.document import IrDocument, IrGraph, bodies_of, id_of
+from narrowgauge.formats.openvino.document import IrDocument, IrGraph, id_of, subgraphs_of
 from narrowgauge.formats.openvino.read import graph_of, operator_layers, tensor_ends
 from narrowgauge.graph import Operator
 from narrowgauge.graph.naming import distinct_names
 from narrowgauge.graph.tensor import Array
-from narrowgauge.quantize.bodies import Names
+from narrowgauge.quantize.subgraphs import Names
 
 Reader = Callable[[], Array]
 
@@ -24,6 +24,7 @@ _HEAVY = re.compile("Convolution|MatMul|Einsum|Cell$|Sequence$")
 
 class Prepared:
     """One level of an IR: its neutral view, and the way from each name back to the XML."""
+
     def __init__(
         self,
         document: IrDocument,
@@ -38,21 +39,21 @@ class Prepared:
         self.document = document
         self.only_stores = only_stores
         """OpenVINO 2026.5 crashes on integer kernels, and on logs, in a Loop that runs no step."""
-        self.with_bodies = graph_of(document)
-        self.graph = graph = self.with_bodies.main
+        self.with_subgraphs = graph_of(document)
+        self.graph = graph = self.with_subgraphs.main
         self.names = distinct_names(graph)
         """Of the tensors, by index."""
         if taken is None:
             taken = Names([*self.names, *(operator.name for operator in graph.operators)])
         else:
-            # An operator may share its name with a tensor of its own body.
+            # An operator may share its name with a tensor of its own subgraph.
             wanted = [operator.name for operator in graph.operators]
             self.names, operator_names = taken.claim_alongside(self.names, wanted)
             renamed = zip(graph.operators, operator_names, strict=True)
             operators = tuple(replace(operator, name=name) for operator, name in renamed)
             self.graph = graph = replace(graph, operators=operators)
-            subgraphs = (graph, *self.with_bodies.subgraphs[1:])
-            self.with_bodies = replace(self.with_bodies, subgraphs=subgraphs)
+            subgraphs = (graph, *self.with_subgraphs.subgraphs[1:])
+            self.with_subgraphs = replace(self.with_subgraphs, subgraphs=subgraphs)
         self.witness = taken.claim("narrowgauge/runs") if only_stores else ""
         """Stands for its tensors in a probe, which can then only count how often it runs."""
         network = IrGraph(document.root)
@@ -60,17 +61,19 @@ class Prepared:
         """The output port of each tensor."""
         layers = zip(graph.operators, operator_layers(network), strict=True)
         self.ids = {operator.name: id_of(layer) for operator, layer in layers}
-        self.bodies: dict[str, dict[str, Prepared]] = defaultdict(dict)
+        self.subgraphs: dict[str, dict[str, Prepared]] = defaultdict(dict)
         """The opened ones, by their caller's name and their tag."""
         for operator in graph.operators if opens else ():
-            for body in bodies_of(network.layers[self.ids[operator.name]]):
-                types = (inner.attrib["type"] for inner in body.iter("layer"))
+            for subgraph in subgraphs_of(network.layers[self.ids[operator.name]]):
+                types = (inner.attrib["type"] for inner in subgraph.iter("layer"))
                 if operator.type in _CALLERS and any(map(_HEAVY.search, types)):
                     # Every step of a TensorIterator must give a log of one length.
                     deeper = operator.type != "TensorIterator"
                     stores = only_stores or self._may_run_no_step(operator)
-                    inner = IrDocument(body, document.constants, document.files)
-                    self.bodies[operator.name][body.tag] = Prepared(inner, deeper, taken, stores)
+                    inner = IrDocument(subgraph, document.constants, document.files)
+                    self.subgraphs[operator.name][subgraph.tag] = Prepared(
+                        inner, deeper, taken, stores
+                    )
         self._readers: dict[int, list[Operator]] = defaultdict(list)
         for operator in graph.operators:
             if operator.type != "ShapeOf":

@@ -15,7 +15,11 @@ from narrowgauge.graph import Operator
 
 def fuse_shuffles(model: Prepared) -> IrDocument | None:
     """Return the IR with its shuffles rewritten, or None if it has none."""
-    shuffles = [shuffle for operator in model.graph.operators if (shuffle := _match_shuffle(model, operator))]
+    shuffles = [
+        shuffle
+        for operator in model.graph.operators
+        if (shuffle := _match_shuffle(model, operator))
+    ]
     if not shuffles:
         return None
     editor = LayerEditor(model.document)
@@ -33,7 +37,9 @@ def fuse_shuffles(model: Prepared) -> IrDocument | None:
     return editor.finish()
 
 
-def _match_shuffle(model: Prepared, first: Operator) -> tuple[Operator, int, dict[int, Operator]] | None:
+def _match_shuffle(
+    model: Prepared, first: Operator
+) -> tuple[Operator, int, dict[int, Operator]] | None:
     """Match a shuffle that starts at a Reshape. Return it, the group count g and the Gathers.
 
     Its steps are (N, C, H, W) → (N·C/g, g, H·W) → (g, N·C/g, H·W) → (g, N, C/g, H, W) → g tensors.

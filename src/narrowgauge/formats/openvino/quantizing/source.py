@@ -19,9 +19,9 @@ from narrowgauge.formats.openvino.quantizing.widening import widen_float16
 from narrowgauge.passes.contractions import CONTRACTIONS, contractions_as_matmul
 from narrowgauge.passes.focus import fold_focus
 from narrowgauge.passes.tokens import select_token_early
-from narrowgauge.quantize.bodies import LOG_PORT, OPEN_BODIES, with_bodies
 from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.plan import Plan
+from narrowgauge.quantize.subgraphs import LOG_PORT, OPEN_SUBGRAPHS, with_subgraphs
 from narrowgauge.scratch import scratch_folder
 
 
@@ -32,9 +32,9 @@ def _shared(rewrite: Callable[[IrEditor], bool], model: Prepared) -> IrDocument 
 def _levels(model: Prepared, editor: LayerEditor) -> Iterator[tuple[Prepared, LayerEditor]]:
     """Yield the top level and each opened subgraph, with the editor for its part of the copy."""
     yield model, editor
-    for caller, bodies in model.bodies.items():
-        for tag, body in bodies.items():
-            yield from _levels(body, editor.body(model.ids[caller], tag))
+    for caller, subgraphs in model.subgraphs.items():
+        for tag, subgraph in subgraphs.items():
+            yield from _levels(subgraph, editor.subgraph(model.ids[caller], tag))
 
 
 def _contractions_as_matmul(model: Prepared) -> IrDocument | None:
@@ -56,6 +56,7 @@ _ALWAYS = ("widen-float16",)
 
 class IrSource:
     """An IR that is prepared for quantization."""
+
     format = "openvino"
     _origin: "IrSource | None" = None
     """The source that this one is an edited copy of.
@@ -66,9 +67,9 @@ class IrSource:
     def __init__(self, document: IrDocument, rewrites: Collection[str]) -> None:
         """Prepare an IR. `rewrites` names the optional rewrites that may be made."""
         self.files = document.files
-        self._opens = OPEN_BODIES in rewrites
+        self._opens = OPEN_SUBGRAPHS in rewrites
         model = Prepared(document, self._opens)
-        self.rewrites: tuple[str, ...] = (OPEN_BODIES,) if model.bodies else ()
+        self.rewrites: tuple[str, ...] = (OPEN_SUBGRAPHS,) if model.subgraphs else ()
         for name, rewrite in _REWRITES.items():
             if (name in rewrites or name in _ALWAYS) and (rewritten := rewrite(model)):
                 model = Prepared(rewritten, self._opens)
@@ -81,10 +82,10 @@ class IrSource:
 
         def whole(level: Prepared) -> Network:
             self._networks[level] = network_of(level)
-            bodies = {
-                name: [*map(whole, subgraph.values())] for name, subgraph in level.bodies.items()
+            subgraphs = {
+                name: [*map(whole, subgraph.values())] for name, subgraph in level.subgraphs.items()
             }
-            return with_bodies(self._networks[level], bodies)
+            return with_subgraphs(self._networks[level], subgraphs)
 
         self.network = whole(model)
 
@@ -141,7 +142,9 @@ class IrSource:
     def write_probe(self, tensors: Collection[str], path: Path) -> Mapping[str, str]:
         editor = LayerEditor(self._model.document)
         logs, ports = logs_of(self._model, editor, set(tensors)), {}
-        for index, tensor in enumerate(name for name in tensors if name in logs or name in self._model.ends):
+        for index, tensor in enumerate(
+            name for name in tensors if name in logs or name in self._model.ends
+        ):
             port = ports[tensor] = f"{LOG_PORT if tensor in logs else 'narrowgauge_probe_'}{index}"
             # A copy, so that the model's own inputs and outputs keep their names.
             end = logs.get(tensor) or self._model.ends[tensor]

@@ -26,7 +26,9 @@ _BILINEAR = {
 }
 
 
-def spelled_out(editor: LayerEditor, node: Node, inputs: Sequence[End], sizes: Sequence[int]) -> End:
+def spelled_out(
+    editor: LayerEditor, node: Node, inputs: Sequence[End], sizes: Sequence[int]
+) -> End:
     """Add the node's layers, and give its result, which has these sizes."""
 
     def add(

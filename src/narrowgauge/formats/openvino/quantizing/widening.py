@@ -1,6 +1,6 @@
 """Turns an IR that computes in float16 into one that computes in float32."""
 
-from narrowgauge.formats.openvino.document import IrDocument, bodies_of, data_of, outputs_of
+from narrowgauge.formats.openvino.document import IrDocument, data_of, outputs_of, subgraphs_of
 from narrowgauge.formats.openvino.quantizing.editor import LayerEditor
 from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 
@@ -18,7 +18,7 @@ def widen_float16(model: Prepared) -> IrDocument | None:
     computed = (element for element in layers if element.attrib["type"] != "Const")
     if all(element.find("output/port[@precision='FP16']") is None for element in computed):
         return None
-    if any(bodies_of(element) or "variable_id" in data_of(element) for element in layers):
+    if any(subgraphs_of(element) or "variable_id" in data_of(element) for element in layers):
         return None
     editor = LayerEditor(model.document)
     network = editor.network

@@ -25,7 +25,11 @@ _WIDEST_FUSED = 256
 
 
 def round_activations(
-    editor: LayerEditor, ids: Mapping[str, int], ends: Mapping[str, End], network: Network, plan: Plan
+    editor: LayerEditor,
+    ids: Mapping[str, int],
+    ends: Mapping[str, End],
+    network: Network,
+    plan: Plan,
 ) -> None:
     """Put a FakeQuantize on each tensor that the runtime's integer kernels must read."""
     precisions = {
@@ -153,7 +157,11 @@ def write(model: Prepared, editor: LayerEditor, network: Network, plan: Plan) ->
         # The file may repeat a name, so use our unique one.
         editor.network.layers[id].set("name", name)
     kept_apart = set(_wrongly_fused(editor, model, network, plan))
-    for layer in (candidate for candidate in network.layers if candidate.weights and candidate.name in plan.layers):
+    for layer in (
+        candidate
+        for candidate in network.layers
+        if candidate.weights and candidate.name in plan.layers
+    ):
         if layer.role is Role.STORAGE:
             _store_weights(editor, model, layer, plan)
         else:
@@ -245,7 +253,9 @@ def _restored(editor: LayerEditor, name: str, stored: Array, steps: Array, in_fl
     return editor.add("Divide" if in_float else "Multiply", f"{name}/restored", [widened, factors])
 
 
-def _write_weights(editor: LayerEditor, id: int, layer: Layer, plan: Plan, third_axis: bool) -> None:
+def _write_weights(
+    editor: LayerEditor, id: int, layer: Layer, plan: Plan, third_axis: bool
+) -> None:
     """Write weights as integers, a Convert and a Multiply, which the plug-ins take as quantized."""
     chosen, weights, name = plan.layers[layer.name], layer.weights, layer.name
     assert weights is not None

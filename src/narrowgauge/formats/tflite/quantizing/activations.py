@@ -6,7 +6,12 @@ import numpy as np
 
 from narrowgauge.formats.tflite.flatbuffer import FlatTable, changed
 from narrowgauge.formats.tflite.quantizing import operators
-from narrowgauge.formats.tflite.quantizing.body import TfliteSubgraph, TfliteNode, TfliteValue, floats_of
+from narrowgauge.formats.tflite.quantizing.editable import (
+    TfliteNode,
+    TfliteSubgraph,
+    TfliteValue,
+    floats_of,
+)
 from narrowgauge.formats.tflite.quantizing.network import AS_FLOAT, AS_INT8, AS_INT16
 from narrowgauge.graph.tensor import Array
 from narrowgauge.quantize.integers import integer_constant
@@ -27,9 +32,11 @@ def unsigned(scale: Scale) -> Form:
     return "UINT8", Scale(scale=scale.scale, zero_point=scale.zero_point + 128)
 
 
-def quantization(body: TfliteSubgraph, scales: Array, zero_point: int = 0, axis: int = 0) -> FlatTable:
+def quantization(
+    subgraph: TfliteSubgraph, scales: Array, zero_point: int = 0, axis: int = 0
+) -> FlatTable:
     """Build a tensor's parameters, with one scale or one for each channel along the axis."""
-    return body.schema.new(
+    return subgraph.schema.new(
         "QuantizationParameters",
         scale=np.asarray(scales, np.float32),
         zero_point=np.full(len(scales), zero_point, np.int64),
@@ -40,14 +47,14 @@ def quantization(body: TfliteSubgraph, scales: Array, zero_point: int = 0, axis:
 class Activations:
     """Keeps each activation's forms, and appends a conversion when a new one is asked for."""
 
-    def __init__(self, body: TfliteSubgraph, plan: Plan, ports: dict[str, Form]) -> None:
-        self._body = body
+    def __init__(self, subgraph: TfliteSubgraph, plan: Plan, ports: dict[str, Form]) -> None:
+        self._subgraph = subgraph
         self._plan = plan
         self._ports = ports
-        self._constants = body.stored_constants()
+        self._constants = subgraph.stored_constants()
         self._copies: dict[str, dict[Form, str]] = {}
         """The first of each is the one that was computed."""
-        for name in body.inputs:
+        for name in subgraph.inputs:
             if name in ports:
                 self._copies[name] = {ports[name]: self._declare(name, ports[name])}
 
@@ -67,8 +74,8 @@ class Activations:
             if name in self._constants and scale is not None and name not in self._ports:
                 floats = floats_of(self._constants[name])
                 values = integer_constant(floats, scale, self._plan, in_int16=form[0] == "INT16")
-                constant = self._body.constant(values, self._parameters(scale))
-                copies[form] = self._body.add(name + _SUFFIXES[form[0]], constant)
+                constant = self._subgraph.constant(values, self._parameters(scale))
+                copies[form] = self._subgraph.add(name + _SUFFIXES[form[0]], constant)
             else:
                 copies[form] = self._convert(name, form)
         return copies[form]
@@ -87,63 +94,68 @@ class Activations:
             type, version = "DEQUANTIZE", versions.get(origin[0], 1)
         else:
             type, version = "QUANTIZE", operators.QUANTIZE_INT16 if form[0] == "INT16" else 1
-        self._body.nodes.append(self._body.node(type, [source], target, version))
+        self._subgraph.nodes.append(self._subgraph.node(type, [source], target, version))
         return target
 
     def _declare(self, name: str, form: Form, is_original: bool = False) -> str:
         """Declare a tensor's copy. A port keeps its name in the port's form, others as computed."""
-        body, (type, scale) = self._body, form
+        subgraph, (type, scale) = self._subgraph, form
         parameters = None if scale is None else self._parameters(scale)
-        table = changed(body.values[name].table, type=type, quantization=parameters)
+        table = changed(subgraph.values[name].table, type=type, quantization=parameters)
         if self._ports[name] == form if name in self._ports else is_original:
-            body.values[name] = replace(body.values[name], table=table)
+            subgraph.values[name] = replace(subgraph.values[name], table=table)
             return name
-        return body.add(name + _SUFFIXES[type], TfliteValue(table))
+        return subgraph.add(name + _SUFFIXES[type], TfliteValue(table))
 
     def _parameters(self, scale: Scale) -> FlatTable:
-        return quantization(self._body, np.array([scale.scale]), scale.zero_point)
+        return quantization(self._subgraph, np.array([scale.scale]), scale.zero_point)
 
 
-def guarded(body: TfliteSubgraph, node: TfliteNode) -> TfliteNode:
+def guarded(subgraph: TfliteSubgraph, node: TfliteNode) -> TfliteNode:
     """Adapt a node to its integer kernel's limits. Any helpers are appended to the subgraph."""
     if node.type == "DIV":
-        return replace(node, inputs=(node.input(0), _not_zero(body, node.input(1))))
+        return replace(node, inputs=(node.input(0), _not_zero(subgraph, node.input(1))))
     if node.type in operators.COMPARISONS:
-        coarsest = max(_scale(body, name)[0] for name in node.inputs)
+        coarsest = max(_scale(subgraph, name)[0] for name in node.inputs)
         if coarsest >= 1:  # the kernels take only scales below 1
-            shrunk = (_times(body, name, 0.5 / coarsest) for name in node.inputs)
+            shrunk = (_times(subgraph, name, 0.5 / coarsest) for name in node.inputs)
             return replace(node, inputs=tuple(shrunk))
     return node
 
 
-def _scale(body: TfliteSubgraph, name: str) -> tuple[float, int]:
-    parameters = body.values[name].table.quantization
+def _scale(subgraph: TfliteSubgraph, name: str) -> tuple[float, int]:
+    parameters = subgraph.values[name].table.quantization
     return float(parameters.scale[0]), int(parameters.zero_point[0])
 
 
-def _scalar(body: TfliteSubgraph, name: str, stored: int, scale: float, zero_point: int) -> str:
-    parameters = quantization(body, np.array([scale]), zero_point)
-    return body.add(name, body.constant(np.array(stored, np.int8), parameters))
+def _scalar(subgraph: TfliteSubgraph, name: str, stored: int, scale: float, zero_point: int) -> str:
+    parameters = quantization(subgraph, np.array([scale]), zero_point)
+    return subgraph.add(name, subgraph.constant(np.array(stored, np.int8), parameters))
 
 
-def _not_zero(body: TfliteSubgraph, name: str) -> str:
+def _not_zero(subgraph: TfliteSubgraph, name: str) -> str:
     """Keep a positive divisor above zero. One that rounded to zero would stop the whole run."""
-    scale, zero_point = _scale(body, name)
+    scale, zero_point = _scale(subgraph, name)
     if zero_point != _LOWEST:
         return name
-    one_step = _scalar(body, f"{name}/step", _LOWEST + 1, scale, zero_point)
-    result = body.add(f"{name}/positive", TfliteValue(body.values[name].table))
-    body.nodes.append(body.node("MAXIMUM", (name, one_step), result, operators.MOVES["MAXIMUM"]))
+    one_step = _scalar(subgraph, f"{name}/step", _LOWEST + 1, scale, zero_point)
+    result = subgraph.add(f"{name}/positive", TfliteValue(subgraph.values[name].table))
+    subgraph.nodes.append(
+        subgraph.node("MAXIMUM", (name, one_step), result, operators.MOVES["MAXIMUM"])
+    )
     return result
 
 
-def _times(body: TfliteSubgraph, name: str, factor: float) -> str:
+def _times(subgraph: TfliteSubgraph, name: str, factor: float) -> str:
     """Multiply a tensor by a factor, so that it has the same integers under another scale."""
-    scale, zero_point = _scale(body, name)
-    multiplier = _scalar(body, f"{name}/factor", 64, factor / 64, 0)
-    parameters = quantization(body, np.array([scale * factor]), zero_point)
-    table = changed(body.values[name].table, quantization=parameters)
-    result, options = body.add(f"{name}/shrunk", TfliteValue(table)), body.schema.new("MulOptions")
+    scale, zero_point = _scale(subgraph, name)
+    multiplier = _scalar(subgraph, f"{name}/factor", 64, factor / 64, 0)
+    parameters = quantization(subgraph, np.array([scale * factor]), zero_point)
+    table = changed(subgraph.values[name].table, quantization=parameters)
+    result, options = (
+        subgraph.add(f"{name}/shrunk", TfliteValue(table)),
+        subgraph.schema.new("MulOptions"),
+    )
     version = operators.ARITHMETIC["MUL"]
-    body.nodes.append(body.node("MUL", (name, multiplier), result, version, options))
+    subgraph.nodes.append(subgraph.node("MUL", (name, multiplier), result, version, options))
     return result

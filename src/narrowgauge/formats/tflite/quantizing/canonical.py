@@ -6,8 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from narrowgauge.formats.tflite.flatbuffer import changed
-from narrowgauge.formats.tflite.quantizing import body
-from narrowgauge.formats.tflite.quantizing.body import ABSENT, TfliteSubgraph, TfliteValue, floats_of
+from narrowgauge.formats.tflite.quantizing.editable import (
+    ABSENT,
+    TfliteNode,
+    TfliteSubgraph,
+    TfliteValue,
+    floats_of,
+)
 from narrowgauge.formats.tflite.quantizing.spelling import spelled_out
 from narrowgauge.formats.tflite.values import values_of
 from narrowgauge.graph.editor import Editor, Node, Op
@@ -37,7 +42,7 @@ class TfliteEditor(Editor):
     has_open_shapes = False
 
     def __init__(self, subgraph: TfliteSubgraph) -> None:
-        self._body, self._constants = subgraph, subgraph.stored_constants()
+        self._subgraph, self._constants = subgraph, subgraph.stored_constants()
         self._before = dict(subgraph.values)
         # Each original node starts a run, which the nodes that are added beside it join.
         # So an edit searches one short run, and not the whole subgraph.
@@ -66,7 +71,9 @@ class TfliteEditor(Editor):
         return floats_of(stored) if is_float else values_of(stored.table, stored.data)
 
     def equation(self, node: Node) -> str | None:
-        if node.op is not Op.PRODUCT or not all(self._before[name].is_float for name in node.inputs):
+        if node.op is not Op.PRODUCT or not all(
+            self._before[name].is_float for name in node.inputs
+        ):
             return None
         first, second = (len(self._before[name].shape) for name in node.inputs)
         return matmul_equation((first, second), node.axes[0] == -2, node.axes[1] == -1)
@@ -78,10 +85,10 @@ class TfliteEditor(Editor):
         run[position] = replace(old, inputs=inputs)
 
     def add_constant(self, name: str, values: Array) -> str:
-        return self._body.add(name, self._body.constant(values))
+        return self._subgraph.add(name, self._subgraph.constant(values))
 
     def add_pick(self, before: Node, tensor: str, axis: int, position: int) -> str:
-        subgraph, value = self._body, self._before[tensor]
+        subgraph, value = self._subgraph, self._before[tensor]
         picked = subgraph.add(f"{tensor}/token", TfliteValue(value.table))
         self.resize(picked, {axis: 1})
         rank = len(value.shape)
@@ -95,7 +102,7 @@ class TfliteEditor(Editor):
         return picked
 
     def add(self, node: Node, shape: Shape) -> str:
-        new = spelled_out(self._body, node, shape)
+        new = spelled_out(self._subgraph, node, shape)
         computed = (name for name in node.inputs if name in self._run_of)
         makers = ((self._run_of[name], self._place(name)[1]) for name in computed)
         run, latest = max(makers, default=(0, -1))
@@ -106,14 +113,14 @@ class TfliteEditor(Editor):
         target = np.array([size or -1 for size in shape], np.int32)
         inputs = reshape.inputs[0], self.add_constant(f"{reshape.name}/target", target)
         run, position = self._place(reshape.name)
-        run[position] = self._body.node("RESHAPE", inputs, reshape.name)
+        run[position] = self._subgraph.node("RESHAPE", inputs, reshape.name)
 
     def replace_output(self, old: str, new: str) -> None:
         """Make `new` the output in place of `old`.
 
         They trade names, since signatures go by name.
         """
-        subgraph, names = self._body, {old: new, new: old}
+        subgraph, names = self._subgraph, {old: new, new: old}
         subgraph.values |= {
             name: TfliteValue(
                 changed(subgraph.values[other].table, name=subgraph.values[name].table.name)
@@ -131,13 +138,13 @@ class TfliteEditor(Editor):
         self._run_of |= {names[name]: self._run_of[name] for name in names if name in self._run_of}
 
     def set_sizes(self, tensor: str, sizes: Mapping[int, int | None]) -> None:
-        value = self._body.values[tensor]
+        value = self._subgraph.values[tensor]
         resized = {
             key: [sizes.get(axis, size) for axis, size in enumerate(shape)]
             for key in ("shape", "shape_signature")
             if (shape := getattr(value.table, key))
         }
-        self._body.values[tensor] = replace(value, table=changed(value.table, **resized))
+        self._subgraph.values[tensor] = replace(value, table=changed(value.table, **resized))
 
     def spread_window(self, convolution: Node, factor: int) -> None:
         run, position = self._place(convolution.name)
@@ -151,9 +158,9 @@ class TfliteEditor(Editor):
 
     def finish(self) -> None:
         """Write the edited nodes back into the subgraph."""
-        self._body.nodes = [node for run in self._runs for node in run]
+        self._subgraph.nodes = [node for run in self._runs for node in run]
 
-    def _place(self, name: str) -> tuple[list[body.TfliteNode], int]:
+    def _place(self, name: str) -> tuple[list[TfliteNode], int]:
         """Find the run with the node of this name or output, and the node's position in it."""
         run = self._runs[self._run_of[name]]
         holders = (
@@ -163,11 +170,11 @@ class TfliteEditor(Editor):
         )
         return run, next(holders)
 
-    def _insert(self, run: int, position: int, nodes: list[body.TfliteNode]) -> None:
+    def _insert(self, run: int, position: int, nodes: list[TfliteNode]) -> None:
         self._runs[run][position:position] = nodes
         self._run_of.update((name, run) for node in nodes for name in node.outputs)
 
-    def _canonical(self, node: body.TfliteNode) -> Node:
+    def _canonical(self, node: TfliteNode) -> Node:
         """Describe an operator as a canonical node. Any that no pass knows becomes `Op.OTHER`."""
         has_activation = node.option("fused_activation_function") not in (None, "NONE")
         other = Node(node.name, Op.OTHER, node.inputs, node.outputs, has_activation=has_activation)
@@ -203,7 +210,9 @@ class TfliteEditor(Editor):
             case "CONCATENATION" if node.option("fused_activation_function") == "NONE":
                 return replace(other, op=Op.CONCAT, axes=(node.option("axis"),))
             case "TRANSPOSE" if order := self._integers(node, 1):
-                return replace(other, op=Op.TRANSPOSE, axes=tuple(axis % len(order) for axis in order))
+                return replace(
+                    other, op=Op.TRANSPOSE, axes=tuple(axis % len(order) for axis in order)
+                )
             case "PAD":
                 return replace(other, op=Op.PAD)
             case "CONV_2D" if self._is_plain(node):
@@ -212,11 +221,11 @@ class TfliteEditor(Editor):
                 return replace(other, op=Op.WINDOW, axes=(3,), sizes=steps)
         return other
 
-    def _integers(self, node: body.TfliteNode, slot: int) -> tuple[int, ...]:
+    def _integers(self, node: TfliteNode, slot: int) -> tuple[int, ...]:
         values = self.constant(node.input(slot))
         return () if values is None else tuple(values.ravel().tolist())
 
-    def _slices(self, node: body.TfliteNode) -> dict[int, slice]:
+    def _slices(self, node: TfliteNode) -> dict[int, slice]:
         """Return a slice for each axis that the operator does not take whole."""
         shape, starts, stops = (
             self.shape(node.input(0)) or (),
@@ -242,7 +251,7 @@ class TfliteEditor(Editor):
                 slices[axis] = slice(start, stop, step)
         return slices
 
-    def _is_plain(self, conv: body.TfliteNode) -> bool:
+    def _is_plain(self, conv: TfliteNode) -> bool:
         """Say whether a convolution's window can be widened.
 
         SAME pads twice as much for twice the window only where it pads both sides alike.

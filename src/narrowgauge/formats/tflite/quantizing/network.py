@@ -8,10 +8,15 @@ from functools import partial
 
 import numpy as np
 
-from narrowgauge.formats.tflite.document import TfliteDocument, bodies_of
+from narrowgauge.formats.tflite.document import TfliteDocument, subgraphs_of
 from narrowgauge.formats.tflite.operator_table import RECURRENT, layer_of
 from narrowgauge.formats.tflite.quantizing import operators
-from narrowgauge.formats.tflite.quantizing.body import ABSENT, TfliteSubgraph, TfliteNode, floats_of
+from narrowgauge.formats.tflite.quantizing.editable import (
+    ABSENT,
+    TfliteNode,
+    TfliteSubgraph,
+    floats_of,
+)
 from narrowgauge.formats.tflite.read import graph_of
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Shape
@@ -56,45 +61,50 @@ class FileWork:
 
 
 def network_of(
-    document: TfliteDocument, body: TfliteSubgraph, rewrites: Collection[str], file_work: FileWork
+    document: TfliteDocument,
+    subgraph: TfliteSubgraph,
+    rewrites: Collection[str],
+    file_work: FileWork,
 ) -> Network:
     """Describe one subgraph as a Network. `rewrites` may hold the two options above."""
-    view = _LayerDescriber(body, rewrites)
-    layers = [view.with_buffer(view.layer(node)) for node in body.nodes if view.is_layer(node)]
+    view = _LayerDescriber(subgraph, rewrites)
+    layers = [view.with_buffer(view.layer(node)) for node in subgraph.nodes if view.is_layer(node)]
     with_weights = {layer.name for layer in layers if layer.role is Role.WEIGHTED}
-    work = _other_work(file_work, body, with_weights)
+    work = _other_work(file_work, subgraph, with_weights)
     if document.format == "circle":
         layers = list(map(_on_onert, layers))
     operands = dict.fromkeys(name for layer in layers for name in layer.inputs)
     network = Network(
         tuple(layers),
-        tuple(name for name in view.floats(body.inputs) if name not in view.constants),
-        view.floats(body.outputs),
+        tuple(name for name in view.floats(subgraph.inputs) if name not in view.constants),
+        view.floats(subgraph.outputs),
         {
             name: partial(floats_of, view.constants[name])
             for name in operands
             if name in view.constants
         },
         work,
-        any(node.type == "ASSIGN_VARIABLE" for node in body.nodes)
-        or any(value.table.is_variable for value in body.values.values()),
-        rounded=_rounded_ranges(body),
+        any(node.type == "ASSIGN_VARIABLE" for node in subgraph.nodes)
+        or any(value.table.is_variable for value in subgraph.values.values()),
+        rounded=_rounded_ranges(subgraph),
     )
     fills = {
         node.name: float(floats_of(view.constants[node.input(2)]).item())
-        for node in body.nodes
+        for node in subgraph.nodes
         if node.type == "PADV2" and node.input(2) in view.constants
     }
     return assembled(network, {}, fills)  # its clamps are fused already
 
 
-def _rounded_ranges(body: TfliteSubgraph) -> dict[str, tuple[float, float]]:
+def _rounded_ranges(subgraph: TfliteSubgraph) -> dict[str, tuple[float, float]]:
     """Return the range of each activation that comes from a conversion, or goes only to one."""
-    ranges, readers = {}, Counter(name for node in body.nodes for name in node.inputs)
-    for node in (candidate for candidate in body.nodes if candidate.type in ("QUANTIZE", "DEQUANTIZE")):
+    ranges, readers = {}, Counter(name for node in subgraph.nodes for name in node.inputs)
+    for node in (
+        candidate for candidate in subgraph.nodes if candidate.type in ("QUANTIZE", "DEQUANTIZE")
+    ):
         real, stored = (node.input(0), node.name)[:: 1 if node.type == "QUANTIZE" else -1]
-        table = body.values[stored].table
-        is_plain = body.values[stored].is_quantized and table.type in ("INT8", "UINT8")
+        table = subgraph.values[stored].table
+        is_plain = subgraph.values[stored].is_quantized and table.type in ("INT8", "UINT8")
         if is_plain and len(table.quantization.scale) == 1:
             step, middle = table.quantization.scale[0], np.sum(table.quantization.zero_point)
             if real == node.name or readers[real] == 1:
@@ -134,12 +144,13 @@ def _other_work(file_work: FileWork, body: TfliteSubgraph, counted: set[str]) ->
 
 class _LayerDescriber:
     """Describes the operators of one subgraph as the quantizer's layers."""
-    def __init__(self, body: TfliteSubgraph, rewrites: Collection[str]) -> None:
-        self._body, self._rewrites = body, rewrites
-        self.constants = body.stored_constants()
+
+    def __init__(self, subgraph: TfliteSubgraph, rewrites: Collection[str]) -> None:
+        self._subgraph, self._rewrites = subgraph, rewrites
+        self.constants = subgraph.stored_constants()
         self._rounded = {name for name, value in self.constants.items() if value.is_quantized}
         """Weights that the model holds, or rounds, in integers."""
-        for node in body.nodes:
+        for node in subgraph.nodes:
             is_fixed = node.input(0) in self._rounded or node.input(0) in self.constants
             if node.type in _ROUNDERS and is_fixed and node.name not in self.constants:
                 self._rounded.add(node.name)
@@ -148,11 +159,15 @@ class _LayerDescriber:
         """Say whether the file already runs this operator in integers."""
         if node.type in operators.WITH_WEIGHTS and not self._rounded.isdisjoint(node.inputs):
             return True
-        gives_integers = any(self._body.values[name].is_quantized for name in node.outputs if name)
+        gives_integers = any(
+            self._subgraph.values[name].is_quantized for name in node.outputs if name
+        )
         return gives_integers and node.type not in _ROUNDERS
 
     def floats(self, names: list[str] | tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(name for name in names if name != ABSENT and self._body.values[name].is_float)
+        return tuple(
+            name for name in names if name != ABSENT and self._subgraph.values[name].is_float
+        )
 
     def is_layer(self, node: TfliteNode) -> bool:
         touches_floats = bool(self.floats((*node.inputs, *node.outputs)))
@@ -170,7 +185,7 @@ class _LayerDescriber:
             self.floats(node.inputs),
             self.floats(node.outputs),
             # The model's output keeps its name, so the operator that converts it goes by that.
-            folded=copies if node.name in self._body.outputs else (),
+            folded=copies if node.name in self._subgraph.outputs else (),
         )
         varying = tuple(name for name in layer.inputs if name not in self.constants)
         if self._is_quantized(node):
@@ -205,14 +220,13 @@ class _LayerDescriber:
         return replace(layer, weights=replace(layer.weights, buffer=buffer))
 
     def _stored(self, node: TfliteNode, layer: Layer) -> Layer:
-        """Add to a layer the weights that no static kernel takes, but that can be stored in int8.
-        """
+        """Add the weights that no static kernel takes, but that can be stored in int8."""
         axes = operators.STORED.get(node.type) or dict.fromkeys(RECURRENT.get(node.type, ()), 0)
         names = {slot: node.input(slot) for slot in axes if node.input(slot) != ABSENT}
         held = {
             slot: (name, self.constants[name].shape, partial(floats_of, self.constants[name]))
             for slot, name in names.items()
-            if name in self.constants and self._body.values[name].is_float
+            if name in self.constants and self._subgraph.values[name].is_float
         }
         stored_weights = [
             storable(name, shape, [axes[position]], read)
@@ -229,14 +243,16 @@ class _LayerDescriber:
         """Say whether an operator has an int16 kernel whose sums cannot overflow."""
         if node.type not in operators.SUMMING:
             return node.type in operators.IN_INT16
-        terms, sums = (math.prod(self._body.values[n].shape) for n in (node.input(0), node.name))
+        terms, sums = (
+            math.prod(self._subgraph.values[n].shape) for n in (node.input(0), node.name)
+        )
         return terms <= operators.MOST_INT16_TERMS * sums
 
     def _obstacle(self, node: TfliteNode) -> str:
         """Say why an operator cannot run in integers, or return "" if it can."""
         form = operators.WEIGHTED.get(node.type)
         if not (form or node.type in operators.MOVES or node.type in operators.ARITHMETIC):
-            if bodies_of(node.table):
+            if subgraphs_of(node.table):
                 return CONTROL_FLOW
             return "is a custom operator" if node.type == "CUSTOM" else "has no integer form"
         if (activation := node.option("fused_activation_function")) not in operators.CLAMPS:
@@ -255,7 +271,7 @@ class _LayerDescriber:
         """Describe a convolution or a fully connected layer, with its weights and bias."""
         form, stored = operators.WEIGHTED[node.type], self.constants[node.input(1)]
         data, shape = node.input(form.data), stored.shape
-        channels = (1, *self._body.values[data].shape)[-1]
+        channels = (1, *self._subgraph.values[data].shape)[-1]
         groups = 1 if form.kind is Kind.MATMUL else max(channels // shape[form.input_axis], 1)
         weights = Weights(
             node.input(1),

@@ -6,10 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from narrowgauge.formats.tflite.document import bodies_of
+from narrowgauge.formats.tflite.document import subgraphs_of
 from narrowgauge.formats.tflite.flatbuffer import changed
-from narrowgauge.formats.tflite.quantizing.body import ABSENT, TfliteSubgraph, TfliteNode, TfliteValue, floats_of
 from narrowgauge.formats.tflite.quantizing.canonical import TfliteEditor
+from narrowgauge.formats.tflite.quantizing.editable import (
+    ABSENT,
+    TfliteNode,
+    TfliteSubgraph,
+    TfliteValue,
+    floats_of,
+)
 from narrowgauge.passes.contractions import CONTRACTIONS, contractions_as_matmul
 from narrowgauge.passes.focus import fold_focus
 from narrowgauge.passes.tokens import select_token_early
@@ -28,17 +34,17 @@ def _each_node(main: TfliteSubgraph, rule: Callable[[TfliteNode], list[TfliteNod
     return any(replacements)
 
 
-def _integers(body: TfliteSubgraph, name: str, values: Sequence[int]) -> str:
-    return body.add(name, body.constant(np.array(values, np.int32)))
+def _integers(subgraph: TfliteSubgraph, name: str, values: Sequence[int]) -> str:
+    return subgraph.add(name, subgraph.constant(np.array(values, np.int32)))
 
 
-def inline_composites(main: TfliteSubgraph, bodies: Sequence[TfliteSubgraph]) -> bool:
+def inline_composites(main: TfliteSubgraph, subgraphs: Sequence[TfliteSubgraph]) -> bool:
     """Replace each composite operator with its subgraph, whose operators have integer forms."""
 
     def rule(node: TfliteNode) -> list[TfliteNode] | None:
         if node.type != "STABLEHLO_COMPOSITE":
             return None
-        inner = bodies[bodies_of(node.table)[0]]
+        inner = subgraphs[subgraphs_of(node.table)[0]]
         made = {name for inner_node in inner.nodes for name in inner_node.outputs}
         if inner is main or len(made.intersection(inner.outputs)) != len(node.outputs):
             return None
@@ -154,16 +160,19 @@ def constant_shapes(main: TfliteSubgraph, _: Sequence[TfliteSubgraph]) -> bool:
     return _each_node(main, rule)
 
 
-def contractions_as_fully_connected(main: TfliteSubgraph, bodies: Sequence[TfliteSubgraph]) -> bool:
+def contractions_as_fully_connected(
+    main: TfliteSubgraph, subgraphs: Sequence[TfliteSubgraph]
+) -> bool:
     """Rewrite the products that `matmul_as_fully_connected` leaves as FULLY_CONNECTED too."""
-    if changed := _shared(contractions_as_matmul)(main, bodies):
+    if changed := _shared(contractions_as_matmul)(main, subgraphs):
         main.drop_unused()
-        matmul_as_fully_connected(main, bodies)
+        matmul_as_fully_connected(main, subgraphs)
     return changed
 
 
 def _shared(rewrite: Callable[[TfliteEditor], bool]) -> Rewrite:
     """Wrap one of the passes that all formats share as a Rewrite."""
+
     def apply(main: TfliteSubgraph, _: Sequence[TfliteSubgraph]) -> bool:
         changed = rewrite(editor := TfliteEditor(main))
         editor.finish()

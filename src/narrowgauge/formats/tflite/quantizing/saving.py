@@ -9,9 +9,19 @@ from pathlib import Path
 
 import numpy as np
 
-from narrowgauge.formats.tflite.document import TfliteDocument, bodies_of, body_fields, save_document
+from narrowgauge.formats.tflite.document import (
+    TfliteDocument,
+    save_document,
+    subgraph_fields,
+    subgraphs_of,
+)
 from narrowgauge.formats.tflite.flatbuffer import FlatTable, changed
-from narrowgauge.formats.tflite.quantizing.body import ABSENT, TfliteSubgraph, TfliteNode, TfliteValue
+from narrowgauge.formats.tflite.quantizing.editable import (
+    ABSENT,
+    TfliteNode,
+    TfliteSubgraph,
+    TfliteValue,
+)
 from narrowgauge.formats.tflite.quantizing.operators import runtime_for
 
 # These go by the source's tensor and operator indices, or promise float16 weights.
@@ -27,7 +37,7 @@ _STALE_METADATA = {
 
 def save(
     source: TfliteDocument,
-    bodies: Sequence[TfliteSubgraph],
+    subgraphs: Sequence[TfliteSubgraph],
     path: Path,
     more_outputs: Mapping[int, Mapping[str, str]] | None = None,
 ) -> None:
@@ -35,13 +45,13 @@ def save(
     model = copy(source.model)
     model.operator_codes, model.buffers = [], [source.schema.new("Buffer")]
     model.metadata_buffer = None
-    file = _FileBuilder(TfliteDocument(source.format, model), _reachable(source, bodies))
-    places = {old: _places(bodies[old]) for old in file.subgraphs}
-    model.subgraphs = [file.subgraph(bodies[old], places[old]) for old in file.subgraphs]
+    file = _FileBuilder(TfliteDocument(source.format, model), _reachable(source, subgraphs))
+    places = {old: _places(subgraphs[old]) for old in file.subgraphs}
+    model.subgraphs = [file.subgraph(subgraphs[old], places[old]) for old in file.subgraphs]
     model.signature_defs = []
     for signature in source.model.signature_defs:
         old = signature.subgraph_index
-        names, position = bodies[old].source_names, places[old]
+        names, position = subgraphs[old].source_names, places[old]
         inputs, outputs = (
             [changed(port, tensor_index=position[names[port.tensor_index]]) for port in side]
             for side in (signature.inputs, signature.outputs)
@@ -53,7 +63,7 @@ def save(
         model.signature_defs.append(
             changed(signature, subgraph_index=file.subgraphs[old], inputs=inputs, outputs=outputs)
         )
-    types = {node.type for body in bodies for node in body.nodes}
+    types = {node.type for subgraph in subgraphs for node in subgraph.nodes}
     model.metadata = [
         changed(entry, buffer=file.buffer(_metadata(source, entry, types)))
         for entry in source.model.metadata
@@ -65,20 +75,21 @@ def save(
 
 class _FileBuilder:
     """Collects the tables, buffers and operator codes of the file that is being written."""
+
     def __init__(self, document: TfliteDocument, subgraphs: dict[int, int]) -> None:
         self.document = document
         self.subgraphs = subgraphs
         self._buffers: dict[int | bytes, int] = {}
 
-    def subgraph(self, body: TfliteSubgraph, places: Mapping[str, int]) -> FlatTable:
+    def subgraph(self, subgraph: TfliteSubgraph, places: Mapping[str, int]) -> FlatTable:
         """Build a subgraph's table, with its tensors at these indices."""
-        values = (body.values[name] for name in places)
+        values = (subgraph.values[name] for name in places)
         return changed(
-            body.table,
+            subgraph.table,
             tensors=[changed(value.table, buffer=self.buffer(value)) for value in values],
-            inputs=[places[name] for name in body.inputs],
-            outputs=[places[name] for name in body.outputs],
-            operators=[self._operator(node, places) for node in body.nodes],
+            inputs=[places[name] for name in subgraph.inputs],
+            outputs=[places[name] for name in subgraph.outputs],
+            operators=[self._operator(node, places) for node in subgraph.nodes],
         )
 
     def buffer(self, value: TfliteValue) -> int:
@@ -92,6 +103,7 @@ class _FileBuilder:
 
     def _operator(self, node: TfliteNode, places: Mapping[str, int]) -> FlatTable:
         """Build an operator's table, with its tensors and subgraphs renumbered."""
+
         def indices(names: Iterable[str]) -> list[int]:
             return [-1 if name == ABSENT else places[name] for name in names]
 
@@ -104,7 +116,7 @@ class _FileBuilder:
         )
         if moved := {
             name: self.subgraphs[old] if isinstance(old, int) else [self.subgraphs[i] for i in old]
-            for name, old in body_fields(table).items()
+            for name, old in subgraph_fields(table).items()
         }:
             union = "builtin_options" if table.builtin_options else "builtin_options_2"
             setattr(table, union, changed(getattr(table, union), **moved))
@@ -123,24 +135,26 @@ class _FileBuilder:
         return codes.index(node.code)
 
 
-def _reachable(source: TfliteDocument, bodies: Sequence[TfliteSubgraph]) -> dict[int, int]:
+def _reachable(source: TfliteDocument, subgraphs: Sequence[TfliteSubgraph]) -> dict[int, int]:
     """Number the subgraphs that are kept, which are all but those that were inlined."""
-    called = {index for body in bodies for node in body.nodes for index in bodies_of(node.table)}
+    called = {
+        index for body in subgraphs for node in body.nodes for index in subgraphs_of(node.table)
+    }
     once_called = {
         index
         for subgraph in source.model.subgraphs
         for op in subgraph.operators
-        for index in bodies_of(op)
+        for index in subgraphs_of(op)
     }
     entries = {0, *(signature.subgraph_index for signature in source.model.signature_defs)}
     gone = once_called - called - entries
-    return {old: new for new, old in enumerate(i for i in range(len(bodies)) if i not in gone)}
+    return {old: new for new, old in enumerate(i for i in range(len(subgraphs)) if i not in gone)}
 
 
-def _places(body: TfliteSubgraph) -> dict[str, int]:
+def _places(subgraph: TfliteSubgraph) -> dict[str, int]:
     """Number the tensors that a subgraph uses."""
-    used = (name for n in body.nodes for name in (*n.inputs, *n.intermediates, *n.outputs))
-    names = dict.fromkeys((*body.inputs, *used, *body.outputs))
+    used = (name for n in subgraph.nodes for name in (*n.inputs, *n.intermediates, *n.outputs))
+    names = dict.fromkeys((*subgraph.inputs, *used, *subgraph.outputs))
     names.pop(ABSENT, None)
     return {name: index for index, name in enumerate(names)}
 

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from narrowgauge.formats.tflite.quantizing import body
-from narrowgauge.formats.tflite.quantizing.body import TfliteSubgraph, TfliteValue
+from narrowgauge.formats.tflite.quantizing.editable import TfliteNode, TfliteSubgraph, TfliteValue
 from narrowgauge.graph.editor import Node, Op
 from narrowgauge.graph.tensor import Shape
 
@@ -20,7 +19,7 @@ _TYPES = {
 _WITH_BATCH_DIMS, _WITH_HALF_PIXELS = 5, 3
 
 
-def spelled_out(subgraph: TfliteSubgraph, node: Node, shape: Shape) -> list[body.TfliteNode]:
+def spelled_out(subgraph: TfliteSubgraph, node: Node, shape: Shape) -> list[TfliteNode]:
     """Return a node's operators. The last output of the last one is its result, of this shape."""
     schema, data = subgraph.schema, node.inputs[0]
 
@@ -36,7 +35,7 @@ def spelled_out(subgraph: TfliteSubgraph, node: Node, shape: Shape) -> list[body
     def integers(values: Any) -> str:
         return subgraph.add(f"{node.name}/setting", subgraph.constant(np.array(values, np.int32)))
 
-    def one(type: str, *inputs: str, version: int = 1, options: Any = None) -> list[body.TfliteNode]:
+    def one(type: str, *inputs: str, version: int = 1, options: Any = None) -> list[TfliteNode]:
         is_moved = type in ("SLICE", "RESHAPE")
         result = tensor(subgraph.values[data].table.type if is_moved else "FLOAT32")
         return [subgraph.node(type, inputs, result, version, options)]
@@ -52,7 +51,7 @@ def spelled_out(subgraph: TfliteSubgraph, node: Node, shape: Shape) -> list[body
             return one(type, data, integers(node.axes), options=schema.new(options, keep_dims=True))
         case Op.RANK:
             inputs, outputs = (data, integers(node.sizes[0])), (tensor(), tensor("INT32"))
-            return [body.TfliteNode("TOPK_V2", 1, inputs, outputs, schema.new("Operator"))]
+            return [TfliteNode("TOPK_V2", 1, inputs, outputs, schema.new("Operator"))]
         case Op.GATHER_EACH:
             gathering = schema.new("GatherOptions", axis=1, batch_dims=1)
             return one("GATHER", *node.inputs, version=_WITH_BATCH_DIMS, options=gathering)
@@ -78,7 +77,7 @@ def spelled_out(subgraph: TfliteSubgraph, node: Node, shape: Shape) -> list[body
 
 def _resized_between_transposes(
     subgraph: TfliteSubgraph, node: Node, shape: Shape, order: tuple[int, ...]
-) -> list[body.TfliteNode]:
+) -> list[TfliteNode]:
     """Resize data whose channels are not last, by transposing it before and after."""
     given = subgraph.values[node.inputs[0]].shape
     back = tuple(order.index(axis) for axis in range(len(order)))
@@ -87,7 +86,7 @@ def _resized_between_transposes(
         (Op.RESIZE, (1, 2), tuple(shape[axis] for axis in order)),
         (Op.TRANSPOSE, back, shape),
     ]
-    nodes: list[body.TfliteNode] = []
+    nodes: list[TfliteNode] = []
     for op, axes, result in steps:
         inputs = nodes[-1].outputs if nodes else node.inputs
         nodes += spelled_out(

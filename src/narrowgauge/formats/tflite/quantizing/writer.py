@@ -15,7 +15,12 @@ from narrowgauge.formats.tflite.quantizing.activations import (
     quantization,
     unsigned,
 )
-from narrowgauge.formats.tflite.quantizing.body import ABSENT, TfliteSubgraph, TfliteNode, TfliteValue
+from narrowgauge.formats.tflite.quantizing.editable import (
+    ABSENT,
+    TfliteNode,
+    TfliteSubgraph,
+    TfliteValue,
+)
 from narrowgauge.formats.tflite.quantizing.network import AS_FLOAT, AS_INT8
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize import integers
@@ -30,22 +35,25 @@ _FILL = 2
 
 class TflitePlanWriter:
     """Edits one subgraph in place, as a Plan says."""
-    def __init__(self, body: TfliteSubgraph, network: Network, plan: Plan, is_main: bool) -> None:
+
+    def __init__(
+        self, subgraph: TfliteSubgraph, network: Network, plan: Plan, is_main: bool
+    ) -> None:
         """Prepare to edit a subgraph. `network` describes that subgraph alone."""
-        self._body = body
+        self._subgraph = subgraph
         self._network = network
         self._plan = plan
-        self._constants = body.stored_constants()
+        self._constants = subgraph.stored_constants()
         ports = (*network.inputs, *network.outputs)
         self._ports = {name: self._port(name) if is_main else FLOAT for name in ports}
-        self._activations = Activations(body, plan, self._ports)
+        self._activations = Activations(subgraph, plan, self._ports)
         self.stand_ins: dict[tuple[int, tuple[int, ...]], TfliteValue] = {}
         """Integer weights that dequantize to the source's, by its buffer and shape."""
 
     def apply(self) -> None:
         """Write every operator in its planned precision, with conversions between them."""
-        body, originals = self._body, self._body.nodes
-        body.nodes = []
+        subgraph, originals = self._subgraph, self._subgraph.nodes
+        subgraph.nodes = []
         for node in originals:
             layer = self._network.by_name.get(node.name)
             if layer is None:
@@ -61,10 +69,10 @@ class TflitePlanWriter:
                 written = self._weighted(node, layer)
             else:
                 written = self._weightless(node, layer)
-            body.nodes.append(written)
+            subgraph.nodes.append(written)
         for name in self._network.outputs:
             self._activations.get(name, self._ports[name])
-        body.drop_unused()
+        subgraph.drop_unused()
 
     def _port(self, name: str) -> Form:
         """Return the type and scale that one of the model's inputs or outputs is to have."""
@@ -103,35 +111,35 @@ class TflitePlanWriter:
         """Write an operator without weights in integers, at the version that this needs."""
         written = self._in_forms(node, layer)
         if self._plan.layers[layer.name].precision is Precision.INT16_ACTIVATIONS:
-            return _widened(self._body, written)
+            return _widened(self._subgraph, written)
         version = (operators.MOVES if layer.role is Role.MOVE else operators.ARITHMETIC)[node.type]
         if node.type == "MUL":
             first, second, product = (self._plan.scales[n].scale for n in (*node.inputs, node.name))
             version = operators.RESCALING_MUL if first * second >= product else version
-        return guarded(self._body, replace(written, version=max(node.version, version)))
+        return guarded(self._subgraph, replace(written, version=max(node.version, version)))
 
     def _weighted(self, node: TfliteNode, layer: Layer) -> TfliteNode:
         """Write a convolution or a fully connected layer with integer weights."""
-        body, form = self._body, operators.WEIGHTED[node.type]
+        subgraph, form = self._subgraph, operators.WEIGHTED[node.type]
         chosen, node = self._plan.layers[layer.name], self._in_forms(node, layer)
         name, weights = node.input(1), self._weights(layer)
         inputs = [*node.inputs, ABSENT][: form.bias + 1]
-        inputs[1] = body.add(name + AS_INT8, weights)
+        inputs[1] = subgraph.add(name + AS_INT8, weights)
         if chosen.precision.is_static:
             values, scales = integers.integer_bias(layer, self._plan)
-            bias = body.constant(values, quantization(body, scales))
+            bias = subgraph.constant(values, quantization(subgraph, scales))
         else:
-            bias = body.constant(np.asarray(chosen.bias, np.float32))
-        inputs[form.bias] = body.add(f"{name}/bias", bias)
+            bias = subgraph.constant(np.asarray(chosen.bias, np.float32))
+        inputs[form.bias] = subgraph.add(f"{name}/bias", bias)
         if chosen.precision is Precision.INT8_WEIGHTS:
-            inputs[1] = dequantized(body, inputs[1], name + AS_FLOAT)
+            inputs[1] = dequantized(subgraph, inputs[1], name + AS_FLOAT)
             # TRANSPOSE_CONV has taken a bias only since the version of its int8 form.
             version = form.versions[Precision.INT8] if node.type == "TRANSPOSE_CONV" else 1
         else:
             version = form.versions[chosen.precision]
         table = node.table
         if chosen.precision is Precision.DYNAMIC and node.type == "FULLY_CONNECTED":
-            options = table.builtin_options or body.schema.new("FullyConnectedOptions")
+            options = table.builtin_options or subgraph.schema.new("FullyConnectedOptions")
             table = changed(
                 table, builtin_options=changed(options, asymmetric_quantize_inputs=True)
             )
@@ -140,24 +148,29 @@ class TflitePlanWriter:
 
     def _stored(self, node: TfliteNode, layer: Layer) -> TfliteNode:
         """Store an operator's weights in int8, for a hybrid kernel or behind a DEQUANTIZE."""
-        body, node, new = self._body, self._in_forms(node, layer), {}
+        subgraph, node, new = self._subgraph, self._in_forms(node, layer), {}
         is_hybrid = self._plan.layers[layer.name].precision is Precision.DYNAMIC
         for weights, values, scales in integers.stored_weights(layer, self._plan):
-            name, parameters = weights.name, quantization(body, scales, axis=weights.output_axis)
-            value = body.constant(values.reshape(body.values[name].shape), parameters)
-            stored = body.add(name + AS_INT8, value)
-            new[name] = stored if is_hybrid else dequantized(body, stored, name + AS_FLOAT)
+            name, parameters = (
+                weights.name,
+                quantization(subgraph, scales, axis=weights.output_axis),
+            )
+            value = subgraph.constant(values.reshape(subgraph.values[name].shape), parameters)
+            stored = subgraph.add(name + AS_INT8, value)
+            new[name] = stored if is_hybrid else dequantized(subgraph, stored, name + AS_FLOAT)
         version = max(node.version, operators.HYBRID[node.type] if is_hybrid else 1)
-        return replace(node, inputs=tuple(new.get(name, name) for name in node.inputs), version=version)
+        return replace(
+            node, inputs=tuple(new.get(name, name) for name in node.inputs), version=version
+        )
 
     def _weights(self, layer: Layer) -> TfliteValue:
         """Make the tensor of a layer's integer weights."""
         weights, chosen = layer.weights, self._plan.layers[layer.name]
         assert weights is not None
         assert chosen.weight_scales is not None
-        value = self._body.constant(
+        value = self._subgraph.constant(
             weights.native(integers.integer_weights(layer, self._plan)),
-            quantization(self._body, chosen.weight_scales[:, 0], axis=weights.output_axis),
+            quantization(self._subgraph, chosen.weight_scales[:, 0], axis=weights.output_axis),
         )
         if all(
             equalization is None
@@ -172,46 +185,48 @@ class TflitePlanWriter:
         """Look up the integer rows and their scales, and multiply, so the embedding stays in 8
         bits.
         """
-        body, (table, indices) = (
-            self._body,
+        subgraph, (table, indices) = (
+            self._subgraph,
             (node.input(position) for position in operators.EMBEDDINGS[node.type]),
         )
-        weights, result = self._weights(layer), body.values[node.name].table
-        unit = quantization(body, np.ones(1))
+        weights, result = self._weights(layer), subgraph.values[node.name].table
+        unit = quantization(subgraph, np.ones(1))
         unscaled = replace(weights, table=changed(weights.table, quantization=unit))
-        rows = body.add(node.name + "/rows", TfliteValue(changed(result, type="INT8", quantization=unit)))
+        rows = subgraph.add(
+            node.name + "/rows", TfliteValue(changed(result, type="INT8", quantization=unit))
+        )
         column = {
             key: [*sizes[:-1], 1]
             for key in ("shape", "shape_signature")
             if (sizes := getattr(result, key))
         }
-        scales = body.add(node.name + "/scales", TfliteValue(changed(result, **column)))
-        all_scales = body.constant(weights.table.quantization.scale[:, None])
-        options = body.schema.new("GatherOptions")
+        scales = subgraph.add(node.name + "/scales", TfliteValue(changed(result, **column)))
+        all_scales = subgraph.constant(weights.table.quantization.scale[:, None])
+        options = subgraph.schema.new("GatherOptions")
         for stored, part, version in ((unscaled, rows, 2), (all_scales, scales, 1)):
-            inputs = (body.add(table + AS_INT8, stored), indices)
-            body.nodes.append(body.node("GATHER", inputs, part, version, options))
-        factors = (dequantized(body, rows, rows + AS_FLOAT), scales)
+            inputs = (subgraph.add(table + AS_INT8, stored), indices)
+            subgraph.nodes.append(subgraph.node("GATHER", inputs, part, version, options))
+        factors = (dequantized(subgraph, rows, rows + AS_FLOAT), scales)
         output = self._activations.result(node.name, FLOAT)
-        return body.node("MUL", factors, output, options=body.schema.new("MulOptions"))
+        return subgraph.node("MUL", factors, output, options=subgraph.schema.new("MulOptions"))
 
 
-def _widened(body: TfliteSubgraph, node: TfliteNode) -> TfliteNode:
+def _widened(subgraph: TfliteSubgraph, node: TfliteNode) -> TfliteNode:
     """Give an operator the version and options of its int16 kernel."""
     table = node.table
     if node.type in ("ADD", "SUB"):  # by default their int16 scales must be powers of two
-        options = table.builtin_options or body.schema.new(f"{node.type.title()}Options")
+        options = table.builtin_options or subgraph.schema.new(f"{node.type.title()}Options")
         table = changed(table, builtin_options=changed(options, pot_scale_int16=False))
     return replace(node, version=max(node.version, operators.IN_INT16[node.type]), table=table)
 
 
-def dequantized(body: TfliteSubgraph, name: str, wanted: str) -> str:
+def dequantized(subgraph: TfliteSubgraph, name: str, wanted: str) -> str:
     """Append a DEQUANTIZE of the tensor, and give its result's name."""
-    table = body.values[name].table
-    result = body.add(wanted, TfliteValue(changed(table, type="FLOAT32", quantization=None)))
+    table = subgraph.values[name].table
+    result = subgraph.add(wanted, TfliteValue(changed(table, type="FLOAT32", quantization=None)))
     by_channel = len(table.quantization.scale) > 1
     version = operators.DEQUANTIZE_BY_CHANNEL if by_channel else operators.DEQUANTIZE
-    body.nodes.append(body.node("DEQUANTIZE", [name], result, version))
+    subgraph.nodes.append(subgraph.node("DEQUANTIZE", [name], result, version))
     return result
 
 

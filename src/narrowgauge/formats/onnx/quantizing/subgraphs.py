@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from narrowgauge.formats.onnx.constants import bodies_of
+from narrowgauge.formats.onnx.constants import subgraphs_of
 from narrowgauge.formats.onnx.quantizing.editor import OPEN, is_standard, name_of
 from narrowgauge.formats.onnx.quantizing.operands import WITH_WEIGHTS
 from narrowgauge.formats.onnx.quantizing.simplify import lift_constants
 from narrowgauge.formats.onnx.view import graphs_of
-from narrowgauge.quantize.bodies import Names
+from narrowgauge.quantize.subgraphs import Names
 
 
-def open_bodies(model: ir.Model) -> bool:
+def open_subgraphs(model: ir.Model) -> bool:
     """Mark the subgraphs that have heavy layers, and give everything in them a unique name."""
     opened = set(_worth_opening(model.graph))
     if not opened:
@@ -32,11 +32,11 @@ def open_bodies(model: ir.Model) -> bool:
 def _worth_opening(graph: ir.Graph) -> Iterator[ir.Graph]:
     """Yield the subgraphs that may hold a heavy layer."""
     for node in graph:
-        for body in bodies_of(node) if is_standard(node, "If", "Loop", "Scan") else ():
-            if any(map(_may_be_heavy, body.all_nodes())):
-                yield body
+        for subgraph in subgraphs_of(node) if is_standard(node, "If", "Loop", "Scan") else ():
+            if any(map(_may_be_heavy, subgraph.all_nodes())):
+                yield subgraph
                 # Every step of a Scan must give a log of one length, which a branch would not.
-                yield from () if node.op_type == "Scan" else _worth_opening(body)
+                yield from () if node.op_type == "Scan" else _worth_opening(subgraph)
 
 
 def _may_be_heavy(node: ir.Node) -> bool:
@@ -47,7 +47,9 @@ def _may_be_heavy(node: ir.Node) -> bool:
 
 def sink_constants(model: ir.Model) -> None:
     """Move each constant to the innermost graph around its readers, where optimizers look."""
-    callers = {body: node for node in model.graph.all_nodes() for body in bodies_of(node)}
+    callers = {
+        subgraph: node for node in model.graph.all_nodes() for subgraph in subgraphs_of(node)
+    }
 
     def way_to(graph: ir.Graph | None) -> list[ir.Graph]:
         assert graph is not None

@@ -10,7 +10,7 @@ from narrowgauge import DataError, OptionError
 from narrowgauge.data import images
 from narrowgauge.data.image_files import decode_pillow
 from narrowgauge.data.preprocess_spec import parse
-from tests.data.support import noise, port, read_all, save_pictures
+from tests.data.support import noise, port, read_all, save_images
 from tests.support.opening import open_samples
 
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
@@ -22,7 +22,7 @@ def prepared(folder, spec, height, width, **options):
 
 
 def test_imagenet_is_torchvisions_recipe(tmp_path):
-    save_pictures(tmp_path, "a.png", height=300, width=403)
+    save_images(tmp_path, "a.png", height=300, width=403)
     image = Image.open(tmp_path / "a.png").resize((343, 256), Image.BILINEAR)
     expected = (np.float32(image.crop((60, 16, 284, 240))) / 255 - MEAN) / STD
     np.testing.assert_array_equal(prepared(tmp_path, "imagenet", 224, 224), expected)
@@ -32,7 +32,7 @@ def test_imagenet_is_torchvisions_recipe(tmp_path):
 
 @pytest.mark.parametrize("name", ["nearest", "linear", "cubic", "area", "lanczos4"])
 def test_opencv_is_matched_exactly(tmp_path, name):
-    save_pictures(tmp_path, "a.jpg", height=41, width=57)
+    save_images(tmp_path, "a.jpg", height=41, width=57)
     method = getattr(cv2, f"INTER_{name.upper()}")
     expected = cv2.resize(cv2.imread(str(tmp_path / "a.jpg")), (24, 16), interpolation=method)
     np.testing.assert_array_equal(prepared(tmp_path, f"bgr,opencv,{name}", 16, 24), expected)
@@ -40,7 +40,7 @@ def test_opencv_is_matched_exactly(tmp_path, name):
 
 @pytest.mark.parametrize("method", Image.Resampling)
 def test_pillow_is_matched_exactly(tmp_path, method):
-    save_pictures(tmp_path, "a.jpg", height=41, width=57)
+    save_images(tmp_path, "a.jpg", height=41, width=57)
     expected = Image.open(tmp_path / "a.jpg").resize((24, 16), method)
     np.testing.assert_array_equal(prepared(tmp_path, f"raw,{method.name}", 16, 24), expected)
 
@@ -79,27 +79,27 @@ def test_other_spellings_mean_the_same(spec):
 )
 def test_a_wrong_or_missing_spec_is_refused(tmp_path, spec, message):
     with pytest.raises(OptionError, match=message):
-        read_all(save_pictures(tmp_path, "a.png"), preprocess=spec)
+        read_all(save_images(tmp_path, "a.png"), preprocess=spec)
 
 
 def test_a_processor_config_is_found_above_the_model(tmp_path):
-    save_pictures(tmp_path, "pictures/a.png")
+    save_images(tmp_path, "images/a.png")
     config = {"size": {"shortest_edge": 9}, "crop_size": 8, "resample": 3}
     config |= {"image_mean": [0.5] * 3, "image_std": [0.25] * 3}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
     image = Image.fromarray(noise()).resize((15, 9), Image.BICUBIC).crop((3, 0, 11, 8))
-    found = prepared(tmp_path / "pictures", None, 8, 8, model=tmp_path / "onnx" / "model.onnx")
+    found = prepared(tmp_path / "images", None, 8, 8, model=tmp_path / "onnx" / "model.onnx")
     np.testing.assert_allclose(found, (np.asarray(image) / 255 - 0.5) / 0.25, atol=1e-6)
 
 
 def test_a_function_can_preprocess(tmp_path):
-    save_pictures(tmp_path, "a.png")
+    save_images(tmp_path, "a.png")
     found = prepared(tmp_path, lambda image: np.moveaxis(np.asarray(image), -1, 0) / 2, 12, 20)
     np.testing.assert_array_equal(found, noise() / 2)
 
 
 @pytest.mark.parametrize("kind", ["L", "LA", "RGBA", "P", "CMYK", "16-bit", "turned"])
-def test_every_kind_of_picture_reads_like_a_clean_one(tmp_path, kind):
+def test_every_kind_of_image_reads_like_a_clean_one(tmp_path, kind):
     grey = noise()[..., 0]
     image, file, extra = Image.fromarray(grey), tmp_path / "a.PNG", {}
     if kind == "16-bit":
@@ -115,8 +115,8 @@ def test_every_kind_of_picture_reads_like_a_clean_one(tmp_path, kind):
     np.testing.assert_array_equal(prepared(tmp_path, "raw", 12, 20), np.dstack([grey] * 3))
 
 
-def test_unreadable_pictures_are_named_and_labels_stay_in_step(tmp_path, caplog):
-    save_pictures(tmp_path, "a.jpg", "b.png", "c.JPEG", height=64, width=64)
+def test_unreadable_images_are_named_and_labels_stay_in_step(tmp_path, caplog):
+    save_images(tmp_path, "a.jpg", "b.png", "c.JPEG", height=64, width=64)
     for name in ("a.jpg", "b.png"):
         (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-200])
     (tmp_path / "b2.jpg").write_text("<html>")
@@ -130,14 +130,14 @@ def test_unreadable_pictures_are_named_and_labels_stay_in_step(tmp_path, caplog)
 
 
 def test_an_empty_folder_is_refused(tmp_path):
-    with pytest.raises(DataError, match="holds no pictures"):
+    with pytest.raises(DataError, match="holds no images"):
         read_all(tmp_path, preprocess="raw")
 
 
 @pytest.mark.parametrize(("limit", "decodes"), [(10**6, 3), (2 * 8 * 8 * 3, 4)])
-def test_pictures_are_decoded_once_in_the_background(tmp_path, monkeypatch, limit, decodes):
+def test_images_are_decoded_once_in_the_background(tmp_path, monkeypatch, limit, decodes):
     monkeypatch.setattr(images, "CACHE_LIMIT", limit)
-    files, threads = sorted(save_pictures(tmp_path, "a.png", "b.png", "c.png").iterdir()), []
+    files, threads = sorted(save_images(tmp_path, "a.png", "b.png", "c.png").iterdir()), []
 
     def decode(path):
         threads.append(threading.current_thread())

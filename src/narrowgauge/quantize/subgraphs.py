@@ -1,6 +1,6 @@
 """Makes the subgraphs of branches and loops into layers of the network that calls them.
 
-A tensor in a body has any number of values in one run. A probe gives them as a log: a flat float
+A subgraph's tensor has any number of values in one run. A probe gives them as a log: a flat float
 tensor that holds, for each value, its shape, `END_OF_SHAPE` and its elements. Logs can be joined
 end to end, which is all that it takes to get one out of a branch or a loop in any format.
 
@@ -16,10 +16,10 @@ from dataclasses import replace
 
 from narrowgauge.graph.tensor import Array, Shape
 from narrowgauge.graph.work import Work
-from narrowgauge.quantize.network import OpenedSubgraph, Layer, Network, OtherWork
+from narrowgauge.quantize.network import Layer, Network, OpenedSubgraph, OtherWork
 from narrowgauge.quantize.statistics import Statistics
 
-OPEN_BODIES = "open-bodies"
+OPEN_SUBGRAPHS = "open-bodies"
 """The name of the rewrite that does this. Without it, control flow is one opaque layer."""
 
 LOG_PORT = "narrowgauge_log_"
@@ -95,38 +95,40 @@ def entries(log: Array) -> Iterator[Array]:
 
 def runs_of(layer: Layer, statistics: Statistics) -> float:
     """Return how often the layer runs in one run of the model, on average."""
-    if layer.body is None:
+    if layer.subgraph is None:
         return 1.0
-    seen = statistics.get(layer.body.witness)
+    seen = statistics.get(layer.subgraph.witness)
     return seen.samples / seen.runs if seen and seen.runs else 0.0
 
 
-def with_bodies(outer: Network, bodies: Mapping[str, Sequence[Network]]) -> Network:
+def with_subgraphs(outer: Network, subgraphs: Mapping[str, Sequence[Network]]) -> Network:
     """Add the layers of subgraphs, which are given by their callers' names, to the network.
 
     Those under "" are entry points that no sample runs.
     """
-    if not any(bodies.values()):
+    if not any(subgraphs.values()):
         return outer
     inner = {
         caller: [layer for network in called for layer in _called_by(caller, network)]
-        for caller, called in bodies.items()
+        for caller, called in subgraphs.items()
     }
     layers = []
     for layer in outer.layers:
-        if called := bodies.get(layer.name):
+        if called := subgraphs.get(layer.name):
             layers += inner.pop(layer.name)
             results = (tensor for network in called for tensor in network.outputs)
             inputs = tuple(dict.fromkeys((*layer.inputs, *results)))
-            layer = replace(layer, inputs=inputs, obstacle="only runs its bodies")
+            layer = replace(layer, inputs=inputs, obstacle="only runs its subgraphs")
         layers.append(layer)
-    parts = [outer, *(network for called in bodies.values() for network in called)]
+    parts = [outer, *(network for called in subgraphs.values() for network in called)]
     return Network(
         (*layers, *(layer for rest in inner.values() for layer in rest)),
         outer.inputs,
         outer.outputs,
         {name: read for part in parts for name, read in part.constants.items()},
-        _joined([part.other_work for part in parts], {name for name in bodies if bodies[name]}),
+        _joined(
+            [part.other_work for part in parts], {name for name in subgraphs if subgraphs[name]}
+        ),
         any(part.has_state for part in parts),
         {name: data for part in parts for name, data in part.padded.items()},
         {name: span for part in parts for name, span in part.rounded.items()},
@@ -134,13 +136,19 @@ def with_bodies(outer: Network, bodies: Mapping[str, Sequence[Network]]) -> Netw
     )
 
 
-def _called_by(caller: str, body: Network) -> Iterator[Layer]:
+def _called_by(caller: str, subgraph: Network) -> Iterator[Layer]:
     """Yield a subgraph's layers, each marked with its caller and its witness tensor."""
-    own = [candidate for candidate in body.layers if candidate.body is None and candidate.is_heavy]
-    witness = body.witness or next((tensor for heavy in own for tensor in heavy.outputs), "")
-    for layer in body.layers:
-        place = layer.body or OpenedSubgraph((), witness)
-        yield replace(layer, body=OpenedSubgraph((caller, *place.callers), caller and place.witness))
+    own = [
+        candidate
+        for candidate in subgraph.layers
+        if candidate.subgraph is None and candidate.is_heavy
+    ]
+    witness = subgraph.witness or next((tensor for heavy in own for tensor in heavy.outputs), "")
+    for layer in subgraph.layers:
+        place = layer.subgraph or OpenedSubgraph((), witness)
+        yield replace(
+            layer, subgraph=OpenedSubgraph((caller, *place.callers), caller and place.witness)
+        )
 
 
 def _joined(parts: Sequence[OtherWork], callers: set[str]) -> OtherWork:

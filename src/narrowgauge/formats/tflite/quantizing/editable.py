@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from narrowgauge.formats.tflite.document import TfliteDocument, bodies_of
-from narrowgauge.formats.tflite.flatbuffer import Schema, FlatTable, changed
+from narrowgauge.formats.tflite.document import TfliteDocument, subgraphs_of
+from narrowgauge.formats.tflite.flatbuffer import FlatTable, Schema, changed
 from narrowgauge.formats.tflite.operator_table import STATEFUL
 from narrowgauge.formats.tflite.values import values_of
 from narrowgauge.graph.naming import unique_names
@@ -22,6 +22,7 @@ UNPACKERS = ("DEQUANTIZE", "DENSIFY")
 @dataclass(frozen=True)
 class TfliteValue:
     """One tensor of an editable subgraph."""
+
     table: FlatTable
     data: Array | None = None
     """The bytes of a constant."""
@@ -48,6 +49,7 @@ class TfliteValue:
 @dataclass(frozen=True)
 class TfliteNode:
     """One operator of an editable subgraph."""
+
     type: str
     version: int
     inputs: tuple[str, ...]
@@ -79,6 +81,7 @@ class TfliteNode:
 @dataclass
 class TfliteSubgraph:
     """A subgraph that can be edited."""
+
     schema: Schema
     table: FlatTable
     values: dict[str, TfliteValue]
@@ -133,8 +136,7 @@ class TfliteSubgraph:
         return TfliteNode(type, version, tuple(inputs), (output,), table)
 
     def stored_constants(self) -> dict[str, TfliteValue]:
-        """Return what the file holds for each constant, also behind operators that only unpack it.
-        """
+        """Return what the file holds for each constant, also behind operators that unpack it."""
         constants = {name: value for name, value in self.values.items() if value.data is not None}
         for node in self.nodes:
             stored = constants.get(node.input(0)) if node.type in UNPACKERS else None
@@ -146,7 +148,7 @@ class TfliteSubgraph:
         """Remove the operators that have no effect and whose outputs nothing needs."""
         needed, kept = set(self.outputs), []
         for node in reversed(self.nodes):
-            has_effect = node.type in (*STATEFUL, "CUSTOM") or bodies_of(node.table)
+            has_effect = node.type in (*STATEFUL, "CUSTOM") or subgraphs_of(node.table)
             if has_effect or not node.outputs or not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
                 kept.append(node)
@@ -159,7 +161,7 @@ def floats_of(stored: TfliteValue) -> Array:
     return np.asarray(values_of(stored.table, stored.data), np.float32)
 
 
-def body_of(document: TfliteDocument, subgraph: FlatTable) -> TfliteSubgraph:
+def subgraph_of(document: TfliteDocument, subgraph: FlatTable) -> TfliteSubgraph:
     """Open one of a file's subgraphs for editing."""
     model, ports = document.model, {*subgraph.inputs, *subgraph.outputs}
     names = _tensor_names(document, subgraph)

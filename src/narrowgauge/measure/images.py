@@ -1,4 +1,4 @@
-"""PSNR and SSIM of a model that gives pictures, against target pictures or the float model's."""
+"""PSNR and SSIM of a model that gives images, against target images or the float model's."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -8,7 +8,7 @@ import scipy  # which loads `ndimage` on first use
 from PIL import Image
 
 from narrowgauge.data.image_files import decode_pillow
-from narrowgauge.data.samples import Mask, TargetImage, Sample
+from narrowgauge.data.samples import Mask, Sample, TargetImage
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs
@@ -53,20 +53,20 @@ def _target(sample: Sample, shape: tuple[int, ...]) -> Array:
     elif isinstance(label, TargetImage):
         pixels = label.read()
     else:
-        raise DataError(f"{sample.name} has no picture as its label. Give a folder with --labels.")
-    picture = Image.fromarray(np.squeeze(pixels))
+        raise DataError(f"{sample.name} has no image as its label. Give a folder with --labels.")
+    image = Image.fromarray(np.squeeze(pixels))
     if geometry := sample.details.get("geometry"):
         seen = geometry.boxes_to_original(np.array([0, 0, *geometry.network[::-1]]))
-        zoom = np.tile(np.divide(picture.size, geometry.original[::-1]), 2)
-        picture = picture.crop(tuple(np.rint(seen * zoom).astype(int).tolist()))
+        zoom = np.tile(np.divide(image.size, geometry.original[::-1]), 2)
+        image = image.crop(tuple(np.rint(seen * zoom).astype(int).tolist()))
     planes = (
-        np.asarray(picture.convert("RGB").resize((shape[1], shape[0]), Image.Resampling.BICUBIC))
+        np.asarray(image.convert("RGB").resize((shape[1], shape[0]), Image.Resampling.BICUBIC))
         / 255
     )
     return np.asarray(planes @ _LUMA if shape[2] == 1 else planes)
 
 
-def picture_pairs(preview: Preview, name: str, labelled: bool) -> Pair:
+def image_pairs(preview: Preview, name: str, labelled: bool) -> Pair:
     """Build the Pair, with the output range and channel order that fit the preview best."""
     if not labelled or isinstance(preview[0][0].label, np.ndarray):
         known = [sample.label if labelled else outputs[name] for sample, outputs in preview]
@@ -90,15 +90,13 @@ def picture_pairs(preview: Preview, name: str, labelled: bool) -> Pair:
     return pair
 
 
-class _PictureMetric(MeanMetric):
+class _ImageMetric(MeanMetric):
     span = None
 
     def __init__(self, pair: Pair, labelled: bool) -> None:
         self._pair, self.needs_labels = pair, labelled
 
-    def _pictures(
-        self, sample: Sample, outputs: Outputs, reference: Outputs
-    ) -> tuple[Array, Array]:
+    def _images(self, sample: Sample, outputs: Outputs, reference: Outputs) -> tuple[Array, Array]:
         produced, truth = self._pair(sample, outputs, reference)
         if produced.shape != truth.shape:
             raise DataError(
@@ -108,7 +106,7 @@ class _PictureMetric(MeanMetric):
         return produced, truth
 
 
-class Psnr(_PictureMetric):
+class Psnr(_ImageMetric):
     """The peak signal-to-noise ratio in decibels, as a mean over the images."""
 
     name = "psnr"
@@ -116,7 +114,7 @@ class Psnr(_PictureMetric):
     caveat = "It weighs all pixels alike, and hardly shows banding or lost detail in a small part."
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> float:
-        error = float(np.mean(np.subtract(*self._pictures(sample, outputs, reference)) ** 2))
+        error = float(np.mean(np.subtract(*self._images(sample, outputs, reference)) ** 2))
         return min(_EQUAL_DB, -10 * float(np.log10(max(error, 1e-30))))
 
     def headroom(self, reference_records: Records) -> float:
@@ -126,12 +124,12 @@ class Psnr(_PictureMetric):
         if (score := self._score(reference_records)) >= _UNRELATED_DB:
             return None
         return (
-            f"The model's PSNR is {score:.1f} dB, as for unrelated pictures. Check that each "
+            f"The model's PSNR is {score:.1f} dB, as for unrelated images. Check that each "
             "target has its input's name, and check the preprocessing."
         )
 
 
-class Ssim(_PictureMetric):
+class Ssim(_ImageMetric):
     """Structural similarity over square windows, times 100, as a mean over the channels."""
 
     name = "ssim"
@@ -139,7 +137,7 @@ class Ssim(_PictureMetric):
     caveat = "It judges local structure, and hardly shows a shift in brightness or colour."
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> float:
-        x, y = self._pictures(sample, outputs, reference)
+        x, y = self._images(sample, outputs, reference)
         side = min(_WINDOW, *((size - 1) // 2 * 2 + 1 for size in x.shape[:2]))
         inner = (slice(side // 2, -(side // 2) or None),) * 2
 
