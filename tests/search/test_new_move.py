@@ -96,7 +96,7 @@ class SkipBlocks(StructuralMove):
         return any(node.op is Op.ADD for node in view.nodes)
 
     def offers(self, base, candidates, missed):
-        view = self.restructurer.runner.source.view()
+        view = self.restructurer.workbench.source.view()
         choices = [Choice(self.name, node.name, True) for node in view.nodes if node.op is Op.ADD]
         saving = base.cost.value / (len(choices) + 1)
         return [Offer(choice, -saving, self.probed(candidates, [choice], 8)) for choice in choices]
