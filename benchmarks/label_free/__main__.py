@@ -1,4 +1,4 @@
-"""Prints the table in docs/metrics.md:  python -m benchmarks.label_free [MODEL ...]
+"""Prints the table in docs/benchmarks.md:  python -m benchmarks.label_free [MODEL ...]
 
 Exits with 1 if a default passes a model that lost over three times the threshold of 1.
 """

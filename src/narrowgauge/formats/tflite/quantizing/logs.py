@@ -123,7 +123,7 @@ def _logging(
 ) -> TfliteNode:
     """Return the WHILE with these subgraphs, starting from a count of zero and empty logs."""
     options = changed(
-        loop.table.builtin_options, cond_subgraph_index=test, subgraph_subgraph_index=step
+        loop.table.builtin_options, cond_subgraph_index=test, body_subgraph_index=step
     )
     return replace(
         loop,
