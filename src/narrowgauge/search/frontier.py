@@ -47,9 +47,8 @@ def points_of(search: Search, checked: Mapping[Recipe, Point]) -> list[Point]:
         for proposal in proposals if anchors else ():
             if proposal.cost > base.cost or proposal.error > base.error:
                 # Correct its predicted cost as the nearest cheaper timed proposal was.
-                shift = shifts[
-                    max((cost for cost in shifts if cost <= proposal.cost), default=base.cost)
-                ]
+                cheaper = [cost for cost in shifts if cost <= proposal.cost]
+                shift = shifts.get(max(cheaper, default=base.cost), 0.0)
                 predicted[proposal.recipe] = _predicted(proposal, shift, anchors, measured)
     timed = {recipe: point for recipe, point in measured.items() if point.cost < math.inf}
     # A candidate that recovery improved on has its successor's cost, and only luck can make its
