@@ -1,4 +1,4 @@
-"""Gives the command that exports a PyTorch checkpoint to ONNX, since none is read here."""
+"""Tells a model from a PyTorch checkpoint, and gives the command that exports a checkpoint."""
 
 import json
 import re
@@ -7,24 +7,30 @@ import zipfile
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path, PurePath
+from typing import Any
 
 MODEL_SUFFIXES = (".onnx", ".tflite", ".circle", ".xml")
+UNKNOWN_TASK = "TASK"
+"""Stands in a command for a task that the user must fill in."""
 
 _PRETRAINED = re.compile(r"(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)")
+_IN_SUBFOLDERS = {"onnx": "onnx/model.onnx", "openvino": "openvino/openvino_model.xml"}
+"""Where sentence-transformers and transformers.js keep a model, by its format."""
 _PICKLE_HEAD = 2**20
 # Optimum asks the Hub for a model's task, so a folder needs it told: by its class's name.
+# Without `-with-past`, a model that generates gets no KV cache.
 _TASKS = {
     "ForSequenceClassification": "text-classification",
     "ForTokenClassification": "token-classification",
     "ForQuestionAnswering": "question-answering",
     "ForMultipleChoice": "multiple-choice",
     "ForMaskedLM": "fill-mask",
-    "ForCausalLM": "text-generation",
-    "LMHeadModel": "text-generation",
-    "WhisperForConditionalGeneration": "automatic-speech-recognition",
-    "ForConditionalGeneration": "text2text-generation",
-    "MTModel": "text2text-generation",
-    "VisionEncoderDecoderModel": "image-to-text",
+    "ForCausalLM": "text-generation-with-past",
+    "LMHeadModel": "text-generation-with-past",
+    "WhisperForConditionalGeneration": "automatic-speech-recognition-with-past",
+    "ForConditionalGeneration": "text2text-generation-with-past",
+    "MTModel": "text2text-generation-with-past",
+    "VisionEncoderDecoderModel": "image-to-text-with-past",
     "ForCTC": "automatic-speech-recognition",
     "ForAudioClassification": "audio-classification",
     "ForImageClassification": "image-classification",
@@ -38,8 +44,8 @@ _TASKS = {
 
 def is_model(name: str, others: Collection[str]) -> bool:
     """Say whether the name is that of a model that can be read. An IR needs its .bin."""
-    stem, _, suffix = name.rpartition(".")
-    return f".{suffix.lower()}" in MODEL_SUFFIXES and (suffix != "xml" or f"{stem}.bin" in others)
+    stem, dot, suffix = name.rpartition(".")
+    return dot + suffix.lower() in MODEL_SUFFIXES and (suffix != "xml" or f"{stem}.bin" in others)
 
 
 def is_checkpoint(name: str) -> bool:
@@ -53,14 +59,28 @@ def is_pretrained(name: str) -> bool:
     return bool(_PRETRAINED.fullmatch(PurePath(name).name))
 
 
+def names_a_file(name: str) -> bool:
+    """Say whether the name ends as that of a model or of a checkpoint does."""
+    return PurePath(name).suffix.lower() in MODEL_SUFFIXES or is_checkpoint(name)
+
+
+def needs_export(names: Collection[str]) -> bool:
+    """Say whether a folder with these files is from `save_pretrained`, with no readable model."""
+    return any(map(is_pretrained, names)) and not any(is_model(name, names) for name in names)
+
+
+def is_ultralytics(file: Path) -> bool:
+    """Say whether a file is a checkpoint of Ultralytics. Nothing in it is unpickled."""
+    return is_checkpoint(file.name) and b"ultralytics.nn" in _contents(file)[1]
+
+
 def export_steps(checkpoint: Path) -> str:
     """Say how to get an ONNX file from this checkpoint. Nothing in it is unpickled."""
-    config = checkpoint.with_name("config.json")
-    if is_pretrained(checkpoint.name) and (steps := optimum_steps(config)):
+    if is_pretrained(checkpoint.name) and (steps := optimum_steps(checkpoint.parent)):
         return steps
     members, pickle = _contents(checkpoint)
     file, exported = repr(str(checkpoint)), repr(f"{checkpoint.stem}.onnx")
-    if b"ultralytics.nn" in pickle:
+    if is_ultralytics(checkpoint):
         command = f"yolo export {shlex.quote(f'model={checkpoint}')} format=onnx"
         return _listed("Export it to ONNX with:", "pip install ultralytics", command)
     if "archive_format" in members:
@@ -86,48 +106,80 @@ def export_steps(checkpoint: Path) -> str:
     )
 
 
-def only_model(folder: Path) -> str | None:
-    """Name the model in a folder that holds just one, beside a config.json."""
+def only_model(folder: Path, runtime: str | None = None) -> str | None:
+    """Name the model in a library's folder. Of two formats, take the runtime's own."""
     names = [path.name for path in folder.glob("*")]
     models = [name for name in names if is_model(name, names) and "tokenizer" not in name]
-    return models[0] if len(models) == 1 and "config.json" in names else None
+    settings = {"config.json", "modules.json", "metadata.yaml", *(f"{m}.json" for m in models)}
+    if not settings.intersection(names):
+        return None
+    if models:
+        return models[0] if len(models) == 1 else None
+    formats = sorted(_IN_SUBFOLDERS, key=lambda format: format != runtime)
+    return next((_IN_SUBFOLDERS[f] for f in formats if (folder / _IN_SUBFOLDERS[f]).exists()), None)
+
+
+def folder_around(model: Path) -> Path:
+    """Return the folder of a model's configs, which is one level up from onnx/ or openvino/."""
+    folder = model.absolute().parent
+    return folder.parent if folder.name in _IN_SUBFOLDERS else folder
 
 
 def folder_export_steps(folder: Path) -> str | None:
     """Say how to export a folder from `save_pretrained`, unless it holds a readable model."""
     names = [str(file) for pattern in ("*", "*/*") for file in folder.glob(pattern)]
-    if any(is_model(name, names) for name in names) or not any(map(is_pretrained, names)):
-        return None
-    return optimum_steps(folder / "config.json")
+    return optimum_steps(folder) if needs_export(names) else None
 
 
 def optimum_steps(
-    config: Path, repository: str | None = None, revision: str | None = None
+    folder: Path, repository: str | None = None, revision: str | None = None
 ) -> str | None:
-    """Say how Optimum exports the folder or repository with this config.json, if it can."""
-    try:
-        settings = json.loads(config.read_bytes())
-        timm = "pretrained_cfg" in settings
-        if not timm and "model_type" not in settings:
-            return None
-        kind = str((settings.get("architectures") or ["Model"])[0])
-    except (OSError, ValueError, TypeError, LookupError, AttributeError):
-        return None  # some other program's config.json
-    name = repository.partition("/")[2] if repository else config.absolute().parent.name
-    steps = [f'pip install "optimum-onnx[onnxruntime]"{" timm" if timm else ""}']
-    source = repository or str(config.parent)
+    """Say how to export the folder, or the repository whose configs it holds, if Optimum can."""
+    name = repository.partition("/")[2] if repository else folder.absolute().name
+    source, downloads = repository or str(folder), []
     if repository and revision:  # the exporter takes no revision
         download = ["hf", "download", repository, "--revision", revision, "--local-dir", name]
-        steps.append(shlex.join(download))
-        source = name
-    words = ["optimum-cli", "export", "onnx", "--model", source]
-    if timm:
-        words += ["--task", "image-classification"]
-    elif task := next((task for end, task in _TASKS.items() if kind.endswith(end)), None):
-        words += ["--task", task, "--library", "transformers"]
-    elif source != repository:
-        words += ["--task", "TASK"]
-    return _listed("Export it to ONNX with:", *steps, shlex.join([*words, f"{name}-onnx"]))
+        source, downloads = name, [shlex.join(download)]
+    if (command := export_command(folder, source, f"{name}-onnx")) is None:
+        return None
+    if source == repository and UNKNOWN_TASK in command:  # the Hub knows it
+        command = [word for word in command if word not in ("--task", UNKNOWN_TASK)]
+    packages = '"optimum-onnx[onnxruntime]"'
+    if command[0] == "python":
+        packages = '"sentence-transformers[onnx]"'
+    elif "pretrained_cfg" in _settings(folder / "config.json"):
+        packages += " timm"
+    steps = f"pip install {packages}", *downloads, shlex.join(command)
+    return _listed("Export it to ONNX with:", *steps)
+
+
+def export_command(folder: Path, source: str, output: str) -> list[str] | None:
+    """Build the command that exports `source`, whose configs lie in the folder, to `output`."""
+    if (folder / "modules.json").exists():  # Optimum alone would drop the pooling and the rest
+        stated = _settings(folder / "config_sentence_transformers.json").get("model_type")
+        kind = stated if stated in ("CrossEncoder", "SparseEncoder") else "SentenceTransformer"
+        source, output = (json.dumps(name, ensure_ascii=False) for name in (source, output))
+        load = f'from sentence_transformers import {kind}; {kind}({source}, backend="onnx")'
+        return ["python", "-c", f"{load}.save_pretrained({output})"]
+    settings = _settings(folder / "config.json")
+    words = ["optimum-cli", "export", "onnx", "--model", source, "--task"]
+    if "pretrained_cfg" in settings:  # timm's
+        return [*words, "image-classification", output]
+    if "model_type" not in settings:
+        return None
+    architectures = settings.get("architectures")
+    kind = str(architectures[0]) if architectures and isinstance(architectures, list) else "Model"
+    if task := next((task for end, task in _TASKS.items() if kind.endswith(end)), None):
+        return [*words, task, "--library", "transformers", output]
+    return [*words, UNKNOWN_TASK, output]
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    """Read a config, which is empty if it is absent or some other program's."""
+    with suppress(OSError, ValueError):
+        if isinstance(settings := json.loads(file.read_bytes()), dict):
+            return settings
+    return {}
 
 
 def _contents(checkpoint: Path) -> tuple[set[str], bytes]:

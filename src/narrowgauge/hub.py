@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -17,12 +18,21 @@ from narrowgauge import checkpoints
 from narrowgauge.errors import ModelError
 
 PREFIX = "hf://"
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "vocab-src.json", "vocab-tgt.json", "target_vocab.json"),
+    *("entity_vocab.json", "merges.txt", "bpe.codes", "normalizer.json", "tekken.json"),
+    *("tokenizer.model", "tokenizer.model.v[0-9]", "spiece.model", "spm*.model"),
+    *("sentencepiece*.model", "source.spm", "target.spm", "*.tiktoken"),
+    *("chat_template.jinja", "chat_template.json"),
+)
 COMPANIONS = (
-    "config.json",
-    "preprocessor_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.json",
+    *("config.json", "preprocessor_config.json", "processor_config.json", "tokens.txt"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"),
+    *("3_Dense/config.json", "3_Dense/model.safetensors", "metadata.yaml"),
+    *("sentencepiece.bpe.model", "spm.model"),
+    *(name for name in TOKENIZER_FILES if not {"*", "["} & set(name)),
 )
 
 _ADDRESS = re.compile(
@@ -96,6 +106,11 @@ class _Repository:
         return [path for path in self.files if PurePosixPath(path).is_relative_to(folder)]
 
 
+def is_tokenizer(name: str) -> bool:
+    """Say whether transformers saves a part of a tokenizer under this name."""
+    return "/" not in name and any(fnmatchcase(name.lower(), known) for known in TOKENIZER_FILES)
+
+
 def fetch_file(address: str) -> Path:
     """Download the one file that the address names."""
     repository, path = _parse(address)
@@ -130,12 +145,13 @@ def fetch_model(address: str) -> Path:
         repository.download(str(named.parent / location)) for location in _external_data(model)
     ]
     wanted = [place for name in COMPANIONS for place in _places(named, name)]
+    wanted.append(f"{named}.json")  # a Piper voice's settings
     if named.suffix.lower() == ".xml":
         wanted.append(str(named.with_suffix(".bin")))
     others = repository.download_present(wanted).values()
     if any(
-        weight.is_symlink() and weight.resolve().parent != model.resolve().parent
-        for weight in weights
+        file.is_symlink() and file.resolve().parent != model.resolve().parent
+        for file in (*weights, *others)
     ):
         with _asking(address):
             return _gathered(repository, snapshot, [model, *weights, *others]) / path
@@ -214,8 +230,9 @@ def _export_advice(repository: _Repository, path: str, weights: list[str]) -> st
         lack = f"{address} is a PyTorch checkpoint."
     at_the_top = [weight for weight in weights if "/" not in weight]
     if "config.json" in repository.files and any(map(checkpoints.is_pretrained, at_the_top)):
-        config = repository.download("config.json")
-        if steps := checkpoints.optimum_steps(config, repository.name, repository.revision):
+        folder = repository.download("config.json").parent
+        repository.download_present(["modules.json", "config_sentence_transformers.json"])
+        if steps := checkpoints.optimum_steps(folder, repository.name, repository.revision):
             return f"{lack} {steps}"
     if len(weights) > 1:
         choices = "".join(f"\n  {repository}/{weight}" for weight in weights)

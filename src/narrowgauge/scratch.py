@@ -37,7 +37,7 @@ def writing_scratch(scratch: Path, *other_failures: type[Exception]) -> Iterator
     except failures as cause:
         reason = getattr(cause, "strerror", None) or str(cause).strip().splitlines()[-1]
         raise OptionError(
-            f"Cannot write a scratch model in {scratch.parent}: {reason}. "
+            f"Cannot write a scratch file in {scratch.parent}: {reason}. "
             "Free some space, or set TMPDIR to another folder."
         ) from cause
 

@@ -63,7 +63,7 @@ def test_a_faulty_rewrite_is_our_fault(tmp_path, monkeypatch, rewrite):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("a = RandomNormalLike (x)  y = Conv (a, w)", "random operators"),
+        ("s = Sigmoid (x)  a = Bernoulli (s)  y = Conv (a, w)", "random operators"),
         ("y = Conv (x)", "truncated or corrupt"),
     ],
 )

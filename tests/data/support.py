@@ -5,6 +5,7 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from narrowgauge.graph.tensor import Port
+from tests.measure.helpers import identity_model
 from tests.support.opening import open_samples
 
 
@@ -34,7 +35,7 @@ def word_model(folder):
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
-    return folder / "model.onnx"
+    return identity_model(folder / "model.onnx", [1])
 
 
 def labels_of(data, ports=None, **options):

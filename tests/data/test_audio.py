@@ -37,8 +37,8 @@ def write(folder, files):
         (folder / name).write_text(text, encoding="utf-8")
 
 
-def labels_of(*arguments):
-    return {clip.name: clip.label for clip in list_clips(*arguments)}
+def labels_of(path, *arguments):
+    return {clip.name: clip.label for clip in list_clips(path, None, *arguments)}
 
 
 def opened(data, ports=WAVEFORM, **options):
@@ -175,7 +175,7 @@ def test_missing_clips_and_labels_are_named(tmp_path, caplog, data):
 def test_doubtful_labels_are_refused(tmp_path, files, message):
     write(save_clips(tmp_path, "a.wav"), files)
     with pytest.raises(DataError, match=message):
-        list_clips(tmp_path)
+        labels_of(tmp_path)
 
 
 def test_other_data_is_not_taken_for_audio(tmp_path):

@@ -92,14 +92,13 @@ WHISPER = {"feature_extractor_type": "WhisperFeatureExtractor", "sampling_rate":
     [
         (
             WHISPER | {"feature_extractor_type": "ClapFeatureExtractor"},
-            "ClapFeatureExtractor is not",
+            "ClapFeatureExtractor requires PyTorch",
         ),
         ({"sampling_rate": 16000, "feature_size": 80}, "no feature_extractor_type"),
         ({"feature_extractor_type": "ViTFeatureExtractor", "size": 224}, "no sampling_rate"),
         ([], "no sampling_rate"),
-        (WHISPER | {"sampling_rate": 16}, "sampling_rate is 16, not a whole number from"),
-        (WHISPER | {"hop_length": "ten"}, "hop_length is 'ten'"),
-        (WHISPER | {"dither": 0.1}, "dither is 0.1"),
+        (WHISPER | {"sampling_rate": 16}, "sampling_rate is 16, not from"),
+        (WHISPER | {"hop_length": "ten"}, "Cannot follow .*preprocessor_config.json"),
         (WHISPER | {"padding_side": "left"}, "padding_side is 'left'"),
     ],
 )

@@ -10,7 +10,9 @@ from narrowgauge import DataError, OptionError
 from narrowgauge.data import images
 from narrowgauge.data.image_files import decode_pillow
 from narrowgauge.data.preprocess_spec import parse
+from narrowgauge.data.preprocessing import Preprocessing
 from tests.data.support import noise, port, read_all, save_images
+from tests.measure.helpers import identity_model
 from tests.support.opening import open_samples
 
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
@@ -70,7 +72,8 @@ def test_letterboxed_boxes_and_masks_map_back(tmp_path, spec, top):
     ],
 )
 def test_other_spellings_mean_the_same(spec):
-    assert parse(spec) == parse("resize=256,crop=224,scale=255,mean=0.1:0.2:0.3")
+    expected = parse("resize=256,crop=224,scale=255,mean=0.1:0.2:0.3")
+    assert Preprocessing(**parse(spec)) == Preprocessing(**expected)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +91,9 @@ def test_a_processor_config_is_found_above_the_model(tmp_path):
     config |= {"image_mean": [0.5] * 3, "image_std": [0.25] * 3}
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
     image = Image.fromarray(noise()).resize((15, 9), Image.BICUBIC).crop((3, 0, 11, 8))
-    found = prepared(tmp_path / "images", None, 8, 8, model=tmp_path / "onnx" / "model.onnx")
+    (tmp_path / "onnx").mkdir()
+    model = identity_model(tmp_path / "onnx" / "model.onnx", [1])
+    found = prepared(tmp_path / "images", None, 8, 8, model=model)
     np.testing.assert_allclose(found, (np.asarray(image) / 255 - 0.5) / 0.25, atol=1e-6)
 
 
@@ -143,7 +148,7 @@ def test_images_are_decoded_once_in_the_background(tmp_path, monkeypatch, limit,
         threads.append(threading.current_thread())
         return decode_pillow(path)
 
-    steps = parse("stretch=8,inception").steps(None)
+    steps = Preprocessing(**parse("stretch=8,inception")).steps(None)
     with images.ImageSamples(files, None, decode, steps, [port(1, 3, 8, 8)]) as samples:
         first, second = ([each.inputs["x"] for each in samples.read(range(3))] for _ in range(2))
     np.testing.assert_array_equal(first, second)

@@ -7,13 +7,23 @@ import pytest
 from PIL import Image
 
 from narrowgauge import DataError
-from narrowgauge.data.processor_classes import PROCESSORS
 from tests.data.support import noise, port, read_all
 from tests.support import needs
 
 SIZES = [(61, 97), (113, 59), (40, 40), (37, 211), (350, 467)]
 STATISTICS = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
-WITHOUT_A_PILLOW_CLASS = {"DINOv3ViT", "Sam2", "ViTHybrid"}
+CLASSES = [
+    "Bit",
+    "Blip",
+    "CLIP",
+    "ConvNext",
+    "Detr",
+    "Donut",
+    "Mask2Former",
+    "Owlv2",
+    "Siglip",
+    "ViT",
+]
 EDGES = {"shortest_edge": 64, "longest_edge": 107}
 SQUARE = {"height": 70, "width": 70}
 # As the Hub's older files are: bare numbers, and many keys left to the class.
@@ -69,9 +79,9 @@ def assert_same_pixels(folder, config, processor, sizes):
         np.testing.assert_allclose(found, expected, atol=2e-5, rtol=1e-5, err_msg=str(size))
 
 
-@pytest.mark.parametrize("name", sorted(PROCESSORS.keys() - WITHOUT_A_PILLOW_CLASS))
+@pytest.mark.parametrize("name", CLASSES)
 def test_each_class_as_it_saves_itself_and_with_its_defaults_left_out(tmp_path, name):
-    processor = reference(name)(**{"MobileViT": {"size": 288}}.get(name, {}))
+    processor = reference(name)()
     saved = json.loads(processor.to_json_string())
     assert_same_pixels(tmp_path, saved, processor, SIZES[:1])
     needed = ("image_processor_type", "size", "crop_size", *STATISTICS)
@@ -88,20 +98,10 @@ def test_other_settings(tmp_path, name, settings):
 @pytest.mark.parametrize(
     ("name", "settings", "said"),
     [
-        ("Donut", {"size": [1920, 2560]}, "DonutImageProcessor"),
-        ("Owlv2", {}, "Owlv2ImageProcessor"),
-        ("ViT", {"do_thumbnail": True}, "do_thumbnail"),
-        ("ViT", {"auto_map": {"AutoImageProcessor": "own.Processor"}}, "auto_map"),
-        ("ViT", {"crop_pct": 0.9}, "crop_pct"),
+        ("Homemade", {}, "HomemadeImageProcessor is not one of transformers"),
+        ("ViT", {"auto_map": {"AutoImageProcessor": "own.Processor"}}, "other code is never run"),
         ("ViT", {"image_std": [1, 0, 1]}, "image_std"),
-        ("ViT", {"image_mean": None}, "image_mean"),
-        ("ViT", {"resample": "best"}, "resample"),
         ("ViT", {"size": 0}, "size"),
-        ("CLIP", {"use_square_size": True}, "use_square_size"),
-        ("Detr", {"pad_size": SQUARE}, "pad_size"),
-        ("Detr", {"size": {"max_height": 9, "max_width": 9}}, "max_height"),
-        ("DPT", {"do_pad": True, "size_divisor": 32}, "do_pad"),
-        ("Llava", {"do_pad": True}, "do_pad"),
     ],
 )
 def test_the_rest_is_refused_by_name(tmp_path, name, settings, said):

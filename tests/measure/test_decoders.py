@@ -24,7 +24,7 @@ CASES = [key.removesuffix(":expected") for key in RECORDED if key.endswith(":exp
 def test_the_makers_boxes_are_found(case):
     outputs = {key.split("/")[1]: RECORDED[key] for key in RECORDED if key.startswith(f"{case}/")}
     name, expected = case.split(".")[0], RECORDED[f"{case}:expected"]
-    found = np.column_stack(BOX_DECODERS[name](outputs, SIZE))
+    found = np.column_stack(BOX_DECODERS[name](outputs, SIZE)[:3])
     assert len(found) == len(expected) > 10
     assert np.abs(found[:, None] - expected).max(axis=2).min(axis=0).max() < 0.01
     assert recognise(outputs, SIZE) == name
@@ -50,7 +50,7 @@ def test_every_decoder_has_a_reference():
 )
 def test_ssd_lists_end_where_they_say(outputs):
     outputs = {name: np.float32(value) for name, value in outputs.items()}
-    assert np.column_stack(BOX_DECODERS["ssd"](outputs, SIZE)).tolist() == [
+    assert np.column_stack(BOX_DECODERS["ssd"](outputs, SIZE)[:3]).tolist() == [
         [24, 32, 48, 64, 0.75, 3]
     ]
     assert recognise(outputs, SIZE) == "ssd"

@@ -178,7 +178,7 @@ def test_entities(rng, tmp_path, places):
     details = {"word_ids": np.array([-1, 0, 1, 1, 1, 2, 3, 3, -1])}
     pairs = seen(logits, list(map(tuple, named[0])), "logits", inputs=TOKENS, details=details)
     expected = 100 * module("seqeval.metrics").f1_score(*named)
-    assert score(pairs, model=tmp_path / "m.onnx") == pytest.approx(expected)
+    assert score(pairs, model=identity_model(tmp_path / "m.onnx", [1])) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_integers_that_are_wrong_only_on_the_device_are_not_passed(faulty, model
 
 def test_a_finalist_that_only_the_device_refuses_gives_way(faulty, model, data, monkeypatch):
     def unprobed(trials, *arguments):  # as are all candidates but the first of their kind
-        return trials._scored_beside(trials._runner.reference, *arguments)
+        return trials._scored_beside(trials._workbench.reference, *arguments)
 
     monkeypatch.setattr(MeasuredTrials, "_scored", unprobed)
     options = {"threshold": 20, "objective": "size", "run_dir": False}

@@ -14,7 +14,7 @@ from narrowgauge.data.samples import Boxes, Mask, Sample
 from narrowgauge.errors import ModelError, OptionError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.boxes import Detections, overlaps
-from narrowgauge.measure.detection import _HIT, _IGNORED, _MISS, CocoAP, VocAP, _Matched
+from narrowgauge.measure.detection import _HIT, _IGNORED, _MISS, CocoAP, Matched, VocAP
 from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.outputs import describe
 from narrowgauge.measure.segmentation import MeanIoU, PixelAccuracy
@@ -80,7 +80,7 @@ class FilteredCocoAP(CocoAP):
         super().__init__(chain.detections, required, most)
         self._chain = chain
 
-    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> _Matched:
+    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Matched:
         predicted, truth = self._chain.prediction(sample, outputs), self._chain.annotation(sample)
         crowd = difficult(truth) | (False if truth.crowd is None else truth.crowd)
         counted = _detections(taken(predicted, ~difficult(predicted)))
@@ -94,7 +94,7 @@ class OriginalCocoAP(CocoAP):
         super().__init__(chain.detections, required)
         self._border = _LAST_PIXEL * boundary
 
-    def _match(self, predicted: Detections, truth: Boxes) -> _Matched:
+    def _match(self, predicted: Detections, truth: Boxes) -> Matched:
         return super()._match(predicted._replace(corners=predicted.corners + self._border), truth)
 
 
@@ -115,12 +115,12 @@ class ConfiguredAP(VocAP):
         super().__init__(chain.detections, eleven_point=eleven_point)
         self._chain, self._rules = chain, rules
 
-    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> _Matched:
+    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Matched:
         predicted, truth = self._chain.prediction(sample, outputs), self._chain.annotation(sample)
         predicted = taken(predicted, best_first(predicted))
         ignored = difficult(truth) & self._rules.ignore_difficult
         outcomes = self._outcomes(predicted, truth, ignored)
-        return _Matched(_detections(predicted), outcomes[None], truth.classes[~ignored], truth)
+        return Matched(_detections(predicted), outcomes[None], truth.classes[~ignored], truth)
 
     def _outcomes(self, predicted: Boxes, truth: Boxes, ignored: Array) -> Array:
         """Mark each prediction as a hit, a miss or ignored."""

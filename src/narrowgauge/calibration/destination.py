@@ -10,9 +10,11 @@ from typing import NamedTuple, Protocol, Self
 
 from narrowgauge.delivery import Delivery, Origin, Output
 from narrowgauge.files import bytes_in_folder
+from narrowgauge.formats import transformers_js
 from narrowgauge.formats.companions import companion_files
 from narrowgauge.formats.detection import SUFFIXES
 from narrowgauge.formats.folder import names_in
+from narrowgauge.layouts import conventions_of
 from narrowgauge.search.recipes import Recipe
 
 
@@ -43,6 +45,8 @@ class Destination:
     """The files to copy, by their names within the folder."""
     model_name: str = ""
     """The model's file, for a folder that holds just one."""
+    sidecars: Mapping[str, Path] = field(default_factory=dict)
+    """The files to copy beside the model, by what follows its name in theirs."""
 
     @property
     def earlier_files(self) -> list[Path]:
@@ -71,14 +75,20 @@ class Destination:
 
         def write_all(draft: Path) -> None:
             nonlocal size
-            write_model(draft / self.model_name)
+            model = draft / self.model_name
+            model.parent.mkdir(parents=True, exist_ok=True)
+            write_model(model)
             size = bytes_in_folder(draft.parent)
-            for name, file in self.companions.items():
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            copies = {draft / name: file for name, file in self.companions.items()}
+            copies |= {Path(f"{model}{ending}"): file for ending, file in self.sidecars.items()}
+            for copy, file in copies.items():
+                copy.parent.mkdir(parents=True, exist_ok=True)
                 try:
-                    shutil.copyfile(file, draft / name)
+                    shutil.copyfile(file, copy)
                 except FileNotFoundError:  # the finished model is worth more than this file
                     logging.getLogger(__name__).warning("%s is gone, so the output lacks it.", file)
+            if self.output.is_folder:
+                transformers_js.update_config(draft)
 
         output = self.delivery.deliver(self.output, write_all, plan_json)
         return Written(output.path / self.model_name, output.plan, size)
@@ -88,22 +98,27 @@ def destination_of_file(
     delivery: Delivery,
     target: Path,
     origin: Origin,
-    in_folder: Path | None,
+    model: Path,
+    root: Path | None,
     samples: Iterable[object] = (),
     has_plan: bool = False,
 ) -> Destination:
-    """Return the Destination of a model file.
+    """Return the Destination of a model file, whose float original is `model`.
 
-    `in_folder` is the float model's file, if its folder's configs are to go with it. `target` then
-    lies in the output folder. `samples` are the paths of data, which stay out.
+    `root` is the original's folder, if its configs are to go with it. `target` then lies in the
+    output folder as `model` does in that one. `samples` are the paths of data, which stay out.
     """
-    if in_folder is None:
+    sidecars = conventions_of(model).sidecars
+    if root is None:
         output = Output(target, origin, has_plan=has_plan)
-        return Destination(delivery, replace(output, shares_its_stem=_shares_its_stem(output)))
-    root = in_folder.parent
-    output = Output(target.parent, origin, is_folder=True, has_plan=has_plan)
-    companions = companion_files(root, names_in(root), in_folder, samples)
-    return Destination(delivery, output, companions, target.name)
+        output = replace(output, shares_its_stem=_shares_its_stem(output))
+        return Destination(delivery, output, sidecars=sidecars)
+    within = model.relative_to(root)
+    output = Output(
+        target.parents[len(within.parts) - 1], origin, is_folder=True, has_plan=has_plan
+    )
+    companions = companion_files(root, names_in(root), model, samples)
+    return Destination(delivery, output, companions, within.as_posix(), sidecars)
 
 
 def origin_of_applied(model_sha256: str, plan: Path, output: Path) -> Origin:

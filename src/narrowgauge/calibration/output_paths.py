@@ -1,8 +1,8 @@
 """Works out the path that --output or --output-dir asks for, and the format that it picks."""
 
-import os
 from pathlib import Path
 
+from narrowgauge import checkpoints, hub
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike
 from narrowgauge.formats.detection import SUFFIXES
@@ -52,7 +52,11 @@ def format_of(output: Path) -> str:
     )
 
 
-def is_whole_folder(model: object, output: PathLike | None) -> bool:
-    """Say whether the folder of one model is to come out as a folder, with its configs."""
-    is_folder = isinstance(model, str | os.PathLike) and Path(model).expanduser().is_dir()
-    return is_folder and not names_a_model_file(output)
+def folder_to_copy(name: str, model: Path, output: PathLike | None) -> Path | None:
+    """Return the folder of the model's configs if the output is to be a folder with them too."""
+    if names_a_model_file(output):
+        return None
+    if name.startswith(hub.PREFIX):
+        return None if output is None else checkpoints.folder_around(model)
+    folder = Path(name).expanduser()
+    return folder if folder.is_dir() else None

@@ -1,5 +1,6 @@
 """The command line, which turns flags into calls and shows their results."""
 
+import os
 import sys
 
 __all__ = ["main"]
@@ -9,6 +10,7 @@ GATE_FAILED, BAD_INPUT, OUR_FAULT, INTERRUPTED = 1, 2, 3, 130
 
 def main() -> None:
     """Run the command, and exit with its status."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice is for its own callers
     try:
         from narrowgauge.cli.program import run_command
 

@@ -4,15 +4,16 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from narrowgauge.data import folders
+from narrowgauge.data import folders, unpacking
 from narrowgauge.data.annotations import lists
+from narrowgauge.data.arrow_tables import open_table
 from narrowgauge.data.audio_files import AUDIO_SUFFIXES, MOST_SECONDS, decode_parts
 from narrowgauge.data.columns import Column
 from narrowgauge.data.dataset import Skipped
@@ -50,20 +51,24 @@ class Clip:
 
 def is_audio(path: Path) -> bool:
     """Say whether a path is an audio file, a folder that holds some, or a table that lists some."""
-    if path.is_dir():
-        return bool(find_files(path, AUDIO_SUFFIXES))
+    if path.is_dir() and find_files(path, AUDIO_SUFFIXES):
+        return True
+    if table := open_table(path):
+        return bool(table.media_columns()) and unpacking.holds_audio(table)
     suffix = path.suffix.lower()
     return suffix in AUDIO_SUFFIXES or (suffix in _TABLE_SUFFIXES and _lists_clips(path))
 
 
-def list_clips(path: Path, labels: PathLike | None = None, column: Column = None) -> list[Clip]:
+def list_clips(
+    path: Path, scratch: Callable[[], Path], labels: PathLike | None = None, column: Column = None
+) -> list[Clip]:
     """List the clips by name. `labels` may be `none`, and `column` is `--label-column`.
 
     A clip without a label, and a label without a clip, are left out with a warning.
     """
     unlabelled = isinstance(labels, str) and labels.lower() == "none"
     file = None if labels is None or unlabelled else Path(labels).expanduser()
-    listing = find_clips(path, file, lists.Columns(column), find=not unlabelled)
+    listing = find_clips(path, file, lists.Columns(column), find=not unlabelled, scratch=scratch)
     files, skipped = listing.images, listing.skipped
     if skipped:
         names = some(f"{clip.name} ({clip.reason})" for clip in skipped)
@@ -100,25 +105,65 @@ def clip_names(files: Sequence[Path]) -> list[str]:
     return [path.relative_to(root).as_posix() for path in paths]
 
 
-def find_clips(data: Path, labels: Path | None, columns: lists.Columns, find: bool) -> Listing:
-    """List the clips of a folder, a file or a table. With `find`, also look for their labels."""
+def find_clips(
+    data: Path, labels: Path | None, columns: lists.Columns, find: bool, scratch: Callable[[], Path]
+) -> Listing:
+    """List the clips of a folder, a file or a table. With `find`, also look for their labels.
+
+    `scratch` makes a folder for clips that have no file of their own.
+    """
     if not data.exists():
         raise DataError(f"The data path {data} does not exist. Check it.")
-    if data.is_dir() or data.suffix.lower() in AUDIO_SUFFIXES:
-        clips = find_files(data, AUDIO_SUFFIXES) if data.is_dir() else [data]
+    is_table = data.is_file() and data.suffix.lower() not in AUDIO_SUFFIXES
+    clips = [] if is_table else find_files(data, AUDIO_SUFFIXES) if data.is_dir() else [data]
+    unlabelled = columns._replace(label="none")
+    if not clips and (table := open_table(data)):
+        return _tidied(unpacking.unpack_table(table, scratch(), columns if find else unlabelled))
+    found = _find_tables(clips, data) if find and data.is_dir() else []
+    if manifest := _with_offsets([labels] if labels else [data] if is_table else found, columns):
+        recordings = clips or _recordings_of(manifest, data.parent)
+        wanted = columns if find or labels else unlabelled
+        return _tidied(unpacking.cut_segments(manifest, recordings, scratch(), wanted))
+    if not is_table:
         if not clips:
             raise DataError(f"{data} holds no audio. Name a folder with WAV or FLAC files.")
         listing = _with_found_labels(clips, data, columns) if find and not labels else None
         listing = listing or Listing(clips)
     else:
         own = find and not labels
-        listing = _listed_clips(data, columns if own else columns._replace(label="none"))
+        listing = _listed_clips(data, columns if own else unlabelled)
         listing.labels = listing.labels if own else None
     if labels is not None:
         root = data if data.is_dir() else data.parent
         labelled = _with_labels(listing.images, root, labels, columns)
         listing = replace(labelled, skipped=listing.skipped + labelled.skipped)
     return _tidied(listing)
+
+
+def _with_offsets(tables: Sequence[Path], columns: lists.Columns) -> TextTable | None:
+    """Read the manifest among these tables that lists segments of recordings, as NeMo's may."""
+    for file in tables:
+        if file.is_file() and re.search(r"(?i)\boffset\b", read_text(file)):
+            table = lists.read_label_table(file, columns)
+            if table.find(["offset"]) is None:
+                continue
+            if len(tables) > 1:
+                raise DataError(f"{file} is one of several tables of clips. Name one as --data.")
+            return table
+    return None
+
+
+def _recordings_of(table: TextTable, folder: Path) -> list[Path]:
+    return _named_clips(table.cells(lists.name_column(table)), folder)
+
+
+def _named_clips(names: Collection[str], folder: Path) -> list[Path]:
+    """Find the files that these names may mean: by their paths from the folder, or below it."""
+    named = {folder / name.replace("\\", "/") for name in names}
+    clips = {Path(os.path.normpath(path)) for path in named if _is_file(path)}
+    if len(clips) < len(named):
+        clips |= {Path(os.path.normpath(path)) for path in find_files(folder, AUDIO_SUFFIXES)}
+    return sorted(clips)
 
 
 def _tidied(listing: Listing) -> Listing:
@@ -175,16 +220,13 @@ def _is_file(path: Path) -> bool:
 def _listed_clips(file: Path, columns: lists.Columns) -> Listing:
     """List the clips that a table names, by their paths from its folder or anywhere below it."""
     annotations = _read_table(file, columns)
-    named = [file.parent / name.replace("\\", "/") for name in annotations.labels]
-    clips = {Path(os.path.normpath(path)) for path in named if _is_file(path)}
-    if len(clips) < len(named):
-        clips |= {Path(os.path.normpath(path)) for path in find_files(file.parent, AUDIO_SUFFIXES)}
+    clips = _named_clips(annotations.labels, file.parent)
     if not clips:
         raise DataError(
             f"{file} lists {some(annotations.labels, 2)}, which are not in its folder. Give the "
             "folder of the clips as --data, and this file as --labels."
         )
-    listing = folders.with_annotations(sorted(clips), annotations, file)
+    listing = folders.with_annotations(clips, annotations, file)
     listing.skipped = [skipped for skipped in listing.skipped if skipped.reason != folders.NO_LABEL]
     return listing
 

@@ -1,16 +1,17 @@
-"""Computes what transformers' feature extractors make of a waveform, from their config."""
+"""Turns a waveform into what a speech model takes, by the extractor that was saved with it."""
 
+import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from narrowgauge.data import audio_spectra
-from narrowgauge.data.text_files import read_json
+from narrowgauge.data import audio_spectra, pretrained
 from narrowgauge.errors import DataError
 from narrowgauge.graph.tensor import Array
 
@@ -61,19 +62,10 @@ class AudioFeatures(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Waveform(AudioFeatures):
-    """The samples themselves, as wav2vec 2.0, HuBERT and WavLM take them."""
-
-    normalize: bool = False
-    masked: bool = False
-    """Whether the model is told of the padding. If not, the padding is normalized with the rest."""
-    padding: float = 0.0
+    """The samples themselves, padded with silence."""
 
     def __call__(self, waveform: Array) -> Array:
-        length = self.length or len(waveform)
-        values = waveform[:length] if self.masked else _fitted(waveform, length, self.padding)
-        if self.normalize:
-            values = (values - values.mean(dtype=float)) / np.sqrt(values.var(dtype=float) + 1e-7)
-        return _fitted(values, length, self.padding).astype(np.float32)
+        return _fitted(waveform, self.length or len(waveform)).astype(np.float32)
 
     def shape(self) -> tuple[int | None, ...]:
         return (None,)
@@ -86,24 +78,29 @@ class Waveform(AudioFeatures):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LogMel(AudioFeatures):
-    """Whisper's log-mel spectrogram, as bands by frames."""
+class Extracted(AudioFeatures):
+    """What one of transformers' feature extractors gives."""
 
-    length: int
-    bands: int
-    window: int
+    config: str
+    """The extractor's settings as JSON, from which a worker process builds its own."""
+    axes: tuple[int | None, ...]
     hop: int
-    padding: float
+    """The number of samples in each time step."""
+    masked: bool = False
+    """Whether the model is told of the padding. If not, the padding is normalized with the rest."""
 
     def __call__(self, waveform: Array) -> Array:
-        whole = _fitted(waveform, self.samples(self.length), self.padding)
-        power = audio_spectra.centred_power(whole, self.window, self.hop)[: self.length]
-        mel = audio_spectra.slaney_filters(self.bands, self.window, self.rate) @ power.T
-        level = np.log10(np.maximum(mel, 1e-10))
-        return np.asarray(np.maximum(level, level.max() - 8) / 4 + 1, np.float32)
+        if self.length is None:
+            return _extracted(self.config, waveform)
+        most = self.samples(self.length)
+        if self.axes[0] is None and self.hop > 1:  # these count `max_length` in frames
+            return _fitted(_extracted(self.config, waveform[:most]), self.length)
+        mask = {"return_attention_mask": True} if self.masked else {}
+        fixed = {"padding": "max_length", "max_length": most, "truncation": True}
+        return _extracted(self.config, waveform, **fixed, **mask)
 
     def shape(self) -> tuple[int | None, ...]:
-        return self.bands, None
+        return self.axes
 
     def steps(self, samples: int) -> int:
         return math.ceil(samples / self.hop)
@@ -114,7 +111,7 @@ class LogMel(AudioFeatures):
 
 @dataclass(frozen=True, kw_only=True)
 class FilterBanks(AudioFeatures):
-    """Kaldi's filter banks, as frames by bands, for the Audio Spectrogram Transformer."""
+    """Kaldi's filter banks as frames by bands, which transformers computes only with PyTorch."""
 
     length: int
     bands: int
@@ -146,111 +143,86 @@ class FilterBanks(AudioFeatures):
         return window + (steps - 1) * hop
 
 
-def _fitted(values: Array, length: int, padding: float) -> Array:
-    return np.pad(values[:length], (0, max(0, length - len(values))), constant_values=padding)
+def _fitted(values: Array, length: int) -> Array:
+    """Cut the first axis to a length, or pad it with zeros."""
+    missing = max(0, length - len(values))
+    return np.pad(values[:length], [(0, missing), *((0, 0) for _ in values.shape[1:])])
 
 
-@dataclass(frozen=True)
-class _FeatureConfig:
-    """Reads a config's values, with transformers' defaults.
-
-    Errors are ValueErrors with a reason.
-    """
-
-    values: Mapping[str, Any]
-
-    def count(self, name: str, default: int, within: range = range(1, 100_001)) -> int:
-        value = self.number(name, default)
-        if value % 1 or int(value) not in within:
-            raise ValueError(
-                f"its {name} is {value:g}, not a whole number from {within[0]:,} to {within[-1]:,}"
-            )
-        return int(value)
-
-    def number(self, name: str, default: float) -> float:
-        value = self.values.get(name, default)
-        if not isinstance(value, int | float) or not math.isfinite(value):
-            raise ValueError(f"its {name} is {value!r}, not a number")
-        return value
-
-    def flag(self, name: str, default: bool) -> bool:
-        return bool(self.number(name, default))
-
-    def require(self, name: str, only: object) -> None:
-        if self.values.get(name, only) != only:
-            raise ValueError(f"its {name} is {self.values[name]!r}, and only {only!r} is supported")
+@cache
+def _extractor(config: str) -> Any:
+    settings = json.loads(config)
+    name = settings["feature_extractor_type"]
+    kind = getattr(pretrained.library(), name, None) if name.endswith("FeatureExtractor") else None
+    if kind is None:
+        raise ValueError(f"{name} is not one of transformers, and other code is never run")
+    return kind.from_dict(settings)
 
 
-def _wav2vec2(settings: _FeatureConfig, rate: int) -> AudioFeatures:
-    settings.require("feature_size", 1)
-    return Waveform(
-        rate=rate,
-        normalize=settings.flag("do_normalize", True),
-        masked=settings.flag("return_attention_mask", False),
-        padding=settings.number("padding_value", 0.0),
-    )
-
-
-def _whisper(settings: _FeatureConfig, rate: int) -> AudioFeatures:
-    settings.require("dither", 0)
-    hop = settings.count("hop_length", 160, range(1, rate))
-    return LogMel(
-        rate=rate,
-        length=settings.count("chunk_length", 30, range(1, 3601)) * rate // hop,
-        bands=settings.count("feature_size", 80),
-        window=settings.count("n_fft", 400, range(2, rate)),
-        hop=hop,
-        padding=settings.number("padding_value", 0.0),
-    )
-
-
-def _ast(settings: _FeatureConfig, rate: int) -> AudioFeatures:
-    mean, std = settings.number("mean", -4.2677393), settings.number("std", 4.5689974)
-    if not settings.flag("do_normalize", True):
-        mean, std = 0.0, 0.5
-    if std <= 0:
-        raise ValueError(f"its std is {std:g}, not above 0")
-    length, bands = settings.count("max_length", 1024), settings.count("num_mel_bins", 128)
-    return FilterBanks(rate=rate, length=length, bands=bands, mean=mean, scale=2 * std)
-
-
-_EXTRACTORS: dict[str, Callable[[_FeatureConfig, int], AudioFeatures]] = {
-    "Wav2Vec2FeatureExtractor": _wav2vec2,
-    "WhisperFeatureExtractor": _whisper,
-    "ASTFeatureExtractor": _ast,
-}
+def _extracted(config: str, waveform: Array, **padding: Any) -> Array:
+    extractor = _extractor(config)
+    result = extractor(waveform, sampling_rate=extractor.sampling_rate, **padding)
+    return np.asarray(result[extractor.model_input_names[0]][0], np.float32)
 
 
 def audio_features(config_file: Path) -> AudioFeatures:
     """Read a preprocessor_config.json, or a processor_config.json that nests one."""
-    config = read_json(config_file)
-    if isinstance(config, dict):
-        config = config.get("feature_extractor", config.get("audio_processor", config))
-    if not isinstance(config, dict) or config.get("sampling_rate") is None:
+    config = pretrained.processor_settings(config_file, "feature_extractor", "audio_processor")
+    if config.get("sampling_rate") is None:
         raise DataError(
             f"{config_file} has no sampling_rate, so it describes no audio features. Give the "
             "model's own preprocessor_config.json with --preprocess."
         )
-    try:
+    advice = "Correct it, or compute the features yourself with --reader file.py:function."
+    with pretrained.following(config_file, advice):
         return from_settings({name: value for name, value in config.items() if value is not None})
-    except ValueError as cause:
-        raise DataError(
-            f"Cannot follow {config_file}: {cause}. Correct it, or compute the features yourself "
-            "with --reader file.py:function."
-        ) from cause
 
 
 def from_settings(config: Mapping[str, Any]) -> AudioFeatures:
-    """Build the features that a config describes, or raise ValueError with a reason."""
-    kind = str(config.get("feature_extractor_type", ""))
+    """Build the features that a config describes, or raise an error with the reason."""
+    kind, rate = config.get("feature_extractor_type"), config.get("sampling_rate", 16000)
     if not kind and "do_normalize" in config and config.get("feature_size") == 1:
         # Files from before classes were recorded, when no other extractor took plain samples.
-        kind = "" if set(config) - _OLDEST_KEYS else "Wav2Vec2FeatureExtractor"
-    if kind not in _EXTRACTORS:
-        reason = (
-            f"the class {kind} is not supported" if kind else "it has no feature_extractor_type"
-        )
-        raise ValueError(f"{reason} (known: {', '.join(_EXTRACTORS)})")
-    settings = _FeatureConfig(config)
-    settings.require("padding_side", "right")
-    return _EXTRACTORS[kind](settings, settings.count("sampling_rate", 16000, RATES))
+        kind = None if set(config) - _OLDEST_KEYS else "Wav2Vec2FeatureExtractor"
+    if not kind:
+        raise ValueError("it has no feature_extractor_type")
+    if rate not in RATES:
+        raise ValueError(f"its sampling_rate is {rate!r}, not from {RATES[0]:,} to {RATES[-1]:,}")
+    if config.get("padding_side", "right") != "right":
+        raise ValueError(f"its padding_side is {config['padding_side']!r}, and not 'right'")
+    if kind == "ASTFeatureExtractor":
+        return _filter_banks(config, int(rate))
+    # Dither is random noise, which would differ between the two models that are compared.
+    steady = {
+        **config,
+        "feature_extractor_type": kind,
+        **({"dither": 0.0} if "dither" in config else {}),
+    }
+    return _probed(json.dumps(steady, sort_keys=True), int(rate))
+
+
+def _filter_banks(config: Mapping[str, Any], rate: int) -> FilterBanks:
+    """Read the Audio Spectrogram Transformer's settings, with transformers' defaults."""
+    mean, std = float(config.get("mean", -4.2677393)), float(config.get("std", 4.5689974))
+    if not config.get("do_normalize", True):
+        mean, std = 0.0, 0.5
+    length, bands = int(config.get("max_length", 1024)), int(config.get("num_mel_bins", 128))
+    if min(std, length, bands) <= 0:
+        raise ValueError("its std, max_length and num_mel_bins must be above 0")
+    return FilterBanks(rate=rate, length=length, bands=bands, mean=mean, scale=2 * std)
+
+
+def _probed(config: str, rate: int) -> Extracted:
+    """Find an extractor's axis of time and its hop, from one second of sound and from two."""
+    tone = np.sin(np.arange(2 * rate, dtype=np.float32))
+    short, long = (_extracted(config, tone[:count]).shape for count in (rate, 2 * rate))
+    if short != long:
+        axes = tuple(one if one == two else None for one, two in zip(short, long, strict=True))
+        return Extracted(rate=rate, config=config, axes=axes, hop=rate // (sum(long) - sum(short)))
+    window = getattr(_extractor(config), "n_samples", None)
+    if window is None or len(short) != 2:
+        raise ValueError(f"its features, of shape {list(short)}, do not show how long a clip is")
+    bands, frames = short  # Whisper pads every clip to its window
+    return Extracted(
+        rate=rate, length=frames, config=config, axes=(bands, None), hop=window // frames
+    )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from narrowgauge.data.audio import clip_names, read_clip
-from narrowgauge.data.audio_features import AudioFeatures, Waveform
+from narrowgauge.data.audio_features import AudioFeatures, Extracted
 from narrowgauge.data.audio_files import open_sound
 from narrowgauge.data.dataset import Dataset, Skipped
 from narrowgauge.data.fitting import fit_all
@@ -97,7 +97,7 @@ class AudioSamples(Dataset):
         self._ports, self._port = ports, audio_port(ports)
         self._layout = _layout(self._port, features)
         self._features = replace(features, length=self._layout.length or features.length)
-        if isinstance(self._features, Waveform) and len(ports) > 1:
+        if isinstance(self._features, Extracted) and len(ports) > 1:
             self._features = replace(self._features, masked=True)
         self.files = list(files)
         self._names: list[str] = []
@@ -127,9 +127,11 @@ class AudioSamples(Dataset):
         name, features = self._names[index], self._features
         most = features.length and features.samples(features.length)
         waveform = read_clip(self.sample_files[index], features.rate, most)
-        mask = np.arange(features.length or len(waveform)) < features.steps(len(waveform))
+        values = features(waveform)
+        steps = values.shape[features.shape().index(None)]
+        mask = np.arange(steps) < features.steps(len(waveform))
         arrays = {port.name: mask for port in self._ports}
-        arrays[self._port.name] = self._layout.arranged(features(waveform))
+        arrays[self._port.name] = self._layout.arranged(values)
         # A mask over samples is none over tokens, whatever its name.
         return Sample(name, fit_all(arrays, self._ports, name), details={"token_mask": None})
 

@@ -13,29 +13,29 @@ from narrowgauge.data.audio_features import (
     from_settings,
 )
 from narrowgauge.data.preprocess_spec import split_config
+from narrowgauge.data.pretrained import PROCESSOR_CONFIGS
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike
 
-_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 _PRESETS = {
     "wav2vec2": "Wav2Vec2FeatureExtractor",
     "whisper": "WhisperFeatureExtractor",
     "ast": "ASTFeatureExtractor",
 }
 _CHOICES = (
-    f"Give --preprocess the model's {_CONFIGS[0]}; or {', '.join(_PRESETS)} for that family's "
-    "usual features; or rate=16000 for plain samples at that rate. For other features, use "
-    "--reader."
+    f"Give --preprocess the model's {PROCESSOR_CONFIGS[0]}; or {', '.join(_PRESETS)} for that "
+    "family's usual features; or rate=16000 for plain samples at that rate. For other features, "
+    "use --reader."
 )
 
 
 def chosen_features(spec: object, model: PathLike | None) -> tuple[AudioFeatures, Path | None]:
     """Return the features that the model takes, and the config that they came from, if any."""
     if spec is None:
-        if (file := _config_beside(model)) is None:
+        if (file := companions.find_processor(model)) is None:
             raise OptionError(
-                f"The data is audio, and no {_CONFIGS[0]} lies beside the model to say which "
-                f"sample rate and features it takes. {_CHOICES}"
+                f"The data is audio, and no {PROCESSOR_CONFIGS[0]} lies beside the model to say "
+                f"which sample rate and features it takes. {_CHOICES}"
             )
         return audio_features(file), file
     text = os.fspath(spec) if isinstance(spec, str | os.PathLike) else "a function"
@@ -49,12 +49,5 @@ def chosen_features(spec: object, model: PathLike | None) -> tuple[AudioFeatures
     source, settings = (text, "") if os.path.isdir(text) else split_config(text)  # noqa: PTH112
     if source is None or settings or ".py:" in text:
         raise OptionError(f"The data is audio, to which {text} does not apply. {_CHOICES}")
-    present = (name for name in _CONFIGS if Path(source, name).expanduser().is_file())
-    file = companions.locate_settings(source, next(present, _CONFIGS[0]))
+    file = companions.locate_processor(source)
     return audio_features(file), file
-
-
-def _config_beside(model: PathLike | None) -> Path | None:
-    """Find the config nearest to the model. Another model's may lie in the folder above."""
-    configs = filter(None, (companions.find_companion(model, name) for name in _CONFIGS))
-    return max(configs, key=lambda file: len(file.parts), default=None)

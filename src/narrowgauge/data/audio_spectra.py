@@ -1,4 +1,4 @@
-"""Computes short-time power spectra, and the mel filters that are laid over them."""
+"""Computes Kaldi's short-time power spectra, and the mel filters that are laid over them."""
 
 from functools import cache
 
@@ -9,16 +9,6 @@ from narrowgauge.graph.tensor import Array
 
 _PRE_EMPHASIS = 0.97
 _KALDI_LOWEST_HZ = 20
-_KNEE_HZ, _KNEE_MEL = 1000, 15
-"""Slaney's scale is linear up to here, and then grows 6.4-fold every 27 mels."""
-_LOG_STEP = np.log(6.4) / 27
-_WHISPER_HIGHEST_HZ = 8000
-
-
-def centred_power(waveform: Array, window: int, hop: int) -> Array:
-    """Return power as frames by bins, with torch.stft's mirrored ends and periodic Hann window."""
-    frames = sliding_window_view(np.pad(waveform, window // 2, "reflect"), window)[::hop]
-    return _power(frames * np.hanning(window + 1)[:-1], window)
 
 
 def kaldi_power(waveform: Array, window: int, hop: int) -> Array:
@@ -32,16 +22,6 @@ def kaldi_power(waveform: Array, window: int, hop: int) -> Array:
 def _power(frames: Array, size: int) -> Array:
     spectrum = np.fft.rfft(frames, size)
     return np.asarray(spectrum.real**2 + spectrum.imag**2)
-
-
-@cache
-def slaney_filters(bands: int, window: int, rate: int) -> Array:
-    """Return Slaney's mel filters as bands by bins. They are triangles of equal area."""
-    mels = np.linspace(0, _KNEE_MEL + np.log(_WHISPER_HIGHEST_HZ / _KNEE_HZ) / _LOG_STEP, bands + 2)
-    ratios = np.where(mels < _KNEE_MEL, mels / _KNEE_MEL, np.exp((mels - _KNEE_MEL) * _LOG_STEP))
-    edges = _KNEE_HZ * ratios
-    filters = _triangles(np.linspace(0, rate // 2, window // 2 + 1), edges)
-    return np.asarray(filters * (2 / (edges[2:] - edges[:-2]))[:, None])
 
 
 @cache

@@ -21,3 +21,5 @@ class Decoding:
     vocabulary: int | None = None
     is_limited_by_memory: bool = False
     """Whether the model itself would take more than `positions`."""
+    head_size: int = 0
+    """The width of the KV cache, for a model whose ports leave it open."""

@@ -5,12 +5,14 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from narrowgauge.data.annotations import boxes, class_lists, lists, yolo
+from narrowgauge.data.arrow_tables import ARROW_SUFFIXES
 from narrowgauge.data.audio_files import AUDIO_SUFFIXES
 from narrowgauge.data.dataset import Skipped
 from narrowgauge.data.image_files import (
@@ -74,11 +76,13 @@ def label_images(images: list[Path], root: Path, labels: Path, columns: lists.Co
     if labels.is_dir():
         return _from_folder(images, labels)
     if labels.suffix.lower() in YAML_SUFFIXES:
-        listing = _with_yolo(images, [yolo.label_file(image) for image in images], labels)
-        listing.class_names = yolo.read_data_yaml(labels).class_names
+        settings = yolo.read_data_yaml(labels)
+        files = [yolo.label_file(image) for image in images]
+        listing = _with_yolo(images, files, labels, settings.keypoints)
+        listing.class_names = settings.class_names
         listing.label_files.append(labels)
         return listing
-    text = read_text(labels)
+    text = "" if labels.suffix.lower() in ARROW_SUFFIXES else read_text(labels)
     if labels.suffix.lower() == ".json" and re.search(r'"(annotations|images)"\s*:\s*\[', text):
         return _joined(images, boxes.coco_annotations(parse_json(text, labels), labels), labels)
     if by_folder := with_class_list(images, root, text, labels):
@@ -212,9 +216,23 @@ def _from_folder(images: list[Path], folder: Path) -> Listing:
     raise DataError(f"{folder} holds no YOLO text, VOC XML, masks or target images.")
 
 
-def _with_yolo(images: list[Path], files: Sequence[Path | None], source: Path) -> Listing:
+def _keypoints_nearby(folder: Path) -> tuple[int, int] | None:
+    """Read `kpt_shape` from the data.yaml of the data set that a folder is a part of."""
+    for place in (folder, *folder.absolute().parents[:2]) if folder.is_dir() else ():
+        with suppress(DataError):
+            return yolo.read_data_yaml(place / "data.yaml").keypoints
+    return None
+
+
+def _with_yolo(
+    images: list[Path],
+    files: Sequence[Path | None],
+    source: Path,
+    keypoints: tuple[int, int] | None = None,
+) -> Listing:
     """Read each image's YOLO labels. One without a file of labels has no objects."""
     listing, labels, bare = Listing([]), [], []
+    keypoints = keypoints or _keypoints_nearby(source)
     for image, file in zip(images, files, strict=True):
         try:
             size = image_size(image)
@@ -223,7 +241,7 @@ def _with_yolo(images: list[Path], files: Sequence[Path | None], source: Path) -
             continue
         listing.images.append(image)
         if file and file.exists():
-            labels.append(yolo.read_yolo(file, size))
+            labels.append(yolo.read_yolo(file, size, keypoints))
             listing.label_files.append(file)
         else:
             labels.append(Boxes([], []))  # type: ignore[arg-type]

@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from narrowgauge.data import pretrained
 from narrowgauge.data.decoding import DETECTED, Decoding
 from narrowgauge.data.limits import most_tokens
 from narrowgauge.data.text_files import read_json
 from narrowgauge.errors import ModelError
+
+GENAI_CONFIG = "genai_config.json"
 
 _POSITIONS = ("max_target_positions", "max_position_embeddings", "n_positions", "max_seq_len")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
@@ -25,9 +28,12 @@ def read_settings(file: Path) -> Mapping[str, Any]:
 
 def read_decoding(folder: Path, has_encoder: bool) -> Decoding:
     """Read the settings as transformers does, where the generation config overrides the model's."""
-    files = ("config.json", "generation_config.json")
-    settings = {key: v for name in files for key, v in read_settings(folder / name).items()}
     try:
+        settings = {
+            **_of_genai(read_settings(folder / GENAI_CONFIG)),
+            **_with_class_defaults(read_settings(folder / "config.json")),
+            **read_settings(folder / "generation_config.json"),
+        }
         vocabulary = _first_number(settings, ["vocab_size"])
         own_positions = _first_number(settings, _POSITIONS) or Decoding.positions
         fitting = most_tokens(vocabulary or _LARGE_VOCABULARY, _first_number(settings, _HEADS))
@@ -40,12 +46,40 @@ def read_decoding(folder: Path, has_encoder: bool) -> Decoding:
             min(own_positions, fitting),
             vocabulary,
             is_limited_by_memory=fitting < own_positions,
+            head_size=_first_number(settings, ["head_size", "head_dim"]) or 0,
         )
     except (LookupError, TypeError, ValueError, AttributeError) as cause:
         raise ModelError(
             f"Cannot tell from the configs in {folder} how a reply starts and ends ({cause!r}). "
             "Use the config.json and generation_config.json that were exported with the model."
         ) from cause
+
+
+def _with_class_defaults(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Fill in what a config leaves to its class in transformers, or keeps in a nested one."""
+    if not (kind := config.get("model_type")) or kind not in pretrained.library().CONFIG_MAPPING:
+        return config
+    with pretrained.following("config.json", "Use the one that was exported with the model."):
+        whole = pretrained.library().CONFIG_MAPPING[kind].from_dict(dict(config))
+        filled = {**whole.to_dict(), **whole.get_text_config(decoder=True).to_dict()}
+    return {key: value for key, value in filled.items() if value is not None} | dict(config)
+
+
+def _of_genai(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Translate the config of onnxruntime-genai into transformers' keys."""
+    model = config.get("model", {})
+    settings = {**model.get("decoder", {}), **model}
+    if "context_length" in model:
+        settings["max_position_embeddings"] = model["context_length"]
+    return settings
+
+
+def _language_token(named: str, tokens: Mapping[str, int]) -> int:
+    """Find Whisper's token for a language, which is given by its code or by its name."""
+    code = named.lower().strip("<|>")
+    if f"<|{code}|>" not in tokens:
+        code = pretrained.library().models.whisper.tokenization_whisper.TO_LANGUAGE_CODE[code]
+    return tokens[f"<|{code}|>"]
 
 
 def _first_number(settings: Mapping[str, Any], keys: Sequence[str]) -> int | None:
@@ -62,8 +96,8 @@ def _start(settings: Mapping[str, Any]) -> tuple[int, ...]:
     forced = dict(settings.get("forced_decoder_ids", ()))
     rest = list(_tokens(settings.get("forced_bos_token_id")))
     if "lang_to_id" in settings and settings.get("is_multilingual", True):
-        named = str(settings.get("language", "")).strip("<|>")
-        language = settings["lang_to_id"].get(f"<|{named}|>", forced.get(1))
+        named = settings.get("language")
+        language = _language_token(named, settings["lang_to_id"]) if named else forced.get(1)
         asked = settings.get("task", "transcribe" if named else None)
         task = settings.get("task_to_id", {}).get(asked, forced.get(2))
         rest = [DETECTED if language is None else language, *_tokens(task)]

@@ -1,7 +1,7 @@
 """Defines the preprocessing steps. Each turns a `StagedImage` into another."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self, TypeAlias
 
@@ -68,22 +68,13 @@ def check_pixels(size: Size) -> None:
 
 @dataclass(frozen=True)
 class Resize:
-    """Resizes by `stretch`, or keeps the proportions to `cover` the size or `fit` inside it.
-
-    `closest` is whichever of the last two changes the image less.
-    """
+    """Resizes by `stretch`, or keeps the proportions to `cover` the size or `fit` inside it."""
 
     size: Size
-    mode: Literal["stretch", "cover", "fit", "closest"] = "stretch"
+    mode: Literal["stretch", "cover", "fit"] = "stretch"
     interpolation: str = "bilinear"
     library: str = "pillow"
     rounding: Rounding = "floor"
-    longest: int | None = None
-    """With `cover`, a limit on the longer side."""
-    multiple: tuple[int, Rounding] = (1, "floor")
-    """Each side is then brought to a multiple of this."""
-    unrounded: bool = False
-    """Whether to resize in floating point, even where the pixels are bytes."""
 
     def __post_init__(self) -> None:
         if self.interpolation not in FILTERS[self.library]:
@@ -98,7 +89,7 @@ class Resize:
             return image
         check_pixels(size)
         pixels, method = image.pixels, FILTERS[self.library][self.interpolation]
-        if pixels.dtype != np.uint8 or self.unrounded:
+        if pixels.dtype != np.uint8:
             pixels = pixels.astype(np.float32)
         if self.library == "opencv":
             return image.resized(cv2.resize(pixels, size[::-1], interpolation=method))
@@ -111,29 +102,13 @@ class Resize:
         return image.resized(np.dstack(resized))
 
     def _target(self, size: Size) -> Size:
-        step, rounding = self.multiple
-        height, width = (max(1, _whole(side / step, rounding)) * step for side in self._sides(size))
-        return height, width
-
-    def _sides(self, size: Size) -> Sequence[float]:
-        """Return the height and width to resize to, before they are rounded."""
+        """Return the height and width that an image of this size is resized to."""
         if self.mode == "stretch":
             return self.size
-        ratios = list(zip(self.size, size, strict=True))
-        if self.mode == "closest":
-            scale = min((new / old for new, old in ratios), key=lambda ratio: abs(1 - ratio))
-            return [scale * side for side in size]
+        ratios = zip(self.size, size, strict=True)
         new, old = (max if self.mode == "cover" else min)(ratios, key=lambda r: r[0] / r[1])
-        short, long = sorted(size)
-        if self.longest and long / short * new > self.longest:
-            # This is transformers' own arithmetic, which at times leaves the longer side a pixel
-            # short.
-            exact = self.longest * short / long
-            if round(exact) == short:
-                return size
-            sides = round(exact), int(exact * long / short)
-            return sides if size[0] <= size[1] else sides[::-1]
-        return [_whole(side * new / old, self.rounding) for side in size]
+        height, width = (max(1, _whole(side * new / old, self.rounding)) for side in size)
+        return height, width
 
 
 def _whole(value: float, rounding: Rounding) -> int:

@@ -4,11 +4,10 @@ import difflib
 import math
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from narrowgauge.data.image_steps import FILTERS
-from narrowgauge.data.preprocessing import Extent, Preprocessing
+from narrowgauge.data.preprocessing import Extent
 from narrowgauge.errors import OptionError
 
 PRESETS = {
@@ -69,22 +68,23 @@ def split_config(spec: str) -> tuple[str | None, str]:
     return (spec, "") if is_folder else (None, spec)
 
 
-def parse(spec: str, start: Preprocessing | None = None) -> Preprocessing:
-    """Apply a spec's presets and settings on top of `start`. Later ones replace earlier ones."""
-    settings = start or Preprocessing()
+def parse(spec: str) -> dict[str, Any]:
+    """Return the fields of a Preprocessing that a spec sets. Later ones replace earlier ones."""
+    fields: dict[str, Any] = {}
     for part in filter(None, _SEPARATOR.split(spec.strip().lower())):
         written, *rest = re.split(r"\s*[=:]\s*|\s+|(?=\()", part.strip(), maxsplit=1)
         word, value = _meaning(written), "".join(rest).strip()
         if word in PRESETS and not value:
-            settings = parse(PRESETS[word], settings)
-            settings = replace(settings, usual_size=_USUAL_SIZES.get(word, settings.usual_size))
+            fields |= parse(PRESETS[word])
+            if word in _USUAL_SIZES:
+                fields["usual_size"] = _USUAL_SIZES[word], _USUAL_SIZES[word]
             continue
         try:
-            settings = replace(settings, **_setting(word, value))
+            fields |= _setting(word, value)
         except (ValueError, ZeroDivisionError) as cause:
             example = _SETTINGS[word][1] if word in _SETTINGS else " or ".join(_CHOICES[word])
             raise OptionError(f"Cannot read {part!r} in --preprocess. Write {example}.") from cause
-    return settings
+    return fields
 
 
 def _meaning(word: str) -> str:

@@ -1,6 +1,6 @@
 """Holds what `--preprocess` asks for, and turns it into the steps for one model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from narrowgauge.data.fitting import ImageLayout
@@ -26,13 +26,11 @@ Extent = Size | int | Literal["auto"] | None
 class Preprocessing:
     """How images are to be preprocessed, before the model's input size is known."""
 
-    resize: Extent | Resize = "auto"
+    resize: Extent = "auto"
     """A single number is the length of the shorter side."""
-    longest: int | None = None
     crop: Extent = None
     crop_fraction: float = 1.0
     """The share of the shorter side that is kept, where the resize before a crop is `auto`."""
-    crop_rounding: Rounding = "round"
     letterbox: Extent = None
     pad: tuple[float, ...] = (114.0,)
     centred: bool = True
@@ -42,14 +40,13 @@ class Preprocessing:
     scale: float = 1.0
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
-    usual_size: int | None = None
+    usual_size: Size | None = None
     """The size that is used where the model leaves its own open."""
 
     def steps(self, layout: ImageLayout | None) -> list[Step]:
         """List the steps that lead from RGB pixels to the model's input."""
         size = (layout.height, layout.width) if layout and layout.height and layout.width else None
-        if size is None and self.usual_size:
-            size = self.usual_size, self.usual_size
+        size = size or self.usual_size
         steps: list[Step] = []
         if self.colour == "grey" or (layout and layout.channels == 1):
             steps.append(Grey(self._library))
@@ -76,20 +73,15 @@ class Preprocessing:
     def _resize_and_crop(self, model: Size | None) -> list[Step]:
         """List the steps that resize an image and crop its centre."""
         crop = _needed(self.crop, model, "crop") if self.crop else None
-        steps: list[Step] = [Crop(crop, self.crop_rounding)] if crop else []
+        steps: list[Step] = [Crop(crop, "round")] if crop else []
         how = self.interpolation, self._library
-        if isinstance(self.resize, Resize):
-            resize = replace(self.resize, interpolation=self.interpolation, library=self._library)
-            # A model with a fixed size can take nothing else when no crop follows.
-            fixed = not crop and resize.size == model
-            return [replace(resize, mode="stretch") if fixed else resize, *steps]
         if isinstance(self.resize, tuple):
             return [Resize(self.resize, "stretch", *how), *steps]
         if isinstance(self.resize, int):
             side = self.resize, self.resize
             if not crop and side == model:
                 return [Resize(side, "stretch", *how)]
-            return [Resize(side, "cover", *how, longest=self.longest), *steps]
+            return [Resize(side, "cover", *how), *steps]
         if self.resize and crop:
             cover = int(crop[0] / self.crop_fraction), int(crop[1] / self.crop_fraction)
             return [Resize(cover, "cover", *how), *steps]

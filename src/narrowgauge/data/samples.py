@@ -32,6 +32,10 @@ class Boxes:
     """The annotated areas, where they are not the boxes' own: COCO gives the outlines'."""
     category_ids: tuple[int, ...] | None = None
     """The annotation file's id for each class, for models that predict those (COCO's 1 to 90)."""
+    outlines: Array | None = None
+    """Each object's polygon, as x and y. A shorter one repeats its last point."""
+    keypoints: Array | None = None
+    """Each object's points, as x, y and any visibility, which is 0 for an unlabelled one."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "xyxy", np.asarray(self.xyxy, np.float64).reshape(-1, 4))

@@ -6,15 +6,16 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from narrowgauge.data.arrow_tables import ArrowTable
 from narrowgauge.data.audio_files import AUDIO_SUFFIXES
 from narrowgauge.data.delimited import TextRow, check_quotes, split_rows
 from narrowgauge.data.image_files import IMAGE_SUFFIXES
 from narrowgauge.data.json_tables import is_json_lines, json_records
-from narrowgauge.data.text_files import numbered_lines, read_text
+from narrowgauge.data.text_files import MOST_TEXT_BYTES, numbered_lines, read_text
 from narrowgauge.errors import DataError, OptionError
 from narrowgauge.terminal import some
 
@@ -286,6 +287,42 @@ def _from_json(text: str, path: Path, names: Collection[str]) -> TextTable:
     return TextTable(path, header if isinstance(records[0][1], dict) else None, rows, counted_in)
 
 
+def from_arrow(
+    table: ArrowTable, model_classes: Collection[str] = (), plain_only: bool = False
+) -> TextTable:
+    """Read a Parquet or Arrow table, but for its images and audio.
+
+    `plain_only` leaves out lists and records too. Class numbers become names where the model has
+    the same names, since it may number them in another order.
+    """
+    header = [name for name in table.columns if name not in table.media_columns()]
+    records = list(table.rows(header or table.columns[:1], MOST_TEXT_BYTES))
+    if not records:
+        raise DataError(f"{table.path} has no rows. Name a file that holds samples.")
+    columns, known = {}, {spelling(name): name for name in model_classes}
+    for name in header:
+        values = [record[name] for record in records]
+        if classes := table.class_names(name):
+            is_known = all(spelling(each) in known for each in classes)
+            own = [known[spelling(each)] for each in classes] if is_known else range(len(classes))
+            values = [_class_of(value, own) for value in values]
+        is_nested = any(isinstance(value, list | dict) for value in values)
+        if any(value is not None for value in values) and not (plain_only and is_nested):
+            columns[name] = list(map(_cell, values))
+    rows = [
+        TextRow(index + 1, [cells[index] for cells in columns.values()])
+        for index in range(len(records))
+    ]
+    return TextTable(table.path, list(columns), rows, "row")
+
+
+def _class_of(value: object, classes: Sequence[object]) -> object:
+    """Look up a class number, or a list of them. `datasets` writes -1 for a missing label."""
+    if isinstance(value, list):
+        return [_class_of(each, classes) for each in value]
+    return classes[value] if isinstance(value, int) and 0 <= value < len(classes) else None
+
+
 def _fields(record: object) -> dict[str, object]:
     """Return a record's fields by name, or by position where it is a list."""
     if isinstance(record, dict):
@@ -297,4 +334,8 @@ def _fields(record: object) -> dict[str, object]:
 def _cell(value: object) -> str:
     if value is None:
         return ""
-    return value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return (
+        value.strip()
+        if isinstance(value, str)
+        else json.dumps(value, ensure_ascii=False, default=str)
+    )

@@ -1,5 +1,6 @@
 """Turns running text, prompts and chats into a language model's passages."""
 
+import json
 import logging
 import random
 from bisect import bisect_right
@@ -11,13 +12,14 @@ from operator import eq
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from narrowgauge.data.chat import ChatTokenizer, Message
+from narrowgauge.data.chat import ChatTokenizer
 from narrowgauge.data.corpus import Corpus
 from narrowgauge.data.dataset import Skipped
 from narrowgauge.data.decoding import Decoding
 from narrowgauge.data.limits import MOST_CHARACTERS
 from narrowgauge.data.passages import Passage
 from narrowgauge.data.text_records import field_name, read_records
+from narrowgauge.data.tokenizer import Message
 from narrowgauge.errors import DataError
 
 _CHATS, _PROMPTS = (
@@ -122,11 +124,13 @@ class TextReader:
         if isinstance(asked, str):
             prompt = tokenizer.encode(asked, special=True)
             after = tokenizer.frame[1] if self.decoding.start else ()
-            reply = (*tokenizer.encode(answer), *after) if answer else None
+            reply = (*tokenizer.encode_reply(answer), *after) if answer else None
         else:
-            prompt = tokenizer.chat(asked, awaits_reply=True)
+            context = _template_context(record)
+            prompt = tokenizer.chat(asked, True, context)
             if answer:
-                whole = tokenizer.chat([*asked, {"role": "assistant", "content": answer}], False)
+                answered = [*asked, {"role": "assistant", "content": answer}]
+                whole = tokenizer.chat(answered, False, context)
                 same = sum(takewhile(bool, map(eq, prompt, whole)))
                 prompt, reply = whole[:same], whole[same:]
         if not 0 < len(prompt) < self.decoding.positions:
@@ -169,6 +173,18 @@ def _with_plain_names(record: Any) -> Any:
     if not isinstance(record, Mapping):
         return record
     return {field_name(name): value for name, value in record.items()}
+
+
+def _template_context(record: Any) -> dict[str, Any]:
+    """Return a chat's `tools` and `documents`, which a data set may hold as JSON text."""
+    fields = record if isinstance(record, Mapping) else {}
+    given = {key: fields[key] for key in ("tools", "documents") if fields.get(key)}
+    try:
+        return {
+            k: json.loads(value) if isinstance(value, str) else value for k, value in given.items()
+        }
+    except ValueError as cause:
+        raise DataError("its tools or documents are not JSON") from cause
 
 
 def _reply_text(value: Any) -> str | None:

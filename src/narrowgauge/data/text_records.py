@@ -5,13 +5,15 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from narrowgauge.data.arrow_tables import open_table
 from narrowgauge.data.json_tables import is_json_lines, json_records
 from narrowgauge.data.tables import spelling
-from narrowgauge.data.text_files import numbered_lines, parse_json, read_text
+from narrowgauge.data.text_files import MOST_TEXT_BYTES, numbered_lines, parse_json, read_text
 from narrowgauge.errors import DataError
 
 _RECORDS, _PLAIN = (".jsonl", ".ndjson", ".jl", ".json"), (".txt", ".md", ".raw", ".tokens")
-_NOT_TEXT = (".csv", ".tsv", ".npz", ".npy", ".parquet", ".arrow", ".xlsx", ".gz", ".zip")
+_ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+_NOT_TEXT = (".csv", ".tsv", ".npz", ".npy", ".xlsx", ".gz", ".zip")
 
 
 def read_records(path: Path, fields: Collection[str]) -> Iterator[tuple[str, Any]]:
@@ -19,6 +21,11 @@ def read_records(path: Path, fields: Collection[str]) -> Iterator[tuple[str, Any
 
     `fields` are the names that a record's fields may have, as `field_name` spells them.
     """
+    if table := open_table(path):
+        columns = [name for name in table.columns if name not in table.media_columns()]
+        for number, row in enumerate(table.rows(columns, MOST_TEXT_BYTES), 1):
+            yield f"{table.path}, row {number}", row
+        return
     for file in _text_files(path):
         text = read_text(file)
         if file.suffix.lower() in _RECORDS or _starts_with_record(text, fields):
@@ -37,7 +44,7 @@ def _text_files(path: Path) -> list[Path]:
     if path.suffix.lower() in _NOT_TEXT and path.is_file():
         raise DataError(
             f"A language model's folder takes running text as .txt, or prompts and chats as "
-            f".jsonl, and {path} is neither. Save its texts in one of those forms."
+            f".jsonl or .parquet, and {path} is none of those. Save its texts so."
         )
     if not path.is_dir():
         return [path]
@@ -46,6 +53,7 @@ def _text_files(path: Path) -> list[Path]:
         for file in path.rglob("*")
         if file.suffix.lower() in (*_PLAIN, *_RECORDS) and file.is_file()
         if not any(part.startswith(".") for part in file.relative_to(path).parts)
+        if file.stem.lower() not in _ABOUT_THE_DATA
     )
 
 

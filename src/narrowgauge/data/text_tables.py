@@ -10,6 +10,7 @@ from typing import Any
 
 from narrowgauge.data import columns
 from narrowgauge.data.columns import Column
+from narrowgauge.data.conll import CONLL_SUFFIXES, is_conll, read_conll
 from narrowgauge.data.dataset import Skipped
 from narrowgauge.data.delimited import TextRow
 from narrowgauge.data.label_values import LabelCell, column_cells
@@ -18,7 +19,7 @@ from narrowgauge.data.text_files import numbered_lines, read_text
 from narrowgauge.data.texts import Texts
 from narrowgauge.errors import DataError
 
-TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".tab", *JSON_SUFFIXES)
+TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".tab", *JSON_SUFFIXES, *CONLL_SUFFIXES)
 
 _PAIRS = (
     *((f"{stem}1", f"{stem}2") for stem in ("sentence", "text", "question", "string")),
@@ -35,9 +36,11 @@ _TAGS = ("nertags", "tags", "labels")
 _NAMES = {*_TEXTS, *_ANSWERS, *_WORDS, *_TAGS, *columns.LABEL_COLUMNS}.union(*_PAIRS)
 
 
-def read_texts(path: Path, text: Column, pair: Column, label: Column, group: Column) -> Texts:
-    """Read a text file's samples. Each other argument is a column that the user chose, or None."""
-    table = _table(path, (text, pair, label, group))
+def read_texts(
+    source: Path | TextTable, text: Column, pair: Column, label: Column, group: Column
+) -> Texts:
+    """Read a file's or a table's samples. Each other argument is a chosen column, or None."""
+    table = source if isinstance(source, TextTable) else _table(source, (text, pair, label, group))
     grouping = columns.group_column(table, group)
     target = None if label is None else table.chosen(label, "--label-column")
     free = [column for column in range(table.width) if column not in (grouping, target)]
@@ -56,7 +59,7 @@ def read_texts(path: Path, text: Column, pair: Column, label: Column, group: Col
         isinstance(_literal(cell), list | dict) for cell in table.cells(sources[0])
     ):
         raise DataError(
-            f"{path} holds lists or records where the text should be. Give --text-column, or "
+            f"{table.path} holds lists or records where the text should be. Give --text-column, or "
             f"read it with --reader. {table.choices()}"
         )
     second = sources[1] if len(sources) > 1 else None
@@ -96,8 +99,12 @@ def _fill(
 
 def _table(path: Path, chosen: Sequence[Column]) -> TextTable:
     """Read a file as a table. A plain .txt file has one text on each line."""
-    if path.suffix.lower() == ".txt" and all(column is None for column in chosen):
-        lines = numbered_lines(read_text(path))
+    suffix = path.suffix.lower()
+    text = read_text(path) if suffix in (".txt", ".tsv", *CONLL_SUFFIXES) else ""
+    if is_conll(text, path):
+        return read_conll(text, path)
+    if suffix == ".txt" and all(column is None for column in chosen):
+        lines = numbered_lines(text)
         tabbed = 2 * sum("\t" in line for _, line in lines) > len(lines)
         if lines and not tabbed and not _is_header(lines[0][1]):
             return TextTable(path, None, [TextRow(number, [line]) for number, line in lines])

@@ -10,7 +10,7 @@ from typing import Any
 from narrowgauge.data.dataset import Dataset, Skipped
 from narrowgauge.data.limits import MOST_CHARACTERS
 from narrowgauge.data.samples import Sample
-from narrowgauge.data.tokenizing import TextEncoder
+from narrowgauge.data.tokenizing import Encoder
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Texts:
 class TextSamples(Dataset):
     """Texts as samples, which are tokenized when they are read."""
 
-    def __init__(self, texts: Texts, encoder: TextEncoder, separate: bool) -> None:
+    def __init__(self, texts: Texts, encoder: Encoder, separate: bool) -> None:
         super().__init__()
         # A tokenizer goes through all of a text before it cuts it to the model's length.
         self._texts = [tuple(text[:MOST_CHARACTERS] for text in row) for row in texts.texts]
@@ -70,9 +70,9 @@ class TextSamples(Dataset):
         """Tokenize a sample. The texts of a pair are joined, unless they run separately."""
         name, texts, encode = self._names[index], self._texts[index], self._encoder.sample
         if self._separate and len(texts) == 2:
-            first = encode(name, texts[:1])
+            first = encode(name, texts[:1], side=0)
             details = {**first.details, "texts": texts}
-            return replace(first, details=details, second=encode(name, texts[1:]))
+            return replace(first, details=details, second=encode(name, texts[1:], side=1))
         return encode(name, texts, self._words[index] if self._words else ())
 
 

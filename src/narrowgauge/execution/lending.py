@@ -50,12 +50,15 @@ def lacks_names(model: Path) -> bool:
 
 
 def edit_onnx(
-    model: Path, shapes: Mapping[str, tuple[int, ...]], devices: Mapping[str, str] | None
+    model: Path,
+    shapes: Mapping[str, tuple[int, ...]],
+    devices: Mapping[str, str] | None,
+    same_noise: bool,
 ) -> bytes:
-    """Return an ONNX model with every node named, and with these shapes and devices."""
+    """Return an ONNX model with every node named, and with these shapes, devices and noise."""
     from narrowgauge.runtimes.onnxruntime import editing
 
-    return editing.edited(model, shapes, devices)
+    return editing.edited(model, shapes, devices, same_noise)
 
 
 def read_profile(model: Path, trace: bytes, optimized: bytes) -> list[Kernel]:

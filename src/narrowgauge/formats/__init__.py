@@ -82,3 +82,11 @@ def _identify(path: PathLike, weights: PathLike | None) -> tuple[Path, Format]:
             f"Only OpenVINO IR takes a weights file, and {path} is {TITLES[format]}. Leave it out."
         )
     return path, format
+
+
+def onnx_metadata(path: Path) -> dict[str, str]:
+    """Read an ONNX file's own metadata, without parsing its graph."""
+    from narrowgauge.formats.onnx import wire
+
+    with reading(path), path.open("rb") as file:
+        return wire.metadata_in(file, path.stat().st_size)

@@ -11,22 +11,20 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from narrowgauge.errors import ModelError
+from narrowgauge.hub import TOKENIZER_FILES
 from narrowgauge.terminal import some
 
 _SETTINGS = (
     *("config.json", "generation_config.json", "genai_config.json", "quantize_config.json"),
     *("ort_config.json", "openvino_config.json", "preprocessor_config.json"),
     *("processor_config.json", "video_preprocessor_config.json", "feature_extractor_config.json"),
+    "metadata.yaml",
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
     *("[0-9]_*/config.json", "[0-9]_dense/model.safetensors", "[0-9]_dense/pytorch_model.bin"),
 )
 _TOKENIZERS = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "vocab-src.json", "vocab-tgt.json", "target_vocab.json"),
-    *("entity_vocab.json", "merges.txt", "bpe.codes", "normalizer.json", "tekken.json"),
-    *("tokenizer.model", "tokenizer.model.v[0-9]", "spiece.model", "spm*.model"),
-    *("sentencepiece*.model", "source.spm", "target.spm", "*.tiktoken"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *TOKENIZER_FILES,
+    *("additional_chat_templates/*.jinja", "tokens.txt"),
     *("openvino_tokenizer.xml", "openvino_tokenizer.bin"),
     *("openvino_detokenizer.xml", "openvino_detokenizer.bin"),
 )

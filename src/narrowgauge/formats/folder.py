@@ -1,13 +1,14 @@
 """Finds the files that make up a generative model, by the names that Optimum gives them."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from narrowgauge.formats.companions import is_companion
 from narrowgauge.measure.generation import DECODER, ENCODER, WITH_PAST
 
-_MERGED = "merged"
+_MERGED, _ALSO_MERGED = "merged", "also-merged"
+_CONFIGS = {"config.json", "genai_config.json"}
 _NAMES = {
     "onnx": {
         "encoder_model.onnx": ENCODER,
@@ -39,9 +40,15 @@ class Layout:
     def routes(self) -> list[dict[str, str]]:
         """List each way to load the model, as the file for each step. Optimum takes the first."""
         encoder = {role: name for role, name in self.parts.items() if role == ENCODER}
-        merged = [{**encoder, DECODER: self.parts[_MERGED]}] if _MERGED in self.parts else []
-        split = {role: name for role, name in self.parts.items() if role != _MERGED}
+        roles = [role for role in (_MERGED, _ALSO_MERGED) if role in self.parts]
+        merged = [{**encoder, DECODER: self.parts[role]} for role in roles]
+        split = {role: name for role, name in self.parts.items() if role not in roles}
         return [*merged, split] if DECODER in split else merged
+
+    def with_one_merged_decoder(self) -> "Layout":
+        """Leave out a model.onnx that lies beside decoder_model_merged.onnx."""
+        parts = {role: name for role, name in self.parts.items() if role != _ALSO_MERGED}
+        return replace(self, parts=parts)
 
 
 def find_layout(names: Collection[str], wanted: str | None = None) -> Layout | None:
@@ -51,8 +58,8 @@ def find_layout(names: Collection[str], wanted: str | None = None) -> Layout | N
             parts: dict[str, str] = {}
             for name, role in _NAMES[format].items():
                 if place + name in names:
-                    parts.setdefault(role, place + name)
-            if "config.json" in names and parts.keys() & {DECODER, _MERGED}:
+                    parts[_ALSO_MERGED if role in parts else role] = place + name
+            if _CONFIGS.intersection(names) and parts.keys() & {DECODER, _MERGED}:
                 return Layout(format, parts, tuple(sorted(filter(is_companion, names))))
     return None
 
@@ -62,7 +69,7 @@ def lacking(names: Collection[str]) -> str | None:
     for known in _NAMES.values():
         if known.keys() & set(names):
             decoder = next(name for name, role in known.items() if role == DECODER)
-            return decoder if "config.json" in names else "config.json"
+            return decoder if _CONFIGS.intersection(names) else "config.json"
     return None
 
 

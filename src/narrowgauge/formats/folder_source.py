@@ -8,6 +8,7 @@ from pathlib import Path
 
 from narrowgauge.errors import OptionError
 from narrowgauge.files import sha256_of
+from narrowgauge.formats import transformers_js
 from narrowgauge.formats.beside import release_all
 from narrowgauge.formats.companions import companion_files
 from narrowgauge.formats.folder import Layout
@@ -74,9 +75,17 @@ class FolderSource:
     def sha256(self) -> str:
         return sha256_of(*self.model_files)
 
+    @cached_property
+    def is_for_transformers_js(self) -> bool:
+        """Say whether it is laid out for transformers.js. Optimum puts no model under onnx/."""
+        is_nested = all(name.startswith("onnx/") for name in self.parts)
+        return is_nested or transformers_js.has_own_settings(self.root)
+
     @property
     def rewrites(self) -> Sequence[tuple[str, ...]]:
         """Return the sets of fusions that are worth trying, the boldest first."""
+        if self.is_for_transformers_js:  # its runtime refuses their opset
+            return []
         known = (FUSE_NORMS, FUSE_ATTENTION)
         matching = tuple(n for n in known if any(n in part.fusions for part in self.parts.values()))
         return [matching[:count] for count in range(len(matching), 0, -1)]

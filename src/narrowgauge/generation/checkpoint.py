@@ -3,7 +3,9 @@
 import logging
 import math
 import os
+import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, cycle, islice
@@ -16,13 +18,14 @@ from narrowgauge.data import audio
 from narrowgauge.data.audio_features import AudioFeatures
 from narrowgauge.data.audio_spec import chosen_features
 from narrowgauge.data.chat import ChatTokenizer
-from narrowgauge.data.companions import locate_settings
+from narrowgauge.data.companions import locate_tokenizer
 from narrowgauge.data.corpus import Corpus, clip_corpus
 from narrowgauge.data.decoding import DETECTED, Decoding
 from narrowgauge.data.generation_config import read_decoding
 from narrowgauge.data.passages import Passage
 from narrowgauge.data.text_corpus import TextReader
 from narrowgauge.data.text_records import field_name
+from narrowgauge.data.tokenizer import load_tokenizer
 from narrowgauge.errors import DataError, ModelError, OptionError
 from narrowgauge.execution.client import Client
 from narrowgauge.execution.generators import WorkerGenerator
@@ -32,12 +35,14 @@ from narrowgauge.measure import language
 from narrowgauge.measure.generation import ENCODER, TimedRequest, batch_of, source_of
 from narrowgauge.measure.language import LanguageGate
 from narrowgauge.measure.metric import Metric
+from narrowgauge.measure.transcripts import lacks_spaces
 from narrowgauge.options.base import flag_of
 from narrowgauge.options.groups import ModelOptions
 from narrowgauge.options.metrics import requested
 from narrowgauge.options.parsing import positive
 from narrowgauge.options.samples import holds_arrays
 from narrowgauge.options.target import Target
+from narrowgauge.scratch import scratch_folder
 from narrowgauge.terminal import some
 
 WINDOW, _TIMED_TOKENS, _TIMED_TRANSCRIPT = 256, 128, 32
@@ -88,8 +93,8 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> ChatTokenizer:
         given, root = self.options.tokenizer, self.source.root
-        file = locate_settings(given, "tokenizer.json") if given else root / "tokenizer.json"
-        return ChatTokenizer(file, root)
+        place = locate_tokenizer(None, given) if given else None
+        return ChatTokenizer(load_tokenizer(place or root, root))
 
     @cached_property
     def _features(self) -> AudioFeatures:
@@ -129,8 +134,14 @@ class Checkpoint:
     def _clips(self, data: Path) -> Corpus:
         if not isinstance(labels := self.options.labels, str | os.PathLike | None):
             raise OptionError("Give a speech model's transcripts as a file, in `labels`.")
-        clips = audio.list_clips(data, labels, self.options.label_column)
+        clips = audio.list_clips(data, self._scratch_folder, labels, self.options.label_column)
         return clip_corpus(clips, self._features, self.decoding)
+
+    def _scratch_folder(self) -> Path:
+        """Make a folder for unpacked clips, which lasts as long as this object."""
+        stack = ExitStack()
+        weakref.finalize(self, stack.close)
+        return stack.enter_context(scratch_folder())
 
     def _texts(self, data: Any) -> Corpus:
         window = self._length("max_length", WINDOW, self.decoding.positions)
@@ -154,9 +165,12 @@ class Checkpoint:
             raise OptionError(f"{flag} is {length:,}, but {cause}. Give at most {room:,}.")
         return length
 
-    def gate(self, labelled: bool, threshold: float | None) -> LanguageGate:
+    def gate(
+        self, passages: Sequence[Passage], labelled: bool, threshold: float | None
+    ) -> LanguageGate:
         """Build the Gate: the metrics that were asked for or the usual one, and others to show."""
-        usual = language.FOR_SPEECH if self.is_speech else language.FOR_TEXT
+        main = self._error_rates(passages)[0] if self.is_speech else "perplexity"
+        usual = main, *language.BESIDE_THE_MAIN_METRIC
         asked = requested(self.options.metric or ())
         metrics, limits = [], []
         for name, own in asked or [(usual[0], None)]:
@@ -171,13 +185,19 @@ class Checkpoint:
             limits.append(language.KL_ALLOWANCE * limits[0] if is_guard else math.inf)
         return self._gate_with(metrics, limits)
 
+    def _error_rates(self, passages: Sequence[Passage]) -> tuple[str, str]:
+        """Name the error rates, with the one that suits the speech's script first."""
+        decode = self.tokenizer.decode
+        texts = (passage.transcript or decode(passage.reply or ()) for passage in passages)
+        return ("cer", "wer") if lacks_spaces(texts) else ("wer", "cer")
+
     @property
     def has_own_thresholds(self) -> bool:
         return any(own is not None for _, own in requested(self.options.metric or ()))
 
     def scored_metrics(self, corpus: Corpus) -> LanguageGate:
         """Build a Gate of the metrics that one model has by itself, without a reference."""
-        able = ("wer", "cer") if self.is_speech else ("perplexity",)
+        able = self._error_rates(corpus.passages) if self.is_speech else ("perplexity",)
         names = [str(name) for name, _ in requested(self.options.metric or ())] or able
         metrics = [language.language_metric(name, self.is_speech, True) for name in names]
         for name in {metric.name for metric in metrics} - {*able, "perplexity"}:

@@ -89,7 +89,7 @@ class PassageRunner:
     def gate_for(self, passages: Sequence[Passage], threshold: float | None) -> LanguageGate:
         """Build the Gate, without transcripts that the float model gets nearly all wrong."""
         labelled = all(passage.transcript is not None for passage in passages)
-        gate = self.model.gate(labelled, threshold)
+        gate = self.model.gate(passages, labelled, threshold)
         pairs = gate.scores(passages, as_float(passages)).pairs()
         if labelled and (doubt := next(filter(None, (m.doubt(was) for m, was, _ in pairs)), None)):
             problem = doubt.partition(" Check")[0]
@@ -98,7 +98,7 @@ class PassageRunner:
             logging.getLogger(__name__).warning(
                 "%s So the float model's own text takes the transcripts' place.", problem
             )
-            return self.model.gate(False, threshold)
+            return self.model.gate(passages, False, threshold)
         return gate
 
     def replies(

@@ -14,9 +14,12 @@ class Detections(NamedTuple):
     """Left, top, right and bottom, one row for each box."""
     scores: Array
     classes: Array
+    extras: Array | None = None
+    """A row for each box of whatever else the head predicts, such as keypoints."""
 
     def take(self, index: Array) -> "Detections":
-        return Detections(self.corners[index], self.scores[index], self.classes[index])
+        extras = None if self.extras is None else self.extras[index]
+        return Detections(self.corners[index], self.scores[index], self.classes[index], extras)
 
     def best_first(self) -> "Detections":
         return self.take(np.argsort(-self.scores, kind="stable"))

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 
 from narrowgauge.data.samples import Boxes
 from narrowgauge.errors import OptionError
-from narrowgauge.measure import reading
+from narrowgauge.measure import instance_ap, reading
 from narrowgauge.measure.agreement import (
     Agreement,
     ExpectedIoU,
@@ -36,12 +37,34 @@ from narrowgauge.measure.roles import OutputRole
 from narrowgauge.measure.score_shift import CutOffAgreement
 from narrowgauge.measure.segmentation import MeanIoU, PixelAccuracy
 from narrowgauge.measure.spans import EntityF1, ExactMatch, SpanF1
+from narrowgauge.measure.speech import DurationError, SpectralDistance
 from narrowgauge.measure.task import Task
 from narrowgauge.measure.transcripts import ErrorRate
+from narrowgauge.measure.yolo_heads import YoloHead
 
 
 def _box_agreement(task: Task) -> Metric:
     return BoxAgreement(task.unlabelled_boxes, sure_score(task.preview, task.unlabelled_boxes))
+
+
+def _head(task: Task, metric: str, wanted: str | None = None) -> YoloHead:
+    if task.head is None or wanted not in (None, task.head.task):
+        raise OptionError(
+            f"{metric} needs an Ultralytics export whose task is "
+            f"{wanted or 'segment, pose or obb'}."
+            " Choose another --metric."
+        )
+    return task.head
+
+
+def _instance_ap(wanted: str, task: Task) -> Metric:
+    head = _head(task, instance_ap.NAMES[wanted], wanted)
+    return instance_ap.InstanceAP(task.boxes, head)
+
+
+def _shape_agreement(task: Task) -> Metric:
+    head, boxes = _head(task, "shape-agreement"), task.unlabelled_boxes
+    return instance_ap.ShapeAgreement(boxes, sure_score(task.preview, boxes), head)
 
 
 def _cut_off_agreement(task: Task) -> Metric:
@@ -80,6 +103,7 @@ _WITH_LABELS: dict[str, Callable[[Task], Metric]] = {
     "ap": lambda task: CocoAP(task.boxes),
     "ap50": lambda task: CocoAP(task.boxes, (0.5,)),
     "ap75": lambda task: CocoAP(task.boxes, (0.75,)),
+    **{name: partial(_instance_ap, task) for task, name in instance_ap.NAMES.items()},
     "map": lambda task: VocAP(task.boxes),
     "map07": lambda task: VocAP(task.boxes, eleven_point=True),
     "miou": lambda task: MeanIoU(task.masks, classes=task.class_map or None),
@@ -120,6 +144,9 @@ _WITHOUT_LABELS: dict[str, Callable[[Task], Metric]] = {
     "centred-cosine": lambda task: CentredCosine(task.preview, _embeddings(task)),
     "neighbour-overlap": lambda task: NeighbourOverlap(reading.embedding_output(task.preview)),
     "box-agreement": _box_agreement,
+    "shape-agreement": _shape_agreement,
+    "spectral-distance": lambda task: SpectralDistance(task.likeliest(OutputRole.AUDIO)),
+    "duration-error": lambda task: DurationError(task.likeliest(OutputRole.AUDIO)),
     "cut-off-agreement": _cut_off_agreement,
     "agreement": lambda task: Agreement(),
     "relative-error": lambda task: RelativeError(task.preview, reading.float_outputs(task.preview)),

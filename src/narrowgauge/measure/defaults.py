@@ -15,14 +15,18 @@ from narrowgauge.measure.classification import ExpectedAccuracy
 from narrowgauge.measure.detector import detector
 from narrowgauge.measure.embeddings import CentredCosine, Cosine, are_crowded
 from narrowgauge.measure.images import Ssim, image_pairs
+from narrowgauge.measure.instance_ap import NAMES as SHAPE_METRICS
+from narrowgauge.measure.instance_ap import has_shapes
 from narrowgauge.measure.keypoints import has_visibility, keypoint_error
 from narrowgauge.measure.metric import Metric
 from narrowgauge.measure.output_error import RelativeError
 from narrowgauge.measure.outputs import within_unit
 from narrowgauge.measure.ranking import RankCorrelation, ranking_score
 from narrowgauge.measure.roles import OutputRole, Reading, takes_tokens
+from narrowgauge.measure.speech import DurationError, SpectralDistance
 from narrowgauge.measure.task import Task
-from narrowgauge.measure.transcripts import MOST_UNLISTED, ErrorRate, ctc_decoder
+from narrowgauge.measure.transcripts import MOST_UNLISTED, ErrorRate, ctc_decoder, lacks_spaces
+from narrowgauge.measure.yolo_heads import YoloHead
 from narrowgauge.terminal import some
 
 
@@ -49,13 +53,30 @@ def labelled_names(task: Task) -> list[str]:
 def _by_labels(task: Task) -> _Labelled:
     sample = task.preview[0][0]
     if isinstance(sample.label, Boxes) or task.detects:
-        return _Labelled(["ap", "ap50"], _box_outputs(task))
+        return _Labelled(_for_objects(task), _box_outputs(task))
     gives_image = task.readings[0].role is OutputRole.IMAGE
     if isinstance(sample.label, TargetImage) or (gives_image and not _is_whole(sample.label)):
         return _Labelled(["psnr", "ssim"], [task.likeliest(OutputRole.IMAGE)])
     if isinstance(sample.label, Mask):
         return _Labelled(["miou", "pixel-accuracy"], [reading.map_output(task.preview)])
     return _by_text(task, sample) or _by_numbers(task, sample)
+
+
+def _for_objects(task: Task) -> list[str]:
+    """Name the metrics of labelled objects: of their shapes, if the labels have those."""
+    head = task.head
+    if head is None or not any(has_shapes(seen.label, head.task) for seen, _ in task.preview):
+        return ["ap", "ap50"]
+    return [SHAPE_METRICS[head.task], *([] if head.task == "obb" else ["ap", "ap50"])]
+
+
+def _guards_of_objects(task: Task, first: str) -> list[str]:
+    """Name what a detector is guarded by beside its main metric."""
+    if first in SHAPE_METRICS.values():
+        return [*([] if first == "obb-ap" else ["ap"]), "cut-off-agreement"]
+    if first not in ("ap", "box-agreement"):
+        return []
+    return [*(["shape-agreement"] if task.head else []), "cut-off-agreement"]
 
 
 def _is_whole(label: object) -> bool:
@@ -71,7 +92,9 @@ def _by_text(task: Task, sample: Sample) -> _Labelled | None:
     if isinstance(sample.label, tuple):
         return _Labelled(["span-f1", "exact-match"], task.span_outputs)
     if isinstance(sample.label, str) or ("label_text" in sample.details and transcribes(task)):
-        names = ["cer", "wer"] if "geometry" in sample.details else ["wer", "cer"]
+        texts = (str(seen.details.get("label_text", seen.label)) for seen, _ in task.preview)
+        by_letters = "geometry" in sample.details or lacks_spaces(texts)
+        names = ["cer", "wer"] if by_letters else ["wer", "cer"]
         return _Labelled(names, [task.text_output or task.ctc.reading.output])
     return None
 
@@ -125,6 +148,8 @@ def labels_suit(task: Task) -> bool:
     sample = task.preview[0][0]
     if task.box_decoder is not None:
         return isinstance(sample.label, Boxes)
+    if task.outputs_with(OutputRole.AUDIO):
+        return False
     try:
         metric = build(labelled_names(task)[0], task, labelled=True)
     except OptionError:
@@ -150,8 +175,8 @@ def default_guards(task: Task, labelled: bool) -> Guards:
         main = [build(names[0], task, labelled)]
     elif task.gives_boxes:
         main, covered = [build("box-agreement", task, labelled)], _box_outputs(task)
-    if main and main[0].name in ("ap", "box-agreement"):
-        main.append(build("cut-off-agreement", task, labelled))
+    if main:
+        main += [build(name, task, labelled) for name in _guards_of_objects(task, main[0].name)]
     readings = _worth_guarding(task, covered)
     # Whether a pair's score is above zero says nothing of the order among those that are.
     if main and main[0].name == "top1" and takes_tokens(task.preview[0][0]):
@@ -203,7 +228,11 @@ def _worth_guarding(task: Task, covered: Sequence[str]) -> list[Reading]:
 def _box_outputs(task: Task) -> list[str]:
     """Name the outputs that the box decoder needs. Listed boxes have no order to compare in."""
     names = list(task.preview[0][1])
-    if task.box_decoder is None or task.box_decoder == "ssd":
+    if (
+        task.box_decoder is None
+        or task.box_decoder == "ssd"
+        or isinstance(task.box_decoder, YoloHead)
+    ):
         return names
     detect, (sample, outputs) = detector(task.box_decoder), task.preview[0]
 
@@ -212,7 +241,8 @@ def _box_outputs(task: Task) -> list[str]:
             without = detect(sample, {key: outputs[key] for key in names if key != name})
         except OptionError:
             return True
-        return not all(map(np.array_equal, without, detect(sample, outputs)))
+        pairs = zip(without, detect(sample, outputs), strict=True)
+        return not all(np.array_equal(np.asarray(a), np.asarray(b)) for a, b in pairs)
 
     return [name for name in names if name == names[0] or is_needed(name)]
 
@@ -252,7 +282,10 @@ def _by_roles(task: Task, readings: Sequence[Reading]) -> Iterator[Metric]:
     shared: set[OutputRole] = set()
     for output_reading in readings:
         role = OutputRole.SIGNAL if output_reading.role is OutputRole.STATE else output_reading.role
-        if role in _FOR_ONE_OUTPUT:
+        if role is OutputRole.AUDIO:
+            name = output_reading.output
+            metrics += [(SpectralDistance(name), [name]), (DurationError(name), [name])]
+        elif role in _FOR_ONE_OUTPUT:
             metrics.append((_FOR_ONE_OUTPUT[role](task, output_reading), [output_reading.output]))
         elif role not in shared:
             shared.add(role)

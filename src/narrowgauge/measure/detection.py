@@ -1,7 +1,7 @@
 """Average precision of detections, against labels or against the float model's own boxes."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ from narrowgauge.measure.metric import Estimate, Hits, Records, Scorer, SetMetri
 Detect: TypeAlias = Callable[[Sample, Outputs], Detections]
 
 COCO_OVERLAPS = tuple(np.linspace(0.5, 0.95, 10).tolist())
+COCO_RECALLS = np.linspace(0, 1, 101)
 _HIT, _MISS, _IGNORED = 1, 0, -1
 
 
@@ -77,7 +78,7 @@ def _entries(
     ]
 
 
-class _Matched(NamedTuple):
+class Matched(NamedTuple):
     """One image's detections, matched to its objects."""
 
     detections: Detections
@@ -88,7 +89,9 @@ class _Matched(NamedTuple):
     truth: Boxes
 
 
-class _AveragePrecision(SetMetric):
+class AveragePrecision(SetMetric):
+    """The area under the precision-recall curve of detections that were matched to objects."""
+
     caveat = "It judges the order of the boxes' scores, not their level."
     _recalls: Array | None = None
     """The recalls at which precision is read off. None takes the whole area."""
@@ -97,10 +100,10 @@ class _AveragePrecision(SetMetric):
     def __init__(self, decode: Detect) -> None:
         self._decode = decode
 
-    @abstractmethod
-    def _match(self, detections: Detections, truth: Boxes) -> _Matched: ...
+    def _match(self, detections: Detections, truth: Boxes) -> Matched:
+        return match_greedily(detections, truth, _flags(truth.crowd, truth), COCO_OVERLAPS)
 
-    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> _Matched:
+    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Matched:
         if not isinstance(sample.label, Boxes):
             raise DataError(
                 f"{self.name} needs boxes as labels, and {sample.name} has none. "
@@ -125,7 +128,7 @@ class _AveragePrecision(SetMetric):
     def headroom(self, reference_records: Records) -> float:
         return self.quick_score(reference_records)
 
-    def hits(self, record: _Matched) -> Hits:
+    def hits(self, record: Matched) -> Hits:
         return Hits(
             record.wanted.tolist(), record.detections.classes[record.outcomes[0] == _HIT].tolist()
         )
@@ -143,7 +146,7 @@ class _AveragePrecision(SetMetric):
         )
 
 
-def _ranking(records: Sequence[_Matched], recalls: Array | None, pooled: bool) -> Scorer:
+def _ranking(records: Sequence[Matched], recalls: Array | None, pooled: bool) -> Scorer:
     """Return a scorer that has sorted the boxes once, so that any subset of the images is quick."""
     images = np.arange(len(records))
     image = np.repeat(images, [len(record.detections.scores) for record in records])
@@ -190,12 +193,20 @@ def _area(outcomes: Array, objects: int, recalls: Array | None) -> float:
     )
 
 
-def _match_greedily(
-    detections: Detections, truth: Boxes, ignored: Array, required: Sequence[float]
-) -> _Matched:
-    """Match by COCO's rule: best score first, each box takes its best overlapping free object."""
+def match_greedily(
+    detections: Detections,
+    truth: Boxes,
+    ignored: Array,
+    required: Sequence[float],
+    overlap: Array | None = None,
+) -> Matched:
+    """Match by COCO's rule: best score first, each box takes its best overlapping free object.
+
+    `overlap` has a row for each detection, and is by default the IoU of the boxes.
+    """
     crowd = _flags(truth.crowd, truth)
-    overlap = boxes.overlaps(detections.corners, truth.xyxy, crowd)
+    if overlap is None:
+        overlap = boxes.overlaps(detections.corners, truth.xyxy, crowd)
     overlap[detections.classes[:, None] != truth.classes] = -1
     needed = np.array(required)[:, None]
     outcomes = np.full((len(needed), len(overlap)), _MISS, np.int8)
@@ -206,18 +217,19 @@ def _match_greedily(
         taken = len(truth) - 1 - merit[levels, ::-1].argmax(axis=1)
         free[levels, taken] = crowd[taken]
         outcomes[levels, index] = np.where(ignored[taken], _IGNORED, _HIT)
-    return _Matched(detections, outcomes, truth.classes[~ignored], truth)
+    bare = replace(truth, outlines=None, keypoints=None)  # records are kept, so they stay small
+    return Matched(detections._replace(extras=None), outcomes, truth.classes[~ignored], bare)
 
 
 def _flags(flags: Array | None, truth: Boxes) -> Array:
     return np.zeros(len(truth), bool) if flags is None else flags
 
 
-class CocoAP(_AveragePrecision):
+class CocoAP(AveragePrecision):
     """COCO's average precision."""
 
     name = "ap"
-    _recalls = np.linspace(0, 1, 101)
+    _recalls = COCO_RECALLS
 
     def __init__(
         self, decode: Detect, overlaps: Sequence[float] = COCO_OVERLAPS, max_detections: int = 100
@@ -225,11 +237,11 @@ class CocoAP(_AveragePrecision):
         super().__init__(decode)
         self._overlaps, self._most = overlaps, max_detections
 
-    def _match(self, detections: Detections, truth: Boxes) -> _Matched:
+    def _match(self, detections: Detections, truth: Boxes) -> Matched:
         keep = np.ones(len(detections.scores), bool)
         for kind in np.unique(detections.classes):
             keep[np.flatnonzero(detections.classes == kind)[self._most :]] = False
-        return _match_greedily(
+        return match_greedily(
             detections.take(keep), truth, _flags(truth.crowd, truth), self._overlaps
         )
 
@@ -238,7 +250,7 @@ class CocoAP(_AveragePrecision):
         return coco_average_precision(images, self._overlaps, self._most)
 
 
-class VocAP(_AveragePrecision):
+class VocAP(AveragePrecision):
     """Pascal VOC's mAP, in which a box may take only the object that it overlaps most."""
 
     name = "map"
@@ -256,7 +268,7 @@ class VocAP(_AveragePrecision):
         self._recalls = np.linspace(0, 1, 11) if eleven_point else None
         self._border = np.array([0, 0, 1, 1]) * inclusive  # VOC's boxes hold their last pixel
 
-    def _match(self, detections: Detections, truth: Boxes) -> _Matched:
+    def _match(self, detections: Detections, truth: Boxes) -> Matched:
         difficult = _flags(truth.difficult, truth) & self._ignore_difficult
         ignored = difficult | _flags(truth.crowd, truth)
         overlap = boxes.overlaps(detections.corners + self._border, truth.xyxy + self._border)
@@ -267,10 +279,10 @@ class VocAP(_AveragePrecision):
             nearest = overlap[near].argmax(axis=1)
             outcomes[0, near[np.unique(nearest, return_index=True)[1]]] = _HIT
             outcomes[0, near[ignored[nearest]]] = _IGNORED
-        return _Matched(detections, outcomes, truth.classes[~ignored], truth)
+        return Matched(detections, outcomes, truth.classes[~ignored], truth)
 
 
-class BoxAgreement(_AveragePrecision):
+class BoxAgreement(AveragePrecision):
     """AP50 against the boxes that the float model is sure of, in one ranking of all classes."""
 
     name = "box-agreement"
@@ -286,18 +298,18 @@ class BoxAgreement(_AveragePrecision):
         super().__init__(decode)
         self._sure = sure
 
-    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> _Matched:
+    def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Matched:
         own = self._decode(sample, reference)
         detections = own if outputs is reference else self._decode(sample, outputs)
         own = own.take((own.corners[:, 2:] - own.corners[:, :2]).min(axis=1) > 0)
         return self._match(detections.best_first(), Boxes(own.corners, own.classes, own.scores))
 
-    def _match(self, detections: Detections, truth: Boxes) -> _Matched:
+    def _match(self, detections: Detections, truth: Boxes) -> Matched:
         # Boxes just short of sure count neither way, so a small change in a score costs nothing.
         scores = np.asarray(truth.scores)
         near = scores >= self._sure / 2
         kept = Boxes(truth.xyxy[near], truth.classes[near])
-        return _match_greedily(detections, kept, scores[near] < self._sure, (0.5,))
+        return match_greedily(detections, kept, scores[near] < self._sure, (0.5,))
 
     def doubt(self, reference_records: Records) -> str | None:
         if any(len(record.wanted) for record in reference_records):

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -17,10 +17,16 @@ from narrowgauge.measure.inference import Outputs
 from narrowgauge.measure.metric import Preview
 from narrowgauge.measure.outputs import describe
 from narrowgauge.measure.reading import input_size
+from narrowgauge.measure.yolo_heads import YoloHead
 from narrowgauge.plugins import blamed
 
 _UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 COCO_IDS = tuple(coco_id for coco_id in range(1, 91) if coco_id not in _UNUSED_COCO_IDS)
+
+
+def is_users(decoder: object) -> TypeGuard[Callable[..., Any]]:
+    """Say whether a decoder is the user's own function."""
+    return callable(decoder) and not isinstance(decoder, YoloHead)
 
 
 def call_decoder(decoder: Callable[..., Any], sample: Sample, outputs: Outputs) -> Any:
@@ -37,6 +43,8 @@ def detector(decoder: str | Callable[..., Any]) -> Detect:
     # Each metric asks for the boxes of the same two outputs: the float model's and a candidate's.
     recent: deque[tuple[Sample, Outputs, Detections]] = deque(maxlen=2)
 
+    clips = decoder.task != "obb" if isinstance(decoder, YoloHead) else decoder in CLIPPED
+
     def detect(sample: Sample, outputs: Outputs) -> Detections:
         for known_sample, known_outputs, detections in recent:
             if known_sample is sample and known_outputs is outputs:
@@ -45,11 +53,12 @@ def detector(decoder: str | Callable[..., Any]) -> Detect:
         return recent[-1][2]
 
     def decode(sample: Sample, outputs: Outputs) -> Detections:
-        if callable(decoder):
+        if is_users(decoder):
             detections = _checked(call_decoder(decoder, sample, outputs))
         else:
             try:
-                detections = BOX_DECODERS[decoder](outputs, input_size(sample))
+                built_in = decoder if isinstance(decoder, YoloHead) else BOX_DECODERS[str(decoder)]
+                detections = built_in(outputs, input_size(sample))
             except ValueError as cause:
                 raise OptionError(
                     f"The {decoder} decoder does not fit the outputs ({describe(outputs)}): "
@@ -57,7 +66,7 @@ def detector(decoder: str | Callable[..., Any]) -> Detect:
                 ) from cause
         corners = detections.corners.astype(np.float64)
         if geometry := sample.details.get("geometry"):
-            corners = geometry.boxes_to_original(corners, clip=decoder in CLIPPED)
+            corners = geometry.boxes_to_original(corners, clip=clips)
         return detections._replace(corners=corners)
 
     return detect

@@ -148,6 +148,8 @@ class Generator:
             )
         if port.name.startswith(_PAST) and port.shape:
             sizes = [size or 0 for size in port.shape[1:]]
+            if len(sizes) == 3:  # heads, positions, and the width of a head
+                sizes[2] = sizes[2] or self.decoding.head_size
             return np.zeros((len(self._tokens), *sizes), port.dtype)
         raise ModelError(
             f"The model's input {port.name!r} cannot be filled in from this data. A folder must "

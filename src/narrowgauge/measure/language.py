@@ -20,7 +20,7 @@ from narrowgauge.measure.roles import OutputRole, Reading
 from narrowgauge.measure.scores import Row, Scores
 from narrowgauge.measure.transcripts import ErrorRate
 
-FOR_TEXT, FOR_SPEECH = ("perplexity", "kl", "token-agreement"), ("wer", "kl", "token-agreement")
+BESIDE_THE_MAIN_METRIC = ("kl", "token-agreement")
 KL_ALLOWANCE = 2.0
 """Beside the main metric, kl may use this many times the threshold. It stops a pass by luck."""
 

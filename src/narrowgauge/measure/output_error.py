@@ -1,9 +1,9 @@
 """Measures how far outputs lie from the float model's, in the space that their roles give."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from narrowgauge.measure.inference import SECOND, Outputs
 from narrowgauge.measure.metric import TOTAL_LOSS, Preview, Records, Scorer, SetMetric, is_broken
 from narrowgauge.measure.outputs import unpadded
 from narrowgauge.measure.roles import SATURATED, OutputRole, Reading
+
+Align: TypeAlias = Callable[[Sample, Outputs, Outputs], Sequence[Outputs]]
 
 _SCALE_GAP = 8.0
 _MOST_RUNS = 6
@@ -194,7 +196,13 @@ class OutputError:
     The signal's power is fixed from the preview, so independent sources of noise add up.
     """
 
-    def __init__(self, preview: Preview, readings: Sequence[Reading]) -> None:
+    def __init__(
+        self, preview: Preview, readings: Sequence[Reading], align: Align | None = None
+    ) -> None:
+        """`align` turns both models' outputs into what is compared, if that is not their values."""
+        self._align = align
+        if align:
+            preview = [(sample, align(sample, outputs, outputs)[1]) for sample, outputs in preview]
         first = preview[0][1]
         names = _compared({reading.output: first[reading.output] for reading in readings})
         spaces = {
@@ -243,6 +251,8 @@ class OutputError:
 
     def energies(self, sample: Sample, outputs: Outputs, reference: Outputs) -> Array:
         """Return signal and noise with a column for each group. An outlier's are scaled down."""
+        if self._align:
+            outputs, reference = self._align(sample, outputs, reference)
         columns = [part.energies(sample, outputs, reference) for part in self._parts]
         energies = np.concatenate(columns, axis=1) if columns else np.zeros((2, 1))
         return np.asarray(energies * np.minimum(1, self._most / np.maximum(energies[0], _TINY)))

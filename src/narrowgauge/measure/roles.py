@@ -1,7 +1,7 @@
 """Works out what each output is for. That role gives its default metric and its error space."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -38,6 +38,7 @@ _WIDEST_LOGITS = 40.0
 _SMALLEST_VOCABULARY = 1000
 _LEAST_PROBABILITY = 1e-7
 _POSITIONS_EXAMINED = 256
+_SHORTEST_WAVEFORM = 2000
 
 
 class OutputRole(Enum):
@@ -52,9 +53,16 @@ class OutputRole(Enum):
     BOXES = "boxes"
     KEYPOINTS = "keypoints"
     IMAGE = "an image"
+    AUDIO = "generated audio"
     SIGNAL = "plain values"
     STATE = "state"
     ANSWER = "answers"
+
+
+_WITH_CLASSES = (
+    *(OutputRole.CLASSES, OutputRole.POSITION, OutputRole.VOCABULARY),
+    *(OutputRole.CLASS_MAP, OutputRole.CTC, OutputRole.MASK),
+)
 
 
 @dataclass(frozen=True)
@@ -96,20 +104,48 @@ class Reading:
         return log_softmax(rows)
 
 
-def read_roles(preview: Preview, config: Mapping[str, Any]) -> list[Reading]:
+def read_roles(
+    preview: Preview, config: Mapping[str, Any], stated: Mapping[str, OutputRole] | None = None
+) -> list[Reading]:
     """List every plausible reading of every output, the likeliest of each first.
 
-    `config` is the model's Hugging Face config.json, or empty.
+    `config` is the model's Hugging Face config.json, or empty. `stated` has the roles that the
+    user or the model's own files give.
     """
     names = list(first_text(preview[0][1]))
     is_state = [bool(_STATE_NAME.search(name)) for name in names]
     readings = []
     for name, state in zip(names, is_state, strict=True):
-        if state and not all(is_state):
+        if stated and name in stated:
+            readings.append(_Output(preview, name, config).as_stated(stated[name]))
+        elif state and not all(is_state):
             readings.append(Reading(name, OutputRole.STATE))
         else:
             readings += _Output(preview, name, config).readings()
-    return readings
+    return _beside_keypoints(preview, readings, stated or {})
+
+
+def _beside_keypoints(
+    preview: Preview, readings: list[Reading], stated: Container[str]
+) -> list[Reading]:
+    """Reread the outputs that have a row or a heat map for each keypoint of another output."""
+    names = [reading.output for reading in readings if reading.role is OutputRole.KEYPOINTS]
+    if not names:
+        return readings
+    points = [outputs[names[0]] for _, outputs in preview]
+    count = points[0].size // (keypoint_width(points) or 1)
+    settled = {}
+    for name, value in first_text(preview[0][1]).items():
+        if name in names or name in stated or value.dtype.kind != "f":
+            continue
+        if is_vector(value) and value.size in (2 * count, 3 * count):
+            settled[name] = OutputRole.KEYPOINTS  # such as MediaPipe's, in metres
+        elif value.ndim == 4 and count in value.shape[1::2]:
+            settled[name] = OutputRole.SIGNAL
+        elif value.size == 1 and within_unit(*(outputs[name] for _, outputs in preview)):
+            settled[name] = OutputRole.CLASSES  # whether there is anything to find
+    kept = [reading for reading in readings if reading.output not in settled]
+    return kept + [Reading(name, role) for name, role in settled.items()]
 
 
 def detector_readings(preview: Preview) -> list[Reading]:
@@ -201,6 +237,8 @@ class _Output:
             return self._of_one_number()
         if _POSITION_NAME.search(self._name) and _follows_tokens(self._sample, first):
             return [self._as(OutputRole.POSITION, 1)] if first.ndim == 2 else [self._signal]
+        if self._is_a_waveform():
+            return [self._as(OutputRole.AUDIO)]
         if self._are_keypoints():
             return [self._as(OutputRole.KEYPOINTS), self._signal]
         if is_vector(first) and all(
@@ -212,6 +250,20 @@ class _Output:
         if first.ndim == 3 and len({value.shape[-1] for value in values}) == 1:
             return self._of_a_sequence()
         return [self._signal]
+
+    def as_stated(self, role: OutputRole) -> Reading:
+        """Return the reading for a role that is given, with its axis found from the values."""
+        first, unit = self._first, within_unit(*self._values)
+        if role not in _WITH_CLASSES or first.size == 1:
+            return self._as(role, None, unit and role is OutputRole.MASK)
+        axis: int | None = int(np.argmax(first.shape)) if is_vector(first) else -1
+        if self._size and first.ndim == 4 and not is_vector(first):
+            axis = channel_axis(first.shape, self._size)
+        elif self._size and role is OutputRole.MASK and self._is_a_plane(self._size):
+            axis = None
+        if role is not OutputRole.MASK:
+            unit = unit and all(_sums_to_one(value, axis or 0) for value in self._values)
+        return self._as(role, axis, unit)
 
     def _as(
         self, role: OutputRole, axis: int | None = None, probabilities: bool = False
@@ -394,6 +446,14 @@ class _Output:
             likeness.append(one @ other / max(np.linalg.norm(one) * np.linalg.norm(other), 1e-30))
         return bool(np.median(likeness) > 0.7)
 
+    def _is_a_waveform(self) -> bool:
+        """Say whether tokens give a long signal from −1 to 1, of a length that varies."""
+        values = self._values
+        is_long = all(is_vector(value) and value.size > _SHORTEST_WAVEFORM for value in values)
+        if not (is_long and takes_tokens(self._sample)) or len({v.size for v in values}) == 1:
+            return False
+        return all(-1.5 < value.min() < 0 < value.max() < 1.5 for value in values)
+
     def _are_keypoints(self) -> bool:
         """Say whether it holds points in two or three dimensions, by its name or by being in
         pixels.
@@ -411,11 +471,15 @@ class _Output:
 
 
 def keypoint_width(values: list[Array]) -> int | None:
-    """Return how many numbers each point has. In a flat list, a third one has its own level."""
+    """Return how many numbers each point has. In a flat list, depth has a level of its own."""
     if not is_vector(values[0]):
         return int(values[0].squeeze().shape[-1])
-    widths = [width for width in (2, 3) if values[0].size % width == 0]
-    return max(widths, key=lambda n: np.ptp(np.reshape(values, (-1, n)).mean(0)), default=None)
+    widths = [width for width in (2, 3, 4, 5) if values[0].size % width == 0]
+    # Each column's level is steady only at the true width, or at a multiple of it.
+    steadiness = {n: np.reshape(values, (-1, n)).mean(axis=0).std() for n in widths}
+    if 2 in steadiness and steadiness.get(4, 0) < 2 * steadiness[2]:
+        steadiness.pop(4, None)
+    return max(steadiness, key=steadiness.__getitem__, default=None)
 
 
 def _thumbnail(plane: Array) -> Array:

@@ -14,13 +14,16 @@ from narrowgauge.measure.detection import Detect
 from narrowgauge.measure.detector import (
     call_decoder,
     detector,
+    is_users,
     labelled_detector,
     recognised_decoder,
 )
 from narrowgauge.measure.embeddings import pair_similarity
 from narrowgauge.measure.inference import SECOND, Outputs
 from narrowgauge.measure.metric import Preview, only_tensors
+from narrowgauge.measure.output_error import OutputError
 from narrowgauge.measure.outputs import Decode, describe, first_text, image_size, within_unit
+from narrowgauge.measure.pooling import EMBEDDING, Pooling
 from narrowgauge.measure.ranking import ranking_score
 from narrowgauge.measure.roles import (
     OutputRole,
@@ -31,7 +34,9 @@ from narrowgauge.measure.roles import (
     read_roles,
 )
 from narrowgauge.measure.spans import Answer, best_span
+from narrowgauge.measure.speech import aligned_levels
 from narrowgauge.measure.transcripts import CtcDecoder, Transcribe, ctc_decoder
+from narrowgauge.measure.yolo_heads import YoloHead
 
 CTC = "ctc"
 _DECODED = "decoded"
@@ -48,6 +53,9 @@ class Task:
     config: Mapping[str, Any] = field(default_factory=dict)
     vocabulary: Callable[[], Sequence[str]] = tuple
     """The letter or tag of each class. It is read only if a metric needs it."""
+    roles: Mapping[str, OutputRole | None] = field(default_factory=dict)
+    """The roles that are stated, by output. None leaves an output out."""
+    pooling: Pooling | None = None
 
     @cached_property
     def detects(self) -> bool:
@@ -55,14 +63,16 @@ class Task:
 
         A user's may give one array for another task instead.
         """
-        if not callable(self.decoder):
+        if not is_users(self.decoder):
             return self.decoder not in (None, CTC)
         return isinstance(call_decoder(self.decoder, *self.scored[0]), tuple)
 
     def view(self, sample: Sample, outputs: Outputs) -> Outputs:
         """Return the outputs that are scored, through the user's decoder if that gives no boxes."""
         outputs = self._picked(outputs)
-        if not callable(self.decoder) or self.detects:
+        if self.pooling:
+            return self.pooling(sample, outputs)
+        if not is_users(self.decoder) or self.detects:
             return outputs
         decoded = np.asarray(call_decoder(self.decoder, sample, outputs))
         if decoded.dtype.kind not in "biufU":
@@ -71,7 +81,10 @@ class Task:
 
     def _picked(self, outputs: Outputs) -> Outputs:
         if not self.scored_output:
-            return outputs
+            ignored = {name for name, role in self.roles.items() if role is None}
+            if not ignored:
+                return outputs
+            return {key: outputs[key] for key in outputs if key.removesuffix(SECOND) not in ignored}
         keys = (self.scored_output, self.scored_output + SECOND)
         return {key: outputs[key] for key in keys if key in outputs}
 
@@ -89,7 +102,40 @@ class Task:
         """Return the readings of the outputs in `preview`."""
         if self.decoder == CTC:
             return [self.reading_as(OutputRole.CTC, [])]
-        return read_roles(self.preview, self.config)
+        return read_roles(self.preview, self.config, self._stated)
+
+    @property
+    def _stated(self) -> dict[str, OutputRole]:
+        pooled = {EMBEDDING: OutputRole.EMBEDDING} if self.pooling else {}
+        return pooled | {name: role for name, role in self.roles.items() if role}
+
+    @property
+    def head(self) -> YoloHead | None:
+        """Return the head of an Ultralytics model that predicts more than upright boxes."""
+        decoder = self.decoder
+        return decoder if isinstance(decoder, YoloHead) and decoder.task != "detect" else None
+
+    def output_error(self) -> OutputError:
+        """Build the measure of error that steers a search, in the space where errors matter."""
+        if self.pooling:
+            return OutputError(self.scored, self.readings, self._both_pooled)
+        if isinstance(self.decoder, YoloHead) and self.decoder.is_listed:
+            return OutputError(self.scored, self.own_readings, self.decoder.aligned)
+        if any(reading.role is OutputRole.AUDIO for reading in self.own_readings):
+            return OutputError(self.scored, self.own_readings, self._as_spectra)
+        return OutputError(self.scored, self.own_readings)
+
+    def _both_pooled(self, sample: Sample, outputs: Outputs, reference: Outputs) -> list[Outputs]:
+        return [self.view(sample, side) for side in (outputs, reference)]
+
+    def _as_spectra(self, sample: Sample, outputs: Outputs, reference: Outputs) -> list[Outputs]:
+        own, expected = dict(outputs), dict(reference)
+        for name in (r.output for r in self.own_readings if r.role is OutputRole.AUDIO):
+            levels = aligned_levels(outputs[name], reference[name])
+            own[name], expected[name] = (
+                (side - levels[1].mean()).reshape(1, -1) for side in levels
+            )
+        return [own, expected]
 
     @cached_property
     def own_readings(self) -> list[Reading]:
@@ -99,7 +145,9 @@ class Task:
         """
         if self.gives_boxes:
             return detector_readings(self.scored)
-        return read_roles(self.scored, self.config) if callable(self.decoder) else self.readings
+        if is_users(self.decoder) or self.pooling:
+            return read_roles(self.scored, self.config, self._stated)
+        return self.readings
 
     @cached_property
     def letters(self) -> Sequence[str]:
@@ -132,7 +180,8 @@ class Task:
 
     @cached_property
     def class_output(self) -> str:
-        return reading.class_output(self.preview)
+        stated = (name for name, role in self.roles.items() if role is OutputRole.CLASSES)
+        return next(stated, None) or reading.class_output(self.preview)
 
     @cached_property
     def classes(self) -> Decode:
@@ -173,7 +222,7 @@ class Task:
     def box_decoder(self) -> str | Callable[..., Any] | None:
         """Return the way to read boxes without labels, if the model gives any."""
         if self.decoder is None:
-            return recognised_decoder(self.preview)
+            return None if any(self.roles.values()) else recognised_decoder(self.preview)
         return self.decoder if self.detects else None
 
     @cached_property
@@ -210,7 +259,16 @@ class Task:
     @cached_property
     def embeddings(self) -> list[str]:
         names = reading.float_outputs(self.preview)
-        return [name for name in names if is_embedding(self.preview, name)]
+        stated = self._stated
+        return [
+            name
+            for name in names
+            if (
+                stated[name] is OutputRole.EMBEDDING
+                if name in stated
+                else is_embedding(self.preview, name)
+            )
+        ]
 
     def likeliest(self, role: OutputRole) -> str:
         """Name the output with this role, or else the largest."""

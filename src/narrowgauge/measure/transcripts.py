@@ -1,7 +1,7 @@
 """CTC decoding, and the error rates of a transcription."""
 
 import unicodedata
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
@@ -22,6 +22,7 @@ MOST_UNLISTED = 2
 """A vocabulary may leave out the blank, which is first or last, and PaddleOCR's space."""
 
 _BLANKS = ("<pad>", "[PAD]", "<blank>", "<blk>", "blank", "")
+_UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 _NEARLY_ALL_WRONG = 90.0
 
 
@@ -86,6 +87,13 @@ def _spelled(token: str, space: str) -> str:
     return "" if is_special else token.replace("▁", " ").replace(space, " ")
 
 
+def lacks_spaces(texts: Iterable[str]) -> bool:
+    """Say whether most of the letters are of a script that puts no spaces between words."""
+    letters = [letter for text in texts for letter in text if letter.isalpha()]
+    unspaced = sum(unicodedata.name(letter, "").startswith(_UNSPACED) for letter in letters)
+    return 2 * unspaced > len(letters)
+
+
 class ErrorRate(SetMetric):
     """WER or CER: edits over the length of the truth, in percent, summed over all samples."""
 
@@ -110,6 +118,8 @@ class ErrorRate(SetMetric):
                 f"{self.name} needs the model's letters. Give them with --vocabulary: a "
                 "vocab.json, or a file with one on each line."
             )
+        if isinstance(heard, str):  # an accent may be part of its letter, or follow it
+            heard, truth = (unicodedata.normalize("NFC", str(text)) for text in (heard, truth))
         if self._by_words:
             heard, truth = str(heard).split(), str(truth).split()
         return [Levenshtein.distance(truth, heard), len(truth)]

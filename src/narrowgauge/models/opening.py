@@ -13,6 +13,7 @@ from narrowgauge.execution.machine import HERE, Machine
 from narrowgauge.files import PathLike, locate
 from narrowgauge.models import torch_module
 from narrowgauge.models.contract import Model
+from narrowgauge.models.exporting import exported_if_checkpoint
 from narrowgauge.models.file.model import ModelFile
 from narrowgauge.models.generative.finding import find_folder
 from narrowgauge.options.base import Options, flag_of
@@ -46,13 +47,13 @@ def open_model(
     `as_file` says that the call treats it as one file, as a repository's only model can be.
     `changes` replace some of the options for this model.
     """
-    own = ModelOptions.among(options, **changes)
+    own, name = ModelOptions.among(options, **changes), exported_if_checkpoint(name)
     if source := find_folder(name, own.runtime_name, as_file):
         from narrowgauge.models.generative.model import GenerativeFolder, refuse_file_options
 
         refuse_file_options(options)
         return GenerativeFolder(os.fspath(name), source, own, machine)
-    path = locate(name, role)
+    path = locate(name, role, runtime=own.runtime_name)
     if unsuited := next(iter(GenerationOptions.among(options).given()), None):
         raise OptionError(
             f"{flag_of(unsuited)} is for a generative model's folder. Name the folder, "

@@ -15,7 +15,7 @@ OneMetric: TypeAlias = str | Function | tuple[str | Function, float]
 ShapeSpec: TypeAlias = str | Sequence[int] | Mapping[str, str | Sequence[int]]
 Indices: TypeAlias = str | int | Iterable[int]
 
-DATA_FLAG = Flag("Images, audio, text or an .npz.", "PATH")
+DATA_FLAG = Flag("Images, audio, text, Parquet or an .npz.", "PATH")
 SHAPE_HELP = "The inputs' shape: 1,3,224,224, or by name as ids[1,64],mask[1,64]."
 BATCH_FLAG = Flag("The batch size to check at. Default: 1, and 16 if it matters.", kind=int)
 SCHEDULER_FLAG = Flag("A Dask scheduler to run the samples on.", "ADDRESS")
@@ -49,7 +49,7 @@ class DataOptions(Options):
         ),
     ] = None
     tokenizer: Annotated[
-        PathLike | None, Flag("A tokenizer.json. Default: the one beside the model.", "FILE")
+        PathLike | None, Flag("A tokenizer.json, or its folder. Default: the model's own.", "PATH")
     ] = None
     max_length: Annotated[
         int | None,
@@ -125,6 +125,15 @@ class MetricOptions(Options):
     scored_output: Annotated[str | None, Flag("Score only this output of the model.", "NAME")] = (
         None
     )
+    role: Annotated[
+        str | Sequence[str] | Mapping[str, str] | None,
+        Flag(
+            "What one output is for: classes, class-map, mask, vocabulary, ctc, score, embedding, "
+            "keypoints, image, audio, values, state, answer, or ignore. Repeat it for several.",
+            "OUTPUT=ROLE",
+            kind=list[str],
+        ),
+    ] = None
     class_map: Annotated[
         str | Mapping[int, int] | None,
         Flag("The model's class for each label, as in 1=15,2=7.", "LABEL=MODEL"),

@@ -4,13 +4,15 @@ import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from narrowgauge import formats
-from narrowgauge.data.companions import model_class_names, model_config, model_vocabulary
+from narrowgauge.data.companions import model_config, model_vocabulary
 from narrowgauge.data.dataset import Dataset
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, locate
+from narrowgauge.layouts import class_names_of, conventions_of
 from narrowgauge.measure.box_decoders import BOX_DECODERS
 from narrowgauge.measure.catalogue import build
 from narrowgauge.measure.custom import UserMetric
@@ -21,16 +23,35 @@ from narrowgauge.measure.defaults import (
     labels_suit,
     transcribes,
 )
+from narrowgauge.measure.detector import is_users
 from narrowgauge.measure.gate import TensorGate
 from narrowgauge.measure.metric import Metric, Preview
 from narrowgauge.measure.output_error import OutputError
-from narrowgauge.measure.outputs import describe
+from narrowgauge.measure.outputs import describe, first_text
+from narrowgauge.measure.roles import OutputRole
 from narrowgauge.measure.task import CTC, Task
 from narrowgauge.options.groups import Function, MetricOptions
 from narrowgauge.plugins import is_reference, load_function
 
 PREVIEW = 16
 """How many samples are enough to tell what kind of model it is."""
+
+_ROLES = {
+    "classes": OutputRole.CLASSES,
+    "class-map": OutputRole.CLASS_MAP,
+    "mask": OutputRole.MASK,
+    "vocabulary": OutputRole.VOCABULARY,
+    "ctc": OutputRole.CTC,
+    "score": OutputRole.SCORE,
+    "embedding": OutputRole.EMBEDDING,
+    "keypoints": OutputRole.KEYPOINTS,
+    "image": OutputRole.IMAGE,
+    "audio": OutputRole.AUDIO,
+    "values": OutputRole.SIGNAL,
+    "state": OutputRole.STATE,
+    "answer": OutputRole.ANSWER,
+    "ignore": None,
+}
 
 Requested: TypeAlias = tuple[str | Function, float | None]
 
@@ -54,9 +75,13 @@ def open_gate(
     )
     for metric in guards.metrics:
         metric.view = task.view
-    is_users = callable(task.decoder) or any(isinstance(m, UserMetric) for m in guards.metrics)
+    has_users_code = is_users(task.decoder) or any(
+        isinstance(m, UserMetric) for m in guards.metrics
+    )
     settings = (
-        task.decoder,
+        repr(task.decoder),
+        {name: str(role) for name, role in task.roles.items()},
+        task.pooling and task.preview[0][1],
         task.scored_output,
         task.class_map,
         task.config,
@@ -64,11 +89,13 @@ def open_gate(
     )
     return TensorGate(
         guards.metrics,
-        OutputError(task.scored, task.own_readings),
+        task.output_error(),
         notes=guards.notes,
-        class_names=(labelled and samples.class_names) or model_class_names(model),
+        class_names=(labelled and samples.class_names) or class_names_of(model),
         stand_ins=not wanted and not labelled,
-        key=None if is_users else ([guard.name for guard in guards.metrics], labelled, settings),
+        key=None
+        if has_users_code
+        else ([guard.name for guard in guards.metrics], labelled, settings),
     )
 
 
@@ -81,15 +108,51 @@ def metrics_to_report(
     return _built(wanted, task, samples.labelled)
 
 
+def error_of(preview: Preview, model: PathLike | None, options: MetricOptions) -> OutputError:
+    """Build the measure of output error alone, for a run that guards no metric."""
+    return _task(preview, model, replace(options, decoder=None)).output_error()
+
+
 def _task(preview: Preview, model: PathLike | None, options: MetricOptions) -> Task:
+    """Join what the user says about the outputs with what the model's own files say."""
+    conventions, decoder = conventions_of(model), _decoder(options.decoder)
+    roles, scored = _roles(options.role, preview), _scored_output(options.scored_output, preview)
+    is_left_to_us = decoder is None and not any(roles.values())
+    if conventions.head and not scored and (is_left_to_us or decoder == "yolov8"):
+        decoder = conventions.head
+    if conventions.first_role and is_left_to_us:
+        roles = {next(iter(preview[0][1])): conventions.first_role, **roles}
     return Task(
         preview,
-        _decoder(options.decoder),
-        _scored_output(options.scored_output, preview),
+        decoder,
+        scored,
         _class_map(options.class_map),
         model_config(model),
         lambda: _vocabulary(model, options.vocabulary),
+        roles,
+        conventions.pooling if is_left_to_us and not scored else None,
     )
+
+
+def _roles(
+    asked: str | Sequence[str] | Mapping[str, str] | None, preview: Preview
+) -> dict[str, OutputRole | None]:
+    """Parse --role into each named output's role, which is None for one that is ignored."""
+    if not isinstance(asked, Mapping):
+        given = [asked] if isinstance(asked, str) else asked or ()
+        pairs = [part.rpartition("=") for text in given for part in text.split(",") if part.strip()]
+        asked = {name.strip(): word for name, _, word in pairs}
+    roles = {}
+    for name, word in asked.items():
+        if not name or (key := word.strip().lower().replace("_", "-")) not in _ROLES:
+            raise OptionError(
+                f"Cannot read the role {word!r}. Write --role OUTPUT=ROLE, with one of: "
+                f"{', '.join(_ROLES)}. For boxes, give --decoder."
+            )
+        roles[str(_scored_output(name, preview))] = _ROLES[key]
+    if roles and all(roles.get(name, True) is None for name in first_text(preview[0][1])):
+        raise OptionError("--role ignores every output, so nothing would be guarded. Keep one.")
+    return roles
 
 
 def _vocabulary(model: PathLike | None, given: PathLike | None) -> Sequence[str]:

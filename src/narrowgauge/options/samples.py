@@ -12,9 +12,18 @@ from typing import Any
 import numpy as np
 
 from narrowgauge import formats, hub, plugins
-from narrowgauge.data import audio, companions, folders, numpy_files, preprocess_spec, streams
+from narrowgauge.data import (
+    audio,
+    companions,
+    folders,
+    numpy_files,
+    preprocess_spec,
+    streams,
+    unpacking,
+)
 from narrowgauge.data.annotations import lists
 from narrowgauge.data.arrays import ArraySamples
+from narrowgauge.data.arrow_tables import ARROW_SUFFIXES, ArrowTable, open_table
 from narrowgauge.data.audio_files import AUDIO_SUFFIXES
 from narrowgauge.data.audio_samples import AudioSamples, audio_port, takes_signal
 from narrowgauge.data.audio_spec import chosen_features
@@ -22,6 +31,7 @@ from narrowgauge.data.columns import group_column
 from narrowgauge.data.dataset import Dataset, report_skipped
 from narrowgauge.data.fitting import image_layout
 from narrowgauge.data.image_files import IMAGE_SUFFIXES, decode_pillow, find_files, find_images
+from narrowgauge.data.image_processor import processor_step
 from narrowgauge.data.image_steps import Step, UserStep
 from narrowgauge.data.images import ImageSamples, image_port
 from narrowgauge.data.iterables import gather
@@ -32,22 +42,24 @@ from narrowgauge.data.label_values import (
     plain_labels,
     settle_labels,
 )
-from narrowgauge.data.processor_config import from_processor_config
-from narrowgauge.data.samples import Samples
+from narrowgauge.data.preprocessing import Preprocessing
+from narrowgauge.data.samples import Boxes, Mask, Samples, TargetImage
 from narrowgauge.data.shapes import Shapes
 from narrowgauge.data.spool import Spool
-from narrowgauge.data.tables import TextTable, number
+from narrowgauge.data.tables import SAMPLE_SUFFIXES, TextTable, from_arrow, number
 from narrowgauge.data.text_tables import TEXT_SUFFIXES, read_texts
 from narrowgauge.data.texts import Texts, TextSamples
+from narrowgauge.data.tokenizer import load_tokenizer
 from narrowgauge.data.tokenizing import QUESTION_LENGTH, USUAL_LENGTH, TextEncoder
 from narrowgauge.errors import DataError, OptionError
 from narrowgauge.execution.timing_inputs import SampleOpener
 from narrowgauge.files import PathLike, locate
 from narrowgauge.graph.tensor import Port
+from narrowgauge.layouts import Conventions, class_names_of, conventions_of
 from narrowgauge.options.groups import Data, DataOptions, ModelOptions
+from narrowgauge.scratch import scratch_folder
 
 NUMPY_SUFFIXES = (".npz", ".npy")
-PROCESSOR_CONFIG = "preprocessor_config.json"
 EMBEDDING_WIDTH = 32
 """An output at least this wide is taken for an embedding rather than a pair's scores."""
 
@@ -77,7 +89,7 @@ def open_samples(
         gives = model_gives(ports, outputs)
         if isinstance(samples, TextSamples) and gives is OutputContent.SEQUENCE:
             gives = OutputContent.OTHER  # a number beside a text is its score or its class
-        names = partial(companions.model_class_names, model_path)
+        names = partial(class_names_of, model_path)
         settle_labels(samples, names, _class_count(outputs), options.label_offset, gives)
         samples.files += opener.files
         samples.load(0)  # whatever does not fit the model shows before any work is done
@@ -167,18 +179,22 @@ class _Opener:
             group = None if self._label_list else self.options.group_column
             samples = numpy_files.open_numpy_file(path, self.ports, self._steps(), group)
             return self._labelled(samples)
+        has_files = path.is_dir() and find_files(path, SAMPLE_SUFFIXES)
+        if not has_files and (table := open_table(path)):
+            return self._from_table(table)
         if self._holds_audio(path):
-            return self._from_audio(path)
+            find_clips = partial(audio.find_clips, scratch=self._scratch)
+            return self._from_clips(partial(self._listed, path, find_clips))
         if suffix in TEXT_SUFFIXES:
             return self._from_text_file(path)
         if path.is_dir() and (files := find_files(path, NUMPY_SUFFIXES)) and not find_images(path):
             return self._from_array_files(files)
         if path.is_dir() or suffix in (*IMAGE_SUFFIXES, *folders.YAML_SUFFIXES):
             return self._from_images(path)
+        suffixes = ", ".join((*NUMPY_SUFFIXES, *TEXT_SUFFIXES, *ARROW_SUFFIXES))
         raise DataError(
             f"Cannot tell what {path} holds. Give a folder of images or audio, a data.yaml, or a "
-            f"file ending in {', '.join((*NUMPY_SUFFIXES, *TEXT_SUFFIXES))}; or read it with "
-            "--reader."
+            f"file ending in {suffixes}; or read it with --reader."
         )
 
     def _path(self, source: PathLike, what: str) -> Path:
@@ -192,6 +208,12 @@ class _Opener:
     def _plugin(self, reference: Any, what: str) -> Callable[..., Any]:
         self.files += filter(None, [plugins.source_file(reference)])
         return plugins.load_function(reference, what)
+
+    @cached_property
+    def _conventions(self) -> Conventions:
+        conventions = conventions_of(self.model)
+        self.files += conventions.files
+        return conventions
 
     @property
     def _unlabelled(self) -> bool:
@@ -223,6 +245,30 @@ class _Opener:
         samples.labels = listing.labels
         return _with_listing(samples, listing)
 
+    def _from_table(self, table: ArrowTable) -> Dataset:
+        """Open a Parquet or Arrow table: its images or audio, or else its texts."""
+        self.files += table.files
+        classes = class_names_of(self.model)
+        takes_media = self._takes_images or any(map(takes_signal, self.ports))
+        if not (takes_media and table.media_columns()):
+            return self._from_text_file(from_arrow(table, classes))
+        if self.options.labels is not None and not self._unlabelled:
+            raise OptionError(
+                f"The labels are a column of {table.path}. Give --label-column, not --labels."
+            )
+        columns = self._columns._replace(label="none") if self._unlabelled else self._columns
+        unpacked = partial(unpacking.unpack_table, table, self._scratch(), columns, classes)
+        if unpacking.holds_audio(table):
+            return self._from_clips(unpacked)
+        return self._marked(self._from_listing(unpacked()))
+
+    def _scratch(self) -> Path:
+        return self.resources.enter_context(scratch_folder())
+
+    @property
+    def _takes_images(self) -> bool:
+        return any(len(port.shape or ()) == 4 and image_layout(port) for port in self.ports)
+
     def _holds_audio(self, path: Path) -> bool:
         if not path.is_dir():
             # To a model that takes tokens, a table of transcripts is text.
@@ -233,7 +279,7 @@ class _Opener:
         # Arrays or images for each clip were made from it. A few are a cover or a cache.
         return clips > max(len(find_files(path, NUMPY_SUFFIXES)), len(find_images(path)))
 
-    def _from_audio(self, path: Path) -> Dataset:
+    def _from_clips(self, list_clips: Callable[[], folders.Listing]) -> Dataset:
         if self.options.stream or self.options.state:
             raise OptionError(
                 "A stream needs its steps as arrays. Cut each clip into steps with --reader."
@@ -242,11 +288,11 @@ class _Opener:
         audio_port(ports)  # a model that takes no audio needs no advice on --preprocess
         features, config = chosen_features(self.options.preprocess, self.model)
         self.files += filter(None, [config])
-        listing = self._listed(path, audio.find_clips)
+        listing = list_clips()
         are_transcribed = not listing.class_names and are_transcriptions(
             listing.labels or (),
             model_gives(self.ports, self.outputs),
-            partial(companions.model_class_names, self.model),
+            partial(class_names_of, self.model),
         )
         samples = AudioSamples(listing.images, listing.labels, features, ports, are_transcribed)
         return self._marked(_with_listing(samples, listing))
@@ -271,37 +317,45 @@ class _Opener:
         return samples
 
     def _from_listing(self, listing: folders.Listing) -> Dataset:
-        steps = self._image_steps()
+        spatial = (isinstance(label, Boxes | Mask | TargetImage) for label in listing.labels or ())
+        steps = self._image_steps(is_traced=any(spatial))
         samples = ImageSamples(listing.images, listing.labels, decode_pillow, steps, self.ports)
         return _with_listing(samples, listing)
 
-    def _from_text_file(self, path: Path) -> Dataset:
-        if any(len(port.shape or ()) == 4 and image_layout(port) for port in self.ports):
+    def _from_text_file(self, source: Path | TextTable) -> Dataset:
+        if self._takes_images:
+            path = source.path if isinstance(source, TextTable) else source
             raise DataError(
                 f"{path} is text, but the model takes images. Give their folder as --data, and "
                 "a list or annotation file as --labels."
             )
         given = self.options
         columns = given.text_column, given.pair_column, given.label_column
-        texts = read_texts(path, *columns, given.group_column)
+        texts = read_texts(source, *columns, given.group_column)
         return self._marked(self._from_texts(texts))
 
     def _from_texts(self, texts: Texts) -> Dataset:
-        given = self.options.tokenizer
-        find = companions.find_companion if given is None else companions.locate_settings
-        file = find(given or self.model or "", "tokenizer.json")
-        if file is None:
+        ports, conventions = [self._deployed(port) for port in self.ports], self._conventions
+        if conventions.text_encoder and self.options.tokenizer is None:
+            return self._labelled(TextSamples(texts, conventions.text_encoder(ports), False))
+        if (place := companions.locate_tokenizer(self.model, self.options.tokenizer)) is None:
             raise OptionError(
                 "The data is text, and no tokenizer.json lies beside the model. Give --tokenizer."
             )
-        self.files.append(file)
-        ports = [self._deployed(port) for port in self.ports]
+        self.files += [place] if place.is_file() else []
         usual = QUESTION_LENGTH if texts.are_questions else USUAL_LENGTH
-        encoder = TextEncoder(file, ports, self.outputs, self.options.max_length, usual)
+        encoder = TextEncoder(
+            load_tokenizer(place),
+            ports,
+            self.outputs,
+            self.options.max_length,
+            usual,
+            conventions.text_rules,
+        )
         return self._labelled(TextSamples(texts, encoder, self._pairs_run_separately(texts)))
 
     def _pairs_run_separately(self, texts: Texts) -> bool:
-        if pairs := self.options.pairs:
+        if pairs := self.options.pairs or self._conventions.pairs:
             return pairs == "separate"
         if texts.are_questions or any("start" in port.name.lower() for port in self.outputs):
             return False
@@ -358,30 +412,34 @@ class _Opener:
     def _steps(self) -> list[Step] | None:
         return None if self.options.preprocess is None else self._image_steps()
 
-    def _image_steps(self) -> list[Step]:
+    def _image_steps(self, is_traced: bool = False) -> list[Step]:
+        """List the steps for images. `is_traced` says that labels must be mapped through them."""
         port = self._deployed(image_port(self.ports))
         spec = self.options.preprocess
         if spec is None:
             spec = self._implied_preprocessing(port)
         if callable(spec) or plugins.is_reference(spec):
             return [UserStep(self._plugin(spec, "preprocess function"))]
-        file, settings = preprocess_spec.split_config(os.fspath(spec))
-        start = None
+        file, written = preprocess_spec.split_config(os.fspath(spec))
+        settings = preprocess_spec.parse(written)
         if file:
-            self.files.append(companions.locate_settings(file, PROCESSOR_CONFIG))
-            start = from_processor_config(self.files[-1])
-        return preprocess_spec.parse(settings, start).steps(image_layout(port))
+            self.files.append(companions.locate_processor(file))
+            return [processor_step(self.files[-1], settings, image_layout(port), is_traced)]
+        if size := self._conventions.image_size:
+            settings["usual_size"] = size
+        return Preprocessing(**settings).steps(image_layout(port))
 
     def _implied_preprocessing(self, port: Port) -> PathLike:
+        """Return the preprocessing that the model's own files state."""
         log = logging.getLogger(__name__)
-        if file := companions.find_companion(self.model, PROCESSOR_CONFIG):
-            return file
+        if stated := self._conventions.preprocess or companions.find_processor(self.model):
+            return stated
         if port.dtype == "uint8":
             log.warning("No --preprocess: the model takes uint8, so it gets RGB from 0 to 255.")
             return "raw"
         raise OptionError(
             "Images need --preprocess, since a model does not say how it was trained. Give "
             "imagenet (torchvision, timm), inception (−1 to 1), unit (0 to 1), raw (0 to 255), "
-            f"clip, yolo, yolox, steps such as resize=256,crop=224,scale=255, "
-            f"or a {PROCESSOR_CONFIG}."
+            "clip, yolo, yolox, steps such as resize=256,crop=224,scale=255, "
+            "or a preprocessor_config.json."
         )

@@ -1,6 +1,6 @@
 """Where a model runs: the machine, the runtime, and how it is loaded there."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike as OsPathLike
 from pathlib import Path
@@ -14,7 +14,7 @@ from narrowgauge.execution.machine import Machine
 from narrowgauge.files import PathLike, locate
 from narrowgauge.options.groups import RuntimeOptions
 from narrowgauge.options.parsing import positive
-from narrowgauge.runtimes.contract import LoadOptions, Runtime
+from narrowgauge.runtimes.contract import NOISE_OPERATORS, LoadOptions, Runtime
 from narrowgauge.runtimes.devices import require_device
 from narrowgauge.runtimes.failures import libraries_beside
 
@@ -35,6 +35,11 @@ class Target:
     def at_default_precision(self) -> Self:
         """Return the Target as users get it, who do not ask for f32."""
         return replace(self, load_options=replace(self.load_options, default_precision=True))
+
+    def with_same_noise(self, operator_types: Iterable[str]) -> Self:
+        """Return the Target for comparing models with these operators, which may draw noise."""
+        same_noise = not set(operator_types).isdisjoint(NOISE_OPERATORS)
+        return replace(self, load_options=replace(self.load_options, same_noise=same_noise))
 
     def client(self, isolated: bool, timeout: float | None = None) -> Client:
         """Start a Client there. An isolated one runs its models in a process of their own."""

@@ -40,9 +40,13 @@ BY_NAME = {
 }
 
 
-def for_matmuls(runtime: str, standard_operators: bool, batches: bool) -> tuple[Encoding, ...]:
+def for_matmuls(
+    runtime: str, standard_operators: bool, batches: bool, for_transformers_js: bool = False
+) -> tuple[Encoding, ...]:
     """List a runtime's encodings, the usual one first. In a batch, no scale may span samples."""
     encodings = _FOR_MATMULS[runtime]
+    if for_transformers_js:  # its ONNX Runtime 1.21 has groups only for 4 bits
+        encodings = tuple(encoding for encoding in encodings if encoding != INT8_BLOCKS)
     if standard_operators and runtime == "onnxruntime":
         encodings = tuple(encoding for encoding in encodings if not encoding.blocks)
     return tuple(

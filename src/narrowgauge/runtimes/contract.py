@@ -12,6 +12,8 @@ from narrowgauge.measure.inference import resumed
 
 Piece = Callable[[Cut, Sequence[Sequence[int]]], bytes]
 """A function that gives a cut as a model of its own, whose inputs have these shapes."""
+NOISE_OPERATORS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+"""The ONNX operators that `LoadOptions.same_noise` replaces."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class LoadOptions:
     """Convolution methods by layer, as far as the runtime can be told them."""
     on_micro: bool = False
     """Run it on TFLite Micro's interpreter, in place of LiteRT's."""
+    same_noise: bool = False
+    """Give random operators the same numbers on every run, and in every model."""
     read_graph: Callable[[Path, Path | None], Graph] | None = None
     """Reads a model and its weights, for a runtime that forgets the file's names."""
     translate: Callable[[Path], bytes] | None = None
@@ -49,9 +53,10 @@ class LoadOptions:
     lacks_names: Callable[[Path], bool] | None = None
     """Says whether the model has operators that a profile could not tell apart."""
     edit: (
-        Callable[[Path, Mapping[str, tuple[int, ...]], Mapping[str, str] | None], bytes] | None
+        Callable[[Path, Mapping[str, tuple[int, ...]], Mapping[str, str] | None, bool], bytes]
+        | None
     ) = None
-    """Gives the model with every operator named, with these shapes, and with these targets."""
+    """Gives the model with every operator named, with these shapes, targets and `same_noise`."""
     read_profile: Callable[[Path, bytes, bytes], list["Kernel"]] | None = None
     """Turns a trace and the runtime's optimized model into kernels."""
 

@@ -143,7 +143,9 @@ class FileCalibrator:
 
     def spot_check(self, recipe: Recipe) -> SpotCheck:
         plan = self._planning.plan(recipe)
-        return spot_check.of_file(self.workbench, plan, self._preview, self._state)
+        return spot_check.of_file(
+            self.workbench, plan, self._preview, self.workload.error_for, self._state
+        )
 
     def search(self) -> Search:
         job, planning = self._job, self._planning

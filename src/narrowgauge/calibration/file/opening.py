@@ -14,7 +14,7 @@ from narrowgauge.calibration.file import microcontroller
 from narrowgauge.calibration.file.calibrator import FileCalibrator
 from narrowgauge.calibration.file.padded_batches import skipping_padding
 from narrowgauge.calibration.moves.catalogue import allowed_moves, restructured
-from narrowgauge.calibration.output_paths import folder_for, format_of, is_whole_folder, output_for
+from narrowgauge.calibration.output_paths import folder_for, folder_to_copy, format_of, output_for
 from narrowgauge.calibration.workbench import workload
 from narrowgauge.calibration.workbench.building import Workbench
 from narrowgauge.calibration.workbench.sources import open_source
@@ -51,8 +51,8 @@ def open_calibrator(
 ) -> FileCalibrator:
     """Read the model and its samples, and reserve the output. The stack closes what is opened."""
     options, moves = job.options, allowed_moves(job.options.allowed_names)
-    is_folder = is_whole_folder(name, options.output)
-    output = _output_of(name, model, is_folder, options, model_options.runtime_name)
+    root = folder_to_copy(name, model, options.output)
+    output = _output_of(name, model, root, options, model_options.runtime_name)
     target = choose_target(model, _for_format(output, model_options), job.machine)
     platform = _platform_of(target, options)
     microcontroller.check_options(options, platform, format_of(output))
@@ -69,6 +69,7 @@ def open_calibrator(
         )
         microcontroller.check_operators(source, platform)
         sha256 = sha256_of(*source.files)
+        target = target.with_same_noise(layer.type for layer in source.network.layers)
         deployed = client.session(model, target.load_options, trusted=True)
         client.load(deployed)
     shapes = parse_shapes(options.shape, deployed.inputs)
@@ -81,7 +82,7 @@ def open_calibrator(
     samples = [options.data, options.validation, options.labels]
     origin = Origin("calibrate", sha256)
     destination = destination_of_file(
-        job.delivery, output, origin, model if is_folder else None, samples, has_plan=True
+        job.delivery, output, origin, model, root, samples, has_plan=True
     )
     job.delivery.reserve(destination.output)
 
@@ -110,11 +111,11 @@ def open_calibrator(
 
 
 def _output_of(
-    name: str, model: Path, is_folder: bool, options: CalibrateOptions, runtime: str | None
+    name: str, model: Path, root: Path | None, options: CalibrateOptions, runtime: str | None
 ) -> Path:
     """Return the model's path. An ONNX model becomes IR if OpenVINO is to run it."""
-    if is_folder:
-        return folder_for(name, options.output, options.output_dir) / model.name
+    if root is not None:
+        return folder_for(name, options.output, options.output_dir) / model.relative_to(root)
     format = formats.detect(model)
     if format == "onnx" and runtime == "openvino":
         format = "openvino"

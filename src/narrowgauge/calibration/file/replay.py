@@ -5,7 +5,7 @@ from pathlib import Path
 
 from narrowgauge.calibration.destination import Written, destination_of_file, origin_of_applied
 from narrowgauge.calibration.moves.catalogue import read_structure, restructured
-from narrowgauge.calibration.output_paths import folder_for, format_of, is_whole_folder
+from narrowgauge.calibration.output_paths import folder_for, folder_to_copy, format_of
 from narrowgauge.calibration.workbench.sources import open_source
 from narrowgauge.delivery import Delivery
 from narrowgauge.errors import ModelError, OptionError
@@ -24,8 +24,8 @@ def replay(
     delivery: Delivery,
 ) -> Written:
     """Write the file that `calibrate` wrote, byte for byte, unless the Plan is another model's."""
-    is_folder = is_whole_folder(name, output)
-    target = folder_for(name, output, None) / model.name if is_folder else output
+    root = folder_to_copy(name, model, output)
+    target = output if root is None else folder_for(name, output, None) / model.relative_to(root)
     plan = read_plan(plan_path)
     if format_of(target) != plan.format:
         suffix = SUFFIXES.get(plan.format, plan.format)
@@ -50,5 +50,5 @@ def replay(
         )
     delivery.protect(source.files)
     origin = origin_of_applied(plan.model_sha256, plan_path, output)
-    destination = destination_of_file(delivery, target, origin, model if is_folder else None)
+    destination = destination_of_file(delivery, target, origin, model, root)
     return destination.write(partial(source.write, plan))

@@ -1,6 +1,6 @@
 """Compares a model file with float on a few samples, for --no-search."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from narrowgauge.measure.metric import Preview, only_tensors
 from narrowgauge.measure.output_error import OutputError
 from narrowgauge.measure.probes import USUAL_TOLERANCE, Probes
 from narrowgauge.measure.scores import Row, Scores
-from narrowgauge.measure.task import Task
 from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.plan import Plan
 from narrowgauge.terminal import some
@@ -30,7 +29,11 @@ _NAMES_SHOWN = 3
 
 
 def of_file(
-    workbench: Workbench, plan: Plan, preview: Preview, state: Mapping[str, str] | None
+    workbench: Workbench,
+    plan: Plan,
+    preview: Preview,
+    error_for: Callable[[Preview], OutputError],
+    state: Mapping[str, str] | None,
 ) -> SpotCheck:
     """Measure the Plan's output error. Raise if it does not run, or gives NaN where float does not.
 
@@ -44,7 +47,7 @@ def of_file(
             return SpotCheck(len(preview), 0.0)
         # Where the float model itself gives NaN, there is nothing to compare with.
         preview = [(sample, _without_nan(expected)) for sample, expected in preview]
-        error = OutputError(preview, Task(preview).own_readings)
+        error = error_for(preview)
         rows = [
             Row([], [], *error.measure(sample, _without_nan(output), expected))
             for (sample, expected), output in zip(preview, outputs, strict=True)

@@ -89,6 +89,7 @@ class FolderCalibrator:
             self._model.target.runtime.name,
             options.standard_operators,
             (options.batch_size or 1) > 1,
+            self._model.source.is_for_transformers_js,
         )
         self._settings = workbench.reference.settings
         self.holdout_record: HoldoutRecord | None = None

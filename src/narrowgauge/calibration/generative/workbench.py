@@ -151,10 +151,7 @@ class FolderWorkbench:
         return BuiltFolder(self, plan, is_trial)
 
     def choose_rewrites(self, passage: Passage, request: TimedRequest) -> Timings | None:
-        """Choose the most fusions that keep the outputs and are no slower. Return their timing.
-
-        Gives their timing beside the original.
-        """
+        """Choose the most fusions that keep the outputs and gain speed, and return their timing."""
         for rewrites in self.model.source.rewrites:
             fused = self.built({}, rewrites)
             agrees = partial(self._agrees, fused, passage)
@@ -166,7 +163,7 @@ class FolderWorkbench:
                 continue
             finally:
                 fused.discard()
-            if not timed.ratio(CANDIDATE, FLOAT).slower:
+            if timed.ratio(CANDIDATE, FLOAT).favoured:
                 self.rewrites = rewrites
                 return timed
         return None

@@ -1,5 +1,6 @@
 """The samples and metrics of a calibration, from data options or from a config."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -7,10 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from narrowgauge.calibration import split
+from narrowgauge.data.annotations.yolo import read_data_yaml
 from narrowgauge.data.dataset import Dataset
+from narrowgauge.data.folders import YAML_SUFFIXES
+from narrowgauge.data.samples import spread_positions
 from narrowgauge.data.shapes import Shapes
 from narrowgauge.data.streams import is_reset
 from narrowgauge.errors import DataError, OptionError
+from narrowgauge.files import locate
 from narrowgauge.measure.gate import TensorGate
 from narrowgauge.measure.inference import Runnable
 from narrowgauge.measure.metric import Preview
@@ -18,11 +23,13 @@ from narrowgauge.measure.output_error import OutputError
 from narrowgauge.measure.task import Task
 from narrowgauge.options.calibrate import CalibrateOptions
 from narrowgauge.options.groups import Data, DataOptions
-from narrowgauge.options.metrics import open_gate
+from narrowgauge.options.metrics import error_of, open_gate
 from narrowgauge.options.samples import open_samples
 
 if TYPE_CHECKING:
     from narrowgauge.accuracy_checker.job import CheckerJob
+
+_MOST_TRAINING_IMAGES = 1000
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,7 @@ class Workload:
     checking: Dataset
     """The search and holdout samples: the same set, unless there is validation data."""
     gate_for: Callable[[Preview], TensorGate]
+    error_for: Callable[[Preview], OutputError]
     keeps_padding: bool = False
     """The user has said to which length texts are padded."""
     resets_state: bool = False
@@ -89,7 +97,11 @@ def from_data(
                 return opened(data, *unlabelled, *lacking)
         return opened(data, *unlabelled, "label_column", *groups)
 
-    if validation is None:
+    if validation is None and options.reader is None and (training := _training_images(data)):
+        checking = opened(data)
+        without = ("labels", "label_offset", "label_column", "group_column", "group_by")
+        calibration = opened(training, *without)
+    elif validation is None:
         calibration = checking = opened(data)
     else:
         checking = opened(validation)
@@ -98,9 +110,19 @@ def from_data(
         calibration,
         checking,
         lambda seen: open_gate(checking, seen, model, options),
+        lambda seen: error_of(seen, model, options),
         options.max_length is not None,
         is_reset(options.state),
     )
+
+
+def _training_images(data: Data) -> list[Path]:
+    """List some of a data.yaml's `train` images, which calibrate so that all of `val` can check."""
+    if not isinstance(data, str | os.PathLike) or Path(data).suffix.lower() not in YAML_SUFFIXES:
+        return []
+    images = read_data_yaml(locate(data, "data", DataError)).training_images()
+    chosen = spread_positions(len(images), min(len(images), _MOST_TRAINING_IMAGES))
+    return [images[position] for position in chosen if images[position].is_file()]
 
 
 def from_config(stack: ExitStack, job: "CheckerJob", session: Runnable) -> Workload:
@@ -111,7 +133,9 @@ def from_config(stack: ExitStack, job: "CheckerJob", session: Runnable) -> Workl
     scoring = job.pipeline.adapter, dataset.postprocessing, dataset.metrics
 
     def gate_for(seen: Preview) -> TensorGate:
-        error = OutputError(seen, Task(seen).own_readings)
+        error = Task(seen).output_error()
         return TensorGate(task.metrics, error, class_names=samples.class_names or (), key=scoring)
 
-    return Workload(samples, samples, gate_for, keeps_padding=True)
+    return Workload(
+        samples, samples, gate_for, lambda seen: gate_for(seen).error, keeps_padding=True
+    )

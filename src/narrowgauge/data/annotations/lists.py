@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from narrowgauge.data.arrow_tables import open_table
 from narrowgauge.data.columns import (
     LABEL_COLUMNS,
     Column,
@@ -16,7 +17,14 @@ from narrowgauge.data.columns import (
 )
 from narrowgauge.data.label_values import cell_values, column_cells
 from narrowgauge.data.samples import Annotations
-from narrowgauge.data.tables import SEPARATORS, TextTable, is_file_name, number, read_table
+from narrowgauge.data.tables import (
+    SEPARATORS,
+    TextTable,
+    from_arrow,
+    is_file_name,
+    number,
+    read_table,
+)
 from narrowgauge.errors import DataError
 
 _TEXT_COLUMNS = ("text", "transcription", "transcript", "sentence", "words", "groundtruth")
@@ -35,6 +43,8 @@ class Columns(NamedTuple):
 
 def read_label_table(path: Path, columns: Columns) -> TextTable:
     """Read a label list's rows, and its header if it has one."""
+    if table := open_table(path):
+        return from_arrow(table, plain_only=True)
     names = {*asked_names(*columns), *_NAME_COLUMNS, *LABEL_COLUMNS, *_TEXT_COLUMNS}
     return read_table(path, names, SEPARATORS + " ")
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,43 +14,65 @@ from narrowgauge.data.samples import Boxes
 from narrowgauge.data.tables import number
 from narrowgauge.data.text_files import numbered_lines, read_text, read_yaml
 from narrowgauge.errors import DataError
+from narrowgauge.graph.tensor import Array
 
 _OVERHANG = 1.1  # tools let boxes reach a little past the edge
 
 
-def read_yolo(file: Path, size: Size) -> Boxes:
-    """Read one image's boxes, in its pixels. A polygon counts as the box around it."""
-    classes: list[int] = []
-    boxes: list[list[float]] = []
+def read_yolo(file: Path, size: Size, keypoints: tuple[int, int] | None = None) -> Boxes:
+    """Read one image's objects, in its pixels.
+
+    With `keypoints`, their count and the numbers for each, those follow each box. Otherwise a
+    longer line is a polygon.
+    """
+    rows: list[Array] = []
     for line, text in numbered_lines(read_text(file)):
         cells = re.split(r"\s*;\s*|,?\s+" if re.search(r"[\s;]", text) else ",", text.strip(",;"))
         values = [number(cell.strip('"').replace(",", ".")) for cell in cells]
-        is_header = not boxes and all(value is None for value in values)
+        is_header = not rows and all(value is None for value in values)
         if text.startswith("#") or is_header:
             continue
-        row = np.array(values, float)
-        if fault := _fault(row):
+        rows.append(np.array(values, float))
+        if fault := _fault(rows[-1], keypoints):
             raise DataError(
                 f"{file}, line {line}: {fault}. A YOLO label is a class, then the centre's x and "
-                "y, the width and the height, as fractions of the image."
+                "y, the width and the height, as fractions of the image. Keypoints after those "
+                "need `kpt_shape` in the data.yaml."
             )
-        points = row[1:].reshape(-1, 2)
-        if len(points) == 2:
-            points = np.array([points[0] - points[1] / 2, points[0] + points[1] / 2])
-        classes.append(int(row[0]))
-        boxes.append([*points.min(0), *points.max(0)])
-    return Boxes(np.reshape(boxes, (-1, 4)) * np.tile(size[::-1], 2), np.array(classes))
+    classes, scale = np.array([row[0] for row in rows]), np.array(size[::-1])
+    outlines = [_outline(row[1:5] if keypoints else row[1:]) * scale for row in rows]
+    boxes = np.array([[*outline.min(axis=0), *outline.max(axis=0)] for outline in outlines])
+    if all(len(row) == 5 for row in rows):
+        return Boxes(boxes, classes)
+    if keypoints:
+        points = np.array([np.resize(row[5:], keypoints) for row in rows])
+        points[..., :2] *= scale
+        return Boxes(boxes, classes, keypoints=points)
+    most = max(map(len, outlines))
+    padded = [np.pad(outline, [(0, most - len(outline)), (0, 0)], "edge") for outline in outlines]
+    return Boxes(boxes, classes, outlines=np.array(padded))
 
 
-def _fault(row: np.ndarray) -> str | None:
+def _outline(numbers: Array) -> Array:
+    """Return a polygon's points, or the four corners of a box that is given by centre and size."""
+    points = numbers.reshape(-1, 2)
+    if len(points) > 2:
+        return points
+    return np.asarray(points[0] + points[1] / 2 * [(-1, -1), (1, -1), (1, 1), (-1, 1)])
+
+
+def _fault(row: Array, keypoints: tuple[int, int] | None) -> str | None:
     """Say what is wrong with one line of labels, or return None."""
     if np.isnan(row).any():
         return "a field is not a number"
-    if len(row) < 5 or len(row) % 2 == 0:
+    if keypoints and len(row) != 5 + keypoints[0] * keypoints[1]:
+        return f"it has {len(row)} fields, which is not a box and {keypoints[0]} keypoints"
+    if not keypoints and (len(row) < 5 or len(row) % 2 == 0):
         return f"it has {len(row)} fields"
     if row[0] < 0 or row[0] % 1:
         return f"the class is {row[0]:g}"
-    return "a value lies outside 0 to 1" if np.abs(row[1:]).max() > _OVERHANG else None
+    fractions = row[1:5] if keypoints else row[1:]
+    return "a value lies outside 0 to 1" if np.abs(fractions).max() > _OVERHANG else None
 
 
 def label_file(image: Path) -> Path:
@@ -70,6 +93,16 @@ class DataYaml:
     root: Path
     places: Sequence[str]
     class_names: tuple[str, ...] | None
+    training_places: Sequence[str]
+    keypoints: tuple[int, int] | None
+
+    def training_images(self) -> list[Path]:
+        """List the `train` images that are not also the others, if they have been downloaded."""
+        with suppress(DataError):
+            others = set(self.images())
+            listed = (image for place in self.training_places for image in self._images_in(place))
+            return [image for image in listed if image not in others]
+        return []
 
     def images(self) -> list[Path]:
         if not self.places:
@@ -100,9 +133,22 @@ def read_data_yaml(path: Path) -> DataYaml:
     if isinstance(names, dict):
         by_index = {str(index): name for index, name in names.items()}
         names = [by_index.get(str(index), index) for index in range(len(names))]
+    match config.get("kpt_shape"):
+        case None:
+            keypoints = None
+        case [int(count), int(numbers)] if count > 0 and numbers in (2, 3):
+            keypoints = count, numbers
+        case shape:
+            raise DataError(f"{path} has the kpt_shape {shape}. Write it as [17, 3], or [17, 2].")
     return DataYaml(
         path,
         Path(str(config.get("path") or "")),
-        [str(place) for place in (places if isinstance(places, list) else [places])],
+        _listed(places),
         tuple(map(str, names)) if isinstance(names, list) else None,
+        _listed(config.get("train") or []),
+        keypoints,
     )
+
+
+def _listed(places: object) -> list[str]:
+    return [str(place) for place in (places if isinstance(places, list) else [places])]

@@ -43,7 +43,11 @@ _POOLS = {
     "QLinearAveragePool": Kind.AVERAGE_POOL,
     "QLinearGlobalAveragePool": Kind.AVERAGE_POOL,
 }
-STATEFUL = {"Bernoulli", "Multinomial", "RandomNormalLike", "RandomUniformLike"}
+STATEFUL = {
+    "Bernoulli",
+    "Multinomial",
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+}
 SETTING_SLOTS = {
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "Clip", "Resize", "Upsample"), (1, 2)),
     **dict.fromkeys(("ConvInteger", "MatMulInteger", "MatMulNBits"), (2, 3)),

@@ -54,6 +54,16 @@ def without_weights(
     return b"".join([*pieces, _read(file, copied, end)])
 
 
+def metadata_in(file: BinaryIO, size: int) -> dict[str, str]:
+    """Read a model's `metadata_props`, and pass over its other fields."""
+    entries = []
+    for number, _, payload, end in _fields(file, 0, size):
+        if number == onnx.ModelProto.METADATA_PROPS_FIELD_NUMBER:
+            file.seek(payload)
+            entries.append(onnx.StringStringEntryProto.FromString(file.read(end - payload)))
+    return {entry.key: entry.value for entry in entries}
+
+
 def _fields(file: BinaryIO, offset: int, end: int) -> Iterator[tuple[int, int, int, int]]:
     """Yield each field's number, and the offsets of its start, its payload and its end."""
     while offset < end:

@@ -33,7 +33,7 @@ from narrowgauge.options.target import runtimes_for
 from narrowgauge.report.comparison import ComparedModel
 from narrowgauge.report.gallery import GalleryCollector
 from narrowgauge.report.layers import Evidence, by_own_error
-from narrowgauge.runtimes.contract import Kernel
+from narrowgauge.runtimes.contract import NOISE_OPERATORS, Kernel
 
 if TYPE_CHECKING:
     from narrowgauge.models.file.model import ModelFile
@@ -56,6 +56,10 @@ class FilePair:
         self._float, self._other = (
             Side(model.name, model.path, model.target) for model in (float_model, other_model)
         )
+        parts = self._float.cutter.graph.subgraphs
+        operator_types = {operator.type for part in parts for operator in part.operators}
+        for side in (self._float, self._other):
+            side.target = side.target.with_same_noise(operator_types)
         session, name = self._float.session, float_model.name
         shapes = parse_shapes(options.shape, session.inputs)
         assert options.data is not None
@@ -68,7 +72,7 @@ class FilePair:
         self._as_deployed = self._other
         if other_model.target.has_narrower_default:
             self._as_deployed = replace(
-                self._other, target=other_model.target.at_default_precision()
+                self._other, target=self._other.target.at_default_precision()
             )
             self._aligned = AlignedModel(session, self._as_deployed.session, self._example)
         preview = list(infer(session, samples.read(spread_positions(len(samples), PREVIEW))))
@@ -77,10 +81,7 @@ class FilePair:
         self._gallery = None
         if context.report and context.report.shows_samples:
             self._gallery = GalleryCollector(samples, name, preview, self.gate.metrics)
-        parts = self._float.cutter.graph.subgraphs
-        varies = work_depends_on_data(
-            operator.type for part in parts for operator in part.operators
-        )
+        varies = work_depends_on_data(operator_types)
         keeps_padding = options.max_length is not None
         self._feeds = feeds_to_time(session, samples, shapes, None, keeps_padding, varies)
         self._timed = self._feeds[len(self._feeds) // 2]
@@ -175,7 +176,8 @@ class FilePair:
         session, main = self._float.session, self._float.cutter.graph.main
         ports = state_ports(session.inputs, session.outputs, samples)
         has_variables = any(tensor.is_variable for tensor in main.tensors) or any(
-            operator.is_stateful for operator in main.operators
+            operator.is_stateful and operator.type not in NOISE_OPERATORS
+            for operator in main.operators
         )
         return ports if ports or has_variables else None
 

@@ -1,10 +1,11 @@
 """Recognises a generative model's folder, on disk or on the Hugging Face Hub."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from narrowgauge import checkpoints, hub
-from narrowgauge.data.generation_config import read_settings
+from narrowgauge.data.generation_config import GENAI_CONFIG, read_settings
 from narrowgauge.errors import ModelError
 from narrowgauge.files import PathLike
 from narrowgauge.formats.folder import Layout, find_layout, lacking, names_in
@@ -34,12 +35,16 @@ def find_folder(model: PathLike, runtime: str | None, as_file: bool = False) -> 
     source = FolderSource(root, layout)
     ports = source.parts[layout.routes[0][DECODER]].port_names
     has_kv_cache = "beam_idx" in ports or any(port.startswith("past_key_values") for port in ports)
-    is_decoder = "logits" in ports and (has_kv_cache or _may_generate(layout, root / "config.json"))
+    is_decoder = "logits" in ports and (
+        has_kv_cache or _may_generate(layout, lambda: root / "config.json")
+    )
     return source if is_decoder else None
 
 
-def _may_generate(layout: Layout, config: Path) -> bool:
-    kinds = read_settings(config).get("architectures", ())
+def _may_generate(layout: Layout, config: Callable[[], Path]) -> bool:
+    if GENAI_CONFIG in layout.companions:
+        return True
+    kinds = read_settings(config()).get("architectures", ())
     return ENCODER in layout.parts or any(str(kind).endswith(_CAUSAL) for kind in kinds)
 
 
@@ -48,7 +53,9 @@ def _fetched(address: str, wanted: str) -> Path | None:
 
     def choose(names: list[str]) -> list[str]:
         layout = find_layout(names, wanted)
-        if not layout or not _may_generate(layout, hub.fetch_file(f"{address}/config.json")):
+        if not layout or not _may_generate(
+            layout, lambda: hub.fetch_file(f"{address}/config.json")
+        ):
             return []
         weights = (name.removesuffix(".xml") + ".bin" for name in layout.parts.values())
         own = (name for name in layout.companions if "/" not in name)

@@ -113,6 +113,8 @@ class GenerativeFolder:
 
     def apply(self, plan: Path, output: Path, delivery: Delivery) -> Written:
         source, stored = self.source, read_stored(FolderPlan, plan)
+        if stored.folder_sha256 != source.sha256:  # a stored plan may cover one merged decoder
+            source = FolderSource(source.root, source.layout.with_one_merged_decoder())
         if stored.folder_sha256 != source.sha256:
             raise OptionError(
                 f"The plan {plan} was made for another model than {self.name}. "

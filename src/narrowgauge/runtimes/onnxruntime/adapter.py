@@ -147,9 +147,9 @@ def _open(model: Path, options: LoadOptions, settings: Any, renames: bool) -> On
         # The accelerator takes every node that it can, except those marked for the CPU.
         devices = {"": options.device, **options.targets}
         settings.add_session_config_entry("session.layer_assignment_settings", "cpu(host)")
-    if renames or options.targets or options.shapes:
+    if renames or options.targets or options.shapes or options.same_noise:
         assert options.edit is not None
-        content = options.edit(model, options.shapes, devices)
+        content = options.edit(model, options.shapes, devices, options.same_noise)
         settings.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", str(model.absolute().parent)
         )

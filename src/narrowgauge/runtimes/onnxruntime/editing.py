@@ -1,4 +1,4 @@
-"""Edits a model before it is loaded: node names, input shapes and devices.
+"""Edits a model before it is loaded: node names, input shapes, devices and noise.
 
 This needs the `onnx` package, so it never runs on a remote device.
 """
@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 
 from narrowgauge.graph.naming import unique_names
+from narrowgauge.runtimes.onnxruntime.noise import fix_noise
 
 
 def read_outline(model: Path) -> onnx.GraphProto:
@@ -27,7 +28,10 @@ def lacks_names(model: Path) -> bool:
 
 
 def edited(
-    model: Path, shapes: Mapping[str, tuple[int, ...]], devices: Mapping[str, str] | None
+    model: Path,
+    shapes: Mapping[str, tuple[int, ...]],
+    devices: Mapping[str, str] | None,
+    same_noise: bool,
 ) -> bytes:
     """Serialize the model with unique node names, these input shapes and these devices.
 
@@ -37,6 +41,8 @@ def edited(
     _rename(proto)
     if shapes:
         _fix_shapes(proto.graph, shapes)
+    if same_noise:
+        fix_noise(proto.graph)
     if devices:
         for node in proto.graph.node:
             del node.metadata_props[:]

@@ -38,6 +38,7 @@ from narrowgauge.formats.onnx.weights import external_files, map_external_weight
 from narrowgauge.quantize.folder_plan import FUSE_ATTENTION, FUSE_NORMS, FolderPlan
 
 _AXES_AS_INPUTS, _FUSED, _FUSED_IR = 18, 23, 10
+_FUSED_OPERATORS = ("Attention", "RMSNormalization", "RotaryEmbedding")
 
 
 class OnnxPart:
@@ -123,9 +124,6 @@ class OnnxPart:
             model = (
                 opset.raised(model, opset.FOUR_BITS) if is_old or has_rewrites else model.clone()
             )
-            if has_rewrites:
-                model.opset_imports[""] = max(model.opset_imports[""], _FUSED)
-                model.ir_version = max(model.ir_version, _FUSED_IR)
             for name, fuser in ((FUSE_NORMS, Fuser), (FUSE_ATTENTION, AttentionFuser)):
                 if name in rewrites:
                     nodes_before = set(model.graph.all_nodes())
@@ -134,6 +132,10 @@ class OnnxPart:
                         self._matched.add(name)
                     model.graph.sort()
                     drop_unused(model)
+            # Older runtimes refuse this opset, so only a model that needs it declares it.
+            if any(is_standard(node, *_FUSED_OPERATORS) for node in model.graph.all_nodes()):
+                model.opset_imports[""] = max(model.opset_imports[""], _FUSED)
+                model.ir_version = max(model.ir_version, _FUSED_IR)
             self._rewritten = {rewrites: model}
         return self._rewritten[rewrites].clone()
 
