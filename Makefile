@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXPORTS := .cache/exports-venv
 OPTIMUM := .cache/optimum-packages
+NODE := .cache/node-packages
 
 # Each core has a worker, so threads that spin would only take turns from another test.
 ONE_THREAD := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
@@ -18,11 +19,11 @@ demo: .venv/.base
 test: .venv/.dev
 	$(ONE_THREAD) $(BIN)/pytest $(IN_PARALLEL) -m "not exports"
 
-# The tests that need PyTorch or Optimum, which are too large to ask of everyone.
+# The tests that need PyTorch, Optimum or Node, which are too large to ask of everyone.
 test-exports: install-exports
 	$(ONE_THREAD) $(EXPORTS)/bin/python -m pytest $(IN_PARALLEL) -m exports
 
-install-exports: $(EXPORTS)/.installed $(OPTIMUM)/.installed
+install-exports: $(EXPORTS)/.installed $(OPTIMUM)/.installed $(NODE)/.installed
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -50,4 +51,8 @@ $(EXPORTS)/.installed: tests/exports-requirements.txt .venv/.dev
 
 $(OPTIMUM)/.installed: tests/generative/optimum-requirements.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(OPTIMUM) --requirement $<
+	touch $@
+
+$(NODE)/.installed:
+	npm install --silent --ignore-scripts --no-package-lock --prefix $(NODE) @huggingface/transformers@3
 	touch $@

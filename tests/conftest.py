@@ -1,16 +1,25 @@
 import gc
 import importlib.util
+import json
 import logging
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import narrowgauge  # noqa: F401  (switches telemetry off before any runtime is imported)
 from narrowgauge.measure import timing
+from tests.generative.support import prose
 from tests.support import needs
 from tests.support.command_line import CommandLine
 from tests.support.device import SSHD, serving
 from tests.support.kinds import subject_of
+
+OPTIMUM = Path(__file__).resolve().parents[1] / ".cache" / "optimum-packages"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -20,7 +29,7 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Mark as `exports` every test that uses PyTorch or Optimum through a fixture."""
     for item in items:
-        if {"torch", "optimum"} & set(item.fixturenames):
+        if {"torch", "optimum", "yolo"} & set(item.fixturenames):
             item.add_marker(pytest.mark.exports)
 
 
@@ -87,3 +96,39 @@ def device(_server, monkeypatch):
     _server.reset()
     yield _server
     _server.wait_until_idle()
+
+
+@pytest.fixture(scope="session")
+def optimum(tmp_path_factory):
+    """Calls a function of `in_optimum.py`."""
+    needs.module("torch")
+    if not (OPTIMUM / "optimum").is_dir():
+        needs.lacking("Optimum is not installed; `make test-exports` installs it")
+    command = [sys.executable, Path(__file__).parent / "generative" / "in_optimum.py"]
+    environment = {**os.environ, "PYTHONPATH": str(OPTIMUM), "HF_HUB_OFFLINE": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    place = tmp_path_factory.mktemp("optimum")
+    with subprocess.Popen(command, env=environment, cwd=place, text=True, **pipes) as process:
+
+        def call(name, *arguments, **options):
+            line = json.dumps([name, arguments, options], default=str)
+            print(line, file=process.stdin, flush=True)
+            answer = json.loads(process.stdout.readline())
+            assert "error" not in answer, answer["error"]
+            return answer["result"]
+
+        yield call
+
+
+@pytest.fixture(scope="session")
+def exported(optimum, tmp_path_factory):
+    """The folder of a tiny model with random weights. Tests only read it."""
+
+    @cache
+    def export(kind, format="onnx", cache=True):
+        needs.module({"onnx": "onnxruntime"}.get(format, format))
+        folder = tmp_path_factory.mktemp("exports") / kind
+        optimum("export", kind, format, folder, prose(), cache)
+        return folder
+
+    return export

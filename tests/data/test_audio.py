@@ -149,7 +149,7 @@ def test_class_folders_are_numbered_by_the_model_or_a_class_list(tmp_path):
     write(tmp_path, {"config.json": '{"id2label": {"0": "yes", "1": "no"}}', "list": "up\nno\nyes"})
     assert labels_of(data) == {"no/1.wav": "no", "yes/1.wav": "yes"}
     for labels, expected in ((None, [1, 0]), (tmp_path / "list", [1, 2])):
-        found = read_all(data, WAVEFORM, tmp_path / "m.onnx", preprocess="wav2vec2", labels=labels)
+        found = read_all(data, WAVEFORM, word_model(tmp_path), preprocess="wav2vec2", labels=labels)
         assert [each.label for each in found] == expected
 
 

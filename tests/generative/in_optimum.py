@@ -1,4 +1,4 @@
-"""What runs in Optimum's environment: exporting tiny models, and generating from a folder.
+"""What runs in Optimum's environment: exporting tiny models, and using the folders that result.
 
 It answers one line of JSON with another, since its imports take longer than any of its jobs.
 """
@@ -150,6 +150,64 @@ def perplexity(folder, text, window):
 
 def chat_tokens(folder, messages, awaits_reply):
     return _tokenizer_in(folder).apply_chat_template(messages, add_generation_prompt=awaits_reply)
+
+
+def _bert(kind, folder, text, **settings):
+    """Save a tiny BERT with a tokenizer, as transformers does."""
+    torch.manual_seed(0)
+    Path(folder).mkdir()
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(text.split()))]
+    (vocabulary := Path(folder, "vocab.txt")).write_text("\n".join(words))
+    hf.BertTokenizerFast(vocabulary).save_pretrained(folder)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    sizes |= {"num_hidden_layers": 2, "initializer_range": 0.1, "max_position_embeddings": 64}
+    kind(hf.BertConfig(vocab_size=len(words), **sizes, **settings)).save_pretrained(folder)
+
+
+def save_embedder(folder, text, pooling, backend):
+    """Save a model with every usual module, a prompt and a short length."""
+    from sentence_transformers import SentenceTransformer, models
+
+    _bert(hf.BertModel, plain := f"{folder}-plain", text)
+    modules = [
+        models.Transformer(plain, max_seq_length=12),
+        models.Pooling(64, pooling, include_prompt=False),
+        models.Dense(64, 48),
+        models.Normalize(),
+    ]
+    prompts = {"prompts": {"query": text[:9] + " "}, "default_prompt_name": "query"}
+    SentenceTransformer(modules=modules, **prompts).save_pretrained(folder)
+    if backend != "torch":
+        SentenceTransformer(folder, backend=backend).save_pretrained(folder)
+
+
+def embed(folder, texts, backend):
+    from sentence_transformers import SentenceTransformer
+
+    exact = {"ov_config": {"INFERENCE_PRECISION_HINT": "f32"}} if backend == "openvino" else {}
+    options = {} if backend == "torch" else {"export": False, **exact}
+    model = SentenceTransformer(folder, backend=backend, model_kwargs=options)
+    return model.encode(texts, batch_size=1).tolist()
+
+
+def save_reranker(folder, text):
+    from sentence_transformers import CrossEncoder
+
+    _bert(hf.BertForSequenceClassification, plain := f"{folder}-plain", text, num_labels=1)
+    CrossEncoder(plain, backend="onnx").save_pretrained(folder)
+
+
+def rerank(folder, pairs):
+    from sentence_transformers import CrossEncoder
+
+    model = CrossEncoder(folder, backend="onnx", model_kwargs={"export": False})
+    return model.predict(pairs, batch_size=1).tolist()
+
+
+def save_language_model(folder, text):
+    torch.manual_seed(0)
+    _model("llama").save_pretrained(folder)
+    _tokenizer(text, is_chat=True).save_pretrained(folder)
 
 
 if __name__ == "__main__":

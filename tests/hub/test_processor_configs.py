@@ -101,7 +101,7 @@ def test_other_settings(tmp_path, name, settings):
         ("Homemade", {}, "HomemadeImageProcessor is not one of transformers"),
         ("ViT", {"auto_map": {"AutoImageProcessor": "own.Processor"}}, "other code is never run"),
         ("ViT", {"image_std": [1, 0, 1]}, "image_std"),
-        ("ViT", {"size": 0}, "size"),
+        ("ViT", {"size": 0}, "Size"),
     ],
 )
 def test_the_rest_is_refused_by_name(tmp_path, name, settings, said):

@@ -153,9 +153,9 @@ def test_two_runs_share_a_folder(model, data):
         subprocess.Popen(list(map(str, command)), cwd=model.parent, stderr=subprocess.PIPE)
         for _ in range(2)
     ]
-    for run in both:
-        complaint = run.communicate()[1]
-        assert run.returncode == 0
+    for process in both:
+        complaint = process.communicate()[1]
+        assert process.returncode == 0
         # If both deliver at the same moment, the second goes beside the first.
         assert not complaint or b"So model_i8.new.onnx was written" in complaint
     alone = calibrated(model, data, threshold=3, run_dir=False)

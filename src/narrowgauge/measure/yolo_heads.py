@@ -13,7 +13,7 @@ from narrowgauge.measure.inference import Outputs
 
 TASKS = ("detect", "segment", "pose", "obb")
 
-_SCORE_FLOOR, _NMS_OVERLAP, _MOST_BOXES = 0.001, 0.7, 300
+_SCORE_FLOOR, _NMS_OVERLAP, _MOST_CANDIDATES, _MOST_BOXES = 0.001, 0.7, 30_000, 300
 """These are the settings of Ultralytics' `val`."""
 _MOST_ROTATED = 3000
 """Rotated NMS compares every pair of boxes, so it takes only this many of the best."""
@@ -40,25 +40,29 @@ class YoloHead:
         """Return boxes in the input's pixels. Their `extras` are what follows the class scores."""
         table = _table(outputs).astype(np.float32)
         if self.is_listed:
+            rows = np.flatnonzero(table[:, 4] > _SCORE_FLOOR)
             boxes, extras = table[:, :4], table[:, _LISTED_COLUMNS:]
-            scores, classes = table[:, 4], np.rint(table[:, 5]).astype(np.int64)
+            scores, classes = table[rows, 4], np.rint(table[rows, 5]).astype(np.int64)
         else:
             end = len(table) - self._extra_columns(outputs)
             if end <= 4 or self.classes not in (0, end - 4):
                 raise ValueError(f"{len(table)} rows do not fit the metadata's classes and task")
             boxes, extras = table[:4].T, table[end:].T
-            scores, classes = table[4:end].max(axis=0), table[4:end].argmax(axis=0)
-        kept = scores > _SCORE_FLOOR
+            # As in `val`, a box is a candidate for every class that passes the floor.
+            classes, rows = np.nonzero(table[4:end] > _SCORE_FLOOR)
+            best = np.argsort(-table[4 + classes, rows], kind="stable")[:_MOST_CANDIDATES]
+            classes, rows = classes[best], rows[best]
+            scores = table[4 + classes, rows]
         are_fractions = boxes.size and boxes.max() < 4  # as in TFLite
-        boxes, extras = boxes[kept].copy(), extras[kept].copy()
+        boxes, extras = boxes[rows], extras[rows]
         if are_fractions:
             boxes *= np.tile(size[::-1], 2)
             if self.task == "pose":
                 extras.reshape(len(extras), *self.keypoints)[..., :2] *= size[::-1]
         if self.task == "obb":
-            return self._rotated(np.hstack([boxes, extras[:, :1]]), scores[kept], classes[kept])
+            return self._rotated(np.hstack([boxes, extras[:, :1]]), scores, classes)
         corners = boxes if self.is_listed else from_centres(boxes)
-        detections = Detections(corners, scores[kept], classes[kept], extras)
+        detections = Detections(corners, scores, classes, extras)
         return detections if self.is_listed else suppress(detections, _NMS_OVERLAP, _MOST_BOXES)
 
     def _extra_columns(self, outputs: Outputs) -> int:

@@ -97,9 +97,9 @@ def _kept(
 
     key = hashlib.sha256(f"{name}{sha256_of(*sources)}".encode()).hexdigest()[:16]
     try:
-        place = Path(cached_assets_path("narrowgauge", "exports")) / key
+        place = Path(cached_assets_path("narrowgauge", "exports", "onnx")) / key
         if not place.exists():
-            log.warning("Exporting %s to ONNX, in %s.", checkpoint, place / name)
+            log.warning("Exporting the checkpoint to %s.", place / name, extra={"note": True})
             with TemporaryDirectory(dir=place.parent) as scratch:
                 (draft := Path(scratch, key)).mkdir()
                 copies = [Path(shutil.copy(file, draft)) for file in copied]

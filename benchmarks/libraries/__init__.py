@@ -1,0 +1,1 @@
+"""Races what `calibrate` writes against a task library's own export, inside that library."""
