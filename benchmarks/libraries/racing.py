@@ -12,7 +12,7 @@ import numpy as np
 
 ROOT = Path(__file__).resolve().parents[2]
 DATA, WORK = ROOT.parent / "shared" / "data", ROOT / ".cache" / "libraries"
-_ROUNDS = 7
+_ROUNDS = 15
 
 
 def sentence_pairs() -> list[list[str]]:

@@ -1,7 +1,7 @@
 """Chooses what a model is fed while it is timed: the user's samples, or generated values."""
 
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import cycle, islice
 from typing import TypeAlias
@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from narrowgauge.data.generated import complete_shapes, generate_inputs
-from narrowgauge.data.samples import Samples
+from narrowgauge.data.samples import Sample, Samples, spread_positions
 from narrowgauge.data.shapes import Shapes, axis_names, batch_axes, batch_size, named_sizes, size_of
 from narrowgauge.errors import DataError
 from narrowgauge.graph import Port
@@ -25,6 +25,7 @@ SampleOpener: TypeAlias = Callable[[Sequence[Port], Shapes], AbstractContextMana
 
 _FEEDS = 8
 _SAMPLES_COMPARED = 5
+_BATCHES_SORTED = 16
 _FEEDS_BY_MILLISECONDS = ((5, 32), (60, 8), (float("inf"), 4))
 """Pairs of milliseconds and a count: a model quicker than that is timed on so many feeds."""
 _DATA_DEPENDENT = {
@@ -75,6 +76,23 @@ def _stacked(rows: Sequence[Mapping[str, Array]], axes: Mapping[str, int]) -> Fe
         if first.shape[axis : axis + 1] == (1,):
             feed[name] = np.concatenate([row[name] for row in rows], axis)
     return feed
+
+
+class OfMiddlingLength:
+    """The middle batch of some texts that are sorted by their length in characters."""
+
+    def __init__(self, samples: Samples, batch: int) -> None:
+        positions = spread_positions(len(samples), _BATCHES_SORTED * batch)
+        lengths = [len(sample.details.get("text", "")) for sample in samples.read(positions)]
+        by_length = [position for _, position in sorted(zip(lengths, positions, strict=True))]
+        self._samples = samples
+        self._positions = by_length[max(0, (len(by_length) - batch) // 2) :][:batch]
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def read(self, indices: Iterable[int]) -> Iterator[Sample]:
+        return self._samples.read(self._positions[index] for index in indices)
 
 
 def work_depends_on_data(operator_types: Iterable[str]) -> bool:

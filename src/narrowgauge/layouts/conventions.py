@@ -24,6 +24,8 @@ class Conventions:
     text_rules: TextRules = field(default_factory=TextRules)
     pairs: str | None = None
     """Whether a pair of texts runs `joined` or `separate`."""
+    sorted_batch: int | None = None
+    """How many texts the library runs at once, after sorting them by length."""
     text_encoder: Callable[[Sequence[Port]], Encoder] | None = None
     """Builds what turns a text into the inputs, for a model that has no tokenizer."""
     head: YoloHead | None = None

@@ -28,6 +28,7 @@ _MODE_FLAGS = {
 }
 """Each mode's flag in older configs, in the order in which their results are joined."""
 _CROSS_ENCODER_KEYS = {"sentence_transformers", "sbert_ce_default_activation_function"}
+_USUAL_BATCH = 32
 _DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
 
@@ -57,7 +58,13 @@ def read(model: Path) -> Conventions | None:
             bool(transformer.get("do_lower_case")),
         )
         pooling = _pooling(folder, read_json(listing))
-    return Conventions(text_rules=rules, pairs="separate", pooling=pooling, files=[listing])
+    return Conventions(
+        text_rules=rules,
+        pairs="separate",
+        sorted_batch=_USUAL_BATCH,
+        pooling=pooling,
+        files=[listing],
+    )
 
 
 def _settings(file: Path) -> Mapping[str, Any]:

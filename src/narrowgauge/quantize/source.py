@@ -10,6 +10,8 @@ from narrowgauge.quantize.plan import Plan
 
 FOLD_QUANTIZED_WEIGHTS = "fold-quantized-weights"
 """The rewrite that makes a quantization-aware model small, with no layer left to choose for."""
+FUSE_ATTENTION = "fuse-float-attention"
+"""The rewrite that gives attention to one of the runtime's own operators, if it stays in float."""
 
 
 class Source(Protocol):

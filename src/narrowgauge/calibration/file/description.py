@@ -9,7 +9,7 @@ from typing import Any
 from narrowgauge.calibration import notes
 from narrowgauge.calibration.contract import Circumstances, Decision, Description, Job, SampleUse
 from narrowgauge.calibration.file import figures, microcontroller
-from narrowgauge.calibration.file.padded_batches import padding_share
+from narrowgauge.calibration.file.timed_rewrites import padding_share
 from narrowgauge.calibration.moves.structural import StructuralMove
 from narrowgauge.calibration.split import Split
 from narrowgauge.calibration.workbench.building import Workbench
@@ -78,7 +78,7 @@ class FileDescriber:
             **fields,
             **figures.execution(planner, placement, kernels),
             "size": bytes_in_folder(path.parent),
-            "runtime_operators": figures.runtime_operators(planner.network, plan),
+            "runtime_operators": figures.runtime_operators(planner.network, plan, kernels),
             "unreached": [name for name in weighted if name in placement.unreached],
             "recipe": planning.describe(recipe),
             "moves": planning.changes(recipe),

@@ -10,6 +10,7 @@ from narrowgauge.quantize.network import QUANTIZED, Network
 from narrowgauge.quantize.placement import Placement
 from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.planner import Planner
+from narrowgauge.quantize.source import FUSE_ATTENTION
 from narrowgauge.quantize.work import other_work, total_work, with_weights, work_shares
 from narrowgauge.report.calibration import KEPT, LayerOutcome
 from narrowgauge.runtimes.contract import Kernel
@@ -73,7 +74,10 @@ def layer_outcomes(
     ]
 
 
-def runtime_operators(network: Network, plan: Plan) -> list[str]:
+def runtime_operators(network: Network, plan: Plan, kernels: Sequence[Kernel]) -> list[str]:
     """List the operators outside the format's standard that the Plan adds."""
     dynamic = (name for name, layer in plan.layers.items() if layer.precision is Precision.DYNAMIC)
-    return sorted({network.by_name[name].runtime_operator for name in dynamic} - {""})
+    added = {network.by_name[name].runtime_operator for name in dynamic}
+    if FUSE_ATTENTION in plan.rewrites:  # only the writer knows whether any attention matched
+        added |= {kernel.type for kernel in kernels} & {"MultiHeadAttention"}
+    return sorted(added - {""})

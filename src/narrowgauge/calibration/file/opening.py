@@ -12,20 +12,27 @@ from narrowgauge.calibration.contract import Job
 from narrowgauge.calibration.destination import destination_of_file
 from narrowgauge.calibration.file import microcontroller
 from narrowgauge.calibration.file.calibrator import FileCalibrator
-from narrowgauge.calibration.file.padded_batches import skipping_padding
+from narrowgauge.calibration.file.timed_rewrites import with_timed_rewrites
 from narrowgauge.calibration.moves.catalogue import allowed_moves, restructured
 from narrowgauge.calibration.output_paths import folder_for, folder_to_copy, format_of, output_for
 from narrowgauge.calibration.workbench import workload
 from narrowgauge.calibration.workbench.building import Workbench
 from narrowgauge.calibration.workbench.sources import open_source
+from narrowgauge.data.samples import Samples
 from narrowgauge.data.shapes import Shapes, parse_shapes
 from narrowgauge.delivery import Origin
 from narrowgauge.errors import OptionError
 from narrowgauge.execution.client import WorkerSession
 from narrowgauge.execution.machine import HERE
 from narrowgauge.execution.spreading import join_cluster
-from narrowgauge.execution.timing_inputs import Feed, feeds_to_time, work_depends_on_data
+from narrowgauge.execution.timing_inputs import (
+    Feed,
+    OfMiddlingLength,
+    feeds_to_time,
+    work_depends_on_data,
+)
 from narrowgauge.files import sha256_of
+from narrowgauge.layouts import conventions_of
 from narrowgauge.options.calibrate import CalibrateOptions
 from narrowgauge.options.groups import ModelOptions
 from narrowgauge.options.target import Target, choose_target
@@ -37,8 +44,8 @@ from narrowgauge.scratch import scratch_folder
 if TYPE_CHECKING:
     from narrowgauge.accuracy_checker.job import CheckerJob
 
-_SHARE_FOR_PADDING = 0.05
-"""The most of a time budget that timing the model without its padding may take."""
+_SHARE_FOR_REWRITES = 0.08
+"""The most of a time budget that timing the exact rewrites may take."""
 
 
 def open_calibrator(
@@ -99,14 +106,22 @@ def open_calibrator(
         deployed,
         reference,
         scratch,
-        _feeds(reference, source.network.layers, work, shapes, options.batch_size),
+        _feeds(
+            reference,
+            source.network.layers,
+            work,
+            shapes,
+            options.batch_size,
+            conventions_of(model).sorted_batch,
+        ),
         options.timing_iterations,
         cache_keys.model_cache(job.run_folder, (sha256, source.format, source.rewrites), setting),
         cluster,
         restructured,
     )
     if options.search and platform.is_this_machine and options.objective == "latency":
-        workbench = skipping_padding(workbench, job.progress, job.budget.share(_SHARE_FOR_PADDING))
+        most_seconds = job.budget.share(_SHARE_FOR_REWRITES)
+        workbench = with_timed_rewrites(workbench, platform, job.progress, most_seconds)
     return FileCalibrator(job, name, platform, workbench, work, moves, destination, stack)
 
 
@@ -151,8 +166,12 @@ def _feeds(
     work: workload.Workload,
     shapes: Shapes,
     batch_size: int | None,
+    sorted_batch: int | None,
 ) -> list[Feed]:
-    """Return the inputs to time the model on."""
+    """Return the inputs to time the model on. `sorted_batch` is that of the model's library."""
     has_subgraphs = any(layer.subgraph for layer in layers)
     varies = has_subgraphs or work_depends_on_data(layer.type for layer in layers)
-    return feeds_to_time(session, work.calibration, shapes, batch_size, work.keeps_padding, varies)
+    samples: Samples = work.calibration
+    if sorted_batch and not (batch_size or shapes or work.keeps_padding):
+        samples, batch_size = OfMiddlingLength(samples, sorted_batch), sorted_batch
+    return feeds_to_time(session, samples, shapes, batch_size, work.keeps_padding, varies)

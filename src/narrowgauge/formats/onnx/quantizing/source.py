@@ -18,6 +18,7 @@ from narrowgauge.formats.onnx.quantizing import (
     widening,
     writer,
 )
+from narrowgauge.formats.onnx.quantizing.attention import fuse_attention
 from narrowgauge.formats.onnx.quantizing.canonical import OnnxEditor
 from narrowgauge.formats.onnx.quantizing.editor import (
     ModelEditor,
@@ -38,7 +39,7 @@ from narrowgauge.passes.focus import fold_focus
 from narrowgauge.passes.tokens import select_token_early
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.plan import Plan
-from narrowgauge.quantize.source import FOLD_QUANTIZED_WEIGHTS
+from narrowgauge.quantize.source import FOLD_QUANTIZED_WEIGHTS, FUSE_ATTENTION
 from narrowgauge.quantize.subgraphs import LOG_PORT, OPEN_SUBGRAPHS
 
 
@@ -171,6 +172,8 @@ class OnnxSource:
             editor.rename(log, f"{LOG_PORT}{len(ports)}")
             model.graph.outputs.append(log)
             ports[tensor] = name_of(log)
+        if FUSE_ATTENTION in self.rewrites and not tensors:
+            fuse_attention(model)
         _save(model, path, external=True)  # straight from the source's pages, with no copy
         return ports
 
@@ -181,6 +184,8 @@ class OnnxSource:
             name_nodes(model := opset.raised(model, opset.FLOAT16_SCALES))
         writer.OnnxPlanWriter(model, self.network, plan).apply()
         drop_unused(model)
+        if FUSE_ATTENTION in plan.rewrites:
+            fuse_attention(model)
         if narrows:
             widening.narrow_float16(model, self._in_float32)
             simplify.remove_no_ops(model)

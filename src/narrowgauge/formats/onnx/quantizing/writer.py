@@ -22,6 +22,7 @@ from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.integers import integer_bias, integer_weights
 from narrowgauge.quantize.network import QUANTIZED, Layer, Network, Role
 from narrowgauge.quantize.plan import Plan
+from narrowgauge.quantize.source import FUSE_ATTENTION
 
 PAD_INPUT_CHANNELS = "pad-input-channels"
 """The rewrite that pads input channels to a multiple of four, for the fastest Conv kernel."""
@@ -31,7 +32,14 @@ STORE_ONCE = "store-once"
 """The rewrite that stores tied weights once, although layers read them in different layouts."""
 FOLD_FOUR_BITS = "fold-four-bits"
 """The rewrite that unpacks a Gemm's transposed 4-bit weights on loading. No kernel reads them."""
-OPTIONS = (PAD_INPUT_CHANNELS, FLOAT_BIAS, GATHER_INTEGERS, STORE_ONCE, FOLD_FOUR_BITS)
+OPTIONS = (
+    PAD_INPUT_CHANNELS,
+    FLOAT_BIAS,
+    GATHER_INTEGERS,
+    STORE_ONCE,
+    FOLD_FOUR_BITS,
+    FUSE_ATTENTION,
+)
 
 _SMALL_KERNEL = 8192
 
