@@ -10,7 +10,7 @@ import pytest
 
 import narrowgauge
 from narrowgauge.formats.folder_source import count_stored_weights
-from tests.generative.conftest import OPTIMUM
+from tests.conftest import OPTIMUM
 from tests.generative.handmade import open_folder
 from tests.generative.support import contents, smallest
 from tests.generative.test_folders import FORMATS, PROMPTS, first_kl

@@ -81,6 +81,12 @@ def test_compare_gives_both_the_same_noise_and_sees_damage(voice, tmp_path):
     assert compared.verdict == "keep-float"
 
 
+def test_compare_takes_a_voice_that_speaks_longer(voice, tmp_path):
+    weights = {t.name: onnx.numpy_helper.to_array(t) for t in onnx.load(voice).graph.initializer}
+    slower = write_onnx(tmp_path / "slow.onnx", VOICE.replace("[1, 1]", "[1, 3]"), weights)
+    assert narrowgauge.compare(voice, slower, SENTENCES).metrics[1].drop > 1
+
+
 def test_a_shift_in_time_is_no_distance_but_another_sound_is():
     time = np.arange(22050) / 22050
     sweep, other = (np.sin(2 * np.pi * (300 + rise * time) * time) for rise in (1500, 200))

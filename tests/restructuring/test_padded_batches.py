@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import narrowgauge
+from narrowgauge.calibration.file import timed_rewrites
 from narrowgauge.data.samples import Sample
 from narrowgauge.errors import ModelError
 from narrowgauge.execution.timing_inputs import inputs_to_time
@@ -37,9 +38,17 @@ def test_when_it_is_skipped(
     tmp_path, monkeypatch, ending, shortest, batch_size, packing_gains, skips
 ):
     def ratio(_, name, other):
-        value = 1 if name == other else packing_gains if name == "packed" else 2
+        value = 1 if name == other else gains[-1]
         return Ratio(value, value, value)
 
+    def speedup(workbench, source, most_seconds):
+        gains.append(packing_gains if "skip-padding" in source.rewrites else 1)
+        measured = timed(workbench, source, most_seconds)
+        gains.pop()
+        return measured
+
+    gains, timed = [2], timed_rewrites._speedup
+    monkeypatch.setattr(timed_rewrites, "_speedup", speedup)
     monkeypatch.setattr(Timings, "ratio", ratio)
     model = transformer_for(tmp_path, ".onnx", is_masked=True, ending=ending)
     result = narrowgauge.calibrate(

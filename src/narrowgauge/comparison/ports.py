@@ -27,7 +27,7 @@ class AlignedModel:
         self._other = other
         self._sources = _input_sources(other.inputs, example)
         expected = reference.run(example)
-        self._results = _output_sources(other.run(self.feed(example)), expected)
+        self._results = _output_sources(other.run(self.feed(example)), expected, self.outputs)
 
     def feed(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Turn the float model's inputs into the other model's."""
@@ -80,11 +80,13 @@ def _input_sources(ports: Sequence[Port], example: Mapping[str, Array]) -> dict[
 
 
 def _output_sources(
-    actual: Mapping[str, Array], expected: Mapping[str, Array]
+    actual: Mapping[str, Array], expected: Mapping[str, Array], ports: Sequence[Port]
 ) -> dict[str, PortSource]:
     """Find for each of the float model's outputs the other model's output and its axis order."""
     spare = [name for name in actual if name not in expected]
     sources: dict[str, PortSource] = {}
+    # Generated sound, for one, is as long as each model makes it.
+    ends_open = {port.name for port in ports if port.shape and port.shape[-1] is None}
     for name, array in expected.items():
         offers = [
             (_likeness(actual[source], array, way), source, way.order)
@@ -96,7 +98,9 @@ def _output_sources(
             sources[name] = max(offers, key=lambda offer: offer[0])[1:]
         elif name in actual and np.shape(actual[name])[2:] == np.shape(array)[2:] != ():
             sources[name] = (name, None)  # a detector gives as many rows as it finds boxes
-        elif name in actual and np.shape(actual[name])[:1] != np.shape(array)[:1]:
+        elif (name in actual and np.shape(actual[name])[:1] != np.shape(array)[:1]) or (
+            name in ends_open & actual.keys() and actual[name].shape[:-1] == array.shape[:-1]
+        ):
             sources[name] = (name, None)
         else:
             raise ModelError(

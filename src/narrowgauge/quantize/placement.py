@@ -300,7 +300,11 @@ def _stranded(network: Network, placement: Placement) -> list[str]:
     stranded = []
     for layer in filter(placement.is_static, reversed(network.layers)):
         readers = (user.name for tensor in layer.outputs for user in network.consumers(tensor))
-        if layer.role not in WEIGHTLESS or (layer.name in fed and not useful.isdisjoint(readers)):
+        makers = {_name(network.producers.get(tensor)) for tensor in layer.inputs}
+        # In float, a sum of two integer tensors would take two conversions in place of one.
+        saves_conversion = layer.type == "Add" and len(makers) > 1 and makers <= fed
+        leads_to_integers = layer.name in fed and not useful.isdisjoint(readers)
+        if layer.role not in WEIGHTLESS or leads_to_integers or saves_conversion:
             useful.add(layer.name)
         else:
             stranded.append(layer.name)
