@@ -1,6 +1,6 @@
 """A Piper voice in piper-tts, judged by how well Whisper understands it.
 
-It also shows what `spectral-distance` means, by damaging the voice's weights more and more.
+It also shows what `spectral-distance` means, on a voice whose weights have been damaged.
 """
 
 import json
@@ -23,7 +23,7 @@ from transformers import pipeline
 from benchmarks.libraries.racing import calibrate, report, sentence_pairs
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-_DAMAGE = (0.1, 0.2, 0.4)
+_DAMAGE = (0.1,)
 """The noise that is added to every convolution's weights, as a share of their deviation."""
 
 
@@ -79,4 +79,4 @@ def race(folder: Path) -> None:
         distance = _distance(original, files[name], folder / "unseen.txt")
         scores[name] = f"WER {100 * jiwer.wer(*words):.1f}%, {distance:.1f} dB from float"
         print(name, scores[name], flush=True)
-    report({name: partial(_speak, voices[name], unseen[:16]) for name in names[:3]}, scores)
+    report({name: partial(_speak, voices[name], unseen[:8]) for name in names[:3]}, scores)

@@ -74,7 +74,7 @@ class SpectralDistance(_AudioMetric):
     """The RMS difference of the aligned log-mel spectra, in decibels, as a mean over frames."""
 
     name = "spectral-distance"
-    default_threshold = 4.0
+    default_threshold = 3.0
     caveat = "Its points are decibels. It shows whether speech stays clear, not how pleasant it is."
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> float:
