@@ -91,3 +91,22 @@ def _turn(run, arrays):
         run(arrays)
         seconds.append(time.perf_counter() - start)
     return seconds[1:] or seconds  # the first run takes the caches back from the model before
+
+
+def time_means(loaders, samples):
+    """The same as a mean over many samples, for models whose work depends on their input."""
+    found, random = {name: [] for name in loaders}, np.random.default_rng(0)
+    for part in (samples[first::ROUNDS] for first in range(ROUNDS)):
+        models = {name: loaders[name]() for name in random.permutation(list(loaders))}
+        seconds = dict.fromkeys(models, 0.0)
+        for some in (part[first::_TURNS] for first in range(min(_TURNS, len(part)))):
+            for name in random.permutation(list(models)):
+                models[name](some[0])  # it takes the caches back from the model before
+                start = time.perf_counter()
+                for arrays in some:
+                    models[name](arrays)
+                seconds[name] += time.perf_counter() - start
+        for name, total in seconds.items():
+            found[name].append(1000 * total / len(part))
+        del models
+    return found

@@ -108,7 +108,11 @@ class Contest:
             if "size" in entry:
                 loaders[tool] = partial(bare.load, self.runtime, self._output(tool))
         entries[FLOAT] = {"drop": 0, "error": 0}
-        for tool, rounds in bare.time_rounds(loaders, self._runs[0][0]).items():
+        if ALLOWED in entries:  # it may be a cascade
+            times = bare.time_means(loaders, self._runs[0])
+        else:
+            times = bare.time_rounds(loaders, self._runs[0][0])
+        for tool, rounds in times.items():
             entries[tool]["milliseconds"] = rounds
         return {
             "workload": self.name,

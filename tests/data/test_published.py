@@ -56,7 +56,7 @@ def test_texts(tmp_path, name):
 def test_classes_go_by_name_and_a_hidden_label_is_none(tmp_path):
     model = word_model(tmp_path)
     model.with_name("config.json").write_text('{"id2label": {"0": "POSITIVE", "1": "NEGATIVE"}}')
-    columns = {"classes": ["negative", "positive"], "text": ["good", "bad"]}
+    columns = {"classes": ["negative", "positive", "unused"], "text": ["good", "bad"]}
     shown = save_table(tmp_path / "shown.parquet", label=[1, 0], **columns)
     hidden = save_table(tmp_path / "hidden.parquet", label=[-1, -1], **columns)
     assert texts_and_labels(shown, model) == [("good", 0), ("bad", 1)]
@@ -110,6 +110,7 @@ def test_a_damaged_table_is_named(tmp_path):
     ("name", "text"),
     [
         ("a.txt", "-DOCSTART- -X- -X- O\n\nvery A B-NP B-PER\ngood B I-NP O\n\nbad C B-NP B-LOC\n"),
+        ("b.tsv", "#\tsource\t[2009]\n1\tvery\tB-PER\tO\n2\tgood\tO\tO\n\n1\tbad\tB-LOC\tO\n"),
         ("a.tsv", "very\tB-PER\r\ngood\tO\r\n\r\n\r\nbad\tB-LOC"),
         ("a.iob2", "# text = very good\n1\tvery\tB-PER\t-\n2\tgood\tO\t-\n\n1\tbad\tB-LOC\t-\n"),
     ],
@@ -151,3 +152,13 @@ def test_scripts_without_spaces_are_known():
     assert lacks_spaces(["今日は晴れです", "OK"])
     assert lacks_spaces(["สวัสดีครับ"])
     assert not lacks_spaces(["안녕 하세요", "one"])
+
+
+def test_columns_that_are_no_labels_are_left_alone(tmp_path):
+    times, vectors = pa.array([10**18 + 1], pa.timestamp("ns")), [[0.5, 0.25]]
+    texts = save_table(tmp_path / "set/a.parquet", text=["good"], seen=times, vector=vectors)
+    Image.fromarray(noise()).save(texts.with_name("logo.png"))
+    assert texts_and_labels(texts.parent, word_model(tmp_path)) == [("good", None)]
+    image = encoded(lambda file: Image.fromarray(noise(8, 8)).save(file, "PNG"))
+    images = save_table(tmp_path / "b.parquet", image=[image], image_id=[7], width=[8])
+    assert [sample.label for sample in read_all(images, preprocess="raw")] == [None]

@@ -44,7 +44,7 @@ def voice(tmp_path):
     config |= {"audio": {"sample_rate": 22050}, "espeak": {"voice": "en-us"}}
     config["phoneme_id_map"] = {letter: [number] for number, letter in enumerate(letters)}
     (tmp_path / "voice.onnx.json").write_text(json.dumps(config))
-    return write_onnx(tmp_path / "voice.onnx", VOICE, weights)
+    return write_onnx(tmp_path / "voice.onnx", VOICE, weights, opset=15)
 
 
 def spoken(file, noise):
@@ -97,3 +97,11 @@ def test_a_shift_in_time_is_no_distance_but_another_sound_is():
 
     assert distance(np.r_[sweep[:700], sweep]) < 1
     assert distance(other) > 8
+
+
+@pytest.mark.parametrize(("opset", "kind"), [(11, "float"), (17, "double")])
+def test_any_model_that_draws_noise_gets_the_same(tmp_path, opset, kind):
+    text = f"g ({kind}[1, 9] x) => ({kind}[1, 9] y) {{ n = RandomNormalLike(x)  y = Add(x, n) }}"
+    model = write_onnx(tmp_path / "noisy.onnx", text, {}, opset)
+    data = np.random.default_rng(0).normal(size=(12, 9))
+    assert narrowgauge.compare(model, model, data, metric="relative-error").metrics[0].drop == 0

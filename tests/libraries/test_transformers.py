@@ -11,6 +11,7 @@ from narrowgauge.data.generation_config import read_decoding
 from tests.data.support import read_all, word_model
 from tests.data.test_texts import IDS
 from tests.measure.helpers import identity_model
+from tests.support.tiny_models import write_onnx
 from tests.support.toy_decoder import write_decoder
 
 
@@ -72,3 +73,19 @@ def test_without_an_exporter_the_advice_loses_nothing(tmp_path, architecture, mo
         (tmp_path / "modules.json").write_text("[]")
     with pytest.raises(ModelError, match=advice):
         narrowgauge.inspect(tmp_path)
+
+
+@pytest.mark.parametrize("options", [{}, {"role": "tokens=embedding"}, {"scored_output": "tokens"}])
+def test_naming_the_token_vectors_keeps_the_folders_pooling(tmp_path, options):
+    table = np.random.default_rng(0).normal(size=(5, 64)).astype("f")
+    text = """g (int64[b, t] input_ids) => (float[b, t, 64] tokens) {
+        tokens = Gather(table, input_ids) }"""
+    model = write_onnx(word_model(tmp_path), text, {"table": table})
+    table[4] *= -1  # the first token of each text
+    damaged = write_onnx(tmp_path / "damaged.onnx", text, {"table": table})
+    (tmp_path / "modules.json").write_text('[{"type": "Pooling", "path": "1_Pooling"}]')
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    texts = ["very" + " good" * count for count in range(20, 40)]
+    compared = narrowgauge.compare(model, damaged, texts, metric="cosine", **options)
+    assert compared.metrics[0].drop == pytest.approx(200, abs=0.1)

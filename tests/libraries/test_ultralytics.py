@@ -144,10 +144,13 @@ def test_a_checkpoint_is_exported_and_an_openvino_folder_comes_back(yolo, tmp_pa
     folder = yolo(checkpoint).export(format="openvino")
     as_ir = narrowgauge.calibrate(folder, images[0].parent, search=False).output.parent
 
+    converted = tmp_path / "converted_openvino_model" / "tiny.xml"
+    narrowgauge.calibrate(checkpoint, images[0].parent, search=False, output=converted)
+
     def confidences(model):
         results = yolo(model, task="detect")(images[0].parent, conf=0.001)
         return sum(float(result.boxes.conf.sum()) for result in results)
 
-    for written in (as_onnx, as_ir):
+    for written in (as_onnx, as_ir, converted.parent):
         assert yolo(written, task="detect").names == yolo(checkpoint).names
         assert confidences(written) == pytest.approx(confidences(checkpoint), rel=0.5)

@@ -13,7 +13,7 @@ from narrowgauge.search.candidates import Candidate
 from narrowgauge.search.planning import ConfigMove
 from narrowgauge.search.recipes import Choice, Offer, Recipe
 from narrowgauge.search.search import Search, SearchSettings
-from narrowgauge.search.structural import Walk, pooled
+from narrowgauge.search.structural import pooled, proposals_from
 from narrowgauge.search.trials import Assessment, Cost
 from tests.measure.test_bounds import Accuracy
 from tests.search.simulation import SCHEME
@@ -160,5 +160,5 @@ def test_smaller_steps_come_before_the_best_trade():
             return [Offer(Choice(self.name, "0", level), *each) for level, each in steps]
 
     base = Candidate(Recipe(SCHEME), Cost(BASE_COST, True), Assessment(0.01, (), 100))
-    proposals = Walk(base, [Shrink(None)], None, [3]).proposals
+    proposals = proposals_from(base, Shrink(None).offers(base, None, False))
     assert [each.recipe.of("cut").get("0") for each in proposals] == [None, 1, 2, 3]

@@ -1,7 +1,5 @@
 """`apply`: a saved Plan, written again without data."""
 
-from pathlib import Path
-
 from narrowgauge.api.command import takes
 from narrowgauge.errors import OptionError
 from narrowgauge.files import locate
@@ -15,5 +13,5 @@ from narrowgauge.report.calibration import ApplyResult
 def apply(options: ApplyOptions) -> ApplyResult:
     """Write the model that `calibrate` wrote, byte for byte, from the float model and its Plan."""
     model, plan = model_to_apply_to(options), locate(options.plan, "plan", OptionError)
-    written = model.apply(plan, Path(options.output).expanduser(), delivery_for(options))
+    written = model.apply(plan, options, delivery_for(options))
     return ApplyResult(model=model.name, plan=plan, output=written.model, size=written.size)

@@ -16,7 +16,8 @@ from narrowgauge.runtimes.contract import LoadOptions, Runtime
 
 def model_cache(folder: RunFolder, model: object, setting: object) -> Cache:
     """Return the cache for all that this code learns about a model in one setting."""
-    code = folder.path and (own_code(), version("numpy"))  # which takes time
+    # Hashing our code takes time, which a run without a folder can spare.
+    code = folder.path and (own_code(), version("numpy"))
     return folder.cache(code, model, setting)
 
 
@@ -24,7 +25,8 @@ def setting_of(machine: Machine, runtime: Runtime, options: LoadOptions) -> tupl
     """Return everything but the model that results and times depend on."""
     libraries = [sha256_of(path) for path in (*options.extensions, *options.gpu_extensions)]
     own = runtime.name, runtime.version, options.device, libraries
-    return own, machine.identity(options.threads), runtime.name == "litert" and micro_version()
+    other_scorer = micro_version() if runtime.name == "litert" else None
+    return own, machine.identity(options.threads), other_scorer
 
 
 def micro_version() -> str | None:
@@ -47,7 +49,10 @@ def score_caches(
     preview: Preview,
     batch: int,
 ) -> ScoreCaches:
-    """Return the caches for these samples' scores. Thresholds change no score, so are left out."""
+    """Return where to save these samples' records or, if the user's code makes those, the outputs.
+
+    Thresholds change no score, so are no part of the key.
+    """
     nowhere = Cache(cache.folder, None)
     if cache.key is None:
         return ScoreCaches(nowhere, nowhere)

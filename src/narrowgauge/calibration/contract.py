@@ -115,8 +115,11 @@ class Checked:
         if self.scores is None:
             return None
         estimates = tuple(Estimate(drop.value, drop.standard_error) for drop in self.drops)
-        excess = 2.0 if self.objection else 0.0
-        return Assessment(self.scores.error, estimates, self.scores.count, excess)
+        excess, searched = 2.0 if self.objection else 0.0, self.candidate.assessment
+        is_steady = searched is not None and searched.rules_out_luck
+        return Assessment(
+            self.scores.error, estimates, self.scores.count, excess, rules_out_luck=is_steady
+        )
 
 
 class SpotCheck(NamedTuple):

@@ -47,6 +47,8 @@ class Destination:
     """The model's file, for a folder that holds just one."""
     sidecars: Mapping[str, Path] = field(default_factory=dict)
     """The files to copy beside the model, by what follows its name in theirs."""
+    texts: Mapping[str, str] = field(default_factory=dict)
+    """The files to write beside the model, by their names."""
 
     @property
     def earlier_files(self) -> list[Path]:
@@ -87,6 +89,8 @@ class Destination:
                     shutil.copyfile(file, copy)
                 except FileNotFoundError:  # the finished model is worth more than this file
                     logging.getLogger(__name__).warning("%s is gone, so the output lacks it.", file)
+            for name, text in self.texts.items():
+                model.with_name(name).write_text(text, encoding="utf-8")
             if self.output.is_folder:
                 transformers_js.update_config(draft)
 
@@ -108,11 +112,15 @@ def destination_of_file(
     `root` is the original's folder, if its configs are to go with it. `target` then lies in the
     output folder as `model` does in that one. `samples` are the paths of data, which stay out.
     """
-    sidecars = conventions_of(model).sidecars
+    conventions = conventions_of(model)
+    sidecars = conventions.sidecars
     if root is None:
         output = Output(target, origin, has_plan=has_plan)
         output = replace(output, shares_its_stem=_shares_its_stem(output))
-        return Destination(delivery, output, sidecars=sidecars)
+        # One that lies there already, as in the float model's own folder, is the user's.
+        wanted = conventions.beside_ir if target.suffix == SUFFIXES["openvino"] else {}
+        texts = {name: text for name, text in wanted.items() if not target.with_name(name).exists()}
+        return Destination(delivery, output, sidecars=sidecars, texts=texts)
     within = model.relative_to(root)
     output = Output(
         target.parents[len(within.parts) - 1], origin, is_folder=True, has_plan=has_plan

@@ -158,9 +158,8 @@ class Holdout:
             return replace(checked, objection=objection)
         assert checked.assessment is not None
         does_less = self._calibrator.does_less_work(checked.candidate.recipe)
-        may_be_luck = (
-            verdict != "met" and suspicion(checked.assessment, self._limits, does_less) > 1
-        )
+        is_shown = verdict == "met" or checked.assessment.rules_out_luck
+        may_be_luck = not is_shown and suspicion(checked.assessment, self._limits, does_less) > 1
         return checked if may_be_luck else replace(checked, verdict=verdict)
 
     def _is_too_slow(self, speed: Speed | None) -> bool:

@@ -15,6 +15,11 @@ RESTRUCTURED = (
     "other kinds of input it may lose much more: check it on those, or leave out --allow."
 )
 
+CASCADED = (
+    "This model's speed is a mean, and is lower on harder inputs. Where a cheap stage is sure, the "
+    "scores are that stage's. For a deadline on each input, name the other moves in --allow."
+)
+
 LEAKS = (
     "The samples form too few groups to hold any out whole, as the frames of one video do. "
     "They count as one piece of evidence, which proves nothing: add samples from other sources."

@@ -124,11 +124,14 @@ def apply(
     weights: Annotated[
         Path | None, option("--weights", help="An IR's .bin, if it is not beside the .xml.")
     ] = None,
+    draft: Annotated[
+        Path | None, option("--draft", help="The draft model that calibrate was given.")
+    ] = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Write a calibrated model again from its saved plan, without data."""
-    result = narrowgauge.apply(model, plan, output, weights=weights, force=force)
+    result = narrowgauge.apply(model, plan, output, weights=weights, draft=draft, force=force)
     line = printable(f"Wrote {result.output} ({result.size:,} bytes).")
     print(json_text(result) if as_json else line)
 

@@ -31,7 +31,14 @@ class ArrowTable:
 
     @property
     def columns(self) -> list[str]:
-        return list(self.schema.names)
+        """Name the columns, but for dates and times, which no sample needs."""
+        import pyarrow as pa
+
+        def is_temporal(kind: Any) -> bool:
+            inner = (kind.field(number).type for number in range(kind.num_fields))
+            return bool(pa.types.is_temporal(kind)) or any(map(is_temporal, inner))
+
+        return [field.name for field in self.schema if not is_temporal(field.type)]
 
     def media_columns(self) -> list[str]:
         """Name the columns that hold images or audio."""

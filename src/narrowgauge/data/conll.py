@@ -53,7 +53,7 @@ def _sentences(lines: list[str]) -> Iterator[list[Word]]:
     sentence: list[Word] = []
     for number, line in enumerate([*lines, ""], 1):
         fields = line.strip().split("\t") if "\t" in line.strip() else line.split()
-        is_comment = line.startswith("# ") and not _ENTITY_TAG.fullmatch(fields[-1])
+        is_comment = line.startswith(("# ", "#\t")) and not _ENTITY_TAG.fullmatch(fields[-1])
         if not fields and sentence:
             yield sentence
             sentence = []
@@ -62,10 +62,16 @@ def _sentences(lines: list[str]) -> Iterator[list[Word]]:
 
 
 def _tag_column(words: list[Word]) -> int | None:
-    """Find the last column of entity tags. CoNLL-2003 has chunk tags of the same form before it."""
-    width = len(words[0][1]) if words else 0
-    for column in range(width - 1, 0, -1):
+    """Find the column of entity tags.
+
+    CoNLL-2003 has chunk tags of the same form before it, and GermEval nested entities after it.
+    """
+    entities: dict[int, int] = {}
+    for column in range(1, len(words[0][1]) if words else 0):
         cells = [fields[column] for _, fields in words if len(fields) > column]
-        if sum(bool(_ENTITY_TAG.fullmatch(cell)) for cell in cells) >= 0.9 * len(words):
-            return column
-    return None
+        is_prefixed = sum(bool(_ENTITY_TAG.fullmatch(cell)) for cell in cells) >= 0.9 * len(words)
+        is_bare = 2 * cells.count("O") > len(words) and all(cell.isupper() for cell in cells)
+        if is_prefixed or is_bare:
+            are_chunks = any(cell in ("B-NP", "I-NP") for cell in cells)
+            entities[column] = -1 if are_chunks else len(cells) - cells.count("O")
+    return max(entities, key=entities.__getitem__, default=None)

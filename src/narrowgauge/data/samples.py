@@ -4,7 +4,7 @@ A transcription is a `str`. A question's answers, or the tags of a text's words,
 """
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -125,3 +125,17 @@ def spread_positions(total: int, wanted: int) -> list[int]:
         rng.randrange(position * total // count, (position + 1) * total // count)
         for position in range(count)
     ]
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Some of a set's samples, by their positions in it."""
+
+    samples: Samples
+    positions: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def read(self, indices: Iterable[int]) -> Iterator[Sample]:
+        return self.samples.read(self.positions[index] for index in indices)

@@ -6,7 +6,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -303,17 +303,33 @@ def from_arrow(
     for name in header:
         values = [record[name] for record in records]
         if classes := table.class_names(name):
-            is_known = all(spelling(each) in known for each in classes)
-            own = [known[spelling(each)] for each in classes] if is_known else range(len(classes))
-            values = [_class_of(value, own) for value in values]
+            values = _with_model_classes(values, classes, known)
         is_nested = any(isinstance(value, list | dict) for value in values)
-        if any(value is not None for value in values) and not (plain_only and is_nested):
+        is_vector = any(isinstance(v, list) and v and isinstance(v[0], float) for v in values)
+        is_wanted = not (is_nested if plain_only else is_vector)
+        if is_wanted and any(value is not None for value in values):
             columns[name] = list(map(_cell, values))
+    if not columns and not plain_only:
+        raise DataError(
+            f"{table.path} has no column of text among {', '.join(table.schema.names)}. "
+            "Save the texts as strings."
+        )
     rows = [
         TextRow(index + 1, [cells[index] for cells in columns.values()])
         for index in range(len(records))
     ]
     return TextTable(table.path, list(columns), rows, "row")
+
+
+def _with_model_classes(
+    values: list[object], classes: Sequence[str], known: Mapping[str, str]
+) -> list[object]:
+    """Give class numbers the model's names, if it knows every class that occurs."""
+    listed = (value if isinstance(value, list) else [value] for value in values)
+    used = {_class_of(number, classes) for numbers in listed for number in numbers} - {None}
+    is_known = all(spelling(str(name)) in known for name in used)
+    own = [known.get(spelling(name)) for name in classes] if is_known else range(len(classes))
+    return [_class_of(value, own) for value in values]
 
 
 def _class_of(value: object, classes: Sequence[object]) -> object:

@@ -13,6 +13,7 @@ from narrowgauge.data import folders
 from narrowgauge.data.annotations import lists
 from narrowgauge.data.arrow_tables import MOST_TABLE_BYTES, ArrowTable
 from narrowgauge.data.audio_files import AUDIO_SUFFIXES, MOST_SECONDS
+from narrowgauge.data.columns import LABEL_COLUMNS
 from narrowgauge.data.dataset import Skipped
 from narrowgauge.data.delimited import TextRow
 from narrowgauge.data.folders import Listing
@@ -51,7 +52,13 @@ def unpack_table(
         for position, row in enumerate(table.rows([column], MOST_TABLE_BYTES), 1):
             files.append(_write(row[column], scratch / f"row {position:07}", is_audio))
     reason = f"its `{column}` is not in the table"
-    listing = _listed(files, from_arrow(table, model_classes, plain_only=True), columns, reason)
+    others = from_arrow(table, model_classes, plain_only=True)
+    if columns.label is None:  # a published table has many columns that are no labels
+        stated = [name for name in others.header or () if table.class_names(name)]
+        names = (*LABEL_COLUMNS, *lists.TEXT_COLUMNS) if is_audio else LABEL_COLUMNS
+        if not others.find_all(names):
+            columns = columns._replace(label=stated[0] if len(stated) == 1 else "none")
+    listing = _listed(files, others, columns, reason)
     listing.label_files = list(table.files)
     return listing
 

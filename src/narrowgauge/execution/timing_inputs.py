@@ -1,7 +1,7 @@
 """Chooses what a model is fed while it is timed: the user's samples, or generated values."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import cycle, islice
 from typing import TypeAlias
@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from narrowgauge.data.generated import complete_shapes, generate_inputs
-from narrowgauge.data.samples import Sample, Samples, spread_positions
+from narrowgauge.data.samples import Samples, Subset, spread_positions
 from narrowgauge.data.shapes import Shapes, axis_names, batch_axes, batch_size, named_sizes, size_of
 from narrowgauge.errors import DataError
 from narrowgauge.graph import Port
@@ -78,21 +78,12 @@ def _stacked(rows: Sequence[Mapping[str, Array]], axes: Mapping[str, int]) -> Fe
     return feed
 
 
-class OfMiddlingLength:
-    """The middle batch of some texts that are sorted by their length in characters."""
-
-    def __init__(self, samples: Samples, batch: int) -> None:
-        positions = spread_positions(len(samples), _BATCHES_SORTED * batch)
-        lengths = [len(sample.details.get("text", "")) for sample in samples.read(positions)]
-        by_length = [position for _, position in sorted(zip(lengths, positions, strict=True))]
-        self._samples = samples
-        self._positions = by_length[max(0, (len(by_length) - batch) // 2) :][:batch]
-
-    def __len__(self) -> int:
-        return len(self._positions)
-
-    def read(self, indices: Iterable[int]) -> Iterator[Sample]:
-        return self._samples.read(self._positions[index] for index in indices)
+def of_middling_length(samples: Samples, batch: int) -> Samples:
+    """Return the middle batch of some texts that are sorted by their length in characters."""
+    positions = spread_positions(len(samples), _BATCHES_SORTED * batch)
+    lengths = [len(sample.details.get("text", "")) for sample in samples.read(positions)]
+    by_length = [position for _, position in sorted(zip(lengths, positions, strict=True))]
+    return Subset(samples, by_length[max(0, (len(by_length) - batch) // 2) :][:batch])
 
 
 def work_depends_on_data(operator_types: Iterable[str]) -> bool:

@@ -21,7 +21,9 @@ def update_config(folder: Path) -> None:
     models = [*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]
     chunks = {model.name: 1 for model in models if model.with_suffix(".onnx_data").exists()}
     before = json.dumps(settings)
-    for own in (settings, *settings.get("device_config", {}).values()):
+    by_device = settings.get("device_config")
+    levels = settings, *(by_device.values() if isinstance(by_device, dict) else ())
+    for own in (level for level in levels if isinstance(level, dict)):
         if "use_external_data_format" in own:
             own["use_external_data_format"] = chunks or False
         if "dtype" in own:

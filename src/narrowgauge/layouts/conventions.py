@@ -36,3 +36,5 @@ class Conventions:
     """The files that all this was read from."""
     sidecars: Mapping[str, Path] = field(default_factory=dict)
     """The files that must lie beside the model, by what follows its name in theirs."""
+    beside_ir: Mapping[str, str] = field(default_factory=dict)
+    """The text of each file that must lie beside an IR, which has no room for metadata."""

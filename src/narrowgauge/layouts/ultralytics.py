@@ -4,8 +4,11 @@ import ast
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from narrowgauge import formats
 from narrowgauge.data.text_files import MOST_YAML_BYTES, parse_json, read_yaml
@@ -20,9 +23,14 @@ _OLDER_ATTACHMENTS = ("temp_meta.txt", "TFLITE_ULTRALYTICS_METADATA.json")
 def read(model: Path) -> Conventions | None:
     """Read a model's metadata, if Ultralytics exported it."""
     metadata = _metadata(model)
-    task = metadata.get("task")
-    if metadata.get("author") != "Ultralytics" and task not in TASKS:
+    if metadata.get("author") != "Ultralytics" and metadata.get("task") not in TASKS:
         return None
+    conventions = _conventions(metadata, model)
+    return replace(conventions, beside_ir={"metadata.yaml": yaml.safe_dump(dict(metadata))})
+
+
+def _conventions(metadata: Mapping[str, Any], model: Path) -> Conventions:
+    task = metadata.get("task")
     try:
         names, size = _value(metadata.get("names")) or {}, _value(metadata.get("imgsz"))
         class_names = tuple(map(str, names.values() if isinstance(names, dict) else names))

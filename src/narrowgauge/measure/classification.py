@@ -39,6 +39,11 @@ def _logits(scores: Array) -> Array:
     return np.log(np.maximum(scores, 1e-12)) if are_probabilities(scores) else scores
 
 
+def probabilities(scores: Array, temperature: float = 1.0) -> Array:
+    """Return one sample's class scores as probabilities, whether or not they are so already."""
+    return np.asarray(np.exp(log_softmax(_logits(scores) / temperature)))
+
+
 def _best(scores: Array, count: int) -> Array:
     return np.argsort(-np.asarray(scores, np.float64), kind="stable")[:count]
 
@@ -101,6 +106,12 @@ class _Ranked(NamedTuple):
     """The float model's probability that these k answers hold the label, at each temperature."""
 
 
+def _best_temperature(reference: Records) -> int:
+    """Return the position of the temperature at which the float model best predicts the labels."""
+    prior = -2 * np.log(_TEMPERATURES[:, 0]) ** 2
+    return int(np.argmax(sum(record.label_fit for record in reference) + prior))
+
+
 class TopK(MeanMetric):
     """Top-k accuracy."""
 
@@ -116,7 +127,7 @@ class TopK(MeanMetric):
         tempered = log_softmax(logits / _TEMPERATURES)
         fit = np.maximum(tempered[:, label], -12).astype(np.float32)  # a wrong label is no proof
         belief = np.exp(tempered[:, best]).sum(axis=1).astype(np.float32)
-        return _Ranked(label, int(best[0]), len(scores), label in best, fit, belief)
+        return _Ranked(label, int(best[0]), len(scores), bool(label in best), fit, belief)
 
     def _values(self, records: Records) -> Array:
         return np.array([100.0 * record.right for record in records])
@@ -125,12 +136,15 @@ class TopK(MeanMetric):
         """Steady the labelled drop with the one that the float model's calibrated confidence
         predicts.
         """
-        prior = -2 * np.log(_TEMPERATURES[:, 0]) ** 2
-        fitted = int(np.argmax(sum(record.label_fit for record in reference) + prior))
+        fitted = _best_temperature(reference)
         pairs = zip(reference, records, strict=True)
         expected = [100.0 * (one.belief[fitted] - two.belief[fitted]) for one, two in pairs]
         labelled = self._values(reference) - self._values(records)
         return steadied(mean_with_unseen(labelled, 100), mean_with_unseen(expected, 20), bias=0.3)
+
+    def temperature(self, reference_records: Records) -> float:
+        """Return the temperature that calibrates the float model's probabilities."""
+        return float(_TEMPERATURES[_best_temperature(reference_records), 0])
 
     def doubt(self, reference_records: Records) -> str | None:
         return _answer_doubt(*_columns(reference_records), reference_records[0].classes)
@@ -233,7 +247,7 @@ class ExpectedAccuracy(MeanMetric):
         self._decode, self._has_classes = decode, has_classes
 
     def _observe(self, sample: Sample, outputs: Outputs, reference: Outputs) -> _Believed | None:
-        beliefs = 100 * np.exp(log_softmax(_logits(self._decode(sample, reference))))
+        beliefs = 100 * probabilities(self._decode(sample, reference))
         scores = self._decode(sample, outputs)
         if scores.shape != beliefs.shape:
             return None

@@ -7,6 +7,7 @@ import numpy as np
 import scipy  # which loads `special` on first use
 
 from narrowgauge.data.samples import Sample
+from narrowgauge.errors import ModelError
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import SECOND, Outputs
 from narrowgauge.measure.outputs import first_text, token_mask
@@ -73,6 +74,11 @@ class Pooling:
         for step in self.steps:
             if step is None:
                 vector = vector / max(float(np.linalg.norm(vector)), 1e-12)
+            elif step.weights.shape[-1] != len(vector):
+                raise ModelError(
+                    f"A Dense module takes {step.weights.shape[-1]} values, but gets "
+                    f"{len(vector)}. Use the modules that were saved with this model."
+                )
             else:
                 vector = ACTIVATIONS[step.activation](step.weights @ vector + step.bias)
         return np.asarray(vector[None], np.float32)

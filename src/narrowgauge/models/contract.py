@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from narrowgauge.measure.metric import Metric, Records
     from narrowgauge.measure.scores import Scores
     from narrowgauge.measure.timing import Timings
-    from narrowgauge.options.commands import CompareOptions
+    from narrowgauge.options.commands import ApplyOptions, CompareOptions
     from narrowgauge.options.context import Context
     from narrowgauge.options.groups import Data, ModelOptions
     from narrowgauge.options.target import Target
@@ -72,7 +72,7 @@ class Model(Protocol):
     def subject(self, conditions: Conditions) -> Subject:
         """Load the model for a benchmark, and run it once."""
 
-    def apply(self, plan: Path, output: Path, delivery: Delivery) -> Written:
+    def apply(self, plan: Path, options: ApplyOptions, delivery: Delivery) -> Written:
         """Write the model that a stored plan describes."""
 
 

@@ -120,7 +120,7 @@ class BenchmarkOptions(
     threads: Annotated[Sweep, _sweep("CPU threads.", "-nthreads")] = None
 
     def unpacked(self, others: Sequence[PathLike]) -> Self:
-        """Return them with a list as `model`, and a BenchmarkConfiguration's fields filled in."""
+        """Return these options with the other models added, and any configuration filled in."""
         if not isinstance(self.model, BenchmarkConfiguration):
             return replace(self, model=[*self.model_names, *others])
         overrides = self.given().keys() - {"model"}

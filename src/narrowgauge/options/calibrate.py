@@ -93,9 +93,16 @@ class SearchOptions(Options):
     allow: Annotated[
         str | Sequence[str] | None,
         Flag(
-            "Also spend the threshold on less work: prune, merge-tokens, resize, or all.",
+            "Also spend the threshold on less work: prune, merge-tokens, resize, cascade, or all.",
             "MOVES",
             kind=list[str],
+        ),
+    ] = None
+    draft: Annotated[
+        PathLike | None,
+        Flag(
+            "A small float model with the same inputs and classes, for a cascade's first stage.",
+            kind=Path,
         ),
     ] = None
     standard_operators: Annotated[
@@ -139,7 +146,8 @@ class SearchOptions(Options):
     def allowed_names(self) -> set[str]:
         """Return the words of --allow, in the spelling of the moves' own names."""
         words = (word for name in names_in(self.allow) for word in name.split())
-        return {word.lower().replace("_", "-") for word in words}
+        names = {word.lower().replace("_", "-") for word in words}
+        return names if self.draft is None else names | {"cascade"}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -198,14 +206,14 @@ class CalibrateOptions(
     def __post_init__(self) -> None:
         super().__post_init__()
         check_threshold(self.threshold)
-        for name in () if self.search else ("strict", "export_finalists", "allow"):
+        for name in () if self.search else ("strict", "export_finalists", "allow", "draft"):
             if getattr(self, name):
                 raise OptionError(
                     f"{flag_of(name)} needs the search, which --no-search skips. Drop one."
                 )
 
     def unpacked(self) -> Self:
-        """Return them with a CalibratorConfiguration's fields filled in, where none was given."""
+        """Return these options, with a CalibratorConfiguration's fields where none was given."""
         if not isinstance(self.model, CalibratorConfiguration):
             return self
         overrides = self.given().keys() - {"model"}

@@ -80,6 +80,7 @@ class ApplyOptions(WritingOptions):
     plan: PathLike = field(kw_only=False)
     output: PathLike = field(kw_only=False)
     weights: PathLike | None = None
+    draft: PathLike | None = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from narrowgauge import formats
 from narrowgauge.data.companions import model_config, model_vocabulary
 from narrowgauge.data.dataset import Dataset
@@ -117,11 +119,19 @@ def _task(preview: Preview, model: PathLike | None, options: MetricOptions) -> T
     """Join what the user says about the outputs with what the model's own files say."""
     conventions, decoder = conventions_of(model), _decoder(options.decoder)
     roles, scored = _roles(options.role, preview), _scored_output(options.scored_output, preview)
-    is_left_to_us = decoder is None and not any(roles.values())
-    if conventions.head and not scored and (is_left_to_us or decoder == "yolov8"):
-        decoder = conventions.head
-    if conventions.first_role and is_left_to_us:
-        roles = {next(iter(preview[0][1])): conventions.first_role, **roles}
+    outputs = preview[0][1]
+    # What the user says of one output leaves the library's word on the others standing.
+    tables = [name for name, value in outputs.items() if np.ndim(value) == 3]
+    has_table = bool(tables) and scored in (None, tables[0])
+    table_role = roles.get(tables[0], OutputRole.EMBEDDING) if has_table else None
+    pooling = (
+        conventions.pooling if decoder is None and table_role is OutputRole.EMBEDDING else None
+    )
+    if conventions.first_role and decoder is None:
+        roles = {next(iter(outputs)): conventions.first_role, **roles}
+    if conventions.head and decoder in (None, "yolov8") and has_table and tables[0] not in roles:
+        is_whole = not scored and None not in roles.values()
+        decoder = conventions.head if is_whole or len(outputs) == 1 else decoder
     return Task(
         preview,
         decoder,
@@ -130,7 +140,7 @@ def _task(preview: Preview, model: PathLike | None, options: MetricOptions) -> T
         model_config(model),
         lambda: _vocabulary(model, options.vocabulary),
         roles,
-        conventions.pooling if is_left_to_us and not scored else None,
+        pooling,
     )
 
 

@@ -60,6 +60,8 @@ from narrowgauge.options.groups import Data, DataOptions, ModelOptions
 from narrowgauge.scratch import scratch_folder
 
 NUMPY_SUFFIXES = (".npz", ".npy")
+_MOST_ILLUSTRATIONS = 4
+"""A data set's README may have so many images, which are no samples."""
 EMBEDDING_WIDTH = 32
 """An output at least this wide is taken for an embedding rather than a pair's scores."""
 
@@ -179,8 +181,7 @@ class _Opener:
             group = None if self._label_list else self.options.group_column
             samples = numpy_files.open_numpy_file(path, self.ports, self._steps(), group)
             return self._labelled(samples)
-        has_files = path.is_dir() and find_files(path, SAMPLE_SUFFIXES)
-        if not has_files and (table := open_table(path)):
+        if table := self._table_at(path):
             return self._from_table(table)
         if self._holds_audio(path):
             find_clips = partial(audio.find_clips, scratch=self._scratch)
@@ -244,6 +245,11 @@ class _Opener:
         samples = numpy_files.open_numpy_folder(listing.images, self.ports, self._steps(), None)
         samples.labels = listing.labels
         return _with_listing(samples, listing)
+
+    def _table_at(self, path: Path) -> ArrowTable | None:
+        """Open the Parquet or Arrow here, unless it only lies beside the samples' own files."""
+        own_files = find_files(path, SAMPLE_SUFFIXES) if path.is_dir() else []
+        return None if len(own_files) > _MOST_ILLUSTRATIONS else open_table(path)
 
     def _from_table(self, table: ArrowTable) -> Dataset:
         """Open a Parquet or Arrow table: its images or audio, or else its texts."""

@@ -52,6 +52,10 @@ class Resizing(Record):
     coordinates: dict[str, Coordinates] = Field(default_factory=dict)
     open_sizes: OpenSizes | None = Field(default=None, exclude_if=lambda value: value is None)
     """The rule for other sizes. Without it, any image is shrunk in proportion, however small."""
+    crop: tuple[PositiveInt, PositiveInt] | None = Field(
+        default=None, exclude_if=lambda value: value is None
+    )
+    """The size of the centre that is cut out first, of an image whose size is fixed."""
 
 
 def shrink_input(editor: Editor, resizing: Resizing, keeps_ports: bool = True) -> None:
@@ -68,7 +72,12 @@ def shrink_input(editor: Editor, resizing: Resizing, keeps_ports: bool = True) -
             raise ModelError(f"The input {resizing.input!r} has no fixed size.")
         given = _sides_of(image, axes)
         shrunk = (_within_checked if resizing.open_sizes else _in_proportion)(given, resizing)
-    small = _resized(image, axes, shrunk)
+    if resizing.crop:
+        if isinstance(given, Term) or outputs:
+            raise ModelError(f"The input {resizing.input!r} cannot be cropped.")
+        for axis, whole, kept in zip(axes, resizing.seen, resizing.crop, strict=True):
+            image = image.slice(axis, (whole - kept) // 2, (whole + kept) // 2)
+    small = image if resizing.crop == resizing.size else _resized(image, axes, shrunk)
     editor.redirect(resizing.input, small.name)
     resizer.read[resizing.input] = {axis: small.shape[axis] for axis in axes}
     resizer.run()

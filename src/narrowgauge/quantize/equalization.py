@@ -132,6 +132,14 @@ def best_equalization(
     return options[int(np.argmin(noises))] if min(noises) < worth * plain else None
 
 
+def fitted_to(equalized: Equalized, tensor: TensorStatistics) -> Equalized:
+    """Keep the factors that were chosen for another model, and widen their range for this one."""
+    assert tensor.channels is not None
+    factors, (low, high) = equalized
+    lowest, highest = (tensor.channels.low * factors).min(), (tensor.channels.high * factors).max()
+    return Equalized(factors, (min(low, float(lowest)), max(high, float(highest))))
+
+
 def _options(channels: Channels, span: Range, static: bool, folded: bool) -> Iterator[Equalized]:
     """Yield an equalization for each migration strength."""
     tiny = np.float32(1e-20)

@@ -82,6 +82,21 @@ Structure: TypeAlias = dict[str, Any]
 """The record of each move that edits the graph, under that move's key. Its type is the move's."""
 
 
+class Stage(Record):
+    """An early stage of a cascade, which answers the samples that it is sure of."""
+
+    plan: "Plan"
+    """The stage's own model. That of a draft has the draft's hash."""
+    output: str
+    least_gap: float = Field(allow_inf_nan=False)
+    """The stage is sure where the two best values of `output` are at least this far apart."""
+
+
+def stage_prefix(position: int) -> str:
+    """Return what the names of an early stage's operators begin with, in the written model."""
+    return f"cascade/stage{position + 1}/"
+
+
 class Plan(Document):
     """Every decision about one model file. Layers that are not listed stay in float."""
 
@@ -107,6 +122,13 @@ class Plan(Document):
     structure: Structure | None = Field(None, exclude_if=lambda value: value is None)
     skips: dict[str, str] = Field({}, exclude_if=lambda value: not value)
     """For each residual addition that stays in float, the input that is rounded all the same."""
+
+    stages: tuple[Stage, ...] = Field(default=(), exclude_if=lambda value: not value)
+    """The models that run first, in a cascade. All the other fields are those of its last stage."""
+
+    def models(self) -> list["Plan"]:
+        """List the Plan of each stage by itself, in running order."""
+        return [*(stage.plan for stage in self.stages), self.model_copy(update={"stages": ()})]
 
     def scales_in(self, precision: Precision) -> dict[str, Scale]:
         return self.int16_scales if precision is Precision.INT16_ACTIVATIONS else self.scales

@@ -13,6 +13,7 @@ from narrowgauge.quantize.equalization import (
     can_fold,
     can_multiply,
     can_round_by_channel,
+    fitted_to,
     integer_readers,
     multiplies_for_free,
 )
@@ -103,8 +104,14 @@ class Planner:
         excluded: Mapping[str, str],
         structure: Structure | None = None,
         format_version: PlanVersion = 1,
+        unedited: "Planner | None" = None,
     ) -> None:
-        """With a `structure`, `source` is the model that it has been applied to."""
+        """With a `structure`, `source` is the model that it has been applied to.
+
+        The weights that it left alone are then rounded as `unedited` rounds them, so that the
+        stages of a cascade can share them.
+        """
+        self._unedited = unedited
         self.network = source.network
         self.platform = platform
         self.statistics = without_padding(self.network, statistics) | {
@@ -311,10 +318,22 @@ class Planner:
         is_sound = seen.is_moderate and layer.weights is not None and layer.weights.peak < LARGEST
         return seen.channels if is_sound and len(axes) == 1 else None
 
+    def _twin_of(self, layer: Layer) -> Layer | None:
+        """Return the unedited model's layer of this name, if it has the same weights."""
+        twin = self._unedited.network.by_name.get(layer.name) if self._unedited else None
+        if not (self._unedited and twin and twin.weights and layer.weights):
+            return None
+        own, other = ((w.inputs, w.outputs, w.peak) for w in (layer.weights, twin.weights))
+        return twin if own == other and self._unedited._channels(twin) is not None else None
+
     def _equalization(
         self, tensor: str, readers: list[Layer], static: bool, folded: bool
     ) -> Equalized | None:
         key = (tensor, static, folded, *(reader.name for reader in readers))
+        twins = [twin for reader in readers if (twin := self._twin_of(reader))]
+        if self._unedited and len(twins) == len(readers) and key not in self._equalizations:
+            shared = self._unedited._equalization(twins[0].inputs[0], twins, static, folded)
+            self._equalizations[key] = shared and fitted_to(shared, self.statistics[tensor])
         if key not in self._equalizations:
             channels = self.statistics[tensor].channels
             assert channels is not None
@@ -362,9 +381,10 @@ class Planner:
             ),
         )
         recent = self._layers.setdefault(layer.name, {})
-        layer_plan = recent.pop(key, None) or plan_weights(
-            layer, job, equalizations, self._channels(layer)
-        )
+        channels = self._channels(layer)
+        if self._unedited and job.compensate and (twin := self._twin_of(layer)):
+            channels = self._unedited._channels(twin)
+        layer_plan = recent.pop(key, None) or plan_weights(layer, job, equalizations, channels)
         recent[key] = layer_plan
         if len(recent) > 2:  # rounding offsets are as large as the weights
             del recent[next(iter(recent))]

@@ -139,6 +139,13 @@ class Setting(Record):
     timed_shapes: dict[str, tuple[int, ...]]
 
 
+class Exit(Record):
+    """One stage of a cascade, with the share of the held-out samples that it answers."""
+
+    name: str
+    share: float
+
+
 class Reuse(Record):
     """The work that was taken, wholly or in part, from earlier runs."""
 
@@ -177,6 +184,9 @@ class CalibrationResult(Reportable, Hosted):
     speed_confirmed: bool | None = None
     """False where a busy machine, noise or the time budget left the speed-up an estimate."""
     latency_ms: float | None = None
+    slowest_ms: float | None = None
+    """The latency of a cascade's costliest path. Its `latency_ms` is a mean."""
+    exits: tuple[Exit, ...] = ()
     float_latency_ms: float | None = None
     default_precision_latency_ms: float | None = None
     """The float model's latency where the runtime defaults to a narrower type, such as bf16."""
@@ -243,6 +253,18 @@ def scope_of(result: CalibrationResult) -> list[str]:
     return scope
 
 
+def path_lines(result: CalibrationResult) -> list[str]:
+    """Describe a cascade's exits in one line, and then each in full."""
+    if not result.exits:
+        return []
+    slowest = q.number(result.slowest_ms)
+    shares = ", ".join(f"{exit.share:.0%}" for exit in result.exits)
+    return [
+        f"its stages answer {shares} of the samples; the slowest path takes {slowest} ms",
+        *(f"{exit.share:.0%}: {exit.name}" for exit in result.exits),
+    ]
+
+
 def device_rows(result: CalibrationResult) -> dict[str, list[str]]:
     """List what firmware must know: the ports' scales, and the footprint."""
     rows = {
@@ -299,6 +321,7 @@ def _calibration_page(result: CalibrationResult, evidence: Evidence) -> Page:
         layers=layers.compared_layers(evidence.layers, evidence.histograms, reasons),
         latency=charts.latencies(evidence.latencies, "The runs that the speed-up is from."),
         notes=[
+            *(f"Cascade: {line}." for line in path_lines(result)),
             *dict.fromkeys(filter(None, (result.next_step, *result.notes))),
             *(f"{metric.name}: {metric.caveat}" for metric in result.metrics),
         ],

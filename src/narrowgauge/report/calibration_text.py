@@ -15,6 +15,7 @@ from narrowgauge.report.calibration import (
     LayerOutcome,
     device_rows,
     integer_work,
+    path_lines,
     scope_of,
 )
 from narrowgauge.report.generation import generation_rows
@@ -61,6 +62,7 @@ def _main_rows(result: CalibrationResult) -> dict[str, list[str]]:
         "Files": [str(path) for path in (result.output, result.plan) if path],
         "Accuracy": accuracy,
         "Latency": _latency(result)[:1],
+        "Cascade": path_lines(result)[:1],
         "Size": size,
         "Holds for": [scope] if scope else [],
         "Next": [result.next_step] if result.next_step else [],
@@ -90,6 +92,7 @@ def _all_rows(result: CalibrationResult) -> dict[str, list[str]]:
         "Recipe" if result.output else "Closest": [result.recipe] if result.recipe else [],
         "Accuracy": [line for metric in result.metrics for line in _accuracy(metric)],
         "Latency": _latency(result),
+        "Cascade": path_lines(result),
         **generation_rows(result.generation),
         "Size": _size(result),
         **device_rows(result),

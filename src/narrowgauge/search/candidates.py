@@ -82,7 +82,7 @@ def trusted_drops(assessment: Assessment) -> tuple[float, ...]:
     """Return the smallest limits that the candidate would pass, with a margin at a low SQNR."""
     if assessment.excess > 1:
         return (math.inf,) * len(assessment.estimates)
-    errors = _CLEAR if assessment.error > _LOW_SQNR_ERROR else 0
+    errors = _CLEAR if assessment.error > _LOW_SQNR_ERROR and not assessment.rules_out_luck else 0
     return tuple(
         estimate.value + errors * estimate.standard_error for estimate in assessment.estimates
     )
@@ -146,6 +146,11 @@ class Candidates:
             except TrialFailedError:
                 self._errors[key] = math.inf
         return self._errors[key]
+
+    def note(self, recipe: Recipe, cost: Cost, assessment: Assessment) -> Candidate:
+        """Record a candidate that a move has measured in its own way."""
+        self._known[recipe] = Candidate(recipe, cost, assessment)
+        return self[recipe]
 
     def note_failure(self, recipe: Recipe, failure: TrialFailedError) -> None:
         """Record that a finalist failed after its trials, so that it is not proposed again."""

@@ -12,6 +12,8 @@ from narrowgauge.quantize.planner import Config, Planner
 from narrowgauge.search.moves import Move
 from narrowgauge.search.recipes import Recipe
 
+_PLANS_KEPT = 12
+
 
 @dataclass
 class ConfigMove(Move):
@@ -26,6 +28,10 @@ class ConfigMove(Move):
     @abstractmethod
     def describe(self, config: Config, choices: Mapping[str, Hashable]) -> str:
         """Describe these choices in a few words, for the result."""
+
+    def finish(self, plan: Plan, config: Config, choices: Mapping[str, Hashable]) -> Plan:
+        """Return the Plan with whatever this move adds once the layers are planned."""
+        return plan
 
     def weights_kept(self, choices: Mapping[str, Hashable]) -> Mapping[str, float]:
         """Return the share of its weights that each layer keeps, where that is not all."""
@@ -53,6 +59,8 @@ class Planning:
         self._restructuring = restructuring
         self.planner, self.objective, self.percentiles = planner, objective, percentiles
         self.moves = [make_move(self) for make_move in moves]
+        self._slow_plans: dict[Recipe, Plan] = {}
+        """The last few Plans that took statistics of their own."""
         self.excess: Callable[[Plan], str] | None = None
         """Says what a Plan needs beyond the device's memory, where the search is to heed that."""
 
@@ -69,7 +77,15 @@ class Planning:
 
     def plan(self, recipe: Recipe) -> Plan:
         """Work out everything that a writer needs."""
-        return self.planner_for(recipe).plan(self.config(recipe))
+        config = self.config(recipe)
+        plan = self._slow_plans.pop(recipe, None)
+        if plan is None:
+            plan = self.planner_for(recipe).plan(config)
+            for move in self.moves_in(recipe):
+                plan = move.finish(plan, config, recipe.of(move.name))
+        if plan.layers and self.does_less_work(recipe):
+            self._slow_plans = dict([*self._slow_plans.items(), (recipe, plan)][-_PLANS_KEPT:])
+        return plan
 
     def planner_for(self, recipe: Recipe) -> Planner:
         """Return the Recipe's Planner. An edited graph takes new statistics, which is slow."""

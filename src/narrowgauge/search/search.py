@@ -1,10 +1,11 @@
 """The search for the cheapest model within the limits. It has no way to reach the holdout."""
 
+import heapq
 import math
 from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 
 from narrowgauge.platforms.table import FLOAT
 from narrowgauge.search import structural
@@ -17,7 +18,7 @@ from narrowgauge.search.candidates import (
     is_clearly_within,
     suspicion,
 )
-from narrowgauge.search.moves import Move
+from narrowgauge.search.moves import CombiningMove, Move
 from narrowgauge.search.path import Path, Proposal
 from narrowgauge.search.recipes import Choice, Offer, Recipe
 from narrowgauge.search.trials import Cost, OutOfTimeError, TrialFailedError, Trials
@@ -96,6 +97,7 @@ class Search:
         self._starts, self._trials, self._settings = starts, trials, settings
         self._moves = [move for move in moves if not move.is_structural]
         self._structural = [move for move in moves if move.is_structural]
+        self._combining = [move for move in moves if isinstance(move, CombiningMove)]
         self._bases: list[Recipe] = []
         self._paths: dict[tuple[Recipe, bool], Path] = {}
         self._avoids_suspects = False
@@ -104,6 +106,7 @@ class Search:
     def alphas(self) -> tuple[float, ...]:
         """Return each possible finalist's share of the 5% chance that a bound is wrong."""
         later = len(_LESS_ERROR) + (structural.FINALISTS if self._structural else 0)
+        later += sum(move.most_finalists for move in self._combining)
         return FIRST_ALPHA, *[_OTHER_ALPHAS / later] * later
 
     def finalists(self) -> Iterator[Candidate]:
@@ -116,13 +119,36 @@ class Search:
         first = list(islice(whole, 1))
         try:
             if self._structural and (base := self._structural_base(first)):
-                self.walk = structural.Walk(base, self._structural, self.candidates, self._limits)
-                self.walks[self.walk] = self.walk.proposals
-                yield from self.walk.finalists(min(base.cost.value, self._settings.ceiling))
+                yield from self._structural_finalists(base)
         except OutOfTimeError:
             self.ran_out_of_time = True
         yield from first
         yield from whole
+
+    def _structural_finalists(self, base: Candidate) -> Iterator[Candidate]:
+        """Yield the finalists that do less work than the base, cheapest first."""
+        candidates, limits = self.candidates, self._limits
+        combining = [move for move in self._combining if move.has_place()]
+        moves = [move for move in self._structural if combining or not move.is_for_stages_only]
+        offers = [(move, offer) for move in moves for offer in move.offers(base, candidates, False)]
+        allowed = [offer for move, offer in offers if not move.is_for_stages_only]
+        self.walk = structural.Walk(structural.proposals_from(base, allowed), candidates, limits)
+        self.walks[self.walk] = self.walk.proposals
+        ceiling = min(base.cost.value, self._settings.ceiling)
+        walked = self.walk.finalists(ceiling)
+        first = list(islice(walked, 1))
+        _, *stages = structural.proposals_from(base, [offer for _, offer in offers])
+        combined = (move.finalists(base, stages, candidates, limits, ceiling) for move in combining)
+        yield from heapq.merge(
+            chain(first, walked), *map(self._in_time, combined), key=lambda own: own.cost.value
+        )
+
+    def _in_time(self, finalists: Iterator[Candidate]) -> Iterator[Candidate]:
+        """Yield finalists until the time runs out, which must not cost the other moves theirs."""
+        try:
+            yield from finalists
+        except OutOfTimeError:
+            self.ran_out_of_time = True
 
     def _structural_base(self, first: Sequence[Candidate]) -> Candidate | None:
         """Pick the candidate that the structural moves start from.

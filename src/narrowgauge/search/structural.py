@@ -19,7 +19,6 @@ from narrowgauge.search.candidates import (
     is_clearly_over,
     suspicion,
 )
-from narrowgauge.search.moves import Move
 from narrowgauge.search.path import Path, Proposal
 from narrowgauge.search.recipes import Offer
 from narrowgauge.search.trials import Assessment
@@ -101,33 +100,25 @@ def _smaller_steps(
     return [step for step in steps if path[0].cost < step.cost < start.cost]
 
 
+def proposals_from(base: Candidate, offers: Sequence[Offer]) -> list[Proposal]:
+    """List the base, and then ever cheaper proposals with ever more error."""
+    start = Proposal(base.recipe, base.cost.value, base.error)
+    path = [step for step in reversed(Path(start, offers).proposals) if step.cost < start.cost]
+    # Savings compound: a narrower layer has less to gain from fewer tokens.
+    cheaper = (
+        proposal._replace(cost=start.cost * math.exp(proposal.cost / start.cost - 1))
+        for proposal in (*_smaller_steps(start, offers, path), *path)
+    )
+    return [start, *cheaper]
+
+
 class Walk:
     """Walks along the structural moves' proposals, steered by the measured drops."""
 
     def __init__(
-        self,
-        base: Candidate,
-        moves: Sequence[Move],
-        candidates: Candidates,
-        limits: Sequence[float],
+        self, proposals: list[Proposal], candidates: Candidates, limits: Sequence[float]
     ) -> None:
-        self._candidates, self._limits = candidates, limits
-        offers = [offer for move in moves for offer in move.offers(base, candidates, False)]
-        start = Proposal(base.recipe, base.cost.value, base.error)
-        path = [
-            proposal
-            for proposal in reversed(Path(start, offers).proposals)
-            if proposal.cost < start.cost
-        ]
-        # Savings compound: a narrower layer has less to gain from fewer tokens.
-        self.proposals = [
-            start,
-            *(
-                proposal._replace(cost=start.cost * math.exp(proposal.cost / start.cost - 1))
-                for proposal in (*_smaller_steps(start, offers, path), *path)
-            ),
-        ]
-        """The base comes first, and then ever cheaper proposals with ever more error."""
+        self.proposals, self._candidates, self._limits = proposals, candidates, limits
         self._tried = [0]
 
     def finalists(self, ceiling: float) -> Iterator[Candidate]:

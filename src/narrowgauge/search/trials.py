@@ -45,6 +45,8 @@ class Assessment:
     """Above 1, it fails a check other than the metrics, and by about that factor of error."""
     cautious_use: float = 0.0
     """The share of the allowed error that it uses, with any margin that the trials keep."""
+    rules_out_luck: bool = False
+    """Its drop was predicted from every changed answer, so a low SQNR raises no further doubt."""
 
 
 @dataclass(frozen=True)

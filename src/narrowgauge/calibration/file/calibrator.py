@@ -15,13 +15,16 @@ from narrowgauge.calibration.destination import Destination
 from narrowgauge.calibration.file import microcontroller, spot_check, state
 from narrowgauge.calibration.file.description import FileDescriber
 from narrowgauge.calibration.file.evidence import evidence_of
+from narrowgauge.calibration.file.figures import paths_of
 from narrowgauge.calibration.file.finalist import TIMING_SHARE, FileChecks, FileFinalist
 from narrowgauge.calibration.holdout_record import HoldoutRecord, hashes_of_samples
 from narrowgauge.calibration.moves import catalogue
+from narrowgauge.calibration.moves.cascade import Cascade
 from narrowgauge.calibration.moves.restructurer import Restructurer
 from narrowgauge.calibration.moves.structural import StructuralMove
 from narrowgauge.calibration.stopwatch import Stopwatch
 from narrowgauge.calibration.workbench.building import SECONDS_EACH, Workbench
+from narrowgauge.calibration.workbench.exits import StageRunner
 from narrowgauge.calibration.workbench.trials import MeasuredTrials, as_a_trial
 from narrowgauge.calibration.workbench.workload import Workload
 from narrowgauge.comparison.sides import Side
@@ -61,6 +64,8 @@ _COST_OF_OBSERVING = 4
 """Gathering a sample's statistics takes about this many runs of the float model."""
 _RUNS_FOR_EACH_PROBE = 8
 _FEWEST_SEARCHED = 4
+_MOST_TO_STEER_A_CASCADE = 2000
+"""With more unlabelled samples, the scale that the labels give is what stays in doubt."""
 
 
 class FileCalibrator:
@@ -83,6 +88,8 @@ class FileCalibrator:
         self._job, self._platform, self._stack = job, platform, stack
         self.workbench, self.workload = workbench, workload
         self.name, self.destination, self._allowed_moves = name, destination, allowed_moves
+        self._has_cascade = catalogue.allows_cascade(job.options.allowed_names)
+        self._moves = catalogue.STRUCTURAL_MOVES if self._has_cascade else allowed_moves
         self.needs_integers = platform.needs_integers
         self.runs_only_integers = platform.integers_only
         self.holdout_record: HoldoutRecord | None = None
@@ -112,10 +119,10 @@ class FileCalibrator:
 
     def split(self) -> None:
         options, workload, ports = self._job.options, self.workload, self.workbench.reference.inputs
-        wishes = (
-            m.samples_wanted(self.workbench, workload.calibration) for m in self._allowed_moves
-        )
+        wishes = (m.samples_wanted(self.workbench, workload.calibration) for m in self._moves)
         wanted = max(wishes, default=0)
+        if self._has_cascade and workload.calibration is not workload.checking:
+            wanted += _MOST_TO_STEER_A_CASCADE
         self._longest = longest_sample(ports, workload.checking) if options.search else None
         self.samples = workload.divide(options.search, options.seed, wanted, self._longest)
 
@@ -195,6 +202,10 @@ class FileCalibrator:
         description = describer.description(decision)
         if self._search is None:
             return description
+        if decision.chosen and decision.chosen.speed:
+            chosen, runner = decision.chosen, self._examination.stage_runner
+            paths = paths_of(self._planning, chosen.candidate.recipe, decision.chosen.speed, runner)
+            description = description._replace(fields={**description.fields, **paths})
         all_notes = (*self._search_notes(decision, self._search), *description.notes)
         return description._replace(notes=all_notes, next_step=self._moves_worth_trying(decision))
 
@@ -241,7 +252,7 @@ class FileCalibrator:
         built = self.workbench.build(plan)
         files = list(built.parent.iterdir())
         if any(file.stem != built.stem for file in files):  # the model names its weights' file
-            self.workbench.source_for(plan.structure).write(plan, path)
+            self.workbench.write(plan, path)
             return
         for file in files:
             shutil.copyfile(file, path if file == built else path.with_suffix(file.suffix))
@@ -299,6 +310,7 @@ class FileCalibrator:
             refuse_blank_state(self._state, seen)
         if workbench.has_replica:
             on_device = replace(self._probes, reference=workbench.deployed)
+        exit_samples = job.budget.count(0.03, self._seconds_per_sample / 2, len(self._holdout))
         self._examination = FileChecks(
             job,
             workbench,
@@ -307,6 +319,7 @@ class FileCalibrator:
             on_device,
             self._platform.is_this_machine,
             self._probes.holds_for,
+            StageRunner(workbench, self.workload.checking, self.samples.holdout[:exit_samples]),
         )
 
     def _holdout_record(self, preview: Preview) -> HoldoutRecord:
@@ -371,13 +384,19 @@ class FileCalibrator:
             lambda share, done: job.budget.has_spent(0.35 * share),
         )
         microcontroller.check_layers(self.workbench.source, self._platform, planner.statistics)
-        allowed = (partial(move, restructurer=restructurer) for move in self._allowed_moves)
-        moves: list[Callable[[Planning], ConfigMove]] = [*MOVES, *allowed]
-        return Planning(planner, moves, options.objective, options.percentiles, restructurer)
+        structural = (partial(move, restructurer=restructurer) for move in self._moves)
+        moves: list[Callable[[Planning], ConfigMove]] = [*MOVES, *structural]
+        if self._has_cascade:
+            moves.append(partial(Cascade, restructurer=restructurer, gate=self.gate))
+        planning = Planning(planner, moves, options.objective, options.percentiles, restructurer)
+        for move in restructurer.moves.values():
+            move.is_for_stages_only = type(move) not in self._allowed_moves
+        return planning
 
     def _search_notes(self, decision: Decision, search: Search) -> Iterator[str]:
         """Yield what the search found besides its winner."""
         allow, chosen = [move.name for move in self._allowed_moves], decision.chosen
+        allow += [Cascade.name] if self._has_cascade else []
         winner = chosen.candidate if chosen and chosen.verdict else None
         if self._never_fits:
             yield notes.NEVER_FITS
@@ -388,12 +407,14 @@ class FileCalibrator:
         if allow and not (winner and self.does_less_work(winner.recipe)):
             walk = None if search.ran_out_of_time else search.walk
             has_place = len(walk.proposals) > 1 if walk else None
+            if self._has_cascade and walk and Cascade.name not in self._obstacles:
+                has_place = True
             yield notes.nothing_spent(allow, has_place, self._obstacles)
 
     def _moves_worth_trying(self, decision: Decision) -> str | None:
         """Suggest --allow for a proven model that uses little of its threshold."""
         chosen = decision.chosen
-        if self._allowed_moves or decision.verdict != "met" or chosen is None:
+        if self._job.options.allowed_names or decision.verdict != "met" or chosen is None:
             return None
         if budget_used(chosen.assessment, self.limits) > _ROOM:
             return None

@@ -71,13 +71,15 @@ class FileDescriber:
         if is_delivered and planner.platform.needs_integers:
             fields = microcontroller.device_figures(path, planner.platform, self.job.options)
         microcontroller.ask_vela(path, planner.platform)
-        kernels = self._profiled(path, planner.network)
+        # The figures by layer are those of a cascade's last stage, which has the user's layers.
+        size = bytes_in_folder(path.parent)
+        kernels = self._profiled(workbench.build(plan.models()[-1]), planner.network)
         placement = planner.place(planning.config(recipe))
         weighted = (layer.name for layer in planner.network.layers if layer.weights)
         return {
             **fields,
             **figures.execution(planner, placement, kernels),
-            "size": bytes_in_folder(path.parent),
+            "size": size,
             "runtime_operators": figures.runtime_operators(planner.network, plan, kernels),
             "unreached": [name for name in weighted if name in placement.unreached],
             "recipe": planning.describe(recipe),
@@ -122,7 +124,9 @@ class FileDescriber:
         workbench, chosen = self.workbench, decision.chosen
         if chosen and decision.delivers:
             plan = self.planning.plan(chosen.candidate.recipe)
-            if plan.structure:
+            if plan.stages:
+                yield notes.CASCADED
+            if any(model.structure for model in plan.models()):
                 yield notes.RESTRUCTURED
             if SKIP_PADDING in plan.rewrites:
                 yield notes.skips_padding(padding_share(workbench.timed_inputs))

@@ -3,6 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from narrowgauge.calibration.moves.cascade import Cascade, stages_of
+from narrowgauge.calibration.stopwatch import Speed
+from narrowgauge.calibration.workbench.exits import StageRunner
 from narrowgauge.calibration.workbench.trials import layers_of
 from narrowgauge.graph.work import Work
 from narrowgauge.platforms.table import Precision
@@ -12,8 +17,10 @@ from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.planner import Planner
 from narrowgauge.quantize.source import FUSE_ATTENTION
 from narrowgauge.quantize.work import other_work, total_work, with_weights, work_shares
-from narrowgauge.report.calibration import KEPT, LayerOutcome
+from narrowgauge.report.calibration import KEPT, Exit, LayerOutcome
 from narrowgauge.runtimes.contract import Kernel
+from narrowgauge.search.planning import Planning
+from narrowgauge.search.recipes import Recipe
 
 
 def execution(planner: Planner, placement: Placement, kernels: Sequence[Kernel]) -> dict[str, Any]:
@@ -81,3 +88,21 @@ def runtime_operators(network: Network, plan: Plan, kernels: Sequence[Kernel]) -
     if FUSE_ATTENTION in plan.rewrites:  # only the writer knows whether any attention matched
         added |= {kernel.type for kernel in kernels} & {"MultiHeadAttention"}
     return sorted(added - {""})
+
+
+def paths_of(
+    planning: Planning, recipe: Recipe, speed: Speed, held_out: StageRunner
+) -> dict[str, Any]:
+    """Return a cascade's exits and its slowest path, or nothing for any other model."""
+    if not (plan := planning.plan(recipe)).stages:
+        return {}
+    (move,) = (move for move in planning.moves if isinstance(move, Cascade))
+    names = [move.stage_in_words(stage) or "the whole model" for stage in stages_of(recipe)]
+    counts = np.bincount(held_out.exits(plan), minlength=len(names))
+    return {
+        "exits": [
+            Exit(name=name, share=count / counts.sum())
+            for name, count in zip(names, counts, strict=True)
+        ],
+        "slowest_ms": max(speed.timings[speed.name].phases),
+    }

@@ -7,6 +7,7 @@ from functools import cached_property
 from narrowgauge.calibration.contract import Coverage, Job, ScoredSetting
 from narrowgauge.calibration.stopwatch import CANDIDATE, Speed
 from narrowgauge.calibration.workbench.building import SECONDS_EACH, Workbench
+from narrowgauge.calibration.workbench.exits import StageRunner
 from narrowgauge.calibration.workbench.trials import as_a_trial
 from narrowgauge.execution.client import WorkerSession
 from narrowgauge.measure.checks import Check
@@ -33,6 +34,8 @@ class FileChecks:
     is_timed: bool
     holds_for: tuple[str, ...]
     """The lengths and the state that are checked, as phrases."""
+    stage_runner: StageRunner
+    """Finds a cascade's exits on the held-out samples. It reads no label."""
 
 
 @dataclass
@@ -51,9 +54,14 @@ class FileFinalist:
         def timer(names: Sequence[str], method: TimingMethod) -> Timings:
             session = self._session()
             with job.progress.step("Timing the finalist beside the float model"):
-                return workbench.timer({CANDIDATE: session})(names, method)
+                if not self.plan.stages:
+                    return workbench.timer({CANDIDATE: session})(names, method)
+                runner = self.examination.stage_runner
+                return runner.timer(runner.exits(self.plan), session)(names, method)
 
         cache, most = workbench.timing_cache("final", self._digest), job.budget.share(TIMING_SHARE)
+        if self.plan.stages:  # its speed depends on the samples
+            cache = cache.within(self.examination.stage_runner.exits(self.plan))
         return workbench.stopwatch.final_speed(cache, timer, 2 * SECONDS_EACH, most)
 
     def checks(self) -> Sequence[Check]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from narrowgauge.calibration.output_paths import folder_for, folder_to_copy, for
 from narrowgauge.calibration.workbench import workload
 from narrowgauge.calibration.workbench.building import Workbench
 from narrowgauge.calibration.workbench.sources import open_source
+from narrowgauge.calibration.workbench.stages import open_draft
 from narrowgauge.data.samples import Samples
 from narrowgauge.data.shapes import Shapes, parse_shapes
 from narrowgauge.delivery import Origin
@@ -27,8 +29,8 @@ from narrowgauge.execution.machine import HERE
 from narrowgauge.execution.spreading import join_cluster
 from narrowgauge.execution.timing_inputs import (
     Feed,
-    OfMiddlingLength,
     feeds_to_time,
+    of_middling_length,
     work_depends_on_data,
 )
 from narrowgauge.files import sha256_of
@@ -77,6 +79,10 @@ def open_calibrator(
         microcontroller.check_operators(source, platform)
         sha256 = sha256_of(*source.files)
         target = target.with_same_noise(layer.type for layer in source.network.layers)
+        draft = None
+        if options.draft is not None:
+            draft = open_draft(options.draft, model, source.format, platform.rewrites, scratch)
+            job.delivery.protect(draft.files)
         deployed = client.session(model, target.load_options, trusted=True)
         client.load(deployed)
     shapes = parse_shapes(options.shape, deployed.inputs)
@@ -99,6 +105,8 @@ def open_calibrator(
         if replicated := replica.of_file(local, deployed, work.calibration):
             reference, home = replicated, HERE
     setting = cache_keys.setting_of(home, home.runtime(target.runtime.name), reference.options)
+    layers, sorted_batch = source.network.layers, conventions_of(model).sorted_batch
+    feeds_for = partial(_feeds, reference, layers, work, shapes, options.batch_size, sorted_batch)
     workbench = Workbench(
         source,
         sha256,
@@ -106,18 +114,13 @@ def open_calibrator(
         deployed,
         reference,
         scratch,
-        _feeds(
-            reference,
-            source.network.layers,
-            work,
-            shapes,
-            options.batch_size,
-            conventions_of(model).sorted_batch,
-        ),
+        feeds_for(work.calibration),
         options.timing_iterations,
         cache_keys.model_cache(job.run_folder, (sha256, source.format, source.rewrites), setting),
         cluster,
         restructured,
+        feeds_for,
+        draft,
     )
     if options.search and platform.is_this_machine and options.objective == "latency":
         most_seconds = job.budget.share(_SHARE_FOR_REWRITES)
@@ -167,11 +170,11 @@ def _feeds(
     shapes: Shapes,
     batch_size: int | None,
     sorted_batch: int | None,
+    samples: Samples,
 ) -> list[Feed]:
     """Return the inputs to time the model on. `sorted_batch` is that of the model's library."""
     has_subgraphs = any(layer.subgraph for layer in layers)
     varies = has_subgraphs or work_depends_on_data(layer.type for layer in layers)
-    samples: Samples = work.calibration
     if sorted_batch and not (batch_size or shapes or work.keeps_padding):
-        samples, batch_size = OfMiddlingLength(samples, sorted_batch), sorted_batch
+        samples, batch_size = of_middling_length(samples, sorted_batch), sorted_batch
     return feeds_to_time(session, samples, shapes, batch_size, work.keeps_padding, varies)

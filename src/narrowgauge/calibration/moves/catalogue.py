@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from narrowgauge.calibration.moves.cascade import Cascade
 from narrowgauge.calibration.moves.merge_tokens import MergeTokens
 from narrowgauge.calibration.moves.prune import Prune
 from narrowgauge.calibration.moves.resize import ResizeInput
@@ -19,11 +20,16 @@ STRUCTURAL_MOVES: list[type[StructuralMove]] = [Prune, MergeTokens, ResizeInput]
 
 
 def allowed_moves(names: Collection[str]) -> list[type[StructuralMove]]:
-    """Return the moves that these words of --allow name."""
-    known = [move.name for move in STRUCTURAL_MOVES]
+    """Return the moves that edit the graph, of those that these words of --allow name."""
+    known = [*(move.name for move in STRUCTURAL_MOVES), Cascade.name]
     for name in sorted({*names} - {*known, "all"}):
         raise OptionError(f"Cannot allow {name!r}. Name {', '.join(known)}, or all.")
     return [move for move in STRUCTURAL_MOVES if move.name in names or "all" in names]
+
+
+def allows_cascade(names: Collection[str]) -> bool:
+    """Say whether these words of --allow name the cascade, whose early stages may use any move."""
+    return Cascade.name in names or "all" in names
 
 
 def restructured(source: Source, structure: Structure | None) -> Source:

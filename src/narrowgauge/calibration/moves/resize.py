@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,15 @@ _IN_PIXELS = 0.25
 """An output counts as in pixels if its largest value reaches this share of the image's side."""
 _LONGEST_STRIDE = 128
 """The largest power of two that a network is expected to need its sides to be multiples of."""
+_CROPS = (5 / 7, 4 / 7)
+"""The shares of each side that an early stage may keep: 160 and 128 of 224."""
+
+
+class Cropped(NamedTuple):
+    """The choice to cut out the image's centre, and to shrink that to `size`."""
+
+    size: tuple[int, ...]
+    crop: tuple[int, ...]
 
 
 @dataclass
@@ -77,9 +86,30 @@ class ResizeInput(StructuralMove):
                 offers.append(Offer(choice, base.cost.value * (share - 1), least))
         return offers
 
+    def for_early_stages(self) -> list[Choice]:
+        """Offer the image's centre, in which objects keep the size that the model knows them at.
+
+        That loses half as much as shrinking does, but is blind to the edge, so it needs a whole
+        model behind it.
+        """
+        image = self._unchanged
+        if image is None or self.name in self.restructurer.obstacles:
+            return []
+        if self._maps or self._coordinates or self._is_open.any():
+            return []
+        step = 32 if min(image.seen) >= 128 else 4
+        large, small = (
+            tuple(max(step, step * round(share * side / step)) for side in image.seen)
+            for share in _CROPS
+        )
+        crops = dict.fromkeys([(large, large), (small, large), (small, small)])
+        return [Choice(self.name, image.input, Cropped(*crop)) for crop in crops]
+
     def record(self, choices: Mapping[str, Any]) -> Resizing:
         assert self._unchanged is not None
         (size,) = choices.values()
+        if isinstance(size, Cropped):
+            return self._unchanged.model_copy(update=size._asdict())
         outputs = {"maps": self._maps, "coordinates": self._coordinates}
         changes = {"size": size, "open_sizes": self._open_sizes.get(size), **outputs}
         return self._unchanged.model_copy(update=changes)
@@ -90,11 +120,14 @@ class ResizeInput(StructuralMove):
 
     @staticmethod
     def format_version(record: Resizing) -> PlanVersion:
-        return 3 if record.open_sizes else 2
+        return 3 if record.open_sizes or record.crop else 2
 
     def describe(self, config: Config, choices: Mapping[str, Hashable]) -> str:
         resizing = self.record(choices)
         seen, size = ("×".join(map(str, sides)) for sides in (resizing.seen, resizing.size))
+        if resizing.crop:
+            crop = "×".join(map(str, resizing.crop))
+            return f"image cropped to {crop}" + ("" if crop == size else f" and shrunk to {size}")
         return f"image shrunk from {seen} to {size}"
 
     @cached_property

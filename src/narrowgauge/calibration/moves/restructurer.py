@@ -16,8 +16,9 @@ from narrowgauge.execution.tasks import in_groups
 from narrowgauge.measure.output_error import OutputError
 from narrowgauge.platforms.table import Platform, Scheme
 from narrowgauge.progress import Progress
-from narrowgauge.quantize.plan import Structure, digest_of
+from narrowgauge.quantize.plan import Plan, Structure, digest_of
 from narrowgauge.quantize.planner import Config, Outline, Planner, observers_for
+from narrowgauge.quantize.source import Source
 from narrowgauge.quantize.statistics import Observer, Statistics
 from narrowgauge.search.trials import OutOfTimeError
 
@@ -62,8 +63,22 @@ class Restructurer:
         seen, statistics = collector.collect(observers, self.split.observed, self._cache, has_spent)
         self._observed = self.split.observed[:seen]
         statistics = self._only_where_held_out(statistics)
-        return seen, Planner(
-            source, workbench.model_sha256, self.platform, statistics, self.excluded
+        sha256 = workbench.model_sha256
+        self._unedited = Planner(source, sha256, self.platform, statistics, self.excluded)
+        return seen, self._unedited
+
+    def draft_plan(self, config: Config) -> Plan:
+        """Observe the user's draft model, and plan it in this Config's scheme."""
+        assert self.workbench.draft is not None
+        source, sha256, _ = self.workbench.draft
+        statistics = self._statistics(source, config, sha256)
+        planner = Planner(source, sha256, self.platform, statistics, {})
+        return planner.plan(
+            replace(
+                config,
+                fallbacks=frozenset(),
+                kept=dict.fromkeys(planner.fragile_layers(config.scheme), "is fragile"),
+            )
         )
 
     def check_time(self) -> None:
@@ -87,11 +102,9 @@ class Restructurer:
         if config.scheme == PROBING:
             platform = replace(self.platform, integer_ports=False, integers_only=False)
             return Planner(source, workbench.model_sha256, platform, {}, {}, structure, version)
-        observers = observers_for(source.network, [config.scheme], self.platform, config.compensate)
-        collector = Collector(workbench, self.workload.calibration, self.progress, True, source)
-        cache = self._cache.within(digest_of(structure))
-        _, statistics = collector.collect(observers, self._observed, cache, lambda *_: False)
-        statistics = self._only_where_held_out(statistics)
+        statistics = self._only_where_held_out(
+            self._statistics(source, config, digest_of(structure))
+        )
         added = {
             layer.name: move.reason
             for move in self.moves.values()
@@ -100,8 +113,24 @@ class Restructurer:
         }
         kept = {**added, **self.excluded}
         return Planner(
-            source, workbench.model_sha256, self.platform, statistics, kept, structure, version
+            source,
+            workbench.model_sha256,
+            self.platform,
+            statistics,
+            kept,
+            structure,
+            version,
+            self._unedited,
         )
+
+    def _statistics(self, source: Source, config: Config, key: str) -> Statistics:
+        """Observe another model than the user's on the same samples. `key` stands for it."""
+        observers = observers_for(source.network, [config.scheme], self.platform, config.compensate)
+        collector = Collector(
+            self.workbench, self.workload.calibration, self.progress, True, source
+        )
+        cache = self._cache.within(key)
+        return collector.collect(observers, self._observed, cache, lambda *_: False)[1]
 
     def _only_where_held_out(self, statistics: Statistics) -> Statistics:
         """Mark as unreached each branch that no held-out sample takes, so it stays in float."""

@@ -70,6 +70,10 @@ class StructuralMove(ConfigMove):
         """Return how many calibration samples it could use, if it fits anything to them."""
         return 0
 
+    def for_early_stages(self) -> list[Choice]:
+        """List further choices that suit only a cascade's early stage. It follows `offers`."""
+        return []
+
     def apply(self, config: Config, choices: Mapping[str, Hashable]) -> Config:
         return replace(config, outline=(*config.outline, (self.name, tuple(choices.items()))))
 

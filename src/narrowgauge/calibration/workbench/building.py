@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING
 from narrowgauge import formats
 from narrowgauge.calibration.cache_keys import micro_version, setting_of
 from narrowgauge.calibration.stopwatch import DEFAULT, FLOAT, Stopwatch, Timer
+from narrowgauge.calibration.workbench.stages import Draft, join_stages
+from narrowgauge.data.samples import Samples
 from narrowgauge.device.worker import return_freed_memory
 from narrowgauge.execution.client import Client, WorkerSession
 from narrowgauge.execution.machine import Machine
@@ -68,6 +70,9 @@ class Workbench:
     cluster: "Cluster | None"
     restructure: Callable[[Source, Structure], Source]
     """Runs the passes of structural moves."""
+    feeds_for: Callable[[Samples], Sequence[Mapping[str, Array]]]
+    """Makes such feeds from other samples."""
+    draft: Draft | None = None
     losses: list[str] = field(default_factory=list)
     """A message for each candidate that crashed or hung the runtime."""
     scored_on_device: bool = False
@@ -136,7 +141,7 @@ class Workbench:
             started = time.monotonic()
             self.set_reference_aside()
             with self._writing(digest) as path:
-                self.source_for(plan.structure).write(plan, path)
+                self.write(plan, path)
             if self.float_size > _WORTH_COLLECTING:
                 gc.collect()  # the edited graph is a cycle, and holds a copy of the weights
             self.seconds_to_build = max(self.seconds_to_build, time.monotonic() - started)
@@ -144,6 +149,15 @@ class Workbench:
         if len(self._built) > _FILES_KEPT:
             shutil.rmtree(self._built.pop(next(iter(self._built))).parent, ignore_errors=True)
         return path
+
+    def write(self, plan: Plan, path: Path) -> None:
+        """Write the Plan's model at this path."""
+        if plan.stages:
+            join_stages(plan, [self.build(model) for model in plan.models()], path)
+        elif self.draft and plan.model_sha256 != self.model_sha256:
+            self.draft.source.write(plan, path)
+        else:
+            self.source_for(plan.structure).write(plan, path)
 
     def size(self, plan: Plan) -> int:
         """Return the bytes of the Plan's files."""
@@ -242,20 +256,23 @@ class Workbench:
         """Read the user's file, as `inspect` shows it."""
         return formats.load(self.model, self._options.weights)
 
-    def timer(self, candidates: Mapping[str, WorkerSession]) -> Timer:
-        """Return a Timer for these candidates and the float model."""
+    def timer(
+        self, candidates: Mapping[str, WorkerSession], feeds: Sequence[Mapping[str, Array]] = ()
+    ) -> Timer:
+        """Return a Timer for these candidates and the float model, on these or the usual feeds."""
+        feeds = feeds or self.feeds
         sessions = {FLOAT: self.deployed, **self._default_precision, **candidates}
 
         def timed(names: Sequence[str], method: TimingMethod) -> Timings:
             chosen = {name: sessions[name] for name in names}
             if not method.on_cpu_clock or self.deployed.settings.threads == 1:
-                return self._client.time(chosen, self.feeds, method)
+                return self._client.time(chosen, feeds, method)
             if self.float_size > _LARGE_MODEL:
                 for session in chosen.values():
                     self._client.unload(session)
             single = {name: session.on_one_thread() for name, session in chosen.items()}
             try:
-                return self._client.time(single, self.feeds, method)
+                return self._client.time(single, feeds, method)
             finally:
                 for session in single.values():
                     self._client.unload(session)

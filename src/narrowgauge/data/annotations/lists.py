@@ -27,7 +27,7 @@ from narrowgauge.data.tables import (
 )
 from narrowgauge.errors import DataError
 
-_TEXT_COLUMNS = ("text", "transcription", "transcript", "sentence", "words", "groundtruth")
+TEXT_COLUMNS = ("text", "transcription", "transcript", "sentence", "words", "groundtruth")
 _NAME_COLUMNS = (
     *("filename", "file", "filepath", "path", "image", "imagepath", "imagename", "imageid"),
     *("img", "name", "id"),
@@ -45,7 +45,7 @@ def read_label_table(path: Path, columns: Columns) -> TextTable:
     """Read a label list's rows, and its header if it has one."""
     if table := open_table(path):
         return from_arrow(table, plain_only=True)
-    names = {*asked_names(*columns), *_NAME_COLUMNS, *LABEL_COLUMNS, *_TEXT_COLUMNS}
+    names = {*asked_names(*columns), *_NAME_COLUMNS, *LABEL_COLUMNS, *TEXT_COLUMNS}
     return read_table(path, names, SEPARATORS + " ")
 
 
@@ -127,4 +127,4 @@ def _label_column(table: TextTable, columns: Columns, named: int | None) -> int 
         return None
     if options := named_labels(table, free):
         return only_label(table, options + score_rivals(table, options, others))
-    return only_label(table, [c for c in table.find_all(_TEXT_COLUMNS) if c in free] or others)
+    return only_label(table, [c for c in table.find_all(TEXT_COLUMNS) if c in free] or others)

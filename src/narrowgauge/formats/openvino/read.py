@@ -92,7 +92,10 @@ def _subgraph(
     numbers: dict[Element, int],
     buffers: dict[tuple[int, int], int],
 ) -> Subgraph:
-    """Describe one level of the IR as a Subgraph."""
+    """Describe one level of the IR as a Subgraph.
+
+    `numbers` has each subgraph's index. `buffers` numbers the distinct weights, and is added to.
+    """
     places: dict[End, int] = {}
     tensors: list[Tensor] = []
     for layer in network.in_order():

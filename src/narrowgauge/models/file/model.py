@@ -21,7 +21,7 @@ from narrowgauge.execution.timing_inputs import SampleOpener
 from narrowgauge.graph import Port
 from narrowgauge.measure.inference import Runnable, infer
 from narrowgauge.models.file.runner import FileRunner
-from narrowgauge.options.commands import CompareOptions
+from narrowgauge.options.commands import ApplyOptions, CompareOptions
 from narrowgauge.options.context import Context
 from narrowgauge.options.groups import Data, ModelOptions
 from narrowgauge.options.metrics import PREVIEW, metrics_to_report
@@ -112,10 +112,10 @@ class ModelFile:
 
         return FileSubject(self, conditions)
 
-    def apply(self, plan: Path, output: Path, delivery: Delivery) -> "Written":
+    def apply(self, plan: Path, options: ApplyOptions, delivery: Delivery) -> "Written":
         from narrowgauge.calibration.file.replay import replay
 
-        return replay(self.name, self.path, self.options.weights, plan, output, delivery)
+        return replay(self.name, self.path, options, plan, delivery)
 
     def _loaded(self, cluster: "Cluster | None") -> Runnable:
         runtime, load_options = self.target.runtime, self.target.load_options

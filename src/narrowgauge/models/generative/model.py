@@ -20,7 +20,7 @@ from narrowgauge.models.generative.pair import FolderPair
 from narrowgauge.models.generative.runner import FolderRunner
 from narrowgauge.models.generative.subject import FolderSubject
 from narrowgauge.options.base import Options, flag_of
-from narrowgauge.options.commands import CompareOptions
+from narrowgauge.options.commands import ApplyOptions, CompareOptions
 from narrowgauge.options.context import Context
 from narrowgauge.options.groups import Data, ModelOptions
 from narrowgauge.options.target import Target, choose_target
@@ -111,7 +111,7 @@ class GenerativeFolder:
     def subject(self, conditions: "Conditions") -> FolderSubject:
         return FolderSubject(self, conditions)
 
-    def apply(self, plan: Path, output: Path, delivery: Delivery) -> Written:
+    def apply(self, plan: Path, options: ApplyOptions, delivery: Delivery) -> Written:
         source, stored = self.source, read_stored(FolderPlan, plan)
         if stored.folder_sha256 != source.sha256:  # a stored plan may cover one merged decoder
             source = FolderSource(source.root, source.layout.with_one_merged_decoder())
@@ -121,7 +121,7 @@ class GenerativeFolder:
                 "Give the float folder that was calibrated, or calibrate this one."
             )
         delivery.protect([source.root, *source.model_files])
-        path = folder_for(self.name, output, None)
+        path = folder_for(self.name, options.output, None)
         place = Output(path, origin_of_applied(source.sha256, plan, path), is_folder=True)
         return Destination(delivery, place, source.companions()).write(
             partial(source.write, stored)

@@ -42,7 +42,9 @@ def edited(
     if shapes:
         _fix_shapes(proto.graph, shapes)
     if same_noise:
-        fix_noise(proto.graph)
+        fix_noise(
+            proto.graph, next(e.version for e in proto.opset_import if e.domain in ("", "ai.onnx"))
+        )
     if devices:
         for node in proto.graph.node:
             del node.metadata_props[:]

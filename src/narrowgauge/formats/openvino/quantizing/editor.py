@@ -23,8 +23,8 @@ from narrowgauge.graph.tensor import Array
 
 _ROOTS = ("Parameter", "Result", "Assign")
 _OPSETS = {
-    **dict.fromkeys(("CumSum", "NonZero", "ShapeOf", "ShuffleChannels"), "opset3"),
-    **dict.fromkeys(("Gather", "Slice", "SoftMax"), "opset8"),
+    **dict.fromkeys(("CumSum", "NonZero", "ScatterUpdate", "ShapeOf", "ShuffleChannels"), "opset3"),
+    **dict.fromkeys(("Gather", "If", "Slice", "SoftMax"), "opset8"),
     **dict.fromkeys(("Interpolate", "TopK"), "opset11"),
 }
 

@@ -1,0 +1,211 @@
+"""The move that puts cheap models in front of the accurate one, to answer what they are sure of."""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from narrowgauge.calibration.moves.restructurer import Restructurer
+from narrowgauge.calibration.moves.steering import Steering
+from narrowgauge.calibration.stopwatch import CANDIDATE
+from narrowgauge.calibration.workbench.building import SECONDS_EACH
+from narrowgauge.calibration.workbench.trials import as_a_trial
+from narrowgauge.measure.gate import TensorGate
+from narrowgauge.quantize.plan import Plan, Stage
+from narrowgauge.quantize.planner import Config
+from narrowgauge.search import cascading
+from narrowgauge.search.candidates import TIE, Candidate, Candidates
+from narrowgauge.search.moves import CombiningMove
+from narrowgauge.search.path import Proposal
+from narrowgauge.search.planning import ConfigMove
+from narrowgauge.search.recipes import Choice, Offer, Recipe
+from narrowgauge.search.trials import Assessment, Cost, TrialFailedError
+
+NAME = "cascade"
+_DRAFT = "draft"
+_STAGE_COSTS = (0.16, 0.24, 0.35, 0.5)
+"""The stages that are tried cost about these shares of the plain model."""
+_LEAST_COST = 0.01
+_NEAR = 1.15
+"""A model that has already been tried stands for any stage whose cost is within this factor."""
+_AIMS = (0.9, 0.55, 0.3)
+"""The share of the limits that each finalist may use."""
+_TIMING_SHARE = 0.06
+
+
+@dataclass
+class Cascade(ConfigMove, CombiningMove):
+    """Builds cascades.
+
+    A site is the number of an early stage, and its choice is that stage's Recipe with its gate. The
+    rest of a cascade's Recipe is that of the last stage.
+    """
+
+    restructurer: Restructurer
+    gate: TensorGate
+    _plans: dict[Recipe, Plan] = field(default_factory=dict)
+
+    name = NAME
+    is_structural = True
+    most_finalists = len(_AIMS)
+
+    def offers(self, base: Candidate, candidates: Candidates, missed: bool) -> list[Offer]:
+        return []
+
+    def has_place(self) -> bool:
+        if obstacle := self._obstacle():
+            self.restructurer.obstacles[self.name] = obstacle
+        return not obstacle
+
+    def finalists(
+        self,
+        base: Candidate,
+        proposals: Sequence[Proposal],
+        candidates: Candidates,
+        limits: Sequence[float],
+        ceiling: float,
+    ) -> Iterator[Candidate]:
+        recipes = [base.recipe, *self._stages_to_try(base, proposals, candidates)]
+        for recipe in recipes:
+            self.restructurer.check_time()
+            with suppress(TrialFailedError), as_a_trial(self.restructurer.workbench):
+                self._steering.run(recipe, self._plan_of(recipe))
+        priced = candidates.price([recipe for recipe in recipes if self._steering.has_run(recipe)])
+        stages = [stage for stage in priced if stage.cost.value < math.inf]
+        if len(stages) < 2 or stages[0].recipe != base.recipe:
+            return
+        recipes = [stage.recipe for stage in stages]
+        runs = self._steering.runs({stage.recipe: stage.cost.value for stage in stages})
+        safe = cascading.safe_to_end(runs, limits[0])
+        lasts = [number for number in safe if self._may_end(recipes[number])]
+        options = cascading.frontier(runs, lasts, base.cost.value)
+        for aim in _AIMS:
+            aimed = [aim * limit for limit in limits]
+            for position, option in enumerate(options):
+                if option.cost * TIE >= ceiling:
+                    return
+                gaps = [runs[number].gaps for number in option.stages]
+                exits = cascading.exits_of(gaps, option.least_gaps)
+                own = [recipes[number] for number in option.stages]
+                if assessment := self._steering.within(aimed, own, exits, option.drop):
+                    options = options[position + 1 :]
+                    recipe = _recipe_of(own, option.least_gaps)
+                    finalist = self._timed(recipe, assessment, exits, candidates)
+                    if finalist.cost.beats_float and finalist.cost.value * TIE < ceiling:
+                        yield finalist
+                    break
+
+    def apply(self, config: Config, choices: Mapping[str, Hashable]) -> Config:
+        return config
+
+    def finish(self, plan: Plan, config: Config, choices: Mapping[str, Any]) -> Plan:
+        if _DRAFT in choices:
+            return self.restructurer.draft_plan(config)
+        stages = tuple(
+            Stage(plan=self._plan_of(recipe), output=self._steering.output, least_gap=least_gap)
+            for recipe, least_gap in choices.values()
+        )
+        return plan.model_copy(update={"stages": stages, "format_version": 3})
+
+    def describe(self, config: Config, choices: Mapping[str, Any]) -> str:
+        if _DRAFT in choices:
+            return "the draft alone"
+        stages = (self.stage_in_words(recipe) for recipe, _ in choices.values())
+        return f"answered where sure by a stage with {', then by one with '.join(stages)}"
+
+    def stage_in_words(self, recipe: Recipe) -> str:
+        """Describe how a stage differs from the plain model."""
+        if _DRAFT in recipe.of(self.name):
+            return "the draft"
+        structural = [move.name for move in self.planning.moves if move.is_structural]
+        changes = self.planning.changes(recipe)
+        return "; ".join(changes[name] for name in structural if name in changes)
+
+    def _obstacle(self) -> str | None:
+        """Say why this model cannot have a cascade, if there is a reason."""
+        restructurer = self.restructurer
+        if restructurer.workbench.source.format not in ("onnx", "openvino"):
+            return "It is for ONNX and OpenVINO IR."
+        if self.planning.objective != "latency" or not restructurer.platform.is_this_machine:
+            return "It is for latency, on a machine that can be timed."
+        return self._steering.obstacle()
+
+    @cached_property
+    def _steering(self) -> Steering:
+        return Steering(self.restructurer, self.gate)
+
+    def _plan_of(self, recipe: Recipe) -> Plan:
+        if recipe not in self._plans:
+            self._plans[recipe] = self.planning.plan(recipe)
+        return self._plans[recipe]
+
+    def _stages_to_try(
+        self, base: Candidate, proposals: Sequence[Proposal], candidates: Candidates
+    ) -> list[Recipe]:
+        """Choose a few of the structural moves' proposals, from very cheap to nearly accurate."""
+        tried = [proposal for proposal in proposals if candidates[proposal.recipe].assessment]
+        chosen = list(tried)
+        shares = _STAGE_COSTS[-1:] if self._only_for_early_stages else _STAGE_COSTS
+        for share in shares if proposals else ():
+
+            def distance(proposal: Proposal, wanted: float = share * base.cost.value) -> float:
+                return abs(math.log(_likely_cost(proposal, base) / wanted))
+
+            if min(map(distance, chosen), default=math.inf) > math.log(_NEAR):
+                chosen.append(min(proposals, key=distance))
+        recipes = [proposal.recipe for proposal in chosen]
+        recipes += [base.recipe.choosing([choice]) for choice in self._only_for_early_stages]
+        if self.restructurer.workbench.draft:
+            recipes.append(Recipe(base.recipe.scheme, frozenset([Choice(self.name, _DRAFT, True)])))
+        return list(dict.fromkeys(recipes))
+
+    @cached_property
+    def _only_for_early_stages(self) -> list[Choice]:
+        moves = self.restructurer.moves.values()
+        return [choice for move in moves for choice in move.for_early_stages()]
+
+    def _may_end(self, recipe: Recipe) -> bool:
+        """Say whether a model may be the last stage, which needs moves that the user allowed."""
+        return recipe.choices.isdisjoint(self._only_for_early_stages) and not any(
+            move is self or move.is_for_stages_only for move in self.planning.moves_in(recipe)
+        )
+
+    def _timed(
+        self, recipe: Recipe, assessment: Assessment, exits: np.ndarray, candidates: Candidates
+    ) -> Candidate:
+        """Time a cascade as a whole, since a branch may run slower than a model by itself."""
+        workbench, progress = self.restructurer.workbench, self.restructurer.progress
+        try:
+            with as_a_trial(workbench), progress.step("Timing a cascade"):
+                session = workbench.load(self.planning.plan(recipe))
+                timer = self._steering.timer(exits, session)
+                most = self.restructurer.budget.share(_TIMING_SHARE)
+                speeds = workbench.stopwatch.speeds(timer, [CANDIDATE], 2 * SECONDS_EACH, most)
+        except TrialFailedError as failure:
+            candidates.note_failure(recipe, failure)
+            return candidates[recipe]
+        ratio = speeds[CANDIDATE].ratio
+        return candidates.note(recipe, Cost(1 / ratio.value, ratio.faster, ratio), assessment)
+
+
+def _likely_cost(proposal: Proposal, base: Candidate) -> float:
+    """Correct a proposal's cost, which takes savings to compound, where one move makes them all."""
+    if len({choice.move for choice in proposal.recipe.choices - base.recipe.choices}) > 1:
+        return proposal.cost
+    return base.cost.value * max(1 + math.log(proposal.cost / base.cost.value), _LEAST_COST)
+
+
+def stages_of(recipe: Recipe) -> list[Recipe]:
+    """List the Recipes of a cascade's stages. Any other model is its own only stage."""
+    choices: Mapping[str, Any] = recipe.of(NAME)
+    last = replace(recipe, choices=frozenset(c for c in recipe.choices if c.move != NAME))
+    return [*(stage for stage, _ in choices.values()), last]
+
+
+def _recipe_of(stages: Sequence[Recipe], least_gaps: Sequence[float]) -> Recipe:
+    early = enumerate(zip(stages, least_gaps, strict=False))
+    return stages[-1].choosing(Choice(NAME, str(number), stage) for number, stage in early)
