@@ -36,8 +36,9 @@ def benchmark(models: Sequence[Model], options: BenchmarkOptions, context: Conte
         timings = subjects[0].time_in_turns(named, seconds, iterations)
         _warn_of_noise(timings, machine.address)
         baselines = {subject.batch: name for name, subject in reversed(named.items())}
+        by_means = any(subject.work_varies for subject in subjects)
         rows = tuple(
-            _row(name, subject, timings, baselines[subject.batch], options)
+            _row(name, subject, timings, baselines[subject.batch], options, by_means)
             for name, subject in named.items()
         )
     result = Benchmark(models=rows, cpu=machine.cpu.name, noisy=timings.noisy, on=host_of(machine))
@@ -97,9 +98,14 @@ def _warn_of_noise(timings: Timings, address: str | None) -> None:
 
 
 def _row(
-    name: str, subject: Subject, timings: Timings, baseline: str, options: BenchmarkOptions
+    name: str,
+    subject: Subject,
+    timings: Timings,
+    baseline: str,
+    options: BenchmarkOptions,
+    by_means: bool,
 ) -> TimedModel:
-    timing = timings[name]
+    timing, ratio = timings[name], timings.ratio_of_means if by_means else timings.ratio
     return TimedModel(
         name=name,
         model=subject.model.name,
@@ -119,7 +125,7 @@ def _row(
         steady=timing.warm_up.steady,
         iterations=len(timing.runs),
         latency_ms=latency_of(timing, options.latency_percentile),
-        speedup=None if name == baseline else speedup_of(timings.ratio(name, baseline)),
+        speedup=None if name == baseline else speedup_of(ratio(name, baseline)),
         baseline=None if name == baseline else baseline,
         profile=tuple(LayerTime(**vars(kernel)) for kernel in subject.kernels if options.profile),
         **subject.own_figures(name, timings),

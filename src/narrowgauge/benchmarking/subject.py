@@ -36,6 +36,8 @@ class Subject(Protocol):
     shapes: Shapes
     batch: int
     has_real_inputs: bool
+    work_varies: bool
+    """Whether it does more work for some inputs than for others, as a cascade does."""
     kernels: Sequence[Kernel]
     cold_start: ColdStart
 

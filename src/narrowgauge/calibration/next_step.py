@@ -14,7 +14,10 @@ def next_step(result: CalibrationResult, description: Description) -> str | None
     if result.verdict == "unchecked":
         return "Check it before you deploy it: leave out --no-search, or use `narrowgauge compare`."
     if result.verdict == "inconclusive":
-        return "To prove the drop, calibrate with more samples, or `narrowgauge compare` on others."
+        advice = (
+            "To prove the drop, calibrate with more samples, or `narrowgauge compare` on others."
+        )
+        return f"{advice} {description.next_step or ''}".strip()
     if result.verdict == "met":
         return description.next_step or "Time it where it will run, with `narrowgauge benchmark`."
     if result.drop is not None and is_over(result.drop, result.threshold or 0):

@@ -173,6 +173,11 @@ def worth_trying(moves: Sequence[str]) -> str:
     return f"Most of the threshold is unspent. --allow {','.join(moves)} may buy speed with it."
 
 
+def worth_a_cascade(speedup: float) -> str:
+    """Suggest --allow for a classifier, with an estimate of what its cascade would gain."""
+    return f"--allow all may make it about {speedup:.1f}× as fast again, on average."
+
+
 def nothing_spent(
     moves: Sequence[str], has_place: bool | None, obstacles: Mapping[str, str]
 ) -> str:

@@ -23,7 +23,7 @@ from narrowgauge.runtimes.integer_ports import as_stored
 Feed: TypeAlias = dict[str, Array]
 SampleOpener: TypeAlias = Callable[[Sequence[Port], Shapes], AbstractContextManager[Samples]]
 
-_FEEDS = 8
+_FEEDS, _FEEDS_IF_WORK_VARIES = 8, 128
 _SAMPLES_COMPARED = 5
 _BATCHES_SORTED = 16
 _FEEDS_BY_MILLISECONDS = ((5, 32), (60, 8), (float("inf"), 4))
@@ -35,25 +35,31 @@ _DATA_DEPENDENT = {
 
 
 def timing_feeds(
-    ports: Sequence[Port], shapes: Shapes, batch: int | None, opener: SampleOpener | None
+    ports: Sequence[Port],
+    shapes: Shapes,
+    batch: int | None,
+    opener: SampleOpener | None,
+    work_varies: bool = False,
 ) -> list[Feed]:
     """Return a few inputs of one shape, in the types that the model stores."""
     if opener is None:
         return [generate_inputs(ports, complete_shapes(ports, shapes, batch))]
     batch = batch or batch_size(ports, shapes) or next((s[0] for s in shapes.values() if s), None)
     with opener(ports, shapes) as samples:
-        feeds = batches(samples, ports, batch)
+        feeds = batches(samples, ports, batch, _FEEDS_IF_WORK_VARIES if work_varies else _FEEDS)
     return [as_stored(ports, feed) for feed in feeds]
 
 
-def batches(samples: Samples, ports: Sequence[Port], batch: int | None = None) -> list[Feed]:
+def batches(
+    samples: Samples, ports: Sequence[Port], batch: int | None = None, wanted: int = _FEEDS
+) -> list[Feed]:
     """Stack a few random samples. Those of another shape than the very first are left out."""
     if not len(samples):
         raise DataError("The data holds no samples. Check the path.")
     axes = batch_axes(ports)
     fixed = (port.shape[0] for port in ports if port.shape and not axes.get(port.name))
     size = batch or next(fixed, None) or 1
-    rows = [sample.inputs for sample in samples.read(_some(len(samples), max(size, _FEEDS)))]
+    rows = [sample.inputs for sample in samples.read(_some(len(samples), max(size, wanted)))]
     rows = [row for row in rows if shapes_of(row) == shapes_of(rows[0])]
     endless = cycle(rows)
     return [_stacked(list(islice(endless, size)), axes) for _ in range(max(1, len(rows) // size))]

@@ -140,6 +140,11 @@ class Timings(dict[str, Timing]):
         pairs = zip(self[a].rounds, self[b].rounds)
         return median_ratio([median(theirs) / median(ours) for ours, theirs in pairs])
 
+    def ratio_of_means(self, a: str, b: str) -> Ratio:
+        """Return the same by each round's mean, where a median would show only the usual path."""
+        pairs = zip(self[a].rounds, self[b].rounds)
+        return median_ratio([fmean(theirs) / fmean(ours) for ours, theirs in pairs])
+
     @property
     def noisy(self) -> bool:
         return any(timing.spread > NOISY_SPREAD for timing in self.values())

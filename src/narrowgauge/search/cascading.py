@@ -28,7 +28,7 @@ _USUAL_SCALE, _SCALE_SPREAD, _LEAST_SCALE = 0.75, 0.25, 0.45
 
 It is below 1 because a model that disagrees with the float one has reasons of its own.
 """
-MARGIN = 0.5
+MARGIN = 1.0
 """This many standard errors are added to a drop, since the search picks among many cascades."""
 
 
@@ -121,7 +121,7 @@ def _cascades(
         shares = _SHARES_PASSED_ON[:: len(stages) - 1]
         settings = (np.quantile(np.nan_to_num(run.gaps), shares).tolist() for run in own[:-1])
         gaps, losses = [run.gaps for run in own], np.array([run.losses for run in own])
-        unseen = max(_UNSEEN_LOSS, float(losses[0].sum()) / max(np.count_nonzero(losses[0]), 1))
+        unseen = max(_UNSEEN_LOSS, float(losses[0].sum()) / int(np.count_nonzero(losses[0]) or 1))
         for least_gaps in product(*settings):
             exits = exits_of(gaps, least_gaps)
             cost = float(costs.cumsum()[exits].mean())

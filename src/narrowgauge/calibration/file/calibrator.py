@@ -18,9 +18,11 @@ from narrowgauge.calibration.file.evidence import evidence_of
 from narrowgauge.calibration.file.figures import paths_of
 from narrowgauge.calibration.file.finalist import TIMING_SHARE, FileChecks, FileFinalist
 from narrowgauge.calibration.holdout_record import HoldoutRecord, hashes_of_samples
-from narrowgauge.calibration.moves import catalogue
+from narrowgauge.calibration.moves import cascade, catalogue
 from narrowgauge.calibration.moves.cascade import Cascade
+from narrowgauge.calibration.moves.resize import ResizeInput
 from narrowgauge.calibration.moves.restructurer import Restructurer
+from narrowgauge.calibration.moves.steering import counts_answers
 from narrowgauge.calibration.moves.structural import StructuralMove
 from narrowgauge.calibration.stopwatch import Stopwatch
 from narrowgauge.calibration.workbench.building import SECONDS_EACH, Workbench
@@ -60,6 +62,7 @@ MOVES: list[type[ConfigMove]] = [Recovery, Fallback]
 
 _ROOM = 0.5
 """A model that uses no more of its limits than this could do less work."""
+_WORTH_SUGGESTING = 1.15
 _COST_OF_OBSERVING = 4
 """Gathering a sample's statistics takes about this many runs of the float model."""
 _RUNS_FOR_EACH_PROBE = 8
@@ -412,13 +415,18 @@ class FileCalibrator:
             yield notes.nothing_spent(allow, has_place, self._obstacles)
 
     def _moves_worth_trying(self, decision: Decision) -> str | None:
-        """Suggest --allow for a proven model that uses little of its threshold."""
+        """Suggest --allow for a model that uses little of its threshold."""
         chosen = decision.chosen
-        if self._job.options.allowed_names or decision.verdict != "met" or chosen is None:
+        if self._job.options.allowed_names or not (decision.delivers and chosen and chosen.scores):
             return None
         if budget_used(chosen.assessment, self.limits) > _ROOM:
             return None
         view, planner = self.workbench.source.view(), self._planning.planner
         moves, inputs = catalogue.STRUCTURAL_MOVES, self.workbench.timed_inputs
         names = [move.name for move in moves if move.suits(view, planner, inputs)]
-        return notes.worth_trying(names) if names else None
+        first, float_records, _ = next(chosen.scores.pairs())
+        if names and counts_answers(first) and self.workbench.source.format in cascade.FORMATS:
+            speedup = cascade.likely_speedup(first.score(float_records), ResizeInput.name in names)
+            if speedup > _WORTH_SUGGESTING and self._planning.objective == "latency":
+                return notes.worth_a_cascade(speedup)
+        return notes.worth_trying(names) if names and decision.verdict == "met" else None

@@ -26,13 +26,14 @@ from narrowgauge.search.recipes import Choice, Offer, Recipe
 from narrowgauge.search.trials import Assessment, Cost, TrialFailedError
 
 NAME = "cascade"
+FORMATS = ("onnx", "openvino")
 _DRAFT = "draft"
 _STAGE_COSTS = (0.16, 0.24, 0.35, 0.5)
 """The stages that are tried cost about these shares of the plain model."""
 _LEAST_COST = 0.01
 _NEAR = 1.15
 """A model that has already been tried stands for any stage whose cost is within this factor."""
-_AIMS = (0.9, 0.55, 0.3)
+_AIMS = (1.0, 0.6, 0.35)
 """The share of the limits that each finalist may use."""
 _TIMING_SHARE = 0.06
 
@@ -128,7 +129,7 @@ class Cascade(ConfigMove, CombiningMove):
     def _obstacle(self) -> str | None:
         """Say why this model cannot have a cascade, if there is a reason."""
         restructurer = self.restructurer
-        if restructurer.workbench.source.format not in ("onnx", "openvino"):
+        if restructurer.workbench.source.format not in FORMATS:
             return "It is for ONNX and OpenVINO IR."
         if self.planning.objective != "latency" or not restructurer.platform.is_this_machine:
             return "It is for latency, on a machine that can be timed."
@@ -197,6 +198,15 @@ def _likely_cost(proposal: Proposal, base: Candidate) -> float:
     if len({choice.move for choice in proposal.recipe.choices - base.recipe.choices}) > 1:
         return proposal.cost
     return base.cost.value * max(1 + math.log(proposal.cost / base.cost.value), _LEAST_COST)
+
+
+def likely_speedup(accuracy: float, shrinks_an_image: bool) -> float:
+    """Estimate what a cascade gains at a threshold of one point, without building any stage.
+
+    The cheap stage's cost and the share that it passes on are fitted to the benchmark's models.
+    """
+    first_stage = 0.5 if shrinks_an_image else 0.4
+    return 1 / (first_stage + 1.4 * (1 - accuracy / 100))
 
 
 def stages_of(recipe: Recipe) -> list[Recipe]:

@@ -20,7 +20,7 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.classification import ExpectedAccuracy, TopK, probabilities
 from narrowgauge.measure.gate import TensorGate
 from narrowgauge.measure.inference import Outputs, infer
-from narrowgauge.measure.metric import Estimate, Preview
+from narrowgauge.measure.metric import Estimate, Metric, Preview
 from narrowgauge.measure.roles import OutputRole
 from narrowgauge.measure.scores import Row, Scores
 from narrowgauge.measure.task import Task
@@ -33,6 +33,11 @@ from narrowgauge.search.trials import Assessment
 
 _CLEARLY = -1.5
 """The labels overrule the prediction where their drop is this many standard errors too high."""
+
+
+def counts_answers(metric: Metric) -> bool:
+    """Say whether a metric is the share of right answers, by labels or as the model expects."""
+    return metric.name == "top1" or isinstance(metric, ExpectedAccuracy)
 
 
 def class_output(preview: Preview, gate: TensorGate) -> str | None:
@@ -109,7 +114,10 @@ class Steering:
         self, limits: Sequence[float], stages: Sequence[Recipe], exits: Array, drop: Estimate
     ) -> Assessment | None:
         """Assess a cascade with this predicted drop, or return None if it would miss a limit."""
-        if self._counts_answers and drop.value + MARGIN * drop.standard_error > limits[0]:
+        if (
+            counts_answers(self.gate.metrics[0])
+            and drop.value + MARGIN * drop.standard_error > limits[0]
+        ):
             return None
         count = len(self._searched.positions)
         rows = [self._rows[stages[exit]][sample] for sample, exit in enumerate(exits[:count])]
@@ -117,7 +125,7 @@ class Steering:
         assessment = Assessment(scores.error, scores.estimates(), count)
         if budget_used(assessment, limits, _CLEARLY) > 1 or self.gate.lost_class(scores, limits):
             return None
-        if self._counts_answers:
+        if counts_answers(self.gate.metrics[0]):
             estimates = drop, *assessment.estimates[1:]
             assessment = Assessment(scores.error, estimates, len(exits), rules_out_luck=True)
         return assessment if budget_used(assessment, limits, MARGIN) <= 1 else None
@@ -125,12 +133,6 @@ class Steering:
     def timer(self, exits: Array, session: WorkerSession) -> Timer:
         """Return a Timer of a cascade's mean over the search samples."""
         return self._searched.timer(exits[: len(self._searched.positions)], session)
-
-    @property
-    def _counts_answers(self) -> bool:
-        """Say whether the first guarded metric is the share of right answers."""
-        first = self.gate.metrics[0]
-        return first.name == "top1" or isinstance(first, ExpectedAccuracy)
 
     def _outputs(self, plan: Plan | None) -> list[Outputs]:
         runners = self._searched, self._spare

@@ -11,6 +11,7 @@ from narrowgauge.calibration.stopwatch import Timer
 from narrowgauge.calibration.workbench.sources import open_source
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, locate, sha256_of
+from narrowgauge.graph.tensor import Port, shape_text
 from narrowgauge.measure.timing import Timing, TimingMethod, Timings
 from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.source import Source
@@ -36,10 +37,13 @@ def open_draft(
     path = locate(name, "draft model")
     draft, whole = formats.load(path), formats.load(model)
     inputs, outputs = ([port.name for port in ports] for ports in (whole.inputs, whole.outputs))
-    if (len(draft.inputs), len(draft.outputs)) != (len(inputs), len(outputs)):
+    if not (_are_alike(draft.inputs, whole.inputs) and _are_alike(draft.outputs, whole.outputs)):
+        own, wanted = (
+            " to ".join(", ".join(shape_text(p.shape or ()) for p in ports) for ports in sides)
+            for sides in ((draft.inputs, draft.outputs), (whole.inputs, whole.outputs))
+        )
         raise OptionError(
-            f"The draft {name} has {len(draft.inputs)} input(s) and {len(draft.outputs)} "
-            f"output(s), and the model has {len(inputs)} and {len(outputs)}. Give a draft with the "
+            f"The draft {name} maps {own}, and the model maps {wanted}. Give a draft with the "
             "model's inputs and classes."
         )
     source = open_source(path, None, format, rewrites, only_these)
@@ -55,6 +59,22 @@ def open_draft(
         write_with_ports(path, inputs, outputs, renamed := scratch / "draft.onnx")
         source = open_source(renamed, None, format, rewrites, only_these)
     return Draft(source, sha256_of(*files), files)
+
+
+def _are_alike(own: Sequence[Port], wanted: Sequence[Port]) -> bool:
+    """Say whether a draft's ports have the model's types, and take every shape that those do."""
+    by_name = {port.name: port for port in own}
+    if by_name.keys() == {port.name for port in wanted}:
+        own = [by_name[port.name] for port in wanted]
+    return len(own) == len(wanted) and all(
+        port.dtype == other.dtype
+        and len(port.shape or ()) == len(other.shape or ())
+        and all(
+            size in (None, usual)
+            for size, usual in zip(port.shape or (), other.shape or (), strict=True)
+        )
+        for port, other in zip(own, wanted, strict=True)
+    )
 
 
 def join_stages(plan: Plan, files: Sequence[Path], path: Path) -> None:

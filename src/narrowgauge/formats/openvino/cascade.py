@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement
 
@@ -44,19 +45,21 @@ def _in_front(document: IrDocument, rest: IrDocument, stage: Stage, prefix: str)
     any_unsure = front.add("ReduceLogicalOr", f"{prefix}gate/any", [unsure, axis], [], "BOOL")
     fed = [any_unsure, unsure, *earlier, *(front.output(own) for own, _ in inputs)]
     branch = front.add("If", f"{prefix}gate/If", fed)
-    results = [branch, *((branch[0], branch[1] + n) for n in range(1, len(outputs)))]
-    for before in results[:-1]:
-        front.second_output(before, "FP32")
-    for result, end, (own, _) in zip(results, earlier, outputs, strict=True):
-        front.network.port(result).set("precision", front.network.port(end).attrib["precision"])
-        front.move_names(end, result)
-        front.set_input(own, 0, result)
+    layer, results = front.network.layers[branch[0]], list[End]()
+    ports = layer.findall("output")[0]
+    ports.clear()
+    for slot, (end, (result, _)) in enumerate(zip(earlier, outputs, strict=True), len(fed)):
+        ports.append(port := deepcopy(front.network.port(end)))
+        port.set("id", str(slot))
+        front.network.port(end).attrib.pop("names", None)
+        results.append((branch[0], slot))
+        front.set_input(result, 0, results[-1])
 
     given = _going_on(later, [own for _, own in inputs], [own for _, own in outputs], prefix)
     sure = LayerEditor(_only_ports(front, earlier))
     passed = list(sure.network.layers)
     returned = [sure.add_result(sure.output(parameter)) for parameter in passed]
-    layer, slots = front.network.layers[branch[0]], [port for _, port in results]
+    slots = [slot for _, slot in results]
     bodies = {"then": later.finish(), "else": sure.finish()}
     _map_ports(
         layer,

@@ -10,7 +10,7 @@ from narrowgauge.benchmarking.subject import Conditions
 from narrowgauge.data.shapes import Shapes, batch_size, fits, parse_shapes
 from narrowgauge.device.timed_work import requests_for, runner_for
 from narrowgauge.errors import DataError, ModelError, OptionError
-from narrowgauge.execution.timing_inputs import Feed, shapes_of, timing_feeds
+from narrowgauge.execution.timing_inputs import Feed, shapes_of, timing_feeds, work_depends_on_data
 from narrowgauge.graph import Port
 from narrowgauge.measure.timing import TimingMethod, Timings, runs_per_second, time_interleaved
 from narrowgauge.report.benchmark import DefaultPrecision
@@ -31,6 +31,7 @@ class FileSubject:
         self.model, self.short_name, self._conditions = model, model.path.name, conditions
         graph = formats.load(model.path, model.options.weights)
         batch = conditions.batch or (model.config.batch if model.config else None)
+        self.work_varies = work_depends_on_data(op.type for op in graph.operators)
         self._feeds, self.has_real_inputs = self._feeds_for(graph.inputs, batch)
         self.shapes = shapes_of(self._feeds[0])
         self.batch = batch or _batch_of(graph.inputs, self.shapes)
@@ -93,7 +94,7 @@ class FileSubject:
         shapes = parse_shapes(options.shape or (config.shapes if config else None), ports)
         opener = self.model.sample_opener(options.data)
         try:
-            return timing_feeds(ports, shapes, batch, opener), opener is not None
+            return timing_feeds(ports, shapes, batch, opener, self.work_varies), opener is not None
         except DataError as error:
             if options.data is not None or config is None:
                 raise

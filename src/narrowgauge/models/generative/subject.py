@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 class FolderSubject:
     """The Subject of a generative model."""
 
+    work_varies = False
+
     batch = 1
 
     def __init__(self, model: "GenerativeFolder", conditions: Conditions) -> None:
