@@ -56,7 +56,7 @@ def test_the_choice_from_few_samples_seldom_overshoots_and_still_spends_the_limi
         true_drops = (true_drop(finalist, runs) for finalist in finalists)
         drops.append(next((drop for drop in true_drops if drop + luck <= 1), 0))
     assert np.mean(np.array(drops) > 1) <= 1 / 12
-    assert np.mean(drops) > 0.35
+    assert np.mean(drops) > 0.3
 
 
 @pytest.mark.parametrize(("count", "low", "high"), [(30, 0.7, 1.3), (20_000, 1.9, 2.05)])

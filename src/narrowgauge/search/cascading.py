@@ -20,7 +20,7 @@ SLOWEST_PATH = 1.55
 _SHARES_PASSED_ON = np.arange(0.02, 0.8, 0.02)
 _WORTH_A_THIRD_STAGE = 1.08
 """A third stage must save this much, since one of so many settings looks good by chance."""
-_WORTH_ENDING = 0.75
+_WORTH_ENDING, _SHARE_FOR_THE_LAST = 0.75, 0.6
 _UNSEEN_LOSS = 30.0
 """A changed answer that no sample showed is taken to lose at least so many points."""
 _USUAL_SCALE, _SCALE_SPREAD, _LEAST_SCALE = 0.75, 0.25, 0.45
@@ -87,11 +87,13 @@ def safe_to_end(runs: Sequence[StageRun], limit: float) -> list[int]:
 
     No gate catches a last stage's errors, so a cheaper one must save much and lose little.
     """
-    return [
-        number
-        for number, run in enumerate(runs)
-        if not number or (run.cost < _WORTH_ENDING * runs[0].cost and run.losses.mean() < limit / 2)
-    ]
+
+    def is_safe(run: StageRun) -> bool:
+        drop = _drop(run.losses, unseen)
+        return drop.value + MARGIN * drop.standard_error < _SHARE_FOR_THE_LAST * limit
+
+    unseen, most_cost = max(_usual_loss(run) for run in runs), _WORTH_ENDING * runs[0].cost
+    return [0, *(n for n, run in enumerate(runs) if run.cost < most_cost and is_safe(run))]
 
 
 def frontier(runs: Sequence[StageRun], lasts: Collection[int], plain_cost: float) -> list[Cascade]:
@@ -121,13 +123,18 @@ def _cascades(
         shares = _SHARES_PASSED_ON[:: len(stages) - 1]
         settings = (np.quantile(np.nan_to_num(run.gaps), shares).tolist() for run in own[:-1])
         gaps, losses = [run.gaps for run in own], np.array([run.losses for run in own])
-        unseen = max(_UNSEEN_LOSS, float(losses[0].sum()) / int(np.count_nonzero(losses[0]) or 1))
+        unseen = _usual_loss(own[0])
         for least_gaps in product(*settings):
             exits = exits_of(gaps, least_gaps)
             cost = float(costs.cumsum()[exits].mean())
             yield Cascade(
                 stages, least_gaps, cost, _drop(losses[exits, np.arange(len(exits))], unseen)
             )
+
+
+def _usual_loss(run: StageRun) -> float:
+    """Return what one changed answer of this model loses, on average."""
+    return max(_UNSEEN_LOSS, float(run.losses.sum()) / int(np.count_nonzero(run.losses) or 1))
 
 
 def _drop(losses: Array, unseen: float) -> Estimate:

@@ -33,7 +33,7 @@ _STAGE_COSTS = (0.16, 0.24, 0.35, 0.5)
 _LEAST_COST = 0.01
 _NEAR = 1.15
 """A model that has already been tried stands for any stage whose cost is within this factor."""
-_AIMS = (1.0, 0.6, 0.35)
+_AIMS = (0.85, 0.55, 0.35)
 """The share of the limits that each finalist may use."""
 _TIMING_SHARE = 0.06
 

@@ -158,13 +158,13 @@ class Prune(StructuralMove):
         # A runtime may crash on a reshape that counts the heads, so that is not put to the test.
         if any(n.op is Op.RESHAPE and n not in b.tails(1) for b in blocks for n in b.inner):
             return False
-        fewer = {self.plan_key: {block.name: without_a_unit(block) for block in blocks}}
-        with (
-            suppress(TrialFailedError),
-            as_a_trial(workbench),
-            workbench.probe((), workbench.restructure(workbench.source, fewer)) as (session, _),
-        ):
-            session.run(workbench.timed_inputs)
+        with suppress(TrialFailedError), as_a_trial(workbench):
+            # Blocks may share a mask that is expanded to all heads, so they must differ in count.
+            for some in filter(None, (blocks[::2], blocks[1::2])):
+                fewer = {self.plan_key: {block.name: without_a_unit(block) for block in some}}
+                source = workbench.restructure(workbench.source, fewer)
+                with workbench.probe((), source) as (session, _):
+                    session.run(workbench.timed_inputs)
             return True
         return False
 
