@@ -1,14 +1,15 @@
 """Cascades on the bare runtimes: each row gets the answer of the first stage that is sure of it."""
 
 import json
+from itertools import product
 
 import numpy as np
 import pytest
 
 import narrowgauge
 from narrowgauge import OptionError
-from narrowgauge.calibration.workbench.stages import join_stages
 from narrowgauge.calibration.workbench.trials import MeasuredTrials
+from narrowgauge.formats.cascades import join_stages
 from narrowgauge.measure.timing import Ratio, Timing, Timings, WarmUp
 from narrowgauge.passes.resizing import Resizing, shrink_input
 from narrowgauge.quantize.plan import Plan, Stage
@@ -17,7 +18,7 @@ from narrowgauge.search.trials import Cost
 from tests.restructuring.support import FORMATS, RUNTIMES, opened, written
 from tests.support import needs
 from tests.support.bare_runtimes import run_bare
-from tests.support.tiny_models import write_onnx
+from tests.support.tiny_models import TfliteBuilder, write_onnx
 
 SUFFIXES = [".onnx", ".xml"]
 DENSE = """g (float[{n}, 64] {x}) => (float[{n}, 5] {y}) {{
@@ -37,18 +38,38 @@ def dense(folder, noise, batch="N", x="x", y="logits"):
     return write_onnx(folder / "model.onnx", DENSE.format(n=batch, x=x, y=y), weights)
 
 
-@pytest.mark.parametrize("batch", ["N", 40])
-@pytest.mark.parametrize("least_gaps", [(2.0,), (4.0, 2.0), (0.0,), (1e9,)])
-@pytest.mark.parametrize("suffix", SUFFIXES)
-def test_each_row_is_answered_by_its_own_stage(tmp_path, suffix, least_gaps, batch):
+def dense_tflite(folder, noise, batch):
+    folder.mkdir(exist_ok=True)
+    b, own = TfliteBuilder(), normal(256, 5, seed=1) + noise * normal(256, 5, seed=2)
+    x, hidden, y = (b.tensor(e, (batch, n)) for e, n in (("x", 64), ("h", 256), ("logits", 5)))
+    for name, ends, weights, relu in (
+        ("shared", (x, hidden), normal(64, 256) / 8, 1),
+        ("own", (hidden, y), own / 3, 0),
+    ):
+        stored = b.tensor(name, weights.T.shape, data=weights.T)
+        options = b.schema.FullyConnectedOptionsT(fusedActivationFunction=relu)
+        b.operator("FULLY_CONNECTED", [ends[0], stored, -1], [ends[1]], options)
+    b.ends([x], [y])
+    return b.write(folder / "model.tflite")
+
+
+def joined(tmp_path, suffix, least_gaps, batch):
     needs.module(RUNTIMES[suffix])
-    models = [dense(tmp_path / str(n), 0.3 * n, batch) for n in range(len(least_gaps), -1, -1)]
+    build = dense_tflite if suffix == ".tflite" else dense
+    models = [build(tmp_path / str(n), 0.3 * n, batch) for n in range(len(least_gaps), -1, -1)]
     files = [written(opened(model, suffix), model.parent, suffix) for model in models]
     empty = {"model_sha256": "", "platform": "", "rewrites": (), "layers": {}, "scales": {}}
     plan = Plan(format=FORMATS[suffix], activation_type="uint8", **empty)
     stages = tuple(Stage(plan=plan, output="logits", least_gap=gap) for gap in least_gaps)
 
     join_stages(plan.model_copy(update={"stages": stages}), files, path := tmp_path / f"c{suffix}")
+    return models, path
+
+
+@pytest.mark.parametrize("least_gaps", [(2.0,), (4.0, 2.0), (0.0,), (1e9,)])
+@pytest.mark.parametrize(("suffix", "batch"), [*product(SUFFIXES, ["N", 40]), (".tflite", 40)])
+def test_each_row_is_answered_by_its_own_stage(tmp_path, suffix, least_gaps, batch):
+    models, path = joined(tmp_path, suffix, least_gaps, batch)
 
     inputs = {"x": normal(40, 64, seed=3)}
     answers = [run_bare(model, inputs)["logits"] for model in models]
@@ -56,7 +77,7 @@ def test_each_row_is_answered_by_its_own_stage(tmp_path, suffix, least_gaps, bat
     assert len(set(exits)) == (len(models) if 0 < least_gaps[0] < 9 else 1)
     expected = np.array(answers)[exits, np.arange(40)]
     np.testing.assert_allclose(run_bare(path, inputs)["logits"], expected, atol=1e-4)
-    weights = path if suffix == ".onnx" else path.with_suffix(".bin")
+    weights = path.with_suffix(".bin") if suffix == ".xml" else path
     assert weights.stat().st_size < 1.5 * 64 * 256 * 4  # what they share is stored once
 
 
@@ -156,3 +177,18 @@ def test_benchmark_compares_a_cascade_by_its_mean():
 
     timings = Timings(plain=timing(4, 4, 4), cascade=timing(1, 1, 4))
     assert timings.ratio_of_means("cascade", "plain").value == 2
+
+
+@pytest.mark.parametrize("suffix", [*SUFFIXES, ".tflite"])
+def test_benchmark_finds_the_share_of_each_exit_from_the_file_alone(tmp_path, suffix):
+    models, path = joined(tmp_path, suffix, (4.0, 2.0), 1)
+    inputs = normal(40, 64, seed=3)
+    answers = [np.vstack([run_bare(e, {"x": x[None]})["logits"] for x in inputs]) for e in models]
+    expected = np.bincount(exits_of(list(map(gaps_of, answers)), (4.0, 2.0))) / 40
+
+    result = narrowgauge.benchmark([models[-1], path], data=inputs, benchmark_iterations_count=3)
+
+    plain, cascade = result.models
+    assert [each.share for each in cascade.exits] == pytest.approx(expected)
+    assert cascade.slowest_ms > 0
+    assert (plain.exits, plain.slowest_ms) == ((), None)

@@ -65,3 +65,13 @@ def test_labels_move_the_scale_as_far_as_their_number_warrants(count, low, high)
     predicted = np.full((1, count), 5.0)
     shown = 100.0 * (rng.permutation(count) < count / 10)[None]
     assert low < scale_to_labels(predicted, shown) < high
+
+
+def test_a_stage_that_goes_on_from_an_exit_costs_only_the_rest():
+    whole, other, early = world(2000)
+    runs = [whole, other, early._replace(hands_over_to=frozenset([0]))]
+    cascades = frontier(runs, [0], plain_cost=1, only_exits=True)
+    assert {cascade.stages for cascade in cascades} == {(2, 0)}
+    for cascade in cascades:
+        passed_on = np.mean(early.gaps < cascade.least_gaps[0])
+        assert cascade.cost == pytest.approx(0.25 + 0.75 * passed_on)

@@ -55,6 +55,7 @@ class Op(Enum):
     LOG = auto()
     SQRT = auto()
     FLOOR = auto()
+    TO_FLOAT = auto()
     MAXIMUM = auto()
     """Takes the larger of two operands, position by position."""
     EQUAL = auto()

@@ -93,7 +93,8 @@ class SearchOptions(Options):
     allow: Annotated[
         str | Sequence[str] | None,
         Flag(
-            "Also spend the threshold on less work: prune, merge-tokens, resize, cascade, or all.",
+            "Also spend the threshold on less work: prune, merge-tokens, resize, cascade, "
+            "exit-early, trim-audio, or all.",
             "MOVES",
             kind=list[str],
         ),

@@ -17,7 +17,7 @@ _MARK = "/skip_padding/"
 def packing_sites(editor: Editor, network: Network) -> list[Node]:
     """List the nodes that can work on packed tokens, in running order."""
     blocks = [block for block in blocks_of(editor, network) if block.attention]
-    mask = _mask(editor, network)
+    mask = mask_input(editor, network)
     if not (blocks and editor.has_open_shapes and mask and _is_one_text(editor, blocks, mask)):
         return []
     inner = {node for block in blocks for node in block.inner}
@@ -39,7 +39,7 @@ def packing_sites(editor: Editor, network: Network) -> list[Node]:
 
 def skip_padding(editor: Editor, network: Network) -> None:
     """Pack the tokens. An output for each token then has another token's values at padding."""
-    nodes, name = packing_sites(editor, network), _mask(editor, network)
+    nodes, name = packing_sites(editor, network), mask_input(editor, network)
     assert name is not None
     mask = Term(editor, _MARK, name, editor.shape(name) or ())
     packed = {node.outputs[0]: None for node in nodes}
@@ -66,7 +66,8 @@ def skip_padding(editor: Editor, network: Network) -> None:
         editor.replace_output(tensor, converted(tensor))
 
 
-def _mask(editor: Editor, network: Network) -> str | None:
+def mask_input(editor: Editor, network: Network) -> str | None:
+    """Name the input that marks a text's real tokens, if the model has one."""
     named = (name for name in network.inputs if "mask" in name.lower())
     return next((name for name in named if len(editor.shape(name) or ()) == 2), None)
 

@@ -90,11 +90,18 @@ class Stage(Record):
     output: str
     least_gap: float = Field(allow_inf_nan=False)
     """The stage is sure where the two best values of `output` are at least this far apart."""
+    hands_over: str | None = Field(None, exclude_if=lambda value: value is None)
+    """For an early exit: the operator whose result the next stage takes, to go on from there."""
 
 
 def stage_prefix(position: int) -> str:
     """Return what the names of an early stage's operators begin with, in the written model."""
     return f"cascade/stage{position + 1}/"
+
+
+def gate_constant(position: int) -> str:
+    """Return the name of the constant that holds an early stage's `least_gap`."""
+    return f"{stage_prefix(position)}gate/least_gap"
 
 
 class Plan(Document):

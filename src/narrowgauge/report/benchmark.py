@@ -9,6 +9,7 @@ from pydantic import Field
 
 from narrowgauge.document import Record
 from narrowgauge.report import quantities as q
+from narrowgauge.report.calibration import Exit
 from narrowgauge.report.hints import HintOutcome, show_hints
 from narrowgauge.report.host import Hosted
 from narrowgauge.report.layers import Evidence
@@ -20,7 +21,7 @@ from narrowgauge.terminal import printable
 
 _SLOWEST = 30
 _LONGEST_NAME = 60
-_NESTED = {"latency_ms", "speedup", "default_precision", "hints", "profile", "shapes"}
+_NESTED = {"latency_ms", "speedup", "default_precision", "hints", "profile", "shapes", "exits"}
 
 _OF_GENERATION = ("first_token_ms", "tokens_per_second")
 
@@ -101,6 +102,10 @@ class TimedModel(Record):
 
     Only a generative model has it, or `first_token_ms`.
     """
+    exits: tuple[Exit, ...] = ()
+    """For a cascade on real inputs: the share of them that each stage answers."""
+    slowest_ms: float | None = None
+    """For a cascade: the median latency of an input that goes through every stage."""
     speedup: Speedup | None
     """The speed-up over the first model with this batch size."""
     baseline: str | None
@@ -164,6 +169,11 @@ def _comparisons(result: Benchmark) -> Iterator[str]:
     for model in result.models:
         if model.speedup:
             yield f"{model.name} against {model.baseline}: {show_speedup(model.speedup)}"
+        if model.exits:
+            shares = ", ".join(f"{exit.share:.0%}" for exit in model.exits)
+            yield f"The stages of {model.name} answer {shares} of these inputs"
+        if model.slowest_ms:
+            yield f"The slowest path of {model.name} takes {milliseconds(model.slowest_ms)} ms"
 
 
 def show_speedup(speedup: Speedup) -> str:
@@ -200,7 +210,7 @@ def _flat(model: TimedModel) -> dict[str, object]:
     latency = model.latency_ms.model_dump(exclude={"percentiles"})
     latency |= {f"p{key}": value for key, value in model.latency_ms.percentiles.items()}
     return {
-        **model.model_dump(exclude={*_NESTED, *_OF_GENERATION}),
+        **model.model_dump(exclude={*_NESTED, *_OF_GENERATION, "slowest_ms"}),
         "shapes": _shapes(model),
         **{f"{key}_ms": value for key, value in latency.items()},
         **{f"speedup_{key}": getattr(model.speedup, key, None) for key in Speedup.model_fields},

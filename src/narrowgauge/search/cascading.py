@@ -6,7 +6,7 @@ stage is sure where the gap between its two best class scores is at least its `l
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from itertools import product
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +39,8 @@ class StageRun(NamedTuple):
     gaps: Array
     losses: Array
     """The accuracy that each sample is expected to lose by this model's answer, in points."""
+    hands_over_to: frozenset[int] = frozenset()
+    """The models that this one is the beginning of. They need not do its work again."""
 
 
 class Cascade(NamedTuple):
@@ -96,14 +98,19 @@ def safe_to_end(runs: Sequence[StageRun], limit: float) -> list[int]:
     return [0, *(n for n, run in enumerate(runs) if run.cost < most_cost and is_safe(run))]
 
 
-def frontier(runs: Sequence[StageRun], lasts: Collection[int], plain_cost: float) -> list[Cascade]:
-    """List the cascades that end in one of `lasts`, cheapest first, each safer than the last."""
+def frontier(
+    runs: Sequence[StageRun], lasts: Collection[int], plain_cost: float, only_exits: bool = False
+) -> list[Cascade]:
+    """List the cascades that end in one of `lasts`, cheapest first, each safer than the last.
+
+    With `only_exits`, every stage must hand over to the next.
+    """
 
     def rank(cascade: Cascade) -> float:
         return cascade.cost * (_WORTH_A_THIRD_STAGE if len(cascade.stages) > 2 else 1)
 
     kept, least_drop = [], math.inf
-    for cascade in sorted(_cascades(runs, lasts, SLOWEST_PATH * plain_cost), key=rank):
+    for cascade in sorted(_cascades(runs, lasts, SLOWEST_PATH * plain_cost, only_exits), key=rank):
         if cascade.cautious_drop < least_drop:
             kept.append(cascade)
             least_drop = cascade.cautious_drop
@@ -111,14 +118,18 @@ def frontier(runs: Sequence[StageRun], lasts: Collection[int], plain_cost: float
 
 
 def _cascades(
-    runs: Sequence[StageRun], lasts: Collection[int], most_cost: float
+    runs: Sequence[StageRun], lasts: Collection[int], most_cost: float, only_exits: bool
 ) -> Iterator[Cascade]:
     """Yield every row of two or three ever dearer stages, with every setting of its gates."""
     numbers = range(len(runs))
     for stages in (*product(numbers, lasts), *product(numbers, numbers, lasts)):
         own = [runs[number] for number in stages]
         costs = np.array([run.cost for run in own])
-        if (np.diff(costs) <= 0).any() or costs.sum() > most_cost:
+        resumes = [later in runs[number].hands_over_to for number, later in pairwise(stages)]
+        if (np.diff(costs) <= 0).any() or (only_exits and not all(resumes)):
+            continue
+        costs[1:] -= np.where(resumes, costs[:-1], 0)
+        if costs.sum() > most_cost:
             continue
         shares = _SHARES_PASSED_ON[:: len(stages) - 1]
         settings = (np.quantile(np.nan_to_num(run.gaps), shares).tolist() for run in own[:-1])

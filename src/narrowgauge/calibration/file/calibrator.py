@@ -20,6 +20,7 @@ from narrowgauge.calibration.file.finalist import TIMING_SHARE, FileChecks, File
 from narrowgauge.calibration.holdout_record import HoldoutRecord, hashes_of_samples
 from narrowgauge.calibration.moves import cascade, catalogue
 from narrowgauge.calibration.moves.cascade import Cascade
+from narrowgauge.calibration.moves.exit_early import ExitEarly
 from narrowgauge.calibration.moves.resize import ResizeInput
 from narrowgauge.calibration.moves.restructurer import Restructurer
 from narrowgauge.calibration.moves.steering import counts_answers
@@ -92,7 +93,8 @@ class FileCalibrator:
         self.workbench, self.workload = workbench, workload
         self.name, self.destination, self._allowed_moves = name, destination, allowed_moves
         self._has_cascade = catalogue.allows_cascade(job.options.allowed_names)
-        self._moves = catalogue.STRUCTURAL_MOVES if self._has_cascade else allowed_moves
+        self._moves = catalogue.moves_to_set_up(job.options.allowed_names)
+        self._has_gates = self._has_cascade or ExitEarly in allowed_moves
         self.needs_integers = platform.needs_integers
         self.runs_only_integers = platform.integers_only
         self.holdout_record: HoldoutRecord | None = None
@@ -124,7 +126,7 @@ class FileCalibrator:
         options, workload, ports = self._job.options, self.workload, self.workbench.reference.inputs
         wishes = (m.samples_wanted(self.workbench, workload.calibration) for m in self._moves)
         wanted = max(wishes, default=0)
-        if self._has_cascade and workload.calibration is not workload.checking:
+        if self._has_gates and workload.calibration is not workload.checking:
             wanted += _MOST_TO_STEER_A_CASCADE
         self._longest = longest_sample(ports, workload.checking) if options.search else None
         self.samples = workload.divide(options.search, options.seed, wanted, self._longest)
@@ -389,8 +391,11 @@ class FileCalibrator:
         microcontroller.check_layers(self.workbench.source, self._platform, planner.statistics)
         structural = (partial(move, restructurer=restructurer) for move in self._moves)
         moves: list[Callable[[Planning], ConfigMove]] = [*MOVES, *structural]
-        if self._has_cascade:
-            moves.append(partial(Cascade, restructurer=restructurer, gate=self.gate))
+        if self._has_gates:
+            only_exits = not self._has_cascade
+            moves.append(
+                partial(Cascade, restructurer=restructurer, gate=self.gate, only_exits=only_exits)
+            )
         planning = Planning(planner, moves, options.objective, options.percentiles, restructurer)
         for move in restructurer.moves.values():
             move.is_for_stages_only = type(move) not in self._allowed_moves
@@ -410,7 +415,8 @@ class FileCalibrator:
         if allow and not (winner and self.does_less_work(winner.recipe)):
             walk = None if search.ran_out_of_time else search.walk
             has_place = len(walk.proposals) > 1 if walk else None
-            if self._has_cascade and walk and Cascade.name not in self._obstacles:
+            gated = {Cascade.name, *(() if self._has_cascade else [ExitEarly.name])}
+            if self._has_gates and walk and gated.isdisjoint(self._obstacles):
                 has_place = True
             yield notes.nothing_spent(allow, has_place, self._obstacles)
 
@@ -425,7 +431,7 @@ class FileCalibrator:
         moves, inputs = catalogue.STRUCTURAL_MOVES, self.workbench.timed_inputs
         names = [move.name for move in moves if move.suits(view, planner, inputs)]
         first, float_records, _ = next(chosen.scores.pairs())
-        if names and counts_answers(first) and self.workbench.source.format in cascade.FORMATS:
+        if names and counts_answers(first) and not self.needs_integers:
             speedup = cascade.likely_speedup(first.score(float_records), ResizeInput.name in names)
             if speedup > _WORTH_SUGGESTING and self._planning.objective == "latency":
                 return notes.worth_a_cascade(speedup)

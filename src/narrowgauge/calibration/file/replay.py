@@ -8,10 +8,11 @@ from narrowgauge.calibration.destination import Written, destination_of_file, or
 from narrowgauge.calibration.moves.catalogue import read_structure, restructured
 from narrowgauge.calibration.output_paths import folder_for, folder_to_copy, format_of
 from narrowgauge.calibration.workbench.sources import open_source
-from narrowgauge.calibration.workbench.stages import join_stages, open_draft
+from narrowgauge.calibration.workbench.stages import open_draft
 from narrowgauge.delivery import Delivery
 from narrowgauge.errors import ModelError, OptionError
 from narrowgauge.files import locate, sha256_of
+from narrowgauge.formats.cascades import join_stages
 from narrowgauge.formats.detection import SUFFIXES
 from narrowgauge.options.commands import ApplyOptions
 from narrowgauge.quantize.consistency import first_misfit

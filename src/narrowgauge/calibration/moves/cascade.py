@@ -5,10 +5,11 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from narrowgauge.calibration.moves.exit_early import ExitEarly
 from narrowgauge.calibration.moves.restructurer import Restructurer
 from narrowgauge.calibration.moves.steering import Steering
 from narrowgauge.calibration.stopwatch import CANDIDATE
@@ -26,7 +27,6 @@ from narrowgauge.search.recipes import Choice, Offer, Recipe
 from narrowgauge.search.trials import Assessment, Cost, TrialFailedError
 
 NAME = "cascade"
-FORMATS = ("onnx", "openvino")
 _DRAFT = "draft"
 _STAGE_COSTS = (0.16, 0.24, 0.35, 0.5)
 """The stages that are tried cost about these shares of the plain model."""
@@ -38,16 +38,36 @@ _AIMS = (0.85, 0.55, 0.35)
 _TIMING_SHARE = 0.06
 
 
+class _Choices(NamedTuple):
+    """The stages that have run, and the cascades that can be made of them."""
+
+    recipes: Sequence[Recipe]
+    runs: Sequence[cascading.StageRun]
+    lasts: Sequence[int]
+    """The positions of the stages that may come last."""
+    cascades: Sequence[cascading.Cascade]
+
+    def hosts_for_exits(self, drop: float) -> list[Recipe]:
+        """Pick the stages that take most of the time, in the best cascade within this drop."""
+        best = next((own for own in self.cascades if own.cautious_drop <= drop), None)
+        cheapest_last = min(self.lasts, key=lambda number: self.runs[number].cost)
+        numbers = (best.stages[0], best.stages[-1]) if best else (0, cheapest_last)
+        recipes = dict.fromkeys(self.recipes[number] for number in numbers)
+        return [recipe for recipe in recipes if _DRAFT not in recipe.of(NAME)]
+
+
 @dataclass
 class Cascade(ConfigMove, CombiningMove):
     """Builds cascades.
 
-    A site is the number of an early stage, and its choice is that stage's Recipe with its gate. The
-    rest of a cascade's Recipe is that of the last stage.
+    A site is the number of an early stage, and its choice is that stage's Recipe, its gate, and any
+    place from which the next stage goes on. The rest of the Recipe is that of the last stage.
     """
 
     restructurer: Restructurer
     gate: TensorGate
+    only_exits: bool = False
+    """Every early stage must be an exit of the next stage, since the user allowed no others."""
     _plans: dict[Recipe, Plan] = field(default_factory=dict)
 
     name = NAME
@@ -58,6 +78,8 @@ class Cascade(ConfigMove, CombiningMove):
         return []
 
     def has_place(self) -> bool:
+        if self.only_exits and not self._exits:
+            return False
         if obstacle := self._obstacle():
             self.restructurer.obstacles[self.name] = obstacle
         return not obstacle
@@ -70,20 +92,13 @@ class Cascade(ConfigMove, CombiningMove):
         limits: Sequence[float],
         ceiling: float,
     ) -> Iterator[Candidate]:
-        recipes = [base.recipe, *self._stages_to_try(base, proposals, candidates)]
-        for recipe in recipes:
-            self.restructurer.check_time()
-            with suppress(TrialFailedError), as_a_trial(self.restructurer.workbench):
-                self._steering.run(recipe, self._plan_of(recipe))
-        priced = candidates.price([recipe for recipe in recipes if self._steering.has_run(recipe)])
-        stages = [stage for stage in priced if stage.cost.value < math.inf]
-        if len(stages) < 2 or stages[0].recipe != base.recipe:
-            return
-        recipes = [stage.recipe for stage in stages]
-        runs = self._steering.runs({stage.recipe: stage.cost.value for stage in stages})
-        safe = cascading.safe_to_end(runs, limits[0])
-        lasts = [number for number in safe if self._may_end(recipes[number])]
-        options = cascading.frontier(runs, lasts, base.cost.value)
+        self._run([base.recipe, *self._stages_to_try(base, proposals, candidates)])
+        choices = self._choices(base, candidates, limits[0])
+        if self._exits and choices.recipes:
+            hosts = choices.hosts_for_exits(_AIMS[0] * limits[0])
+            self._run([stage for host in hosts for stage in self._exits.exits_of(host)])
+            choices = self._choices(base, candidates, limits[0])
+        recipes, runs, _, options = choices
         for aim in _AIMS:
             aimed = [aim * limit for limit in limits]
             for position, option in enumerate(options):
@@ -100,6 +115,32 @@ class Cascade(ConfigMove, CombiningMove):
                         yield finalist
                     break
 
+    def _run(self, recipes: Sequence[Recipe]) -> None:
+        """Run each of these stages on the samples that steer. One that fails is left out."""
+        for recipe in recipes:
+            self.restructurer.check_time()
+            with suppress(TrialFailedError), as_a_trial(self.restructurer.workbench):
+                self._steering.run(recipe, self._plan_of(recipe))
+
+    def _choices(self, base: Candidate, candidates: Candidates, limit: float) -> _Choices:
+        """Time the stages that have run, and work out the best cascades of them."""
+        priced = candidates.price(self._steering.stages)
+        costs = {stage.recipe: stage.cost.value for stage in priced if stage.cost.value < math.inf}
+        if next(iter(costs), None) != base.recipe:
+            return _Choices([], [], [], [])
+        recipes = list(costs)
+        runs = [
+            run._replace(
+                hands_over_to=frozenset(
+                    number for number, later in enumerate(recipes) if _hand_over(recipe, later)
+                )
+            )
+            for recipe, run in zip(recipes, self._steering.runs(costs), strict=True)
+        ]
+        lasts = [n for n in cascading.safe_to_end(runs, limit) if self._may_end(recipes[n])]
+        options = cascading.frontier(runs, lasts, base.cost.value, self.only_exits)
+        return _Choices(recipes, runs, lasts, options)
+
     def apply(self, config: Config, choices: Mapping[str, Hashable]) -> Config:
         return config
 
@@ -107,15 +148,20 @@ class Cascade(ConfigMove, CombiningMove):
         if _DRAFT in choices:
             return self.restructurer.draft_plan(config)
         stages = tuple(
-            Stage(plan=self._plan_of(recipe), output=self._steering.output, least_gap=least_gap)
-            for recipe, least_gap in choices.values()
+            Stage(
+                plan=self._plan_of(recipe),
+                output=self._steering.output,
+                least_gap=least_gap,
+                hands_over=hands_over,
+            )
+            for recipe, least_gap, hands_over in choices.values()
         )
         return plan.model_copy(update={"stages": stages, "format_version": 3})
 
     def describe(self, config: Config, choices: Mapping[str, Any]) -> str:
         if _DRAFT in choices:
             return "the draft alone"
-        stages = (self.stage_in_words(recipe) for recipe, _ in choices.values())
+        stages = (self.stage_in_words(recipe) for recipe, *_ in choices.values())
         return f"answered where sure by a stage with {', then by one with '.join(stages)}"
 
     def stage_in_words(self, recipe: Recipe) -> str:
@@ -129,8 +175,10 @@ class Cascade(ConfigMove, CombiningMove):
     def _obstacle(self) -> str | None:
         """Say why this model cannot have a cascade, if there is a reason."""
         restructurer = self.restructurer
-        if restructurer.workbench.source.format not in FORMATS:
-            return "It is for ONNX and OpenVINO IR."
+        if restructurer.platform.needs_integers:
+            return "Its gates need float outputs."
+        if restructurer.workbench.source.format == "circle":
+            return "It is for ONNX, OpenVINO IR and TFLite."
         if self.planning.objective != "latency" or not restructurer.platform.is_this_machine:
             return "It is for latency, on a machine that can be timed."
         return self._steering.obstacle()
@@ -138,6 +186,12 @@ class Cascade(ConfigMove, CombiningMove):
     @cached_property
     def _steering(self) -> Steering:
         return Steering(self.restructurer, self.gate)
+
+    @cached_property
+    def _exits(self) -> ExitEarly | None:
+        """Return the move that adds early exits, if it is allowed and suits the model."""
+        move = self.restructurer.moves.get(ExitEarly.name)
+        return move if isinstance(move, ExitEarly) and move.has_place() else None
 
     def _plan_of(self, recipe: Recipe) -> Plan:
         if recipe not in self._plans:
@@ -149,6 +203,8 @@ class Cascade(ConfigMove, CombiningMove):
     ) -> list[Recipe]:
         """Choose a few of the structural moves' proposals, from very cheap to nearly accurate."""
         tried = [proposal for proposal in proposals if candidates[proposal.recipe].assessment]
+        if self.only_exits:  # then they can only be last stages
+            return [proposal.recipe for proposal in tried]
         chosen = list(tried)
         shares = _STAGE_COSTS[-1:] if self._only_for_early_stages else _STAGE_COSTS
         for share in shares if proposals else ():
@@ -172,7 +228,8 @@ class Cascade(ConfigMove, CombiningMove):
     def _may_end(self, recipe: Recipe) -> bool:
         """Say whether a model may be the last stage, which needs moves that the user allowed."""
         return recipe.choices.isdisjoint(self._only_for_early_stages) and not any(
-            move is self or move.is_for_stages_only for move in self.planning.moves_in(recipe)
+            move is self or move is self._exits or move.is_for_stages_only
+            for move in self.planning.moves_in(recipe)
         )
 
     def _timed(
@@ -213,9 +270,16 @@ def stages_of(recipe: Recipe) -> list[Recipe]:
     """List the Recipes of a cascade's stages. Any other model is its own only stage."""
     choices: Mapping[str, Any] = recipe.of(NAME)
     last = replace(recipe, choices=frozenset(c for c in recipe.choices if c.move != NAME))
-    return [*(stage for stage, _ in choices.values()), last]
+    return [*(stage for stage, *_ in choices.values()), last]
+
+
+def _hand_over(stage: Recipe, later: Recipe) -> str | None:
+    """Name the place from which a later stage can go on, if both are parts of one model."""
+    after = stage.of(ExitEarly.name).get("after")
+    are_one_model = all(choice.move == ExitEarly.name for choice in stage.choices ^ later.choices)
+    return str(after) if after and are_one_model else None
 
 
 def _recipe_of(stages: Sequence[Recipe], least_gaps: Sequence[float]) -> Recipe:
-    early = enumerate(zip(stages, least_gaps, strict=False))
-    return stages[-1].choosing(Choice(NAME, str(number), stage) for number, stage in early)
+    early = zip(stages, least_gaps, map(_hand_over, stages, stages[1:]), strict=False)
+    return stages[-1].choosing(Choice(NAME, str(n), stage) for n, stage in enumerate(early))

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from narrowgauge.calibration.moves.cascade import Cascade
+from narrowgauge.calibration.moves.exit_early import ExitEarly
 from narrowgauge.calibration.moves.merge_tokens import MergeTokens
 from narrowgauge.calibration.moves.prune import Prune
 from narrowgauge.calibration.moves.resize import ResizeInput
@@ -15,7 +16,7 @@ from narrowgauge.errors import OptionError
 from narrowgauge.quantize.plan import Structure, invalid_plan
 from narrowgauge.quantize.source import Source
 
-STRUCTURAL_MOVES: list[type[StructuralMove]] = [Prune, MergeTokens, ResizeInput]
+STRUCTURAL_MOVES: list[type[StructuralMove]] = [Prune, MergeTokens, ResizeInput, ExitEarly]
 """Their passes run in this order. Stored plans rely on it, so a new move goes at the end."""
 
 
@@ -30,6 +31,12 @@ def allowed_moves(names: Collection[str]) -> list[type[StructuralMove]]:
 def allows_cascade(names: Collection[str]) -> bool:
     """Say whether these words of --allow name the cascade, whose early stages may use any move."""
     return Cascade.name in names or "all" in names
+
+
+def moves_to_set_up(names: Collection[str]) -> list[type[StructuralMove]]:
+    """Return the allowed moves, and those that only a cascade's early stages may use."""
+    allowed, has_stages = allowed_moves(names), allows_cascade(names)
+    return [m for m in STRUCTURAL_MOVES if m in allowed or (has_stages and m is not ExitEarly)]
 
 
 def restructured(source: Source, structure: Structure | None) -> Source:

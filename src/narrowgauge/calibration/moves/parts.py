@@ -75,31 +75,7 @@ class Parts:
         ]
 
     def batches(self, samples: Iterable[Sample], spool: Spool) -> list[Batch]:
-        """Stack the samples into batches by shape, without padding where the model takes any
-        length.
-        """
-        model, first = self._workbench.reference, list[Sample]()
-        lengths, alike = open_axes(model.inputs), defaultdict(list)
-        for sample in samples:
-            if len(first) < PROBED:
-                first.append(sample)
-                if lengths and not takes(model, unpadded(sample.inputs, lengths)):
-                    lengths = {}
-            for text in filter(None, (sample, sample.second)):
-                inputs = unpadded(text.inputs, lengths)
-                alike[tuple(array.shape for array in inputs.values())].append(
-                    Spooled(spool, inputs)
-                )
-        fixed, batches = fixed_batch(model.inputs), []
-        is_open = depends_on_batch(model, first) is False
-        for shapes, rows in alike.items():
-            values = sum(int(np.prod(shape)) for shape in shapes)
-            size = max(1, min(_BATCH, _LARGEST_BATCH // values)) if is_open else 1
-            if fixed and all(shape[:1] == (1,) for shape in shapes):
-                size, rows = fixed, rows + rows[:1] * (-len(rows) % fixed)
-            batches += [Batch(Spooled(spool, _stacked(helds))) for helds in in_groups(rows, size)]
-        self._workbench.set_reference_aside()
-        return batches
+        return in_batches(self._workbench, samples, spool)
 
     def run(self, position: int, batches: Sequence[Batch]) -> Iterator[dict[str, Array]]:
         """Run one part, and yield for each batch the tensors in which it ends."""
@@ -127,6 +103,30 @@ class Parts:
                     name: given[name] if name in given else outputs[ports[name]]
                     for name in self._ends[position]
                 }
+
+
+def in_batches(workbench: Workbench, samples: Iterable[Sample], spool: Spool) -> list[Batch]:
+    """Stack samples by shape, without their padding if the model takes any length."""
+    model, first = workbench.reference, list[Sample]()
+    lengths, alike = open_axes(model.inputs), defaultdict(list)
+    for sample in samples:
+        if len(first) < PROBED:
+            first.append(sample)
+            if lengths and not takes(model, unpadded(sample.inputs, lengths)):
+                lengths = {}
+        for text in filter(None, (sample, sample.second)):
+            inputs = unpadded(text.inputs, lengths)
+            alike[tuple(array.shape for array in inputs.values())].append(Spooled(spool, inputs))
+    fixed, batches = fixed_batch(model.inputs), []
+    is_open = depends_on_batch(model, first) is False
+    for shapes, rows in alike.items():
+        values = sum(int(np.prod(shape)) for shape in shapes)
+        size = max(1, min(_BATCH, _LARGEST_BATCH // values)) if is_open else 1
+        if fixed and all(shape[:1] == (1,) for shape in shapes):
+            size, rows = fixed, rows + rows[:1] * (-len(rows) % fixed)
+        batches += [Batch(Spooled(spool, _stacked(helds))) for helds in in_groups(rows, size)]
+    workbench.set_reference_aside()
+    return batches
 
 
 def _stacked(group: Sequence[Spooled]) -> dict[str, Array]:

@@ -93,10 +93,18 @@ class Restructurer:
         self._planners = {**dict(list(self._planners.items())[1 - _PLANNERS_KEPT :]), key: planner}
         return planner
 
+    def structure(self, outline: Outline) -> Structure:
+        """Return the moves' records for an outline. Each is worked out only once."""
+        if outline and outline not in self._structures:
+            earlier, (name, choices) = self.structure(outline[:-1]), outline[-1]
+            move = self.moves[name]
+            self._structures[outline] = {**earlier, move.plan_key: move.record(dict(choices))}
+        return self._structures.get(outline, {})
+
     def _planner(self, config: Config) -> Planner:
         """Edit the model as the Config's outline says, and collect its statistics."""
         workbench, outline = self.workbench, config.outline
-        source = workbench.source_for(structure := self._structure(outline))
+        source = workbench.source_for(structure := self.structure(outline))
         moves = (self.moves[name] for name, _ in outline)
         version = max(move.format_version(structure[move.plan_key]) for move in moves)
         if config.scheme == PROBING:
@@ -156,13 +164,6 @@ class Restructurer:
             if not untaken or self.budget.has_spent(_LATEST_FOR_BRANCHES):
                 break
         return untaken
-
-    def _structure(self, outline: Outline) -> Structure:
-        """Ask each move for its record, once for each outline."""
-        if outline not in self._structures:
-            moves = [(self.moves[name], dict(choices)) for name, choices in outline]
-            self._structures[outline] = {move.plan_key: move.record(own) for move, own in moves}
-        return self._structures[outline]
 
     @cached_property
     def _cache(self) -> Cache:

@@ -87,8 +87,10 @@ class Steering:
         self._rows[recipe] = list(map(self.gate.row, samples, outputs, expected))
         self._scores[recipe] = class_scores(outputs, self.output)
 
-    def has_run(self, recipe: Recipe) -> bool:
-        return recipe in self._scores
+    @property
+    def stages(self) -> list[Recipe]:
+        """List the stages that have run, in that order."""
+        return list(self._scores)
 
     def runs(self, costs: Mapping[Recipe, float]) -> list[StageRun]:
         """Return what these stages showed, with losses on the scale of the first guarded metric."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from narrowgauge import formats
 from narrowgauge.calibration.cache_keys import micro_version, setting_of
 from narrowgauge.calibration.stopwatch import DEFAULT, FLOAT, Stopwatch, Timer
-from narrowgauge.calibration.workbench.stages import Draft, join_stages
+from narrowgauge.calibration.workbench.stages import Draft
 from narrowgauge.data.samples import Samples
 from narrowgauge.device.worker import return_freed_memory
 from narrowgauge.execution.client import Client, WorkerSession
@@ -22,6 +22,7 @@ from narrowgauge.execution.run_folder import Cache
 from narrowgauge.execution.spreading import spread
 from narrowgauge.files import bytes_in_folder
 from narrowgauge.formats.beside import release_all
+from narrowgauge.formats.cascades import join_stages
 from narrowgauge.formats.detection import SUFFIXES
 from narrowgauge.graph import Graph
 from narrowgauge.graph.tensor import Array

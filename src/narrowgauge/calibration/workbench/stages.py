@@ -1,4 +1,4 @@
-"""Opens the user's draft model, joins a cascade's stages, and times a cascade by its exits."""
+"""Opens the user's draft model, and times a cascade by its exits."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,6 @@ from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, locate, sha256_of
 from narrowgauge.graph.tensor import Port, shape_text
 from narrowgauge.measure.timing import Timing, TimingMethod, Timings
-from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.source import Source
 
 
@@ -75,15 +74,6 @@ def _are_alike(own: Sequence[Port], wanted: Sequence[Port]) -> bool:
         )
         for port, other in zip(own, wanted, strict=True)
     )
-
-
-def join_stages(plan: Plan, files: Sequence[Path], path: Path) -> None:
-    """Write a Plan's cascade from the file of each of its models."""
-    if plan.format == "onnx":
-        from narrowgauge.formats.onnx.cascade import join
-    else:
-        from narrowgauge.formats.openvino.cascade import join
-    join(files, plan.stages, path)
 
 
 def mixed_timer(timers: Sequence[Timer], shares: Sequence[float]) -> Timer:

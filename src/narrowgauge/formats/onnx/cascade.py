@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 from narrowgauge.errors import ModelError
 from narrowgauge.formats.onnx.quantizing import opset
-from narrowgauge.quantize.plan import Stage, stage_prefix
+from narrowgauge.quantize.plan import Stage, gate_constant, stage_prefix
 
 _SMALLEST_SHARED = 1024
 """A smaller constant stays with its readers, where the runtime's optimizer is sure to find it."""
@@ -28,12 +28,24 @@ def join(files: Sequence[Path], stages: Sequence[Stage], path: Path) -> None:
     whole = models[-1]
     for number in reversed(range(len(stages))):
         front = models[number].graph
-        _put_in_front(front, whole.graph, stages[number], stage_prefix(number))
+        _put_in_front(front, whole.graph, stages[number], number)
         whole.graph.CopyFrom(front)
         known = {entry.domain for entry in whole.opset_import}
         whole.opset_import.extend(e for e in models[number].opset_import if e.domain not in known)
     _store_once(whole.graph)
     onnx.save(whole, path)
+
+
+def write_with_gates(model: Path, least_gaps: Mapping[int, float], path: Path) -> int:
+    """Copy a cascade with other gates for these stages. Return how many of them it has."""
+    proto, wanted = onnx.load(model), {gate_constant(n): gap for n, gap in least_gaps.items()}
+    gates = [
+        node for graph in _graphs_in(proto.graph) for node in graph.node if node.name in wanted
+    ]
+    for node in gates:
+        node.attribute[0].t.CopyFrom(numpy_helper.from_array(np.array(wanted[node.name], "f")))
+    onnx.save(proto, path)
+    return len(gates)
 
 
 def write_with_ports(
@@ -78,8 +90,9 @@ class _Builder:
         return self.add("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
 
 
-def _put_in_front(front: onnx.GraphProto, rest: onnx.GraphProto, stage: Stage, prefix: str) -> None:
+def _put_in_front(front: onnx.GraphProto, rest: onnx.GraphProto, stage: Stage, number: int) -> None:
     """Make `front` the whole cascade, with `rest` as the branch for what it is unsure of."""
+    prefix = stage_prefix(number)
     inputs, outputs = _inputs_of(rest), [port.name for port in rest.output]
     ports = [_copy(port) for port in (*inputs, *rest.output)]
     names = [port.name for port in inputs]
@@ -88,9 +101,15 @@ def _put_in_front(front: onnx.GraphProto, rest: onnx.GraphProto, stage: Stage, p
         for node in graph.node:
             node.name = prefix + node.name
     gate = _Builder(front, f"{prefix}gate/")
-    unsure = _unsure_rows(gate, prefix + stage.output, stage.least_gap)
+    least_gap = gate.constant(stage.least_gap, np.float32)
+    front.node[-1].name = gate_constant(number)
+    unsure = _unsure_rows(gate, prefix + stage.output, least_gap)
+    given = {name: name for name in names}
+    if stage.hands_over:
+        given |= _taken_over(front, rest, stage.hands_over, number)
     count = gate.add("ReduceSum", gate.add("Cast", unsure, to=onnx.TensorProto.INT64), keepdims=0)
-    going_on, leaving = _going_on(rest, unsure, prefix), onnx.GraphProto(name=f"{prefix}sure")
+    going_on = _going_on(rest, given, unsure, prefix)
+    leaving = onnx.GraphProto(name=f"{prefix}sure")
     for port in ports[len(inputs) :]:
         same = _Builder(leaving, f"{prefix}sure/").add("Identity", prefix + port.name)
         leaving.output.append(_without_shape(same, port))
@@ -101,26 +120,56 @@ def _put_in_front(front: onnx.GraphProto, rest: onnx.GraphProto, stage: Stage, p
     front.output.extend(ports[len(inputs) :])
 
 
-def _unsure_rows(gate: _Builder, scores: str, least_gap: float) -> str:
+def _taken_over(
+    front: onnx.GraphProto, rest: onnx.GraphProto, operator: str, number: int
+) -> dict[str, str]:
+    """Cut the work up to this operator out of the later stages, since the front has done it.
+
+    Return the front's name for the operator's result, under the name that the later stages read.
+    """
+    later_names = operator, stage_prefix(number + 1) + operator
+    own = next((node for node in front.node if node.name == stage_prefix(number) + operator), None)
+    later = next((node for node in rest.node if node.name in later_names), None)
+    if own is None or later is None:
+        raise ModelError(f"The stages of the cascade have no operator {operator!r} in common.")
+    needed, given = {port.name for port in rest.output}, {later.output[0]: own.output[0]}
+    for position, node in reversed(list(enumerate(rest.node))):
+        if needed.intersection(node.output) - given.keys():
+            branches = (entry.g for entry in node.attribute if entry.HasField("g"))
+            inner = (inner for branch in branches for g in _graphs_in(branch) for inner in g.node)
+            needed.update(name for reader in (node, *inner) for name in reader.input)
+        else:
+            del rest.node[position]
+    for position, tensor in reversed(list(enumerate(rest.initializer))):
+        if tensor.name not in needed:
+            del rest.initializer[position]
+    return given
+
+
+def _unsure_rows(gate: _Builder, scores: str, least_gap: str) -> str:
     """Build a flag for each row whose two best scores are too close, or NaN."""
     rows = gate.add("Cast", gate.add("Flatten", scores), to=onnx.TensorProto.FLOAT)
     two = gate.add("TopK", rows, gate.constant([2]), outputs=[f"{rows}/best", f"{rows}/classes"])
     best, second = (gate.add("Gather", two, gate.constant(place), axis=1) for place in (0, 1))
-    least = gate.constant(least_gap, np.float32)
-    return gate.add("Not", gate.add("GreaterOrEqual", gate.add("Sub", best, second), least))
+    return gate.add("Not", gate.add("GreaterOrEqual", gate.add("Sub", best, second), least_gap))
 
 
-def _going_on(rest: onnx.GraphProto, unsure: str, prefix: str) -> onnx.GraphProto:
-    """Build the branch that runs the later stages, and puts their answers in the unsure rows."""
+def _going_on(
+    rest: onnx.GraphProto, given: Mapping[str, str], unsure: str, prefix: str
+) -> onnx.GraphProto:
+    """Build the branch that runs the later stages, and puts their answers in the unsure rows.
+
+    `given` has the front's name for each tensor that the later stages get from it.
+    """
     inputs, branch = _inputs_of(rest), onnx.GraphProto(name=f"{prefix}unsure")
     own = _Builder(branch, f"{prefix}unsure/")
     # A model with a fixed batch cannot run fewer rows, so it runs them all.
     is_open = not any(port.type.tensor_type.shape.dim[0].dim_value for port in inputs)
-    names = {port.name: f"{prefix}later/{port.name}" for port in rest.output}
+    names = {**given, **{port.name: f"{prefix}later/{port.name}" for port in rest.output}}
     if is_open:
         places = own.add("Transpose", own.add("NonZero", unsure))
         rows = own.add("Reshape", places, own.constant([-1]))
-        names |= {port.name: own.add("Gather", port.name, rows) for port in inputs}
+        names |= {name: own.add("Gather", tensor, rows) for name, tensor in given.items()}
     results = [_copy(port) for port in rest.output]
     _rename(rest, lambda name: names.get(name, name))
     branch.node.extend(rest.node)

@@ -1,13 +1,14 @@
 """Joins IRs into a cascade, in which an If passes the unsure rows on to the next stage."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
 
+from narrowgauge.errors import ModelError
 from narrowgauge.formats.openvino.document import (
     End,
     IrDocument,
@@ -16,7 +17,7 @@ from narrowgauge.formats.openvino.document import (
 )
 from narrowgauge.formats.openvino.quantizing.editor import LayerEditor
 from narrowgauge.graph.tensor import Array
-from narrowgauge.quantize.plan import Stage, stage_prefix
+from narrowgauge.quantize.plan import Stage, gate_constant, stage_prefix
 
 _OPEN = [-1]
 
@@ -25,22 +26,35 @@ def join(files: Sequence[Path], stages: Sequence[Stage], path: Path) -> None:
     """Write the cascade of these models. `stages` has the gate of each but the last."""
     whole = load_document(files[-1])
     for number in reversed(range(len(stages))):
-        whole = _in_front(load_document(files[number]), whole, stages[number], stage_prefix(number))
+        whole = _in_front(load_document(files[number]), whole, stages[number], number)
     stored: dict[bytes, Array] = {}
     for layer, content in whole.constants.items():  # equal bytes are saved once if they are shared
         whole.constants[layer] = stored.setdefault(hashlib.sha256(content.data).digest(), content)
     save_document(whole, path)
 
 
-def _in_front(document: IrDocument, rest: IrDocument, stage: Stage, prefix: str) -> IrDocument:
+def write_with_gates(model: Path, least_gaps: Mapping[int, float], path: Path) -> int:
+    """Copy a cascade with other gates for these stages. Return how many of them it has."""
+    document, wanted = load_document(model), {gate_constant(n): g for n, g in least_gaps.items()}
+    gates = [layer for layer in document.constants if layer.get("name") in wanted]
+    for layer in gates:
+        document.constants[layer] = np.array([wanted[layer.attrib["name"]]], "f").view(np.uint8)
+    save_document(document, path)
+    return len(gates)
+
+
+def _in_front(document: IrDocument, rest: IrDocument, stage: Stage, number: int) -> IrDocument:
     """Return the whole cascade, with `rest` as the branch for what the first is unsure of."""
-    front, later = LayerEditor(document), LayerEditor(rest)
+    front, later, prefix = LayerEditor(document), LayerEditor(rest), stage_prefix(number)
     inputs = _paired(front, later, "Parameter")
     outputs = _paired(front, later, "Result")
     earlier = [_port_of(front, own) for own, _ in outputs]
     gated = next(end for end in earlier if stage.output in _names(front, end) or len(earlier) == 1)
     _set_apart(front, prefix, keep={*earlier, *(front.output(own) for own, _ in inputs)})
-    unsure = _unsure_rows(front, gated, stage.least_gap, f"{prefix}gate")
+    if stage.hands_over:
+        inputs.append(_taken_over(front, later, stage.hands_over, number))
+    least_gap = front.constant(gate_constant(number), np.array(stage.least_gap, np.float32))
+    unsure = _unsure_rows(front, gated, least_gap, f"{prefix}gate")
     axis = front.constant(f"{prefix}gate/axis", np.array(0))
     any_unsure = front.add("ReduceLogicalOr", f"{prefix}gate/any", [unsure, axis], [], "BOOL")
     fed = [any_unsure, unsure, *earlier, *(front.output(own) for own, _ in inputs)]
@@ -73,6 +87,29 @@ def _in_front(document: IrDocument, rest: IrDocument, stage: Stage, prefix: str)
         SubElement(layer, f"{side}_body").extend(list(parts))
     whole = front.finish()
     return IrDocument(whole.root, whole.constants | bodies["then"].constants)
+
+
+def _taken_over(
+    front: LayerEditor, later: LayerEditor, operator: str, number: int
+) -> tuple[int, int]:
+    """Give the later stages a Parameter in place of this operator, which the front has run.
+
+    Return the ids of the front's layer and of that Parameter.
+    """
+
+    def find(editor: LayerEditor, *names: str) -> int:
+        for id, layer in editor.network.layers.items():
+            if layer.get("name") in names:
+                return id
+        raise ModelError(f"The stages of the cascade have no operator {operator!r} in common.")
+
+    result = later.output(find(later, operator, stage_prefix(number + 1) + operator))
+    precision, name = later.network.port(result).attrib["precision"], f"{operator}/given"
+    port_type, sizes = _port_type(later, result), later.sizes(result)
+    later.hand_over(
+        result, given := later.add("Parameter", name, [], sizes, precision, **port_type)
+    )
+    return find(front, stage_prefix(number) + operator), given[0]
 
 
 def _paired(front: LayerEditor, later: LayerEditor, kind: str) -> list[tuple[int, int]]:
@@ -109,11 +146,11 @@ def _set_apart(editor: LayerEditor, prefix: str, keep: set[End]) -> None:
             port.attrib.pop("names", None)
 
 
-def _unsure_rows(editor: LayerEditor, scores: End, least_gap: float, name: str) -> End:
+def _unsure_rows(editor: LayerEditor, scores: End, least_gap: End, name: str) -> End:
     """Build a flag for each row whose two best scores are too close, or NaN."""
 
-    def constant(value: object, dtype: type = np.int64) -> End:
-        return editor.constant(f"{name}/constant", np.array(value, dtype))
+    def constant(value: object) -> End:
+        return editor.constant(f"{name}/constant", np.array(value, np.int64))
 
     shape = constant([0, -1])
     rows = editor.add(
@@ -124,8 +161,8 @@ def _unsure_rows(editor: LayerEditor, scores: End, least_gap: float, name: str) 
     best, second = (
         editor.add("Gather", name, [two, constant(place), constant(1)], _OPEN) for place in (0, 1)
     )
-    gap, least = editor.add("Subtract", name, [best, second]), constant(least_gap, np.float32)
-    is_sure = editor.add("GreaterEqual", name, [gap, least], None, "BOOL")
+    gap = editor.add("Subtract", name, [best, second])
+    is_sure = editor.add("GreaterEqual", name, [gap, least_gap], None, "BOOL")
     return editor.add("LogicalNot", name, [is_sure], None, "BOOL")
 
 

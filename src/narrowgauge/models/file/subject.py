@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from narrowgauge import formats
+from narrowgauge.benchmarking.exits import paths_through
 from narrowgauge.benchmarking.hinting import deploy, insist
 from narrowgauge.benchmarking.subject import Conditions
 from narrowgauge.data.shapes import Shapes, batch_size, fits, parse_shapes
 from narrowgauge.device.timed_work import requests_for, runner_for
 from narrowgauge.errors import DataError, ModelError, OptionError
 from narrowgauge.execution.timing_inputs import Feed, shapes_of, timing_feeds, work_depends_on_data
+from narrowgauge.formats.cascades import is_cascade
 from narrowgauge.graph import Port
 from narrowgauge.measure.timing import TimingMethod, Timings, runs_per_second, time_interleaved
 from narrowgauge.report.benchmark import DefaultPrecision
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
-_AT_DEFAULT = " at its default precision"
+_AT_DEFAULT, _SLOWEST = " at its default precision", " on its slowest path"
 
 
 class FileSubject:
@@ -57,6 +59,9 @@ class FileSubject:
         deployment = self._hinted.deployment
         self.cold_start = model.machine.cold_start(deployment, self.short_name, self._feeds[0])
         self._default_precision = self.runtime.default_precision(deployment.parts[0].options.device)
+        self._paths = None
+        if is_cascade(graph) and len(deployment.parts) == 1:
+            self._paths = paths_through(deployment, model.machine, self._feeds, conditions.scratch)
 
     def time_in_turns(
         self, subjects: Mapping[str, Self], seconds_each: float, iterations: int | None
@@ -68,6 +73,9 @@ class FileSubject:
             if subject._default_precision != "float32":
                 session = machine.load(subject._hinted.deployment.at_default_precision())
                 calls[name + _AT_DEFAULT] = machine.make(runner_for, session, subject._feeds)
+            if subject._paths:
+                slowest = subject._paths.slowest
+                calls[name + _SLOWEST] = machine.make(runner_for, slowest, subject._feeds)
         method = TimingMethod(seconds_each * len(calls), iterations, exhaust=True)
         return machine.call(time_interleaved, calls, method)
 
@@ -86,6 +94,8 @@ class FileSubject:
             "throughput": self.batch * rate,
             "default_precision": at_default,
             "hints": self._hint_outcomes,
+            "exits": self._paths.exits if self._paths and self.has_real_inputs else (),
+            "slowest_ms": timings[name + _SLOWEST].median_ms if self._paths else None,
         }
 
     def _feeds_for(self, ports: Sequence[Port], batch: int | None) -> tuple[list[Feed], bool]:

@@ -46,6 +46,8 @@ def spelled_out(editor: ModelEditor, node: Node, inputs: Sequence[ir.Value], ran
     match node.op:
         case Op.EQUAL:
             return add("Cast", add("Equal", *inputs), to=_FLOAT)
+        case Op.TO_FLOAT:
+            return add("Cast", data, to=_FLOAT)
         case Op.SUM:
             return add("ReduceSum", data, node.axes)
         case Op.MAX if editor.graph.opset_imports[""] < _AXES_AS_INPUT:

@@ -56,6 +56,8 @@ def spelled_out(
     match node.op:
         case Op.EQUAL:
             return editor.convert(add("Equal", *inputs, of="BOOL"), node.name)
+        case Op.TO_FLOAT:
+            return editor.convert(data, node.name)
         case Op.SOFTMAX:
             return add("SoftMax", data, axis="-1")
         case Op.SUM | Op.MAX:
