@@ -85,15 +85,17 @@ class Contest:
         return self._timed(entries)
 
     def run_spending(self):
-        """With and without --allow, at one point and at three, and with onnxsim among the peers."""
+        """Without --allow, and with it at one point and at three. onnxsim is among the peers."""
         peers = quantizers.peers_for(self.runtime, self.workload.transformer)
         peers = [each for each in peers if each not in self._without]
         entries = {each: self._entry(each) for each in (*peers, OURS, ALLOWED)}
-        entries |= {each + LOOSE: self._entry(each + LOOSE, 3.0) for each in (OURS, ALLOWED)}
+        entries[ALLOWED + LOOSE] = self._entry(ALLOWED + LOOSE, 3.0)
         last = [each for each in peers if each != "NNCF for ONNX"][-1]  # the fastest, as a rule
-        for sparsity in _SPARSITIES if self.runtime != "litert" else ():
-            tool = f"onnxsim {sparsity:.0%} + {last}"
-            entries[tool] = entry = self._entry(tool, quantizer=last, sparsity=sparsity)
+        refit, sparsities = self.settings.refit, self.settings.sparsity or _SPARSITIES
+        for sparsity in sparsities if self.runtime != "litert" else ():
+            tool = f"onnxsim {sparsity:.0%}{f', {refit}' if refit else ''} + {last}"
+            job = {"quantizer": last, "sparsity": sparsity, "refit": refit}
+            entries[tool] = entry = self._entry(tool, **job)
             has_pruned = entry.get("size", 0) < 0.99 * entries[last].get("size", 0)
             if "failure" in entry or entry["drop"] - entry["error"] > 3 or not has_pruned:
                 break

@@ -22,6 +22,8 @@ class Job:
     threshold: float
     sparsity: float = 0
     """The share of the channels and heads that onnxsim removes first."""
+    refit: str | None = None
+    """What onnxsim then does to recover: its `ridge` refit, or fine-tuning by `blocks`."""
 
     def files(self):
         return sorted(Path(self.samples).glob("*.npz"))
@@ -81,9 +83,14 @@ def _pruned(job):
         model = onnx.version_converter.convert_version(model, 20)
         model, _ = onnxsim.simplify(model, skipped_optimizers=to_gemm)
     settings = {"calibration_data": list(job.feeds(_onnx_inputs(model)))[:32]}
+    whole = onnx.load_from_string(model.SerializeToString())
     model = onnxsim.apply_structured_wanda_pruning(model, sparsity=job.sparsity, **settings)
     if job.transformer:
         model = onnxsim.apply_attention_head_wanda_pruning(model, sparsity=job.sparsity, **settings)
+    if job.refit == "ridge":
+        model = onnxsim.apply_pruning_finetune(whole, model, **settings)
+    elif job.refit == "blocks":
+        model, _ = onnxsim.apply_block_finetune_all_blocks(whole, model, **settings)
     onnx.save(model, path := Path(job.output).with_name("pruned.onnx"))
     return replace(job, model=str(path))
 

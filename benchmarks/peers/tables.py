@@ -154,10 +154,10 @@ def spending(contests):
         title = _title(contest) + " †" * WORKLOADS[contest["workload"]].untuned
         for threshold, ending in ((1, ""), (3, LOOSE)):
             rival = fastest(entries, others, threshold)
-            whole, allowed = (entries[each + ending] for each in (OURS, ALLOWED))
+            whole, allowed = entries[OURS], entries[ALLOWED + ending]
             counted = (
-                fastest(entries, [each + ending], threshold) or fastest(entries, [FLOAT, DEFAULT])
-                for each in (OURS, ALLOWED)
+                fastest(entries, [each], threshold) or fastest(entries, [FLOAT, DEFAULT])
+                for each in (OURS, ALLOWED + ending)
             )
             speeds[threshold].append([median(ratios(entries[e], entries[rival])) for e in counted])
             figures = (f"{each:.2f}" for each in speeds[threshold][-1])

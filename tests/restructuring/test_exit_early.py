@@ -63,8 +63,8 @@ def test_later_stages_go_on_from_the_block_that_the_exit_follows(tmp_path, suffi
     assert set(exits) == {0, 1, 2}
     expected = np.array(answers)[exits, np.arange(30)]
     np.testing.assert_allclose(run_bare(path, inputs)["logits"], expected, atol=1e-3)
-    softmax = b"\x22\x07Softmax" if suffix == ".onnx" else b'type="Softmax"'
-    assert path.read_bytes().count(softmax) == transformer.BLOCKS  # no block runs twice
+    attention = b"\x22\x07Softmax" if suffix == ".onnx" else b'"ScaledDotProductAttention"'
+    assert path.read_bytes().count(attention) == transformer.BLOCKS  # no block runs twice
     if is_masked:  # padding has no part in a head's answer
         alone = {name: values[:1, :9] for name, values in inputs.items()}
         np.testing.assert_allclose(run_bare(files[0], alone)["logits"], answers[0][:1], atol=1e-3)
