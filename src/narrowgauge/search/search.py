@@ -131,7 +131,8 @@ class Search:
         combining = [move for move in self._combining if move.has_place()]
         moves = [move for move in self._structural if combining or not move.is_for_stages_only]
         offers = [(move, offer) for move in moves for offer in move.offers(base, candidates, False)]
-        allowed = [offer for move, offer in offers if not move.is_for_stages_only]
+        has_room = structural.budget_with_margin(base, limits) < 1
+        allowed = [offer for move, offer in offers if has_room and not move.is_for_stages_only]
         self.walk = structural.Walk(structural.proposals_from(base, allowed), candidates, limits)
         self.walks[self.walk] = self.walk.proposals
         ceiling = min(base.cost.value, self._settings.ceiling)
@@ -155,6 +156,8 @@ class Search:
 
         If no quantized model beats float, take the cheapest accurate one, float included.
         """
+        if first and any(move.has_place() for move in self._combining):
+            return first[0]  # such a move judges the room for itself, on more samples
         options = list(first)
         if not first and self._settings.ceiling < math.inf:
             priced = self.candidates.price([*self._starts, Recipe(FLOAT)])
