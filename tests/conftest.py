@@ -3,6 +3,7 @@ import importlib.util
 import json
 import logging
 import os
+import shutil
 import subprocess
 import sys
 from functools import cache
@@ -20,6 +21,7 @@ from tests.support.device import SSHD, serving
 from tests.support.kinds import subject_of
 
 OPTIMUM = Path(__file__).resolve().parents[1] / ".cache" / "optimum-packages"
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -132,3 +134,39 @@ def exported(optimum, tmp_path_factory):
         return folder
 
     return export
+
+
+@pytest.fixture
+def vulkan():
+    """The environment of a process that finds a software Vulkan driver."""
+    prefix = Path(os.environ.get("NARROWGAUGE_TEST_VULKAN", ".cache/vulkan")).absolute()
+    drivers = list(prefix.glob("share/vulkan/icd.d/lvp_icd.*.json"))
+    if not drivers:
+        needs.lacking("NARROWGAUGE_TEST_VULKAN does not name an installation of mesa-lavapipe")
+    needs.module("onnxruntime_ep_webgpu")
+    return os.environ | {
+        "VK_DRIVER_FILES": str(drivers[0]),
+        "LD_LIBRARY_PATH": str(prefix / "lib"),
+        "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1",
+    }
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = needs.module("playwright.sync_api")
+    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    program = next(filter(None, map(shutil.which, names)), None)
+    if program is None:
+        needs.lacking("Chromium is not on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=program, args=QUIET)
+
+
+@pytest.fixture
+def web(monkeypatch):
+    """The folder of onnxruntime-web, which narrowgauge then finds."""
+    packages = OPTIMUM.with_name("web") / "node_modules"
+    if not (shutil.which("node") and packages.is_dir()):
+        needs.lacking("onnxruntime-web is missing: npm install --prefix .cache/web onnxruntime-web")
+    monkeypatch.setenv("NODE_PATH", str(packages))
+    return packages / "onnxruntime-web"

@@ -2,7 +2,7 @@
 
 import json
 import time
-from itertools import islice
+from itertools import islice, takewhile
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from benchmarks.peers.bare import THREADS, session
 
 ENGLISH = [50258, 50259, 50359, 50363]
 """Whisper's prompt for a transcript in English with no timestamps."""
+END_OF_TRANSCRIPT, LONGEST_TRANSCRIPT = 50257, 200
 
 
 class _OnnxRuntime:
@@ -84,6 +85,10 @@ class Model:
             scores[banned] = -np.inf
             seen, tokens, banned = seen + len(tokens), [int(scores.argmax())], never
             yield tokens[0]
+
+    def heard(self, clip):
+        tokens = islice(self.greedy(clip.features), LONGEST_TRANSCRIPT)
+        return list(takewhile(END_OF_TRANSCRIPT.__ne__, tokens))
 
     def timed(self, given, count):
         """The seconds to the first token, and for the others."""

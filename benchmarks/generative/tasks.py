@@ -3,7 +3,7 @@
 import csv
 import math
 import shutil
-from itertools import islice, takewhile
+from collections import namedtuple
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -11,7 +11,9 @@ from tokenizers import Tokenizer
 from benchmarks.peers.workloads import ROOT
 
 _DATA = ROOT.parent / "shared" / "data"
-_WINDOW, _SCORED_WINDOWS, _TIMED_TOKENS, _END_OF_TRANSCRIPT = 256, 48, 128, 50257
+_WINDOW, _SCORED_WINDOWS, _TIMED_TOKENS = 256, 48, 128
+
+Clip = namedtuple("Clip", "sound features")
 
 
 def windows(model, text):
@@ -66,13 +68,20 @@ class Speech:
             shutil.copyfile(clips / name, self.given / name)
         (self.given / "transcripts.tsv").write_text("\n".join(["file\ttext", *lines[::2]]))
         extract, self._scored = WhisperFeatureExtractor.from_pretrained(model), []
+
+        def clip_of(sound):
+            return Clip(sound, np.array(extract(sound, sampling_rate=16000).input_features))
+
         for name, text in rows[1::2]:
             sound, rate = soundfile.read(clips / name, dtype="float32")
-            features = extract(resample_poly(sound, 16000, rate), sampling_rate=16000)
-            self._scored.append((np.array(features.input_features), text))
+            self._scored.append((clip_of(resample_poly(sound, 16000, rate)), text))
+        self.clips = [clip for clip, _ in self._scored]
+        self.full_window = clip_of(
+            np.concatenate([clip.sound for clip in self.clips])[: 30 * 16000]
+        )
         self._tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
         lengths = [len(self._tokenizer.encode(text).ids) for _, text in self._scored]
-        self.request = self._scored[0][0], int(np.median(lengths))
+        self.request = self.clips[0].features, int(np.median(lengths))
 
     def losses(self, model):
         """For each clip: its word errors, and its words."""
@@ -82,9 +91,11 @@ class Speech:
             [jiwer.ToLowerCase(), jiwer.SubstituteRegexes({"-": " "}), jiwer.RemovePunctuation()]
         )
         found = []
-        for features, text in self._scored:
-            tokens = takewhile(_END_OF_TRANSCRIPT.__ne__, islice(model.greedy(features), 200))
-            heard, words = plain(self._tokenizer.decode(list(tokens))), len(plain(text).split())
+        for clip, text in self._scored:
+            heard, words = (
+                plain(self._tokenizer.decode(model.heard(clip))),
+                len(plain(text).split()),
+            )
             found.append([jiwer.wer(plain(text), heard) * words, words])
         return found
 

@@ -127,6 +127,9 @@ class Contest:
             "entries": entries,
         }
 
+    def _load(self, file):
+        return bare.load(self.runtime, file)
+
     def _output(self, tool):
         return self.folder / _plain(tool) / f"model{bare.SUFFIXES[self.runtime]}"
 
@@ -142,7 +145,7 @@ class Contest:
             if output.exists():
                 files = {output, output.with_suffix(".bin")}
                 try:
-                    entry |= self._judged(bare.load(self.runtime, output))
+                    entry |= self._judged(self._load(output))
                     entry["size"] = sum(each.stat().st_size for each in files if each.exists())
                 except Exception as cause:  # the runtimes have no common error class
                     entry["failure"] = f"does not run: {cause}".splitlines()[0]

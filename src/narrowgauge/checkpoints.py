@@ -116,7 +116,8 @@ def only_model(folder: Path, runtime: str | None = None) -> str | None:
     if models:
         return models[0] if len(models) == 1 else None
     formats = sorted(_IN_SUBFOLDERS, key=lambda format: format != runtime)
-    return next((_IN_SUBFOLDERS[f] for f in formats if (folder / _IN_SUBFOLDERS[f]).exists()), None)
+    places = [*(_IN_SUBFOLDERS[format] for format in formats), "onnx/model_quantized.onnx"]
+    return next((place for place in places if (folder / place).exists()), None)
 
 
 def folder_around(model: Path) -> Path:

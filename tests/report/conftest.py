@@ -1,31 +1,15 @@
-"""Headless Chromium, and reports of a model whose names are all hostile."""
+"""Reports of a model whose names are all hostile, and a way to open them."""
 
-import os
-import shutil
 from dataclasses import dataclass, field
 
 import pytest
 
 from tests.report.subjects import write_reports
-from tests.support import needs
-
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 
 
 @pytest.fixture(scope="session")
 def reports(tmp_path_factory):
     return write_reports(tmp_path_factory.mktemp("reports"))
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = needs.module("playwright.sync_api")
-    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
-    program = next(filter(None, map(shutil.which, names)), None)
-    if program is None:
-        needs.lacking("Chromium is not on PATH")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program, args=QUIET)
 
 
 @dataclass

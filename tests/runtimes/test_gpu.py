@@ -1,8 +1,6 @@
 """Placement on a software Vulkan driver, which a process must be told of before it starts."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +10,6 @@ from tests.runtimes.models import (
     tflite_network,
     write_samples,
 )
-from tests.support import needs
 from tests.support.command import run, run_json
 
 HINTS = """format_version: 1
@@ -21,20 +18,6 @@ layers:
   - {from: b, target: OPENCL}
   - {layer: rb, target: cpu}
 """
-
-
-@pytest.fixture
-def vulkan():
-    prefix = Path(os.environ.get("NARROWGAUGE_TEST_VULKAN", ".cache/vulkan")).absolute()
-    drivers = list(prefix.glob("share/vulkan/icd.d/lvp_icd.*.json"))
-    if not drivers:
-        needs.lacking("NARROWGAUGE_TEST_VULKAN does not name an installation of mesa-lavapipe")
-    needs.module("onnxruntime_ep_webgpu")
-    return os.environ | {
-        "VK_DRIVER_FILES": str(drivers[0]),
-        "LD_LIBRARY_PATH": str(prefix / "lib"),
-        "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": "1",
-    }
 
 
 @pytest.mark.parametrize(("make", "gpu"), [(onnx_network, "webgpu"), (tflite_network, "gpu")])

@@ -9,7 +9,7 @@ from narrowgauge.execution.machine import Machine
 from narrowgauge.models.contract import Model
 from narrowgauge.options.benchmark import Sweep
 from narrowgauge.options.parsing import positive
-from narrowgauge.options.target import runtimes_for
+from narrowgauge.options.target import reads, runtimes_for
 
 
 def runtimes_to_time(
@@ -30,7 +30,7 @@ def runtimes_to_time(
             return [name for name in able if machine.has_runtime(name)] or able[:1]
         if not names:
             return [model.options.runtime]
-        return [name for name in names if name in able] or names[:1]  # which is then refused
+        return [name for name in names if reads(name, model.format)] or names[:1]  # to be refused
 
     return list(map(for_one, models))
 

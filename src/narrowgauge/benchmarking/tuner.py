@@ -119,7 +119,9 @@ class Deployer:
         """Name the devices besides the one where the model runs by default."""
         available = self._machine.runtime(context.runtime or "").devices()
         own = "cpu" if context.hints.target == "any" else context.hints.target
-        return [device.name for device in available if device.name != own]
+        # An NPU's emulator takes seconds for one run.
+        usable = (d for d in available if not (d.is_emulated and d.kind == "npu"))
+        return [device.name for device in usable if device.name != own]
 
     def convolution_times(self, context: GraphContext) -> Mapping[str, Mapping[str, float]]:
         """Return for `default` and each method the time of the layers where it took effect."""

@@ -15,6 +15,7 @@ from narrowgauge.formats.companions import companion_files
 from narrowgauge.formats.detection import SUFFIXES
 from narrowgauge.formats.folder import names_in
 from narrowgauge.layouts import conventions_of
+from narrowgauge.platforms.choice import WEB
 from narrowgauge.search.recipes import Recipe
 
 
@@ -49,6 +50,8 @@ class Destination:
     """The files to copy beside the model, by what follows its name in theirs."""
     texts: Mapping[str, str] = field(default_factory=dict)
     """The files to write beside the model, by their names."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """The names that a folder's model files get, where they are not the original's."""
 
     @property
     def earlier_files(self) -> list[Path]:
@@ -81,6 +84,9 @@ class Destination:
             model.parent.mkdir(parents=True, exist_ok=True)
             write_model(model)
             size = bytes_in_folder(draft.parent)
+            for old, new in self.renamed.items():
+                (draft / new).parent.mkdir(exist_ok=True)
+                (draft / old).rename(draft / new)
             copies = {draft / name: file for name, file in self.companions.items()}
             copies |= {Path(f"{model}{ending}"): file for ending, file in self.sidecars.items()}
             for copy, file in copies.items():
@@ -104,6 +110,7 @@ def destination_of_file(
     origin: Origin,
     model: Path,
     root: Path | None,
+    platform: str,
     samples: Iterable[object] = (),
     has_plan: bool = False,
 ) -> Destination:
@@ -126,7 +133,15 @@ def destination_of_file(
         target.parents[len(within.parts) - 1], origin, is_folder=True, has_plan=has_plan
     )
     companions = companion_files(root, names_in(root), model, samples)
-    return Destination(delivery, output, companions, within.as_posix(), sidecars)
+    name = within.as_posix()
+    if platform == WEB and "config.json" in companions:
+        name = transformers_js.default_name("model.onnx")
+    return Destination(delivery, output, companions, name, sidecars)
+
+
+def names_for(platform: str | None, files: Iterable[str]) -> dict[str, str]:
+    """Return the names by which this platform's library loads a folder's model files."""
+    return {name: transformers_js.default_name(name) for name in files} if platform == WEB else {}
 
 
 def origin_of_applied(model_sha256: str, plan: Path, output: Path) -> Origin:

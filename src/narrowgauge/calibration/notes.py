@@ -20,6 +20,13 @@ CASCADED = (
     "scores are that stage's. For a deadline on each input, name the other moves in --allow."
 )
 
+TRIMMED = (
+    "The encoder skips the silence that pads a clip, so the speed-up is that of a clip of the "
+    "median length, and is smaller on longer ones. Its output has as many positions as it kept."
+)
+
+WORTH_TRIMMING = "On clips well under the model's window, --allow trim-audio may double its speed."
+
 LEAKS = (
     "The samples form too few groups to hold any out whole, as the frames of one video do. "
     "They count as one piece of evidence, which proves nothing: add samples from other sources."
@@ -47,6 +54,11 @@ def warnings(
 ) -> list[str]:
     """Return the notes that call for action, the most urgent first."""
     record, notes = calibrator.holdout_record, []
+    if result.off_device:
+        notes.append(
+            f"The NPU leaves {len(result.off_device)} of the operators to the CPU: "
+            f"{some(result.off_device)}. Each costs a transfer; `extract` can cut them off."
+        )
     if description.samples.split.leaks:
         notes.append(LEAKS)
     if result.samples.holdout and record and record.other_uses:

@@ -27,13 +27,17 @@ class Recording:
     fingerprint: bytes
     is_part: bool
     """Whether the file holds further parts, which should not each decode all of it."""
+    seconds: float
+
+    def waveform(self) -> Array:
+        rate, length = self.features.rate, _part_length(self.features)
+        if self.is_part:
+            return read_part(self.path, rate, length, self.fingerprint)
+        return read_clip(self.path, rate, length)
 
     def read(self) -> Array:
         """Return the features that the encoder is given."""
-        rate, length = self.features.rate, _part_length(self.features)
-        if self.is_part:
-            return self.features(read_part(self.path, rate, length, self.fingerprint))
-        return self.features(read_clip(self.path, rate, length))
+        return self.features(self.waveform())
 
 
 @dataclass
@@ -62,6 +66,12 @@ def clip_corpus(clips: Sequence[Clip], features: AudioFeatures, decoding: Decodi
     return corpus
 
 
+def recording_of(passage: Passage) -> Recording:
+    """Return the clip of a passage that `clip_corpus` made."""
+    assert isinstance(passage.source, Recording)
+    return passage.source
+
+
 def _part_length(features: AudioFeatures) -> int:
     """Return how many samples the encoder is given at once."""
     return round((features.most_seconds or MOST_SECONDS_AT_ONCE) * features.rate)
@@ -72,17 +82,17 @@ def _clip_passages(clip: Clip, features: AudioFeatures, decoding: Decoding) -> l
     transcript = None if isinstance(clip.label, ClassName) else clip.label
     length = _part_length(features)
     seconds = length / features.rate
-    fingerprints: list[bytes] = []
+    parts: list[tuple[bytes, float]] = []
     for part in decode_parts(clip.path, features.rate, length):
-        if fingerprints and transcript is not None:
+        if parts and transcript is not None:
             raise DataError(f"over the {seconds:g} s that run at once; cut it and its transcript")
         # A last part of under half a second holds no word to judge by.
-        if not fingerprints or len(part) > features.rate // 2:
+        if not parts or len(part) > features.rate // 2:
             features.check_not_too_short(len(part))
-            fingerprints.append(part_fingerprint(part))
+            parts.append((part_fingerprint(part), len(part) / features.rate))
     passages = []
-    for number, fingerprint in enumerate(fingerprints):
-        recording = Recording(clip.path, features, fingerprint, is_part=len(fingerprints) > 1)
+    for number, (fingerprint, duration) in enumerate(parts):
+        recording = Recording(clip.path, features, fingerprint, len(parts) > 1, duration)
         name = f"{clip.name} from {number * seconds:g} s" if number else clip.name
         passages.append(Passage(name, decoding.start, None, recording, transcript, clip.name))
     return passages

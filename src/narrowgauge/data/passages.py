@@ -16,9 +16,9 @@ _PHRASE = 8
 """This many tokens in a row seldom recur by chance."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ReadRecording:
-    """A Recording as it is sent to a device, which can read no audio."""
+    """A clip's features: those of a made-up one, or a Recording's for a device to take."""
 
     features: Array
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from narrowgauge.data.decoding import Decoding
 from narrowgauge.device.requests import with_generators
 from narrowgauge.execution.client import Client
-from narrowgauge.measure.generation import DECODER
+from narrowgauge.measure.generation import DECODER, ENCODER
 from narrowgauge.runtimes.contract import LoadOptions, Settings
 
 T = TypeVar("T")
@@ -40,6 +40,12 @@ class WorkerGenerator:
         single = copy(self)
         single.sessions = {role: own.on_one_thread() for role, own in self.sessions.items()}
         return single
+
+    def with_encoder(self, file: Path) -> "WorkerGenerator":
+        """Return a model with another encoder, which shares this one's loaded decoder."""
+        other, own = copy(self), self.sessions[ENCODER]
+        other.sessions = {**self.sessions, ENCODER: self.client.session(file, own.options)}
+        return other
 
     def unload(self) -> None:
         for session in self.sessions.values():

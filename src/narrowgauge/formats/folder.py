@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from narrowgauge.formats.companions import is_companion
+from narrowgauge.formats.transformers_js import QUANTIZED
 from narrowgauge.measure.generation import DECODER, ENCODER, WITH_PAST
 
 _MERGED, _ALSO_MERGED = "merged", "also-merged"
@@ -54,11 +55,11 @@ class Layout:
 def find_layout(names: Collection[str], wanted: str | None = None) -> Layout | None:
     """Find a model among a folder's file names. Of two formats, take the `wanted` one."""
     for format in sorted(_NAMES, key=lambda candidate: candidate != wanted):
-        for place in ("", f"{format}/"):
+        for place, suffix in (("", ""), (f"{format}/", ""), (f"{format}/", QUANTIZED)):
             parts: dict[str, str] = {}
             for name, role in _NAMES[format].items():
-                if place + name in names:
-                    parts[_ALSO_MERGED if role in parts else role] = place + name
+                if (path := place + name.replace(".", f"{suffix}.")) in names:
+                    parts[_ALSO_MERGED if role in parts else role] = path
             if _CONFIGS.intersection(names) and parts.keys() & {DECODER, _MERGED}:
                 return Layout(format, parts, tuple(sorted(filter(is_companion, names))))
     return None

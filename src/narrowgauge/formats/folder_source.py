@@ -84,8 +84,6 @@ class FolderSource:
     @property
     def rewrites(self) -> Sequence[tuple[str, ...]]:
         """Return the sets of fusions that are worth trying, the boldest first."""
-        if self.is_for_transformers_js:  # its runtime refuses their opset
-            return []
         known = (FUSE_NORMS, FUSE_ATTENTION)
         matching = tuple(n for n in known if any(n in part.fusions for part in self.parts.values()))
         return [matching[:count] for count in range(len(matching), 0, -1)]
@@ -174,7 +172,7 @@ class FolderSource:
         model = self.root / next(iter(self.parts))
         return companion_files(self.root, self.layout.companions, model, samples)
 
-    def write_probe(self, rewrites: Sequence[str], folder: Path) -> dict[str, str]:
+    def write_probe(self, plan: FolderPlan, folder: Path) -> dict[str, str]:
         """Write the first step with a tap before each site and an offset after each matrix."""
         for role, name in self._first_step():
             sites = [
@@ -187,7 +185,7 @@ class FolderSource:
                 for member, matrix in enumerate(site.matrices)
             }
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            self.parts[name].write_probe(folder / name, rewrites, taps, offsets)
+            self.parts[name].write_probe(folder / name, plan, taps, offsets)
             release_all()
         return dict(self._first_step())
 

@@ -172,11 +172,12 @@ class Part(Protocol):
     def write_probe(
         self,
         path: Path,
-        rewrites: Sequence[str],
+        plan: FolderPlan,
         taps: Mapping[str, str],
         offsets: Mapping[str, str],
     ) -> None:
         """Write the float model's first step, with extra ports for the matrices of these keys.
 
-        A tap gives what the matrix reads. An offset, as (rows, outputs), is added to its result.
+        It has the plan's rewrites and trim. A tap gives what the matrix reads. An offset, as
+        (rows, outputs), is added to its result.
         """

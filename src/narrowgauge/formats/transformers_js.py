@@ -6,6 +6,13 @@ from pathlib import Path
 from typing import Any
 
 _KEY = "transformers.js_config"
+QUANTIZED = "_quantized"
+"""In a browser, transformers.js loads the files with this suffix unless it is told otherwise."""
+
+
+def default_name(file: str) -> str:
+    """Return the path within a folder from which a browser loads this model file."""
+    return f"onnx/{Path(file).stem.removesuffix(QUANTIZED)}{QUANTIZED}.onnx"
 
 
 def has_own_settings(folder: Path) -> bool:
@@ -16,19 +23,21 @@ def has_own_settings(folder: Path) -> bool:
 def update_config(folder: Path) -> None:
     """Make the settings for transformers.js name the files that this folder holds."""
     config = _config(folder)
+    before, has_suffix = json.dumps(config), any(folder.glob(f"onnx/*{QUANTIZED}.onnx"))
+    if has_suffix and config:  # under Node and on WebGPU, the default is another
+        config[_KEY] = {**config.get(_KEY, {}), "dtype": "q8"}
     if not isinstance(settings := config.get(_KEY), dict):
         return
     models = [*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]
     chunks = {model.name: 1 for model in models if model.with_suffix(".onnx_data").exists()}
-    before = json.dumps(settings)
     by_device = settings.get("device_config")
     levels = settings, *(by_device.values() if isinstance(by_device, dict) else ())
     for own in (level for level in levels if isinstance(level, dict)):
         if "use_external_data_format" in own:
             own["use_external_data_format"] = chunks or False
         if "dtype" in own:
-            own["dtype"] = "fp32"  # to transformers.js, this means the files without a suffix
-    if json.dumps(settings) != before:
+            own["dtype"] = "q8" if has_suffix else "fp32"  # these only name the files' suffix
+    if json.dumps(config) != before:
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 

@@ -19,7 +19,7 @@ from narrowgauge.data.audio_features import AudioFeatures
 from narrowgauge.data.audio_spec import chosen_features
 from narrowgauge.data.chat import ChatTokenizer
 from narrowgauge.data.companions import locate_tokenizer
-from narrowgauge.data.corpus import Corpus, clip_corpus
+from narrowgauge.data.corpus import Corpus, clip_corpus, recording_of
 from narrowgauge.data.decoding import DETECTED, Decoding
 from narrowgauge.data.generation_config import read_decoding
 from narrowgauge.data.passages import Passage
@@ -97,13 +97,13 @@ class Checkpoint:
         return ChatTokenizer(load_tokenizer(place or root, root))
 
     @cached_property
-    def _features(self) -> AudioFeatures:
+    def features(self) -> AudioFeatures:
         return chosen_features(self.options.preprocess, self.source.root / "config.json")[0]
 
     @property
     def conventions(self) -> tuple[object, ...]:
         """Return everything but the weights that turns a sample into a reply."""
-        return self.decoding, self.tokenizer.conventions, self.is_speech and self._features
+        return self.decoding, self.tokenizer.conventions, self.is_speech and self.features
 
     def read(self, data: Any) -> Corpus:
         """Read the data as passages, with a warning of whatever had to be skipped."""
@@ -135,7 +135,7 @@ class Checkpoint:
         if not isinstance(labels := self.options.labels, str | os.PathLike | None):
             raise OptionError("Give a speech model's transcripts as a file, in `labels`.")
         clips = audio.list_clips(data, self._scratch_folder, labels, self.options.label_column)
-        return clip_corpus(clips, self._features, self.decoding)
+        return clip_corpus(clips, self.features, self.decoding)
 
     def _scratch_folder(self) -> Path:
         """Make a folder for unpacked clips, which lasts as long as this object."""
@@ -230,8 +230,9 @@ class Checkpoint:
             lengths = [len(passage.reply) for passage in passages if passage.reply] or [
                 _TIMED_TRANSCRIPT
             ]
-            room, silence = decoding.positions - len(start), np.zeros(5 * self._features.rate, "f")
-            sound = source_of(passages[0]) if passages else self._features(silence)[None]
+            room, silence = decoding.positions - len(start), np.zeros(5 * self.features.rate, "f")
+            clips = sorted(like or passages, key=lambda passage: recording_of(passage).seconds)
+            sound = source_of(clips[len(clips) // 2]) if clips else self.features(silence)[None]
             return TimedRequest(
                 sound, start, self._length("reply_length", round(np.mean(lengths)), room)
             )

@@ -73,6 +73,8 @@ class Op(Enum):
     """Keeps the tokens that the mask in slot 1 marks as real, as a batch of one."""
     UNPACK = auto()
     """Undoes PACK. Padding gets a copy of some real token."""
+    KEEP = auto()
+    """Keeps the positions of an axis at which the vector in slot 1 is not zero."""
 
 
 ELEMENTWISE = (Op.ADD, Op.MULTIPLY, Op.DIVIDE, Op.ELEMENTWISE)

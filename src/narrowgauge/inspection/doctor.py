@@ -14,7 +14,7 @@ from narrowgauge.report.doctor import (
     RuntimeReport,
     UnavailableDevice,
 )
-from narrowgauge.runtimes.devices import unavailable_devices
+from narrowgauge.runtimes.devices import plug_in_advice, unavailable_devices
 
 _DRIVER = "a driver for Vulkan, Metal or Direct3D 12"
 _CUDA = 'pip install "onnxruntime-gpu[cuda,cudnn]"'
@@ -27,8 +27,11 @@ _FOR_A_GPU = {
 
 def diagnose(machine: Machine) -> Diagnosis:
     """Examine a machine's CPU, runtimes and devices."""
-    cpu, examined = machine.cpu, [_examine(machine, name) for name in runtimes.RUNTIMES]
+    names = (name for name in runtimes.RUNTIMES if not (machine.address and name == runtimes.WEB))
+    cpu, examined = machine.cpu, [_examine(machine, name) for name in names]
     advice = [tip for _, tip in examined if tip]
+    if not (machine.address or find_spec("onnxruntime_qnn")):
+        advice.append(plug_in_advice("qnn"))
     is_known = not machine.system.get("lacks")  # NumPy tells the features
     if is_known and cpu.architecture == "x86_64" and "vnni" not in cpu.features:
         advice.append(
@@ -81,7 +84,7 @@ def _examine(machine: Machine, name: str) -> tuple[RuntimeReport, str | None]:
             for device, why in unavailable_devices(runtime).items()
         ),
     )
-    if machine.address or any(device.kind == "gpu" for device in devices):
+    if machine.address or name == runtimes.WEB or any(device.kind == "gpu" for device in devices):
         return report, None
     if any(device.name == "cuda" for device in report.unavailable_devices):
         return report, f"For CUDA, install NVIDIA's driver, and the libraries with: {_CUDA}"

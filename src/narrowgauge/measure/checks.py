@@ -27,6 +27,8 @@ class Check(NamedTuple):
     """More than this is too much, however small the drop on the samples is."""
     chance_growth: float = CHANCE_GROWTH
     is_kl: bool = False
+    failure: str = "it fails or gives NaN, unlike the float model"
+    """What an infinite error means."""
 
     def excess(self, room: float) -> float:
         """Return the error over the most that is allowed: above 1 the check fails.
@@ -42,7 +44,7 @@ class Check(NamedTuple):
         """Return the sentence for a check that failed."""
         opening = self.use[0].upper() + self.use[1:]
         if not math.isfinite(self.error):
-            return f"{opening} it fails or gives NaN, unlike the float model."
+            return f"{opening} {self.failure}."
         if self.is_kl:
             return f"{opening} its kl is {self.error:.3g}, against {self.usual_error:.3g} usually."
         error, usual = (100 * math.sqrt(power) for power in (self.error, self.usual_error))

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 SYSTEM = Path("/sys")
 BUSY, THROTTLED = "busy", "throttled"
+OWN_HELPERS: set[int] = set()
+"""The processes that run models for this one, so that their work is not other work."""
 
 _SHORTEST_SECONDS = 0.1
 """The kernel counts work in hundredths of a second, so a shorter span shows nothing."""
@@ -49,6 +51,10 @@ def read_load() -> LoadReading:
     """Read the machine's counters."""
     own_work, other_work = time.process_time(), 0.0
     with suppress(OSError):
+        # After the program's name, the twelfth and thirteenth fields are user and system time.
+        helpers = (_text(Path(f"/proc/{pid}/stat")).rpartition(")")[2] for pid in OWN_HELPERS)
+        if helper_ticks := sum(int(n) for line in helpers for n in line.split()[11:13]):
+            own_work += helper_ticks / os.sysconf("SC_CLK_TCK")
         rows = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
         cores = {f"cpu{number}" for number in os.sched_getaffinity(0)}
         # The columns are user, nice, system and steal.

@@ -89,6 +89,14 @@ def against_sketches(
     models: Sequence[Generator], pairs: Sequence[tuple[Passage, Sketch]]
 ) -> list[Divergence]:
     """Score the first model against float's sketches. `kl` and `distance` are then estimates."""
+    scored = zip(unheard(models, pairs), pairs)
+    return [own._replace(heard=_heard(models[0], passage)) for own, (passage, _) in scored]
+
+
+def unheard(
+    models: Sequence[Generator], pairs: Sequence[tuple[Passage, Sketch]]
+) -> list[Divergence]:
+    """Score as `against_sketches` does, but transcribe no clip."""
     return [_against_sketch(models[0], passage, sketch) for passage, sketch in pairs]
 
 
@@ -101,8 +109,7 @@ def _against_sketch(model: Generator, passage: Passage, sketch: Sketch) -> Diver
     kl = float(np.sum(sketch.weights * (np.expm1(gaps) - gaps)))
     distance = float(np.sum(sketch.weights * np.abs(np.expm1(gaps)))) / 2
     agreed, surprise = int(np.sum(logits.argmax(axis=1) == sketch.best)), -float(logs[:, -1].sum())
-    heard = _heard(model, passage)
-    return Divergence(len(reply), sketch.surprise, surprise, kl, distance, agreed, heard)
+    return Divergence(len(reply), sketch.surprise, surprise, kl, distance, agreed)
 
 
 def paired(models: Sequence[Generator], passages: Sequence[Passage]) -> list[Divergence]:

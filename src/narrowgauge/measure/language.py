@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,11 @@ class LanguageGate(Gate):
     def limits_at(self, threshold: float) -> tuple[float, ...]:
         main, *others = self.limits(None)
         return threshold, *(limit * threshold / main if main else math.inf for limit in others)
+
+    def with_kl_limit(self, limit: float) -> "LanguageGate":
+        """Return the Gate with another threshold for `kl`."""
+        metrics = [m.renamed(m.name, limit) if m.name == "kl" else m for m in self.metrics]
+        return replace(self, metrics=metrics)
 
     def scores(self, passages: Sequence[Passage], divergences: Sequence[Divergence]) -> Scores:
         """Score the first passages, as far as there are divergences. A document is one group."""

@@ -27,7 +27,7 @@ from narrowgauge.options.groups import (
     ModelOptions,
 )
 from narrowgauge.options.samples import holds_arrays
-from narrowgauge.options.target import runtimes_for
+from narrowgauge.options.target import reads
 
 if TYPE_CHECKING:
     from narrowgauge.calibration.contract import Job
@@ -64,7 +64,7 @@ def open_model(
 
 def model_to_calibrate(job: "Job") -> tuple[Model, "Job"]:
     """Return the model, and the job with whatever a config or an export has settled."""
-    options = job.options
+    job = replace(job, options=(options := job.options.on_own_runtime()))
     if options.config is not None:
         return _configured_to_calibrate(job)
     if options.model is None or options.data is None:
@@ -128,7 +128,7 @@ def models_to_compare(options: CompareOptions, machine: Machine) -> tuple[Model,
         )
     # --runtime is for the second model alone if it cannot read the first.
     if isinstance(first, ModelFile) and runtime is None:
-        can_read = options.runtime_name in runtimes_for(first.format)
+        can_read = reads(options.runtime_name, first.format)
         first = first if can_read else first.on(None, options.threads)
     return first, second
 

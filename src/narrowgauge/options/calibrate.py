@@ -7,6 +7,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol, Self
 
+from narrowgauge import runtimes
 from narrowgauge.configuration import CalibratorConfiguration
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike
@@ -32,6 +33,7 @@ from narrowgauge.options.parsing import (
     positive,
     seconds_in,
 )
+from narrowgauge.platforms.choice import ON_OWN_DEVICE, WEB, platform_name
 
 RUN_DIR_HELP = "Where finished work is kept, or none. Default: $NARROWGAUGE_RUN_DIR, or your cache."
 
@@ -53,7 +55,7 @@ class SearchOptions(Options):
         str | None,
         Flag(
             "Where it will run: host (the default), x86-avx2, x86-vnni, arm64, tensorrt, "
-            "tflite-micro or ethos-u."
+            "tflite-micro, ethos-u, web, webgpu or qnn."
         ),
     ] = None
     shape: Annotated[ShapeSpec | None, Flag(SHAPE_HELP)] = None
@@ -212,6 +214,22 @@ class CalibrateOptions(
                 raise OptionError(
                     f"{flag_of(name)} needs the search, which --no-search skips. Drop one."
                 )
+
+    def on_own_runtime(self) -> Self:
+        """Return these options with the runtime and the device that --platform stands for."""
+        platform = platform_name(self.platform)
+        if platform not in (WEB, *ON_OWN_DEVICE):
+            return self
+        if platform == WEB and self.on:
+            raise OptionError("--platform web runs under Node on this machine. Leave out --on.")
+        runtime, device = (runtimes.WEB, "cpu") if platform == WEB else ("onnxruntime", platform)
+        for flag, given, fitting in (
+            ("--runtime", self.runtime_name, (runtime, "onnxruntime")),
+            ("--device", self.device and self.device.lower(), (device, "gpu", "npu")),
+        ):
+            if given and given not in fitting:
+                raise OptionError(f"--platform {platform} sets {flag} itself. Leave that out.")
+        return replace(self, runtime=runtime, device=device)
 
     def unpacked(self) -> Self:
         """Return these options, with a CalibratorConfiguration's fields where none was given."""

@@ -192,7 +192,10 @@ class RuntimeOptions(LoadingOptions):
     HEADING = "Runtime"
 
     runtime: Annotated[
-        str | None, Flag("onnxruntime, litert or openvino. Default: the format's own.", "NAME")
+        str | None,
+        Flag(
+            "onnxruntime, litert, openvino or onnxruntime-web. Default: the format's own.", "NAME"
+        ),
     ] = None
     threads: Annotated[int | None, Flag("CPU threads. Default: the runtime's own.", kind=int)] = (
         None

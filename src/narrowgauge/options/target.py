@@ -32,6 +32,22 @@ class Target:
         """Say whether the runtime computes floats in a type such as bf16 by default."""
         return self.runtime.default_precision(self.load_options.device) != "float32"
 
+    @property
+    def is_web(self) -> bool:
+        return self.runtime.name == runtimes.WEB
+
+    @property
+    def is_on_cpu_clock(self) -> bool:
+        """Say whether its work shows on the CPU clock of the process that times it."""
+        return self.load_options.device == "cpu" and not self.is_web
+
+    @property
+    def replica_runtime(self) -> str | None:
+        """Name the local runtime that is quicker for whatever is not timed, if there is one."""
+        if self.is_web:
+            return runtimes_for("onnx")[0]
+        return self.runtime.name if self.machine.address else None
+
     def at_default_precision(self) -> Self:
         """Return the Target as users get it, who do not ask for f32."""
         return replace(self, load_options=replace(self.load_options, default_precision=True))
@@ -64,8 +80,13 @@ def choose_target(model: Path, options: RuntimeOptions, machine: Machine) -> Tar
 
 
 def runtimes_for(format: str) -> list[str]:
-    """Name the runtimes that read a format, its own first."""
-    return [name for name, entry in runtimes.RUNTIMES.items() if format in entry.formats]
+    """Name the runtimes that read a format, its own first, but for the browser's."""
+    return [name for name in runtimes.RUNTIMES if reads(name, format) and name != runtimes.WEB]
+
+
+def reads(runtime: str | None, format: str) -> bool:
+    """Say whether this is a runtime that reads the format."""
+    return runtime in runtimes.RUNTIMES and format in runtimes.RUNTIMES[runtime].formats
 
 
 def _runtime_name(model: Path, format: str, wanted: str | None) -> str:

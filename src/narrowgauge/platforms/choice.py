@@ -28,7 +28,18 @@ _NAMED = {
     "ethos-u": {"litert": litert.ETHOS_U},
 }
 """For each platform that is not at hand, the tables of the runtimes that can stand for it."""
-NAMES = (HOST, *_NAMED)
+WEB = onnxruntime.WEB.name
+ON_OWN_DEVICE = ("webgpu", "qnn")
+"""The platforms that run on the ONNX Runtime device of their own name, or on its emulator."""
+NAMES = (HOST, *_NAMED, WEB, *ON_OWN_DEVICE)
+
+
+def platform_name(given: str | None) -> str:
+    """Return the name that --platform means."""
+    wanted = (given or HOST).strip().lower().replace("_", "-")
+    if wanted not in NAMES:
+        raise OptionError(f"Unknown platform {given!r}. Use one of: {', '.join(NAMES)}.")
+    return wanted
 
 
 def choose_platform(
@@ -41,11 +52,13 @@ def choose_platform(
     A model is seldom run only where it was made, so its weights are bounded for x86 CPUs without
     VNNI, whatever CPU this is. Only `x86-vnni` lifts the bound, or a device that does not need it.
     """
-    wanted = (name or HOST).strip().lower().replace("_", "-")
-    if wanted not in NAMES:
-        raise OptionError(f"Unknown platform {name!r}. Use one of: {', '.join(NAMES)}.")
-    if device == onnxruntime.TENSORRT.name:  # whose importer takes no uint8
-        own_name, own_table = device, onnxruntime.TENSORRT
+    wanted = platform_name(name)
+    if runtime == onnxruntime.WEB.runtime:
+        if wanted not in (HOST, WEB):
+            raise OptionError(f"{runtime} is for --platform web, not {wanted}. Leave one out.")
+        return replace(onnxruntime.WEB, saturates=True)  # the search scores on this CPU too
+    if runtime == "onnxruntime" and device in onnxruntime.ACCELERATORS:
+        own_name, own_table = device, onnxruntime.ACCELERATORS[device]
     else:
         tables = _ARM_CPUS if cpu.architecture == "aarch64" else _CPUS
         own_name, own_table = name_of(cpu), tables[runtime]
@@ -57,7 +70,7 @@ def choose_platform(
             )
         is_bounded = saturates(cpu, own_table) or (is_older and own_table.is_inexact_without_vnni)
         return replace(own_table, name=wanted if is_older else own_name, saturates=is_bounded)
-    is_at_hand = wanted == HOST or wanted == own_name == _X86_VNNI
+    is_at_hand = wanted == HOST or (wanted == own_name and wanted in (_X86_VNNI, *ON_OWN_DEVICE))
     table = own_table if is_at_hand else _table_for_elsewhere(wanted, runtime)
     is_bounded = table.is_inexact_without_vnni and wanted != _X86_VNNI
     return replace(table, name=wanted, saturates=is_bounded)

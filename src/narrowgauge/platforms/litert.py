@@ -93,7 +93,7 @@ _NPU_KERNELS = _types("""
 
 def _microcontroller(name: str, kernels: frozenset[str]) -> Platform:
     fixed = replace(FULL_INTEGER, storage=Precision.FLOAT, may_be_dynamic=False)
-    schemes = (replace(fixed, weightless=kernels, fallback=Precision.INT16_ACTIVATIONS),)
+    schemes = (replace(fixed, weightless=kernels, ladder=(Precision.INT16_ACTIVATIONS,)),)
     return Platform(
         name=name,
         runtime="litert",

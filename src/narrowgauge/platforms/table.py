@@ -15,9 +15,10 @@ class Precision(StrEnum):
     """How a layer stores its weights and computes."""
 
     FLOAT = "float"
+    FLOAT16 = "float16"
     INT8 = "int8"
     INT16_ACTIVATIONS = "int16-activations"
-    """Like INT8, with 8-bit weights, but it reads and writes symmetric 16-bit integers."""
+    """Like INT8, with 8-bit weights, but it reads and writes 16-bit integers."""
     DYNAMIC = "int8-dynamic"
     """Integer arithmetic, with the input's scale found anew on every run."""
     INT8_WEIGHTS = "int8-weights"
@@ -68,8 +69,17 @@ class Scheme:
     """Whether it is only worth trying where MatMuls are a real part of the work."""
     everywhere: bool = False
     """Whether the weightless operators run in integers even next to no integer layer."""
-    fallback: Precision = Precision.FLOAT
-    """What a layer falls back to when it costs too much accuracy."""
+    float16: bool = False
+    """Whether all float arithmetic is in float16, but for the layers that fall back to FLOAT."""
+    ladder: tuple[Precision, ...] = (Precision.FLOAT,)
+    """What a layer can fall back to when it costs too much accuracy, from the cheapest up."""
+
+    def rungs_above(self, precision: Precision) -> tuple[Precision, ...]:
+        """Return what a layer that has this precision can fall back to."""
+        if precision is Precision.FLOAT:
+            return ()
+        is_rung = precision in self.ladder
+        return self.ladder[self.ladder.index(precision) + 1 :] if is_rung else self.ladder
 
 
 @dataclass(frozen=True)
@@ -99,6 +109,10 @@ class Platform:
     """Whether another runtime or architecture will run it, so that a profile here says nothing."""
     rewrites: tuple[str, ...] = ()
     """Optional exact rewrites, by the format's names for them, that make this runtime faster."""
+    emulator: str | None = None
+    """The emulated device on which finalists are tried, where the CPU stands in for scoring."""
+    input_shapes: Mapping[str, tuple[int, ...]] | None = None
+    """The shapes that open inputs are fixed to. It is None unless the platform needs that."""
 
     @property
     def needs_integers(self) -> bool:
@@ -122,7 +136,8 @@ class Platform:
             objective: tuple(replace(scheme, runtime_operators=False) for scheme in listed)
             for objective, listed in self.schemes.items()
         }
-        return replace(self, schemes=schemes)
+        rewrites = tuple(name for name in self.rewrites if name != "matmul-n-bits")
+        return replace(self, schemes=schemes, rewrites=rewrites)
 
 
 FLOAT = Scheme("float", {})
@@ -133,7 +148,7 @@ FOUR_BITS = Scheme(
     "4-bit weights",
     {**EIGHT_BITS.weighted, Kind.MATMUL: Precision.INT4_WEIGHTS},
     storage=Precision.INT4_WEIGHTS,
-    fallback=Precision.INT8_WEIGHTS,
+    ladder=(Precision.INT8_WEIGHTS,),
 )
 
 
@@ -149,5 +164,5 @@ def for_size(scheme: Scheme) -> Scheme:
         name="8-bit layers and tables",
         least_stored=0.0,
         needs_matmuls=False,
-        fallback=Precision.INT8_WEIGHTS,
+        ladder=(Precision.INT8_WEIGHTS,),
     )

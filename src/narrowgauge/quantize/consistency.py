@@ -3,6 +3,7 @@
 import numpy as np
 
 from narrowgauge.graph.tensor import Array
+from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.integers import equalization_of
 from narrowgauge.quantize.network import Layer, Role
 from narrowgauge.quantize.plan import Plan
@@ -18,8 +19,10 @@ def first_misfit(plan: Plan, source: Source) -> str | None:
         if not limits.min <= scale.zero_point <= limits.max:
             return f"the zero point of {tensor!r} is not {plan.activation_type}"
     for tensor, scale in plan.int16_scales.items():
-        if scale.zero_point:
+        if scale.zero_point < 0 or (scale.zero_point and plan.int16_type == "int16"):
             return f"the 16-bit zero point of {tensor!r} is not 0"
+    for name in plan.input_shapes.keys() - set(source.network.inputs):
+        return f"there is no input {name!r}"
     for name, tensor in plan.skips.items():
         layer = source.network.by_name.get(name)
         if layer is None or tensor not in layer.inputs or tensor not in plan.scales:
@@ -35,7 +38,8 @@ def first_misfit(plan: Plan, source: Source) -> str | None:
 
 def _layer_misfit(layer: Layer, plan: Plan) -> str | None:
     chosen = plan.layers[layer.name]
-    if layer.role is Role.OPAQUE or chosen.precision not in layer.precisions:
+    needs_integers = chosen.precision is not Precision.FLOAT16
+    if (layer.role is Role.OPAQUE and needs_integers) or chosen.precision not in layer.precisions:
         return f"cannot be {chosen.precision}"
     if chosen.precision.is_static:
         for tensor in (*layer.inputs, *(() if chosen.float_output else layer.outputs)):
@@ -46,7 +50,7 @@ def _layer_misfit(layer: Layer, plan: Plan) -> str | None:
 
 def _weights_misfit(layer: Layer, plan: Plan) -> str | None:
     chosen, weights = plan.layers[layer.name], layer.weights
-    if weights is None:
+    if weights is None or chosen.precision is Precision.FLOAT16:
         return None
     scales = chosen.weight_scales
     if scales is None or not all(map(_are_scales, (scales, *chosen.more_scales))):

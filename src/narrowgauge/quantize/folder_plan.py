@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from pydantic import ConfigDict, PositiveInt, field_validator
+from pydantic import ConfigDict, Field, PositiveInt, field_validator
 
 from narrowgauge.document import Document, Record
 from narrowgauge.graph.tensor import Array
@@ -49,14 +49,35 @@ class MatrixPlan(Record):
         return name
 
 
+class AudioTrim(Record):
+    """Which positions of its window a speech encoder keeps. All but `stride` count positions."""
+
+    positions: PositiveInt
+    """The whole window."""
+    stride: PositiveInt
+    """The frames of features to a position."""
+    margin: PositiveInt
+    """What is kept after the sound ends."""
+    tail: PositiveInt
+    """What is kept at the window's end."""
+    floor: PositiveInt
+    """The least that is kept at the window's start."""
+    longest: PositiveInt
+    """A longer sound gets the whole window."""
+
+
 class FolderPlan(Document):
     """Every decision about one folder. Layers that are not listed stay in float."""
 
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 1
+    """The lowest version whose readers ignore nothing in it: 2 with a `trim` or a `platform`."""
     folder_sha256: str
     rewrites: tuple[str, ...]
     standard_operators: bool = False
     layers: dict[str, MatrixPlan]
+    trim: AudioTrim | None = Field(None, exclude_if=lambda value: value is None)
+    platform: str | None = Field(None, exclude_if=lambda value: value is None)
+    """The platform whose file names the folder gets, where they differ from the original's."""
 
     @field_validator("rewrites")
     @classmethod

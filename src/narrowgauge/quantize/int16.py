@@ -8,18 +8,30 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 import numpy as np
 
 from narrowgauge.platforms.table import Precision
-from narrowgauge.quantize.network import Layer, Network, Role
+from narrowgauge.quantize.network import UNBOUNDED, Layer, Network, Role
 from narrowgauge.quantize.plan import Scale
 from narrowgauge.quantize.ranges import Range
 
-_LARGEST = 32767
+_INT16 = Precision.INT16_ACTIVATIONS
+_LARGEST, _UNSIGNED_STEPS = 32767, 65535
 _HEADROOM = 2.0
 """One bit of the sixteen is spent on never clipping what later samples bring."""
 _FINER = 128
 """With steps this much finer, every 8-bit value has an exact 16-bit one, whatever the zero."""
 
 
-def with_weightless(network: Network, fallbacks: Collection[str]) -> set[str]:
+def with_weightless_in_int16(
+    network: Network, fallbacks: Mapping[str, Precision]
+) -> dict[str, Precision]:
+    """Return the fallbacks, with 16 bits for the layers that have them and for those between."""
+    others = {name: rung for name, rung in fallbacks.items() if rung is not _INT16}
+    able = {
+        name for name in fallbacks.keys() - others if _INT16 in network.by_name[name].precisions
+    }
+    return dict.fromkeys(_with_weightless(network, able), _INT16) | others
+
+
+def _with_weightless(network: Network, fallbacks: Collection[str]) -> set[str]:
     """Return these layers, and the weightless ones between two of them or before an output."""
     if not fallbacks:
         return set()
@@ -41,13 +53,19 @@ def _can_follow(layer: Layer) -> bool:
 
 
 def without_isolated(
-    network: Network, fallbacks: Collection[str], float_ports: bool
+    network: Network, fallbacks: Collection[str], float_ports: bool, in_float: Collection[str] = ()
 ) -> frozenset[str]:
-    """Drop each int16 layer that has only 8-bit neighbours, since they round both of its ends."""
-    in_int16 = with_weightless(network, fallbacks)
+    """Drop each int16 layer that has only 8-bit neighbours, since they round both of its ends.
+
+    `in_float` names the layers that round nothing.
+    """
+    in_int16 = _with_weightless(network, fallbacks)
     layers = [layer for layer in network.layers if layer.name in in_int16]
     made = {name for layer in layers for name in layer.outputs}
     read = {name for layer in layers for name in layer.inputs}
+    for layer in (network.by_name[name] for name in in_float):
+        made.update(layer.outputs)
+        read.update(layer.inputs)
     if float_ports:
         made.update(network.inputs)
         read.update(network.outputs)
@@ -92,6 +110,35 @@ def int16_scales(
             if network.sole_consumer(name):
                 steps[name] = steps[layer.outputs[0]]
     return {name: Scale(scale=float(np.float32(s)), zero_point=0) for name, s in steps.items()}
+
+
+def uint16_scales(
+    network: Network, precisions: Mapping[str, Precision], extremes: Callable[[str], Range]
+) -> dict[str, Scale]:
+    """Return a scale and zero point for each tensor of an int16 layer, where those are unsigned."""
+    scales: dict[str, Scale] = {}
+    for layer in (layer for layer in network.layers if precisions.get(layer.name) is _INT16):
+        for name in layer.inputs:
+            if name not in scales:
+                scales[name] = _unsigned(extremes(name), UNBOUNDED)
+        incoming = {scales[name] for name in layer.inputs}
+        for name in layer.outputs:
+            if step := layer.fixed_int16_output:
+                is_signed = step * _UNSIGNED_STEPS > 1
+                scales[name] = Scale(scale=step, zero_point=_LARGEST + 1 if is_signed else 0)
+            elif layer.role is Role.MOVE and len(incoming) == 1:
+                scales[name] = next(iter(incoming))
+            else:
+                scales[name] = _unsigned(extremes(name), layer.output_limits)
+    return scales
+
+
+def _unsigned(span: Range, limits: Range) -> Scale:
+    """Cover the span with headroom, within the limits of any clamp that the scale stands for."""
+    low, high = max(_HEADROOM * span[0], limits[0]), min(_HEADROOM * span[1], limits[1])
+    step = max(high - low, 1e-4) / _UNSIGNED_STEPS
+    stored = np.nextafter(np.float32(step), np.float32(0))  # so that its range passes no limit
+    return Scale(scale=float(stored), zero_point=round(-low / step))
 
 
 def _step(ends: Iterable[float]) -> float:

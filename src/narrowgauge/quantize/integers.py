@@ -94,20 +94,21 @@ def along_outputs(weights: Weights, scales: Array) -> Array:
 def integer_bias(layer: Layer, plan: Plan) -> tuple[Array, Array]:
     """Return a static layer's bias and its scales.
 
-    It is int32, or int64 with 16-bit activations.
+    It is int32, or int64 with signed 16-bit activations.
     """
     chosen = plan.layers[layer.name]
     assert chosen.weight_scales is not None
     assert chosen.bias is not None
     incoming = plan.scales_in(chosen.precision)[layer.inputs[0]]
     scales = chosen.weight_scales[:, 0] * np.float32(incoming.scale)
-    dtype = np.int64 if chosen.precision is Precision.INT16_ACTIVATIONS else np.int32
+    is_wide = chosen.precision is Precision.INT16_ACTIVATIONS and plan.int16_type == "int16"
+    dtype = np.int64 if is_wide else np.int32
     return np.rint(chosen.bias.astype(np.float64) / scales).astype(dtype), scales
 
 
 def integer_constant(values: Array, scale: Scale, plan: Plan, in_int16: bool = False) -> Array:
     """Quantize a constant operand as an activation would be."""
-    dtype = "int16" if in_int16 else plan.activation_type
+    dtype = plan.int16_type if in_int16 else plan.activation_type
     limits = np.iinfo(dtype)
     with np.errstate(over="ignore"):  # the lowest float, as padding
         rounded = (

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 
 import numpy as np
 
 from narrowgauge.graph import Kind
 from narrowgauge.platforms.table import Precision, Scheme
-from narrowgauge.quantize.int16 import with_weightless
+from narrowgauge.quantize.float16 import objection_to_float16, with_fewest_casts
+from narrowgauge.quantize.int16 import with_weightless_in_int16
 from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.ranges import is_masked
 from narrowgauge.quantize.statistics import LARGEST, Statistics
@@ -20,6 +22,7 @@ UNREACHED = "no calibration sample, or no held-out one, reached it"
 ALWAYS_EMPTY = "was empty on every calibration sample"
 SHARES_WITH_UNREACHED = "shares its weights with a layer that the samples did not check"
 
+_FALLS_BACK = "falls back to keep accuracy"
 _NARROWEST_ROW = 16
 
 
@@ -36,6 +39,8 @@ class Placement:
     """The layers that no calibration sample ran on any values. They stay in float."""
     skips: Mapping[str, str] = field(default_factory=dict)
     """For each residual addition that stays in float, the input that is rounded all the same."""
+    in_float16: bool = False
+    """Whether the layers in `precisions` do their float arithmetic in float16."""
 
     def is_static(self, layer: Layer | None) -> bool:
         return layer is not None and self.precisions.get(layer.name, Precision.FLOAT).is_static
@@ -57,21 +62,20 @@ def place(
     scheme: Scheme,
     statistics: Statistics | None,
     kept: Mapping[str, str],
-    fallbacks: frozenset[str] = frozenset(),
+    fallbacks: Mapping[str, Precision] = MappingProxyType({}),
     everything: bool = False,
     for_size: bool = False,
 ) -> Placement:
     """Lay `scheme` over the network.
 
-    `kept` gives the reason for each layer that must stay in float, and `fallbacks` those that take
-    the scheme's fallback. With `everything`, weightless layers run in integers wherever they can.
-    With `for_size`, no layer is quantized whose weights must also stay in the file as floats.
+    `kept` gives the reason for each layer that must stay in float, and `fallbacks` the rung of the
+    scheme's ladder for each that takes one. With `everything`, weightless layers run in integers
+    wherever they can. With `for_size`, no layer is quantized whose weights must also stay in the
+    file as floats.
     """
     everything = everything or scheme.everywhere
     statistics = statistics and without_padding(network, statistics)
-    if scheme.fallback is Precision.INT16_ACTIVATIONS:
-        able = {name for name in fallbacks if scheme.fallback in network.by_name[name].precisions}
-        fallbacks = frozenset(with_weightless(network, able))
+    fallbacks = with_weightless_in_int16(network, fallbacks)
     precisions: dict[str, Precision] = {}
     reasons: dict[str, str] = {}
     unreached = {} if statistics is None else unreached_layers(network, statistics)
@@ -82,8 +86,9 @@ def place(
             is_able = layer.weights is not None or not layer.obstacle
             reason = unreached[layer.name] if is_able else layer.obstacle
         elif layer.name in fallbacks and wanted is not Precision.FLOAT:
-            wanted = scheme.fallback if scheme.fallback in layer.precisions else Precision.FLOAT
-            reason = "falls back to keep accuracy" if wanted is Precision.FLOAT else ""
+            wanted = fallbacks[layer.name]
+            is_float = wanted is Precision.FLOAT16 or wanted not in layer.precisions
+            wanted, reason = (Precision.FLOAT, _FALLS_BACK) if is_float else (wanted, "")
         else:
             reason = _objection(layer, wanted)
         # The float weights stay for the unreached layer, so a second copy can only buy speed.
@@ -98,12 +103,17 @@ def place(
             reasons[layer.name] = reason
         else:
             precisions[layer.name] = wanted
+    narrows = scheme.float16 and any(Precision.FLOAT16 in own.precisions for own in network.layers)
+    if narrows:
+        at_the_top = (name for name, rung in fallbacks.items() if rung is Precision.FLOAT)
+        in_float32 = {**dict.fromkeys(at_the_top, _FALLS_BACK), **unreached, **kept}
+        _narrow(network, statistics, in_float32, precisions, reasons)
     float_outputs = frozenset(
         layer.name
         for layer in network.layers
         if precisions.get(layer.name) is Precision.INT8 and layer.kind in scheme.float_outputs
     )
-    placement = Placement(precisions, float_outputs, reasons, frozenset(unreached))
+    placement = Placement(precisions, float_outputs, reasons, frozenset(unreached), {}, narrows)
     if not everything:
         for name in _stranded(network, placement):
             del precisions[name]
@@ -117,6 +127,32 @@ def place(
         and not (statistics and _objection_from_data(layer, statistics, network, everything))
     }
     return replace(placement, skips=skips)
+
+
+def _narrow(
+    network: Network,
+    statistics: Statistics | None,
+    in_float32: Mapping[str, str],
+    precisions: dict[str, Precision],
+    reasons: dict[str, str],
+) -> None:
+    """Give float16 to the float layers that can take it, and float32 to any layer that cannot."""
+    able, settled = set[str](), set[str]()
+    for layer in (layer for layer in network.layers if layer.subgraph is None):
+        if reason := in_float32.get(layer.name) or objection_to_float16(layer, statistics):
+            precisions.pop(layer.name, None)
+            reasons[layer.name] = reason
+            continue
+        able.add(layer.name)
+        if layer.is_heavy or layer.name in network.other_work.layers or statistics is None:
+            settled.add(layer.name)
+    in_float16 = with_fewest_casts(network, able, settled)
+    for layer in (layer for layer in network.layers if layer.name in able):
+        if layer.name in in_float16:
+            precisions.setdefault(layer.name, Precision.FLOAT16)
+            reasons.pop(layer.name, None)
+        else:
+            reasons[layer.name] = "saves a cast in float32"
 
 
 def unreached_layers(network: Network, statistics: Statistics) -> dict[str, str]:

@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
-from pydantic import Field, PlainSerializer, PlainValidator, TypeAdapter, ValidationError
+from pydantic import (
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+)
 
 from narrowgauge.document import Document, Record
 from narrowgauge.errors import OptionError
@@ -48,7 +55,7 @@ class Scale(Record):
     """A tensor's scale and zero point: real = scale × (stored − zero point)."""
 
     scale: float = Field(gt=0, allow_inf_nan=False)
-    zero_point: int = Field(ge=-128, le=255)
+    zero_point: int = Field(ge=-128, le=65535)
 
 
 class Equalization(Record):
@@ -130,12 +137,19 @@ class Plan(Document):
     skips: dict[str, str] = Field({}, exclude_if=lambda value: not value)
     """For each residual addition that stays in float, the input that is rounded all the same."""
 
+    input_shapes: dict[str, tuple[PositiveInt, ...]] = Field({}, exclude_if=lambda value: not value)
+    """The shapes that the model's open inputs are fixed to."""
     stages: tuple[Stage, ...] = Field(default=(), exclude_if=lambda value: not value)
     """The models that run first, in a cascade. All the other fields are those of its last stage."""
 
     def models(self) -> list["Plan"]:
         """List the Plan of each stage by itself, in running order."""
         return [*(stage.plan for stage in self.stages), self.model_copy(update={"stages": ()})]
+
+    @property
+    def int16_type(self) -> str:
+        """Return the type of 16-bit activations, which are signed where the 8-bit ones are."""
+        return self.activation_type.replace("8", "16")
 
     def scales_in(self, precision: Precision) -> dict[str, Scale]:
         return self.int16_scales if precision is Precision.INT16_ACTIVATIONS else self.scales

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeAlias
 
 from narrowgauge.graph import Kind
@@ -17,7 +17,8 @@ from narrowgauge.quantize.equalization import (
     integer_readers,
     multiplies_for_free,
 )
-from narrowgauge.quantize.int16 import int16_scales
+from narrowgauge.quantize.float16 import tensors_of
+from narrowgauge.quantize.int16 import int16_scales, uint16_scales
 from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.noise import NoiseModel
 from narrowgauge.quantize.placement import (
@@ -55,8 +56,8 @@ class Config:
     correct_bias: bool = True
     equalize: bool = True
     compensate: bool = False
-    fallbacks: frozenset[str] = frozenset()
-    """Layers that take the scheme's fallback precision."""
+    fallbacks: Mapping[str, Precision] = field(default_factory=dict)
+    """The rung of the scheme's ladder, for each layer that takes one."""
     kept: Mapping[str, str] = field(default_factory=dict)
     """Layers that stay in float, each with the reason."""
     outline: Outline = ()
@@ -72,6 +73,8 @@ def observers_for(
     for scheme in schemes:
         placement = place(network, scheme, None, {}, everything=platform.integers_only)
         observers |= dict.fromkeys(placement.scaled_tensors(network), Observer())
+        for name in placement.precisions if placement.in_float16 else ():
+            observers |= dict.fromkeys(tensors_of(network.by_name[name]), Observer())
     for layer in network.layers:
         if layer.subgraph and layer.subgraph.witness:
             observers[layer.subgraph.witness] = Observer()
@@ -148,7 +151,8 @@ class Planner:
     def place(self, config: Config) -> Placement:
         """Work out each layer's precision."""
         kept, everything = {**config.kept, **self._excluded}, self.platform.integers_only
-        fallbacks = config.fallbacks.intersection(self.network.by_name)  # some may be pruned
+        layers = self.network.by_name  # some may be pruned
+        fallbacks = {name: rung for name, rung in config.fallbacks.items() if name in layers}
         scheme, listed = config.scheme, self.platform.schemes
         for_size = scheme in listed.get("size", ()) and scheme not in listed["latency"]
         return place(self.network, scheme, self.statistics, kept, fallbacks, everything, for_size)
@@ -171,15 +175,23 @@ class Planner:
 
         platform = self.platform.for_scheme(config.scheme)
         scales = activation_scales(self.network, placement, platform, span)
-        in_int16 = int16_scales(
-            self.network, placement.precisions, scales, lambda name: self._range(name, "min-max")
-        )
+        extremes = partial(self._range, method="min-max")
+        if platform.activation_type == "uint8":
+            in_int16 = uint16_scales(
+                self.network,
+                placement.precisions,
+                lambda name: span(name) if name in equalized else extremes(name),
+            )
+        else:
+            in_int16 = int16_scales(self.network, placement.precisions, scales, extremes)
         has_more = any(self.network.by_name[name].more_weights for name in placement.precisions)
         skips = {name: skip for name, skip in placement.skips.items() if skip not in equalizations}
         shared_with_kernels = layers_meeting_integer_kernels(
             self.network, placement.precisions, self.platform
         )
         least: PlanVersion = 2 if has_more or skips else 1
+        if placement.in_float16 or platform.input_shapes is not None:
+            least = 3
         return Plan(
             format_version=max(self._format_version, least),
             structure=self._structure,
@@ -203,6 +215,7 @@ class Planner:
             int16_scales=in_int16,
             equalizations=equalizations,
             skips=skips,
+            input_shapes=dict(platform.input_shapes or {}),
         )
 
     def _choose_equalizations(
@@ -359,7 +372,7 @@ class Planner:
             placement.precisions[layer.name],
             layer.name in placement.float_outputs,
         )
-        if layer.weights is None:
+        if layer.weights is None or precision is Precision.FLOAT16:
             return LayerPlan(precision=precision, float_output=float_output)
         static = precision.is_static and layer.role is Role.WEIGHTED
         job = WeightJob(
@@ -371,6 +384,7 @@ class Planner:
             config.compensate and layer.name not in self.network.weight_sharers,
             layer.name in shared_with_kernels,
             self.platform.one_matmul_scale,
+            precision is Precision.INT16_ACTIVATIONS and self.platform.activation_type == "int8",
         )
         near = [equalizations.get(tensor) for tensor in (*layer.inputs, *layer.outputs)]
         key = (

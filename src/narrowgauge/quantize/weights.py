@@ -22,7 +22,7 @@ PAIR_LIMIT = 128
 _BIAS_LIMIT = 2**30
 """A bias may take half of int32, which leaves the rest for the products that are added to it."""
 _INT16_BIAS_LIMIT = 2**38
-"""The same with 16-bit activations, whose bias an NPU keeps in 40 bits."""
+"""The same with signed 16-bit activations, whose bias an NPU keeps in 40 bits."""
 _SMALLEST_SCALE = 1e-12
 _MANY_SCALES, _FINE_ENOUGH = 8192, 16
 """A vocabulary's scales are rounded up so that each fits a byte, where that costs 3% of a step."""
@@ -99,6 +99,7 @@ class WeightJob:
     may_meet_integer_kernel: bool = False
     """Whether an integer kernel may read these weights even if the layer only stores them."""
     one_matmul_scale: bool = False
+    has_int64_bias: bool = False
 
 
 def block_size(inputs: int) -> int | None:
@@ -180,7 +181,7 @@ def _scales(
     scales = np.maximum(largest / 127, _SMALLEST_SCALE)
     if bias is not None and job.input_scale is not None:
         # A channel of near-zero weights would otherwise push its bias out of int32.
-        limit = _INT16_BIAS_LIMIT if job.precision is Precision.INT16_ACTIVATIONS else _BIAS_LIMIT
+        limit = _INT16_BIAS_LIMIT if job.has_int64_bias else _BIAS_LIMIT
         scales = np.maximum(scales, np.abs(bias) / (job.input_scale * limit))
     if len(scales) >= _MANY_SCALES:
         unit, multiples = integers.in_bytes(scales)

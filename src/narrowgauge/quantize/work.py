@@ -6,19 +6,24 @@ from dataclasses import replace
 from narrowgauge.graph import Kind
 from narrowgauge.graph.work import Work
 from narrowgauge.platforms.table import Precision
+from narrowgauge.quantize.float16 import cast_tensors
 from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.placement import Placement, stored_together_with
 from narrowgauge.quantize.statistics import Statistics
 from narrowgauge.quantize.subgraphs import runs_of
 
-_INTEGER_COST = 0.3
-"""The cost of an integer multiply-accumulate beside a float one, given dot-product instructions."""
-_INT16_COST = 2 * _INTEGER_COST
+_COSTS = {
+    Precision.INT8: 0.3,
+    Precision.DYNAMIC: 0.3,
+    Precision.INT16_ACTIVATIONS: 0.6,
+    Precision.FLOAT16: 0.5,
+}
+"""The cost of a multiply-accumulate beside one in float32, given the instructions for it."""
 CONVERSION_COST = 4.0
 """The cost of converting one element, in float multiply-accumulates."""
 _DYNAMIC_CONVERSIONS = 1.5
 """A dynamic layer goes over its input for the range, and again to convert it."""
-_BYTES = {Precision.FLOAT: 4.0, Precision.INT4_WEIGHTS: 0.5625}
+_BYTES = {Precision.FLOAT: 4.0, Precision.FLOAT16: 2.0, Precision.INT4_WEIGHTS: 0.5625}
 
 
 def other_work(network: Network, statistics: Statistics) -> Mapping[str, Work]:
@@ -102,9 +107,10 @@ def stored_bytes_saved(network: Network, placement: Placement, kept: Mapping[str
     return saved
 
 
-def saving_over(fallback: Precision) -> float:
-    """Return what an 8-bit multiply-accumulate saves over the fallback's, in float ones."""
-    return (_INT16_COST if fallback is Precision.INT16_ACTIVATIONS else 1) - _INTEGER_COST
+def cost_of(precision: Precision, placement: Placement) -> float:
+    """Return the cost of a multiply-accumulate in this precision, beside one in float32."""
+    is_narrow = placement.in_float16 and precision is not Precision.FLOAT
+    return _COSTS.get(precision, _COSTS[Precision.FLOAT16] if is_narrow else 1.0)
 
 
 def converted_tensors(network: Network, placement: Placement) -> Iterator[str]:
@@ -131,12 +137,12 @@ def counted_cost(network: Network, placement: Placement, statistics: Statistics)
     """Estimate the cost as a share of float's by counting, for a platform that cannot be timed."""
     work = multiply_accumulates(network, statistics)
     saved = sum(
-        work[name]
-        * (1 - (_INT16_COST if precision is Precision.INT16_ACTIVATIONS else _INTEGER_COST))
+        work[name] * (1 - cost_of(precision, placement))
         for name, precision in placement.precisions.items()
-        if precision.computes_in_integers
     )
     static = (*converted_tensors(network, placement), *_changing_width(network, placement))
+    if placement.in_float16:
+        static += tuple(cast_tensors(network, placement.precisions))
     dynamic = {
         network.by_name[name].inputs[0]
         for name, precision in placement.precisions.items()

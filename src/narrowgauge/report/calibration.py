@@ -200,6 +200,12 @@ class CalibrationResult(Reportable, Hosted):
 
     integer_share: float | None = None
     """The share of multiply-accumulates in integers, 0 to 1, as executed or else as planned."""
+    float16_share: float | None = None
+    """The share of multiply-accumulates in float16, on a platform that has it."""
+    ran_on: str | None = None
+    """What ran where, for a browser, a GPU or an NPU that was not itself at hand."""
+    off_device: tuple[str, ...] = ()
+    """The operators that the NPU leaves to the CPU, each as its type and name."""
     needs_vnni: bool | None = None
     runtime_operators: tuple[str, ...] = ()
     """The operators that were added and that only this runtime has."""
@@ -337,6 +343,8 @@ def _tiles(result: CalibrationResult) -> list[Tile]:
     tiles += generation_tiles(result.generation)
     if result.size:
         tiles.append(Tile("Size", q.size(result.size), f"float: {q.size(result.float_size)}"))
+    if result.float16_share is not None:
+        tiles.append(Tile("Float16 work", f"{result.float16_share:.1%}", "as planned"))
     if result.integer_share is not None:
         tiles.append(Tile("Integer work", *integer_work(result)))
     return tiles
@@ -427,6 +435,7 @@ def _setting(result: CalibrationResult) -> dict[str, str]:
     return {
         **({"Recipe": result.recipe} if result.recipe else {}),
         **{name: "; ".join(lines) for name, lines in device_rows(result).items() if lines},
+        **({"Ran on": result.ran_on} if result.ran_on else {}),
         **generation_setting(result.generation),
         "Runtime": f"{setting.runtime} {setting.runtime_version} on {setting.device}{threads}",
         "Target": f"{setting.objective} on the platform {setting.platform}",

@@ -64,6 +64,7 @@ def _main_rows(result: CalibrationResult) -> dict[str, list[str]]:
         "Latency": _latency(result)[:1],
         "Cascade": path_lines(result)[:1],
         "Size": size,
+        "Run on": [result.ran_on] if result.ran_on else [],
         "Holds for": [scope] if scope else [],
         "Next": [result.next_step] if result.next_step else [],
     }
@@ -99,6 +100,8 @@ def _all_rows(result: CalibrationResult) -> dict[str, list[str]]:
         "Integer work": []
         if result.integer_share is None
         else [" of the multiply-accumulates, ".join(integer_work(result))],
+        "Float16 work": [f"{result.float16_share:.1%}"] if result.float16_share is not None else [],
+        "Off the NPU": list(result.off_device),
         "In 16 bits": _in_16_bits(result.layers),
         "Already quantized": [some(kept, _NAMES_SHOWN)] if kept else [],
         "Left in float": _left_in_float(result.layers),
@@ -107,7 +110,8 @@ def _all_rows(result: CalibrationResult) -> dict[str, list[str]]:
         "Holds for": scope_of(result),
         "Run on": [
             f"{setting.runtime} {setting.runtime_version}{threads}, {result.on or setting.cpu}, "
-            f"in {result.seconds:.0f} s"
+            f"in {result.seconds:.0f} s",
+            *([result.ran_on] if result.ran_on else []),
         ],
         "Next": [result.next_step] if result.next_step else [],
     }

@@ -21,6 +21,7 @@ class DeviceReport(Record):
     name: str
     kind: str
     description: str
+    is_emulated: bool = False
 
 
 class UnavailableDevice(Record):
@@ -66,7 +67,10 @@ def show_diagnosis(result: Diagnosis) -> str:
     )
     rows = [("Runtime", "Version", "Formats", "Devices")]
     for runtime in result.runtimes:
-        devices = [f"{device.name}: {device.description}" for device in runtime.devices] or [""]
+        devices = [
+            f"{device.name}: {device.description}{', emulated' if device.is_emulated else ''}"
+            for device in runtime.devices
+        ] or [""]
         rows.append(
             (
                 runtime.name,

@@ -19,11 +19,15 @@ class RuntimeEntry:
     formats: tuple[str, ...]
 
 
+WEB = "onnxruntime-web"
+"""The browser's runtime. It comes from npm, runs under Node, and is used only when it is named."""
+
 # The first runtime that lists a format is that format's own.
 RUNTIMES = {
     "onnxruntime": RuntimeEntry("onnxruntime", None, ("onnx",)),
     "litert": RuntimeEntry("ai_edge_litert", "litert", ("tflite", "circle")),
     "openvino": RuntimeEntry("openvino", "openvino", ("openvino", "onnx", "tflite")),
+    WEB: RuntimeEntry("onnxruntime-web", None, ("onnx",)),
 }
 
 
@@ -43,6 +47,11 @@ def entry(name: str) -> RuntimeEntry:
 
 def installed(name: str) -> bool:
     """Say whether the runtime's package can be found, without importing it."""
+    if name == WEB:
+        try:
+            return get(name) is not None
+        except MissingExtraError:
+            return False
     return find_spec(entry(name).package) is not None
 
 
@@ -51,7 +60,7 @@ def get(name: str) -> Runtime:
     """Return the adapter of this name. Its runtime is imported now, and no earlier."""
     extra = entry(name).extra
     try:
-        runtime: Runtime = import_module(f"{__name__}.{name}").RUNTIME
+        runtime: Runtime = import_module(f"{__name__}.{name.replace('-', '_')}").RUNTIME
     except ImportError as cause:
         raise MissingExtraError(
             f"The {name} runtime cannot be imported ({cause}). "

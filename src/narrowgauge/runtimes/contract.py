@@ -42,6 +42,8 @@ class LoadOptions:
     """Convolution methods by layer, as far as the runtime can be told them."""
     on_micro: bool = False
     """Run it on TFLite Micro's interpreter, in place of LiteRT's."""
+    without_cpu: bool = False
+    """Refuse the model unless the device takes every operator."""
     same_noise: bool = False
     """Give random operators the same numbers on every run, and in every model."""
     read_graph: Callable[[Path, Path | None], Graph] | None = None
@@ -75,6 +77,8 @@ class Device:
     kind: str
     """cpu, gpu or npu."""
     description: str
+    is_emulated: bool = False
+    """Whether software on the CPU stands in for it, so that its speed means nothing."""
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from narrowgauge.errors import OptionError
+from narrowgauge.runtimes import install_command
 from narrowgauge.runtimes.contract import Device, Runtime
 from narrowgauge.tuning.hints import target_name
+
+_PLUG_INS = {
+    "qnn": "",
+    "webgpu": ", and a driver for Vulkan, Metal or Direct3D 12. Without a GPU, Mesa's lavapipe "
+    "will do if you set ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1.",
+}
 
 
 def find_device(runtime: Runtime, name: str, extensions: Sequence[Path] = ()) -> str | None:
@@ -36,7 +43,14 @@ def require_device(runtime: Runtime, name: str, extensions: Sequence[Path] = ())
                 f"{runtime.name} cannot start the device {broken.name!r}: {why}. "
                 f"Available: {available}."
             )
+    advice = "`narrowgauge doctor` says what to install for more."
+    if runtime.name == "onnxruntime" and target_name(name) in _PLUG_INS:
+        advice = plug_in_advice(target_name(name))
     raise OptionError(
-        f"{runtime.name} has no device {name!r} on this machine. Available: {available}. "
-        "`narrowgauge doctor` says what to install for more."
+        f"{runtime.name} has no device {name!r} on this machine. Available: {available}. {advice}"
     )
+
+
+def plug_in_advice(device: str) -> str:
+    """Say how to get one of ONNX Runtime's plug-in devices."""
+    return f"For {device}, install its plug-in with: {install_command(device)}{_PLUG_INS[device]}"

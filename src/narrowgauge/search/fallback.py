@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowgauge.platforms.table import Precision
+from narrowgauge.platforms.table import Precision, Scheme
 from narrowgauge.quantize import work
+from narrowgauge.quantize.float16 import tensors_of
 from narrowgauge.quantize.int16 import without_isolated
 from narrowgauge.quantize.network import Layer
 from narrowgauge.quantize.placement import Placement
@@ -21,7 +22,8 @@ from narrowgauge.search.planning import ConfigMove, Planning
 from narrowgauge.search.recipes import Choice, Offer, Recipe
 from narrowgauge.search.trials import TrialFailedError, Trials
 
-FOR_ACCURACY, FOR_SPEED = "accuracy", "speed"
+FOR_SPEED = "speed"
+"""The choice of float where it is faster. Any other choice is a rung of the scheme's ladder."""
 
 _WORTH_PROFILING = 0.5
 """Only a model that takes more than this share of float's time may have a slow region to find."""
@@ -29,6 +31,11 @@ _MILLISECONDS_PER_ELEMENT = (5e-7, 3e-6)
 """These bound a conversion's time, since a profile may hold too few conversions to learn from."""
 _COST_OF_FLOAT_STORAGE = 1e-4
 """This token cost keeps stored weights in 8 bits unless their error counts. They take no time."""
+_ERROR_LEFT = {Precision.INT16_ACTIVATIONS: 0.15}
+_LITTLE_ERROR = 0.01
+"""The share of a layer's error that a rung below the top leaves. Int16 keeps the 8-bit weights."""
+_LITTLE_NOISE = 1e-4
+"""The modelled noise of a weightless layer in float16. Trials find those that have more."""
 _SENSITIVITY_TRIALS = 24
 """A trial for each layer would be too slow.
 
@@ -40,14 +47,14 @@ class _Costs(NamedTuple):
     """What falling back would cost, as shares of the float model's cost."""
 
     layers: Mapping[str, float]
-    """The added cost of each layer, if it falls back."""
+    """The added cost of each layer, if it goes to the top of the ladder."""
     per_element: float = 0.0
     """The cost of quantizing or dequantizing one element."""
     are_measured: bool = False
 
 
 class Fallback(ConfigMove):
-    """Moves single layers to a higher precision. A site is a layer, and its choice is the reason.
+    """Moves single layers up their scheme's ladder of precisions. A site is a layer.
 
     Layers that share their weights fall back together, so that those are still stored once.
     """
@@ -55,32 +62,34 @@ class Fallback(ConfigMove):
     name = "fallback"
 
     def offers(self, base: Candidate, candidates: Candidates, missed: bool) -> list[Offer]:
-        placement = self.planning.place(base.recipe)
-        able = self._able_to_fall_back(placement, base.recipe.scheme.fallback)
+        placement, scheme = self.planning.place(base.recipe), base.recipe.scheme
+        able = self._able_to_fall_back(placement, scheme)
         costs = self._costs(base, able, placement, candidates.trials, missed)
         layers, costs = self._with_shared_weights_joined(able, costs, placement)
         borders, saved = self._conversions(placement, costs.per_element)
-        if base.assessment:
-            heavy, measuring = (
-                [layer.name for layer in layers if layer.is_heavy],
-                candidates if missed else None,
-            )
-            shares = self._error_shares(base.recipe, heavy, placement, measuring)
-            reason, errors = FOR_ACCURACY, {name: -base.error * shares[name] for name in shares}
-            layers = self._that_fit(base.recipe, layers, errors) if missed else layers
-        else:
-            reason, errors = FOR_SPEED, {}
         if not costs.are_measured:
             saved = {}  # a count is too rough to promise that float is faster
-        return [
-            Offer(
-                Choice(self.name, name, reason),
-                costs.layers[name] - saved.get(name, 0.0),
-                errors.get(name, 0.0),
-                borders[name],
-            )
-            for name in (layer.name for layer in layers)
-        ]
+        errors: Mapping[str, float] = {}
+        if base.assessment:
+            noisy = [layer.name for layer in layers if _has_own_error(layer, placement)]
+            measuring = candidates if missed else None
+            shares = self._error_shares(base.recipe, noisy, placement, measuring)
+            errors = {name: -base.error * shares[name] for name in shares}
+            layers = self._that_fit(base.recipe, layers, errors) if missed else layers
+        offers = []
+        for layer in layers:
+            name, now = layer.name, placement.precisions[layer.name]
+            *lower, top = scheme.rungs_above(now)
+            casts = costs.per_element * self._elements_cast(layer, placement)
+            cost, error = costs.layers[name] - saved.get(name, 0.0) + casts, errors.get(name, 0.0)
+            for rung in (rung for rung in lower if error and rung in layer.precisions):
+                share = self._share_of_cost(layer, rung, top, placement)
+                left = _ERROR_LEFT.get(rung, _LITTLE_ERROR)
+                choice = Choice(self.name, name, rung)
+                offers.append(Offer(choice, share * costs.layers[name], (1 - left) * error))
+            choice = Choice(self.name, name, top if base.assessment else FOR_SPEED)
+            offers.append(Offer(choice, cost, error, borders[name]))
+        return offers
 
     def apply(self, config: Config, choices: Mapping[str, Hashable]) -> Config:
         sharers, unreached = (
@@ -96,31 +105,55 @@ class Fallback(ConfigMove):
         slow = {
             name: "measured to be faster in float" for name in choices if choices[name] == FOR_SPEED
         }
-        names, planner = frozenset(choices.keys() - slow.keys()), self.planning.planner
-        if config.scheme.fallback is Precision.INT16_ACTIVATIONS:
-            names = without_isolated(planner.network, names, not planner.platform.integer_ports)
-        return replace(config, fallbacks=names, kept={**config.kept, **slow})
+        rungs = {name: rung for name, rung in choices.items() if isinstance(rung, Precision)}
+        config = replace(config, fallbacks=rungs, kept={**config.kept, **slow})
+        if in_int16 := {name for name in rungs if rungs[name] is Precision.INT16_ACTIVATIONS}:
+            planner = self.planning.planner
+            network, placement = planner.network, planner.place(config)
+            in_float = [layer.name for layer in network.layers if not placement.is_static(layer)]
+            float_ports = not planner.platform.integer_ports
+            isolated = in_int16 - without_isolated(network, in_int16, float_ports, in_float)
+            rungs = {name: rung for name, rung in rungs.items() if name not in isolated}
+        return replace(config, fallbacks=rungs)
 
     def describe(self, config: Config, choices: Mapping[str, Hashable]) -> str:
-        layers = self.planning.planner.network.by_name
+        layers, scheme = self.planning.planner.network.by_name, config.scheme
+        counted = (name for name in config.fallbacks if layers[name].is_heavy or scheme.float16)
+        rungs = Counter(config.fallbacks[name] for name in counted)
         counts = {
             "in float for speed": sum(choice == FOR_SPEED for choice in choices.values()),
-            f"in {config.scheme.fallback} for accuracy": sum(
-                layers[name].is_heavy for name in config.fallbacks
-            ),
+            **{f"in {rung} for accuracy": rungs[rung] for rung in scheme.ladder},
         }
         return "; ".join(f"{count} {what}" for what, count in counts.items() if count)
 
-    def _able_to_fall_back(self, placement: Placement, fallback: Precision) -> list[Layer]:
-        """List the quantized layers that could take the fallback precision."""
-        planner = self.planning.planner
+    def _able_to_fall_back(self, placement: Placement, scheme: Scheme) -> list[Layer]:
+        """List the layers that have a rung above them."""
+        planner, top = self.planning.planner, scheme.ladder[-1]
+        follows_for_speed = top is Precision.FLOAT and self._is_for_latency
         return [
             layer
             for layer in planner.network.layers
-            if placement.precisions.get(layer.name, fallback) is not fallback
-            and (layer.is_heavy or (fallback is Precision.FLOAT and self._is_for_latency))
-            and (fallback in layer.precisions or not planner.platform.integers_only)
+            if scheme.rungs_above(placement.precisions.get(layer.name, Precision.FLOAT))
+            and (_has_own_error(layer, placement) or follows_for_speed)
+            and (top in layer.precisions or not planner.platform.integers_only)
         ]
+
+    def _share_of_cost(
+        self, layer: Layer, rung: Precision, top: Precision, placement: Placement
+    ) -> float:
+        """Return what a lower rung adds to a layer's cost, as a share of what the top one adds."""
+        steps = placement.precisions[layer.name], rung, top
+        if self._is_for_latency and steps[0].computes_in_integers:
+            now, middle, most = (work.cost_of(precision, placement) for precision in steps)
+        else:
+            now, middle, most = (work.weight_bytes(layer, precision) for precision in steps)
+        return (middle - now) / (most - now) if most > now else 0.0
+
+    def _elements_cast(self, layer: Layer, placement: Placement) -> float:
+        """Count the elements that would be cast if a layer went from float16 to float32."""
+        statistics = self.planning.planner.statistics
+        tensors = tensors_of(layer) if placement.in_float16 else ()
+        return sum(statistics[name].size for name in tensors if name in statistics)
 
     def _that_fit(
         self, base: Recipe, layers: list[Layer], errors: Mapping[str, float]
@@ -143,7 +176,10 @@ class Fallback(ConfigMove):
             for name in names:
                 chosen |= {name} if name not in chosen and fits({*chosen, name}) else set()
             kept = planning.config(falling_back(base, chosen)).fallbacks
-            names, chosen = [name for name in names if name not in chosen], chosen & kept
+            names, chosen = (
+                [name for name in names if name not in chosen],
+                chosen.intersection(kept),
+            )
         return [layer for layer in layers if layer.name in chosen]
 
     def _with_shared_weights_joined(
@@ -158,7 +194,7 @@ class Fallback(ConfigMove):
             cost = costs.layers[layer.name]
             if not self._is_for_latency:
                 joined[first] = cost
-            elif placement.precisions[layer.name].computes_in_integers:
+            elif placement.precisions[layer.name].computes_in_integers or placement.in_float16:
                 joined[first] = joined.get(first, 0.0) + cost
             else:
                 joined[first] = joined.get(first, 0.0) + _COST_OF_FLOAT_STORAGE
@@ -177,7 +213,7 @@ class Fallback(ConfigMove):
         missed: bool,
     ) -> _Costs:
         """Estimate what each layer's fallback costs: in bytes, from a profile, or in work."""
-        planner, fallback = self.planning.planner, base.recipe.scheme.fallback
+        planner, fallback = self.planning.planner, base.recipe.scheme.ladder[-1]
         network, statistics, now = planner.network, planner.statistics, placement.precisions
         if not self._is_for_latency:
             more = {
@@ -191,9 +227,13 @@ class Fallback(ConfigMove):
             with suppress(TrialFailedError):
                 return self._profiled(base.recipe, placement, trials)
         shares = work.work_shares(network, statistics)
-        saving = 1 - base.cost.value if base.cost.speedup else work.saving_over(fallback)
+
+        def saving(layer: Layer) -> float:
+            counted = work.cost_of(fallback, placement) - work.cost_of(now[layer.name], placement)
+            return 1 - base.cost.value if base.cost.speedup else counted
+
         total = sum(work.multiply_accumulates(network, statistics).values()) or 1.0
-        more = {layer.name: shares[layer.name] * max(saving, 0) for layer in layers}
+        more = {layer.name: shares[layer.name] * max(saving(layer), 0) for layer in layers}
         return _Costs(more, work.CONVERSION_COST / total)
 
     def _profiled(self, recipe: Recipe, placement: Placement, trials: Trials) -> _Costs:
@@ -249,7 +289,7 @@ class Fallback(ConfigMove):
     ) -> Mapping[str, float]:
         """Return each layer's share of the output error: measured if `measuring`, else modelled."""
         noise, floor = self.planning.planner.local_noises(placement), 0.0
-        errors = {name: noise[name] + sys.float_info.min for name in layers}
+        errors = {name: noise.get(name, _LITTLE_NOISE) + sys.float_info.min for name in layers}
         if measuring and layers:
             measuring.trials.note("Finding the layers that cost the most accuracy")
             # GPTQ would be redone for each trial, and changes no layer's place in the order.
@@ -262,16 +302,22 @@ class Fallback(ConfigMove):
                 error = measuring.proxy_error(others, PROXY_SAMPLES // 2)
                 return error if error < math.inf else 1.0  # as much noise as signal
 
-            if recipe.scheme.fallback is not Precision.FLOAT or recipe.scheme.everywhere:
+            if recipe.scheme.ladder[-1] is not Precision.FLOAT or recipe.scheme.everywhere:
                 floor = alone(())  # what no fallback removes
             errors = error_by_layer(errors, lambda run: max(alone(run) - floor, 0.0))
         total = floor + sum(errors.values()) or 1.0
         return {name: float(error / total) for name, error in errors.items()}
 
 
-def falling_back(recipe: Recipe, layers: Iterable[str]) -> Recipe:
-    """Return the Recipe with these layers at its scheme's fallback precision."""
-    return recipe.choosing(Choice(Fallback.name, name, FOR_ACCURACY) for name in layers)
+def _has_own_error(layer: Layer, placement: Placement) -> bool:
+    """Say whether a layer can cost accuracy by itself. In integers, light ones only follow."""
+    return layer.is_heavy or placement.precisions.get(layer.name) is Precision.FLOAT16
+
+
+def falling_back(recipe: Recipe, layers: Iterable[str], rung: int = -1) -> Recipe:
+    """Return the Recipe with these layers on a rung of its scheme's ladder, by default the top."""
+    precision = recipe.scheme.ladder[rung]
+    return recipe.choosing(Choice(Fallback.name, name, precision) for name in layers)
 
 
 def safeguarded(planning: Planning, recipe: Recipe) -> Recipe:
@@ -279,7 +325,7 @@ def safeguarded(planning: Planning, recipe: Recipe) -> Recipe:
     planner = planning.planner
     if planner.platform.integers_only:
         return recipe
-    safer = falling_back(recipe, planner.fragile_layers(recipe.scheme))
+    safer = falling_back(recipe, planner.fragile_layers(recipe.scheme), rung=0)
     return safer if planning.place(safer).precisions else recipe
 
 

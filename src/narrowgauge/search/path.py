@@ -30,7 +30,10 @@ class Path:
     """
 
     def __init__(self, base: Proposal, offers: Sequence[Offer], resolution: float = 0.0) -> None:
-        """Between two proposals whose costs differ by less than `resolution`, none is sought."""
+        """Between two proposals whose costs differ by less than `resolution`, none is sought.
+
+        A site's borders are those of its last offer.
+        """
         self.base, self._offers, self._resolution = base, offers, resolution
         by_site = {offer.choice[:2]: offer for offer in offers}
         sites = {site: index for index, site in enumerate(by_site)}

@@ -31,6 +31,7 @@ _LESS_ERROR = (0.8, 0.4)
 
 One failure may be chance, but two hardly are.
 """
+_SUSPECTED = "Two finalists like it failed on the held-out samples."
 _STRICT_SHARE = 0.5
 """Under --strict the search aims for this share of each limit, to leave room for the bound."""
 _HELPS = 0.9
@@ -100,7 +101,8 @@ class Search:
         self._combining = [move for move in moves if isinstance(move, CombiningMove)]
         self._bases: list[Recipe] = []
         self._paths: dict[tuple[Recipe, bool], Path] = {}
-        self._avoids_suspects = False
+        self._distrusted: set[str] = set()
+        """The moves whose suspect choices the search now does without."""
 
     @property
     def alphas(self) -> tuple[float, ...]:
@@ -186,7 +188,11 @@ class Search:
                 return
             yield candidate
             if not self.candidates[candidate.recipe].failure:  # or the next best takes its place
-                goal = _Goal(self._limits, candidate.error * next(shrinks) * self._share)
+                shrink = next(shrinks)
+                goal = _Goal(self._limits, candidate.error * shrink * self._share)
+                if shrink == _LESS_ERROR[-1]:  # less noise did not help, so the cause may be other
+                    suspected = self._suspected_moves(candidate.recipe)
+                    self._distrust(suspected, TrialFailedError(_SUSPECTED))
 
     def tried(self) -> list[Candidate]:
         """List every candidate, in the order of their first trials."""
@@ -195,20 +201,29 @@ class Search:
     def note_failure(self, recipe: Recipe, failure: TrialFailedError) -> None:
         """Rule out a finalist that failed before any held-out sample was scored."""
         self.candidates.note_failure(recipe, failure)
-        if self._avoids_suspects or not self._suspects(recipe):
+        self._distrust(self._suspected_moves(recipe)[:1], failure)
+
+    def _suspected_moves(self, recipe: Recipe) -> list[str]:
+        """Name the moves that have a suspect choice in the Recipe, in the order of the moves."""
+        return [move.name for move in self._moves if self._suspects(recipe, [move.name])]
+
+    def _distrust(self, moves: Sequence[str], failure: TrialFailedError) -> None:
+        """From here on, do without these moves' choices that are the likely cause of a failure."""
+        if self._distrusted.issuperset(moves):
             return
-        # From here on the search does without the choices that are the likely cause.
-        self._avoids_suspects, self._paths = True, {}
+        self._distrusted.update(moves)
+        self._paths = {}
         for candidate in self.candidates.tried():
-            if self._suspects(candidate.recipe):
+            if self._suspects(candidate.recipe, moves):
                 self.candidates.note_failure(candidate.recipe, failure)
         self._bases = [
-            replace(base, choices=base.choices - self._suspects(base)) for base in self._bases
+            replace(base, choices=base.choices - self._suspects(base, moves))
+            for base in self._bases
         ]
         self.candidates.price(self._bases)
 
-    def _suspects(self, recipe: Recipe) -> set[Choice]:
-        moves = {move.name: move for move in self._moves}
+    def _suspects(self, recipe: Recipe, names: Container[str]) -> set[Choice]:
+        moves = {move.name: move for move in self._moves if move.name in names}
         own = (choice for choice in recipe.choices if choice.move in moves)
         return {choice for choice in own if moves[choice.move].is_suspect(choice)}
 
@@ -333,7 +348,7 @@ class Search:
             offer
             for move in moves
             for offer in move.offers(base, self.candidates, missed)
-            if not (self._avoids_suspects and move.is_suspect(offer.choice))
+            if not (move.name in self._distrusted and move.is_suspect(offer.choice))
         ]
 
     def _recover(self, bases: Sequence[Candidate], goal: _Goal) -> None:

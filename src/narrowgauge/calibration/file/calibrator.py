@@ -14,6 +14,7 @@ from narrowgauge.calibration.contract import Decision, Description, Job, SpotChe
 from narrowgauge.calibration.destination import Destination
 from narrowgauge.calibration.file import microcontroller, spot_check, state
 from narrowgauge.calibration.file.description import FileDescriber
+from narrowgauge.calibration.file.emulation import SHARE_OF_BUDGET, Emulation
 from narrowgauge.calibration.file.evidence import evidence_of
 from narrowgauge.calibration.file.figures import paths_of
 from narrowgauge.calibration.file.finalist import TIMING_SHARE, FileChecks, FileFinalist
@@ -113,6 +114,7 @@ class FileCalibrator:
         self._memory = microcontroller.MemoryLimits(workbench, job.options)
         self._never_fits = False
         self._failures: dict[str, str] = {}
+        self._emulation: Emulation | None = None
 
     @property
     def stopwatch(self) -> Stopwatch:
@@ -155,9 +157,12 @@ class FileCalibrator:
 
     def spot_check(self, recipe: Recipe) -> SpotCheck:
         plan = self._planning.plan(recipe)
-        return spot_check.of_file(
-            self.workbench, plan, self._preview, self.workload.error_for, self._state
-        )
+        workbench, preview, error_for = self.workbench, self._preview, self.workload.error_for
+        outcome = spot_check.of_file(workbench, plan, preview, error_for, self._state)
+        if emulation := self._emulating(preview, error_for, probes.USUAL_TOLERANCE):
+            check = emulation.check(plan, lambda: workbench.load(plan))
+            return outcome._replace(checks=[*outcome.checks, check])
+        return outcome
 
     def search(self) -> Search:
         job, planning = self._job, self._planning
@@ -202,7 +207,13 @@ class FileCalibrator:
 
     def describe(self, decision: Decision) -> Description:
         describer = FileDescriber(
-            self._job, self.workbench, self._planning, self.workload, self.samples, self._observed
+            self._job,
+            self.workbench,
+            self._planning,
+            self.workload,
+            self.samples,
+            self._observed,
+            self._emulation.outcomes if self._emulation else {},
         )
         description = describer.description(decision)
         if self._search is None:
@@ -325,7 +336,19 @@ class FileCalibrator:
             self._platform.is_this_machine,
             self._probes.holds_for,
             StageRunner(workbench, self.workload.checking, self.samples.holdout[:exit_samples]),
+            self._emulating(preview, lambda _: self.gate.error, tolerance),
         )
+
+    def _emulating(
+        self, preview: Preview, error_for: Callable[[Preview], OutputError], tolerance: float
+    ) -> Emulation | None:
+        """Set up the check on the platform's emulator, if it has one."""
+        if device := self._platform.emulator:
+            error = error_for(preview)
+            self._emulation = Emulation(
+                self._job, self.workbench, device, preview, error, tolerance
+            )
+        return self._emulation
 
     def _holdout_record(self, preview: Preview) -> HoldoutRecord:
         """Open the record of earlier runs that used these held-out samples."""
@@ -363,6 +386,8 @@ class FileCalibrator:
         passes = max(1, len(self._batching.sizes)) + workbench.has_default_precision
         scoring = (1 + 0.7 * passes) * seconds * len(self._holdout)
         budget.seconds_to_check = min(timing, budget.share(TIMING_SHARE)) + scoring
+        if self._platform.emulator and math.isfinite(budget.seconds):
+            budget.seconds_to_check += 2 * budget.share(SHARE_OF_BUDGET)  # it compiles first
 
     def _planning_from_statistics(self, error: OutputError | None) -> Planning:
         """Collect the calibration statistics, and set up the planner and the moves."""

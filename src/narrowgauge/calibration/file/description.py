@@ -1,6 +1,6 @@
 """The part of a result that describes a model file. Its figures come from the written file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 from narrowgauge.calibration import notes
 from narrowgauge.calibration.contract import Circumstances, Decision, Description, Job, SampleUse
 from narrowgauge.calibration.file import figures, microcontroller
+from narrowgauge.calibration.file.emulation import TITLES, Emulated
 from narrowgauge.calibration.file.timed_rewrites import padding_share
 from narrowgauge.calibration.moves.structural import StructuralMove
 from narrowgauge.calibration.split import Split
@@ -17,8 +18,11 @@ from narrowgauge.calibration.workbench.workload import Workload
 from narrowgauge.errors import ModelError
 from narrowgauge.files import bytes_in_folder
 from narrowgauge.passes.rewrites import SKIP_PADDING
+from narrowgauge.platforms import onnxruntime
 from narrowgauge.platforms.litert import MICRO
+from narrowgauge.quantize.float16 import NARROW_TO_FLOAT16
 from narrowgauge.quantize.network import Network
+from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.saturation import needs_vnni
 from narrowgauge.runtimes.contract import Kernel
 from narrowgauge.search.planning import Planning
@@ -39,6 +43,8 @@ class FileDescriber:
     split: Split
     observed: int
     """The number of samples that gave statistics."""
+    emulated: Mapping[str, Emulated]
+    """What an emulator showed, by the digest of each Plan that was tried on it."""
 
     def description(self, decision: Decision) -> Description:
         """Profile the chosen model, and gather the fields and notes."""
@@ -73,19 +79,38 @@ class FileDescriber:
         microcontroller.ask_vela(path, planner.platform)
         # The figures by layer are those of a cascade's last stage, which has the user's layers.
         size = bytes_in_folder(path.parent)
-        kernels = self._profiled(workbench.build(plan.models()[-1]), planner.network)
+        kernels = []
+        if not planner.platform.emulator:
+            kernels = self._profiled(workbench.build(plan.models()[-1]), planner.network)
+        emulated = self.emulated.get(plan.digest()) if self.emulated else None
         placement = planner.place(planning.config(recipe))
         weighted = (layer.name for layer in planner.network.layers if layer.weights)
         return {
             **fields,
             **figures.execution(planner, placement, kernels),
             "size": size,
+            "ran_on": self._ran_on(plan, emulated),
+            "off_device": emulated.off_device if emulated else (),
             "runtime_operators": figures.runtime_operators(planner.network, plan, kernels),
             "unreached": [name for name in weighted if name in placement.unreached],
             "recipe": planning.describe(recipe),
             "moves": planning.changes(recipe),
             "needs_vnni": needs_vnni(planner.network, plan, planner.platform),
         }
+
+    def _ran_on(self, plan: Plan, emulated: Emulated | None) -> str | None:
+        """Say what ran where, for a platform that is not simply the CPU at hand."""
+        platform, target = self.planning.planner.platform, self.workbench.target
+        if target.is_web:
+            return f"onnxruntime-web {target.runtime.version} under Node, on one thread"
+        if platform.is_this_machine or platform.name not in onnxruntime.ACCELERATORS:
+            return None
+        rounding = ", with float16 rounding" if NARROW_TO_FLOAT16 in plan.rewrites else ""
+        tried = f"not run on {platform.name}"
+        if platform.emulator and emulated and not emulated.refusal:
+            whole = ", wholly" if platform.emulator == "qnn" and not emulated.off_device else ""
+            tried = f"{emulated.samples} samples on {TITLES[platform.emulator]}{whole}"
+        return f"scored on the CPU{rounding}; {tried}; no speed measured"
 
     def _profiled(self, path: Path, network: Network) -> list[Kernel]:
         """Profile the model, on further samples as long as some branch has not run."""

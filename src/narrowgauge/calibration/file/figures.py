@@ -11,6 +11,7 @@ from narrowgauge.calibration.workbench.exits import StageRunner
 from narrowgauge.calibration.workbench.trials import layers_of
 from narrowgauge.graph.work import Work
 from narrowgauge.platforms.table import Precision
+from narrowgauge.quantize.float16 import has_block_kernel
 from narrowgauge.quantize.network import QUANTIZED, Network
 from narrowgauge.quantize.placement import Placement
 from narrowgauge.quantize.plan import Plan
@@ -35,7 +36,16 @@ def execution(planner: Planner, placement: Placement, kernels: Sequence[Kernel])
         for layer in layers
         if _in_integers(layer)
     )
-    return {"layers": layers, "integer_share": min(share, 1.0) if kernels or as_planned else None}
+    in_float16 = (
+        layer.work_share
+        for layer in layers
+        if layer.name in placement.precisions and not _in_integers(layer)
+    )
+    return {
+        "layers": layers,
+        "integer_share": min(share, 1.0) if kernels or as_planned else None,
+        "float16_share": min(sum(in_float16), 1.0) if placement.in_float16 else None,
+    }
 
 
 def executed_precisions(network: Network, kernels: Sequence[Kernel]) -> dict[str, str]:
@@ -85,6 +95,8 @@ def runtime_operators(network: Network, plan: Plan, kernels: Sequence[Kernel]) -
     """List the operators outside the format's standard that the Plan adds."""
     dynamic = (name for name, layer in plan.layers.items() if layer.precision is Precision.DYNAMIC)
     added = {network.by_name[name].runtime_operator for name in dynamic}
+    if any(has_block_kernel(network.by_name[name], plan) for name in plan.layers):
+        added.add("MatMulNBits")
     if FUSE_ATTENTION in plan.rewrites:  # only the writer knows whether any attention matched
         added |= {kernel.type for kernel in kernels} & {"MultiHeadAttention"}
     return sorted(added - {""})

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from narrowgauge.calibration.contract import Coverage, Job, ScoredSetting
+from narrowgauge.calibration.file.emulation import Emulation
 from narrowgauge.calibration.stopwatch import CANDIDATE, Speed
 from narrowgauge.calibration.workbench.building import SECONDS_EACH, Workbench
 from narrowgauge.calibration.workbench.exits import StageRunner
@@ -36,6 +37,7 @@ class FileChecks:
     """The lengths and the state that are checked, as phrases."""
     stage_runner: StageRunner
     """Finds a cascade's exits on the held-out samples. It reads no label."""
+    emulation: Emulation | None = None
 
 
 @dataclass
@@ -67,7 +69,9 @@ class FileFinalist:
     def checks(self) -> Sequence[Check]:
         workbench, probes = self.examination.workbench, self.examination.probes
         cache = workbench.deployed_cache.within(self._digest, probes.key)
-        return cache.once("checks", lambda: probes.checks(self._session))
+        checks = cache.once("checks", lambda: probes.checks(self._session))
+        emulation = self.examination.emulation
+        return [*checks, emulation.check(self.plan, self._session)] if emulation else checks
 
     def settings(self) -> list[ScoredSetting]:
         settings = [ScoredSetting(size) for size in self._batch_sizes or [None]]
@@ -115,7 +119,9 @@ class FileFinalist:
             self._sessions.clear()
             with as_a_trial(self.examination.workbench):
                 session = self.examination.workbench.load(self.plan, in_f32=in_f32)
-                if session.client.is_remote:  # a device may refuse what this machine took
+                if (
+                    self.examination.workbench.target.replica_runtime
+                ):  # a device may refuse what this machine took
                     session.client.load(session)
             self._sessions[in_f32] = session
         return self._sessions[in_f32]

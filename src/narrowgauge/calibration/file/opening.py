@@ -13,6 +13,7 @@ from narrowgauge.calibration.contract import Job
 from narrowgauge.calibration.destination import destination_of_file
 from narrowgauge.calibration.file import microcontroller
 from narrowgauge.calibration.file.calibrator import FileCalibrator
+from narrowgauge.calibration.file.platform import platform_of
 from narrowgauge.calibration.file.timed_rewrites import with_timed_rewrites
 from narrowgauge.calibration.moves.catalogue import allowed_moves, restructured
 from narrowgauge.calibration.output_paths import folder_for, folder_to_copy, format_of, output_for
@@ -37,9 +38,7 @@ from narrowgauge.files import sha256_of
 from narrowgauge.layouts import conventions_of
 from narrowgauge.options.calibrate import CalibrateOptions
 from narrowgauge.options.groups import ModelOptions
-from narrowgauge.options.target import Target, choose_target
-from narrowgauge.platforms.choice import choose_platform, saturates, with_io_type
-from narrowgauge.platforms.table import Platform
+from narrowgauge.options.target import choose_target
 from narrowgauge.quantize.network import Layer
 from narrowgauge.scratch import scratch_folder
 
@@ -63,7 +62,7 @@ def open_calibrator(
     root = folder_to_copy(name, model, options.output)
     output = _output_of(name, model, root, options, model_options.runtime_name)
     target = choose_target(model, _for_format(output, model_options), job.machine)
-    platform = _platform_of(target, options)
+    platform, target = platform_of(model, target, options)
     microcontroller.check_options(options, platform, format_of(output))
 
     scratch = stack.enter_context(scratch_folder())
@@ -95,16 +94,16 @@ def open_calibrator(
     samples = [options.data, options.validation, options.labels]
     origin = Origin("calibrate", sha256)
     destination = destination_of_file(
-        job.delivery, output, origin, model, root, samples, has_plan=True
+        job.delivery, output, origin, model, root, platform.name, samples, has_plan=True
     )
     job.delivery.reserve(destination.output)
 
     reference, home = deployed, target.machine
-    if client.is_remote:
-        local = stack.enter_context(closing(HERE.client(target.runtime.name, *isolation)))
+    if target.replica_runtime:
+        local = stack.enter_context(closing(HERE.client(target.replica_runtime, *isolation)))
         if replicated := replica.of_file(local, deployed, work.calibration):
             reference, home = replicated, HERE
-    setting = cache_keys.setting_of(home, home.runtime(target.runtime.name), reference.options)
+    setting = cache_keys.setting_of(home, home.runtime(reference.client.runtime), reference.options)
     layers, sorted_batch = source.network.layers, conventions_of(model).sorted_batch
     feeds_for = partial(_feeds, reference, layers, work, shapes, options.batch_size, sorted_batch)
     workbench = Workbench(
@@ -150,17 +149,6 @@ def _for_format(output: Path, options: ModelOptions) -> ModelOptions:
             "or give the output another suffix."
         )
     return replace(options, runtime="openvino")
-
-
-def _platform_of(target: Target, options: CalibrateOptions) -> Platform:
-    machine, device = target.machine, target.load_options.device
-    platform = choose_platform(
-        options.platform, target.runtime.name, machine.cpu, device, machine.address
-    )
-    platform = with_io_type(platform, options.io_type)
-    if options.search and any(saturates(scorer.cpu, platform) for scorer in (HERE, machine)):
-        platform = replace(platform, saturates=True)  # whatever it is for, these score the accuracy
-    return platform.with_standard_operators() if options.standard_operators else platform
 
 
 def _feeds(

@@ -54,7 +54,7 @@ def replay(
                 )
             delivery.protect(files)
             writers.append(partial(_edited(source, own, plan_path).write, own))
-        destination = destination_of_file(delivery, target, origin, model, root)
+        destination = destination_of_file(delivery, target, origin, model, root, plan.platform)
         return destination.write(
             partial(_write_cascade, plan, writers, scratch) if plan.stages else writers[0]
         )

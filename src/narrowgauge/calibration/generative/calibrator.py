@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from itertools import chain
 from pathlib import Path
 
-from narrowgauge.calibration import split
+from narrowgauge.calibration import notes, split
 from narrowgauge.calibration.contract import Decision, Description, Job, SampleUse, SpotCheck
 from narrowgauge.calibration.destination import Destination
 from narrowgauge.calibration.generative.description import FolderDescriber, recipe_in_words
@@ -23,6 +23,7 @@ from narrowgauge.calibration.generative.trials import FolderTrials
 from narrowgauge.calibration.generative.workbench import BuiltFolder, FolderWorkbench
 from narrowgauge.calibration.holdout_record import HoldoutRecord, hashes_of_passages
 from narrowgauge.calibration.moves.encodings import COST_RESOLUTION, MIXED, Encodings
+from narrowgauge.calibration.moves.trim_audio import TrimAudio, allows_trimming
 from narrowgauge.calibration.stopwatch import CANDIDATE, FLOAT
 from narrowgauge.data.corpus import Corpus
 from narrowgauge.data.passages import Passage, originals
@@ -32,7 +33,7 @@ from narrowgauge.files import bytes_in_folder
 from narrowgauge.formats.folder_source import Site
 from narrowgauge.measure import divergence
 from narrowgauge.measure.generation import Phases
-from narrowgauge.measure.language import mean_kl
+from narrowgauge.measure.language import KL_ALLOWANCE, mean_kl
 from narrowgauge.measure.timing import Timings
 from narrowgauge.options.calibrate import CalibrateOptions
 from narrowgauge.platforms import encodings
@@ -86,15 +87,17 @@ class FolderCalibrator:
         options = job.options
         self._excluded = _excluded(self._model.source.sites, options)
         self._encodings = encodings.for_matmuls(
-            self._model.target.runtime.name,
+            self._model.target.replica_runtime or self._model.target.runtime.name,
             options.standard_operators,
             (options.batch_size or 1) > 1,
-            self._model.source.is_for_transformers_js,
+            workbench.is_for_transformers_js,
         )
         self._settings = workbench.reference.settings
         self.holdout_record: HoldoutRecord | None = None
         self._trials: FolderTrials | None = None
         self._move: Encodings | None = None
+        self._trimming = TrimAudio(workbench)
+        self._may_trim = allows_trimming(options.allowed_names, self._model.is_speech)
         self._finalists: dict[Recipe, FolderFinalist] = {}
 
     def split(self) -> None:
@@ -122,7 +125,7 @@ class FolderCalibrator:
         )
         self._holdout = self._answered(held_out, 0.25)
         scored = [*self._searched, *self._holdout] or self._calibration
-        self.gate = self._runner.gate_for(scored, options.threshold)
+        self.gate = self._search_gate = self._runner.gate_for(scored, options.threshold)
         self.limits = self.gate.limits(None)
         self._timed_request = self._model.timed_request(self._calibration, like=own)
         if options.search:
@@ -137,9 +140,12 @@ class FolderCalibrator:
             self._sketch_float_model()
         with job.progress.step("Trying fused operators"):
             self._fused = workbench.choose_rewrites(self._calibration[0], self._timed_request)
+        if self._may_trim:
+            self._choose_trim()
         wanted = self._encodings if job.options.search else self._encodings[:1]
         cache = workbench.cache.within(self._calibration, job.options.budget_seconds)
-        with closing(Fitting(workbench, wanted, self._excluded, cache)) as fitting:
+        fitting = Fitting(workbench, wanted, self._excluded, cache, self._trimming.setting)
+        with closing(fitting):
             is_for_size = job.options.objective == "size"
             fitting.fit(
                 self._calibration,
@@ -179,21 +185,23 @@ class FolderCalibrator:
             self._workbench,
             self._sites,
             move,
-            self.gate,
+            self._trimming,
+            self._search_gate,
             self._sketched,
             len(self._holdout),
         )
         # The trials keep their own margin for --strict, and only a timing can show float to win.
         settings = SearchSettings(
-            self.limits,
+            self._search_gate.limits(None),
             ceiling=math.inf,
             most_steps=_STEPS_IN_A_WALK,
             cost_resolution=COST_RESOLUTION,
         )
-        return Search([move.start] if has_a_choice else [], [move], self._trials, settings)
+        starts = [self._trimming.applied_to(move.start)] if has_a_choice else []
+        return Search(starts, [move, self._trimming], self._trials, settings)
 
     def does_less_work(self, recipe: Recipe) -> bool:
-        return False
+        return self._trimming.of(recipe) is not None
 
     @contextmanager
     def finalist(self, recipe: Recipe) -> Iterator[FolderFinalist]:
@@ -206,6 +214,7 @@ class FolderCalibrator:
             self._searched,
             self._holdout,
             effort_on_checks=min(1.0, job.budget.share(0.08) / max(seconds, 1e-9)),
+            made_up_clips=self._trimming.made_up,
         )
         finalist = self._finalists[recipe] = FolderFinalist(examination, self._written(recipe))
         try:
@@ -233,13 +242,31 @@ class FolderCalibrator:
             scored_on_device=bool(self._trials and self._trials.scored_on_device),
         )
         if recipe is None:
-            return describer.of_nothing()
-        return describer.of_model(
-            decision, self._picks(recipe), self._files(recipe), self._finalists.get(recipe)
+            description = describer.of_nothing()
+        else:
+            picks, files = self._picks(recipe), self._files(recipe)
+            description = describer.of_model(
+                decision, picks, files, self._finalists.get(recipe), self._trim_in_words(recipe)
+            )
+        could_trim = self._model.is_speech and self._model.features.length and not self._may_trim
+        return description._replace(
+            notes=[*self._trim_notes(recipe), *description.notes],
+            next_step=notes.WORTH_TRIMMING if could_trim else None,
         )
 
     def in_words(self, recipe: Recipe) -> str:
-        return recipe_in_words(self._sites.sites, self._picks(recipe), self._workbench.rewrites)
+        words = recipe_in_words(self._sites.sites, self._picks(recipe), self._workbench.rewrites)
+        return "; ".join([words, *self._trim_in_words(recipe).values()])
+
+    def _trim_in_words(self, recipe: Recipe) -> dict[str, str]:
+        setting = self._trimming.of(recipe)
+        return {TrimAudio.name: self._trimming.in_words(setting)} if setting else {}
+
+    def _trim_notes(self, recipe: Recipe | None) -> list[str]:
+        if recipe and self._trimming.of(recipe):
+            return [notes.TRIMMED]
+        obstacles = {} if self._trimming.setting else {TrimAudio.name: self._trimming.obstacle}
+        return [notes.nothing_spent([TrimAudio.name], True, obstacles)] if self._may_trim else []
 
     def estimated_size(self, recipe: Recipe, cost: float, finalist: Recipe) -> int:
         """Scale the size of the finalist's files as the weights are."""
@@ -272,6 +299,16 @@ class FolderCalibrator:
         question = job.options.question, self.limits, names, lengths, job.machine.address
         hashes = hashes_of_passages(passages)
         return HoldoutRecord(job.run_folder, self._model.source.sha256, hashes, question)
+
+    def _choose_trim(self) -> None:
+        """Choose how to trim the audio. That may take as much `kl` again as quantization does."""
+        most_kl = KL_ALLOWANCE * self.limits[0] / 100
+        self._trimming.choose(
+            [*self._calibration, *self._searched], most_kl, lambda: self._leaves_less_than(0.5)
+        )
+        if self._trimming.setting and not self._job.options.metric:
+            self.gate = self.gate.with_kl_limit(2 * KL_ALLOWANCE * self.limits[0])
+            self.limits = self.gate.limits(None)
 
     def _sketch_float_model(self) -> None:
         """Keep the float model's distributions on the search passages, and reserve time for the
@@ -335,20 +372,22 @@ class FolderCalibrator:
 
     def _first_guess(self) -> float:
         """Return the KL divergence that the limits might allow."""
+        gate = self._search_gate
         return min(
             limit / 100 if metric.noise_exponent == 1 else 5 * (limit / 100) ** 2
-            for metric, limit in zip(self.gate.metrics, self.limits, strict=True)
+            for metric, limit in zip(gate.metrics, gate.limits(None), strict=True)
         )
 
     def _picks(self, recipe: Recipe) -> Sequence[int]:
         return self._move.picks(recipe) if self._move else self._sites.uniform(self._encodings[0])
 
     def _built(self, picks: Sequence[int]) -> BuiltFolder:
-        return self._workbench.built(self._sites.layers(picks))
+        return self._workbench.built(self._sites.layers(picks), trim=self._trimming.setting)
 
     def _written(self, recipe: Recipe) -> BuiltFolder:
         """Return the candidate whose files are laid out as the delivered ones."""
-        return self._workbench.built(self._sites.layers(self._picks(recipe)), is_trial=False)
+        layers, trim = self._sites.layers(self._picks(recipe)), self._trimming.of(recipe)
+        return self._workbench.built(layers, trim=trim, is_trial=False)
 
     def _files(self, recipe: Recipe) -> Path:
         return self._written(recipe).written(list(self._model.source.parts))

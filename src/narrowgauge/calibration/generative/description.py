@@ -82,13 +82,19 @@ class FolderDescriber:
         return self._description({}, list(self._notes()))
 
     def of_model(
-        self, decision: Decision, picks: Sequence[int], files: Path, finalist: FolderFinalist | None
+        self,
+        decision: Decision,
+        picks: Sequence[int],
+        files: Path,
+        finalist: FolderFinalist | None,
+        other_moves: dict[str, str],
     ) -> Description:
         """Describe the chosen mixture, whose written files are in this folder."""
         chosen, size = decision.chosen, bytes_in_folder(files)
         assert chosen is not None
         stored = count_stored_weights(files, self.workbench.model.source.layout)
         moves = _moves_in_words(stored.matmuls, stored.embeddings, self.workbench.rewrites)
+        moves |= other_moves
         fields: dict[str, Any] = {
             "size": size,
             "recipe": "; ".join(moves.values()),
@@ -122,7 +128,7 @@ class FolderDescriber:
         if timed.source is not None:
             shapes["encoder"] = timed.source.shape
         machine = model.target.machine
-        platform = name_of(machine.cpu) if machine.address else HOST
+        platform = name_of(machine.cpu) if machine.address else self.workbench.platform or HOST
         circumstances = Circumstances(model.target, self.settings, platform, shapes)
         return Description(model.source.size, circumstances, self.samples, fields, all_notes)
 

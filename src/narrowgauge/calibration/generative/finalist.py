@@ -1,5 +1,6 @@
 """A generative model's finalist, loaded from the files that would be delivered."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,6 +11,7 @@ from narrowgauge.calibration.stopwatch import CANDIDATE, DEFAULT, Speed
 from narrowgauge.data.passages import Passage
 from narrowgauge.execution.generators import WorkerGenerator
 from narrowgauge.generation.checks import GenerationChecks, run_checks
+from narrowgauge.generation.made_up_clips import HeardClip, first_ruined
 from narrowgauge.measure import divergence
 from narrowgauge.measure.checks import Check
 from narrowgauge.measure.generation import TimedRequest
@@ -34,6 +36,8 @@ class FolderChecks:
     """The checks are made from these, so that the search may learn of their outcome."""
     holdout: Sequence[Passage]
     effort_on_checks: float
+    made_up_clips: Sequence[HeardClip] = ()
+    """A finalist that trims its audio must transcribe these much as the float model does."""
 
 
 @dataclass
@@ -68,7 +72,17 @@ class FolderFinalist:
             examination.job.options.batch_size,
             examination.effort_on_checks,
         )
-        return self.generation_checks.as_checks(examination.gate.limits(None))
+        checks = self.generation_checks.as_checks(examination.gate.limits(None))
+        return [*checks, *self._ruined_transcripts()]
+
+    def _ruined_transcripts(self) -> list[Check]:
+        clips = self.examination.made_up_clips if self.candidate.plan.trim else ()
+        runner, candidate = self.examination.workbench.runner, self.candidate
+        ruined = first_ruined(runner, lambda: [candidate.load()], candidate.cache, clips)
+        failure = "its transcript repeats, or strays far from the float model's"
+        return (
+            [Check(f"on {ruined.passage.name}", math.inf, 0, 0, failure=failure)] if ruined else []
+        )
 
     def settings(self) -> list[ScoredSetting]:
         if DEFAULT in self.examination.workbench.stopwatch.rivals:  # as on a CPU without that type
@@ -96,7 +110,8 @@ class FolderFinalist:
             self.generation_checks.holds_for(
                 self.examination.holdout[: scores.count],
                 self.examination.workbench.model.is_speech,
-                any_batch=all(encoding.activations != "tensor" for encoding in encodings),
+                any_batch=not self.candidate.plan.trim
+                and all(encoding.activations != "tensor" for encoding in encodings),
             )
         )
 

@@ -26,7 +26,7 @@ from narrowgauge.formats.folder_source import Site, offset_port, tap_port
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure import divergence
 from narrowgauge.platforms.encodings import INT4_BLOCKS, INT4_TIED, INT8_BLOCKS, Encoding
-from narrowgauge.quantize.folder_plan import MatrixPlan, encode
+from narrowgauge.quantize.folder_plan import AudioTrim, MatrixPlan, encode
 from narrowgauge.quantize.matrix_fitting import InputMoments, MatrixFitter, output_error
 from narrowgauge.scratch import writing_scratch
 
@@ -63,11 +63,13 @@ class Fitting:
         encodings: Sequence[Encoding],
         excluded: Collection[Site],
         cache: Cache,
+        trim: AudioTrim | None = None,
     ) -> None:
-        """`cache` is that of the calibration samples."""
+        """`cache` is that of the calibration samples. With `trim`, only what it keeps is seen."""
+        self._trim = trim
         self._workbench, self._encodings, self._excluded = workbench, encodings, excluded
         self._sites, self._progress = workbench.model.source.sites, workbench.runner.progress
-        self._cache = cache.within(workbench.rewrites, encodings)
+        self._cache = cache.within(workbench.rewrites, trim, encodings)
         self.choices = [Choices({}, {}) for _ in self._sites]
         self.observed = 0
 
@@ -181,7 +183,9 @@ class Fitting:
         workbench, folder = self._workbench, self._workbench.scratch / "probe"
         workbench.replica.unload()
         with writing_scratch(workbench.scratch):
-            route = workbench.model.source.write_probe(workbench.rewrites, folder)
+            route = workbench.model.source.write_probe(
+                workbench.built({}, trim=self._trim).plan, folder
+            )
         tidy_memory()
         return workbench.model.load(workbench.replica.client, folder, route, trusted=True)
 

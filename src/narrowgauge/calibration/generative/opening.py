@@ -3,7 +3,7 @@
 from contextlib import ExitStack, closing
 
 from narrowgauge.calibration.contract import Job
-from narrowgauge.calibration.destination import Destination
+from narrowgauge.calibration.destination import Destination, names_for
 from narrowgauge.calibration.generative.calibrator import FolderCalibrator
 from narrowgauge.calibration.generative.workbench import FolderWorkbench
 from narrowgauge.calibration.output_paths import folder_for
@@ -21,7 +21,7 @@ _PASSAGES_AT_ONCE, _PASSAGES_AT_ONCE_ON_A_BUDGET = 8, 2
 def open_calibrator(job: Job, model: Checkpoint, stack: ExitStack) -> FolderCalibrator:
     """Reserve the output, read the samples and start the worker. The stack closes them."""
     options, source, runtime = job.options, model.source, model.target.runtime.name
-    if runtime != runtimes_for(source.layout.format)[0]:
+    if runtime != runtimes_for(source.layout.format)[0] and not model.target.is_web:
         raise OptionError(
             f"A folder keeps its format, so leave out --runtime {runtime}. For an IR, "
             "calibrate what `optimum-cli export openvino` writes."
@@ -42,8 +42,10 @@ def open_calibrator(job: Job, model: Checkpoint, stack: ExitStack) -> FolderCali
     scratch = stack.enter_context(scratch_folder())
     isolation = options.isolate, options.timeout_seconds
     client = stack.enter_context(closing(model.target.client(*isolation)))
-    local = stack.enter_context(closing(Client(runtime, *isolation))) if client.is_remote else None
+    quicker = model.target.replica_runtime
+    local = stack.enter_context(closing(Client(quicker, *isolation))) if quicker else None
     at_once = _PASSAGES_AT_ONCE_ON_A_BUDGET if options.time_budget else _PASSAGES_AT_ONCE
     workbench = FolderWorkbench(job, PassageRunner(model, job.progress, at_once), client, scratch)
-    destination = Destination(job.delivery, output, companions)
+    renamed = names_for(workbench.platform, source.parts)
+    destination = Destination(job.delivery, output, companions, renamed=renamed)
     return FolderCalibrator(job, workbench, corpus, validation, local, destination)

@@ -3,11 +3,14 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TypeAlias
 
 from narrowgauge.calibration.contract import Job
 from narrowgauge.calibration.generative.offers import Sites
 from narrowgauge.calibration.generative.workbench import BuiltFolder, FolderWorkbench
 from narrowgauge.calibration.moves.encodings import Encodings
+from narrowgauge.calibration.moves.trim_audio import TrimAudio
 from narrowgauge.data.passages import Passage
 from narrowgauge.errors import ModelError
 from narrowgauge.execution.agreement import errors_agree
@@ -17,6 +20,8 @@ from narrowgauge.measure.language import LanguageGate, mean_kl, steadied_estimat
 from narrowgauge.measure.metric import Estimate
 from narrowgauge.search.recipes import Recipe
 from narrowgauge.search.trials import Assessment, Cost, LayerTimes, OutOfTimeError, TrialFailedError
+
+Sketched: TypeAlias = Sequence[tuple[Passage, divergence.Sketch]]
 
 _PASSAGES_ON_BOTH_MACHINES = 8
 _MOST_MARGIN = 0.4
@@ -38,13 +43,15 @@ class FolderTrials:
         workbench: FolderWorkbench,
         sites: Sites,
         move: Encodings,
+        trimming: TrimAudio,
         gate: LanguageGate,
-        sketched: Sequence[tuple[Passage, divergence.Sketch]],
+        sketched: Sketched,
         holdout_size: int,
     ) -> None:
         """`sketched` are the search passages, each with the float model's distributions."""
         self._job, self._workbench, self._sites, self._move = job, workbench, sites, move
         self._gate, self._sketched, self._holdout_size = gate, sketched, holdout_size
+        self._trimming = trimming
         self._scorers: dict[frozenset[int], Client] = {}
         self._longest_trial = 0.0
         self.note = job.progress.note
@@ -72,7 +79,7 @@ class FolderTrials:
         budget.seconds_to_deliver = 2 * self._workbench.seconds_to_write
         if self._longest_trial and budget.left_to_search < self._longest_trial:
             raise OutOfTimeError
-        built = self._workbench.built(self._sites.layers(picks))
+        built = self._workbench.built(self._sites.layers(picks), trim=self._trimming.of(recipe))
         try:
             divergences = self._scored(built, self._scorer(picks, built), len(self._sketched))
         except ModelError as cause:
@@ -114,6 +121,25 @@ class FolderTrials:
             "Scoring a mixture of precisions",
             divergence.against_sketches,
             lambda: [built.load(0, client)],
-            built.cache.within(client.is_remote),
-            self._sketched[:count],
+            built.cache.within(client is self._workbench.client),
+            (self._sketched_when_trimmed if built.plan.trim else self._sketched)[:count],
         )
+
+    @cached_property
+    def _sketched_when_trimmed(self) -> Sketched:
+        """Return the trimmed float model's distributions, so that quantization is judged alone.
+
+        Trimming mostly moves punctuation, which a divergence counts and an error rate does not.
+        The transcripts are still compared with the original's.
+        """
+        setting, workbench = self._trimming.setting, self._workbench
+        assert setting is not None
+        passages, cache = (
+            [passage for passage, _ in self._sketched],
+            workbench.cache.within(setting),
+        )
+        with self._trimming.in_float(setting) as trimmed:
+            sketches = workbench.runner.for_each(
+                "Running the trimmed model", divergence.sketches, trimmed, cache, passages
+            )
+        return list(zip(passages, sketches, strict=True))

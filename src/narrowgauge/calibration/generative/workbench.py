@@ -26,7 +26,8 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.measure import divergence
 from narrowgauge.measure.generation import TimedRequest
 from narrowgauge.measure.timing import TimingMethod, Timings
-from narrowgauge.quantize.folder_plan import FolderPlan, MatrixPlan
+from narrowgauge.platforms.choice import WEB
+from narrowgauge.quantize.folder_plan import AudioTrim, FolderPlan, MatrixPlan
 from narrowgauge.quantize.plan import digest_of
 from narrowgauge.scratch import writing_scratch
 
@@ -107,8 +108,7 @@ class FolderWorkbench:
         self._job = job
         target = self.model.target
         rivals = [FLOAT, DEFAULT] if target.has_narrower_default else [FLOAT]
-        is_on_cpu = target.load_options.device == "cpu"
-        self.stopwatch = Stopwatch(rivals, job.options.timing_iterations, is_on_cpu)
+        self.stopwatch = Stopwatch(rivals, job.options.timing_iterations, target.is_on_cpu_clock)
         self.seconds_to_write = 0.0
         """The longest that writing a candidate has taken."""
         self.reference = self.model.load(client, trusted=True)
@@ -117,6 +117,13 @@ class FolderWorkbench:
         reference runs on a device, and otherwise the reference itself.
         """
         self.rewrites: tuple[str, ...] = ()
+        self.platform = WEB if target.is_web else None
+        """The platform whose file names the delivered folder gets, if not the original's."""
+
+    @property
+    def is_for_transformers_js(self) -> bool:
+        """Say whether the folder must load there, whose runtime is too old for the fusions."""
+        return self.platform == WEB or self.model.source.is_for_transformers_js
 
     def look_for_replica(self, local: Client, passage: Passage) -> None:
         """Use a local replica of the float model if it gives the same outputs as the device's."""
@@ -139,20 +146,24 @@ class FolderWorkbench:
         self,
         layers: Mapping[str, MatrixPlan],
         rewrites: tuple[str, ...] | None = None,
+        trim: AudioTrim | None = None,
         is_trial: bool = True,
     ) -> BuiltFolder:
         """Return the candidate with these layers. Nothing is written until it is needed."""
         plan = FolderPlan(
+            format_version=2 if trim or self.platform else 1,
             folder_sha256=self.model.source.sha256,
             rewrites=self.rewrites if rewrites is None else rewrites,
             standard_operators=self._job.options.standard_operators,
             layers=dict(layers),
+            trim=trim,
+            platform=self.platform,
         )
         return BuiltFolder(self, plan, is_trial)
 
     def choose_rewrites(self, passage: Passage, request: TimedRequest) -> Timings | None:
         """Choose the most fusions that keep the outputs and gain speed, and return their timing."""
-        for rewrites in self.model.source.rewrites:
+        for rewrites in () if self.is_for_transformers_js else self.model.source.rewrites:
             fused = self.built({}, rewrites)
             agrees = partial(self._agrees, fused, passage)
             try:

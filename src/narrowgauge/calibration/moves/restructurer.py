@@ -76,7 +76,7 @@ class Restructurer:
         return planner.plan(
             replace(
                 config,
-                fallbacks=frozenset(),
+                fallbacks={},
                 kept=dict.fromkeys(planner.fragile_layers(config.scheme), "is fragile"),
             )
         )

@@ -30,6 +30,7 @@ from narrowgauge.measure.inference import Runnable
 from narrowgauge.measure.timing import TimingMethod, Timings
 from narrowgauge.options.target import Target
 from narrowgauge.platforms import litert
+from narrowgauge.quantize.float16 import NARROW_TO_FLOAT16
 from narrowgauge.quantize.plan import Plan, Structure
 from narrowgauge.quantize.source import Source
 from narrowgauge.runtimes.contract import Kernel, LoadOptions, Runtime
@@ -105,7 +106,7 @@ class Workbench:
     @cached_property
     def stopwatch(self) -> Stopwatch:
         rivals = [FLOAT, *self._default_precision]
-        return Stopwatch(rivals, self.iterations, self._options.device == "cpu")
+        return Stopwatch(rivals, self.iterations, self.target.is_on_cpu_clock)
 
     @property
     def has_replica(self) -> bool:
@@ -171,6 +172,8 @@ class Workbench:
     ) -> WorkerSession:
         """Load it as a user would, at the runtime's default precision, unless `in_f32` is set."""
         path, beside = self.build(plan), beside or self.deployed
+        if NARROW_TO_FLOAT16 in plan.rewrites and beside.options.device == "cpu":
+            path = self._rounded(path)
         _free_own_memory()
         at_default = self.has_default_precision and not in_f32
         options = replace(beside.options, weights=None, default_precision=at_default)
@@ -180,6 +183,18 @@ class Workbench:
                 options, methods={"": "direct"}, on_micro=self.has_micro(plan.platform)
             )
         return beside.client.session(path, options)
+
+    def _rounded(self, path: Path) -> Path:
+        """Write the copy of a float16 model that the CPU scores. Only the latest is kept."""
+        from narrowgauge.formats.onnx.exact_float16 import write_rounded
+
+        name = f"rounded-{path.parent.name}"
+        for earlier in set(self.scratch.glob("rounded-*")) - {self.scratch / name}:
+            shutil.rmtree(earlier, ignore_errors=True)
+        with self._writing(name) as copy:
+            if not copy.exists():
+                write_rounded(path, copy)
+        return copy
 
     def has_micro(self, platform: str) -> bool:
         """Say whether TFLite Micro itself scores the candidates. It takes no delegates."""

@@ -30,6 +30,7 @@ from narrowgauge.formats.generative import (
 from narrowgauge.formats.limits import reading
 from narrowgauge.formats.openvino.document import (
     End,
+    IrDocument,
     IrGraph,
     data_of,
     id_of,
@@ -39,10 +40,13 @@ from narrowgauge.formats.openvino.document import (
     subgraphs_of,
 )
 from narrowgauge.formats.openvino.elements import PRECISIONS, type_name_of, values_of
+from narrowgauge.formats.openvino.quantizing.canonical import IrEditor
 from narrowgauge.formats.openvino.quantizing.editor import LayerEditor
+from narrowgauge.formats.openvino.quantizing.prepared import Prepared
 from narrowgauge.graph.tensor import Array
+from narrowgauge.passes.trimming import FEATURES, trim_audio
 from narrowgauge.platforms.encodings import INT8_CHANNELS
-from narrowgauge.quantize.folder_plan import Encoded, FolderPlan
+from narrowgauge.quantize.folder_plan import AudioTrim, Encoded, FolderPlan
 
 _FLOATS = ("f32", "f16", "bf16")
 _PRODUCTS = ("MatMul", "Einsum")
@@ -138,12 +142,12 @@ class IrPart:
                 else ({position: encoded} for position, encoded in group.items())
             ):
                 _multiply(editor, source, some, self._matrices[next(iter(some))].name)
-        save_document(editor.finish(), path)
+        save_document(self._trimmed(editor.finish(), plan.trim), path)
 
     def write_probe(
         self,
         path: Path,
-        rewrites: Sequence[str],
+        plan: FolderPlan,
         taps: Mapping[str, str],
         offsets: Mapping[str, str],
     ) -> None:
@@ -164,7 +168,14 @@ class IrPart:
                     "Add", f"{name}/sum", [result, offset], None, PRECISIONS[own_type]
                 )
                 editor.hand_over(result, total)
-        save_document(editor.finish(), path)
+        save_document(self._trimmed(editor.finish(), plan.trim), path)
+
+    def _trimmed(self, document: IrDocument, trim: AudioTrim | None) -> IrDocument:
+        """Make a speech encoder skip its padding. The runtime infers the new shapes by itself."""
+        if trim is None or FEATURES not in self.port_names:
+            return document
+        trim_audio(editor := IrEditor(Prepared(document)), trim)
+        return editor.edited.finish()
 
     def _find_matrices(self) -> Iterator[tuple[int, Matrix]]:
         """Yield each matrix that can be encoded, with the id of the layer that uses it."""

@@ -29,7 +29,7 @@ from narrowgauge.options.context import Context
 from narrowgauge.options.groups import ModelOptions
 from narrowgauge.options.metrics import PREVIEW, open_gate
 from narrowgauge.options.samples import open_samples
-from narrowgauge.options.target import runtimes_for
+from narrowgauge.options.target import reads, runtimes_for
 from narrowgauge.report.comparison import ComparedModel
 from narrowgauge.report.gallery import GalleryCollector
 from narrowgauge.report.layers import Evidence, by_own_error
@@ -189,13 +189,14 @@ class FilePair:
 
     def _calibrate_command(self) -> str:
         options, runtime = self._options, self._other.target.runtime.name
+        is_another = reads(runtime, self._format) and runtime != runtimes_for(self._format)[0]
         flags = {
             "data": options.data if isinstance(options.data, str | os.PathLike) else "PATH",
             **ModelOptions.among(options).given(),
             "shape": options.shape,
             "batch_size": options.batch_size,
             "threshold": options.threshold,
-            "runtime": runtime if runtime in runtimes_for(self._format)[1:] else None,
+            "runtime": runtime if is_another else None,
         }
         return shlex.join(["narrowgauge", "calibrate", self._float.name, *flags_of(flags)])
 

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from narrowgauge.calibration.destination import Destination, Written, origin_of_applied
+from narrowgauge.calibration.destination import Destination, Written, names_for, origin_of_applied
 from narrowgauge.calibration.output_paths import folder_for
 from narrowgauge.delivery import Delivery, Output
 from narrowgauge.errors import OptionError
@@ -24,6 +24,7 @@ from narrowgauge.options.commands import ApplyOptions, CompareOptions
 from narrowgauge.options.context import Context
 from narrowgauge.options.groups import Data, ModelOptions
 from narrowgauge.options.target import Target, choose_target
+from narrowgauge.platforms.choice import HOST, WEB, platform_name
 from narrowgauge.quantize.folder_plan import FolderPlan
 from narrowgauge.quantize.plan import read_stored
 
@@ -38,7 +39,7 @@ _APPLICABLE = {
     *("prompt_length", "reply_length", "batch_size"),
     *("on", "runtime", "float_runtime", "device", "threads", "cpu_extension", "gpu_extension"),
     *("threshold", "objective", "strict", "search", "time_budget", "seed", "timing_iterations"),
-    *("exclude", "exclude_types", "standard_operators"),
+    *("exclude", "exclude_types", "standard_operators", "allow", "platform"),
     *("run_dir", "run_dir_limit", "isolate", "candidate_timeout"),
     *("benchmark_iterations_count", "seconds", "requests", "latency_percentile", "profile"),
     *("output", "output_dir", "csv", "report", "samples", "report_samples"),
@@ -50,8 +51,12 @@ _APPLICABLE = {
 def refuse_file_options(options: Options) -> None:
     """Refuse an option that would be passed over, lest it seem to have been followed."""
     for name, value in options.given().items():
-        is_host = name == "platform" and value.strip().lower() == "host"
-        if name not in _APPLICABLE and not is_host:
+        if name == "platform" and platform_name(value) not in (HOST, WEB):
+            raise OptionError(
+                f"--platform {value} does not apply to a generative model's folder, which takes "
+                "only host and web. Leave it out, or name one model file."
+            )
+        if name not in _APPLICABLE:
             raise OptionError(
                 f"{flag_of(name)} does not apply to a generative model's folder. Leave it out, "
                 "or name one model file."
@@ -123,6 +128,7 @@ class GenerativeFolder:
         delivery.protect([source.root, *source.model_files])
         path = folder_for(self.name, options.output, None)
         place = Output(path, origin_of_applied(source.sha256, plan, path), is_folder=True)
-        return Destination(delivery, place, source.companions()).write(
+        renamed = names_for(stored.platform, source.parts)
+        return Destination(delivery, place, source.companions(), renamed=renamed).write(
             partial(source.write, stored)
         )

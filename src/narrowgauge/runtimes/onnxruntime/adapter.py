@@ -113,6 +113,8 @@ def _settings(options: LoadOptions) -> Any:
     settings.log_severity_level = providers.FATAL_ONLY
     settings.intra_op_num_threads = options.threads_per_stream(usable_cores())
     settings.add_session_config_entry("session.force_spinning_stop", "1")
+    if options.without_cpu:
+        settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     if options.lean:
         settings.enable_cpu_mem_arena = False
         settings.enable_mem_pattern = False

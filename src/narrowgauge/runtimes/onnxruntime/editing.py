@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
+from onnx import external_data_helper
 
 from narrowgauge.graph.naming import unique_names
 from narrowgauge.runtimes.onnxruntime.noise import fix_noise
@@ -25,6 +26,13 @@ def read_outline(model: Path) -> onnx.GraphProto:
 def lacks_names(model: Path) -> bool:
     """Say whether some node has no name, or shares its name with another."""
     return _rename(_read(model))
+
+
+def weight_files(model: Path) -> list[str]:
+    """Name the files beside the model that hold its weights, as the model names them."""
+    tensors = external_data_helper._get_all_tensors(_read(model))
+    entries = (entry for tensor in tensors for entry in tensor.external_data)
+    return sorted({entry.value for entry in entries if entry.key == "location"})
 
 
 def edited(

@@ -21,6 +21,9 @@ FATAL_ONLY = 4
 
 _WARNINGS = 2
 _CPU = "CPUExecutionProvider"
+_QNN = "QNNExecutionProvider"
+_EMULATED_SOC = "57"
+"""QNN's number for the Snapdragon 8 Gen 3."""
 _REMOTE = "AzureExecutionProvider"
 _KINDS = {
     **dict.fromkeys(("cuda", "tensorrt", "migraphx", "rocm", "dml", "webgpu", "coreml"), "gpu"),
@@ -59,9 +62,9 @@ def start(model: str | bytes, settings: Any, device: str) -> Any:
     if device == "cpu":
         return ort.InferenceSession(model, settings, providers=[_CPU], enable_fallback=False)
     provider = {device_name(name): name for name in _providers()}[device]
-    names: list[str] | None = [provider, _CPU]
+    names: list[Any] | None = [(provider, _options_of(provider)), _CPU]
     if plugged := [ep_device for ep_device in _plugged() if ep_device.ep_name == provider]:
-        settings.add_provider_for_devices(plugged[:1], {})
+        settings.add_provider_for_devices(plugged[:1], _options_of(provider))
         names = None
     session = ort.InferenceSession(model, settings, providers=names, enable_fallback=False)
     if provider not in session.get_providers():
@@ -71,7 +74,25 @@ def start(model: str | bytes, settings: Any, device: str) -> Any:
 
 def _device(provider: str) -> Device:
     name = device_name(provider)
-    return Device(name, _KINDS.get(name, "cpu"), provider)
+    kind = _KINDS.get(name, "cpu")
+    return Device(name, kind, provider, is_emulated=kind != "cpu" and _is_on_the_cpu(provider))
+
+
+def _is_on_the_cpu(provider: str) -> bool:
+    """Say whether a plug-in provider found no hardware of its own."""
+    hardware = {own.device.type.name for own in _plugged() if own.ep_name == provider}
+    return hardware == {"CPU"}
+
+
+def _options_of(provider: str) -> dict[str, str]:
+    if provider != _QNN:
+        return {}
+    # By default the CPU would convert the model's inputs and outputs.
+    options = {"backend_type": "htp", "offload_graph_io_quantization": "0"}
+    if find_spec("onnxruntime_qnn"):
+        del options["backend_type"]
+        options["backend_path"] = import_module("onnxruntime_qnn").get_qnn_htp_path()
+    return {**options, "soc_model": _EMULATED_SOC} if _is_on_the_cpu(provider) else options
 
 
 @cache
@@ -114,6 +135,8 @@ def _providers() -> list[str]:
     _preload_cuda()
     if find_spec("onnxruntime_ep_webgpu"):
         _register(import_module("onnxruntime_ep_webgpu").get_library_path())
+    if find_spec("onnxruntime_qnn"):  # its provider takes the name that it is registered under
+        _register(import_module("onnxruntime_qnn").get_library_path(), _QNN)
     names = [*ort.get_available_providers(), *(ep_device.ep_name for ep_device in _plugged())]
     return [name for name in dict.fromkeys(names) if name not in (_CPU, _REMOTE)]
 
@@ -124,6 +147,6 @@ def _plugged() -> list[Any]:
 
 
 @cache
-def _register(library: str) -> None:
+def _register(library: str, name: str = "") -> None:
     with native_logs_muted():
-        ort.register_execution_provider_library(library, library)
+        ort.register_execution_provider_library(name or library, library)

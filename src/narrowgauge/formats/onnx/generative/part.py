@@ -1,6 +1,6 @@
 """Reads and writes one ONNX file of a generative model."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -25,6 +25,7 @@ from narrowgauge.formats.onnx.generative.fusions import Fuser
 from narrowgauge.formats.onnx.generative.operands import compute_type, weights_of
 from narrowgauge.formats.onnx.generative.writer import MatrixWriter
 from narrowgauge.formats.onnx.quantizing import opset
+from narrowgauge.formats.onnx.quantizing.canonical import OnnxEditor
 from narrowgauge.formats.onnx.quantizing.editor import (
     ModelEditor,
     attribute,
@@ -32,12 +33,14 @@ from narrowgauge.formats.onnx.quantizing.editor import (
     is_standard,
     name_of,
 )
-from narrowgauge.formats.onnx.read import inline_functions, load_model
+from narrowgauge.formats.onnx.read import inline_functions, load_model, name_nodes
 from narrowgauge.formats.onnx.save import save_model
 from narrowgauge.formats.onnx.weights import external_files, map_external_weights
-from narrowgauge.quantize.folder_plan import FUSE_ATTENTION, FUSE_NORMS, FolderPlan
+from narrowgauge.passes.trimming import FEATURES, trim_audio
+from narrowgauge.quantize.folder_plan import FUSE_ATTENTION, FUSE_NORMS, AudioTrim, FolderPlan
 
 _AXES_AS_INPUTS, _FUSED, _FUSED_IR = 18, 23, 10
+_OPEN_LENGTH = "encoded_positions"
 _FUSED_OPERATORS = ("Attention", "RMSNormalization", "RotaryEmbedding")
 
 
@@ -82,18 +85,20 @@ class OnnxPart:
         MatrixWriter(model, plan.standard_operators).write(list(self._encodable(model)), encoder)
         drop_unused(model)
         model.graph.sort()
+        self._trim(model, plan.trim)
         beside = (f"{path.name}_data", f"{path.name}.data")
         data = next((name for name in beside if self.files[0].with_name(name).exists()), "")
-        save_model(model, path, is_trial or len(self.files) > 1, data)
+        # A file that is to be renamed cannot name another after itself.
+        save_model(model, path, is_trial or (len(self.files) > 1 and not plan.platform), data)
 
     def write_probe(
         self,
         path: Path,
-        rewrites: Sequence[str],
+        plan: FolderPlan,
         taps: Mapping[str, str],
         offsets: Mapping[str, str],
     ) -> None:
-        model = self._first_step(self._copy(tuple(rewrites)))
+        model = self._first_step(self._copy(plan.rewrites))
         editor, graph, left = ModelEditor(model), model.graph, dict(taps)
         ports: dict[str, ir.Value] = {}
         for node, matrix in list(self._encodable(model)):
@@ -113,7 +118,22 @@ class OnnxPart:
                 editor.hand_over(node.outputs[0], add.outputs[0], spare=[add])
         drop_unused(model)
         graph.sort()
+        self._trim(model, plan.trim)
         save_model(model, path, external=True)
+
+    def _trim(self, model: ir.Model, trim: AudioTrim | None) -> None:
+        """Make a speech encoder skip its padding. Its result then has an open length."""
+        if trim is None or FEATURES not in self.port_names:
+            return
+        name_nodes(model)
+        trim_audio(OnnxEditor(model), trim)
+        model.graph.sort()
+        drop_unused(model)
+        for value in (output for node in model.graph for output in node.outputs):
+            sizes = value.shape if value.is_graph_output() else None
+            value.shape = sizes and ir.Shape(
+                [_OPEN_LENGTH if size == trim.positions else size for size in sizes]
+            )
 
     def _copy(self, rewrites: tuple[str, ...]) -> ir.Model:
         """Return a copy of the model with these fusions applied. Each set is applied only once."""

@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from narrowgauge.formats.generative import Encoder, Matrix, encoded_alike, joined
 from narrowgauge.formats.onnx.generative.operands import compute_type
+from narrowgauge.formats.onnx.quantizing.blocks import packed
 from narrowgauge.formats.onnx.quantizing.editor import (
     ModelEditor,
     array_of,
@@ -197,8 +198,4 @@ def _with_bias(node: ir.Node, outputs: int) -> tuple[ir.Value, Array]:
 
 
 def _packed(encoded: Encoded) -> Array:
-    """Pack weights as unsigned (outputs, groups, bytes), with the first 4-bit weight lowest."""
-    codes: Array = encoded.integers.view(np.uint8) + np.uint8(2 ** (encoded.encoding.bits - 1))
-    if encoded.encoding.bits == 4:
-        codes = codes[:, 0::2] | codes[:, 1::2] << 4
-    return codes.reshape(*encoded.scales.shape, -1)
+    return packed(encoded.integers, encoded.encoding.bits, encoded.scales.shape[1])

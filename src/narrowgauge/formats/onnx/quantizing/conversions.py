@@ -16,9 +16,10 @@ _Use = tuple[str, ir.Graph | None]
 class Conversions:
     """Makes each form of a tensor once, ahead of the first node that asks for it."""
 
-    def __init__(self, editor: ModelEditor, plan: Plan) -> None:
+    def __init__(self, editor: ModelEditor, plan: Plan, in_int16: bool = False) -> None:
         self._editor = editor
-        self._plan = plan
+        self._plan, self._in_int16 = plan, in_int16
+        self._scales = plan.int16_scales if in_int16 else plan.scales
         self._parameters: dict[str, list[ir.Value]] = {}
         self._made: dict[str, ir.Value] = {}
         """The integers that a tensor's own layer gives."""
@@ -30,8 +31,9 @@ class Conversions:
     def parameters(self, tensor: str) -> list[ir.Value]:
         """Return the constants for a tensor's scale and zero point."""
         if tensor not in self._parameters:
-            chosen = self._plan.scales[tensor]
-            zero_point = np.array(chosen.zero_point, self._plan.activation_type)
+            chosen = self._scales[tensor]
+            dtype = self._plan.int16_type if self._in_int16 else self._plan.activation_type
+            zero_point = np.array(chosen.zero_point, dtype)
             self._parameters[tensor] = [
                 self._editor.constant(f"{tensor}/scale", np.array(chosen.scale, np.float32)),
                 self._editor.constant(f"{tensor}/zero_point", zero_point),
@@ -44,7 +46,8 @@ class Conversions:
         if integers := self._made.get(name) or self._stored.get(use):
             return integers
         if value.const_value is not None:
-            data = integer_constant(value.const_value.numpy(), self._plan.scales[name], self._plan)
+            values, scale = value.const_value.numpy(), self._scales[name]
+            data = integer_constant(values, scale, self._plan, self._in_int16)
             self._stored[use] = self._editor.constant(f"{name}/quantized", data)
         else:
             inputs = [self._equalized(value, reader), *self.parameters(name)]

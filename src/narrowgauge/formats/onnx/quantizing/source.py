@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from narrowgauge.formats.beside import release_all
 from narrowgauge.formats.onnx.quantizing import (
+    accelerators,
     activations,
     fusion,
     opset,
@@ -38,6 +39,8 @@ from narrowgauge.passes.contractions import CONTRACTIONS, contractions_as_matmul
 from narrowgauge.passes.focus import fold_focus
 from narrowgauge.passes.tokens import select_token_early
 from narrowgauge.platforms.table import Precision
+from narrowgauge.quantize.float16 import NARROW_TO_FLOAT16
+from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.source import FOLD_QUANTIZED_WEIGHTS, FUSE_ATTENTION
 from narrowgauge.quantize.subgraphs import LOG_PORT, OPEN_SUBGRAPHS
@@ -80,6 +83,9 @@ _REWRITES: dict[str, Callable[[ir.Model], bool]] = {
 }
 
 
+_NEED_OPSET_21 = (Precision.INT4_WEIGHTS, Precision.INT16_ACTIVATIONS)
+
+
 class OnnxSource:
     """An ONNX model that is prepared for quantization."""
 
@@ -110,11 +116,20 @@ class OnnxSource:
         was_float16 = "widen-float16" in applied and len(list(model.graphs())) == 1
         if was_float16 and widening.KEEP_FLOAT16 in rewrites:
             applied.append(widening.KEEP_FLOAT16)
+        elif NARROW_TO_FLOAT16 in rewrites:
+            applied.append(NARROW_TO_FLOAT16)
         drop_unused(model)
         spread_float_type(model)
         self.rewrites = (*applied, *(name for name in writer.OPTIONS if name in rewrites))
-        self.network = network_of(model)
+        self.network = self._network_of(model)
         self._model = model
+
+    def _network_of(self, model: ir.Model) -> Network:
+        network = network_of(model)
+        if accelerators.HTP_OPERATORS in self.rewrites:
+            return accelerators.for_htp(network, model)
+        narrows = NARROW_TO_FLOAT16 in self.rewrites
+        return accelerators.with_float16(network, model) if narrows else network
 
     def view(self) -> OnnxEditor:
         return OnnxEditor(self._model)
@@ -125,8 +140,8 @@ class OnnxSource:
         editor.finish()
         edited_source.rewrites = (*self.rewrites, *rewrites)
         spread_float_type(model)
-        vars(edited_source).pop("_for_four_bits", None)
-        edited_source._model, edited_source.network = model, network_of(model)
+        vars(edited_source).pop("_at_opset_21", None)
+        edited_source._model, edited_source.network = model, self._network_of(model)
         return edited_source
 
     def write_part(
@@ -178,16 +193,25 @@ class OnnxSource:
         return ports
 
     def write(self, plan: Plan, path: Path) -> None:
-        four_bits = any(layer.precision is Precision.INT4_WEIGHTS for layer in plan.layers.values())
-        model = (self._for_four_bits if four_bits else self._model).clone()
-        if narrows := widening.KEEP_FLOAT16 in plan.rewrites:
+        precisions = {layer.precision for layer in plan.layers.values()}
+        is_recent = not precisions.isdisjoint(_NEED_OPSET_21)
+        model = (self._at_opset_21 if is_recent else self._model).clone()
+        for port in model.graph.inputs:
+            if shape := plan.input_shapes.get(name_of(port)):
+                port.shape = ir.Shape(shape)
+        narrows, in_float32 = widening.KEEP_FLOAT16 in plan.rewrites, self._in_float32
+        if NARROW_TO_FLOAT16 in plan.rewrites and plan.layers:
+            narrows, owners = True, self.network.owners
+            names = map(name_of, model.graph)
+            in_float32 = frozenset(name for name in names if owners.get(name) not in plan.layers)
+        if widening.KEEP_FLOAT16 in plan.rewrites or (narrows and Precision.INT8 in precisions):
             name_nodes(model := opset.raised(model, opset.FLOAT16_SCALES))
         writer.OnnxPlanWriter(model, self.network, plan).apply()
         drop_unused(model)
         if FUSE_ATTENTION in plan.rewrites:
             fuse_attention(model)
         if narrows:
-            widening.narrow_float16(model, self._in_float32)
+            widening.narrow_float16(model, in_float32)
             simplify.remove_no_ops(model)
             drop_unused(model)
         if self.network.weight_sharers and writer.STORE_ONCE in plan.rewrites:
@@ -199,7 +223,7 @@ class OnnxSource:
         _save(model, path)
 
     @cached_property
-    def _for_four_bits(self) -> ir.Model:
+    def _at_opset_21(self) -> ir.Model:
         model = opset.raised(self._model, opset.FOUR_BITS)
         name_nodes(model)
         return model

@@ -82,6 +82,9 @@ def spelled_out(editor: ModelEditor, node: Node, inputs: Sequence[ir.Value], ran
         case Op.PACK:
             rows = add("Reshape", data, [-1, *node.sizes])
             return add("Gather", rows, add("NonZero", real_tokens()))
+        case Op.KEEP:
+            places = add("Reshape", add("NonZero", inputs[1]), [-1])
+            return add("Gather", data, places, axis=node.axes[0])
         case Op.UNPACK:
             counts = add("CumSum", add("Cast", real_tokens(), to=_INT64), np.array(0))
             places = add("Reshape", add("Sub", counts, [1]), add("Shape", inputs[1]))

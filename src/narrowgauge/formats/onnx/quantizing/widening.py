@@ -41,9 +41,14 @@ def widen_other_float16(model: ir.Model) -> bool:
 
 def _widened_for(model: ir.Model, heavy: Iterable[ir.Node]) -> bool:
     """Widen the model if any of these nodes computes in float16, and say whether it did."""
+    if is_narrow := any(node.outputs[0].dtype is _HALF for node in heavy):
+        widen_all(model)
+    return is_narrow
+
+
+def widen_all(model: ir.Model) -> None:
+    """Make all float16 arithmetic float32. The inputs and outputs keep their types."""
     main = model.graph
-    if not any(node.outputs[0].dtype is _HALF for node in heavy):
-        return False
     inputs = [value for value in main.inputs if value.dtype is _HALF]
     outputs = [value for value in main.outputs if value.dtype is _HALF and value.producer()]
     for graph in model.graphs():
@@ -60,7 +65,6 @@ def _widened_for(model: ir.Model, heavy: Iterable[ir.Node]) -> bool:
         cast = editor.add(None, "Cast", [value], f"{name_of(value)}/narrow", to=_HALF)
         editor.hand_over(value, cast.outputs[0], spare=[cast, *readers_inside])
         cast.outputs[0].type = ir.TensorType(_HALF)
-    return True
 
 
 def _widen_graph(graph: ir.Graph) -> None:

@@ -3,6 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+from narrowgauge.formats.onnx.quantizing.accelerators import HTP_OPERATORS
+from narrowgauge.formats.onnx.quantizing.blocks import as_matmul_n_bits
 from narrowgauge.formats.onnx.quantizing.conversions import Conversions
 from narrowgauge.formats.onnx.quantizing.dynamic import DynamicKernels
 from narrowgauge.formats.onnx.quantizing.editor import (
@@ -19,9 +21,10 @@ from narrowgauge.formats.onnx.view import graphs_of
 from narrowgauge.graph import Kind
 from narrowgauge.graph.tensor import Array
 from narrowgauge.platforms.table import Precision
+from narrowgauge.quantize.float16 import MATMUL_N_BITS, has_block_kernel
 from narrowgauge.quantize.integers import integer_bias, integer_weights
 from narrowgauge.quantize.network import QUANTIZED, Layer, Network, Role
-from narrowgauge.quantize.plan import Plan
+from narrowgauge.quantize.plan import LayerPlan, Plan
 from narrowgauge.quantize.source import FUSE_ATTENTION
 
 PAD_INPUT_CHANNELS = "pad-input-channels"
@@ -39,6 +42,8 @@ OPTIONS = (
     STORE_ONCE,
     FOLD_FOUR_BITS,
     FUSE_ATTENTION,
+    HTP_OPERATORS,
+    MATMUL_N_BITS,
 )
 
 _SMALL_KERNEL = 8192
@@ -52,6 +57,7 @@ class OnnxPlanWriter:
         self._plan = plan
         self._editor = ModelEditor(model)
         self._conversions = Conversions(self._editor, plan)
+        self._int16_conversions = Conversions(self._editor, plan, in_int16=True)
         self._constants = Constants(self._editor, plan)
         self._dynamic = DynamicKernels(self._editor, self._constants, self._conversions, plan)
         # A subgraph that was not opened may repeat a name of the main graph.
@@ -65,15 +71,17 @@ class OnnxPlanWriter:
     def apply(self) -> None:
         """Write the planned layers, and shield the rest from the runtime's optimizer."""
         for layer in self._network.layers:
-            if layer.name in self._plan.layers:
+            if self._quantized(layer):
                 self._write(layer)
             elif skip := self._plan.skips.get(layer.name):
-                self._round_input(self._nodes[layer.name], layer.inputs.index(skip))
+                node = self._nodes[layer.name]
+                self._round_input(node, layer.inputs.index(skip), self._conversions)
         for mark in self._marks.values():
             self._editor.remove(mark)
         self._conversions.fold_equalization()
+        self._int16_conversions.fold_equalization()
         for layer in self._network.layers:
-            node, chosen = self._nodes[layer.name], self._plan.layers.get(layer.name)
+            node, chosen = self._nodes[layer.name], self._quantized(layer)
             if is_standard(node, "AveragePool") and not is_dilated(node):
                 node.attributes.pop("dilations", None)  # its integer kernel refuses even ones
             if chosen is None:
@@ -82,32 +90,40 @@ class OnnxPlanWriter:
                 self._keep_from_gemm(layer, node)
                 self._keep_from_clamp(layer)
 
+    def _quantized(self, layer: Layer) -> LayerPlan | None:
+        """Return the layer's plan, unless it stays in float32 or float16."""
+        chosen = self._plan.layers.get(layer.name)
+        return None if chosen is None or chosen.precision is Precision.FLOAT16 else chosen
+
     def _write(self, layer: Layer) -> None:
         """Write one layer in its planned precision."""
         chosen, node = self._plan.layers[layer.name], self._nodes[layer.name]
         last = self._nodes[layer.folded[-1]] if layer.folded else node
+        is_wide = chosen.precision is Precision.INT16_ACTIVATIONS
+        conversions = self._int16_conversions if is_wide else self._conversions
+        is_for_cpu = HTP_OPERATORS not in self._plan.rewrites
         if not chosen.precision.computes_in_integers:
             self._store_weights(layer, node)
         elif chosen.precision is Precision.DYNAMIC:
             if last is not node:
                 self._float_bias(layer, node)
             self._dynamic.write(layer, node)
-        elif node.op_type == "Pad":
+        elif node.op_type == "Pad" and is_for_cpu:
             self._pad(node)
         else:
             for slot in range(len(layer.inputs)):
-                self._round_input(node, slot)
+                self._round_input(node, slot, conversions)
             if layer.role is Role.WEIGHTED:
                 self._static_weights(layer, node)
-            elif node.op_type == "HardSigmoid":
+            elif node.op_type == "HardSigmoid" and is_for_cpu:
                 self._as_addition(layer, node)
             for output in () if chosen.float_output else last.outputs:
-                self._conversions.quantize_output(output, self._marks[last])
+                conversions.quantize_output(output, self._marks[last])
 
-    def _round_input(self, node: ir.Node, slot: int) -> None:
+    def _round_input(self, node: ir.Node, slot: int, conversions: Conversions) -> None:
         value = node.inputs[slot]
         assert value is not None
-        node.replace_input_with(slot, self._conversions.restored(value, node))
+        node.replace_input_with(slot, conversions.restored(value, node))
 
     def _static_weights(self, layer: Layer, node: ir.Node) -> None:
         """Give a statically quantized layer its integer weights and bias."""
@@ -180,6 +196,10 @@ class OnnxPlanWriter:
 
     def _store_weights(self, layer: Layer, node: ir.Node) -> None:
         """Store a float layer's weights in 8 or 4 bits."""
+        if has_block_kernel(layer, self._plan):
+            self._float_bias(layer, node)
+            as_matmul_n_bits(self._editor, self._constants, layer, node, self._plan)
+            return
         if self._plan.layers[layer.name].precision is Precision.INT4_WEIGHTS:
             unfused = attribute(node, "transB") and FOLD_FOUR_BITS in self._plan.rewrites
             self._constants.store_four_bits(layer, node, unfused or layer.role is Role.EMBEDDING)

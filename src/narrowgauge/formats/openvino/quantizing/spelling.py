@@ -86,6 +86,10 @@ def spelled_out(
             rows = reshaped(data, [-1, *node.sizes], [-1, *node.sizes])
             places = add("NonZero", real_tokens(), dims=[1, -1], of="I64", output_type="i64")
             return add("Gather", rows, places, 0, batch_dims="0")
+        case Op.KEEP:
+            places = add("NonZero", inputs[1], dims=[1, -1], of="I64", output_type="i64")
+            places = reshaped(places, [-1], [-1])
+            return add("Gather", data, places, axes[0], of=precision(data), batch_dims="0")
         case Op.UNPACK:
             real = editor.convert(real_tokens(), node.name, "INT64")
             counts = add("CumSum", real, 0, dims=[-1], of="I64")
