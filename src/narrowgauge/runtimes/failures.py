@@ -132,12 +132,12 @@ def first_misfit(ports: Sequence[Port], inputs: Mapping[str, Array]) -> DataErro
 
 
 @contextmanager
-def native_logs_muted() -> Iterator[Callable[[], str]]:
-    """Hide what a native library writes to stderr, and yield a function that reads it."""
+def native_logs_muted(descriptor: int = 2) -> Iterator[Callable[[], str]]:
+    """Hide what a native library writes to stderr or stdout, and yield a function that reads it."""
     with _stderr_lock, tempfile.TemporaryFile() as sink:
-        sys.stderr.flush()
-        saved = os.dup(2)
-        os.dup2(sink.fileno(), 2)
+        (sys.stderr if descriptor == 2 else sys.stdout).flush()
+        saved = os.dup(descriptor)
+        os.dup2(sink.fileno(), descriptor)
 
         def read() -> str:
             sink.seek(0)
@@ -146,5 +146,5 @@ def native_logs_muted() -> Iterator[Callable[[], str]]:
         try:
             yield read
         finally:
-            os.dup2(saved, 2)
+            os.dup2(saved, descriptor)
             os.close(saved)

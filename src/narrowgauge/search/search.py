@@ -31,7 +31,7 @@ _LESS_ERROR = (0.8, 0.4)
 
 One failure may be chance, but two hardly are.
 """
-_SUSPECTED = "Two finalists like it failed on the held-out samples."
+_SUSPECTED = "Three finalists like it failed on the held-out samples."
 _STRICT_SHARE = 0.5
 """Under --strict the search aims for this share of each limit, to leave room for the bound."""
 _HELPS = 0.9
@@ -109,6 +109,7 @@ class Search:
         """Return each possible finalist's share of the 5% chance that a bound is wrong."""
         later = len(_LESS_ERROR) + (structural.FINALISTS if self._structural else 0)
         later += sum(move.most_finalists for move in self._combining)
+        later += any(map(self._suspected_moves, self._starts))
         return FIRST_ALPHA, *[_OTHER_ALPHAS / later] * later
 
     def finalists(self) -> Iterator[Candidate]:
@@ -175,9 +176,9 @@ class Search:
         )
 
     def _unpruned_finalists(self) -> Iterator[Candidate]:
-        """Yield up to three finalists that use no structural move."""
+        """Yield up to three finalists that use no structural move, or four if they had suspects."""
         goal = _Goal(self._limits, gives_benefit_of_doubt=not self._settings.strict)
-        shrinks = iter((*_LESS_ERROR, 0))
+        shrinks = iter(_LESS_ERROR)
         while goal.most_error:
             try:
                 self._explore(goal)
@@ -188,11 +189,12 @@ class Search:
                 return
             yield candidate
             if not self.candidates[candidate.recipe].failure:  # or the next best takes its place
-                shrink = next(shrinks)
+                shrink = next(shrinks, 0)
                 goal = _Goal(self._limits, candidate.error * shrink * self._share)
-                if shrink == _LESS_ERROR[-1]:  # less noise did not help, so the cause may be other
-                    suspected = self._suspected_moves(candidate.recipe)
+                if not shrink and (suspected := self._suspected_moves(candidate.recipe)):
+                    # Less noise did not help, so one more finalist does without the suspects.
                     self._distrust(suspected, TrialFailedError(_SUSPECTED))
+                    goal = _Goal(self._limits, candidate.error * self._share)
 
     def tried(self) -> list[Candidate]:
         """List every candidate, in the order of their first trials."""

@@ -59,7 +59,7 @@ class FileFinalist:
                 if not self.plan.stages:
                     return workbench.timer({CANDIDATE: session})(names, method)
                 runner = self.examination.stage_runner
-                return runner.timer(runner.exits(self.plan), session)(names, method)
+                return runner.timer(runner.exits(self.plan), {CANDIDATE: session})(names, method)
 
         cache, most = workbench.timing_cache("final", self._digest), job.budget.share(TIMING_SHARE)
         if self.plan.stages:  # its speed depends on the samples

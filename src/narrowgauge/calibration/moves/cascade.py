@@ -12,7 +12,7 @@ import numpy as np
 from narrowgauge.calibration.moves.exit_early import ExitEarly
 from narrowgauge.calibration.moves.restructurer import Restructurer
 from narrowgauge.calibration.moves.steering import Steering
-from narrowgauge.calibration.stopwatch import CANDIDATE
+from narrowgauge.calibration.stopwatch import CANDIDATE, Speed
 from narrowgauge.calibration.workbench.building import SECONDS_EACH
 from narrowgauge.calibration.workbench.trials import as_a_trial
 from narrowgauge.measure.gate import TensorGate
@@ -35,6 +35,8 @@ _NEAR = 1.15
 """A model that has already been tried stands for any stage whose cost is within this factor."""
 _AIMS = (0.85, 0.55, 0.35)
 """The share of the limits that each finalist may use."""
+_PLAIN, _LEAST_GAIN = "plain", 1.08
+"""A smaller gain over the plain model is gone once a few more inputs are hard."""
 _TIMING_SHARE = 0.06
 
 
@@ -110,7 +112,7 @@ class Cascade(ConfigMove, CombiningMove):
                 if assessment := self._steering.within(aimed, own, exits, option.drop):
                     options = options[position + 1 :]
                     recipe = _recipe_of(own, option.least_gaps)
-                    finalist = self._timed(recipe, assessment, exits, candidates)
+                    finalist = self._timed(recipe, base.recipe, assessment, exits, candidates)
                     if finalist.cost.beats_float and finalist.cost.value * TIE < ceiling:
                         yield finalist
                     break
@@ -233,21 +235,35 @@ class Cascade(ConfigMove, CombiningMove):
         )
 
     def _timed(
-        self, recipe: Recipe, assessment: Assessment, exits: np.ndarray, candidates: Candidates
+        self,
+        recipe: Recipe,
+        base: Recipe,
+        assessment: Assessment,
+        exits: np.ndarray,
+        candidates: Candidates,
     ) -> Candidate:
-        """Time a cascade as a whole, since a branch may run slower than a model by itself."""
+        """Time a cascade as a whole, since a branch may run slower than a model by itself.
+
+        The plain model takes its turns too. Two timings beside float differ by more than a small
+        cascade gains.
+        """
         workbench, progress = self.restructurer.workbench, self.restructurer.progress
         try:
             with as_a_trial(workbench), progress.step("Timing a cascade"):
-                session = workbench.load(self.planning.plan(recipe))
-                timer = self._steering.timer(exits, session)
+                models = {CANDIDATE: recipe, _PLAIN: base}
+                sessions = {n: workbench.load(self.planning.plan(r)) for n, r in models.items()}
+                timer, stopwatch = self._steering.timer(exits, sessions), workbench.stopwatch
                 most = self.restructurer.budget.share(_TIMING_SHARE)
-                speeds = workbench.stopwatch.speeds(timer, [CANDIDATE], 2 * SECONDS_EACH, most)
+                timings = stopwatch.time(
+                    timer, [*stopwatch.rivals, *models], 2 * SECONDS_EACH, most
+                )
         except TrialFailedError as failure:
             candidates.note_failure(recipe, failure)
             return candidates[recipe]
-        ratio = speeds[CANDIDATE].ratio
-        return candidates.note(recipe, Cost(1 / ratio.value, ratio.faster, ratio), assessment)
+        ratio, gain = Speed(timings).ratio, timings.ratio(CANDIDATE, _PLAIN).value
+        is_worthwhile = ratio.favoured and gain > _LEAST_GAIN
+        cost = Cost(candidates[base].cost.value / gain, is_worthwhile, ratio)
+        return candidates.note(recipe, cost, assessment)
 
 
 def _likely_cost(proposal: Proposal, base: Candidate) -> float:

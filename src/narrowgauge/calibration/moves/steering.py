@@ -132,9 +132,9 @@ class Steering:
             assessment = Assessment(scores.error, estimates, len(exits), rules_out_luck=True)
         return assessment if budget_used(assessment, limits, MARGIN) <= 1 else None
 
-    def timer(self, exits: Array, session: WorkerSession) -> Timer:
+    def timer(self, exits: Array, sessions: Mapping[str, WorkerSession]) -> Timer:
         """Return a Timer of a cascade's mean over the search samples."""
-        return self._searched.timer(exits[: len(self._searched.positions)], session)
+        return self._searched.timer(exits[: len(self._searched.positions)], sessions)
 
     def _outputs(self, plan: Plan | None) -> list[Outputs]:
         runners = self._searched, self._spare

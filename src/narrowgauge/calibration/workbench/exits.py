@@ -1,13 +1,13 @@
 """Finds at which stage a cascade answers each sample, and times it on samples of each exit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from narrowgauge.calibration import cache_keys
-from narrowgauge.calibration.stopwatch import CANDIDATE, Timer
+from narrowgauge.calibration.stopwatch import Timer
 from narrowgauge.calibration.workbench.building import Workbench
 from narrowgauge.calibration.workbench.stages import mixed_timer
 from narrowgauge.data.dataset import Dataset
@@ -61,7 +61,7 @@ class StageRunner:
         gaps = [self._gaps[stage.plan.digest()] for stage in cascade.stages]
         return exits_of(gaps, [stage.least_gap for stage in cascade.stages])
 
-    def timer(self, exits: Array, session: WorkerSession) -> Timer:
+    def timer(self, exits: Array, sessions: Mapping[str, WorkerSession]) -> Timer:
         """Return a Timer of a cascade's mean over these samples, with a phase for each exit."""
         workbench, positions = self.workbench, np.array(self.positions[: len(exits)])
         groups = [positions[exits == number] for number in np.unique(exits)]
@@ -72,7 +72,7 @@ class StageRunner:
             mixed = [group for group in np.array_split(positions, _BATCHES_TIMED) if len(group)]
             groups, shares = [*mixed, groups[-1]], [*[1 / len(mixed)] * len(mixed), 0]
         feeds = (workbench.feeds_for(Subset(self.samples, group.tolist())) for group in groups)
-        return mixed_timer([workbench.timer({CANDIDATE: session}, own) for own in feeds], shares)
+        return mixed_timer([workbench.timer(sessions, own) for own in feeds], shares)
 
     @cached_property
     def _cache(self) -> Cache:

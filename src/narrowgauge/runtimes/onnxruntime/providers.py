@@ -100,7 +100,7 @@ def _failure(provider: str) -> str | None:
     """Run a tiny model on the provider, and return why that failed, or None if it worked."""
     settings = ort.SessionOptions()
     settings.log_severity_level = FATAL_ONLY
-    with native_logs_muted() as log:
+    with native_logs_muted() as log, native_logs_muted(1):  # QNN greets on stdout
         ort.set_default_logger_severity(_WARNINGS)  # a missing library is only logged
         try:
             start(_PROBE, settings, device_name(provider)).run(None, {"x": np.zeros(4, np.float32)})
@@ -148,5 +148,5 @@ def _plugged() -> list[Any]:
 
 @cache
 def _register(library: str, name: str = "") -> None:
-    with native_logs_muted():
+    with native_logs_muted(), native_logs_muted(1):
         ort.register_execution_provider_library(name or library, library)
