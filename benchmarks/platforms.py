@@ -49,7 +49,10 @@ def _qnn_in_16_bits(model, output, samples):
     reader = SimpleNamespace(get_next=partial(next, feeds, None))
     prepared = output.with_name("prepared.onnx")
     source = prepared if qnn.qnn_preprocess_model(model, prepared) else model
-    config = qnn.get_qnn_qdq_config(source, reader, activation_type=quantization.QuantType.QUInt16)
+    types = quantization.QuantType
+    config = qnn.get_qnn_qdq_config(
+        source, reader, activation_type=types.QUInt16, weight_type=types.QInt8, per_channel=True
+    )
     quantization.quantize(source, output, config)
 
 

@@ -53,19 +53,13 @@ def _can_follow(layer: Layer) -> bool:
 
 
 def without_isolated(
-    network: Network, fallbacks: Collection[str], float_ports: bool, in_float: Collection[str] = ()
+    network: Network, fallbacks: Collection[str], float_ports: bool
 ) -> frozenset[str]:
-    """Drop each int16 layer that has only 8-bit neighbours, since they round both of its ends.
-
-    `in_float` names the layers that round nothing.
-    """
+    """Drop each int16 layer that has only 8-bit neighbours, since they round both of its ends."""
     in_int16 = _with_weightless(network, fallbacks)
     layers = [layer for layer in network.layers if layer.name in in_int16]
     made = {name for layer in layers for name in layer.outputs}
     read = {name for layer in layers for name in layer.inputs}
-    for layer in (network.by_name[name] for name in in_float):
-        made.update(layer.outputs)
-        read.update(layer.inputs)
     if float_ports:
         made.update(network.inputs)
         read.update(network.outputs)

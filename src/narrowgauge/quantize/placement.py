@@ -107,7 +107,7 @@ def place(
     if narrows:
         at_the_top = (name for name, rung in fallbacks.items() if rung is Precision.FLOAT)
         in_float32 = {**dict.fromkeys(at_the_top, _FALLS_BACK), **unreached, **kept}
-        _narrow(network, statistics, in_float32, precisions, reasons)
+        _narrow(network, statistics, in_float32, fallbacks, precisions, reasons)
     float_outputs = frozenset(
         layer.name
         for layer in network.layers
@@ -133,6 +133,7 @@ def _narrow(
     network: Network,
     statistics: Statistics | None,
     in_float32: Mapping[str, str],
+    fallbacks: Mapping[str, Precision],
     precisions: dict[str, Precision],
     reasons: dict[str, str],
 ) -> None:
@@ -144,7 +145,8 @@ def _narrow(
             reasons[layer.name] = reason
             continue
         able.add(layer.name)
-        if layer.is_heavy or layer.name in network.other_work.layers or statistics is None:
+        does_work = layer.is_heavy or layer.name in network.other_work.layers
+        if does_work or layer.name in fallbacks or statistics is None:
             settled.add(layer.name)
     in_float16 = with_fewest_casts(network, able, settled)
     for layer in (layer for layer in network.layers if layer.name in able):

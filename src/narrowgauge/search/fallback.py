@@ -15,7 +15,7 @@ from narrowgauge.quantize import work
 from narrowgauge.quantize.float16 import tensors_of
 from narrowgauge.quantize.int16 import without_isolated
 from narrowgauge.quantize.network import Layer
-from narrowgauge.quantize.placement import Placement
+from narrowgauge.quantize.placement import Placement, feeders
 from narrowgauge.quantize.planner import Config
 from narrowgauge.search.candidates import PROXY_SAMPLES, Candidate, Candidates
 from narrowgauge.search.planning import ConfigMove, Planning
@@ -109,11 +109,15 @@ class Fallback(ConfigMove):
         config = replace(config, fallbacks=rungs, kept={**config.kept, **slow})
         if in_int16 := {name for name in rungs if rungs[name] is Precision.INT16_ACTIVATIONS}:
             planner = self.planning.planner
-            network, placement = planner.network, planner.place(config)
-            in_float = [layer.name for layer in network.layers if not placement.is_static(layer)]
-            float_ports = not planner.platform.integer_ports
-            isolated = in_int16 - without_isolated(network, in_int16, float_ports, in_float)
-            rungs = {name: rung for name, rung in rungs.items() if name not in isolated}
+            network = planner.network
+            if planner.platform.integers_only:  # where each 16-bit tensor costs scarce memory
+                float_ports = not planner.platform.integer_ports
+                isolated = in_int16 - without_isolated(network, in_int16, float_ports)
+                rungs = {name: rung for name, rung in rungs.items() if name not in isolated}
+            else:  # a layer's input is only finer if it is made in 16 bits
+                inputs = (tensor for name in in_int16 for tensor in network.by_name[name].inputs)
+                before = feeders(inputs, network, planner.place(config))
+                rungs = dict.fromkeys(before, Precision.INT16_ACTIVATIONS) | rungs
         return replace(config, fallbacks=rungs)
 
     def describe(self, config: Config, choices: Mapping[str, Hashable]) -> str:
@@ -299,6 +303,9 @@ class Fallback(ConfigMove):
 
             def alone(run: Iterable[str]) -> float:
                 others = falling_back(plain, set(layers).difference(run))
+                # A weightless layer among float32 ones would follow them, to save its casts.
+                pinned = (name for name in run if placement.precisions[name] is Precision.FLOAT16)
+                others = others.choosing(Choice(self.name, n, Precision.FLOAT16) for n in pinned)
                 error = measuring.proxy_error(others, PROXY_SAMPLES // 2)
                 return error if error < math.inf else 1.0  # as much noise as signal
 

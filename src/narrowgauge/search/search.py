@@ -10,6 +10,7 @@ from itertools import chain, islice
 from narrowgauge.platforms.table import FLOAT
 from narrowgauge.search import structural
 from narrowgauge.search.candidates import (
+    LOW_SQNR_ERROR,
     TIE,
     Candidate,
     Candidates,
@@ -51,6 +52,8 @@ class SearchSettings:
     """The most proposals that one walk tries, where a trial is slow."""
     cost_resolution: float = 0.0
     """Proposals whose costs differ by less than this are not told apart."""
+    low_sqnr_error: float = LOW_SQNR_ERROR
+    """With a larger output error, a candidate's drops must be clearly within their limits."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class _Goal:
     gives_benefit_of_doubt: bool = False
     """A drop that is over by less than its standard error, and than its limit, is left for the
     holdout to decide."""
+    low_sqnr_error: float = LOW_SQNR_ERROR
 
     def budget_used(self, candidate: Candidate) -> float:
         """Return the share of the allowed error that the candidate uses. Above 1, it misses."""
@@ -70,7 +74,8 @@ class _Goal:
         drop = budget_used(assessment, self.limits)
         if self.gives_benefit_of_doubt:
             drop = max(drop - 1, budget_used(assessment, self.limits, -1))
-        noise = max(suspicion(assessment, self.limits), assessment.error / self.most_error)
+        luck = suspicion(assessment, self.limits, low_sqnr_error=self.low_sqnr_error)
+        noise = max(luck, assessment.error / self.most_error)
         return max(drop, noise, assessment.excess, assessment.cautious_use)
 
     def passes(self, candidate: Candidate) -> bool:
@@ -177,7 +182,8 @@ class Search:
 
     def _unpruned_finalists(self) -> Iterator[Candidate]:
         """Yield up to three finalists that use no structural move, or four if they had suspects."""
-        goal = _Goal(self._limits, gives_benefit_of_doubt=not self._settings.strict)
+        firm = _Goal(self._limits, low_sqnr_error=self._settings.low_sqnr_error)
+        goal = replace(firm, gives_benefit_of_doubt=not self._settings.strict)
         shrinks = iter(_LESS_ERROR)
         while goal.most_error:
             try:
@@ -190,11 +196,11 @@ class Search:
             yield candidate
             if not self.candidates[candidate.recipe].failure:  # or the next best takes its place
                 shrink = next(shrinks, 0)
-                goal = _Goal(self._limits, candidate.error * shrink * self._share)
+                goal = replace(firm, most_error=candidate.error * shrink * self._share)
                 if not shrink and (suspected := self._suspected_moves(candidate.recipe)):
                     # Less noise did not help, so one more finalist does without the suspects.
                     self._distrust(suspected, TrialFailedError(_SUSPECTED))
-                    goal = _Goal(self._limits, candidate.error * self._share)
+                    goal = replace(firm, most_error=candidate.error * self._share)
 
     def tried(self) -> list[Candidate]:
         """List every candidate, in the order of their first trials."""

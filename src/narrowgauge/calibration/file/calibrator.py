@@ -64,6 +64,8 @@ MOVES: list[type[ConfigMove]] = [Recovery, Fallback]
 
 _ROOM = 0.5
 """A model that uses no more of its limits than this could do less work."""
+_LOW_SQNR_IF_EMULATED = 0.015
+"""A gain in speed that nobody can measure is not worth a risk, so caution begins at 18 dB."""
 _WORTH_SUGGESTING = 1.15
 _COST_OF_OBSERVING = 4
 """Gathering a sample's statistics takes about this many runs of the float model."""
@@ -186,6 +188,8 @@ class FileCalibrator:
         settings = SearchSettings(
             self.limits, job.options.strict, math.inf if self.needs_integers else 1
         )
+        if self._platform.emulator:
+            settings = replace(settings, low_sqnr_error=_LOW_SQNR_IF_EMULATED)
         self._search = Search(starts, planning.moves, self._trials, settings)
         return self._search
 

@@ -99,7 +99,7 @@ class Emulation:
         except ModelError:
             kernels = client.profile(path, options, workbench.timed_inputs, 0)
             on_cpu = (kernel for kernel in kernels if kernel.device == "cpu")
-            names = [f"{kernel.type} {(*kernel.layers, kernel.name)[0]}" for kernel in on_cpu]
+            names = [f"{kernel.type} {kernel.name}" for kernel in on_cpu]
             return client.session(path, options), names
         return session, []
 

@@ -3,7 +3,7 @@
 import ctypes
 import io
 import re
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -66,7 +66,8 @@ def start(model: str | bytes, settings: Any, device: str) -> Any:
     if plugged := [ep_device for ep_device in _plugged() if ep_device.ep_name == provider]:
         settings.add_provider_for_devices(plugged[:1], _options_of(provider))
         names = None
-    session = ort.InferenceSession(model, settings, providers=names, enable_fallback=False)
+    with native_logs_muted(1), native_logs_muted() if plugged else nullcontext():
+        session = ort.InferenceSession(model, settings, providers=names, enable_fallback=False)
     if provider not in session.get_providers():
         raise RuntimeError(f"{provider} did not start")
     return session

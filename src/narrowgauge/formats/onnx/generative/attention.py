@@ -12,7 +12,6 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowgauge.formats.onnx.constants import constant_of
-from narrowgauge.formats.onnx.generative.patterns import depends_on, maker, match, number, uncast
 from narrowgauge.formats.onnx.quantizing.editor import (
     ModelEditor,
     array_of,
@@ -21,6 +20,7 @@ from narrowgauge.formats.onnx.quantizing.editor import (
     operand,
     sole_reader,
 )
+from narrowgauge.formats.onnx.quantizing.patterns import depends_on, maker, match, number, uncast
 
 _HEADS_FIRST, _TOKENS_LAST, _HEADS_FIRST_TOKENS_LAST = [0, 2, 1, 3], [0, 1, 3, 2], [0, 2, 3, 1]
 _MASKED = np.float32(-1e30)

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from narrowgauge.formats.onnx.generative.patterns import Bindings, Pattern, maker, match, number
 from narrowgauge.formats.onnx.quantizing.editor import ModelEditor, array_of, attribute, operand
+from narrowgauge.formats.onnx.quantizing.patterns import Bindings, Pattern, maker, match, number
 
 _ROOT = ("Sqrt", ("Add", ("ReduceMean:mean", ("Pow", "x", 2.0)), "epsilon"))
 _CUBIC = ("Add", "x", ("Mul", ("Pow", "x", 3.0), 0.044715))

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from narrowgauge.formats.generative import StoredMatrix, is_weight_matrix
 from narrowgauge.formats.onnx.constants import constant_of
-from narrowgauge.formats.onnx.generative.patterns import maker, match
 from narrowgauge.formats.onnx.quantizing.editor import attribute, is_standard, operand
+from narrowgauge.formats.onnx.quantizing.patterns import maker, match
 from narrowgauge.platforms.encodings import INT8_DYNAMIC, INT8_PER_TOKEN
 
 # The inputs at which each operator may multiply by weights, in ONNX's domain or ONNX Runtime's.

@@ -1,5 +1,6 @@
 """Adds to a Network what a GPU or Qualcomm's HTP can run beyond the CPU's kernels."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -8,8 +9,9 @@ import onnx
 import onnx_ir as ir
 
 from narrowgauge.formats.onnx.constants import subgraphs_of
-from narrowgauge.formats.onnx.quantizing.editor import array_of, is_standard, name_of
+from narrowgauge.formats.onnx.quantizing.editor import ModelEditor, array_of, is_standard, name_of
 from narrowgauge.formats.onnx.quantizing.network import SHAPE_READERS
+from narrowgauge.formats.onnx.quantizing.patterns import match
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.float16 import LARGEST_FLOAT16
 from narrowgauge.quantize.network import QUANTIZED, Layer, Network, Role
@@ -18,6 +20,12 @@ HTP_OPERATORS = "htp-operators"
 """The rewrite that writes each layer as a plain QDQ group, in 8 or 16 bits, as QNN takes it."""
 
 _UNARY_ON_HTP = ("Clip", "Gelu", "ReduceMean", "Relu", "Resize", "Tanh")
+_ERF = ("Add", ("Erf", ("Div", "x", math.sqrt(2))), 1.0)
+_GELUS = (
+    ("Mul", ("Mul", "x", _ERF), 0.5),
+    ("Mul", ("Mul", "x", 0.5), _ERF),
+    ("Mul", "x", ("Mul", _ERF, 0.5)),
+)
 _FIXED_16_BIT_STEPS = {"Sigmoid": 2.0**-16, "Tanh": 2.0**-15}
 _SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 """A GPU may take less for zero, which would undo an epsilon."""
@@ -26,6 +34,16 @@ _IN_FLOAT32 = (
     *("RandomNormalLike", "RandomUniformLike"),  # their noise must be the float model's
     *("ConstantOfShape", "DequantizeLinear", "CastLike"),
 )
+
+
+def fuse_gelu(model: ir.Model) -> None:
+    """Make each GELU one operator, since the HTP has no Erf. The model must be of opset 20."""
+    editor = ModelEditor(model)
+    for node in [node for node in model.graph if is_standard(node, "Mul")]:
+        if found := next(filter(None, (match(node.outputs[0], form) for form in _GELUS)), None):
+            editor.hand_over(
+                node.outputs[0], editor.value(node, "Gelu", [found["x"]], f"{node.name}/gelu")
+            )
 
 
 def for_htp(network: Network, model: ir.Model) -> Network:

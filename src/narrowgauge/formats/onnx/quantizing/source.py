@@ -103,9 +103,13 @@ class OnnxSource:
         if model.functions:
             inline_functions(model)
         simplify.lift_constants(model)
-        model = opset.raised(model, opset.PER_CHANNEL)
+        is_for_htp = accelerators.HTP_OPERATORS in rewrites
+        model = opset.raised(model, opset.FOUR_BITS if is_for_htp else opset.PER_CHANNEL)
         simplify.lift_constants(model)
         name_nodes(model)
+        if is_for_htp:
+            accelerators.fuse_gelu(model)
+            drop_unused(model)
         infer_shapes(model)
         self._in_float32 = widening.nodes_in_float32(model)
         applied = [
