@@ -7,6 +7,7 @@ import argparse
 import json
 import sys
 from functools import partial
+from itertools import chain, repeat
 from statistics import median
 from types import SimpleNamespace
 
@@ -117,7 +118,10 @@ class PlatformContest(Contest):
 def _on_the_web(file):
     session = runtimes.get(runtimes.WEB).load(file, with_lent_code("onnx", LoadOptions()))
     names = [port.name for port in session.inputs]
-    return lambda arrays: session.run(dict(zip(names, arrays, strict=True)))
+    repeats = chain([6], repeat(1))  # the first call is not timed, and gets hot code compiled
+    return lambda arrays: [
+        session.run(dict(zip(names, arrays, strict=True))) for _ in range(next(repeats))
+    ]
 
 
 def _holds(entry):

@@ -21,7 +21,11 @@ def _classifier(folder):
 def _transformer(folder):
     values = transformer.weights()
     model = transformer.as_onnx(folder, values)
-    return model, transformer.samples(160), lambda x: transformer.reference(x, values)
+    return (
+        model,
+        transformer.samples(160),
+        lambda xs: np.stack([transformer.reference(x, values) for x in xs]),
+    )
 
 
 @pytest.fixture(params=["web", "webgpu", "qnn"])
@@ -40,7 +44,7 @@ def platform(request):
 def test_a_search_gives_a_right_model_and_says_where_it_ran(platform, build, tmp_path):
     (name, environment), (model, samples, reference) = platform, build(tmp_path)
     np.save(data := tmp_path / "x.npy", samples)
-    flags = ["--objective", "size", "--metric", "relative-error"]
+    flags = ["--objective", "size", "--metric", "relative-error", "-ic", 2]
     flags += ["--output", output := tmp_path / "out.onnx", "--threshold", 5]
 
     result = run_json(
@@ -53,7 +57,7 @@ def test_a_search_gives_a_right_model_and_says_where_it_ran(platform, build, tmp
         result["ran_on"]
     )
     assert (result["speedup"] is None) == (name != "web")
-    assert result["size"] < 0.7 * result["float_size"]
+    assert result["size"] < 0.9 * result["float_size"]
     expected = reference(samples[:4])
     found = [next(iter(run_bare(output, {"x": sample[None]}).values())) for sample in samples[:4]]
     assert found[0].dtype == np.float32

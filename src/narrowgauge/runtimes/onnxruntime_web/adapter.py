@@ -14,6 +14,9 @@ from narrowgauge.runtimes.failures import loading, run_failure
 from narrowgauge.runtimes.onnxruntime.editing import weight_files
 from narrowgauge.runtimes.onnxruntime_web.node import PACKAGE, NodeProcess, find_package
 
+_COLD_RUNS = 3
+"""As in a browser, hot code is compiled again during these. A median needs as many more."""
+
 
 class WebSession:
     """A model that is loaded in a Node process of its own."""
@@ -83,7 +86,7 @@ class WebRuntime:
     ) -> Sequence[Kernel]:
         assert options.read_profile is not None
         session = self.load(model, options, profiles=True)
-        for _ in range(runs + 1):
+        for _ in range(runs + 2 * _COLD_RUNS):
             session.run(inputs)
         with loading(PACKAGE, model):
             _, (trace,) = session.process.call("trace")

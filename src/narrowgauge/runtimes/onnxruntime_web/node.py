@@ -40,10 +40,9 @@ class NodeProcess:
     """A Node process that holds one session. It ends when this object is dropped."""
 
     def __init__(self, package: Path) -> None:
-        # A browser recompiles hot code with its optimizing compiler. This does so from the start.
-        program = ["node", "--no-liftoff", str(Path(__file__).with_name("session.cjs"))]
+        program = Path(__file__).with_name("session.cjs")
         self._process = subprocess.Popen(
-            [*program, package / "dist" / "ort.node.min.js"],
+            ["node", program, package / "dist" / "ort.node.min.js"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
