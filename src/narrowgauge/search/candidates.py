@@ -22,7 +22,7 @@ The usual two would be too few, because the search looks at the same scores seve
 """
 _NEGLIGIBLE_ERROR = 1e-4
 """At this output error (an SQNR of 40 dB) hardly an answer changes, so less is worth no time."""
-LOW_SQNR_ERROR = 0.1
+_LOW_SQNR_ERROR = 0.1
 """At this output error (an SQNR of 10 dB) a model is seldom still right, so a small drop on few
 samples is probably luck.
 """
@@ -69,14 +69,11 @@ def budget_used(assessment: Assessment | None, limits: Sequence[float], errors: 
 
 
 def suspicion(
-    assessment: Assessment,
-    limits: Sequence[float],
-    does_less_work: bool = False,
-    low_sqnr_error: float = LOW_SQNR_ERROR,
+    assessment: Assessment, limits: Sequence[float], does_less_work: bool = False
 ) -> float:
     """Return more than 1 where the SQNR is low and the drops are not clearly within limits."""
     return min(
-        assessment.error / low_sqnr_error,
+        assessment.error / _LOW_SQNR_ERROR,
         budget_used(assessment, limits, _CLEAR_IF_STRUCTURAL if does_less_work else _CLEAR),
     )
 
@@ -85,7 +82,7 @@ def trusted_drops(assessment: Assessment) -> tuple[float, ...]:
     """Return the smallest limits that the candidate would pass, with a margin at a low SQNR."""
     if assessment.excess > 1:
         return (math.inf,) * len(assessment.estimates)
-    errors = _CLEAR if assessment.error > LOW_SQNR_ERROR and not assessment.rules_out_luck else 0
+    errors = _CLEAR if assessment.error > _LOW_SQNR_ERROR and not assessment.rules_out_luck else 0
     return tuple(
         estimate.value + errors * estimate.standard_error for estimate in assessment.estimates
     )

@@ -10,7 +10,6 @@ from itertools import chain, islice
 from narrowgauge.platforms.table import FLOAT
 from narrowgauge.search import structural
 from narrowgauge.search.candidates import (
-    LOW_SQNR_ERROR,
     TIE,
     Candidate,
     Candidates,
@@ -52,8 +51,8 @@ class SearchSettings:
     """The most proposals that one walk tries, where a trial is slow."""
     cost_resolution: float = 0.0
     """Proposals whose costs differ by less than this are not told apart."""
-    low_sqnr_error: float = LOW_SQNR_ERROR
-    """With a larger output error, a candidate's drops must be clearly within their limits."""
+    trusted_error: float = math.inf
+    """With a larger output error, many samples must show a candidate to be within its limits."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class _Goal:
     gives_benefit_of_doubt: bool = False
     """A drop that is over by less than its standard error, and than its limit, is left for the
     holdout to decide."""
-    low_sqnr_error: float = LOW_SQNR_ERROR
+    trusted_error: float = math.inf
 
     def budget_used(self, candidate: Candidate) -> float:
         """Return the share of the allowed error that the candidate uses. Above 1, it misses."""
@@ -74,8 +73,9 @@ class _Goal:
         drop = budget_used(assessment, self.limits)
         if self.gives_benefit_of_doubt:
             drop = max(drop - 1, budget_used(assessment, self.limits, -1))
-        luck = suspicion(assessment, self.limits, low_sqnr_error=self.low_sqnr_error)
-        noise = max(luck, assessment.error / self.most_error)
+        noise = max(suspicion(assessment, self.limits), assessment.error / self.most_error)
+        if not is_clearly_within(assessment, self.limits):
+            noise = max(noise, assessment.error / self.trusted_error)
         return max(drop, noise, assessment.excess, assessment.cautious_use)
 
     def passes(self, candidate: Candidate) -> bool:
@@ -182,7 +182,7 @@ class Search:
 
     def _unpruned_finalists(self) -> Iterator[Candidate]:
         """Yield up to three finalists that use no structural move, or four if they had suspects."""
-        firm = _Goal(self._limits, low_sqnr_error=self._settings.low_sqnr_error)
+        firm = _Goal(self._limits, trusted_error=self._settings.trusted_error)
         goal = replace(firm, gives_benefit_of_doubt=not self._settings.strict)
         shrinks = iter(_LESS_ERROR)
         while goal.most_error:

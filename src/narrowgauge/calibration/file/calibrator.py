@@ -64,8 +64,10 @@ MOVES: list[type[ConfigMove]] = [Recovery, Fallback]
 
 _ROOM = 0.5
 """A model that uses no more of its limits than this could do less work."""
-_LOW_SQNR_IF_EMULATED = 0.015
-"""A gain in speed that nobody can measure is not worth a risk, so caution begins at 18 dB."""
+_TRUSTED_IF_EMULATED = 0.01
+"""A gain in speed that nobody can measure is not worth a risk. At the default threshold, an SQNR
+under 20 dB then needs proof.
+"""
 _WORTH_SUGGESTING = 1.15
 _COST_OF_OBSERVING = 4
 """Gathering a sample's statistics takes about this many runs of the float model."""
@@ -189,7 +191,8 @@ class FileCalibrator:
             self.limits, job.options.strict, math.inf if self.needs_integers else 1
         )
         if self._platform.emulator:
-            settings = replace(settings, low_sqnr_error=_LOW_SQNR_IF_EMULATED)
+            leniency = max(1, self.limits[0] / self.gate.metrics[0].default_threshold)
+            settings = replace(settings, trusted_error=_TRUSTED_IF_EMULATED * leniency**2)
         self._search = Search(starts, planning.moves, self._trials, settings)
         return self._search
 

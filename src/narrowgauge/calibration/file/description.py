@@ -95,7 +95,8 @@ class FileDescriber:
             "unreached": [name for name in weighted if name in placement.unreached],
             "recipe": planning.describe(recipe),
             "moves": planning.changes(recipe),
-            "needs_vnni": needs_vnni(planner.network, plan, planner.platform),
+            "needs_vnni": planner.platform.name not in onnxruntime.ACCELERATORS
+            and needs_vnni(planner.network, plan, planner.platform),
         }
 
     def _ran_on(self, plan: Plan, emulated: Emulated | None) -> str | None:

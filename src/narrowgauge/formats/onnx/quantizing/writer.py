@@ -269,5 +269,7 @@ class OnnxPlanWriter:
 
     def _set_apart(self, node: ir.Node) -> None:
         """Put a Sum of one operand after a node. Unlike an Identity, it survives the optimizer."""
-        copy = self._editor.value(node, "Sum", node.inputs[:1], f"{node.name}/in_float")
+        # The HTP has no such Sum.
+        kind, count = ("Max", 2) if HTP_OPERATORS in self._plan.rewrites else ("Sum", 1)
+        copy = self._editor.value(node, kind, [node.inputs[0]] * count, f"{node.name}/in_float")
         node.replace_input_with(0, copy)
