@@ -25,6 +25,8 @@ from narrowgauge.search.trials import TrialFailedError
 
 _FEWEST_SCORED, _FEWEST_WHEN_LATE = 32, 4
 """The samples that a time budget leaves of the holdout: within its grace, and beyond it."""
+_MOST_FAILED_CHECKS = 6
+"""A failed check uses no alpha, but after so many the search is not learning from them."""
 
 
 class Holdout:
@@ -70,6 +72,8 @@ class Holdout:
                 del alphas[0]
                 if not alphas or self._is_hopeless(checked, alphas[0]):
                     break
+            if sum(not own.scores for own in self._checked) >= _MOST_FAILED_CHECKS:
+                break
             if checked and self._job.budget.left_to_check < 0:
                 self._ran_out_of_time = True
                 break

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from narrowgauge.platforms.onnxruntime import QNN
 from narrowgauge.platforms.table import Precision, Scheme
 from narrowgauge.quantize import work
 from narrowgauge.quantize.float16 import tensors_of
@@ -90,6 +91,12 @@ class Fallback(ConfigMove):
             choice = Choice(self.name, name, top if base.assessment else FOR_SPEED)
             offers.append(Offer(choice, cost, error, borders[name]))
         return offers
+
+    def is_suspect(self, choice: Choice) -> bool:
+        """Suspect float on the HTP, whose float16 is coarser than the float32 that scores it."""
+        return (
+            choice.value is Precision.FLOAT and self.planning.planner.platform.emulator == QNN.name
+        )
 
     def apply(self, config: Config, choices: Mapping[str, Hashable]) -> Config:
         sharers, unreached = (

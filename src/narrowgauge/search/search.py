@@ -190,7 +190,7 @@ class Search:
                 self._explore(goal)
             except OutOfTimeError:
                 self.ran_out_of_time = True
-            doubtful = replace(goal, limits=self._settings.limits, gives_benefit_of_doubt=True)
+            doubtful = _Goal(self._settings.limits, goal.most_error, gives_benefit_of_doubt=True)
             if not (candidate := self._best(goal) or self._most_accurate(doubtful)):
                 return
             yield candidate

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, Self
 from narrowgauge.benchmarking.subject import Conditions
 from narrowgauge.data.shapes import Shapes
 from narrowgauge.device.requests import FolderDeployment, first_decoder_inputs
+from narrowgauge.device.worker import return_freed_memory
 from narrowgauge.errors import ModelError, OptionError
 from narrowgauge.measure.generation import DECODER, Generator, Phases, time_requests
 from narrowgauge.measure.timing import TimingMethod, Timings
-from narrowgauge.runtimes.contract import Kernel
+from narrowgauge.runtimes.contract import Kernel, Session
 
 if TYPE_CHECKING:
     from narrowgauge.models.generative.model import GenerativeFolder
@@ -45,15 +46,23 @@ class FolderSubject:
         deployment = FolderDeployment(
             self.runtime.name, files, load_options, checkpoint.decoding, request
         )
-        sessions = deployment.sessions(self.runtime)
-        self._generator = machine.make(Generator, sessions, checkpoint.decoding)
-        self.settings = sessions[DECODER].settings
-        self.device = self.settings.device
-        inputs = machine.call(first_decoder_inputs, self._generator, request)
+
+        def generator_of(sessions: Mapping[str, Session]) -> Generator:
+            return machine.make(Generator, sessions, checkpoint.decoding)
+
+        # Each of these steps loads the model, so each one's copy is gone before the next.
+        self.cold_start = machine.cold_start(deployment, model.name, {})
+        inputs = machine.call(
+            first_decoder_inputs, generator_of(deployment.sessions(self.runtime)), request
+        )
+        return_freed_memory()
         self.kernels: Sequence[Kernel] = ()
         with suppress(ModelError):  # a model that cannot be profiled may still run
             self.kernels = self.runtime.profile(files[DECODER], load_options, inputs)
-        self.cold_start = machine.cold_start(deployment, model.name, {})
+        return_freed_memory()
+        sessions = deployment.sessions(self.runtime)
+        self._generator, self.settings = generator_of(sessions), sessions[DECODER].settings
+        self.device = self.settings.device
 
     def time_in_turns(
         self, subjects: Mapping[str, Self], seconds_each: float, iterations: int | None
