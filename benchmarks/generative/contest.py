@@ -69,7 +69,9 @@ class Contest:
         if goal := goals.get(tool):
             command = ["narrowgauge", "calibrate", self.source, "--output", place / "model"]
             command += ["--json", "--threshold", *goal, "--data"]
-        return watched([sys.executable, "-m", *command, given], place, NARROWGAUGE_RUN_DIR="none")
+        # A second threshold goes on from the first one's run folder, as a user's does.
+        runs = str(self.place(OURS) / "run") if tool in (OURS, TIGHT) else "none"
+        return watched([sys.executable, "-m", *command, given], place, NARROWGAUGE_RUN_DIR=runs)
 
     def entry(self, tool):
         place = self.place(tool)

@@ -164,7 +164,8 @@ def race(contest, ours, timed_clips):
         held = set()
         for setting, load in settings.items():
             if (kind := setting.partition(",")[0]) not in held:  # a longer context is only slower
-                entry = entries[tool := f"{engine} {setting}"] = contest.scored(tool, load)
+                tool = f"{engine} {setting}"
+                entry = entries[tool] = contest.scored(tool, load)
                 if contest.holds(entry):
                     loaders[tool] = load
                     held.add(kind)

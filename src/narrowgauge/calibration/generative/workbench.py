@@ -162,7 +162,7 @@ class FolderWorkbench:
         return BuiltFolder(self, plan, is_trial)
 
     def choose_rewrites(self, passage: Passage, request: TimedRequest) -> Timings | None:
-        """Choose the most fusions that keep the outputs and gain speed, and return their timing."""
+        """Choose the most fusions that keep the outputs and the speed, and return their timing."""
         for rewrites in () if self.is_for_transformers_js else self.model.source.rewrites:
             fused = self.built({}, rewrites)
             agrees = partial(self._agrees, fused, passage)
@@ -174,7 +174,8 @@ class FolderWorkbench:
                 continue
             finally:
                 fused.discard()
-            if timed.ratio(CANDIDATE, FLOAT).favoured:
+            # Fusing saves the same time in a quantized model, where it is a far larger share.
+            if not timed.ratio(CANDIDATE, FLOAT).slower:
                 self.rewrites = rewrites
                 return timed
         return None
