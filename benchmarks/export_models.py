@@ -75,10 +75,9 @@ def efficientnet(name: str) -> None:
     export(model, name, {"data": torch.zeros(1, 3, 224, 224)})
 
 
-def vit(name: str) -> None:
+def image_classifier(source: str, name: str) -> None:
     from transformers import AutoModelForImageClassification
 
-    source = "google/vit-base-patch16-224"
     model = AutoModelForImageClassification.from_pretrained(source, attn_implementation="eager")
     export(Logits(model), name, {"pixel_values": torch.zeros(1, 3, 224, 224)})
 
@@ -137,7 +136,8 @@ EXPORTERS: dict[str, Callable[[str], None]] = {
     "distilbert": distilbert,
     "minilm": minilm,
     "e5": e5,
-    "vit": vit,
+    "vit": partial(image_classifier, "google/vit-base-patch16-224"),
+    "microsoft-resnet50": partial(image_classifier, "microsoft/resnet-50"),
     "detr": detr,
 }
 

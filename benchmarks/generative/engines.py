@@ -47,7 +47,9 @@ class WhisperCpp:
         if not (path := folder / f"{kind}.bin").exists():
             ggml_files.write_whisper(repository, path, kind)
         engine.whisper_log_set(lambda level, text: None)
-        self._engine, self._context = engine, engine.whisper_init_from_file(str(path))
+        usual = engine.whisper_context_default_params()
+        self._context = engine.whisper_init_from_file_with_params(str(path), usual)
+        self._engine = engine
         greedy = engine.whisper_sampling_strategy.WHISPER_SAMPLING_GREEDY
         own = self._settings = engine.whisper_full_default_params(greedy)
         own.n_threads, own.audio_ctx, own.temperature_inc = _THREADS, audio_context, 0

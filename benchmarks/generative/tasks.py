@@ -5,6 +5,7 @@ import math
 import shutil
 from collections import namedtuple
 
+import jiwer
 import numpy as np
 from tokenizers import Tokenizer
 
@@ -19,6 +20,23 @@ Clip = namedtuple("Clip", "sound features")
 def windows(model, text):
     tokens = Tokenizer.from_file(str(model / "tokenizer.json")).encode(text.read_text()).ids
     return np.reshape(tokens[: len(tokens) // _WINDOW * _WINDOW], (-1, _WINDOW))
+
+
+plain = jiwer.Compose(
+    [jiwer.ToLowerCase(), jiwer.SubstituteRegexes({"-": " "}), jiwer.RemovePunctuation()]
+)
+
+
+def halve_clips(given):
+    """Copy LJ Speech's even clips into this folder, and return the odd ones with their texts."""
+    clips = _DATA / "speech" / "ljspeech"
+    lines = (clips / "transcripts.tsv").read_text().splitlines()[1:]
+    rows = list(csv.reader(lines, delimiter="\t", quoting=csv.QUOTE_NONE))
+    given.mkdir(exist_ok=True)
+    for name, _ in rows[::2]:
+        shutil.copyfile(clips / name, given / name)
+    (given / "transcripts.tsv").write_text("\n".join(["file\ttext", *lines[::2]]))
+    return [(clips / name, text) for name, text in rows[1::2]]
 
 
 class Text:
@@ -60,20 +78,14 @@ class Speech:
         from scipy.signal import resample_poly
         from transformers import WhisperFeatureExtractor
 
-        clips, self.given = _DATA / "speech" / "ljspeech", folder / "given"
-        lines = (clips / "transcripts.tsv").read_text().splitlines()[1:]
-        rows = list(csv.reader(lines, delimiter="\t", quoting=csv.QUOTE_NONE))
-        self.given.mkdir(exist_ok=True)
-        for name, _ in rows[::2]:
-            shutil.copyfile(clips / name, self.given / name)
-        (self.given / "transcripts.tsv").write_text("\n".join(["file\ttext", *lines[::2]]))
+        self.given = folder / "given"
         extract, self._scored = WhisperFeatureExtractor.from_pretrained(model), []
 
         def clip_of(sound):
             return Clip(sound, np.array(extract(sound, sampling_rate=16000).input_features))
 
-        for name, text in rows[1::2]:
-            sound, rate = soundfile.read(clips / name, dtype="float32")
+        for file, text in halve_clips(self.given):
+            sound, rate = soundfile.read(file, dtype="float32")
             self._scored.append((clip_of(resample_poly(sound, 16000, rate)), text))
         self.clips = [clip for clip, _ in self._scored]
         self.full_window = clip_of(
@@ -85,11 +97,6 @@ class Speech:
 
     def losses(self, model):
         """For each clip: its word errors, and its words."""
-        import jiwer
-
-        plain = jiwer.Compose(
-            [jiwer.ToLowerCase(), jiwer.SubstituteRegexes({"-": " "}), jiwer.RemovePunctuation()]
-        )
         found = []
         for clip, text in self._scored:
             heard, words = (

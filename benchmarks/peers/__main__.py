@@ -23,6 +23,7 @@ def settings():
     add("--calibration", type=int, default=300, help="how many of them the peers calibrate on")
     add("--control", action="store_true", help="also race NNCF's accuracy control")
     add("--spending", action="store_true", help="measure --allow instead, into spending.md")
+    add("--draft", type=Path, help="a first stage for our cascades")
     add("--sparsity", type=float, action="append", help="only these, for onnxsim's pruning")
     add("--refit", choices=["ridge", "blocks"], help="how onnxsim recovers from its pruning")
     add("--last-release", metavar="PYTHON", help="one that has it installed, to run beside")

@@ -31,6 +31,7 @@ _SHORT_ROWS = {
     "ResNet-18": 650,
     "ResNet-50": 500,
     "EfficientNet-Lite0": 650,
+    "Microsoft ResNet-50": 500,
     "ViT-B/16": 500,
     "DistilBERT": 500,
     "MiniLM": 300,
@@ -172,6 +173,8 @@ class Contest:
         command += self.workload.for_narrowgauge(self._given, self.folder)
         command += ["--threshold", threshold, "--threads", bare.THREADS[self.runtime]]
         command += ["--output", output, *_FLAGS.get(tool.removesuffix(LOOSE), ())]
+        if tool.startswith(ALLOWED) and self.settings.draft:
+            command += ["--draft", self.settings.draft]
         # A second threshold goes on from the first one's run folder, as a user's does.
         folder = self._output(tool.removesuffix(LOOSE)).with_name("run")
         cost = watched(command, output.parent, NARROWGAUGE_RUN_DIR=str(folder))

@@ -227,5 +227,6 @@ WORKLOADS = {
     ),
     "MobileNetV2": replace(imagenet("mobilenetv2_100", *_RESNET), untuned=True),
     "MobileNetV3": replace(imagenet("mobilenetv3_large_100", *_RESNET), untuned=True),
+    "Microsoft ResNet-50": replace(imagenet("microsoft-resnet50", *_RESNET), untuned=True),
     "E5-small": replace(_embedder("e5"), runtimes=("onnxruntime",), untuned=True),
 }
