@@ -13,6 +13,7 @@ import pytest
 
 import narrowgauge
 from tests.conftest import OPTIMUM
+from tests.generative.handmade import open_folder
 from tests.generative.support import SHORT, prose, smallest
 from tests.support import needs
 from tests.support.toy_decoder import prose as toy_prose
@@ -59,6 +60,20 @@ def test_transformers_js_loads_what_is_written(exported, tmp_path, search):
 
     before, after = in_transformers_js(model), in_transformers_js(tmp_path / "out")
     assert 0.9 < np.corrcoef(before, after)[0, 1] < 1
+
+
+def test_a_checkpoints_settings_for_transformers_js_cost_an_optimum_export_nothing(tmp_path):
+    add_settings(
+        model := write_decoder(tmp_path / "model"), {"kv_cache_dtype": {"fp16": "float16"}}
+    )
+    assert not open_folder(model).is_for_transformers_js
+
+
+def test_transformers_js_loads_a_folder_for_the_web_by_default(exported, web, tmp_path):
+    options = {"platform": "web", "metric": "kl", "threshold": 5, "search": False}
+    output = smallest(exported("llama"), [prose()], tmp_path / "out", **options).output
+    assert not (output / "model.onnx").exists()
+    assert len(in_transformers_js(output)) == 400
 
 
 def in_genai(folder):

@@ -60,7 +60,7 @@ def test_an_operator_that_leaves_the_npu_is_named(calibrate):
 
 
 def test_an_open_size_must_be_given(calibrate):
-    with pytest.raises(OptionError, match="fixed shapes.*--shape"):
+    with pytest.raises(OptionError, match=r"fixed shapes.*--shape"):
         calibrate(sizes="h, w")
     assert calibrate(sizes="h, w", shape="1,96,2,2", search=False).verdict == "unchecked"
 

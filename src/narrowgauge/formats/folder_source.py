@@ -8,7 +8,6 @@ from pathlib import Path
 
 from narrowgauge.errors import OptionError
 from narrowgauge.files import sha256_of
-from narrowgauge.formats import transformers_js
 from narrowgauge.formats.beside import release_all
 from narrowgauge.formats.companions import companion_files
 from narrowgauge.formats.folder import Layout
@@ -77,9 +76,11 @@ class FolderSource:
 
     @cached_property
     def is_for_transformers_js(self) -> bool:
-        """Say whether it is laid out for transformers.js. Optimum puts no model under onnx/."""
-        is_nested = all(name.startswith("onnx/") for name in self.parts)
-        return is_nested or transformers_js.has_own_settings(self.root)
+        """Say whether it is laid out for transformers.js, which loads only from onnx/.
+
+        Its settings in config.json prove nothing, since Optimum copies them from the checkpoint.
+        """
+        return all(name.startswith("onnx/") for name in self.parts)
 
     @property
     def rewrites(self) -> Sequence[tuple[str, ...]]:

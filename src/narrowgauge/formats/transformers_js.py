@@ -15,11 +15,6 @@ def default_name(file: str) -> str:
     return f"onnx/{Path(file).stem.removesuffix(QUANTIZED)}{QUANTIZED}.onnx"
 
 
-def has_own_settings(folder: Path) -> bool:
-    """Say whether a folder's config.json has settings for transformers.js."""
-    return _KEY in _config(folder)
-
-
 def update_config(folder: Path) -> None:
     """Make the settings for transformers.js name the files that this folder holds."""
     config = _config(folder)
