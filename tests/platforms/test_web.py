@@ -16,6 +16,7 @@ from narrowgauge.runtimes.contract import LoadOptions
 from tests.conformance import classifier
 from tests.support.bare_runtimes import run_bare
 from tests.support.command import refusal, run
+from tests.support.tiny_models import write_onnx
 from tests.support.toy_decoder import SHORT, prose, write_decoder
 
 IN_A_PAGE = """async ([values, dims]) => {
@@ -64,6 +65,13 @@ def test_weights_beside_the_model_are_loaded(web, model, tmp_path):
     x, expected = classifier.images(1), run_bare(model, {"x": classifier.images(1)})["y"]
     onnx.save(onnx.load(model), model, save_as_external_data=True, location="weights.bin")
     np.testing.assert_allclose(on_node(model, x, tmp_path).ravel(), expected.ravel(), atol=1e-4)
+
+
+def test_an_output_larger_than_a_pipe_arrives_whole(web, tmp_path):
+    text = "g (float[1, 2000000] x) => (float[1, 2000000] y) { y = Neg(x) }"
+    x = np.arange(2_000_000, dtype=np.float32)[None]
+    found = on_node(write_onnx(tmp_path / "m.onnx", text, {}), x, tmp_path)
+    assert np.array_equal(found.ravel(), -x.ravel())
 
 
 def test_node_is_no_other_work_while_it_lives(web, model):

@@ -97,7 +97,7 @@ TENSORRT = Platform(
     rewrites=("float-bias", "keep-float16", "narrow-to-float16"),
 )
 
-# WebAssembly has the CPU provider's kernels, but its integer depthwise one has no vector form.
+# WebAssembly has the CPU provider's kernels, but there an integer depthwise one is slower.
 _WEB_POINTWISE = replace(
     _DYNAMIC_SMOOTHED,
     name="dynamic, with depthwise layers in float",

@@ -68,7 +68,13 @@ function write(header, blobs) {
   const length = Buffer.alloc(4);
   length.writeUInt32LE(text.length);
   for (const bytes of [Buffer.concat([length, text]), ...blobs]) {
-    for (let done = 0; done < bytes.length; ) done += writeSync(1, bytes, done);
+    for (let done = 0; done < bytes.length; ) {
+      try {
+        done += writeSync(1, bytes, done);
+      } catch (error) {
+        if (error.code !== "EAGAIN") process.exit(1); // or else the pipe is only full for now
+      }
+    }
   }
 }
 
@@ -84,4 +90,4 @@ async function serve() {
   }
 }
 
-new Worker(WATCHDOG, { eval: true }).on("online", serve);
+new Worker(WATCHDOG, { eval: true, stdout: true, stderr: true }).on("online", serve);
