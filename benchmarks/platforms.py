@@ -7,7 +7,6 @@ import argparse
 import json
 import sys
 from functools import partial
-from itertools import chain, repeat
 from statistics import median
 from types import SimpleNamespace
 
@@ -118,10 +117,7 @@ class PlatformContest(Contest):
 def _on_the_web(file):
     session = runtimes.get(runtimes.WEB).load(file, with_lent_code("onnx", LoadOptions()))
     names = [port.name for port in session.inputs]
-    repeats = chain([6], repeat(1))  # the first call is not timed, and gets hot code compiled
-    return lambda arrays: [
-        session.run(dict(zip(names, arrays, strict=True))) for _ in range(next(repeats))
-    ]
+    return lambda arrays: session.run(dict(zip(names, arrays, strict=True)))
 
 
 def _holds(entry):

@@ -74,15 +74,10 @@ def test_an_output_larger_than_a_pipe_arrives_whole(web, tmp_path):
     assert np.array_equal(found.ravel(), -x.ravel())
 
 
-def test_node_is_no_other_work_while_it_lives(web, model):
-    helpers, before = (
-        set(disturbance.OWN_HELPERS),
-        disturbance.read_load().own_work - sum(os.times()[:2]),
-    )
+def test_what_node_computes_is_no_other_work(web, model):
     session = get(WEB).load(model, with_lent_code("onnx", LoadOptions()))
-    assert disturbance.read_load().own_work - sum(os.times()[:2]) > before + 0.05
-    del session
-    assert helpers == disturbance.OWN_HELPERS
+    assert session.process._process.pid in disturbance.OWN_HELPERS
+    assert disturbance.read_load().own_work > sum(os.times()[:2]) + 0.1
 
 
 def test_a_folder_gets_the_names_that_a_browser_loads(web, tmp_path):

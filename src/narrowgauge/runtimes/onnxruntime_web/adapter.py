@@ -12,10 +12,7 @@ from narrowgauge.graph.tensor import Array
 from narrowgauge.runtimes.contract import Device, Kernel, LoadOptions, Settings
 from narrowgauge.runtimes.failures import loading, run_failure
 from narrowgauge.runtimes.onnxruntime.editing import weight_files
-from narrowgauge.runtimes.onnxruntime_web.node import PACKAGE, NodeProcess, find_package
-
-_COLD_RUNS = 3
-"""As in a browser, hot code is compiled again during these. A median needs as many more."""
+from narrowgauge.runtimes.onnxruntime_web.node import PACKAGE, find_package, process_for
 
 
 class WebSession:
@@ -32,7 +29,7 @@ class WebSession:
             content = model.read_bytes()
         external = weight_files(model)
         blobs = [content, *((model.parent / name).read_bytes() for name in external)]
-        self.process = NodeProcess(package)
+        self.process = process_for(self, package)
         ports, _ = self.process.call("load", blobs, external=external, profiles=profiles)
         self.inputs, self.outputs = (tuple(map(_port, ports[k])) for k in ("inputs", "outputs"))
         self.settings = Settings("cpu", 1, options.streams)
@@ -86,7 +83,7 @@ class WebRuntime:
     ) -> Sequence[Kernel]:
         assert options.read_profile is not None
         session = self.load(model, options, profiles=True)
-        for _ in range(runs + 2 * _COLD_RUNS):
+        for _ in range(runs + 1):
             session.run(inputs)
         with loading(PACKAGE, model):
             _, (trace,) = session.process.call("trace")

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ PACKAGE = "onnxruntime-web"
 _OLDEST = (1, 22)
 """Earlier releases do not tell the types and shapes of a model's ports."""
 _INSTALL = f"Install it, in this folder or one above it, with: npm install {PACKAGE}"
+_idle: "deque[NodeProcess]" = deque(maxlen=2)
+"""Only a few are kept, since WebAssembly gives no memory back."""
 
 
 def find_package() -> tuple[Path, str]:
@@ -37,17 +40,21 @@ def find_package() -> tuple[Path, str]:
 
 
 class NodeProcess:
-    """A Node process that holds one session. It ends when this object is dropped."""
+    """A Node process that holds one session at a time. It ends when this object is dropped."""
 
     def __init__(self, package: Path) -> None:
+        # A browser compiles hot code again, in the background. That would end in mid-timing, so
+        # here all code is optimized from the start.
         program = Path(__file__).with_name("session.cjs")
         self._process = subprocess.Popen(
-            ["node", program, package / "dist" / "ort.node.min.js"],
+            ["node", "--no-liftoff", program, package / "dist" / "ort.node.min.js"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the command to handle
         )
+        self.is_ready = True
+        """False in the middle of a request, and after one that failed."""
         OWN_HELPERS.add(self._process.pid)
         weakref.finalize(self, _end, self._process)
 
@@ -58,6 +65,7 @@ class NodeProcess:
         header = json.dumps({"method": method, "sizes": list(map(len, blobs)), **fields}).encode()
         requests = self._process.stdin
         assert requests is not None
+        self.is_ready = False
         try:
             requests.writelines([len(header).to_bytes(4, "little"), header, *blobs])
             requests.flush()
@@ -67,6 +75,7 @@ class NodeProcess:
             raise RuntimeLostError(f"{PACKAGE} crashed, perhaps for lack of memory.") from cause
         if "error" in answer:
             raise RuntimeError(answer["error"])
+        self.is_ready = True
         return answer, results
 
     def _read(self, size: int) -> bytearray:
@@ -74,6 +83,18 @@ class NodeProcess:
         if self._process.stdout.readinto(data) < size:  # type: ignore[union-attr]
             raise EOFError
         return data
+
+
+def process_for(owner: object, package: Path) -> NodeProcess:
+    """Lend a process for as long as the owner lives. A new one takes seconds to compile."""
+    process = _idle.pop() if _idle else NodeProcess(package)
+    weakref.finalize(owner, _take_back, process)
+    return process
+
+
+def _take_back(process: NodeProcess) -> None:
+    if process.is_ready:
+        _idle.append(process)
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:

@@ -28,6 +28,7 @@ let session;
 
 const handlers = {
   async load({ external, profiles }, [model, ...weights]) {
+    await session?.release();
     session = await ort.InferenceSession.create(model, {
       executionProviders: ["wasm"],
       externalData: external.map((path, index) => ({ path, data: weights[index] })),
