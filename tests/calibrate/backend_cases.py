@@ -236,7 +236,7 @@ def check(model, feed, folder):
         source.write_probe((), copy)
         _assert_same(run(copy, feed), expected)
         if model.opset_import[0].version < FOUR_BITS:
-            save_model(source._for_four_bits, copy)
+            save_model(source._at_opset_21, copy)
             with suppress(NoKernel):  # as for a float64 LeakyRelu; that candidate is then left out
                 _assert_same(run(copy, feed), expected)
     except ModelError as error:

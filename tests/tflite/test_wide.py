@@ -8,7 +8,7 @@ import pytest
 import narrowgauge
 from narrowgauge import OptionError
 from narrowgauge.formats.tflite.quantizing import operators
-from narrowgauge.quantize import placement
+from narrowgauge.quantize import int16
 from tests.support import command
 from tests.support.tiny_models import TfliteBuilder
 from tests.tflite.cases import CASES, Case, Input, S, X, images, ints, weights, write_classifier
@@ -85,7 +85,7 @@ def model(tmp_path):
 
 @pytest.fixture
 def all_fallen_back(monkeypatch):
-    monkeypatch.setattr(placement, "with_weightless", lambda network, _: set(network.by_name))
+    monkeypatch.setattr(int16, "_with_weightless", lambda network, _: set(network.by_name))
 
 
 def agreement(run, model):

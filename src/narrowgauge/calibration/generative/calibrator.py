@@ -20,10 +20,10 @@ from narrowgauge.calibration.generative.finalist import TIMING_SHARE, FolderChec
 from narrowgauge.calibration.generative.fitting import Fitting
 from narrowgauge.calibration.generative.offers import Sites
 from narrowgauge.calibration.generative.trials import FolderTrials
+from narrowgauge.calibration.generative.trim_audio import TrimAudio, allows_trimming
 from narrowgauge.calibration.generative.workbench import BuiltFolder, FolderWorkbench
 from narrowgauge.calibration.holdout_record import HoldoutRecord, hashes_of_passages
 from narrowgauge.calibration.moves.encodings import COST_RESOLUTION, MIXED, Encodings
-from narrowgauge.calibration.moves.trim_audio import TrimAudio, allows_trimming
 from narrowgauge.calibration.stopwatch import CANDIDATE, FLOAT
 from narrowgauge.data.corpus import Corpus
 from narrowgauge.data.passages import Passage, originals

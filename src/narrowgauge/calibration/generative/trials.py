@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 from narrowgauge.calibration.contract import Job
 from narrowgauge.calibration.generative.offers import Sites
+from narrowgauge.calibration.generative.trim_audio import TrimAudio
 from narrowgauge.calibration.generative.workbench import BuiltFolder, FolderWorkbench
 from narrowgauge.calibration.moves.encodings import Encodings
-from narrowgauge.calibration.moves.trim_audio import TrimAudio
 from narrowgauge.data.passages import Passage
 from narrowgauge.errors import ModelError
 from narrowgauge.execution.agreement import errors_agree
