@@ -176,7 +176,11 @@ def test_tensorrt_gets_each_skip_rounded_and_the_main_branch_in_float(tmp_path):
         assert sqnr(path, again, IMAGES) > 25
         nodes = onnx.load(again).graph.node
         makers = {each.output[0]: each.op_type for each in nodes}
-        return [[makers.get(e) for e in node.input] for node in nodes if node.op_type == "Add"]
+        for node in nodes:  # in float16, casts and each bias are operators of their own
+            if node.op_type == "Cast" or node.name.endswith("/biased"):
+                makers[node.output[0]] = makers.get(node.input[0])
+        sums = (node for node in nodes if node.op_type == "Add" and "/biased" not in node.name)
+        return [[makers.get(e) for e in node.input] for node in sums]
 
     assert operands() == [["DequantizeLinear", "Conv"], ["Conv", "DequantizeLinear"]]
     assert operands(exclude="plain")[0] == [None, "Conv"]

@@ -50,6 +50,17 @@ def test_a_plan_for_another_platform_still_writes_its_model(tmp_path, name, writ
     assert off < 0.3 * change
 
 
+@pytest.mark.parametrize("platform", ["qnn", "webgpu"])
+def test_a_plan_for_an_accelerator_still_writes_its_model(tmp_path, platform):
+    """One has fixed shapes and unsigned 16-bit layers, and the other is in float16."""
+    model, folder = STORED.with_name("2") / "residual.onnx", STORED.with_name("5")
+    again = narrowgauge.apply(model, folder / f"{platform}.plan.json", tmp_path / "again.onnx")
+    with np.load(folder / f"{platform}.npz") as recorded:
+        found, exact = (run_bare(each, {"x": recorded["x"]})["y"] for each in (again.output, model))
+        off, change = (np.abs(each - recorded["y"]).mean() for each in (found, exact))
+    assert off <= change
+
+
 def test_a_plan_for_openvino_on_arm_still_writes_its_model(tmp_path):
     """Its weights are not bounded, so integer kernels would saturate on x86 without VNNI.
 

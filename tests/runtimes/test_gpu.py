@@ -49,5 +49,6 @@ def test_doctor_finds_the_gpus(vulkan):
     runtimes = {
         each["name"]: each["devices"] for each in run_json("doctor", env=vulkan)["runtimes"]
     }
-    assert [each["name"] for each in runtimes["onnxruntime"]] == ["cpu", "webgpu"]
+    gpus = [each for each in runtimes["onnxruntime"] if each["kind"] == "gpu"]
+    assert [(each["name"], each["is_emulated"]) for each in gpus] == [("webgpu", True)]
     assert "llvmpipe" in runtimes["litert"][1]["description"]
