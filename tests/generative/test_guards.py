@@ -172,8 +172,8 @@ def test_prompts_with_no_replies_are_scored_on_the_float_models(exported, tmp_pa
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"platform": "arm64"}, "--platform does not apply"),
-        ({"allow": "prune"}, "--allow does not apply"),
+        ({"platform": "arm64"}, "--platform arm64 does not apply"),
+        ({"allow": "prune"}, "takes only trim-audio"),
         ({"max_length": 500}, "160 positions"),
         ({"metric": "top1"}, "no metric 'top1'"),
         ({"exclude": "nothing"}, "No layer matches"),

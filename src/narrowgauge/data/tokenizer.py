@@ -21,7 +21,7 @@ _SETTINGS = (
     *("chat_template.jinja", "chat_template.json"),
 )
 _PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|endoftext|>", "</s>")
-_ADVICE = "Save the model's tokenizer with `save_pretrained`, or name one with --tokenizer."
+_ADVICE = "Save the model's tokenizer.json with `save_pretrained`, or name one with --tokenizer."
 _ANY_DAY = datetime(2025, 1, 1)
 """The date that chat templates are given, so that a sample is the same tomorrow."""
 
