@@ -119,9 +119,8 @@ class FileFinalist:
             self._sessions.clear()
             with as_a_trial(self.examination.workbench):
                 session = self.examination.workbench.load(self.plan, in_f32=in_f32)
-                if (
-                    self.examination.workbench.target.replica_runtime
-                ):  # a device may refuse what this machine took
+                # A device may refuse what this machine took.
+                if self.examination.workbench.target.replica_runtime:
                     session.client.load(session)
             self._sessions[in_f32] = session
         return self._sessions[in_f32]

@@ -11,12 +11,18 @@ import numpy as np
 import onnx_ir as ir
 
 from narrowgauge.formats.onnx.quantizing.editor import ModelEditor, array_of, attribute, operand
-from narrowgauge.formats.onnx.quantizing.patterns import Bindings, Pattern, maker, match, number
+from narrowgauge.formats.onnx.quantizing.patterns import (
+    GELU_GATE,
+    Bindings,
+    Pattern,
+    maker,
+    match,
+    number,
+)
 
 _ROOT = ("Sqrt", ("Add", ("ReduceMean:mean", ("Pow", "x", 2.0)), "epsilon"))
 _CUBIC = ("Add", "x", ("Mul", ("Pow", "x", 3.0), 0.044715))
 _TANH = ("Add", ("Tanh", ("Mul", _CUBIC, math.sqrt(2 / math.pi))), 1.0)
-_ERF = ("Add", ("Erf", ("Div", "x", math.sqrt(2))), 1.0)
 _HALF_TURN = ("Concat", ("Neg", ("Slice", "x")), ("Slice", "x"))
 
 
@@ -34,7 +40,7 @@ class Fuser:
             (("Mul", "scale", ("Mul", "x", ("Reciprocal", _ROOT))), self._rms_norm),
             (("Mul", "scale", ("Div", "x", _ROOT)), self._rms_norm),
             (("Mul", ("Mul", "x", 0.5), ("Add:tanh", *_TANH[1:])), self._gelu),
-            (("Mul", ("Mul", "x", _ERF), 0.5), self._gelu),
+            (("Mul", ("Mul", "x", GELU_GATE), 0.5), self._gelu),
             (("Reshape", ("Gemm:gemm", ("Reshape", "x"), "weights", "bias")), self._unflattened),
             (
                 (

@@ -1,6 +1,5 @@
 """Adds to a Network what a GPU or Qualcomm's HTP can run beyond the CPU's kernels."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ import onnx_ir as ir
 from narrowgauge.formats.onnx.constants import subgraphs_of
 from narrowgauge.formats.onnx.quantizing.editor import ModelEditor, array_of, is_standard, name_of
 from narrowgauge.formats.onnx.quantizing.network import SHAPE_READERS
-from narrowgauge.formats.onnx.quantizing.patterns import match
+from narrowgauge.formats.onnx.quantizing.patterns import GELU_GATE, match
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.float16 import LARGEST_FLOAT16
 from narrowgauge.quantize.network import QUANTIZED, Layer, Network, Role
@@ -20,11 +19,10 @@ HTP_OPERATORS = "htp-operators"
 """The rewrite that writes each layer as a plain QDQ group, in 8 or 16 bits, as QNN takes it."""
 
 _UNARY_ON_HTP = ("Clip", "Gelu", "ReduceMean", "Relu", "Resize", "Tanh")
-_ERF = ("Add", ("Erf", ("Div", "x", math.sqrt(2))), 1.0)
 _GELUS = (
-    ("Mul", ("Mul", "x", _ERF), 0.5),
-    ("Mul", ("Mul", "x", 0.5), _ERF),
-    ("Mul", "x", ("Mul", _ERF, 0.5)),
+    ("Mul", ("Mul", "x", GELU_GATE), 0.5),
+    ("Mul", ("Mul", "x", 0.5), GELU_GATE),
+    ("Mul", "x", ("Mul", GELU_GATE, 0.5)),
 )
 _FIXED_16_BIT_STEPS = {"Sigmoid": 2.0**-16, "Tanh": 2.0**-15}
 _SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)

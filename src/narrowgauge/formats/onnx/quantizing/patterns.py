@@ -18,6 +18,8 @@ An operator written as `Type:name` binds its own output too.
 """
 Bindings: TypeAlias = dict[str, ir.Value]
 
+GELU_GATE = ("Add", ("Erf", ("Div", "x", math.sqrt(2))), 1.0)
+"""The factor by which an exact GELU multiplies half of its input."""
 _COMMUTATIVE = ("Add", "Mul")
 
 
