@@ -1,17 +1,16 @@
-"""Calibrates in FOLDER, then kills the same run at random moments and runs it again.
+"""Calibrates in FOLDER, then kills the same run at evenly spread moments and runs it again.
 
+A moment is a count of operations on the run's files, so no clock decides what a kill leaves.
 Each run is a fork of this process, which has done the imports and has no threads.
 """
 
 import json
 import math
 import os
-import random
 import shutil
 import signal
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -24,15 +23,32 @@ from narrowgauge.measure.open_axes import PROBED
 from narrowgauge.quantize import rounding  # noqa: F401
 from tests.jobs.support import of_candidates, record_runs
 
+FILE_OPERATIONS = ("open", "os.rename", "os.remove")
+
 folder, kills = Path(sys.argv[1]), int(sys.argv[2])
 timing.NOISY_SPREAD, timing.disturbances_since = math.inf, lambda before: ()  # so all are kept
 timing.Ratio.in_doubt = False
 tempfile.gettempdir()  # its first call writes a trial file, which a kill could leave
 
 
-def start(place):
+def count_file_operations(place, fatal):
+    """Return a list that grows with each one. The process dies before the one of this number."""
+    operations = []
+
+    def note(event, arguments):
+        if event in FILE_OPERATIONS and str(arguments[0]).startswith(str(place)):
+            if len(operations) == fatal:
+                os.kill(os.getpid(), signal.SIGKILL)
+            operations.append(event)
+
+    sys.addaudithook(note)
+    return operations
+
+
+def start(place, fatal=None):
     if child := os.fork():
         return child
+    operations = count_file_operations(place, fatal)
     runs = record_runs(pytest.MonkeyPatch())
     result = calibrate(
         folder / "model.onnx",
@@ -45,12 +61,13 @@ def start(place):
         run_dir=place / "runs",
         output=place / "out.onnx",
     )
-    (place / "told.json").write_text(json.dumps([len(of_candidates(runs)), result.speedup]))
+    told = [len(of_candidates(runs)), result.speedup, len(operations)]
+    (place / "told.json").write_text(json.dumps(told))
     return os._exit(0)
 
 
 def finish(place):
-    """The runs of candidates that it took, and the speed-up."""
+    """The runs of candidates that it took, the speed-up, and the operations on files."""
     assert os.waitpid(start(place), 0)[1] == 0
     return json.loads((place / "told.json").read_text())
 
@@ -62,30 +79,20 @@ def with_recorded_timings(name):
     return folder / name
 
 
-def processor_seconds(child):
-    return int(Path(f"/proc/{child}/schedstat").read_text().split()[0]) / 1e9
-
-
-_, speedup = finish(folder / "first")
-before = sum(os.times()[2:4])
-whole, _ = finish(with_recorded_timings("whole"))
-seconds, trials = sum(os.times()[2:4]) - before, []
+_, speedup, _ = finish(folder / "first")
+whole, _, moments = finish(with_recorded_timings("whole"))
+trials = []
 for number in range(kills):
     place = with_recorded_timings(f"killed{number}")
-    moment, child = seconds * (number + random.Random(number).random()) / kills, start(place)
-    while not (ended := os.waitpid(child, os.WNOHANG)[0]) and processor_seconds(child) < moment:
-        time.sleep(0.002)
-    if not ended:
-        os.kill(child, signal.SIGKILL)
-        os.waitpid(child, 0)
+    _, status = os.waitpid(start(place, (moments - 1) * number // (kills - 1)), 0)
     output = place / "out.onnx"
     left = output.read_bytes() if output.exists() else None
     saved = sum(len(read_entry(each)) for each in place.glob("runs/scores-*.entry"))
     saved += (PROBED + 1) * len(list(place.glob("runs/batches-*.entry")))  # alone, and together
-    runs, its_speedup = finish(place)
+    runs, its_speedup, _ = finish(place)
     trials.append(
         {
-            "killed": not ended,
+            "killed": os.WIFSIGNALED(status),
             "saved": saved,
             "redone": saved + runs - whole,
             "same": (output.read_bytes(), its_speedup)

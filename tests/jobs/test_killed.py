@@ -37,7 +37,8 @@ def test_killed_at_twenty_moments_it_redoes_nothing_and_writes_the_same_model(mo
         check=True,
     )
     trials = json.loads(done.stdout)
-    assert len({each["saved"] for each in trials if each["killed"]}) > 3
+    assert all(each["killed"] for each in trials)
+    assert len({each["saved"] for each in trials}) > 3
     outcomes = [(t["redone"], t["same"], t["partial"], t["litter"]) for t in trials]
     assert outcomes == [(0, True, False, [])] * 20
     assert list(scratch.iterdir()) == []
