@@ -11,7 +11,7 @@ from narrowgauge.formats.onnx.exact_float16 import write_rounded
 from narrowgauge.platforms import onnxruntime
 from tests.calibrate.support import kernel, normal
 from tests.support.bare_runtimes import run_bare
-from tests.support.command import refusal, run_json
+from tests.support.command import refusal, run, run_json
 from tests.support.tiny_models import write_onnx
 
 PORTS = "g (float[1, 256] x) => (float[1, 256] y)"
@@ -103,3 +103,47 @@ def test_without_a_driver_it_stops_with_the_install_command(tmp_path):
     hidden = os.environ | {"VK_DRIVER_FILES": str(tmp_path / "none.json")}
     message = refusal("calibrate", model, "--data", data, "--platform", "webgpu", env=hidden)
     assert "[webgpu]" in message
+
+
+def test_a_sum_that_would_overflow_inside_its_operator_stays_in_float32(tmp_path, vulkan):
+    body = """[first] a = MatMul(x, u)  b = Mul(a, gain)  [norm] c = ReduceL2 <axes = [1]> (b)
+        d = Div(b, c)  [last] y = MatMul(d, v)"""
+    result = for_webgpu(written(tmp_path, body, gain=100), vulkan)
+    chosen = precisions(result["layers"])
+    assert result["verdict"] == "met"
+    assert (chosen["norm"], chosen["last"]) == ("float", "float16")
+    assert not any(attempt["failure"] for attempt in result["attempts"])
+
+
+def test_compare_shows_an_overflow_that_the_cpu_would_hide(tmp_path):
+    ports = "g (float[1, 256] x) => (float[1, 256] y)"
+    wide = write_onnx(tmp_path / "a.onnx", f"{ports} {{ b = Mul(x, x)  y = Sqrt(b) }}", {})
+    body = "a = Cast <to = 10> (x)  b = Mul(a, a)  c = Sqrt(b)  y = Cast <to = 1> (c)"
+    narrow = write_onnx(tmp_path / "b.onnx", f"{ports} {{ {body} }}", {})
+    options = {"metric": "relative-error", "threshold": 1}
+    quiet, loud = (
+        narrowgauge.compare(wide, narrow, gain * normal(40, 256), **options) for gain in (1, 300)
+    )
+    assert quiet.drop < 0.1
+    assert loud.verdict == "keep-float"
+
+
+def test_a_model_with_float16_ports_is_taken(tmp_path, vulkan):
+    text = "g (float16[1, 256] x) => (float16[1, 256] y) { a = Relu(x)  y = MatMul(a, u) }"
+    model = write_onnx(tmp_path / "half.onnx", text, {"u": MATRICES["u"].astype(np.float16)})
+    assert for_webgpu(model, vulkan, "--objective", "size")["verdict"] in ("met", "inconclusive")
+
+
+def test_an_emulated_device_is_named_however_it_was_asked_for(tmp_path, vulkan):
+    model = written(tmp_path, CANCELLING, shift=1)
+    np.save(data := tmp_path / "x.npy", normal(40, 256))
+    flags = ["--data", data, "--device", "gpu", "--no-search", "--output", tmp_path / "out.onnx"]
+    assert "software driver" in run_json("calibrate", model, *flags, env=vulkan)["ran_on"]
+    timed = run("benchmark", model, "--device", "webgpu", "--iterations", 2, env=vulkan)
+    assert "emulates webgpu" in timed.stderr
+
+
+def test_a_platform_refuses_another_kind_of_device(tmp_path):
+    model = written(tmp_path, CANCELLING, shift=1)
+    with pytest.raises(narrowgauge.OptionError, match="sets --device itself"):
+        narrowgauge.calibrate(model, normal(8, 256), platform="web", device="gpu")

@@ -76,3 +76,14 @@ def test_a_model_that_is_wrong_on_the_emulator_is_not_delivered(calibrate, monke
     result = calibrate(threshold=10)
     assert (result.verdict, result.output) == ("keep-float", None)
     assert "HTP emulator" in result.summary
+
+
+def test_a_model_whose_layers_all_leave_the_npu_is_not_delivered(tmp_path):
+    needs.module("onnxruntime_qnn")
+    shape = "float[1, 2, 2, 2, 2, 96]"  # the HTP takes no more than five axes
+    text = f"g ({shape} x) => ({shape} y) {{ [only] y = MatMul(x, u) }}"
+    model = write_onnx(tmp_path / "float.onnx", text, {"u": kernel(96, 96)})
+    options = {"platform": "qnn", "output": tmp_path / "out.onnx"}
+    result = narrowgauge.calibrate(model, normal(60, 2, 2, 2, 2, 96), **options)
+    assert result.output is None
+    assert "every layer is left to the CPU" in result.summary

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import narrowgauge
-from narrowgauge import OptionError
+from narrowgauge import OptionError, formats
+from narrowgauge.calibration.workbench.building import Workbench
 from narrowgauge.calibration.workbench.trials import MeasuredTrials
-from narrowgauge.formats.cascades import join_stages
+from narrowgauge.formats.cascades import is_cascade, join_stages
 from narrowgauge.measure.timing import Ratio, Timing, Timings, WarmUp
 from narrowgauge.passes.resizing import Resizing, shrink_input
 from narrowgauge.quantize.plan import Plan, Stage
@@ -57,13 +58,17 @@ def joined(tmp_path, suffix, least_gaps, batch):
     needs.module(RUNTIMES[suffix])
     build = dense_tflite if suffix == ".tflite" else dense
     models = [build(tmp_path / str(n), 0.3 * n, batch) for n in range(len(least_gaps), -1, -1)]
+    join(models, suffix, least_gaps, path := tmp_path / f"c{suffix}")
+    return models, path
+
+
+def join(models, suffix, least_gaps, path):
     files = [written(opened(model, suffix), model.parent, suffix) for model in models]
     empty = {"model_sha256": "", "platform": "", "rewrites": (), "layers": {}, "scales": {}}
     plan = Plan(format=FORMATS[suffix], activation_type="uint8", **empty)
     stages = tuple(Stage(plan=plan, output="logits", least_gap=gap) for gap in least_gaps)
 
-    join_stages(plan.model_copy(update={"stages": stages}), files, path := tmp_path / f"c{suffix}")
-    return models, path
+    join_stages(plan.model_copy(update={"stages": stages}), files, path)
 
 
 @pytest.mark.parametrize("least_gaps", [(2.0,), (4.0, 2.0), (0.0,), (1e9,)])
@@ -192,3 +197,69 @@ def test_benchmark_finds_the_share_of_each_exit_from_the_file_alone(tmp_path, su
     assert [each.share for each in cascade.exits] == pytest.approx(expected)
     assert cascade.slowest_ms > 0
     assert (plain.exits, plain.slowest_ms) == ((), None)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize(("port", "shape"), [("float[K] t", (1,)), ("float t", ())])
+def test_an_input_without_a_row_for_each_sample_goes_on_whole(tmp_path, suffix, port, shape):
+    needs.module(RUNTIMES[suffix])
+    text = f"""g (float[N, 64] x, {port}) => (float[N, 5] logits) {{
+        h = MatMul(x, w)  logits = Mul(h, t) }}"""
+    models = []
+    for seed in (1, 2):
+        (folder := tmp_path / str(seed)).mkdir()
+        models.append(write_onnx(folder / "model.onnx", text, {"w": normal(64, 5, seed=seed)}))
+    join(models, suffix, [4.0], path := tmp_path / f"c{suffix}")
+
+    inputs = {"x": normal(12, 64), "t": np.ones(shape, np.float32)}
+    first, last = (run_bare(model, inputs)["logits"] for model in models)
+    is_sure = gaps_of(first) >= 4
+    assert 0 < is_sure.sum() < 12
+    expected = np.where(is_sure[:, None], first, last)
+    np.testing.assert_allclose(run_bare(path, inputs)["logits"], expected, atol=1e-4)
+
+
+@pytest.mark.usefixtures("_drafts_are_cheap")
+@pytest.mark.parametrize(
+    ("ending", "cause"), [("Softmax", "probabilities"), ("Log", "NaN"), ("Neg", "class order")]
+)
+def test_a_draft_that_cannot_serve_is_left_out_with_the_cause(tmp_path, ending, cause):
+    model = dense(tmp_path / "a", 0)
+    text = DENSE.format(n="N", x="x", y="logits").replace(
+        "logits = MatMul(r, own)", f"z = MatMul(r, own)  logits = {ending}(z)"
+    )
+    weights = {"shared": normal(64, 256) / 8, "own": normal(256, 5, seed=1) / 3}
+    draft = write_onnx(tmp_path / "draft.onnx", text, weights)
+    inputs, labels = labelled(model)
+
+    result = narrowgauge.calibrate(
+        model, inputs, labels=labels, draft=draft, output=tmp_path / "o.onnx", **OPTIONS
+    )
+
+    assert not result.exits
+    assert any("draft was not used" in note and cause in note for note in result.notes)
+
+
+@pytest.mark.usefixtures("_drafts_are_cheap")
+def test_batches_are_timed_with_different_rows_and_the_slowest_path_with_shut_gates(
+    tmp_path, monkeypatch
+):
+    timer, timed = Workbench.timer, []
+
+    def recorded(workbench, sessions, feeds=()):
+        for session in sessions.values():
+            if is_cascade(formats.load(session.model)):
+                timed.append((feeds[0]["x"], session.run(feeds[0])["logits"]))
+        return timer(workbench, sessions, feeds)
+
+    monkeypatch.setattr(Workbench, "timer", recorded)
+    model, draft = dense(tmp_path / "a", 0), dense(tmp_path / "b", 0.5)
+    inputs, labels = labelled(model)
+    options = {"labels": labels, "draft": draft, "shape": "16,64", **OPTIONS}
+
+    result = narrowgauge.calibrate(model, inputs, output=tmp_path / "o.onnx", **options)
+
+    assert result.exits
+    *means, (rows, answers) = timed
+    assert [len(np.unique(batch, axis=0)) for batch, _ in means] == [16] * max(len(means), 1)
+    np.testing.assert_allclose(answers, run_bare(model, {"x": rows})["logits"], atol=0.3)

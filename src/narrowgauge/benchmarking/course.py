@@ -18,6 +18,7 @@ from narrowgauge.options.context import Context
 from narrowgauge.options.machine import host_of
 from narrowgauge.report.benchmark import Benchmark, LayerTime, TimedModel, as_csv
 from narrowgauge.report.layers import Evidence
+from narrowgauge.runtimes.devices import emulation_note, is_emulated
 from narrowgauge.scratch import scratch_folder
 
 _SECONDS_EACH = 3.0
@@ -35,6 +36,8 @@ def benchmark(models: Sequence[Model], options: BenchmarkOptions, context: Conte
         seconds, iterations = options.seconds or _SECONDS_EACH, options.benchmark_iterations_count
         timings = subjects[0].time_in_turns(named, seconds, iterations)
         _warn_of_noise(timings, machine.address)
+        for device in {own.device for own in subjects if is_emulated(own.runtime, own.device)}:
+            logging.getLogger(__name__).warning(emulation_note(device))
         baselines = {subject.batch: name for name, subject in reversed(named.items())}
         by_means = any(subject.work_varies for subject in subjects)
         rows = tuple(

@@ -26,7 +26,7 @@ SampleOpener: TypeAlias = Callable[[Sequence[Port], Shapes], AbstractContextMana
 _FEEDS, _FEEDS_IF_WORK_VARIES = 8, 128
 _SAMPLES_COMPARED = 5
 _BATCHES_SORTED = 16
-_FEEDS_BY_MILLISECONDS = ((5, 32), (60, 8), (float("inf"), 4))
+_FEEDS_BY_MILLISECONDS = ((5, 32), (60, 8), (250, 4), (float("inf"), 2))
 """Pairs of milliseconds and a count: a model quicker than that is timed on so many feeds."""
 _DATA_DEPENDENT = {
     *("if", "loop", "while", "scan", "tensoriterator"),

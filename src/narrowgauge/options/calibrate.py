@@ -225,7 +225,11 @@ class CalibrateOptions(
         runtime, device = (runtimes.WEB, "cpu") if platform == WEB else ("onnxruntime", platform)
         for flag, given, fitting in (
             ("--runtime", self.runtime_name, (runtime, "onnxruntime")),
-            ("--device", self.device and self.device.lower(), (device, "gpu", "npu")),
+            (
+                "--device",
+                self.device and self.device.lower(),
+                (device, {"webgpu": "gpu", "qnn": "npu"}.get(device)),
+            ),
         ):
             if given and given not in fitting:
                 raise OptionError(f"--platform {platform} sets {flag} itself. Leave that out.")

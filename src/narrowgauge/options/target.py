@@ -37,6 +37,12 @@ class Target:
         return self.runtime.name == runtimes.WEB
 
     @property
+    def web_setting(self) -> str | None:
+        """Say what stands in for a browser, if this is the browser's runtime."""
+        setting = f"onnxruntime-web {self.runtime.version} under Node, on one thread"
+        return setting if self.is_web else None
+
+    @property
     def is_on_cpu_clock(self) -> bool:
         """Say whether its work shows on the CPU clock of the process that times it."""
         return self.load_options.device == "cpu" and not self.is_web

@@ -72,8 +72,9 @@ def choose_platform(
         return replace(own_table, name=wanted if is_older else own_name, saturates=is_bounded)
     is_at_hand = wanted == HOST or (wanted == own_name and wanted in (_X86_VNNI, *ON_OWN_DEVICE))
     table = own_table if is_at_hand else _table_for_elsewhere(wanted, runtime)
-    is_bounded = table.is_inexact_without_vnni and wanted not in (_X86_VNNI, onnxruntime.QNN.name)
-    return replace(table, name=wanted, saturates=is_bounded)
+    is_bounded = table.is_inexact_without_vnni and wanted != _X86_VNNI and not table.is_npu
+    name = own_name if wanted == HOST and own_name in onnxruntime.ACCELERATORS else wanted
+    return replace(table, name=name, saturates=is_bounded)
 
 
 def _table_for_elsewhere(name: str, runtime: str) -> Platform:

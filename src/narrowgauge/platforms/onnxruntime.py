@@ -161,6 +161,7 @@ QNN = Platform(
     activation_type="uint8",
     has_own_kernels=True,
     rewrites=("htp-operators",),
+    is_npu=True,
     input_shapes={},
 )
 

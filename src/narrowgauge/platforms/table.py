@@ -111,6 +111,8 @@ class Platform:
     """Optional exact rewrites, by the format's names for them, that make this runtime faster."""
     emulator: str | None = None
     """The emulated device on which finalists are tried, where the CPU stands in for scoring."""
+    is_npu: bool = False
+    """Whether it should take the whole graph, and computes floats more coarsely than a CPU."""
     input_shapes: Mapping[str, tuple[int, ...]] | None = None
     """The shapes that open inputs are fixed to. It is None unless the platform needs that."""
 
@@ -133,7 +135,12 @@ class Platform:
     def with_standard_operators(self) -> "Platform":
         """Return the table with schemes that add no operator that only this runtime has."""
         schemes = {
-            objective: tuple(replace(scheme, runtime_operators=False) for scheme in listed)
+            objective: tuple(
+                replace(scheme, runtime_operators=False)
+                for scheme in listed
+                # A GPU gains from narrow weights only through its own kernel.
+                if not (scheme.float16 and scheme.runtime_operators)
+            )
             for objective, listed in self.schemes.items()
         }
         rewrites = tuple(name for name in self.rewrites if name != "matmul-n-bits")

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Set
 import numpy as np
 
 from narrowgauge.platforms.table import Precision
+from narrowgauge.quantize.minimum_cut import source_side
 from narrowgauge.quantize.network import Layer, Network, Role
 from narrowgauge.quantize.plan import Plan
 from narrowgauge.quantize.statistics import Statistics
@@ -23,7 +24,7 @@ _HEADROOM = 4
 def objection_to_float16(layer: Layer, statistics: Statistics | None) -> str:
     """Say why the layer cannot compute in float16, or return "" if it can."""
     if Precision.FLOAT16 not in layer.precisions:
-        return "has no float16 form, works on sizes, or has a constant that float16 cannot hold"
+        return "has no float16 form, takes long sums, works on sizes, or has an extreme constant"
     seen = (statistics[name] for name in tensors_of(layer) if statistics and name in statistics)
     if any(max(-tensor.low, tensor.high) * _HEADROOM > LARGEST_FLOAT16 for tensor in seen):
         return "carries values that could overflow float16"
@@ -58,8 +59,6 @@ def with_fewest_casts(network: Network, able: Set[str], settled: Set[str]) -> se
 
     A tensor takes one cast however many read it, so each is a hyperedge (Lawler, 1973).
     """
-    from scipy.sparse import csgraph, csr_array  # slow to import
-
     float32, float16, free = 0, 1, sorted(able - settled)
     numbers = dict.fromkeys(settled, float16) | {name: n for n, name in enumerate(free, 2)}
     tensors, count = _ends(network), len(free) + 2
@@ -70,10 +69,7 @@ def with_fewest_casts(network: Network, able: Set[str], settled: Set[str]) -> se
             edges += [(end, count, never_cut), (count + 1, end, never_cut)]
         count += 2
     tails, heads, capacities = np.array(edges, np.int32).reshape(-1, 3).T
-    graph = csr_array((capacities, (tails, heads)), shape=(count, count))
-    spare = graph - csgraph.maximum_flow(graph, float32, float16).flow
-    # Only what the flow can still reach must be in float32, so float16 wins each tie.
-    in_float32 = set(csgraph.breadth_first_order(spare > 0, float32, return_predecessors=False))
+    in_float32 = set(source_side(tails, heads, capacities, source=float32, sink=float16))
     return {name for name in able if numbers[name] not in in_float32}
 
 

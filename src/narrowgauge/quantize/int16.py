@@ -12,7 +12,6 @@ from narrowgauge.quantize.network import UNBOUNDED, Layer, Network, Role
 from narrowgauge.quantize.plan import Scale
 from narrowgauge.quantize.ranges import Range
 
-_INT16 = Precision.INT16_ACTIVATIONS
 _LARGEST, _UNSIGNED_STEPS = 32767, 65535
 _HEADROOM = 2.0
 """One bit of the sixteen is spent on never clipping what later samples bring."""
@@ -24,11 +23,15 @@ def with_weightless_in_int16(
     network: Network, fallbacks: Mapping[str, Precision]
 ) -> dict[str, Precision]:
     """Return the fallbacks, with 16 bits for the layers that have them and for those between."""
-    others = {name: rung for name, rung in fallbacks.items() if rung is not _INT16}
-    able = {
-        name for name in fallbacks.keys() - others if _INT16 in network.by_name[name].precisions
+    others = {
+        name: rung for name, rung in fallbacks.items() if rung is not Precision.INT16_ACTIVATIONS
     }
-    return dict.fromkeys(_with_weightless(network, able), _INT16) | others
+    able = {
+        name
+        for name in fallbacks.keys() - others
+        if Precision.INT16_ACTIVATIONS in network.by_name[name].precisions
+    }
+    return dict.fromkeys(_with_weightless(network, able), Precision.INT16_ACTIVATIONS) | others
 
 
 def _with_weightless(network: Network, fallbacks: Collection[str]) -> set[str]:
@@ -111,7 +114,11 @@ def uint16_scales(
 ) -> dict[str, Scale]:
     """Return a scale and zero point for each tensor of an int16 layer, where those are unsigned."""
     scales: dict[str, Scale] = {}
-    for layer in (layer for layer in network.layers if precisions.get(layer.name) is _INT16):
+    for layer in (
+        layer
+        for layer in network.layers
+        if precisions.get(layer.name) is Precision.INT16_ACTIVATIONS
+    ):
         for name in layer.inputs:
             if name not in scales:
                 scales[name] = _unsigned(extremes(name), UNBOUNDED)

@@ -26,6 +26,16 @@ def find_device(runtime: Runtime, name: str, extensions: Sequence[Path] = ()) ->
     return matches[0].name if matches else None
 
 
+def is_emulated(runtime: Runtime, device: str) -> bool:
+    """Say whether software on the CPU stands in for this device."""
+    return device != "cpu" and any(d.is_emulated for d in runtime.devices() if d.name == device)
+
+
+def emulation_note(device: str) -> str:
+    """Say that an emulated device's times mean nothing."""
+    return f"The CPU emulates {device} here, so the times say nothing of a real device."
+
+
 def unavailable_devices(runtime: Runtime) -> Mapping[Device, str]:
     """Return the devices that the runtime lists but cannot start, with its reasons."""
     reasons: Mapping[Device, str] = getattr(runtime, "unavailable_devices", dict)()

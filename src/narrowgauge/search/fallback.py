@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from narrowgauge.platforms.onnxruntime import QNN
 from narrowgauge.platforms.table import Precision, Scheme
 from narrowgauge.quantize import work
 from narrowgauge.quantize.float16 import tensors_of
@@ -94,9 +93,8 @@ class Fallback(ConfigMove):
 
     def is_suspect(self, choice: Choice) -> bool:
         """Suspect float on the HTP, whose float16 is coarser than the float32 that scores it."""
-        return (
-            choice.value is Precision.FLOAT and self.planning.planner.platform.emulator == QNN.name
-        )
+        platform = self.planning.planner.platform
+        return choice.value is Precision.FLOAT and platform.is_npu and bool(platform.emulator)
 
     def apply(self, config: Config, choices: Mapping[str, Hashable]) -> Config:
         sharers, unreached = (

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from narrowgauge.graph.tensor import Array
+from narrowgauge.quantize.minimum_cut import source_side
 from narrowgauge.search.candidates import TIE
 from narrowgauge.search.recipes import Choice, Offer, Recipe
 
@@ -136,15 +137,10 @@ class Path:
 
 def _minimum_cut(values: Array, tails: Array, heads: Array, costs: Array) -> Array:
     """Choose the sites to change by a minimum cut, counting each border between changed and not."""
-    from scipy.sparse import csgraph, csr_array  # slow to import
-
     # The changed sites are those on the source's side. The last site never is, so it is the sink.
     source, sink, sites = len(values), len(values) - 1, np.arange(len(values))
     tails = np.concatenate([tails, np.where(values < 0, source, sites)])
     heads = np.concatenate([heads, np.where(values < 0, sites, sink)])
     costs = np.concatenate([costs, np.abs(values)])
-    capacities = (costs / costs.sum() * np.iinfo(np.int32).max).astype(np.int32)
-    graph = csr_array((capacities, (tails, heads)), shape=(source + 1, source + 1))
-    spare = graph - csgraph.maximum_flow(graph, source, sink).flow
-    reached = csgraph.breadth_first_order(spare > 0, source, return_predecessors=False)
-    return np.isin(sites, reached)
+    capacities = costs / costs.sum() * np.iinfo(np.int32).max
+    return np.isin(sites, source_side(tails, heads, capacities, source, sink))

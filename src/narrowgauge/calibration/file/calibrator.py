@@ -350,10 +350,18 @@ class FileCalibrator:
         self, preview: Preview, error_for: Callable[[Preview], OutputError], tolerance: float
     ) -> Emulation | None:
         """Set up the check on the platform's emulator, if it has one."""
-        if device := self._platform.emulator:
-            error = error_for(preview)
+        if self._platform.emulator:
+            samples, positions = self.workload.calibration, self.samples.calibration
+            if self._job.options.search:
+                samples, positions = self.workload.checking, self.samples.search
             self._emulation = Emulation(
-                self._job, self.workbench, device, preview, error, tolerance
+                self._job,
+                self.workbench,
+                self._platform,
+                samples,
+                positions,
+                error_for(preview),
+                tolerance,
             )
         return self._emulation
 
@@ -451,6 +459,12 @@ class FileCalibrator:
             if self._has_gates and walk and gated.isdisjoint(self._obstacles):
                 has_place = True
             yield notes.nothing_spent(allow, has_place, self._obstacles)
+        for move in self._planning.moves:
+            is_unused = not (
+                winner and any(map(cascade.is_draft, cascade.stages_of(winner.recipe)))
+            )
+            if isinstance(move, Cascade) and move.about_draft and is_unused:
+                yield f"The draft was not used. {move.about_draft}"
 
     def _moves_worth_trying(self, decision: Decision) -> str | None:
         """Suggest --allow for a model that uses little of its threshold."""

@@ -103,14 +103,13 @@ class FileDescriber:
         """Say what ran where, for a platform that is not simply the CPU at hand."""
         platform, target = self.planning.planner.platform, self.workbench.target
         if target.is_web:
-            return f"onnxruntime-web {target.runtime.version} under Node, on one thread"
+            return target.web_setting
         if platform.is_this_machine or platform.name not in onnxruntime.ACCELERATORS:
             return None
         rounding = ", with float16 rounding" if NARROW_TO_FLOAT16 in plan.rewrites else ""
         tried = f"not run on {platform.name}"
-        if platform.emulator and emulated and not emulated.refusal:
-            whole = ", wholly" if platform.emulator == "qnn" and not emulated.off_device else ""
-            tried = f"{emulated.samples} samples on {TITLES[platform.emulator]}{whole}"
+        if platform.emulator and emulated:
+            tried = emulated.in_words(TITLES[platform.emulator])
         return f"scored on the CPU{rounding}; {tried}; no speed measured"
 
     def _profiled(self, path: Path, network: Network) -> list[Kernel]:

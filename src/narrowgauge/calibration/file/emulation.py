@@ -12,15 +12,20 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from narrowgauge.calibration import cache_keys
 from narrowgauge.calibration.contract import Job
 from narrowgauge.calibration.workbench.building import Workbench
+from narrowgauge.calibration.workbench.trials import layers_of
+from narrowgauge.data.dataset import Dataset
 from narrowgauge.errors import ModelError, RuntimeLostError
 from narrowgauge.execution.client import Client, WorkerSession
 from narrowgauge.measure.checks import Check
 from narrowgauge.measure.inference import Runnable, infer
-from narrowgauge.measure.metric import Preview
 from narrowgauge.measure.output_error import OutputError
+from narrowgauge.platforms.table import Platform
+from narrowgauge.quantize.network import Role
 from narrowgauge.quantize.plan import Plan
+from narrowgauge.terminal import some
 
 TITLES = {"qnn": "the HTP emulator", "webgpu": "WebGPU's software driver"}
 SHARE_OF_BUDGET = 0.08
@@ -41,6 +46,17 @@ class Emulated(NamedTuple):
     off_device: Sequence[str] = ()
     """The operators that an NPU leaves to the CPU."""
     refusal: str = ""
+    is_whole: bool = False
+    """Whether it loaded with the CPU's fallback switched off."""
+
+    def in_words(self, emulator: str) -> str:
+        """Say what ran on the emulator of this title."""
+        if self.refusal or not math.isfinite(self.error):
+            return f"failed on {emulator}"
+        tried = f"{self.samples} samples on {emulator}"
+        if self.off_device:
+            return f"{tried}, which left {len(self.off_device)} of the operators to the CPU"
+        return f"{tried}, wholly" if self.is_whole else tried
 
 
 @dataclass
@@ -49,8 +65,10 @@ class Emulation:
 
     job: Job
     workbench: Workbench
-    device: str
-    preview: Preview
+    platform: Platform
+    samples: Dataset
+    positions: Sequence[int]
+    """The samples to try, as far as the time allows. None of them is held out."""
     error: OutputError
     tolerance: float
     outcomes: dict[str, Emulated] = field(default_factory=dict)
@@ -58,9 +76,9 @@ class Emulation:
 
     def check(self, plan: Plan, on_cpu: Callable[[], Runnable]) -> Check:
         """Compare the model's error on the emulator with its error on the CPU."""
-        digest, title = plan.digest(), TITLES[self.device]
-        inputs = [sample.inputs for sample, _ in self.preview]
-        cache = self.workbench.cache.within(digest, self.device, inputs, self.error.names)
+        digest, title = plan.digest(), TITLES[self.platform.name]
+        cache = cache_keys.statistics_cache(self.workbench.cache, self.samples, self.positions)
+        cache = cache.within(digest, title, self.error.names)
         with self.job.progress.step(f"Trying it on {title}"):
             stored = cache.once("checks", lambda: self._tried(plan, on_cpu)._asdict())
         outcome = Emulated(**stored)
@@ -76,36 +94,41 @@ class Emulation:
         patience = options.timeout_seconds or _PATIENCE
         with closing(self.workbench.target.client(options.isolate, patience)) as client:
             try:
-                session, off_device = self._loaded(client, plan)
+                session, is_whole, off_device = self._loaded(client, plan)
                 errors = self._errors(
                     session, min(_SECONDS, self.job.budget.share(SHARE_OF_BUDGET))
                 )
             except ModelError as cause:
                 return Emulated(0, math.inf, 0.0, refusal=str(cause.args[0]).rstrip("."))
-        usual = self._errors(on_cpu(), math.inf, len(errors))
-        return Emulated(len(errors), statistics.mean(errors), statistics.mean(usual), off_device)
+        error, usual = map(statistics.mean, (errors, self._errors(on_cpu(), math.inf, len(errors))))
+        return Emulated(len(errors), error, usual, off_device, is_whole=is_whole)
 
-    def _loaded(self, client: Client, plan: Plan) -> tuple[WorkerSession, list[str]]:
-        """Load the written file. On an NPU, also name the operators that it does not take."""
-        workbench = self.workbench
+    def _loaded(self, client: Client, plan: Plan) -> tuple[WorkerSession, bool, list[str]]:
+        """Load the written file. Also say whether an NPU takes it whole, or what it leaves."""
+        workbench, is_npu = self.workbench, self.platform.is_npu
         path, options = workbench.build(plan), workbench.deployed.options
-        options = replace(options, device=self.device, shapes={})
+        options = replace(options, device=self.platform.name, shapes={})
         # On a GPU it is normal for the CPU to work out sizes.
-        session = client.session(path, replace(options, without_cpu=self.device == "qnn"))
+        session = client.session(path, replace(options, without_cpu=is_npu))
         try:
             client.load(session)
         except RuntimeLostError:
             raise
         except ModelError:
             kernels = client.profile(path, options, workbench.timed_inputs, 0)
-            on_cpu = (kernel for kernel in kernels if kernel.device == "cpu")
+            on_cpu = [kernel for kernel in kernels if kernel.device == "cpu"]
+            network = workbench.source.network
+            weighted = {layer.name for layer in network.layers if layer.role is Role.WEIGHTED}
             names = [f"{kernel.type} {kernel.name}" for kernel in on_cpu]
-            return client.session(path, options), names
-        return session, []
+            if weighted and weighted <= {name for k in on_cpu for name in layers_of(k, network)}:
+                raise ModelError(f"every layer is left to the CPU: {some(names)}") from None
+            return client.session(path, options), False, names
+        return session, is_npu, []
 
     def _errors(self, model: Runnable, seconds: float, most: int | None = None) -> list[float]:
         errors, started = list[float](), time.monotonic()
-        for sample, expected in self.preview[:most]:
+        samples = self.samples.read(self.positions[:most])
+        for sample, expected in infer(self.workbench.reference, samples):
             ((_, outputs),) = infer(model, [sample])
             errors.append(self.error.relative(sample, outputs, expected))
             if len(errors) >= _FEWEST_SAMPLES and time.monotonic() - started > seconds:

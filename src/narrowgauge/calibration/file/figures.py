@@ -1,15 +1,18 @@
 """Builds a result's figures for each layer of a model file."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from narrowgauge.calibration.moves.cascade import Cascade, stages_of
-from narrowgauge.calibration.stopwatch import Speed
+from narrowgauge.calibration.stopwatch import CANDIDATE, FLOAT, Speed
+from narrowgauge.calibration.workbench.building import SECONDS_EACH, Workbench
 from narrowgauge.calibration.workbench.exits import StageRunner
 from narrowgauge.calibration.workbench.trials import layers_of
 from narrowgauge.graph.work import Work
+from narrowgauge.measure.timing import Timings
 from narrowgauge.platforms.table import Precision
 from narrowgauge.quantize.float16 import has_block_kernel
 from narrowgauge.quantize.network import QUANTIZED, Network
@@ -116,5 +119,20 @@ def paths_of(
             Exit(name=name, share=count / counts.sum())
             for name, count in zip(names, counts, strict=True)
         ],
-        "slowest_ms": max(speed.timings[speed.name].phases),
+        "slowest_ms": speed.timings[FLOAT].median_ms
+        / _speedup_if_never_sure(plan, held_out.workbench),
     }
+
+
+def _speedup_if_never_sure(cascade: Plan, workbench: Workbench) -> float:
+    """Time a copy whose gates pass every row on, since perhaps no sample took that path."""
+    never = {"least_gap": float(np.finfo(np.float32).max)}
+    stages = tuple(stage.model_copy(update=never) for stage in cascade.stages)
+    unsure, stopwatch = cascade.model_copy(update={"stages": stages}), workbench.stopwatch
+
+    def timed() -> Timings:
+        timer = workbench.timer({CANDIDATE: workbench.load(unsure)}, [workbench.timed_inputs])
+        return stopwatch.time(timer, [FLOAT, CANDIDATE], 2 * SECONDS_EACH, math.inf)
+
+    timings = stopwatch.remembered(workbench.timing_cache(unsure.digest()), timed)
+    return timings.ratio(CANDIDATE, FLOAT).value

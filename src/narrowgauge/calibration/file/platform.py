@@ -13,6 +13,7 @@ from narrowgauge.options.calibrate import CalibrateOptions
 from narrowgauge.options.target import Target
 from narrowgauge.platforms.choice import ON_OWN_DEVICE, choose_platform, saturates, with_io_type
 from narrowgauge.platforms.table import Platform
+from narrowgauge.runtimes.devices import is_emulated
 
 
 def platform_of(model: Path, target: Target, options: CalibrateOptions) -> tuple[Platform, Target]:
@@ -24,9 +25,7 @@ def platform_of(model: Path, target: Target, options: CalibrateOptions) -> tuple
     platform = with_io_type(platform, options.io_type)
     if options.search and any(saturates(scorer.cpu, platform) for scorer in (HERE, machine)):
         platform = replace(platform, saturates=True)  # whatever it is for, these score the accuracy
-    if device in ON_OWN_DEVICE and any(
-        own.is_emulated for own in target.runtime.devices() if own.name == device
-    ):
+    if device in ON_OWN_DEVICE and is_emulated(target.runtime, device):
         platform = replace(platform, is_this_machine=False, has_own_kernels=True, emulator=device)
         target = replace(target, load_options=target.load_options.on_the_cpu())
     if platform.input_shapes is not None:

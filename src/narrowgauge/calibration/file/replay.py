@@ -48,9 +48,10 @@ def replay(
                     given, model, own.format, own.rewrites, scratch, True
                 )
             if sha256 != own.model_sha256:
+                wanted = "float model" if given is model else "draft"
                 raise OptionError(
                     f"The plan {plan_path} was made for another model than {given}. "
-                    "Give the float model that was calibrated, or calibrate this one."
+                    f"Give the {wanted} that was calibrated, or calibrate this one."
                 )
             delivery.protect(files)
             writers.append(partial(_edited(source, own, plan_path).write, own))

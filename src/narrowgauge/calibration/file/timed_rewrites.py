@@ -73,7 +73,7 @@ def _speedup(workbench: Workbench, source: Source, most_seconds: float) -> Ratio
         rows = range(1 if mask is None else len(mask))
         if not all(_agree(inputs, row, actual, expected) for row in rows):
             return None
-        timer = workbench.timer({CANDIDATE: session})
+        timer = workbench.timer({CANDIDATE: session}, [inputs])
         timings = stopwatch.remembered(
             workbench.timing_cache(source.rewrites),
             lambda: stopwatch.time(timer, [FLOAT, CANDIDATE], SECONDS_EACH, most_seconds),

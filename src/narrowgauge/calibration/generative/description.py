@@ -101,6 +101,7 @@ class FolderDescriber:
             "moves": moves,
             "layers": list(self._layers(picks)),
             "needs_vnni": False,
+            "ran_on": self.workbench.model.target.web_setting,
             "unreached": [
                 matrix.name
                 for site, choices in zip(self.sites.sites, self.sites.choices, strict=True)

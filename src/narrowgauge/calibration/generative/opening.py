@@ -13,6 +13,7 @@ from narrowgauge.execution.client import Client
 from narrowgauge.generation.checkpoint import Checkpoint
 from narrowgauge.generation.passage_runner import PassageRunner
 from narrowgauge.options.target import runtimes_for
+from narrowgauge.runtimes.devices import is_emulated
 from narrowgauge.scratch import scratch_folder
 
 _PASSAGES_AT_ONCE, _PASSAGES_AT_ONCE_ON_A_BUDGET = 8, 2
@@ -25,6 +26,11 @@ def open_calibrator(job: Job, model: Checkpoint, stack: ExitStack) -> FolderCali
         raise OptionError(
             f"A folder keeps its format, so leave out --runtime {runtime}. For an IR, "
             "calibrate what `optimum-cli export openvino` writes."
+        )
+    if is_emulated(model.target.runtime, device := model.target.load_options.device):
+        raise OptionError(
+            f"The CPU emulates {device} here, which is too slow to calibrate a generative model "
+            "on. Leave out --device, or name a machine that has one with --on."
         )
     job.delivery.protect([source.root, *source.model_files])
     path = folder_for(model.name, options.output, options.output_dir)

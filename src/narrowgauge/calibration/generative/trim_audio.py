@@ -85,9 +85,14 @@ class TrimAudio(Move):
         self.obstacle = "No setting would save much on clips as long as these."
         settings = [s for s in settings if self._kept(s, own) * _NEXT_KEEPS < s.positions]
         with workbench.runner.progress.step("Trying shorter windows of audio"):
+            some = [clip.passage for clip in own[:_CLIPS_FOR_KL]]
+            sketches = workbench.runner.once(
+                divergence.sketches, lambda: [workbench.replica], workbench.cache, some
+            )
+            sketched = list(zip(some, sketches, strict=True))
             while settings:
                 try:
-                    failed = self._failed_on(tried := settings[0], clips, own, most_kl)
+                    failed = self._failed_on(tried := settings[0], clips, own, sketched, most_kl)
                 except ModelError as cause:
                     self.obstacle = str(cause)
                     return
@@ -132,17 +137,14 @@ class TrimAudio(Move):
         setting: AudioTrim,
         clips: Sequence[HeardClip],
         own: Sequence[HeardClip],
+        sketched: Sequence[tuple[Passage, divergence.Sketch]],
         most_kl: float,
     ) -> Sequence[HeardClip]:
         """Return the clips that turn the setting down: the samples together, or one of `clips`."""
         workbench, cache = self.workbench, self.workbench.cache.within(setting)
-        passages = [clip.passage for clip in own[:_CLIPS_FOR_KL]]
-        sketches = workbench.runner.once(
-            divergence.sketches, lambda: [workbench.replica], workbench.cache, passages
-        )
         with self.in_float(setting) as trimmed:
-            pairs = list(zip(passages, sketches, strict=True))
-            if mean_kl(workbench.runner.once(divergence.unheard, trimmed, cache, pairs)) > most_kl:
+            divergences = workbench.runner.once(divergence.unheard, trimmed, cache, sketched)
+            if mean_kl(divergences) > most_kl:
                 return own
             ruined = first_ruined(workbench.runner, trimmed, cache, clips)
         return [ruined] if ruined else []

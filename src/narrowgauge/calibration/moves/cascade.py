@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -35,9 +34,18 @@ _NEAR = 1.15
 """A model that has already been tried stands for any stage whose cost is within this factor."""
 _AIMS = (0.85, 0.55, 0.35)
 """The share of the limits that each finalist may use."""
-_PLAIN, _LEAST_GAIN = "plain", 1.08
+_PLAIN = "plain"
+_LEAST_GAIN = 1.08
 """A smaller gain over the plain model is gone once a few more inputs are hard."""
 _TIMING_SHARE = 0.06
+
+
+class _EarlyStage(NamedTuple):
+    """The choice at one site of a cascade."""
+
+    recipe: Recipe
+    least_gap: float
+    hands_over: str | None
 
 
 class _Choices(NamedTuple):
@@ -55,21 +63,23 @@ class _Choices(NamedTuple):
         cheapest_last = min(self.lasts, key=lambda number: self.runs[number].cost)
         numbers = (best.stages[0], best.stages[-1]) if best else (0, cheapest_last)
         recipes = dict.fromkeys(self.recipes[number] for number in numbers)
-        return [recipe for recipe in recipes if _DRAFT not in recipe.of(NAME)]
+        return [recipe for recipe in recipes if not is_draft(recipe)]
 
 
 @dataclass
 class Cascade(ConfigMove, CombiningMove):
     """Builds cascades.
 
-    A site is the number of an early stage, and its choice is that stage's Recipe, its gate, and any
-    place from which the next stage goes on. The rest of the Recipe is that of the last stage.
+    A site is the number of an early stage, and the rest of the Recipe is that of the last stage.
+    The Recipe of the user's draft has only the site "draft".
     """
 
     restructurer: Restructurer
     gate: TensorGate
     only_exits: bool = False
     """Every early stage must be an exit of the next stage, since the user allowed no others."""
+    about_draft: str = ""
+    """What came of running the user's draft, in words."""
     _plans: dict[Recipe, Plan] = field(default_factory=dict)
 
     name = NAME
@@ -121,8 +131,17 @@ class Cascade(ConfigMove, CombiningMove):
         """Run each of these stages on the samples that steer. One that fails is left out."""
         for recipe in recipes:
             self.restructurer.check_time()
-            with suppress(TrialFailedError), as_a_trial(self.restructurer.workbench):
-                self._steering.run(recipe, self._plan_of(recipe))
+            try:
+                with as_a_trial(self.restructurer.workbench):
+                    self._steering.run(recipe, self._plan_of(recipe))
+            except TrialFailedError as failure:
+                self.about_draft = str(failure) if is_draft(recipe) else self.about_draft
+                continue
+            if is_draft(recipe):
+                self.about_draft = (
+                    f"It gives the model's answer for {self._steering.agreement(recipe):.0%} of "
+                    "the samples. If that is few, check its class order and its preprocessing."
+                )
 
     def _choices(self, base: Candidate, candidates: Candidates, limit: float) -> _Choices:
         """Time the stages that have run, and work out the best cascades of them."""
@@ -163,12 +182,12 @@ class Cascade(ConfigMove, CombiningMove):
     def describe(self, config: Config, choices: Mapping[str, Any]) -> str:
         if _DRAFT in choices:
             return "the draft alone"
-        stages = (self.stage_in_words(recipe) for recipe, *_ in choices.values())
+        stages = (self.stage_in_words(stage.recipe) for stage in choices.values())
         return f"answered where sure by a stage with {', then by one with '.join(stages)}"
 
     def stage_in_words(self, recipe: Recipe) -> str:
         """Describe how a stage differs from the plain model."""
-        if _DRAFT in recipe.of(self.name):
+        if is_draft(recipe):
             return "the draft"
         structural = [move.name for move in self.planning.moves if move.is_structural]
         changes = self.planning.changes(recipe)
@@ -282,11 +301,16 @@ def likely_speedup(accuracy: float, shrinks_an_image: bool) -> float:
     return 1 / (first_stage + 1.4 * (1 - accuracy / 100))
 
 
+def is_draft(stage: Recipe) -> bool:
+    """Say whether a stage's Recipe stands for the user's draft."""
+    return _DRAFT in stage.of(NAME)
+
+
 def stages_of(recipe: Recipe) -> list[Recipe]:
     """List the Recipes of a cascade's stages. Any other model is its own only stage."""
     choices: Mapping[str, Any] = recipe.of(NAME)
     last = replace(recipe, choices=frozenset(c for c in recipe.choices if c.move != NAME))
-    return [*(stage for stage, *_ in choices.values()), last]
+    return [*(stage.recipe for stage in choices.values()), last]
 
 
 def _hand_over(stage: Recipe, later: Recipe) -> str | None:
@@ -297,5 +321,5 @@ def _hand_over(stage: Recipe, later: Recipe) -> str | None:
 
 
 def _recipe_of(stages: Sequence[Recipe], least_gaps: Sequence[float]) -> Recipe:
-    early = zip(stages, least_gaps, map(_hand_over, stages, stages[1:]), strict=False)
+    early = map(_EarlyStage, stages, least_gaps, map(_hand_over, stages, stages[1:]))
     return stages[-1].choosing(Choice(NAME, str(n), stage) for n, stage in enumerate(early))

@@ -11,6 +11,7 @@ import numpy as np
 from narrowgauge.calibration.moves.parts import in_batches
 from narrowgauge.calibration.moves.structural import StructuralMove
 from narrowgauge.calibration.workbench.building import Workbench
+from narrowgauge.calibration.workbench.exits import are_probabilities
 from narrowgauge.data.samples import Samples
 from narrowgauge.data.spool import Spool
 from narrowgauge.errors import ModelError
@@ -166,7 +167,7 @@ def _head(
     rows, wanted = np.concatenate(features), np.concatenate(scores)
     if not (np.isfinite(rows).all() and np.isfinite(wanted).all()):
         raise ModelError("The float model gives NaN or infinity.")
-    gives_probabilities = bool(wanted.min() >= 0 and np.allclose(wanted.sum(axis=1), 1, atol=1e-3))
+    gives_probabilities = are_probabilities(wanted)
     if gives_probabilities:
         wanted = np.log(np.maximum(wanted, _LEAST_PROBABILITY))
     # A few channels of a residual stream are huge, and would set the ridge for all.

@@ -13,7 +13,7 @@ import numpy as np
 
 from narrowgauge.calibration.moves.restructurer import Restructurer
 from narrowgauge.calibration.stopwatch import Timer
-from narrowgauge.calibration.workbench.exits import StageRunner, class_scores
+from narrowgauge.calibration.workbench.exits import StageRunner, are_probabilities, class_scores
 from narrowgauge.errors import ModelError
 from narrowgauge.execution.client import WorkerSession
 from narrowgauge.graph.tensor import Array
@@ -82,10 +82,23 @@ class Steering:
         """Run one stage on all the samples."""
         outputs, expected = self._outputs(plan), self._float_outputs
         if any(outputs[0][name].shape != value.shape for name, value in expected[0].items()):
-            raise ModelError("A stage gives outputs of other shapes than the model's.")
+            raise ModelError("It gives outputs of other shapes than the model's.")
+        scores, float_scores = (class_scores(own, self.output) for own in (outputs, expected))
+        if not all(np.isfinite(value).all() for own in outputs for value in own.values()):
+            raise ModelError("It gives NaN or infinity.")
+        if are_probabilities(scores) != are_probabilities(float_scores):
+            raise ModelError(
+                "Of it and the model, one gives probabilities and the other does not. "
+                "End both with a Softmax, or neither."
+            )
         samples = self._searched.samples.read(self._searched.positions)
-        self._rows[recipe] = list(map(self.gate.row, samples, outputs, expected))
-        self._scores[recipe] = class_scores(outputs, self.output)
+        rows = list(map(self.gate.row, samples, outputs, expected))
+        self._rows[recipe], self._scores[recipe] = rows, scores
+
+    def agreement(self, recipe: Recipe) -> float:
+        """Return the share of the samples on which a stage gives the float model's answer."""
+        float_answers = class_scores(self._float_outputs, self.output).argmax(axis=1)
+        return float(np.mean(self._scores[recipe].argmax(axis=1) == float_answers))
 
     @property
     def stages(self) -> list[Recipe]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from narrowgauge.data.dataset import Dataset
 from narrowgauge.data.samples import Subset
 from narrowgauge.execution.client import WorkerSession
 from narrowgauge.execution.run_folder import Cache
+from narrowgauge.execution.timing_inputs import shapes_of
 from narrowgauge.graph.tensor import Array
 from narrowgauge.measure.inference import Outputs, infer
 from narrowgauge.measure.open_axes import timed_batch
@@ -21,7 +23,7 @@ from narrowgauge.measure.outputs import attention_mask
 from narrowgauge.quantize.plan import Plan
 from narrowgauge.search.cascading import exits_of, gaps_of
 
-_BATCHES_TIMED = 3
+_FEWEST_BATCHES, _ROWS_TIMED = 3, 48
 
 
 @dataclass
@@ -62,23 +64,50 @@ class StageRunner:
         return exits_of(gaps, [stage.least_gap for stage in cascade.stages])
 
     def timer(self, exits: Array, sessions: Mapping[str, WorkerSession]) -> Timer:
-        """Return a Timer of a cascade's mean over these samples, with a phase for each exit."""
+        """Return a Timer of a cascade's mean over these samples, which leave at these exits."""
         workbench, positions = self.workbench, np.array(self.positions[: len(exits)])
+        if timed_batch(workbench.timed_inputs) > 1:
+            # A real batch holds rows of all exits, and one unsure row may make all run again.
+            return workbench.timer(sessions, self._real_batches(positions.tolist()))
         groups = [positions[exits == number] for number in np.unique(exits)]
-        shares = [len(group) / len(exits) for group in groups]
-        inputs = workbench.timed_inputs
-        if attention_mask(inputs) is not None and timed_batch(inputs) > 1:
-            # A real batch holds texts of all exits, and the unsure ones then form a smaller one.
-            mixed = [group for group in np.array_split(positions, _BATCHES_TIMED) if len(group)]
-            groups, shares = [*mixed, groups[-1]], [*[1 / len(mixed)] * len(mixed), 0]
         feeds = (workbench.feeds_for(Subset(self.samples, group.tolist())) for group in groups)
+        shares = [len(group) / len(exits) for group in groups]
         return mixed_timer([workbench.timer(sessions, own) for own in feeds], shares)
+
+    def _real_batches(self, positions: Sequence[int]) -> list[Mapping[str, Array]]:
+        """Return batches of the timed size, in which each row is another sample."""
+        workbench, size = self.workbench, timed_batch(self.workbench.timed_inputs)
+        count = max(_FEWEST_BATCHES, _ROWS_TIMED // size)
+        endless, feeds = cycle(positions), list[Mapping[str, Array]]()
+        for rows in (list(islice(endless, size)) for _ in range(count)):
+            if attention_mask(workbench.timed_inputs) is not None:  # these come mixed and padded
+                feeds += workbench.feeds_for(Subset(self.samples, rows))
+                continue
+            repeated = [workbench.feeds_for(Subset(self.samples, [row]))[0] for row in rows]
+            feeds.append(_one_row_of_each(repeated))
+        return feeds
 
     @cached_property
     def _cache(self) -> Cache:
         return cache_keys.statistics_cache(self.workbench.cache, self.samples, self.positions)
 
 
+def _one_row_of_each(batches: Sequence[Mapping[str, Array]]) -> Mapping[str, Array]:
+    """Make one batch of several, each of which repeats one sample. The first gives its shapes."""
+    alike = [batch for batch in batches if shapes_of(batch) == shapes_of(batches[0])]
+    mixed = {name: array.copy() for name, array in batches[0].items()}
+    for row, batch in zip(range(len(batches)), cycle(alike)):
+        for name, array in mixed.items():
+            if array.shape[:1] == (len(batches),):
+                array[row] = batch[name][row]
+    return mixed
+
+
 def class_scores(outputs: Sequence[Outputs], name: str) -> Array:
     """Return one output's values, with a row for each sample."""
     return np.array([own[name].ravel() for own in outputs], np.float32)
+
+
+def are_probabilities(scores: Array) -> bool:
+    """Say whether each row of class scores sums to one, give or take its rounding."""
+    return bool(scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=0.05))

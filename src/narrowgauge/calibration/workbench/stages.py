@@ -9,9 +9,10 @@ from typing import NamedTuple
 from narrowgauge import formats
 from narrowgauge.calibration.stopwatch import Timer
 from narrowgauge.calibration.workbench.sources import open_source
+from narrowgauge.data.shapes import describe
 from narrowgauge.errors import OptionError
 from narrowgauge.files import PathLike, locate, sha256_of
-from narrowgauge.graph.tensor import Port, shape_text
+from narrowgauge.graph.tensor import Port
 from narrowgauge.measure.timing import Timing, TimingMethod, Timings
 from narrowgauge.quantize.source import Source
 
@@ -38,12 +39,12 @@ def open_draft(
     inputs, outputs = ([port.name for port in ports] for ports in (whole.inputs, whole.outputs))
     if not (_are_alike(draft.inputs, whole.inputs) and _are_alike(draft.outputs, whole.outputs)):
         own, wanted = (
-            " to ".join(", ".join(shape_text(p.shape or ()) for p in ports) for ports in sides)
+            " to ".join(", ".join(map(describe, ports)) for ports in sides)
             for sides in ((draft.inputs, draft.outputs), (whole.inputs, whole.outputs))
         )
         raise OptionError(
             f"The draft {name} maps {own}, and the model maps {wanted}. Give a draft with the "
-            "model's inputs and classes."
+            "model's inputs and classes, and with an open size wherever the model has one."
         )
     source = open_source(path, None, format, rewrites, only_these)
     files = source.files
@@ -77,10 +78,7 @@ def _are_alike(own: Sequence[Port], wanted: Sequence[Port]) -> bool:
 
 
 def mixed_timer(timers: Sequence[Timer], shares: Sequence[float]) -> Timer:
-    """Return a Timer of the mean over several kinds of input, each of which has its own.
-
-    Each Timing's `phases` are the milliseconds for each kind.
-    """
+    """Return a Timer of the mean over several kinds of input, each of which has its own."""
 
     def timed(names: Sequence[str], method: TimingMethod) -> Timings:
         seconds, most = method.seconds / len(timers), method.most_seconds / len(timers)
@@ -102,5 +100,4 @@ def _mixed(timings: Sequence[Timing], shares: Sequence[float]) -> Timing:
         timings[0],
         rounds=tuple(rounds),
         disturbances=tuple(disturbances),
-        phases=tuple(timing.median_ms for timing in timings),
     )

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 from narrowgauge.errors import ModelError
+from narrowgauge.formats.batch_rows import takes_fewer_rows
 from narrowgauge.formats.onnx.quantizing import opset
 from narrowgauge.quantize.plan import Stage, gate_constant, stage_prefix
 
@@ -163,8 +164,10 @@ def _going_on(
     """
     inputs, branch = _inputs_of(rest), onnx.GraphProto(name=f"{prefix}unsure")
     own = _Builder(branch, f"{prefix}unsure/")
-    # A model with a fixed batch cannot run fewer rows, so it runs them all.
-    is_open = not any(port.type.tensor_type.shape.dim[0].dim_value for port in inputs)
+    shapes = (port.type.tensor_type.shape.dim for port in inputs)
+    is_open = takes_fewer_rows(
+        [[axis.dim_value or axis.dim_param for axis in own] for own in shapes]
+    )
     names = {**given, **{port.name: f"{prefix}later/{port.name}" for port in rest.output}}
     if is_open:
         places = own.add("Transpose", own.add("NonZero", unsure))

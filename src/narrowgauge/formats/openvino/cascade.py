@@ -9,6 +9,7 @@ from xml.etree.ElementTree import Element, SubElement
 import numpy as np
 
 from narrowgauge.errors import ModelError
+from narrowgauge.formats.batch_rows import takes_fewer_rows
 from narrowgauge.formats.openvino.document import (
     End,
     IrDocument,
@@ -51,6 +52,10 @@ def _in_front(document: IrDocument, rest: IrDocument, stage: Stage, number: int)
     earlier = [_port_of(front, own) for own, _ in outputs]
     gated = next(end for end in earlier if stage.output in _names(front, end) or len(earlier) == 1)
     _set_apart(front, prefix, keep={*earlier, *(front.output(own) for own, _ in inputs)})
+    shapes = (later.sizes(later.output(own)) for _, own in inputs)
+    is_open = takes_fewer_rows(
+        [[None if size == "-1" else int(size) for size in shape] for shape in shapes]
+    )
     if stage.hands_over:
         inputs.append(_taken_over(front, later, stage.hands_over, number))
     least_gap = front.constant(gate_constant(number), np.array(stage.least_gap, np.float32))
@@ -69,7 +74,9 @@ def _in_front(document: IrDocument, rest: IrDocument, stage: Stage, number: int)
         results.append((branch[0], slot))
         front.set_input(result, 0, results[-1])
 
-    given = _going_on(later, [own for _, own in inputs], [own for _, own in outputs], prefix)
+    given = _going_on(
+        later, [own for _, own in inputs], [own for _, own in outputs], prefix, is_open
+    )
     sure = LayerEditor(_only_ports(front, earlier))
     passed = list(sure.network.layers)
     returned = [sure.add_result(sure.output(parameter)) for parameter in passed]
@@ -166,15 +173,15 @@ def _unsure_rows(editor: LayerEditor, scores: End, least_gap: End, name: str) ->
     return editor.add("LogicalNot", name, [is_sure], None, "BOOL")
 
 
-def _going_on(later: LayerEditor, inputs: list[int], results: list[int], prefix: str) -> list[int]:
+def _going_on(
+    later: LayerEditor, inputs: list[int], results: list[int], prefix: str, is_open: bool
+) -> list[int]:
     """Make the later stages answer only the unsure rows. Return the branch's Parameters."""
     name = f"{prefix}unsure"
     unsure = later.add("Parameter", name, [], _OPEN, "BOOL", shape="?", element_type="boolean")
     zero, flat = (later.constant(name, np.array(value)) for value in (0, [-1]))
     places = later.add("NonZero", name, [unsure], [1, -1], "I64", output_type="i64")
     rows = later.add("Reshape", name, [places, flat], _OPEN, "I64", special_zero="false")
-    # A model with a fixed batch cannot run fewer rows, so it runs them all.
-    is_open = all(later.sizes(later.output(parameter))[0] == "-1" for parameter in inputs)
     for end in map(later.output, inputs):
         later.network.port(end).attrib.pop("names", None)
         if is_open:

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -34,11 +34,17 @@ from narrowgauge.report.comparison import ComparedModel
 from narrowgauge.report.gallery import GalleryCollector
 from narrowgauge.report.layers import Evidence, by_own_error
 from narrowgauge.runtimes.contract import NOISE_OPERATORS, Kernel
+from narrowgauge.runtimes.devices import emulation_note, is_emulated
+from narrowgauge.scratch import scratch_folder
 
 if TYPE_CHECKING:
     from narrowgauge.models.file.model import ModelFile
 
 _WORST_LISTED = 10
+_ROUNDED = (
+    "The CPU computes float16 in float32, so the model was also scored with each result rounded "
+    "to float16, as on a GPU. The figures are for the worse of the two."
+)
 
 
 class FilePair:
@@ -75,6 +81,7 @@ class FilePair:
                 self._other, target=self._other.target.at_default_precision()
             )
             self._aligned = AlignedModel(session, self._as_deployed.session, self._example)
+        self._as_on_a_gpu = self._with_float16_rounding(other_model, stack)
         preview = list(infer(session, samples.read(spread_positions(len(samples), PREVIEW))))
         self.gate = open_gate(samples, preview, name, options)
         self.has_threshold = self.gate.has_threshold(options.threshold)
@@ -98,6 +105,8 @@ class FilePair:
         ways = [(self._aligned, size) for size in self._batch_sizes or [1]]
         if self._aligned is not self._in_f32:  # as on a CPU without the narrower type
             ways.insert(0, (self._in_f32, ways[-1][1]))
+        if self._as_on_a_gpu:
+            ways.insert(0, (self._as_on_a_gpu, ways[-1][1]))
         for model, size in ways:
             everything = samples.read(range(len(samples)))
             results = scoring.paired(self._float.session, model, everything, size)
@@ -150,9 +159,29 @@ class FilePair:
                 "next_command": self._benchmark_command() if is_good else self._calibrate_command(),
                 "layer_samples": len(chosen),
             },
-            (*batch_notes(self._batch_sizes, worst_size), *_notes(study)),
+            (*batch_notes(self._batch_sizes, worst_size), *_notes(study), *self._notes()),
             Evidence(study.layers, study.histograms, findings, latencies, galleries),
         )
+
+    def _with_float16_rounding(self, model: "ModelFile", stack: ExitStack) -> AlignedModel | None:
+        """Load a float16 model so that it overflows as on a GPU, which the CPU provider hides."""
+        target = self._other.target
+        is_widened = (target.runtime.name, target.load_options.device) == ("onnxruntime", "cpu")
+        tensors = self._other.cutter.graph.main.tensors if is_widened else ()
+        if not any(tensor.dtype == "float16" for tensor in tensors):
+            return None
+        from narrowgauge.formats.onnx.exact_float16 import write_rounded
+
+        write_rounded(model.path, copy := stack.enter_context(scratch_folder()) / model.path.name)
+        rounded = Side(model.name, copy, target)
+        return AlignedModel(self._float.session, rounded.session, self._example)
+
+    def _notes(self) -> Iterator[str]:
+        if self._as_on_a_gpu:
+            yield _ROUNDED
+        target = self._other.target
+        if is_emulated(target.runtime, target.load_options.device):
+            yield emulation_note(target.load_options.device)
 
     def _probes_from(self, previewed: Sequence[Sample]) -> Probes:
         session, samples = self._float.session, self._samples

@@ -18,7 +18,7 @@ from narrowgauge.quantize.network import QUANTIZED, Layer, Network, Role
 HTP_OPERATORS = "htp-operators"
 """The rewrite that writes each layer as a plain QDQ group, in 8 or 16 bits, as QNN takes it."""
 
-_UNARY_ON_HTP = ("Clip", "Gelu", "ReduceMean", "Relu", "Resize", "Tanh")
+_FURTHER_ON_HTP = ("Clip", "Gelu", "ReduceMean", "Relu", "Resize", "Tanh")
 _GELUS = (
     ("Mul", ("Mul", "x", GELU_GATE), 0.5),
     ("Mul", ("Mul", "x", 0.5), GELU_GATE),
@@ -28,6 +28,10 @@ _FIXED_16_BIT_STEPS = {"Sigmoid": 2.0**-16, "Tanh": 2.0**-15}
 _SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 """A GPU may take less for zero, which would undo an epsilon."""
 _IN_FLOAT32 = (
+    # A GPU sums these in float16, which can overflow where no input and no result does.
+    *("AveragePool", "GlobalAveragePool", "GlobalLpPool", "LpPool", "LRN"),
+    *("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMean"),
+    *("ReduceProd", "ReduceSum", "ReduceSumSquare"),
     *("CumSum", "Range"),  # float16 counts no further than 2,048
     *("RandomNormalLike", "RandomUniformLike"),  # their noise must be the float model's
     *("ConstantOfShape", "DequantizeLinear", "CastLike"),
@@ -49,7 +53,7 @@ def for_htp(network: Network, model: ir.Model) -> Network:
     in_float32 = {
         name_of(node)
         for node in model.graph
-        if is_standard(node, *_UNARY_ON_HTP) and node.outputs[0].dtype is ir.DataType.FLOAT
+        if is_standard(node, *_FURTHER_ON_HTP) and node.outputs[0].dtype is ir.DataType.FLOAT
     }
 
     def described(layer: Layer) -> Layer:

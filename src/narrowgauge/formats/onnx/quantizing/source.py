@@ -182,7 +182,7 @@ class OnnxSource:
         for tensor in [name for name in tensors if name not in inner]:
             value = values[tensor]
             if value.is_graph_input():
-                value = editor.value(None, "Identity", [value], f"{tensor}/probe")
+                value = editor.value(None, "Cast", [value], f"{tensor}/probe", to=ir.DataType.FLOAT)
             if not value.is_graph_output():
                 value.type = ir.TensorType(ir.DataType.FLOAT)
                 model.graph.outputs.append(value)
