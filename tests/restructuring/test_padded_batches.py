@@ -1,4 +1,4 @@
-"""Padding is skipped where a batch has enough of it, no output changes, and the clock agrees."""
+"""Padding is skipped where there is enough of it, no output changes, and the clock agrees."""
 
 import json
 from types import SimpleNamespace
@@ -17,6 +17,8 @@ from tests.restructuring.support import transformer_for
 from tests.support import transformer
 from tests.support.bare_runtimes import run_bare
 
+PADDED_ALONE = {"shape": {"x": (1, transformer.TOKENS, transformer.CHANNELS)}}
+
 
 def texts(count, shortest=2):
     lengths = np.random.default_rng(0).integers(shortest, transformer.TOKENS + 1, (count, 1))
@@ -25,24 +27,25 @@ def texts(count, shortest=2):
 
 
 @pytest.mark.parametrize(
-    ("ending", "shortest", "batch_size", "packing_gains", "skips"),
+    ("ending", "shortest", "options", "gain", "rewrite"),
     [
-        ("first", 2, 8, 1.5, True),
-        ("first", 2, 8, 0.9, False),
-        ("first", 2, None, 1.5, False),
-        ("first", transformer.TOKENS, 8, 1.5, False),
-        ("mean", 2, 8, 1.5, False),
+        ("first", 2, {"batch_size": 8}, 1.5, "skip-padding"),
+        ("first", 2, {"batch_size": 8}, 0.9, None),
+        ("first", 2, {}, 1.5, None),  # a single text is timed at its own length
+        ("first", 2, PADDED_ALONE, 1.5, "trim-padding"),
+        ("first", 2, PADDED_ALONE, 0.9, None),
+        ("first", transformer.TOKENS, {"batch_size": 8}, 1.5, None),
+        ("mean", 2, {"batch_size": 8}, 1.5, None),
+        ("mean", 2, PADDED_ALONE, 1.5, None),
     ],
 )
-def test_when_it_is_skipped(
-    tmp_path, monkeypatch, ending, shortest, batch_size, packing_gains, skips
-):
+def test_when_it_is_skipped(tmp_path, monkeypatch, ending, shortest, options, gain, rewrite):
     def ratio(_, name, other):
         value = 1 if name == other else gains[-1]
         return Ratio(value, value, value)
 
     def speedup(workbench, source, most_seconds):
-        gains.append(packing_gains if "skip-padding" in source.rewrites else 1)
+        gains.append(gain if source.rewrites[-1].endswith("-padding") else 1)
         measured = timed(workbench, source, most_seconds)
         gains.pop()
         return measured
@@ -56,12 +59,13 @@ def test_when_it_is_skipped(
         texts(96, shortest),
         output=tmp_path / "out.onnx",
         metric="relative-error",
-        batch_size=batch_size,
         timing_iterations=2,
         isolate=False,
+        **options,
     )
-    assert ("skip-padding" in json.loads(result.plan.read_text())["rewrites"]) == skips
-    assert any("skip the padding" in each for each in result.notes) == skips
+    rewrites = json.loads(result.plan.read_text())["rewrites"]
+    assert next((name for name in rewrites if name.endswith("-padding")), None) == rewrite
+    assert any("skip the padding" in each for each in result.notes) == bool(rewrite)
     expected, found = (run_bare(each, texts(5))["logits"] for each in (model, result.output))
     assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)
     again = narrowgauge.apply(model, result.plan, tmp_path / "again.onnx")

@@ -110,7 +110,27 @@ def test_padding_on_either_side_is_skipped_and_changes_no_real_token(tmp_path, s
     np.testing.assert_allclose(found["logits"][real], expected[real], atol=1e-3)
 
 
-def test_padding_stays_where_an_attention_is_not_under_the_mask(tmp_path):
+@pytest.mark.parametrize("suffix", [".onnx", ".xml"])
+@pytest.mark.parametrize("ending", ["first", "all"])
+@pytest.mark.parametrize(
+    ("spans", "kept"),
+    [([(0, 5)], 5), ([(0, 5), (0, 9), (2, 7)], 9), ([(0, 3), (11, 16)], 16), ([(0, 0)], 16)],
+)
+def test_trimmed_padding_changes_no_real_token_and_no_shape(tmp_path, suffix, ending, spans, kept):
+    model = transformer_for(tmp_path, suffix, is_masked=True, ending=ending)
+    source = opened(model, suffix, *EARLY, "trim-padding")
+    mask = np.array([[start <= n < stop for n in range(X.shape[1])] for start, stop in spans])
+    inputs = {"x": X[: len(mask)], "attention_mask": mask.astype(np.int64)}
+    source.write_probe(blocks(source)[1].last.inputs, path := tmp_path / f"probe{suffix}")
+    found, expected = run_bare(path, inputs), run_bare(model, inputs)["logits"]
+    assert [*found.values()][-1].shape == (len(mask), kept, NEURONS)
+    assert found["logits"].shape == expected.shape
+    real = mask if ending == "all" else mask.any(axis=1)
+    np.testing.assert_allclose(found["logits"][real], expected[real], atol=1e-3)
+
+
+@pytest.mark.parametrize("rewrite", ["skip-padding", "trim-padding"])
+def test_padding_stays_where_an_attention_is_not_under_the_mask(tmp_path, rewrite):
     """As in a decoder, whose tokens are others."""
     model = transformer_for(tmp_path, ".onnx", is_masked=True, addends=("bias", "", "bias"))
-    assert "skip-padding" not in opened(model, ".onnx", "skip-padding").rewrites
+    assert rewrite not in opened(model, ".onnx", rewrite).rewrites

@@ -204,9 +204,9 @@ def nothing_spent(
 
 
 def skips_padding(share: float) -> str:
-    """Say that the model's speed depends on how much of a batch is padding."""
+    """Say that the model's speed depends on how much of its input is padding."""
     return (
-        f"Most layers skip the padding, which was {share:.0%} of the batch that was timed. With "
+        f"Most layers skip the padding, which was {share:.0%} of the input that was timed. With "
         "less of it the speed-up is smaller. An output for each token means nothing at padding."
     )
 

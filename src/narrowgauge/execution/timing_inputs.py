@@ -116,7 +116,7 @@ def feeds_to_time(
     )
     mask = attention_mask(typical)
     is_batch_of_texts = mask is not None and len(mask) > 1
-    if is_batch_of_texts or not (depends_on_data or (axes and not shapes)):
+    if is_batch_of_texts or not (depends_on_data or mask is not None or (axes and not shapes)):
         return [typical]
     positions = random.Random(0).sample(range(len(samples)), min(len(samples), 32))
     feeds = [_at_shapes(session, sample.inputs, shapes) for sample in samples.read(positions)]
@@ -124,9 +124,9 @@ def feeds_to_time(
         shortened = [dict(unpadded(feed, axes)) for feed in feeds]
         if mask is not None and takes(session, min(shortened, key=_size_of)):
             feeds = shortened
-    feeds.sort(key=_size_of)
+    feeds.sort(key=_work_of)
     middle = feeds[len(feeds) // 2]
-    if not depends_on_data and _size_of(feeds[0]) == _size_of(feeds[-1]):
+    if not depends_on_data and _work_of(feeds[0]) == _work_of(feeds[-1]):
         return [middle]
     milliseconds = time_once(lambda: session.run(middle))
     count = min(len(feeds), next(n for most, n in _FEEDS_BY_MILLISECONDS if milliseconds < most))
@@ -135,6 +135,12 @@ def feeds_to_time(
 
 def _size_of(feed: Mapping[str, Array]) -> int:
     return sum(array.size for array in feed.values())
+
+
+def _work_of(feed: Mapping[str, Array]) -> tuple[int, int]:
+    """Rank an input by its size, and then by its real tokens, since a model may skip padding."""
+    mask = attention_mask(feed)
+    return _size_of(feed), 0 if mask is None else int(np.count_nonzero(mask))
 
 
 def inputs_to_time(

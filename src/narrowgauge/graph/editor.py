@@ -73,6 +73,13 @@ class Op(Enum):
     """Keeps the tokens that the mask in slot 1 marks as real, as a batch of one."""
     UNPACK = auto()
     """Undoes PACK. Padding gets a copy of some real token."""
+    TRIM = auto()
+    """Cuts axis 1 after the last token that the mask in slot 1 marks as real, in any row.
+
+    Nothing is cut if a row has no real token.
+    """
+    UNTRIM = auto()
+    """Undoes TRIM. What was cut gets a copy of the last position."""
     KEEP = auto()
     """Keeps the positions of an axis at which the vector in slot 1 is not zero."""
 

@@ -1,6 +1,8 @@
-"""Skips padding: the layers that treat each token alone get only a batch's real tokens.
+"""Two ways to spend no work on a text's padding, which the attention masks anyway.
 
-Those are packed into one row, and unpacked for the attention, which masks the padding anyway.
+Trimming cuts the inputs after the longest text, so it suits single texts of an open length.
+Skipping packs a batch's real tokens into one row for the layers that treat each token alone, and
+unpacks them for the attention.
 """
 
 from functools import cache
@@ -11,14 +13,36 @@ from narrowgauge.passes.building import Term
 from narrowgauge.passes.tokens import has_tokens, treats_tokens_alone
 from narrowgauge.quantize.network import Network
 
-_MARK = "/skip_padding/"
+_MARK, _TRIM_MARK = "/skip_padding/", "/trim_padding/"
+
+
+def inputs_to_trim(editor: Editor, network: Network) -> list[str]:
+    """List the inputs that have a position for each token, if the model takes any length."""
+    names = [name for name in network.inputs if _has_open_length(editor, name)]
+    is_open = mask_input(editor, network) in names
+    return names if is_open and _masked_blocks(editor, network) else []
+
+
+def trim_padding(editor: Editor, network: Network) -> None:
+    """Cut the inputs after their last real token. Outputs for each token keep their length."""
+    name = mask_input(editor, network)
+    assert name is not None
+    mask = Term(editor, _TRIM_MARK, name, editor.shape(name) or ())
+
+    def with_length(op: Op, tensor: str) -> str:
+        shape = editor.shape(tensor) or ()
+        return Term(editor, tensor + _TRIM_MARK, tensor, shape).then(op, shape, mask).name
+
+    for tensor in inputs_to_trim(editor, network):
+        editor.redirect(tensor, with_length(Op.TRIM, tensor))
+    for tensor in sorted(editor.outputs):
+        if _has_open_length(editor, tensor):
+            editor.replace_output(tensor, with_length(Op.UNTRIM, tensor))
 
 
 def packing_sites(editor: Editor, network: Network) -> list[Node]:
     """List the nodes that can work on packed tokens, in running order."""
-    blocks = [block for block in blocks_of(editor, network) if block.attention]
-    mask = mask_input(editor, network)
-    if not (blocks and editor.has_open_shapes and mask and _is_one_text(editor, blocks, mask)):
+    if not (blocks := _masked_blocks(editor, network)):
         return []
     inner = {node for block in blocks for node in block.inner}
     starts = {projection.inputs[0] for projection in blocks[0].projections}
@@ -70,6 +94,17 @@ def mask_input(editor: Editor, network: Network) -> str | None:
     """Name the input that marks a text's real tokens, if the model has one."""
     named = (name for name in network.inputs if "mask" in name.lower())
     return next((name for name in named if len(editor.shape(name) or ()) == 2), None)
+
+
+def _masked_blocks(editor: Editor, network: Network) -> list[Block]:
+    """List the attention blocks, or none unless the model can do without its padding."""
+    blocks = [block for block in blocks_of(editor, network) if block.attention]
+    mask = mask_input(editor, network)
+    return blocks if editor.has_open_shapes and mask and _is_one_text(editor, blocks, mask) else []
+
+
+def _has_open_length(editor: Editor, tensor: str) -> bool:
+    return (editor.shape(tensor) or ())[1:2] == (None,)
 
 
 def _is_one_text(editor: Editor, blocks: list[Block], mask: str) -> bool:

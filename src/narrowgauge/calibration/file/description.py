@@ -17,7 +17,7 @@ from narrowgauge.calibration.workbench.building import Workbench
 from narrowgauge.calibration.workbench.workload import Workload
 from narrowgauge.errors import ModelError
 from narrowgauge.files import bytes_in_folder
-from narrowgauge.passes.rewrites import SKIP_PADDING
+from narrowgauge.passes.rewrites import ignores_padding
 from narrowgauge.platforms import onnxruntime
 from narrowgauge.platforms.litert import MICRO
 from narrowgauge.quantize.float16 import NARROW_TO_FLOAT16
@@ -153,7 +153,7 @@ class FileDescriber:
                 yield notes.CASCADED
             if any(model.structure for model in plan.models()):
                 yield notes.RESTRUCTURED
-            if SKIP_PADDING in plan.rewrites:
+            if ignores_padding(plan.rewrites):
                 yield notes.skips_padding(padding_share(workbench.timed_inputs))
             yield from notes.signature_notes(workbench.source)
         yield from notes.division(

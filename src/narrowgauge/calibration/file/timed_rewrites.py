@@ -16,23 +16,24 @@ from narrowgauge.measure.output_error import powers, sqnr
 from narrowgauge.measure.outputs import attention_mask
 from narrowgauge.measure.timing import Ratio
 from narrowgauge.passes.blocks import blocks_of
-from narrowgauge.passes.rewrites import SKIP_PADDING, rewritten
+from narrowgauge.passes.rewrites import SKIP_PADDING, TRIM_PADDING, ignores_padding, rewritten
 from narrowgauge.platforms.table import Platform
 from narrowgauge.progress import Progress
 from narrowgauge.quantize.source import FUSE_ATTENTION, Source
 
 _TITLES = {
     FUSE_ATTENTION: "Timing the model with its attention fused",
-    SKIP_PADDING: "Timing the model without its padding",
+    TRIM_PADDING: "Timing the model with its padding trimmed",
+    SKIP_PADDING: "Timing the model with its padding skipped",
 }
 _LEAST_PADDING = 0.1
 """With a smaller share of padding, packing and unpacking cost what they save."""
 
 
 def padding_share(inputs: Mapping[str, Array]) -> float:
-    """Return the share of a batch of texts that is padding. A single text counts as having none."""
+    """Return the share of a text, or of a batch of them, that is padding."""
     mask = attention_mask(inputs)
-    return 0.0 if mask is None or len(mask) < 2 else 1 - float(np.mean(mask))
+    return 0.0 if mask is None else 1 - float(np.mean(mask))
 
 
 def with_timed_rewrites(
@@ -55,9 +56,14 @@ def with_timed_rewrites(
 def _rewritten(workbench: Workbench, platform: Platform, name: str) -> Source:
     """Return the source with this rewrite, or else as it is if there is nothing to gain."""
     source = workbench.source
-    if name == SKIP_PADDING:
+    if name != FUSE_ATTENTION:
+        mask = attention_mask(workbench.timed_inputs)
+        if mask is None or ignores_padding(source.rewrites):
+            return source
+        # Trimming leaves the padding of a batch's shorter texts, and any padding on the left.
+        suits = name == SKIP_PADDING or (len(mask) == 1 and not mask[0, -1])
         is_padded = padding_share(workbench.timed_inputs) >= _LEAST_PADDING
-        return rewritten(source, [name]) if is_padded else source
+        return rewritten(source, [name]) if suits and is_padded else source
     may_fuse = source.format == "onnx" and platform.schemes["latency"][0].runtime_operators
     if may_fuse and any(block.attention for block in blocks_of(source.view(), source.network)):
         return source.edited(lambda editor: None, name)  # the writer fuses what stays in float
@@ -73,7 +79,7 @@ def _speedup(workbench: Workbench, source: Source, most_seconds: float) -> Ratio
         rows = range(1 if mask is None else len(mask))
         if not all(_agree(inputs, row, actual, expected) for row in rows):
             return None
-        timer = workbench.timer({CANDIDATE: session}, [inputs])
+        timer = workbench.timer({CANDIDATE: session})
         timings = stopwatch.remembered(
             workbench.timing_cache(source.rewrites),
             lambda: stopwatch.time(timer, [FLOAT, CANDIDATE], SECONDS_EACH, most_seconds),

@@ -21,7 +21,7 @@ from narrowgauge.passes import exits
 from narrowgauge.passes.blocks import blocks_of
 from narrowgauge.passes.exits import ExitHead
 from narrowgauge.passes.padding import mask_input
-from narrowgauge.passes.rewrites import SKIP_PADDING
+from narrowgauge.passes.rewrites import ignores_padding
 from narrowgauge.passes.tokens import has_tokens
 from narrowgauge.quantize.network import Network
 from narrowgauge.quantize.planner import Config, Outline, Planner
@@ -131,8 +131,8 @@ def _obstacle(workbench: Workbench, samples: int) -> str | None:
     source, (output, *others) = workbench.source, workbench.reference.outputs
     if source.format not in _FORMATS:
         return "It is for ONNX and OpenVINO IR."
-    if SKIP_PADDING in source.rewrites:
-        return "This model skips the padding in a batch, which rules it out."
+    if ignores_padding(source.rewrites):
+        return "This model skips its padding, which rules it out."
     is_scores = output.dtype == np.float32 and len(output.shape or ()) == 2
     if others or not is_scores or len(_block_ends(source)) < 2:
         return "It needs a transformer whose only output is the class scores, in float32."

@@ -82,6 +82,14 @@ def spelled_out(editor: ModelEditor, node: Node, inputs: Sequence[ir.Value], ran
         case Op.PACK:
             rows = add("Reshape", data, [-1, *node.sizes])
             return add("Gather", rows, add("NonZero", real_tokens()))
+        case Op.TRIM:
+            mask = add("Cast", inputs[1], to=ir.DataType.INT32)
+            lasts = add("ArgMax", mask, axis=1, keepdims=0, select_last_index=1)
+            return add("Slice", data, [0], add("Add", add("ReduceMax", lasts), [1]), [1])
+        case Op.UNTRIM:
+            kept, whole = (add("Gather", add("Shape", tensor), 1) for tensor in inputs)
+            places = add("Min", add("Range", 0, whole, 1), add("Sub", kept, 1))
+            return add("Gather", data, places, axis=1)
         case Op.KEEP:
             places = add("Reshape", add("NonZero", inputs[1]), [-1])
             return add("Gather", data, places, axis=node.axes[0])

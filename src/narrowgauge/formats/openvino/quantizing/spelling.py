@@ -52,6 +52,11 @@ def spelled_out(
     def real_tokens() -> End:
         return editor.convert(reshaped(inputs[1], [-1], [-1]), node.name, "BOOL")
 
+    def length_of(source: End) -> End:
+        rank = len(editor.sizes(source))
+        shape = add("ShapeOf", source, dims=[rank], of="I64", output_type="i64")
+        return add("Gather", shape, 1, 0, dims=[], of="I64", batch_dims="0")
+
     data, axes = inputs[0], list(node.axes)
     match node.op:
         case Op.EQUAL:
@@ -86,6 +91,20 @@ def spelled_out(
             rows = reshaped(data, [-1, *node.sizes], [-1, *node.sizes])
             places = add("NonZero", real_tokens(), dims=[1, -1], of="I64", output_type="i64")
             return add("Gather", rows, places, 0, batch_dims="0")
+        case Op.TRIM:
+            mask = editor.convert(inputs[1], node.name, "INT64")
+            largest = add("ReduceMax", mask, [1], dims=[-1, 1], of="I64", keep_dims="true")
+            counts = add("Equal", mask, largest, dims=[-1, -1], of="BOOL")
+            places = add("NonZero", counts, dims=[2, -1], of="I64", output_type="i64")
+            lasts = add("ReduceMax", places, [1], dims=[2], of="I64", keep_dims="false")
+            ends = add("Add", lasts, 1, dims=[2], of="I64")
+            return add("Slice", data, [0, 0], ends, [1, 1], [0, 1], of=precision(data))
+        case Op.UNTRIM:
+            kept, whole = map(length_of, inputs)
+            places = add("Range", 0, whole, 1, dims=[-1], of="I64")
+            last = add("Add", kept, -1, dims=[], of="I64")
+            places = add("Minimum", places, last, dims=[-1], of="I64")
+            return add("Gather", data, places, 1, of=precision(data), batch_dims="0")
         case Op.KEEP:
             places = add("NonZero", inputs[1], dims=[1, -1], of="I64", output_type="i64")
             places = reshaped(places, [-1], [-1])
