@@ -5,7 +5,6 @@ import shutil
 import sys
 from itertools import groupby
 from pathlib import Path
-from statistics import median
 
 import jiwer
 import numpy as np
@@ -72,8 +71,8 @@ if __name__ == "__main__":
     }
     rises = {t: scores.paired_drop(rates[FLOAT], own, len(clips)) for t, own in rates.items()}
     holding = [tool for tool, (rise, error) in rises.items() if rise - error <= 1 or tool == OURS]
-    times = bare.time_means({tool: loaders[tool] for tool in holding}, waveforms[:5])
-    rival = min(times.keys() - {OURS}, key=lambda tool: median(times[tool]))
+    times = bare.time_means({tool: loaders[tool] for tool in holding}, waveforms)
+    rival = min(times.keys() - {OURS}, key=lambda tool: sum(times[tool]))
     for name, (rise, error) in rises.items():
         speed = ratio(np.array(times[rival]), np.array(times[name])) if name in times else ""
         print(f"| {name} | {rise:.1f} ± {error:.1f} | {speed} |")

@@ -1,6 +1,7 @@
 """--allow trim-audio, on a hand-made model with Whisper's window whose faults are known."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -11,6 +12,9 @@ from transformers import WhisperFeatureExtractor
 
 import narrowgauge
 from narrowgauge import OptionError
+from narrowgauge.calibration.generative import finalist
+from narrowgauge.data.passages import Passage
+from narrowgauge.generation.made_up_clips import HeardClip, first_ruined
 from narrowgauge.quantize.folder_plan import AudioTrim, FolderPlan
 from tests.generative.handmade import WORDS, matrix, open_folder
 from tests.generative.support import contents, smallest
@@ -82,10 +86,15 @@ def positions_for(result, seconds):
     return run_bare(result.output / "encoder_model.onnx", x)["last_hidden_state"].shape[1]
 
 
+def kl_limit(result):
+    return next(metric.threshold for metric in result.metrics if metric.name == "kl")
+
+
 def test_the_tightest_setting_is_delivered_and_replayed(clips, tmp_path):
     model = write_listener(tmp_path / "model")
-    result = smallest(model, clips, tmp_path / "out", allow="all")
+    result = smallest(model, clips, tmp_path / "out", allow="trim-audio")
     assert "trim-audio" in result.moves
+    assert kl_limit(result) == 4
     assert [positions_for(result, seconds) for seconds in (1, 20, 27)] == [450, 1101, 1500]
     assert json.loads(result.plan.read_text())["format_version"] == 2
     again = narrowgauge.apply(model, result.plan, tmp_path / "again")
@@ -109,6 +118,44 @@ def test_one_looping_clip_of_a_length_that_the_samples_lack_turns_it_down(tmp_pa
     assert "trim-audio" not in result.moves
     assert positions_for(result, 1) == 1500
     assert any("ruined a transcript" in note for note in result.notes)
+
+
+def test_a_model_that_ends_up_untrimmed_has_the_usual_limit(clips, tmp_path, monkeypatch):
+    monkeypatch.setattr(finalist, "first_ruined", lambda *given: next(iter(given[-1]), None))
+    model = write_listener(tmp_path / "model")
+    result = smallest(model, clips, tmp_path / "out", allow="trim-audio")
+    assert positions_for(result, 1) == 1500
+    assert kl_limit(result) == 2
+
+
+def test_a_given_limit_is_not_widened(clips, tmp_path):
+    model = write_listener(tmp_path / "model")
+    result = smallest(model, clips, tmp_path / "out", allow="trim-audio", metric="kl:1")
+    assert "trim-audio" in result.moves
+    assert kl_limit(result) == 1
+
+
+def test_all_leaves_it_out_for_size(clips, tmp_path):
+    result = smallest(write_listener(tmp_path / "model"), clips, tmp_path / "out", allow="all")
+    assert positions_for(result, 1) == 1500
+
+
+@pytest.mark.parametrize(
+    ("name", "heard", "is_ruined"),
+    [
+        ("a clip of 2 s", "", True),
+        ("a clip of 2 s", "in being", True),
+        ("a clip of 2 s", "in being comparatively mod", False),
+        ("noise alone", "", False),
+    ],
+)
+def test_a_short_clip_must_keep_its_words(name, heard, is_ruined):
+    clip = HeardClip(Passage(name, (1,), tuple(b"in being comparatively modern")), 2)
+    runner = SimpleNamespace(
+        once=lambda *_: [((1,), heard.encode())],
+        model=SimpleNamespace(tokenizer=SimpleNamespace(decode=lambda ids: bytes(ids).decode())),
+    )
+    assert (first_ruined(runner, None, None, [clip]) is clip) == is_ruined
 
 
 def test_other_moves_are_refused(clips, tmp_path):

@@ -78,7 +78,7 @@ def verdict_of(world, random, true_drop):
     )
     calibrator = SimpleNamespace(
         gate=gate,
-        limits=gate.limits(1.0),
+        limits_for=lambda recipe: gate.limits(1.0),
         holdout_record=None,
         needs_integers=False,
         runs_only_integers=False,

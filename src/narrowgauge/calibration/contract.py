@@ -237,6 +237,9 @@ class Calibrator(Protocol):
     def search(self) -> Search:
         """Set up the search, which gets no held-out sample."""
 
+    def limits_for(self, recipe: Recipe) -> tuple[float, ...]:
+        """Return the drop that this finalist is allowed in each metric."""
+
     def does_less_work(self, recipe: Recipe) -> bool:
         """Say whether it buys speed with accuracy by a structural move, such as pruning."""
 

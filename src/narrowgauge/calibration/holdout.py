@@ -34,8 +34,7 @@ class Holdout:
 
     def __init__(self, job: Job, calibrator: Calibrator, search: Search) -> None:
         self._job, self._calibrator, self._search = job, calibrator, search
-        self._gate, self._limits = calibrator.gate, calibrator.limits
-        self._strict = job.options.strict
+        self._gate, self._strict = calibrator.gate, job.options.strict
         self._checked: list[Checked] = []
         self._ran_out_of_time = False
 
@@ -116,7 +115,7 @@ class Holdout:
         checks = finalist.checks()
         estimates = candidate.assessment.estimates if candidate.assessment else ()
         drops = [estimate.value for estimate in estimates]
-        if objection := self._gate.failed_check(checks, drops, self._limits):
+        if objection := self._gate.failed_check(checks, drops, self._limits_of(checked)):
             # No held-out sample has a part in this, so the search may learn of it for free.
             self._search.note_failure(candidate.recipe, TrialFailedError(objection))
             return replace(checked, objection=objection)
@@ -153,18 +152,22 @@ class Holdout:
         self, checked: Checked, scores: Scores, checks: Sequence[Check], alpha: float
     ) -> Checked:
         """Bound the drops, and give a verdict unless a rule objects or the pass may be luck."""
-        self._gate.check_missable([records for _, records, _ in scores.pairs()], self._limits)
+        limits = self._limits_of(checked)
+        self._gate.check_missable([records for _, records, _ in scores.pairs()], limits)
         drops = scores.drops(alpha)
         checked = replace(checked, scores=scores, drops=drops)
-        if not (verdict := judge(drops, self._limits, self._strict)):
+        if not (verdict := judge(drops, limits, self._strict)):
             return checked
-        if objection := self._gate.objection(scores, drops, checks, self._limits):
+        if objection := self._gate.objection(scores, drops, checks, limits):
             return replace(checked, objection=objection)
         assert checked.assessment is not None
         does_less = self._calibrator.does_less_work(checked.candidate.recipe)
         is_shown = verdict == "met" or checked.assessment.rules_out_luck
-        may_be_luck = not is_shown and suspicion(checked.assessment, self._limits, does_less) > 1
+        may_be_luck = not is_shown and suspicion(checked.assessment, limits, does_less) > 1
         return checked if may_be_luck else replace(checked, verdict=verdict)
+
+    def _limits_of(self, checked: Checked) -> tuple[float, ...]:
+        return self._calibrator.limits_for(checked.candidate.recipe)
 
     def _is_too_slow(self, speed: Speed | None) -> bool:
         """Say whether the timing favours float, which also wins a tie."""
@@ -182,10 +185,10 @@ class Holdout:
         # With too few samples, --strict would turn down even the float model itself.
         groups, pairs = checked.scores.groups, checked.scores.pairs()
         perfect = [metric.drop(own, own, next_alpha, groups) for metric, own, _ in pairs]
-        return judge(perfect, self._limits, strict=True) is None
+        return judge(perfect, self._limits_of(checked), strict=True) is None
 
     def _badness(self, checked: Checked) -> tuple[bool, float, float]:
         """Return a sort key that puts the best outcome first."""
         if not checked.drops:
             return True, math.inf, 0.0 if checked.objection else math.inf
-        return not checked.verdict, *badness(checked.drops, self._limits, self._strict)
+        return not checked.verdict, *badness(checked.drops, self._limits_of(checked), self._strict)

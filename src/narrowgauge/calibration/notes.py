@@ -22,7 +22,8 @@ CASCADED = (
 
 TRIMMED = (
     "The encoder skips the silence that pads a clip, so the speed-up is that of a clip of the "
-    "median length, and is smaller on longer ones. Its output has as many positions as it kept."
+    "median length, and is smaller on longer ones. Its output has as many positions as it kept, "
+    "so give Optimum use_io_binding=False on a GPU."
 )
 
 WORTH_TRIMMING = "On clips well under the model's window, --allow trim-audio may double its speed."

@@ -118,7 +118,7 @@ def _figures(calibrator: Calibrator, decision: Decision) -> dict[str, Any]:
     if (chosen := decision.chosen) and chosen.speed:
         figures |= _speed(chosen.speed)
     if chosen and chosen.scores:
-        figures |= _accuracy(chosen, calibrator.limits)
+        figures |= _accuracy(chosen, calibrator.limits_for(chosen.candidate.recipe))
     if decision.spot_check:
         figures["sqnr_db"] = decision.spot_check.sqnr_db
     return figures

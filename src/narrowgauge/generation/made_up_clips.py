@@ -19,6 +19,8 @@ _QUIET, _NOISY, _HISS = 0.01, 0.3, 0.001
 """The amplitudes: of quiet speech and of added noise, beside the clip's, and of noise alone."""
 _FEW_CHARACTERS, _FEW_OF_THE_CHARACTERS = 24, 0.2
 """A cut word or a guess at noise changes a few characters. A loop or a lost ending changes more."""
+_SEVERAL_WORDS = 3
+_WITHOUT_WORDS = _SILENCE, _NOISE = "silence", "noise alone"
 
 
 class HeardClip(NamedTuple):
@@ -60,8 +62,8 @@ def _variations(waveforms: Sequence[Array], rate: int) -> Iterator[tuple[str, Ar
     yield "a quiet clip", _QUIET * next(clips)
     clean = next(clips)
     yield "a noisy clip", clean + _NOISY * clean.std() * random.normal(size=len(clean))
-    yield "silence", np.zeros(3 * rate)
-    yield "noise alone", _HISS * random.normal(size=3 * rate)
+    yield _SILENCE, np.zeros(3 * rate)
+    yield _NOISE, _HISS * random.normal(size=3 * rate)
 
 
 def first_ruined(
@@ -75,8 +77,17 @@ def first_ruined(
         expected, actual = (
             plain_words(runner.model.tokenizer.decode(tokens)) for tokens in (reply, heard)
         )
-        allowed = _FEW_CHARACTERS + _FEW_OF_THE_CHARACTERS * len(expected)
         never_stops = len(heard) == most > len(reply)
-        if never_stops or Levenshtein.distance(expected, actual) > allowed:
+        if never_stops or _strays(clip, expected, actual):
             return clip
     return None
+
+
+def _strays(clip: HeardClip, expected: str, actual: str) -> bool:
+    """Say whether a transcript differs in many characters, or lacks half of what was said."""
+    # Where less than a word is said, whatever the float model hears is a guess.
+    has_words = clip.seconds >= 1 and clip.passage.name not in _WITHOUT_WORDS
+    if has_words and len(expected.split()) >= _SEVERAL_WORDS and 2 * len(actual) < len(expected):
+        return True
+    allowed = _FEW_CHARACTERS + _FEW_OF_THE_CHARACTERS * len(expected)
+    return Levenshtein.distance(expected, actual) > allowed

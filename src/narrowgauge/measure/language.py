@@ -66,6 +66,12 @@ class LanguageGate(Gate):
         main, *others = self.limits(None)
         return threshold, *(limit * threshold / main if main else math.inf for limit in others)
 
+    @property
+    def kl_limit(self) -> float:
+        """Return the threshold of `kl`, which is infinite where it is not guarded."""
+        pairs = zip(self.metrics, self.limits(None), strict=True)
+        return next((limit for metric, limit in pairs if metric.name == "kl"), math.inf)
+
     def with_kl_limit(self, limit: float) -> "LanguageGate":
         """Return the Gate with another threshold for `kl`."""
         metrics = [m.renamed(m.name, limit) if m.name == "kl" else m for m in self.metrics]

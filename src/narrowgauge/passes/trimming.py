@@ -8,6 +8,7 @@ import numpy as np
 
 from narrowgauge.errors import ModelError
 from narrowgauge.graph.editor import Editor, Node, Op
+from narrowgauge.graph.tensor import Array
 from narrowgauge.passes.building import Term
 from narrowgauge.quantize.folder_plan import AudioTrim
 
@@ -58,12 +59,21 @@ def _last_sounding(features: Term, trim: AudioTrim) -> Term:
 
 def _kept_positions(end: Term, trim: AudioTrim) -> Term:
     """Give 1 for each position to keep, and 0 for the others."""
-    is_unchecked = end.at_least(np.array(trim.longest + 1)).equals(end)
+    is_unchecked = _reaches(end, np.array(trim.longest + 1))
     count = (end + np.array(trim.margin)).at_least(np.array(trim.floor))
     count = count.at_least(is_unchecked * np.array(trim.positions))
     numbers = np.arange(1, trim.positions + 1)
     in_tail = numbers > trim.positions - trim.tail
-    return count.at_least(numbers).equals(count).at_least(in_tail)
+    return _either(_reaches(count, numbers), in_tail)
+
+
+def _reaches(values: Term, bounds: Array) -> Term:
+    """Give 1 where a value is at least its bound, and 0 elsewhere."""
+    return values.at_least(bounds).equals(values)
+
+
+def _either(flags: Term, others: Array) -> Term:
+    return flags.at_least(others)
 
 
 def _not(flags: Term) -> Term:

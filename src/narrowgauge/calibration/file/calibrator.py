@@ -196,6 +196,9 @@ class FileCalibrator:
         self._search = Search(starts, planning.moves, self._trials, settings)
         return self._search
 
+    def limits_for(self, recipe: Recipe) -> tuple[float, ...]:
+        return self.limits
+
     def does_less_work(self, recipe: Recipe) -> bool:
         return self._planning.does_less_work(recipe)
 

@@ -97,7 +97,7 @@ class FolderCalibrator:
         self._trials: FolderTrials | None = None
         self._move: Encodings | None = None
         self._trimming = TrimAudio(workbench)
-        self._may_trim = allows_trimming(options.allowed_names, self._model.is_speech)
+        self._may_trim = allows_trimming(options, self._model.is_speech)
         self._finalists: dict[Recipe, FolderFinalist] = {}
 
     def split(self) -> None:
@@ -126,7 +126,7 @@ class FolderCalibrator:
         self._holdout = self._answered(held_out, 0.25)
         scored = [*self._searched, *self._holdout] or self._calibration
         self.gate = self._search_gate = self._runner.gate_for(scored, options.threshold)
-        self.limits = self.gate.limits(None)
+        self.limits = self._limits_when_trimmed = self.gate.limits(None)
         self._timed_request = self._model.timed_request(self._calibration, like=own)
         if options.search:
             self.holdout_record = self._holdout_record(others)
@@ -200,6 +200,9 @@ class FolderCalibrator:
         starts = [self._trimming.applied_to(move.start)] if has_a_choice else []
         return Search(starts, [move, self._trimming], self._trials, settings)
 
+    def limits_for(self, recipe: Recipe) -> tuple[float, ...]:
+        return self._limits_when_trimmed if self.does_less_work(recipe) else self.limits
+
     def does_less_work(self, recipe: Recipe) -> bool:
         return self._trimming.of(recipe) is not None
 
@@ -210,6 +213,7 @@ class FolderCalibrator:
             job,
             self._workbench,
             self.gate,
+            self.limits_for(recipe),
             self._timed_request,
             self._searched,
             self._holdout,
@@ -248,7 +252,8 @@ class FolderCalibrator:
             description = describer.of_model(
                 decision, picks, files, self._finalists.get(recipe), self._trim_in_words(recipe)
             )
-        could_trim = self._model.is_speech and self._model.features.length and not self._may_trim
+        has_window = self._model.is_speech and self._model.features.length
+        could_trim = has_window and not self._may_trim and self._job.options.objective == "latency"
         return description._replace(
             notes=[*self._trim_notes(recipe), *description.notes],
             next_step=notes.WORTH_TRIMMING if could_trim else None,
@@ -301,14 +306,20 @@ class FolderCalibrator:
         return HoldoutRecord(job.run_folder, self._model.source.sha256, hashes, question)
 
     def _choose_trim(self) -> None:
-        """Choose how to trim the audio. That may take as much `kl` again as quantization does."""
-        most_kl = KL_ALLOWANCE * self.limits[0] / 100
+        """Choose how to trim the audio. That may take as much `kl` as quantization does.
+
+        So the default limit is doubled for a trimmed model, and one that the user gave is halved
+        for the search.
+        """
+        limit = self.gate.kl_limit
+        share = limit / 2 if self._job.options.metric else limit
+        most_kl = (share if math.isfinite(share) else KL_ALLOWANCE) / 100
         self._trimming.choose(
             [*self._calibration, *self._searched], most_kl, lambda: self._leaves_less_than(0.5)
         )
-        if self._trimming.setting and not self._job.options.metric:
-            self.gate = self.gate.with_kl_limit(2 * KL_ALLOWANCE * self.limits[0])
-            self.limits = self.gate.limits(None)
+        if self._trimming.setting:
+            self._search_gate = self.gate.with_kl_limit(share)
+            self._limits_when_trimmed = self.gate.with_kl_limit(2 * share).limits(None)
 
     def _sketch_float_model(self) -> None:
         """Keep the float model's distributions on the search passages, and reserve time for the

@@ -31,6 +31,7 @@ class FolderChecks:
     job: Job
     workbench: FolderWorkbench
     gate: LanguageGate
+    limits: tuple[float, ...]
     request: TimedRequest
     searched: Sequence[Passage]
     """The checks are made from these, so that the search may learn of their outcome."""
@@ -72,7 +73,7 @@ class FolderFinalist:
             examination.job.options.batch_size,
             examination.effort_on_checks,
         )
-        checks = self.generation_checks.as_checks(examination.gate.limits(None))
+        checks = self.generation_checks.as_checks(examination.limits)
         return [*checks, *self._ruined_transcripts()]
 
     def _ruined_transcripts(self) -> list[Check]:

@@ -6,7 +6,7 @@ it down.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import product
@@ -23,6 +23,7 @@ from narrowgauge.generation.passage_runner import Models
 from narrowgauge.measure import divergence
 from narrowgauge.measure.generation import ENCODER
 from narrowgauge.measure.language import mean_kl
+from narrowgauge.options.calibrate import CalibrateOptions
 from narrowgauge.quantize.folder_plan import AudioTrim
 from narrowgauge.search.candidates import Candidate, Candidates
 from narrowgauge.search.moves import Move
@@ -177,11 +178,16 @@ class TrimAudio(Move):
         return features.steps(features.rate) / _STRIDE
 
 
-def allows_trimming(names: Collection[str], is_speech: bool) -> bool:
-    """Say whether these words of --allow name the move, which is the only one for a folder."""
+def allows_trimming(options: CalibrateOptions, is_speech: bool) -> bool:
+    """Say whether --allow names the move, which is the only one for a folder.
+
+    It saves no bytes, so `all` leaves it out where size is the objective.
+    """
+    names = options.allowed_names
     for name in sorted({*names} - {"all", *([TrimAudio.name] if is_speech else [])}):
         raise OptionError(
             f"Cannot allow {name!r} in this model. A generative model's folder takes only "
             f"{TrimAudio.name}, and only for speech. Leave it out, or give --allow all."
         )
-    return is_speech and bool(names)
+    is_implied = "all" in names and options.objective == "latency"
+    return is_speech and (is_implied or TrimAudio.name in names)
