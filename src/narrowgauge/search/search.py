@@ -34,6 +34,8 @@ One failure may be chance, but two hardly are.
 _SUSPECTED = "Three finalists like it failed on the held-out samples."
 _STRICT_SHARE = 0.5
 """Under --strict the search aims for this share of each limit, to leave room for the bound."""
+_AIM_WITH_FEW_STEPS = 0.9
+"""A walk that has few trials aims at this share of the limits, since each near miss wastes one."""
 _HELPS = 0.9
 """A free choice must leave at most this share of the error, or its gain may be luck."""
 
@@ -409,18 +411,7 @@ class Search:
         while left := [proposal for proposal in left if proposal.cost * math.sqrt(TIE) < ceiling]:
             if len(budgets_used) - 1 == self._settings.most_steps:
                 return
-            if len(budgets_used) > 1 and (budgets_used[-1] > 1) == (budgets_used[-2] > 1):
-                middle = (left[0].cost + left[-1].cost) / 2  # the predictions lag, so bisect
-                last = next(proposal for proposal in left if proposal.cost >= middle)
-            else:
-                last = next(
-                    (
-                        proposal
-                        for proposal in left
-                        if proposal.error * budgets_used[-1] <= last.error
-                    ),
-                    left[-1],
-                )
+            last = self._next_trial(last, left, budgets_used)
             if not base.cost.speedup:  # with no clock to wait for, even a miss is worth pricing
                 self.candidates.price([last.recipe])
             budgets_used.append(goal.budget_used(self.candidates.assess(last.recipe)))
@@ -429,6 +420,25 @@ class Search:
                 yield last
             else:
                 left = [proposal for proposal in left if proposal.cost > last.cost]
+
+    def _next_trial(
+        self, last: Proposal, left: Sequence[Proposal], budgets_used: Sequence[float]
+    ) -> Proposal:
+        """Choose the proposal that should just pass, or bisect where the predictions lag."""
+
+        def using(share: float) -> Proposal:
+            fitting = (p for p in left if p.error * budgets_used[-1] <= share * last.error)
+            return next(fitting, left[-1])
+
+        has_few_steps, has_missed = self._settings.most_steps is not None, budgets_used[-1] > 1
+        if len(budgets_used) == 1 or has_missed != (budgets_used[-2] > 1):
+            return using(_AIM_WITH_FEW_STEPS if has_few_steps else 1)
+        halfway = (left[0].cost + left[-1].cost) / 2
+        middle = next(proposal for proposal in left if proposal.cost >= halfway)
+        if has_few_steps and has_missed:
+            # The last of the error costs the most, so the middle may be too far to come back from.
+            return min(middle, using(0.5), key=lambda proposal: proposal.cost)
+        return middle
 
     def _thinned(self, passing: Proposal, path: Path, goal: _Goal) -> Recipe:
         """Undo the proposal's costly choices that turn out to do little for its error."""
