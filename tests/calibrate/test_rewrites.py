@@ -30,6 +30,11 @@ def rewritten(path):
         ("y = BatchNormalization (x, g, b, m, v)", "batch-norm-as-convolution", ["Conv"]),
         ("a = Pad (x, p)  y = Conv <pads = [1, 0, 0, 1]> (a, w)", "fold-padding", ["Conv"]),
         ("t = Transpose <perm = [1, 0, 3, 2]> (w)  y = Conv (x, t)", "fold-constants", ["Conv"]),
+        (
+            "n = ReduceL2 <axes = [1, 2, 3]> (w)  d = Div (w, n)  e = Mul (d, k)  y = Conv (x, e)",
+            "fold-weight-norm",
+            ["Conv"],
+        ),
         ("a = Dropout (x)  c = Identity (a)  y = Conv (c, w)", "remove-no-ops", ["Conv"]),
         (
             "a = Flatten <axis = 3> (x)  y = Gemm <alpha = 2.0, beta = 0.5> (a, q, b)",

@@ -54,6 +54,26 @@ def fold_constants(model: ir.Model) -> bool:
     return changed
 
 
+def fold_weight_norm(model: ir.Model) -> bool:
+    """Compute the weights of a layer that PyTorch's weight normalization left as a formula."""
+    editor, changed = ModelEditor(model), False
+    for node in open_nodes(model):
+        if not is_standard(node, "ReduceL2") or node.outputs[0].is_graph_output():
+            continue
+        weights, given_axes = array_of(node.inputs[0]), array_of(operand(node, 1))
+        axes = tuple(attribute(node, "axes", ()) if given_axes is None else given_axes.tolist())
+        if axes and weights is not None and weights.dtype == np.float32:
+            # In float64 the order of the sum does not show, so every machine gets the same bytes.
+            squares = np.square(weights, dtype=np.float64)
+            norms = np.sqrt(squares.sum(axes, keepdims=bool(attribute(node, "keepdims", 1))))
+            editor.hand_over(node.outputs[0], editor.constant("norms", norms.astype(np.float32)))
+            editor.remove(node)
+            changed = True
+    if changed:
+        fold_constants(model)
+    return changed
+
+
 def _is_foldable(node: ir.Node) -> bool:
     """Say whether a node is an exact operator whose inputs are all constants."""
     if node.domain or node.op_type not in _FOLDABLE or subgraphs_of(node):

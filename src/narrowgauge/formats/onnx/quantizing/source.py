@@ -66,6 +66,7 @@ _REWRITES: dict[str, Callable[[ir.Model], bool]] = {
     "widen-other-float16": widening.widen_other_float16,
     OPEN_SUBGRAPHS: subgraphs.open_subgraphs,
     "fold-constants": simplify.fold_constants,
+    "fold-weight-norm": simplify.fold_weight_norm,
     FOLD_QUANTIZED_WEIGHTS: fold_quantized_weights,
     "unfuse": unfusing.unfuse,
     "split-resize": opset.split_resize,
