@@ -123,6 +123,7 @@ def test_trimmed_padding_changes_no_real_token_and_no_shape(tmp_path, suffix, en
     inputs = {"x": X[: len(mask)], "attention_mask": mask.astype(np.int64)}
     source.write_probe(blocks(source)[1].last.inputs, path := tmp_path / f"probe{suffix}")
     found, expected = run_bare(path, inputs), run_bare(model, inputs)["logits"]
+    kept += -kept % 8 if suffix == ".xml" else 0
     assert [*found.values()][-1].shape == (len(mask), kept, NEURONS)
     assert found["logits"].shape == expected.shape
     real = mask if ending == "all" else mask.any(axis=1)

@@ -76,7 +76,7 @@ class Op(Enum):
     TRIM = auto()
     """Cuts axis 1 after the last token that the mask in slot 1 marks as real, in any row.
 
-    Nothing is cut if a row has no real token.
+    Nothing is cut if a row has no real token. A format may keep a few positions more.
     """
     UNTRIM = auto()
     """Undoes TRIM. What was cut gets a copy of the last position."""

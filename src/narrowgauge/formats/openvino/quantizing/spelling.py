@@ -19,6 +19,8 @@ _TYPES = {
     Op.FLOOR: "Floor",
     Op.MAXIMUM: "Maximum",
 }
+_LENGTH_STEP = 8
+"""A trimmed text keeps a multiple of this many tokens: OpenVINO compiles anew for each length."""
 _BILINEAR = {
     "mode": "linear_onnx",
     "shape_calculation_mode": "sizes",
@@ -94,10 +96,12 @@ def spelled_out(
         case Op.TRIM:
             mask = editor.convert(inputs[1], node.name, "INT64")
             largest = add("ReduceMax", mask, [1], dims=[-1, 1], of="I64", keep_dims="true")
-            counts = add("Equal", mask, largest, dims=[-1, -1], of="BOOL")
-            places = add("NonZero", counts, dims=[2, -1], of="I64", output_type="i64")
+            is_real = add("Equal", mask, largest, dims=[-1, -1], of="BOOL")
+            places = add("NonZero", is_real, dims=[2, -1], of="I64", output_type="i64")
             lasts = add("ReduceMax", places, [1], dims=[2], of="I64", keep_dims="false")
-            ends = add("Add", lasts, 1, dims=[2], of="I64")
+            beyond = add("FloorMod", lasts, _LENGTH_STEP, dims=[2], of="I64")
+            starts = add("Subtract", lasts, beyond, dims=[2], of="I64")
+            ends = add("Add", starts, _LENGTH_STEP, dims=[2], of="I64")
             return add("Slice", data, [0, 0], ends, [1, 1], [0, 1], of=precision(data))
         case Op.UNTRIM:
             kept, whole = map(length_of, inputs)
